@@ -1,0 +1,43 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
+CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp)
+INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
+
+.PHONY: serve test lint format
+
+serve: .venv/.serve
+	exec $(BIN)/baton serve "$(MODEL)" --prefill 1 --decode 1 --split always $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CPP)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: $(INPUTS) | $(BIN)/python
+	@echo "Installing Baton into .venv and compiling its kernels. This takes about a minute."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: $(INPUTS) | $(BIN)/python
+	@echo "Installing Baton and its test dependencies, which include torch, into .venv."
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.serve

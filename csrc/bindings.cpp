@@ -1,0 +1,204 @@
+// baton._native. Every shape and bound is checked here, so nothing below has to.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "isa.h"
+#include "program.h"
+#include "sample.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace baton {
+namespace {
+
+template <class T, class... Shape>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Shape...>;
+using Panels = Array<const Pair, nb::shape<-1, -1, kPanel>>;
+using Ints = Array<const int32_t, nb::ndim<1>>;
+using Floats = Array<const float, nb::ndim<2>>;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw nb::value_error(what);
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Isa& isa : supported_isas())
+    if (isa.name == name) return *isa.kernels;
+  throw nb::value_error(("this CPU cannot run the " + name + " kernels").c_str());
+}
+
+// One instruction set and its threads, with the program that they run.
+class Machine {
+ public:
+  Machine(const std::string& isa, int threads)
+      : kernels_(kernels_named(isa)), pool_(std::max(threads, 1)), program_(kernels_, pool_) {}
+
+  int buffer(int width) {
+    require(width > 0 && width % kBlock == 0, "a width must be a multiple of 16");
+    stages_.push_back(Stage::kEmpty);
+    return program_.add_buffer(width);
+  }
+
+  void embed(Panels table, int out) {
+    const Matrix matrix = keep(table);
+    require(program_.width(out) == matrix.depth, "the table and the output differ in width");
+    vocab_ = std::min(vocab_, matrix.columns);
+    stages_[out] = Stage::kAllRows;
+    program_.add(EmbedOp{matrix, out});
+  }
+
+  void linear(Panels weights, Ending ending, int in, int out,
+              std::optional<Array<const float, nb::ndim<1>>> norm, float epsilon) {
+    const Matrix matrix = keep(weights);
+    const int width = program_.width(out);
+    require(program_.width(in) == matrix.depth, "the weights and the input differ in width");
+    require(matrix.columns == (ending == Ending::kSwiglu ? 2 * width : width + width % kPanel),
+            "the weights and the output differ in width");
+    require(!norm || int(norm->size()) == matrix.depth, "the norm and the input differ in width");
+    require(in != out && stages_[in] != Stage::kEmpty, "the input must be another, filled buffer");
+    require(ending != Ending::kAdd || stages_[out] == stages_[in], "the sum's rows differ");
+    if (norm) held_.emplace_back(*norm);
+    stages_[out] = stages_[in];
+    program_.add(LinearOp{matrix, ending, norm ? norm->data() : nullptr, epsilon, in, out});
+  }
+
+  void attention(Array<Pair, nb::shape<-1, -1, 2, -1, -1>> pages, int layer, int heads, int in,
+                 int out, bool wanted_only) {
+    const int kv_heads = int(pages.shape(3)), dim = int(pages.shape(4)) * 2 / kPageTokens;
+    require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim &&
+                pages.shape(4) == size_t(dim) * kPageTokens / 2,
+            "a head must be a multiple of 16 wide, up to 256");
+    require(head_dim_ == 0 || head_dim_ == dim, "all layers must have one head width");
+    require(layer >= 0 && size_t(layer) < pages.shape(1), "no such layer");
+    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "KV heads must divide the heads");
+    require(program_.width(in) >= (heads + 2 * kv_heads) * dim, "the input is too narrow");
+    require(program_.width(out) == heads * dim, "the heads and the output differ in width");
+    require(stages_[in] == Stage::kAllRows, "attention needs every row");
+    held_.emplace_back(pages);
+    head_dim_ = dim;
+    pages_ = std::min(pages_, int(pages.shape(0)));
+    stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
+    const size_t layer_pairs = 2 * kv_heads * pages.shape(4);
+    program_.add(AttentionOp{heads, kv_heads, dim, pages.data() + layer * layer_pairs,
+                             pages.shape(1) * layer_pairs, wanted_only, in, out});
+  }
+
+  void keep_wanted(int buffer) {
+    require(stages_.at(buffer) == Stage::kAllRows, "the buffer must hold every row");
+    stages_[buffer] = Stage::kWantedRows;
+    program_.add(KeepWantedOp{buffer});
+  }
+
+  // A chunk is (position, count, wanted). `pages` is their page tables, end to end.
+  auto run(Ints tokens, Floats rotary, const std::vector<std::tuple<int, int, int>>& chunks,
+           Ints pages) {
+    Batch batch{{tokens.data(), tokens.size()}, rotary.data(), {}};
+    size_t row = 0, page = 0;
+    for (const auto& [position, count, wanted] : chunks) {
+      require(position >= 0 && count > 0 && position < INT_MAX / 2 - count, "a chunk is empty");
+      require(wanted >= 0 && wanted <= count, "a chunk wants more rows than it has");
+      batch.chunks.push_back({{int(row), count, position, pages.data() + page}, wanted});
+      row += count;
+      page += (position + count + kPageTokens - 1) / kPageTokens;
+    }
+    require(row == tokens.size() && row > 0, "the chunks must cover the tokens");
+    require(page == pages.size(), "the page tables must cover the chunks");
+    require(below(tokens, vocab_), "a token is outside the vocabulary");
+    require(below(pages, pages_), "a page is outside the pool");
+    require(!head_dim_ || (rotary.shape(0) == row && int(rotary.shape(1)) == head_dim_),
+            "each token needs a row of cosines and sines");
+    Rows out;
+    {
+      nb::gil_scoped_release release;
+      out = program_.run(batch);
+    }
+    return nb::ndarray<nb::numpy, float>(out.data, {size_t(out.count), size_t(out.width)});
+  }
+
+  using DrawFields = std::tuple<int, float, int, float, uint64_t, uint32_t, uint32_t, int>;
+
+  auto sample(Floats logits, const std::vector<DrawFields>& fields) {
+    require(fields.size() == logits.shape(0), "each row needs a draw");
+    std::vector<Draw> draws;
+    for (const auto& each : fields) {
+      const Draw draw = std::apply([](auto... field) { return Draw{field...}; }, each);
+      require(draw.vocab > 0 && size_t(draw.vocab) <= logits.shape(1), "the row is too short");
+      require(draw.temperature >= 0, "the temperature is negative");
+      draws.push_back(draw);
+    }
+    std::vector<std::tuple<int, float, std::vector<std::pair<int, float>>>> results(draws.size());
+    nb::gil_scoped_release release;
+    pool_.each(int(draws.size()), [&](int row) {
+      auto [token, logprob, top] =
+          baton::sample(kernels_, logits.data() + row * logits.shape(1), draws[row]);
+      results[row] = {token, logprob, std::move(top)};
+    });
+    return results;
+  }
+
+  std::vector<double> seconds() const { return program_.seconds(); }
+
+ private:
+  enum class Stage { kEmpty, kAllRows, kWantedRows };
+
+  static bool below(const Ints& values, int limit) {
+    return std::all_of(values.data(), values.data() + values.size(),
+                       [&](int value) { return value >= 0 && value < limit; });
+  }
+
+  Matrix keep(const Panels& panels) {
+    held_.emplace_back(panels);
+    return {panels.data(), int(panels.shape(0)) * kPanel, int(panels.shape(1)) * 2};
+  }
+
+  const Kernels& kernels_;
+  Pool pool_;
+  Program program_;
+  std::vector<Stage> stages_;  // of each buffer, after the operations added so far
+  std::vector<nb::ndarray<nb::ro>> held_;
+  int vocab_ = INT_MAX, pages_ = INT_MAX, head_dim_ = 0;
+};
+
+}  // namespace
+}  // namespace baton
+
+NB_MODULE(_native, m) {
+  using namespace baton;
+  // A worker leaves with its threads running, which the leak check would report.
+  nb::set_leak_warnings(false);
+  m.attr("BLOCK") = kBlock;
+  m.attr("PANEL") = kPanel;
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+  nb::enum_<Ending>(m, "Ending")
+      .value("STORE", Ending::kStore)
+      .value("ADD", Ending::kAdd)
+      .value("SWIGLU", Ending::kSwiglu);
+  // The program keeps pointers into these arrays, so a converted copy would not do.
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
+      .def("buffer", &Machine::buffer)
+      .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
+      .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,
+           "norm"_a.noconvert().none(), "epsilon"_a)
+      .def("attention", &Machine::attention, "pages"_a.noconvert(), "layer"_a, "heads"_a,
+           "source"_a, "out"_a, "wanted_only"_a)
+      .def("keep_wanted", &Machine::keep_wanted)
+      .def("run", &Machine::run, nb::rv_policy::reference_internal)
+      .def("sample", &Machine::sample)
+      .def("seconds", &Machine::seconds);
+}

@@ -1,0 +1,88 @@
+// The kernels of one instruction set, and the values they work on.
+//
+// Rules that keep a token's bits independent of its company and of the CPU:
+//  - Every output has one fp32 accumulator, which walks K in pairs: the odd element, then the even
+//    one. That is the order of vdpbf16ps. Tiles and threads split rows and columns, never K.
+//  - Both factors of a product are bf16, so it is exact and a fused multiply-add changes nothing.
+//  - All other arithmetic is unfused, and sums run in 16 lanes whatever the vector width.
+//  - Denormals are flushed to zero, as vdpbf16ps does.
+//
+// Each function here does one item of work on the calling thread. program.cpp shares items out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace baton {
+
+// Two bf16 values that are neighbours along K; the even one is the low half.
+using Pair = uint32_t;
+
+constexpr int kBlock = 16;       // every width is a multiple of this
+constexpr int kPanel = 32;       // columns in a panel of weights
+constexpr int kPageTokens = 32;  // so a page of keys is one panel
+constexpr int kKeyBlock = 256;   // keys that share one softmax maximum, by absolute position
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxQueries = 72;  // query rows in one item of attention
+
+// Weights as [column / kPanel][depth / 2][column % kPanel].
+struct Matrix {
+  const Pair* data;
+  int columns;
+  int depth;
+};
+
+enum class Ending {
+  kStore,   // out = product
+  kAdd,     // out += product
+  kSwiglu,  // a panel holds 16 gate columns and then 16 up columns; out = silu(gate) * up
+};
+
+struct Linear {
+  Matrix weights;
+  Ending ending;
+  const float* norm;  // RMSNorm weights to apply to the input first, or null
+  float epsilon;
+  const float* in;  // [row][weights.depth]
+  void* operand;    // the input, rounded and tiled by `prepare`
+  float* out;
+  int out_width;
+};
+
+// A page is [layer][K or V][head], then [dim / 2][token] for keys and [token / 2][dim] for values.
+struct Attention {
+  int heads;
+  int kv_heads;
+  int head_dim;
+  Pair* layer;  // this layer's part of page 0
+  size_t page_pairs;
+  float* qkv;  // [row][qkv_width]: queries, keys, values
+  int qkv_width;
+  const float* rotary;  // [row][head_dim]: cosines, then sines
+  float* out;           // [row][heads * head_dim]
+};
+
+// Consecutive tokens of one sequence.
+struct Span {
+  int row;
+  int count;
+  int position;
+  const int32_t* pages;
+};
+
+struct Kernels {
+  int tile_rows;
+  int operand_bytes;  // of one element
+  void (*prepare)(const Linear&, int row);
+  // `row` starts a tile.
+  void (*multiply)(const Linear&, int row, int rows, int panel);
+  // Rotates queries and keys, and writes keys and values to their pages.
+  void (*write_kv)(const Attention&, const Span&);
+  // Attends with the `count` query heads from `head` on, which share a KV head.
+  void (*attend)(const Attention&, const Span&, int head, int count, int out_row);
+  float (*maximum)(const float* values, int count);
+  // out = 2 ^ ((values - shift) * scale), padded to a block; returns the sum.
+  float (*exponentiate)(const float* values, int count, float shift, float scale, float* out);
+};
+
+}  // namespace baton

@@ -1,0 +1,108 @@
+// The one inner loop: a few rows times a few columns, for linear layers and attention alike.
+#pragma once
+
+#include "vec.h"
+
+namespace baton {
+namespace {
+
+// Three quarters of the registers hold sums.
+constexpr int kSums = kRegisters * 3 / 4;
+constexpr int kTileRows = kSums / larger(2, kBlockVecs);
+
+// The left side of a product is tiled as [row / kTileRows][k / kBlock][row % kTileRows][k %
+// kBlock].
+BATON_INLINE size_t tiled(int row, int k, int depth) {
+  return size_t(row / kTileRows) * kTileRows * depth + k / kBlock * kBlock * kTileRows +
+         row % kTileRows * kBlock + k % kBlock;
+}
+
+// The right side: pieces that follow one another along K, each [depth / 2][stride].
+struct Right {
+  const Pair* const* pieces;
+  int count;
+  int depth;
+  int stride;
+};
+
+// Memory that will be needed soon. It is fetched a little at a time, while the tile computes.
+struct Ahead {
+  const char* next;
+  int step;  // bytes for each pair along K, at most two cache lines
+};
+
+template <int kRows, int kVecs>
+BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const Pair* right) {
+#ifdef BATON_DOT_BF16
+  BATON_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Bits x = load<Pair>(left + r * kBlock) + Bits{};
+    BATON_UNROLL
+    for (int v = 0; v < kVecs; ++v)
+      sums[r][v] = dot_pairs(x, load<Bits>(right + v * kLanes), sums[r][v]);
+  }
+#else
+  BATON_UNROLL
+  for (int odd = 1; odd >= 0; --odd) {
+    // Hides that both halves load the same pairs: keeping them in registers would spill sums.
+    if constexpr (kRows > 2) asm("" : "+r"(right));
+    Vec w[kVecs];
+    BATON_UNROLL
+    for (int v = 0; v < kVecs; ++v) {
+      const Bits pairs = load<Bits>(right + v * kLanes);
+      w[v] = odd ? odd_of(pairs) : even_of(pairs);
+    }
+    BATON_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = splat(left[r * kBlock + odd]);
+      BATON_UNROLL
+      for (int v = 0; v < kVecs; ++v) sums[r][v] = multiply_add(x, w[v], sums[r][v]);
+    }
+  }
+#endif
+}
+
+template <int kRows, int kColumns>
+__attribute__((noinline)) void tile(const Element* left, const Right& right, int column, float* out,
+                                    int out_stride, Ahead& ahead) {
+  constexpr int kVecs = kColumns / kLanes;
+  Vec sums[kRows][kVecs] = {};
+  const char* next = ahead.next;
+  const size_t step = ahead.step, stride = right.stride;
+  for (int piece = 0; piece < right.count; ++piece) {
+    const Pair* pairs = right.pieces[piece] + column;
+    for (int k = 0; k < right.depth; k += kBlock, left += kBlock * kTileRows) {
+      _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i += 2, pairs += stride, next += step) {
+        __builtin_prefetch(next, 0, 2);
+        if constexpr (kColumns > kBlock) __builtin_prefetch(next + 64, 0, 2);
+        add_pair(sums, left + i, pairs);
+      }
+    }
+  }
+  ahead.next = next;
+  BATON_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    BATON_UNROLL
+    for (int v = 0; v < kVecs; ++v) store(out + size_t(r) * out_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Whether a tile of this many rows has registers for a whole panel's columns.
+constexpr bool is_wide(int rows) { return kLanes == 16 || (rows + 1) * (kPanel / kLanes) <= kSums; }
+
+// out[rows][columns] = left * right, for at most kTileRows rows.
+template <int kRows = kTileRows>
+BATON_INLINE void product(int rows, int columns, const Element* left, const Right& right,
+                          float* out, int out_stride, Ahead& ahead) {
+  if constexpr (kRows > 1)
+    if (rows < kRows) return product<kRows - 1>(rows, columns, left, right, out, out_stride, ahead);
+  int column = 0;
+  if constexpr (is_wide(kRows))
+    for (; column + kPanel <= columns; column += kPanel)
+      tile<kRows, kPanel>(left, right, column, out + column, out_stride, ahead);
+  for (; column < columns; column += kBlock)
+    tile<kRows, kBlock>(left, right, column, out + column, out_stride, ahead);
+}
+
+}  // namespace
+}  // namespace baton

@@ -1,0 +1,142 @@
+// The vector type of the instruction set being compiled. Only this file names an instruction.
+//
+// The build defines BATON_LANES, and BATON_DOT_BF16 for a CPU that multiplies bf16 pairs. Where
+// the compiler's target lacks an instruction, plain code with the same result stands in for it.
+#pragma once
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels.h"
+
+#define BATON_INLINE inline __attribute__((always_inline))
+#define BATON_UNROLL _Pragma("GCC unroll 16")
+
+// Unnamed, so that the linker never swaps in a copy built for another instruction set.
+namespace baton {
+namespace {
+
+constexpr int kLanes = BATON_LANES;
+constexpr int kBlockVecs = kBlock / kLanes;
+#if BATON_LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+template <class T = Vec>
+BATON_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+BATON_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+BATON_INLINE Vec splat(float value) { return value - Vec{}; }
+BATON_INLINE Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
+BATON_INLINE Vec even_of(Bits pairs) { return (Vec)(pairs << 16); }
+
+// To nearest, ties to even.
+BATON_INLINE Vec round_bf16(Vec value) {
+  const Bits bits = (Bits)value;
+  return odd_of(bits + 0x7fffu + ((bits >> 16) & 1u));
+}
+
+// Only for products that are exact, where fusing makes no difference.
+BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if BATON_LANES == 16 && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif BATON_LANES == 8 && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__) && !defined(BATON_PORTABLE)
+  return vfmaq_f32(sum, a, b);
+#else
+  return a * b + sum;
+#endif
+}
+
+// An Element is how the left side of a product is kept; `put` takes values already rounded.
+#ifdef BATON_DOT_BF16
+using Element = uint16_t;
+
+BATON_INLINE void put(Element* to, Vec rounded) {
+  store(to, __builtin_convertvector((Bits)rounded >> 16, Halves));
+}
+
+BATON_INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return multiply_add(even_of(a), even_of(b), multiply_add(odd_of(a), odd_of(b), sum));
+#endif
+}
+#else
+using Element = float;
+
+BATON_INLINE void put(Element* to, Vec rounded) { store(to, rounded); }
+#endif
+
+// 2 ^ x, with a relative error below 3e-7. Exactly 1 at 0, and exactly 0 from -127 down.
+BATON_INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // the sum's low bits are the biased exponent
+  x = smaller(larger(x, splat(-127)), splat(127));
+  const Vec shifted = x + kRounder;
+  const Vec f = x - (shifted - kRounder);
+  Vec power = f * 0.00132647269f + 0.00967151266f;
+  power = power * f + 0.0555073374f;
+  power = power * f + 0.240222421f;
+  power = power * f + 0.693146978f;
+  return (power * f + 1.0f) * (Vec)((Bits)shifted << 23);
+}
+
+constexpr float kLog2e = 1.44269504f;
+constexpr float kInfinity = __builtin_inff();
+
+// Sixteen running sums, added up in the same tree on every instruction set.
+struct Sum {
+  Vec parts[kBlockVecs] = {};
+
+  BATON_INLINE float total() const {
+    using Quad = float __attribute__((vector_size(16)));
+    Quad q[4];
+    __builtin_memcpy(q, parts, sizeof q);
+    const Quad lanes = (q[0] + q[2]) + (q[1] + q[3]);
+    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+  }
+};
+
+// The largest of `count` values, a whole number of blocks.
+BATON_INLINE float block_maximum(const float* values, int count) {
+  Vec best[kBlockVecs];
+  for (int v = 0; v < kBlockVecs; ++v) best[v] = splat(-kInfinity);
+  for (int i = 0; i < count; i += kBlock)
+    for (int v = 0; v < kBlockVecs; ++v) best[v] = larger(load(values + i + v * kLanes), best[v]);
+  for (int v = 1; v < kBlockVecs; ++v) best[0] = larger(best[v], best[0]);
+  float result = best[0][0];
+  for (int lane = 1; lane < kLanes; ++lane) result = larger<float>(best[0][lane], result);
+  return result;
+}
+
+}  // namespace
+}  // namespace baton

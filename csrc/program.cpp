@@ -1,0 +1,155 @@
+#include "program.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+namespace baton {
+namespace {
+
+// The input rows that one item multiplies should stay in a core's L2 while panels stream past.
+constexpr int kRowBlockBytes = 224 << 10;
+
+int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+Span part_of(const Span& span, int from, int count) {
+  return {span.row + from, std::min(count, span.count - from), span.position + from, span.pages};
+}
+
+}  // namespace
+
+void Scratch::Free::operator()(void* memory) const { std::free(memory); }
+
+void* Scratch::reserve(size_t bytes) {
+  if (bytes > size_) {
+    size_ = 0;
+    memory_.reset();
+    const size_t size = std::bit_ceil(std::max<size_t>(bytes, 64));
+    memory_.reset(std::aligned_alloc(64, size));
+    if (!memory_) throw std::bad_alloc();
+    size_ = size;
+  }
+  return memory_.get();
+}
+
+int Program::add_buffer(int width) {
+  buffers_.push_back({{}, {nullptr, 0, width}});
+  return int(buffers_.size()) - 1;
+}
+
+void Program::add(const Op& op) {
+  ops_.push_back(op);
+  seconds_.push_back(0);
+}
+
+Rows& Program::resize(int buffer, int count) {
+  auto& [memory, rows] = buffers_[buffer];
+  rows.data = static_cast<float*>(memory.reserve(sizeof(float) * count * rows.width));
+  rows.count = count;
+  return rows;
+}
+
+Rows Program::run(const Batch& batch) {
+  Rows last{};
+  auto before = std::chrono::steady_clock::now();
+  for (size_t i = 0; i < ops_.size(); ++i) {
+    last = std::visit([&](const auto& op) { return execute(op, batch); }, ops_[i]);
+    const auto after = std::chrono::steady_clock::now();
+    seconds_[i] += std::chrono::duration<double>(after - before).count();
+    before = after;
+  }
+  return last;
+}
+
+Rows Program::execute(const EmbedOp& op, const Batch& batch) {
+  const Rows out = resize(op.out, int(batch.tokens.size()));
+  const int pairs = op.table.depth / 2;
+  pool_.each(out.count, [&](int row) {
+    const size_t token = batch.tokens[row];
+    const Pair* from = op.table.data + token / kPanel * pairs * kPanel + token % kPanel;
+    float* to = out.data + size_t(row) * out.width;
+    for (int i = 0; i < pairs; ++i) {
+      to[2 * i] = std::bit_cast<float>(from[i * kPanel] << 16);
+      to[2 * i + 1] = std::bit_cast<float>(from[i * kPanel] & 0xffff0000u);
+    }
+  });
+  return out;
+}
+
+Rows Program::execute(const LinearOp& op, const Batch&) {
+  const Rows in = buffers_[op.in].rows;
+  const Rows out = resize(op.out, in.count);
+  if (in.count == 0) return out;
+  const int tile_rows = kernels_.tile_rows, tiles = divide_up(in.count, tile_rows);
+  const int tile_bytes = tile_rows * in.width * kernels_.operand_bytes;
+  void* operand = operand_.reserve(size_t(tiles) * tile_bytes);
+  const Linear linear{op.weights, op.ending, op.norm,  op.epsilon,
+                      in.data,    operand,   out.data, out.width};
+
+  pool_.each(tiles, [&](int tile) {
+    for (int row = tile * tile_rows; row < std::min(in.count, (tile + 1) * tile_rows); ++row)
+      kernels_.prepare(linear, row);
+  });
+
+  const int blocks = divide_up(tiles, std::max(4, kRowBlockBytes / tile_bytes));
+  const int panels = op.weights.columns / kPanel;
+  pool_.each(blocks * panels, [&](int item) {
+    const int block = item / panels;
+    const int row = block * tiles / blocks * tile_rows;
+    const int end = std::min(in.count, (block + 1) * tiles / blocks * tile_rows);
+    kernels_.multiply(linear, row, end - row, item % panels);
+  });
+  return out;
+}
+
+Rows Program::execute(const AttentionOp& op, const Batch& batch) {
+  struct Item {
+    Span span;
+    int head, count, out_row;
+  };
+  const int group = op.heads / op.kv_heads;
+  const int heads = std::min(group, kMaxQueries), tokens = kMaxQueries / heads;
+  std::vector<Span> writes;
+  std::vector<Item> items;
+  int out_rows = 0;
+  for (const auto& [span, wanted] : batch.chunks) {
+    // One thread writes all of a page, because neighbouring tokens share words.
+    for (int from = 0; from < span.count; from += writes.back().count)
+      writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
+    const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
+    for (int head = 0; head < op.heads;) {
+      const int count = std::min(heads, group - head % group);
+      for (int from = 0; from < asking.count; from += tokens)
+        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from});
+      head += count;
+    }
+    out_rows += asking.count;
+  }
+
+  const Rows in = buffers_[op.in].rows;
+  const Rows out = resize(op.out, out_rows);
+  const Attention attention{op.heads, op.kv_heads, op.head_dim,  op.layer, op.page_pairs,
+                            in.data,  in.width,    batch.rotary, out.data};
+  pool_.each(int(writes.size()), [&](int i) { kernels_.write_kv(attention, writes[i]); });
+  pool_.each(int(items.size()), [&](int i) {
+    kernels_.attend(attention, items[i].span, items[i].head, items[i].count, items[i].out_row);
+  });
+  return out;
+}
+
+Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {
+  Rows& rows = buffers_[op.buffer].rows;
+  const size_t width = rows.width;
+  rows.count = 0;
+  for (const auto& [span, wanted] : batch.chunks) {
+    std::memmove(rows.data + rows.count * width,
+                 rows.data + (span.row + span.count - wanted) * width,
+                 wanted * width * sizeof(float));
+    rows.count += wanted;
+  }
+  return rows;
+}
+
+}  // namespace baton

@@ -1,0 +1,107 @@
+// A model's forward pass as a list of operations, so that a whole step is one call.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "pool.h"
+
+namespace baton {
+
+// Operations name their inputs and outputs by buffer number. Each is described in ops.py.
+struct EmbedOp {
+  Matrix table;
+  int out;
+};
+
+struct LinearOp {
+  Matrix weights;
+  Ending ending;
+  const float* norm;
+  float epsilon;
+  int in, out;
+};
+
+struct AttentionOp {
+  int heads, kv_heads, head_dim;
+  Pair* layer;
+  size_t page_pairs;
+  bool wanted_only;
+  int in, out;
+};
+
+struct KeepWantedOp {
+  int buffer;
+};
+
+using Op = std::variant<EmbedOp, LinearOp, AttentionOp, KeepWantedOp>;
+
+struct Chunk {
+  Span span;
+  int wanted;  // how many of its last tokens need an output
+};
+
+struct Batch {
+  std::span<const int32_t> tokens;
+  const float* rotary;
+  std::vector<Chunk> chunks;  // they cover the tokens, in order
+};
+
+struct Rows {
+  float* data;
+  int count;
+  int width;
+};
+
+// Memory that grows on demand and forgets its contents when it does.
+class Scratch {
+ public:
+  void* reserve(size_t bytes);
+
+ private:
+  struct Free {
+    void operator()(void* memory) const;
+  };
+  std::unique_ptr<void, Free> memory_;
+  size_t size_ = 0;
+};
+
+// It trusts its caller for shapes and bounds.
+class Program {
+ public:
+  Program(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {}
+
+  int add_buffer(int width);
+  int width(int buffer) const { return buffers_.at(buffer).rows.width; }
+  void add(const Op& op);
+
+  // The last operation's output, valid until the next run.
+  Rows run(const Batch& batch);
+
+  // The time spent so far in each operation.
+  const std::vector<double>& seconds() const { return seconds_; }
+
+ private:
+  struct Buffer {
+    Scratch memory;
+    Rows rows;
+  };
+
+  Rows& resize(int buffer, int count);
+  Rows execute(const EmbedOp&, const Batch&);
+  Rows execute(const LinearOp&, const Batch&);
+  Rows execute(const AttentionOp&, const Batch&);
+  Rows execute(const KeepWantedOp&, const Batch&);
+
+  const Kernels& kernels_;
+  Pool& pool_;
+  std::vector<Op> ops_;
+  std::vector<double> seconds_;
+  std::vector<Buffer> buffers_;
+  Scratch operand_;
+};
+
+}  // namespace baton

@@ -1,0 +1,1 @@
+"""Baton: an LLM server whose requests can change workers at any token."""

@@ -1,0 +1,56 @@
+"""The entry point of a worker process. cluster/supervisor.py has the other side."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+
+import msgspec
+
+from baton.app import logs
+from baton.protocol.errors import SetupError
+from baton.protocol.workers import WorkerSpec
+
+_EXIT_SECONDS = 2.0
+
+
+def main() -> int:
+    if not (line := sys.stdin.buffer.readline()):
+        return 0
+    spec = msgspec.json.decode(line, type=WorkerSpec)
+    # First of all, so that every thread inherits it and memory is taken from the right node.
+    if spec.placement.cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, spec.placement.cpus)
+    logs.configure(spec.id)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    threading.Thread(target=_end_with_frontend, daemon=True).start()
+    try:
+        from baton.worker.worker import Worker
+
+        Worker(spec).run()
+    except SetupError as error:
+        print(error, flush=True)
+        return 1
+    except SystemExit:
+        pass
+    return 0
+
+
+def _end_with_frontend() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    # By a signal, so that a file that is half written gets removed.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(_EXIT_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    # The step thread may be in a kernel, whose memory an orderly exit would free under it.
+    try:
+        code = main()
+    except Exception:
+        logging.getLogger("baton").exception("the worker has failed")
+        code = 1
+    os._exit(code)

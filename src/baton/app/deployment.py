@@ -1,0 +1,141 @@
+"""Wires a model, its workers and the router together."""
+
+import logging
+import secrets
+import socket
+import sys
+
+from msgspec.structs import asdict
+
+from baton.app.settings import Settings
+from baton.app.sizing import kv_pages
+from baton.backends.native.backend import check_shapes, choose_isa
+from baton.cluster import host
+from baton.cluster.placement import place
+from baton.cluster.supervisor import Supervisor
+from baton.models.checkpoint import Safetensors
+from baton.models.config import read_config, read_defaults
+from baton.models.folder import find_folder
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.workers import Limits, Load, WorkerSpec, WorkerStatus
+from baton.router.dispatcher import Dispatcher
+
+log = logging.getLogger(__name__)
+
+# -P keeps the working directory, where any file might shadow a module, off the child's path.
+_WORKER_COMMAND = [sys.executable, "-P", "-m", "baton.app.child"]
+
+
+class Blueprint:
+    """All that is decided and checked before a worker starts."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.isa = choose_isa()
+        topology = host.read_topology(_cpus(settings))
+        self.placements = place(topology, len(settings.roles))
+        self.folder = find_folder(settings.model)
+        self.config = read_config(self.folder)
+        self.defaults = read_defaults(self.folder)
+        check_shapes(self.config)
+
+        self.max_length = settings.max_model_len or self.config.max_positions
+        if self.max_length > self.config.max_positions:
+            raise SetupError(
+                f"--max-model-len is {self.max_length}, "
+                f"but the model has {self.config.max_positions} positions"
+            )
+        nodes = len({placement.node for placement in self.placements})
+        if nodes < len(topology.nodes):
+            log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
+        weight_bytes = nodes * 2 * Safetensors(self.folder).parameters
+        pages = kv_pages(settings, self.config, weight_bytes, host.free_memory())
+        self.limits = Limits(pages, settings.step_tokens, settings.max_num_seqs)
+        if pages * PAGE_TOKENS < self.max_length:
+            self.max_length = pages * PAGE_TOKENS
+            log.warning("the KV pool limits the context to %d tokens", self.max_length)
+
+
+def _cpus(settings: Settings) -> set[int]:
+    allowed = host.allowed_cpus()
+    if settings.cpus is None:
+        return allowed
+    try:
+        cpus = host.parse_cpus(settings.cpus)
+    except ValueError as error:
+        raise SetupError(f"--cpus takes a list such as 0-3,8, not {settings.cpus!r}") from error
+    if outside := cpus - allowed:
+        raise SetupError(f"--cpus names CPU {min(outside)}, which this process may not use")
+    return cpus
+
+
+class Deployment:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._token = secrets.token_hex(16)
+        settings = blueprint.settings
+        self.dispatcher = Dispatcher(self._token, settings.split, settings.max_num_queued_reqs)
+        self._members = self.dispatcher.members
+        self._supervisor = Supervisor(_WORKER_COMMAND, self._members)
+        self._came_up = False
+
+    async def start(self) -> None:
+        blueprint, settings = self._blueprint, self._blueprint.settings
+        for role, placement in zip(settings.roles, blueprint.placements, strict=True):
+            spec = WorkerSpec(
+                id="",
+                role=role,
+                folder=str(blueprint.folder),
+                cache_dir=str(settings.cache_dir),
+                frontends=(self._members.address,),
+                token=self._token,
+                transfer=settings.transfer,
+                limits=blueprint.limits,
+                placement=placement,
+            )
+            await self._supervisor.start(spec)
+
+    async def close(self) -> None:
+        self.dispatcher.close()
+        await self._supervisor.close()
+
+    @property
+    def ready(self) -> bool:
+        return self._came_up and bool(self._members.ready)
+
+    async def come_up(self) -> None:
+        """Returns when every worker is ready, and raises if one cannot be."""
+        while len(self._members.ready) < len(self._blueprint.placements):
+            if self._supervisor.failure:
+                raise self._supervisor.failure
+            await self._next_change()
+        self._came_up = True
+
+    async def watch(self) -> None:
+        """Raises when no worker is left and none is starting."""
+        while self._supervisor.children or not self._supervisor.failure:
+            await self._next_change()
+        raise self._supervisor.failure
+
+    async def workers(self) -> list[WorkerStatus]:
+        loads = await self._members.loads()
+        return [
+            WorkerStatus(
+                id=worker,
+                role=child.spec.role,
+                state="ready" if worker in loads else "starting",
+                pid=child.pid,
+                host=socket.gethostname(),
+                backend="native",
+                isa=self._blueprint.isa,
+                cpus=child.spec.placement.cpus,
+                threads=child.spec.placement.threads,
+                **asdict(loads.get(worker, Load())),
+            )
+            for worker, child in self._supervisor.children.items()
+        ]
+
+    async def _next_change(self) -> None:
+        await self._members.changed.wait()
+        self._members.changed.clear()

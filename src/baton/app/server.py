@@ -1,0 +1,115 @@
+"""`baton serve`: a deployment behind an HTTP server, until a signal ends it."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from baton.api.admission import ServedModel
+from baton.api.routes import build_app
+from baton.app.deployment import Blueprint, Deployment
+from baton.app.settings import Settings
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS
+from baton.text.template import ChatTemplate
+from baton.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would wait for every stream to finish, so the signals are handled here."""
+        yield
+
+
+def serve(settings: Settings) -> None:
+    # Each client needs a descriptor, and the usual soft limit is no more than the queue's bound.
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    _listen(settings).close()  # a port that is taken should not wait for a download
+    blueprint = Blueprint(settings)
+    with _listen(settings) as listener:
+        uvloop.run(_serve(blueprint, listener))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"
+        ) from error
+
+
+async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with contextlib.AsyncExitStack() as stack:
+        deployment = Deployment(blueprint)
+        stack.push_async_callback(deployment.close)
+        await deployment.start()
+        app = build_app(_load_text(blueprint), deployment.dispatcher, deployment)
+        server = _Server(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients and load balancers keep one idle
+                timeout_graceful_shutdown=2,
+            )
+        )
+        serving = asyncio.create_task(server.serve([listener]))
+        watching = asyncio.create_task(_watch(deployment, blueprint, listener))
+        waiting = asyncio.create_task(signalled.wait())
+        done, _ = await asyncio.wait(
+            [serving, watching, waiting], return_when=asyncio.FIRST_COMPLETED
+        )
+        watching.cancel()
+        waiting.cancel()
+        server.should_exit = True
+    await serving  # every stream has had its error by now
+    for task in done:
+        task.result()
+
+
+def _load_text(blueprint: Blueprint) -> ServedModel:
+    tokenizer = Tokenizer(blueprint.folder)
+    return ServedModel(
+        name=blueprint.settings.served_model_name or blueprint.settings.model,
+        tokenizer=tokenizer,
+        template=ChatTemplate(blueprint.folder, tokenizer),
+        defaults=blueprint.defaults,
+        vocab=blueprint.config.vocab,
+        max_length=blueprint.max_length,
+    )
+
+
+async def _watch(deployment: Deployment, blueprint: Blueprint, listener: socket.socket) -> None:
+    await deployment.come_up()
+    gc.freeze()  # a full collection over all that start-up made would stall every stream
+    for worker in await deployment.workers():
+        log.info(
+            "%s: role %s, pid %d, %d thread(s) on %s kernels, KV for %d tokens",
+            *(worker.id, worker.role, worker.pid, worker.threads, worker.isa),
+            worker.pages.total * PAGE_TOKENS,
+        )
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("serving %s at %s", blueprint.settings.model, url)
+    await deployment.watch()

@@ -1,0 +1,48 @@
+"""What an operator can choose. docs/serving.md describes each setting."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton.protocol.errors import SetupError
+from baton.protocol.workers import Role, Split, Transfer
+
+MAX_WORKERS = 256
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    served_model_name: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    workers: int | None = None
+    prefill: int = 0
+    decode: int = 0
+    split: Split = "auto"
+    transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
+    step_tokens: int = 256
+    kv_tokens: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_queued_reqs: int = 1024
+    cpus: str | None = None
+    cache_dir: Path = field(default_factory=default_cache_dir)
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.roles) <= MAX_WORKERS:
+            raise SetupError(f"--workers, --prefill and --decode must add up to 1 to {MAX_WORKERS}")
+        if self.transfer == "shm" and sys.platform != "linux":
+            raise SetupError("--transfer shm needs Linux; use tcp")
+
+    @property
+    def roles(self) -> list[Role]:
+        """Prefill comes first, because the first workers get any cores that are left over."""
+        both = int(not self.prefill and not self.decode) if self.workers is None else self.workers
+        pools: dict[Role, int] = {"prefill": self.prefill, "both": both, "decode": self.decode}
+        return [role for role, count in pools.items() for _ in range(count)]

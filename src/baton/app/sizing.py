@@ -1,0 +1,32 @@
+"""How large each worker's KV pool is."""
+
+from baton.app.settings import Settings
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.pages import pages_for
+
+# What a process needs besides weights and KV, with room to spare.
+_PROCESS_BYTES = 150 << 20
+# The prefix cache fills its pool in time, so half of what is left stays for everything else.
+_KV_SHARE = 0.5
+
+
+def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int) -> int:
+    """`weight_bytes` counts every copy on this host."""
+    workers = len(settings.roles)
+    spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
+    fitting = spare // workers // config.page_bytes
+    if fitting < 2:
+        raise SetupError(
+            f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "
+            f"{weight_bytes / 1e9:.1f} GB of weights and {workers} worker(s)"
+        )
+    if settings.kv_tokens is None:
+        length = settings.max_model_len or config.max_positions
+        return min(int(fitting * _KV_SHARE), settings.max_num_seqs * (pages_for(length) + 1))
+    if pages_for(settings.kv_tokens) > fitting:
+        raise SetupError(
+            f"--kv-tokens {settings.kv_tokens} does not fit in memory; "
+            f"there is room for {fitting * PAGE_TOKENS} on each of {workers} worker(s)"
+        )
+    return pages_for(settings.kv_tokens)

@@ -1,0 +1,1 @@
+"""The CPU back end, on the C++ kernels in baton._native."""

@@ -1,0 +1,122 @@
+"""Runs a step's chunks on the native kernels."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton import _native
+from baton.backends.native import cache
+from baton.backends.native.tracing import Trace, Value
+from baton.backends.ops import Checkpoint, Ops
+from baton.protocol.errors import SetupError
+from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.sequence import Chunk, Logprobs, Sample, Sampling
+from baton.protocol.workers import Placement
+
+
+def choose_isa() -> str:
+    supported = _native.supported_isas()
+    isa = os.environ.get("BATON_ISA") or supported[0]
+    if isa not in supported:
+        raise SetupError(f"BATON_ISA is {isa!r}, but this CPU runs only: {', '.join(supported)}")
+    return isa
+
+
+def check_shapes(config: ModelConfig) -> None:
+    for field, width in [
+        ("hidden_size", config.hidden),
+        ("intermediate_size", config.intermediate),
+        ("head_dim", config.head_dim),
+    ]:
+        if width % _native.BLOCK:
+            raise SetupError(f"{field} is {width}; the kernels need a multiple of {_native.BLOCK}")
+    if config.head_dim > _native.MAX_HEAD_DIM:
+        raise SetupError(f"head_dim is {config.head_dim}; the limit is {_native.MAX_HEAD_DIM}")
+
+
+class NativeBackend:
+    name = "native"
+    arithmetic = "native-1"
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        forward: Callable[[Ops[Value]], Value],
+        frequencies: NDArray[np.float32],
+        checkpoint: Checkpoint,
+        *,
+        pages: memoryview,
+        placement: Placement,
+        cache_dir: Path,
+    ) -> None:
+        """`pages` is the memory of the KV pool, and `frequencies` are the rotary ones."""
+        check_shapes(config)
+        self.isa = choose_isa()
+        self._frequencies = frequencies
+        self._machine = _native.Machine(self.isa, placement.threads)
+        head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
+        pool = np.frombuffer(pages, np.uint32)
+        pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
+
+        trace = Trace(self._machine, pool, config.heads, config.head_dim)
+        forward(trace)
+        checkpoint.require(dict(part for tensor in trace.tensors for part in tensor.parts))
+        weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
+        trace.build(weights.tensors)
+        self._labels = [label for label, _ in trace.steps]
+        self.fingerprint = Fingerprint(weights.digest, config)
+
+    def run(self, chunks: Sequence[Chunk]) -> list[Sample]:
+        """A sample for each chunk that has `sampling`."""
+        logits = self.logits(chunks, [int(chunk.sampling is not None) for chunk in chunks])
+        asked = [(c.sampling, c.position + len(c.tokens)) for c in chunks if c.sampling]
+        return self.sample(logits, asked) if asked else []
+
+    def logits(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> NDArray[np.float32]:
+        """Logits for the last `wanted[i]` tokens of each chunk, valid until the next call."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        pages: list[int] = []
+        shapes = []
+        for chunk, rows in zip(chunks, wanted, strict=True):
+            tokens += chunk.tokens
+            positions += range(chunk.position, chunk.position + len(chunk.tokens))
+            pages += chunk.pages
+            shapes.append((chunk.position, len(chunk.tokens), rows))
+        return self._machine.run(
+            np.array(tokens, np.int32), self._rotary(positions), shapes, np.array(pages, np.int32)
+        )
+
+    def sample(
+        self, logits: NDArray[np.float32], asked: Sequence[tuple[Sampling, int]]
+    ) -> list[Sample]:
+        """Chooses a token for each row, given its parameters and the position to fill."""
+        draws = [
+            (s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, _top(s))
+            for s, position in asked
+        ]
+        results = self._machine.sample(logits, draws)
+        return [
+            Sample(token, None if sampling.logprobs is None else Logprobs(logprob, top))
+            for (token, logprob, top), (sampling, _) in zip(results, asked, strict=True)
+        ]
+
+    def seconds(self) -> dict[str, float]:
+        """The time spent so far in each kind of operation."""
+        totals: dict[str, float] = dict.fromkeys(self._labels, 0.0)
+        for label, seconds in zip(self._labels, self._machine.seconds(), strict=True):
+            totals[label] += seconds
+        return totals
+
+    def _rotary(self, positions: list[int]) -> NDArray[np.float32]:
+        # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
+        # without reaching the fp32 result.
+        angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+
+
+def _top(sampling: Sampling) -> int:
+    return -1 if sampling.logprobs is None else sampling.logprobs

@@ -1,0 +1,88 @@
+"""Weights in the order that the kernels read them. csrc/kernels/kernels.h has the layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton._native import BLOCK, PANEL
+from baton.backends.ops import Checkpoint, Weight
+
+# Packing goes slab by slab, so that it needs little memory however large the model is.
+_SLAB_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Vector:
+    weight: Weight
+
+    @property
+    def parts(self) -> tuple[Weight, ...]:
+        return (self.weight,)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.weight.shape[0]
+
+    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
+        yield checkpoint.read(self.weight.name, 0, self.weight.shape[0])
+
+    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        return data.view(np.float32)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights that share an input. Their outputs follow one another, or alternate by blocks."""
+
+    parts: tuple[Weight, ...]
+    alternate: bool = False
+
+    @property
+    def columns(self) -> int:
+        return -(-sum(part.shape[0] for part in self.parts) // PANEL) * PANEL
+
+    @property
+    def depth(self) -> int:
+        return self.parts[0].shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.columns * self.depth
+
+    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
+        step = max(1, _SLAB_VALUES // (self.depth * PANEL)) * PANEL
+        for start in range(0, self.columns, step):
+            slab = self._read(checkpoint, start, min(start + step, self.columns))
+            pairs = to_bf16(slab).view(np.uint32).reshape(-1, PANEL, self.depth // 2)
+            yield np.ascontiguousarray(pairs.transpose(0, 2, 1))
+
+    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        return data.view(np.uint32).reshape(-1, self.depth // 2, PANEL)
+
+    def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> NDArray[np.float32]:
+        if self.alternate:
+            halves = [checkpoint.read(part.name, start // 2, stop // 2) for part in self.parts]
+            blocks = np.stack([half.reshape(-1, BLOCK, self.depth) for half in halves], axis=1)
+            return blocks.reshape(-1, self.depth)
+        slab = np.zeros((stop - start, self.depth), np.float32)
+        offset = 0
+        for name, (rows, _) in self.parts:
+            low, high = max(start, offset), min(stop, offset + rows)
+            if low < high:
+                slab[low - start : high - start] = checkpoint.read(
+                    name, low - offset, high - offset
+                )
+            offset += rows
+        return slab
+
+
+Packed = Vector | Matrix
+
+
+def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """Rounds to nearest, ties to even."""
+    bits = values.view(np.uint32)
+    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)

@@ -1,0 +1,61 @@
+"""The operations that an architecture is written in, and the weights that they name.
+
+A value is a matrix with a row for each token of the step. The rows of all sequences are packed
+together, and only `attention` knows which belong to which.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+V = TypeVar("V")
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+class Ops(Protocol[V]):
+    def embed(self, table: Weight) -> V:
+        """Each token's row of the table."""
+
+    def rms_norm(self, x: V, scale: Weight, epsilon: float) -> V: ...
+
+    def linear(self, x: V, *weights: Weight) -> V:
+        """The products with each weight, side by side."""
+
+    def add_linear(self, total: V, x: V, weight: Weight) -> V:
+        """total + linear(x, weight)"""
+
+    def swiglu(self, x: V, gate: Weight, up: Weight) -> V:
+        """silu(linear(x, gate)) * linear(x, up)"""
+
+    def attention(self, qkv: V, layer: int, *, wanted_only: bool) -> V:
+        """Rotates queries and keys, writes every row's KV to its page, and attends causally.
+
+        With `wanted_only`, the result has only the rows that `keep_wanted` keeps.
+        """
+
+    def keep_wanted(self, x: V) -> V:
+        """The rows whose logits somebody needs."""
+
+
+class Checkpoint(Protocol):
+    """Where a back end reads weights from."""
+
+    @property
+    def name(self) -> str:
+        """The same for every version of this checkpoint."""
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever one of its files does."""
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raises SetupError unless it holds exactly these tensors."""
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        """A range of a tensor's first axis."""

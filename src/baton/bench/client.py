@@ -1,0 +1,77 @@
+"""A small streaming client for OpenAI-compatible servers."""
+
+from collections.abc import AsyncIterator
+from types import TracebackType
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+
+class ClientError(Exception):
+    pass
+
+
+class Client:
+    def __init__(self, url: str, *, api_key: str | None = None, silence: float = 600.0) -> None:
+        """`url` may end in /v1 or not. A reply that is silent for `silence` seconds has failed."""
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._session.close()
+
+    async def model(self) -> str:
+        """The first model that the server lists."""
+        try:
+            async with self._session.get(f"{self.url}/v1/models") as response:
+                await _check(response)
+                return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ClientError(f"no server answers at {self.url} ({error})") from error
+        except (msgspec.DecodeError, LookupError, TypeError) as error:
+            raise ClientError(f"{self.url}/v1/models lists no model") from error
+
+    async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        """The events of a streamed reply."""
+        data = msgspec.json.encode(body | {"stream": True})
+        headers = {"Content-Type": "application/json"}
+        try:
+            async with self._session.post(self.url + route, data=data, headers=headers) as response:
+                await _check(response)
+                async for line in response.content:
+                    if not line.startswith(b"data:"):
+                        continue
+                    if line[5:].strip() == b"[DONE]":
+                        return
+                    event = msgspec.json.decode(line[5:], type=dict[str, Any])
+                    if event.get("error"):
+                        raise ClientError(_message(line[5:]))
+                    yield event
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            raise ClientError(str(error) or type(error).__name__) from error
+        raise ClientError("the stream ended early")
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise ClientError(f"HTTP {response.status}: {_message(await response.read())}")
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, LookupError, TypeError):
+        return body[:200].decode(errors="replace")

@@ -1,0 +1,127 @@
+"""The workers that a frontend knows: their handshake, their heartbeat and their load."""
+
+import asyncio
+import contextlib
+import hmac
+import itertools
+import logging
+import secrets
+from collections.abc import Sequence
+from typing import Protocol
+
+from baton.cluster.control import Port
+from baton.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    AskLoad,
+    Command,
+    Heartbeat,
+    Hello,
+    LoadReport,
+    Ready,
+    Rejected,
+    Report,
+    ToFrontend,
+    Welcome,
+)
+from baton.protocol.workers import Load, WorkerInfo
+
+log = logging.getLogger(__name__)
+
+_LOAD_SECONDS = 1.0
+
+
+class Listener(Protocol):
+    def joined(self, info: WorkerInfo) -> None: ...
+    def left(self, worker: str) -> None: ...
+    def reported(self, reports: list[Report]) -> None: ...
+
+
+class Members:
+    def __init__(self, listener: Listener, token: str) -> None:
+        self.incarnation = secrets.token_hex(8)
+        self.ready: dict[str, WorkerInfo] = {}  # by id
+        self.changed = asyncio.Event()
+        self._listener = listener
+        self._token = token
+        self._welcomed: dict[str, WorkerInfo] = {}  # by incarnation
+        self._loads: dict[str, Load] = {}
+        self._questions: dict[int, asyncio.Future[Load]] = {}
+        self._numbers = itertools.count()
+        self._port = Port(self._receive)
+        self.address = self._port.address
+        self._beating = asyncio.create_task(self._beat())
+
+    def close(self) -> None:
+        self._beating.cancel()
+        self._port.close()
+
+    def send(self, worker: str, commands: Sequence[Command]) -> None:
+        if info := self.ready.get(worker):
+            self._port.send(info.endpoint.incarnation, commands)
+
+    def remove(self, worker: str) -> None:
+        """Nothing more is heard from this worker, even if it is still there."""
+        self._welcomed = {name: info for name, info in self._welcomed.items() if info.id != worker}
+        self._loads.pop(worker, None)
+        if self.ready.pop(worker, None):
+            self._listener.left(worker)
+            self.changed.set()
+
+    async def loads(self) -> dict[str, Load]:
+        """Asks every ready worker. One that is slow to answer keeps its last answer."""
+        await asyncio.gather(*map(self._ask_load, list(self.ready.values())))
+        return {worker: self._loads.get(worker, Load()) for worker in self.ready}
+
+    async def _ask_load(self, info: WorkerInfo) -> None:
+        number = next(self._numbers)
+        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        self._port.send(info.endpoint.incarnation, [AskLoad(number)])
+        try:
+            with contextlib.suppress(TimeoutError):
+                self._loads[info.id] = await asyncio.wait_for(answer, _LOAD_SECONDS)
+        finally:
+            del self._questions[number]
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for incarnation in self._welcomed:
+                self._port.send(incarnation, [Heartbeat()])
+
+    def _receive(self, incarnation: str, messages: list[ToFrontend]) -> None:
+        info = self._welcomed.get(incarnation)
+        reports: list[Report] = []
+        for message in messages:
+            if isinstance(message, Hello):
+                self._greet(incarnation, message)
+            elif info is None:
+                continue
+            elif isinstance(message, Ready):
+                self.ready[info.id] = info
+                self._listener.joined(info)
+                self.changed.set()
+            elif isinstance(message, LoadReport):
+                if (answer := self._questions.get(message.number)) and not answer.done():
+                    answer.set_result(message.load)
+            else:
+                reports.append(message)
+        if reports:
+            self._listener.reported(reports)
+
+    def _greet(self, incarnation: str, hello: Hello) -> None:
+        if reason := self._objection(hello):
+            log.warning("refused %r: %s", hello.info.id, reason)
+            self._port.send(incarnation, [Rejected(reason)])
+            return
+        self.remove(hello.info.id)  # an earlier incarnation
+        self._welcomed[incarnation] = hello.info
+        self._port.send(incarnation, [Welcome(self.incarnation)])
+
+    def _objection(self, hello: Hello) -> str | None:
+        if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
+            return "the cluster token is wrong"
+        if (peer := next(iter(self._welcomed.values()), None)) is None:
+            return None
+        if hello.info.arithmetic != peer.arithmetic:
+            return f"arithmetic is {hello.info.arithmetic}, where the cluster has {peer.arithmetic}"
+        return hello.info.fingerprint.mismatch(peer.fingerprint)

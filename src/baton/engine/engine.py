@@ -1,0 +1,195 @@
+"""One worker's state: commands, steps and pulls go in, and actions come out.
+
+A step is `plan = engine.plan()`, the back end's work, and `engine.record(plan, samples, now)`.
+Every other method may be called while the back end works. A command for a slot in that step waits
+until it is recorded, so that pages are never given away while they are being written.
+"""
+
+import math
+
+from baton.engine.pulls import Fetch
+from baton.engine.scheduler import Action, Plan, Scheduler
+from baton.engine.slot import Order, Slot
+from baton.protocol.lease import Extent
+from baton.protocol.messages import (
+    Cancel,
+    Command,
+    Dropped,
+    Offer,
+    Pull,
+    Refused,
+    Release,
+    Released,
+    Reserve,
+    Run,
+    Token,
+)
+from baton.protocol.model import PAGE_TOKENS, Fingerprint
+from baton.protocol.sequence import LegId, Sample, Sequence
+from baton.protocol.workers import Limits, Load
+
+
+class Engine:
+    def __init__(self, fingerprint: Fingerprint, limits: Limits) -> None:
+        self._vocab = fingerprint.config.vocab
+        self._root_key = fingerprint.digest()
+        self._actions: list[Action] = []
+        self._scheduler = Scheduler(limits, self._actions)
+        self._slots: dict[LegId, Slot] = {}
+        self._in_step: Plan = {}
+        self._deferred: list[Command] = []
+
+    def take_actions(self) -> list[Action]:
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def handle(self, command: Command, now: float) -> None:
+        slot = self._slots.get(command.leg)
+        if slot in self._in_step:
+            self._deferred.append(command)
+            return
+        match command:
+            case Reserve() | Run():
+                self._accept(command, slot)
+            case Cancel():
+                self._scheduler.leases.end(command.leg)
+                if slot:
+                    self._end(slot)
+            case Offer() if slot:
+                self._scheduler.offer(slot)
+            case Pull() if slot and slot.order is Order.RESERVE:
+                slot.source, slot.pull_to = command.source, command.tokens
+                self._scheduler.proceed(slot)
+            case Release() if slot:
+                self._release(slot, now)
+            case Offer() | Pull() | Release():
+                pass
+        self._scheduler.admit_takers()
+
+    def plan(self) -> Plan:
+        self._in_step = self._scheduler.plan()
+        return self._in_step
+
+    def record(self, plan: Plan, samples: list[Sample], now: float) -> None:
+        """`samples` has an entry for each chunk that asked for one."""
+        self._in_step = {}
+        chosen = iter(samples)
+        for slot, chunk in plan.items():
+            end = chunk.position + len(chunk.tokens)
+            if chunk.position < slot.prompt_length:
+                slot.computed_prompt += min(end, slot.prompt_length) - chunk.position
+            self._scheduler.advance(slot, end)
+            if chunk.sampling:
+                self._emit(slot, next(chosen), now)
+        deferred, self._deferred = self._deferred, []
+        for command in deferred:
+            self.handle(command, now)
+
+    def fetched(self, fetch: Fetch, tokens: int) -> None:
+        """The holder has confirmed the fetch's pages up to `tokens`."""
+        if self._scheduler.pulls.is_wanted(fetch):
+            slot = fetch.slot
+            tokens = max(slot.computed, min(tokens, fetch.tokens))
+            slot.fetched += tokens - slot.computed
+            self._scheduler.advance(slot, tokens)
+
+    def fetch_ended(self, fetch: Fetch) -> None:
+        """The fetch has stopped writing, whether or not it was complete."""
+        self._scheduler.pulls.end(fetch)
+        self._scheduler.proceed(fetch.slot)
+        self._scheduler.admit_takers()
+
+    def read_lease(self, lease: LegId, first: int, now: float) -> Extent | None:
+        return self._scheduler.leases.read(lease, first, now)
+
+    def has_lease(self, lease: LegId) -> bool:
+        return lease in self._scheduler.leases
+
+    def expire(self, now: float) -> None:
+        self._scheduler.leases.expire(now)
+
+    def drop_frontend(self, frontend: str, now: float) -> None:
+        for leg in dict.fromkeys([*self._slots, *self._scheduler.leases.legs()]):
+            if leg.frontend == frontend:
+                self.handle(Cancel(leg), now)
+                self._actions.append(Dropped(leg))
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(scheduler.reserved),
+            leases=len(scheduler.leases.legs()),
+            preemptions=scheduler.preemptions,
+            pages=scheduler.pool.counts(),
+        )
+
+    def audit(self) -> None:
+        scheduler = self._scheduler
+        listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
+        assert sorted(map(id, listed)) == sorted(map(id, self._slots.values()))
+        held = [page for slot in listed for page in slot.pages]
+        scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
+
+    def _accept(self, command: Reserve | Run, slot: Slot | None) -> None:
+        leg, sequence = command.leg, command.sequence
+        if slot and (isinstance(command, Reserve) or slot.order is not Order.RESERVE):
+            return
+        if reason := self._objection(sequence, isinstance(command, Run) and command.hand_off):
+            self._actions.append(Refused(leg, reason))
+            if slot:
+                self._end(slot)
+            return
+        if slot is None:
+            prompt, keys = list(sequence.prompt), [self._root_key]
+            slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
+            self._slots[leg] = slot
+            self._scheduler.waiting.append(slot)
+        slot.tokens[slot.prompt_length :] = sequence.output
+        if isinstance(command, Run):
+            slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
+            slot.source, slot.pull_to = command.source, sequence.length - 1
+            self._scheduler.proceed(slot)
+
+    def _objection(self, sequence: Sequence, hand_off: bool) -> str | None:
+        """The frontend has checked all this, but no request may ever crash a worker."""
+        tokens, sampling = sequence.prompt + sequence.output, sequence.sampling
+        if not sequence.prompt or len(sequence.output) >= sampling.max_tokens:
+            return "there is nothing to compute"
+        if min(tokens) < 0 or max(tokens) >= self._vocab or not 0 < sampling.vocab <= self._vocab:
+            return "a token is outside the vocabulary"
+        if not (
+            0 <= sampling.temperature < math.inf
+            and 0 <= sampling.top_p <= 1
+            and 0 <= sampling.seed < 2**64
+            and all(
+                0 <= n < 2**31 for n in (sampling.top_k, sampling.choice, sampling.logprobs or 0)
+            )
+        ):
+            return "a sampling parameter is out of range"
+        needed = sequence.length if hand_off else sequence.final_length
+        if needed > (capacity := self._scheduler.limits.pages * PAGE_TOKENS):
+            return f"it needs KV for {needed} tokens, and this worker has {capacity}"
+        return None
+
+    def _emit(self, slot: Slot, sample: Sample, now: float) -> None:
+        slot.tokens.append(sample.token)
+        finish = slot.finish()
+        self._actions.append(
+            Token(slot.leg, slot.computed, sample.token, finish, sample.logprobs, slot.new_tally())
+        )
+        if finish:
+            self._scheduler.leases.end(slot.leg)
+            self._end(slot)
+        elif slot.order is Order.HAND_OFF:
+            self._release(slot, now)
+
+    def _release(self, slot: Slot, now: float) -> None:
+        self._scheduler.leases.inherit(slot, now)
+        self._actions.append(Released(slot.leg, len(slot.tokens)))
+        self._end(slot)
+
+    def _end(self, slot: Slot) -> None:
+        self._scheduler.end(slot)
+        del self._slots[slot.leg]

@@ -1,0 +1,87 @@
+"""The page pool and its prefix cache.
+
+A page is pinned while anything holds it. Once nothing does, it is cached if it has a key, and free
+if not. Cached pages are evicted least recently used first.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from baton.protocol.workers import PageCounts
+
+
+class PagePool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holds: dict[int, int] = {}
+        self._free: list[int] = []
+        self._untouched = 0  # pages from here up have never been used, and cost no memory yet
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.total - len(self._holds)
+
+    def counts(self) -> PageCounts:
+        return PageCounts(self.total, len(self._holds), len(self._cached))
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest prefix of `keys` that is here."""
+        pages = []
+        for key in keys:
+            if (page := self._by_key.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def unpinned(self, pages: Iterable[int]) -> int:
+        return sum(page not in self._holds for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._cached.pop(page, None)
+            self._holds[page] = self._holds.get(page, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        if count > self.available:
+            raise ValueError(f"{count} pages were asked for, and {self.available} are available")
+        pages = [self._take() for _ in range(count)]
+        self.hold(pages)
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        # Last first, so that a prefix outlives what follows it.
+        for page in reversed(pages):
+            self._holds[page] -= 1
+            if self._holds[page] == 0:
+                del self._holds[page]
+                if page in self._keys:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Makes a full page findable. Nothing may write to it afterwards."""
+        if key not in self._by_key:
+            self._by_key[key] = page
+            self._keys[page] = key
+
+    def audit(self, held: Iterable[int]) -> None:
+        """Checks the pool against every hold that its users know of."""
+        assert Counter(held) == self._holds, "a page's holds do not match its holders"
+        everywhere = [*self._holds, *self._free, *self._cached]
+        assert sorted(everywhere) == list(range(self._untouched)), "a page is lost or listed twice"
+        assert {page: key for key, page in self._by_key.items()} == self._keys
+        assert self._cached.keys() == self._keys.keys() - self._holds.keys()
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._untouched < self.total:
+            self._untouched += 1
+            return self._untouched - 1
+        page, _ = self._cached.popitem(last=False)
+        del self._by_key[self._keys.pop(page)]
+        return page

@@ -1,0 +1,162 @@
+"""Decides who holds pages, and what each step computes.
+
+There are no phases: a slot has tokens, and some of them are computed. Slots are admitted in order
+of arrival, with pages for all the tokens that they have, so only a new token can find the pool
+full. Then leases go first, then reservations, and then the newest running slot. The oldest running
+slot is never the one to go, which is why the scheduler always makes progress.
+"""
+
+from collections import deque
+
+from baton.engine.leases import Leases
+from baton.engine.pages import PagePool
+from baton.engine.pulls import Abandon, Fetch, Pulls
+from baton.engine.slot import Order, Slot, State
+from baton.protocol.messages import CaughtUp, Offered, Report, Reserved
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Chunk
+from baton.protocol.workers import Limits
+
+Action = Report | Fetch | Abandon
+Plan = dict[Slot, Chunk]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, actions: list[Action]) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.pages)
+        self.leases = Leases(self.pool)
+        self.pulls = Pulls(self.pool)
+        self.waiting: deque[Slot] = deque()  # bounded by what the frontends admit
+        self.reserved: dict[Slot, None] = {}
+        self.running: dict[Slot, None] = {}  # oldest first
+        self.preemptions = 0
+        self._actions = actions
+
+    def plan(self) -> Plan:
+        plan: Plan = {}
+        budget = self.limits.step_tokens
+        for slot in list(self.running):
+            if slot.state is State.RUNNING and len(slot.tokens) > len(slot.pages) * PAGE_TOKENS:
+                self._grow(slot)
+        # Slots that need one token come first, so that a prompt never takes their turn.
+        for slot in sorted(self.running, key=lambda slot: len(slot.tokens) - slot.computed > 1):
+            budget -= self._schedule(slot, budget, plan)
+        while budget > 0 and (admitted := self._admit_next()):
+            if admitted.state is State.RUNNING:
+                budget -= self._schedule(admitted, budget, plan)
+        return plan
+
+    def admit_takers(self) -> None:
+        """Admits slots that need no step yet.
+
+        The others wait for one with room for them, by when more of their prefix may be cached.
+        """
+        while self.waiting and self._is_taker(self.waiting[0]) and self._admit_next():
+            pass
+
+    def advance(self, slot: Slot, computed: int) -> None:
+        """Notes that the slot's KV is now complete up to `computed`."""
+        for page in range(slot.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
+            self.pool.publish(slot.pages[page], slot.key(page))
+        slot.computed = computed
+
+    def proceed(self, slot: Slot) -> None:
+        """Takes a reserved slot as far as it can go: pull what is missing, and then run."""
+        if slot.state is not State.RESERVED or slot in self.pulls:
+            return
+        missing = pages_for(len(slot.tokens)) - len(slot.pages)
+        # Requeued, it finds its full pages again in the prefix cache.
+        if slot.computed > slot.reusable or missing > self.pool.available:
+            self._requeue(slot)
+            return
+        slot.pages += self.pool.allocate(missing)
+        if fetch := self.pulls.start(slot):
+            self._actions.append(fetch)
+        elif slot.order is not Order.RESERVE:
+            slot.source = None
+            del self.reserved[slot]
+            slot.move(State.RUNNING)
+            self.running[slot] = None
+            if slot.order is Order.HAND_OFF and not slot.offered:
+                self.offer(slot)
+        elif slot.source:
+            self._actions.append(CaughtUp(slot.leg))
+
+    def offer(self, slot: Slot) -> None:
+        """Opens the slot's one lease. A slot that is not running has nothing to lend."""
+        if slot.state is State.RUNNING and not slot.offered:
+            slot.offered = True
+            self.leases.open(slot)
+        self._actions.append(Offered(slot.leg))
+
+    def end(self, slot: Slot) -> None:
+        if slot.state is State.WAITING:
+            self.waiting.remove(slot)
+        self._evict(slot, State.ENDED)
+
+    @staticmethod
+    def _is_taker(slot: Slot) -> bool:
+        return slot.order is Order.RESERVE or slot.source is not None
+
+    def _schedule(self, slot: Slot, budget: int, plan: Plan) -> int:
+        start = slot.computed
+        end = min(len(slot.tokens), start + budget, len(slot.pages) * PAGE_TOKENS)
+        if end > start:
+            sampling = slot.sampling if end == len(slot.tokens) else None
+            plan[slot] = Chunk(
+                slot.tokens[start:end], start, slot.pages[: pages_for(end)], sampling
+            )
+        return end - start
+
+    def _admit_next(self) -> Slot | None:
+        seated = len(self.running) + len(self.reserved)
+        if not self.waiting or seated >= self.limits.max_num_seqs:
+            return None
+        slot = self.waiting[0]
+        hits = self.pool.find(slot.reusable_keys())
+        fresh = pages_for(len(slot.tokens)) - len(hits)
+        # A spare page for each seated slot keeps a newcomer from being preempted straight away.
+        if fresh + self.pool.unpinned(hits) + seated > self.pool.available:
+            return None
+        self.waiting.popleft()
+        self.pool.hold(hits)
+        slot.pages = hits + self.pool.allocate(fresh)
+        slot.computed = len(hits) * PAGE_TOKENS
+        slot.move(State.RESERVED)
+        self.reserved[slot] = None
+        if slot.hits is None:
+            slot.hits = slot.computed
+            if slot.order is Order.RESERVE:
+                self._actions.append(Reserved(slot.leg))
+        self.proceed(slot)
+        return slot
+
+    def _grow(self, slot: Slot) -> None:
+        while not self.pool.available:
+            if self.pulls.freeing:
+                return
+            if self.leases.revoke_one():
+                continue
+            victim = next(reversed(self.reserved or self.running))
+            self.preemptions += 1
+            self._requeue(victim)
+            if victim is slot:
+                return
+        slot.pages += self.pool.allocate(1)
+
+    def _requeue(self, slot: Slot) -> None:
+        self.leases.end(slot.leg)
+        self._evict(slot, State.WAITING)
+        self.waiting.appendleft(slot)
+
+    def _evict(self, slot: Slot, state: State) -> None:
+        slot.move(state)
+        self.reserved.pop(slot, None)
+        self.running.pop(slot, None)
+        if abandon := self.pulls.abandon(slot):
+            self._actions.append(abandon)
+        self.pool.release(slot.pages)
+        slot.pages = []
+        slot.computed = 0

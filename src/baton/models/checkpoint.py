@@ -1,0 +1,93 @@
+"""A folder's safetensors files, read a few rows at a time.
+
+The safetensors library checks each file. It cannot hand NumPy a bf16 tensor, so the rows are read
+from the offsets in the header.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+
+from baton.models.folder import weight_files
+from baton.protocol.errors import SetupError
+
+_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+
+
+class _Tensor(NamedTuple):
+    file: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Safetensors:
+    """Implements `Checkpoint`."""
+
+    def __init__(self, folder: Path) -> None:
+        files = weight_files(folder)
+        self._tensors = {name: t for file in files for name, t in _read_header(file).items()}
+        self.name = str(folder)
+        stats = [file.stat() for file in files]
+        self.stamp = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in shapes.items():
+            if (tensor := self._tensors.get(name)) is None:
+                raise SetupError(f"{self.name} lacks the tensor {name}")
+            if tensor.shape != shape:
+                raise SetupError(f"{name} has shape {tensor.shape}; config.json implies {shape}")
+            if tensor.dtype not in _TYPES:
+                raise SetupError(f"{name} is {tensor.dtype}; Baton reads {', '.join(_TYPES)}")
+        for name in self._tensors:
+            if name not in shapes and not self._is_redundant(name):
+                raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        file, offset, dtype, shape = self._tensors[name]
+        row = math.prod(shape[1:])
+        offset += start * row * np.dtype(_TYPES[dtype]).itemsize
+        values: NDArray[Any] = np.fromfile(file, _TYPES[dtype], (stop - start) * row, offset=offset)
+        if dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        if not np.isfinite(values).all():
+            raise SetupError(f"{name} in {file} holds a NaN or an infinity")
+        return values.astype(np.float32, copy=False).reshape(-1, *shape[1:])
+
+    def _is_redundant(self, name: str) -> bool:
+        """Older checkpoints store rotary frequencies, and a copy of a tied embedding."""
+        if name == "lm_head.weight":
+            return np.array_equal(
+                self.read(name, 0, 8), self.read("model.embed_tokens.weight", 0, 8)
+            )
+        return name.endswith("rotary_emb.inv_freq")
+
+
+def _read_header(path: Path) -> dict[str, _Tensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(24) == b"version https://git-lfs.":
+                raise SetupError(f"{path} is a git-lfs pointer, not weights; run `git lfs pull`")
+            safetensors.safe_open(path, "numpy")
+            file.seek(0)
+            length = int.from_bytes(file.read(8), "little")
+            header = msgspec.json.decode(file.read(length))
+    except OSError as error:
+        raise SetupError(f"cannot read weights from {path}: {error.strerror}") from error
+    except safetensors.SafetensorError as error:
+        raise SetupError(f"{path} is damaged or half downloaded ({error})") from error
+    return {
+        name: _Tensor(path, 8 + length + t["data_offsets"][0], t["dtype"], tuple(t["shape"]))
+        for name, t in header.items()
+        if name != "__metadata__"
+    }

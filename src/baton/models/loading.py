@@ -1,0 +1,24 @@
+"""Puts a folder's model on a back end."""
+
+from functools import partial
+from pathlib import Path
+
+from baton.backends.native.backend import NativeBackend
+from baton.models import decoder, rotary
+from baton.models.checkpoint import Safetensors
+from baton.protocol.model import ModelConfig
+from baton.protocol.workers import Placement
+
+
+def load_model(
+    folder: Path, config: ModelConfig, *, pages: memoryview, placement: Placement, cache_dir: Path
+) -> NativeBackend:
+    return NativeBackend(
+        config,
+        partial(decoder.forward, config),
+        rotary.frequencies(config.rope, config.head_dim),
+        Safetensors(folder),
+        pages=pages,
+        placement=placement,
+        cache_dir=cache_dir,
+    )

@@ -1,0 +1,1 @@
+"""The frozen values and messages that the other packages exchange."""

@@ -1,0 +1,149 @@
+"""The control messages between a frontend and a worker.
+
+A hand-off, in order:
+
+    frontend -> taker    Reserve         taker -> frontend    Reserved, or Refused
+    frontend -> holder   Offer           holder -> frontend   Offered
+    frontend -> taker    Pull            taker -> frontend    CaughtUp
+    frontend -> holder   Release         holder -> frontend   Released
+    frontend -> taker    Run             taker -> frontend    Token ...
+    frontend -> holder   Cancel, which ends the lease
+
+For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A message about a leg that
+has ended is ignored, by either side.
+"""
+
+from msgspec import Struct
+
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
+from baton.protocol.workers import Endpoint, Load, WorkerInfo
+
+HEARTBEAT_SECONDS = 1.0
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Source(Struct, frozen=True):
+    endpoint: Endpoint
+    lease: LegId
+
+
+class Reserve(_Message, frozen=True):
+    """Set pages aside for this sequence, and compute nothing yet."""
+
+    leg: LegId
+    sequence: Sequence
+
+
+class Run(_Message, frozen=True):
+    """Continue this sequence, in the leg's reservation if it has one."""
+
+    leg: LegId
+    sequence: Sequence
+    source: Source | None = None
+    hand_off: bool = False  # offer the pages as they fill, and release after one token
+
+
+class Offer(_Message, frozen=True):
+    """Open a lease on the leg's pages."""
+
+    leg: LegId
+
+
+class Pull(_Message, frozen=True):
+    """Fetch what the reservation lacks of the first `tokens` tokens."""
+
+    leg: LegId
+    source: Source
+    tokens: int
+
+
+class Release(_Message, frozen=True):
+    """Stop computing, and leave the pages to the lease."""
+
+    leg: LegId
+
+
+class Cancel(_Message, frozen=True):
+    """Forget the leg and its lease."""
+
+    leg: LegId
+
+
+class Reserved(_Message, frozen=True):
+    leg: LegId
+
+
+class Refused(_Message, frozen=True):
+    """This worker could never serve the leg."""
+
+    leg: LegId
+    reason: str
+
+
+class Offered(_Message, frozen=True):
+    leg: LegId
+
+
+class CaughtUp(_Message, frozen=True):
+    """The taker has all that it could pull. It will compute the rest."""
+
+    leg: LegId
+
+
+class Released(_Message, frozen=True):
+    leg: LegId
+    length: int
+
+
+class Dropped(_Message, frozen=True):
+    """The worker gave the leg up, because its frontend had gone silent."""
+
+    leg: LegId
+
+
+class Token(_Message, frozen=True, gc=False, omit_defaults=True):
+    leg: LegId
+    position: int
+    id: int
+    finish: Finish | None = None
+    logprobs: Logprobs | None = None
+    tally: Tally | None = None  # sent when it has changed
+
+
+class Hello(_Message, frozen=True):
+    token: str
+    info: WorkerInfo
+
+
+class Welcome(_Message, frozen=True):
+    frontend: str
+
+
+class Rejected(_Message, frozen=True):
+    reason: str
+
+
+class Ready(_Message, frozen=True):
+    pass
+
+
+class Heartbeat(_Message, frozen=True):
+    pass
+
+
+class AskLoad(_Message, frozen=True):
+    number: int
+
+
+class LoadReport(_Message, frozen=True):
+    number: int
+    load: Load
+
+
+Command = Reserve | Run | Offer | Pull | Release | Cancel
+Report = Reserved | Refused | Offered | CaughtUp | Released | Dropped | Token
+ToWorker = Command | Welcome | Rejected | Heartbeat | AskLoad
+ToFrontend = Report | Hello | Ready | LoadReport

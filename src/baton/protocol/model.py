@@ -1,0 +1,71 @@
+"""What a model is, and whether two workers hold the same one."""
+
+import hashlib
+
+import msgspec
+from msgspec import Struct
+
+PROTOCOL_VERSION = 1
+PAGE_TOKENS = 32
+
+
+class Rope(Struct, frozen=True):
+    """Rotary positions. The last three fields belong to the `llama3` kind."""
+
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 1.0
+    original_positions: int = 0
+
+
+class ModelConfig(Struct, frozen=True):
+    vocab: int
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_epsilon: float
+    rope: Rope
+    tied: bool
+
+    @property
+    def page_bytes(self) -> int:
+        """Keys and values of every layer, in bf16."""
+        return self.layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
+
+
+class GenerationDefaults(Struct, frozen=True):
+    """What a request gets for the fields that it leaves out."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    max_tokens: int | None
+    stop_ids: tuple[int, ...]
+
+
+class Fingerprint(Struct, frozen=True):
+    """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
+
+    weights: str
+    config: ModelConfig
+    quantization: str = "none"
+    kv_type: str = "bf16"
+    page_size: int = PAGE_TOKENS
+    protocol_version: int = PROTOCOL_VERSION
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
+
+    def mismatch(self, expected: "Fingerprint") -> str | None:
+        """Names the first field that differs."""
+        for field in self.__struct_fields__:
+            ours, theirs = getattr(self, field), getattr(expected, field)
+            if ours != theirs:
+                return f"{field} is {ours}, where the cluster has {theirs}"
+        return None

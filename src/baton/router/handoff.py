@@ -1,0 +1,251 @@
+"""One sequence's way from worker to worker. protocol/messages.py shows a hand-off's messages.
+
+- There is at most one holder, and only its next position is accepted.
+- Every leg has a new epoch, so whatever an earlier leg still says is ignored.
+- Every leg that is opened is closed once, and its worker is told unless it already knows.
+- If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from baton.protocol import messages as m
+from baton.protocol.errors import RequestError
+from baton.protocol.pages import whole_pages
+from baton.protocol.sequence import LegId, Sequence, Tally
+from baton.router.choice import Member, Route
+
+Stage = Literal["prefill", "decode", "both"]
+_MAX_LOSSES = 3
+
+
+class Phase(Enum):
+    UNPLACED = auto()
+    RESERVING = auto()  # the holder will start when the taker has room
+    HELD = auto()  # a holder runs, and there is no taker
+    MOVING = auto()  # a holder runs, and a taker is catching up
+    ENDED = auto()
+
+
+_MOVES = {
+    Phase.UNPLACED: {Phase.RESERVING, Phase.HELD, Phase.ENDED},
+    Phase.RESERVING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
+    Phase.MOVING: {Phase.HELD, Phase.ENDED},
+    Phase.ENDED: set(),
+}
+
+
+@dataclass(eq=False)
+class Leg:
+    id: LegId
+    member: Member
+    stage: Stage
+    reason: str
+    opened: float
+    started: float | None = None
+    first_token: float | None = None
+    closed: float | None = None
+    tokens: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def source(self) -> m.Source:
+        return m.Source(self.member.info.endpoint, self.id)
+
+
+class Send(NamedTuple):
+    worker: str
+    command: m.Command
+
+
+class Fail(NamedTuple):
+    sequence: int
+    error: RequestError
+
+
+Action = Send | m.Token | Fail
+
+
+class Relay:
+    def __init__(
+        self, frontend: str, number: int, sequence: Sequence, now: float, actions: list[Action]
+    ) -> None:
+        self.number = number
+        self.phase = Phase.UNPLACED
+        self.arrived = now
+        self.progressed = now  # the last token or change of phase
+        self.output = list(sequence.output)
+        self.legs: list[Leg] = []  # those that were told to run, in order
+        self._frontend = frontend
+        self._sequence = sequence
+        self._actions = actions
+        self._epoch = 0
+        self._losses = 0  # since the last token
+        self._holder: Leg | None = None
+        self._taker: Leg | None = None
+        self._lender: Leg | None = None  # the last holder, whose lease the new one may still need
+
+    def sequence(self) -> Sequence:
+        return replace(self._sequence, output=tuple(self.output))
+
+    def place(self, route: Route, now: float) -> None:
+        last = len(self.output) + 1 == self._sequence.sampling.max_tokens
+        only_prefills = route.taker or (last and route.holder.info.role == "prefill")
+        stage: Stage = "prefill" if only_prefills else "both"
+        self._holder = self._open(route.holder, stage, route.reason, now)
+        if route.taker:
+            self._reserve(route.taker, route.reason, now)
+            self._enter(Phase.RESERVING, now)
+        else:
+            self._run(self._holder, now)
+            self._enter(Phase.HELD, now)
+
+    def move(self, member: Member, reason: str, now: float) -> bool:
+        """Starts a hand-off to `member`, if the sequence is free to move there."""
+        holder = self._holder
+        if self.phase is not Phase.HELD or not holder or holder.member is member:
+            return False
+        if not member.fits(self._sequence.final_length):
+            return False
+        self._reserve(member, reason, now)
+        self._enter(Phase.MOVING, now)
+        return True
+
+    def receive(self, report: m.Report, now: float) -> None:
+        if self._holder and report.leg == self._holder.id:
+            self._from_holder(self._holder, report, now)
+        elif self._holder and self._taker and report.leg == self._taker.id:
+            self._from_taker(self._holder, self._taker, report, now)
+
+    def lose(self, member: Member, now: float) -> None:
+        if self._taker and self._taker.member is member:
+            self._lose_taker(now)
+        if self._holder and self._holder.member is member:
+            self._losses += self._holder.started is not None
+            if self._losses < _MAX_LOSSES:
+                self._replace_holder(now)
+            else:
+                message = f"{_MAX_LOSSES} workers in a row ended while they held this request"
+                self.fail(RequestError(message, status=500), now)
+
+    def fail(self, error: RequestError, now: float) -> None:
+        self._actions.append(Fail(self.number, error))
+        self.end(now)
+
+    def end(self, now: float) -> None:
+        for leg in (self._taker, self._holder, self._lender):
+            self._cancel(leg, now)
+        self._holder = self._taker = self._lender = None
+        self._enter(Phase.ENDED, now)
+
+    def _from_holder(self, holder: Leg, report: m.Report, now: float) -> None:
+        length = len(self._sequence.prompt) + len(self.output)
+        match report:
+            case m.Token() if report.position == length:
+                self._accept(holder, report, now)
+            case m.Token() if report.position > length:
+                self._replace_holder(now)
+            case m.Offered() if self._taker:
+                # A running holder lends only full pages. The rest follows its release.
+                tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
+                self._send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
+            case m.Released():
+                self._replace_holder(now, lends=report.length == length)
+            case m.Dropped():
+                self._replace_holder(now)
+            case m.Refused():
+                self.fail(RequestError(f"the worker refused it: {report.reason}"), now)
+            case _:
+                pass
+
+    def _from_taker(self, holder: Leg, taker: Leg, report: m.Report, now: float) -> None:
+        match report:
+            case m.Reserved() if self.phase is Phase.RESERVING:
+                self._run(holder, now)
+                self._enter(Phase.MOVING, now)
+            case m.Reserved():
+                self._send(holder, m.Offer(holder.id))
+            case m.CaughtUp() if holder.stage != "prefill":
+                self._send(holder, m.Release(holder.id))
+            case m.Refused() if self.phase is Phase.RESERVING:
+                self._cancel(taker, now)
+                self._taker, holder.stage = None, "both"
+                self._run(holder, now)
+                self._enter(Phase.HELD, now)
+            case m.Refused() | m.Dropped():
+                self._lose_taker(now)
+            case _:
+                pass
+
+    def _accept(self, holder: Leg, token: m.Token, now: float) -> None:
+        self.output.append(token.id)
+        self._actions.append(token)
+        self.progressed, self._losses = now, 0
+        holder.tokens += 1
+        if token.tally:
+            holder.tally = token.tally
+        if holder.first_token is None:
+            holder.first_token = now
+            self._cancel(self._lender, now)
+            self._lender = None
+        if token.finish:
+            self._close(holder, now)
+            self._holder = None
+            self.end(now)
+
+    def _replace_holder(self, now: float, *, lends: bool = False) -> None:
+        former, self._holder, self._taker = self._holder, self._taker, None
+        self._cancel(self._lender, now)
+        self._lender = None
+        if former and self._holder and lends:
+            self._close(former, now)
+            self._lender = former
+        else:
+            self._cancel(former, now)
+        if self._holder:
+            self._run(self._holder, now)
+        self._enter(Phase.HELD if self._holder else Phase.UNPLACED, now)
+
+    def _lose_taker(self, now: float) -> None:
+        self._cancel(self._taker, now)
+        self._taker = None
+        if self.phase is Phase.RESERVING:
+            self._replace_holder(now)
+        else:
+            self._enter(Phase.HELD, now)
+
+    def _open(self, member: Member, stage: Stage, reason: str, now: float) -> Leg:
+        self._epoch += 1
+        member.legs += 1
+        return Leg(LegId(self._frontend, self.number, self._epoch), member, stage, reason, now)
+
+    def _reserve(self, member: Member, reason: str, now: float) -> None:
+        self._taker = self._open(member, "decode", reason, now)
+        self._send(self._taker, m.Reserve(self._taker.id, self.sequence()))
+
+    def _run(self, leg: Leg, now: float) -> None:
+        leg.started = now
+        self.legs.append(leg)
+        source = self._lender.source() if self._lender else None
+        self._send(leg, m.Run(leg.id, self.sequence(), source, hand_off=self._taker is not None))
+
+    def _close(self, leg: Leg, now: float) -> None:
+        if leg.closed is None:
+            leg.closed = now
+            leg.member.legs -= 1
+
+    def _cancel(self, leg: Leg | None, now: float) -> None:
+        if leg:
+            self._close(leg, now)
+            self._send(leg, m.Cancel(leg.id))
+
+    def _send(self, leg: Leg, command: m.Command) -> None:
+        self._actions.append(Send(leg.member.info.id, command))
+
+    def _enter(self, phase: Phase, now: float) -> None:
+        if phase not in _MOVES[self.phase]:
+            raise ValueError(f"a sequence cannot go from {self.phase.name} to {phase.name}")
+        self.phase, self.progressed = phase, now

@@ -1,0 +1,1 @@
+"""Moving blocks of bytes from a holder to a taker, under a lease."""

@@ -1,0 +1,38 @@
+"""The memory that transfers read from and write to."""
+
+import contextlib
+import mmap
+import os
+import sys
+
+from baton.protocol.errors import SetupError
+
+
+class Arena:
+    """Equal blocks, which cost memory only once they are written.
+
+    A shared arena is an anonymous file. It has no name to leave behind, and does not count against
+    the size of /dev/shm, which is 64 MB under Docker.
+    """
+
+    def __init__(self, blocks: int, block_bytes: int, *, shared: bool) -> None:
+        self.block_bytes = block_bytes
+        self.fd = os.memfd_create("baton-pages") if shared else -1
+        size = blocks * block_bytes
+        try:
+            if shared:
+                os.ftruncate(self.fd, size)
+            mapping = mmap.mmap(self.fd, size, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise SetupError(f"cannot map {size / 1e9:.1f} GB for KV: {error}") from error
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.memory = memoryview(mapping)
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+
+    def block(self, index: int) -> memoryview:
+        return self.memory[index * self.block_bytes : (index + 1) * self.block_bytes]

@@ -1,0 +1,107 @@
+"""The messages of a data connection. Each pull has a connection of its own.
+
+    taker -> holder   Open
+    taker -> holder   Want       holder -> taker   Extent, and then its blocks are copied
+    taker -> holder   Confirm    holder -> taker   Intact, and only now do those blocks count
+    ... and again from Want
+
+The holder may answer Denied in place of anything, and then it hangs up.
+"""
+
+import socket
+import struct
+import zlib
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from baton.protocol.lease import Extent
+from baton.protocol.sequence import LegId
+
+# A holder with nothing new answers with an empty extent, so that silence always means trouble.
+KEEPALIVE_SECONDS = 1.0
+SILENCE_SECONDS = 10.0
+_MAX_MESSAGE_BYTES = 1 << 20
+_HEADER = struct.Struct("<II")  # length and checksum
+
+
+class TransferError(Exception):
+    pass
+
+
+class Open(Struct, frozen=True, tag=True):
+    token: str
+    incarnation: str  # the holder's
+    fingerprint: bytes
+    lease: LegId
+
+
+class Want(Struct, frozen=True, tag=True):
+    first: int
+    count: int
+
+
+class Confirm(Struct, frozen=True, tag=True):
+    pass
+
+
+class Intact(Struct, frozen=True, tag=True):
+    pass
+
+
+class Denied(Struct, frozen=True, tag=True):
+    reason: str
+
+
+Message = Open | Want | Confirm | Extent | Intact | Denied
+M = TypeVar("M", bound=Message)
+_decoder = msgspec.msgpack.Decoder(Message)
+
+
+def send(connection: socket.socket, message: Message) -> None:
+    body = msgspec.msgpack.encode(message)
+    connection.sendall(_HEADER.pack(len(body), zlib.crc32(body)) + body)
+
+
+def receive(connection: socket.socket, kind: type[M]) -> M:
+    length, checksum = _HEADER.unpack(receive_bytes(connection, _HEADER.size))
+    if length > _MAX_MESSAGE_BYTES:
+        raise TransferError(f"a message claims to have {length} bytes")
+    body = receive_bytes(connection, length)
+    if zlib.crc32(body) != checksum:
+        raise TransferError("a message failed its checksum")
+    try:
+        message = _decoder.decode(body)
+    except msgspec.DecodeError as error:
+        raise TransferError(f"a message is malformed: {error}") from error
+    if isinstance(message, Denied):
+        raise TransferError(message.reason)
+    if not isinstance(message, kind):
+        raise TransferError(f"{type(message).__name__} came in place of {kind.__name__}")
+    return message
+
+
+def receive_bytes(connection: socket.socket, count: int) -> bytearray:
+    data = bytearray(count)
+    receive_into(connection, memoryview(data))
+    return data
+
+
+def receive_into(connection: socket.socket, target: memoryview) -> None:
+    while target:
+        count = connection.recv_into(target, 0, socket.MSG_WAITALL)
+        if count == 0:
+            raise TransferError("the connection was cut short")
+        target = target[count:]
+
+
+def limit_silence(connection: socket.socket) -> None:
+    """Sets the deadline in the kernel, so that a whole block moves in one call without the GIL."""
+    connection.settimeout(None)
+    seconds, fraction = divmod(SILENCE_SECONDS, 1)
+    limit = struct.pack("ll", int(seconds), int(fraction * 1e6))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

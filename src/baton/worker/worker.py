@@ -1,0 +1,229 @@
+"""A worker: a control loop, a step thread and transfer threads around one engine.
+
+One lock guards the engine and the outgoing sockets. It is never held while the back end computes
+or a transfer copies, so a worker answers at once in the middle of a long step.
+"""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import zmq
+
+from baton.cluster.control import Link
+from baton.engine.engine import Engine
+from baton.engine.pulls import Abandon, Fetch
+from baton.models.config import read_config
+from baton.models.loading import load_model
+from baton.protocol.errors import SetupError
+from baton.protocol.lease import Extent
+from baton.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    AskLoad,
+    Heartbeat,
+    Hello,
+    LoadReport,
+    Ready,
+    Rejected,
+    Report,
+    ToWorker,
+    Welcome,
+)
+from baton.protocol.sequence import LegId
+from baton.protocol.workers import WorkerInfo, WorkerSpec
+from baton.transfer.arena import Arena
+from baton.transfer.holder import Holder
+from baton.transfer.taker import Taker
+from baton.transfer.wire import TransferError
+
+log = logging.getLogger(__name__)
+
+# A frontend that has been silent for this long loses its legs and leases.
+FRONTEND_SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
+_TICK_MILLISECONDS = 500
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec) -> None:
+        """Loads the model."""
+        self._spec = spec
+        folder = Path(spec.folder)
+        config = read_config(folder)
+        self.arena = Arena(spec.limits.pages, config.page_bytes, shared=spec.transfer == "shm")
+        self.backend = load_model(
+            folder,
+            config,
+            pages=self.arena.memory,
+            placement=spec.placement,
+            cache_dir=Path(spec.cache_dir),
+        )
+        self.engine = Engine(self.backend.fingerprint, spec.limits)
+        self._fingerprint = self.backend.fingerprint.digest()
+        self._lock = threading.RLock()
+        self._work = threading.Condition(self._lock)  # a step may have something to do
+        self._pages = threading.Condition(self._lock)  # a lease may have changed
+        self._frontends: dict[str, Link] = {}
+        self._takers: dict[Fetch, Taker] = {}
+        self._stopping = False
+        self._failure: BaseException | None = None
+        self._holder = Holder(
+            spec.transfer,
+            self.arena,
+            self,
+            token=spec.token,
+            incarnation=secrets.token_hex(8),
+            fingerprint=self._fingerprint,
+        )
+
+    def run(self) -> None:
+        """Serves until `stop`. A failure on any of its threads is raised here."""
+        hello = Hello(self._spec.token, self._describe())
+        links = [Link(address, hello) for address in self._spec.frontends]
+        self._start_thread("baton-step", self._step_loop)
+        try:
+            self._control_loop(links)
+        finally:
+            with self._lock:
+                self.stop()
+                self._frontends.clear()
+                for link in links:
+                    link.close()
+                for taker in self._takers.values():
+                    taker.abandon()
+            self._holder.close()
+            self.arena.close()
+        if self._failure:
+            raise self._failure
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping = True
+            self._work.notify()
+
+    def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
+        def has_news() -> bool:
+            extent = self.engine.read_lease(lease, first, time.monotonic())
+            return extent is None or bool(extent.blocks) or extent.final
+
+        with self._lock:
+            self._pages.wait_for(has_news, timeout)
+            return (
+                None if self._stopping else self.engine.read_lease(lease, first, time.monotonic())
+            )
+
+    def has_lease(self, lease: LegId) -> bool:
+        with self._lock:
+            return self.engine.has_lease(lease)
+
+    def _describe(self) -> WorkerInfo:
+        return WorkerInfo(
+            id=self._spec.id,
+            role=self._spec.role,
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            backend=self.backend.name,
+            arithmetic=self.backend.arithmetic,
+            abilities=frozenset(["reserve", "stream_pages"]),
+            fingerprint=self.backend.fingerprint,
+            limits=self._spec.limits,
+            endpoint=self._holder.endpoint,
+        )
+
+    def _step_loop(self) -> None:
+        while not self._stopping:
+            with self._lock:
+                plan = self.engine.plan()
+                self._act()
+                if not plan:
+                    self._work.wait(_TICK_MILLISECONDS / 1000)
+                    continue
+            samples = self.backend.run(list(plan.values()))
+            with self._lock:
+                self.engine.record(plan, samples, time.monotonic())
+                self._act()
+
+    def _control_loop(self, links: Sequence[Link]) -> None:
+        poller = zmq.Poller()
+        for link in links:
+            poller.register(link.inbox, zmq.POLLIN)
+        heard: dict[Link, float] = {}
+        while not self._stopping:
+            readable = dict(poller.poll(_TICK_MILLISECONDS))
+            now = time.monotonic()
+            with self._changing() as engine:
+                for link in links:
+                    if link.inbox in readable:
+                        heard[link] = now
+                        for message in link.receive():
+                            self._handle(link, message, now)
+                for frontend, link in self._frontends.items():
+                    if now - heard[link] > FRONTEND_SILENCE_SECONDS:
+                        engine.drop_frontend(frontend, now)
+                engine.expire(now)
+
+    def _handle(self, link: Link, message: ToWorker, now: float) -> None:
+        match message:
+            case Welcome():
+                self._frontends[message.frontend] = link
+                link.send([Ready()])
+            case Rejected():
+                raise SetupError(f"the frontend refused it: {message.reason}")
+            case AskLoad():
+                link.send([LoadReport(message.number, self.engine.load())])
+            case Heartbeat():
+                pass
+            case _:
+                self.engine.handle(message, now)
+
+    def _fetch(self, fetch: Fetch, taker: Taker) -> None:
+        try:
+            for tokens in taker.pull(fetch.first, fetch.pages):
+                with self._lock:
+                    self.engine.fetched(fetch, tokens)
+        except TransferError as error:
+            if fetch in self._takers:
+                log.info("a pull stopped, and what it lacks will be recomputed: %s", error)
+        with self._changing() as engine:
+            self._takers.pop(fetch, None)
+            engine.fetch_ended(fetch)
+
+    @contextmanager
+    def _changing(self) -> Iterator[Engine]:
+        with self._lock:
+            yield self.engine
+            self._act()
+            self._work.notify()
+
+    def _act(self) -> None:
+        """Does what the engine has asked for. The lock is held."""
+        reports: dict[str, list[Report]] = {}
+        for action in self.engine.take_actions():
+            if isinstance(action, Fetch):
+                taker = self._takers[action] = Taker(
+                    action.source, self.arena, token=self._spec.token, fingerprint=self._fingerprint
+                )
+                self._start_thread("baton-pull", self._fetch, action, taker)
+            elif isinstance(action, Abandon):
+                self._takers.pop(action.fetch).abandon()
+            else:
+                reports.setdefault(action.leg.frontend, []).append(action)
+        for frontend, batch in reports.items():
+            if link := self._frontends.get(frontend):
+                link.send(batch)
+        self._pages.notify_all()
+
+    def _start_thread(self, name: str, work: Callable[..., None], *arguments: object) -> None:
+        def guarded() -> None:
+            try:
+                work(*arguments)
+            except BaseException as error:
+                self._failure = error
+                self.stop()
+
+        threading.Thread(target=guarded, name=name, daemon=True).start()
