@@ -18,7 +18,7 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 # The same source, once for each instruction set. Further arguments are compiler flags.
 function(add_kernels name lanes)
-  add_library(${name} OBJECT csrc/kernels/kernels.cpp)
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/kernels/kernels.cpp)
   target_compile_definitions(${name} PRIVATE BATON_KERNELS=${name} BATON_LANES=${lanes})
   target_compile_options(${name} PRIVATE ${warnings} ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)

@@ -69,7 +69,7 @@ BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   return _mm512_fmadd_ps(a, b, sum);
 #elif BATON_LANES == 8 && defined(__FMA__)
   return _mm256_fmadd_ps(a, b, sum);
-#elif defined(__aarch64__) && !defined(BATON_PORTABLE)
+#elif BATON_LANES == 4 && defined(__aarch64__) && !defined(BATON_PORTABLE)
   return vfmaq_f32(sum, a, b);
 #else
   return a * b + sum;

@@ -40,6 +40,8 @@ class Scheduler:
         for slot in list(self.running):
             if slot.state is State.RUNNING and len(slot.tokens) > len(slot.pages) * PAGE_TOKENS:
                 self._grow(slot)
+        if not self.running:
+            self._make_way()
         # Slots that need one token come first, so that a prompt never takes their turn.
         for slot in sorted(self.running, key=lambda slot: len(slot.tokens) - slot.computed > 1):
             budget -= self._schedule(slot, budget, plan)
@@ -132,6 +134,21 @@ class Scheduler:
                 self._actions.append(Reserved(slot.leg))
         self.proceed(slot)
         return slot
+
+    def _make_way(self) -> None:
+        """With nothing to compute, a slot that could run goes ahead of reservations.
+
+        Otherwise two workers could each be full of reservations that wait on the other.
+        """
+        slot = next((slot for slot in self.waiting if slot.order is not Order.RESERVE), None)
+        if slot is None or any(other.order is not Order.RESERVE for other in self.reserved):
+            return
+        while True:
+            self.waiting.remove(slot)
+            self.waiting.appendleft(slot)
+            if self._admit_next() or not self.reserved or self.pulls.freeing:
+                return
+            self._requeue(next(reversed(self.reserved)))
 
     def _grow(self, slot: Slot) -> None:
         while not self.pool.available:

@@ -1,0 +1,120 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.models import write_model
+from tests.support.server import BATON, SPLIT, Server, events
+from tests.support.tools import ROOT, eventually
+
+LONG = {"prompt": [5] * 50, "max_tokens": 3000, "ignore_eos": True, "seed": 1}
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_each_worker_is_a_child_on_its_own_cores(tiny):
+    with Server(tiny, *SPLIT) as server:
+        first, second = (psutil.Process(worker["pid"]) for worker in server.workers())
+        assert first.ppid() == second.ppid() == server.process.pid
+        assert not set(first.cpu_affinity()) & set(second.cpu_affinity())
+        assert all(p.memory_info().rss < 150e6 for p in (first, second)), "KV is not yet touched"
+        assert not any("torch" in part.path for part in first.memory_maps())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_however_the_frontend_ends_nothing_is_left(tiny, tmp_path, ending):
+    shared = set(Path("/dev/shm").iterdir())
+    with Server(tiny, *SPLIT, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+        pids = [worker["pid"] for worker in server.workers()]
+        with server.open("/v1/completions", LONG | {"max_tokens": 30000, "stream": True}) as reply:
+            stream = events(reply)
+            next(stream)
+            server.process.send_signal(ending)
+            if ending != signal.SIGKILL:
+                assert "shutting down" in list(stream)[-1]["error"]["message"]
+                assert server.process.wait(20) == 0
+        server.process.wait(20)
+        eventually(lambda: all(map(is_gone, pids)))
+    assert not list(tmp_path.iterdir())
+    assert set(Path("/dev/shm").iterdir()) == shared
+
+
+def test_a_stream_outlives_its_worker_which_is_replaced(tiny):
+    with Server(tiny, *SPLIT) as server:
+        expected = server.call("/v1/completions", LONG)["choices"][0]["text"]
+        victim = server.workers()[1]["pid"]
+        with server.open("/v1/completions", LONG | {"stream": True}) as reply:
+            stream = events(reply)
+            chunks = [next(stream) for _ in range(10)]
+            os.kill(victim, signal.SIGKILL)
+            chunks += stream
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+        assert len(server.legs(chunks[0])) > 2
+        eventually(lambda: [w["state"] for w in server.workers()] == ["ready", "ready"])
+        assert server.legs(server.complete([9] * 40))[1]["fetched_tokens"] == 40
+
+
+def failure(*arguments, **options):
+    command = [*BATON, "serve", *map(str, arguments)]
+    # The pipe closes only when no child is left to hold it.
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--workers", 0], "must add up to"),
+        (["--step-tokens", 0], "--step-tokens"),
+        (["--split", "sometimes"], "sometimes"),
+        (["--max-model-len", 10**6], "32768 positions"),
+        (["--kv-tokens", 10**12], "does not fit in memory"),
+        (["--cpus", "x"], "--cpus takes a list"),
+        (["--cpus", "60000"], "CPU 60000"),
+    ],
+)
+def test_a_bad_flag_is_named(tiny, flags, message):
+    assert message in failure(tiny, "--port", 0, *flags)
+
+
+def test_a_worker_s_own_error_is_shown(smol, tmp_path):
+    write_model(tmp_path, tokenizer=smol, edit=lambda tensors: tensors.pop("model.norm.weight"))
+    assert "lacks the tensor model.norm.weight" in failure(tmp_path, "--port", 0, *SPLIT)
+
+
+def test_a_port_that_is_taken_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in failure(tiny, "--port", port)
+
+
+def test_a_model_that_is_nowhere_is_explained():
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert "Check its spelling" in failure("no/such-model", "--port", 0, env=offline)
+
+
+def test_a_wheel_serves_outside_the_checkout_without_torch(tiny, tmp_path):
+    def run(*command):
+        subprocess.run(command, check=True, cwd=tmp_path)
+
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the sdist
+    [wheel] = tmp_path.glob("*.whl")
+    assert "baton/py.typed" in zipfile.ZipFile(wheel).namelist()
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
+    assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
+    with Server(tiny, *SPLIT, command=[tmp_path / "env/bin/baton"], cwd=tmp_path) as server:
+        assert server.legs(server.complete("Hello there"))[1]["fetched_tokens"] == 2

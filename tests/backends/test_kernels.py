@@ -1,0 +1,127 @@
+import random
+
+import numpy as np
+import pytest
+
+from baton import _native
+from baton.models import decoder, rotary
+from baton.models.config import read_config
+from baton.protocol.errors import SetupError
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Chunk
+from tests.support.models import all_logits, bf16, load, random_tensors, write_model
+
+SHAPES = {
+    "grouped": {},
+    "odd widths": {"hidden_size": 80, "num_attention_heads": 3, "num_key_value_heads": 1}
+    | {"head_dim": 48, "vocab_size": 1001},
+    "wide heads": {"num_attention_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
+    "one KV head for many": {"num_attention_heads": 75, "num_key_value_heads": 1, "head_dim": 16},
+}
+
+
+class PlainOps:
+    """The operations in float64, with inputs rounded where the kernels round them."""
+
+    def __init__(self, config, tokens):
+        self.config, self.tokens, self.tensors = config, tokens, random_tensors(config)
+
+    def embed(self, table):
+        return self.tensors[table.name][self.tokens].astype(float)
+
+    def rms_norm(self, x, scale, epsilon):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * self.tensors[scale.name]
+
+    def linear(self, x, *weights):
+        return np.hstack([bf16(x).astype(float) @ self.tensors[w.name].T for w in weights])
+
+    def add_linear(self, total, x, weight):
+        return total + self.linear(x, weight)
+
+    def swiglu(self, x, gate, up):
+        gate = self.linear(x, gate)
+        return gate / (1 + np.exp(-gate)) * self.linear(x, up)
+
+    def keep_wanted(self, x):
+        return x
+
+    def attention(self, qkv, layer, *, wanted_only):
+        c, count = self.config, len(qkv)
+        heads = qkv.reshape(count, -1, c.head_dim).transpose(1, 0, 2)
+        q, k, v = np.split(heads, [c.heads, c.heads + c.kv_heads])
+        turn = np.exp(1j * np.arange(count)[:, None] * rotary.frequencies(c.rope, c.head_dim))
+
+        def rotated(x):
+            low, high = np.split(x, 2, axis=-1)
+            z = (low + 1j * high) * turn
+            return bf16(np.concatenate([z.real, z.imag], -1)).astype(float)
+
+        k, v = (x.repeat(c.heads // c.kv_heads, 0) for x in (rotated(k), bf16(v)))
+        scores = rotated(q) @ k.transpose(0, 2, 1) / np.sqrt(c.head_dim)
+        weights = np.exp(scores) * np.tri(count)
+        return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(count, -1)
+
+
+def some_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(1000, size=count).tolist()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_kernels_agree_with_numpy(isa, shape, tmp_path):
+    folder = write_model(tmp_path, num_hidden_layers=1, **SHAPES[shape])
+    config, tokens = read_config(folder), some_tokens(300)
+    expected = decoder.forward(config, PlainOps(config, tokens))
+    error = all_logits(load(folder, tmp_path), tokens) - expected
+    # What is left is attention's bf16 weights, and the roundings that they tip.
+    assert error.std() < 0.005 * expected.std()
+    assert np.abs(error).max() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bits_do_not_depend_on_chunks_threads_or_the_cpu(isa, shape, tmp_path, monkeypatch):
+    folder, tokens = write_model(tmp_path, **SHAPES[shape]), some_tokens(290)
+    backends = {threads: load(folder, tmp_path, threads=threads) for threads in (1, 2, 5)}
+    monkeypatch.setenv("BATON_ISA", "portable")
+    expected = all_logits(load(folder, tmp_path), tokens)
+    for threads, chunk in [(1, 1), (2, 1), (2, 7), (5, 33), (1, 256), (2, 290)]:
+        assert np.array_equal(all_logits(backends[threads], tokens, chunk), expected)
+
+
+def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, tmp_path):
+    backend, rng = load(write_model(tmp_path), tmp_path, pages=160), random.Random(0)
+    prompts = [some_tokens(rng.randrange(1, 320), seed) for seed in range(16)]
+    alone = [all_logits(backend, prompt) for prompt in prompts]
+    shuffled, done = rng.sample(range(160), 160), [0] * 16
+    while active := [i for i in range(16) if done[i] < len(prompts[i])]:
+        chunks, wanted, expected = [], [], []
+        for i in active:
+            end = min(len(prompts[i]), done[i] + rng.choice([1, 1, 5, 70]))
+            pages = shuffled[10 * i :][: pages_for(end)]
+            chunks.append(Chunk(prompts[i][done[i] : end], done[i], pages, None))
+            wanted.append(rng.randint(0, min(2, end - done[i])))
+            expected.append(alone[i][end - wanted[-1] : end])
+            done[i] = end
+        assert np.array_equal(backend.logits(chunks, wanted)[:, :1000], np.concatenate(expected))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "message"),
+    [
+        (Chunk([1 << 20], 0, [0], None), "outside the vocabulary"),
+        (Chunk([-1], 0, [0], None), "outside the vocabulary"),
+        (Chunk([1], 0, [64], None), "outside the pool"),
+        (Chunk([1], 32, [0], None), "must cover the chunks"),
+        (Chunk([], 0, [], None), "empty"),
+    ],
+)
+def test_the_binding_refuses_what_is_out_of_bounds(chunk, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(write_model(tmp_path), tmp_path).logits([chunk], [0])
+
+
+def test_the_fastest_kernels_are_the_default_and_an_unknown_name_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("BATON_ISA", raising=False)
+    assert load(write_model(tmp_path), tmp_path).isa == _native.supported_isas()[0] != "portable"
+    monkeypatch.setenv("BATON_ISA", "sse9")
+    with pytest.raises(SetupError, match=r"sse9.*portable"):
+        load(tmp_path, tmp_path)

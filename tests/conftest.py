@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from baton import _native
+from baton.models.folder import find_folder
+from tests.support.models import write_model
+from tests.support.tools import SMOL
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(tmp_path_factory):
+    """Keeps packed weights out of the user's cache, and leaves the hub's cache where it is."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(home := tmp_path_factory.mktemp("cache"))
+    return home / "baton"
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return find_folder(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, smol):
+    """Random weights with a real tokeniser, and an embedding table that is larger than it."""
+    return write_model(tmp_path_factory.mktemp("tiny"), tokenizer=smol, vocab_size=49200)
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("BATON_ISA", request.param)
+    return request.param

@@ -1,0 +1,117 @@
+import pytest
+from msgspec.structs import replace
+
+from baton.engine.pages import PagePool
+from baton.protocol.messages import Refused, Run
+from baton.protocol.sequence import LegId
+from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
+
+
+def alone(**limits):
+    worker = FakeWorker("w", "both", **limits)
+    return Simulation(worker), worker
+
+
+def hits(simulation, item):
+    relay = simulation.submit(item)
+    simulation.finish()
+    assert relay.output == right_answer(item)
+    return relay.legs[0].tally.cached
+
+
+def test_freed_pages_are_used_before_untouched_ones():
+    pool = PagePool(1000)
+    for _ in range(10):
+        pages = pool.allocate(3)
+        assert sorted(pages) == [0, 1, 2]
+        pool.release(pages)
+    pool.audit([])
+
+
+def test_the_audit_notices_a_page_that_nobody_owns():
+    pool = PagePool(4)
+    pool.allocate(1)
+    with pytest.raises(AssertionError, match="holders"):
+        pool.audit([])
+
+
+@pytest.mark.parametrize(("length", "expected"), [(31, 0), (32, 0), (33, 32), (96, 64), (97, 96)])
+def test_hits_stop_before_the_last_token(length, expected):
+    simulation, _ = alone()
+    assert [hits(simulation, sequence(length)) for _ in range(2)] == [0, expected]
+
+
+def test_an_answer_is_cached_for_the_next_turn():
+    simulation, _ = alone()
+    first = sequence(20, 50)
+    hits(simulation, first)
+    assert hits(simulation, replace(first, prompt=(*first.prompt, *right_answer(first), 1))) == 64
+
+
+def test_equal_pages_after_different_beginnings_are_not_shared():
+    simulation, _ = alone()
+    first = sequence(70)
+    hits(simulation, first)
+    assert hits(simulation, replace(first, prompt=(99, *first.prompt[1:]))) == 0
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    simulation, _ = alone(pages=6)
+    a, b, c = (sequence(65, 1, start=start) for start in range(3))
+    assert [hits(simulation, item) for item in (a, b, a, c, a, b)] == [0, 0, 64, 0, 64, 32]
+
+
+def test_a_long_prompt_never_takes_a_decoding_sequence_s_turn():
+    simulation, _ = alone(step_tokens=16)
+    short = simulation.submit(sequence(4, 200))
+    simulation.run(lambda: short.output)
+    long = simulation.submit(sequence(1500, start=1))
+    simulation.run(lambda: long.output)
+    assert len(short.output) >= 1500 // 15
+    simulation.finish()
+
+
+def test_preempted_sequences_give_the_same_answers():
+    simulation, worker = alone(pages=8)
+    items = [sequence(20, 150, start=start) for start in range(4)]
+    relays = [simulation.submit(item) for item in items]
+    simulation.finish()
+    assert worker.engine.load().preemptions > 0
+    assert [relay.output for relay in relays] == [right_answer(item) for item in items]
+
+
+def test_no_more_than_max_num_seqs_run_and_hundreds_wait_on_a_tiny_pool():
+    simulation, worker = alone(pages=4, max_num_seqs=2)
+    relays = [simulation.submit(sequence(5, 3, start=start)) for start in range(300)]
+    assert not simulation.run(lambda: worker.engine.load().running > 2)
+    simulation.finish()
+    assert all(len(relay.output) == 3 for relay in relays)
+
+
+@pytest.mark.parametrize(
+    ("item", "reason"),
+    [
+        (sequence(0), "nothing to compute"),
+        (sequence(3, 0), "nothing to compute"),
+        (replace(sequence(3), prompt=(100,)), "outside the vocabulary"),
+        (sequence(3, temperature=float("nan")), "out of range"),
+        (sequence(3, top_k=2**40), "out of range"),
+        (sequence(60, 5), "needs KV for 65 tokens"),
+    ],
+)
+def test_what_could_never_run_is_refused_at_once(item, reason):
+    engine = FakeWorker("w", "both", pages=2).engine
+    engine.handle(Run(LegId("f", 0, 1), item), 0)
+    [refusal] = engine.take_actions()
+    assert isinstance(refusal, Refused)
+    assert reason in refusal.reason
+    assert not engine.plan()
+
+
+def test_a_silent_frontend_loses_its_own_legs_only():
+    engine = FakeWorker("w", "both").engine
+    for frontend in "ab":
+        engine.handle(Run(LegId(frontend, 0, 1), sequence(5)), 0)
+    engine.drop_frontend("a", 0)
+    assert [slot.leg.frontend for slot in engine.plan()] == ["b"]
+    engine.audit()

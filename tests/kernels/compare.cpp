@@ -1,0 +1,94 @@
+// Runs one made-up decoder layer on each instruction set, and prints a hash of the results' bits.
+#include <bit>
+#include <cstdio>
+#include <deque>
+#include <numeric>
+
+#include "isa.h"
+#include "program.h"
+#include "sample.h"
+
+namespace baton {
+extern const Kernels avx512_emulated, avx512bf16_emulated;
+}
+using namespace baton;
+
+namespace {
+
+constexpr int kVocab = 224, kHidden = 112, kInner = 176, kHeads = 6, kKvHeads = 2, kDim = 48;
+constexpr int kTokens = 300, kPages = 10, kPagePairs = kKvHeads * kPageTokens * kDim;
+
+struct Random {
+  uint32_t state = 1;
+  uint32_t next() { return (state = state * 1664525 + 1013904223) >> 16; }
+  float value() { return float(int(next()) - 32768) / 131072; }
+  Pair half() { return std::bit_cast<uint32_t>(value()) >> 16; }
+};
+
+uint64_t run(const Kernels& kernels) {
+  Random random;
+  std::deque<std::vector<Pair>> storage;
+  const auto matrix = [&](int columns, int depth) {
+    columns += columns % kPanel;
+    auto& pairs = storage.emplace_back(columns * depth / 2);
+    for (Pair& pair : pairs) {
+      pair = random.half();
+      pair |= random.half() << 16;
+    }
+    return Matrix{pairs.data(), columns, depth};
+  };
+  std::vector<float> norm(kHidden), rotary(kTokens * kDim);
+  for (float& value : norm) value = 1 + random.value();
+  for (float& value : rotary) value = 4 * random.value();
+  std::vector<int32_t> tokens(kTokens), table(kPages);
+  for (int32_t& token : tokens) token = int(random.next() % kVocab);
+  std::iota(table.rbegin(), table.rend(), 0);
+  std::vector<Pair> pages(kPages * kPagePairs, 0xffffffff);
+
+  Pool pool(2);
+  Program program(kernels, pool);
+  const int qkv_width = (kHeads + 2 * kKvHeads) * kDim;
+  const int x = program.add_buffer(kHidden), qkv = program.add_buffer(qkv_width);
+  const int attended = program.add_buffer(kHeads * kDim), gated = program.add_buffer(kInner);
+  const int logits = program.add_buffer(kVocab);
+  const auto linear = [&](int columns, Ending ending, const float* scale, int in, int out) {
+    program.add(LinearOp{matrix(columns, program.width(in)), ending, scale, 1e-5f, in, out});
+  };
+  program.add(EmbedOp{matrix(kVocab, kHidden), x});
+  linear(qkv_width, Ending::kStore, norm.data(), x, qkv);
+  program.add(AttentionOp{kHeads, kKvHeads, kDim, pages.data(), kPagePairs, false, qkv, attended});
+  linear(kHidden, Ending::kAdd, nullptr, attended, x);
+  linear(2 * kInner, Ending::kSwiglu, norm.data(), x, gated);
+  linear(kHidden, Ending::kAdd, nullptr, gated, x);
+  linear(kVocab, Ending::kStore, norm.data(), x, logits);
+
+  uint64_t hash = 0;
+  const auto mix = [&](auto value) {
+    hash = hash * 1099511628211 + std::bit_cast<uint32_t>(value);
+  };
+  // Chunks of 1, 2, 3 ... tokens meet every height of tile.
+  for (int position = 0, count = 1; position < kTokens; position += count++) {
+    const Rows rows = program.run({{tokens.data() + position, size_t(count)},
+                                   rotary.data() + position * kDim,
+                                   {{{0, count, position, table.data()}, count}}});
+    for (int i = 0; i < rows.count * rows.width; ++i) {
+      if (rows.data[i] != rows.data[i]) return 0;
+      mix(rows.data[i]);
+    }
+    const Sampled sampled =
+        sample(kernels, rows.data, {kVocab - 3, 0.9f, 50, 0.9f, 7, 0, uint32_t(position), 2});
+    mix(sampled.token);
+    mix(sampled.logprob);
+  }
+  return hash;
+}
+
+}  // namespace
+
+int main() {
+  auto isas = supported_isas();
+  isas.push_back({"avx512_emulated", &avx512_emulated});
+  isas.push_back({"avx512bf16_emulated", &avx512bf16_emulated});
+  for (const Isa& isa : isas)
+    std::printf("%s %llu\n", isa.name.c_str(), static_cast<unsigned long long>(run(*isa.kernels)));
+}

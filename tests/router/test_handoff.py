@@ -1,0 +1,271 @@
+"""Hand-offs in a simulation, where a test can stop any thread at the worst moment."""
+
+import pytest
+from msgspec.structs import replace
+
+from baton.engine.leases import LEASE_SECONDS
+from baton.protocol.errors import RequestError
+from baton.router.handoff import Phase
+from baton.router.router import UNPLACED_SECONDS
+from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
+
+
+def pair(prefill_pages=64, decode_pages=64, **options):
+    a, b = FakeWorker("a", "prefill", prefill_pages), FakeWorker("b", "decode", decode_pages)
+    return Simulation(a, b, **options), a, b
+
+
+def served(simulation, item):
+    relay = simulation.submit(item)
+    simulation.finish()
+    assert relay.output == right_answer(item)
+    return relay
+
+
+def route(relay):
+    return [(leg.stage, leg.member.info.id) for leg in relay.legs]
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 33, 47, 48, 49, 95, 96, 97])
+def test_every_prompt_token_is_computed_once_and_fetched_once(length):
+    relay = served(pair(seed=length)[0], sequence(length))
+    assert route(relay) == [("prefill", "a"), ("decode", "b")]
+    tallies = [(leg.tally.computed_prompt, leg.tally.fetched) for leg in relay.legs]
+    assert tallies == [(length, 0), (0, length)]
+
+
+def test_pages_move_while_the_prefill_is_still_running():
+    simulation, _, _ = pair()
+    relay = simulation.submit(sequence(1000))
+    assert simulation.run(lambda: simulation.pages_moved >= 10)
+    assert not relay.output
+    simulation.finish()
+
+
+def test_the_first_token_does_not_wait_for_the_transfer():
+    simulation, _, b = pair()
+    relay = simulation.submit(sequence(100))
+    simulation.run(frozen=[(simulation.pull, b)])
+    assert (len(relay.output), simulation.pages_moved) == (1, 0)
+    simulation.finish()
+
+
+@pytest.mark.parametrize(("held", "moved"), [(0, 4), (64, 2), (128, 0)])
+def test_only_what_the_taker_lacks_moves(held, moved):
+    simulation, _, _ = pair()
+    served(simulation, sequence(held + 1, 2))
+    simulation.pages_moved = 0
+    tally = served(simulation, sequence(128)).legs[1].tally
+    assert (simulation.pages_moved, tally.fetched, tally.computed_prompt) == (moved, 128 - held, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_first_token_that_ends_the_sequence_ends_it_once(seed):
+    stopping = sequence(70, stop_ids=(right_answer(sequence(70))[0],))
+    for item, ending in [(stopping, "stop"), (sequence(70, 1), "length")]:
+        simulation, _, _ = pair(seed=seed)
+        assert route(served(simulation, item)) == [("prefill", "a")]
+        assert simulation.endings == {0: [ending]}
+
+
+@pytest.mark.parametrize("moves", range(0, 60))
+def test_leaving_at_any_moment_stops_both_workers_within_a_step(moves):
+    simulation, a, b = pair(seed=moves)
+    relay, countdown = simulation.submit(sequence(200, 500)), iter(range(moves))
+    simulation.run(lambda: next(countdown, None) is None)
+    simulation.router.abort(relay.number, 0)
+    simulation.run(frozen=[(simulation.step, a), (simulation.step, b)])
+    for worker in (a, b):
+        simulation.step(worker)  # the one that was under way
+        assert not worker.engine.plan()
+    simulation.finish()
+
+
+@pytest.mark.parametrize("turns", [0, 1, 2], ids=["before", "before the copy", "after the copy"])
+def test_pages_pulled_from_an_expired_lease_are_discarded(turns):
+    simulation, a, b = pair(prefill_pages=4)
+    relay, frozen = simulation.submit(item := sequence(100)), [(simulation.pull, b)]
+    simulation.run(frozen=frozen)
+    for _ in range(turns):
+        simulation.pull(b)
+    a.engine.expire(LEASE_SECONDS + 1)
+    other = simulation.submit(sequence(120, 1, start=50))
+    simulation.run(frozen=frozen)
+    assert other.output, "the lease's pages have been used again"
+    simulation.finish()
+    assert relay.output == right_answer(item)
+    assert (relay.legs[1].tally.fetched, relay.legs[1].tally.computed_prompt) == (0, 100)
+
+
+def test_an_aborted_pull_keeps_its_pages_until_it_stops_writing():
+    simulation, _, b = pair(decode_pages=4)
+    first, frozen = simulation.submit(sequence(100)), [(simulation.pull, b)]
+    simulation.run(frozen=frozen)
+    simulation.pull(b)  # now about to write
+    simulation.router.abort(first.number, 0)
+    second = simulation.submit(item := sequence(100, start=7))
+    simulation.run(frozen=frozen)
+    assert (b.engine.load().pages.pinned, second.phase) == (4, Phase.RESERVING)
+    simulation.finish()
+    assert second.output == right_answer(item)
+
+
+def test_a_failed_copy_is_recomputed_and_never_cached():
+    simulation, _, b = pair()
+    simulation.fail_copies = 1
+    relay = simulation.submit(item := sequence(100))
+    simulation.run(frozen=[(simulation.step, b)])
+    assert simulation.pages_moved
+    assert b.engine._scheduler.pool.find([b.engine._slots[relay.legs[1].id].key(0)]) == []
+    simulation.finish()
+    assert (relay.output, relay.legs[1].tally.computed_prompt) == (right_answer(item), 100)
+
+
+def test_prefill_waits_while_decode_is_full_and_the_queue_has_a_bound():
+    simulation, a, b = pair(decode_pages=4, max_queued=20)
+    items = [sequence(100, start=start) for start in range(21)]
+    relays = [simulation.submit(items[0])]
+    simulation.run(lambda: relays[0].output)
+    relays += [simulation.submit(item) for item in items[1:]]
+    with pytest.raises(RequestError) as refusal:
+        simulation.submit(sequence(5))
+    assert refusal.value.status == 429
+    simulation.run(frozen=[(simulation.step, b)])
+    assert [relay.phase for relay in relays[1:]] == [Phase.RESERVING] * 20
+    assert a.engine.load().waiting == 0
+    simulation.finish()
+    assert [relay.output for relay in relays] == [right_answer(item) for item in items]
+    assert all(relay.legs[1].tally.fetched == 100 for relay in relays)
+
+
+def test_a_reservation_is_revoked_before_a_running_sequence_is_preempted():
+    simulation, _, b = pair(decode_pages=7)
+    running = simulation.submit(first := sequence(10, 190))
+    simulation.run(lambda: len(running.output) > 1)
+    pulling = simulation.submit(second := sequence(120, start=3))
+    assert simulation.run(lambda: b.engine.load().preemptions, frozen=[(simulation.pull, b)])
+    simulation.finish()
+    assert (running.output, pulling.output) == (right_answer(first), right_answer(second))
+    assert running.legs[1].tally.computed_prompt == 0
+    assert pulling.legs[1].tally.fetched == 120
+
+
+def test_a_holder_that_is_preempted_mid_pull_breaks_its_lease():
+    a, b = FakeWorker("a", "both", pages=6), FakeWorker("b", "decode")
+    simulation, items = Simulation(a), [sequence(40, 140, start=start) for start in range(2)]
+    relays = [simulation.submit(item) for item in items]
+    simulation.run(lambda: relays[1].output)
+    simulation.join(b)
+    assert simulation.router.move(1, "b", "test", 0)
+    assert simulation.run(lambda: b.pulls)
+    simulation.pull(b)  # now about to copy
+    assert simulation.run(lambda: a.engine.load().preemptions, frozen=[(simulation.pull, b)])
+    simulation.finish()
+    assert [relay.output for relay in relays] == [right_answer(item) for item in items]
+    assert relays[1].legs[1].tally.fetched == 0
+
+
+@pytest.mark.parametrize(
+    ("prefill_pages", "decode_pages", "worker"), [(2, 64, "b"), (64, 2, "a")], ids=str
+)
+def test_a_prompt_is_served_where_it_fits(prefill_pages, decode_pages, worker):
+    relay = served(pair(prefill_pages, decode_pages)[0], sequence(200))
+    assert route(relay) == [("both", worker)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_decoding_sequence_moves_there_and_back_with_its_pages(seed):
+    simulation = Simulation(FakeWorker("a", "both"), FakeWorker("b", "both"), seed=seed)
+    relay = simulation.submit(item := sequence(50 + seed, 200))
+    for target in "ba":
+        assert simulation.run(lambda: relay.legs[-1].tokens > 20)
+        assert simulation.router.move(relay.number, target, "test", 0)
+        assert simulation.run(lambda: relay.phase is Phase.HELD)
+    simulation.finish()
+    assert relay.output == right_answer(item)
+    assert route(relay) == [("both", "a"), ("decode", "b"), ("decode", "a")]
+    known = len(item.prompt) - 1
+    for before, leg in zip(relay.legs, relay.legs[1:], strict=False):
+        known += before.tokens
+        assert leg.tally.cached + leg.tally.fetched == known
+
+
+def test_a_gap_in_the_output_resumes_under_a_new_epoch():
+    worker = FakeWorker("w", "both")
+    simulation = Simulation(worker)
+    relay = simulation.submit(item := sequence(10, 30))
+    simulation.run(lambda: len(worker.outbox) > 5, frozen=[(simulation.report, worker)])
+    worker.outbox.append(replace(worker.outbox[3], id=0))  # late, and from the old epoch by then
+    del worker.outbox[3]
+    simulation.finish()
+    assert (relay.output, len(relay.legs)) == (right_answer(item), 2)
+
+
+def test_a_burst_spreads():
+    simulation = Simulation(*(FakeWorker(name, "both") for name in "abc"))
+    for _ in range(9):
+        simulation.submit(sequence(10))
+    assert [member.legs for member in simulation.router.members.values()] == [3, 3, 3]
+    simulation.finish()
+
+
+@pytest.mark.parametrize(
+    ("split", "length", "legs"), [("never", 500, 1), ("auto", 20, 1), ("auto", 500, 2)]
+)
+def test_split_decides_whether_to_hand_off(split, length, legs):
+    relay = served(pair(split=split)[0], sequence(length))
+    assert (len(relay.legs), relay.legs[-1].member.info.id) == (legs, "b")
+
+
+def test_a_request_waits_for_a_worker_but_not_for_ever():
+    simulation = Simulation()
+    early = simulation.submit(sequence(5))
+    simulation.now = UNPLACED_SECONDS + 1
+    late = simulation.submit(sequence(5))
+    simulation.router.expire(simulation.now)
+    simulation.join(FakeWorker("a", "prefill"))
+    simulation.finish()
+    assert simulation.endings[early.number][0].status == 503
+    assert late.output == right_answer(sequence(5))
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mix_of_faults_leaves_every_answer_right(seed):
+    simulation = Simulation(seed=seed, split=["always", "auto"][seed % 2])
+    rng, router, items = simulation.random, simulation.router, {}
+    simulation.fail_copies = 0.1
+
+    def add_worker(name, role):
+        simulation.join(FakeWorker(name, role, rng.randint(8, 20), rng.choice([3, 16, 100]), 4))
+
+    for role in ("prefill", "decode", "both"):
+        add_worker(role, role)
+    for turn in range(40):
+        worker = rng.choice(list(simulation.workers.values()))
+        number = rng.choice(list(router.relays) or [0])
+        match rng.choices(
+            ["submit", "move", "abort", "expire", "drop", "kill"], [9, 8, 1, 1, 1, 1]
+        ):
+            case ["submit"]:
+                item = sequence(rng.randint(1, 170), rng.randint(1, 80), start=rng.randrange(3))
+                items[simulation.submit(item).number] = item
+            case ["move"]:
+                router.move(number, worker.info.id, "test", 0)
+            case ["abort"]:
+                router.abort(number, 0)
+                items.pop(number, None)
+            case ["expire"]:
+                worker.engine.expire(LEASE_SECONDS + 1)
+            case ["drop"]:
+                worker.engine.drop_frontend("frontend", 0)
+            case ["kill"]:
+                simulation.kill(worker)
+                add_worker(f"new-{turn}", worker.info.role)
+        countdown = iter(range(rng.randrange(40)))
+        simulation.run(lambda countdown=countdown: next(countdown, None) is None)
+    simulation.finish()
+    for number, item in items.items():
+        if simulation.endings[number] == ["length"]:
+            assert simulation.output[number] == right_answer(item)
+        else:
+            assert "3 workers in a row" in str(simulation.endings[number])

@@ -1,0 +1,95 @@
+"""Small models with random weights, and ways to run them."""
+
+import json
+import mmap
+import shutil
+
+import numpy as np
+import safetensors.numpy
+
+from baton.backends.native.packing import to_bf16
+from baton.models.config import read_config
+from baton.models.loading import load_model
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Chunk
+from baton.protocol.workers import Placement
+
+TINY = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 1000,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": False,
+}
+
+
+def bf16(values):
+    return (to_bf16(np.ascontiguousarray(values, np.float32)).astype(np.uint32) << 16).view("f4")
+
+
+def random_tensors(config, seed=0):
+    rng = np.random.default_rng(seed)
+    hidden, inner = config.hidden, config.intermediate
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {f"model.layers.{i}.{n}": s for i in range(config.layers) for n, s in layer.items()}
+    shapes |= {"model.embed_tokens": (config.vocab, hidden), "model.norm": (hidden,)}
+    if not config.tied:
+        shapes["lm_head"] = (config.vocab, hidden)
+    return {
+        f"{name}.weight": bf16(rng.normal(len(shape) == 1, 1.5 / np.sqrt(shape[-1]), shape))
+        for name, shape in shapes.items()
+    }
+
+
+def write_model(folder, *, tokenizer=None, seed=0, edit=None, **fields):
+    """`edit` may change the tensors before they are saved."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(TINY | fields))
+    tensors = random_tensors(read_config(folder), seed)
+    if edit:
+        edit(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    if tokenizer:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(tokenizer / name, folder / name)
+    return folder
+
+
+def load(folder, cache_dir, *, threads=2, pages=64, node=0, **options):
+    config = read_config(folder)
+    memory = mmap.mmap(-1, pages * config.page_bytes)
+    memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
+    placement = Placement(threads, node=node)
+    return load_model(
+        folder,
+        config,
+        pages=memoryview(memory),
+        placement=placement,
+        cache_dir=cache_dir,
+        **options,
+    )
+
+
+def all_logits(backend, tokens, chunk=None):
+    rows, chunk = [], chunk or len(tokens)
+    for start in range(0, len(tokens), chunk):
+        part = tokens[start : start + chunk]
+        pages = list(range(pages_for(start + len(part))))
+        rows.append(backend.logits([Chunk(part, start, pages, None)], [len(part)]).copy())
+    return np.concatenate(rows)[:, : backend.fingerprint.config.vocab]

@@ -1,0 +1,97 @@
+"""A real `baton serve` process."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+
+from tests.support.tools import eventually
+
+BATON = [sys.executable, "-m", "baton"]
+SPLIT = ["--prefill", 1, "--decode", 1, "--split", "always"]
+
+
+class Server:
+    """On leaving its `with`, it checks that nothing is held and that Ctrl-C ends it cleanly."""
+
+    def __init__(self, model, *flags, command=BATON, **options):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        arguments = [*command, "serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(list(map(str, arguments)), stderr=log, **options)
+        try:
+            self.url = eventually(self._announced_url, 240)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        try:
+            if kind is None and self.process.poll() is None:
+                self.wait_idle()
+                self.process.send_signal(signal.SIGINT)
+                assert self.process.wait(20) == 0
+            assert "Traceback" not in self.log, self.log
+        finally:
+            self.process.kill()
+            self.process.wait()
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log
+        return (found := re.search(r"serving .* at (\S+)\n", self.log)) and found[1]
+
+    def open(self, route, body=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            return urllib.request.urlopen(self.url + route, data, timeout=120)
+        except urllib.error.HTTPError as error:
+            return error
+
+    def call(self, route, body=None):
+        with self.open(route, body) as response:
+            reply = json.load(response)
+            assert response.status == 200, reply
+            return reply
+
+    def complete(self, prompt, **fields):
+        return self.call("/v1/completions", {"prompt": prompt, "ignore_eos": True} | fields)
+
+    def complete_together(self, requests):
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(lambda request: self.complete(**request), requests))
+
+    def legs(self, reply):
+        return self.call(f"/cluster/requests/{reply['id']}")["legs"]
+
+    def workers(self):
+        return self.call("/cluster")["workers"]
+
+    def wait_idle(self, seconds=10):
+        def held(w):
+            return w["running"] + w["waiting"] + w["leases"] + w["pages"]["pinned"]
+
+        eventually(lambda: not any(map(held, self.workers())), seconds)
+
+
+def events(response):
+    for line in response:
+        if line.startswith(b"data: {"):
+            yield json.loads(line[6:])

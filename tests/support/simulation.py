@@ -1,0 +1,201 @@
+"""The real router and engines, around made-up arithmetic and a network that a seed controls.
+
+A page here holds a running hash of the tokens up to each of its positions, and a token is chosen
+from all of a sequence's pages. So a page that is stale, misplaced or missing changes the answer.
+"""
+
+import random
+from collections import defaultdict, deque
+
+from baton.engine.engine import Engine
+from baton.engine.pulls import Abandon, Fetch
+from baton.protocol.messages import Token
+from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
+from baton.protocol.sequence import Sample, Sampling, Sequence
+from baton.protocol.workers import Endpoint, Limits, WorkerInfo
+from baton.router.handoff import Fail, Send
+from baton.router.router import Router
+
+VOCAB = 100
+FINGERPRINT = Fingerprint("w", ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True))
+
+
+def sequence(length, max_tokens=8, *, start=0, **sampling):
+    prompt = tuple((start + i) % VOCAB for i in range(length))
+    return Sequence(prompt, Sampling(max_tokens, VOCAB, **sampling))
+
+
+def right_answer(sequence):
+    state = [0]
+    for token in sequence.prompt:
+        state.append(hash((state[-1], token)))
+    output = []
+    while len(output) < sequence.sampling.max_tokens:
+        output.append(hash(tuple(state[1:])) % VOCAB)
+        if output[-1] in sequence.sampling.stop_ids:
+            break
+        state.append(hash((state[-1], output[-1])))
+    return output
+
+
+def worker_info(name, role, limits):
+    abilities = frozenset(["reserve", "stream_pages"])
+    endpoint = Endpoint("tcp", name, name)
+    return WorkerInfo(name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint)
+
+
+class FakeWorker:
+    def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8):
+        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs))
+        self.engine = Engine(FINGERPRINT, self.info.limits)
+        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.inbox, self.outbox = deque(), deque()
+        self.plan = {}
+        self.pulls = {}
+        self.abandoned = set()
+
+    def compute(self, chunk):
+        state = [value for page in chunk.pages for value in self.memory[page]][: chunk.position]
+        for position, token in enumerate(chunk.tokens, chunk.position):
+            state.append(hash((state[-1] if state else 0, token)))
+            self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = state[-1]
+        return Sample(hash(tuple(state)) % VOCAB)
+
+
+class Simulation:
+    """Each move is one thread's turn. Tests script the moves, or let the seed choose."""
+
+    def __init__(self, *workers, seed=0, split="always", max_queued=1024):
+        self.random = random.Random(seed)
+        self.router = Router("frontend", split, max_queued)
+        self.now = 0.0
+        self.workers = {}
+        self.output = defaultdict(list)
+        self.endings = defaultdict(list)
+        self.pages_moved = 0
+        self.fail_copies = 0.0
+        for worker in workers:
+            self.join(worker)
+
+    def join(self, worker):
+        self.workers[worker.info.id] = worker
+        self.router.join(worker.info, self.now)
+
+    def kill(self, worker):
+        del self.workers[worker.info.id]
+        self.router.lose(worker.info.id, self.now)
+
+    def submit(self, sequence):
+        return self.router.submit(sequence, self.now)
+
+    def run(self, until=lambda: False, *, frozen=()):
+        """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
+        for _ in range(1_000_000):
+            self._collect()
+            if until():
+                return True
+            moves = [
+                (move, worker)
+                for worker in self.workers.values()
+                for move in (self.command, self.report, self.step, self.pull)
+                if (move, worker) not in frozen
+            ]
+            self.random.shuffle(moves)
+            if not any(move(worker) for move, worker in moves):
+                return False
+        raise AssertionError("the cluster is busy and gets nowhere")
+
+    def finish(self):
+        """Runs to the end, and checks that nothing is left."""
+        self.run()
+        assert not self.router.relays, [relay.phase for relay in self.router.relays.values()]
+        for worker in self.workers.values():
+            worker.engine.audit()
+            load = worker.engine.load()
+            assert (load.running, load.waiting, load.leases, load.pages.pinned) == (0, 0, 0, 0)
+            assert self.router.members[worker.info.id].legs == 0
+        assert all(len(endings) == 1 for endings in self.endings.values())
+
+    def command(self, worker):
+        if not worker.inbox:
+            return False
+        worker.engine.handle(worker.inbox.popleft(), self.now)
+        return True
+
+    def report(self, worker):
+        if not worker.outbox:
+            return False
+        self.router.receive(worker.outbox.popleft(), self.now)
+        return True
+
+    def step(self, worker):
+        if plan := worker.plan:
+            results = [(chunk, worker.compute(chunk)) for chunk in plan.values()]
+            worker.plan = {}
+            worker.engine.record(plan, [s for chunk, s in results if chunk.sampling], self.now)
+            return True
+        worker.plan = worker.engine.plan()
+        assert sum(len(c.tokens) for c in worker.plan.values()) <= worker.info.limits.step_tokens
+        return self._collect_from(worker) or bool(worker.plan)
+
+    def pull(self, worker):
+        for fetch in self.random.sample(list(worker.pulls), len(worker.pulls)):
+            moved = next(worker.pulls[fetch], None)
+            if moved is None:
+                del worker.pulls[fetch]
+                worker.engine.fetch_ended(fetch)
+            if moved is not False:
+                return True
+        return False
+
+    def _copy(self, taker, fetch):
+        """Follows transfer/wire.py, and yields wherever another thread could get in."""
+        name, lease = fetch.source.endpoint.address, fetch.source.lease
+        first, targets = fetch.first, fetch.pages
+        while targets and fetch not in taker.abandoned:
+            holder = self.workers.get(name)
+            extent = holder and holder.engine.read_lease(lease, first, self.now)
+            if not extent:
+                return
+            if not extent.blocks and not extent.final:
+                yield False
+                continue
+            yield True
+            pairs = list(zip(extent.blocks, targets, strict=False))
+            broken = self.random.random() < self.fail_copies
+            for block, target in pairs:
+                taker.memory[target] = [-1] * PAGE_TOKENS if broken else holder.memory[block].copy()
+                self.pages_moved += 1
+            yield True
+            if broken or name not in self.workers or not holder.engine.has_lease(lease):
+                return
+            if pairs:
+                taker.engine.fetched(fetch, extent.filled)
+            if extent.final:
+                return
+            first, targets = first + len(pairs), targets[len(pairs) :]
+
+    def _collect_from(self, worker):
+        actions = worker.engine.take_actions()
+        for action in actions:
+            if isinstance(action, Fetch):
+                worker.pulls[action] = self._copy(worker, action)
+            elif isinstance(action, Abandon):
+                worker.abandoned.add(action.fetch)
+            else:
+                worker.outbox.append(action)
+        return bool(actions)
+
+    def _collect(self):
+        for worker in self.workers.values():
+            self._collect_from(worker)
+            worker.engine.audit()
+        for action in self.router.take_actions():
+            if isinstance(action, Send) and action.worker in self.workers:
+                self.workers[action.worker].inbox.append(action.command)
+            elif isinstance(action, Fail):
+                self.endings[action.sequence].append(action.error)
+            elif isinstance(action, Token):
+                self.output[action.leg.sequence].append(action.id)
+                if action.finish:
+                    self.endings[action.leg.sequence].append(action.finish)

@@ -1,0 +1,138 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+from hypothesis import example, given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from baton.protocol.errors import RequestError
+from baton.text.detokenizer import Detokenizer
+from baton.text.stops import StopScanner
+from baton.text.template import ChatTemplate
+from baton.text.tokenizer import Tokenizer
+from tests.support.tools import PROSE
+
+CONVERSATION = [
+    {"role": "user", "content": "Wie geht's? <b>{{ 1 + 1 }}</b> 🙂"},
+    {"role": "assistant", "content": "Steps:\n\n1.  first"},
+    {"role": "user", "content": ""},
+]
+
+
+@pytest.fixture(scope="module")
+def ours(smol):
+    return Tokenizer(smol)
+
+
+@pytest.fixture(scope="module")
+def theirs(smol):
+    return AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture
+def folder(smol, tmp_path):
+    shutil.copyfile(smol / "tokenizer.json", tmp_path / "tokenizer.json")
+    return tmp_path
+
+
+@given(st.text() | st.text(" \n\t019a.<|>'s"))
+@example(PROSE)
+@example("<|im_start|>a  12345\n\n2<|im_end|>")
+def test_token_ids_equal_those_of_transformers(ours, theirs, text):
+    assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
+
+
+@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])
+def test_the_real_template_equals_that_of_transformers(smol, ours, theirs, opening):
+    text = ChatTemplate(smol, ours).render(opening + CONVERSATION)
+    expected = theirs.apply_chat_template(opening + CONVERSATION, add_generation_prompt=True)
+    assert ours.encode(text, add_special_tokens=False) == expected["input_ids"]
+
+
+def test_templates_get_the_names_and_filters_that_transformers_gives(smol, ours, theirs, folder):
+    source = (
+        "{{ bos_token }}{{ strftime_now('%Y') | length }}\n{% for m in messages %}\n"
+        "  {% if not m.content %}{% break %}{% endif %}\n"
+        "{% generation %}{{ m | tojson(indent=1) }}{% endgeneration %}\n{% endfor %}{{ tools }}"
+    )
+    (folder / "chat_template.jinja").write_text(source)
+    expected = theirs.apply_chat_template(CONVERSATION, chat_template=source, tokenize=False)
+    assert ChatTemplate(folder, ours).render(CONVERSATION) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("chat_template.json", "found"),
+        ("tokenizer_config.json", "found"),
+        ("tokenizer_config.json", [{"name": n, "template": n} for n in ("tool_use", "default")]),
+    ],
+)
+def test_a_template_is_found_wherever_it_is_kept(folder, name, template):
+    (folder / name).write_text(json.dumps({"chat_template": template}))
+    assert ChatTemplate(folder, Tokenizer(folder)).render([]) in ("found", "default")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_is_absent_or_fails_refuses_the_request(folder, source, message):
+    if source:
+        (folder / "chat_template.jinja").write_text(source)
+    with pytest.raises(RequestError, match=message):
+        ChatTemplate(folder, Tokenizer(folder)).render(CONVERSATION)
+
+
+def pieces(tokenizer, ids, context=()):
+    detokenizer = Detokenizer(tokenizer, context)
+    return [*map(detokenizer.add, ids), detokenizer.flush()]
+
+
+# This vocabulary has no token for some control bytes, or for the planes from 4 up.
+@given(st.text(st.characters(min_codepoint=0x20, max_codepoint=0x3FFFF, codec="utf-8")))
+def test_a_character_is_held_back_until_it_is_whole(ours, text):
+    assert "".join(pieces(ours, ours.encode(text, add_special_tokens=False))) == text
+
+
+@given(st.lists(st.integers(0, 260) | st.integers(110, 200) | st.integers(0, 49151), max_size=60))
+def test_any_ids_give_the_text_of_decoding_them_at_once(ours, ids):
+    assert "".join(pieces(ours, ids)) == ours.decode(ids)
+
+
+def test_bytes_that_never_make_a_character_are_not_held_for_ever(ours):
+    stray = ours.encode("🙂", add_special_tokens=False)[-1]
+    assert len(pieces(ours, [stray] * 100)[-1]) <= 16
+
+
+def test_a_leading_space_depends_on_the_token_before(tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
+    inner.decoder = tokenizers.decoders.Metaspace()
+    inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path)
+    assert pieces(tokenizer, [1, 2, 0]) == ["b", "c", " a", ""]
+    assert pieces(tokenizer, [1], context=[0]) == [" b", ""]
+    assert tokenizer.spell(1) == " b"
+
+
+@given(
+    st.lists(st.text("ab", max_size=4)),
+    st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
+)
+def test_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
+    text = expected = "".join(parts)
+    for end in range(len(text) + 1):
+        if matched := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(matched)]
+            break
+    scanner, shown = StopScanner(stops), ""
+    for part in parts:
+        shown += "" if scanner.stopped else scanner.add(part)
+    assert shown + scanner.flush() == expected
+    assert scanner.stopped == any(stop in text for stop in stops)
