@@ -74,9 +74,9 @@ def test_the_start_of_a_stop_string_is_flushed_at_the_end(server):
 
 
 def test_characters_that_span_tokens_arrive_whole(server):
-    reply = complete(server, "🙂" * 30, max_tokens=6)
-    assert set(reply.choices[0].text) == {"🙂"}
-    assert len(reply.choices[0].text) < 6
+    prompt = "猫" + " 猫" * 5  # three tokens each
+    assert complete(server, prompt, max_tokens=6).choices[0].text == " 猫 猫"
+    assert complete(server, prompt, max_tokens=5).choices[0].text == " 猫 \N{REPLACEMENT CHARACTER}"
 
 
 @pytest.mark.parametrize("fields", [{"max_tokens": 1}, {"stop": "Paris"}], ids=str)
