@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
-CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp)
+CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp benchmarks/*.cpp)
 INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 
 .PHONY: serve test lint format

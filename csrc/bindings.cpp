@@ -22,7 +22,7 @@ namespace {
 
 template <class T, class... Shape>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Shape...>;
-using Panels = Array<const Pair, nb::shape<-1, -1, kPanel>>;
+using Panels = Array<const Word, nb::shape<-1, -1, kPanel>>;
 using Ints = Array<const int32_t, nb::ndim<1>>;
 using Floats = Array<const float, nb::ndim<2>>;
 
@@ -39,8 +39,11 @@ const Kernels& kernels_named(const std::string& name) {
 // One instruction set and its threads, with the program that they run.
 class Machine {
  public:
-  Machine(const std::string& isa, int threads)
-      : kernels_(kernels_named(isa)), pool_(std::max(threads, 1)), program_(kernels_, pool_) {}
+  Machine(const std::string& isa, int threads, bool int8)
+      : int8_(int8),
+        kernels_(kernels_named(isa)),
+        pool_(std::max(threads, 1)),
+        program_(kernels_, pool_) {}
 
   int buffer(int width) {
     require(width > 0 && width % kBlock == 0, "a width must be a multiple of 16");
@@ -49,8 +52,7 @@ class Machine {
   }
 
   void embed(Panels table, int out) {
-    const Matrix matrix = keep(table);
-    require(program_.width(out) == matrix.depth, "the table and the output differ in width");
+    const Matrix matrix = keep(table, program_.width(out));
     vocab_ = std::min(vocab_, matrix.columns);
     stages_[out] = Stage::kAllRows;
     program_.add(EmbedOp{matrix, out});
@@ -58,9 +60,8 @@ class Machine {
 
   void linear(Panels weights, Ending ending, int in, int out,
               std::optional<Array<const float, nb::ndim<1>>> norm, float epsilon) {
-    const Matrix matrix = keep(weights);
+    const Matrix matrix = keep(weights, program_.width(in));
     const int width = program_.width(out);
-    require(program_.width(in) == matrix.depth, "the weights and the input differ in width");
     require(matrix.columns == (ending == Ending::kSwiglu ? 2 * width : width + width % kPanel),
             "the weights and the output differ in width");
     require(!norm || int(norm->size()) == matrix.depth, "the norm and the input differ in width");
@@ -71,7 +72,7 @@ class Machine {
     program_.add(LinearOp{matrix, ending, norm ? norm->data() : nullptr, epsilon, in, out});
   }
 
-  void attention(Array<Pair, nb::shape<-1, -1, 2, -1, -1>> pages, int layer, int heads, int in,
+  void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, int layer, int heads, int in,
                  int out, bool wanted_only) {
     const int kv_heads = int(pages.shape(3)), dim = int(pages.shape(4)) * 2 / kPageTokens;
     require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim &&
@@ -155,11 +156,14 @@ class Machine {
                        [&](int value) { return value >= 0 && value < limit; });
   }
 
-  Matrix keep(const Panels& panels) {
+  Matrix keep(const Panels& panels, int depth) {
+    const Matrix matrix{panels.data(), int(panels.shape(0)) * kPanel, depth, int8_};
+    require(int(panels.shape(1)) == column_words(matrix), "the weights have another depth");
     held_.emplace_back(panels);
-    return {panels.data(), int(panels.shape(0)) * kPanel, int(panels.shape(1)) * 2};
+    return matrix;
   }
 
+  const bool int8_;
   const Kernels& kernels_;
   Pool pool_;
   Program program_;
@@ -177,6 +181,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK") = kBlock;
   m.attr("PANEL") = kPanel;
+  m.attr("GROUP") = kGroup;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.def("supported_isas", [] {
@@ -190,7 +195,7 @@ NB_MODULE(_native, m) {
       .value("SWIGLU", Ending::kSwiglu);
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
+      .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a, "int8"_a)
       .def("buffer", &Machine::buffer)
       .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
       .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,

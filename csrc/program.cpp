@@ -18,6 +18,20 @@ Span part_of(const Span& span, int from, int count) {
   return {span.row + from, std::min(count, span.count - from), span.position + from, span.pages};
 }
 
+void read_column(const Matrix& matrix, size_t column, float* out) {
+  const Word* words =
+      matrix.data + column / kPanel * kPanel * column_words(matrix) + column % kPanel;
+  for (int k = 0; k < matrix.depth; ++k) {
+    if (matrix.int8) {
+      const Word* group = words + k / kGroup * (kGroup / 4 + 1) * kPanel;
+      const int steps = int(group[k % kGroup / 4 * kPanel] >> k % 4 * 8 & 0xff) - 128;
+      out[k] = float(steps) * std::bit_cast<float>(group[kGroup / 4 * kPanel]);
+    } else {
+      out[k] = std::bit_cast<float>(words[k / 2 * kPanel] >> k % 2 * 16 << 16);
+    }
+  }
+}
+
 }  // namespace
 
 void Scratch::Free::operator()(void* memory) const { std::free(memory); }
@@ -65,15 +79,8 @@ Rows Program::run(const Batch& batch) {
 
 Rows Program::execute(const EmbedOp& op, const Batch& batch) {
   const Rows out = resize(op.out, int(batch.tokens.size()));
-  const int pairs = op.table.depth / 2;
   pool_.each(out.count, [&](int row) {
-    const size_t token = batch.tokens[row];
-    const Pair* from = op.table.data + token / kPanel * pairs * kPanel + token % kPanel;
-    float* to = out.data + size_t(row) * out.width;
-    for (int i = 0; i < pairs; ++i) {
-      to[2 * i] = std::bit_cast<float>(from[i * kPanel] << 16);
-      to[2 * i + 1] = std::bit_cast<float>(from[i * kPanel] & 0xffff0000u);
-    }
+    read_column(op.table, batch.tokens[row], out.data + size_t(row) * out.width);
   });
   return out;
 }
@@ -82,15 +89,16 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, in.count);
   if (in.count == 0) return out;
-  const int tile_rows = kernels_.tile_rows, tiles = divide_up(in.count, tile_rows);
-  const int tile_bytes = tile_rows * in.width * kernels_.operand_bytes;
+  const LinearKernels& kernels = op.weights.int8 ? kernels_.int8 : kernels_.bf16;
+  const int tile_rows = kernels.tile_rows, tiles = divide_up(in.count, tile_rows);
+  const int tile_bytes = int(kernels.tile_bytes(in.width));
   void* operand = operand_.reserve(size_t(tiles) * tile_bytes);
   const Linear linear{op.weights, op.ending, op.norm,  op.epsilon,
                       in.data,    operand,   out.data, out.width};
 
   pool_.each(tiles, [&](int tile) {
     for (int row = tile * tile_rows; row < std::min(in.count, (tile + 1) * tile_rows); ++row)
-      kernels_.prepare(linear, row);
+      kernels.prepare(linear, row);
   });
 
   const int blocks = divide_up(tiles, std::max(4, kRowBlockBytes / tile_bytes));
@@ -99,7 +107,7 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
     const int block = item / panels;
     const int row = block * tiles / blocks * tile_rows;
     const int end = std::min(in.count, (block + 1) * tiles / blocks * tile_rows);
-    kernels_.multiply(linear, row, end - row, item % panels);
+    kernels.multiply(linear, row, end - row, item % panels);
   });
   return out;
 }

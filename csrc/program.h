@@ -27,7 +27,7 @@ struct LinearOp {
 
 struct AttentionOp {
   int heads, kv_heads, head_dim;
-  Pair* layer;
+  Word* layer;
   size_t page_pairs;
   bool wanted_only;
   int in, out;

@@ -75,13 +75,13 @@ class Ranking {
 
 double one(int) { return 1; }
 
-// The sum of each group of weights, in a fixed order.
-constexpr int kGroup = 256;
-std::vector<double> group_sums(const std::vector<float>& weights) {
+// The sum of each stretch of weights, in a fixed order.
+constexpr int kStretch = 256;
+std::vector<double> stretch_sums(const std::vector<float>& weights) {
   std::vector<double> sums;
-  for (size_t start = 0; start < weights.size(); start += kGroup) {
+  for (size_t start = 0; start < weights.size(); start += kStretch) {
     double lanes[8] = {};
-    for (size_t i = start; i < start + kGroup; i += 8)
+    for (size_t i = start; i < start + kStretch; i += 8)
       for (int lane = 0; lane < 8; ++lane) lanes[lane] += weights[i + lane];
     double& sum = sums.emplace_back();
     for (double lane : lanes) sum += lane;
@@ -122,7 +122,7 @@ Sampled sample(const Kernels& kernels, const float* logits, const Draw& draw) {
   Sampled result{};
   std::vector<float> weights;
   if (draw.temperature > 0 || draw.logprobs >= 0)
-    weights.resize((vocab + kGroup - 1) / kGroup * kGroup);
+    weights.resize((vocab + kStretch - 1) / kStretch * kStretch);
 
   const float scale = kLog2e / draw.temperature;
   if (!std::isfinite(scale)) {
@@ -135,13 +135,13 @@ Sampled sample(const Kernels& kernels, const float* logits, const Draw& draw) {
       if (by_count) ranking.cut(weights.data(), draw.top_k, one);
       // The best token weighs 1, so it is always kept.
       if (draw.top_p < 1)
-        ranking.cut(weights.data(), std::max(0.5, draw.top_p * total_of(group_sums(weights))),
+        ranking.cut(weights.data(), std::max(0.5, draw.top_p * total_of(stretch_sums(weights))),
                     [&](int id) { return weights[id]; });
     }
-    const auto sums = group_sums(weights);
+    const auto sums = stretch_sums(weights);
     double target = uniform(draw) * total_of(sums);
-    const int start = walk(sums.data(), int(sums.size()), target) * kGroup;
-    result.token = start + walk(weights.data() + start, kGroup, target);
+    const int start = walk(sums.data(), int(sums.size()), target) * kStretch;
+    result.token = start + walk(weights.data() + start, kStretch, target);
   }
 
   if (draw.logprobs >= 0) {

@@ -13,11 +13,11 @@ namespace {
 
 BATON_INLINE size_t head_pairs(const Attention& op) { return kPageTokens * op.head_dim / 2; }
 
-BATON_INLINE Pair* keys_of(const Attention& op, int page, int kv_head) {
+BATON_INLINE Word* keys_of(const Attention& op, int page, int kv_head) {
   return op.layer + page * op.page_pairs + kv_head * head_pairs(op);
 }
 
-BATON_INLINE Pair* values_of(const Attention& op, int page, int kv_head) {
+BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
   return keys_of(op, page, op.kv_heads + kv_head);
 }
 
@@ -43,9 +43,9 @@ void write_kv(const Attention& op, const Span& span) {
     for (int head = 0; head < op.kv_heads; ++head) {
       const float* key = qkv + (op.heads + head) * dim;
       const float* value = key + op.kv_heads * dim;
-      Pair* keys = keys_of(op, page, head) + slot;
-      Pair* values = values_of(op, page, head);
-      if (slot == 0) __builtin_memset(values, 0, head_pairs(op) * sizeof(Pair));
+      Word* keys = keys_of(op, page, head) + slot;
+      Word* values = values_of(op, page, head);
+      if (slot == 0) __builtin_memset(values, 0, head_pairs(op) * sizeof(Word));
       values += slot / 2 * dim;
       for (int i = 0; i < dim; i += kLanes) {
         const Bits k = (Bits)round_bf16(load(key + i));
@@ -120,9 +120,9 @@ void attend(const Attention& op, const Span& span, int head, int count, int out_
       if (page_count <= 0) continue;
 
       alignas(64) float scores[kTileRows][kKeyBlock];
-      const Pair* values[kKeyBlock / kPageTokens];
+      const Word* values[kKeyBlock / kPageTokens];
       for (int p = 0; p < page_count; ++p) {
-        const Pair* keys = keys_of(op, pages[p], kv_head);
+        const Word* keys = keys_of(op, pages[p], kv_head);
         values[p] = values_of(op, pages[p], kv_head);
         Ahead ahead{reinterpret_cast<const char*>(values[p]), is_wide(tile_rows) ? 128 : 64};
         product(tile_rows, kPageTokens, queries + tiled(first, 0, dim),

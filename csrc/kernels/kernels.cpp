@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which BATON_KERNELS names.
 #include "attention.h"
+#include "int8.h"
 #include "linear.h"
 #include "softmax.h"
 
@@ -8,7 +9,12 @@ namespace baton {
 static_assert(kMaxQueries % kTileRows == 0);
 
 extern const Kernels BATON_KERNELS = {
-    kTileRows, sizeof(Element), prepare, multiply, write_kv, attend, maximum, exponentiate,
+    {kTileRows, tile_bytes, prepare, multiply},
+    {kInt8Rows, int8_tile_bytes, prepare_int8, multiply_int8},
+    write_kv,
+    attend,
+    maximum,
+    exponentiate,
 };
 
 }  // namespace baton

@@ -15,22 +15,31 @@
 
 namespace baton {
 
-// Two bf16 values that are neighbours along K; the even one is the low half.
-using Pair = uint32_t;
+// Values that are neighbours along K, the first lowest: a pair of bf16, or a quad of bytes.
+using Word = uint32_t;
 
 constexpr int kBlock = 16;       // every width is a multiple of this
 constexpr int kPanel = 32;       // columns in a panel of weights
 constexpr int kPageTokens = 32;  // so a page of keys is one panel
 constexpr int kKeyBlock = 256;   // keys that share one softmax maximum, by absolute position
+constexpr int kGroup = 64;       // 8-bit values that share a scale
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 72;  // query rows in one item of attention
 
-// Weights as [column / kPanel][depth / 2][column % kPanel].
+constexpr int int8_groups(int depth) { return (depth + kGroup - 1) / kGroup; }
+
+// Weights as [column / kPanel][word][column % kPanel]. In bf16, a column is depth / 2 pairs. In
+// int8, each group is kGroup / 4 quads, every value with 128 added, and then its fp32 scale.
 struct Matrix {
-  const Pair* data;
+  const Word* data;
   int columns;
   int depth;
+  bool int8;
 };
+
+constexpr int column_words(const Matrix& matrix) {
+  return matrix.int8 ? int8_groups(matrix.depth) * (kGroup / 4 + 1) : matrix.depth / 2;
+}
 
 enum class Ending {
   kStore,   // out = product
@@ -54,7 +63,7 @@ struct Attention {
   int heads;
   int kv_heads;
   int head_dim;
-  Pair* layer;  // this layer's part of page 0
+  Word* layer;  // this layer's part of page 0
   size_t page_pairs;
   float* qkv;  // [row][qkv_width]: queries, keys, values
   int qkv_width;
@@ -70,12 +79,16 @@ struct Span {
   const int32_t* pages;
 };
 
-struct Kernels {
+struct LinearKernels {
   int tile_rows;
-  int operand_bytes;  // of one element
+  size_t (*tile_bytes)(int depth);  // of the operand
   void (*prepare)(const Linear&, int row);
   // `row` starts a tile.
   void (*multiply)(const Linear&, int row, int rows, int panel);
+};
+
+struct Kernels {
+  LinearKernels bf16, int8;
   // Rotates queries and keys, and writes keys and values to their pages.
   void (*write_kv)(const Attention&, const Span&);
   // Attends with the `count` query heads from `head` on, which share a KV head.

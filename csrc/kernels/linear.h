@@ -16,17 +16,30 @@ BATON_INLINE float inverse_rms(const float* values, int count, float epsilon) {
   return 1.0f / __builtin_sqrtf(squares.total() / float(count) + epsilon);
 }
 
+// One row of the input, normalised if the layer asks for that.
+struct Input {
+  const float* values;
+  const float* norm;
+  float scale;
+
+  BATON_INLINE Input(const Linear& op, int row)
+      : values(op.in + size_t(row) * op.weights.depth),
+        norm(op.norm),
+        scale(norm ? inverse_rms(values, op.weights.depth, op.epsilon) : 1.0f) {}
+
+  BATON_INLINE Vec at(int k) const {
+    return norm ? load(values + k) * scale * load(norm + k) : load(values + k);
+  }
+};
+
+size_t tile_bytes(int depth) { return sizeof(Element) * kTileRows * depth; }
+
 void prepare(const Linear& op, int row) {
+  const Input input(op, row);
   const int depth = op.weights.depth;
-  const float* in = op.in + size_t(row) * depth;
-  const float* norm = op.norm;
-  const float scale = norm ? inverse_rms(in, depth, op.epsilon) : 1.0f;
   Element* to = static_cast<Element*>(op.operand) + tiled(row, 0, depth);
   for (int k = 0; k < depth; k += kBlock, to += kBlock * kTileRows)
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec x = load(in + k + i);
-      put(to + i, round_bf16(norm ? x * scale * load(norm + k + i) : x));
-    }
+    for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
 }
 
 BATON_INLINE void finish(const Linear& op, const float* sums, int row, int panel) {
@@ -44,26 +57,36 @@ BATON_INLINE void finish(const Linear& op, const float* sums, int row, int panel
     store(out + i, op.ending == Ending::kAdd ? load(out + i) + load(sums + i) : load(sums + i));
 }
 
-void multiply(const Linear& op, int row, int rows, int panel) {
-  const int depth = op.weights.depth;
-  const size_t panel_pairs = size_t(depth) / 2 * kPanel;
-  const Pair* weights = op.weights.data + panel * panel_pairs;
-  const Right right{&weights, 1, depth, kPanel};
+// Takes the rows past one panel, a tile at a time.
+template <int kRows, class Product>
+BATON_INLINE void each_tile(const Linear& op, int row, int rows, int panel,
+                            const Product& product) {
+  const size_t panel_words = size_t(column_words(op.weights)) * kPanel;
+  const Word* weights = op.weights.data + panel * panel_words;
 
   // One pass over the panel streams it. With more, the next panel arrives in the meantime.
-  const int tiles = (rows + kTileRows - 1) / kTileRows;
-  const int passes = tiles * (is_wide(smaller(rows, kTileRows)) ? 1 : 2);
-  constexpr int kPairBytes = kPanel * sizeof(Pair), kStreamPairs = 512;
-  Ahead ahead{reinterpret_cast<const char*>(weights + (passes == 1 ? kStreamPairs : panel_pairs)),
-              (kPairBytes + passes - 1) / passes};
+  const auto passes_for = [](int count) { return count == 0 ? 0 : is_wide(count) ? 1 : 2; };
+  const int passes = rows / kRows * passes_for(kRows) + passes_for(rows % kRows);
+  constexpr int kStepBytes = kPanel * sizeof(Word), kStreamWords = 512;
+  Ahead ahead{reinterpret_cast<const char*>(weights + (passes == 1 ? kStreamWords : panel_words)),
+              (kStepBytes + passes - 1) / passes};
 
-  const Element* operand = static_cast<const Element*>(op.operand);
-  for (const int end = row + rows; row < end; row += kTileRows) {
-    alignas(64) float sums[kTileRows][kPanel];
-    const int count = smaller(kTileRows, end - row);
-    product(count, kPanel, operand + tiled(row, 0, depth), right, sums[0], kPanel, ahead);
+  for (const int end = row + rows; row < end; row += kRows) {
+    alignas(64) float sums[kRows][kPanel];
+    const int count = smaller(kRows, end - row);
+    product(row, count, weights, sums[0], ahead);
     for (int r = 0; r < count; ++r) finish(op, sums[r], row + r, panel);
   }
+}
+
+void multiply(const Linear& op, int row, int rows, int panel) {
+  const int depth = op.weights.depth;
+  const Element* operand = static_cast<const Element*>(op.operand);
+  each_tile<kTileRows>(op, row, rows, panel,
+                       [&](int first, int count, const Word* weights, float* sums, Ahead& ahead) {
+                         product(count, kPanel, operand + tiled(first, 0, depth),
+                                 {&weights, 1, depth, kPanel}, sums, kPanel, ahead);
+                       });
 }
 
 }  // namespace

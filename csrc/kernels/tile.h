@@ -19,7 +19,7 @@ BATON_INLINE size_t tiled(int row, int k, int depth) {
 
 // The right side: pieces that follow one another along K, each [depth / 2][stride].
 struct Right {
-  const Pair* const* pieces;
+  const Word* const* pieces;
   int count;
   int depth;
   int stride;
@@ -28,15 +28,21 @@ struct Right {
 // Memory that will be needed soon. It is fetched a little at a time, while the tile computes.
 struct Ahead {
   const char* next;
-  int step;  // bytes for each pair along K, at most two cache lines
+  int step;  // bytes for each word along K, at most two cache lines
 };
 
+// As many bytes as a tile of this width reads for each word along K.
+template <int kColumns>
+BATON_INLINE void prefetch(const char* address) {
+  for (int i = 0; i < kColumns * 4; i += 64) __builtin_prefetch(address + i, 0, 2);
+}
+
 template <int kRows, int kVecs>
-BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const Pair* right) {
+BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const Word* right) {
 #ifdef BATON_DOT_BF16
   BATON_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Bits x = load<Pair>(left + r * kBlock) + Bits{};
+    const Bits x = load<Word>(left + r * kBlock) + Bits{};
     BATON_UNROLL
     for (int v = 0; v < kVecs; ++v)
       sums[r][v] = dot_pairs(x, load<Bits>(right + v * kLanes), sums[r][v]);
@@ -70,11 +76,11 @@ __attribute__((noinline)) void tile(const Element* left, const Right& right, int
   const char* next = ahead.next;
   const size_t step = ahead.step, stride = right.stride;
   for (int piece = 0; piece < right.count; ++piece) {
-    const Pair* pairs = right.pieces[piece] + column;
+    const Word* pairs = right.pieces[piece] + column;
     for (int k = 0; k < right.depth; k += kBlock, left += kBlock * kTileRows) {
-      _Pragma("GCC unroll 2") for (int i = 0; i < kBlock; i += 2, pairs += stride, next += step) {
-        __builtin_prefetch(next, 0, 2);
-        if constexpr (kColumns > kBlock) __builtin_prefetch(next + 64, 0, 2);
+      BATON_UNROLL_TWICE
+      for (int i = 0; i < kBlock; i += 2, pairs += stride, next += step) {
+        prefetch<kColumns>(next);
         add_pair(sums, left + i, pairs);
       }
     }

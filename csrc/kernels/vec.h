@@ -1,7 +1,8 @@
 // The vector type of the instruction set being compiled. Only this file names an instruction.
 //
-// The build defines BATON_LANES, and BATON_DOT_BF16 for a CPU that multiplies bf16 pairs. Where
-// the compiler's target lacks an instruction, plain code with the same result stands in for it.
+// The build defines BATON_LANES, and BATON_DOT_BF16 and BATON_DOT_INT8 for a CPU that multiplies
+// bf16 pairs and byte quads. Where the compiler's target lacks an instruction, plain code with the
+// same result stands in for it.
 #pragma once
 
 #if defined(__AVX2__)
@@ -14,6 +15,7 @@
 
 #define BATON_INLINE inline __attribute__((always_inline))
 #define BATON_UNROLL _Pragma("GCC unroll 16")
+#define BATON_UNROLL_TWICE _Pragma("GCC unroll 2")
 
 // Unnamed, so that the linker never swaps in a copy built for another instruction set.
 namespace baton {
@@ -29,6 +31,8 @@ constexpr int kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = uint16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 template <class T = Vec>
@@ -68,7 +72,9 @@ BATON_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if BATON_LANES == 16 && defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
 #elif BATON_LANES == 8 && defined(__FMA__)
-  return _mm256_fmadd_ps(a, b, sum);
+  // Left to choose among the instruction's forms, GCC moves sums between registers and spills them.
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
 #elif BATON_LANES == 4 && defined(__aarch64__) && !defined(BATON_PORTABLE)
   return vfmaq_f32(sum, a, b);
 #else
@@ -96,6 +102,38 @@ using Element = float;
 
 BATON_INLINE void put(Element* to, Vec rounded) { store(to, rounded); }
 #endif
+
+// Adds the products of each lane's two signed 16-bit values.
+BATON_INLINE Ints dot_shorts(Bits a, Bits b, Ints sum) {
+#if BATON_LANES == 16 && defined(__AVX512BW__)
+  sum += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("" : "+v"(sum));  // integer sums may be regrouped, which would spill them
+  return sum;
+#elif BATON_LANES == 8 && defined(__AVX2__)
+  const Ints products = (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+  return sum;
+#elif BATON_LANES == 4 && defined(__aarch64__) && !defined(BATON_PORTABLE)
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#else
+  return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) +
+         ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+// Adds the products of each lane's four bytes: unsigned in `a`, and signed in `b`.
+BATON_INLINE Ints dot_quads(Bits a, Bits b, Ints sum) {
+#if BATON_LANES == 16 && defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif BATON_LANES == 8 && defined(__AVXVNNI__)
+  sum = (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (Ints)(a >> shift & 0xffu) * ((Ints)(b << (24 - shift)) >> 24);
+#endif
+  return sum;
+}
 
 // 2 ^ x, with a relative error below 3e-7. Exactly 1 at 0, and exactly 0 from -127 down.
 BATON_INLINE Vec exp2(Vec x) {

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 BLOCK: int
 PANEL: int
+GROUP: int
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
 
@@ -17,7 +18,7 @@ class Ending(Enum):
     SWIGLU = 2
 
 class Machine:
-    def __init__(self, isa: str, threads: int) -> None: ...
+    def __init__(self, isa: str, threads: int, int8: bool) -> None: ...
     def buffer(self, width: int, /) -> int: ...
     def embed(self, table: NDArray[np.uint32], out: int) -> None: ...
     def linear(

@@ -80,6 +80,15 @@ def test_under_preemption(smol, quiet, requests, flags):
     assert choices(replies) == choices(quiet.complete_together(longer))
 
 
+def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected):
+    with Server(smol, "--quantization", "int8") as server:
+        alone = choices([server.complete(**request) for request in requests])
+    with Server(smol, "--quantization", "int8", *SPLIT, "--step-tokens", 13) as server:
+        replies = server.complete_together(requests)
+        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
+    assert choices(replies) == alone != expected
+
+
 @pytest.mark.parametrize("transfer", ["shm", "tcp"])
 def test_split(smol, requests, expected, transfer):
     with Server(smol, *SPLIT, "--transfer", transfer, "--step-tokens", 32) as server:

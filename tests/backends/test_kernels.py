@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -77,18 +78,54 @@ def test_the_kernels_agree_with_numpy(isa, shape, tmp_path):
     assert np.abs(error).max() < 0.05 * expected.std()
 
 
+def int8(rows):
+    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 64)]).reshape(len(rows), -1, 64)
+    step = np.abs(padded).max(-1, keepdims=True) / 127
+    return (np.rint(padded / step) * step).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+class PlainInt8Ops(PlainOps):
+    def embed(self, table):
+        return int8(self.tensors[table.name])[self.tokens]
+
+    def linear(self, x, *weights):
+        return np.hstack([int8(x) @ int8(self.tensors[w.name]).T for w in weights])
+
+
 @pytest.mark.parametrize("shape", SHAPES)
-def test_bits_do_not_depend_on_chunks_threads_or_the_cpu(isa, shape, tmp_path, monkeypatch):
+def test_the_int8_kernels_agree_with_numpy(isa, shape, tmp_path):
+    # With attention's output left out, only a rare rounding that tips can differ.
+    def silence(tensors):
+        tensors["model.layers.0.self_attn.o_proj.weight"][:] = 1e-20
+
+    folder = write_model(tmp_path, num_hidden_layers=1, edit=silence, **SHAPES[shape])
+    ops = PlainInt8Ops(read_config(folder), some_tokens(50))
+    silence(ops.tensors)
+    ours = all_logits(load(folder, tmp_path, quantization="int8"), ops.tokens)
+    error = np.abs(ours - decoder.forward(ops.config, ops)).max(axis=1)
+    assert np.quantile(error, 0.8) < 1e-4
+    assert error.max() < 0.1
+
+
+@pytest.fixture(params=["none", "int8"])
+def load_each(request):
+    return partial(load, quantization=request.param)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bits_do_not_depend_on_chunks_threads_or_the_cpu(
+    isa, load_each, shape, tmp_path, monkeypatch
+):
     folder, tokens = write_model(tmp_path, **SHAPES[shape]), some_tokens(290)
-    backends = {threads: load(folder, tmp_path, threads=threads) for threads in (1, 2, 5)}
+    backends = {threads: load_each(folder, tmp_path, threads=threads) for threads in (1, 2, 5)}
     monkeypatch.setenv("BATON_ISA", "portable")
-    expected = all_logits(load(folder, tmp_path), tokens)
+    expected = all_logits(load_each(folder, tmp_path), tokens)
     for threads, chunk in [(1, 1), (2, 1), (2, 7), (5, 33), (1, 256), (2, 290)]:
         assert np.array_equal(all_logits(backends[threads], tokens, chunk), expected)
 
 
-def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, tmp_path):
-    backend, rng = load(write_model(tmp_path), tmp_path, pages=160), random.Random(0)
+def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, load_each, tmp_path):
+    backend, rng = load_each(write_model(tmp_path), tmp_path, pages=160), random.Random(0)
     prompts = [some_tokens(rng.randrange(1, 320), seed) for seed in range(16)]
     alone = [all_logits(backend, prompt) for prompt in prompts]
     shuffled, done = rng.sample(range(160), 160), [0] * 16

@@ -22,20 +22,25 @@ struct Random {
   uint32_t state = 1;
   uint32_t next() { return (state = state * 1664525 + 1013904223) >> 16; }
   float value() { return float(int(next()) - 32768) / 131072; }
-  Pair half() { return std::bit_cast<uint32_t>(value()) >> 16; }
+  Word half() { return std::bit_cast<uint32_t>(value()) >> 16; }
 };
 
-uint64_t run(const Kernels& kernels) {
+// Odd, or zero if there was a NaN.
+unsigned long long run(const Kernels& kernels, bool int8) {
   Random random;
-  std::deque<std::vector<Pair>> storage;
+  std::deque<std::vector<Word>> storage;
   const auto matrix = [&](int columns, int depth) {
     columns += columns % kPanel;
-    auto& pairs = storage.emplace_back(columns * depth / 2);
-    for (Pair& pair : pairs) {
-      pair = random.half();
-      pair |= random.half() << 16;
+    Matrix result{nullptr, columns, depth, int8};
+    auto& words = storage.emplace_back(columns * column_words(result));
+    for (size_t i = 0; i < words.size(); ++i) {
+      words[i] = int8 ? random.next() : random.half();
+      words[i] |= (int8 ? random.next() : random.half()) << 16;
+      if (int8 && i / kPanel % (kGroup / 4 + 1) == kGroup / 4)
+        words[i] = std::bit_cast<Word>(random.value() / 64);
     }
-    return Matrix{pairs.data(), columns, depth};
+    result.data = words.data();
+    return result;
   };
   std::vector<float> norm(kHidden), rotary(kTokens * kDim);
   for (float& value : norm) value = 1 + random.value();
@@ -43,7 +48,7 @@ uint64_t run(const Kernels& kernels) {
   std::vector<int32_t> tokens(kTokens), table(kPages);
   for (int32_t& token : tokens) token = int(random.next() % kVocab);
   std::iota(table.rbegin(), table.rend(), 0);
-  std::vector<Pair> pages(kPages * kPagePairs, 0xffffffff);
+  std::vector<Word> pages(kPages * kPagePairs, 0xffffffff);
 
   Pool pool(2);
   Program program(kernels, pool);
@@ -80,7 +85,7 @@ uint64_t run(const Kernels& kernels) {
     mix(sampled.token);
     mix(sampled.logprob);
   }
-  return hash;
+  return hash << 1 | 1;
 }
 
 }  // namespace
@@ -90,5 +95,5 @@ int main() {
   isas.push_back({"avx512_emulated", &avx512_emulated});
   isas.push_back({"avx512bf16_emulated", &avx512bf16_emulated});
   for (const Isa& isa : isas)
-    std::printf("%s %llu\n", isa.name.c_str(), static_cast<unsigned long long>(run(*isa.kernels)));
+    std::printf("%s %llu\n", isa.name.c_str(), run(*isa.kernels, false) * run(*isa.kernels, true));
 }

@@ -37,6 +37,16 @@ def test_logits_on_real_text(isa, real, smol, cache_dir):
     assert_as_close_as_their_bf16(all_logits(load(smol, cache_dir), tokens), exact, rounded)
 
 
+def test_int8_keeps_the_perplexity_of_real_text(real, smol, cache_dir):
+    tokens, exact, _ = real
+    ours = all_logits(load(smol, cache_dir, quantization="int8"), tokens)
+    losses = [
+        torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(tokens[1:]))
+        for logits in (ours, exact)
+    ]
+    assert abs(torch.exp(losses[0] - losses[1]) - 1) < 0.02
+
+
 @pytest.mark.parametrize(
     "fields",
     [

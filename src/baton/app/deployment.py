@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from baton.app.settings import Settings
 from baton.app.sizing import kv_pages
 from baton.backends.native.backend import check_shapes, choose_isa
+from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.placement import place
 from baton.cluster.supervisor import Supervisor
@@ -49,7 +50,9 @@ class Blueprint:
         nodes = len({placement.node for placement in self.placements})
         if nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
-        weight_bytes = nodes * 2 * Safetensors(self.folder).parameters
+        weight_bytes = int(
+            nodes * WEIGHT_BYTES[settings.quantization] * Safetensors(self.folder).parameters
+        )
         pages = kv_pages(settings, self.config, weight_bytes, host.free_memory())
         self.limits = Limits(pages, settings.step_tokens, settings.max_num_seqs)
         if pages * PAGE_TOKENS < self.max_length:
@@ -93,6 +96,7 @@ class Deployment:
                 transfer=settings.transfer,
                 limits=blueprint.limits,
                 placement=placement,
+                quantization=settings.quantization,
             )
             await self._supervisor.start(spec)
 

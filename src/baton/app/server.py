@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -32,10 +31,6 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    # Each client needs a descriptor, and the usual soft limit is no more than the queue's bound.
-    with contextlib.suppress(ValueError, OSError):
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     _listen(settings).close()  # a port that is taken should not wait for a download
     blueprint = Blueprint(settings)
     with _listen(settings) as listener:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.protocol.errors import SetupError
+from baton.protocol.model import Quantization
 from baton.protocol.workers import Role, Split, Transfer
 
 MAX_WORKERS = 256
@@ -26,6 +27,7 @@ class Settings:
     decode: int = 0
     split: Split = "auto"
     transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
+    quantization: Quantization = "none"
     step_tokens: int = 256
     kv_tokens: int | None = None
     max_model_len: int | None = None

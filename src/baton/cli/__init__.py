@@ -2,11 +2,23 @@
 
 import sys
 
-from baton.cli.commands import app
+import typer
+
+from baton.cli.bench import bench
+from baton.cli.chat import chat
+from baton.cli.serve import serve
 from baton.protocol.errors import SetupError
 
 
 def main() -> None:
+    app = typer.Typer(
+        help="An LLM server with prefill and decode on separate workers.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in (serve, chat, bench):
+        app.command()(command)
     try:
         app(prog_name="baton")
     except SetupError as error:

@@ -1,67 +1,18 @@
-"""`baton chat`: a conversation in the terminal."""
+"""`baton chat`: its flags."""
 
-import asyncio
-import contextlib
-import re
-import sys
-from typing import Any
+from typing import Annotated
 
-from baton.bench.client import Client, ClientError
-
-# A model's output must not be able to drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+import typer
 
 
-def converse(url: str, message: str | None, system: str | None, options: dict[str, Any]) -> None:
-    history = [{"role": "system", "content": system}] if system else []
-    try:
-        body = options | {"model": asyncio.run(_model(url))}
-        if message is not None:
-            asyncio.run(_turn(url, body, history, message))
-            return
-    except ClientError as error:
-        sys.exit(f"baton: {error}")
-
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` line editing)
-        print(f"Talking to {body['model']}. Ctrl-C stops an answer, and Ctrl-D leaves.")
-    while True:
-        try:
-            message = input("> " if interactive else "")
-        except (EOFError, KeyboardInterrupt):
-            return
-        try:
-            if message.strip():
-                asyncio.run(_turn(url, body, history, message))
-        except KeyboardInterrupt:
-            pass
-        except ClientError as error:
-            print(f"baton: {error}", file=sys.stderr)
-            if not interactive:
-                sys.exit(1)
-
-
-async def _model(url: str) -> str:
-    async with Client(url) as client:
-        return await client.model()
-
-
-async def _turn(
-    url: str, body: dict[str, Any], history: list[dict[str, str]], message: str
+def chat(
+    message: Annotated[str | None, typer.Argument(help="Ask this and exit.")] = None,
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
 ) -> None:
-    """Prints the answer. A turn that got no text leaves the history as it was."""
-    question, answer = {"role": "user", "content": message}, ""
-    try:
-        async with Client(url) as client:
-            request = body | {"messages": [*history, question]}
-            async for event in client.stream("/v1/chat/completions", request):
-                for choice in event["choices"]:
-                    text = choice["delta"].get("content") or ""
-                    answer += text
-                    print(_CONTROL.sub("", text), end="", flush=True)
-    finally:
-        if answer:
-            print()
-            history += [question, {"role": "assistant", "content": answer}]
+    """Talk to a running server."""
+    from baton.cli.conversation import converse
+
+    converse(url, message, system, {"temperature": temperature, "max_tokens": max_tokens})

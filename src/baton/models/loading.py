@@ -6,12 +6,18 @@ from pathlib import Path
 from baton.backends.native.backend import NativeBackend
 from baton.models import decoder, rotary
 from baton.models.checkpoint import Safetensors
-from baton.protocol.model import ModelConfig
+from baton.protocol.model import ModelConfig, Quantization
 from baton.protocol.workers import Placement
 
 
 def load_model(
-    folder: Path, config: ModelConfig, *, pages: memoryview, placement: Placement, cache_dir: Path
+    folder: Path,
+    config: ModelConfig,
+    *,
+    pages: memoryview,
+    placement: Placement,
+    cache_dir: Path,
+    quantization: Quantization = "none",
 ) -> NativeBackend:
     return NativeBackend(
         config,
@@ -21,4 +27,5 @@ def load_model(
         pages=pages,
         placement=placement,
         cache_dir=cache_dir,
+        quantization=quantization,
     )

@@ -1,12 +1,15 @@
 """What a model is, and whether two workers hold the same one."""
 
 import hashlib
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 PROTOCOL_VERSION = 1
 PAGE_TOKENS = 32
+
+Quantization = Literal["none", "int8"]
 
 
 class Rope(Struct, frozen=True):
@@ -54,7 +57,7 @@ class Fingerprint(Struct, frozen=True):
 
     weights: str
     config: ModelConfig
-    quantization: str = "none"
+    quantization: Quantization = "none"
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton.protocol.model import Fingerprint
+from baton.protocol.model import Fingerprint, Quantization
 
 Role = Literal["both", "prefill", "decode"]
 Transfer = Literal["shm", "tcp"]
@@ -34,6 +34,7 @@ class WorkerSpec(Struct, frozen=True):
     transfer: Transfer
     limits: Limits
     placement: Placement
+    quantization: Quantization = "none"
 
 
 class Endpoint(Struct, frozen=True):

@@ -62,6 +62,7 @@ class Worker:
             pages=self.arena.memory,
             placement=spec.placement,
             cache_dir=Path(spec.cache_dir),
+            quantization=spec.quantization,
         )
         self.engine = Engine(self.backend.fingerprint, spec.limits)
         self._fingerprint = self.backend.fingerprint.digest()

@@ -12,7 +12,7 @@ from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
 from baton.protocol.errors import SetupError
-from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.sequence import Chunk, Logprobs, Sample, Sampling
 from baton.protocol.workers import Placement
 
@@ -51,23 +51,24 @@ class NativeBackend:
         pages: memoryview,
         placement: Placement,
         cache_dir: Path,
+        quantization: Quantization,
     ) -> None:
         """`pages` is the memory of the KV pool, and `frequencies` are the rotary ones."""
         check_shapes(config)
         self.isa = choose_isa()
         self._frequencies = frequencies
-        self._machine = _native.Machine(self.isa, placement.threads)
+        self._machine = _native.Machine(self.isa, placement.threads, quantization == "int8")
         head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
         pool = np.frombuffer(pages, np.uint32)
         pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
 
-        trace = Trace(self._machine, pool, config.heads, config.head_dim)
+        trace = Trace(self._machine, pool, config, quantization)
         forward(trace)
         checkpoint.require(dict(part for tensor in trace.tensors for part in tensor.parts))
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
         self._labels = [label for label, _ in trace.steps]
-        self.fingerprint = Fingerprint(weights.digest, config)
+        self.fingerprint = Fingerprint(weights.digest, config, quantization)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Sample]:
         """A sample for each chunk that has `sampling`."""

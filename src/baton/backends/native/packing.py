@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton._native import BLOCK, PANEL
+from baton._native import BLOCK, GROUP, PANEL
 from baton.backends.ops import Checkpoint, Weight
+from baton.protocol.model import Quantization
+
+WEIGHT_BYTES: dict[Quantization, float] = {"none": 2, "int8": 1 + 4 / GROUP}
 
 # Packing goes slab by slab, so that it needs little memory however large the model is.
 _SLAB_VALUES = 1 << 18
@@ -38,6 +41,7 @@ class Matrix:
     """Weights that share an input. Their outputs follow one another, or alternate by blocks."""
 
     parts: tuple[Weight, ...]
+    quantization: Quantization
     alternate: bool = False
 
     @property
@@ -49,18 +53,25 @@ class Matrix:
         return self.parts[0].shape[1]
 
     @property
+    def words(self) -> int:
+        """Of 32 bits, in each column."""
+        if self.quantization == "int8":
+            return -(-self.depth // GROUP) * (GROUP // 4 + 1)
+        return self.depth // 2
+
+    @property
     def nbytes(self) -> int:
-        return 2 * self.columns * self.depth
+        return 4 * self.columns * self.words
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
         step = max(1, _SLAB_VALUES // (self.depth * PANEL)) * PANEL
         for start in range(0, self.columns, step):
             slab = self._read(checkpoint, start, min(start + step, self.columns))
-            pairs = to_bf16(slab).view(np.uint32).reshape(-1, PANEL, self.depth // 2)
-            yield np.ascontiguousarray(pairs.transpose(0, 2, 1))
+            words = (_to_int8(slab) if self.quantization == "int8" else to_bf16(slab)).view("u4")
+            yield np.ascontiguousarray(words.reshape(-1, PANEL, self.words).transpose(0, 2, 1))
 
     def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.view(np.uint32).reshape(-1, self.depth // 2, PANEL)
+        return data.view(np.uint32).reshape(-1, self.words, PANEL)
 
     def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> NDArray[np.float32]:
         if self.alternate:
@@ -86,3 +97,11 @@ def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """Rounds to nearest, ties to even."""
     bits = values.view(np.uint32)
     return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+
+
+def _to_int8(rows: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Each group of a row as its steps plus 128, and then the bytes of the step's fp32 size."""
+    groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)]).reshape(len(rows), -1, GROUP)
+    scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / np.float32(127)
+    steps = (np.rint(groups / scales) + 128).astype(np.uint8)
+    return np.concatenate([steps, scales.view(np.uint8)], axis=2)

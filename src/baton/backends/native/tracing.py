@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from baton._native import Ending, Machine
 from baton.backends.native.packing import Matrix, Packed, Vector
 from baton.backends.ops import Weight
+from baton.protocol.model import ModelConfig, Quantization
 
 Tensors = Mapping[Packed, NDArray[Any]]
 
@@ -24,13 +26,20 @@ class Value:
 class Trace:
     """Implements `Ops`. It learns which tensors are needed, and then builds with them."""
 
-    def __init__(self, machine: Machine, pages: NDArray[np.uint32], heads: int, dim: int) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        pages: NDArray[np.uint32],
+        config: ModelConfig,
+        quantization: Quantization,
+    ) -> None:
         self.tensors: dict[Packed, None] = {}  # in order of first use
         self.steps: list[tuple[str, Callable[[Tensors], None]]] = []
         self._machine = machine
         self._pages = pages
-        self._heads = heads
-        self._dim = dim
+        self._heads = config.heads
+        self._dim = config.head_dim
+        self._matrix = partial(Matrix, quantization=quantization)
         # Layers reuse buffers: there is one for each kind and width of result.
         self._buffers: dict[tuple[str, int], int] = {}
         self._writes: dict[int, int] = {}
@@ -40,7 +49,7 @@ class Trace:
             step(tensors)
 
     def embed(self, table: Weight) -> Value:
-        matrix = Matrix((table,))
+        matrix = self._matrix((table,))
         self.tensors[matrix] = None
         out = self._buffer("embed", matrix.depth)
         self.steps.append(("embed", lambda tensors: self._machine.embed(tensors[matrix], out)))
@@ -51,14 +60,14 @@ class Trace:
         return replace(x, norm=(Vector(scale), epsilon))
 
     def linear(self, x: Value, *weights: Weight) -> Value:
-        matrix = Matrix(weights)
+        matrix = self._matrix(weights)
         return self._multiply(x, matrix, Ending.STORE, self._buffer("linear", matrix.columns))
 
     def add_linear(self, total: Value, x: Value, weight: Weight) -> Value:
-        return self._multiply(x, Matrix((weight,)), Ending.ADD, self._read(total))
+        return self._multiply(x, self._matrix((weight,)), Ending.ADD, self._read(total))
 
     def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
-        matrix = Matrix((gate, up), alternate=True)
+        matrix = self._matrix((gate, up), alternate=True)
         return self._multiply(x, matrix, Ending.SWIGLU, self._buffer("swiglu", gate.shape[0]))
 
     def attention(self, qkv: Value, layer: int, *, wanted_only: bool) -> Value:

@@ -1,0 +1,109 @@
+"""Prints each kernel's share of this machine's measured bandwidth and arithmetic peak."""
+
+import argparse
+import mmap
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from baton.app.settings import default_cache_dir
+from baton.backends.native.packing import WEIGHT_BYTES
+from baton.cluster.host import allowed_cpus
+from baton.models.config import read_config
+from baton.models.folder import find_folder
+from baton.models.loading import load_model
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Chunk, Sampling
+from baton.protocol.workers import Placement
+
+# A step is (sequences, new tokens of each, tokens before them).
+STEPS = ["1,1,128", "4,1,128", "16,1,192", "1,1,7936", "1,256,0", "1,256,7680"]
+
+
+def measure_peaks(threads: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-std=c++20", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        bandwidth, flops = map(float, subprocess.check_output([program, str(threads)]).split())
+    return bandwidth, flops
+
+
+def work(
+    c: ModelConfig, weight_bytes: float, sequences: int, new: int, before: int
+) -> dict[str, tuple[float, float]]:
+    """The bytes that each kernel must read, and the arithmetic that it must do."""
+    queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    rows = sequences * new
+    trimmed = rows * (c.layers - 1) + sequences  # the last layer keeps a row of each sequence
+
+    def linear(size: int, count: int, all_rows: int) -> tuple[float, float]:
+        return size * count * weight_bytes, 2 * size * all_rows
+
+    return {
+        "q_proj+k_proj+v_proj": linear(c.hidden * (queries + 2 * keys), c.layers, rows * c.layers),
+        "attention": (
+            sequences * (before + new) * c.page_bytes / PAGE_TOKENS,
+            4 * queries * trimmed * (before + (new + 1) / 2),
+        ),
+        "o_proj": linear(c.hidden * queries, c.layers, trimmed),
+        "gate_proj+up_proj": linear(2 * c.hidden * c.intermediate, c.layers, trimmed),
+        "down_proj": linear(c.hidden * c.intermediate, c.layers, trimmed),
+        "embed_tokens" if c.tied else "lm_head": linear(c.hidden * c.vocab, 1, sequences),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=len(allowed_cpus()))
+    parser.add_argument("--quantization", choices=WEIGHT_BYTES, default="none")
+    parser.add_argument("--steps", nargs="+", default=STEPS, metavar="SEQUENCES,NEW,BEFORE")
+    options = parser.parse_args()
+    steps = [tuple(map(int, step.split(","))) for step in options.steps]
+
+    bandwidth, flops = measure_peaks(options.threads)
+    folder = find_folder(options.model)
+    config = read_config(folder)
+    pages = max(sequences * pages_for(before + new) for sequences, new, before in steps)
+    memory = mmap.mmap(-1, pages * config.page_bytes)
+    for _ in range(pages):
+        memory.write(b"\x80\x3c" * (config.page_bytes // 2))
+    backend = load_model(
+        folder,
+        config,
+        pages=memoryview(memory),
+        placement=Placement(options.threads),
+        cache_dir=default_cache_dir(),
+        quantization=options.quantization,
+    )
+    print(f"{backend.isa} on {options.threads} thread(s)")
+    print(f"measured: {bandwidth / 1e9:.1f} GB/s read, {flops / 1e9:.0f} GFLOP/s")
+
+    for sequences, new, before in steps:
+        size, sampling = pages_for(before + new), Sampling(1, config.vocab)
+        chunks = [
+            Chunk(list(range(i, i + new)), before, list(range(i * size, (i + 1) * size)), sampling)
+            for i in range(sequences)
+        ]
+        runs: list[dict[str, float]] = []
+        while len(runs) < 3 or sum(run["whole step"] for run in runs) < 1.5:
+            earlier, start = backend.seconds(), time.perf_counter()
+            backend.run(chunks)
+            runs.append({"whole step": time.perf_counter() - start})
+            runs[-1] |= {name: total - earlier[name] for name, total in backend.seconds().items()}
+
+        needs = work(config, WEIGHT_BYTES[options.quantization], sequences, new, before)
+        needs["whole step"] = tuple(map(sum, zip(*needs.values(), strict=True)))
+        print(f"\n{f'{sequences} x {new} after {before}':24}      ms  bandwidth  arithmetic")
+        for name, (read, computed) in needs.items():
+            seconds = statistics.median(run[name] for run in runs)
+            shares = f"{read / seconds / bandwidth:11.0%}{computed / seconds / flops:12.0%}"
+            print(f"  {name:22}{1000 * seconds:8.2f}{shares}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Compares the perplexity of int8 with that of bf16.
+
+python benchmarks/perplexity.py TEXT_FILE [MODEL] [WINDOWS]
+"""
+
+import mmap
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from baton.app.settings import default_cache_dir
+from baton.cluster.host import allowed_cpus
+from baton.models.config import read_config
+from baton.models.folder import find_folder
+from baton.models.loading import load_model
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Chunk
+from baton.protocol.workers import Placement
+from baton.text.tokenizer import Tokenizer
+
+WINDOW = 512
+
+
+def main(
+    file: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", windows: str = "32"
+) -> None:
+    folder = find_folder(model)
+    config, pages = read_config(folder), list(range(pages_for(WINDOW)))
+    ids = Tokenizer(folder).encode(Path(file).read_text(), add_special_tokens=False)
+    starts = range(0, len(ids) - WINDOW, WINDOW)[: int(windows)]
+    results = {}
+    for quantization in ("none", "int8"):
+        backend = load_model(
+            folder,
+            config,
+            pages=memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
+            placement=Placement(len(allowed_cpus())),
+            cache_dir=default_cache_dir(),
+            quantization=quantization,
+        )
+        losses = []
+        for start in starts:
+            chunk = Chunk(ids[start : start + WINDOW], 0, pages, None)
+            logits = backend.logits([chunk], [WINDOW])[:, : config.vocab]
+            logits -= logits.max(axis=1, keepdims=True)
+            chosen = logits[np.arange(WINDOW), ids[start + 1 : start + WINDOW + 1]]
+            losses.append(np.log(np.exp(logits).sum(axis=1)) - chosen)
+        results[quantization] = np.exp(np.mean(losses))
+        print(f"{quantization}: {results[quantization]:.3f} over {len(starts) * WINDOW} tokens")
+    print(f"int8 is {results['int8'] / results['none'] - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,83 @@
+"""One request: what is sent, and what the client saw."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from baton.bench.client import Client, ClientError
+
+# Ids in this range exist in the vocabularies in common use, and are not special tokens.
+_IDS = (1000, 30000)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its prompt is made when it is sent. Blocks with equal names have equal tokens."""
+
+    prompt_tokens: int
+    output_tokens: int
+    blocks: tuple[int, ...] = ()
+    block_tokens: int = 0
+
+
+@dataclass
+class Outcome:
+    job: Job
+    sent: float
+    arrivals: list[float] = field(default_factory=list)  # of each event that carried tokens
+    tokens: int = 0
+    error: str | None = None
+
+    @property
+    def ttft(self) -> float:
+        return self.arrivals[0] - self.sent
+
+
+class Sender:
+    """Sends one run's jobs to one server. No two runs share a prefix."""
+
+    def __init__(self, client: Client, model: str, on_done: Callable[[Job], None]) -> None:
+        self.outcomes: list[Outcome] = []
+        self._client = client
+        self._model = model
+        self._on_done = on_done
+        self._random = np.random.default_rng()
+        self._salt = int(self._random.integers(1 << 62))
+
+    async def send(self, job: Job, due: float | None = None) -> Outcome:
+        """Times count from `due`, so that a generator which falls behind hides nothing."""
+        body = {
+            "model": self._model,
+            "prompt": self._prompt(job),
+            "max_tokens": job.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream_options": {"include_usage": True},
+        }
+        outcome = Outcome(job, due or time.perf_counter())
+        self.outcomes.append(outcome)
+        try:
+            async for event in self._client.stream("/v1/completions", body):
+                if event.get("choices"):
+                    outcome.arrivals.append(time.perf_counter())
+                    outcome.tokens += 1
+                if isinstance(usage := event.get("usage"), dict):
+                    outcome.tokens = usage.get("completion_tokens") or outcome.tokens
+            if not outcome.arrivals or outcome.tokens < job.output_tokens:
+                outcome.error = "the answer was shorter than asked for; is ignore_eos supported?"
+        except ClientError as error:
+            outcome.error = str(error)
+        self._on_done(job)
+        return outcome
+
+    def _prompt(self, job: Job) -> list[int]:
+        parts = [
+            np.random.default_rng([self._salt, name]).integers(*_IDS, job.block_tokens)
+            for name in job.blocks
+        ]
+        rest = max(0, job.prompt_tokens - len(parts) * job.block_tokens)
+        ids = np.concatenate([*parts, self._random.integers(*_IDS, rest)])
+        prompt: list[int] = ids[: job.prompt_tokens].tolist()
+        return prompt

@@ -1,0 +1,140 @@
+"""Patterns of load. Each sends its jobs, and says which requests and gaps are to be judged."""
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from baton.bench.jobs import Job, Outcome, Sender
+
+Name = Literal["single", "prefill", "batch", "mixed"]
+
+
+class Run(NamedTuple):
+    outcomes: list[Outcome]  # every request that ran to an end
+    timed: list[Outcome]  # those whose time to first token counts
+    gaps: list[tuple[float, float]]  # when each gap ended, from the start, and its length
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Users:
+    """A closed loop: each user sends its next request when the last is answered."""
+
+    job: Job
+    users: int
+    requests: int
+
+    async def run(self, sender: Sender) -> Run:
+        jobs = itertools.repeat(self.job, self.requests)
+
+        async def user() -> None:
+            for job in jobs:
+                await sender.send(job)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(user() for _ in range(self.users)))
+        return _judge_all(sender.outcomes, start)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """An open loop: each request is sent on time, however slow the replies are."""
+
+    schedule: tuple[tuple[float, Job], ...]
+
+    @property
+    def requests(self) -> int:
+        return len(self.schedule)
+
+    async def run(self, sender: Sender) -> Run:
+        start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for offset, job in self.schedule:
+                await asyncio.sleep(start + offset - time.perf_counter())
+                group.create_task(sender.send(job, min(start + offset, time.perf_counter())))
+        return _judge_all(sender.outcomes, start)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """Users keep streaming while long prompts arrive one after another."""
+
+    short: Job
+    users: int
+    job: Job
+    requests: int
+
+    async def run(self, sender: Sender) -> Run:
+        async def user() -> None:
+            while not (await sender.send(self.short)).error:
+                pass
+
+        def streaming() -> int:
+            return sum(len(o.arrivals) > 1 or o.error is not None for o in sender.outcomes)
+
+        async with asyncio.TaskGroup() as group:
+            users = [group.create_task(user()) for _ in range(self.users)]
+            while streaming() < self.users and not all(u.done() for u in users):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            start = time.perf_counter()
+            long = [await sender.send(self.job) for _ in range(self.requests)]
+            for task in users:
+                task.cancel()
+        short = [outcome for outcome in sender.outcomes if outcome.job is self.short]
+        ended = [o for o in sender.outcomes if o.error or o.tokens >= o.job.output_tokens]
+        return Run(ended, long, _gaps(short, start), time.perf_counter() - start)
+
+
+Load = Users | Arrivals | Mixed
+
+
+class Scenario(NamedTuple):
+    name: str
+    load: Load
+    headlines: tuple[str, ...]  # the figures by which servers are compared
+    sweep: tuple[str, float] | None = None  # an axis, and where this lies on it
+
+
+def workload(name: Name, answer: int) -> Scenario:
+    match name:
+        case "single":
+            return Scenario(name, Users(Job(32, answer), 1, 2), ("output_tokens_per_s",))
+        case "prefill":
+            return Scenario(name, Users(Job(1024, 1), 1, 2), ("prompt_tokens_per_s",))
+        case "batch":
+            return Scenario(name, Users(Job(128, answer), 16, 16), ("output_tokens_per_s",))
+        case "mixed":
+            # The long prompts ask for a few tokens, so that a split server has to hand them off.
+            load = Mixed(Job(32, answer), 4, Job(1536, 4), 6)
+            return Scenario(name, load, ("gap_p99_ms", "ttft_p50_ms"))
+
+
+OPEN_LOOP_HEADLINES = ("goodput_per_s", "ttft_p99_ms", "gap_p99_ms")
+
+
+def poisson(rate: float, job: Job, requests: int, seed: int) -> Scenario:
+    waits = np.random.default_rng(seed).exponential(1 / rate, requests)
+    schedule = tuple((float(offset), job) for offset in np.cumsum(waits) - waits[0])
+    return Scenario(f"rate {rate:g}", Arrivals(schedule), OPEN_LOOP_HEADLINES, ("requests/s", rate))
+
+
+def concurrent(users: int, job: Job, requests: int) -> Scenario:
+    headlines = ("output_tokens_per_s", "gap_p99_ms")
+    return Scenario(f"{users} users", Users(job, users, requests), headlines, ("users", users))
+
+
+def _judge_all(outcomes: list[Outcome], start: float) -> Run:
+    return Run(outcomes, outcomes, _gaps(outcomes, start), time.perf_counter() - start)
+
+
+def _gaps(outcomes: list[Outcome], start: float) -> list[tuple[float, float]]:
+    return [
+        (after - start, after - before)
+        for outcome in outcomes
+        for before, after in itertools.pairwise(outcome.arrivals)
+        if after >= start
+    ]

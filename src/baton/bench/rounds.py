@@ -1,0 +1,65 @@
+"""Runs scenarios against servers in alternation."""
+
+import contextlib
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from baton.bench.client import Client, ClientError
+from baton.bench.figures import Series, Server, Targets
+from baton.bench.jobs import Job, Sender
+from baton.bench.loads import Mixed, Scenario, Users
+
+_WARM_UP = Users(Job(128, 8), users=2, requests=2)
+
+
+async def compare(
+    servers: Sequence[Server],
+    scenarios: Sequence[Scenario],
+    *,
+    rounds: int,
+    targets: Targets,
+    model: str | None,
+    api_key: str | None,
+) -> list[list[Series]]:
+    """For each scenario, a series for each server."""
+    async with contextlib.AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(Client(s.url, api_key=api_key)) for s in servers]
+        names = [model or await client.model() for client in clients]
+        for client, name in zip(clients, names, strict=True):
+            run = await _WARM_UP.run(Sender(client, name, lambda _: None))
+            if error := run.outcomes[0].error:
+                raise ClientError(f"{client.url} failed its warm-up: {error}")
+
+        progress = stack.enter_context(_progress())
+        total = rounds * len(servers) * sum(scenario.load.requests for scenario in scenarios)
+        bar = progress.add_task("", total=total)
+        results = [[Series(scenario, server) for server in servers] for scenario in scenarios]
+        for scenario, row in zip(scenarios, results, strict=True):
+            # A mixed load's users send as many requests as they have time for.
+            uncounted = scenario.load.short if isinstance(scenario.load, Mixed) else None
+
+            def advance(job: Job, uncounted: Job | None = uncounted) -> None:
+                progress.advance(bar, job is not uncounted)
+
+            for number in range(rounds):
+                # Each round starts with another server, so that none always follows the same one.
+                for turn in range(number, number + len(servers)):
+                    index = turn % len(servers)
+                    progress.update(bar, description=f"{scenario.name}: {servers[index].label}")
+                    run = await scenario.load.run(Sender(clients[index], names[index], advance))
+                    row[index].add(run, targets)
+        return results
+
+
+def _progress() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        refresh_per_second=1,  # it may share its cores with the servers
+        transient=True,
+    )

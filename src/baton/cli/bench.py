@@ -1,0 +1,130 @@
+"""`baton bench`: its flags, and what they ask for."""
+
+import asyncio
+import importlib.util
+import math
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, get_args
+
+import typer
+
+from baton.cli.common import allow_many_connections, flag
+from baton.protocol.errors import SetupError
+
+if TYPE_CHECKING:
+    from baton.bench.figures import Server
+
+_LOAD, _SHAPE, _REPORT, _SERVER = "What to run", "Requests", "Report", "Servers"
+_MAX_REQUESTS = 1_000_000
+_MAX_USERS = 10_000
+_MAX_TOKENS = 1 << 24
+
+
+def bench(
+    urls: Annotated[
+        list[str] | None,
+        typer.Argument(help="Servers, as URL or LABEL=URL. Ratios are to the first."),
+    ] = None,
+    workload: Annotated[
+        str | None, flag(_LOAD, "Any of single,prefill,batch,mixed. Default: all four.")
+    ] = None,
+    rate: Annotated[str | None, flag(_LOAD, "Poisson arrivals a second, such as 0.5,1,2.")] = None,
+    concurrency: Annotated[str | None, flag(_LOAD, "Users at once, such as 1,4,16.")] = None,
+    trace: Annotated[Path | None, flag(_LOAD, "Replay a Mooncake-format trace.")] = None,
+    rounds: Annotated[int, flag(_LOAD, "Times that each server runs each load.", 1, 1000)] = 3,
+    requests: Annotated[
+        int | None,
+        flag(_SHAPE, "In a run. Default: 64, 2 a user, or the whole trace.", 1, _MAX_REQUESTS),
+    ] = None,
+    input_tokens: Annotated[
+        int, flag(_SHAPE, "Prompt length for --rate and --concurrency.", 1, _MAX_TOKENS)
+    ] = 128,
+    output_tokens: Annotated[int, flag(_SHAPE, "Answer length.", 1, _MAX_TOKENS)] = 128,
+    length_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's lengths.", 0, 100)] = 1.0,
+    time_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's times.", 0, 10**6)] = 1.0,
+    seed: Annotated[int, flag(_SHAPE, "Of the Poisson arrival times.", 0)] = 0,
+    ttft_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
+    gap_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
+    json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
+    plot: Annotated[Path | None, flag(_REPORT, "Draw to this .png, .svg or .pdf file.")] = None,
+    model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
+    api_key: Annotated[str | None, flag(_SERVER, "Sent to every server.")] = None,
+) -> None:
+    """Measure OpenAI-compatible servers, and compare them."""
+    from rich.console import Console
+
+    from baton.bench import loads, report
+    from baton.bench.client import ClientError
+    from baton.bench.figures import Targets
+    from baton.bench.jobs import Job
+    from baton.bench.rounds import compare
+    from baton.bench.trace import replay
+
+    _check_outputs(json, plot)
+    if math.isnan(length_scale + time_scale):
+        raise SetupError("--length-scale and --time-scale take numbers")
+    known: dict[str, loads.Name] = {name: name for name in get_args(loads.Name)}
+    names = workload.split(",") if workload else [] if rate or concurrency or trace else list(known)
+    if unknown := set(names) - set(known):
+        raise SetupError(f"--workload takes {', '.join(known)}, not {min(unknown)!r}")
+    job = Job(input_tokens, output_tokens)
+    scenarios = [loads.workload(known[name], output_tokens) for name in names]
+    for each in _numbers("--rate", rate, float):
+        scenarios.append(loads.poisson(each, job, requests or 64, seed))
+    for users in map(int, _numbers("--concurrency", concurrency, int)):
+        scenarios.append(loads.concurrent(users, job, max(users, requests or 2 * users)))
+    if trace:
+        scenarios.append(replay(trace, requests or _MAX_REQUESTS, length_scale, time_scale))
+
+    allow_many_connections()
+    servers = [_server(url) for url in urls or ["http://127.0.0.1:8000"]]
+    targets = Targets(ttft_target, gap_target)
+    try:
+        results = asyncio.run(
+            compare(
+                servers, scenarios, rounds=rounds, targets=targets, model=model, api_key=api_key
+            )
+        )
+    except ClientError as error:
+        raise SetupError(str(error)) from error
+
+    console = Console()
+    for table in report.tables(results):
+        console.print(table)
+    if json:
+        json.write_bytes(report.to_json(results, targets))
+    if plot:
+        from baton.bench.plot import draw
+
+        draw(results, plot)
+
+
+def _server(text: str) -> "Server":
+    from baton.bench.figures import Server
+
+    if labelled := re.fullmatch(r"([^=/]+)=(.+)", text):
+        return Server(*labelled.groups())
+    return Server(text.removeprefix("http://"), text)
+
+
+def _numbers(name: str, text: str | None, kind: type[float]) -> list[float]:
+    try:
+        numbers = [kind(part) for part in text.split(",")] if text else []
+        if all(0 < number <= _MAX_USERS for number in numbers):
+            return numbers
+    except ValueError:
+        pass
+    raise SetupError(f"{name} takes a list such as 1,4,16, each above 0 and up to {_MAX_USERS}")
+
+
+def _check_outputs(json: Path | None, plot: Path | None) -> None:
+    """Before the run, so that its results are not lost after it."""
+    for path in filter(None, (json, plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise SetupError(f"cannot write {path}")
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SetupError("--plot takes a .png, .svg or .pdf file")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise SetupError("--plot needs the plot extra: run `pip install matplotlib`")
