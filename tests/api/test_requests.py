@@ -72,6 +72,8 @@ def paused(worker):
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"content": "Hi"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+        (CHAT, "messages", [{"role": "assistant", "function_call": {"name": "f"}}]),
+        (TEXT, "max_completion_tokens", 10**6),
         (CHAT, "max_completion_tokens", 10**6),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "response_format", {"type": "json_object"}),
@@ -102,6 +104,20 @@ def test_a_body_that_is_not_a_json_object_gets_a_400(server, body):
 def test_a_large_body_is_refused_before_it_is_read(server):
     with posted(server, {}, {"Content-Length": MAX_BODY_BYTES + 1}) as connection:
         assert connection.getresponse().status == 413
+
+
+def test_a_body_of_very_many_values_is_refused_before_it_is_decoded(server):
+    assert "commas" in refusal(server, TEXT, {"prompt": [[]] * 100_000}, 413)["message"]
+
+
+def test_a_client_that_leaves_with_a_request_pipelined_frees_everything(server):
+    body = json.dumps({"prompt": [12], "max_tokens": 32000, "ignore_eos": True, "stream": True})
+    request = f"POST {TEXT} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
+        client.sendall(2 * request.encode())
+        eventually(lambda: server.workers()[1]["running"])
+    server.wait_idle()
+    assert "Traceback" not in server.log
 
 
 def test_what_does_not_exist_gets_a_404(server):

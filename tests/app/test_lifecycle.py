@@ -65,6 +65,16 @@ def test_a_stream_outlives_its_worker_which_is_replaced(tiny):
         assert server.legs(server.complete([9] * 40))[1]["fetched_tokens"] == 40
 
 
+def test_a_replacement_that_dies_while_starting_is_replaced_too(tiny):
+    def listed(state):
+        return eventually(lambda: [w for w in server.workers() if w["state"] == state])[0]
+
+    with Server(tiny) as server:
+        os.kill(listed("ready")["pid"], signal.SIGKILL)
+        os.kill(listed("starting")["pid"], signal.SIGKILL)
+        assert server.legs(server.complete("Hi"))[0]["worker"] == "worker-2"
+
+
 def failure(*arguments, **options):
     command = [*BATON, "serve", *map(str, arguments)]
     # The pipe closes only when no child is left to hold it.
@@ -114,7 +124,7 @@ def test_a_wheel_serves_outside_the_checkout_without_torch(tiny, tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     assert "baton/py.typed" in zipfile.ZipFile(wheel).namelist()
     run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
+    run("env/bin/pip", "install", "-q", "--no-compile", wheel)  # unpinned, as users get it
     assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
     with Server(tiny, *SPLIT, command=[tmp_path / "env/bin/baton"], cwd=tmp_path) as server:
         assert server.legs(server.complete("Hello there"))[1]["fetched_tokens"] == 2

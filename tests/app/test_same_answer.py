@@ -77,6 +77,8 @@ def test_under_preemption(smol, quiet, requests, flags):
     with Server(smol, "--kv-tokens", 160, *flags) as server:
         replies = server.complete_together(longer)
         assert server.workers()[-1]["preemptions"] > 0
+        if flags:
+            assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [30] * 3
     assert choices(replies) == choices(quiet.complete_together(longer))
 
 

@@ -201,6 +201,19 @@ def test_a_gap_in_the_output_resumes_under_a_new_epoch():
     assert (relay.output, len(relay.legs)) == (right_answer(item), 2)
 
 
+def test_deaths_count_against_what_was_being_computed_and_not_against_the_queue():
+    simulation = Simulation()
+    poison, waiting = simulation.submit(sequence(500)), simulation.submit(sequence(5))
+    for name in "abc":
+        simulation.join(worker := FakeWorker(name, "both", max_num_seqs=1))
+        simulation.run(lambda worker=worker: worker.plan and not worker.outbox)
+        simulation.kill(worker)
+    simulation.join(FakeWorker("d", "both"))
+    simulation.finish()
+    assert simulation.endings[poison.number][0].status == 500
+    assert waiting.output == right_answer(sequence(5))
+
+
 def test_a_burst_spreads():
     simulation = Simulation(*(FakeWorker(name, "both") for name in "abc"))
     for _ in range(9):

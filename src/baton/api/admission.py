@@ -34,7 +34,7 @@ async def admit_completion(model: ServedModel, request: Completion) -> Sequence:
     if isinstance(prompt, str):
         prompt = await _encode(model, prompt, "prompt", add_special_tokens=True)
     room = _check_prompt(model, prompt, "prompt")
-    limit = _limit(model, room, request.max_tokens, "max_tokens", _COMPLETION_TOKENS)
+    limit = _limit(model, request, room, _COMPLETION_TOKENS)
     return Sequence(tuple(prompt), _sampling(model, request, limit, request.logprobs))
 
 
@@ -44,8 +44,7 @@ async def admit_chat(model: ServedModel, request: Chat) -> Sequence:
     # The template has written any special tokens itself.
     prompt = await _encode(model, text, "messages", add_special_tokens=False)
     room = _check_prompt(model, prompt, "messages")
-    param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    limit = _limit(model, room, getattr(request, param), param, room)
+    limit = _limit(model, request, room, default=room)
     return Sequence(tuple(prompt), _sampling(model, request, limit, None))
 
 
@@ -83,7 +82,9 @@ def _check_prompt(model: ServedModel, prompt: list[int], param: str) -> int:
     return model.max_length - len(prompt)
 
 
-def _limit(model: ServedModel, room: int, asked: int | None, param: str, default: int) -> int:
+def _limit(model: ServedModel, request: Generation, room: int, default: int) -> int:
+    param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    asked = request.max_completion_tokens or request.max_tokens
     if asked is None:
         return min(room, model.defaults.max_tokens or default)
     if asked > room:

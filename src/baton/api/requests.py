@@ -13,6 +13,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_MESSAGES = 4096
+_SPARE_VALUES = 100_000
 
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 _Count = Annotated[int, Meta(ge=1)]
@@ -26,6 +27,7 @@ class StreamOptions(Struct):
 class Generation(Struct, kw_only=True):
     model: str | None = None
     max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -64,18 +66,19 @@ class Message(Struct):
     content: str | list[_TextPart] | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
 
 
 class Chat(Generation, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: _Count | None = None
 
     def conversation(self) -> list[dict[str, str]]:
         turns = []
         for index, message in enumerate(self.messages):
             content, param = message.content, f"messages[{index}]"
-            if message.tool_calls:
-                raise _unsupported(f"{param}.tool_calls")
+            for field in ("tool_calls", "function_call"):
+                if getattr(message, field):
+                    raise _unsupported(f"{param}.{field}")
             if content is None and message.role != "assistant":
                 raise RequestError(f"{param}.content is required", param=f"{param}.content")
             if isinstance(content, list):
@@ -134,7 +137,11 @@ _UNSUPPORTED_IN: dict[type, dict[str, list[object]]] = {
 G = TypeVar("G", bound=Generation)
 
 
-def parse(body: bytes, shape: type[G]) -> G:
+def parse(body: bytes, shape: type[G], context_tokens: int) -> G:
+    # Decoding holds every stream up for as long as it takes, and that goes by the count of values.
+    limit = _SPARE_VALUES + 2 * context_tokens
+    if len(body) > limit and sum(map(body.count, b",[{")) > limit:
+        raise RequestError(f"the body has more than {limit} commas and brackets", status=413)
     try:
         fields = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -57,7 +57,7 @@ class AnswerResponse(Response):
         leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
+            if sending.done() and not sending.cancelled():
                 sending.result()
         finally:
             sending.cancel()
@@ -85,7 +85,11 @@ class AnswerResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            try:
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+            except RuntimeError as error:
+                # With pipelined requests, uvicorn tells only the last that the client has left.
+                raise asyncio.CancelledError from error
 
         async def keep_alive() -> None:
             while True:

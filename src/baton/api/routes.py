@@ -32,13 +32,15 @@ class _Routes:
         self._created = int(time.time())
 
     async def completions(self, http: Request) -> Response:
-        request = requests.parse(await _read_body(http), requests.Completion)
+        request = requests.parse(
+            await _read_body(http), requests.Completion, self._model.max_length
+        )
         sequence = await admit_completion(self._model, request)
         detokenizer = Detokenizer(self._model.tokenizer, sequence.prompt)
         return self._answer(request, sequence, detokenizer, CompletionShape(self._model))
 
     async def chat(self, http: Request) -> Response:
-        request = requests.parse(await _read_body(http), requests.Chat)
+        request = requests.parse(await _read_body(http), requests.Chat, self._model.max_length)
         sequence = await admit_chat(self._model, request)
         detokenizer = Detokenizer(self._model.tokenizer)
         return self._answer(request, sequence, detokenizer, ChatShape(self._model))

@@ -111,16 +111,16 @@ class Deployment:
     async def come_up(self) -> None:
         """Returns when every worker is ready, and raises if one cannot be."""
         while len(self._members.ready) < len(self._blueprint.placements):
-            if self._supervisor.failure:
-                raise self._supervisor.failure
+            if self._supervisor.failures:
+                raise self._supervisor.failures[-1]
             await self._next_change()
         self._came_up = True
 
     async def watch(self) -> None:
         """Raises when no worker is left and none is starting."""
-        while self._supervisor.children or not self._supervisor.failure:
+        while len(self._supervisor.failures) < len(self._blueprint.placements):
             await self._next_change()
-        raise self._supervisor.failure
+        raise self._supervisor.failures[-1]
 
     async def workers(self) -> list[WorkerStatus]:
         loads = await self._members.loads()

@@ -46,7 +46,10 @@ class Client:
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         """The events of a streamed reply."""
-        data = msgspec.json.encode(body | {"stream": True})
+        try:
+            data = msgspec.json.encode(body | {"stream": True})
+        except UnicodeEncodeError as error:
+            raise ClientError("the text is not valid UTF-8") from error
         headers = {"Content-Type": "application/json"}
         try:
             async with self._session.post(self.url + route, data=data, headers=headers) as response:

@@ -1,5 +1,6 @@
 """`baton chat`: its flags."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -13,6 +14,8 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
 ) -> None:
     """Talk to a running server."""
+    if temperature is not None and not math.isfinite(temperature):
+        raise typer.BadParameter("it must be a number", param_hint="--temperature")
     from baton.cli.conversation import converse
 
     converse(url, message, system, {"temperature": temperature, "max_tokens": max_tokens})

@@ -23,6 +23,8 @@ from baton.protocol.workers import WorkerSpec
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3.0
+# The waits before each try at replacing a worker.
+_RETRY_SECONDS = (0.0, 1.0, 4.0)
 # Libraries that would otherwise start a thread for each core of the host, and never use it.
 _QUIET_LIBRARIES = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -35,8 +37,7 @@ class Child(NamedTuple):
 class Supervisor:
     def __init__(self, command: Sequence[str], members: Members) -> None:
         self.children: dict[str, Child] = {}
-        # Of the last worker that never became ready. Such a worker is not replaced.
-        self.failure: SetupError | None = None
+        self.failures: list[SetupError] = []  # of the workers that it has given up on
         self._command = command
         self._members = members
         self._numbers = itertools.count()
@@ -67,24 +68,27 @@ class Supervisor:
         return spec, process
 
     async def _keep(self, spec: WorkerSpec, process: asyncio.subprocess.Process) -> None:
+        retries: list[float] = []  # none, until one worker has shown that this spec can start
         try:
             while True:
                 assert process.stdout
                 said = (await process.stdout.read()).decode(errors="replace").strip()
-                was_ready = spec.id in self._members.ready
+                if spec.id in self._members.ready:
+                    retries = list(_RETRY_SECONDS)
                 del self.children[spec.id]
                 self._members.remove(spec.id)
                 await _end(process)
                 how = said or _describe_exit(await process.wait())
-                if not was_ready:
+                if not retries:
                     break
                 log.warning("%s (%s) has ended: %s. Starting another.", spec.id, spec.role, how)
+                await asyncio.sleep(retries.pop(0))
                 spec, process = await self._spawn(spec)
         finally:
             await _end(process)
-        self.failure = SetupError(f"{spec.id} could not start: {how}")
+        self.failures.append(SetupError(f"{spec.id} could not start: {how}"))
         if self._members.ready:
-            log.error("%s", self.failure)
+            log.error("%s", self.failures[-1])
         self._members.changed.set()
 
 

@@ -12,7 +12,7 @@ from baton.engine.leases import Leases
 from baton.engine.pages import PagePool
 from baton.engine.pulls import Abandon, Fetch, Pulls
 from baton.engine.slot import Order, Slot, State
-from baton.protocol.messages import CaughtUp, Offered, Report, Reserved
+from baton.protocol.messages import CaughtUp, Computing, Offered, Report, Reserved
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Chunk
@@ -106,6 +106,9 @@ class Scheduler:
         start = slot.computed
         end = min(len(slot.tokens), start + budget, len(slot.pages) * PAGE_TOKENS)
         if end > start:
+            if not slot.announced:
+                slot.announced = True
+                self._actions.append(Computing(slot.leg))
             sampling = slot.sampling if end == len(slot.tokens) else None
             plan[slot] = Chunk(
                 slot.tokens[start:end], start, slot.pages[: pages_for(end)], sampling

@@ -44,6 +44,7 @@ class Slot:
     state: State = State.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
+    announced: bool = False
     offered: bool = False
     source: Source | None = None
     pull_to: int = 0  # how many tokens the source can supply

@@ -83,6 +83,12 @@ class Refused(_Message, frozen=True):
     reason: str
 
 
+class Computing(_Message, frozen=True):
+    """The leg is about to be in a step for the first time."""
+
+    leg: LegId
+
+
 class Offered(_Message, frozen=True):
     leg: LegId
 
@@ -144,6 +150,6 @@ class LoadReport(_Message, frozen=True):
 
 
 Command = Reserve | Run | Offer | Pull | Release | Cancel
-Report = Reserved | Refused | Offered | CaughtUp | Released | Dropped | Token
+Report = Reserved | Refused | Computing | Offered | CaughtUp | Released | Dropped | Token
 ToWorker = Command | Welcome | Rejected | Heartbeat | AskLoad
 ToFrontend = Report | Hello | Ready | LoadReport

@@ -49,6 +49,7 @@ class Leg:
     started: float | None = None
     first_token: float | None = None
     closed: float | None = None
+    computing: bool = False  # only then can it be what ended its worker
     tokens: int = 0
     tally: Tally = field(default_factory=Tally)
 
@@ -124,11 +125,11 @@ class Relay:
         if self._taker and self._taker.member is member:
             self._lose_taker(now)
         if self._holder and self._holder.member is member:
-            self._losses += self._holder.started is not None
+            self._losses += self._holder.computing
             if self._losses < _MAX_LOSSES:
                 self._replace_holder(now)
             else:
-                message = f"{_MAX_LOSSES} workers in a row ended while they held this request"
+                message = f"{_MAX_LOSSES} workers in a row ended while computing this request"
                 self.fail(RequestError(message, status=500), now)
 
     def fail(self, error: RequestError, now: float) -> None:
@@ -148,6 +149,8 @@ class Relay:
                 self._accept(holder, report, now)
             case m.Token() if report.position > length:
                 self._replace_holder(now)
+            case m.Computing():
+                holder.computing = True
             case m.Offered() if self._taker:
                 # A running holder lends only full pages. The rest follows its release.
                 tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
