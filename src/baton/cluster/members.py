@@ -45,7 +45,7 @@ class Members:
         self._token = token
         self._welcomed: dict[str, WorkerInfo] = {}  # by incarnation
         self._loads: dict[str, Load] = {}
-        self._questions: dict[int, asyncio.Future[Load]] = {}
+        self._questions: dict[tuple[str, int], asyncio.Future[Load]] = {}
         self._numbers = itertools.count()
         self._port = Port(self._receive)
         self.address = self._port.address
@@ -62,7 +62,9 @@ class Members:
     def remove(self, worker: str) -> None:
         """Nothing more is heard from this worker, even if it is still there."""
         self._welcomed = {name: info for name, info in self._welcomed.items() if info.id != worker}
-        self._loads.pop(worker, None)
+        for (asked, _), answer in self._questions.items():
+            if asked == worker and not answer.done():
+                answer.set_result(Load())
         if self.ready.pop(worker, None):
             self._listener.left(worker)
             self.changed.set()
@@ -70,17 +72,18 @@ class Members:
     async def loads(self) -> dict[str, Load]:
         """Asks every ready worker. One that is slow to answer keeps its last answer."""
         await asyncio.gather(*map(self._ask_load, list(self.ready.values())))
-        return {worker: self._loads.get(worker, Load()) for worker in self.ready}
+        self._loads = {worker: self._loads.get(worker, Load()) for worker in self.ready}
+        return self._loads
 
     async def _ask_load(self, info: WorkerInfo) -> None:
         number = next(self._numbers)
-        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        answer = self._questions[info.id, number] = asyncio.get_running_loop().create_future()
         self._port.send(info.endpoint.incarnation, [AskLoad(number)])
         try:
             with contextlib.suppress(TimeoutError):
                 self._loads[info.id] = await asyncio.wait_for(answer, _LOAD_SECONDS)
         finally:
-            del self._questions[number]
+            del self._questions[info.id, number]
 
     async def _beat(self) -> None:
         while True:
@@ -101,7 +104,7 @@ class Members:
                 self._listener.joined(info)
                 self.changed.set()
             elif isinstance(message, LoadReport):
-                if (answer := self._questions.get(message.number)) and not answer.done():
+                if (answer := self._questions.get((info.id, message.number))) and not answer.done():
                     answer.set_result(message.load)
             else:
                 reports.append(message)
