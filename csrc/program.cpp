@@ -5,12 +5,16 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 namespace baton {
 namespace {
 
 // The input rows that one item multiplies should stay in a core's L2 while panels stream past.
 constexpr int kRowBlockBytes = 224 << 10;
+
+// With fewer items than this, threads would stand idle while the last ones finish.
+constexpr int kItemsPerThread = 8;
 
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
@@ -113,14 +117,10 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
 }
 
 Rows Program::execute(const AttentionOp& op, const Batch& batch) {
-  struct Item {
-    Span span;
-    int head, count, out_row;
-  };
   const int group = op.heads / op.kv_heads;
   const int heads = std::min(group, kMaxQueries), tokens = kMaxQueries / heads;
   std::vector<Span> writes;
-  std::vector<Item> items;
+  std::vector<Queries> items;
   int out_rows = 0;
   for (const auto& [span, wanted] : batch.chunks) {
     // One thread writes all of a page, because neighbouring tokens share words.
@@ -141,10 +141,36 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   const Attention attention{op.heads, op.kv_heads, op.head_dim,  op.layer, op.page_pairs,
                             in.data,  in.width,    batch.rotary, out.data};
   pool_.each(int(writes.size()), [&](int i) { kernels_.write_kv(attention, writes[i]); });
-  pool_.each(int(items.size()), [&](int i) {
-    kernels_.attend(attention, items[i].span, items[i].head, items[i].count, items[i].out_row);
+  const std::vector<Queries> split = split_by_keys(items, op.head_dim);
+  pool_.each(int(items.size()), [&](size_t i) {
+    kernels_.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);
   });
+  pool_.each(int(split.size()), [&](int i) { kernels_.merge_partials(attention, split[i]); });
   return out;
+}
+
+std::vector<Queries> Program::split_by_keys(std::vector<Queries>& items, int head_dim) {
+  if (pool_.threads() == 1 || int(items.size()) >= kItemsPerThread * pool_.threads()) return {};
+  const auto floats_of = [&](const Queries& item) -> size_t {
+    const int blocks = key_blocks(item.span);
+    return item.span.count == 1 && blocks > 1 ? blocks * item.heads * partial_floats(head_dim) : 0;
+  };
+  size_t floats = 0;
+  for (const Queries& item : items) floats += floats_of(item);
+  if (floats == 0) return {};
+
+  float* partials = static_cast<float*>(operand_.reserve(floats * sizeof(float)));
+  std::vector<Queries> split;
+  for (Queries item : std::exchange(items, {})) {
+    if (floats_of(item) == 0) {
+      items.push_back(item);
+      continue;
+    }
+    item.partials = std::exchange(partials, partials + floats_of(item));
+    split.push_back(item);
+    for (; item.block < key_blocks(item.span); ++item.block) items.push_back(item);
+  }
+  return split;
 }
 
 Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {

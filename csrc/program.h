@@ -95,6 +95,9 @@ class Program {
   Rows execute(const LinearOp&, const Batch&);
   Rows execute(const AttentionOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);
+  // Where items are few, replaces each that decodes a long context with one for each block of its
+  // keys. Returns those that were replaced.
+  std::vector<Queries> split_by_keys(std::vector<Queries>& items, int head_dim);
 
   const Kernels& kernels_;
   Pool& pool_;

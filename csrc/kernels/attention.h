@@ -59,96 +59,149 @@ void write_kv(const Attention& op, const Span& span) {
   }
 }
 
-// What one query has gathered from the keys so far; the weighted values are kept beside it.
-struct Gathered {
+// The weights that one query gave to some keys. Their weighted values are kept beside it.
+struct Weighed {
   float maximum;
   float total;
 };
 
+BATON_INLINE float score_scale(int dim) { return kLog2e / __builtin_sqrtf(float(dim)); }
+
 // Turns `width` scores, of which `visible` count, into weights.
-BATON_INLINE Gathered weigh(float* scores, int visible, int width, float scale, Element* weights) {
+BATON_INLINE Weighed weigh(float* scores, int visible, int width, float scale, Element* weights) {
   for (int i = visible; i < width; ++i) scores[i] = -kInfinity;
   const float maximum = block_maximum(scores, width);
   Sum sum;
   for (int i = 0; i < width; i += kBlock, weights += kBlock * kTileRows)
     for (int v = 0; v < kBlockVecs; ++v) {
-      const Vec weight = round_bf16(exp2((load(scores + i + v * kLanes) - maximum) * scale));
+      const Vec weight = round_bf16(rough_exp2((load(scores + i + v * kLanes) - maximum) * scale));
       sum.parts[v] += weight;
       put(weights + v * kLanes, weight);
     }
   return {maximum, sum.total()};
 }
 
-BATON_INLINE void merge(Gathered& all, float* values, Gathered block, const float* block_values,
-                        int dim, float scale) {
-  const float fade = exp2(splat(-__builtin_fabsf(all.maximum - block.maximum) * scale))[0];
-  const bool higher = block.maximum > all.maximum;
-  const float old_share = higher ? fade : 1.0f, new_share = higher ? 1.0f : fade;
-  all = {higher ? block.maximum : all.maximum, all.total * old_share + block.total * new_share};
-  for (int i = 0; i < dim; i += kLanes)
-    store(values + i, load(values + i) * old_share + load(block_values + i) * new_share);
-}
+// One query's result, as its blocks are merged in order.
+struct Result {
+  float* values;
+  Weighed all;
 
-void attend(const Attention& op, const Span& span, int head, int count, int out_row) {
-  const int dim = op.head_dim, kv_head = head / (op.heads / op.kv_heads);
-  const int rows = span.count * count;  // query r is token r / count, head r % count
-  const float scale = kLog2e / __builtin_sqrtf(float(dim));
-  const auto out_of = [&](int r) {
-    return op.out + (size_t(out_row + r / count) * op.heads + head + r % count) * dim;
-  };
-
-  alignas(64) Element queries[kMaxQueries * kMaxHeadDim];
-  Gathered gathered[kMaxQueries];
-  for (int r = 0; r < rows; ++r) {
-    const float* query =
-        op.qkv + size_t(span.row + r / count) * op.qkv_width + (head + r % count) * dim;
-    for (int i = 0; i < dim; i += kLanes)
-      put(queries + tiled(r, i, dim), round_bf16(load(query + i)));
-    __builtin_memset(out_of(r), 0, dim * sizeof(float));
-    gathered[r] = {-kInfinity, 0.0f};
+  BATON_INLINE void start(const Attention& op, const Queries& item, int query) {
+    const size_t row = item.out_row + query / item.heads;
+    values = op.out + (row * op.heads + item.head + query % item.heads) * op.head_dim;
+    all = {-kInfinity, 0.0f};
+    for (int i = 0; i < op.head_dim; i += kLanes) store(values + i, Vec{});
   }
 
-  const int length = span.position + span.count;
-  for (int start = 0; start < length; start += kKeyBlock) {
-    const int32_t* pages = span.pages + start / kPageTokens;
+  BATON_INLINE void merge(Weighed block, const float* block_values, int dim, float scale) {
+    const float maximum = larger(block.maximum, all.maximum);
+    const Vec shares = exp2((Vec{all.maximum, block.maximum} - maximum) * scale);
+    all = {maximum, all.total * shares[0] + block.total * shares[1]};
+    for (int i = 0; i < dim; i += kLanes)
+      store(values + i, load(values + i) * shares[0] + load(block_values + i) * shares[1]);
+  }
+
+  BATON_INLINE void finish(int dim) {
+    const float inverse = 1.0f / all.total;
+    for (int i = 0; i < dim; i += kLanes) store(values + i, load(values + i) * inverse);
+  }
+};
+
+constexpr int kBlockPages = kKeyBlock / kPageTokens;
+
+// Where a block's keys and values are. Beyond the span's end, its last page is repeated.
+struct BlockPages {
+  const Word* keys[kBlockPages];
+  const Word* values[kBlockPages];
+
+  BATON_INLINE BlockPages(const Attention& op, const Queries& item, int block) {
+    const int kv_head = item.head / (op.heads / op.kv_heads);
+    const int last = (item.span.position + item.span.count - 1) / kPageTokens;
+    for (int p = 0; p < kBlockPages; ++p) {
+      const int page = item.span.pages[smaller(block * kBlockPages + p, last)];
+      keys[p] = keys_of(op, page, kv_head);
+      values[p] = values_of(op, page, kv_head);
+    }
+  }
+};
+
+void attend(const Attention& op, const Queries& item, const Queries& next) {
+  const Span& span = item.span;
+  const int dim = op.head_dim;
+  const int rows = span.count * item.heads;  // query r is token r / heads, head r % heads
+  const float scale = score_scale(dim);
+
+  alignas(64) Element queries[kMaxQueries * kMaxHeadDim];
+  Result results[kMaxQueries];
+  int lengths[kMaxQueries];
+  for (int r = 0; r < rows; ++r) {
+    const int token = r / item.heads, head = item.head + r % item.heads;
+    const float* query = op.qkv + size_t(span.row + token) * op.qkv_width + head * dim;
+    for (int i = 0; i < dim; i += kLanes)
+      put(queries + tiled(r, i, dim), round_bf16(load(query + i)));
+    lengths[r] = span.position + token + 1;
+    if (!item.partials) results[r].start(op, item, r);
+  }
+
+  const int end = item.partials ? item.block + 1 : key_blocks(span);
+  for (int block = item.block; block < end; ++block) {
+    const BlockPages pages(op, item, block);
+    const bool last = block + 1 == end;
+    const BlockPages upcoming(op, last ? next : item, last ? next.block : block + 1);
     const auto visible_to = [&](int r) {
-      return smaller(kKeyBlock, span.position + r / count + 1 - start);
+      return larger(0, smaller(kKeyBlock, lengths[r] - block * kKeyBlock));
     };
     for (int first = 0; first < rows; first += kTileRows) {
       const int tile_rows = smaller(kTileRows, rows - first);
       const int page_count = (visible_to(first + tile_rows - 1) + kPageTokens - 1) / kPageTokens;
-      if (page_count <= 0) continue;
+      if (page_count == 0) continue;
 
+      // The first tile fetches values while it reads keys, and the next keys while it reads values.
       alignas(64) float scores[kTileRows][kKeyBlock];
-      const Word* values[kKeyBlock / kPageTokens];
+      const char* idle = reinterpret_cast<const char*>(scores);
       for (int p = 0; p < page_count; ++p) {
-        const Word* keys = keys_of(op, pages[p], kv_head);
-        values[p] = values_of(op, pages[p], kv_head);
-        Ahead ahead{reinterpret_cast<const char*>(values[p]), is_wide(tile_rows) ? 128 : 64};
+        Ahead ahead{idle, 0, first == 0 ? pages.values + p : nullptr};
         product(tile_rows, kPageTokens, queries + tiled(first, 0, dim),
-                {&keys, 1, dim, kPageTokens}, scores[0] + p * kPageTokens, kKeyBlock, ahead);
+                {pages.keys + p, 1, dim, kPageTokens}, scores[0] + p * kPageTokens, kKeyBlock, ahead);
       }
 
       alignas(64) Element weights[kTileRows * kKeyBlock];
-      Gathered block[kTileRows];
+      Weighed weighed[kTileRows];
       for (int r = 0; r < tile_rows; ++r)
-        block[r] = weigh(scores[r], larger(0, visible_to(first + r)), page_count * kPageTokens,
-                         scale, weights + r * kBlock);
+        weighed[r] = weigh(scores[r], visible_to(first + r), page_count * kPageTokens, scale,
+                           weights + r * kBlock);
 
       alignas(64) float mixed[kTileRows][kMaxHeadDim];
-      Ahead none{reinterpret_cast<const char*>(weights), 0};
-      product(tile_rows, dim, weights, {values, page_count, kPageTokens, dim}, mixed[0],
-              kMaxHeadDim, none);
-      for (int r = 0; r < tile_rows; ++r)
-        if (visible_to(first + r) > 0)
-          merge(gathered[first + r], out_of(first + r), block[r], mixed[r], dim, scale);
+      Ahead ahead{idle, 0, first == 0 ? upcoming.keys : nullptr};
+      product(tile_rows, dim, weights, {pages.values, page_count, kPageTokens, dim}, mixed[0],
+              kMaxHeadDim, ahead);
+
+      for (int r = 0; r < tile_rows; ++r) {
+        if (item.partials) {
+          float* partial = item.partials + size_t(block * rows + first + r) * partial_floats(dim);
+          __builtin_memcpy(partial, mixed[r], dim * sizeof(float));
+          store(partial + dim, weighed[r]);
+        } else if (visible_to(first + r) > 0) {
+          results[first + r].merge(weighed[r], mixed[r], dim, scale);
+        }
+      }
     }
   }
+  if (!item.partials)
+    for (int r = 0; r < rows; ++r) results[r].finish(dim);
+}
 
-  for (int r = 0; r < rows; ++r) {
-    float* out = out_of(r);
-    const float inverse = 1.0f / gathered[r].total;
-    for (int i = 0; i < dim; i += kLanes) store(out + i, load(out + i) * inverse);
+// Only for a span of one token, whose queries all see every block.
+void merge_partials(const Attention& op, const Queries& item) {
+  const int dim = op.head_dim;
+  for (int r = 0; r < item.heads; ++r) {
+    Result result;
+    result.start(op, item, r);
+    for (int block = 0; block < key_blocks(item.span); ++block) {
+      const float* partial = item.partials + size_t(block * item.heads + r) * partial_floats(dim);
+      result.merge(load<Weighed>(partial + dim), partial, dim, score_scale(dim));
+    }
+    result.finish(dim);
   }
 }
 

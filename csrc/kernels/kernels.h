@@ -79,6 +79,24 @@ struct Span {
   const int32_t* pages;
 };
 
+constexpr int key_blocks(const Span& span) {
+  return (span.position + span.count + kKeyBlock - 1) / kKeyBlock;
+}
+
+// One item of attention: a span's tokens, with `heads` query heads that share a KV head.
+struct Queries {
+  Span span;
+  int head;
+  int heads;
+  int out_row;
+  // A long context can be shared among threads. Each block of keys then leaves its result in
+  // `partials`, as [block][query][partial_floats], to be merged afterwards.
+  int block = 0;
+  float* partials = nullptr;
+};
+
+constexpr int partial_floats(int head_dim) { return head_dim + kBlock; }
+
 struct LinearKernels {
   int tile_rows;
   size_t (*tile_bytes)(int depth);  // of the operand
@@ -91,8 +109,9 @@ struct Kernels {
   LinearKernels bf16, int8;
   // Rotates queries and keys, and writes keys and values to their pages.
   void (*write_kv)(const Attention&, const Span&);
-  // Attends with the `count` query heads from `head` on, which share a KV head.
-  void (*attend)(const Attention&, const Span&, int head, int count, int out_row);
+  // `next` is what this thread will probably do afterwards, so that its keys can be fetched.
+  void (*attend)(const Attention&, const Queries&, const Queries& next);
+  void (*merge_partials)(const Attention&, const Queries&);
   float (*maximum)(const float* values, int count);
   // out = 2 ^ ((values - shift) * scale), padded to a block; returns the sum.
   float (*exponentiate)(const float* values, int count, float shift, float scale, float* out);

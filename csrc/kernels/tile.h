@@ -29,6 +29,8 @@ struct Right {
 struct Ahead {
   const char* next;
   int step;  // bytes for each word along K, at most two cache lines
+  // Or else, for each piece of the right side, another of the same size.
+  const Word* const* pieces = nullptr;
 };
 
 // As many bytes as a tile of this width reads for each word along K.
@@ -56,7 +58,7 @@ BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const
     BATON_UNROLL
     for (int v = 0; v < kVecs; ++v) {
       const Bits pairs = load<Bits>(right + v * kLanes);
-      w[v] = odd ? odd_of(pairs) : even_of(pairs);
+      w[v] = !odd ? even_of(pairs) : kRows == kTileRows ? odd_of_tight(pairs) : odd_of(pairs);
     }
     BATON_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -74,9 +76,11 @@ __attribute__((noinline)) void tile(const Element* left, const Right& right, int
   constexpr int kVecs = kColumns / kLanes;
   Vec sums[kRows][kVecs] = {};
   const char* next = ahead.next;
-  const size_t step = ahead.step, stride = right.stride;
+  const size_t step = ahead.pieces ? kColumns * sizeof(Word) : ahead.step, stride = right.stride;
   for (int piece = 0; piece < right.count; ++piece) {
     const Word* pairs = right.pieces[piece] + column;
+    if (ahead.pieces)
+      next = reinterpret_cast<const char*>(ahead.pieces[piece] + column * right.depth / 2);
     for (int k = 0; k < right.depth; k += kBlock, left += kBlock * kTileRows) {
       BATON_UNROLL_TWICE
       for (int i = 0; i < kBlock; i += 2, pairs += stride, next += step) {

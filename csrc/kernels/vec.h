@@ -57,9 +57,27 @@ constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
 
+// GCC compares and blends where one side is a constant.
+#if BATON_LANES == 16 && defined(__AVX512F__)
+BATON_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif BATON_LANES == 8 && defined(__AVX2__)
+BATON_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#endif
+
 BATON_INLINE Vec splat(float value) { return value - Vec{}; }
-BATON_INLINE Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
 BATON_INLINE Vec even_of(Bits pairs) { return (Vec)(pairs << 16); }
+BATON_INLINE Vec odd_of(Bits pairs) { return (Vec)(pairs & 0xffff0000u); }
+
+// For a loop that has no register to spare for the mask.
+BATON_INLINE Vec odd_of_tight(Bits pairs) {
+#if BATON_LANES == 8 && defined(__AVX2__)
+  static const Bits kMask = 0xffff0000u + Bits{};
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));
+  return (Vec)pairs;
+#else
+  return odd_of(pairs);
+#endif
+}
 
 // To nearest, ties to even.
 BATON_INLINE Vec round_bf16(Vec value) {
@@ -135,18 +153,27 @@ BATON_INLINE Ints dot_quads(Bits a, Bits b, Ints sum) {
   return sum;
 }
 
-// 2 ^ x, with a relative error below 3e-7. Exactly 1 at 0, and exactly 0 from -127 down.
-BATON_INLINE Vec exp2(Vec x) {
+// 2 ^ x for x up to 127, given the rest of the polynomial for 2 ^ f, highest power first. It is
+// exactly 1 at 0, and exactly 0 from -127 down.
+template <class... Floats>
+BATON_INLINE Vec power_of_two(Vec x, float highest, Floats... others) {
   constexpr float kRounder = 0x1.8p23f + 127;  // the sum's low bits are the biased exponent
-  x = smaller(larger(x, splat(-127)), splat(127));
+  x = larger(x, splat(-127));
   const Vec shifted = x + kRounder;
   const Vec f = x - (shifted - kRounder);
-  Vec power = f * 0.00132647269f + 0.00967151266f;
-  power = power * f + 0.0555073374f;
-  power = power * f + 0.240222421f;
-  power = power * f + 0.693146978f;
+  Vec power = splat(highest);
+  ((power = power * f + others), ...);
   return (power * f + 1.0f) * (Vec)((Bits)shifted << 23);
 }
+
+// The relative error is below 3e-7. A NaN gives 0.
+BATON_INLINE Vec exp2(Vec x) {
+  return power_of_two(smaller(splat(127), x), 0.00132647269f, 0.00967151266f, 0.0555073374f,
+                      0.240222421f, 0.693146978f);
+}
+
+// For a result that is rounded to bf16. The relative error is about 1e-4.
+BATON_INLINE Vec rough_exp2(Vec x) { return power_of_two(x, 0.0550089286f, 0.24221096f, 0.693282928f); }
 
 constexpr float kLog2e = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();
