@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 
 from baton.app.settings import default_cache_dir
 from baton.backends.native.packing import WEIGHT_BYTES
@@ -23,13 +24,18 @@ from baton.protocol.workers import Placement
 STEPS = ["1,1,128", "4,1,128", "16,1,192", "1,1,7936", "1,256,0", "1,256,7680"]
 
 
-def measure_peaks(threads: int) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
-        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-std=c++20", "-pthread"]
-        subprocess.run(["c++", *flags, source, "-o", program], check=True)
-        bandwidth, flops = map(float, subprocess.check_output([program, str(threads)]).split())
-    return bandwidth, flops
+class Peaks:
+    def __init__(self, threads: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
+            flags = ["-O3", "-march=native", "-ffp-contract=fast", "-std=c++20", "-pthread"]
+            subprocess.run(["c++", *flags, source, "-o", program], check=True)
+            self._probe = subprocess.Popen([program, str(threads)], 0, stdin=PIPE, stdout=PIPE)
+            self.flops = float(self._probe.stdout.readline())
+
+    def bandwidth(self) -> float:
+        self._probe.stdin.write(b"\n")
+        return float(self._probe.stdout.readline())
 
 
 def work(
@@ -65,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     steps = [tuple(map(int, step.split(","))) for step in options.steps]
 
-    bandwidth, flops = measure_peaks(options.threads)
+    peaks = Peaks(options.threads)
     folder = find_folder(options.model)
     config = read_config(folder)
     pages = max(sequences * pages_for(before + new) for sequences, new, before in steps)
@@ -80,8 +86,7 @@ def main() -> None:
         cache_dir=default_cache_dir(),
         quantization=options.quantization,
     )
-    print(f"{backend.isa} on {options.threads} thread(s)")
-    print(f"measured: {bandwidth / 1e9:.1f} GB/s read, {flops / 1e9:.0f} GFLOP/s")
+    print(f"{backend.isa} on {options.threads} thread(s); peak {peaks.flops / 1e9:.0f} GFLOP/s")
 
     for sequences, new, before in steps:
         size, sampling = pages_for(before + new), Sampling(1, config.vocab)
@@ -90,7 +95,9 @@ def main() -> None:
             for i in range(sequences)
         ]
         runs: list[dict[str, float]] = []
-        while len(runs) < 3 or sum(run["whole step"] for run in runs) < 1.5:
+        bandwidths: list[float] = []
+        while len(runs) < 3 or (len(runs) < 30 and sum(run["whole step"] for run in runs) < 3):
+            bandwidths.append(peaks.bandwidth())
             earlier, start = backend.seconds(), time.perf_counter()
             backend.run(chunks)
             runs.append({"whole step": time.perf_counter() - start})
@@ -99,10 +106,12 @@ def main() -> None:
         needs = work(config, WEIGHT_BYTES[options.quantization], sequences, new, before)
         needs["whole step"] = tuple(map(sum, zip(*needs.values(), strict=True)))
         print(f"\n{f'{sequences} x {new} after {before}':24}      ms  bandwidth  arithmetic")
+        bandwidth = statistics.median(bandwidths)
         for name, (read, computed) in needs.items():
             seconds = statistics.median(run[name] for run in runs)
-            shares = f"{read / seconds / bandwidth:11.0%}{computed / seconds / flops:12.0%}"
+            shares = f"{read / seconds / bandwidth:11.0%}{computed / seconds / peaks.flops:12.0%}"
             print(f"  {name:22}{1000 * seconds:8.2f}{shares}")
+        print(f"  {bandwidth / 1e9:.1f} GB/s was measured between the steps")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-// Prints this machine's read bandwidth (bytes/s) and its fp32 or bf16 arithmetic peak (flop/s),
-// on the given number of threads. It shares no code with the kernels.
+// Prints the arithmetic peak (flop/s, in bf16 if the CPU has it) on the given number of threads.
+// Then, for each line of input, it measures and prints the read bandwidth (bytes/s), which on a
+// shared host changes from second to second. It shares no code with the kernels.
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -24,47 +26,48 @@ using Bits = unsigned __attribute__((vector_size(kBytes)));
 volatile unsigned sink;
 volatile float seed = 1;
 
-// The median of five timings of work(thread) on every thread.
+// The time that work(thread) takes on every thread at once.
 template <class Work>
 double seconds(int threads, const Work& work) {
-  std::vector<double> times;
-  for (int round = 0; round < 5; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::jthread> pool;
-    for (int thread = 0; thread < threads; ++thread) pool.emplace_back(work, thread);
-    pool.clear();
-    times.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  std::sort(times.begin(), times.end());
-  return times[2];
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::jthread> pool;
+  for (int thread = 1; thread < threads; ++thread) pool.emplace_back(work, thread);
+  work(0);
+  pool.clear();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 template <int kStreams, int kAhead>
 void read(const char* data, size_t size) {
-  Bits all{};
+  Bits all[kStreams] = {};
   for (size_t at = 0; at < size / kStreams; at += 64)
     for (int stream = 0; stream < kStreams; ++stream) {
       const char* line = data + stream * (size / kStreams) + at;
       if (kAhead) __builtin_prefetch(line + kAhead);
-      for (int i = 0; i < 64; i += kBytes) all |= *reinterpret_cast<const Bits*>(line + i);
+      for (int i = 0; i < 64; i += kBytes) all[stream] |= *reinterpret_cast<const Bits*>(line + i);
     }
-  sink = all[0];
+  for (const Bits& bits : all)
+    for (int i = 0; i < kBytes / 4; ++i) sink = bits[i];
 }
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
-  const size_t share = (size_t{2048} / threads) << 20, size = share * threads;
+  // Far more than the caches hold, and not a power of two, at which streams would collide.
+  const size_t share = (size_t{32768} / threads | 1) * 24 * 2752, size = share * threads;
   char* data = static_cast<char*>(std::aligned_alloc(2 << 20, size + (2 << 20) - size % (2 << 20)));
   madvise(data, size, MADV_HUGEPAGE);
   std::memset(data, 1, size);
-  double bandwidth = 0;
-  for (auto way :
-       {read<1, 0>, read<1, 2048>, read<2, 0>, read<2, 1024>, read<4, 0>, read<4, 512>, read<8, 0>})
-    bandwidth =
-        std::max(bandwidth, size / seconds(threads, [&](int t) { way(data + t * share, share); }));
+  const std::array ways{read<1, 2048>, read<2, 0>,   read<2, 1024>, read<3, 0>,
+                        read<4, 0>,    read<4, 512>, read<8, 0>};
+  const auto time_of = [&](size_t way) {
+    return seconds(threads, [&](int t) { ways[way](data + t * share, share); });
+  };
+  std::array<double, ways.size()> totals{};
+  for (size_t turn = 0; turn < 5 * ways.size(); ++turn)
+    totals[turn % ways.size()] += time_of(turn % ways.size());
+  const size_t best = std::min_element(totals.begin(), totals.end()) - totals.begin();
 
-  constexpr long kRounds = 40'000'000;
+  constexpr long kRounds = 100'000'000;
   double flops = 2.0 * kBytes / 4 * kSums * kRounds * threads;
   flops /= seconds(threads, [](int) {
     Vec sums[kSums];
@@ -84,5 +87,7 @@ int main(int, char** arguments) {
 #ifdef __AVX512BF16__
   flops *= 2;
 #endif
-  std::printf("%g %g\n", bandwidth, flops);
+  std::printf("%g\n", flops);
+  while (std::fflush(stdout) == 0 && std::getchar() != EOF)
+    std::printf("%g\n", size / time_of(best));
 }

@@ -22,7 +22,7 @@ namespace {
 
 template <class T, class... Shape>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Shape...>;
-using Panels = Array<const Word, nb::shape<-1, -1, kPanel>>;
+using Panels = Array<const Word, nb::ndim<1>>;
 using Ints = Array<const int32_t, nb::ndim<1>>;
 using Floats = Array<const float, nb::ndim<2>>;
 
@@ -157,8 +157,11 @@ class Machine {
   }
 
   Matrix keep(const Panels& panels, int depth) {
-    const Matrix matrix{panels.data(), int(panels.shape(0)) * kPanel, depth, int8_};
-    require(int(panels.shape(1)) == column_words(matrix), "the weights have another depth");
+    const size_t gaps = kPlanes * kPlaneGap,
+                 each = matrix_words({nullptr, kPanel, depth, int8_}) - gaps;
+    require(panels.size() > gaps && (panels.size() - gaps) % each == 0,
+            "the weights have another depth");
+    const Matrix matrix{panels.data(), int((panels.size() - gaps) / each) * kPanel, depth, int8_};
     held_.emplace_back(panels);
     return matrix;
   }
@@ -181,6 +184,8 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("BLOCK") = kBlock;
   m.attr("PANEL") = kPanel;
+  m.attr("PLANES") = kPlanes;
+  m.attr("PLANE_GAP") = kPlaneGap;
   m.attr("GROUP") = kGroup;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;

@@ -23,15 +23,17 @@ Span part_of(const Span& span, int from, int count) {
 }
 
 void read_column(const Matrix& matrix, size_t column, float* out) {
-  const Word* words =
-      matrix.data + column / kPanel * kPanel * column_words(matrix) + column % kPanel;
+  const size_t words = plane_words(matrix), panel = column / kPanel, lane = column % kPanel;
+  const auto word = [&](int w) {
+    return matrix
+        .data[w % kPlanes * plane_stride(matrix) + (panel * words + w / kPlanes) * kPanel + lane];
+  };
   for (int k = 0; k < matrix.depth; ++k) {
     if (matrix.int8) {
-      const Word* group = words + k / kGroup * (kGroup / 4 + 1) * kPanel;
-      const int steps = int(group[k % kGroup / 4 * kPanel] >> k % 4 * 8 & 0xff) - 128;
-      out[k] = float(steps) * std::bit_cast<float>(group[kGroup / 4 * kPanel]);
+      const Word scale = scales_of(matrix, panel)[k / kGroup * kPanel + lane];
+      out[k] = float(int(word(k / 4) >> k % 4 * 8 & 0xff) - 128) * std::bit_cast<float>(scale);
     } else {
-      out[k] = std::bit_cast<float>(words[k / 2 * kPanel] >> k % 2 * 16 << 16);
+      out[k] = std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16);
     }
   }
 }

@@ -158,11 +158,11 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
 
       // The first tile fetches values while it reads keys, and the next keys while it reads values.
       alignas(64) float scores[kTileRows][kKeyBlock];
-      const char* idle = reinterpret_cast<const char*>(scores);
       for (int p = 0; p < page_count; ++p) {
-        Ahead ahead{idle, 0, first == 0 ? pages.values + p : nullptr};
+        Ahead ahead{pages.keys[0], 0, 0, first == 0 ? pages.values + p : nullptr};
         product(tile_rows, kPageTokens, queries + tiled(first, 0, dim),
-                {pages.keys + p, 1, dim, kPageTokens}, scores[0] + p * kPageTokens, kKeyBlock, ahead);
+                {pages.keys + p, 1, dim, kPageTokens, kPageTokens * kPlanes},
+                scores[0] + p * kPageTokens, kKeyBlock, ahead);
       }
 
       alignas(64) Element weights[kTileRows * kKeyBlock];
@@ -172,8 +172,9 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
                            weights + r * kBlock);
 
       alignas(64) float mixed[kTileRows][kMaxHeadDim];
-      Ahead ahead{idle, 0, first == 0 ? upcoming.keys : nullptr};
-      product(tile_rows, dim, weights, {pages.values, page_count, kPageTokens, dim}, mixed[0],
+      Ahead ahead{pages.keys[0], 0, 0, first == 0 ? upcoming.keys : nullptr};
+      product(tile_rows, dim, weights,
+              {pages.values, page_count, kPageTokens, size_t(dim), size_t(dim) * kPlanes}, mixed[0],
               kMaxHeadDim, ahead);
 
       for (int r = 0; r < tile_rows; ++r) {

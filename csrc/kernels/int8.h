@@ -95,56 +95,60 @@ BATON_INLINE void add_quad(Ints (&sums)[kRows][kVecs], const Quantised* left, in
 }
 
 template <int kRows, int kColumns>
-__attribute__((noinline)) void int8_tile(const Quantised* left, const Word* right, int groups,
-                                         float* out, Ahead& ahead) {
+BATON_APART void int8_tile(const Quantised* left, const Right& right, const Word* scales,
+                           int column, float* out, Ahead& ahead) {
   constexpr int kVecs = kColumns / kLanes;
+  out += column;
+  scales += column;
   for (int r = 0; r < kRows; ++r)
     for (int v = 0; v < kVecs; ++v) store(out + r * kPanel + v * kLanes, Vec{});
-  const char* next = ahead.next;
-  const size_t step = ahead.step;
-  for (int group = 0; group < groups; ++group, left += kInt8Rows) {
+  const Word *quads = right.pieces[0] + column, *next = ahead.next;
+  const size_t stride = right.stride, next_leap = ahead.leap;
+  for (int k = 0; k < right.depth; k += kGroup, left += kInt8Rows, scales += kPanel) {
+    asm("" : : : "memory");  // leaves the totals in `out`, and the registers to the sums
+    prefetch<kColumns>(scales + 8 * kPanel);
     Ints sums[kRows][kVecs];
     BATON_UNROLL
     for (int r = 0; r < kRows; ++r) {
       BATON_UNROLL
       for (int v = 0; v < kVecs; ++v) sums[r][v] = left[r].offset + Ints{};
     }
-    BATON_UNROLL_TWICE
-    for (int quad = 0; quad < kGroupQuads; ++quad, right += kPanel, next += step) {
-      prefetch<kColumns>(next);
-      add_quad(sums, left, quad, right);
+    BATON_ROLLED
+    for (int quad = 0; quad < kGroupQuads; quad += kPlanes, quads += kPanel, next += next_leap) {
+      BATON_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        prefetch<kColumns>(next + plane * stride);
+        add_quad(sums, left, quad + plane, quads + plane * stride);
+      }
     }
-    prefetch<kColumns>(next);
     BATON_UNROLL
     for (int r = 0; r < kRows; ++r) {
       BATON_UNROLL
       for (int v = 0; v < kVecs; ++v) {
         float* total = out + r * kPanel + v * kLanes;
-        const Vec scale = load(right + v * kLanes) * left[r].scale;
+        const Vec scale = load(scales + v * kLanes) * left[r].scale;
         store(total, load(total) + __builtin_convertvector(sums[r][v], Vec) * scale);
       }
     }
-    right += kPanel;
-    next += step;
   }
   ahead.next = next;
 }
 
 template <int kRows = kInt8Rows>
-BATON_INLINE void int8_product(int rows, const Quantised* left, const Word* right, int groups,
-                               float* out, Ahead& ahead) {
+BATON_INLINE void int8_product(int rows, const Quantised* left, const Right& right,
+                               const Word* scales, float* out, Ahead& ahead) {
   if constexpr (kRows > 1)
-    if (rows < kRows) return int8_product<kRows - 1>(rows, left, right, groups, out, ahead);
+    if (rows < kRows) return int8_product<kRows - 1>(rows, left, right, scales, out, ahead);
   constexpr int kColumns = is_wide(kRows) ? kPanel : kBlock;
   for (int column = 0; column < kPanel; column += kColumns)
-    int8_tile<kRows, kColumns>(left, right + column, groups, out + column, ahead);
+    int8_tile<kRows, kColumns>(left, right, scales, column, out, ahead);
 }
 
 void multiply_int8(const Linear& op, int row, int rows, int panel) {
-  const int groups = int8_groups(op.weights.depth);
+  const Word* scales = scales_of(op.weights, panel);
   each_tile<kInt8Rows>(op, row, rows, panel,
-                       [&](int first, int count, const Word* weights, float* sums, Ahead& ahead) {
-                         int8_product(count, groups_of(op, first), weights, groups, sums, ahead);
+                       [&](int first, int count, const Right& right, float* sums, Ahead& ahead) {
+                         int8_product(count, groups_of(op, first), right, scales, sums, ahead);
                        });
 }
 

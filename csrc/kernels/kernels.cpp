@@ -12,7 +12,8 @@ extern const Kernels BATON_KERNELS = {
     {kTileRows, tile_bytes, prepare, multiply},
     {kInt8Rows, int8_tile_bytes, prepare_int8, multiply_int8},
     write_kv,
-    attend, merge_partials,
+    attend,
+    merge_partials,
     maximum,
     exponentiate,
 };

@@ -20,16 +20,20 @@ using Word = uint32_t;
 
 constexpr int kBlock = 16;       // every width is a multiple of this
 constexpr int kPanel = 32;       // columns in a panel of weights
+constexpr int kPlanes = 4;       // a core reads this many streams a third faster than one
+constexpr int kPlaneGap = 272;   // words after each plane, so that planes use different cache sets
 constexpr int kPageTokens = 32;  // so a page of keys is one panel
 constexpr int kKeyBlock = 256;   // keys that share one softmax maximum, by absolute position
 constexpr int kGroup = 64;       // 8-bit values that share a scale
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxQueries = 72;  // query rows in one item of attention
 
-constexpr int int8_groups(int depth) { return (depth + kGroup - 1) / kGroup; }
+static constexpr int int8_groups(int depth) { return (depth + kGroup - 1) / kGroup; }
 
-// Weights as [column / kPanel][word][column % kPanel]. In bf16, a column is depth / 2 pairs. In
-// int8, each group is kGroup / 4 quads, every value with 128 added, and then its fp32 scale.
+// Weights as [word % kPlanes][column / kPanel][word / kPlanes][column % kPanel], so that one walk
+// along K reads several streams. In bf16, a column's words are its pairs. In int8 they are quads,
+// every value with 128 added, and the planes are followed by the fp32 scales, as
+// [column / kPanel][group][column % kPanel].
 struct Matrix {
   const Word* data;
   int columns;
@@ -37,8 +41,22 @@ struct Matrix {
   bool int8;
 };
 
-constexpr int column_words(const Matrix& matrix) {
-  return matrix.int8 ? int8_groups(matrix.depth) * (kGroup / 4 + 1) : matrix.depth / 2;
+// A column's words in one plane.
+static constexpr size_t plane_words(const Matrix& matrix) {
+  return (matrix.int8 ? int8_groups(matrix.depth) * kGroup / 4 : matrix.depth / 2) / kPlanes;
+}
+
+static constexpr size_t plane_stride(const Matrix& matrix) {
+  return plane_words(matrix) * matrix.columns + kPlaneGap;
+}
+
+static constexpr size_t matrix_words(const Matrix& matrix) {
+  const size_t scales = matrix.int8 ? int8_groups(matrix.depth) : 0;
+  return plane_stride(matrix) * kPlanes + scales * matrix.columns;
+}
+
+static constexpr const Word* scales_of(const Matrix& matrix, size_t panel) {
+  return matrix.data + plane_stride(matrix) * kPlanes + panel * int8_groups(matrix.depth) * kPanel;
 }
 
 enum class Ending {
@@ -79,7 +97,7 @@ struct Span {
   const int32_t* pages;
 };
 
-constexpr int key_blocks(const Span& span) {
+static constexpr int key_blocks(const Span& span) {
   return (span.position + span.count + kKeyBlock - 1) / kKeyBlock;
 }
 
@@ -95,7 +113,7 @@ struct Queries {
   float* partials = nullptr;
 };
 
-constexpr int partial_floats(int head_dim) { return head_dim + kBlock; }
+static constexpr int partial_floats(int head_dim) { return head_dim + kBlock; }
 
 struct LinearKernels {
   int tile_rows;

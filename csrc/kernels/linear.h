@@ -61,20 +61,21 @@ BATON_INLINE void finish(const Linear& op, const float* sums, int row, int panel
 template <int kRows, class Product>
 BATON_INLINE void each_tile(const Linear& op, int row, int rows, int panel,
                             const Product& product) {
-  const size_t panel_words = size_t(column_words(op.weights)) * kPanel;
-  const Word* weights = op.weights.data + panel * panel_words;
+  const size_t words = plane_words(op.weights), stride = plane_stride(op.weights);
+  const Word* weights = op.weights.data + panel * words * kPanel;
+  const Right right{&weights, 1, op.weights.depth, stride, kPanel};
 
   // One pass over the panel streams it. With more, the next panel arrives in the meantime.
   const auto passes_for = [](int count) { return count == 0 ? 0 : is_wide(count) ? 1 : 2; };
-  const int passes = rows / kRows * passes_for(kRows) + passes_for(rows % kRows);
-  constexpr int kStepBytes = kPanel * sizeof(Word), kStreamWords = 512;
-  Ahead ahead{reinterpret_cast<const char*>(weights + (passes == 1 ? kStreamWords : panel_words)),
-              (kStepBytes + passes - 1) / passes};
+  const size_t passes = rows / kRows * passes_for(kRows) + passes_for(rows % kRows);
+  constexpr size_t kStreamWords = 192;
+  Ahead ahead{weights + (passes == 1 ? kStreamWords : words * kPanel), stride,
+              (kPanel + passes - 1) / passes};
 
   for (const int end = row + rows; row < end; row += kRows) {
     alignas(64) float sums[kRows][kPanel];
     const int count = smaller(kRows, end - row);
-    product(row, count, weights, sums[0], ahead);
+    product(row, count, right, sums[0], ahead);
     for (int r = 0; r < count; ++r) finish(op, sums[r], row + r, panel);
   }
 }
@@ -83,9 +84,9 @@ void multiply(const Linear& op, int row, int rows, int panel) {
   const int depth = op.weights.depth;
   const Element* operand = static_cast<const Element*>(op.operand);
   each_tile<kTileRows>(op, row, rows, panel,
-                       [&](int first, int count, const Word* weights, float* sums, Ahead& ahead) {
-                         product(count, kPanel, operand + tiled(first, 0, depth),
-                                 {&weights, 1, depth, kPanel}, sums, kPanel, ahead);
+                       [&](int first, int count, const Right& right, float* sums, Ahead& ahead) {
+                         product(count, kPanel, operand + tiled(first, 0, depth), right, sums,
+                                 kPanel, ahead);
                        });
 }
 

@@ -17,26 +17,30 @@ BATON_INLINE size_t tiled(int row, int k, int depth) {
          row % kTileRows * kBlock + k % kBlock;
 }
 
-// The right side: pieces that follow one another along K, each [depth / 2][stride].
+// The right side: pieces that follow one another along K. In each, the columns of word w start at
+// w % kPlanes * stride + w / kPlanes * leap.
 struct Right {
   const Word* const* pieces;
   int count;
   int depth;
-  int stride;
+  size_t stride;
+  size_t leap;
 };
 
-// Memory that will be needed soon. It is fetched a little at a time, while the tile computes.
+// Memory that will be needed soon. It is fetched a little at a time while the tile computes, by a
+// walk like that over the right side.
 struct Ahead {
-  const char* next;
-  int step;  // bytes for each word along K, at most two cache lines
+  const Word* next;
+  size_t stride;
+  size_t leap;
   // Or else, for each piece of the right side, another of the same size.
   const Word* const* pieces = nullptr;
 };
 
 // As many bytes as a tile of this width reads for each word along K.
 template <int kColumns>
-BATON_INLINE void prefetch(const char* address) {
-  for (int i = 0; i < kColumns * 4; i += 64) __builtin_prefetch(address + i, 0, 2);
+BATON_INLINE void prefetch(const Word* address) {
+  for (int i = 0; i < kColumns; i += 16) __builtin_prefetch(address + i, 0, 2);
 }
 
 template <int kRows, int kVecs>
@@ -71,22 +75,24 @@ BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const
 }
 
 template <int kRows, int kColumns>
-__attribute__((noinline)) void tile(const Element* left, const Right& right, int column, float* out,
-                                    int out_stride, Ahead& ahead) {
+BATON_APART void tile(const Element* left, const Right& right, int column, float* out,
+                      int out_stride, Ahead& ahead) {
   constexpr int kVecs = kColumns / kLanes;
   Vec sums[kRows][kVecs] = {};
-  const char* next = ahead.next;
-  const size_t step = ahead.pieces ? kColumns * sizeof(Word) : ahead.step, stride = right.stride;
+  const Word* next = ahead.next;
+  const size_t stride = right.stride, leap = right.leap;
+  const size_t next_stride = ahead.pieces ? kColumns : ahead.stride;
+  const size_t next_leap = ahead.pieces ? kColumns * kPlanes : ahead.leap;
   for (int piece = 0; piece < right.count; ++piece) {
     const Word* pairs = right.pieces[piece] + column;
-    if (ahead.pieces)
-      next = reinterpret_cast<const char*>(ahead.pieces[piece] + column * right.depth / 2);
-    for (int k = 0; k < right.depth; k += kBlock, left += kBlock * kTileRows) {
-      BATON_UNROLL_TWICE
-      for (int i = 0; i < kBlock; i += 2, pairs += stride, next += step) {
-        prefetch<kColumns>(next);
-        add_pair(sums, left + i, pairs);
+    if (ahead.pieces) next = ahead.pieces[piece] + column * right.depth / 2;
+    for (int k = 0; k < right.depth; k += 2 * kPlanes, pairs += leap, next += next_leap) {
+      BATON_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane, left += 2) {
+        prefetch<kColumns>(next + plane * next_stride);
+        add_pair(sums, left, pairs + plane * stride);
       }
+      if (k % kBlock) left += kBlock * (kTileRows - 1);
     }
   }
   ahead.next = next;

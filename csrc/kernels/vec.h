@@ -14,8 +14,14 @@
 #include "kernels.h"
 
 #define BATON_INLINE inline __attribute__((always_inline))
+// An inner loop is compiled by itself. Specialised for its caller, it gets unrolled and spills.
+#ifdef __clang__
+#define BATON_APART __attribute__((noinline))
+#else
+#define BATON_APART __attribute__((noipa))
+#endif
 #define BATON_UNROLL _Pragma("GCC unroll 16")
-#define BATON_UNROLL_TWICE _Pragma("GCC unroll 2")
+#define BATON_ROLLED _Pragma("GCC unroll 1")
 
 // Unnamed, so that the linker never swaps in a copy built for another instruction set.
 namespace baton {
@@ -173,7 +179,9 @@ BATON_INLINE Vec exp2(Vec x) {
 }
 
 // For a result that is rounded to bf16. The relative error is about 1e-4.
-BATON_INLINE Vec rough_exp2(Vec x) { return power_of_two(x, 0.0550089286f, 0.24221096f, 0.693282928f); }
+BATON_INLINE Vec rough_exp2(Vec x) {
+  return power_of_two(x, 0.0550089286f, 0.24221096f, 0.693282928f);
+}
 
 constexpr float kLog2e = 1.44269504f;
 constexpr float kInfinity = __builtin_inff();

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 
 BLOCK: int
 PANEL: int
+PLANES: int
+PLANE_GAP: int
 GROUP: int
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int

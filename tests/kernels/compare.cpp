@@ -32,11 +32,11 @@ unsigned long long run(const Kernels& kernels, bool int8) {
   const auto matrix = [&](int columns, int depth) {
     columns += columns % kPanel;
     Matrix result{nullptr, columns, depth, int8};
-    auto& words = storage.emplace_back(columns * column_words(result));
+    auto& words = storage.emplace_back(matrix_words(result));
     for (size_t i = 0; i < words.size(); ++i) {
       words[i] = int8 ? random.next() : random.half();
       words[i] |= (int8 ? random.next() : random.half()) << 16;
-      if (int8 && i / kPanel % (kGroup / 4 + 1) == kGroup / 4)
+      if (int8 && i >= plane_stride(result) * kPlanes)
         words[i] = std::bit_cast<Word>(random.value() / 64);
     }
     result.data = words.data();

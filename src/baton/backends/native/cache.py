@@ -1,7 +1,7 @@
 """Packed weights on disk, written once and mapped by every worker on a NUMA node.
 
-A file holds each packed tensor in turn, aligned to a cache line, and ends with the SHA-256 of all
-that. Its name carries the format version and a key of the source files, so a file that is stale or
+A file holds each packed tensor in turn, aligned to a cache line, and ends with a SHA-256 of their
+content. Its name carries the format version and a key of the source files, so a file that is stale or
 of another version is never opened: the weights are packed again from their source.
 """
 
@@ -48,7 +48,7 @@ def load(
                 if not _is_whole(path, size):
                     for stale in cache_dir.glob(f"{family}-*"):
                         stale.unlink()
-                    _write(path, checkpoint, tensors)
+                    _write(path, checkpoint, tensors, offsets)
         data = _map(path)
     except OSError as error:
         raise SetupError(
@@ -69,16 +69,19 @@ def _is_whole(path: Path, size: int) -> bool:
     return path.is_file() and path.stat().st_size == size
 
 
-def _write(path: Path, checkpoint: Checkpoint, tensors: Sequence[Packed]) -> None:
+def _write(
+    path: Path, checkpoint: Checkpoint, tensors: Sequence[Packed], offsets: list[int]
+) -> None:
     partial = path.with_suffix(".partial")
     digest = hashlib.sha256()
     try:
         with partial.open("wb") as file:
-            for tensor in tensors:
-                for slab in tensor.pack(checkpoint):
-                    digest.update(slab.data)
-                    file.write(slab.data)
-                file.write(bytes(-tensor.nbytes % 64))
+            for tensor, start in zip(tensors, offsets, strict=False):
+                for offset, piece in tensor.pack(checkpoint):
+                    digest.update(piece.data)
+                    file.seek(start + offset)
+                    file.write(piece.data)
+            file.seek(offsets[-1])
             file.write(digest.digest())
             file.flush()
             os.fsync(file.fileno())

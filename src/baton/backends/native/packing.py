@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton._native import BLOCK, GROUP, PANEL
+from baton._native import BLOCK, GROUP, PANEL, PLANE_GAP, PLANES
 from baton.backends.ops import Checkpoint, Weight
 from baton.protocol.model import Quantization
 
@@ -15,6 +15,8 @@ WEIGHT_BYTES: dict[Quantization, float] = {"none": 2, "int8": 1 + 4 / GROUP}
 
 # Packing goes slab by slab, so that it needs little memory however large the model is.
 _SLAB_VALUES = 1 << 18
+
+Piece = tuple[int, NDArray[Any]]  # a byte offset in the packed tensor, and what goes there
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Vector:
     def nbytes(self) -> int:
         return 4 * self.weight.shape[0]
 
-    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
-        yield checkpoint.read(self.weight.name, 0, self.weight.shape[0])
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
+        yield 0, checkpoint.read(self.weight.name, 0, self.weight.shape[0])
 
     def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
         return data.view(np.float32)
@@ -53,25 +55,24 @@ class Matrix:
         return self.parts[0].shape[1]
 
     @property
-    def words(self) -> int:
-        """Of 32 bits, in each column."""
-        if self.quantization == "int8":
-            return -(-self.depth // GROUP) * (GROUP // 4 + 1)
-        return self.depth // 2
-
-    @property
     def nbytes(self) -> int:
-        return 4 * self.columns * self.words
+        depth = self.depth + -self.depth % GROUP if self.quantization == "int8" else self.depth
+        return int(self.columns * depth * WEIGHT_BYTES[self.quantization]) + 4 * PLANES * PLANE_GAP
 
-    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
         step = max(1, _SLAB_VALUES // (self.depth * PANEL)) * PANEL
         for start in range(0, self.columns, step):
             slab = self._read(checkpoint, start, min(start + step, self.columns))
-            words = (_to_int8(slab) if self.quantization == "int8" else to_bf16(slab)).view("u4")
-            yield np.ascontiguousarray(words.reshape(-1, PANEL, self.words).transpose(0, 2, 1))
+            values, *scales = _to_int8(slab) if self.quantization == "int8" else [to_bf16(slab)]
+            words, offset = values.view(np.uint32), 0
+            for region in [*(words[:, plane::PLANES] for plane in range(PLANES)), *scales]:
+                width = region.shape[1]
+                panels = region.reshape(-1, PANEL, width).transpose(0, 2, 1)
+                yield offset + 4 * width * start, np.ascontiguousarray(panels)
+                offset += 4 * (width * self.columns + PLANE_GAP)
 
     def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.view(np.uint32).reshape(-1, self.words, PANEL)
+        return data.view(np.uint32)
 
     def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> NDArray[np.float32]:
         if self.alternate:
@@ -99,9 +100,9 @@ def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
 
 
-def _to_int8(rows: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Each group of a row as its steps plus 128, and then the bytes of the step's fp32 size."""
+def _to_int8(rows: NDArray[np.float32]) -> list[NDArray[Any]]:
+    """Each value as a number of steps plus 128, and the size of each group's step."""
     groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)]).reshape(len(rows), -1, GROUP)
     scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / np.float32(127)
     steps = (np.rint(groups / scales) + 128).astype(np.uint8)
-    return np.concatenate([steps, scales.view(np.uint8)], axis=2)
+    return [steps.reshape(len(rows), -1), scales[:, :, 0]]
