@@ -11,7 +11,7 @@ from baton.bench.figures import Series, Server, Targets
 from baton.bench.jobs import Job, Sender
 from baton.bench.loads import Mixed, Scenario, Users
 
-_WARM_UP = Users(Job(128, 8), users=2, requests=2)
+_WARM_UP = Users(Job(32, 4), users=2, requests=2)
 
 
 async def compare(
@@ -28,8 +28,7 @@ async def compare(
         clients = [await stack.enter_async_context(Client(s.url, api_key=api_key)) for s in servers]
         names = [model or await client.model() for client in clients]
         for client, name in zip(clients, names, strict=True):
-            run = await _WARM_UP.run(Sender(client, name, lambda _: None))
-            if error := run.outcomes[0].error:
+            if error := await _warm_up(client, name):
                 raise ClientError(f"{client.url} failed its warm-up: {error}")
 
         progress = stack.enter_context(_progress())
@@ -48,9 +47,16 @@ async def compare(
                 for turn in range(number, number + len(servers)):
                     index = turn % len(servers)
                     progress.update(bar, description=f"{scenario.name}: {servers[index].label}")
+                    await _warm_up(clients[index], names[index])
                     run = await scenario.load.run(Sender(clients[index], names[index], advance))
                     row[index].add(run, targets)
         return results
+
+
+async def _warm_up(client: Client, model: str) -> str | None:
+    """Before every run, since a server that sat idle may have had its weights paged out."""
+    run = await _WARM_UP.run(Sender(client, model, lambda _: None))
+    return run.outcomes[0].error
 
 
 def _progress() -> Progress:

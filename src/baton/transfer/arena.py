@@ -5,6 +5,8 @@ import mmap
 import os
 import sys
 
+import numpy as np
+
 from baton.protocol.errors import SetupError
 
 
@@ -33,6 +35,10 @@ class Arena:
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)
+
+    def clear(self, blocks: list[int]) -> None:
+        for index in blocks:
+            np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def block(self, index: int) -> memoryview:
         return self.memory[index * self.block_bytes : (index + 1) * self.block_bytes]

@@ -10,6 +10,8 @@ from baton.transfer import wire
 from baton.transfer.arena import Arena
 from baton.transfer.carriers import CARRIERS
 
+_LAST_BLOCKS = 8  # what a step of the default size fills
+
 
 class Taker:
     """One pull. `abandon` may be called from any thread."""
@@ -48,6 +50,9 @@ class Taker:
                 self._connection.shutdown(socket.SHUT_RDWR)
 
     def _copy(self, connection: socket.socket, first: int, targets: list[int]) -> Iterator[int]:
+        # The last blocks are copied while a client waits. Writing to memory for the first time
+        # costs more than the copy, so that is done now, while the holder still computes.
+        self._arena.clear(targets[-_LAST_BLOCKS:])
         while targets and not self._abandoned:
             wire.send(connection, wire.Want(first, len(targets)))
             extent = wire.receive(connection, Extent)

@@ -1,8 +1,8 @@
 """Packed weights on disk, written once and mapped by every worker on a NUMA node.
 
 A file holds each packed tensor in turn, aligned to a cache line, and ends with a SHA-256 of their
-content. Its name carries the format version and a key of the source files, so a file that is stale or
-of another version is never opened: the weights are packed again from their source.
+content. Its name carries the format version and a key of the source files, so a file that is stale
+or of another version is never opened: the weights are packed again from their source.
 """
 
 import contextlib

@@ -1,0 +1,178 @@
+"""Measures what surrounds the kernels, on real servers.
+
+python benchmarks/overheads.py [streams] [hand-off] [long-prompt] [memory] [8b]
+"""
+
+import asyncio
+import contextlib
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from baton.backends.ops import Weight
+from baton.bench.client import Client
+from baton.bench.jobs import Job, Sender
+from baton.bench.loads import Run, Users
+from baton.models import decoder
+from baton.models.config import read_config
+from baton.models.folder import find_folder
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPLIT = ("--prefill", "1", "--decode", "1", "--split", "always")
+MB = 1e6
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.url = next(line.split()[-1] for line in process.stderr if " serving " in line)
+        self.frontend = psutil.Process(process.pid)
+        listed = json.load(urllib.request.urlopen(f"{self.url}/cluster"))["workers"]
+        self.workers = [psutil.Process(worker["pid"]) for worker in listed]
+
+    def run(self, job: Job, users: int = 1, requests: int = 1) -> Run:
+        async def run() -> Run:
+            async with Client(self.url) as client:
+                sender = Sender(client, await client.model(), lambda _: None)
+                return await Users(job, users, max(users, requests)).run(sender)
+
+        result = asyncio.run(run())
+        assert not any(outcome.error for outcome in result.outcomes)
+        return result
+
+
+@contextlib.contextmanager
+def serving(model: str | Path, *flags: str) -> Iterator[Server]:
+    command = [sys.executable, "-m", "baton", "serve", str(model), "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process)
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def random_model(**fields: int | bool) -> Iterator[Path]:
+    """SmolLM2's config and tokeniser with other sizes, and random weights written row by row."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, source = Path(name), find_folder(SMOL)
+        shutil.copyfile(source / "tokenizer.json", folder / "tokenizer.json")
+        config = json.loads((source / "config.json").read_text()) | fields
+        (folder / "config.json").write_text(json.dumps(config))
+        shapes = _shapes(folder)
+        header, end = {}, 0
+        for tensor, shape in shapes.items():
+            start, end = end, end + 2 * math.prod(shape)
+            header[tensor] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        noise = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(np.float32)
+        noise = (noise.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+        with (folder / "model.safetensors").open("wb") as file:
+            text = json.dumps(header).encode()
+            file.write(len(text).to_bytes(8, "little") + text)
+            for start in range(0, end, len(noise)):
+                file.write(noise[: end - start])
+        yield folder
+
+
+def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The tensors that the decoder names."""
+    shapes = {}
+
+    class Listing:
+        def __getattr__(self, _: str):
+            return lambda *values, **_: shapes.update(v for v in values if isinstance(v, Weight))
+
+    decoder.forward(read_config(folder), Listing())
+    return shapes
+
+
+def streams() -> None:
+    """With a model so small that its arithmetic is next to nothing."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 30000}
+    with (
+        random_model(**sizes, **heads) as folder,
+        serving(folder, "--cache-dir", str(folder)) as server,
+    ):
+        for users in (16, 64, 256):
+            processes = (server.frontend, *server.workers)
+            before = [sum(process.cpu_times()[:2]) for process in processes]
+            tokens = sum(o.tokens for o in server.run(Job(8, 128), users, 512).outcomes)
+            frontend, worker = (
+                1e6 * (sum(process.cpu_times()[:2]) - earlier) / tokens
+                for process, earlier in zip(processes, before, strict=True)
+            )
+            print(f"{users} streams: frontend {frontend:.0f} us a token, worker {worker:.0f} us")
+
+
+def hand_off() -> None:
+    for transfer in ("shm", "tcp"):
+        with serving(SMOL, *SPLIT, "--transfer", transfer) as server:
+            gaps = [np.diff(o.arrivals) for o in server.run(Job(1536, 24), requests=5).outcomes]
+        first = 1000 * statistics.median(each[0] for each in gaps)
+        step = 1000 * statistics.median(np.median(each[1:]) for each in gaps)
+        print(
+            f"{transfer}: first gap {first:.1f} ms, a step {step:.1f} ms, {first / step:.2f} steps"
+        )
+
+
+def long_prompt() -> None:
+    c = read_config(find_folder(SMOL))
+    linear = c.hidden * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.intermediate)
+    with serving(SMOL) as server:
+        for length in (1024, 8000):
+            run = server.run(Job(length, 1), requests=3 if length < 2000 else 1)
+            seconds = statistics.median(outcome.ttft for outcome in run.outcomes)
+            flops = 2 * c.layers * length * (linear + c.heads * c.head_dim * length)
+            print(f"{length} tokens: {seconds:.2f} s, {flops / seconds / 1e9:.0f} GFLOP/s")
+
+
+def _describe_memory(server: Server) -> None:
+    weights = 0
+    for worker in server.workers:
+        maps = worker.memory_maps()
+        weights += sum(m.pss for m in maps if m.path.endswith(".weights"))
+        own = sum(m.rss for m in maps if not m.path.endswith(".weights") and "memfd" not in m.path)
+        print(f"a worker, besides weights and KV: {own / MB:.0f} MB")
+    print(f"weights, over all workers: {weights / MB:.0f} MB")
+
+
+def memory() -> None:
+    with serving(SMOL, *SPLIT) as server:
+        server.run(Job(1536, 4))
+        server.run(Job(2, 40), users=256)
+        _describe_memory(server)
+
+
+def eight_billion() -> None:
+    """Llama 3 8B's shape. It needs 33 GB of disk."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    with random_model(**sizes, **heads, tie_word_embeddings=False) as folder:
+        for start in ("first", "second"):
+            began = time.perf_counter()
+            with serving(folder, "--cache-dir", str(folder)) as server:
+                print(f"{start} start: {time.perf_counter() - began:.0f} s")
+                [outcome] = server.run(Job(32, 16)).outcomes
+                print(f"{1 / np.median(np.diff(outcome.arrivals)):.2f} tokens/s")
+                _describe_memory(server)
+                status = Path(f"/proc/{server.workers[0].pid}/status").read_text()
+                print(
+                    f"peak resident: {int(status.split('VmHWM:')[1].split()[0]) * 1024 / MB:.0f} MB"
+                )
+
+
+if __name__ == "__main__":
+    parts = {"streams": streams, "hand-off": hand_off, "long-prompt": long_prompt, "memory": memory}
+    for part in sys.argv[1:] or list(parts):
+        (parts | {"8b": eight_billion})[part]()
