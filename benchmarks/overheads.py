@@ -1,6 +1,6 @@
 """Measures what surrounds the kernels, on real servers.
 
-python benchmarks/overheads.py [streams] [hand-off] [long-prompt] [memory] [8b]
+python benchmarks/overheads.py [streams] [hand-off] [long-prompt] [memory] [bandwidth] [8b]
 """
 
 import asyncio
@@ -19,12 +19,15 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from kernels import Peaks
 
 from baton.backends.ops import Weight
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
 from baton.bench.loads import Run, Users
+from baton.cluster.host import allowed_cpus
 from baton.models import decoder
+from baton.models.checkpoint import Safetensors
 from baton.models.config import read_config
 from baton.models.folder import find_folder
 
@@ -137,6 +140,22 @@ def long_prompt() -> None:
             print(f"{length} tokens: {seconds:.2f} s, {flops / seconds / 1e9:.0f} GFLOP/s")
 
 
+def bandwidth() -> None:
+    """The `single` workload on the 1.7B model, in turn with the bandwidth probe."""
+    model, peaks = SMOL.replace("135M", "1.7B"), Peaks(len(allowed_cpus()))
+    size, whole, decoding = 2 * Safetensors(find_folder(model)).parameters, [], []
+    with serving(model) as server:
+        for _ in range(5):
+            probes = [peaks.bandwidth() for _ in range(3)]
+            run = server.run(Job(32, 64))
+            ceiling = statistics.mean(probes + [peaks.bandwidth() for _ in range(3)]) / size
+            whole.append(64 / run.seconds / ceiling)
+            decoding.append(len(run.gaps) / sum(gap for _, gap in run.gaps) / ceiling)
+    for name, shares in [("with its prompt", whole), ("decoding", decoding)]:
+        spread = f"{min(shares):.0%} to {max(shares):.0%}"
+        print(f"{name}: {statistics.median(shares):.0%} of the read bandwidth ({spread})")
+
+
 def _describe_memory(server: Server) -> None:
     weights = 0
     for worker in server.workers:
@@ -175,4 +194,4 @@ def eight_billion() -> None:
 if __name__ == "__main__":
     parts = {"streams": streams, "hand-off": hand_off, "long-prompt": long_prompt, "memory": memory}
     for part in sys.argv[1:] or list(parts):
-        (parts | {"8b": eight_billion})[part]()
+        (parts | {"bandwidth": bandwidth, "8b": eight_billion})[part]()

@@ -65,8 +65,9 @@ class Series:
 
 def measure(run: Run, targets: Targets) -> Figures:
     served = [outcome for outcome in run.outcomes if not outcome.error]
+    tokens = sum(outcome.tokens for outcome in served) + run.unfinished_tokens
     figures: Figures = {
-        "output_tokens_per_s": sum(outcome.tokens for outcome in served) / run.seconds,
+        "output_tokens_per_s": tokens / run.seconds,
         "prompt_tokens_per_s": sum(o.job.prompt_tokens for o in served) / run.seconds,
         "goodput_per_s": sum(map(targets.met_by, served)) / run.seconds,
         "requests": len(run.outcomes),

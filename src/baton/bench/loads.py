@@ -18,6 +18,7 @@ class Run(NamedTuple):
     timed: list[Outcome]  # those whose time to first token counts
     gaps: list[tuple[float, float]]  # when each gap ended, from the start, and its length
     seconds: float
+    unfinished_tokens: int = 0  # of streams that were cut off when the run ended
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Mixed:
                 task.cancel()
         short = [outcome for outcome in sender.outcomes if outcome.job is self.short]
         ended = [o for o in sender.outcomes if o.error or o.tokens >= o.job.output_tokens]
-        return Run(ended, long, _gaps(short, start), time.perf_counter() - start)
+        unfinished = sum(o.tokens for o in sender.outcomes) - sum(o.tokens for o in ended)
+        return Run(ended, long, _gaps(short, start), time.perf_counter() - start, unfinished)
 
 
 Load = Users | Arrivals | Mixed
