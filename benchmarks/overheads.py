@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from kernels import Peaks
+from kernel_shares import Peaks
 
 from baton.backends.ops import Weight
 from baton.bench.client import Client

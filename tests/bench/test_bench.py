@@ -71,6 +71,7 @@ def test_figures_and_goodput():
     arrivals = [[0.1, 0.2, 0.3], [0.9, 1.0, 1.1], [0.2, 0.3, 1.3]]
     outcomes = [Outcome(Job(10, 3), 0, times, 3) for times in arrivals]
     run = loads.Run(outcomes, outcomes, [(0, 0.1)] * 5 + [(0, 1.0)], 2)
+    assert measure(run._replace(unfinished_tokens=3), Targets())["output_tokens_per_s"] == 6
     figures = measure(run, Targets(ttft_ms=500, gap_ms=200))
     expected = {"output_tokens_per_s": 4.5, "prompt_tokens_per_s": 15, "goodput_per_s": 0.5}
     expected |= {"ttft_p50_ms": 200, "ttft_max_ms": 900, "gap_p50_ms": 100, "gap_max_ms": 1000}
