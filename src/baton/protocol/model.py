@@ -6,14 +6,14 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
 
 
 class Rope(Struct, frozen=True):
-    """Rotary positions. The last three fields belong to the `llama3` kind."""
+    """Rotary positions. The frequency factors belong to the `llama3` kind."""
 
     theta: float
     kind: str = "default"
@@ -21,6 +21,7 @@ class Rope(Struct, frozen=True):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 1.0
     original_positions: int = 0
+    amplitude: float = 1.0  # multiplies the cosines and sines
 
 
 class ModelConfig(Struct, frozen=True):
@@ -35,6 +36,11 @@ class ModelConfig(Struct, frozen=True):
     norm_epsilon: float
     rope: Rope
     tied: bool
+    qkv_bias: bool = False
+    output_bias: bool = False  # of attention's output projection
+    qk_norm: bool = False
+    windows: tuple[int, ...] = ()  # for each layer, how many keys a query sees; 0 or absent is all
+    generates: bool = True  # false if it has no output layer, and only embeds
 
     @property
     def page_bytes(self) -> int:
@@ -50,6 +56,19 @@ class GenerationDefaults(Struct, frozen=True):
     top_p: float
     max_tokens: int | None
     stop_ids: tuple[int, ...]
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
+
+
+class Pooling(Struct, frozen=True):
+    """How a prompt's hidden states become one embedding."""
+
+    mode: PoolingMode = "last"
+    normalize: bool = True
+    refusal: str | None = None  # why this folder's embeddings cannot be made rightly
 
 
 class Fingerprint(Struct, frozen=True):
