@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from baton.models.config import read_config
+from baton.models.pooling import POOLING_FILES, module_files
 from baton.protocol.errors import SetupError
 from baton.protocol.files import read_json
 
@@ -21,6 +22,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     _INDEX,
+    *POOLING_FILES,
 ]
 
 
@@ -37,7 +39,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def find_folder(model: str) -> Path:
+def find_folder(model: str, revision: str | None = None) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -45,23 +47,26 @@ def find_folder(model: str) -> Path:
         raise SetupError(f"{model} is a file; give the model's folder")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
-    return _from_hub(model)
+    return _from_hub(model, revision)
 
 
-def _from_hub(model: str) -> Path:
+def _from_hub(model: str, revision: str | None) -> Path:
     # Slow to import, and a local folder does not need it.
     import huggingface_hub as hub
 
     try:
         # The weights are fetched last, so a cached model that has them needs no network.
-        if isinstance(cached := hub.try_to_load_from_cache(model, "config.json"), str):
+        if isinstance(
+            cached := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
+        ):
             folder = Path(cached).parent
             if all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)]):
                 return folder
         log.info("downloading %s", model)
-        folder = Path(hub.snapshot_download(model, allow_patterns=_SMALL_FILES))
+        folder = Path(hub.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
         read_config(folder)  # an unsupported model is refused before its weights are fetched
         names = [str(file.relative_to(folder)) for file in weight_files(folder)]
+        names += module_files(folder)
         return Path(hub.snapshot_download(model, revision=folder.name, allow_patterns=names))
     except (OSError, ValueError) as error:
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)

@@ -1,45 +1,38 @@
 """A model folder's tokeniser and special tokens."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json, read_text
+from baton.text.spelling import Spelling
+from baton.text.tokenizer_spec import read_spec
 
 
 class Tokenizer:
+    """An id that is not in the vocabulary has no text, and is never an error."""
+
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        text = read_text(path)
+        spec = read_spec(folder)
         try:
-            self._inner = tokenizers.Tokenizer.from_str(text)
+            self._inner = tokenizers.Tokenizer.from_str(spec.json)
         except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"{path} is not a tokeniser: {error}") from error
-        self._inner.no_truncation()
-        self._inner.no_padding()
+            raise SetupError(f"{folder / 'tokenizer.json'} is not a tokeniser: {error}") from error
+        self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
+        self._spelling = Spelling(spec.decoders)
+        self._bytes: dict[int, bytes] = {}  # filled as tokens are met
+        self._added = self._inner.get_added_tokens_decoder()
 
-        self.config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).exists():
-                self.config |= read_json(folder / name, dict[str, Any])
-        # transformers 5 gives this class GPT-2's own splitting, whatever tokenizer.json says.
-        if self.config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
-            prefix = bool(self.config.get("add_prefix_space"))
-            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-
-        self.special_tokens: dict[str, str] = {}
-        for name, value in self.config.items():
-            content = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(content, str):
-                self.special_tokens[name] = content
-        added = self._inner.get_added_tokens_decoder()
-        self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *added, 0) + 1
+        self.config = spec.config
+        self.special_tokens = spec.special_tokens
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.strips_space = self._spelling.strips_space
+        self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *self._added, 0) + 1
 
     @property
     def stop_ids(self) -> set[int]:
-        token = self._inner.token_to_id(self.special_tokens.get("eos_token", ""))
+        token = self.token_id(self.special_tokens.get("eos_token", ""))
         return set() if token is None else {token}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -48,13 +41,28 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def decode(self, ids: list[int]) -> str:
-        """Special tokens have no text here."""
-        text: str = self._inner.decode(ids, skip_special_tokens=True)
-        return text
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        kept = ids if keep_special else (token for token in ids if token not in self.special_ids)
+        text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_space else text
+
+    def token_id(self, text: str) -> int | None:
+        """The token whose vocabulary entry is `text`."""
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def piece(self, token: int) -> str:
+        """A token's entry in the vocabulary."""
+        if token in self._added:
+            return str(self._added[token].content)
+        return (self._inner.id_to_token(token) or "") if 0 <= token < self.vocab else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token, special or not, adds in the middle of a text."""
+        if token not in self._bytes and (piece := self.piece(token)):
+            self._bytes[token] = self._spelling.of(piece, added=token in self._added)
+        return self._bytes.get(token, b"")
 
     def spell(self, token: int) -> str:
-        """One token's text, special or not, with the leading space that a decoder may strip."""
-        text: str = self._inner.decode([token], skip_special_tokens=False)
-        stripped = (self._inner.id_to_token(token) or "").count("\u2581") > text.count(" ")
-        return " " + text if stripped and "\u2581" not in text else text
+        """`token_bytes` as text."""
+        return self.token_bytes(token).decode(errors="replace")
