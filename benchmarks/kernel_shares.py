@@ -17,7 +17,8 @@ from baton.models.folder import find_folder
 from baton.models.loading import load_model
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Chunk, Sampling
+from baton.protocol.sequence import Sampling
+from baton.protocol.steps import Chunk, Draw
 from baton.protocol.workers import Placement
 
 # A step is (sequences, new tokens of each, tokens before them).
@@ -89,9 +90,9 @@ def main() -> None:
     print(f"{backend.isa} on {options.threads} thread(s); peak {peaks.flops / 1e9:.0f} GFLOP/s")
 
     for sequences, new, before in steps:
-        size, sampling = pages_for(before + new), Sampling(1, config.vocab)
+        size, draw = pages_for(before + new), Draw(Sampling(1, config.vocab), [], 0)
         chunks = [
-            Chunk(list(range(i, i + new)), before, list(range(i * size, (i + 1) * size)), sampling)
+            Chunk(list(range(i, i + new)), before, list(range(i * size, (i + 1) * size)), draw)
             for i in range(sequences)
         ]
         runs: list[dict[str, float]] = []

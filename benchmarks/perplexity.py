@@ -15,7 +15,7 @@ from baton.models.config import read_config
 from baton.models.folder import find_folder
 from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Chunk
+from baton.protocol.steps import Chunk
 from baton.protocol.workers import Placement
 from baton.text.tokenizer import Tokenizer
 

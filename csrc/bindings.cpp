@@ -24,10 +24,17 @@ template <class T, class... Shape>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu, Shape...>;
 using Panels = Array<const Word, nb::ndim<1>>;
 using Ints = Array<const int32_t, nb::ndim<1>>;
+using Vector = Array<const float, nb::ndim<1>>;
 using Floats = Array<const float, nb::ndim<2>>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw nb::value_error(what);
+}
+
+auto as_array(const Rows& rows) {
+  static float none;  // NumPy needs an address even for no rows
+  return nb::ndarray<nb::numpy, float>(rows.data ? rows.data : &none,
+                                       {size_t(rows.count), size_t(rows.width)});
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -58,22 +65,22 @@ class Machine {
     program_.add(EmbedOp{matrix, out});
   }
 
-  void linear(Panels weights, Ending ending, int in, int out,
-              std::optional<Array<const float, nb::ndim<1>>> norm, float epsilon) {
+  void linear(Panels weights, Ending ending, int in, int out, const std::optional<Vector>& norm,
+              float epsilon, const std::optional<Vector>& bias) {
     const Matrix matrix = keep(weights, program_.width(in));
     const int width = program_.width(out);
     require(matrix.columns == (ending == Ending::kSwiglu ? 2 * width : width + width % kPanel),
             "the weights and the output differ in width");
-    require(!norm || int(norm->size()) == matrix.depth, "the norm and the input differ in width");
     require(in != out && stages_[in] != Stage::kEmpty, "the input must be another, filled buffer");
     require(ending != Ending::kAdd || stages_[out] == stages_[in], "the sum's rows differ");
-    if (norm) held_.emplace_back(*norm);
     stages_[out] = stages_[in];
-    program_.add(LinearOp{matrix, ending, norm ? norm->data() : nullptr, epsilon, in, out});
+    program_.add(LinearOp{matrix, ending, keep(norm, matrix.depth), epsilon, in, out,
+                          keep(bias, matrix.columns)});
   }
 
   void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, int layer, int heads, int in,
-                 int out, bool wanted_only) {
+                 int out, bool wanted_only, int window, const std::optional<Vector>& query_norm,
+                 const std::optional<Vector>& key_norm, float epsilon) {
     const int kv_heads = int(pages.shape(3)), dim = int(pages.shape(4)) * 2 / kPageTokens;
     require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim &&
                 pages.shape(4) == size_t(dim) * kPageTokens / 2,
@@ -84,13 +91,21 @@ class Machine {
     require(program_.width(in) >= (heads + 2 * kv_heads) * dim, "the input is too narrow");
     require(program_.width(out) == heads * dim, "the heads and the output differ in width");
     require(stages_[in] == Stage::kAllRows, "attention needs every row");
+    require(window >= 0, "the window is negative");
     held_.emplace_back(pages);
     head_dim_ = dim;
     pages_ = std::min(pages_, int(pages.shape(0)));
     stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
     const size_t layer_pairs = 2 * kv_heads * pages.shape(4);
-    program_.add(AttentionOp{heads, kv_heads, dim, pages.data() + layer * layer_pairs,
-                             pages.shape(1) * layer_pairs, wanted_only, in, out});
+    program_.add(AttentionOp{heads,
+                             kv_heads,
+                             dim,
+                             pages.data() + layer * layer_pairs,
+                             pages.shape(1) * layer_pairs,
+                             wanted_only,
+                             in,
+                             out,
+                             {window, keep(query_norm, dim), keep(key_norm, dim), epsilon}});
   }
 
   void keep_wanted(int buffer) {
@@ -99,15 +114,23 @@ class Machine {
     program_.add(KeepWantedOp{buffer});
   }
 
-  // A chunk is (position, count, wanted). `pages` is their page tables, end to end.
-  auto run(Ints tokens, Floats rotary, const std::vector<std::tuple<int, int, int>>& chunks,
+  void take_pooled(int buffer, const Vector& norm, float epsilon, int out) {
+    require(stages_.at(buffer) == Stage::kWantedRows, "the buffer must hold the wanted rows");
+    require(buffer != out && program_.width(buffer) == program_.width(out),
+            "the output must be another buffer of that width");
+    stages_[buffer] = Stage::kLogitRows;
+    program_.add(TakePooledOp{keep(norm, program_.width(out)), epsilon, buffer, out});
+  }
+
+  // A chunk is (position, count, wanted, pooled). `pages` is their page tables, end to end.
+  auto run(Ints tokens, Floats rotary, const std::vector<std::tuple<int, int, int, bool>>& chunks,
            Ints pages) {
     Batch batch{{tokens.data(), tokens.size()}, rotary.data(), {}};
     size_t row = 0, page = 0;
-    for (const auto& [position, count, wanted] : chunks) {
+    for (const auto& [position, count, wanted, pooled] : chunks) {
       require(position >= 0 && count > 0 && position < INT_MAX / 2 - count, "a chunk is empty");
       require(wanted >= 0 && wanted <= count, "a chunk wants more rows than it has");
-      batch.chunks.push_back({{int(row), count, position, pages.data() + page}, wanted});
+      batch.chunks.push_back({{int(row), count, position, pages.data() + page}, wanted, pooled});
       row += count;
       page += (position + count + kPageTokens - 1) / kPageTokens;
     }
@@ -122,38 +145,76 @@ class Machine {
       nb::gil_scoped_release release;
       out = program_.run(batch);
     }
-    return nb::ndarray<nb::numpy, float>(out.data, {size_t(out.count), size_t(out.width)});
+    return as_array(out);
   }
 
-  using DrawFields = std::tuple<int, float, int, float, uint64_t, uint32_t, uint32_t, int>;
+  auto rows(int buffer) const { return as_array(program_.rows(buffer)); }
 
-  auto sample(Floats logits, const std::vector<DrawFields>& fields) {
-    require(fields.size() == logits.shape(0), "each row needs a draw");
+  using DrawFields =
+      std::tuple<int, float, int, float, uint64_t, uint32_t, uint32_t, int, float, int>;
+  using EditFields = std::tuple<std::vector<std::pair<int, float>>, std::vector<int>, size_t, float,
+                                float, float, nb::bytes, std::vector<int>>;
+
+  // Each request is a row of the logits, with its draw and its edits.
+  auto sample(Floats logits,
+              std::vector<std::tuple<size_t, DrawFields, std::optional<EditFields>>> requests) {
     std::vector<Draw> draws;
-    for (const auto& each : fields) {
-      const Draw draw = std::apply([](auto... field) { return Draw{field...}; }, each);
+    std::vector<std::optional<Edits>> edits;
+    for (auto& [row, fields, edit] : requests) {
+      const Draw draw = std::apply([](auto... field) { return Draw{field...}; }, fields);
+      require(row < logits.shape(0), "no such row");
       require(draw.vocab > 0 && size_t(draw.vocab) <= logits.shape(1), "the row is too short");
+      require(draw.forced < int(logits.shape(1)), "a token is outside the vocabulary");
       require(draw.temperature >= 0, "the temperature is negative");
       draws.push_back(draw);
+      edits.push_back(edit ? std::optional(read_edits(*edit, draw.vocab)) : std::nullopt);
     }
-    std::vector<std::tuple<int, float, std::vector<std::pair<int, float>>>> results(draws.size());
-    nb::gil_scoped_release release;
-    pool_.each(int(draws.size()), [&](int row) {
-      auto [token, logprob, top] =
-          baton::sample(kernels_, logits.data() + row * logits.shape(1), draws[row]);
-      results[row] = {token, logprob, std::move(top)};
-    });
+    std::vector<std::tuple<int, float, std::vector<std::pair<int, float>>, int>> results(
+        draws.size());
+    {
+      nb::gil_scoped_release release;
+      pool_.each(int(draws.size()), [&](int i) {
+        const float* row = logits.data() + std::get<0>(requests[i]) * logits.shape(1);
+        auto [token, logprob, rank, top] =
+            baton::sample(kernels_, row, draws[i], edits[i] ? &*edits[i] : nullptr);
+        results[i] = {token, logprob, std::move(top), rank};
+      });
+    }
     return results;
   }
 
   std::vector<double> seconds() const { return program_.seconds(); }
 
  private:
-  enum class Stage { kEmpty, kAllRows, kWantedRows };
+  enum class Stage { kEmpty, kAllRows, kWantedRows, kLogitRows };
 
   static bool below(const Ints& values, int limit) {
     return std::all_of(values.data(), values.data() + values.size(),
                        [&](int value) { return value >= 0 && value < limit; });
+  }
+
+  static Edits read_edits(EditFields& fields, int vocab) {
+    auto& [bias, history, prompt_length, repetition, frequency, presence, mask, banned] = fields;
+    const auto natural = [](int id) { return id >= 0; };
+    require(std::ranges::all_of(history, natural) && std::ranges::all_of(banned, natural) &&
+                std::ranges::all_of(bias, natural, &std::pair<int, float>::first),
+            "a token is outside the vocabulary");
+    require(mask.size() == 0 || mask.size() * 8 >= size_t(vocab), "the mask is too short");
+    return {std::move(bias),
+            std::move(history),
+            prompt_length,
+            std::max(repetition, 1e-30f),
+            frequency,
+            presence,
+            {static_cast<const uint8_t*>(mask.data()), mask.size()},
+            std::move(banned)};
+  }
+
+  const float* keep(const std::optional<Vector>& vector, int width) {
+    if (!vector) return nullptr;
+    require(int(vector->size()) == width, "a norm or a bias has another width");
+    held_.emplace_back(*vector);
+    return vector->data();
   }
 
   Matrix keep(const Panels& panels, int depth) {
@@ -204,10 +265,14 @@ NB_MODULE(_native, m) {
       .def("buffer", &Machine::buffer)
       .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
       .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,
-           "norm"_a.noconvert().none(), "epsilon"_a)
+           "norm"_a.noconvert().none(), "epsilon"_a, "bias"_a.noconvert().none())
       .def("attention", &Machine::attention, "pages"_a.noconvert(), "layer"_a, "heads"_a,
-           "source"_a, "out"_a, "wanted_only"_a)
+           "source"_a, "out"_a, "wanted_only"_a, "window"_a, "query_norm"_a.noconvert().none(),
+           "key_norm"_a.noconvert().none(), "epsilon"_a)
       .def("keep_wanted", &Machine::keep_wanted)
+      .def("take_pooled", &Machine::take_pooled, "buffer"_a, "norm"_a.noconvert(), "epsilon"_a,
+           "out"_a)
+      .def("rows", &Machine::rows, nb::rv_policy::reference_internal)
       .def("run", &Machine::run, nb::rv_policy::reference_internal)
       .def("sample", &Machine::sample)
       .def("seconds", &Machine::seconds);

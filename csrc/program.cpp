@@ -99,8 +99,8 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
   const int tile_rows = kernels.tile_rows, tiles = divide_up(in.count, tile_rows);
   const int tile_bytes = int(kernels.tile_bytes(in.width));
   void* operand = operand_.reserve(size_t(tiles) * tile_bytes);
-  const Linear linear{op.weights, op.ending, op.norm,  op.epsilon,
-                      in.data,    operand,   out.data, out.width};
+  const Linear linear{op.weights, op.ending, op.norm,   op.epsilon, in.data,
+                      operand,    out.data,  out.width, op.bias};
 
   pool_.each(tiles, [&](int tile) {
     for (int row = tile * tile_rows; row < std::min(in.count, (tile + 1) * tile_rows); ++row)
@@ -124,15 +124,17 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   std::vector<Span> writes;
   std::vector<Queries> items;
   int out_rows = 0;
-  for (const auto& [span, wanted] : batch.chunks) {
+  for (const auto& [span, wanted, pooled] : batch.chunks) {
     // One thread writes all of a page, because neighbouring tokens share words.
     for (int from = 0; from < span.count; from += writes.back().count)
       writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
     const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
     for (int head = 0; head < op.heads;) {
       const int count = std::min(heads, group - head % group);
-      for (int from = 0; from < asking.count; from += tokens)
-        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from});
+      for (int from = 0; from < asking.count; from += tokens) {
+        const int block = first_key(asking.position + from, op.style.window) / kKeyBlock;
+        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from, block});
+      }
       head += count;
     }
     out_rows += asking.count;
@@ -141,7 +143,7 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, out_rows);
   const Attention attention{op.heads, op.kv_heads, op.head_dim,  op.layer, op.page_pairs,
-                            in.data,  in.width,    batch.rotary, out.data};
+                            in.data,  in.width,    batch.rotary, out.data, op.style};
   pool_.each(int(writes.size()), [&](int i) { kernels_.write_kv(attention, writes[i]); });
   const std::vector<Queries> split = split_by_keys(items, op.head_dim);
   pool_.each(int(items.size()), [&](size_t i) {
@@ -179,12 +181,28 @@ Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {
   Rows& rows = buffers_[op.buffer].rows;
   const size_t width = rows.width;
   rows.count = 0;
-  for (const auto& [span, wanted] : batch.chunks) {
+  for (const auto& [span, wanted, pooled] : batch.chunks) {
     std::memmove(rows.data + rows.count * width,
                  rows.data + (span.row + span.count - wanted) * width,
                  wanted * width * sizeof(float));
     rows.count += wanted;
   }
+  return rows;
+}
+
+Rows Program::execute(const TakePooledOp& op, const Batch& batch) {
+  Rows& rows = buffers_[op.buffer].rows;
+  Rows& out = resize(op.out, rows.count);
+  const size_t width = rows.width;
+  const float* row = rows.data;
+  rows.count = out.count = 0;
+  for (const Chunk& chunk : batch.chunks)
+    for (int i = 0; i < chunk.wanted; ++i, row += width) {
+      if (chunk.pooled)
+        kernels_.normalise(row, op.norm, rows.width, op.epsilon, out.data + out.count++ * width);
+      else
+        std::memmove(rows.data + rows.count++ * width, row, width * sizeof(float));
+    }
   return rows;
 }
 

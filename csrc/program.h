@@ -23,6 +23,7 @@ struct LinearOp {
   const float* norm;
   float epsilon;
   int in, out;
+  const float* bias = nullptr;
 };
 
 struct AttentionOp {
@@ -31,17 +32,25 @@ struct AttentionOp {
   size_t page_pairs;
   bool wanted_only;
   int in, out;
+  AttentionStyle style = {};
 };
 
 struct KeepWantedOp {
   int buffer;
 };
 
-using Op = std::variant<EmbedOp, LinearOp, AttentionOp, KeepWantedOp>;
+struct TakePooledOp {
+  const float* norm;
+  float epsilon;
+  int buffer, out;
+};
+
+using Op = std::variant<EmbedOp, LinearOp, AttentionOp, KeepWantedOp, TakePooledOp>;
 
 struct Chunk {
   Span span;
-  int wanted;  // how many of its last tokens need an output
+  int wanted;           // how many of its last tokens need an output
+  bool pooled = false;  // those outputs are hidden states, not logits
 };
 
 struct Batch {
@@ -76,6 +85,7 @@ class Program {
 
   int add_buffer(int width);
   int width(int buffer) const { return buffers_.at(buffer).rows.width; }
+  Rows rows(int buffer) const { return buffers_.at(buffer).rows; }
   void add(const Op& op);
 
   // The last operation's output, valid until the next run.
@@ -95,6 +105,7 @@ class Program {
   Rows execute(const LinearOp&, const Batch&);
   Rows execute(const AttentionOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);
+  Rows execute(const TakePooledOp&, const Batch&);
   // Where items are few, replaces each that decodes a long context with one for each block of its
   // keys. Returns those that were replaced.
   std::vector<Queries> split_by_keys(std::vector<Queries>& items, int head_dim);

@@ -38,7 +38,7 @@ class Ranking {
   std::vector<int> sorted(int from, int to) const {
     std::vector<int> ids;
     for (int id = 0; id < int(buckets_.size()); ++id)
-      if (buckets_[id] >= from && buckets_[id] <= to && !std::isnan(logits_[id])) ids.push_back(id);
+      if (buckets_[id] >= from && buckets_[id] <= to && logits_[id] > -INFINITY) ids.push_back(id);
     std::stable_sort(ids.begin(), ids.end(), [&](int a, int b) { return logits_[a] > logits_[b]; });
     return ids;
   }
@@ -114,47 +114,91 @@ int first_equal(const float* values, int count, float value) {
   return index < count ? index : 0;
 }
 
+std::vector<float> edited(const float* logits, int vocab, const Edits& edits) {
+  std::vector<float> row(logits, logits + vocab);
+  for (const auto& [id, bias] : edits.bias)
+    if (id < vocab) row[id] += bias;
+
+  // For each id in the history: one, and one more for each time that it is in the output.
+  std::vector<int> counts(edits.history.empty() ? 0 : vocab);
+  for (size_t i = 0; i < edits.history.size(); ++i)
+    if (const int id = edits.history[i]; id < vocab)
+      counts[id] = std::max(counts[id], 1) + (i >= edits.prompt_length);
+  for (int id : edits.history) {
+    if (id >= vocab || counts[id] == 0) continue;
+    const int count = std::exchange(counts[id], 0) - 1;
+    const float logit = row[id] < 0 ? row[id] * edits.repetition : row[id] / edits.repetition;
+    row[id] = std::clamp(logit, -1e30f, 1e30f) - edits.frequency * float(count) -
+              (count ? edits.presence : 0);
+  }
+
+  if (!edits.mask.empty())
+    for (int id = 0; id < vocab; ++id)
+      row[id] = edits.mask[id / 8] >> id % 8 & 1 ? row[id] : -INFINITY;
+
+  std::vector<std::pair<int, float>> lifted;
+  for (int id : edits.banned)
+    if (id < vocab && row[id] > -INFINITY)
+      lifted.emplace_back(id, std::exchange(row[id], -INFINITY));
+  if (std::none_of(row.begin(), row.end(), [](float logit) { return logit > -INFINITY; }))
+    for (const auto& [id, logit] : lifted) row[id] = logit;
+  return row;
+}
+
+std::vector<float> room_for_weights(int vocab) {
+  return std::vector<float>((vocab + kStretch - 1) / kStretch * kStretch);
+}
+
+int choose(const Kernels& kernels, const float* logits, const Draw& draw) {
+  const int vocab = draw.vocab;
+  const float best = kernels.maximum(logits, vocab), scale = kLog2e / draw.temperature;
+  if (!std::isfinite(scale)) return first_equal(logits, vocab, best);
+
+  // The best token weighs 1, so every cut keeps it.
+  std::vector<float> weights = room_for_weights(vocab);
+  kernels.exponentiate(logits, vocab, best, scale, weights.data());
+  if (draw.min_p > 0)
+    for (float& weight : weights) weight = weight < draw.min_p ? 0 : weight;
+  const bool by_count = draw.top_k > 0 && draw.top_k < vocab;
+  if (by_count || draw.top_p < 1) {
+    const Ranking ranking(logits, vocab, best);
+    if (by_count) ranking.cut(weights.data(), draw.top_k, one);
+    if (draw.top_p < 1)
+      ranking.cut(weights.data(), std::max(0.5, draw.top_p * total_of(stretch_sums(weights))),
+                  [&](int id) { return weights[id]; });
+  }
+  const auto sums = stretch_sums(weights);
+  double target = uniform(draw) * total_of(sums);
+  const int start = walk(sums.data(), int(sums.size()), target) * kStretch;
+  return start + walk(weights.data() + start, kStretch, target);
+}
+
+void score(const Kernels& kernels, const float* logits, const Draw& draw, Sampled& result) {
+  const int vocab = draw.vocab;
+  const float best = kernels.maximum(logits, vocab), chosen = logits[result.token];
+  const double log_total = std::log(
+      double(kernels.exponentiate(logits, vocab, best, kLog2e, room_for_weights(vocab).data())));
+  const auto logprob = [&](int id) { return float(double(logits[id]) - best - log_total); };
+  result.logprob = logprob(result.token);
+  result.rank = 1;
+  for (int id = 0; id < vocab; ++id)
+    result.rank += (logits[id] > chosen) | ((logits[id] == chosen) & (id < result.token));
+  if (draw.logprobs > 0) {
+    const Ranking ranking(logits, vocab, best);
+    for (int id : ranking.sorted(0, ranking.reach(draw.logprobs, one).first))
+      if (int(result.top.size()) < draw.logprobs) result.top.emplace_back(id, logprob(id));
+  }
+}
+
 }  // namespace
 
-Sampled sample(const Kernels& kernels, const float* logits, const Draw& draw) {
-  const int vocab = draw.vocab;
-  const float best = kernels.maximum(logits, vocab);
+Sampled sample(const Kernels& kernels, const float* logits, const Draw& draw, const Edits* edits) {
   Sampled result{};
-  std::vector<float> weights;
-  if (draw.temperature > 0 || draw.logprobs >= 0)
-    weights.resize((vocab + kStretch - 1) / kStretch * kStretch);
-
-  const float scale = kLog2e / draw.temperature;
-  if (!std::isfinite(scale)) {
-    result.token = first_equal(logits, vocab, best);
-  } else {
-    kernels.exponentiate(logits, vocab, best, scale, weights.data());
-    const bool by_count = draw.top_k > 0 && draw.top_k < vocab;
-    if (by_count || draw.top_p < 1) {
-      const Ranking ranking(logits, vocab, best);
-      if (by_count) ranking.cut(weights.data(), draw.top_k, one);
-      // The best token weighs 1, so it is always kept.
-      if (draw.top_p < 1)
-        ranking.cut(weights.data(), std::max(0.5, draw.top_p * total_of(stretch_sums(weights))),
-                    [&](int id) { return weights[id]; });
-    }
-    const auto sums = stretch_sums(weights);
-    double target = uniform(draw) * total_of(sums);
-    const int start = walk(sums.data(), int(sums.size()), target) * kStretch;
-    result.token = start + walk(weights.data() + start, kStretch, target);
-  }
-
-  if (draw.logprobs >= 0) {
-    const double log_total =
-        std::log(double(kernels.exponentiate(logits, vocab, best, kLog2e, weights.data())));
-    const auto logprob = [&](int id) { return float(double(logits[id]) - best - log_total); };
-    result.logprob = logprob(result.token);
-    if (draw.logprobs > 0) {
-      const Ranking ranking(logits, vocab, best);
-      for (int id : ranking.sorted(0, ranking.reach(draw.logprobs, one).first))
-        if (int(result.top.size()) < draw.logprobs) result.top.emplace_back(id, logprob(id));
-    }
-  }
+  result.token = draw.forced;
+  if (draw.forced < 0)
+    result.token =
+        choose(kernels, edits ? edited(logits, draw.vocab, *edits).data() : logits, draw);
+  if (draw.logprobs >= 0) score(kernels, logits, draw, result);
   return result;
 }
 

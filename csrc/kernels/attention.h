@@ -30,13 +30,22 @@ BATON_INLINE void rotate(float* __restrict low, float* __restrict high, const fl
   }
 }
 
+void normalise(const float* in, const float* norm, int count, float epsilon, float* out) {
+  const float scale = inverse_rms(in, count, epsilon);
+  for (int i = 0; i < count; i += kLanes) store(out + i, load(in + i) * scale * load(norm + i));
+}
+
 void write_kv(const Attention& op, const Span& span) {
   const int dim = op.head_dim, half = dim / 2;
   for (int t = 0; t < span.count; ++t) {
     const size_t row = span.row + t;
     float* qkv = op.qkv + row * op.qkv_width;
-    for (int head = 0; head < op.heads + op.kv_heads; ++head)
-      rotate(qkv + head * dim, qkv + head * dim + half, op.rotary + row * dim, half);
+    for (int head = 0; head < op.heads + op.kv_heads; ++head) {
+      float* values = qkv + head * dim;
+      if (const float* norm = head < op.heads ? op.style.query_norm : op.style.key_norm)
+        normalise(values, norm, dim, op.style.epsilon, values);
+      rotate(values, values + half, op.rotary + row * dim, half);
+    }
 
     const int page = span.pages[(span.position + t) / kPageTokens];
     const int slot = (span.position + t) % kPageTokens;
@@ -67,9 +76,15 @@ struct Weighed {
 
 BATON_INLINE float score_scale(int dim) { return kLog2e / __builtin_sqrtf(float(dim)); }
 
-// Turns `width` scores, of which `visible` count, into weights.
-BATON_INLINE Weighed weigh(float* scores, int visible, int width, float scale, Element* weights) {
-  for (int i = visible; i < width; ++i) scores[i] = -kInfinity;
+// The keys of a block that one query sees.
+struct Visible {
+  int from, to;
+};
+
+// Turns `width` scores into weights.
+BATON_INLINE Weighed weigh(float* scores, Visible seen, int width, float scale, Element* weights) {
+  for (int i = 0; i < seen.from; ++i) scores[i] = -kInfinity;
+  for (int i = seen.to; i < width; ++i) scores[i] = -kInfinity;
   const float maximum = block_maximum(scores, width);
   Sum sum;
   for (int i = 0; i < width; i += kBlock, weights += kBlock * kTileRows)
@@ -148,12 +163,15 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
     const BlockPages pages(op, item, block);
     const bool last = block + 1 == end;
     const BlockPages upcoming(op, last ? next : item, last ? next.block : block + 1);
+    const auto within = [&](int key) {
+      return larger(0, smaller(kKeyBlock, key - block * kKeyBlock));
+    };
     const auto visible_to = [&](int r) {
-      return larger(0, smaller(kKeyBlock, lengths[r] - block * kKeyBlock));
+      return Visible{within(first_key(lengths[r] - 1, op.style.window)), within(lengths[r])};
     };
     for (int first = 0; first < rows; first += kTileRows) {
       const int tile_rows = smaller(kTileRows, rows - first);
-      const int page_count = (visible_to(first + tile_rows - 1) + kPageTokens - 1) / kPageTokens;
+      const int page_count = (visible_to(first + tile_rows - 1).to + kPageTokens - 1) / kPageTokens;
       if (page_count == 0) continue;
 
       // The first tile fetches values while it reads keys, and the next keys while it reads values.
@@ -182,7 +200,7 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
           float* partial = item.partials + size_t(block * rows + first + r) * partial_floats(dim);
           __builtin_memcpy(partial, mixed[r], dim * sizeof(float));
           store(partial + dim, weighed[r]);
-        } else if (visible_to(first + r) > 0) {
+        } else if (const Visible seen = visible_to(first + r); seen.from < seen.to) {
           results[first + r].merge(weighed[r], mixed[r], dim, scale);
         }
       }
@@ -192,13 +210,13 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
     for (int r = 0; r < rows; ++r) results[r].finish(dim);
 }
 
-// Only for a span of one token, whose queries all see every block.
+// Only for a span of one token, whose queries all see the same blocks.
 void merge_partials(const Attention& op, const Queries& item) {
   const int dim = op.head_dim;
   for (int r = 0; r < item.heads; ++r) {
     Result result;
     result.start(op, item, r);
-    for (int block = 0; block < key_blocks(item.span); ++block) {
+    for (int block = item.block; block < key_blocks(item.span); ++block) {
       const float* partial = item.partials + size_t(block * item.heads + r) * partial_floats(dim);
       result.merge(load<Weighed>(partial + dim), partial, dim, score_scale(dim));
     }

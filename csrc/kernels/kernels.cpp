@@ -14,6 +14,7 @@ extern const Kernels BATON_KERNELS = {
     write_kv,
     attend,
     merge_partials,
+    normalise,
     maximum,
     exponentiate,
 };

@@ -74,6 +74,15 @@ struct Linear {
   void* operand;    // the input, rounded and tiled by `prepare`
   float* out;
   int out_width;
+  const float* bias;  // added to the product's columns, or null
+};
+
+struct AttentionStyle {
+  int window = 0;  // how many keys a query sees, its own included; 0 is all
+  // RMSNorm weights for each head of the queries and of the keys, or null.
+  const float* query_norm = nullptr;
+  const float* key_norm = nullptr;
+  float epsilon = 0;
 };
 
 // A page is [layer][K or V][head], then [dim / 2][token] for keys and [token / 2][dim] for values.
@@ -87,6 +96,7 @@ struct Attention {
   int qkv_width;
   const float* rotary;  // [row][head_dim]: cosines, then sines
   float* out;           // [row][heads * head_dim]
+  AttentionStyle style;
 };
 
 // Consecutive tokens of one sequence.
@@ -96,6 +106,11 @@ struct Span {
   int position;
   const int32_t* pages;
 };
+
+// The first key that the token at `position` sees.
+static constexpr int first_key(int position, int window) {
+  return window && position >= window ? position + 1 - window : 0;
+}
 
 static constexpr int key_blocks(const Span& span) {
   return (span.position + span.count + kKeyBlock - 1) / kKeyBlock;
@@ -107,9 +122,9 @@ struct Queries {
   int head;
   int heads;
   int out_row;
+  int block;  // of keys: the first that it sees, or with `partials` the only one
   // A long context can be shared among threads. Each block of keys then leaves its result in
   // `partials`, as [block][query][partial_floats], to be merged afterwards.
-  int block = 0;
   float* partials = nullptr;
 };
 
@@ -130,6 +145,8 @@ struct Kernels {
   // `next` is what this thread will probably do afterwards, so that its keys can be fetched.
   void (*attend)(const Attention&, const Queries&, const Queries& next);
   void (*merge_partials)(const Attention&, const Queries&);
+  // RMSNorm of one row.
+  void (*normalise)(const float* in, const float* norm, int count, float epsilon, float* out);
   float (*maximum)(const float* values, int count);
   // out = 2 ^ ((values - shift) * scale), padded to a block; returns the sum.
   float (*exponentiate)(const float* values, int count, float shift, float scale, float* out);

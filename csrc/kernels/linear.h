@@ -6,16 +6,6 @@
 namespace baton {
 namespace {
 
-BATON_INLINE float inverse_rms(const float* values, int count, float epsilon) {
-  Sum squares;
-  for (int i = 0; i < count; i += kBlock)
-    for (int v = 0; v < kBlockVecs; ++v) {
-      const Vec x = load(values + i + v * kLanes);
-      squares.parts[v] += x * x;
-    }
-  return 1.0f / __builtin_sqrtf(squares.total() / float(count) + epsilon);
-}
-
 // One row of the input, normalised if the layer asks for that.
 struct Input {
   const float* values;
@@ -42,7 +32,10 @@ void prepare(const Linear& op, int row) {
     for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
 }
 
-BATON_INLINE void finish(const Linear& op, const float* sums, int row, int panel) {
+BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
+  if (op.bias)
+    for (int i = 0; i < kPanel; i += kLanes)
+      store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
   float* out = op.out + size_t(row) * op.out_width;
   if (op.ending == Ending::kSwiglu) {
     for (int i = 0; i < kBlock; i += kLanes) {

@@ -199,6 +199,16 @@ struct Sum {
   }
 };
 
+BATON_INLINE float inverse_rms(const float* values, int count, float epsilon) {
+  Sum squares;
+  for (int i = 0; i < count; i += kBlock)
+    for (int v = 0; v < kBlockVecs; ++v) {
+      const Vec x = load(values + i + v * kLanes);
+      squares.parts[v] += x * x;
+    }
+  return 1.0f / __builtin_sqrtf(squares.total() / float(count) + epsilon);
+}
+
 // The largest of `count` values, a whole number of blocks.
 BATON_INLINE float block_maximum(const float* values, int count) {
   Vec best[kBlockVecs];

@@ -31,6 +31,7 @@ class Machine:
         out: int,
         norm: NDArray[np.float32] | None,
         epsilon: float,
+        bias: NDArray[np.float32] | None,
     ) -> None: ...
     def attention(
         self,
@@ -40,20 +41,28 @@ class Machine:
         source: int,
         out: int,
         wanted_only: bool,
+        window: int,
+        query_norm: NDArray[np.float32] | None,
+        key_norm: NDArray[np.float32] | None,
+        epsilon: float,
     ) -> None: ...
     def keep_wanted(self, buffer: int, /) -> None: ...
+    def take_pooled(
+        self, buffer: int, norm: NDArray[np.float32], epsilon: float, out: int
+    ) -> None: ...
+    def rows(self, buffer: int, /) -> NDArray[np.float32]: ...
     def run(
         self,
         tokens: NDArray[np.int32],
         rotary: NDArray[np.float32],
-        chunks: Sequence[tuple[int, int, int]],
+        chunks: Sequence[tuple[int, int, int, bool]],
         pages: NDArray[np.int32],
         /,
     ) -> NDArray[np.float32]: ...
     def sample(
         self,
         logits: NDArray[np.float32],
-        draws: Sequence[tuple[int, float, int, float, int, int, int, int]],
+        requests: Sequence[tuple[int, tuple[float, ...], tuple[object, ...] | None]],
         /,
-    ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...
+    ) -> list[tuple[int, float, list[tuple[int, float]], int]]: ...
     def seconds(self) -> list[float]: ...

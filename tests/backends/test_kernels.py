@@ -9,7 +9,7 @@ from baton.models import decoder, rotary
 from baton.models.config import read_config
 from baton.protocol.errors import SetupError
 from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Chunk
+from baton.protocol.steps import Chunk
 from tests.support.models import all_logits, bf16, load, random_tensors, write_model
 
 SHAPES = {
@@ -33,11 +33,15 @@ class PlainOps:
     def rms_norm(self, x, scale, epsilon):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * self.tensors[scale.name]
 
-    def linear(self, x, *weights):
-        return np.hstack([bf16(x).astype(float) @ self.tensors[w.name].T for w in weights])
+    def linear(self, x, *weights, biases=()):
+        product = np.hstack([self.multiply(x, self.tensors[w.name]) for w in weights])
+        return product + (np.hstack([self.tensors[b.name] for b in biases]) if biases else 0)
 
-    def add_linear(self, total, x, weight):
-        return total + self.linear(x, weight)
+    def multiply(self, x, weight):
+        return bf16(x).astype(float) @ weight.T
+
+    def add_linear(self, total, x, weight, biases=()):
+        return total + self.linear(x, weight, biases=biases)
 
     def swiglu(self, x, gate, up):
         gate = self.linear(x, gate)
@@ -46,10 +50,15 @@ class PlainOps:
     def keep_wanted(self, x):
         return x
 
-    def attention(self, qkv, layer, *, wanted_only):
+    take_pooled = keep_wanted
+
+    def attention(self, qkv, layer, *, wanted_only, window, norms):
         c, count = self.config, len(qkv)
         heads = qkv.reshape(count, -1, c.head_dim).transpose(1, 0, 2)
         q, k, v = np.split(heads, [c.heads, c.heads + c.kv_heads])
+        if norms:
+            q = self.rms_norm(q, norms.query, norms.epsilon)
+            k = self.rms_norm(k, norms.key, norms.epsilon)
         turn = np.exp(1j * np.arange(count)[:, None] * rotary.frequencies(c.rope, c.head_dim))
 
         def rotated(x):
@@ -59,7 +68,7 @@ class PlainOps:
 
         k, v = (x.repeat(c.heads // c.kv_heads, 0) for x in (rotated(k), bf16(v)))
         scores = rotated(q) @ k.transpose(0, 2, 1) / np.sqrt(c.head_dim)
-        weights = np.exp(scores) * np.tri(count)
+        weights = np.exp(scores) * (np.tri(count) - np.tri(count, k=-(window or count)))
         return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(count, -1)
 
 
@@ -88,8 +97,8 @@ class PlainInt8Ops(PlainOps):
     def embed(self, table):
         return int8(self.tensors[table.name])[self.tokens]
 
-    def linear(self, x, *weights):
-        return np.hstack([int8(x) @ int8(self.tensors[w.name]).T for w in weights])
+    def multiply(self, x, weight):
+        return int8(x) @ int8(weight).T
 
 
 @pytest.mark.parametrize("shape", SHAPES)

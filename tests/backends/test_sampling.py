@@ -1,18 +1,27 @@
 import numpy as np
 import pytest
 
-from baton.protocol.sequence import Sampling
-from tests.support.models import load, write_model
+from baton._native import Machine
+from baton.backends.native.outcomes import conclude
+from baton.protocol.sequence import Grammar, Sampling
+from baton.protocol.steps import Chunk, Draw
 
 
 @pytest.fixture
-def draw(isa, tmp_path):
-    backend = load(write_model(tmp_path), tmp_path)
+def draw(isa):
+    machine = Machine(isa, 2, False)
 
-    def draw(logits, count=1, **fields):
+    def draw(logits, count=1, prompt=(), output=(), allowed=None, **fields):
+        """Draws at `count` positions, or at the one after `prompt` and `output`."""
+        masks = {}
+        if allowed is not None:
+            bits = np.packbits(np.isin(range(len(logits)), allowed), bitorder="little").tobytes()
+            masks, fields["grammar"] = dict.fromkeys(range(count), bits), Grammar("", ())
         sampling = Sampling(1, **{"vocab": len(logits)} | fields)
         rows = np.tile(np.array(logits, np.float32), (count, 1))
-        return backend.sample(rows, [(sampling, position) for position in range(count)])
+        histories = [[*prompt, *output]] if prompt else map(range, range(count))
+        chunks = [Chunk([], 0, [], Draw(sampling, tokens, len(prompt))) for tokens in histories]
+        return conclude(machine, chunks, rows, rows, masks)
 
     return draw
 
@@ -74,3 +83,47 @@ def test_logits_that_are_not_finite_still_give_a_valid_id(draw, bad):
     for logits in ([bad] * 40, [1, bad] * 20):
         for fields in ({}, {"temperature": 1, "top_k": 3, "top_p": 0.5, "logprobs": 2}):
             assert all(0 <= token < 40 for token in tokens(draw(logits, 10, **fields)))
+
+
+def test_min_p_drops_what_is_unlikely_beside_the_best_after_temperature(draw):
+    logits = np.log([8, 4, 2, 1])
+    assert set(tokens(draw(logits, 300, temperature=1, min_p=0.3))) == {0, 1}
+    assert set(tokens(draw(logits, 300, temperature=2, min_p=0.4))) == {0, 1, 2}
+    assert set(tokens(draw(logits, 300, temperature=1, min_p=1))) == {0}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_bias_and_penalties_follow_their_formulas(draw, seed):
+    rng = np.random.default_rng(seed)
+    logits, (prompt, output) = rng.normal(0, 2, 12), rng.integers(12, size=(2, 9)).tolist()
+    repetition, (frequency, presence, bias) = rng.uniform(0.5, 2), rng.uniform(-2, 2, 3)
+    expected = logits + bias * (np.arange(12) == 3)
+    seen, counts = np.isin(range(12), prompt + output), np.bincount(output, minlength=12)
+    expected[seen] *= repetition ** -np.sign(expected[seen])
+    expected -= frequency * counts + presence * (counts > 0)
+    [outcome] = draw(
+        logits,
+        prompt=prompt,
+        output=output,
+        bias=((3, bias),),
+        repetition_penalty=repetition,
+        frequency_penalty=frequency,
+        presence_penalty=presence,
+        logprobs=0,
+    )
+    assert outcome.token == expected.argmax()
+    raw = logits - np.logaddexp.reduce(logits)
+    assert outcome.logprobs.chosen == pytest.approx(raw[outcome.token], abs=1e-5)
+    assert outcome.logprobs.rank == 1 + (logits > logits[outcome.token]).sum()
+
+
+@pytest.mark.parametrize("fields", [{}, {"top_k": 3}, {"top_p": 0.99}], ids=str)
+def test_a_mask_allows_only_its_tokens_however_unlikely(draw, fields):
+    logits = [90] * 5 + [0] * 40
+    assert set(tokens(draw(logits, 100, allowed=[9, 44], temperature=1, **fields))) == {9, 44}
+
+
+def test_stop_ids_wait_for_min_tokens_unless_the_grammar_allows_nothing_else(draw):
+    fields = {"stop_ids": (0, 1), "min_tokens": 2}
+    assert tokens(draw([3, 2, 1], 4, **fields)) == [2, 2, 0, 0]
+    assert tokens(draw([3, 2, 1], allowed=[1], **fields)) == [1]

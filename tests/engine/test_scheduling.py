@@ -96,7 +96,7 @@ def test_no_more_than_max_num_seqs_run_and_hundreds_wait_on_a_tiny_pool():
         (replace(sequence(3), prompt=(100,)), "outside the vocabulary"),
         (sequence(3, temperature=float("nan")), "out of range"),
         (sequence(3, top_k=2**40), "out of range"),
-        (sequence(60, 5), "needs KV for 65 tokens"),
+        (sequence(60, 6), "needs KV for 65 tokens"),
     ],
 )
 def test_what_could_never_run_is_refused_at_once(item, reason):

@@ -57,11 +57,20 @@ unsigned long long run(const Kernels& kernels, bool int8) {
   const int attended = program.add_buffer(kHeads * kDim), gated = program.add_buffer(kInner);
   const int logits = program.add_buffer(kVocab);
   const auto linear = [&](int columns, Ending ending, const float* scale, int in, int out) {
-    program.add(LinearOp{matrix(columns, program.width(in)), ending, scale, 1e-5f, in, out});
+    program.add(LinearOp{matrix(columns, program.width(in)), ending, scale, 1e-5f, in, out,
+                         out == qkv ? rotary.data() : nullptr});
   };
   program.add(EmbedOp{matrix(kVocab, kHidden), x});
   linear(qkv_width, Ending::kStore, norm.data(), x, qkv);
-  program.add(AttentionOp{kHeads, kKvHeads, kDim, pages.data(), kPagePairs, false, qkv, attended});
+  program.add(AttentionOp{kHeads,
+                          kKvHeads,
+                          kDim,
+                          pages.data(),
+                          kPagePairs,
+                          false,
+                          qkv,
+                          attended,
+                          {270, norm.data(), norm.data() + kDim, 1e-5f}});
   linear(kHidden, Ending::kAdd, nullptr, attended, x);
   linear(2 * kInner, Ending::kSwiglu, norm.data(), x, gated);
   linear(kHidden, Ending::kAdd, nullptr, gated, x);

@@ -11,7 +11,7 @@ from baton.backends.native.packing import to_bf16
 from baton.models.config import read_config
 from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Chunk
+from baton.protocol.steps import Chunk
 from baton.protocol.workers import Placement
 
 TINY = {

@@ -11,7 +11,8 @@ from baton.engine.engine import Engine
 from baton.engine.pulls import Abandon, Fetch
 from baton.protocol.messages import Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
-from baton.protocol.sequence import Sample, Sampling, Sequence
+from baton.protocol.sequence import Logprobs, Sampling, Sequence
+from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.handoff import Fail, Send
 from baton.router.router import Router
@@ -55,11 +56,17 @@ class FakeWorker:
         self.abandoned = set()
 
     def compute(self, chunk):
+        if chunk.borrowed is not None:
+            self.memory[chunk.pages[-1]] = self.memory[chunk.borrowed].copy()
         state = [value for page in chunk.pages for value in self.memory[page]][: chunk.position]
         for position, token in enumerate(chunk.tokens, chunk.position):
             state.append(hash((state[-1] if state else 0, token)))
             self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = state[-1]
-        return Sample(hash(tuple(state)) % VOCAB)
+        token = hash(tuple(state)) % VOCAB if chunk.draw else None
+        if not chunk.score:
+            return Outcome(token)
+        rows = range(len(state) - bool(chunk.draw))[-len(chunk.score.targets) :]
+        return Outcome(token, scores=[Logprobs(state[row], [], 1) for row in rows])
 
 
 class Simulation:
@@ -72,6 +79,7 @@ class Simulation:
         self.workers = {}
         self.output = defaultdict(list)
         self.endings = defaultdict(list)
+        self.scores = {}
         self.pages_moved = 0
         self.fail_copies = 0.0
         for worker in workers:
@@ -86,7 +94,7 @@ class Simulation:
         self.router.lose(worker.info.id, self.now)
 
     def submit(self, sequence):
-        return self.router.submit(sequence, self.now)
+        return self.router.submit([[sequence]], self.now)[0]
 
     def run(self, until=lambda: False, *, frozen=()):
         """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
@@ -130,9 +138,9 @@ class Simulation:
 
     def step(self, worker):
         if plan := worker.plan:
-            results = [(chunk, worker.compute(chunk)) for chunk in plan.values()]
+            outcomes = [worker.compute(chunk) for chunk in plan.values()]
             worker.plan = {}
-            worker.engine.record(plan, [s for chunk, s in results if chunk.sampling], self.now)
+            worker.engine.record(plan, outcomes, self.now)
             return True
         worker.plan = worker.engine.plan()
         assert sum(len(c.tokens) for c in worker.plan.values()) <= worker.info.limits.step_tokens
@@ -197,5 +205,7 @@ class Simulation:
                 self.endings[action.sequence].append(action.error)
             elif isinstance(action, Token):
                 self.output[action.leg.sequence].append(action.id)
+                if action.prompt_logprobs is not None:
+                    self.scores[action.leg.sequence] = [s.chosen for s in action.prompt_logprobs]
                 if action.finish:
                     self.endings[action.leg.sequence].append(action.finish)

@@ -32,8 +32,8 @@ async def until(condition):
 async def answer(frontend, stream):
     tokens = []
     while not tokens or not tokens[-1].finish:
-        tokens += await stream.next()
-    frontend.release(stream)
+        tokens += [token for _, token in await stream.next()]
+    frontend.abort(stream)
     return [(token.id, token.logprobs) for token in tokens]
 
 
@@ -59,8 +59,8 @@ class Rig:
         return worker
 
     async def generate(self, item):
-        stream = self.frontend.submit(item)
-        return await answer(self.frontend, stream), stream.relay.legs
+        stream = self.frontend.submit([[item]])
+        return await answer(self.frontend, stream), stream.relays[0].legs
 
 
 @contextlib.asynccontextmanager
@@ -83,7 +83,7 @@ async def running(folder):
 def pace(worker):
     """Returns a gate that each of the worker's steps must pass."""
     gate, run = threading.Semaphore(0), worker.backend.run
-    worker.backend.run = lambda chunks: gate.acquire(timeout=30) and run(chunks)
+    worker.backend.run = lambda *step: gate.acquire(timeout=30) and run(*step)
     return gate
 
 
@@ -92,16 +92,16 @@ async def test_a_sequence_changes_hands_while_it_decodes(transfer, tmp_path):
     async with running(tmp_path) as rig:
         first = await rig.start(rig.build("a", "both", transfer))
         expected, _ = await rig.generate(item := sequence(70, 1500))
-        gate, stream = pace(first), rig.frontend.submit(item)
+        gate, stream = pace(first), rig.frontend.submit([[item]])
         await rig.start(rig.build("b", "both", transfer))
         gate.release(20)
-        await until(lambda: len(stream.relay.output) == 20)
-        assert rig.frontend.move(stream, "b", "test")
-        while len(stream.relay.legs) < 2:
+        await until(lambda: len(stream.relays[0].output) == 20)
+        assert rig.frontend.move(stream.relays[0], "b", "test")
+        while len(stream.relays[0].legs) < 2:
             gate.release()
             await asyncio.sleep(0.005)
         assert await answer(rig.frontend, stream) == expected
-        holder, taker = stream.relay.legs
+        holder, taker = stream.relays[0].legs
         assert (taker.tally.fetched, taker.tally.computed_prompt) == (70 + holder.tokens - 1, 0)
 
 
@@ -109,10 +109,10 @@ async def test_pages_stream_during_the_prefill(tmp_path):
     async with running(tmp_path) as rig:
         gate = pace(await rig.start(rig.build("a", "prefill")))
         taker = await rig.start(rig.build("b", "decode"))
-        stream = rig.frontend.submit(sequence(200, 2))
+        stream = rig.frontend.submit([[sequence(200, 2)]])
         gate.release(2)
         await until(lambda: [slot.fetched for slot in taker.engine._slots.values()] == [128])
-        assert not stream.relay.output
+        assert not stream.relays[0].output
         gate.release(2)
         await answer(rig.frontend, stream)
 
@@ -140,9 +140,9 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         expected, _ = await rig.generate(sequence(40, 20))
         silent, living = rig.frontends
         gate = pace(worker)
-        silent.submit(sequence(5, 8000))
-        silent.submit(sequence(6, 8000))
-        kept = living.submit(sequence(40, 20))
+        silent.submit([[sequence(5, 8000)]])
+        silent.submit([[sequence(6, 8000)]])
+        kept = living.submit([[sequence(40, 20)]])
         silent.members._beating.cancel()
         silent.members._port.send = lambda *_: None
         await until(lambda: len(worker.engine._slots) == 3)

@@ -29,12 +29,13 @@ class Answer:
 
     @property
     def cached_tokens(self) -> int:
-        return next((leg.tally.cached for leg in self.stream.relay.legs if leg.tokens), 0)
+        return next((leg.tally.cached for leg in self.stream.relays[0].legs if leg.tokens), 0)
 
     async def next(self) -> list[Piece]:
         """A piece for each new token, up to the one that ends the answer."""
         pieces = []
-        for token in await self.stream.next():
+        for _, token in await self.stream.next():
+            assert token
             pieces.append(self._read(token))
             if self.finish:
                 break

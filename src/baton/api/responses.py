@@ -93,9 +93,9 @@ class AnswerResponse(Response):
 
         async def keep_alive() -> None:
             while True:
-                seen = len(self._answer.stream.relay.output)
+                seen = len(self._answer.stream.relays[0].output)
                 await asyncio.sleep(KEEPALIVE_SECONDS)
-                if seen == len(self._answer.stream.relay.output):
+                if seen == len(self._answer.stream.relays[0].output):
                     await write(b": keep-alive\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

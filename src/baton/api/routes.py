@@ -80,11 +80,11 @@ class _Routes:
         detokenizer: Detokenizer,
         shape: Shape,
     ) -> Response:
-        stream = self._dispatcher.submit(sequence)
-        self._recent.add(shape.id, stream.relay.arrived, stream.relay.legs)
+        stream = self._dispatcher.submit([[sequence]])
+        self._recent.add(shape.id, stream.relays[0].arrived, stream.relays[0].legs)
         answer = Answer(stream, detokenizer, request.stops())
         return AnswerResponse(
-            request, answer, shape, sequence.length, lambda: self._dispatcher.release(stream)
+            request, answer, shape, sequence.length, lambda: self._dispatcher.abort(stream)
         )
 
 

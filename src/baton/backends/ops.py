@@ -4,7 +4,7 @@ A value is a matrix with a row for each token of the step. The rows of all seque
 together, and only `attention` knows which belong to which.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -18,29 +18,43 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
 
 
+class HeadNorms(NamedTuple):
+    """RMSNorm for each head of the queries and keys, before they are rotated."""
+
+    query: Weight
+    key: Weight
+    epsilon: float
+
+
 class Ops(Protocol[V]):
     def embed(self, table: Weight) -> V:
         """Each token's row of the table."""
 
     def rms_norm(self, x: V, scale: Weight, epsilon: float) -> V: ...
 
-    def linear(self, x: V, *weights: Weight) -> V:
-        """The products with each weight, side by side."""
+    def linear(self, x: V, *weights: Weight, biases: Sequence[Weight] = ()) -> V:
+        """The products with each weight, side by side. There is a bias for each, or none."""
 
-    def add_linear(self, total: V, x: V, weight: Weight) -> V:
+    def add_linear(self, total: V, x: V, weight: Weight, biases: Sequence[Weight] = ()) -> V:
         """total + linear(x, weight)"""
 
     def swiglu(self, x: V, gate: Weight, up: Weight) -> V:
         """silu(linear(x, gate)) * linear(x, up)"""
 
-    def attention(self, qkv: V, layer: int, *, wanted_only: bool) -> V:
+    def attention(
+        self, qkv: V, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+    ) -> V:
         """Rotates queries and keys, writes every row's KV to its page, and attends causally.
 
+        A query sees the last `window` keys, or with 0 all of them.
         With `wanted_only`, the result has only the rows that `keep_wanted` keeps.
         """
 
     def keep_wanted(self, x: V) -> V:
-        """The rows whose logits somebody needs."""
+        """The rows whose output somebody needs."""
+
+    def take_pooled(self, x: V) -> V:
+        """Sets aside the rows that are wanted as hidden states. The others go on to logits."""
 
 
 class Checkpoint(Protocol):

@@ -1,12 +1,13 @@
 """One worker's state: commands, steps and pulls go in, and actions come out.
 
-A step is `plan = engine.plan()`, the back end's work, and `engine.record(plan, samples, now)`.
+A step is `plan = engine.plan()`, the back end's work, and `engine.record(plan, outcomes, now)`.
 Every other method may be called while the back end works. A command for a slot in that step waits
 until it is recorded, so that pages are never given away while they are being written.
 """
 
 import math
 
+from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.pulls import Fetch
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.slot import Order, Slot
@@ -25,14 +26,17 @@ from baton.protocol.messages import (
     Token,
 )
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
-from baton.protocol.sequence import LegId, Sample, Sequence
+from baton.protocol.pages import root_key
+from baton.protocol.sequence import LegId, Sampling, Sequence
+from baton.protocol.steps import Outcome
 from baton.protocol.workers import Limits, Load
 
 
 class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits) -> None:
         self._vocab = fingerprint.config.vocab
-        self._root_key = fingerprint.digest()
+        self._generates = fingerprint.config.generates
+        self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         self._scheduler = Scheduler(limits, self._actions)
         self._slots: dict[LegId, Slot] = {}
@@ -71,20 +75,33 @@ class Engine:
         self._in_step = self._scheduler.plan()
         return self._in_step
 
-    def record(self, plan: Plan, samples: list[Sample], now: float) -> None:
-        """`samples` has an entry for each chunk that asked for one."""
+    def record(self, plan: Plan, outcomes: list[Outcome], now: float) -> None:
         self._in_step = {}
-        chosen = iter(samples)
-        for slot, chunk in plan.items():
+        for (slot, chunk), outcome in zip(plan.items(), outcomes, strict=True):
             end = chunk.position + len(chunk.tokens)
+            if chunk.draw and outcome.token is None:
+                end -= 1
+                slot.mask_is_late = slot.mask is None
+            if chunk.score or chunk.reduce:
+                slot.gathered = end
+                slot.scores += outcome.scores or []
+                slot.reduced = outcome.reduced or b""
             if chunk.position < slot.prompt_length:
                 slot.computed_prompt += min(end, slot.prompt_length) - chunk.position
             self._scheduler.advance(slot, end)
-            if chunk.sampling:
-                self._emit(slot, next(chosen), now)
+            if end == len(slot.tokens):
+                self._emit(slot, outcome, now)
         deferred, self._deferred = self._deferred, []
         for command in deferred:
             self.handle(command, now)
+
+    def masked(self, slot: Slot, mask: bytes) -> None:
+        """Answers a `Constrain`."""
+        slot.mask, slot.mask_is_late = mask, False
+
+    def mask_failed(self, slot: Slot, reason: str, now: float) -> None:
+        self._actions.append(Refused(slot.leg, reason))
+        self.handle(Cancel(slot.leg), now)
 
     def fetched(self, fetch: Fetch, tokens: int) -> None:
         """The holder has confirmed the fetch's pages up to `tokens`."""
@@ -142,7 +159,7 @@ class Engine:
                 self._end(slot)
             return
         if slot is None:
-            prompt, keys = list(sequence.prompt), [self._root_key]
+            prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
             slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
             self._slots[leg] = slot
             self._scheduler.waiting.append(slot)
@@ -150,40 +167,56 @@ class Engine:
         if isinstance(command, Run):
             slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
             slot.source, slot.pull_to = command.source, sequence.length - 1
+            if (twin := command.twin and self._slots.get(command.twin)) and twin.begins(slot):
+                slot.twin = twin
+            self._constrain(slot)
             self._scheduler.proceed(slot)
+
+    def _constrain(self, slot: Slot) -> None:
+        if slot.sampling.grammar:
+            slot.mask = None
+            self._actions.append(Constrain(slot))
 
     def _objection(self, sequence: Sequence, hand_off: bool) -> str | None:
         """The frontend has checked all this, but no request may ever crash a worker."""
-        tokens, sampling = sequence.prompt + sequence.output, sequence.sampling
+        sampling = sequence.sampling
+        tokens = [*sequence.prompt, *sequence.output, *(token for token, _ in sampling.bias)]
         if not sequence.prompt or len(sequence.output) >= sampling.max_tokens:
             return "there is nothing to compute"
         if min(tokens) < 0 or max(tokens) >= self._vocab or not 0 < sampling.vocab <= self._vocab:
             return "a token is outside the vocabulary"
-        if not (
-            0 <= sampling.temperature < math.inf
-            and 0 <= sampling.top_p <= 1
-            and 0 <= sampling.seed < 2**64
-            and all(
-                0 <= n < 2**31 for n in (sampling.top_k, sampling.choice, sampling.logprobs or 0)
-            )
-        ):
+        if not _in_range(sampling):
             return "a sampling parameter is out of range"
-        needed = sequence.length if hand_off else sequence.final_length
+        if not (self._generates or sampling.reduction):
+            return "this model only embeds"
+        needed = sequence.length if hand_off else sequence.kv_tokens
         if needed > (capacity := self._scheduler.limits.pages * PAGE_TOKENS):
             return f"it needs KV for {needed} tokens, and this worker has {capacity}"
         return None
 
-    def _emit(self, slot: Slot, sample: Sample, now: float) -> None:
-        slot.tokens.append(sample.token)
-        finish = slot.finish()
+    def _emit(self, slot: Slot, outcome: Outcome, now: float) -> None:
+        scores = slot.scores if slot.sampling.prompt_logprobs is not None and slot.gathers else None
+        slot.tokens.append(token := outcome.token or 0)
+        finish, tally = slot.finish(), slot.new_tally()
         self._actions.append(
-            Token(slot.leg, slot.computed, sample.token, finish, sample.logprobs, slot.new_tally())
+            Token(
+                slot.leg,
+                slot.computed,
+                token,
+                finish,
+                outcome.logprobs,
+                tally,
+                scores,
+                outcome.reduced,
+            )
         )
         if finish:
             self._scheduler.leases.end(slot.leg)
             self._end(slot)
         elif slot.order is Order.HAND_OFF:
             self._release(slot, now)
+        else:
+            self._constrain(slot)
 
     def _release(self, slot: Slot, now: float) -> None:
         self._scheduler.leases.inherit(slot, now)
@@ -193,3 +226,17 @@ class Engine:
     def _end(self, slot: Slot) -> None:
         self._scheduler.end(slot)
         del self._slots[slot.leg]
+        if slot.sampling.grammar:
+            self._actions.append(Unconstrain(slot))
+
+
+def _in_range(s: Sampling) -> bool:
+    counts = s.top_k, s.choice, s.logprobs or 0, s.prompt_logprobs or 0, *s.stop_ids
+    return (
+        0 <= s.temperature < math.inf
+        and 0 <= s.top_p <= 1
+        and 0 <= s.min_p <= 1
+        and 0 <= s.seed < 2**64
+        and all(0 <= count < 2**31 for count in counts)
+        and (s.reduction is None or s.max_tokens == 1)
+    )

@@ -8,18 +8,22 @@ slot is never the one to go, which is why the scheduler always makes progress.
 
 from collections import deque
 
+from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.leases import Leases
 from baton.engine.pages import PagePool
 from baton.engine.pulls import Abandon, Fetch, Pulls
 from baton.engine.slot import Order, Slot, State
 from baton.protocol.messages import CaughtUp, Computing, Offered, Report, Reserved
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Chunk
+from baton.protocol.pages import pages_for, whole_pages
+from baton.protocol.steps import Chunk
 from baton.protocol.workers import Limits
 
-Action = Report | Fetch | Abandon
+Action = Report | Fetch | Abandon | Constrain | Unconstrain
 Plan = dict[Slot, Chunk]
+
+# Prompt logprobs need a row of logits for each token, which is up to a megabyte.
+_SCORED_ROWS = 256
 
 
 class Scheduler:
@@ -103,17 +107,35 @@ class Scheduler:
         return slot.order is Order.RESERVE or slot.source is not None
 
     def _schedule(self, slot: Slot, budget: int, plan: Plan) -> int:
+        borrowed = self._borrow(slot, plan) if slot.twin and budget > 0 else None
+        if slot.sampling.prompt_logprobs is not None and slot.gathers:
+            scored = sum(len(chunk.score.targets) for chunk in plan.values() if chunk.score)
+            budget = min(budget, _SCORED_ROWS - scored)
         start = slot.computed
-        end = min(len(slot.tokens), start + budget, len(slot.pages) * PAGE_TOKENS)
+        end = min(
+            len(slot.tokens) - slot.mask_is_late, start + budget, len(slot.pages) * PAGE_TOKENS
+        )
         if end > start:
             if not slot.announced:
                 slot.announced = True
                 self._actions.append(Computing(slot.leg))
-            sampling = slot.sampling if end == len(slot.tokens) else None
-            plan[slot] = Chunk(
-                slot.tokens[start:end], start, slot.pages[: pages_for(end)], sampling
-            )
-        return end - start
+            plan[slot] = slot.chunk(end, borrowed)
+        return max(0, end - start)
+
+    @staticmethod
+    def _borrow(slot: Slot, plan: Plan) -> int | None:
+        """The twin's copy of the prompt's last page, which the prefix cache cannot supply.
+
+        The twin must be in this step, so that the page stays its own until it has been copied.
+        """
+        twin, slot.twin = slot.twin, None
+        shared = len(slot.tokens) - 1
+        if twin not in plan or twin.computed < shared or slot.reusable != shared:
+            return None
+        if not slot.computed == whole_pages(shared) < shared:
+            return None
+        slot.computed = shared
+        return twin.pages[shared // PAGE_TOKENS]
 
     def _admit_next(self) -> Slot | None:
         seated = len(self.running) + len(self.reserved)

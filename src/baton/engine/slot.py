@@ -6,8 +6,9 @@ from enum import Enum, auto
 
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import page_key
-from baton.protocol.sequence import Finish, LegId, Sampling, Tally
+from baton.protocol.pages import page_key, pages_for
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Tally
+from baton.protocol.steps import Chunk, Draw, Reduce, Score
 
 
 class State(Enum):
@@ -53,6 +54,13 @@ class Slot:
     fetched: int = 0
     computed_prompt: int = 0
     reported: Tally | None = None
+    twin: "Slot | None" = None
+    # What has been gathered from the prompt's first `gathered` rows, for the first token to carry.
+    gathered: int = 0
+    scores: list[Logprobs] = field(default_factory=list)
+    reduced: bytes = b""
+    mask: bytes | None = None  # what its grammar allows next
+    mask_is_late: bool = False  # a step has had to go on without it
 
     def move(self, state: State) -> None:
         if state not in _MOVES[self.state]:
@@ -60,9 +68,36 @@ class Slot:
         self.state = state
 
     @property
+    def gathers(self) -> bool:
+        """Whether the output of every prompt token is owed, and not only that of the last."""
+        s = self.sampling
+        asked = s.prompt_logprobs is not None or s.reduction not in (None, "last")
+        return asked and len(self.tokens) == self.prompt_length
+
+    @property
     def reusable(self) -> int:
-        """How many tokens may come from a cache or a peer: not the one whose output is owed."""
-        return len(self.tokens) - (self.order is not Order.RESERVE)
+        """How many tokens may come from a cache or a peer: none whose output is owed."""
+        if self.order is Order.RESERVE:
+            return len(self.tokens)
+        return self.gathered if self.gathers else len(self.tokens) - 1
+
+    def chunk(self, end: int, borrowed: int | None = None) -> Chunk:
+        """The tokens from `computed` to `end`, and what is asked of them."""
+        s, tokens, start = self.sampling, self.tokens, self.computed
+        draw = score = reduce = None
+        owed = max(start, self.reusable)
+        if s.reduction:
+            reduce = Reduce(s.reduction, end - owed, self.reduced) if end > owed else None
+        else:
+            draw = Draw(s, tokens, self.prompt_length) if end == len(tokens) else None
+            if s.prompt_logprobs is not None and (targets := tokens[owed + 1 : end + 1]):
+                score = Score(targets, s.prompt_logprobs, s.vocab)
+        pages = self.pages[: pages_for(end)]
+        return Chunk(tokens[start:end], start, pages, draw, score, reduce, borrowed)
+
+    def begins(self, other: "Slot") -> bool:
+        """Whether its KV begins with all of the other's."""
+        return self.keys[0] == other.keys[0] and self.tokens[: len(other.tokens)] == other.tokens
 
     def key(self, page: int) -> bytes:
         while len(self.keys) <= page + 1:

@@ -44,6 +44,7 @@ class Run(_Message, frozen=True):
     sequence: Sequence
     source: Source | None = None
     hand_off: bool = False  # offer the pages as they fill, and release after one token
+    twin: LegId | None = None  # another choice with this prompt, whose last page it may copy
 
 
 class Offer(_Message, frozen=True):
@@ -77,7 +78,7 @@ class Reserved(_Message, frozen=True):
 
 
 class Refused(_Message, frozen=True):
-    """This worker could never serve the leg."""
+    """This worker could never serve the leg, or take it any further."""
 
     leg: LegId
     reason: str
@@ -117,6 +118,8 @@ class Token(_Message, frozen=True, gc=False, omit_defaults=True):
     finish: Finish | None = None
     logprobs: Logprobs | None = None
     tally: Tally | None = None  # sent when it has changed
+    prompt_logprobs: list[Logprobs] | None = None  # of each prompt token but the first
+    reduced: bytes | None = None  # the prompt's hidden states as one, in float64
 
 
 class Hello(_Message, frozen=True):

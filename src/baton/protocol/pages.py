@@ -17,6 +17,11 @@ def whole_pages(tokens: int) -> int:
     return tokens - tokens % PAGE_TOKENS
 
 
+def root_key(fingerprint: bytes, salt: bytes) -> bytes:
+    """The parent of a sequence's first page."""
+    return hashlib.sha256(fingerprint + salt).digest() if salt else fingerprint
+
+
 def page_key(parent: bytes, tokens: list[int]) -> bytes:
-    """The key of a full page. The first page's parent is the fingerprint's digest."""
+    """The key of a full page."""
     return hashlib.sha256(parent + _TOKENS.pack(*tokens)).digest()

@@ -5,6 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 Finish = Literal["stop", "length"]
+# How a prompt's hidden states are reduced to one. `weighted_sum` weighs position p by p + 1.
+Reduction = Literal["last", "sum", "weighted_sum", "max"]
+
+
+class Grammar(Struct, frozen=True):
+    source: str  # in llguidance's format
+    end_ids: tuple[int, ...]  # what it allows once it is complete
 
 
 class Sampling(Struct, frozen=True):
@@ -17,6 +24,20 @@ class Sampling(Struct, frozen=True):
     choice: int = 0
     stop_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # how many alternatives to list
+    min_p: float = 0.0
+    min_tokens: int = 0  # until then, `stop_ids` are not chosen
+    bias: tuple[tuple[int, float], ...] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    grammar: Grammar | None = None
+    # These two come with the first token.
+    prompt_logprobs: int | None = None
+    reduction: Reduction | None = None  # that token is then a mere ending, and has no meaning
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
 class Sequence(Struct, frozen=True):
@@ -25,6 +46,7 @@ class Sequence(Struct, frozen=True):
     prompt: tuple[int, ...]
     sampling: Sampling
     output: tuple[int, ...] = ()
+    salt: bytes = b""  # only sequences with the same one share pages
 
     @property
     def length(self) -> int:
@@ -33,6 +55,11 @@ class Sequence(Struct, frozen=True):
     @property
     def final_length(self) -> int:
         return len(self.prompt) + self.sampling.max_tokens
+
+    @property
+    def kv_tokens(self) -> int:
+        """How much KV it may come to need. The last token is never computed."""
+        return self.final_length - 1
 
 
 class LegId(Struct, frozen=True, array_like=True, gc=False):
@@ -46,6 +73,7 @@ class LegId(Struct, frozen=True, array_like=True, gc=False):
 class Logprobs(Struct, frozen=True, array_like=True):
     chosen: float
     top: list[tuple[int, float]]
+    rank: int  # of the chosen token, from 1
 
 
 class Tally(Struct, frozen=True, array_like=True):
@@ -54,17 +82,3 @@ class Tally(Struct, frozen=True, array_like=True):
     cached: int = 0
     fetched: int = 0
     computed_prompt: int = 0
-
-
-class Chunk(Struct, frozen=True, gc=False):
-    """Consecutive tokens of one sequence, to be computed in one step."""
-
-    tokens: list[int]
-    position: int
-    pages: list[int]  # from the sequence's first token to the chunk's last
-    sampling: Sampling | None  # set if a token is to be chosen after the last one
-
-
-class Sample(Struct, frozen=True, gc=False):
-    token: int
-    logprobs: Logprobs | None = None

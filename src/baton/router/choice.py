@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.sequence import Sequence
+from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, Split, WorkerInfo
 
 # Under `auto`, a prompt this short is not worth a hand-off: it holds other streams up for about as
@@ -26,12 +26,13 @@ class Route(NamedTuple):
     holder: Member
     taker: Member | None
     reason: str
+    twin: LegId | None = None
 
 
 def choose(sequence: Sequence, members: Iterable[Member], split: Split) -> Route | None:
     """None if no worker has room for the whole sequence."""
     members = list(members)
-    roomy = [member for member in members if member.fits(sequence.final_length)]
+    roomy = [member for member in members if member.fits(sequence.kv_tokens)]
     if not roomy:
         return None
     if sequence.final_length - sequence.length == 1 and split != "never":

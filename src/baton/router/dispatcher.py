@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 
 from baton.cluster.members import Members
 from baton.protocol.errors import RequestError
@@ -13,16 +14,16 @@ from baton.router.router import Router
 
 
 class Stream:
-    """A sequence's tokens. A reader that falls behind costs at most the sequence's own length."""
+    """A request's tokens. A reader that falls behind costs at most the answers' own length."""
 
-    def __init__(self, relay: Relay) -> None:
-        self.relay = relay
-        self._tokens: list[Token] = []
+    def __init__(self, relays: list[Relay]) -> None:
+        self.relays = relays
+        self._tokens: list[tuple[int, Token | None]] = []
         self._error: RequestError | None = None
         self._news = asyncio.Event()
 
-    async def next(self) -> list[Token]:
-        """The tokens since the last call, of which there is at least one."""
+    async def next(self) -> list[tuple[int, Token | None]]:
+        """At least one token, each with its sequence's index. None says that one was aborted."""
         await self._news.wait()
         if not self._tokens and self._error:
             raise self._error
@@ -31,8 +32,8 @@ class Stream:
             self._news.clear()
         return tokens
 
-    def add(self, token: Token) -> None:
-        self._tokens.append(token)
+    def add(self, number: int, token: Token | None) -> None:
+        self._tokens.append((number - self.relays[0].number, token))
         self._news.set()
 
     def fail(self, error: RequestError) -> None:
@@ -55,22 +56,26 @@ class Dispatcher:
         self._act()
         self.members.close()
 
-    def submit(self, sequence: Sequence) -> Stream:
-        """The caller must `release` the stream, however it ends."""
+    def submit(self, prompts: Iterable[Iterable[Sequence]]) -> Stream:
+        """Takes each prompt's choices. The caller must `abort` the stream, however it ends."""
         if self._closed:
             raise RequestError("the server is shutting down", status=503)
-        stream = Stream(self._router.submit(sequence, time.monotonic()))
-        self._streams[stream.relay.number] = stream
+        stream = Stream(self._router.submit(prompts, time.monotonic()))
+        self._streams |= {relay.number: stream for relay in stream.relays}
         self._act()
         return stream
 
-    def release(self, stream: Stream) -> None:
-        if self._streams.pop(stream.relay.number, None):
-            self._router.abort(stream.relay.number, time.monotonic())
-            self._act()
+    def abort(self, stream: Stream, index: int | None = None) -> None:
+        """Ends one of the stream's sequences, or all, unless they have ended already."""
+        # Last first, so that no choice is started by the end of the one that it follows.
+        for relay in reversed(stream.relays) if index is None else [stream.relays[index]]:
+            if self._streams.pop(relay.number, None):
+                self._router.abort(relay.number, time.monotonic())
+                stream.add(relay.number, None)
+        self._act()
 
-    def move(self, stream: Stream, worker: str, reason: str) -> bool:
-        moving = self._router.move(stream.relay.number, worker, reason, time.monotonic())
+    def move(self, relay: Relay, worker: str, reason: str) -> bool:
+        moving = self._router.move(relay.number, worker, reason, time.monotonic())
         self._act()
         return moving
 
@@ -98,7 +103,7 @@ class Dispatcher:
         commands: dict[str, list[Command]] = {}
         for action in self._router.take_actions():
             if isinstance(action, Token):
-                self._streams[action.leg.sequence].add(action)
+                self._streams[action.leg.sequence].add(action.leg.sequence, action)
             elif isinstance(action, Send):
                 commands.setdefault(action.worker, []).append(action.command)
             else:

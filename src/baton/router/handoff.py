@@ -92,6 +92,13 @@ class Relay:
     def sequence(self) -> Sequence:
         return replace(self._sequence, output=tuple(self.output))
 
+    @property
+    def has_settled(self) -> bool:
+        """Whether its prompt's KV has reached the worker that decodes, or ever will."""
+        return self.phase is Phase.ENDED or any(
+            leg.tokens and leg.stage != "prefill" for leg in self.legs
+        )
+
     def place(self, route: Route, now: float) -> None:
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
         only_prefills = route.taker or (last and route.holder.info.role == "prefill")
@@ -101,7 +108,7 @@ class Relay:
             self._reserve(route.taker, route.reason, now)
             self._enter(Phase.RESERVING, now)
         else:
-            self._run(self._holder, now)
+            self._run(self._holder, now, route.twin)
             self._enter(Phase.HELD, now)
 
     def move(self, member: Member, reason: str, now: float) -> bool:
@@ -109,7 +116,7 @@ class Relay:
         holder = self._holder
         if self.phase is not Phase.HELD or not holder or holder.member is member:
             return False
-        if not member.fits(self._sequence.final_length):
+        if not member.fits(self._sequence.kv_tokens):
             return False
         self._reserve(member, reason, now)
         self._enter(Phase.MOVING, now)
@@ -229,11 +236,11 @@ class Relay:
         self._taker = self._open(member, "decode", reason, now)
         self._send(self._taker, m.Reserve(self._taker.id, self.sequence()))
 
-    def _run(self, leg: Leg, now: float) -> None:
+    def _run(self, leg: Leg, now: float, twin: LegId | None = None) -> None:
         leg.started = now
         self.legs.append(leg)
         source = self._lender.source() if self._lender else None
-        self._send(leg, m.Run(leg.id, self.sequence(), source, hand_off=self._taker is not None))
+        self._send(leg, m.Run(leg.id, self.sequence(), source, self._taker is not None, twin))
 
     def _close(self, leg: Leg, now: float) -> None:
         if leg.closed is None:

@@ -12,13 +12,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import zmq
 
 from baton.cluster.control import Link
 from baton.engine.engine import Engine
+from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.pulls import Abandon, Fetch
+from baton.engine.scheduler import Plan
 from baton.models.config import read_config
 from baton.models.loading import load_model
 from baton.protocol.errors import SetupError
@@ -41,12 +44,15 @@ from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.taker import Taker
 from baton.transfer.wire import TransferError
+from baton.worker.masks import Masks
 
 log = logging.getLogger(__name__)
 
 # A frontend that has been silent for this long loses its legs and leases.
 FRONTEND_SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 _TICK_MILLISECONDS = 500
+# How long a step waits, once it has its logits, for the masks of grammars that are usually quick.
+_MASK_SECONDS = 0.005
 
 
 class Worker:
@@ -71,6 +77,7 @@ class Worker:
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._frontends: dict[str, Link] = {}
         self._takers: dict[Fetch, Taker] = {}
+        self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
@@ -97,6 +104,7 @@ class Worker:
                     link.close()
                 for taker in self._takers.values():
                     taker.abandon()
+                self._masks.close()
             self._holder.close()
             self.arena.close()
         if self._failure:
@@ -144,10 +152,19 @@ class Worker:
                 if not plan:
                     self._work.wait(_TICK_MILLISECONDS / 1000)
                     continue
-            samples = self.backend.run(list(plan.values()))
+            outcomes = self.backend.run(list(plan.values()), partial(self._ready_masks, plan))
             with self._lock:
-                self.engine.record(plan, samples, time.monotonic())
+                self.engine.record(plan, outcomes, time.monotonic())
                 self._act()
+
+    def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
+        slots = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
+        if not slots:
+            return {}
+        with self._lock:
+            due = self._masks.is_due
+            self._work.wait_for(lambda: not any(map(due, slots.values())), _MASK_SECONDS)
+            return {number: slot.mask for number, slot in slots.items() if slot.mask}
 
     def _control_loop(self, links: Sequence[Link]) -> None:
         poller = zmq.Poller()
@@ -212,6 +229,10 @@ class Worker:
                 self._start_thread("baton-pull", self._fetch, action, taker)
             elif isinstance(action, Abandon):
                 self._takers.pop(action.fetch).abandon()
+            elif isinstance(action, Constrain):
+                self._masks.ask(action.slot)
+            elif isinstance(action, Unconstrain):
+                self._masks.forget(action.slot)
             else:
                 reports.setdefault(action.leg.frontend, []).append(action)
         for frontend, batch in reports.items():

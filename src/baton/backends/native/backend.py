@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from baton import _native
 from baton.backends.native import cache
+from baton.backends.native.outcomes import conclude, wanted_rows
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
-from baton.protocol.sequence import Chunk, Logprobs, Sample, Sampling
+from baton.protocol.steps import Chunk, Masks, Outcome
 from baton.protocol.workers import Placement
 
 
@@ -57,24 +58,27 @@ class NativeBackend:
         check_shapes(config)
         self.isa = choose_isa()
         self._frequencies = frequencies
+        self._amplitude = config.rope.amplitude
         self._machine = _native.Machine(self.isa, placement.threads, quantization == "int8")
         head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
         pool = np.frombuffer(pages, np.uint32)
-        pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
+        self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
 
-        trace = Trace(self._machine, pool, config, quantization)
+        trace = Trace(self._machine, self._pool, config, quantization)
         forward(trace)
         checkpoint.require(dict(part for tensor in trace.tensors for part in tensor.parts))
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
+        self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
         self.fingerprint = Fingerprint(weights.digest, config, quantization)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Sample]:
-        """A sample for each chunk that has `sampling`."""
-        logits = self.logits(chunks, [int(chunk.sampling is not None) for chunk in chunks])
-        asked = [(c.sampling, c.position + len(c.tokens)) for c in chunks if c.sampling]
-        return self.sample(logits, asked) if asked else []
+    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
+        for chunk in chunks:
+            if chunk.borrowed is not None:
+                self._pool[chunk.pages[-1]] = self._pool[chunk.borrowed]
+        logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
+        return conclude(self._machine, chunks, logits, self._machine.rows(self._pooled), masks())
 
     def logits(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> NDArray[np.float32]:
         """Logits for the last `wanted[i]` tokens of each chunk, valid until the next call."""
@@ -86,24 +90,10 @@ class NativeBackend:
             tokens += chunk.tokens
             positions += range(chunk.position, chunk.position + len(chunk.tokens))
             pages += chunk.pages
-            shapes.append((chunk.position, len(chunk.tokens), rows))
+            shapes.append((chunk.position, len(chunk.tokens), rows, chunk.reduce is not None))
         return self._machine.run(
             np.array(tokens, np.int32), self._rotary(positions), shapes, np.array(pages, np.int32)
         )
-
-    def sample(
-        self, logits: NDArray[np.float32], asked: Sequence[tuple[Sampling, int]]
-    ) -> list[Sample]:
-        """Chooses a token for each row, given its parameters and the position to fill."""
-        draws = [
-            (s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, _top(s))
-            for s, position in asked
-        ]
-        results = self._machine.sample(logits, draws)
-        return [
-            Sample(token, None if sampling.logprobs is None else Logprobs(logprob, top))
-            for (token, logprob, top), (sampling, _) in zip(results, asked, strict=True)
-        ]
 
     def seconds(self) -> dict[str, float]:
         """The time spent so far in each kind of operation."""
@@ -116,8 +106,5 @@ class NativeBackend:
         # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
         # without reaching the fp32 result.
         angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
-
-
-def _top(sampling: Sampling) -> int:
-    return -1 if sampling.logprobs is None else sampling.logprobs
+        turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        return np.asarray(turns * self._amplitude, np.float32)

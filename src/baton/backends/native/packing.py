@@ -39,6 +39,25 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class Bias:
+    """The biases of a matrix's parts, end to end and padded to its columns."""
+
+    parts: tuple[Weight, ...]
+    columns: int
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.columns
+
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
+        values = np.concatenate([checkpoint.read(name, 0, rows) for name, (rows,) in self.parts])
+        yield 0, np.pad(values, (0, self.columns - len(values)))
+
+    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        return data.view(np.float32)
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Weights that share an input. Their outputs follow one another, or alternate by blocks."""
 
@@ -91,7 +110,7 @@ class Matrix:
         return slab
 
 
-Packed = Vector | Matrix
+Packed = Vector | Bias | Matrix
 
 
 def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:

@@ -1,6 +1,6 @@
 """Turns an architecture into a native program, by running its code once on stand-in values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton._native import Ending, Machine
-from baton.backends.native.packing import Matrix, Packed, Vector
-from baton.backends.ops import Weight
+from baton.backends.native.packing import Bias, Matrix, Packed, Vector
+from baton.backends.ops import HeadNorms, Weight
 from baton.protocol.model import ModelConfig, Quantization
 
-Tensors = Mapping[Packed, NDArray[Any]]
+Tensors = Mapping[Any, NDArray[Any]]  # by `Packed`; None, for a part that is absent, finds nothing
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Trace:
     ) -> None:
         self.tensors: dict[Packed, None] = {}  # in order of first use
         self.steps: list[tuple[str, Callable[[Tensors], None]]] = []
+        self.pooled = -1  # the buffer that `take_pooled` fills
         self._machine = machine
         self._pages = pages
         self._heads = config.heads
@@ -44,13 +45,13 @@ class Trace:
         self._buffers: dict[tuple[str, int], int] = {}
         self._writes: dict[int, int] = {}
 
-    def build(self, tensors: Tensors) -> None:
+    def build(self, tensors: Mapping[Packed, NDArray[Any]]) -> None:
         for _, step in self.steps:
             step(tensors)
 
     def embed(self, table: Weight) -> Value:
         matrix = self._matrix((table,))
-        self.tensors[matrix] = None
+        self._need(matrix)
         out = self._buffer("embed", matrix.depth)
         self.steps.append(("embed", lambda tensors: self._machine.embed(tensors[matrix], out)))
         return self._write(out)
@@ -59,21 +60,33 @@ class Trace:
         self._read(x)
         return replace(x, norm=(Vector(scale), epsilon))
 
-    def linear(self, x: Value, *weights: Weight) -> Value:
+    def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         matrix = self._matrix(weights)
-        return self._multiply(x, matrix, Ending.STORE, self._buffer("linear", matrix.columns))
+        out = self._buffer("linear", matrix.columns)
+        return self._multiply(x, matrix, Ending.STORE, out, biases)
 
-    def add_linear(self, total: Value, x: Value, weight: Weight) -> Value:
-        return self._multiply(x, self._matrix((weight,)), Ending.ADD, self._read(total))
+    def add_linear(
+        self, total: Value, x: Value, weight: Weight, biases: Sequence[Weight] = ()
+    ) -> Value:
+        return self._multiply(x, self._matrix((weight,)), Ending.ADD, self._read(total), biases)
 
     def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
         matrix = self._matrix((gate, up), alternate=True)
         return self._multiply(x, matrix, Ending.SWIGLU, self._buffer("swiglu", gate.shape[0]))
 
-    def attention(self, qkv: Value, layer: int, *, wanted_only: bool) -> Value:
+    def attention(
+        self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+    ) -> Value:
         source, out = self._read(qkv), self._buffer("attention", self._heads * self._dim)
-        arguments = (self._pages, layer, self._heads, source, out, wanted_only)
-        self.steps.append(("attention", lambda _: self._machine.attention(*arguments)))
+        arguments = (self._pages, layer, self._heads, source, out, wanted_only, window)
+        query, key = (Vector(norms.query), Vector(norms.key)) if norms else (None, None)
+        self._need(query, key)
+
+        def step(tensors: Tensors) -> None:
+            epsilon = norms.epsilon if norms else 0.0
+            self._machine.attention(*arguments, tensors.get(query), tensors.get(key), epsilon)
+
+        self.steps.append(("attention", step))
         self._write(source)  # rotated in place
         return self._write(out)
 
@@ -82,19 +95,36 @@ class Trace:
         self.steps.append(("keep_wanted", lambda _: self._machine.keep_wanted(buffer)))
         return self._write(buffer)
 
-    def _multiply(self, x: Value, matrix: Matrix, ending: Ending, out: int) -> Value:
-        source = self._read(replace(x, norm=None))
-        norm, epsilon = x.norm or (None, 0.0)
-        if norm:
-            self.tensors[norm] = None
-        self.tensors[matrix] = None
+    def take_pooled(self, x: Value) -> Value:
+        if x.norm is None:
+            raise ValueError("hidden states are pooled after the last norm")
+        buffer, (norm, epsilon) = self._read(replace(x, norm=None)), x.norm
+        self._need(norm)
+        self.pooled = self._buffer("pooled", norm.weight.shape[0])
 
         def step(tensors: Tensors) -> None:
-            scale = tensors[norm] if norm else None
-            self._machine.linear(tensors[matrix], ending, source, out, scale, epsilon)
+            self._machine.take_pooled(buffer, tensors[norm], epsilon, self.pooled)
+
+        self.steps.append(("take_pooled", step))
+        return replace(self._write(buffer), norm=x.norm)
+
+    def _multiply(
+        self, x: Value, matrix: Matrix, ending: Ending, out: int, biases: Sequence[Weight] = ()
+    ) -> Value:
+        source = self._read(replace(x, norm=None))
+        norm, epsilon = x.norm or (None, 0.0)
+        bias = Bias(tuple(biases), matrix.columns) if biases else None
+        self._need(norm, matrix, bias)
+
+        def step(tensors: Tensors) -> None:
+            scale, offsets = tensors.get(norm), tensors.get(bias)
+            self._machine.linear(tensors[matrix], ending, source, out, scale, epsilon, offsets)
 
         self.steps.append(("+".join(part.name.split(".")[-2] for part in matrix.parts), step))
         return self._write(out)
+
+    def _need(self, *tensors: Packed | None) -> None:
+        self.tensors |= dict.fromkeys(filter(None, tensors))
 
     def _buffer(self, kind: str, width: int) -> int:
         if (kind, width) not in self._buffers:
