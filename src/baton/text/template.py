@@ -1,78 +1,115 @@
-"""Chat templates, rendered in a sandbox with the names that transformers provides."""
+"""A model's chat templates: where they are kept, and what they are given."""
 
-import json
-from datetime import datetime
+import os
+import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.files import read_json, read_text
+from baton.text.grammars import bounded
+from baton.text.sandbox import Sandbox, render
 from baton.text.tokenizer import Tokenizer
 
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training. Here it only has to pass its body through."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+MAX_KWARGS_BYTES = 256 << 10
+_RESERVED = {
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+}
+_CUT = "BATON_CONTINUES_HERE"
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which the model was not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
+    files = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    if files["default"].exists():
+        return {name: read_text(path) for name, path in files.items() if path.exists()}
     found = tokenizer.config.get("chat_template")
     if found is None and (folder / "chat_template.json").exists():
         found = read_json(folder / "chat_template.json", dict[str, Any]).get("chat_template")
+    named: dict[Any, Any] = found if isinstance(found, dict) else {"default": found}
     if isinstance(found, list):
         named = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
-        found = named.get("default")
-    return found if isinstance(found, str) else None
+    return {name: named[name] for name in files if isinstance(named.get(name), str)}
+
+
+def _read_override(override: str) -> str:
+    # Path.exists raises on a text that is too long to be a name.
+    if os.path.exists(path := os.path.expanduser(override)):  # noqa: PTH110, PTH111
+        return read_text(Path(path))
+    if not re.search("{[{%]", override):
+        raise SetupError(f"--chat-template {override} is neither a file nor a Jinja template")
+    return override
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            tokenizer.special_tokens,
-            raise_exception=_refuse,
-            strftime_now=lambda form: datetime.now().strftime(form),
-        )
-        source = _find_source(folder, tokenizer)
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None = None) -> None:
+        if override is None:
+            self._sources, origin = _find_sources(folder, tokenizer), f"in {folder}"
+        else:
+            self._sources, origin = {"default": _read_override(override)}, "of --chat-template"
+        sandbox = Sandbox(tokenizer.special_tokens)
+        self._reserved = _RESERVED | sandbox.globals.keys()
         try:
-            self._template = None if source is None else environment.from_string(source)
+            self._templates = {name: sandbox.load(text) for name, text in self._sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(f"the chat template in {folder} is invalid: {error}") from error
+            raise SetupError(f"the chat template {origin} is invalid: {error}") from error
 
-    def render(self, messages: list[dict[str, str]]) -> str:
-        if self._template is None:
+    def mentions(self, *texts: str) -> bool:
+        return any(text in source for text in texts for source in self._sources.values())
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        kwargs: dict[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        values = {"documents": None, **self._checked(kwargs or {}), "tools": tools}
+        values |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        if not continue_final_message:
+            return self._render(values)
+        param = "continue_final_message"
+        if add_generation_prompt or not messages:
             raise RequestError(
-                "this model has no chat template; use /v1/completions", param="messages"
+                f"{param} needs a message, and add_generation_prompt set to false", param=param
+            )
+        marked = messages[-1] | {"content": messages[-1]["content"] + _CUT}
+        text, cut, _ = self._render(values | {"messages": [*messages[:-1], marked]}).rpartition(
+            _CUT
+        )
+        if not cut:
+            raise RequestError(
+                "the model's chat template leaves out the final message", param=param
+            )
+        return text
+
+    def _checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        param = "chat_template_kwargs"
+        if taken := sorted(self._reserved & kwargs.keys()):
+            raise RequestError(f"{param} may not set {', '.join(taken)}", param=param)
+        bounded(kwargs, MAX_KWARGS_BYTES, param, param)
+        return kwargs
+
+    def _render(self, values: dict[str, Any]) -> str:
+        name = "tool_use" if values["tools"] and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise RequestError(
+                "this model has no chat template; use /v1/completions, or serve it with "
+                "--chat-template",
+                param="messages",
             )
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            return render(self._templates[name], values)
         except Exception as error:  # a template is a program, and may fail in any way
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", param="messages"

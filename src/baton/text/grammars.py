@@ -1,0 +1,158 @@
+"""What a request asks of its answer's form, as an llguidance grammar."""
+
+import functools
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+
+from baton.protocol.errors import RequestError
+
+MAX_BYTES = 128 << 10  # of a schema, a grammar or a list of choices
+MAX_REGEX_BYTES = 16 << 10
+MAX_CHOICES = 1024
+# Enough to indent with. A small model that is allowed any blanks may write nothing else.
+_BLANKS = r" |\n[ \t]{0,32}"
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_TRIAL_SECONDS = 30  # a trial bounds its own CPU time; this is for a machine that gives it none
+_trials = threading.Semaphore(4)  # each may take a core and a gigabyte
+
+Schema = dict[str, Any]
+Part = dict[str, Any]  # one of llguidance's `grammars`: a `lark_grammar` or a `json_schema`
+
+
+class Structure(msgspec.Struct):
+    """vLLM's `structured_outputs`."""
+
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool | None = None
+    structural_tag: Any = None
+
+
+def compile_structure(structure: Structure, param: str) -> str:
+    return compile_parts([structure_part(structure, param)], param)
+
+
+def compile_parts(parts: list[Part], param: str, vocab: int = 0) -> str:
+    """A grammar that starts at the first part, and may name token ids below `vocab`."""
+    try:
+        passed, text = _try(msgspec.json.encode([parts, vocab]))
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RequestError(
+            f"the server is too busy to check {param}", param=param, status=503
+        ) from error
+    if not passed:
+        cause = text.partition("\n")[0][:400]
+        raise RequestError(f"{param} cannot be enforced: {cause}", param=param)
+    return text
+
+
+@functools.lru_cache(maxsize=128)
+def _try(job: bytes) -> tuple[bool, str]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
+    with _trials:
+        done = subprocess.run(command, input=job, capture_output=True, timeout=_TRIAL_SECONDS)
+    if done.returncode < 0:
+        return False, "it is too deep or too complex"
+    if done.returncode:
+        raise OSError(done.stderr.decode(errors="replace"))
+    return msgspec.json.decode(done.stdout, type=tuple[bool, str])
+
+
+def structure_part(structure: Structure, param: str) -> Part:
+    if structure.structural_tag is not None:
+        raise RequestError("structural_tag is not supported; use tools or a grammar", param=param)
+    if sum(getattr(structure, kind) not in (None, False) for kind in _KINDS) != 1:
+        raise RequestError(f"{param} needs exactly one of {', '.join(_KINDS)}", param=param)
+    if structure.regex is not None:
+        bounded(structure.regex, MAX_REGEX_BYTES, "the regex", param)
+        return {"lark_grammar": f"start: /(?:{regex_to_lark(structure.regex, '')})/"}
+    if structure.grammar is not None:
+        bounded(structure.grammar, MAX_BYTES, "the grammar", param)
+        return {"lark_grammar": structure.grammar}
+    if structure.choice is not None:
+        if not 0 < len(structure.choice) <= MAX_CHOICES:
+            raise RequestError(f"choice must list 1 to {MAX_CHOICES} texts", param=param)
+        bounded(structure.choice, MAX_BYTES, "choice", param)
+        # As one lexeme, since the lexer does not go back to a shorter choice.
+        texts = " | ".join(map(literal, structure.choice))
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {texts}"}
+    given = {"type": "object"} if structure.json is None else structure.json
+    schema = copy_schema(given, param)
+    if structure.disable_additional_properties:
+        for inner in subschemas(schema):
+            if "properties" in inner or "patternProperties" in inner:
+                inner.setdefault("additionalProperties", False)
+    options = schema.get("x-guidance")
+    schema["x-guidance"] = (options if isinstance(options, dict) else {}) | spacing(structure)
+    bounded(structure.whitespace_pattern, MAX_REGEX_BYTES, "whitespace_pattern", param)
+    return {"json_schema": schema}
+
+
+def spacing(structure: Structure) -> dict[str, Any]:
+    if structure.disable_any_whitespace:
+        return {"whitespace_flexible": False, "whitespace_pattern": None}
+    return {"whitespace_pattern": structure.whitespace_pattern or _BLANKS}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def bounded(value: object, limit: int, what: str, param: str) -> bytes:
+    """A text's bytes, or any other value's JSON, if that is within `limit`."""
+    try:
+        data = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
+    except (RecursionError, UnicodeError) as error:
+        raise RequestError(f"{what} cannot be read: {error}", param=param) from error
+    if len(data) > limit:
+        raise RequestError(f"{what} may have {limit} bytes, and has {len(data)}", param=param)
+    return data
+
+
+def copy_schema(schema: Schema | str, param: str) -> Schema:
+    try:
+        copy = msgspec.json.decode(bounded(schema, MAX_BYTES, "a schema", param), type=Schema)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"the schema is not a JSON object: {error}", param=param) from error
+    level: list[Any] = [copy]
+    for _ in range(100):  # llguidance reads 128 levels, and a grammar adds some
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+    if level:
+        raise RequestError("a schema may be nested 100 levels deep", param=param)
+    return copy
+
+
+def subschemas(schema: object) -> Iterator[Schema]:
+    """A schema and those inside it. Data, as under `const` or `default`, is left out."""
+    if isinstance(schema, list):
+        for inner in schema:
+            yield from subschemas(inner)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in _SCHEMA_MAPS and isinstance(value, dict):
+                yield from subschemas(list(value.values()))
+            elif key in _SCHEMAS or key in _COMBINERS:
+                yield from subschemas(value)

@@ -1,0 +1,54 @@
+"""How each family of models writes reasoning and calls."""
+
+import hashlib
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+
+THINK, END_THINK = "<think>", "</think>"
+CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+
+# Where a reply starts: with no reasoning to come, free to open it, or inside it.
+Thinking = Literal["never", "maybe", "open"]
+
+
+@dataclass(frozen=True)
+class Notation:
+    opener: str
+    closer: str = ""
+    key: str = "arguments"
+    inner_tags: tuple[str, ...] = ()
+    short_ids: bool = False
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, *self.inner_tags)))
+
+    def new_id(self) -> str:
+        return self.fit_id("call_" + secrets.token_hex(12))
+
+    def fit_id(self, given: str) -> str:
+        """Mistral's templates take nine letters or digits, and nothing else."""
+        if not self.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", given):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        """Calls, each a name and its arguments' JSON, as the model would have written them."""
+        if self is MISTRAL_ARGS:
+            return "".join(self.opener + name + ARGS + arguments for name, arguments in calls)
+        objects = [
+            f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.key}": {arguments}}}'
+            for name, arguments in calls
+        ]
+        if self is HERMES:
+            return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in objects)
+        return "; ".join(objects) if self is LLAMA else f"{self.opener}[{', '.join(objects)}]"
+
+
+HERMES = Notation("<tool_call>", "</tool_call>")
+LLAMA = Notation("<|python_tag|>", key="parameters")  # the opener is optional
+MISTRAL_LIST = Notation("[TOOL_CALLS]", short_ids=True)
+MISTRAL_ARGS = Notation("[TOOL_CALLS]", inner_tags=(CALL_ID, ARGS), short_ids=True)
