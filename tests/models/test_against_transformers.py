@@ -1,12 +1,25 @@
+import json
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support.models import all_logits, load, write_model
+from baton.models.config import parameter_count, read_config
+from baton.models.rotary import frequencies
+from tests.support.models import TINY, all_logits, family, load, write_model
 from tests.support.tools import PROSE
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 40}
 
 
 def their_logits(folder, tokens, dtype):
@@ -20,8 +33,8 @@ def assert_as_close_as_their_bf16(ours, exact, rounded):
     assert np.abs(ours - exact).max() <= np.abs(rounded - exact).max()
 
 
-def compare(folder, cache_dir):
-    tokens = np.random.default_rng(0).integers(1000, size=150).tolist()
+def compare(folder, cache_dir, length=150):
+    tokens = np.random.default_rng(0).integers(1000, size=length).tolist()
     theirs = [their_logits(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16)]
     return all_logits(load(folder, cache_dir), tokens), *theirs
 
@@ -70,3 +83,69 @@ def test_sharded_folders_as_transformers_saves_them(dtype, tmp_path):
     LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path / "saved", max_shard_size="100KB")
     (tmp_path / "saved" / "consolidated.safetensors").write_text("not in the index")
     assert_as_close_as_their_bf16(*compare(tmp_path / "saved", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("Llama", {"attention_bias": True}),
+        ("Mistral", {"sliding_window": None, "head_dim": 32}),
+        ("Mistral", {"sliding_window": 2}),
+        ("Mistral", {"sliding_window": 40}),
+        ("Mistral", {"sliding_window": 270}),
+        (
+            "Mistral",
+            WINDOWS | {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+        ),
+        ("Qwen2", {"sliding_window": 40, "max_window_layers": 0, "tie_word_embeddings": True}),
+        ("Qwen2", WINDOWS | {"max_window_layers": 1}),
+        ("Qwen2", {"rope_scaling": YARN}),
+        ("Qwen3", {}),
+        ("Qwen3", {"attention_bias": True, "head_dim": 32, "rope_parameters": YARN}),
+        ("Qwen3", WINDOWS | {"layer_types": ["sliding_attention", "full_attention"]}),
+    ],
+    ids=str,
+)
+def test_each_family_is_the_model_that_transformers_builds(name, fields, tmp_path):
+    folder = write_model(tmp_path, **family(name), **fields)
+    assert_as_close_as_their_bf16(*compare(folder, tmp_path, length=600))
+
+
+def both_configs(folder, fields):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return read_config(folder), AutoConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+def test_absent_fields_have_the_defaults_of_their_family(name, tmp_path):
+    sizes = {field: value for field, value in TINY.items() if field.endswith("_size")}
+    fields = {"num_hidden_layers": 30, "num_attention_heads": 64, "use_sliding_window": True}
+    ours, theirs = both_configs(tmp_path, sizes | fields | family(name) | {"hidden_size": 128})
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(theirs)
+    assert parameter_count(ours) == model.num_parameters()
+    assert ours.max_positions == theirs.max_position_embeddings
+    assert ours.norm_epsilon == theirs.rms_norm_eps
+    assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
+    window = getattr(theirs, "sliding_window", None)
+    windows = [getattr(layer.self_attn, "sliding_window", window) for layer in model.model.layers]
+    assert (ours.windows or (0,) * 30) == tuple(window or 0 for window in windows)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LLAMA3,
+        YARN,
+        YARN | {"original_max_position_embeddings": 32768, "rope_theta": 1e6},
+        YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+        {"type": "yarn", "factor": 2.0, "attention_factor": 1.5},
+    ],
+    ids=str,
+)
+def test_scaled_frequencies_are_those_of_transformers(rope, tmp_path):
+    ours, theirs = both_configs(tmp_path, TINY | {"head_dim": 128, "rope_scaling": rope})
+    expected, amplitude = ROPE_INIT_FUNCTIONS[ours.rope.kind](theirs)
+    np.testing.assert_allclose(frequencies(ours.rope, 128), expected, rtol=1e-5)
+    assert ours.rope.amplitude == pytest.approx(amplitude)

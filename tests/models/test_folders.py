@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from baton.models.config import read_config, read_defaults
+from baton.models.checkpoint import Safetensors
+from baton.models.config import parameter_count, read_config, read_defaults
 from baton.models.folder import find_folder
 from baton.protocol.errors import SetupError
-from tests.support.models import TINY, load, write_model
+from tests.support.models import TINY, all_logits, family, load, write_model
 
 
 @pytest.mark.parametrize(
@@ -14,9 +15,23 @@ from tests.support.models import TINY, load, write_model
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        (family("Qwen3", "ForSequenceClassification"), "Qwen3ForSequenceClassification"),
+        ({"model_type": "qwen2"}, "LlamaForCausalLM .model_type 'qwen2'"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 64}, "sliding_window"),
+        (family("Mistral") | {"sliding_window": 0}, "sliding_window"),
+        (family("Qwen2") | {"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        (family("Qwen3") | {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        (family("Qwen3") | {"layer_types": ["full_attention"]}, "layer_types"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*--quantization int8"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization": {"bits": 4}}, "quantized"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "default", "mrope_section": [4, 4]}}, "mrope_section"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' needs factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "64"}, "hidden_size"),
@@ -90,3 +105,78 @@ def test_defaults_and_stop_ids_come_from_both_config_files(tmp_path):
 def test_a_path_that_is_missing_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(SetupError, match="there is no folder"):
         find_folder(str(tmp_path / "missing"))
+
+
+def test_penalties_in_the_generation_config_become_defaults(tmp_path):
+    file = write_model(tmp_path) / "generation_config.json"
+    file.write_text(json.dumps({"min_p": 0.05, "repetition_penalty": 1.1}))
+    found = read_defaults(tmp_path)
+    assert (found.min_p, found.repetition_penalty) == (0.05, 1.1)
+
+
+def test_yarn_stretches_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert read_config(write_model(tmp_path, rope_scaling=yarn)).max_positions == 131072
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("model-Q4_K_M.gguf", "GGUF.*safetensors"),
+        ("adapter_config.json adapter_model.safetensors", "LoRA adapter.*Merge"),
+        ("config.json quantize_config.json gptq_model-4bit.safetensors", "GPTQ"),
+        ("params.json consolidated.safetensors", "no config.json"),
+        ("config.json pytorch_model-00001-of-00002.bin", "pytorch_model.bin.*save_pretrained"),
+        ("config.json tokenizer.json", "no weights"),
+        ("config.json model.safetensors tokenizer.model", "tokenizer.model.*AutoTokenizer"),
+    ],
+)
+def test_a_folder_in_another_format_says_what_to_use(files, message, tmp_path):
+    for name in files.split():
+        (tmp_path / name).touch()
+    with pytest.raises(SetupError, match=message):
+        find_folder(str(tmp_path))
+
+
+def test_a_gguf_file_says_what_to_use(tmp_path):
+    (file := tmp_path / "model.gguf").touch()
+    with pytest.raises(SetupError, match=r"GGUF.*safetensors"):
+        find_folder(str(file))
+
+
+def without_prefix(*dropped):
+    def edit(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+        for name in dropped:
+            del tensors[name]
+
+    return edit
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_tensors_without_their_prefix_are_the_same_model(tied, tmp_path):
+    usual = write_model(tmp_path / "usual", tie_word_embeddings=tied)
+    bare = write_model(tmp_path / "bare", tie_word_embeddings=tied, edit=without_prefix())
+    logits = [all_logits(load(folder, tmp_path), [1, 2, 3]) for folder in (usual, bare)]
+    assert np.array_equal(*logits)
+
+
+@pytest.mark.parametrize(
+    ("fields", "edit"),
+    [
+        (family("Llama", "Model"), None),
+        (family("Mistral", "Model"), without_prefix()),
+        (family("Qwen2", "Model"), without_prefix()),
+        (family("Qwen3"), without_prefix("lm_head.weight")),
+    ],
+)
+def test_a_model_without_an_output_layer_only_embeds(fields, edit, tmp_path):
+    config = load(write_model(tmp_path, edit=edit, **fields), tmp_path).fingerprint.config
+    assert not config.generates
+    assert parameter_count(config) == Safetensors(tmp_path).parameters
+
+
+def test_a_chat_model_that_lost_its_output_layer_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="lacks the tensor lm_head"):
+        load(write_model(tmp_path, edit=lambda t: t.pop("lm_head.weight")), tmp_path)

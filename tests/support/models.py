@@ -6,6 +6,15 @@ import shutil
 
 import numpy as np
 import safetensors.numpy
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from baton.backends.native.packing import to_bf16
 from baton.models.config import read_config
@@ -13,6 +22,7 @@ from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
 from baton.protocol.steps import Chunk
 from baton.protocol.workers import Placement
+from tests.support.tools import PROSE
 
 TINY = {
     "architectures": ["LlamaForCausalLM"],
@@ -47,14 +57,27 @@ def random_tensors(config, seed=0):
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
     }
+    if config.qk_norm:
+        layer |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
     shapes = {f"model.layers.{i}.{n}": s for i in range(config.layers) for n, s in layer.items()}
     shapes |= {"model.embed_tokens": (config.vocab, hidden), "model.norm": (hidden,)}
-    if not config.tied:
+    if config.generates and not config.tied:
         shapes["lm_head"] = (config.vocab, hidden)
-    return {
+    tensors = {
         f"{name}.weight": bf16(rng.normal(len(shape) == 1, 1.5 / np.sqrt(shape[-1]), shape))
         for name, shape in shapes.items()
     }
+    biased = ("q_proj", "k_proj", "v_proj") * config.qkv_bias + ("o_proj",) * config.output_bias
+    return tensors | {
+        f"{name}.bias": bf16(rng.normal(0, 0.5, shape[0]))
+        for name, shape in shapes.items()
+        if name.endswith(biased)
+    }
+
+
+def family(name, head="ForCausalLM"):
+    """The config fields that make `write_model` write a Llama, Mistral, Qwen2 or Qwen3."""
+    return {"model_type": name.lower(), "architectures": [name + head]}
 
 
 def write_model(folder, *, tokenizer=None, seed=0, edit=None, **fields):
@@ -68,6 +91,42 @@ def write_model(folder, *, tokenizer=None, seed=0, edit=None, **fields):
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(tokenizer / name, folder / name)
+    return folder
+
+
+LLAMA2_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + ' ' + eos_token }}"
+    "{% else %}{{ bos_token + '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}"
+)
+
+
+def write_llama2_tokenizer(folder, *, special=(), metaspace=False, **config):
+    """Under 1000 SentencePiece-style tokens: <unk>, <s>, </s>, 256 bytes, pieces, then `special`.
+
+    Pass the folder to `write_model` as `tokenizer`. `metaspace` is the file's newer layout.
+    """
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator([PROSE], trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    learnt = json.loads(trained.to_str())["model"]
+    named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    pieces = [*named.values(), *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"], "▁▁"]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    merges = [*map(tuple, learnt["merges"]), ("▁", "▁")]
+    inner = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    if metaspace:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        marks = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        inner.normalizer = normalizers.Sequence(marks)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    inner.add_special_tokens([*named.values(), *special])
+    folder.mkdir(parents=True, exist_ok=True)
+    inner.save(str(folder / "tokenizer.json"))
+    usual = {"tokenizer_class": "LlamaTokenizer", "chat_template": LLAMA2_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | usual | config))
     return folder
 
 

@@ -5,7 +5,7 @@ from the offsets in the header.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,12 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from baton.models.folder import weight_files
 from baton.protocol.errors import SetupError
+from baton.protocol.files import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+HEAD = "lm_head.weight"
 
 _TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
@@ -27,12 +31,40 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that the weights should be in. Any others in the folder are not the model's."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    names = read_json(folder / INDEX, _Index).weight_map.values()
+    return [folder / name for name in sorted(set(names))]
+
+
+def tensor_names(folder: Path) -> set[str]:
+    """As saved. Empty if neither the weights nor their index is there yet."""
+    if (folder / SINGLE).exists():
+        return set(_read_header(folder / SINGLE))
+    return set(read_json(folder / INDEX, _Index).weight_map) if (folder / INDEX).exists() else set()
+
+
+def is_bare(names: Container[str]) -> bool:
+    """Whether the decoder was saved alone, as embedding models are, without the `model.` prefix."""
+    return "embed_tokens.weight" in names
+
+
 class Safetensors:
     """Implements `Checkpoint`."""
 
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
         self._tensors = {name: t for file in files for name, t in _read_header(file).items()}
+        if is_bare(self._tensors):
+            self._tensors = {
+                name if name == HEAD else f"model.{name}": t for name, t in self._tensors.items()
+            }
         self.name = str(folder)
         stats = [file.stat() for file in files]
         self.stamp = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
@@ -66,7 +98,7 @@ class Safetensors:
 
     def _is_redundant(self, name: str) -> bool:
         """Older checkpoints store rotary frequencies, and a copy of a tied embedding."""
-        if name == "lm_head.weight":
+        if name == HEAD:
             return np.array_equal(
                 self.read(name, 0, 8), self.read("model.embed_tokens.weight", 0, 8)
             )

@@ -1,19 +1,20 @@
-"""Reads config.json and generation_config.json."""
+"""Reads config.json and generation_config.json. Defaults are those of transformers."""
 
-import logging
+import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from baton.models.checkpoint import HEAD, is_bare, tensor_names
+from baton.models.formats import refuse_quantized
 from baton.protocol.errors import SetupError
 from baton.protocol.files import read_json
 from baton.protocol.model import GenerationDefaults, ModelConfig, Rope
 
-log = logging.getLogger(__name__)
-
 Count = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0)]
+Base = Annotated[float, Meta(gt=1)]
 
 
 class _Kind(Struct):
@@ -21,20 +22,25 @@ class _Kind(Struct):
     architectures: list[str] | None = None
 
 
-class _Rope(Struct):
+class _Rope(Struct, forbid_unknown_fields=True):
     rope_type: str | None = None
     type: str | None = None
-    rope_theta: Positive | None = None
+    rope_theta: Base | None = None
     factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
     partial_rotary_factor: float = 1.0
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    finetuned: bool | None = None  # has no effect
 
 
 class _Llama(Struct):
-    """The defaults are those of transformers."""
-
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -43,43 +49,83 @@ class _Llama(Struct):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
+    original_max_position_embeddings: Count | None = None
     rms_norm_eps: Positive = 1e-6
-    rope_theta: Positive | None = None
+    rope_theta: Base | None = None
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
     tie_word_embeddings: bool = False
+    attention_bias: bool | None = None
+    sliding_window: int | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
+
+class _Mistral(_Llama):
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Count = 131072
+    sliding_window: int | None = 4096
+
+
+class _Qwen2(_Llama):
+    num_key_value_heads: Count | None = 32
+    max_position_embeddings: Count = 32768
+    sliding_window: int | None = 4096
+    use_sliding_window: bool | None = None
+    max_window_layers: int = 28  # in spite of its name, how many layers come before the windows
+
+
+class _Qwen3(_Qwen2):
+    head_dim: Count | None = 128
+
+
+_FAMILIES: dict[str | None, tuple[str, type[_Llama]]] = {
+    "llama": ("Llama", _Llama),
+    "mistral": ("Mistral", _Mistral),
+    "qwen2": ("Qwen2", _Qwen2),
+    "qwen3": ("Qwen3", _Qwen3),
+}
 
 # Fields that change the arithmetic, with the one value that is supported.
-_FIXED = {
+_FIXED: dict[str, object] = {
     "hidden_act": "silu",
-    "attention_bias": False,
     "mlp_bias": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1.0,
-    "sliding_window": None,
-    "quantization_config": None,
+    "use_mrope": False,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "dual_chunk_attention_config": None,
+    "attention_chunk_size": None,
+    "per_layer_config": {},
 }
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     kind = read_json(path, _Kind)
-    if kind.model_type != "llama" or kind.architectures not in (None, ["LlamaForCausalLM"]):
+    family, shape = _FAMILIES.get(kind.model_type, ("", None))
+    if not shape or kind.architectures not in (None, [f"{family}ForCausalLM"], [f"{family}Model"]):
         found = ", ".join(kind.architectures or ["no architecture"])
+        served = ", ".join(f"{name}ForCausalLM" for name, _ in _FAMILIES.values())
         raise SetupError(
-            f"{path} describes {found} (model_type {kind.model_type!r}); "
-            "Baton serves LlamaForCausalLM"
+            f"{path} describes {found} (model_type {kind.model_type!r}); Baton serves {served}"
         )
     fields = read_json(path, dict[str, Any])
+    refuse_quantized(path, fields)
     for name, supported in _FIXED.items():
         if fields.get(name) not in (None, supported):
             raise SetupError(f"{path}: {name} = {fields[name]!r} is not supported")
 
-    raw = read_json(path, _Llama)
+    raw = read_json(path, shape)
     kv_heads = raw.num_key_value_heads or raw.num_attention_heads
     if raw.num_attention_heads % kv_heads:
         raise SetupError(f"{path}: num_key_value_heads must divide num_attention_heads")
+    rope = _read_rope(raw, path)
+    # Qwen's recipe adds yarn to a config and leaves max_position_embeddings as it was.
+    stretched = int(rope.factor * rope.original_positions) if rope.kind == "yarn" else 0
+    biased = bool(raw.attention_bias) and shape in (_Llama, _Qwen3)
+    names = tensor_names(folder)
+    bare = kind.architectures == [f"{family}Model"] or is_bare(names)
     return ModelConfig(
         vocab=raw.vocab_size,
         hidden=raw.hidden_size,
@@ -88,17 +134,51 @@ def read_config(folder: Path) -> ModelConfig:
         heads=raw.num_attention_heads,
         kv_heads=kv_heads,
         head_dim=raw.head_dim or raw.hidden_size // raw.num_attention_heads,
-        max_positions=raw.max_position_embeddings,
+        max_positions=max(raw.max_position_embeddings, stretched),
         norm_epsilon=raw.rms_norm_eps,
-        rope=_read_rope(raw, path),
+        rope=rope,
         tied=raw.tie_word_embeddings,
+        qkv_bias=biased or shape is _Qwen2,
+        output_bias=biased,
+        qk_norm=shape is _Qwen3,
+        windows=_read_windows(raw, path),
+        generates=not bare or raw.tie_word_embeddings or HEAD in names,
     )
+
+
+def parameter_count(config: ModelConfig) -> int:
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    layer = config.hidden * (2 * queries + 2 * keys + 3 * config.intermediate + 2)
+    layer += config.qkv_bias * (queries + 2 * keys) + config.output_bias * config.hidden
+    layer += config.qk_norm * 2 * config.head_dim
+    tables = 2 if config.generates and not config.tied else 1
+    return config.layers * layer + (tables * config.vocab + 1) * config.hidden
+
+
+def _read_windows(raw: _Llama, path: Path) -> tuple[int, ...]:
+    window, first = raw.sliding_window, 0
+    if isinstance(raw, _Qwen2):
+        window, first = window if raw.use_sliding_window else None, raw.max_window_layers
+    elif window is not None and not isinstance(raw, _Mistral):
+        raise SetupError(f"{path}: sliding_window = {window} is not supported for Llama")
+    sliding = [window is not None and i >= first for i in range(raw.num_hidden_layers)]
+    if raw.layer_types is not None:
+        sliding = [kind == "sliding_attention" for kind in raw.layer_types]
+    if len(sliding) != raw.num_hidden_layers:
+        raise SetupError(f"{path}: layer_types must have num_hidden_layers entries")
+    if not any(sliding):
+        return ()
+    if window is None or window < 1:
+        raise SetupError(f"{path} has sliding layers, but no positive sliding_window is in use")
+    return tuple(window * slides for slides in sliding)
 
 
 def _read_rope(raw: _Llama, path: Path) -> Rope:
     rope = raw.rope_scaling or raw.rope_parameters or _Rope()
     kind = rope.rope_type or rope.type or "default"
     theta = rope.rope_theta or raw.rope_theta or 10000.0
+    original = raw.original_max_position_embeddings or rope.original_max_position_embeddings
+    original = original or raw.max_position_embeddings
     if rope.partial_rotary_factor != 1:
         raise SetupError(f"{path}: partial_rotary_factor is not supported")
 
@@ -113,8 +193,21 @@ def _read_rope(raw: _Llama, path: Path) -> Rope:
         return Rope(theta, kind, needed("factor"))
     if kind == "llama3":
         factors = needed("factor"), needed("low_freq_factor"), needed("high_freq_factor")
-        return Rope(theta, kind, *factors, needed("original_max_position_embeddings"))
-    raise SetupError(f"{path}: rope_type {kind!r} is not supported (default, linear, llama3 are)")
+        return Rope(theta, kind, *factors, original)
+    if kind == "yarn":
+        factors = needed("factor"), rope.beta_slow or 1.0, rope.beta_fast or 32.0
+        amplitude = rope.attention_factor or _yarn_amplitude(rope, needed("factor"))
+        return Rope(theta, kind, *factors, original, amplitude, rope.truncate)
+    raise SetupError(
+        f"{path}: rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)"
+    )
+
+
+def _yarn_amplitude(rope: _Rope, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth
 
 
 class _Generation(Struct):
@@ -123,8 +216,8 @@ class _Generation(Struct):
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     max_new_tokens: Count | None = None
-    repetition_penalty: float | None = None
-    min_p: float | None = None
+    repetition_penalty: Positive | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
 
     def stop_ids(self) -> set[int]:
         ids = self.eos_token_id
@@ -134,9 +227,6 @@ class _Generation(Struct):
 def read_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     raw = read_json(path, _Generation) if path.exists() else _Generation()
-    for field, neutral in [("repetition_penalty", 1), ("min_p", 0)]:
-        if getattr(raw, field) not in (None, neutral):
-            log.warning("%s sets %s, which Baton does not apply", path.name, field)
     stop_ids = raw.stop_ids() | read_json(folder / "config.json", _Generation).stop_ids()
     return GenerationDefaults(
         temperature=1.0 if raw.temperature is None else raw.temperature,
@@ -144,4 +234,6 @@ def read_defaults(folder: Path) -> GenerationDefaults:
         top_p=1.0 if raw.top_p is None else raw.top_p,
         max_tokens=raw.max_new_tokens,
         stop_ids=tuple(sorted(stop_ids)),
+        min_p=raw.min_p or 0.0,
+        repetition_penalty=raw.repetition_penalty or 1.0,
     )

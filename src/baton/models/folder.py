@@ -1,18 +1,22 @@
 """Finds a model's folder, and downloads it if it is a hub id that is not cached."""
 
+import difflib
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec import Struct
-
+from baton.models.checkpoint import INDEX, weight_files
 from baton.models.config import read_config
+from baton.models.formats import check_files, refuse_gguf_name
 from baton.models.pooling import POOLING_FILES, module_files
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
+from baton.protocol.model import ModelConfig
 
 log = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
+Check = Callable[[ModelConfig], None]
+
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -21,56 +25,111 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    _INDEX,
+    "additional_chat_templates/*.jinja",
+    INDEX,
     *POOLING_FILES,
 ]
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
-class _Index(Struct):
-    weight_map: dict[str, str]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that the weights should be in. Any others in the folder are not the model's."""
-    single = folder / "model.safetensors"
-    if single.exists() or not (folder / _INDEX).exists():
-        return [single]
-    names = read_json(folder / _INDEX, _Index).weight_map.values()
-    return [folder / name for name in sorted(set(names))]
-
-
-def find_folder(model: str, revision: str | None = None) -> Path:
+def find_folder(model: str, revision: str | None = None, *, check: Check | None = None) -> Path:
+    """`check` may refuse a model by its config. It is called only if weights are to be fetched."""
     path = Path(model).expanduser()
     if path.is_dir():
+        if revision:
+            log.warning("%s is a local folder, so the revision %s is ignored", model, revision)
+        check_files(model, [file.name for file in path.glob("*")])
         return path.resolve()
+    refuse_gguf_name(model)
     if path.exists():
         raise SetupError(f"{model} is a file; give the model's folder")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
-    return _from_hub(model, revision)
+    return _cached(model, revision) or _download(model, revision, check)
 
 
-def _from_hub(model: str, revision: str | None) -> Path:
+def _cached(model: str, revision: str | None) -> Path | None:
     # Slow to import, and a local folder does not need it.
     import huggingface_hub as hub
 
+    with _explained(model, revision):
+        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    # The weights are fetched last, so a cached model that has them needs no network.
+    folder = Path(config).parent
+    whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
+    return folder if whole else None
+
+
+def _download(model: str, revision: str | None, check: Check | None) -> Path:
+    import huggingface_hub as hub
+
+    def fetch(revision: str | None, names: list[str]) -> Path:
+        with _explained(model, revision):
+            return Path(hub.snapshot_download(model, revision=revision, allow_patterns=names))
+
+    with _explained(model, revision):
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        files = hub.model_info(model, revision=revision, timeout=timeout).siblings
+    if files:  # a mirror may not list them
+        check_files(model, [file.rfilename for file in files])
+    folder = fetch(revision, _SMALL_FILES)
+    config = read_config(folder)
+    if check:
+        check(config)
+    if names := module_files(folder):
+        fetch(folder.name, names)
+    log.info("downloading the weights of %s", model)
+    return fetch(folder.name, [str(file.relative_to(folder)) for file in weight_files(folder)])
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
     try:
-        # The weights are fetched last, so a cached model that has them needs no network.
-        if isinstance(
-            cached := hub.try_to_load_from_cache(model, "config.json", revision=revision), str
-        ):
-            folder = Path(cached).parent
-            if all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)]):
-                return folder
-        log.info("downloading %s", model)
-        folder = Path(hub.snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES))
-        read_config(folder)  # an unsupported model is refused before its weights are fetched
-        names = [str(file.relative_to(folder)) for file in weight_files(folder)]
-        names += module_files(folder)
-        return Path(hub.snapshot_download(model, revision=folder.name, allow_patterns=names))
-    except (OSError, ValueError) as error:
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise SetupError(
-            f"{model} is not a local folder, and it could not be downloaded from the Hugging Face "
-            f"Hub. Check its spelling, the network and, for a gated model, HF_TOKEN. ({cause})"
-        ) from error
+        yield
+    except Exception as error:  # those of the hub's HTTP client have nothing narrower in common
+        raise SetupError(_explain(error, model, revision)) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    page = f"{constants.ENDPOINT}/{model}"
+    wanted = f"{model} at revision {revision}" if revision else model
+    match error:
+        case errors.GatedRepoError():
+            return f"{model} is gated. Ask for access at {page}, then {_LOG_IN}."
+        case errors.RevisionNotFoundError():
+            return f"{model} has no revision {revision}. Give a branch, tag or commit of {page}."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{model} is neither a local folder nor a model on the Hugging Face Hub. "
+                f"Check its spelling; if it is private, {_LOG_IN}.{_suggestion(model)}"
+            )
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"{wanted} is not a local folder, the Hugging Face cache does not hold all of it, "
+                "and HF_HUB_OFFLINE is set. Unset it to download the model, or give a folder."
+                f"{_suggestion(model)}"
+            )
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return f"the Hugging Face Hub denied access to {model}. With a valid token, {_LOG_IN}."
+        case OSError(errno=int(), strerror=str(cause)):
+            return f"cannot download {wanted} to {constants.HF_HUB_CACHE} (set by HF_HOME): {cause}"
+        case _:
+            cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+            return (
+                f"{wanted} is not a local folder, and could not be downloaded from {page} "
+                f"({cause}). Check the network and try again, or give a folder.{_suggestion(model)}"
+            )
+
+
+def _suggestion(model: str) -> str:
+    """A cached model whose name is nearly this one."""
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    names = [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
+    close = difflib.get_close_matches(model, names, 1, 0.8)
+    return f" Did you mean {close[0]}?" if close and close != [model] else ""

@@ -58,7 +58,8 @@ def module_files(folder: Path) -> list[str]:
 
 
 def _read(folder: Path) -> Pooling:
-    if _optional(folder / "config.json").get("is_causal") is False:
+    model = _optional(folder / "config.json")
+    if model.get("is_causal") is False:
         raise SetupError("the model uses bidirectional attention (is_causal is false)")
     if not (folder / _MODULES).exists():
         return Pooling()
@@ -69,6 +70,8 @@ def _read(folder: Path) -> Pooling:
             f"{_MODULES} lists {', '.join(kinds) or 'nothing'}; "
             "Baton runs Transformer, Pooling and optionally Normalize"
         )
+    if "AutoModel" in (model.get("auto_map") or ()):
+        raise SetupError("the model embeds with code of its own (auto_map), which is not run")
     if _optional(folder / _TRANSFORMER).get("do_lower_case"):
         raise SetupError(f"{_TRANSFORMER} sets do_lower_case, which is not supported")
     path = folder / modules[1].path / "config.json"

@@ -9,10 +9,25 @@ from baton.protocol.model import Rope
 def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
     """Radians per position, for each pair of a head's dimensions."""
     plain = rope.theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    # The share of each frequency that is left unscaled. Llama 3 keeps the fast ones.
+    # The share of each frequency that is left unscaled. Llama 3 and YaRN keep the fast ones.
     kept = np.zeros_like(plain)
     if rope.kind == "llama3":
         turns = plain * rope.original_positions / (2 * np.pi)
         kept = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [0, 1])
+    elif rope.kind == "yarn":
+        kept = _yarn_ramp(rope, head_dim)
     scaled: NDArray[np.float64] = plain * (kept + (1 - kept) / rope.factor)
     return scaled.astype(np.float32)
+
+
+def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:
+    """Linear in the pair's index, where Llama 3's is linear in its turns."""
+    turns = np.array([rope.high_freq_factor, rope.low_freq_factor])
+    first, last = np.log(rope.original_positions / (2 * np.pi * turns)) / np.log(rope.theta)
+    first, last = first * head_dim / 2, last * head_dim / 2
+    if rope.whole_pairs:
+        first, last = np.floor(first), np.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    passed = (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+    kept: NDArray[np.float64] = 1 - passed.clip(0, 1)
+    return kept

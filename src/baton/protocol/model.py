@@ -13,7 +13,11 @@ Quantization = Literal["none", "int8"]
 
 
 class Rope(Struct, frozen=True):
-    """Rotary positions. The frequency factors belong to the `llama3` kind."""
+    """Rotary positions.
+
+    `llama3` and `yarn` scale a frequency by how often it turns within the original positions:
+    fully below `low_freq_factor` turns, and not at all above `high_freq_factor`.
+    """
 
     theta: float
     kind: str = "default"
@@ -22,6 +26,7 @@ class Rope(Struct, frozen=True):
     high_freq_factor: float = 1.0
     original_positions: int = 0
     amplitude: float = 1.0  # multiplies the cosines and sines
+    whole_pairs: bool = True  # yarn's ramp starts and ends on a pair of dimensions
 
 
 class ModelConfig(Struct, frozen=True):

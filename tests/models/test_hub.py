@@ -1,0 +1,179 @@
+"""Downloads from a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from baton.models.pooling import read_pooling
+from tests.support.models import TINY
+
+# The hub's library reads its settings when it is imported, so each setting needs a process.
+FIND = """
+import json, sys
+from baton.models.config import parameter_count
+from baton.models.folder import find_folder
+from baton.protocol.errors import SetupError
+
+def check(config):
+    if parameter_count(config) > 1e9:
+        raise SetupError("too large")
+
+def find(name):
+    try:
+        return str(find_folder(*name.split("@"), check=check))
+    except SetupError as error:
+        return str(error)
+
+print(json.dumps({name: find(name) for name in sys.argv[1:]}))
+"""
+MODEL = {"config.json": TINY, "tokenizer.json": {}, "model.safetensors": "weights"}
+MODULES = [
+    {"type": "sentence_transformers.models.Transformer", "path": ""},
+    {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
+]
+REPOS = {
+    "org/plain@main": MODEL | {"pytorch_model.bin": "copy", "original/weights.pth": "copy"},
+    "org/plain@v2": MODEL | {"model.safetensors": "newer"},
+    "org/embedder@main": {
+        "config.json": TINY,
+        "tokenizer.json": {},
+        "model.safetensors.index.json": {"weight_map": {"x": "a.safetensors"}},
+        "a.safetensors": "shard",
+        "consolidated.safetensors": "copy",
+        "modules.json": MODULES,
+        "1_Pooling/config.json": {"pooling_mode": "max"},
+    },
+    "org/gated@main": MODEL,
+    "org/huge@main": MODEL | {"config.json": TINY | {"num_hidden_layers": 100_000}},
+    "org/awq@main": MODEL
+    | {"config.json": TINY | {"quantization_config": {"quant_method": "awq"}}},
+    "org/ggufs@main": {"config.json": TINY, "Q8/model.gguf": "weights"},
+    "org/old@main": {"config.json": TINY, "tokenizer.json": {}, "pytorch_model.bin": "weights"},
+    "org/slow@main": {"config.json": TINY, "tokenizer.model": "", "model.safetensors": "weights"},
+    "org/lora@main": {"adapter_config.json": {}, "adapter_model.safetensors": "weights"},
+}
+SERVED = ["org/plain", "org/plain@v2", "org/embedder"]
+REFUSED = {
+    "org/gated": ("is gated", "HF_TOKEN"),
+    "org/plian": ("spelling", "Did you mean org/plain?"),
+    "org/not a name": ("spelling",),
+    "org/plain@v3": ("no revision v3",),
+    "org/huge": ("too large",),
+    "org/awq": ("AWQ", "--quantization int8"),
+    "org/ggufs": ("GGUF", "safetensors"),
+    "org/ggufs:Q4_K_M": ("GGUF", "safetensors"),
+    "org/old": ("pytorch_model.bin", "save_pretrained"),
+    "org/slow": ("tokenizer.model", "save_pretrained"),
+    "org/lora": ("LoRA", "Merge"),
+}
+
+
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        org, name, route, revision, *file = [*path[1:].split("/", 4), "", "", ""][:5]
+        repo, file = f"{org}/{name}", "".join(file)
+        if f"{repo}@main" not in REPOS:
+            return self.reply({}, 401, {"X-Error-Code": "RepoNotFound"})
+        keys = [key for key in REPOS if digest(key) == revision]
+        key = keys[0] if keys else f"{repo}@{revision or 'main'}"
+        if key not in REPOS:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        files = {name: json.dumps(content) for name, content in REPOS[key].items()}
+        if route == "tree":
+            entries = [{"path": n, "size": len(t), "oid": digest(t)} for n, t in files.items()]
+            return self.reply([entry | {"type": "file"} for entry in entries])
+        if route != "resolve":
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply({"id": repo, "sha": digest(key), "siblings": siblings})
+        if name == "gated":
+            return self.reply({}, 401, {"X-Error-Code": "GatedRepo"})
+        self.server.fetched.add((key, file))
+        headers = {"X-Repo-Commit": digest(key), "ETag": f'"{digest(files[file])}"'}
+        return self.reply(REPOS[key][file], 200, headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, content, status=200, headers=None):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def find(home, port, *names, **settings):
+    env = {"PATH": os.environ["PATH"], "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "TQDM_POSITION": "-1", **settings}
+    done = subprocess.run([sys.executable, "-c", FIND, *names], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout), done.stderr.decode()
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """Has been asked for every model once."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.fetched, server.home = set(), tmp_path_factory.mktemp("hub")
+        server.found, server.shown = find(server.home, server.server_port, *SERVED, *REFUSED)
+        yield server
+        server.shutdown()
+
+
+def test_a_revision_chooses_the_weights(hub):
+    files = [Path(hub.found[name], "model.safetensors") for name in SERVED[:2]]
+    assert [json.loads(file.read_text()) for file in files] == ["weights", "newer"]
+
+
+def test_a_download_shows_its_progress(hub):
+    assert "100%" in hub.shown
+
+
+def test_pooling_comes_with_the_model(hub):
+    assert read_pooling(Path(hub.found["org/embedder"])).mode == "max"
+
+
+def test_no_weights_are_fetched_but_those_that_are_served(hub):
+    assert {(key, file) for key, file in hub.fetched if not file.endswith(".json")} == {
+        ("org/plain@main", "model.safetensors"),
+        ("org/plain@v2", "model.safetensors"),
+        ("org/embedder@main", "a.safetensors"),
+    }
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_says_why_and_what_to_do(hub, name):
+    for words in REFUSED[name]:
+        assert words in hub.found[name]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"), [({"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"), ({}, "Check the network")]
+)
+def test_only_cached_models_are_found_offline(hub, settings, words):
+    commit, absent = f"org/plain@{digest('org/plain@v2')}", ["org/new", "org/plain@v3", "org/huge"]
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        found, _ = find(hub.home, closed.getsockname()[1], *SERVED, commit, *absent, **settings)
+    assert [found[name] for name in SERVED] == [hub.found[name] for name in SERVED]
+    assert found[commit] == found["org/plain@v2"]
+    for name in absent:
+        assert words in found[name]

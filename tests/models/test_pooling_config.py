@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from baton.models.pooling import read_pooling
+from baton.protocol.model import Pooling
+
+OLD, NEW = "sentence_transformers.models.", "sentence_transformers.base.modules.moved."
+USUAL = (OLD + "Transformer", OLD + "Pooling")
+
+
+def read(folder, pooling, modules=USUAL, **others):
+    listed = [{"type": kind, "path": f"{i}_Module"} for i, kind in enumerate(modules)]
+    (folder / "1_Module").mkdir(exist_ok=True)
+    for name, content in ({"modules": listed, "1_Module/config": pooling} | others).items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return read_pooling(folder)
+
+
+def test_without_a_config_it_is_the_last_token_normalised(tmp_path):
+    assert read_pooling(tmp_path) == Pooling("last", normalize=True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "mode"),
+    [
+        ("lasttoken", "lasttoken", "last"),
+        ("cls_token", "cls", "first"),
+        ("mean_tokens", "mean", "mean"),
+        ("weightedmean_tokens", ["weightedmean"], "weighted_mean"),
+        ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens", "mean_sqrt_length"),
+        ("max_tokens", "max", "max"),
+    ],
+)
+def test_both_formats_name_a_mode(flag, name, mode, tmp_path):
+    flags = {"pooling_mode_mean_tokens": False, f"pooling_mode_{flag}": True}
+    assert read(tmp_path, flags) == Pooling(mode, normalize=False)
+    modules = [NEW + kind for kind in ("Transformer", "Pooling", "Normalize")]
+    assert read(tmp_path, {"pooling_mode": name}, modules) == Pooling(mode, normalize=True)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "others", "named"),
+    [
+        ({}, {"modules": [*USUAL, OLD + "Dense"]}, "Dense"),
+        ({}, {"modules": ["own.Transformer", OLD + "Pooling"]}, "own.Transformer"),
+        ({"pooling_mode": ["mean", "max"]}, {}, "max"),
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True}, {}, "cls_token"),
+        ({"pooling_mode": "median"}, {}, "median"),
+        ([], {}, "1_Module/config.json"),
+        ({}, {"config": {"is_causal": False}}, "bidirectional"),
+        ({}, {"config": {"auto_map": {"AutoModel": "own.Model"}}}, "auto_map"),
+        ({}, {"sentence_bert_config": {"do_lower_case": True}}, "do_lower_case"),
+        (
+            {"include_prompt": False},
+            {"config_sentence_transformers": {"prompts": {"query": "Query: "}}},
+            "include_prompt",
+        ),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_by_name(pooling, others, named, tmp_path):
+    refusal = read(tmp_path, pooling, **others).refusal
+    assert named in refusal
+    assert str(tmp_path) not in refusal  # clients read it
