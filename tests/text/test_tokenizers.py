@@ -92,6 +92,9 @@ def test_ids_and_text_are_those_of_transformers(name, write, config, tmp_path):
             ids = ours.encode(text, add_special_tokens=special)
             assert ids == theirs.encode(text, add_special_tokens=special), text
             expected = theirs.decode(ids, skip_special_tokens=not special)
+            kept = [token for token in ids if special or token not in ours.special_ids]
+            if (name, write) == ("Mistral", write_metaspace) and kept[:1] == [ours.token_id("▁▁")]:
+                expected = " " + expected  # that decoder drops every space of the first token
             assert ours.decode(ids, keep_special=special) == expected, text
 
 

@@ -59,7 +59,9 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token, special or not, adds in the middle of a text."""
-        if token not in self._bytes and (piece := self.piece(token)):
+        if token not in self._bytes and 0 <= token < self.vocab:
+            # An added token that is normalised stands for the space before it too.
+            piece = self._inner.id_to_token(token) or ""
             self._bytes[token] = self._spelling.of(piece, added=token in self._added)
         return self._bytes.get(token, b"")
 
