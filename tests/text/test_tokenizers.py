@@ -87,12 +87,13 @@ def test_ids_and_text_are_those_of_transformers(name, write, config, tmp_path):
     ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     assert ours.special_tokens == theirs.special_tokens_map
     assert ours.vocab == len(theirs)
+    assert ours.special_ids == {i for i, t in theirs.added_tokens_decoder.items() if t.special}
     for text in [PROSE, *texts(300)]:
         for special in (True, False):
             ids = ours.encode(text, add_special_tokens=special)
             assert ids == theirs.encode(text, add_special_tokens=special), text
-            expected = theirs.decode(ids, skip_special_tokens=not special)
             kept = [token for token in ids if special or token not in ours.special_ids]
+            expected = theirs.decode(kept)  # its own skipping misses normalised special tokens
             if (name, write) == ("Mistral", write_metaspace) and kept[:1] == [ours.token_id("▁▁")]:
                 expected = " " + expected  # that decoder drops every space of the first token
             assert ours.decode(ids, keep_special=special) == expected, text

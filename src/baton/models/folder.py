@@ -110,8 +110,8 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
         case errors.OfflineModeIsEnabled():
             return (
                 f"{wanted} is not a local folder, the Hugging Face cache does not hold all of it, "
-                "and HF_HUB_OFFLINE is set. Unset it to download the model, or give a folder."
-                f"{_suggestion(model)}"
+                "and HF_HUB_OFFLINE is set. Check its spelling, unset that to download it, or give "
+                f"a folder.{_suggestion(model)}"
             )
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
             return f"the Hugging Face Hub denied access to {model}. With a valid token, {_LOG_IN}."
