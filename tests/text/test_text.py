@@ -7,7 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from baton.protocol.errors import RequestError
+from baton.protocol.errors import RequestError, SetupError
+from baton.text import sandbox
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
 from baton.text.template import ChatTemplate
@@ -88,6 +89,39 @@ def test_a_template_that_is_absent_or_fails_refuses_the_request(folder, source, 
         (folder / "chat_template.jinja").write_text(source)
     with pytest.raises(RequestError, match=message):
         ChatTemplate(folder, Tokenizer(folder)).render(CONVERSATION)
+
+
+def test_the_tool_use_template_is_for_requests_with_tools(folder):
+    named = [{"name": name, "template": name} for name in ("tool_use", "default")]
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": named}))
+    template = ChatTemplate(folder, Tokenizer(folder))
+    assert (template.render([]), template.render([], [{}])) == ("default", "tool_use")
+
+
+def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
+    (path := tmp_path / "mine.jinja").write_text(source := "{{ 1 + 1 }}" * 99)
+    for override in (str(path), source):
+        assert ChatTemplate(smol, ours, override).render([]) == "2" * 99
+    for override, message in (("./absent.jinja", "neither a file"), ("{% if %}", "invalid")):
+        with pytest.raises(SetupError, match=message):
+            ChatTemplate(smol, ours, override)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ 'ab' * n }}", "too much text"),
+        ("{% set all %}{% for _ in text %}{{ text }}{% endfor %}{% endset %}", "too much text"),
+        ("{% for _ in text %}{% for _ in text %}{% endfor %}{% endfor %}", "too long"),
+        ("{{ 2 ** n }}", "too large"),
+    ],
+)
+def test_a_request_cannot_make_a_template_work_without_end(
+    smol, ours, monkeypatch, source, message
+):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+    with pytest.raises(RequestError, match=message):
+        ChatTemplate(smol, ours, source).render([], kwargs={"n": 10**12, "text": "x" * 100_000})
 
 
 def pieces(tokenizer, ids, context=()):

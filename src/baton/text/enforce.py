@@ -105,9 +105,7 @@ class _Rules:
         opener = self._notation.opener
         if self._notation is not LLAMA:
             return f"{self._through('text', opener)} {calls} | TEXT"
-        # A call has no opener to wait for, so an answer may not begin as a call does. The
-        # lexemes of a call are shorter than that beginning, and would lose to any text that
-        # shared its brace.
+        # A call needs no opener, and its brace would lose to any text that began with one.
         self.lines.append(f"TEXT: /[^{{]{_ANY}/ & ~/\\s*\\{{{_ANY}/ & {_without(opener)}")
         if opener not in self._ids:
             return f"TEXT? | {calls}"

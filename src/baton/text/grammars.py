@@ -82,7 +82,7 @@ def structure_part(structure: Structure, param: str) -> Part:
         raise RequestError(f"{param} needs exactly one of {', '.join(_KINDS)}", param=param)
     if structure.regex is not None:
         bounded(structure.regex, MAX_REGEX_BYTES, "the regex", param)
-        return {"lark_grammar": f"start: /(?:{regex_to_lark(structure.regex, '')})/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(structure.regex, '') or '()'}/"}
     if structure.grammar is not None:
         bounded(structure.grammar, MAX_BYTES, "the grammar", param)
         return {"lark_grammar": structure.grammar}

@@ -73,11 +73,13 @@ class Prompter:
             f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n"
             f"{example}\nIts result will be sent to you. If you need no function, just answer."
         )
-        role = "system" if self._has_system else "user"
-        if not turns or turns[0].role not in (role, "system"):
-            return [Turn(role, offer), *turns]
-        texts = (turns[0].content, offer) if self._has_system else (offer, turns[0].content)
-        return [msgspec.structs.replace(turns[0], content="\n\n".join(texts)), *turns[1:]]
+        if turns and turns[0].role == "system":
+            offer, turns = f"{turns[0].content}\n\n{offer}", turns[1:]
+        if self._has_system:
+            return [Turn("system", offer), *turns]
+        if turns and turns[0].role == "user":
+            offer, turns = f"{offer}\n\n{turns[0].content}", turns[1:]
+        return [Turn("user", offer), *turns]
 
     def _history(self, count: int, tools: bool) -> str:
         """A prompt with `count` earlier calls, if the template writes them and their results."""

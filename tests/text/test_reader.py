@@ -1,0 +1,103 @@
+import random
+import re
+
+import pytest
+
+from baton.text.notation import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
+from baton.text.reader import CallArguments, Content, Reader
+from tests.text.families import read
+
+NAMES = {"f", "f_2"}
+NOTATIONS = [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS]
+ARGUMENTS = r'{"a": ["}\\", "\"</tool_call>"], "b": {"é": 1}}'
+CALLS = [("f", ARGUMENTS), ("f_2", "{}")]
+
+
+def both_ways(text, *args, **options):
+    whole = read(Reader(*args, **options), [text])
+    assert read(Reader(*args, **options), text) == whole
+    return whole
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_calls_are_read_as_they_are_written(notation):
+    text = f"<think>\nHm.\n\nSo.\n</think>\n\n{notation.write(CALLS)}\n"
+    assert both_ways(text, "maybe", notation, NAMES) == ("Hm.\n\nSo.", "", CALLS)
+    assert both_ways(text, "maybe", notation, NAMES, parallel=False)[1:] == ("", CALLS[:1])
+
+
+@pytest.mark.parametrize(
+    ("notation", "text", "content", "arguments"),
+    [
+        (HERMES, 'A\n<tool_call>{"name":"f","arguments":{}}</tool_call>\nB', "A\nB", "{}"),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", '{"a": 1}'),
+        (HERMES, r'<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}', "", '{"a": 1}'),
+        (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", "{}"),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": [1}</tool_call>B', "B", '{"a": [1}'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cut\\', "", '{"a": "cut\\'),
+        (LLAMA, 'A <|python_tag|>{"name": "f", "parameters": {}}', "A", "{}"),
+        (LLAMA, '{"type": "function", "name": "f", "parameters": {}}', "", "{}"),
+        (MISTRAL_LIST, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "a1"}]', "", "{}"),
+        (MISTRAL_ARGS, "A[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}", "A", "{}"),
+        (MISTRAL_ARGS, "[TOOL_CALLS]f{}", "", "{}"),
+    ],
+)
+def test_calls_are_read_as_models_vary_them(notation, text, content, arguments):
+    assert both_ways(text, "never", notation, NAMES) == ("", content, [("f", arguments)])
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_what_only_looks_like_a_call_is_content(notation):
+    good = notation.write([("f", "{}")])
+    cut = [good[:end] for end in range(good.index("{}"))]
+    others = ['{"name": "f"}', '{"name": "f", "age": 3}', "[1, 2]", " a <b \n"]
+    for text in [notation.write([("g", "{}")]), notation.write([("f", "nope")]), *cut, *others]:
+        assert both_ways(text, "maybe", notation, NAMES) == ("", text, [])
+
+
+def test_a_structured_answer_may_quote_a_call():
+    text = "say " + HERMES.write(CALLS)
+    assert both_ways(text, "never", HERMES, NAMES, anywhere=False) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reasoning", "content"),
+    [
+        ("open", "a</think>\n\n\n b</think>", "a", "\n b</think>"),
+        ("open", "cut off </thi", "cut off </thi", ""),
+        ("maybe", "\n<think>\n\n</think>\n\nb", "", "b"),
+        ("maybe", "a <think>b</think>", "", "a <think>b</think>"),
+        ("maybe", " <thi", "", " <thi"),
+        ("never", "<think>a</think>", "", "<think>a</think>"),
+    ],
+)
+def test_reasoning_is_split_from_content(thinking, text, reasoning, content):
+    assert both_ways(text, thinking) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_text_and_arguments_are_passed_on_as_they_come(notation):
+    assert Reader().add(" <tool_call> ") == [Content(" <tool_call> ")]
+    for text in ("Hello", '{"name": "Ann",', '{"age": 3'):
+        assert Reader("maybe", notation, NAMES).add(text) == [Content(text)]
+    reader = Reader("maybe", notation, NAMES)
+    start, first = reader.add(notation.write([("f", '{"a": "CUT')]).partition("CUT")[0])
+    assert [first, *reader.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]
+    assert re.fullmatch("[a-z0-9]{9}" if notation.short_ids else r"call_\w{24}", start.id)
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_a_damaged_reply_reads_the_same_however_it_is_cut_and_loses_no_word(notation):
+    rng = random.Random(0)
+    sound = f"<think>\na\n</think>\n\n{notation.write(CALLS)} b {notation.write(CALLS[1:])}"
+    scraps = [*notation.tags, "</think>", *'{}[]<"\\,; \n', "Ω", "Ω", "Ω", "Ω"]
+    for _ in range(1000):
+        text = sound
+        for _ in range(rng.randrange(5)):
+            at = rng.randrange(len(text) + 1)
+            text = text[:at] + rng.choice(scraps) + text[at + rng.choice([0, 0, 1, 9, 999]) :]
+        cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randrange(99))), len(text)]
+        settings = rng.choice(["never", "maybe", "open"]), notation, NAMES
+        whole = read(Reader(*settings), [text])
+        assert read(Reader(*settings), map(text.__getitem__, map(slice, cuts, cuts[1:]))) == whole
+        assert str(whole).count("Ω") == text.count("Ω"), text
