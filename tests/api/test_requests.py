@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.api.requests import MAX_BODY_BYTES
+from baton.api.parsing import MAX_BODY_BYTES
 from tests.support.models import write_model
 from tests.support.server import SPLIT, Server
 from tests.support.tools import eventually
@@ -65,8 +65,21 @@ def paused(worker):
         (TEXT, "seed", 2**64),
         (TEXT, "logprobs", 21),
         (TEXT, "stream", "yes"),
-        (TEXT, "n", 2),
-        (TEXT, "frequency_penalty", 0.5),
+        *[(TEXT, "n", bad) for bad in (0, 129)],
+        (TEXT, "frequency_penalty", 2.5),
+        (TEXT, "repetition_penalty", 0),
+        (TEXT, "min_p", 1.5),
+        (TEXT, "min_tokens", 40000),
+        (TEXT, "best_of", 2),
+        (TEXT, "suffix", "."),
+        (TEXT, "cache_salt", "s" * 1025),
+        (TEXT, "structured_outputs", {"regex": "("}),
+        pytest.param(TEXT, "prompt", ["a"] * 2049, id="too many prompts"),
+        *[(TEXT, "stop_token_ids", bad) for bad in ([-1], [49200], [1] * 257)],
+        *[(TEXT, "logit_bias", bad) for bad in ({"a": 1}, {"49200": 1}, {"1": 101})],
+        (CHAT, "top_logprobs", 2),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "chat_template", "{{ 1 }}"),
         (CHAT, "messages", []),
         (CHAT, "messages", [{"role": "pirate", "content": "Arr"}]),
         (CHAT, "messages", [{"role": "user"}]),
@@ -76,7 +89,8 @@ def paused(worker):
         (TEXT, "max_completion_tokens", 10**6),
         (CHAT, "max_completion_tokens", 10**6),
         (CHAT, "tools", [{"type": "function"}]),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "response_format", {"type": "json_schema"}),
+        (CHAT, "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}),
     ],
 )
 def test_bad_input_gets_a_400_that_names_the_field(server, route, field, value):
@@ -95,6 +109,7 @@ def test_bad_input_gets_a_400_that_names_the_field(server, route, field, value):
         b'{"prompt": "\\ud800"}',
         b'{"top_p": NaN}',
         pytest.param(b"[" * 100_000, id="deep"),
+        pytest.param(b'{"prompt": "a", "x": %b}' % (b"[" * 64 + b"]" * 64), id="65 levels"),
     ],
 )
 def test_a_body_that_is_not_a_json_object_gets_a_400(server, body):

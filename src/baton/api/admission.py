@@ -1,96 +1,192 @@
-"""Turns a request into a sequence, or refuses it. Nothing is checked again after this."""
+"""Turns a request into sequences, or refuses it. Nothing is checked again after this.
 
-import asyncio
+All of it may take a while, and runs on a thread unless the request is small.
+"""
+
 import secrets
-from dataclasses import dataclass
+from collections.abc import Container
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Any
 
-from baton.api.requests import Chat, Completion, Generation
+from msgspec.structs import replace
+
+from baton.api.requests import MAX_SEQUENCES, Generation, Prompted
 from baton.protocol.errors import RequestError
-from baton.protocol.model import GenerationDefaults
-from baton.protocol.sequence import Sampling, Sequence
-from baton.text.template import ChatTemplate
+from baton.protocol.model import GenerationDefaults, Pooling
+from baton.protocol.sequence import Grammar, Sampling, Sequence
+from baton.text.conversation import Conversation
+from baton.text.dialect import Dialect, Script
 from baton.text.tokenizer import Tokenizer
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
 # Text with more characters than this for each token of context is refused without tokenising it.
 _MAX_TOKEN_CHARACTERS = 64
-# Text up to this long is tokenised in less time than it takes to hand it to a thread.
-_INLINE_CHARACTERS = 512
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    names: tuple[str, ...]  # replies carry the first
     tokenizer: Tokenizer
-    template: ChatTemplate
+    dialect: Dialect
     defaults: GenerationDefaults
+    pooling: Pooling
     vocab: int
+    hidden: int
     max_length: int
+    generates: bool = True
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def spoken_vocab(self) -> int:
+        """Ids from here up have no text."""
+        return min(self.vocab, self.tokenizer.vocab)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise RequestError(
+                f"there is no model {name[:200]!r}; this server has {self.names[0]!r}",
+                param="model",
+                status=404,
+                code="model_not_found",
+            )
 
 
-async def admit_completion(model: ServedModel, request: Completion) -> Sequence:
-    _check_name(model, request)
-    prompt = request.single_prompt()
-    if isinstance(prompt, str):
-        prompt = await _encode(model, prompt, "prompt", add_special_tokens=True)
-    room = _check_prompt(model, prompt, "prompt")
-    limit = _limit(model, request, room, _COMPLETION_TOKENS)
-    return Sequence(tuple(prompt), _sampling(model, request, limit, request.logprobs))
+@dataclass(frozen=True)
+class Job:
+    """An admitted request: what the workers compute, and how its tokens are read."""
+
+    prompts: list[list[Sequence]]  # each prompt's choices
+    stops: Items[str] = ()
+    keeps_stop: bool = False
+    shown: Container[int] = ()  # special tokens that have text
+    continues: bool = False  # the text goes on from the prompt's, and keeps its first space
+    silent: bool = False  # no token is wanted, so the one that a worker must give is dropped
+    script: Script | None = None
 
 
-async def admit_chat(model: ServedModel, request: Chat) -> Sequence:
-    _check_name(model, request)
-    text = model.template.render(request.conversation())
-    # The template has written any special tokens itself.
-    prompt = await _encode(model, text, "messages", add_special_tokens=False)
-    room = _check_prompt(model, prompt, "messages")
-    limit = _limit(model, request, room, default=room)
-    return Sequence(tuple(prompt), _sampling(model, request, limit, None))
-
-
-def _check_name(model: ServedModel, request: Generation) -> None:
-    if request.model and request.model != model.name:
-        raise RequestError(
-            f"there is no model {request.model[:200]!r}; this server has {model.name!r}",
-            param="model",
-            status=404,
-            code="model_not_found",
-        )
-
-
-async def _encode(
-    model: ServedModel, text: str, param: str, *, add_special_tokens: bool
-) -> list[int]:
+def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
     if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
         raise _too_long(model, f"{param} has {len(text)} characters", param)
-    encode = model.tokenizer.encode
-    if len(text) <= _INLINE_CHARACTERS:
-        return encode(text, add_special_tokens=add_special_tokens)
-    return await asyncio.to_thread(encode, text, add_special_tokens=add_special_tokens)
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _check_prompt(model: ServedModel, prompt: list[int], param: str) -> int:
-    """Returns how many tokens the context has left for the answer."""
-    if not prompt:
-        raise RequestError(f"{param} is empty", param=param)
-    if len(prompt) >= model.max_length:
-        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
-    for token in (min(prompt), max(prompt)):
+def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < model.vocab:
             message = f"{param} has the token id {token}; ids run from 0 to {model.vocab - 1}"
             raise RequestError(message, param=param)
-    return model.max_length - len(prompt)
 
 
-def _limit(model: ServedModel, request: Generation, room: int, default: int) -> int:
-    param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    asked = request.max_completion_tokens or request.max_tokens
-    if asked is None:
-        return min(room, model.defaults.max_tokens or default)
-    if asked > room:
-        cause = f"{param} is {asked}, and the prompt leaves room for {room}"
-        raise _too_long(model, cause, param)
-    return asked
+def read_prompt(
+    model: ServedModel, request: Prompted, prompt: str | list[int], param: str, *, special: bool
+) -> tuple[int, ...]:
+    """`special` is whether a text gets special tokens, unless the request says."""
+    if isinstance(prompt, str):
+        special = special if request.add_special_tokens is None else request.add_special_tokens
+        prompt = encode(model, prompt, param, add_special_tokens=special)
+    if kept := request.truncate_prompt_tokens:
+        if isinstance(request, Generation):
+            room = model.max_length - max(1, request.limit()[1] or 0)
+            prompt = prompt[-(kept if kept > 0 else max(1, room)) :]
+        else:
+            prompt = prompt[: kept if kept > 0 else model.max_length]
+    if not prompt:
+        raise RequestError(f"{param} is empty", param=param)
+    if len(prompt) > model.max_length:
+        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    check_ids(model, prompt, param)
+    return tuple(prompt)
+
+
+def write_script(model: ServedModel, conversation: Conversation) -> Script:
+    kwargs = model.template_kwargs | conversation.template_kwargs
+    return model.dialect.prepare(replace(conversation, template_kwargs=kwargs))
+
+
+def salt(request: Prompted) -> bytes:
+    return (request.cache_salt or "").encode(errors="surrogatepass")
+
+
+def admit(
+    model: ServedModel,
+    request: Generation,
+    prompts: list[tuple[int, ...]],
+    param: str,
+    *,
+    default_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    grammar: str | None,
+    script: Script | None = None,
+) -> Job:
+    if not model.generates:
+        raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
+    choices, (limit_param, asked) = request.n or 1, request.limit()
+    if len(prompts) * choices > MAX_SEQUENCES:
+        raise RequestError(f"n times the number of prompts may be {MAX_SEQUENCES}", param="n")
+    if asked == 0 and prompt_logprobs is None and not getattr(request, "echo", False):
+        raise RequestError(f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param)
+
+    sampling, groups = _sampling(model, request, logprobs, grammar), []
+    for prompt in prompts:
+        limit = max(1, _limit(model, request, prompt, param, default_tokens))
+        # Without a seed, equal prompts in a list should still get different answers.
+        seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+        first = replace(sampling, max_tokens=limit, seed=seed)
+        samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
+        samplings += [replace(first, choice=choice) for choice in range(1, choices)]
+        groups.append([Sequence(prompt, each, salt=salt(request)) for each in samplings])
+    markers = script.markers if script else ()
+    return Job(
+        groups,
+        stops=request.stops(),
+        keeps_stop=bool(request.include_stop_str_in_output),
+        shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
+        continues=script is None or grammar is not None,
+        silent=asked == 0,
+        script=script,
+    )
+
+
+def admit_conversation(
+    model: ServedModel,
+    request: Generation,
+    conversation: Conversation,
+    param: str,
+    logprobs: int | None,
+) -> Job:
+    structure_param, structure = request.structure()
+    conversation = replace(conversation, structure=structure, structure_param=structure_param)
+    script = write_script(model, conversation)
+    # The template has written any special tokens itself.
+    prompt = read_prompt(model, request, script.text, param, special=False)
+    return admit(
+        model,
+        request,
+        [prompt],
+        param,
+        default_tokens=model.max_length,
+        logprobs=logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        grammar=script.grammar,
+        script=script,
+    )
+
+
+def _limit(
+    model: ServedModel, request: Generation, prompt: tuple[int, ...], param: str, default: int
+) -> int:
+    (limit_param, limit), room = request.limit(), model.max_length - len(prompt)
+    if room == 0 and limit != 0:
+        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    if limit is None:
+        limit = min(room, max(model.defaults.max_tokens or default, request.min_tokens or 0))
+    if limit > room:
+        cause = f"{limit_param} is {limit}, and the prompt leaves room for {room}"
+        raise _too_long(model, cause, limit_param)
+    if (request.min_tokens or 0) > limit:
+        raise RequestError(f"min_tokens exceeds {limit_param}, which is {limit}", param="min_tokens")
+    return limit
 
 
 def _too_long(model: ServedModel, cause: str, param: str) -> RequestError:
@@ -102,18 +198,42 @@ def _too_long(model: ServedModel, cause: str, param: str) -> RequestError:
 
 
 def _sampling(
-    model: ServedModel, request: Generation, max_tokens: int, logprobs: int | None
+    model: ServedModel, request: Generation, logprobs: int | None, grammar: str | None
 ) -> Sampling:
-    defaults = model.defaults
-    top_k = defaults.top_k if request.top_k is None else request.top_k
-    stop_ids = () if request.ignore_eos else {*defaults.stop_ids, *model.tokenizer.stop_ids}
+    def chosen(name: str) -> Any:
+        return getattr(model.defaults if getattr(request, name) is None else request, name)
+
+    if request.seed is not None and not -(2**63) <= request.seed < 2**64:
+        raise RequestError("seed must fit in 64 bits", param="seed")
+    check_ids(model, request.stop_token_ids or (), "stop_token_ids")
+    eos = {*model.defaults.stop_ids, *model.tokenizer.stop_ids}
+    end_ids = tuple(sorted(token for token in eos if 0 <= token < model.spoken_vocab))
+    if grammar and not end_ids:
+        raise RequestError("this model has no EOS token, so a structured answer could never end")
+    # Once a grammar is complete it allows nothing but EOS, so that cannot be ignored.
+    stop_ids = {*(() if request.ignore_eos and not grammar else end_ids), *(request.stop_token_ids or ())}
     return Sampling(
-        max_tokens=max_tokens,
-        vocab=min(model.vocab, model.tokenizer.vocab),
-        temperature=defaults.temperature if request.temperature is None else request.temperature,
-        top_k=top_k if 0 < top_k < model.vocab else 0,
-        top_p=defaults.top_p if request.top_p is None else request.top_p,
-        seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+        max_tokens=1,
+        vocab=model.spoken_vocab,
+        temperature=chosen("temperature"),
+        top_k=chosen("top_k") if 0 < chosen("top_k") < model.vocab else 0,
+        top_p=chosen("top_p"),
         stop_ids=tuple(sorted(stop_ids)),
         logprobs=logprobs,
+        min_p=chosen("min_p"),
+        min_tokens=request.min_tokens or 0,
+        bias=_bias(model, request.logit_bias or {}),
+        repetition_penalty=min(chosen("repetition_penalty"), 1e30),
+        frequency_penalty=request.frequency_penalty or 0.0,
+        presence_penalty=request.presence_penalty or 0.0,
+        grammar=Grammar(grammar, end_ids) if grammar else None,
     )
+
+
+def _bias(model: ServedModel, biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
+    try:
+        by_id = {int(token): bias for token, bias in biases.items()}
+    except ValueError as error:
+        raise RequestError("the keys of logit_bias are token ids", param="logit_bias") from error
+    check_ids(model, list(by_id), "logit_bias")
+    return tuple(sorted(by_id.items()))

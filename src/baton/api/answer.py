@@ -1,54 +1,119 @@
-"""Reads a sequence's tokens as text. Streamed and whole replies are made of the same pieces."""
+"""Reads a request's tokens as text. Streamed and whole replies are made of the same pieces."""
 
-from collections.abc import Sequence as Items
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from baton.api.admission import Job
 from baton.protocol.messages import Token
-from baton.protocol.sequence import Finish
-from baton.router.dispatcher import Stream
+from baton.protocol.sequence import Finish, Logprobs, Sequence
+from baton.router.dispatcher import Dispatcher
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
+from baton.text.tokenizer import Tokenizer
+
+Ending = Finish | Literal["abort"]
 
 
 class Piece(NamedTuple):
-    token: Token
+    choice: int  # its index, counted through all prompts
+    token: Token | None  # None only for an ending that has no token
     text: str  # what may now be shown
-    offset: int  # of the token, in the answer's text
-    number: int  # of tokens so far, with this one
-    finish: Finish | None
+    offset: int  # of the token, in the choice's text
+    first: bool
+    finish: Ending | None
+    stop: str | int | None  # the string or the token that ended it
+
+
+class _Choice:
+    def __init__(self, index: int, sequence: Sequence, job: Job, tokenizer: Tokenizer) -> None:
+        self.ended = False
+        self.tokens = 0
+        self._index = index
+        self._job = job
+        self._min_tokens = sequence.sampling.min_tokens
+        self._detokenizer = Detokenizer(tokenizer, sequence.prompt if job.continues else (), job.shown)
+        self._scanner = StopScanner(job.stops, keep=job.keeps_stop)
+        self._offset = 0
+
+    def read(self, token: Token | None) -> Piece:
+        first = self.tokens == 0
+        finish: Ending | None = token.finish if token else "abort"
+        stop: str | int | None = None
+        decoded = ""
+        if token and self._job.silent:
+            token, finish = None, "length"
+        if token:
+            self.tokens += 1
+            stop = token.id if finish == "stop" else None
+            if stop is None or self._job.keeps_stop:
+                decoded = self._detokenizer.add(token.id)
+        if finish:
+            decoded += self._detokenizer.flush()
+        text = self._scanner.add(decoded) if self.tokens > self._min_tokens else decoded
+        if self._scanner.stopped:
+            finish, stop = "stop", self._scanner.found
+        if finish:
+            self.ended = True
+            text += self._scanner.flush()
+        offset, self._offset = self._offset, self._offset + len(decoded)
+        return Piece(self._index, token, text, offset, first, finish, stop)
 
 
 class Answer:
-    def __init__(self, stream: Stream, detokenizer: Detokenizer, stops: Items[str]) -> None:
-        self.stream = stream
-        self.finish: Finish | None = None
-        self._detokenizer = detokenizer
-        self._scanner = StopScanner(stops)
-        self._tokens = 0
-        self._offset = 0
+    """Starts the work. Its owner must `abort` it, however it ends."""
+
+    def __init__(self, id: str, job: Job, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
+        self.id = id
+        self.job = job
+        self.choices_per_prompt = len(job.prompts[0])
+        sequences = [sequence for choices in job.prompts for sequence in choices]
+        self._choices = [_Choice(i, each, job, tokenizer) for i, each in enumerate(sequences)]
+        self._open = len(sequences)
+        self.prompt_tokens = sum(len(choices[0].prompt) for choices in job.prompts)
+        self.completion_tokens = 0
+        # By prompt. They come with its first choice's first token, which comes before any other.
+        self.prompt_logprobs: dict[int, list[Logprobs]] = {}
+        self.reduced: dict[int, bytes] = {}
+        self._dispatcher = dispatcher
+        self.stream = dispatcher.submit(job.prompts)
+
+    @property
+    def finished(self) -> bool:
+        return self._open == 0
 
     @property
     def cached_tokens(self) -> int:
-        return next((leg.tally.cached for leg in self.stream.relays[0].legs if leg.tokens), 0)
+        leaders = self.stream.relays[:: self.choices_per_prompt]
+        return sum(next((leg.tally.cached for leg in r.legs if leg.tokens), 0) for r in leaders)
+
+    def prompt_of(self, index: int) -> tuple[int, ...]:
+        return self.job.prompts[index // self.choices_per_prompt][0].prompt
+
+    def abort(self) -> None:
+        """Each choice that is still going ends with an `abort` piece."""
+        self._dispatcher.abort(self.stream)
 
     async def next(self) -> list[Piece]:
-        """A piece for each new token, up to the one that ends the answer."""
+        """A piece for each new token, up to those that end their choices. There may be none."""
         pieces = []
-        for _, token in await self.stream.next():
-            assert token
-            pieces.append(self._read(token))
-            if self.finish:
-                break
+        for index, token in await self.stream.next():
+            if (choice := self._choices[index]).ended:
+                continue
+            if token and token.prompt_logprobs is not None:
+                self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
+            if token and token.reduced:
+                self.reduced[index] = token.reduced
+            pieces.append(piece := choice.read(token))
+            self.completion_tokens += piece.token is not None
+            if piece.finish:
+                self._open -= 1
+                # Before the last bytes go out, so that the legs are complete by then.
+                self._dispatcher.abort(self.stream, index)
         return pieces
 
-    def _read(self, token: Token) -> Piece:
-        decoded = "" if token.finish == "stop" else self._detokenizer.add(token.id)
-        if token.finish:
-            decoded += self._detokenizer.flush()
-        text = self._scanner.add(decoded)
-        self.finish = "stop" if self._scanner.stopped else token.finish
-        if self.finish:
-            text += self._scanner.flush()
-        self._tokens += 1
-        offset, self._offset = self._offset, self._offset + len(decoded)
-        return Piece(token, text, offset, self._tokens, self.finish)
+    async def whole(self) -> list[list[Piece]]:
+        """Each choice's pieces."""
+        choices: list[list[Piece]] = [[] for _ in self._choices]
+        while not self.finished:
+            for piece in await self.next():
+                choices[piece.choice].append(piece)
+        return choices

@@ -1,113 +1,149 @@
-"""OpenAI's shapes for replies and errors."""
+"""What the replies of all routes have in common."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
 from baton.api.admission import ServedModel
-from baton.api.answer import Piece
+from baton.api.answer import Answer, Piece
+from baton.api.requests import Generation
 from baton.protocol.errors import RequestError
 
 Json = dict[str, Any]
+encode = msgspec.json.Encoder().encode
+DONE = b"data: [DONE]\n\n"
 
 
-def error_body(error: RequestError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    if error.status == 429:
-        kind = "rate_limit_error"
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    }
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
 
 
-def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
-    }
+class Error(Struct):
+    error: Problem
+
+
+def error_body(error: RequestError) -> Error:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    return Error(Problem(str(error), kind, error.param, error.code))
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+
+
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# vLLM's shape: for each prompt token but the first, it and its alternatives by id.
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 
 class Shape(ABC):
-    """How one route writes an answer."""
+    """How one request's answer is written."""
 
-    prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def __init__(self, model: ServedModel) -> None:
-        self.id = f"{self.prefix}-{secrets.token_hex(16)}"
+    def __init__(self, model: ServedModel, answer: Answer) -> None:
+        self.answer = answer
         self._model = model
         self._created = int(time.time())
 
-    def envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "object": kind,
-            "created": self._created,
-            "model": self._model.name,
-            "choices": choices,
-        }
+    @abstractmethod
+    def whole(self, choices: list[list[Piece]]) -> Struct: ...
+
+
+class StreamShape(Shape):
+    def opening(self) -> bytes:
+        return b""
 
     @abstractmethod
-    def whole(self, pieces: list[Piece]) -> Json:
-        """The choice of an unstreamed reply."""
+    def events(self, piece: Piece) -> bytes: ...
 
     @abstractmethod
-    def chunk(self, piece: Piece) -> Json:
-        """The choice of one event."""
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> bytes: ...
 
 
-class CompletionShape(Shape):
-    prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+class ChunkShape(StreamShape):
+    """What completions and chat share: an event for each token, then usage, then `[DONE]`."""
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        return {
-            "index": 0,
-            "text": "".join([piece.text for piece in pieces]),
-            "logprobs": self._logprobs(pieces) if pieces[0].token.logprobs else None,
-            "finish_reason": pieces[-1].finish,
-        }
+    def __init__(self, model: ServedModel, answer: Answer, request: Generation) -> None:
+        super().__init__(model, answer)
+        options = request.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.continuous_usage_stats)
+        self._with_ids = bool(request.return_token_ids)
+        self._spells_ids = bool(request.return_tokens_as_token_ids)
+        self._with_prompt_logprobs = request.prompt_logprobs
+        self._stop_ids = request.stop_token_ids or ()
+        self._streamed = 0
+        self._head = answer.id, self._created, model.names[0]
 
-    def chunk(self, piece: Piece) -> Json:
-        return self.whole([piece])
+    @abstractmethod
+    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> Struct:
+        """With no piece, a chunk that has no choices."""
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
-        tokens, chosen, tops = [], [], []
-        for piece in pieces:
-            logprobs = piece.token.logprobs
-            assert logprobs
-            top: dict[str, float] = {}
-            # Parts of characters can share a spelling. The likelier one keeps it.
-            for token, logprob in [*logprobs.top, (piece.token.id, logprobs.chosen)]:
-                top.setdefault(self._model.tokenizer.spell(token), logprob)
-            tokens.append(self._model.tokenizer.spell(piece.token.id))
-            chosen.append(logprobs.chosen)
-            tops.append(top)
-        offsets = [piece.offset for piece in pieces]
-        return {
-            "tokens": tokens,
-            "token_logprobs": chosen,
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
+    def events(self, piece: Piece) -> bytes:
+        self._streamed += piece.token is not None
+        usage: Usage | UnsetType | None = UNSET
+        if self._final_usage:
+            usage = self._usage(self._streamed) if self._running_usage else None
+        return event(self._chunk(piece, usage))
+
+    def closing(self) -> bytes:
+        return (event(self._chunk(None, self._usage())) if self._final_usage else b"") + DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(error_body(error)) + DONE
+
+    def _usage(self, written: int | None = None) -> Usage:
+        answer = self.answer
+        written = answer.completion_tokens if written is None else written
+        read = answer.prompt_tokens
+        return Usage(read, written, read + written, CachedTokens(answer.cached_tokens))
+
+    def _spell(self, token: int) -> str:
+        return f"token_id:{token}" if self._spells_ids else self._model.tokenizer.spell(token)
+
+    def _stop_reason(self, piece: Piece) -> str | int | None:
+        """As in vLLM, the model's own EOS is not given as one."""
+        return piece.stop if isinstance(piece.stop, str) or piece.stop in self._stop_ids else None
+
+    def _token_ids(self, pieces: list[Piece]) -> list[int] | UnsetType:
+        return [piece.token.id for piece in pieces if piece.token] if self._with_ids else UNSET
+
+    def _prompt_ids(self, piece: Piece) -> tuple[int, ...] | UnsetType:
+        return self.answer.prompt_of(piece.choice) if self._with_ids and piece.first else UNSET
+
+    def _prompt_logprobs(self, piece: Piece) -> PromptLogprobs | UnsetType:
+        if self._with_prompt_logprobs is None or not piece.first:
+            return UNSET
+        answer, spell = self.answer, self._model.tokenizer.spell
+        scores = answer.prompt_logprobs.get(piece.choice // answer.choices_per_prompt, [])
+        entries: PromptLogprobs = [None]
+        for token, score in zip(answer.prompt_of(piece.choice)[1:], scores, strict=False):
+            ranked = [(token, score.chosen, score.rank)]
+            ranked += [(*top, rank) for rank, top in enumerate(score.top[: self._with_prompt_logprobs], 1)]
+            entries.append({str(t): RankedLogprob(logprob, rank, spell(t)) for t, logprob, rank in ranked})
+        return entries
 
 
-class ChatShape(Shape):
-    prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def whole(self, pieces: list[Piece]) -> Json:
-        message = {"role": "assistant", "content": "".join(piece.text for piece in pieces)}
-        finish = pieces[-1].finish
-        return {"index": 0, "message": message, "logprobs": None, "finish_reason": finish}
-
-    def chunk(self, piece: Piece) -> Json:
-        delta = {"content": piece.text}
-        if piece.number == 1:
-            delta["role"] = "assistant"
-        return {"index": 0, "delta": delta, "logprobs": None, "finish_reason": piece.finish}
+def event(body: Struct) -> bytes:
+    return b"data: %b\n\n" % encode(body)

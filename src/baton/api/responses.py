@@ -1,127 +1,169 @@
-"""Sends an answer to its client, whole or as events, and stops the work if the client leaves."""
+"""What /v1/responses is asked. It keeps no state. response_replies.py has what it answers."""
 
-import asyncio
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from msgspec import Meta, Struct
 
-from baton.api.answer import Answer, Piece
-from baton.api.replies import Json, Shape, error_body, usage
-from baton.api.requests import Generation
+from baton.api.admission import Job, ServedModel, admit_conversation
+from baton.api.answer import Answer
+from baton.api.chat import Part, ToolMode, effort_kwargs, text_of
+from baton.api.requests import (
+    MAX_MESSAGES,
+    Alternatives,
+    Generation,
+    ResponseFormat,
+    Schema,
+    Unsupported,
+    unsupported,
+)
+from baton.api.response_replies import ResponseShape
 from baton.protocol.errors import RequestError
+from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.text.grammars import Structure
 
-# Proxies and clients give up on a stream that is silent through a long prefill.
-KEEPALIVE_SECONDS = 5.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_encode = msgspec.json.Encoder().encode
+_STATE = "this server stores nothing, so send the whole conversation as input"
 
 
-class JsonResponse(Response):
-    media_type = "application/json"
+class Item(Struct):
+    """Any kind of input item, since a message need not say that it is one."""
 
-    def render(self, content: Any) -> bytes:
-        return _encode(content)
-
-
-def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-    return JsonResponse(error_body(error), error.status, headers)
-
-
-class AnswerResponse(Response):
-    def __init__(
-        self,
-        request: Generation,
-        answer: Answer,
-        shape: Shape,
-        prompt_tokens: int,
-        release: Callable[[], None],
-    ) -> None:
-        self._request = request
-        self._answer = answer
-        self._shape = shape
-        self._prompt_tokens = prompt_tokens
-        self._release = release
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._stream(send) if self._request.stream else self._whole(scope, receive, send)
-        sending = asyncio.create_task(work)
-        # The body has been read, so the next message can only say that the client has left.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done() and not sending.cancelled():
-                sending.result()
-        finally:
-            sending.cancel()
-            leaving.cancel()
-            self._release()
-
-    async def _next(self) -> list[Piece]:
-        pieces = await self._answer.next()
-        if self._answer.finish:
-            self._release()  # before the last bytes go out, so the legs are complete by then
-        return pieces
-
-    def _usage(self, piece: Piece) -> Json:
-        return usage(self._prompt_tokens, piece.number, self._answer.cached_tokens)
-
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces: list[Piece] = []
-        try:
-            while not self._answer.finish:
-                pieces += await self._next()
-        except RequestError as error:
-            return await error_response(error)(scope, receive, send)
-        body = self._shape.envelope(self._shape.whole_object, [self._shape.whole(pieces)])
-        await JsonResponse(body | {"usage": self._usage(pieces[-1])})(scope, receive, send)
-
-    async def _stream(self, send: Send) -> None:
-        async def write(body: bytes, *, more: bool = True) -> None:
-            try:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
-            except RuntimeError as error:
-                # With pipelined requests, uvicorn tells only the last that the client has left.
-                raise asyncio.CancelledError from error
-
-        async def keep_alive() -> None:
-            while True:
-                seen = len(self._answer.stream.relays[0].output)
-                await asyncio.sleep(KEEPALIVE_SECONDS)
-                if seen == len(self._answer.stream.relays[0].output):
-                    await write(b": keep-alive\n\n")
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        keeping_alive = asyncio.create_task(keep_alive())
-        try:
-            while True:
-                events = b"".join(map(self._events, await self._next()))
-                if self._answer.finish:
-                    break
-                await write(events)
-        except RequestError as error:
-            events = _event(error_body(error))
-        finally:
-            keeping_alive.cancel()
-        await write(events + b"data: [DONE]\n\n", more=False)
-
-    def _events(self, piece: Piece) -> bytes:
-        shape, options = self._shape, self._request.stream_options
-        chunk = shape.envelope(shape.chunk_object, [shape.chunk(piece)])
-        if not (options and options.include_usage):
-            return _event(chunk)
-        chunk["usage"] = self._usage(piece) if options.continuous_usage_stats else None
-        if not piece.finish:
-            return _event(chunk)
-        return _event(chunk) + _event(chunk | {"choices": [], "usage": self._usage(piece)})
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | list[Part] | None = None
 
 
-def _event(body: Json) -> bytes:
-    return b"data: %b\n\n" % _encode(body)
+class FunctionTool(Struct):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: str | None = None
+
+
+class Respond(Generation, kw_only=True):
+    prefix: ClassVar[str] = "resp_"
+    unsupported: ClassVar[Unsupported] = Generation.unsupported | {
+        "background": [False],
+        "n": [1],
+        "prompt": [],
+        "prompt_logprobs": [],
+    }
+
+    input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: ToolMode | FunctionTool | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: list[str] | None = None
+    top_logprobs: Alternatives | None = None
+    metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    previous_response_id: Any = None
+    conversation: Any = None
+
+    def limit(self) -> tuple[str, int | None]:
+        return "max_output_tokens", self.max_output_tokens or super().limit()[1]
+
+    def structures(self) -> dict[str, Structure]:
+        form = self.text.format if self.text else None
+        structure = form and ResponseFormat(form.type, Schema(form.schema)).structure("text.format")
+        return super().structures() | ({"text.format": structure} if structure else {})
+
+    def needs_grammar(self) -> bool:
+        return bool(self.tools or self.structures())
+
+    def admit(self, model: ServedModel) -> Job:
+        for param in ("previous_response_id", "conversation"):
+            if getattr(self, param):
+                raise unsupported(param, _STATE)
+        choice = self.tool_choice or "auto"
+        effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
+        conversation = Conversation(
+            turns=self._turns(),
+            functions=[Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()],
+            choice=Function(choice.name) if isinstance(choice, FunctionTool) else choice,
+            parallel=self.parallel_tool_calls is not False,
+            template_kwargs=effort | (self.chat_template_kwargs or {}),
+        )
+        scored = "message.output_text.logprobs" in (self.include or ())
+        logprobs = (self.top_logprobs or 0) if scored else None
+        return admit_conversation(model, self, conversation, "input", logprobs)
+
+    def shape(self, model: ServedModel, answer: Answer) -> ResponseShape:
+        sampling = answer.job.prompts[0][0].sampling
+        repeated = {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "tools": self.tools or [],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "text": self.text if self.text and self.text.format else TextOptions(TextFormat("text")),
+            "metadata": self.metadata or {},
+        }
+        return ResponseShape(model, answer, repeated)
+
+    def _turns(self) -> list[Turn]:
+        turns = [Turn("system", self.instructions)] if self.instructions else []
+        if isinstance(self.input, str):
+            return [*turns, Turn("user", self.input)]
+        for index, item in enumerate(self.input):
+            _add_item(turns, item, f"input[{index}]")
+        return turns
+
+
+def _add_item(turns: list[Turn], item: Item, param: str) -> None:
+    """A model's reasoning, message and calls are items of their own, and one turn to a template."""
+
+    def needed(field: str) -> Any:
+        if (value := getattr(item, field)) is None:
+            raise RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
+        return value
+
+    def assistant_turn(*, after_content: bool) -> Turn:
+        last = turns[-1] if turns and turns[-1].role == "assistant" else None
+        if last is None or (not after_content and (last.content or last.calls)):
+            turns.append(Turn("assistant"))
+        return turns[-1]
+
+    match item.type or "message":
+        case "message" if item.role == "assistant":
+            assistant_turn(after_content=False).content = text_of(needed("content"), param)
+        case "message":
+            role = "system" if needed("role") == "developer" else needed("role")
+            turns.append(Turn(role, text_of(needed("content"), param)))
+        case "function_call":
+            call = Call(needed("call_id"), needed("name"), item.arguments or "{}")
+            assistant_turn(after_content=True).calls.append(call)
+        case "function_call_output":
+            turns.append(Turn("tool", text_of(needed("output"), param), call_id=needed("call_id")))
+        case "reasoning":
+            if item.content:
+                assistant_turn(after_content=False).reasoning = text_of(needed("content"), param)
+        case "item_reference":
+            raise unsupported(f"{param}.type", _STATE)
+        case _:
+            raise unsupported(f"{param}.type", "items are messages, function calls, their outputs and reasoning")

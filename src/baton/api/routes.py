@@ -2,127 +2,161 @@
 
 import asyncio
 import time
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Literal
 
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import requests
-from baton.api.admission import ServedModel, admit_chat, admit_completion
-from baton.api.answer import Answer
-from baton.api.replies import ChatShape, CompletionShape, Json, Shape
-from baton.api.responses import AnswerResponse, JsonResponse, error_response
-from baton.api.status import Cluster, RecentRequests
+from baton.api import openapi, parsing, response_replies
+from baton.api.chat import Chat
+from baton.api.chat_replies import ChatCompletion
+from baton.api.completions import Completion, TextCompletion
+from baton.api.embeddings import Embed, Embeddings
+from baton.api.openapi import Operation
+from baton.api.requests import Generation
+from baton.api.responses import Respond
+from baton.api.sending import AnswerResponse, JsonResponse, error_response
+from baton.api.service import Service, Work
+from baton.api.status import Cluster, RequestStatus, Workers
+from baton.api.tokens import Detokenize, Detokenized, Tokenize, Tokens
 from baton.protocol.errors import RequestError
-from baton.protocol.sequence import Sequence
-from baton.router.dispatcher import Dispatcher
-from baton.text.detokenizer import Detokenizer
 
-_BODY_SECONDS = 60.0
+
+class ModelCard(Struct):
+    id: str
+    created: int
+    max_model_len: int
+    object: Literal["model"] = "model"
+    owned_by: str = "baton"
+
+
+class ModelList(Struct):
+    data: list[ModelCard]
+    object: Literal["list"] = "list"
+
+
+class Status(Struct):
+    status: str
+
+
+class Version(Struct):
+    version: str
+
+
+class Aborted(Struct):
+    aborted: list[str]
 
 
 class _Routes:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, cluster: Cluster) -> None:
-        self._model = model
-        self._dispatcher = dispatcher
+    def __init__(self, service: Service, cluster: Cluster) -> None:
+        self._service = service
+        self._model = service.model
         self._cluster = cluster
-        self._recent = RecentRequests()
         self._created = int(time.time())
 
-    async def completions(self, http: Request) -> Response:
-        request = requests.parse(
-            await _read_body(http), requests.Completion, self._model.max_length
-        )
-        sequence = await admit_completion(self._model, request)
-        detokenizer = Detokenizer(self._model.tokenizer, sequence.prompt)
-        return self._answer(request, sequence, detokenizer, CompletionShape(self._model))
+    def operations(self) -> list[Operation]:
+        work: list[tuple[str, str, type[Work], type]] = [
+            ("/v1/completions", "Continue a text", Completion, TextCompletion),
+            ("/v1/chat/completions", "Answer a conversation", Chat, ChatCompletion),
+            ("/v1/responses", "Answer, keeping no state", Respond, response_replies.Response),
+            ("/v1/embeddings", "Embed texts", Embed, Embeddings),
+        ]
+        text: list[tuple[str, str, type[Tokenize | Detokenize], type]] = [
+            ("/tokenize", "Token ids of a text or a conversation", Tokenize, Tokens),
+            ("/detokenize", "The text of token ids", Detokenize, Detokenized),
+        ]
+        request = "/cluster/requests/{id:path}"
+        return [
+            *(Operation("POST", p, s, partial(self._work, ask), to, ask) for p, s, ask, to in work),
+            *(Operation("POST", p, s, partial(self._text, ask), to, ask) for p, s, ask, to in text),
+            Operation("GET", "/v1/models", "The model, by each name", self._models, ModelList),
+            Operation("GET", "/v1/models/{name:path}", "The model", self._one_model, ModelCard),
+            Operation("GET", "/health", "The frontend lives", self._health, Status),
+            Operation("GET", "/ready", "Requests can be served", self._ready, Status),
+            Operation("GET", "/version", "Baton's version", self._version, Version),
+            Operation("GET", "/cluster", "The workers", self._workers, Workers),
+            Operation("GET", request, "A recent request's legs", self._legs, RequestStatus),
+            Operation("DELETE", request, "Abort a request", self._abort, Aborted),
+        ]
 
-    async def chat(self, http: Request) -> Response:
-        request = requests.parse(await _read_body(http), requests.Chat, self._model.max_length)
-        sequence = await admit_chat(self._model, request)
-        detokenizer = Detokenizer(self._model.tokenizer)
-        return self._answer(request, sequence, detokenizer, ChatShape(self._model))
+    async def _work(self, kind: type[Work], http: Request) -> Response:
+        request = parsing.convert(await self._fields(http), kind)
+        answer = await self._service.start(request, http.headers.get("x-request-id"))
+        stream = isinstance(request, Generation) and bool(request.stream)
+        release = partial(self._service.release, answer)
+        return AnswerResponse(request.shape(self._model, answer), release, stream=stream)
 
-    async def models(self, _: Request) -> Response:
-        return JsonResponse({"object": "list", "data": [self._card()]})
+    async def _text(self, kind: type[Tokenize | Detokenize], http: Request) -> Response:
+        request = parsing.convert(await self._fields(http), kind)
+        self._model.check_name(request.model)
+        return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model)))
 
-    async def health(self, _: Request) -> Response:
-        return JsonResponse({"status": "ok"})
+    async def _fields(self, http: Request) -> dict[str, object]:
+        return parsing.decode(await parsing.read_body(http), self._model.max_length)
 
-    async def ready(self, _: Request) -> Response:
+    async def _models(self, _: Request) -> Response:
+        return JsonResponse(ModelList(list(map(self._card, self._model.names))))
+
+    async def _one_model(self, http: Request) -> Response:
+        self._model.check_name(name := http.path_params["name"])
+        return JsonResponse(self._card(name)) if name else await self._models(http)
+
+    def _card(self, name: str) -> ModelCard:
+        return ModelCard(name, self._created, self._model.max_length)
+
+    async def _health(self, _: Request) -> Response:
+        return JsonResponse(Status("ok"))
+
+    async def _ready(self, _: Request) -> Response:
         if not self._cluster.ready:
             raise RequestError("workers are still starting", status=503)
-        return JsonResponse({"status": "ready"})
+        return JsonResponse(Status("ready"))
 
-    async def cluster(self, _: Request) -> Response:
-        return JsonResponse({"workers": await self._cluster.workers()})
+    async def _version(self, _: Request) -> Response:
+        return JsonResponse(Version(version("baton-serve")))
 
-    async def request(self, http: Request) -> Response:
-        if (record := self._recent.describe(http.path_params["id"])) is None:
+    async def _workers(self, _: Request) -> Response:
+        return JsonResponse(Workers(list(await self._cluster.workers())))
+
+    async def _legs(self, http: Request) -> Response:
+        if (record := self._service.recent.describe(http.path_params["id"])) is None:
             raise RequestError("no recent request has this id", status=404, param="id")
         return JsonResponse(record)
 
-    def _card(self) -> Json:
-        return {
-            "id": self._model.name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "baton",
-            "max_model_len": self._model.max_length,
-        }
-
-    def _answer(
-        self,
-        request: requests.Generation,
-        sequence: Sequence,
-        detokenizer: Detokenizer,
-        shape: Shape,
-    ) -> Response:
-        stream = self._dispatcher.submit([[sequence]])
-        self._recent.add(shape.id, stream.relays[0].arrived, stream.relays[0].legs)
-        answer = Answer(stream, detokenizer, request.stops())
-        return AnswerResponse(
-            request, answer, shape, sequence.length, lambda: self._dispatcher.abort(stream)
-        )
-
-
-async def _read_body(http: Request) -> bytes:
-    too_large = RequestError(f"the body exceeds {requests.MAX_BODY_BYTES} bytes", status=413)
-    if int(http.headers.get("content-length", 0)) > requests.MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in http.stream():
-                body += part
-                if len(body) > requests.MAX_BODY_BYTES:
-                    raise too_large
-    except (ClientDisconnect, TimeoutError) as error:
-        raise RequestError("the body did not arrive whole", status=408) from error
-    return bytes(body)
+    async def _abort(self, http: Request) -> Response:
+        if not (aborted := self._service.abort(http.path_params["id"])):
+            raise RequestError("no running request has this id", status=404, param="id")
+        return JsonResponse(Aborted(aborted))
 
 
 async def _on_error(_: Request, error: Exception) -> Response:
+    headers = {}
     if isinstance(error, HTTPException):
-        error = RequestError(error.detail, status=error.status_code)
+        error, headers = RequestError(error.detail, status=error.status_code), dict(error.headers or {})
     if not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    return error_response(error)
+    response = error_response(error)
+    response.headers.update(headers)
+    return response
 
 
-def build_app(model: ServedModel, dispatcher: Dispatcher, cluster: Cluster) -> Starlette:
-    routes = _Routes(model, dispatcher, cluster)
+def build_app(service: Service, cluster: Cluster) -> Starlette:
+    operations = _Routes(service, cluster).operations()
+    description = cache(lambda: openapi.describe(operations))
+
+    async def describe(_: Request) -> Response:
+        return JsonResponse(description())
+
     return Starlette(
         routes=[
-            Route("/v1/completions", routes.completions, methods=["POST"]),
-            Route("/v1/chat/completions", routes.chat, methods=["POST"]),
-            Route("/v1/models", routes.models),
-            Route("/health", routes.health),
-            Route("/ready", routes.ready),
-            Route("/cluster", routes.cluster),
-            Route("/cluster/requests/{id}", routes.request),
+            *(Route(op.path, op.handler, methods=[op.method]) for op in operations),
+            Route("/openapi.json", describe),
         ],
         exception_handlers=dict.fromkeys([RequestError, HTTPException, Exception], _on_error),
     )

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from baton.api.replies import Json
-from baton.protocol.workers import WorkerStatus
-from baton.router.handoff import Leg
+from msgspec import Struct
 
-# How many requests' legs are kept.
-RECENT_REQUESTS = 4096
+from baton.protocol.workers import WorkerStatus
+from baton.router.handoff import Leg, Relay, Stage
+
+# How many sequences' legs are kept.
+RECENT_SEQUENCES = 4096
 
 
 class Cluster(Protocol):
@@ -18,9 +19,33 @@ class Cluster(Protocol):
     async def workers(self) -> Sequence[WorkerStatus]: ...
 
 
+class Workers(Struct):
+    workers: list[WorkerStatus]
+
+
+class LegStatus(Struct):
+    choice: int
+    stage: Stage
+    worker: str
+    reason: str
+    cached_tokens: int
+    fetched_tokens: int
+    computed_prompt_tokens: int
+    output_tokens: int
+    routed_ms: float | None
+    started_ms: float | None
+    first_token_ms: float | None
+    ended_ms: float | None
+
+
+class RequestStatus(Struct):
+    id: str
+    legs: list[LegStatus]
+
+
 class _Record(NamedTuple):
     arrived: float
-    legs: list[Leg]
+    choices: list[list[Leg]]  # the router's own lists, which grow as the request goes on
 
 
 class RecentRequests:
@@ -28,33 +53,40 @@ class RecentRequests:
 
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
+        self._sequences = 0
 
-    def add(self, response_id: str, arrived: float, legs: list[Leg]) -> None:
-        """`legs` is the router's own list, which grows as the request goes on."""
-        self._records[response_id] = _Record(arrived, legs)
-        if len(self._records) > RECENT_REQUESTS:
-            del self._records[next(iter(self._records))]
+    def add(self, response_id: str, relays: list[Relay]) -> None:
+        self._records[response_id] = _Record(relays[0].arrived, [relay.legs for relay in relays])
+        self._sequences += len(relays)
+        while self._sequences > RECENT_SEQUENCES:
+            self._sequences -= len(self._records.pop(next(iter(self._records))).choices)
 
-    def describe(self, response_id: str) -> Json | None:
+    def describe(self, response_id: str) -> RequestStatus | None:
         if (record := self._records.get(response_id)) is None:
             return None
-        return {"id": response_id, "legs": [_describe(leg, record.arrived) for leg in record.legs]}
+        legs = [
+            _describe(choice, leg, record.arrived)
+            for choice, legs in enumerate(record.choices)
+            for leg in legs
+        ]
+        return RequestStatus(response_id, legs)
 
 
-def _describe(leg: Leg, arrived: float) -> Json:
+def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
     def since_arrival(moment: float | None) -> float | None:
         return None if moment is None else round(1000 * (moment - arrived), 2)
 
-    return {
-        "stage": leg.stage,
-        "worker": leg.member.info.id,
-        "reason": leg.reason,
-        "cached_tokens": leg.tally.cached,
-        "fetched_tokens": leg.tally.fetched,
-        "computed_prompt_tokens": leg.tally.computed_prompt,
-        "output_tokens": leg.tokens,
-        "routed_ms": since_arrival(leg.opened),
-        "started_ms": since_arrival(leg.started),
-        "first_token_ms": since_arrival(leg.first_token),
-        "ended_ms": since_arrival(leg.closed),
-    }
+    return LegStatus(
+        choice=choice,
+        stage=leg.stage,
+        worker=leg.member.info.id,
+        reason=leg.reason,
+        cached_tokens=leg.tally.cached,
+        fetched_tokens=leg.tally.fetched,
+        computed_prompt_tokens=leg.tally.computed_prompt,
+        output_tokens=leg.tokens,
+        routed_ms=since_arrival(leg.opened),
+        started_ms=since_arrival(leg.started),
+        first_token_ms=since_arrival(leg.first_token),
+        ended_ms=since_arrival(leg.closed),
+    )

@@ -7,6 +7,8 @@ import sys
 
 from msgspec.structs import asdict
 
+from baton.api.admission import ServedModel
+from baton.api.service import Service
 from baton.app.settings import Settings
 from baton.app.sizing import kv_pages
 from baton.backends.native.backend import check_shapes, choose_isa
@@ -17,10 +19,14 @@ from baton.cluster.supervisor import Supervisor
 from baton.models.checkpoint import Safetensors
 from baton.models.config import read_config, read_defaults
 from baton.models.folder import find_folder
+from baton.models.pooling import read_pooling
 from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Limits, Load, WorkerSpec, WorkerStatus
 from baton.router.dispatcher import Dispatcher
+from baton.text.dialect import Dialect
+from baton.text.template import ChatTemplate
+from baton.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +42,7 @@ class Blueprint:
         self.isa = choose_isa()
         topology = host.read_topology(_cpus(settings))
         self.placements = place(topology, len(settings.roles))
-        self.folder = find_folder(settings.model)
+        self.folder = find_folder(settings.model, settings.revision)
         self.config = read_config(self.folder)
         self.defaults = read_defaults(self.folder)
         check_shapes(self.config)
@@ -99,6 +105,25 @@ class Deployment:
                 quantization=settings.quantization,
             )
             await self._supervisor.start(spec)
+
+    def open_service(self) -> Service:
+        """Reads the tokeniser, which is best done while the workers are loading."""
+        blueprint, settings = self._blueprint, self._blueprint.settings
+        tokenizer = Tokenizer(blueprint.folder)
+        template = ChatTemplate(blueprint.folder, tokenizer, settings.chat_template)
+        model = ServedModel(
+            names=settings.served_model_name or (settings.model,),
+            tokenizer=tokenizer,
+            dialect=Dialect(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser),
+            defaults=blueprint.defaults,
+            pooling=read_pooling(blueprint.folder),
+            vocab=blueprint.config.vocab,
+            hidden=blueprint.config.hidden,
+            max_length=blueprint.max_length,
+            generates=blueprint.config.generates,
+            template_kwargs=settings.default_chat_template_kwargs,
+        )
+        return Service(model, self.dispatcher, log_prompts=settings.enable_log_requests)
 
     async def close(self) -> None:
         self.dispatcher.close()

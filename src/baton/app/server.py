@@ -11,14 +11,12 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 
-from baton.api.admission import ServedModel
+from baton.api.guards import guard
 from baton.api.routes import build_app
 from baton.app.deployment import Blueprint, Deployment
 from baton.app.settings import Settings
 from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -55,10 +53,10 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
         deployment = Deployment(blueprint)
         stack.push_async_callback(deployment.close)
         await deployment.start()
-        app = build_app(_load_text(blueprint), deployment.dispatcher, deployment)
+        settings, app = blueprint.settings, build_app(deployment.open_service(), deployment)
         server = _Server(
             uvicorn.Config(
-                app,
+                guard(app, settings.api_key, settings.allowed_origins),
                 http="httptools",
                 ws="none",
                 lifespan="off",
@@ -81,18 +79,6 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
     await serving  # every stream has had its error by now
     for task in done:
         task.result()
-
-
-def _load_text(blueprint: Blueprint) -> ServedModel:
-    tokenizer = Tokenizer(blueprint.folder)
-    return ServedModel(
-        name=blueprint.settings.served_model_name or blueprint.settings.model,
-        tokenizer=tokenizer,
-        template=ChatTemplate(blueprint.folder, tokenizer),
-        defaults=blueprint.defaults,
-        vocab=blueprint.config.vocab,
-        max_length=blueprint.max_length,
-    )
 
 
 async def _watch(deployment: Deployment, blueprint: Blueprint, listener: socket.socket) -> None:

@@ -4,10 +4,12 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Quantization
 from baton.protocol.workers import Role, Split, Transfer
+from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
 
@@ -19,7 +21,15 @@ def default_cache_dir() -> Path:
 @dataclass(frozen=True)
 class Settings:
     model: str
-    served_model_name: str | None = None
+    revision: str | None = None
+    served_model_name: tuple[str, ...] = ()
+    chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_call_parser: CallFormat = "auto"
+    reasoning_parser: ReasoningFormat = "auto"
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    enable_log_requests: bool = False
     host: str = "127.0.0.1"
     port: int = 8000
     workers: int | None = None

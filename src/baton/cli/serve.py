@@ -63,4 +63,5 @@ def serve(
     logs.configure("frontend")
     allow_many_connections()
     chosen: dict[str, Any] = {"cache_dir": cache_dir or default_cache_dir()}
+    chosen["served_model_name"] = (served_model_name,) if served_model_name else ()
     serve(Settings(**context.params | chosen))

@@ -35,7 +35,7 @@ def choose(sequence: Sequence, members: Iterable[Member], split: Split) -> Route
     roomy = [member for member in members if member.fits(sequence.kv_tokens)]
     if not roomy:
         return None
-    if sequence.final_length - sequence.length == 1 and split != "never":
+    if sequence.sampling.reduction or (sequence.kv_tokens == sequence.length and split != "never"):
         only = _least_loaded(roomy, "prefill") or _least_loaded(roomy, "both", "decode")
         assert only
         return Route(only, None, "one token is wanted, so there is nothing to decode")

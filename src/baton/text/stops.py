@@ -4,10 +4,16 @@ from collections.abc import Sequence
 
 
 class StopScanner:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+    def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
+        """With `keep`, the text ends after the stop string, and not before it."""
+        self.found: str | None = None
+        self._keep = keep
         self._stops = stops
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
@@ -17,8 +23,9 @@ class StopScanner:
         # The first to be completed wins, however the text was cut into pieces.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.found, self._held = text[start:end], ""
+            return text[: end if self._keep else start]
         cut = min(_start_of_overlap(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -1,0 +1,130 @@
+"""/v1/completions."""
+
+from itertools import accumulate
+from typing import ClassVar, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from baton.api.admission import Job, ServedModel, admit, read_prompt
+from baton.api.answer import Answer, Ending, Piece
+from baton.api.replies import ChunkShape, PromptLogprobs, Usage
+from baton.api.requests import Alternatives, Generation, Prompts, Unsupported, each_prompt
+from baton.protocol.sequence import Logprobs
+from baton.text.detokenizer import Detokenizer
+from baton.text.grammars import compile_structure
+
+_DEFAULT_TOKENS = 16  # OpenAI's
+
+
+class Completion(Generation, kw_only=True):
+    prefix: ClassVar[str] = "cmpl-"
+    unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": [""]}
+
+    prompt: Prompts
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+    def admit(self, model: ServedModel) -> Job:
+        param, structure = self.structure()
+        scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        prompts = each_prompt(self.prompt, "prompt")
+        return admit(
+            model,
+            self,
+            [read_prompt(model, self, prompt, "prompt", special=True) for prompt in prompts],
+            "prompt",
+            default_tokens=_DEFAULT_TOKENS,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((count for count in scored if count is not None), default=None),
+            grammar=compile_structure(structure, param) if structure else None,
+        )
+
+    def shape(self, model: ServedModel, answer: Answer) -> "CompletionShape":
+        return CompletionShape(model, answer, self)
+
+
+class TextLogprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Ending | None
+    stop_reason: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: tuple[int, ...] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class TextCompletion(Struct):
+    id: str
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: Usage | UnsetType | None = UNSET
+    object: Literal["text_completion"] = "text_completion"
+
+
+class CompletionShape(ChunkShape):
+    def __init__(self, model: ServedModel, answer: Answer, request: Completion) -> None:
+        super().__init__(model, answer, request)
+        self._request = request
+        self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
+
+    def whole(self, choices: list[list[Piece]]) -> TextCompletion:
+        return TextCompletion(*self._head, list(map(self._choice, choices)), self._usage())
+
+    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> TextCompletion:
+        return TextCompletion(*self._head, [self._choice([piece])] if piece else [], usage)
+
+    def _choice(self, pieces: list[Piece]) -> TextChoice:
+        first, last = pieces[0], pieces[-1]
+        logprobs = None if self._request.logprobs is None else TextLogprobs()
+        text = self._echo(first.choice, logprobs) if self._request.echo and first.first else ""
+        before = self._echoed.setdefault(first.choice, len(text))
+        for piece in pieces:
+            if logprobs and piece.token:
+                self._add(logprobs, piece.token.id, piece.token.logprobs, before + piece.offset)
+        return TextChoice(
+            first.choice,
+            text + "".join([piece.text for piece in pieces]),
+            logprobs,
+            last.finish,
+            self._stop_reason(last),
+            self._token_ids(pieces),
+            self._prompt_ids(first),
+            self._prompt_logprobs(first),
+        )
+
+    def _echo(self, choice: int, logprobs: TextLogprobs | None) -> str:
+        """The prompt's text. Its tokens go into `logprobs`."""
+        tokenizer, number = self._model.tokenizer, choice // self.answer.choices_per_prompt
+        ids, given = self.answer.prompt_of(choice), each_prompt(self._request.prompt, "prompt")[number]
+        shown = tokenizer.special_ids.intersection(ids)
+        if isinstance(given, str):  # not those that the tokeniser added
+            shown = frozenset(token for token in shown if tokenizer.spell(token) in given)
+        detokenizer = Detokenizer(tokenizer, shown=shown)
+        texts = [*map(detokenizer.add, ids), detokenizer.flush()]
+        if logprobs:
+            scores = [None, *self.answer.prompt_logprobs.get(number, [])]
+            offsets = accumulate(map(len, texts), initial=0)
+            for token, score, offset in zip(ids, scores, offsets, strict=False):
+                self._add(logprobs, token, score, offset)
+        is_whole = isinstance(given, str) and not self._request.truncate_prompt_tokens
+        return str(given) if is_whole else "".join(texts)
+
+    def _add(self, logprobs: TextLogprobs, token: int, score: Logprobs | None, offset: int) -> None:
+        top: dict[str, float] = {}
+        if score:
+            # Parts of characters can share a spelling. The likelier one keeps it.
+            for each, logprob in [*score.top[: self._request.logprobs], (token, score.chosen)]:
+                top.setdefault(self._spell(each), logprob)
+        logprobs.tokens.append(self._spell(token))
+        logprobs.token_logprobs.append(score.chosen if score else None)
+        logprobs.top_logprobs.append(top or None)
+        logprobs.text_offset.append(offset)

@@ -1,0 +1,62 @@
+"""The OpenAPI description, made from the types that the routes read and write."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from baton.api.guards import OPEN_PATHS
+from baton.api.replies import Error, Json
+from baton.api.requests import Generation
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    summary: str
+    handler: Callable[[Request], Awaitable[Response]]
+    reply: Any
+    request: Any = None
+
+
+def describe(operations: Sequence[Operation]) -> Json:
+    types = list({kind: None for op in operations for kind in (op.request, op.reply) if kind})
+    schemas, components = msgspec.json.schema_components(
+        [Error, *types], ref_template="#/components/schemas/{name}"
+    )
+    content = {
+        kind: {"application/json": {"schema": schema}}
+        for kind, schema in zip([Error, *types], schemas, strict=True)
+    }
+    paths: dict[str, Json] = {}
+    for op in operations:
+        path = op.path.replace(":path}", "}")
+        replies = dict(content[op.reply])
+        if op.request and issubclass(op.request, Generation):
+            replies["text/event-stream"] = {}
+        entry: Json = {
+            "summary": op.summary,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ],
+            "responses": {
+                "200": {"description": op.summary, "content": replies},
+                "default": {"description": "An error", "content": content[Error]},
+            },
+            "security": [] if path in OPEN_PATHS else [{"key": []}, {}],
+        }
+        if op.request:
+            entry["requestBody"] = {"required": True, "content": content[op.request]}
+        paths.setdefault(path, {})[op.method.lower()] = entry
+    key = {"type": "http", "scheme": "bearer", "description": "Needed only with --api-key"}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": version("baton-serve")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"key": key}},
+    }

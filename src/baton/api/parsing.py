@@ -1,0 +1,85 @@
+"""From a body to a typed request. Fields that are not known are ignored."""
+
+import asyncio
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+
+from baton.api.requests import Request, unsupported
+from baton.protocol.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_DEPTH = 64
+_SPARE_VALUES = 100_000
+_BODY_SECONDS = 60.0
+
+R = TypeVar("R", bound=Request)
+
+
+async def read_body(http: HttpRequest) -> bytes:
+    too_large = RequestError(f"the body exceeds {MAX_BODY_BYTES} bytes", status=413)
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in http.stream():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except (ClientDisconnect, TimeoutError) as error:
+        raise RequestError("the body did not arrive whole", status=408) from error
+    return bytes(body)
+
+
+def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
+    # Decoding holds every stream up for as long as it takes, and that goes by the count of values.
+    limit = _SPARE_VALUES + 2 * context_tokens
+    if len(body) > limit and sum(map(body.count, b",[{")) > limit:
+        raise RequestError(f"the body has more than {limit} commas and brackets", status=413)
+    too_deep = RequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
+    try:
+        fields = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise too_deep from error
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    if sum(map(body.count, b"[{")) > MAX_DEPTH and _is_too_deep(fields):
+        raise too_deep
+    return fields
+
+
+def convert(fields: dict[str, Any], kind: type[R]) -> R:
+    try:
+        request = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(error) from error
+    for name, neutral in kind.unsupported.items():
+        if fields.get(name) not in (None, *neutral):
+            raise unsupported(name)
+    return request
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        values = (v for each in level for v in (each.values() if type(each) is dict else each))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return False
+    return True
+
+
+def _naming_the_field(error: msgspec.ValidationError) -> RequestError:
+    problem, path = str(error), ""
+    if located := re.fullmatch(r"(.*) - at `\$\.(.*)`", problem, re.DOTALL):
+        problem, path = located.groups()
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        path = f"{path}.{missing[1]}".lstrip(".")
+        return RequestError(f"{path} is required", param=path)
+    problem = problem.replace("Invalid enum value", "Unsupported value")
+    return RequestError(f"{path}: {problem[:200]}", param=path or None)

@@ -1,0 +1,112 @@
+"""Sends an answer to its client, whole or as events, and stops the work if the client leaves."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from baton.api.answer import Piece
+from baton.api.replies import Shape, StreamShape, encode, error_body
+from baton.protocol.errors import RequestError
+
+# Proxies and clients give up on a stream that is silent through a long prefill.
+KEEPALIVE_SECONDS = 5.0
+# A reply to more tokens than this is written on a thread, so that other streams go on meanwhile.
+_INLINE_TOKENS = 256
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JsonResponse(error_body(error), error.status, headers)
+
+
+class AnswerResponse(Response):
+    def __init__(self, shape: Shape, release: Callable[[], None], *, stream: bool) -> None:
+        self._shape = shape
+        self._answer = shape.answer
+        self._release = release
+        self._streamed = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._streamed and isinstance(self._shape, StreamShape):
+            sending = asyncio.create_task(self._stream(self._shape, send))
+        else:
+            sending = asyncio.create_task(self._whole(scope, receive, send))
+        # The body has been read, so the next message can only say that the client has left.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if sending.done() and not sending.cancelled():
+                sending.result()
+        finally:
+            sending.cancel()
+            leaving.cancel()
+            self._release()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def write(choices: list[list[Piece]]) -> Response:
+            return JsonResponse(self._shape.whole(choices))
+
+        answer = self._answer
+        try:
+            choices = await answer.whole()
+            is_small = len(choices) * answer.prompt_tokens + answer.completion_tokens <= _INLINE_TOKENS
+            response = write(choices) if is_small else await asyncio.to_thread(write, choices)
+        except RequestError as error:
+            response = error_response(error)
+        await response(scope, receive, send)
+
+    async def _stream(self, shape: StreamShape, send: Send) -> None:
+        answer = self._answer
+
+        async def write(body: bytes, *, more: bool = True) -> None:
+            try:
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+            except RuntimeError as error:
+                # With pipelined requests, uvicorn tells only the last that the client has left.
+                raise asyncio.CancelledError from error
+
+        async def keep_alive() -> None:
+            while True:
+                seen = writes
+                await asyncio.sleep(KEEPALIVE_SECONDS)
+                if seen == writes:
+                    await write(b": keep-alive\n\n")
+
+        def join(pieces: list[Piece]) -> bytes:
+            return b"".join(map(shape.events, pieces))
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        writes, events = 0, shape.opening()
+        keeping_alive = asyncio.create_task(keep_alive())
+        try:
+            while not answer.finished:
+                if events:
+                    writes += 1
+                    await write(events)
+                pieces = await answer.next()
+                scores = answer.prompt_logprobs and any(piece.first for piece in pieces)
+                is_small = not scores and len(pieces) <= _INLINE_TOKENS
+                events = join(pieces) if is_small else await asyncio.to_thread(join, pieces)
+            events += shape.closing()
+        except RequestError as error:
+            events = shape.failure(error)
+        finally:
+            keeping_alive.cancel()
+        await write(events, more=False)
