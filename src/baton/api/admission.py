@@ -125,7 +125,9 @@ def admit(
     if len(prompts) * choices > MAX_SEQUENCES:
         raise RequestError(f"n times the number of prompts may be {MAX_SEQUENCES}", param="n")
     if asked == 0 and prompt_logprobs is None and not getattr(request, "echo", False):
-        raise RequestError(f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param)
+        raise RequestError(
+            f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param
+        )
 
     sampling, groups = _sampling(model, request, logprobs, grammar), []
     for prompt in prompts:
@@ -185,7 +187,9 @@ def _limit(
         cause = f"{limit_param} is {limit}, and the prompt leaves room for {room}"
         raise _too_long(model, cause, limit_param)
     if (request.min_tokens or 0) > limit:
-        raise RequestError(f"min_tokens exceeds {limit_param}, which is {limit}", param="min_tokens")
+        raise RequestError(
+            f"min_tokens exceeds {limit_param}, which is {limit}", param="min_tokens"
+        )
     return limit
 
 
@@ -211,7 +215,10 @@ def _sampling(
     if grammar and not end_ids:
         raise RequestError("this model has no EOS token, so a structured answer could never end")
     # Once a grammar is complete it allows nothing but EOS, so that cannot be ignored.
-    stop_ids = {*(() if request.ignore_eos and not grammar else end_ids), *(request.stop_token_ids or ())}
+    stop_ids = {
+        *(() if request.ignore_eos and not grammar else end_ids),
+        *(request.stop_token_ids or ()),
+    }
     return Sampling(
         max_tokens=1,
         vocab=model.spoken_vocab,

@@ -30,7 +30,9 @@ class _Choice:
         self._index = index
         self._job = job
         self._min_tokens = sequence.sampling.min_tokens
-        self._detokenizer = Detokenizer(tokenizer, sequence.prompt if job.continues else (), job.shown)
+        self._detokenizer = Detokenizer(
+            tokenizer, sequence.prompt if job.continues else (), job.shown
+        )
         self._scanner = StopScanner(job.stops, keep=job.keeps_stop)
         self._offset = 0
 

@@ -52,7 +52,9 @@ class Message(Struct):
         ]
         role = "system" if self.role == "developer" else self.role
         reasoning = self.reasoning or self.reasoning_content
-        return Turn(role, text_of(self.content, param), self.name, calls, self.tool_call_id, reasoning)
+        return Turn(
+            role, text_of(self.content, param), self.name, calls, self.tool_call_id, reasoning
+        )
 
 
 class Tool(Struct):
@@ -97,8 +99,10 @@ class Chat(Generation, kw_only=True):
             functions=[tool.function for tool in self.tools or ()],
             choice=choice.function if isinstance(choice, Tool) else choice,
             parallel=self.parallel_tool_calls is not False,
-            template_kwargs=effort_kwargs(self.reasoning_effort) | (self.chat_template_kwargs or {}),
-            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            template_kwargs=effort_kwargs(self.reasoning_effort)
+            | (self.chat_template_kwargs or {}),
+            add_generation_prompt=self.add_generation_prompt is not False
+            and not self.continue_final_message,
             continue_final_message=bool(self.continue_final_message),
         )
 

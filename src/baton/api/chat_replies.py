@@ -137,7 +137,9 @@ class ChatShape(ChunkShape):
         if self._with_logprobs:
             tokens, tokenizer = [p.token for p in pieces if p.token], self._model.tokenizer
             logprobs = ChatLogprobs([token_logprob(t, tokenizer, self._spell) for t in tokens])
-        choice = ChatChoice(index, logprobs, last.finish, self._stop_reason(last), self._token_ids(pieces))
+        choice = ChatChoice(
+            index, logprobs, last.finish, self._stop_reason(last), self._token_ids(pieces)
+        )
         if last.finish == "stop" and index in self._callers:
             choice.finish_reason = "tool_calls"
         return said, choice

@@ -104,7 +104,10 @@ class CompletionShape(ChunkShape):
     def _echo(self, choice: int, logprobs: TextLogprobs | None) -> str:
         """The prompt's text. Its tokens go into `logprobs`."""
         tokenizer, number = self._model.tokenizer, choice // self.answer.choices_per_prompt
-        ids, given = self.answer.prompt_of(choice), each_prompt(self._request.prompt, "prompt")[number]
+        ids, given = (
+            self.answer.prompt_of(choice),
+            each_prompt(self._request.prompt, "prompt")[number],
+        )
         shown = tokenizer.special_ids.intersection(ids)
         if isinstance(given, str):  # not those that the tokeniser added
             shown = frozenset(token for token in shown if tokenizer.spell(token) in given)

@@ -46,7 +46,10 @@ class Embed(Prompted, kw_only=True):
         if (self.dimensions or 0) > model.hidden:
             raise RequestError(f"dimensions may be {model.hidden} at most", param="dimensions")
         sampling = Sampling(1, model.spoken_vocab, reduction=_REDUCTIONS[model.pooling.mode])
-        prompts = [read_prompt(model, self, each, "input", special=True) for each in each_prompt(self.input, "input")]
+        prompts = [
+            read_prompt(model, self, each, "input", special=True)
+            for each in each_prompt(self.input, "input")
+        ]
         end = 1 if model.pooling.mode == "first" else None
         return Job([[Sequence(p[:end], sampling, salt=salt(self))] for p in prompts], silent=True)
 
@@ -93,10 +96,14 @@ class EmbeddingShape(Shape):
     def _vector(self, index: int) -> NDArray[np.float32]:
         request, pooling = self._request, self._model.pooling
         count = len(self.answer.prompt_of(index))
-        divisors = {"mean": count, "mean_sqrt_length": count**0.5, "weighted_mean": count * (count + 1) / 2}
+        divisors = {
+            "mean": count,
+            "mean_sqrt_length": count**0.5,
+            "weighted_mean": count * (count + 1) / 2,
+        }
         vector = np.frombuffer(self.answer.reduced[index])[: request.dimensions]
         vector = vector / divisors.get(pooling.mode, 1)
         asked = [request.use_activation, request.normalize, pooling.normalize]
         if next(choice for choice in asked if choice is not None):
             vector = vector / max(np.sqrt(np.sum(vector * vector)), 1e-12)
-        return vector.astype("<f4")
+        return np.asarray(vector, "<f4")

@@ -30,7 +30,9 @@ class Error(Struct):
 
 def error_body(error: RequestError) -> Error:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    kind = (
+        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    )
     return Error(Problem(str(error), kind, error.param, error.code))
 
 
@@ -140,8 +142,12 @@ class ChunkShape(StreamShape):
         entries: PromptLogprobs = [None]
         for token, score in zip(answer.prompt_of(piece.choice)[1:], scores, strict=False):
             ranked = [(token, score.chosen, score.rank)]
-            ranked += [(*top, rank) for rank, top in enumerate(score.top[: self._with_prompt_logprobs], 1)]
-            entries.append({str(t): RankedLogprob(logprob, rank, spell(t)) for t, logprob, rank in ranked})
+            ranked += [
+                (*top, rank) for rank, top in enumerate(score.top[: self._with_prompt_logprobs], 1)
+            ]
+            entries.append(
+                {str(t): RankedLogprob(logprob, rank, spell(t)) for t, logprob, rank in ranked}
+            )
         return entries
 
 

@@ -137,7 +137,9 @@ class Generation(Prompted, kw_only=True):
     def structure(self) -> tuple[str, Structure | None]:
         structures = self.structures()
         if len(structures) > 1:
-            raise RequestError(f"give only one of {' and '.join(structures)}", param=min(structures))
+            raise RequestError(
+                f"give only one of {' and '.join(structures)}", param=min(structures)
+            )
         return next(iter(structures.items()), ("response_format", None))
 
     def needs_grammar(self) -> bool:

@@ -95,7 +95,9 @@ class ResponseShape(StreamShape):
         super().__init__(model, answer)
         assert answer.job.script
         self._reader = answer.job.script.reader()
-        self._response = Response(id=answer.id, created_at=self._created, model=model.names[0], **repeated)
+        self._response = Response(
+            id=answer.id, created_at=self._created, model=model.names[0], **repeated
+        )
         self._item: OutputItem | None = None  # the last one, while it is open
         self._unshown: list[TokenLogprob] = []  # of tokens whose text is still held back
         self._tokens = self._reasoning_tokens = 0
@@ -179,7 +181,9 @@ class ResponseShape(StreamShape):
             return
         item.status = status
         if isinstance(item, CallItem):
-            self._say_of_item("function_call_arguments.done", name=item.name, arguments=item.arguments)
+            self._say_of_item(
+                "function_call_arguments.done", name=item.name, arguments=item.arguments
+            )
         else:
             part = item.content[0]
             if isinstance(part, OutputText):
@@ -199,7 +203,10 @@ class ResponseShape(StreamShape):
         if ending == "length":
             response.status = "incomplete"
             response.incomplete_details = {"reason": "max_output_tokens"}
-        cached, reasoned = InputTokens(self.answer.cached_tokens), ReasoningTokens(self._reasoning_tokens)
+        cached, reasoned = (
+            InputTokens(self.answer.cached_tokens),
+            ReasoningTokens(self._reasoning_tokens),
+        )
         response.usage = ResponseUsage(read, cached, written, reasoned, read + written)
 
     def _say_of_part(self, kind: str, **fields: object) -> None:

@@ -102,7 +102,9 @@ class Respond(Generation, kw_only=True):
         effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
         conversation = Conversation(
             turns=self._turns(),
-            functions=[Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()],
+            functions=[
+                Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
+            ],
             choice=Function(choice.name) if isinstance(choice, FunctionTool) else choice,
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=effort | (self.chat_template_kwargs or {}),
@@ -121,7 +123,9 @@ class Respond(Generation, kw_only=True):
             "tools": self.tools or [],
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "text": self.text if self.text and self.text.format else TextOptions(TextFormat("text")),
+            "text": self.text
+            if self.text and self.text.format
+            else TextOptions(TextFormat("text")),
             "metadata": self.metadata or {},
         }
         return ResponseShape(model, answer, repeated)
@@ -166,4 +170,6 @@ def _add_item(turns: list[Turn], item: Item, param: str) -> None:
         case "item_reference":
             raise unsupported(f"{param}.type", _STATE)
         case _:
-            raise unsupported(f"{param}.type", "items are messages, function calls, their outputs and reasoning")
+            raise unsupported(
+                f"{param}.type", "items are messages, function calls, their outputs and reasoning"
+            )

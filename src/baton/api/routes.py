@@ -136,9 +136,10 @@ class _Routes:
 
 
 async def _on_error(_: Request, error: Exception) -> Response:
-    headers = {}
+    headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
-        error, headers = RequestError(error.detail, status=error.status_code), dict(error.headers or {})
+        headers |= error.headers or {}
+        error = RequestError(error.detail, status=error.status_code)
     if not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
     response = error_response(error)

@@ -66,7 +66,9 @@ class AnswerResponse(Response):
         answer = self._answer
         try:
             choices = await answer.whole()
-            is_small = len(choices) * answer.prompt_tokens + answer.completion_tokens <= _INLINE_TOKENS
+            is_small = (
+                len(choices) * answer.prompt_tokens + answer.completion_tokens <= _INLINE_TOKENS
+            )
             response = write(choices) if is_small else await asyncio.to_thread(write, choices)
         except RequestError as error:
             response = error_response(error)

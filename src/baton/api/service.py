@@ -25,7 +25,9 @@ _LOGGED_CHARACTERS = 2000
 
 
 class Service:
-    def __init__(self, model: ServedModel, dispatcher: Dispatcher, *, log_prompts: bool = False) -> None:
+    def __init__(
+        self, model: ServedModel, dispatcher: Dispatcher, *, log_prompts: bool = False
+    ) -> None:
         self.model = model
         self.recent = RecentRequests()
         self._dispatcher = dispatcher
@@ -38,7 +40,9 @@ class Service:
         """The caller must `release` the answer, however it ends."""
         self.model.check_name(request.model)
         job = await self._admit(request)
-        answer = Answer(request.prefix + secrets.token_hex(16), job, self.model.tokenizer, self._dispatcher)
+        answer = Answer(
+            request.prefix + secrets.token_hex(16), job, self.model.tokenizer, self._dispatcher
+        )
         self._running[answer] = client_id or request.request_id
         self.recent.add(answer.id, answer.stream.relays)
         if self._log_prompts:
@@ -53,7 +57,9 @@ class Service:
 
     def abort(self, name: str) -> list[str]:
         """Ends the running requests with this response id or client's id, and gives their ids."""
-        found = [a for a, client in self._running.items() if name in (a.id, client) and not a.finished]
+        found = [
+            a for a, client in self._running.items() if name in (a.id, client) and not a.finished
+        ]
         for answer in found:
             answer.abort()
         return [answer.id for answer in found]

@@ -114,7 +114,9 @@ class Deployment:
         model = ServedModel(
             names=settings.served_model_name or (settings.model,),
             tokenizer=tokenizer,
-            dialect=Dialect(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser),
+            dialect=Dialect(
+                tokenizer, template, settings.tool_call_parser, settings.reasoning_parser
+            ),
             defaults=blueprint.defaults,
             pooling=read_pooling(blueprint.folder),
             vocab=blueprint.config.vocab,
