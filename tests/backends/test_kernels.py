@@ -10,7 +10,7 @@ from baton.models.config import read_config
 from baton.protocol.errors import SetupError
 from baton.protocol.pages import pages_for
 from baton.protocol.steps import Chunk
-from tests.support.models import all_logits, bf16, load, random_tensors, write_model
+from tests.support.models import all_logits, bf16, family, load, random_tensors, write_model
 
 SHAPES = {
     "grouped": {},
@@ -18,6 +18,9 @@ SHAPES = {
     | {"head_dim": 48, "vocab_size": 1001},
     "wide heads": {"num_attention_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
     "one KV head for many": {"num_attention_heads": 75, "num_key_value_heads": 1, "head_dim": 16},
+    "biases and head norms": family("Qwen3") | {"attention_bias": True, "head_dim": 48},
+    "a window within a block": family("Mistral") | {"num_key_value_heads": 1, "sliding_window": 20},
+    "a window across blocks": family("Mistral") | {"num_key_value_heads": 1, "sliding_window": 270},
 }
 
 
@@ -171,3 +174,9 @@ def test_the_fastest_kernels_are_the_default_and_an_unknown_name_is_refused(tmp_
     monkeypatch.setenv("BATON_ISA", "sse9")
     with pytest.raises(SetupError, match=r"sse9.*portable"):
         load(tmp_path, tmp_path)
+
+
+def test_a_window_gives_the_same_bits_when_threads_share_its_keys(isa, tmp_path):
+    folder = write_model(tmp_path, **family("Mistral"), sliding_window=300)
+    backend, tokens = load(folder, tmp_path, threads=3), some_tokens(830)
+    assert np.array_equal(all_logits(backend, tokens, 1), all_logits(backend, tokens))

@@ -115,3 +115,23 @@ def test_a_silent_frontend_loses_its_own_legs_only():
     engine.drop_frontend("a", 0)
     assert [slot.leg.frontend for slot in engine.plan()] == ["b"]
     engine.audit()
+
+
+def test_pages_are_shared_only_under_one_salt():
+    simulation, _ = alone()
+    items = [replace(sequence(70), salt=salt) for salt in (b"", b"a", b"b", b"a")]
+    assert [hits(simulation, item) for item in items] == [0, 0, 0, 64]
+
+
+@pytest.mark.parametrize("length", [1, 2, 33, 700])
+def test_prompt_logprobs_are_complete_when_cached_or_preempted(length):
+    simulation, _ = alone(pages=24, step_tokens=400)
+    scored = sequence(length, prompt_logprobs=0)
+    first = simulation.submit(scored)
+    simulation.finish()
+    simulation.submit(sequence(20, 700, start=1))
+    again = simulation.submit(scored)
+    simulation.finish()
+    assert len(simulation.scores[first.number]) == length - 1
+    assert simulation.scores[again.number] == simulation.scores[first.number]
+    assert again.output == right_answer(scored)

@@ -7,7 +7,7 @@ from baton.engine.leases import LEASE_SECONDS
 from baton.protocol.errors import RequestError
 from baton.router.handoff import Phase
 from baton.router.router import UNPLACED_SECONDS
-from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
+from tests.support.simulation import FakeWorker, Simulation, right_answer, running_hashes, sequence
 
 
 def pair(prefill_pages=64, decode_pages=64, **options):
@@ -261,7 +261,10 @@ def test_any_mix_of_faults_leaves_every_answer_right(seed):
         ):
             case ["submit"]:
                 item = sequence(rng.randint(1, 170), rng.randint(1, 80), start=rng.randrange(3))
-                items[simulation.submit(item).number] = item
+                if rng.random() < 0.2:
+                    item = replace(item, sampling=replace(item.sampling, prompt_logprobs=0))
+                for relay in router.submit([[item] * rng.choice([1, 1, 3])], 0):
+                    items[relay.number] = item
             case ["move"]:
                 router.move(number, worker.info.id, "test", 0)
             case ["abort"]:
@@ -280,5 +283,27 @@ def test_any_mix_of_faults_leaves_every_answer_right(seed):
     for number, item in items.items():
         if simulation.endings[number] == ["length"]:
             assert simulation.output[number] == right_answer(item)
+            if item.sampling.prompt_logprobs is not None:
+                assert simulation.scores[number] == running_hashes(item.prompt)[:-1]
         else:
             assert "3 workers in a row" in str(simulation.endings[number])
+
+
+@pytest.mark.parametrize("split", ["always", "never"])
+@pytest.mark.parametrize("length", [1, 20, 32, 33, 100])
+def test_choices_share_one_prefill(split, length):
+    simulation, item = pair(split=split)[0], sequence(length, 40)
+    relays = simulation.router.submit([[item] * 4], 0)
+    simulation.finish()
+    assert [relay.output for relay in relays] == [right_answer(item)] * 4
+    computed = [sum(leg.tally.computed_prompt for leg in relay.legs) for relay in relays]
+    assert computed == [length, 1, 1, 1]
+
+
+def test_the_other_choices_go_on_when_the_first_is_aborted():
+    simulation, item = pair()[0], sequence(100)
+    first, second, third = simulation.router.submit([[item] * 3], 0)
+    for relay in (second, first):
+        simulation.router.abort(relay.number, 0)
+    simulation.finish()
+    assert (second.legs, third.output) == ([], right_answer(item))

@@ -6,6 +6,7 @@ from all of a sequence's pages. So a page that is stale, misplaced or missing ch
 
 import random
 from collections import defaultdict, deque
+from itertools import accumulate
 
 from baton.engine.engine import Engine
 from baton.engine.pulls import Abandon, Fetch
@@ -26,13 +27,15 @@ def sequence(length, max_tokens=8, *, start=0, **sampling):
     return Sequence(prompt, Sampling(max_tokens, VOCAB, **sampling))
 
 
+def running_hashes(tokens):
+    return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=0))[1:]
+
+
 def right_answer(sequence):
-    state = [0]
-    for token in sequence.prompt:
-        state.append(hash((state[-1], token)))
+    state = running_hashes(sequence.prompt)
     output = []
     while len(output) < sequence.sampling.max_tokens:
-        output.append(hash(tuple(state[1:])) % VOCAB)
+        output.append(hash(tuple(state)) % VOCAB)
         if output[-1] in sequence.sampling.stop_ids:
             break
         state.append(hash((state[-1], output[-1])))

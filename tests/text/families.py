@@ -5,12 +5,13 @@ import random
 
 import numpy as np
 import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from baton.text.dialect import Dialect
 from baton.text.reader import CallArguments, CallStart, Content, Reasoning
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
+from baton.text.vocabulary import grammar_tokenizer
 
 EOS = 2
 
@@ -55,13 +56,13 @@ class Family:
         inner = tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json"))
         inner.add_tokens(added)
         inner.add_special_tokens(special)
-        (folder / "tokenizer.json").write_text(text := inner.to_str())
+        (folder / "tokenizer.json").write_text(inner.to_str())
         self.tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(
             smol, Tokenizer(smol) if not source else self.tokenizer, source
         )
         self.dialect = Dialect(self.tokenizer, self.template)
-        self.lexicon = LLTokenizer(text, eos_token=EOS)
+        self.lexicon = grammar_tokenizer(self.tokenizer, [EOS])
         self.endings = [EOS, *range(49152, self.tokenizer.vocab), *self.encode(*'"}],_')]
 
     def encode(self, *texts):

@@ -26,6 +26,7 @@ class Tokenizer:
 
         self.config = spec.config
         self.special_tokens = spec.special_tokens
+        self.added_ids = frozenset(self._added)
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self.strips_space = self._spelling.strips_space
         self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *self._added, 0) + 1

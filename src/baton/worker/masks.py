@@ -1,4 +1,4 @@
-"""Gets grammars' masks from the process of worker/matchers.py, which starts when first needed.
+"""Gets grammars' masks from the process of text/matchers.py, which starts when first needed.
 
 That process holds only derived state. If it ends, another is started and told everything again.
 """
@@ -18,31 +18,15 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import msgspec
-from msgspec import Struct
 
 from baton.engine.engine import Engine
 from baton.engine.slot import Slot
-from baton.protocol.sequence import Grammar
+from baton.protocol.masks import Answer, Ask
 
 log = logging.getLogger(__name__)
 
 # How often the process may end while one mask is awaited, before that sequence is failed.
 _MAX_LOSSES = 3
-
-
-class Ask(Struct, array_like=True):
-    """Asks for the mask after `tokens`, which follow those already sent. None forgets the key."""
-
-    key: int
-    tokens: list[int] | None
-    grammar: Grammar | None = None  # the first time
-
-
-class Answer(Struct, array_like=True):
-    key: int
-    mask: bytes
-    quick: bool = False
-    error: str | None = None
 
 
 @dataclass
@@ -100,7 +84,7 @@ class Masks:
 
     def _run_process(self, outbox: "SimpleQueue[Ask | None]") -> None:
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-P", "-m", "baton.worker.matchers", self._folder]
+        command = [sys.executable, "-P", "-m", "baton.text.matchers", self._folder]
         with theirs:
             process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
@@ -124,7 +108,8 @@ class Masks:
         if (slot := self._awaited.pop(answer.key, None)) is None:
             return
         if answer.error is not None:
-            reason = f"its grammar could not be followed: {answer.error[:500]}"
+            cause = answer.error.partition("\n")[0][:500]
+            reason = f"its grammar could not be followed: {cause}"
             engine.mask_failed(slot, reason, time.monotonic())
             return
         followed = self._followed[slot]

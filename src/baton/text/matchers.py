@@ -19,13 +19,15 @@ from pathlib import Path
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from baton.protocol.files import read_text
+from baton.protocol.masks import Answer, Ask
 from baton.protocol.sequence import Grammar
-from baton.worker.masks import Answer, Ask
+from baton.text.tokenizer import Tokenizer
+from baton.text.vocabulary import grammar_tokenizer
 
 _QUICK_SECONDS = 0.005
 _LANE_THREADS = 8
 _SLOW_NICENESS = 10
+_STACK_BYTES = 16 << 20  # far more than the grammar had in its trial
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -44,6 +46,7 @@ class _Matchers:
         self._tokenizer = cache(self._load_tokenizer)
 
     def serve(self) -> None:
+        threading.stack_size(_STACK_BYTES)
         states: dict[int, _State] = {}
         quick = ThreadPoolExecutor(_LANE_THREADS)
         slow = ThreadPoolExecutor(_LANE_THREADS, initializer=_lower_priority)
@@ -58,7 +61,7 @@ class _Matchers:
                 (quick if state.quick else slow).submit(self._answer, ask.key, state, ask.tokens)
 
     def _load_tokenizer(self, end_ids: tuple[int, ...]) -> LLTokenizer:
-        return LLTokenizer(read_text(self._folder / "tokenizer.json"), eos_token=list(end_ids))
+        return grammar_tokenizer(Tokenizer(self._folder), end_ids)
 
     def _answer(self, key: int, state: _State, tokens: list[int]) -> None:
         try:
