@@ -114,6 +114,18 @@ def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
         ("{% set all %}{% for _ in text %}{{ text }}{% endfor %}{% endset %}", "too much text"),
         ("{% for _ in text %}{% for _ in text %}{% endfor %}{% endfor %}", "too long"),
         ("{{ 2 ** n }}", "too large"),
+        *[
+            ("{% set _ = " + wide + " %}", "too much text")
+            for wide in (
+                *("text | indent(n)", "text | indent(width=n)", "text | center(n)"),
+                *("text.ljust(n)", "text.zfill(n)", "'\t'.expandtabs(n)", "1 | round(n, 'ceil')"),
+                *("[1] | tojson(indent=n)", "text | list | tojson(separators=[text, ''])"),
+                *("[1] | batch(n, 0) | list", "[text] | map('center', n) | list"),
+                *("text | replace('x', text)", "text.replace('', text)", "text.join(text)"),
+                *("text | map('upper') | join(text)", "text | wordwrap(1, wrapstring=text)"),
+                *("'%*d' % (n, 1)", "'%999999999999d' | format(1)", "'{:{}}'.format(1, n)"),
+            )
+        ],
     ],
 )
 def test_a_request_cannot_make_a_template_work_without_end(
@@ -122,6 +134,17 @@ def test_a_request_cannot_make_a_template_work_without_end(
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
     with pytest.raises(RequestError, match=message):
         ChatTemplate(smol, ours, source).render([], kwargs={"n": 10**12, "text": "x" * 100_000})
+
+
+def test_metered_filters_and_methods_write_what_transformers_writes(smol, ours, theirs):
+    source = (
+        "{% for m in messages %}{{ m.content | indent(2) | replace('e', 'E') | center(30) }}"
+        "{{ '{}: {:>{}}'.format(m.role, 5, 20) }}{{ '%s %03d' % (m.role, 10 ** 12) }}"
+        "{{ m | tojson(indent=2) }}{{ m.role.replace('s', 'S').rjust(12) }}{{ 7 % 4 }}{% endfor %}"
+        "{{ messages | map(attribute='role') | join(', ') }}{{ '-'.join('ab' | map('upper')) }}"
+    )
+    expected = theirs.apply_chat_template(CONVERSATION, chat_template=source, tokenize=False)
+    assert ChatTemplate(smol, ours, source).render(CONVERSATION) == expected
 
 
 def pieces(tokenizer, ids, context=()):

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton.api.requests import MAX_SEQUENCES, Generation, Prompted
+from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted
 from baton.protocol.errors import RequestError
 from baton.protocol.model import GenerationDefaults, Pooling
 from baton.protocol.sequence import Grammar, Sampling, Sequence
@@ -62,6 +62,8 @@ class Job:
     continues: bool = False  # the text goes on from the prompt's, and keeps its first space
     silent: bool = False  # no token is wanted, so the one that a worker must give is dropped
     script: Script | None = None
+    repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
+    unread_tokens: int = 0  # of the prompts as given, which no worker needs
 
 
 def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -85,11 +87,11 @@ def read_prompt(
         special = special if request.add_special_tokens is None else request.add_special_tokens
         prompt = encode(model, prompt, param, add_special_tokens=special)
     if kept := request.truncate_prompt_tokens:
+        room, side = model.max_length, "right"
         if isinstance(request, Generation):
-            room = model.max_length - max(1, request.limit()[1] or 0)
-            prompt = prompt[-(kept if kept > 0 else max(1, room)) :]
-        else:
-            prompt = prompt[: kept if kept > 0 else model.max_length]
+            room, side = max(1, room - max(1, request.limit()[1] or 0)), "left"
+        kept = kept if kept > 0 else room
+        prompt = prompt[-kept:] if (request.truncation_side or side) == "left" else prompt[:kept]
     if not prompt:
         raise RequestError(f"{param} is empty", param=param)
     if len(prompt) > model.max_length:
@@ -118,6 +120,7 @@ def admit(
     prompt_logprobs: int | None,
     grammar: str | None,
     script: Script | None = None,
+    continues: bool = True,
 ) -> Job:
     if not model.generates:
         raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
@@ -127,6 +130,13 @@ def admit(
     if asked == 0 and prompt_logprobs is None and not getattr(request, "echo", False):
         raise RequestError(
             f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param
+        )
+    repeated = choices * sum(map(len, prompts)) * (1 + (prompt_logprobs or 0))
+    if request.repeats_prompt() and repeated > MAX_REPEATED:
+        raise RequestError(
+            f"the reply would hold {repeated} tokens of {param} and alternatives to them, counted "
+            f"for each choice; it may hold {MAX_REPEATED}",
+            param=param,
         )
 
     sampling, groups = _sampling(model, request, logprobs, grammar), []
@@ -144,9 +154,10 @@ def admit(
         stops=request.stops(),
         keeps_stop=bool(request.include_stop_str_in_output),
         shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
-        continues=script is None or grammar is not None,
+        continues=continues,
         silent=asked == 0,
         script=script,
+        repeats_prompt=request.repeats_prompt(),
     )
 
 
@@ -172,6 +183,7 @@ def admit_conversation(
         prompt_logprobs=request.prompt_logprobs,
         grammar=script.grammar,
         script=script,
+        continues=conversation.continue_final_message or script.grammar is not None,
     )
 
 

@@ -13,6 +13,7 @@ from baton.text.conversation import Call, Conversation, Function, Turn
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ToolMode = Literal["none", "auto", "required"]
+UNFORCED = (None, "none", "auto")
 
 
 class Part(Struct):
@@ -107,7 +108,8 @@ class Chat(Generation, kw_only=True):
         )
 
     def needs_grammar(self) -> bool:
-        return bool(self.tools or self.structures())
+        strict = any(tool.function.strict for tool in self.tools or ())
+        return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
     def admit(self, model: ServedModel) -> Job:
         if self.top_logprobs and not self.logprobs:

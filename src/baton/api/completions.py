@@ -24,6 +24,9 @@ class Completion(Generation, kw_only=True):
     logprobs: Alternatives | None = None
     echo: bool | None = None
 
+    def repeats_prompt(self) -> bool:
+        return bool(self.echo) or super().repeats_prompt()
+
     def admit(self, model: ServedModel) -> Job:
         param, structure = self.structure()
         scored = [self.prompt_logprobs, self.logprobs if self.echo else None]

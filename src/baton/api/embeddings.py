@@ -32,6 +32,7 @@ class Embed(Prompted, kw_only=True):
         "embed_dtype": ["float32"],
         "endianness": ["native", "little"],
         "messages": [],
+        "padding": ["do_not_pad"],
     }
 
     input: Prompts
@@ -51,7 +52,9 @@ class Embed(Prompted, kw_only=True):
             for each in each_prompt(self.input, "input")
         ]
         end = 1 if model.pooling.mode == "first" else None
-        return Job([[Sequence(p[:end], sampling, salt=salt(self))] for p in prompts], silent=True)
+        sequences = [[Sequence(prompt[:end], sampling, salt=salt(self))] for prompt in prompts]
+        unread = sum(map(len, prompts)) - len(prompts) if end else 0
+        return Job(sequences, silent=True, unread_tokens=unread)
 
     def shape(self, model: ServedModel, answer: Answer) -> "EmbeddingShape":
         return EmbeddingShape(model, answer, self)
@@ -90,7 +93,8 @@ class EmbeddingShape(Shape):
             Embedding(i, base64.b64encode(vector.data).decode() if as_text else vector.tolist())
             for i, vector in enumerate(map(self._vector, range(len(choices))))
         ]
-        usage = EmbeddingUsage(answer.prompt_tokens, answer.prompt_tokens)
+        tokens = answer.prompt_tokens + answer.job.unread_tokens
+        usage = EmbeddingUsage(tokens, tokens)
         return Embeddings(answer.id, self._created, self._model.names[0], data, usage)
 
     def _vector(self, index: int) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 """The fields that several routes share, and their limits. `null` means absent."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,6 +14,7 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_IDS = 256
 MAX_BIASES = 1024
 MAX_LOGPROBS = 20
+MAX_REPEATED = 1 << 22  # prompt tokens and their alternatives that one reply may hold
 MAX_MESSAGES = 4096
 MAX_NAME_CHARACTERS = 1024
 
@@ -44,6 +45,7 @@ class Prompted(Request, kw_only=True):
     cache_salt: Name | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
 
 class StreamOptions(Struct):
@@ -78,6 +80,7 @@ class Generation(Prompted, kw_only=True):
         "best_of": [1],
         "logits_processors": [[]],
         "logprob_token_ids": [[]],
+        "moderation": [],
         "prompt_embeds": [],
         "repetition_detection": [],
         "thinking_token_budget": [],
@@ -141,6 +144,9 @@ class Generation(Prompted, kw_only=True):
                 f"give only one of {' and '.join(structures)}", param=min(structures)
             )
         return next(iter(structures.items()), ("response_format", None))
+
+    def repeats_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or bool(self.return_token_ids)
 
     def needs_grammar(self) -> bool:
         return bool(self.structures())

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from baton.api.admission import Job, ServedModel, admit_conversation
 from baton.api.answer import Answer
-from baton.api.chat import Part, ToolMode, effort_kwargs, text_of
+from baton.api.chat import UNFORCED, Part, ToolMode, effort_kwargs, text_of
 from baton.api.requests import (
     MAX_MESSAGES,
     Alternatives,
@@ -44,6 +44,11 @@ class FunctionTool(Struct):
     strict: bool | None = None
 
 
+class NamedFunction(Struct):
+    type: Literal["function"]
+    name: str
+
+
 class TextFormat(Struct, omit_defaults=True):
     type: str
     name: str | None = None
@@ -63,7 +68,10 @@ class Respond(Generation, kw_only=True):
     prefix: ClassVar[str] = "resp_"
     unsupported: ClassVar[Unsupported] = Generation.unsupported | {
         "background": [False],
+        "context_management": [[]],
+        "include_reasoning": [True],
         "n": [1],
+        "previous_input_messages": [[]],
         "prompt": [],
         "prompt_logprobs": [],
     }
@@ -72,7 +80,7 @@ class Respond(Generation, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[FunctionTool] | None = None
-    tool_choice: ToolMode | FunctionTool | None = None
+    tool_choice: ToolMode | NamedFunction | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -92,7 +100,8 @@ class Respond(Generation, kw_only=True):
         return super().structures() | ({"text.format": structure} if structure else {})
 
     def needs_grammar(self) -> bool:
-        return bool(self.tools or self.structures())
+        strict = any(tool.strict for tool in self.tools or ())
+        return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
     def admit(self, model: ServedModel) -> Job:
         for param in ("previous_response_id", "conversation"):
@@ -105,7 +114,7 @@ class Respond(Generation, kw_only=True):
             functions=[
                 Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
             ],
-            choice=Function(choice.name) if isinstance(choice, FunctionTool) else choice,
+            choice=Function(choice.name) if isinstance(choice, NamedFunction) else choice,
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=effort | (self.chat_template_kwargs or {}),
         )

@@ -103,8 +103,8 @@ class AnswerResponse(Response):
                     writes += 1
                     await write(events)
                 pieces = await answer.next()
-                scores = answer.prompt_logprobs and any(piece.first for piece in pieces)
-                is_small = not scores and len(pieces) <= _INLINE_TOKENS
+                repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
+                is_small = repeats * answer.prompt_tokens + len(pieces) <= _INLINE_TOKENS
                 events = join(pieces) if is_small else await asyncio.to_thread(join, pieces)
             events += shape.closing()
         except RequestError as error:

@@ -13,6 +13,7 @@ from baton.api.embeddings import Embed
 from baton.api.requests import Generation
 from baton.api.responses import Respond
 from baton.api.status import RecentRequests
+from baton.protocol.errors import RequestError
 from baton.router.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ Work = Completion | Chat | Respond | Embed
 # A prompt up to this long is admitted in less time than it takes to hand it to a thread.
 _INLINE_LENGTH = 512
 _LOGGED_CHARACTERS = 2000
+# Requests that may wait for a grammar thread. Each holds its body, and may take seconds.
+MAX_COMPILING = 1024
 
 
 class Service:
@@ -35,6 +38,7 @@ class Service:
         self._running: dict[Answer, str | None] = {}  # with the client's name for each
         # Threads of their own, so that slow grammars hold up only one another.
         self._grammar_threads = ThreadPoolExecutor(4, "baton-grammar")
+        self._compiling = 0
 
     async def start(self, request: Work, client_id: str | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""
@@ -66,11 +70,20 @@ class Service:
 
     async def _admit(self, request: Work) -> Job:
         if isinstance(request, Generation) and request.needs_grammar():
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._grammar_threads, request.admit, self.model)
+            return await self._compile(request)
         if isinstance(request, Completion) and _is_short(request):
             return request.admit(self.model)
         return await asyncio.to_thread(request.admit, self.model)
+
+    async def _compile(self, request: Work) -> Job:
+        if self._compiling >= MAX_COMPILING:
+            raise RequestError("too many grammars are waiting; try again shortly", status=429)
+        self._compiling += 1
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._grammar_threads, request.admit, self.model)
+        finally:
+            self._compiling -= 1
 
 
 def _is_short(request: Completion) -> bool:

@@ -41,7 +41,10 @@ class Tokenize(Request, kw_only=True):
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
             )
-            text, param = write_script(model, chat.conversation()).text, "messages"
+            conversation = chat.conversation()
+            for function in conversation.functions:
+                function.strict = None  # the prompt is the same, and no grammar is compiled
+            text, param = write_script(model, conversation).text, "messages"
         special = not self.messages if self.add_special_tokens is None else self.add_special_tokens
         ids = encode(model, text, param, add_special_tokens=special)
         pieces = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None

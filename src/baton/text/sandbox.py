@@ -1,8 +1,9 @@
 """Jinja as transformers sets it up, with a bound on the time and text of one rendering."""
 
+import functools
 import json
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +15,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.text import growth
 
 MAX_SECONDS = 2.0  # of this thread's CPU time, so a busy machine refuses nothing more
 MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
@@ -51,7 +54,32 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML, which the model was not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder, budget = json.JSONEncoder(ensure_ascii=ensure_ascii, **options), _budget.get()
+    if not options:
+        return encoder.encode(value)
+    budget.spend(growth.size(encoder.indent))
+    pieces = []
+    for piece in encoder.iterencode(value):  # an indent or a separator is repeated for each
+        budget.spend(len(piece))
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _listed(args: Iterable[object]) -> list[Any]:
+    """An iterator could not be measured and then used."""
+    return [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
+
+
+def _metered(function: Callable[..., Any], cost: Callable[..., int]) -> Callable[..., Any]:
+    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts an argument of its own first
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        listed = _listed(args)
+        _budget.get().spend(cost(*listed[own:], **kwargs))
+        return function(*listed, **kwargs)
+
+    return metered
 
 
 # Asking for the context keeps Jinja from calling these two while it compiles.
@@ -71,7 +99,7 @@ def _written(_: Context, value: object) -> object:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self, names: dict[str, str]) -> None:
         super().__init__(
@@ -81,6 +109,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             finalize=_written,
         )
         self.filters.update(tojson=_to_json, _each=_each)
+        self.filters |= {n: _metered(self.filters[n], cost) for n, cost in growth.FILTERS.items()}
+        del self.globals["lipsum"]
         self.globals.update(
             names, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
         )
@@ -92,13 +122,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _budget.get().spend()
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
+        text, added = getattr(method, "__self__", None), 0
+        if isinstance(text, str) and (cost := growth.METHODS.get(method.__name__)):
+            args = tuple(_listed(args))
+            given = {k: v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")}
+            added = cost(text, *args, **given)
+        _budget.get().spend(added)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for value, times in ((left, right), (right, left)):
-            if isinstance(value, Sized) and isinstance(times, int):
-                _budget.get().spend(len(value) * max(times, 0))
+        _budget.get().spend(growth.of_operator(operator, left, right))
         whole = isinstance(left, int) and isinstance(right, int)
         if operator == "**" and whole and left.bit_length() * right > 4096:
             _refuse("it computes too large a number")

@@ -1,0 +1,95 @@
+"""The most that a template's filter or string method may add to its input, before it is called."""
+
+import re
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+_PERCENT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #\d.*]*)")
+_BRACE_FIELD = re.compile(r":([^:}]*)")
+
+
+def size(value: object) -> int:
+    """A width, given as a number or as a text."""
+    return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
+
+
+def _padded(_: object, *args: object, **kwargs: object) -> int:
+    return sum(map(size, [*args, *kwargs.values()]))
+
+
+def _indented(text: object, width: object = 4, *_: object, **__: object) -> int:
+    return (len(str(text).splitlines()) + 1) * size(width)
+
+
+def _expanded(text: str, tabsize: int = 8) -> int:
+    return text.count("\t") * size(tabsize)
+
+
+def _wrapped(
+    text: object, width: int = 0, breaks: bool = True, wrapstring: object = "", **_: object
+) -> int:
+    return size(text) * size(wrapstring)
+
+
+def _replaced(text: object, old: object, new: object, *_: object, **__: object) -> int:
+    return str(text).count(str(old)) * len(str(new))
+
+
+def _joined(items: object, d: object = "", *_: object, **__: object) -> int:
+    return size(items) * len(str(d))
+
+
+def _rounded(_: object, precision: int = 0, *__: object, **___: object) -> int:
+    return size(precision) ** 2  # it takes that power of ten
+
+
+def _fields(field: re.Pattern[str], form: object, values: list[Any]) -> int:
+    """A field's width and precision are in its spec, or are among the values."""
+    specs = field.findall(str(form))
+    written = sum(int(digits[:20]) for spec in specs for digits in re.findall(r"[1-9]\d*", spec))
+    numbers = [int(v) for v in values if isinstance(v, int) or str(v).isdecimal()]
+    passed = sum("*" in spec or "{" in spec for spec in specs)
+    return written + passed * max(map(abs, numbers), default=0)
+
+
+def _percent(form: object, *args: object, **kwargs: object) -> int:
+    return _fields(_PERCENT_FIELD, form, [*args, *kwargs.values()])
+
+
+def _braces(form: object, *args: object, **kwargs: object) -> int:
+    return _fields(_BRACE_FIELD, form, [*args, *kwargs.values()])
+
+
+def _mapped(form: object, values: Mapping[str, object]) -> int:
+    return _braces(form, *values.values())
+
+
+def of_operator(operator: str, left: Any, right: Any) -> int:
+    if operator == "%" and isinstance(left, str):
+        return _percent(left, *(right if isinstance(right, tuple) else [right]))
+    for value, times in ((left, right), (right, left)):
+        if operator == "*" and isinstance(value, Sized) and isinstance(times, int):
+            return len(value) * max(times, 0)
+    return 0
+
+
+# Each takes the arguments of what it is named for.
+FILTERS: dict[str, Callable[..., int]] = {
+    "batch": _padded,
+    "center": _padded,
+    "format": _percent,
+    "indent": _indented,
+    "join": _joined,
+    "replace": _replaced,
+    "round": _rounded,
+    "slice": _padded,
+    "wordwrap": _wrapped,
+}
+METHODS: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(["center", "ljust", "rjust", "zfill"], _padded),
+    "expandtabs": _expanded,
+    "format": _braces,
+    "format_map": _mapped,
+    "join": lambda separator, items: _joined(items, separator),
+    "replace": _replaced,
+}
