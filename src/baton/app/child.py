@@ -1,4 +1,4 @@
-"""The entry point of a worker process. cluster/supervisor.py has the other side."""
+"""The entry point of a worker process. cluster/processes.py has the other side."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ import time
 import msgspec
 
 from baton.app import logs
+from baton.cluster import host
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import WorkerSpec
 
@@ -21,8 +22,7 @@ def main() -> int:
         return 0
     spec = msgspec.json.decode(line, type=WorkerSpec)
     # First of all, so that every thread inherits it and memory is taken from the right node.
-    if spec.placement.cpus and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, spec.placement.cpus)
+    host.pin(spec.placement.cpus)
     logs.configure(spec.id)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_end_with_frontend, daemon=True).start()

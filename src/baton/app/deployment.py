@@ -9,19 +9,23 @@ from msgspec.structs import asdict
 
 from baton.api.admission import ServedModel
 from baton.api.service import Service
-from baton.app.settings import Settings
+from baton.app.defaults import choose_defaults
+from baton.app.settings import LauncherName, Settings
 from baton.app.sizing import kv_pages
 from baton.backends.native.backend import check_shapes, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
+from baton.cluster.launcher import Launcher
 from baton.cluster.placement import place
+from baton.cluster.processes import ProcessLauncher
 from baton.cluster.supervisor import Supervisor
+from baton.cluster.threads import ThreadLauncher
 from baton.models.checkpoint import Safetensors
-from baton.models.config import read_config, read_defaults
+from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
 from baton.models.pooling import read_pooling
 from baton.protocol.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.workers import Limits, Load, WorkerSpec, WorkerStatus
 from baton.router.dispatcher import Dispatcher
 from baton.text.dialect import Dialect
@@ -42,9 +46,10 @@ class Blueprint:
         self.isa = choose_isa()
         topology = host.read_topology(_cpus(settings))
         self.placements = place(topology, len(settings.roles))
-        self.folder = find_folder(settings.model, settings.revision)
+        self._nodes = len({placement.node for placement in self.placements})
+        self.folder = find_folder(settings.model, settings.revision, check=self._check)
         self.config = read_config(self.folder)
-        self.defaults = read_defaults(self.folder)
+        self.defaults = choose_defaults(settings, self.folder)
         check_shapes(self.config)
 
         self.max_length = settings.max_model_len or self.config.max_positions
@@ -53,17 +58,30 @@ class Blueprint:
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {self.config.max_positions} positions"
             )
-        nodes = len({placement.node for placement in self.placements})
-        if nodes < len(topology.nodes):
+        if self._nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
-        weight_bytes = int(
-            nodes * WEIGHT_BYTES[settings.quantization] * Safetensors(self.folder).parameters
-        )
-        pages = kv_pages(settings, self.config, weight_bytes, host.free_memory())
+        pages = self._pages(self.config, Safetensors(self.folder).parameters)
         self.limits = Limits(pages, settings.step_tokens, settings.max_num_seqs)
         if pages * PAGE_TOKENS < self.max_length:
             self.max_length = pages * PAGE_TOKENS
             log.warning("the KV pool limits the context to %d tokens", self.max_length)
+
+    def _check(self, config: ModelConfig) -> None:
+        """Refuses a model that could not be served here, before its weights are downloaded."""
+        check_shapes(config)
+        self._pages(config, parameter_count(config))
+
+    def _pages(self, config: ModelConfig, parameters: int) -> int:
+        weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
+        return kv_pages(self.settings, config, weight_bytes, host.free_memory())
+
+
+def _launcher(name: LauncherName) -> Launcher:
+    if name == "process":
+        return ProcessLauncher(_WORKER_COMMAND)
+    from baton.worker.worker import Worker  # a frontend of processes never needs the engine
+
+    return ThreadLauncher(Worker)
 
 
 def _cpus(settings: Settings) -> set[int]:
@@ -86,7 +104,7 @@ class Deployment:
         settings = blueprint.settings
         self.dispatcher = Dispatcher(self._token, settings.split, settings.max_num_queued_reqs)
         self._members = self.dispatcher.members
-        self._supervisor = Supervisor(_WORKER_COMMAND, self._members)
+        self._supervisor = Supervisor(_launcher(settings.launcher), self._members)
         self._came_up = False
 
     async def start(self) -> None:
@@ -156,7 +174,7 @@ class Deployment:
                 id=worker,
                 role=child.spec.role,
                 state="ready" if worker in loads else "starting",
-                pid=child.pid,
+                pid=child.handle.pid,
                 host=socket.gethostname(),
                 backend="native",
                 isa=self._blueprint.isa,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import logging
 import signal
 import socket
@@ -29,10 +30,16 @@ class _Server(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    _listen(settings).close()  # a port that is taken should not wait for a download
+    with _listen(settings) as listener:  # a port that is taken should not wait for a download
+        warn_if_open(listener.getsockname()[0], settings)
     blueprint = Blueprint(settings)
     with _listen(settings) as listener:
         uvloop.run(_serve(blueprint, listener))
+
+
+def warn_if_open(address: str, settings: Settings) -> None:
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        log.warning("anyone who can reach %s can use this server; set --api-key", address)
 
 
 def _listen(settings: Settings) -> socket.socket:

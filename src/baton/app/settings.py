@@ -4,7 +4,9 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Quantization
@@ -12,6 +14,10 @@ from baton.protocol.workers import Role, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
+
+LauncherName = Literal["process", "thread"]
+_Pool = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
+_Count = Annotated[int, Meta(ge=1)]
 
 
 def default_cache_dir() -> Path:
@@ -25,24 +31,27 @@ class Settings:
     served_model_name: tuple[str, ...] = ()
     chat_template: str | None = None
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_config: Literal["auto", "vllm"] = "auto"
+    override_generation_config: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: CallFormat = "auto"
     reasoning_parser: ReasoningFormat = "auto"
     api_key: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     enable_log_requests: bool = False
     host: str = "127.0.0.1"
-    port: int = 8000
-    workers: int | None = None
-    prefill: int = 0
-    decode: int = 0
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
+    workers: _Pool | None = None
+    prefill: _Pool = 0
+    decode: _Pool = 0
+    launcher: LauncherName = "process"
     split: Split = "auto"
     transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
     quantization: Quantization = "none"
-    step_tokens: int = 256
-    kv_tokens: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_queued_reqs: int = 1024
+    step_tokens: _Count = 256
+    kv_tokens: _Count | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: _Count = 256
+    max_num_queued_reqs: _Count = 1024
     cpus: str | None = None
     cache_dir: Path = field(default_factory=default_cache_dir)
 
@@ -51,6 +60,8 @@ class Settings:
             raise SetupError(f"--workers, --prefill and --decode must add up to 1 to {MAX_WORKERS}")
         if self.transfer == "shm" and sys.platform != "linux":
             raise SetupError("--transfer shm needs Linux; use tcp")
+        if any(not key or key != key.strip() for key in self.api_key):
+            raise SetupError("an API key may not be empty, or start or end with a space")
 
     @property
     def roles(self) -> list[Role]:

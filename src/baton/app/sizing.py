@@ -17,9 +17,12 @@ def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_by
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = spare // workers // config.page_bytes
     if fitting < 2:
+        advice = ["--quantization int8"] if settings.quantization == "none" else []
+        advice += ["fewer workers"] if workers > 1 and weight_bytes < free_bytes else []
         raise SetupError(
             f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "
-            f"{weight_bytes / 1e9:.1f} GB of weights and {workers} worker(s)"
+            f"{weight_bytes / 1e9:.1f} GB of weights and {workers} worker(s). "
+            f"Use {' or '.join([*advice, 'a smaller model'])}."
         )
     if settings.kv_tokens is None:
         length = settings.max_model_len or config.max_positions

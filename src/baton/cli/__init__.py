@@ -7,6 +7,7 @@ import typer
 from baton.cli.bench import bench
 from baton.cli.chat import chat
 from baton.cli.serve import serve
+from baton.cli.spelling import VllmCommand
 from baton.protocol.errors import SetupError
 
 
@@ -17,7 +18,8 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, chat, bench):
+    app.command(cls=VllmCommand)(serve)
+    for command in (chat, bench):
         app.command()(command)
     try:
         app(prog_name="baton")

@@ -7,8 +7,10 @@ from typing import Any
 import typer
 
 
-def flag(topic: str, text: str, low: int | None = None, high: int | None = None) -> Any:
-    return typer.Option(help=text, rich_help_panel=topic, min=low, max=high)
+def flag(
+    topic: str, text: str, low: int | None = None, high: int | None = None, shape: str | None = None
+) -> Any:
+    return typer.Option(help=text, rich_help_panel=topic, min=low, max=high, metavar=shape)
 
 
 def allow_many_connections() -> None:

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from baton.bench.client import Client, ClientError
@@ -12,12 +14,15 @@ from baton.bench.client import Client, ClientError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def converse(url: str, message: str | None, system: str | None, options: dict[str, Any]) -> None:
+def converse(
+    url: str, api_key: str | None, message: str | None, system: str | None, options: dict[str, Any]
+) -> None:
+    connect = partial(Client, url, api_key=api_key)
     history = [{"role": "system", "content": system}] if system else []
     try:
-        body = options | {"model": asyncio.run(_model(url))}
+        body = options | {"model": asyncio.run(_model(connect))}
         if message is not None:
-            asyncio.run(_turn(url, body, history, message))
+            asyncio.run(_turn(connect, body, history, message))
             return
     except ClientError as error:
         sys.exit(f"baton: {error}")
@@ -34,7 +39,7 @@ def converse(url: str, message: str | None, system: str | None, options: dict[st
             return
         try:
             if message.strip():
-                asyncio.run(_turn(url, body, history, message))
+                asyncio.run(_turn(connect, body, history, message))
         except KeyboardInterrupt:
             pass
         except ClientError as error:
@@ -43,18 +48,18 @@ def converse(url: str, message: str | None, system: str | None, options: dict[st
                 sys.exit(1)
 
 
-async def _model(url: str) -> str:
-    async with Client(url) as client:
+async def _model(connect: Callable[[], Client]) -> str:
+    async with connect() as client:
         return await client.model()
 
 
 async def _turn(
-    url: str, body: dict[str, Any], history: list[dict[str, str]], message: str
+    connect: Callable[[], Client], body: dict[str, Any], history: list[dict[str, str]], message: str
 ) -> None:
     """Prints the answer. A turn that got no text leaves the history as it was."""
     question, answer = {"role": "user", "content": message}, ""
     try:
-        async with Client(url) as client:
+        async with connect() as client:
             request = body | {"messages": [*history, question]}
             async for event in client.stream("/v1/chat/completions", request):
                 for choice in event["choices"]:

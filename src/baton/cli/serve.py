@@ -1,27 +1,59 @@
 """`baton serve`: its flags."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from baton.app import logs
-from baton.app.settings import MAX_WORKERS, Settings, default_cache_dir
+from baton.app.options import read_settings
+from baton.app.settings import MAX_WORKERS, LauncherName, Settings
 from baton.cli.common import allow_many_connections, flag
-from baton.protocol.model import Quantization
+from baton.cli.spelling import OTHERS
+from baton.protocol.errors import SetupError
 from baton.protocol.workers import Split, Transfer
 
-_HTTP, _POOLS, _ENGINE, _HOST = "HTTP", "Workers", "Each worker", "This host"
+_MODEL, _HTTP, _POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
 
 
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face model id, or a folder.")
+    ] = None,
+    revision: Annotated[str | None, flag(_MODEL, "A branch, tag or commit on the hub.")] = None,
+    chat_template: Annotated[
+        str | None, flag(_MODEL, "A Jinja file or text. Default: the model's.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, flag(_MODEL, "Given to the template, under a request's own.", shape="JSON")
+    ] = None,
+    tool_call_parser: Annotated[
+        str, flag(_MODEL, "auto, hermes, llama3_json or mistral.", shape="NAME")
+    ] = Settings.tool_call_parser,
+    reasoning_parser: Annotated[
+        str, flag(_MODEL, "auto, think or none.", shape="NAME")
+    ] = Settings.reasoning_parser,
+    generation_config: Annotated[
+        str, flag(_MODEL, "Sampling defaults: auto is the model's, vllm is neutral.", shape="NAME")
+    ] = Settings.generation_config,
+    override_generation_config: Annotated[
+        str | None, flag(_MODEL, "Sampling defaults that replace those.", shape="JSON")
+    ] = None,
     host: Annotated[str, flag(_HTTP, "The address to listen on.")] = Settings.host,
     port: Annotated[int, flag(_HTTP, "0 picks a free one.", 0, 65535)] = Settings.port,
     served_model_name: Annotated[
-        str | None, flag(_HTTP, "The name that clients use. Default: MODEL.")
+        list[str] | None, flag(_HTTP, "Names that clients use. Default: MODEL.", shape="NAME...")
     ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        flag(_HTTP, "Clients must send one. Default: $BATON_API_KEY.", shape="KEY..."),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, flag(_HTTP, "Sites whose pages may call it (CORS).", shape="ORIGIN...")
+    ] = None,
+    enable_log_requests: Annotated[bool, flag(_HTTP, "Log prompts.")] = False,
     max_num_queued_reqs: Annotated[
         int, flag(_HTTP, "Requests that may wait for a first token. More get a 429.", 1)
     ] = Settings.max_num_queued_reqs,
@@ -31,21 +63,25 @@ def serve(
     ] = None,
     prefill: Annotated[int, flag(_POOLS, "Workers that read prompts.", 0, MAX_WORKERS)] = 0,
     decode: Annotated[int, flag(_POOLS, "Workers that write answers.", 0, MAX_WORKERS)] = 0,
+    launcher: Annotated[
+        LauncherName | None, flag(_POOLS, "What a worker runs as. Default: process.")
+    ] = None,
     split: Annotated[
         Split, flag(_POOLS, "When to hand off from prefill to decode.")
     ] = Settings.split,
     transfer: Annotated[Transfer, flag(_POOLS, "How KV pages move.")] = Settings.transfer,
     quantization: Annotated[
-        Quantization, flag(_ENGINE, "int8 halves the weights, and changes answers a little.")
+        str, flag(_ENGINE, "int8 halves the weights, and changes answers a little.", shape="NAME")
     ] = Settings.quantization,
     step_tokens: Annotated[
-        int, flag(_ENGINE, "The token budget of a step.", 1)
-    ] = Settings.step_tokens,
+        str | None,
+        flag(_ENGINE, f"The token budget of a step. Default: {Settings.step_tokens}.", shape="N"),
+    ] = None,
     kv_tokens: Annotated[
-        int | None, flag(_ENGINE, "KV capacity. Default: from free memory.", 1)
+        str | None, flag(_ENGINE, "KV capacity. Default: from free memory.", shape="N")
     ] = None,
     max_model_len: Annotated[
-        int | None, flag(_ENGINE, "Longest prompt plus answer. Default: the model's.", 2)
+        str | None, flag(_ENGINE, "Longest prompt plus answer. Default: the model's.", shape="N")
     ] = None,
     max_num_seqs: Annotated[
         int, flag(_ENGINE, "Sequences that run at once.", 1)
@@ -57,11 +93,15 @@ def serve(
         Path | None, flag(_HOST, "Where packed weights are kept. Default: ~/.cache/baton.")
     ] = None,
 ) -> None:
-    """Serve a model to OpenAI clients."""
+    """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
+    logs.configure("frontend")
+    others = context.meta[OTHERS]
+    if bool(model) == bool(others.get("model")):
+        raise SetupError("give one model, before any flag that takes a list: baton serve MODEL ...")
+    keys = api_key or os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY") or None
+    settings = read_settings(context.params | others | {"api_key": keys})
+
     from baton.app.server import serve
 
-    logs.configure("frontend")
     allow_many_connections()
-    chosen: dict[str, Any] = {"cache_dir": cache_dir or default_cache_dir()}
-    chosen["served_model_name"] = (served_model_name,) if served_model_name else ()
-    serve(Settings(**context.params | chosen))
+    serve(settings)

@@ -22,6 +22,12 @@ def allowed_cpus() -> set[int]:
     return set(range(psutil.cpu_count(logical=False) or 1))
 
 
+def pin(cpus: tuple[int, ...]) -> None:
+    """Pins the calling thread alone. Threads and processes that it starts inherit that."""
+    if cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+
+
 def parse_cpus(text: str) -> set[int]:
     """Reads a list such as `0-3,8`."""
     cpus: set[int] = set()

@@ -78,6 +78,7 @@ class Worker:
         self._frontends: dict[str, Link] = {}
         self._takers: dict[Fetch, Taker] = {}
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
+        self._threads: set[threading.Thread] = set()
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
@@ -114,11 +115,19 @@ class Worker:
         with self._lock:
             self._stopping = True
             self._work.notify()
+            self._pages.notify_all()
+
+    def join(self) -> None:
+        """After `run`, waits for a step or a copy that is under way. A process need not."""
+        for thread in self._threads.copy():
+            thread.join()
+        # These refer back to the worker, whose memory would then wait for a collection.
+        del self._holder, self._masks
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
             extent = self.engine.read_lease(lease, first, time.monotonic())
-            return extent is None or bool(extent.blocks) or extent.final
+            return self._stopping or extent is None or bool(extent.blocks) or extent.final
 
         with self._lock:
             self._pages.wait_for(has_news, timeout)
@@ -128,7 +137,8 @@ class Worker:
 
     def has_lease(self, lease: LegId) -> bool:
         with self._lock:
-            return self.engine.has_lease(lease)
+            # Once the arena is closed, its descriptor may have come to name another file.
+            return not self._stopping and self.engine.has_lease(lease)
 
     def _describe(self) -> WorkerInfo:
         return WorkerInfo(
@@ -205,7 +215,7 @@ class Worker:
                 with self._lock:
                     self.engine.fetched(fetch, tokens)
         except TransferError as error:
-            if fetch in self._takers:
+            if fetch in self._takers and not self._stopping:
                 log.info("a pull stopped, and what it lacks will be recomputed: %s", error)
         with self._changing() as engine:
             self._takers.pop(fetch, None)
@@ -220,6 +230,8 @@ class Worker:
 
     def _act(self) -> None:
         """Does what the engine has asked for. The lock is held."""
+        if self._stopping:
+            return
         reports: dict[str, list[Report]] = {}
         for action in self.engine.take_actions():
             if isinstance(action, Fetch):
@@ -247,5 +259,9 @@ class Worker:
             except BaseException as error:
                 self._failure = error
                 self.stop()
+            finally:
+                self._threads.discard(thread)
 
-        threading.Thread(target=guarded, name=name, daemon=True).start()
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        self._threads.add(thread)
+        thread.start()

@@ -1,0 +1,12 @@
+from baton.app.llm import LLM as LLM
+from baton.app.llm import AsyncLLM as AsyncLLM
+from baton.app.outputs import CompletionOutput as CompletionOutput
+from baton.app.outputs import EmbeddingOutput as EmbeddingOutput
+from baton.app.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+from baton.app.outputs import Logprob as Logprob
+from baton.app.outputs import RequestOutput as RequestOutput
+from baton.app.params import RequestOutputKind as RequestOutputKind
+from baton.app.params import SamplingParams as SamplingParams
+from baton.app.params import StructuredOutputsParams as StructuredOutputsParams
+from baton.protocol.errors import RequestError as RequestError
+from baton.protocol.errors import SetupError as SetupError

@@ -1,0 +1,90 @@
+"""Runs a Python caller's requests on the service, a bounded number at a time.
+
+A request runs to its end whether or not its outputs are read, so a paused stream holds up no other.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from baton.api.service import Service
+from baton.app.calls import Call, TextCall
+from baton.app.outputs import RequestOutput
+from baton.app.params import RequestOutputKind
+
+T = TypeVar("T")
+
+
+class Runner:
+    def __init__(self, service: Service, seats: int) -> None:
+        """A sequence needs one of the `seats`."""
+        self.service = service
+        self.seats = seats
+        self._free = asyncio.Semaphore(seats)
+        self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
+        self._calls: dict[Call[Any], None] = {}  # in order
+
+    async def whole(self, calls: Sequence[Call[T]], advance: Callable[[], None]) -> list[T]:
+        """If one fails, or this is cancelled, all are aborted."""
+
+        async def finish(call: Call[T]) -> T:
+            await asyncio.wait([self._start(call)])
+            output = self._read(call)
+            call.answer = None
+            advance()
+            return output
+
+        for call in calls:
+            self._start(call)
+        try:
+            return await asyncio.gather(*map(finish, calls))
+        finally:
+            for call in calls:
+                call.abort()
+
+    async def next(self, call: TextCall) -> RequestOutput:
+        """An output with all that has come since the last."""
+        task = self._start(call)
+        while not task.done() and (not call.unread or call.kind is RequestOutputKind.FINAL_ONLY):
+            call.news.clear()
+            await call.news.wait()
+        return self._read(call)
+
+    async def abort(self, ids: Collection[str] | None) -> None:
+        for call in self._calls:
+            if ids is None or call.id in ids:
+                call.abort()
+
+    def _start(self, call: Call[Any]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._calls[call]
+            call.news.set()
+            if not task.cancelled():
+                task.exception()  # asyncio would log one that a dropped stream never reads
+
+        if not call.task:
+            self._calls[call] = None
+            call.task = asyncio.create_task(self._run(call))
+            call.task.add_done_callback(ended)
+            if call.aborted:
+                call.task.cancel()
+        return call.task
+
+    def _read(self, call: Call[T]) -> T:
+        if call.task and call.task.done() and not (call.aborted and call.task.cancelled()):
+            call.task.result()
+        return call.read(self.service)
+
+    async def _run(self, call: Call[Any]) -> None:
+        with contextlib.ExitStack() as held:
+            async with self._door:
+                for _ in range(min(call.sequences, self.seats)):
+                    await self._free.acquire()
+                    held.callback(self._free.release)
+            answer = call.answer = await self.service.start(call.request)
+            held.callback(self.service.release, answer)
+            while not answer.finished:
+                pieces = await answer.next()
+                call.unread += pieces
+                call.news.set()

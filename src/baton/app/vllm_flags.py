@@ -1,0 +1,170 @@
+"""What vLLM's flags mean here, for `baton serve` and for `LLM(...)` alike.
+
+A flag is renamed, has no effect, or is accepted only with the values that describe what Baton does
+anyway. One that is not listed is refused, so nothing is ever ignored in silence.
+"""
+
+import contextlib
+import logging
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+
+from baton.protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Rule(NamedTuple):
+    switch: bool = False  # it takes no value on the command line
+    setting: str | None = None  # Baton's name for it
+    only: tuple[object, ...] | None = None  # any other value is refused
+    advice: str = ""
+
+
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+def _only(names: str, advice: str, *values: object) -> dict[str, Rule]:
+    switch = any(isinstance(value, bool) for value in values)
+    return _each(names, Rule(switch, only=values, advice=advice))
+
+
+_PROXY = "use a reverse proxy for that"
+RULES: dict[str, Rule] = {
+    "max_num_batched_tokens": Rule(setting="step_tokens"),
+    "data_parallel_size": Rule(setting="workers"),
+    "distributed_executor_backend": Rule(setting="launcher"),
+    **_each(
+        """async_scheduling disable_cascade_attn disable_custom_all_reduce disable_log_requests
+        disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
+        enable_prompt_tokens_details enforce_eager language_model_only numa_bind trust_remote_code
+        use_tqdm_on_load""",
+        Rule(switch=True),
+    ),
+    **_each(
+        """api_server_count attention_backend block_size compilation_config cpu_offload_gb
+        limit_mm_per_prompt long_prefill_token_threshold max_cudagraph_capture_size max_log_len
+        max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb optimization_level
+        performance_mode stream_interval swap_space uvicorn_log_level""",
+        Rule(),
+    ),
+    **_each(
+        """device_memory_utilization gpu_memory_utilization kv_cache_memory_bytes
+        num_gpu_blocks_override""",
+        Rule(advice="--kv-tokens sizes the KV pool"),
+    ),
+    **_each("guided_decoding_backend", Rule(advice="grammars run on llguidance")),
+    **_each("max_logprobs", Rule(advice="the limit is 20")),
+    **_each("seed", Rule(advice="give each request a seed")),
+    **_only("dtype", "leave it out for bfloat16, or use --quantization int8", "auto", "bfloat16"),
+    **_only("kv_cache_dtype", "KV is bfloat16, and --kv-tokens sizes it", "auto", "bfloat16"),
+    **_only(
+        "tensor_parallel_size pipeline_parallel_size",
+        "a worker holds the whole model and uses many cores; for more workers, use --workers N",
+        1,
+    ),
+    **_only("enable_expert_parallel", "only dense models are served", False),
+    **_only("kv_transfer_config", "use --prefill N --decode N"),
+    **_only("enable_prefix_caching", "to keep requests apart, give each a cache_salt", True),
+    **_only("enable_lora", "merge the adapter into its base model with PEFT", False),
+    **_only("lora_modules max_loras max_lora_rank", "merge the adapter with PEFT"),
+    **_only("speculative_config spec_method spec_model spec_tokens", "leave it out"),
+    **_only("scheduling_policy", "requests are served in order of arrival", "fcfs"),
+    **_only("download_dir", "set HF_HUB_CACHE to that folder"),
+    **_only("hf_token", "set HF_TOKEN"),
+    **_only("hf_overrides rope_scaling rope_theta", "edit config.json in a copy of the folder"),
+    **_only("disable_sliding_window", "edit config.json in a copy of the folder", False),
+    **_only("tokenizer tokenizer_revision", "put the tokeniser's files in the model's folder"),
+    **_only("tokenizer_mode config_format", "the folder must be transformers'", "auto", "hf"),
+    **_only("load_format", "weights must be safetensors", "auto", "safetensors"),
+    **_only("skip_tokenizer_init", "leave it out; prompts may be token ids anyway", False),
+    **_only("runner", "one server generates and embeds", "auto", "generate", "pooling"),
+    **_only("task convert", "one server generates and embeds", "auto", "none", "generate", "embed"),
+    **_only("pooler_config override_pooler_config", "give the folder a modules.json"),
+    **_only("logprobs_mode", "logprobs are the model's own", "raw_logprobs"),
+    **_only("structured_outputs_config", "set options in a request's structured_outputs"),
+    **_only("chat_template_content_format", "templates are given strings", "auto", "string"),
+    **_only("trust_request_chat_template", "use --chat-template", False),
+    **_only("response_role", "answers are the assistant's", "assistant"),
+    **_only("return_tokens_as_token_ids", "set that field in each request", False),
+    **_only("config", "give the file's settings as flags"),
+    **_only(
+        "ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers",
+        "Baton speaks plain HTTP, so end TLS at a reverse proxy",
+    ),
+    **_only("uds", "use --host and --port"),
+    **_only("middleware root_path", _PROXY),
+    **_only("allow_credentials enable_ssl_refresh", _PROXY, False),
+    **_only("allowed_methods allowed_headers", _PROXY, ["*"]),
+}
+
+SHORT = {
+    "-q": "quantization",
+    "-tp": "tensor_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-dp": "data_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-cc": "compilation_config",
+    "-O": "optimization_level",
+}
+
+# vLLM's values for settings that Baton has too.
+_VALUES: dict[str, dict[str, str | None]] = {
+    "launcher": {"mp": "process", "uni": "thread"},
+    "max_model_len": {"auto": None, "-1": None},
+    "reasoning_parser": {"deepseek_r1": "think", "qwen3": "think"},
+    "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_json": "hermes"},
+}
+_COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def translate(options: dict[str, Any]) -> dict[str, Any]:
+    """The same options in Baton's terms. None means absent."""
+    ours: dict[str, Any] = {}
+    idle = []
+    for name, value in options.items():
+        if value is None:
+            continue
+        rule = RULES.get(name, Rule(setting=name))
+        if rule.setting in ours:
+            other = next(n for n, r in RULES.items() if r.setting == rule.setting)
+            raise SetupError(f"give only one of {spell(rule.setting)} and {spell(other)}")
+        if rule.setting:
+            ours[rule.setting] = _value(rule.setting, value)
+        elif rule.only is None:
+            idle.append(spell(name) + (f" ({rule.advice})" if rule.advice else ""))
+        elif _read(value) in rule.only:
+            idle.append(spell(name))
+        else:
+            raise refusal(name, value)
+    if idle:
+        log.warning("these have no effect in Baton: %s", ", ".join(idle))
+    return {name: value for name, value in ours.items() if value is not None}
+
+
+def refusal(name: str, value: object = None) -> SetupError:
+    rule = RULES[name]
+    given = spell(f"no_{name}" if value is False else name)
+    if rule.only and not rule.switch:  # the value of any other might be a secret
+        given += f" {value}"
+    return SetupError(f"{given} is not supported; {rule.advice}")
+
+
+def _read(value: object) -> object:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    return value
+
+
+def _value(setting: str, value: object) -> object:
+    if setting in _COUNTS and (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(value))):
+        unit = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}[found[2]]
+        return round(float(found[1]) * unit)
+    return _VALUES.get(setting, {}).get(str(value), value)

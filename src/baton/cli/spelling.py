@@ -1,0 +1,74 @@
+"""Reads a command line that was written for `vllm serve`."""
+
+import contextlib
+import re
+from collections import deque
+from typing import Any
+
+import msgspec
+from typer.core import TyperCommand
+
+from baton.app.vllm_flags import RULES, SHORT, refusal, spell
+from baton.protocol.errors import SetupError
+
+# Where the context keeps the options that typer is not shown.
+OTHERS = "baton.others"
+_LISTS = ("allowed_origins", "api_key", "served_model_name")
+_OBJECTS = ("default_chat_template_kwargs", "override_generation_config")
+
+
+class VllmCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours, ctx.meta[OTHERS] = respell(args)
+        return super().parse_args(ctx, ours)
+
+
+def respell(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Baton's own arguments as typer reads them, and the other options by name."""
+    ours: list[str] = []
+    others: dict[str, Any] = {}
+    rest = deque(re.sub(r"^-O(\d)$", r"-O=\1", argument) for argument in arguments)
+    while rest:
+        argument = rest.popleft()
+        if argument == "--":
+            return [*ours, argument, *rest], others
+        head, equals, value = argument.partition("=")
+        flag, _, key = head.partition(".")
+        if not flag.startswith("--") and flag not in SHORT:
+            ours.append(argument)
+            continue
+        name = SHORT.get(flag) or flag[2:].replace("-", "_")
+        rule = RULES.get(plain := name.removeprefix("no_"))
+        if rule and rule.switch:
+            if equals:
+                raise SetupError(f"{flag} takes no value")
+            others[plain] = name == plain
+        elif name in RULES and RULES[name].only == ():
+            raise refusal(name)
+        elif name in RULES or name in _LISTS or name in _OBJECTS or name == "model":
+            if not equals and (not rest or rest[0].startswith("--")):
+                raise SetupError(f"{flag} needs a value")
+            values = [value if equals else rest.popleft()]
+            while name in _LISTS and not equals and rest and not rest[0].startswith("-"):
+                values.append(rest.popleft())
+            if name in _LISTS and not key:
+                ours += [f"{spell(name)}={each}" for each in values]
+            elif name in _OBJECTS:
+                others[name] = others.get(name, {}) | _fields(flag, key, values[0])
+            elif key and name not in RULES:
+                raise SetupError(f"{flag} has no fields")
+            else:
+                others[name] = values[0]
+        else:
+            ours.append((head if key else spell(name)) + equals + value)
+    return ours, others
+
+
+def _fields(flag: str, key: str, text: str) -> dict[str, Any]:
+    """Of a JSON object, or of `--flag.key value`."""
+    value: Any = text
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        value = msgspec.json.decode(text)
+    if "." in key or not (key or isinstance(value, dict)):
+        raise SetupError(f"{flag} takes a JSON object")
+    return {key: value} if key else dict(value)

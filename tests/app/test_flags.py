@@ -1,0 +1,171 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from baton import LLM, SetupError
+from baton.app import deployment, logs, server
+from baton.app.defaults import choose_defaults
+from baton.app.options import read_settings
+from baton.app.settings import Settings
+from baton.cli import main
+from baton.models.config import read_config
+from tests.support.models import write_model
+from tests.support.server import BATON, Server
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The settings that a command line would be served with, or its error."""
+
+    def read(line):
+        served = []
+        monkeypatch.setattr(server, "serve", served.append)
+        monkeypatch.setattr(sys, "argv", ["baton", "serve", *shlex.split(line)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return served[0] if served else ending.value.code
+
+    monkeypatch.setattr(logs, "configure", lambda _: None)
+    monkeypatch.delenv("BATON_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    return read
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {}),
+        ("--max-model-len 32k --kv_tokens=1.5K", {"max_model_len": 32000, "kv_tokens": 1536}),
+        ("--max-model-len -1", {}),
+        ("--max_num_batched_tokens 2K -dp 2", {"step_tokens": 2048, "workers": 2}),
+        ("--served-model-name a b --served_model_name=c", {"served_model_name": ("a", "b", "c")}),
+        ("--api-key a_1 b -q int8", {"api_key": ("a_1", "b"), "quantization": "int8"}),
+        ("""--allowed-origins '["http://a", "*"]'""", {"allowed_origins": ("http://a", "*")}),
+        ("--allowed-origins http://a http://b", {"allowed_origins": ("http://a", "http://b")}),
+        ("--tool-call-parser llama4_json", {"tool_call_parser": "llama3_json"}),
+        ("--reasoning-parser qwen3", {"reasoning_parser": "think"}),
+        ("--distributed-executor-backend uni", {"launcher": "thread"}),
+        (
+            "--enable-log-requests --revision v1.0",
+            {"enable_log_requests": True, "revision": "v1.0"},
+        ),
+        (
+            """--default-chat-template-kwargs '{"a": 1}' --default-chat-template-kwargs.b_c 2""",
+            {"default_chat_template_kwargs": {"a": 1, "b_c": 2}},
+        ),
+    ],
+)
+def test_vllm_s_spellings_become_settings(read, flags, expected, caplog):
+    assert read(f"m {flags}") == read(f"{flags} --model m") == Settings("m", **expected)
+    assert not caplog.records
+
+
+def test_flags_without_effect_share_one_line(read, caplog):
+    flags = "--trust-remote-code --dtype bfloat16 --gpu-memory-utilization 0.9 --seed 1"
+    assert read(f"{flags} m -tp 1 --no-enforce-eager -O3 --enable-prefix-caching") == Settings("m")
+    [line] = caplog.messages
+    assert all(word in line for word in flags.split() if word.startswith("--"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("-tp 2", "--workers"),
+        ("--dtype float32", "bfloat16"),
+        ("--kv-cache-dtype fp8", "--kv-tokens"),
+        ("--quantization awq", "original model"),
+        ("--enable-lora", "merge"),
+        ("--no-enable-prefix-caching", "cache_salt"),
+        ("--ssl-keyfile key.pem", "reverse proxy"),
+        ("--download-dir here", "HF_HUB_CACHE"),
+        ("--hf-token secret", "HF_TOKEN"),
+        ("--tool-call-parser pythonic", "hermes"),
+        ("--step-tokens 8 --max-num-batched-tokens 9", "only one of"),
+        ("--max-model-len lots", "--max-model-len"),
+        ("--override-generation-config 3", "JSON object"),
+        ("--allowed-origins '[1'", "--allowed-origins"),
+        ("--api-key secret ''", "empty"),
+        ("--api-key --port 1", "needs a value"),
+        ("--model other", "one model"),
+    ],
+)
+def test_what_baton_cannot_do_is_answered_with_advice(read, flags, advice):
+    message = read(f"m {flags}")
+    assert advice in message
+    assert "secret" not in message
+
+
+def test_an_unknown_flag_is_an_error(read):
+    assert read("m --watermark-config x") == 2
+
+
+def test_a_key_comes_from_the_flag_or_else_the_environment(read, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert read("m").api_key == ("theirs",)
+    monkeypatch.setenv("BATON_API_KEY", "ours")
+    assert (read("m").api_key, read("m --api-key given").api_key) == (("ours",), ("given",))
+    assert "ours" not in repr(read("m"))
+
+
+@pytest.mark.parametrize(
+    ("address", "keys", "warns"),
+    [("0.0.0.0", (), True), ("::", (), True), ("0.0.0.0", ("k",), False), ("::1", (), False)],
+)
+def test_listening_beyond_loopback_without_a_key_is_warned_of(address, keys, warns, caplog):
+    server.warn_if_open(address, Settings("m", api_key=keys))
+    assert ("--api-key" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tensor_parallel_size": 4}, "--workers"),
+        ({"max_model_length": 9}, "try max_model_len"),
+        ({"max_num_seqs": 0}, "--max-num-seqs"),
+        ({"launcher": "ray"}, "process, thread"),
+        ({"override_generation_config": {"top_p": 3}}, "top_p"),
+        ({"override_generation_config": {"num_beams": 3}}, "num_beams"),
+    ],
+)
+def test_keywords_are_checked_like_flags(tiny, keywords, message):
+    with pytest.raises(SetupError, match=message):
+        LLM(tiny, **keywords)
+
+
+def test_sampling_defaults_can_be_dropped_or_overridden(tmp_path):
+    def defaults(**options):
+        chosen = choose_defaults(read_settings({"model": tmp_path, **options}), tmp_path)
+        return chosen.temperature, chosen.max_tokens, 7 in chosen.stop_ids
+
+    write_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": 7}')
+    assert defaults(generation_config="vllm") == (1.0, None, True)
+    assert defaults(override_generation_config={"max_new_tokens": 5}) == (0.3, 5, True)
+
+
+def test_a_model_too_large_is_refused_by_its_config_alone(tiny, monkeypatch):
+    def download(model, revision, check):
+        check(replace(read_config(tiny), hidden=1 << 20, intermediate=1 << 20))
+        pytest.fail("the weights would have been fetched")
+
+    monkeypatch.setattr(deployment, "find_folder", download)
+    with pytest.raises(SetupError, match="Use --quantization int8 or a smaller model"):
+        LLM("org/huge")
+
+
+def test_a_server_of_threads_with_a_key_answers_only_a_chat_that_has_it(tiny):
+    def chat(*flags):
+        command = [*BATON, "chat", "Hi", "--url", served.url, "--max-tokens", "2", *flags]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    environment = os.environ | {"VLLM_API_KEY": "sesame"}
+    with Server(tiny, "--launcher", "thread", env=environment) as served:
+        assert "HTTP 401" in chat().stderr
+        assert chat("--api-key", "sesame").returncode == 0
+        served.process.terminate()
+        assert served.process.wait(20) == 0
+        assert "sesame" not in served.log
