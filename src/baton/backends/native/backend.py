@@ -71,6 +71,7 @@ class NativeBackend:
         trace.build(weights.tensors)
         self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
+        trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
         self.fingerprint = Fingerprint(weights.digest, config, quantization)
 
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
