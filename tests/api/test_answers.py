@@ -4,16 +4,14 @@ import subprocess
 
 import pytest
 
-from tests.support.server import BATON, SPLIT, Server
-from tests.support.tools import SMOL
+from tests.support.server import BATON
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture(scope="module")
-def server(smol):
-    with Server(SMOL, *SPLIT) as server:
-        yield server
+@pytest.fixture
+def server(smol_server):
+    return smol_server
 
 
 def complete(server, prompt, **fields):

@@ -10,26 +10,11 @@ import pytest
 
 from baton.api.parsing import MAX_BODY_BYTES
 from tests.support.models import write_model
-from tests.support.server import SPLIT, Server
+from tests.support.server import Server
 from tests.support.tools import eventually
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
-
-
-@pytest.fixture(scope="module")
-def server(tiny):
-    with Server(tiny, *SPLIT, "--step-tokens", 64) as server:
-        pids = [worker["pid"] for worker in server.workers()]
-        yield server
-        assert [worker["pid"] for worker in server.workers()] == pids
-
-
-def refusal(server, route, body, status=400):
-    with server.open(route, body) as response:
-        error = json.load(response)["error"]
-        assert (response.status, error.keys()) == (status, {"message", "type", "param", "code"})
-        return error
 
 
 @contextmanager
@@ -94,7 +79,7 @@ def paused(worker):
     ],
 )
 def test_bad_input_gets_a_400_that_names_the_field(server, route, field, value):
-    error = refusal(server, route, VALID[route] | {"stream": True, field: value})
+    error = server.refusal(route, VALID[route] | {"stream": True, field: value})
     assert error["param"].startswith(field)
     assert field in error["message"]
 
@@ -113,7 +98,7 @@ def test_bad_input_gets_a_400_that_names_the_field(server, route, field, value):
     ],
 )
 def test_a_body_that_is_not_a_json_object_gets_a_400(server, body):
-    assert "the body" in refusal(server, TEXT, body)["message"]
+    assert "the body" in server.refusal(TEXT, body)["message"]
 
 
 def test_a_large_body_is_refused_before_it_is_read(server):
@@ -122,7 +107,7 @@ def test_a_large_body_is_refused_before_it_is_read(server):
 
 
 def test_a_body_of_very_many_values_is_refused_before_it_is_decoded(server):
-    assert "commas" in refusal(server, TEXT, {"prompt": [[]] * 100_000}, 413)["message"]
+    assert "commas" in server.refusal(TEXT, {"prompt": [[]] * 100_000}, 413)["message"]
 
 
 def test_a_client_that_leaves_with_a_request_pipelined_frees_everything(server):
@@ -136,9 +121,9 @@ def test_a_client_that_leaves_with_a_request_pipelined_frees_everything(server):
 
 
 def test_what_does_not_exist_gets_a_404(server):
-    assert refusal(server, TEXT, {"prompt": "a", "model": "x"}, 404)["code"] == "model_not_found"
-    assert refusal(server, "/cluster/requests/x", None, 404)["param"] == "id"
-    assert refusal(server, "/nowhere", None, 404)["message"] == "Not Found"
+    assert server.refusal(TEXT, {"prompt": "a", "model": "x"}, 404)["code"] == "model_not_found"
+    assert server.refusal("/cluster/requests/x", None, 404)["param"] == "id"
+    assert server.refusal("/nowhere", None, 404)["message"] == "Not Found"
 
 
 @pytest.mark.parametrize(
@@ -232,9 +217,7 @@ def test_hundreds_wait_on_a_small_pool_and_the_next_gets_a_429(unsplit):
 
 
 def test_what_the_pool_could_never_hold_is_refused_and_a_default_limit_shrinks(unsplit):
-    assert (
-        "320 tokens" in refusal(unsplit, TEXT, {"prompt": [1] * 300, "max_tokens": 21})["message"]
-    )
+    assert "320 tokens" in unsplit.refusal(TEXT, {"prompt": [1] * 300, "max_tokens": 21})["message"]
     assert unsplit.call(CHAT, VALID[CHAT] | {"ignore_eos": True})["usage"]["total_tokens"] == 320
 
 

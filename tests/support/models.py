@@ -94,6 +94,16 @@ def write_model(folder, *, tokenizer=None, seed=0, edit=None, **fields):
     return folder
 
 
+def write_pooling(folder, mode):
+    """The files by which sentence-transformers names a pooling mode."""
+    paths = {"Transformer": "", "Pooling": "pooling"}
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "pooling").mkdir(exist_ok=True)
+    (folder / "pooling/config.json").write_text(json.dumps({"pooling_mode": mode}))
+    return folder
+
+
 LLAMA2_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + ' ' + eos_token }}"
     "{% else %}{{ bos_token + '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}"

@@ -22,10 +22,12 @@ SPLIT = ["--prefill", 1, "--decode", 1, "--split", "always"]
 class Server:
     """On leaving its `with`, it checks that nothing is held and that Ctrl-C ends it cleanly."""
 
-    def __init__(self, model, *flags, command=BATON, **options):
+    def __init__(self, model, *flags, command=BATON, key=None, **options):
+        self.key = key
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         arguments = [*command, "serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        arguments += ["--api-key", key] if key else []
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, arguments)), stderr=log, **options)
         try:
@@ -33,7 +35,7 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.openai = openai.OpenAI(**self.client_options)
 
     def __enter__(self):
         return self
@@ -51,6 +53,14 @@ class Server:
             self._folder.cleanup()
 
     @property
+    def client_options(self):
+        return {"base_url": f"{self.url}/v1", "api_key": self.key or "none", "max_retries": 0}
+
+    @property
+    def headers(self):
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
+    @property
     def log(self):
         return self._log.read_text()
 
@@ -58,18 +68,27 @@ class Server:
         assert self.process.poll() is None, self.log
         return (found := re.search(r"serving .* at (\S+)\n", self.log)) and found[1]
 
-    def open(self, route, body=None):
+    def open(self, route, body=None, *, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = self.headers if headers is None else headers
+        request = urllib.request.Request(self.url + route, data, headers, method=method)
         try:
-            return urllib.request.urlopen(self.url + route, data, timeout=120)
+            return urllib.request.urlopen(request, timeout=120)
         except urllib.error.HTTPError as error:
             return error
 
-    def call(self, route, body=None):
-        with self.open(route, body) as response:
+    def call(self, route, body=None, **options):
+        with self.open(route, body, **options) as response:
             reply = json.load(response)
             assert response.status == 200, reply
             return reply
+
+    def refusal(self, route, body, status=400, **options):
+        with self.open(route, body, **options) as response:
+            reply = json.load(response)
+            assert response.status == status, reply
+            assert reply["error"].keys() == {"message", "type", "param", "code"}
+            return reply["error"]
 
     def complete(self, prompt, **fields):
         return self.call("/v1/completions", {"prompt": prompt, "ignore_eos": True} | fields)
@@ -77,6 +96,10 @@ class Server:
     def complete_together(self, requests):
         with ThreadPoolExecutor(len(requests)) as pool:
             return list(pool.map(lambda request: self.complete(**request), requests))
+
+    def token(self, text):
+        """The last of the text's tokens."""
+        return self.call("/tokenize", {"prompt": text})["tokens"][-1]
 
     def legs(self, reply):
         return self.call(f"/cluster/requests/{reply['id']}")["legs"]

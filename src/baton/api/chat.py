@@ -124,6 +124,7 @@ class Chat(Generation, kw_only=True):
             self,
             logprobs=bool(self.logprobs),
             tools=bool(self.tools),
+            named=isinstance(self.tool_choice, Tool),
             reasoning=self.include_reasoning is not False,
         )
 

@@ -88,12 +88,14 @@ class ChatShape(ChunkShape):
         *,
         logprobs: bool,
         tools: bool,
+        named: bool,
         reasoning: bool,
     ) -> None:
         super().__init__(model, answer, request)
         assert answer.job.script
         self._readers = [answer.job.script.reader() for _ in range(answer.choices_per_prompt)]
         self._callers: set[int] = set()
+        self._named = named  # as at OpenAI, a call of a named function ends with `stop`
         self._with_logprobs, self._with_tools, self._with_reasoning = logprobs, tools, reasoning
 
     def whole(self, choices: list[list[Piece]]) -> ChatCompletion:
@@ -140,7 +142,7 @@ class ChatShape(ChunkShape):
         choice = ChatChoice(
             index, logprobs, last.finish, self._stop_reason(last), self._token_ids(pieces)
         )
-        if last.finish == "stop" and index in self._callers:
+        if last.finish == "stop" and index in self._callers and not self._named:
             choice.finish_reason = "tool_calls"
         return said, choice
 

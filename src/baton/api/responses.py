@@ -92,7 +92,9 @@ class Respond(Generation, kw_only=True):
     conversation: Any = None
 
     def limit(self) -> tuple[str, int | None]:
-        return "max_output_tokens", self.max_output_tokens or super().limit()[1]
+        if self.max_output_tokens is None and (shared := super().limit())[1] is not None:
+            return shared
+        return "max_output_tokens", self.max_output_tokens
 
     def structures(self) -> dict[str, Structure]:
         form = self.text.format if self.text else None

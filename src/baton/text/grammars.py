@@ -58,7 +58,10 @@ def compile_parts(parts: list[Part], param: str, vocab: int = 0) -> str:
             f"the server is too busy to check {param}", param=param, status=503
         ) from error
     if not passed:
-        cause = text.partition("\n")[0][:400]
+        first, *rest = text.splitlines() or [""]
+        # Rust quotes a bad regex over several lines, and then says what is wrong with it.
+        why = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+        cause = " ".join(part[:400] for part in [first, *why[:1]])
         raise RequestError(f"{param} cannot be enforced: {cause}", param=param)
     return text
 
