@@ -52,6 +52,23 @@ class Machine {
         pool_(std::max(threads, 1)),
         program_(kernels_, pool_) {}
 
+  // `board` has a row for each core, and is shared with the workers whose cores `others` are.
+  void arrange(int threads, std::optional<Array<uint64_t, nb::shape<-1, Board::kCoreWords>>> board,
+               const std::vector<int>& own, const std::vector<int>& others) {
+    Lending lending;
+    if (board && !own.empty()) {
+      const auto listed = [&](int core) { return core >= 0 && size_t(core) < board->shape(0); };
+      require(std::ranges::all_of(own, listed) && std::ranges::all_of(others, listed),
+              "a core is not on the board");
+      lending = {Board(board->data(), own[0]), own, others};
+    }
+    pool_.arrange(std::max(threads, 1), std::move(lending));
+    board_ = board ? nb::ndarray<>(*board) : nb::ndarray<>();
+  }
+
+  void rest() { pool_.rest(); }
+  double own_share() { return pool_.own_share(); }
+
   int buffer(int width) {
     require(width > 0 && width % kBlock == 0, "a width must be a multiple of 16");
     stages_.push_back(Stage::kEmpty);
@@ -229,6 +246,7 @@ class Machine {
 
   const bool int8_;
   const Kernels& kernels_;
+  nb::ndarray<> board_;  // outlives the pool
   Pool pool_;
   Program program_;
   std::vector<Stage> stages_;  // of each buffer, after the operations added so far
@@ -250,6 +268,7 @@ NB_MODULE(_native, m) {
   m.attr("GROUP") = kGroup;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("CORE_WORDS") = Board::kCoreWords;
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
@@ -262,6 +281,10 @@ NB_MODULE(_native, m) {
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a, "int8"_a)
+      .def("arrange", &Machine::arrange, "threads"_a, "board"_a.noconvert().none(), "own"_a,
+           "others"_a)
+      .def("rest", &Machine::rest)
+      .def("own_share", &Machine::own_share)
       .def("buffer", &Machine::buffer)
       .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
       .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,

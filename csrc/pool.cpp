@@ -1,6 +1,11 @@
 #include "pool.h"
 
 #include <chrono>
+#include <utility>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -56,25 +61,73 @@ int claim(std::atomic<uint64_t>& run, bool front) {
   return -1;
 }
 
-}  // namespace
+bool always() { return true; }
 
-Pool::Pool(int threads) : runs_(threads) {
-  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
+void pin_to([[maybe_unused]] int core) {
+#ifdef __linux__
+  cpu_set_t* cores = CPU_ALLOC(core + 1);
+  CPU_ZERO_S(CPU_ALLOC_SIZE(core + 1), cores);
+  CPU_SET_S(core, CPU_ALLOC_SIZE(core + 1), cores);
+  sched_setaffinity(0, CPU_ALLOC_SIZE(core + 1), cores);
+  CPU_FREE(cores);
+#endif
 }
 
-Pool::~Pool() {
+}  // namespace
+
+void Pool::arrange(int threads, Lending lending) {
+  close();
+  closing_ = false;
+  own_ = active_ = threads;
+  lending_ = std::move(lending);
+  runs_ = std::vector<Run>(threads + lending_.others.size());
+  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
+  for (int core : lending_.others) {
+    const int thread = threads + int(guests_.size());
+    helpers_.emplace_back(&Pool::visit, this, thread, std::ref(guests_.emplace_back(core)));
+  }
+}
+
+void Pool::close() {
+  rest();
   {
     std::lock_guard lock(mutex_);
     closing_ = true;
     ++jobs_;
   }
   wake_.notify_all();
+  for (Guest& guest : guests_) {
+    guest.asleep = false;
+    guest.asleep.notify_one();
+  }
   for (auto& helper : helpers_) helper.join();
+  helpers_.clear();
+  guests_.clear();
+}
+
+void Pool::rest() {
+  for (const auto* cores : {&lending_.own, &lending_.others})
+    for (int core : *cores) lending_.board.leave(core);
+}
+
+double Pool::own_share() {
+  const uint64_t items = std::exchange(items_, 0), lent = guest_items_.exchange(0);
+  return lent < items ? 1 - double(lent) / double(items) : 1;
+}
+
+void Pool::invite() {
+  const uint64_t now = Board::now();
+  for (int core : lending_.own) lending_.board.take(core, true, now);
+  active_ = own_;
+  for (Guest& guest : guests_)
+    active_ += guest.invited = lending_.board.take(guest.core, false, now);
 }
 
 void Pool::run(int items, Call call, const void* work) {
   [[maybe_unused]] FlushDenormals flush;
-  if (items <= 1 || threads() == 1) {
+  if (!guests_.empty()) invite();
+  items_ += items;
+  if (items <= 1 || active_ == 1) {
     for (int item = 0; item < items; ++item) call(work, item);
     return;
   }
@@ -82,9 +135,12 @@ void Pool::run(int items, Call call, const void* work) {
   call_ = call;
   work_ = work;
   unfinished_ = items;
-  const auto bound = [&](uint64_t thread) { return (thread * items + threads() - 1) / threads(); };
-  for (int thread = 0; thread < threads(); ++thread)
-    runs_[thread].range = bound(thread) | bound(thread + 1) << 32;
+  const auto bound = [&](uint64_t share) { return (share * items + active_ - 1) / active_; };
+  for (int thread = 0, share = 0; share < active_; ++thread)
+    if (thread < own_ || guests_[thread - own_].invited) {
+      runs_[thread].range = bound(share) | bound(share + 1) << 32;
+      ++share;
+    }
   ++jobs_;
   if (sleepers_ > 0) {
     {
@@ -92,22 +148,26 @@ void Pool::run(int items, Call call, const void* work) {
     }
     wake_.notify_all();
   }
-  drain(0);
+  for (Guest& guest : guests_)
+    if (guest.invited && guest.asleep && guest.asleep.exchange(false)) guest.asleep.notify_one();
+  drain(0, always);
   while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
 }
 
-void Pool::drain(int thread) {
+template <class Allowed>
+int Pool::drain(int thread, const Allowed& allowed) {
   int done = 0;
-  for (int offset = 0; offset < threads(); ++offset) {
-    auto& range = runs_[(thread + offset) % threads()].range;
-    for (int item; (item = claim(range, offset == 0)) >= 0; ++done) call_(work_, item);
+  for (size_t offset = 0; offset < runs_.size(); ++offset) {
+    auto& range = runs_[(thread + offset) % runs_.size()].range;
+    for (int item; allowed() && (item = claim(range, offset == 0)) >= 0; ++done) call_(work_, item);
   }
   if (done) unfinished_ -= done;
+  return done;
 }
 
 void Pool::help(int thread) {
   [[maybe_unused]] FlushDenormals flush;
-  for (uint32_t seen = 0;;) {
+  for (uint32_t seen = jobs_; !closing_;) {
     const auto called = [&] { return jobs_ != seen; };
     // While others finish a job, the next one is not far off.
     while (!spin_until(called) && unfinished_ > 0) std::this_thread::yield();
@@ -118,8 +178,24 @@ void Pool::help(int thread) {
       --sleepers_;
     }
     seen = jobs_;
-    if (closing_) return;
-    drain(thread);
+    drain(thread, always);
+  }
+}
+
+void Pool::visit(int thread, Guest& guest) {
+  [[maybe_unused]] FlushDenormals flush;
+  pin_to(guest.core);
+  const auto welcome = [&] { return lending_.board.holds(guest.core); };
+  for (uint32_t seen = jobs_; !closing_;) {
+    const auto called = [&] { return jobs_ != seen; };
+    while (welcome() && !spin_until(called) && unfinished_ > 0) std::this_thread::yield();
+    // A call that it misses here costs its help with that one job.
+    if (!welcome() || !called()) {
+      guest.asleep = true;
+      if (!closing_) guest.asleep.wait(true);
+    }
+    seen = jobs_;
+    guest_items_ += drain(thread, welcome);
   }
 }
 

@@ -3,23 +3,42 @@
 // Each thread has a run of neighbouring items, so its reads stream. When that is done it takes
 // items from the far end of the others' runs. The caller works too, and waits only for items that
 // were claimed, so a helper that is asleep or descheduled delays nothing else.
+//
+// A guest is a helper on another worker's core. It joins a job only while that worker is idle, and
+// checks again before each item.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "board.h"
+
 namespace baton {
+
+struct Lending {
+  Board board;
+  std::vector<int> own, others;  // cores
+};
 
 class Pool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit Pool(int threads) { arrange(threads, {}); }
+  ~Pool() { close(); }
 
-  int threads() const { return int(runs_.size()); }
+  // Replaces the helpers. The new ones, guests aside, run wherever the calling thread may.
+  void arrange(int threads, Lending lending);
+  // Lets others have the cores, until the next job.
+  void rest();
+
+  // How many took part in the last job.
+  int threads() const { return active_; }
+  // The share of recent items that guests did not do. Each call starts the count afresh.
+  double own_share();
 
   // Calls work(item) once for each item below `items`. One caller at a time; work must not throw.
   template <class Work>
@@ -33,11 +52,26 @@ class Pool {
     std::atomic<uint64_t> range{0};  // the next item in the low half, the end in the high half
   };
 
-  void run(int items, Call call, const void* work);
-  void help(int thread);
-  void drain(int thread);
+  struct alignas(64) Guest {
+    int core;
+    bool invited = false;
+    std::atomic<bool> asleep{false};
+  };
 
-  std::vector<Run> runs_;
+  void close();
+  void run(int items, Call call, const void* work);
+  void invite();
+  void help(int thread);
+  void visit(int thread, Guest& guest);
+  template <class Allowed>
+  int drain(int thread, const Allowed& allowed);
+
+  int own_ = 1, active_ = 1;
+  Lending lending_;
+  std::deque<Guest> guests_;
+  std::vector<Run> runs_;  // of its own threads, and then of the guests
+  uint64_t items_ = 0;
+  std::atomic<uint64_t> guest_items_{0};
   std::vector<std::thread> helpers_;
   Call call_ = nullptr;
   const void* work_ = nullptr;

@@ -11,6 +11,7 @@ PLANE_GAP: int
 GROUP: int
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
+CORE_WORDS: int
 
 def supported_isas() -> list[str]: ...
 
@@ -21,6 +22,15 @@ class Ending(Enum):
 
 class Machine:
     def __init__(self, isa: str, threads: int, int8: bool) -> None: ...
+    def arrange(
+        self,
+        threads: int,
+        board: NDArray[np.uint64] | None,
+        own: Sequence[int],
+        others: Sequence[int],
+    ) -> None: ...
+    def rest(self) -> None: ...
+    def own_share(self) -> float: ...
     def buffer(self, width: int, /) -> int: ...
     def embed(self, table: NDArray[np.uint32], out: int) -> None: ...
     def linear(

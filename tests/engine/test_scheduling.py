@@ -1,10 +1,16 @@
-import pytest
-from msgspec.structs import replace
+import random
 
+import pytest
+from msgspec.structs import astuple, replace
+
+from baton.engine.meter import after_step
 from baton.engine.pages import PagePool
+from baton.protocol.costs import Costs
 from baton.protocol.messages import Refused, Run
 from baton.protocol.sequence import LegId
-from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
+from baton.protocol.steps import Chunk
+from baton.protocol.workers import OVERTAKING
+from tests.support.simulation import COSTS, FakeWorker, Simulation, right_answer, sequence
 
 
 def alone(**limits):
@@ -135,3 +141,55 @@ def test_prompt_logprobs_are_complete_when_cached_or_preempted(length):
     assert len(simulation.scores[first.number]) == length - 1
     assert simulation.scores[again.number] == simulation.scores[first.number]
     assert again.output == right_answer(scored)
+
+
+def test_a_short_prompt_overtakes_a_long_one():
+    simulation, worker = alone(pages=128)
+    long = simulation.submit(sequence(3000))
+    simulation.run(lambda: worker.plan)
+    short = simulation.submit(sequence(20, start=1))
+    simulation.run(lambda: short.output)
+    assert worker.engine._slots[long.legs[0].id].computed < 500
+    simulation.finish()
+
+
+def test_short_prompts_without_end_do_not_starve_a_long_one():
+    simulation, _ = alone(pages=128)
+    long, count = simulation.submit(sequence(500, 1)), 0
+    while not long.output:
+        while len(simulation.router.relays) < 20:
+            simulation.submit(replace(sequence(30, 1), salt=b"%d" % (count := count + 1)))
+        simulation.run(lambda: len(simulation.router.relays) < 20)
+        assert count * 30 < (OVERTAKING + 2) * 500
+    assert count * 30 > 2 * 500
+    simulation.finish()
+
+
+@pytest.mark.parametrize(("gap", "tokens"), [(None, 34), (0.05, 19), (0.2, 94), (0.001, 2)])
+def test_prompts_get_only_the_time_that_the_gap_target_leaves(gap, tokens):
+    simulation, worker = alone(step_tokens=256, gap=gap)
+    stream = simulation.submit(sequence(4, 200))
+    simulation.run(lambda: stream.output)
+    simulation.submit(sequence(1000, start=1))
+    simulation.run(lambda: len(worker.plan) == 2)
+    assert [len(chunk.tokens) for chunk in worker.plan.values()] == [1, tokens]
+    simulation.finish()
+
+
+def test_costs_are_learnt_from_steps():
+    rng, costs = random.Random(0), Costs(*(4 * cost for cost in astuple(COSTS)))
+    errors = []
+    for _ in range(300):
+        streams, context = rng.choice([0, 1, 2, 16]), rng.randrange(2000)
+        count = rng.choice([0, 0, 20, 256]) if streams else 256
+        chunks = [Chunk([0], context, [])] * streams + [Chunk([0] * count, context, [])] * (
+            count > 0
+        )
+        seconds, predicted = (
+            c.decode(streams, streams * context) + c.prefill(context, context + count)
+            for c in (COSTS, costs)
+        )
+        errors.append(abs(predicted / seconds - 1))
+        costs = after_step(costs, chunks, seconds * rng.uniform(0.9, 1.1), 1)
+    assert errors[0] == pytest.approx(3)
+    assert max(errors[-50:]) < 0.25

@@ -7,7 +7,14 @@ from baton.engine.leases import LEASE_SECONDS
 from baton.protocol.errors import RequestError
 from baton.router.handoff import Phase
 from baton.router.router import UNPLACED_SECONDS
-from tests.support.simulation import FakeWorker, Simulation, right_answer, running_hashes, sequence
+from tests.support.simulation import (
+    TEST,
+    FakeWorker,
+    Simulation,
+    right_answer,
+    running_hashes,
+    sequence,
+)
 
 
 def pair(prefill_pages=64, decode_pages=64, **options):
@@ -156,7 +163,7 @@ def test_a_holder_that_is_preempted_mid_pull_breaks_its_lease():
     relays = [simulation.submit(item) for item in items]
     simulation.run(lambda: relays[1].output)
     simulation.join(b)
-    assert simulation.router.move(1, "b", "test", 0)
+    assert simulation.router.move(1, "b", TEST, 0)
     assert simulation.run(lambda: b.pulls)
     simulation.pull(b)  # now about to copy
     assert simulation.run(lambda: a.engine.load().preemptions, frozen=[(simulation.pull, b)])
@@ -179,7 +186,7 @@ def test_a_decoding_sequence_moves_there_and_back_with_its_pages(seed):
     relay = simulation.submit(item := sequence(50 + seed, 200))
     for target in "ba":
         assert simulation.run(lambda: relay.legs[-1].tokens > 20)
-        assert simulation.router.move(relay.number, target, "test", 0)
+        assert simulation.router.move(relay.number, target, TEST, 0)
         assert simulation.run(lambda: relay.phase is Phase.HELD)
     simulation.finish()
     assert relay.output == right_answer(item)
@@ -203,7 +210,7 @@ def test_a_gap_in_the_output_resumes_under_a_new_epoch():
 
 def test_deaths_count_against_what_was_being_computed_and_not_against_the_queue():
     simulation = Simulation()
-    poison, waiting = simulation.submit(sequence(500)), simulation.submit(sequence(5))
+    poison, waiting = simulation.submit(sequence(500)), simulation.submit(sequence(600))
     for name in "abc":
         simulation.join(worker := FakeWorker(name, "both", max_num_seqs=1))
         simulation.run(lambda worker=worker: worker.plan and not worker.outbox)
@@ -211,14 +218,14 @@ def test_deaths_count_against_what_was_being_computed_and_not_against_the_queue(
     simulation.join(FakeWorker("d", "both"))
     simulation.finish()
     assert simulation.endings[poison.number][0].status == 500
-    assert waiting.output == right_answer(sequence(5))
+    assert waiting.output == right_answer(sequence(600))
 
 
 def test_a_burst_spreads():
     simulation = Simulation(*(FakeWorker(name, "both") for name in "abc"))
     for _ in range(9):
         simulation.submit(sequence(10))
-    assert [member.legs for member in simulation.router.members.values()] == [3, 3, 3]
+    assert [len(member.legs) for member in simulation.router.members.values()] == [3, 3, 3]
     simulation.finish()
 
 
@@ -266,7 +273,7 @@ def test_any_mix_of_faults_leaves_every_answer_right(seed):
                 for relay in router.submit([[item] * rng.choice([1, 1, 3])], 0):
                     items[relay.number] = item
             case ["move"]:
-                router.move(number, worker.info.id, "test", 0)
+                router.move(number, worker.info.id, TEST, 0)
             case ["abort"]:
                 router.abort(number, 0)
                 items.pop(number, None)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher
 from baton.worker.worker import Worker
 from tests.support.models import write_llama2_tokenizer, write_model
@@ -37,7 +38,7 @@ class Rig:
     def __init__(self, folder):
         self.folder = write_model(folder, tokenizer=write_llama2_tokenizer(folder / "text"))
         self.workers, self.runs = [], []
-        self.frontends = [Dispatcher("token", "always", 100) for _ in range(2)]
+        self.frontends = [Dispatcher("token", Policy("always")) for _ in range(2)]
         self.frontend = self.frontends[0]
 
     def build(self, name, role, transfer="tcp", **changes):

@@ -10,16 +10,22 @@ from itertools import accumulate
 
 from baton.engine.engine import Engine
 from baton.engine.pulls import Abandon, Fetch
-from baton.protocol.messages import Token
+from baton.protocol.costs import Costs
+from baton.protocol.messages import AskCache, CacheEvents, ClearCache, Status, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
+from baton.router.choice import Policy
 from baton.router.handoff import Fail, Send
+from baton.router.member import Reason
 from baton.router.router import Router
 
 VOCAB = 100
 FINGERPRINT = Fingerprint("w", ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True))
+# About those of a small model on one core.
+COSTS = Costs(step=0.01, stream=0.002, key=1e-6, token=0.002, pair=5e-7, moved=2e-5)
+TEST = Reason("policy", "test")
 
 
 def sequence(length, max_tokens=8, *, start=0, **sampling):
@@ -42,16 +48,18 @@ def right_answer(sequence):
     return output
 
 
-def worker_info(name, role, limits):
+def worker_info(name, role, limits, costs=COSTS):
     abilities = frozenset(["reserve", "stream_pages"])
     endpoint = Endpoint("tcp", name, name)
-    return WorkerInfo(name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint)
+    return WorkerInfo(
+        name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint, costs
+    )
 
 
 class FakeWorker:
-    def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8):
-        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs))
-        self.engine = Engine(FINGERPRINT, self.info.limits)
+    def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None):
+        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap))
+        self.engine = Engine(FINGERPRINT, self.info.limits, COSTS)
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
         self.plan = {}
@@ -75,9 +83,9 @@ class FakeWorker:
 class Simulation:
     """Each move is one thread's turn. Tests script the moves, or let the seed choose."""
 
-    def __init__(self, *workers, seed=0, split="always", max_queued=1024):
+    def __init__(self, *workers, seed=0, split="always", **policy):
         self.random = random.Random(seed)
-        self.router = Router("frontend", split, max_queued)
+        self.router = Router("frontend", Policy(split, **policy))
         self.now = 0.0
         self.workers = {}
         self.output = defaultdict(list)
@@ -124,19 +132,26 @@ class Simulation:
             worker.engine.audit()
             load = worker.engine.load()
             assert (load.running, load.waiting, load.leases, load.pages.pinned) == (0, 0, 0, 0)
-            assert self.router.members[worker.info.id].legs == 0
+            member = self.router.members[worker.info.id]
+            assert not any([member.legs, member.streams, member.keys, member.backlog])
         assert all(len(endings) == 1 for endings in self.endings.values())
 
     def command(self, worker):
         if not worker.inbox:
             return False
-        worker.engine.handle(worker.inbox.popleft(), self.now)
+        if isinstance(message := worker.inbox.popleft(), AskCache | ClearCache):
+            worker.engine.direct(message)
+        else:
+            worker.engine.handle(message, self.now)
         return True
 
     def report(self, worker):
         if not worker.outbox:
             return False
-        self.router.receive(worker.outbox.popleft(), self.now)
+        if isinstance(message := worker.outbox.popleft(), CacheEvents | Status):
+            self.router.notice(worker.info.id, message)
+        else:
+            self.router.receive(message, self.now)
         return True
 
     def step(self, worker):

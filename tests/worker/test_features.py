@@ -15,6 +15,7 @@ from baton.protocol.sequence import Grammar
 from baton.protocol.workers import Limits
 from baton.text.tokenizer import Tokenizer
 from tests.support.rig import answer, pace, running, sequence, until
+from tests.support.simulation import TEST
 
 PATTERN = "([a-z]{1,6} ){40}é[0-9]{30}"
 
@@ -25,8 +26,9 @@ def constrained(pattern=PATTERN):
 
 
 def grammar_processes():
-    children = psutil.Process().children()
-    return [child for child in children if "baton.text.matchers" in child.cmdline()]
+    found = psutil.process_iter(["ppid", "cmdline"], ad_value=())
+    children = [process for process in found if process.info["ppid"] == os.getpid()]
+    return [child for child in children if "baton.text.matchers" in (child.info["cmdline"] or ())]
 
 
 ITEMS = [
@@ -53,7 +55,7 @@ async def test_the_answer_survives_a_prefill_elsewhere_and_a_move(tmp_path):
         for relay in relays:
             while len(relay.legs) < 3:
                 if len(relay.output) > 10:
-                    rig.frontend.move(relay, "b", "test")
+                    rig.frontend.move(relay, "b", TEST)
                 gate.release()
                 await asyncio.sleep(0.005)
         gate.release(100)

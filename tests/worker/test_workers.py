@@ -9,6 +9,7 @@ from baton.worker import worker as worker_module
 from tests.support.models import write_model
 from tests.support.proxy import Proxy
 from tests.support.rig import answer, pace, running, sequence, until
+from tests.support.simulation import TEST
 
 
 @pytest.mark.parametrize("transfer", ["shm", "tcp"])
@@ -20,7 +21,7 @@ async def test_a_sequence_changes_hands_while_it_decodes(transfer, tmp_path):
         await rig.start(rig.build("b", "both", transfer))
         gate.release(20)
         await until(lambda: len(stream.relays[0].output) == 20)
-        assert rig.frontend.move(stream.relays[0], "b", "test")
+        assert rig.frontend.move(stream.relays[0], "b", TEST)
         while len(stream.relays[0].legs) < 2:
             gate.release()
             await asyncio.sleep(0.005)

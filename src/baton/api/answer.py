@@ -85,7 +85,7 @@ class Answer:
     @property
     def cached_tokens(self) -> int:
         leaders = self.stream.relays[:: self.choices_per_prompt]
-        return sum(next((leg.tally.cached for leg in r.legs if leg.tokens), 0) for r in leaders)
+        return sum(next((leg.cached_tokens for leg in r.legs if leg.tokens), 0) for r in leaders)
 
     def prompt_of(self, index: int) -> tuple[int, ...]:
         return self.job.prompts[index // self.choices_per_prompt][0].prompt

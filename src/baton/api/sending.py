@@ -30,7 +30,7 @@ class JsonResponse(Response):
 
 
 def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    headers = {"Retry-After": str(error.retry_after)} if error.status in (429, 503) else {}
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return JsonResponse(error_body(error), error.status, headers)

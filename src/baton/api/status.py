@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from baton.protocol.workers import WorkerStatus
-from baton.router.handoff import Leg, Relay, Stage
+from baton.router.handoff import Relay
+from baton.router.member import Leg, Stage
 
 # How many sequences' legs are kept.
 RECENT_SEQUENCES = 4096
@@ -76,11 +77,14 @@ def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
     def since_arrival(moment: float | None) -> float | None:
         return None if moment is None else round(1000 * (moment - arrived), 2)
 
+    reason = leg.reason.text
+    if leg.reason.ttft is not None and leg.first_token is not None and leg.stage != "decode":
+        reason += f"; it came in {1000 * (leg.first_token - leg.opened):.0f} ms"
     return LegStatus(
         choice=choice,
         stage=leg.stage,
         worker=leg.member.info.id,
-        reason=leg.reason,
+        reason=reason,
         cached_tokens=leg.tally.cached,
         fetched_tokens=leg.tally.fetched,
         computed_prompt_tokens=leg.tally.computed_prompt,

@@ -15,8 +15,9 @@ from baton.app.sizing import kv_pages
 from baton.backends.native.backend import check_shapes, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
+from baton.cluster.board import Board
 from baton.cluster.launcher import Launcher
-from baton.cluster.placement import place
+from baton.cluster.placement import lend, place
 from baton.cluster.processes import ProcessLauncher
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.threads import ThreadLauncher
@@ -27,6 +28,7 @@ from baton.models.pooling import read_pooling
 from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.workers import Limits, Load, WorkerSpec, WorkerStatus
+from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher
 from baton.text.dialect import Dialect
 from baton.text.template import ChatTemplate
@@ -61,7 +63,9 @@ class Blueprint:
         if self._nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
         pages = self._pages(self.config, Safetensors(self.folder).parameters)
-        self.limits = Limits(pages, settings.step_tokens, settings.max_num_seqs)
+        self.limits = Limits(
+            pages, settings.step_tokens, settings.max_num_seqs, _seconds(settings.gap_target)
+        )
         if pages * PAGE_TOKENS < self.max_length:
             self.max_length = pages * PAGE_TOKENS
             log.warning("the KV pool limits the context to %d tokens", self.max_length)
@@ -74,6 +78,10 @@ class Blueprint:
     def _pages(self, config: ModelConfig, parameters: int) -> int:
         weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
         return kv_pages(self.settings, config, weight_bytes, host.free_memory())
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000
 
 
 def _launcher(name: LauncherName) -> Launcher:
@@ -102,14 +110,24 @@ class Deployment:
         self._blueprint = blueprint
         self._token = secrets.token_hex(16)
         settings = blueprint.settings
-        self.dispatcher = Dispatcher(self._token, settings.split, settings.max_num_queued_reqs)
+        policy = Policy(
+            split=settings.split,
+            router=settings.router,
+            ttft_target=_seconds(settings.ttft_target),
+            max_queued=settings.max_num_queued_reqs,
+            max_queued_tokens=settings.max_num_queued_tokens,
+            max_queue_seconds=settings.max_queue_seconds,
+        )
+        self.dispatcher = Dispatcher(self._token, policy)
+        self._board = Board(host.allowed_cpus())
         self._members = self.dispatcher.members
         self._supervisor = Supervisor(_launcher(settings.launcher), self._members)
         self._came_up = False
 
     async def start(self) -> None:
         blueprint, settings = self._blueprint, self._blueprint.settings
-        for role, placement in zip(settings.roles, blueprint.placements, strict=True):
+        placements = lend(blueprint.placements, self._board.path if settings.lend_cores else None)
+        for role, placement in zip(settings.roles, placements, strict=True):
             spec = WorkerSpec(
                 id="",
                 role=role,
@@ -148,6 +166,7 @@ class Deployment:
     async def close(self) -> None:
         self.dispatcher.close()
         await self._supervisor.close()
+        self._board.close()
 
     @property
     def ready(self) -> bool:

@@ -10,6 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from baton.app.deployment import Blueprint, Deployment
@@ -28,7 +29,10 @@ class Runtime:
 
     def __init__(self, settings: Settings) -> None:
         """Returns when every worker is ready."""
-        blueprint = Blueprint(settings)
+        # The runner limits what is in flight, and a caller would rather wait than be refused.
+        blueprint = Blueprint(
+            replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None)
+        )
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
         self._stopping = asyncio.Event()
         self._came_up: Future[None] = Future()

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Quantization
-from baton.protocol.workers import Role, Split, Transfer
+from baton.protocol.workers import Role, RouterName, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
@@ -18,6 +18,7 @@ MAX_WORKERS = 256
 LauncherName = Literal["process", "thread"]
 _Pool = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 _Count = Annotated[int, Meta(ge=1)]
+_Time = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 def default_cache_dir() -> Path:
@@ -44,7 +45,11 @@ class Settings:
     prefill: _Pool = 0
     decode: _Pool = 0
     launcher: LauncherName = "process"
+    router: RouterName = "kv"
     split: Split = "auto"
+    ttft_target: _Time | None = None  # in ms
+    gap_target: _Time | None = None  # in ms
+    lend_cores: bool = True
     transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
     quantization: Quantization = "none"
     step_tokens: _Count = 256
@@ -52,6 +57,8 @@ class Settings:
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: _Count = 256
     max_num_queued_reqs: _Count = 1024
+    max_num_queued_tokens: _Count = 1 << 21
+    max_queue_seconds: _Time | None = 600.0
     cpus: str | None = None
     cache_dir: Path = field(default_factory=default_cache_dir)
 

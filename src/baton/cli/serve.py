@@ -12,9 +12,10 @@ from baton.app.settings import MAX_WORKERS, LauncherName, Settings
 from baton.cli.common import allow_many_connections, flag
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
-from baton.protocol.workers import Split, Transfer
+from baton.protocol.workers import RouterName, Split, Transfer
 
 _MODEL, _HTTP, _POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
+_ROUTING = "Routing"
 
 
 def serve(
@@ -57,6 +58,12 @@ def serve(
     max_num_queued_reqs: Annotated[
         int, flag(_HTTP, "Requests that may wait for a first token. More get a 429.", 1)
     ] = Settings.max_num_queued_reqs,
+    max_num_queued_tokens: Annotated[
+        int, flag(_HTTP, "Prompt tokens that may wait likewise.", 1)
+    ] = Settings.max_num_queued_tokens,
+    max_queue_seconds: Annotated[
+        float | None, flag(_HTTP, "A request that is predicted to wait longer gets a 429.")
+    ] = Settings.max_queue_seconds,
     workers: Annotated[
         int | None,
         flag(_POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
@@ -66,9 +73,23 @@ def serve(
     launcher: Annotated[
         LauncherName | None, flag(_POOLS, "What a worker runs as. Default: process.")
     ] = None,
+    router: Annotated[
+        RouterName, flag(_ROUTING, "How a pool's worker is chosen.")
+    ] = Settings.router,
     split: Annotated[
-        Split, flag(_POOLS, "When to hand off from prefill to decode.")
+        Split, flag(_ROUTING, "When to hand off from prefill to decode.")
     ] = Settings.split,
+    ttft_target: Annotated[
+        float | None, flag(_ROUTING, "The wait for a first token to stay within.", shape="MS")
+    ] = None,
+    gap_target: Annotated[
+        float | None,
+        flag(
+            _ROUTING,
+            "The gap that prompts may cause in streams. Default: 80, or 2.5 steps.",
+            shape="MS",
+        ),
+    ] = None,
     transfer: Annotated[Transfer, flag(_POOLS, "How KV pages move.")] = Settings.transfer,
     quantization: Annotated[
         str, flag(_ENGINE, "int8 halves the weights, and changes answers a little.", shape="NAME")
@@ -89,6 +110,7 @@ def serve(
     cpus: Annotated[
         str | None, flag(_HOST, "CPUs for the workers, such as 0-3,8. Default: all allowed.")
     ] = None,
+    lend_cores: Annotated[bool, flag(_HOST, "Let a worker use its idle siblings' cores.")] = True,
     cache_dir: Annotated[
         Path | None, flag(_HOST, "Where packed weights are kept. Default: ~/.cache/baton.")
     ] = None,

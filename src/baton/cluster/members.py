@@ -14,9 +14,11 @@ from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
     AskLoad,
     Command,
+    Directive,
     Heartbeat,
     Hello,
     LoadReport,
+    Notice,
     Ready,
     Rejected,
     Report,
@@ -33,7 +35,7 @@ _LOAD_SECONDS = 1.0
 class Listener(Protocol):
     def joined(self, info: WorkerInfo) -> None: ...
     def left(self, worker: str) -> None: ...
-    def reported(self, reports: list[Report]) -> None: ...
+    def reported(self, worker: str, reports: list[Report | Notice]) -> None: ...
 
 
 class Members:
@@ -55,7 +57,7 @@ class Members:
         self._beating.cancel()
         self._port.close()
 
-    def send(self, worker: str, commands: Sequence[Command]) -> None:
+    def send(self, worker: str, commands: Sequence[Command | Directive]) -> None:
         if info := self.ready.get(worker):
             self._port.send(info.endpoint.incarnation, commands)
 
@@ -93,7 +95,7 @@ class Members:
 
     def _receive(self, incarnation: str, messages: list[ToFrontend]) -> None:
         info = self._welcomed.get(incarnation)
-        reports: list[Report] = []
+        reports: list[Report | Notice] = []
         for message in messages:
             if isinstance(message, Hello):
                 self._greet(incarnation, message)
@@ -108,8 +110,8 @@ class Members:
                     answer.set_result(message.load)
             else:
                 reports.append(message)
-        if reports:
-            self._listener.reported(reports)
+        if info and reports:
+            self._listener.reported(info.id, reports)
 
     def _greet(self, incarnation: str, hello: Hello) -> None:
         if reason := self._objection(hello):

@@ -1,5 +1,7 @@
 """Shares a host's cores out among its workers."""
 
+from msgspec.structs import replace
+
 from baton.cluster.host import Topology
 from baton.protocol.workers import Placement
 
@@ -21,6 +23,20 @@ def place(topology: Topology, workers: int) -> list[Placement]:
         for worker, cpus in zip(guests[node], _divide(nodes[node], len(guests[node])), strict=True)
     }
     return [placements[worker] for worker in range(workers)]
+
+
+def lend(placements: list[Placement], board: str | None) -> list[Placement]:
+    """Lets each worker borrow the cores of its node's others, unless they share cores already."""
+
+    def with_loans(own: Placement) -> Placement:
+        others = [other for other in placements if other.node == own.node and other is not own]
+        cpus = [cpu for each in (own, *others) for cpu in each.cpus]
+        if not board or not others or len(set(cpus)) < len(cpus):
+            return own
+        borrowed = tuple(cpu for other in others for cpu in other.cpus[: other.threads])
+        return replace(own, board=board, borrowed=borrowed)
+
+    return list(map(with_loans, placements))
 
 
 def _divide(cores: list[int], parts: int) -> list[list[int]]:

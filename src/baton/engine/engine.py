@@ -8,45 +8,69 @@ until it is recorded, so that pages are never given away while they are being wr
 import math
 
 from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.meter import after_pull, after_step
 from baton.engine.pulls import Fetch
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.slot import Order, Slot
+from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
+    AskCache,
+    CacheEvents,
     Cancel,
+    ClearCache,
     Command,
+    Directive,
     Dropped,
+    Lend,
     Offer,
+    Offered,
     Pull,
     Refused,
     Release,
     Released,
     Reserve,
     Run,
+    Status,
     Token,
 )
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
-from baton.protocol.pages import root_key
+from baton.protocol.pages import page_keys, root_key
 from baton.protocol.sequence import LegId, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Limits, Load
 
 
 class Engine:
-    def __init__(self, fingerprint: Fingerprint, limits: Limits) -> None:
+    def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
         self._vocab = fingerprint.config.vocab
         self._generates = fingerprint.config.generates
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
-        self._scheduler = Scheduler(limits, self._actions)
+        self._scheduler = Scheduler(limits, costs, self._actions)
         self._slots: dict[LegId, Slot] = {}
         self._in_step: Plan = {}
         self._deferred: list[Command] = []
+        self._batches = 0  # of cache events
+        self._tells_all = False  # in the next one
+
+    @property
+    def costs(self) -> Costs:
+        return self._scheduler.costs
 
     def take_actions(self) -> list[Action]:
-        actions = self._actions.copy()
+        # First, so that whoever hears of a token knows of its pages.
+        events = [self._cache_events()] if self._scheduler.pool.events or self._tells_all else []
+        actions = [*events, *self._actions]
         self._actions.clear()
         return actions
+
+    def direct(self, directive: Directive) -> None:
+        match directive:
+            case AskCache():
+                self._tells_all = True
+            case ClearCache():
+                self._scheduler.pool.forget()
 
     def handle(self, command: Command, now: float) -> None:
         slot = self._slots.get(command.leg)
@@ -60,6 +84,12 @@ class Engine:
                 self._scheduler.leases.end(command.leg)
                 if slot:
                     self._end(slot)
+            case Lend():
+                keys = page_keys(root_key(self._fingerprint, command.salt), command.tokens)
+                self._scheduler.leases.lend_cached(
+                    command.leg, self._scheduler.pool.find(keys), now
+                )
+                self._actions.append(Offered(command.leg))
             case Offer() if slot:
                 self._scheduler.offer(slot)
             case Pull() if slot and slot.order is Order.RESERVE:
@@ -95,6 +125,10 @@ class Engine:
         for command in deferred:
             self.handle(command, now)
 
+    def timed(self, plan: Plan, seconds: float, own_share: float) -> None:
+        """A step took so long, with this share of its work done on the worker's own cores."""
+        self._scheduler.costs = after_step(self.costs, plan.values(), seconds, own_share)
+
     def masked(self, slot: Slot, mask: bytes) -> None:
         """Answers a `Constrain`."""
         slot.mask, slot.mask_is_late = mask, False
@@ -103,12 +137,15 @@ class Engine:
         self._actions.append(Refused(slot.leg, reason))
         self.handle(Cancel(slot.leg), now)
 
-    def fetched(self, fetch: Fetch, tokens: int) -> None:
-        """The holder has confirmed the fetch's pages up to `tokens`."""
+    def fetched(self, fetch: Fetch, tokens: int, seconds: float = 0.0) -> None:
+        """The holder has confirmed the fetch's pages up to `tokens`. Copying took `seconds`."""
         if self._scheduler.pulls.is_wanted(fetch):
             slot = fetch.slot
             tokens = max(slot.computed, min(tokens, fetch.tokens))
             slot.fetched += tokens - slot.computed
+            slot.pull_seconds += seconds
+            if seconds and tokens - slot.computed >= PAGE_TOKENS:
+                self._scheduler.costs = after_pull(self.costs, tokens - slot.computed, seconds)
             self._scheduler.advance(slot, tokens)
 
     def fetch_ended(self, fetch: Fetch) -> None:
@@ -142,12 +179,23 @@ class Engine:
             pages=scheduler.pool.counts(),
         )
 
+    def status(self) -> Status:
+        """To be sent after the actions that are waiting have been taken."""
+        return Status(self.load(), self.costs, self._batches)
+
     def audit(self) -> None:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
         assert sorted(map(id, listed)) == sorted(map(id, self._slots.values()))
         held = [page for slot in listed for page in slot.pages]
         scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
+
+    def _cache_events(self) -> CacheEvents:
+        pool = self._scheduler.pool
+        everything, self._tells_all = pool.short_keys() if self._tells_all else None, False
+        events, pool.events = pool.events, []
+        self._batches += 1
+        return CacheEvents(self._batches - 1, events, everything)
 
     def _accept(self, command: Reserve | Run, slot: Slot | None) -> None:
         leg, sequence = command.leg, command.sequence
@@ -158,11 +206,12 @@ class Engine:
             if slot:
                 self._end(slot)
             return
-        if slot is None:
+        if is_new := slot is None:
             prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
             slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
+            slot.salt, slot.request = sequence.salt, sequence.request
             self._slots[leg] = slot
-            self._scheduler.waiting.append(slot)
+        assert slot
         slot.tokens[slot.prompt_length :] = sequence.output
         if isinstance(command, Run):
             slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
@@ -171,6 +220,8 @@ class Engine:
                 slot.twin = twin
             self._constrain(slot)
             self._scheduler.proceed(slot)
+        if is_new:
+            self._scheduler.enqueue(slot)
 
     def _constrain(self, slot: Slot) -> None:
         if slot.sampling.grammar:

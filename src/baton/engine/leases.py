@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from baton.engine.pages import PagePool
 from baton.engine.slot import Slot
 from baton.protocol.lease import Extent
+from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.sequence import LegId
 
@@ -18,11 +19,12 @@ LEASE_SECONDS = 30.0
 
 @dataclass
 class _Left:
-    """The pages that a released leg left behind."""
+    """The pages that a released leg left behind, or that are lent from the prefix cache."""
 
     pages: list[int]
     tokens: int
     deadline: float
+    from_cache: bool
 
 
 class Leases:
@@ -47,7 +49,12 @@ class Leases:
         if self._live.pop(slot.leg, None):
             pages = slot.pages[: pages_for(slot.computed)]
             self._pool.hold(pages)
-            self._left[slot.leg] = _Left(pages, slot.computed, now + LEASE_SECONDS)
+            self._left[slot.leg] = _Left(pages, slot.computed, now + LEASE_SECONDS, False)
+
+    def lend_cached(self, leg: LegId, pages: list[int], now: float) -> None:
+        if leg not in self:
+            self._pool.hold(pages)
+            self._left[leg] = _Left(pages, len(pages) * PAGE_TOKENS, now + LEASE_SECONDS, True)
 
     def read(self, leg: LegId, first: int, now: float) -> Extent | None:
         """What is ready from page `first` on, or None if the lease has ended. Renews it."""
@@ -64,12 +71,12 @@ class Leases:
         if left := self._left.pop(leg, None):
             self._pool.release(left.pages)
 
-    def revoke_one(self) -> bool:
+    def revoke_one(self, *, only_from_cache: bool = False) -> bool:
         """Ends the oldest lease that holds pages, if there is one."""
-        if not self._left:
-            return False
-        self.end(next(iter(self._left)))
-        return True
+        legs = (leg for leg, left in self._left.items() if left.from_cache or not only_from_cache)
+        if leg := next(legs, None):
+            self.end(leg)
+        return leg is not None
 
     def expire(self, now: float) -> None:
         for leg in [leg for leg, left in self._left.items() if left.deadline <= now]:

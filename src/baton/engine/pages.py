@@ -7,12 +7,15 @@ if not. Cached pages are evicted least recently used first.
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
+from baton.protocol.cache_events import CacheEvent, Cleared, Removed
+from baton.protocol.pages import short_key
 from baton.protocol.workers import PageCounts
 
 
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.events: list[CacheEvent] = []  # for its owner to take, and to add its `Stored`s to
         self._holds: dict[int, int] = {}
         self._free: list[int] = []
         self._untouched = 0  # pages from here up have never been used, and cost no memory yet
@@ -62,11 +65,21 @@ class PagePool:
                 else:
                     self._free.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Makes a full page findable. Nothing may write to it afterwards."""
-        if key not in self._by_key:
+    def publish(self, page: int, key: bytes) -> bool:
+        """Makes a full page findable, unless one like it is. Nothing may write to it afterwards."""
+        if is_new := key not in self._by_key:
             self._by_key[key] = page
             self._keys[page] = key
+        return is_new
+
+    def short_keys(self) -> list[int]:
+        return list(map(short_key, self._by_key))
+
+    def forget(self) -> None:
+        self._free += self._cached
+        for names in (self._cached, self._by_key, self._keys):
+            names.clear()
+        self.events.append(Cleared())
 
     def audit(self, held: Iterable[int]) -> None:
         """Checks the pool against every hold that its users know of."""
@@ -83,5 +96,6 @@ class PagePool:
             self._untouched += 1
             return self._untouched - 1
         page, _ = self._cached.popitem(last=False)
-        del self._by_key[self._keys.pop(page)]
+        del self._by_key[key := self._keys.pop(page)]
+        self.events.append(Removed(short_key(key)))
         return page

@@ -1,42 +1,55 @@
 """Decides who holds pages, and what each step computes.
 
-There are no phases: a slot has tokens, and some of them are computed. Slots are admitted in order
-of arrival, with pages for all the tokens that they have, so only a new token can find the pool
+There are no phases: a slot has tokens, and some of them are computed. A step decodes first. Prompts
+get what is left of its tokens, and of its time if anything decodes.
+
+Prompts go by their turn: the tokens computed here when one arrived, plus a multiple of its length.
+So a short one overtakes a long one, but only for so long, and neither starves.
+
+A slot is admitted with pages for all the tokens that it has, so only a new token can find the pool
 full. Then leases go first, then reservations, and then the newest running slot. The oldest running
 slot is never the one to go, which is why the scheduler always makes progress.
 """
 
+import bisect
+import math
 from collections import deque
+from collections.abc import Iterator
+from operator import attrgetter
 
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.leases import Leases
 from baton.engine.pages import PagePool
 from baton.engine.pulls import Abandon, Fetch, Pulls
 from baton.engine.slot import Order, Slot, State
-from baton.protocol.messages import CaughtUp, Computing, Offered, Report, Reserved
+from baton.protocol.costs import Costs, prompt_allowance
+from baton.protocol.messages import CacheEvents, CaughtUp, Computing, Offered, Report, Reserved
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.steps import Chunk
-from baton.protocol.workers import Limits
+from baton.protocol.workers import OVERTAKING, Limits
 
-Action = Report | Fetch | Abandon | Constrain | Unconstrain
+Action = Report | CacheEvents | Fetch | Abandon | Constrain | Unconstrain
 Plan = dict[Slot, Chunk]
 
 # Prompt logprobs need a row of logits for each token, which is up to a megabyte.
 _SCORED_ROWS = 256
+_TURN = attrgetter("turn")
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, actions: list[Action]) -> None:
+    def __init__(self, limits: Limits, costs: Costs, actions: list[Action]) -> None:
         self.limits = limits
+        self.costs = costs
         self.pool = PagePool(limits.pages)
         self.leases = Leases(self.pool)
         self.pulls = Pulls(self.pool)
-        self.waiting: deque[Slot] = deque()  # bounded by what the frontends admit
+        self.waiting: deque[Slot] = deque()  # by turn; bounded by what the frontends admit
         self.reserved: dict[Slot, None] = {}
         self.running: dict[Slot, None] = {}  # oldest first
         self.preemptions = 0
         self._actions = actions
+        self._clock = 0
 
     def plan(self) -> Plan:
         plan: Plan = {}
@@ -46,13 +59,26 @@ class Scheduler:
                 self._grow(slot)
         if not self.running:
             self._make_way()
-        # Slots that need one token come first, so that a prompt never takes their turn.
-        for slot in sorted(self.running, key=lambda slot: len(slot.tokens) - slot.computed > 1):
-            budget -= self._schedule(slot, budget, plan)
-        while budget > 0 and (admitted := self._admit_next()):
-            if admitted.state is State.RUNNING:
-                budget -= self._schedule(admitted, budget, plan)
+        for slot in self.running:
+            if slot.decodes:
+                budget -= self._schedule(slot, budget, plan)
+        seconds = math.inf
+        if plan:
+            decoding = self.costs.decode(len(plan), sum(slot.computed for slot in plan))
+            seconds = prompt_allowance(decoding, self.limits.gap_target)
+        prompts = self._prompts()
+        while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
+            self._skip_cached(prompt)
+            each = self.costs.prefill(prompt.computed, prompt.computed + 1)
+            count = self._schedule(prompt, math.ceil(min(budget, seconds / each)), plan)
+            budget, seconds = budget - count, seconds - count * each
+        self._clock += self.limits.step_tokens - budget
         return plan
+
+    def enqueue(self, slot: Slot) -> None:
+        uncached = len(slot.tokens) - PAGE_TOKENS * len(self.pool.find(slot.reusable_keys()))
+        slot.turn = self._clock + OVERTAKING * uncached
+        bisect.insort(self.waiting, slot, key=_TURN)
 
     def admit_takers(self) -> None:
         """Admits slots that need no step yet.
@@ -65,7 +91,8 @@ class Scheduler:
     def advance(self, slot: Slot, computed: int) -> None:
         """Notes that the slot's KV is now complete up to `computed`."""
         for page in range(slot.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
-            self.pool.publish(slot.pages[page], slot.key(page))
+            if self.pool.publish(slot.pages[page], slot.key(page)):
+                self.pool.events.append(slot.stored(page))
         slot.computed = computed
 
     def proceed(self, slot: Slot) -> None:
@@ -106,6 +133,29 @@ class Scheduler:
     def _is_taker(slot: Slot) -> bool:
         return slot.order is Order.RESERVE or slot.source is not None
 
+    def _prompts(self) -> Iterator[Slot]:
+        """The slots with more to compute than decoding, by turn. Those that wait are admitted."""
+        begun = deque(sorted((slot for slot in self.running if not slot.decodes), key=_TURN))
+        while begun or self.waiting:
+            is_next = self.waiting and not (begun and begun[0].turn <= self.waiting[0].turn)
+            if is_next and (admitted := self._admit_next()):
+                if admitted.state is State.RUNNING:
+                    yield admitted
+            elif begun:
+                yield begun.popleft()
+            else:
+                return
+
+    def _skip_cached(self, slot: Slot) -> None:
+        """Takes the pages that another slot has computed since this one was admitted."""
+        first = slot.computed // PAGE_TOKENS
+        if hits := self.pool.find(slot.reusable_keys(first)):
+            end = first + len(hits)
+            self.pool.hold(hits)
+            self.pool.release(slot.pages[first:end])
+            slot.pages[first:end] = hits
+            slot.computed = end * PAGE_TOKENS
+
     def _schedule(self, slot: Slot, budget: int, plan: Plan) -> int:
         borrowed = self._borrow(slot, plan) if slot.twin and budget > 0 else None
         if slot.sampling.prompt_logprobs is not None and slot.gathers:
@@ -116,9 +166,9 @@ class Scheduler:
             len(slot.tokens) - slot.mask_is_late, start + budget, len(slot.pages) * PAGE_TOKENS
         )
         if end > start:
-            if not slot.announced:
+            if not (slot.announced and slot.decodes):
                 slot.announced = True
-                self._actions.append(Computing(slot.leg))
+                self._actions.append(Computing(slot.leg, start))
             plan[slot] = slot.chunk(end, borrowed)
         return max(0, end - start)
 
@@ -145,8 +195,10 @@ class Scheduler:
         hits = self.pool.find(slot.reusable_keys())
         fresh = pages_for(len(slot.tokens)) - len(hits)
         # A spare page for each seated slot keeps a newcomer from being preempted straight away.
-        if fresh + self.pool.unpinned(hits) + seated > self.pool.available:
-            return None
+        while fresh + self.pool.unpinned(hits) + seated > self.pool.available:
+            # Or two workers could each be full of what they have lent to the other.
+            if not self.leases.revoke_one(only_from_cache=True):
+                return None
         self.waiting.popleft()
         self.pool.hold(hits)
         slot.pages = hits + self.pool.allocate(fresh)
@@ -170,7 +222,7 @@ class Scheduler:
             return
         while True:
             self.waiting.remove(slot)
-            self.waiting.appendleft(slot)
+            self._put_first(slot)
             if self._admit_next() or not self.reserved or self.pulls.freeing:
                 return
             self._requeue(next(reversed(self.reserved)))
@@ -191,6 +243,11 @@ class Scheduler:
     def _requeue(self, slot: Slot) -> None:
         self.leases.end(slot.leg)
         self._evict(slot, State.WAITING)
+        self._put_first(slot)
+
+    def _put_first(self, slot: Slot) -> None:
+        if self.waiting:
+            slot.turn = min(slot.turn, self.waiting[0].turn)
         self.waiting.appendleft(slot)
 
     def _evict(self, slot: Slot, state: State) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from baton.protocol.cache_events import Stored
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import page_key, pages_for
+from baton.protocol.pages import page_keys, pages_for, short_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Tally
 from baton.protocol.steps import Chunk, Draw, Reduce, Score
 
@@ -42,6 +43,9 @@ class Slot:
     sampling: Sampling
     order: Order
     keys: list[bytes]  # the root, and then each page's key as far as they have been needed
+    salt: bytes = b""
+    request: str = ""
+    turn: float = 0  # prompts are served in this order
     state: State = State.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
@@ -53,6 +57,7 @@ class Slot:
     hits: int | None = None  # at first admission
     fetched: int = 0
     computed_prompt: int = 0
+    pull_seconds: float = 0.0
     reported: Tally | None = None
     twin: "Slot | None" = None
     # What has been gathered from the prompt's first `gathered` rows, for the first token to carry.
@@ -69,10 +74,11 @@ class Slot:
 
     @property
     def gathers(self) -> bool:
-        """Whether the output of every prompt token is owed, and not only that of the last."""
-        s = self.sampling
-        asked = s.prompt_logprobs is not None or s.reduction not in (None, "last")
-        return asked and len(self.tokens) == self.prompt_length
+        return len(self.tokens) == self.prompt_length and self.sampling.gathers
+
+    @property
+    def decodes(self) -> bool:
+        return self.prompt_length <= self.computed == len(self.tokens) - 1
 
     @property
     def reusable(self) -> int:
@@ -100,13 +106,21 @@ class Slot:
         return self.keys[0] == other.keys[0] and self.tokens[: len(other.tokens)] == other.tokens
 
     def key(self, page: int) -> bytes:
-        while len(self.keys) <= page + 1:
-            start = (len(self.keys) - 1) * PAGE_TOKENS
-            self.keys.append(page_key(self.keys[-1], self.tokens[start : start + PAGE_TOKENS]))
+        if len(self.keys) <= page + 1:
+            self.keys += page_keys(self.keys[-1], self.tokens[(len(self.keys) - 1) * PAGE_TOKENS :])
         return self.keys[page + 1]
 
-    def reusable_keys(self) -> Iterator[bytes]:
-        return map(self.key, range(self.reusable // PAGE_TOKENS))
+    def reusable_keys(self, first: int = 0) -> Iterator[bytes]:
+        return map(self.key, range(first, self.reusable // PAGE_TOKENS))
+
+    def stored(self, page: int) -> Stored:
+        key, tokens = (
+            short_key(self.key(page)),
+            self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS],
+        )
+        if page == 0:
+            return Stored(key, None, tuple(tokens), self.salt)
+        return Stored(key, short_key(self.key(page - 1)), tuple(tokens))
 
     def finish(self) -> Finish | None:
         """Why the latest token ends the sequence, if it does."""
@@ -117,7 +131,7 @@ class Slot:
         return None
 
     def new_tally(self) -> Tally | None:
-        tally = Tally(self.hits or 0, self.fetched, self.computed_prompt)
+        tally = Tally(self.hits or 0, self.fetched, self.computed_prompt, self.pull_seconds)
         if tally == self.reported:
             return None
         self.reported = tally

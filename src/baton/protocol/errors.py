@@ -9,9 +9,16 @@ class RequestError(Exception):
     """A request cannot be served. `status` is the HTTP status that says why."""
 
     def __init__(
-        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: int = 1,
     ) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = retry_after  # in seconds, for a 429 or a 503

@@ -11,10 +11,15 @@ A hand-off, in order:
 
 For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A message about a leg that
 has ended is ignored, by either side.
+
+A prefix that a peer has cached is fetched the same way: Lend, Offered, and a Run that names the
+lease as its source.
 """
 
 from msgspec import Struct
 
+from baton.protocol.cache_events import CacheEvent
+from baton.protocol.costs import Costs
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
 from baton.protocol.workers import Endpoint, Load, WorkerInfo
 
@@ -53,6 +58,15 @@ class Offer(_Message, frozen=True):
     leg: LegId
 
 
+class Lend(_Message, frozen=True):
+    """Open a lease on what the prefix cache has of these tokens."""
+
+    leg: LegId
+    tokens: tuple[int, ...]
+    salt: bytes
+    request: str
+
+
 class Pull(_Message, frozen=True):
     """Fetch what the reservation lacks of the first `tokens` tokens."""
 
@@ -85,9 +99,10 @@ class Refused(_Message, frozen=True):
 
 
 class Computing(_Message, frozen=True):
-    """The leg is about to be in a step for the first time."""
+    """The leg is about to be in a step for the first time, or with more of its prompt."""
 
     leg: LegId
+    position: int
 
 
 class Offered(_Message, frozen=True):
@@ -152,7 +167,32 @@ class LoadReport(_Message, frozen=True):
     load: Load
 
 
-Command = Reserve | Run | Offer | Pull | Release | Cancel
+class Status(_Message, frozen=True):
+    """Sent unasked: often while a worker is busy, and with every heartbeat."""
+
+    load: Load
+    costs: Costs
+    next_events: int  # the number that its next CacheEvents will have
+
+
+class CacheEvents(_Message, frozen=True):
+    number: int
+    events: list[CacheEvent]
+    everything: list[int] | None = None  # all that it has after them, if that was asked for
+
+
+class AskCache(_Message, frozen=True):
+    """Send CacheEvents with `everything`."""
+
+
+class ClearCache(_Message, frozen=True):
+    """Forget every prefix. Pages that are in use stay with their users."""
+
+
+Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel
 Report = Reserved | Refused | Computing | Offered | CaughtUp | Released | Dropped | Token
-ToWorker = Command | Welcome | Rejected | Heartbeat | AskLoad
-ToFrontend = Report | Hello | Ready | LoadReport
+# What is about no one leg.
+Directive = AskCache | ClearCache
+Notice = Status | CacheEvents
+ToWorker = Command | Directive | Welcome | Rejected | Heartbeat | AskLoad
+ToFrontend = Report | Notice | Hello | Ready | LoadReport

@@ -36,6 +36,11 @@ class Sampling(Struct, frozen=True):
     reduction: Reduction | None = None  # that token is then a mere ending, and has no meaning
 
     @property
+    def gathers(self) -> bool:
+        """Whether it needs the output of every prompt token, and not only that of the last."""
+        return self.prompt_logprobs is not None or self.reduction not in (None, "last")
+
+    @property
     def penalises(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
@@ -47,6 +52,11 @@ class Sequence(Struct, frozen=True):
     sampling: Sampling
     output: tuple[int, ...] = ()
     salt: bytes = b""  # only sequences with the same one share pages
+    request: str = ""  # its response's id, for the logs
+
+    @property
+    def gathers(self) -> bool:
+        return self.sampling.gathers and not self.output
 
     @property
     def length(self) -> int:
@@ -82,3 +92,4 @@ class Tally(Struct, frozen=True, array_like=True):
     cached: int = 0
     fetched: int = 0
     computed_prompt: int = 0
+    pull_seconds: float = 0.0  # spent copying

@@ -4,24 +4,33 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.costs import Costs
 from baton.protocol.model import Fingerprint, Quantization
 
 Role = Literal["both", "prefill", "decode"]
 Transfer = Literal["shm", "tcp"]
 Split = Literal["auto", "always", "never"]
+RouterName = Literal["kv", "least-loaded", "round-robin"]
 Ability = Literal["reserve", "stream_pages"]
+
+# Shorter prompts may go ahead of one for this many times as long as it takes itself.
+OVERTAKING = 8
 
 
 class Limits(Struct, frozen=True):
     pages: int
     step_tokens: int
     max_num_seqs: int
+    gap_target: float | None = None  # in seconds; see costs.prompt_allowance
 
 
 class Placement(Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...] = ()  # empty: not pinned
     node: int = 0
+    # The file in which a node's workers mark the cores that they are using, and the others' cores.
+    board: str | None = None
+    borrowed: tuple[int, ...] = ()
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -56,6 +65,9 @@ class WorkerInfo(Struct, frozen=True):
     fingerprint: Fingerprint
     limits: Limits
     endpoint: Endpoint
+    costs: Costs
+    threads: int = 1
+    neighbourhood: str | None = None  # workers of one lend each other their cores
 
 
 class PageCounts(Struct, frozen=True):

@@ -1,64 +1,118 @@
-"""Chooses the workers for a sequence."""
+"""Chooses a sequence's route: prefill where it will decode, or hand off."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from baton.protocol.model import PAGE_TOKENS
+from msgspec import Struct
+
+from baton.protocol.costs import prompt_allowance
 from baton.protocol.sequence import LegId, Sequence
-from baton.protocol.workers import Role, Split, WorkerInfo
+from baton.protocol.workers import RouterName, Split
+from baton.router.forecast import Forecast, forecast
+from baton.router.index import PrefixIndex
+from baton.router.member import Cause, Member, Reason
+from baton.router.search import Option, Pool, Search
 
-# Under `auto`, a prompt this short is not worth a hand-off: it holds other streams up for about as
-# long as a few decode steps do.
-SHORT_PROMPT = 64
+PREFILLERS: Pool = ("prefill",)
+DECODERS: Pool = ("decode", "both")
+# How a second of prefill on a decode worker weighs against a second of the request's own wait.
+# It counts for something even with no stream there, since one may come.
+_STALL_WEIGHT, _IDLE_STALL_WEIGHT = 0.5, 0.25
 
 
-@dataclass(eq=False)
-class Member:
-    info: WorkerInfo
-    legs: int = 0  # counted as they are routed, so that a burst spreads
-
-    def fits(self, tokens: int) -> bool:
-        return tokens <= self.info.limits.pages * PAGE_TOKENS
+class Policy(Struct, frozen=True):
+    split: Split = "auto"
+    router: RouterName = "kv"
+    ttft_target: float | None = None  # in seconds
+    max_queued: int = 1024  # sequences that have no token yet
+    max_queued_tokens: int = 1 << 21
+    max_queue_seconds: float | None = None
 
 
 class Route(NamedTuple):
     holder: Member
     taker: Member | None
-    reason: str
+    reason: Reason
+    computed: int = 0  # tokens that the holder should not have to compute
+    lender: Member | None = None  # has those tokens, if the holder does not
+    wait: float = 0.0
+    keys: list[int] | None = None  # of the prompt's pages
     twin: LegId | None = None
 
 
-def choose(sequence: Sequence, members: Iterable[Member], split: Split) -> Route | None:
-    """None if no worker has room for the whole sequence."""
-    members = list(members)
-    roomy = [member for member in members if member.fits(sequence.kv_tokens)]
-    if not roomy:
-        return None
-    if sequence.sampling.reduction or (sequence.kv_tokens == sequence.length and split != "never"):
-        only = _least_loaded(roomy, "prefill") or _least_loaded(roomy, "both", "decode")
-        assert only
-        return Route(only, None, "one token is wanted, so there is nothing to decode")
-
-    decoder = _least_loaded(roomy, "decode", "both")
-    if decoder is None:
-        return Route(min(roomy, key=_load), None, "no decode worker that it fits is ready")
-    if split == "never":
-        return Route(decoder, None, "--split is never")
-    if split == "auto" and sequence.length <= SHORT_PROMPT:
-        return Route(decoder, None, f"the prompt has at most {SHORT_PROMPT} tokens")
-    lenders = [m for m in members if m.fits(sequence.length) and "stream_pages" in m.info.abilities]
-    prefiller = _least_loaded(lenders, "prefill")
-    if prefiller is None or "reserve" not in decoder.info.abilities:
-        return Route(decoder, None, "no prefill worker that it fits is ready")
-    if split == "always":
-        return Route(prefiller, decoder, "--split is always")
-    return Route(prefiller, decoder, f"the prompt has more than {SHORT_PROMPT} tokens")
+class _Verdict(NamedTuple):
+    option: Option
+    taker: Member | None
+    cause: Cause
+    text: str
 
 
-def _load(member: Member) -> int:
-    return member.legs
+class Chooser:
+    def __init__(self, policy: Policy, index: PrefixIndex) -> None:
+        self._policy = policy
+        self._index = index
+        self._turns: dict[Pool, Iterator[int]] = defaultdict(itertools.count)
 
+    def choose(self, sequence: Sequence, members: Collection[Member], now: float) -> Route | None:
+        """None if no worker has room for the whole sequence."""
+        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        if (verdict := self._decide(sequence, search, now)) is None:
+            return None
+        option, taker, cause, text = verdict
+        seen = forecast(option, taker or option.member, sequence.length, now)
+        reason = Reason(cause, f"{text}; predicted: {seen}", seen.ttft)
+        return Route(
+            option.member, taker, reason, option.computed, option.lender, seen.wait, search.keys
+        )
 
-def _least_loaded(members: list[Member], *roles: Role) -> Member | None:
-    return min((m for m in members if m.info.role in roles), key=_load, default=None)
+    def _decide(self, sequence: Sequence, search: Search, now: float) -> _Verdict | None:
+        split, length, needed = self._policy.split, sequence.length, sequence.kv_tokens
+
+        def alone(members: list[Member], cause: Cause, text: str) -> _Verdict | None:
+            return _Verdict(search.to_prefill(members), None, cause, text) if members else None
+
+        if sequence.sampling.reduction or (needed == length and split != "never"):
+            members = search.shortlist(PREFILLERS, needed) or search.shortlist(DECODERS, needed)
+            return alone(members, "one_token", "one token is wanted, so there is nothing to decode")
+        if not (decoders := search.shortlist(DECODERS, needed)):
+            members = search.shortlist(PREFILLERS, needed)
+            return alone(members, "no_pool", "no decode worker that it fits is ready")
+        if split == "never":
+            return alone(decoders, "policy", "--split is never")
+        holders = [m for m in search.shortlist(PREFILLERS, length) if m.can("stream_pages")]
+        takers = [m for m in decoders if m.can("reserve")]
+        if not (holders and takers):
+            return alone(decoders, "no_pool", "no prefill worker that it fits is ready")
+        remote, taker = search.to_prefill(holders), search.to_take(takers)
+        if split == "always":
+            return _Verdict(remote, taker, "policy", "--split is always")
+        return self._weigh(search.to_prefill(decoders), remote, taker, length, now)
+
+    def _weigh(
+        self, local: Option, remote: Option, taker: Member, length: int, now: float
+    ) -> _Verdict:
+        decoder = local.member
+        gap_target, ttft_target = decoder.info.limits.gap_target, self._policy.ttft_target
+        if not decoder.streams and local.work <= prompt_allowance(
+            decoder.decode_seconds, gap_target
+        ):
+            return _Verdict(local, None, "short", "it is quick to read, and would stall nobody")
+
+        def misses(seen: Forecast) -> int:
+            late = ttft_target is not None and seen.ttft > ttft_target
+            return late + (gap_target is not None and seen.gap > gap_target * 1.001)
+
+        here, there = forecast(local, decoder, length, now), forecast(remote, taker, length, now)
+        weight = _STALL_WEIGHT if decoder.streams else _IDLE_STALL_WEIGHT
+        # A hand-off delays the second token by up to a step.
+        hands_off = there.ttft + taker.decode_seconds < here.ttft + weight * here.stall
+        if misses(there) != misses(here):
+            hands_off = misses(there) < misses(here)
+        elif ttft_target is not None and not misses(there) and decoder.streams:
+            hands_off = True  # it can afford to spare the streams
+        if not hands_off:
+            return _Verdict(local, None, "quicker", f"handing off would be slower ({there})")
+        cause: Cause = "no_stall" if decoder.streams or there.ttft >= here.ttft else "quicker"
+        return _Verdict(remote, taker, cause, f"on {decoder.info.id} it would cost more ({here})")

@@ -6,10 +6,21 @@ from collections.abc import Iterable
 
 from baton.cluster.members import Members
 from baton.protocol.errors import RequestError
-from baton.protocol.messages import Command, Report, Token
+from baton.protocol.messages import (
+    CacheEvents,
+    ClearCache,
+    Command,
+    Directive,
+    Notice,
+    Report,
+    Status,
+    Token,
+)
 from baton.protocol.sequence import Sequence
-from baton.protocol.workers import Split, WorkerInfo
-from baton.router.handoff import Relay, Send
+from baton.protocol.workers import WorkerInfo
+from baton.router.choice import Policy
+from baton.router.handoff import Began, Ended, Fail, Relay, Send
+from baton.router.member import Leg, Reason
 from baton.router.router import Router
 
 
@@ -41,10 +52,21 @@ class Stream:
         self._news.set()
 
 
+class Observer:
+    """Is told what happens, for metrics, logs and the like. It must not hold the loop up."""
+
+    def began(self, relay: Relay, leg: Leg) -> None: ...
+    def token(self, relay: Relay, token: Token, now: float) -> None: ...
+    def ended(self, relay: Relay, now: float) -> None: ...
+    def cached(self, worker: str, batch: CacheEvents) -> None: ...
+    def left(self, worker: str) -> None: ...
+
+
 class Dispatcher:
-    def __init__(self, token: str, split: Split, max_queued: int) -> None:
+    def __init__(self, token: str, policy: Policy) -> None:
         self.members = Members(self, token)
-        self._router = Router(self.members.incarnation, split, max_queued)
+        self.router = Router(self.members.incarnation, policy)
+        self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
         self._expiring = asyncio.create_task(self._expire())
@@ -52,7 +74,7 @@ class Dispatcher:
     def close(self) -> None:
         self._closed = True
         self._expiring.cancel()
-        self._router.fail_all("the server is shutting down", time.monotonic())
+        self.router.fail_all("the server is shutting down", time.monotonic())
         self._act()
         self.members.close()
 
@@ -60,7 +82,7 @@ class Dispatcher:
         """Takes each prompt's choices. The caller must `abort` the stream, however it ends."""
         if self._closed:
             raise RequestError("the server is shutting down", status=503)
-        stream = Stream(self._router.submit(prompts, time.monotonic()))
+        stream = Stream(self.router.submit(prompts, time.monotonic()))
         self._streams |= {relay.number: stream for relay in stream.relays}
         self._act()
         return stream
@@ -70,43 +92,68 @@ class Dispatcher:
         # Last first, so that no choice is started by the end of the one that it follows.
         for relay in reversed(stream.relays) if index is None else [stream.relays[index]]:
             if self._streams.pop(relay.number, None):
-                self._router.abort(relay.number, time.monotonic())
+                self.router.abort(relay.number, time.monotonic())
                 stream.add(relay.number, None)
         self._act()
 
-    def move(self, relay: Relay, worker: str, reason: str) -> bool:
-        moving = self._router.move(relay.number, worker, reason, time.monotonic())
+    def move(self, relay: Relay, worker: str, reason: Reason) -> bool:
+        moving = self.router.move(relay.number, worker, reason, time.monotonic())
         self._act()
         return moving
 
+    async def clear_caches(self) -> None:
+        """Returns once every worker has, or has had a second to."""
+        for worker in self.members.ready:
+            self.members.send(worker, [ClearCache()])
+        await self.members.loads()
+
     def joined(self, info: WorkerInfo) -> None:
-        self._router.join(info, time.monotonic())
+        self.router.join(info, time.monotonic())
         self._act()
 
     def left(self, worker: str) -> None:
-        self._router.lose(worker, time.monotonic())
+        self.router.lose(worker, time.monotonic())
+        for observer in self.observers:
+            observer.left(worker)
         self._act()
 
-    def reported(self, reports: list[Report]) -> None:
+    def reported(self, worker: str, reports: list[Report | Notice]) -> None:
         now = time.monotonic()
         for report in reports:
-            self._router.receive(report, now)
+            if isinstance(report, Status | CacheEvents):
+                self.router.notice(worker, report)
+                if isinstance(report, CacheEvents):
+                    for observer in self.observers:
+                        observer.cached(worker, report)
+            else:
+                self.router.receive(report, now)
         self._act()
 
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._router.expire(time.monotonic())
+            self.router.expire(time.monotonic())
             self._act()
 
     def _act(self) -> None:
-        commands: dict[str, list[Command]] = {}
-        for action in self._router.take_actions():
-            if isinstance(action, Token):
-                self._streams[action.leg.sequence].add(action.leg.sequence, action)
-            elif isinstance(action, Send):
-                commands.setdefault(action.worker, []).append(action.command)
-            else:
-                self._streams[action.sequence].fail(action.error)
+        commands: dict[str, list[Command | Directive]] = {}
+        now = time.monotonic()
+        for action in self.router.take_actions():
+            match action:
+                case Token():
+                    stream = self._streams[number := action.leg.sequence]
+                    stream.add(number, action)
+                    for observer in self.observers:
+                        observer.token(stream.relays[number - stream.relays[0].number], action, now)
+                case Send():
+                    commands.setdefault(action.worker, []).append(action.command)
+                case Fail():
+                    self._streams[action.sequence].fail(action.error)
+                case Began():
+                    for observer in self.observers:
+                        observer.began(action.relay, action.leg)
+                case Ended():
+                    for observer in self.observers:
+                        observer.ended(action.relay, now)
         for worker, batch in commands.items():
             self.members.send(worker, batch)

@@ -6,60 +6,43 @@
 - If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source.
 """
 
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.protocol import messages as m
 from baton.protocol.errors import RequestError
 from baton.protocol.pages import whole_pages
-from baton.protocol.sequence import LegId, Sequence, Tally
-from baton.router.choice import Member, Route
+from baton.protocol.sequence import LegId, Sequence
+from baton.router.choice import Route
+from baton.router.member import Leg, Member, Reason, Stage
 
-Stage = Literal["prefill", "decode", "both"]
 _MAX_LOSSES = 3
 
 
 class Phase(Enum):
     UNPLACED = auto()
     RESERVING = auto()  # the holder will start when the taker has room
+    BORROWING = auto()  # the holder will start when a peer has lent it a cached prefix
     HELD = auto()  # a holder runs, and there is no taker
     MOVING = auto()  # a holder runs, and a taker is catching up
     ENDED = auto()
 
 
 _MOVES = {
-    Phase.UNPLACED: {Phase.RESERVING, Phase.HELD, Phase.ENDED},
-    Phase.RESERVING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.UNPLACED: {Phase.RESERVING, Phase.BORROWING, Phase.HELD, Phase.ENDED},
+    Phase.RESERVING: {Phase.BORROWING, Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
     Phase.MOVING: {Phase.HELD, Phase.ENDED},
     Phase.ENDED: set(),
 }
 
 
-@dataclass(eq=False)
-class Leg:
-    id: LegId
-    member: Member
-    stage: Stage
-    reason: str
-    opened: float
-    started: float | None = None
-    first_token: float | None = None
-    closed: float | None = None
-    computing: bool = False  # only then can it be what ended its worker
-    tokens: int = 0
-    tally: Tally = field(default_factory=Tally)
-
-    def source(self) -> m.Source:
-        return m.Source(self.member.info.endpoint, self.id)
-
-
 class Send(NamedTuple):
     worker: str
-    command: m.Command
+    command: m.Command | m.Directive
 
 
 class Fail(NamedTuple):
@@ -67,7 +50,18 @@ class Fail(NamedTuple):
     error: RequestError
 
 
-Action = Send | m.Token | Fail
+class Began(NamedTuple):
+    """A leg has been told to run. This and `Ended` are for metrics and logs."""
+
+    relay: "Relay"
+    leg: Leg
+
+
+class Ended(NamedTuple):
+    relay: "Relay"
+
+
+Action = Send | m.Token | Fail | Began | Ended
 
 
 class Relay:
@@ -80,6 +74,9 @@ class Relay:
         self.progressed = now  # the last token or change of phase
         self.output = list(sequence.output)
         self.legs: list[Leg] = []  # those that were told to run, in order
+        self.request = sequence.request
+        self.prompt_length = len(sequence.prompt)
+        self.error: RequestError | None = None
         self._frontend = frontend
         self._sequence = sequence
         self._actions = actions
@@ -87,7 +84,9 @@ class Relay:
         self._losses = 0  # since the last token
         self._holder: Leg | None = None
         self._taker: Leg | None = None
-        self._lender: Leg | None = None  # the last holder, whose lease the new one may still need
+        # A lease that the holder may still need: the last holder's, or one on a peer's cache.
+        self._lender: Leg | None = None
+        self._loan: tuple[Member, int] | None = None  # the peer to ask, and for how many tokens
 
     def sequence(self) -> Sequence:
         return replace(self._sequence, output=tuple(self.output))
@@ -99,19 +98,27 @@ class Relay:
             leg.tokens and leg.stage != "prefill" for leg in self.legs
         )
 
-    def place(self, route: Route, now: float) -> None:
+    def place(self, route: Route, now: float) -> Leg:
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
-        only_prefills = route.taker or (last and route.holder.info.role == "prefill")
+        only_prefills = route.taker or (last and route.holder.role == "prefill")
         stage: Stage = "prefill" if only_prefills else "both"
         self._holder = self._open(route.holder, stage, route.reason, now)
+        route.holder.expect(holder := self._holder, route.computed)
+        self._loan = (route.lender, route.computed) if route.lender else None
         if route.taker:
             self._reserve(route.taker, route.reason, now)
             self._enter(Phase.RESERVING, now)
         else:
-            self._run(self._holder, now, route.twin)
-            self._enter(Phase.HELD, now)
+            self._start(holder, now, route.twin)
+        return holder
 
-    def move(self, member: Member, reason: str, now: float) -> bool:
+    def stop_borrowing(self, now: float) -> None:
+        """Starts without the lender, which is gone or has not answered."""
+        self._return_loan(now)
+        if self._holder and self.phase is Phase.BORROWING:
+            self._start(self._holder, now)
+
+    def move(self, member: Member, reason: Reason, now: float) -> bool:
         """Starts a hand-off to `member`, if the sequence is free to move there."""
         holder = self._holder
         if self.phase is not Phase.HELD or not holder or holder.member is member:
@@ -127,19 +134,26 @@ class Relay:
             self._from_holder(self._holder, report, now)
         elif self._holder and self._taker and report.leg == self._taker.id:
             self._from_taker(self._holder, self._taker, report, now)
+        elif self._holder and self._lender and report == m.Offered(self._lender.id):
+            self._borrow(self._holder, now)
 
     def lose(self, member: Member, now: float) -> None:
+        if self._loan and self._loan[0] is member:
+            self._loan = None
         if self._taker and self._taker.member is member:
             self._lose_taker(now)
         if self._holder and self._holder.member is member:
-            self._losses += self._holder.computing
+            self._losses += self._holder.computing is not None
             if self._losses < _MAX_LOSSES:
                 self._replace_holder(now)
             else:
                 message = f"{_MAX_LOSSES} workers in a row ended while computing this request"
                 self.fail(RequestError(message, status=500), now)
+        if self._lender and self._lender.member is member:
+            self.stop_borrowing(now)
 
     def fail(self, error: RequestError, now: float) -> None:
+        self.error = error
         self._actions.append(Fail(self.number, error))
         self.end(now)
 
@@ -148,16 +162,21 @@ class Relay:
             self._cancel(leg, now)
         self._holder = self._taker = self._lender = None
         self._enter(Phase.ENDED, now)
+        self._actions.append(Ended(self))
 
     def _from_holder(self, holder: Leg, report: m.Report, now: float) -> None:
-        length = len(self._sequence.prompt) + len(self.output)
+        length = self.prompt_length + len(self.output)
         match report:
             case m.Token() if report.position == length:
                 self._accept(holder, report, now)
             case m.Token() if report.position > length:
                 self._replace_holder(now)
             case m.Computing():
-                holder.computing = True
+                holder.computing = now if holder.computing is None else holder.computing
+                self.progressed = now
+                self._return_loan(now)
+                if not holder.tokens:
+                    holder.member.expect(holder, report.position)
             case m.Offered() if self._taker:
                 # A running holder lends only full pages. The rest follows its release.
                 tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
@@ -174,8 +193,7 @@ class Relay:
     def _from_taker(self, holder: Leg, taker: Leg, report: m.Report, now: float) -> None:
         match report:
             case m.Reserved() if self.phase is Phase.RESERVING:
-                self._run(holder, now)
-                self._enter(Phase.MOVING, now)
+                self._start(holder, now)
             case m.Reserved():
                 self._send(holder, m.Offer(holder.id))
             case m.CaughtUp() if holder.stage != "prefill":
@@ -183,8 +201,8 @@ class Relay:
             case m.Refused() if self.phase is Phase.RESERVING:
                 self._cancel(taker, now)
                 self._taker, holder.stage = None, "both"
-                self._run(holder, now)
-                self._enter(Phase.HELD, now)
+                holder.member.open(holder)
+                self._start(holder, now)
             case m.Refused() | m.Dropped():
                 self._lose_taker(now)
             case _:
@@ -199,8 +217,8 @@ class Relay:
             holder.tally = token.tally
         if holder.first_token is None:
             holder.first_token = now
-            self._cancel(self._lender, now)
-            self._lender = None
+            holder.member.prefilled(holder)
+            self._return_loan(now)
         if token.finish:
             self._close(holder, now)
             self._holder = None
@@ -208,8 +226,7 @@ class Relay:
 
     def _replace_holder(self, now: float, *, lends: bool = False) -> None:
         former, self._holder, self._taker = self._holder, self._taker, None
-        self._cancel(self._lender, now)
-        self._lender = None
+        self._return_loan(now)
         if former and self._holder and lends:
             self._close(former, now)
             self._lender = former
@@ -222,30 +239,55 @@ class Relay:
     def _lose_taker(self, now: float) -> None:
         self._cancel(self._taker, now)
         self._taker = None
-        if self.phase is Phase.RESERVING:
+        if self.phase in (Phase.RESERVING, Phase.BORROWING):
             self._replace_holder(now)
         else:
             self._enter(Phase.HELD, now)
 
-    def _open(self, member: Member, stage: Stage, reason: str, now: float) -> Leg:
+    def _open(self, member: Member, stage: Stage, reason: Reason, now: float) -> Leg:
         self._epoch += 1
-        member.legs += 1
-        return Leg(LegId(self._frontend, self.number, self._epoch), member, stage, reason, now)
+        name, length = (
+            LegId(self._frontend, self.number, self._epoch),
+            self.prompt_length + len(self.output),
+        )
+        member.open(leg := Leg(name, member, stage, reason, now, length))
+        return leg
 
-    def _reserve(self, member: Member, reason: str, now: float) -> None:
+    def _start(self, holder: Leg, now: float, twin: LegId | None = None) -> None:
+        if self._loan:
+            (member, count), self._loan, sequence = self._loan, None, self.sequence()
+            self._lender = self._open(member, "prefill", holder.reason, now)
+            tokens = (sequence.prompt + sequence.output)[:count]
+            self._send(self._lender, m.Lend(self._lender.id, tokens, sequence.salt, self.request))
+            self._enter(Phase.BORROWING, now)
+        else:
+            self._run(holder, now, twin)
+            self._enter(Phase.MOVING if self._taker else Phase.HELD, now)
+
+    def _borrow(self, holder: Leg, now: float) -> None:
+        if self.phase is Phase.BORROWING:
+            holder.borrows = True
+            self._start(holder, now)
+
+    def _return_loan(self, now: float) -> None:
+        self._cancel(self._lender, now)
+        self._lender = None
+
+    def _reserve(self, member: Member, reason: Reason, now: float) -> None:
         self._taker = self._open(member, "decode", reason, now)
         self._send(self._taker, m.Reserve(self._taker.id, self.sequence()))
 
     def _run(self, leg: Leg, now: float, twin: LegId | None = None) -> None:
         leg.started = now
         self.legs.append(leg)
+        self._actions.append(Began(self, leg))
         source = self._lender.source() if self._lender else None
         self._send(leg, m.Run(leg.id, self.sequence(), source, self._taker is not None, twin))
 
     def _close(self, leg: Leg, now: float) -> None:
         if leg.closed is None:
             leg.closed = now
-            leg.member.legs -= 1
+            leg.member.close(leg)
 
     def _cancel(self, leg: Leg | None, now: float) -> None:
         if leg:

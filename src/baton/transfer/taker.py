@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 from collections.abc import Iterator
 
 from baton.protocol.lease import Extent
@@ -17,6 +18,7 @@ class Taker:
     """One pull. `abandon` may be called from any thread."""
 
     def __init__(self, source: Source, arena: Arena, *, token: str, fingerprint: bytes) -> None:
+        self.seconds = 0.0  # that the latest copy took
         self._carrier = CARRIERS[source.endpoint.transfer]
         self._address = source.endpoint.address
         self._arena = arena
@@ -60,9 +62,11 @@ class Taker:
             if count > len(targets):
                 raise wire.TransferError("the holder sent more blocks than were asked for")
             if count:
+                start = time.perf_counter()
                 self._carrier.receive(connection, self._arena, extent.blocks, targets[:count])
                 wire.send(connection, wire.Confirm())
                 wire.receive(connection, wire.Intact)
+                self.seconds = time.perf_counter() - start
                 yield extent.filled
             if extent.final:
                 return

@@ -20,6 +20,7 @@ import zmq
 from baton.cluster.control import Link
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.meter import guess_costs
 from baton.engine.pulls import Abandon, Fetch
 from baton.engine.scheduler import Plan
 from baton.models.config import read_config
@@ -28,13 +29,16 @@ from baton.protocol.errors import SetupError
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
+    AskCache,
     AskLoad,
+    CacheEvents,
+    ClearCache,
     Heartbeat,
     Hello,
     LoadReport,
     Ready,
     Rejected,
-    Report,
+    ToFrontend,
     ToWorker,
     Welcome,
 )
@@ -51,6 +55,8 @@ log = logging.getLogger(__name__)
 # A frontend that has been silent for this long loses its legs and leases.
 FRONTEND_SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 _TICK_MILLISECONDS = 500
+# How often a busy worker sends its status.
+_STATUS_SECONDS = 0.1
 # How long a step waits, once it has its logits, for the masks of grammars that are usually quick.
 _MASK_SECONDS = 0.005
 
@@ -70,7 +76,8 @@ class Worker:
             cache_dir=Path(spec.cache_dir),
             quantization=spec.quantization,
         )
-        self.engine = Engine(self.backend.fingerprint, spec.limits)
+        costs = guess_costs(config, spec.placement.threads)
+        self.engine = Engine(self.backend.fingerprint, spec.limits, costs)
         self._fingerprint = self.backend.fingerprint.digest()
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
@@ -79,6 +86,7 @@ class Worker:
         self._takers: dict[Fetch, Taker] = {}
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._threads: set[threading.Thread] = set()
+        self._status = self.engine.status()  # as last told
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
@@ -141,6 +149,7 @@ class Worker:
             return not self._stopping and self.engine.has_lease(lease)
 
     def _describe(self) -> WorkerInfo:
+        placement = self._spec.placement
         return WorkerInfo(
             id=self._spec.id,
             role=self._spec.role,
@@ -152,20 +161,36 @@ class Worker:
             fingerprint=self.backend.fingerprint,
             limits=self._spec.limits,
             endpoint=self._holder.endpoint,
+            costs=self.engine.costs,
+            threads=placement.threads,
+            neighbourhood=placement.board and f"{placement.board}:{placement.node}",
         )
 
     def _step_loop(self) -> None:
+        told = 0.0
         while not self._stopping:
             with self._lock:
                 plan = self.engine.plan()
                 self._act()
+                if (start := time.monotonic()) - told > _STATUS_SECONDS or not plan:
+                    told = start
+                    self._tell_status()
                 if not plan:
+                    self.backend.rest()
                     self._work.wait(_TICK_MILLISECONDS / 1000)
                     continue
             outcomes = self.backend.run(list(plan.values()), partial(self._ready_masks, plan))
             with self._lock:
-                self.engine.record(plan, outcomes, time.monotonic())
+                now = time.monotonic()
+                self.engine.timed(plan, now - start, self.backend.own_share())
+                self.engine.record(plan, outcomes, now)
                 self._act()
+
+    def _tell_status(self) -> None:
+        if (status := self.engine.status()) != self._status and not self._stopping:
+            self._status = status
+            for link in self._frontends.values():
+                link.send([status])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
         slots = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
@@ -203,9 +228,13 @@ class Worker:
             case Rejected():
                 raise SetupError(f"the frontend refused it: {message.reason}")
             case AskLoad():
+                self._act()
                 link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
-                pass
+                self._act()
+                link.send([self.engine.status()])
+            case AskCache() | ClearCache():
+                self.engine.direct(message)
             case _:
                 self.engine.handle(message, now)
 
@@ -213,7 +242,7 @@ class Worker:
         try:
             for tokens in taker.pull(fetch.first, fetch.pages):
                 with self._lock:
-                    self.engine.fetched(fetch, tokens)
+                    self.engine.fetched(fetch, tokens, taker.seconds)
         except TransferError as error:
             if fetch in self._takers and not self._stopping:
                 log.info("a pull stopped, and what it lacks will be recomputed: %s", error)
@@ -232,7 +261,7 @@ class Worker:
         """Does what the engine has asked for. The lock is held."""
         if self._stopping:
             return
-        reports: dict[str, list[Report]] = {}
+        reports: dict[str, list[ToFrontend]] = {}
         for action in self.engine.take_actions():
             if isinstance(action, Fetch):
                 taker = self._takers[action] = Taker(
@@ -245,6 +274,9 @@ class Worker:
                 self._masks.ask(action.slot)
             elif isinstance(action, Unconstrain):
                 self._masks.forget(action.slot)
+            elif isinstance(action, CacheEvents):
+                for frontend in self._frontends:
+                    reports.setdefault(frontend, []).append(action)
             else:
                 reports.setdefault(action.leg.frontend, []).append(action)
         for frontend, batch in reports.items():

@@ -1,5 +1,6 @@
 """Runs a step's chunks on the native kernels."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -59,7 +60,8 @@ class NativeBackend:
         self.isa = choose_isa()
         self._frequencies = frequencies
         self._amplitude = config.rope.amplitude
-        self._machine = _native.Machine(self.isa, placement.threads, quantization == "int8")
+        self._machine = _native.Machine(self.isa, 1, quantization == "int8")
+        self.arrange(placement)
         head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
         pool = np.frombuffer(pages, np.uint32)
         self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
@@ -73,6 +75,23 @@ class NativeBackend:
         self._labels = [label for label, _ in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
         self.fingerprint = Fingerprint(weights.digest, config, quantization)
+
+    def arrange(self, placement: Placement) -> None:
+        """Sets its threads, which run where the calling thread may, and the cores to borrow."""
+        board = None
+        if placement.board:
+            with contextlib.suppress(OSError):  # without it, nothing is lent
+                board = np.memmap(placement.board, np.uint64, "r+").reshape(-1, _native.CORE_WORDS)
+        own = placement.cpus[: placement.threads]
+        self._machine.arrange(placement.threads, board, own, placement.borrowed)
+
+    def rest(self) -> None:
+        """Lets other workers use its cores, until its next step."""
+        self._machine.rest()
+
+    def own_share(self) -> float:
+        """Of the work since the last call, the share that was not done on borrowed cores."""
+        return self._machine.own_share()
 
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
         for chunk in chunks:

@@ -1,0 +1,26 @@
+"""What a worker says of its prefix cache. These are hints: nothing that is wrong here changes an
+answer. A page is named by `short_key`."""
+
+from msgspec import Struct
+
+
+class _Event(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Stored(_Event, frozen=True):
+    key: int
+    parent: int | None  # None for a sequence's first page
+    tokens: tuple[int, ...]
+    salt: bytes = b""  # of a first page
+
+
+class Removed(_Event, frozen=True):
+    key: int
+
+
+class Cleared(_Event, frozen=True):
+    pass
+
+
+CacheEvent = Stored | Removed | Cleared
