@@ -29,11 +29,17 @@ MAX_COMPILING = 1024
 
 class Service:
     def __init__(
-        self, model: ServedModel, dispatcher: Dispatcher, *, log_prompts: bool = False
+        self,
+        model: ServedModel,
+        dispatcher: Dispatcher,
+        *,
+        log_requests: bool = False,
+        log_prompts: bool = False,
     ) -> None:
         self.model = model
         self.recent = RecentRequests()
         self._dispatcher = dispatcher
+        self._log_requests = log_requests
         self._log_prompts = log_prompts
         self._running: dict[Answer, str | None] = {}  # with the client's name for each
         # Threads of their own, so that slow grammars hold up only one another.

@@ -23,7 +23,7 @@ def main() -> int:
     spec = msgspec.json.decode(line, type=WorkerSpec)
     # First of all, so that every thread inherits it and memory is taken from the right node.
     host.pin(spec.placement.cpus)
-    logs.configure(spec.id)
+    logs.configure(spec.id, spec.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_end_with_frontend, daemon=True).start()
     try:

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from baton.api.admission import ServedModel
 from baton.api.service import Service
 from baton.app.defaults import choose_defaults
+from baton.app.kv_events import KvEvents
 from baton.app.settings import LauncherName, Settings
 from baton.app.sizing import kv_pages
 from baton.backends.native.backend import check_shapes, choose_isa
@@ -118,7 +119,14 @@ class Deployment:
             max_queued_tokens=settings.max_num_queued_tokens,
             max_queue_seconds=settings.max_queue_seconds,
         )
+        self._kv_events = (
+            KvEvents(settings.kv_events, settings.kv_events_replay, settings.kv_events_topic)
+            if settings.kv_events
+            else None
+        )
         self.dispatcher = Dispatcher(self._token, policy)
+        if self._kv_events:
+            self.dispatcher.observers.append(self._kv_events)
         self._board = Board(host.allowed_cpus())
         self._members = self.dispatcher.members
         self._supervisor = Supervisor(_launcher(settings.launcher), self._members)
@@ -139,6 +147,8 @@ class Deployment:
                 limits=blueprint.limits,
                 placement=placement,
                 quantization=settings.quantization,
+                log_format=settings.log_format,
+                log_requests=settings.log_requests,
             )
             await self._supervisor.start(spec)
 
@@ -161,12 +171,19 @@ class Deployment:
             generates=blueprint.config.generates,
             template_kwargs=settings.default_chat_template_kwargs,
         )
-        return Service(model, self.dispatcher, log_prompts=settings.enable_log_requests)
+        return Service(
+            model,
+            self.dispatcher,
+            log_requests=settings.log_requests,
+            log_prompts=settings.enable_log_requests,
+        )
 
     async def close(self) -> None:
         self.dispatcher.close()
         await self._supervisor.close()
         self._board.close()
+        if self._kv_events:
+            self._kv_events.close()
 
     @property
     def ready(self) -> bool:

@@ -1,8 +1,35 @@
 """The log, which goes to standard error."""
 
+import json
 import logging
+from datetime import UTC, datetime
+
+from baton.protocol.workers import LogFormat
 
 
-def configure(process: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S")
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            **(getattr(record, "fields", None) or {"message": record.getMessage()}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def configure(process: str, form: LogFormat = "text") -> None:
+    handler = logging.StreamHandler()
+    if form == "json":
+        handler.setFormatter(_Json(process))
+        logging.captureWarnings(True)
+    logging.basicConfig(
+        format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S", handlers=[handler]
+    )
     logging.getLogger("baton").setLevel(logging.INFO)

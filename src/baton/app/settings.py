@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Quantization
-from baton.protocol.workers import Role, RouterName, Split, Transfer
+from baton.protocol.workers import LogFormat, Role, RouterName, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
@@ -39,6 +39,10 @@ class Settings:
     api_key: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     enable_log_requests: bool = False
+    log_format: LogFormat = "text"
+    kv_events: str | None = None
+    kv_events_replay: str | None = None
+    kv_events_topic: str = ""
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     workers: _Pool | None = None
@@ -69,6 +73,12 @@ class Settings:
             raise SetupError("--transfer shm needs Linux; use tcp")
         if any(not key or key != key.strip() for key in self.api_key):
             raise SetupError("an API key may not be empty, or start or end with a space")
+        if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
+            raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
+
+    @property
+    def log_requests(self) -> bool:
+        return self.enable_log_requests or self.log_format == "json"
 
     @property
     def roles(self) -> list[Role]:

@@ -1,5 +1,6 @@
 """`baton serve`: its flags."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +13,10 @@ from baton.app.settings import MAX_WORKERS, LauncherName, Settings
 from baton.cli.common import allow_many_connections, flag
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
-from baton.protocol.workers import RouterName, Split, Transfer
+from baton.protocol.workers import LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, _POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
-_ROUTING = "Routing"
+_ROUTING, _WATCH = "Routing", "Logs and events"
 
 
 def serve(
@@ -54,7 +55,6 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, flag(_HTTP, "Sites whose pages may call it (CORS).", shape="ORIGIN...")
     ] = None,
-    enable_log_requests: Annotated[bool, flag(_HTTP, "Log prompts.")] = False,
     max_num_queued_reqs: Annotated[
         int, flag(_HTTP, "Requests that may wait for a first token. More get a 429.", 1)
     ] = Settings.max_num_queued_reqs,
@@ -114,9 +114,26 @@ def serve(
     cache_dir: Annotated[
         Path | None, flag(_HOST, "Where packed weights are kept. Default: ~/.cache/baton.")
     ] = None,
+    log_format: Annotated[
+        LogFormat, flag(_WATCH, "json also logs each request's hops, without its prompt.")
+    ] = Settings.log_format,
+    enable_log_requests: Annotated[
+        bool, flag(_WATCH, "Log each request's hops and prompt.")
+    ] = False,
+    kv_events: Annotated[
+        str | None,
+        flag(
+            _WATCH, "Publish cache events on ZeroMQ. A bare port is on loopback.", shape="ENDPOINT"
+        ),
+    ] = None,
+    kv_events_replay: Annotated[
+        str | None,
+        flag(_WATCH, "Where to replay them, or none. Default: the next port.", shape="ENDPOINT"),
+    ] = None,
+    kv_events_topic: Annotated[str | None, flag(_WATCH, "Their topic. Default: empty.")] = None,
 ) -> None:
     """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
-    logs.configure("frontend")
+    logs.configure("frontend", log_format)
     others = context.meta[OTHERS]
     if bool(model) == bool(others.get("model")):
         raise SetupError("give one model, before any flag that takes a list: baton serve MODEL ...")
@@ -126,4 +143,10 @@ def serve(
     from baton.app.server import serve
 
     allow_many_connections()
-    serve(settings)
+    try:
+        serve(settings)
+    except SetupError as error:
+        if log_format == "text":
+            raise
+        logging.getLogger(__name__).error("%s", error)
+        raise typer.Exit(1) from None

@@ -11,6 +11,7 @@ Role = Literal["both", "prefill", "decode"]
 Transfer = Literal["shm", "tcp"]
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
+LogFormat = Literal["text", "json"]
 Ability = Literal["reserve", "stream_pages"]
 
 # Shorter prompts may go ahead of one for this many times as long as it takes itself.
@@ -44,6 +45,8 @@ class WorkerSpec(Struct, frozen=True):
     limits: Limits
     placement: Placement
     quantization: Quantization = "none"
+    log_format: LogFormat = "text"
+    log_requests: bool = False
 
 
 class Endpoint(Struct, frozen=True):

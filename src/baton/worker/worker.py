@@ -48,6 +48,7 @@ from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.taker import Taker
 from baton.transfer.wire import TransferError
+from baton.worker.journal import Journal
 from baton.worker.masks import Masks
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ class Worker:
         self._frontends: dict[str, Link] = {}
         self._takers: dict[Fetch, Taker] = {}
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
+        self._journal = Journal(spec)
         self._threads: set[threading.Thread] = set()
         self._status = self.engine.status()  # as last told
         self._stopping = False
@@ -218,6 +220,7 @@ class Worker:
                 for frontend, link in self._frontends.items():
                     if now - heard[link] > FRONTEND_SILENCE_SECONDS:
                         engine.drop_frontend(frontend, now)
+                        self._journal.drop_frontend(frontend)
                 engine.expire(now)
 
     def _handle(self, link: Link, message: ToWorker, now: float) -> None:
@@ -236,6 +239,7 @@ class Worker:
             case AskCache() | ClearCache():
                 self.engine.direct(message)
             case _:
+                self._journal.heard(message)
                 self.engine.handle(message, now)
 
     def _fetch(self, fetch: Fetch, taker: Taker) -> None:
@@ -278,6 +282,7 @@ class Worker:
                 for frontend in self._frontends:
                     reports.setdefault(frontend, []).append(action)
             else:
+                self._journal.said(action)
                 reports.setdefault(action.leg.frontend, []).append(action)
         for frontend, batch in reports.items():
             if link := self._frontends.get(frontend):
