@@ -1,6 +1,7 @@
 """Measures what surrounds the kernels, on real servers.
 
 python benchmarks/overheads.py [streams] [hand-off] [long-prompt] [memory] [bandwidth] [8b]
+                               [overload]
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from kernel_shares import Peaks
 from baton.backends.ops import Weight
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
-from baton.bench.loads import Run, Users
+from baton.bench.loads import Run, Users, poisson
 from baton.cluster.host import allowed_cpus
 from baton.models import decoder
 from baton.models.checkpoint import Safetensors
@@ -191,7 +193,31 @@ def eight_billion() -> None:
                 )
 
 
+def overload() -> None:
+    """The load of goodput.py, at ten times the rate that two cores sustain."""
+    flags = "--prefill", "1", "--decode", "1", "--kv-tokens", "16000", "--max-queue-seconds", "20"
+    with serving(SMOL, *flags) as server:
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(20)
+                sizes = [p.memory_info().rss / MB for p in (server.frontend, *server.workers)]
+                print("resident MB, frontend and workers:", *map(round, sizes), flush=True)
+
+        async def run() -> Run:
+            watching = asyncio.create_task(watch())
+            async with Client(server.url) as client:
+                sender = Sender(client, await client.model(), lambda _: None)
+                result = await poisson(5, Job(32, 128), 600, 0, long_share=0.5).load.run(sender)
+            watching.cancel()
+            return result
+
+        outcomes = asyncio.run(run()).outcomes
+        print(Counter((o.job.prompt_tokens, (o.error or "answered")[:8]) for o in outcomes))
+        print(f"longest TTFT: {max(o.ttft for o in outcomes if not o.error):.0f} s")
+
+
 if __name__ == "__main__":
     parts = {"streams": streams, "hand-off": hand_off, "long-prompt": long_prompt, "memory": memory}
     for part in sys.argv[1:] or list(parts):
-        (parts | {"bandwidth": bandwidth, "8b": eight_billion})[part]()
+        (parts | {"bandwidth": bandwidth, "8b": eight_billion, "overload": overload})[part]()

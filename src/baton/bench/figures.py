@@ -74,6 +74,7 @@ def measure(run: Run, targets: Targets) -> Figures:
         "failures": len(run.outcomes) - len(served),
     }
     ttfts = [outcome.ttft for outcome in run.timed if not outcome.error]
+    figures["ttft_mean_ms"] = 1000 * statistics.mean(ttfts) if ttfts else None
     for name, seconds in [("ttft", ttfts), ("gap", [length for _, length in run.gaps])]:
         for label, rank in [("p50", 50), ("p99", 99), ("max", 100)]:
             figures[f"{name}_{label}_ms"] = _percentile(seconds, rank)

@@ -29,6 +29,7 @@ class Outcome:
     arrivals: list[float] = field(default_factory=list)  # of each event that carried tokens
     tokens: int = 0
     error: str | None = None
+    history: list[int] = field(default_factory=list)  # of a conversation, with this turn
 
     @property
     def ttft(self) -> float:
@@ -46,23 +47,32 @@ class Sender:
         self._random = np.random.default_rng()
         self._salt = int(self._random.integers(1 << 62))
 
-    async def send(self, job: Job, due: float | None = None) -> Outcome:
-        """Times count from `due`, so that a generator which falls behind hides nothing."""
+    async def send(
+        self, job: Job, due: float | None = None, history: list[int] | None = None
+    ) -> Outcome:
+        """Times count from `due`, so that a generator which falls behind hides nothing.
+
+        With a `history`, the job is the next turn of a conversation.
+        """
+        prompt = (history or []) + self._prompt(job)
         body = {
             "model": self._model,
-            "prompt": self._prompt(job),
+            "prompt": prompt,
             "max_tokens": job.output_tokens,
             "temperature": 0,
             "ignore_eos": True,
             "stream_options": {"include_usage": True},
         }
         outcome = Outcome(job, due or time.perf_counter())
+        if history is not None:
+            body["return_token_ids"], outcome.history = True, prompt
         self.outcomes.append(outcome)
         try:
             async for event in self._client.stream("/v1/completions", body):
                 if event.get("choices"):
                     outcome.arrivals.append(time.perf_counter())
                     outcome.tokens += 1
+                    outcome.history += event["choices"][0].get("token_ids") or []
                 if isinstance(usage := event.get("usage"), dict):
                     outcome.tokens = usage.get("completion_tokens") or outcome.tokens
             if not outcome.arrivals or outcome.tokens < job.output_tokens:

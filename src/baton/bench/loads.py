@@ -10,7 +10,11 @@ import numpy as np
 
 from baton.bench.jobs import Job, Outcome, Sender
 
-Name = Literal["single", "prefill", "batch", "mixed"]
+Name = Literal["single", "prefill", "batch", "mixed", "turns"]
+USUAL: tuple[Name, ...] = ("single", "prefill", "batch", "mixed")
+
+# It asks for a few tokens, so that a split server has to hand it off.
+LONG_PROMPT = Job(1536, 4)
 
 
 class Run(NamedTuple):
@@ -91,7 +95,34 @@ class Mixed:
         return Run(ended, long, _gaps(short, start), time.perf_counter() - start, unfinished)
 
 
-Load = Users | Arrivals | Mixed
+@dataclass(frozen=True)
+class Turns:
+    """Conversations. Each turn sends all that has been said, and a little more."""
+
+    opening: Job
+    job: Job
+    users: int
+    turns: int
+
+    @property
+    def requests(self) -> int:
+        return self.users * self.turns
+
+    async def run(self, sender: Sender) -> Run:
+        async def user(number: int) -> None:
+            history: list[int] = []
+            # Without pauses the users would keep in step, and any router would look lucky.
+            for turn, pause in enumerate(np.random.default_rng(number).uniform(0, 2, self.turns)):
+                await asyncio.sleep(pause)
+                outcome = await sender.send(self.job if turn else self.opening, history=history)
+                history = outcome.history
+
+        start = time.perf_counter()
+        await asyncio.gather(*map(user, range(self.users)))
+        return _judge_all(sender.outcomes, start)
+
+
+Load = Users | Arrivals | Mixed | Turns
 
 
 class Scenario(NamedTuple):
@@ -110,17 +141,23 @@ def workload(name: Name, answer: int) -> Scenario:
         case "batch":
             return Scenario(name, Users(Job(128, answer), 16, 16), ("output_tokens_per_s",))
         case "mixed":
-            # The long prompts ask for a few tokens, so that a split server has to hand them off.
-            load = Mixed(Job(32, answer), 4, Job(1536, 4), 6)
+            load = Mixed(Job(32, answer), 4, LONG_PROMPT, 6)
             return Scenario(name, load, ("gap_p99_ms", "ttft_p50_ms"))
+        case "turns":
+            return Scenario(name, Turns(Job(512, 32), Job(32, 32), 5, 6), ("ttft_mean_ms",))
 
 
 OPEN_LOOP_HEADLINES = ("goodput_per_s", "ttft_p99_ms", "gap_p99_ms")
 
 
-def poisson(rate: float, job: Job, requests: int, seed: int) -> Scenario:
-    waits = np.random.default_rng(seed).exponential(1 / rate, requests)
-    schedule = tuple((float(offset), job) for offset in np.cumsum(waits) - waits[0])
+def poisson(rate: float, job: Job, requests: int, seed: int, long_share: float = 0.0) -> Scenario:
+    random = np.random.default_rng(seed)
+    waits = random.exponential(1 / rate, requests)
+    jobs = [
+        LONG_PROMPT if rank < long_share * requests else job
+        for rank in random.permutation(requests)
+    ]
+    schedule = tuple(zip((np.cumsum(waits) - waits[0]).tolist(), jobs, strict=True))
     return Scenario(f"rate {rate:g}", Arrivals(schedule), OPEN_LOOP_HEADLINES, ("requests/s", rate))
 
 

@@ -15,7 +15,7 @@ LABELS = {
     "output_tokens_per_s": "output tokens/s",
     "prompt_tokens_per_s": "prompt tokens/s",
     "goodput_per_s": "good requests/s",
-    **{f"ttft_{rank}_ms": f"TTFT {rank}, ms" for rank in ("p50", "p99", "max")},
+    **{f"ttft_{rank}_ms": f"TTFT {rank}, ms" for rank in ("mean", "p50", "p99", "max")},
     **{f"gap_{rank}_ms": f"token gap {rank}, ms" for rank in ("p50", "p99", "max")},
 }
 _MAX_ERRORS = 3

@@ -28,7 +28,7 @@ def bench(
         typer.Argument(help="Servers, as URL or LABEL=URL. Ratios are to the first."),
     ] = None,
     workload: Annotated[
-        str | None, flag(_LOAD, "Any of single,prefill,batch,mixed. Default: all four.")
+        str | None, flag(_LOAD, "Any of single,prefill,batch,mixed,turns. Default: the first four.")
     ] = None,
     rate: Annotated[str | None, flag(_LOAD, "Poisson arrivals a second, such as 0.5,1,2.")] = None,
     concurrency: Annotated[str | None, flag(_LOAD, "Users at once, such as 1,4,16.")] = None,
@@ -42,6 +42,9 @@ def bench(
         int, flag(_SHAPE, "Prompt length for --rate and --concurrency.", 1, _MAX_TOKENS)
     ] = 128,
     output_tokens: Annotated[int, flag(_SHAPE, "Answer length.", 1, _MAX_TOKENS)] = 128,
+    long_share: Annotated[
+        float, flag(_SHAPE, "The share of --rate's requests that are 1,536 in, 4 out.", 0, 1)
+    ] = 0.0,
     length_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's lengths.", 0, 100)] = 1.0,
     time_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's times.", 0, 10**6)] = 1.0,
     seed: Annotated[int, flag(_SHAPE, "Of the Poisson arrival times.", 0)] = 0,
@@ -66,13 +69,13 @@ def bench(
     if math.isnan(length_scale + time_scale):
         raise SetupError("--length-scale and --time-scale take numbers")
     known: dict[str, loads.Name] = {name: name for name in get_args(loads.Name)}
-    names = workload.split(",") if workload else [] if rate or concurrency or trace else list(known)
+    names = workload.split(",") if workload else [] if rate or concurrency or trace else loads.USUAL
     if unknown := set(names) - set(known):
         raise SetupError(f"--workload takes {', '.join(known)}, not {min(unknown)!r}")
     job = Job(input_tokens, output_tokens)
     scenarios = [loads.workload(known[name], output_tokens) for name in names]
     for each in _numbers("--rate", rate, float):
-        scenarios.append(loads.poisson(each, job, requests or 64, seed))
+        scenarios.append(loads.poisson(each, job, requests or 64, seed, long_share))
     for users in map(int, _numbers("--concurrency", concurrency, int)):
         scenarios.append(loads.concurrent(users, job, max(users, requests or 2 * users)))
     if trace:
