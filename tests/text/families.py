@@ -79,7 +79,7 @@ class Family:
         tokens = self.encode(opening)
         assert matcher.consume_tokens(tokens)
         for _ in range(2000):
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: self.tokenizer.vocab]
             assert not matcher.is_error(), matcher.get_error()
             endings = [token for token in self.endings if allowed[token]]
             options = endings if endings and rng.random() < 0.5 else np.flatnonzero(allowed)

@@ -3,9 +3,11 @@ import json
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from baton.protocol.errors import RequestError
 from baton.text.grammars import MAX_BYTES, Structure, compile_structure
+from baton.text.vocabulary import writable
 
 PERSON = {
     "type": "object",
@@ -75,3 +77,28 @@ def test_a_reference_to_another_document_is_not_followed(tmp_path):
     (other := tmp_path / "other.json").write_text('{"type": "string"}')
     with pytest.raises(RequestError, match=r"other\.json"):
         compile_structure(Structure(json={"$ref": other.as_uri()}), "p")
+
+
+def first_choices(smol, regex):
+    """The text of always taking the lowest token that a mask allows."""
+    matcher = LLMatcher(smol.lexicon, compile_structure(Structure(regex=regex), "p"), log_level=0)
+    tokens = []
+    while not matcher.is_accepting():
+        mask = writable(matcher.compute_bitmask(), smol.lexicon, smol.tokenizer.vocab)
+        bits = int.from_bytes(mask, "little")
+        tokens.append((bits & -bits).bit_length() - 1)
+        assert matcher.consume_token(tokens[-1])
+    return smol.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("regex", "cause"),
+    [("a\x04b", r"'\\x04'"), ("a[\x04\x06]", r"'\\x06'"), ("\U00040000", "that has the byte 0xf1")],
+)
+def test_a_character_that_no_token_spells_is_named(family, regex, cause):
+    with pytest.raises(ValueError, match=f"cannot write the character {cause}"):
+        first_choices(family("smol"), regex)
+
+
+def test_a_character_that_no_token_spells_is_avoided_if_it_can_be(family):
+    assert first_choices(family("smol"), "a[\x04z]b") == "azb"

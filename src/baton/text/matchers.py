@@ -22,7 +22,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from baton.protocol.masks import Answer, Ask
 from baton.protocol.sequence import Grammar
 from baton.text.tokenizer import Tokenizer
-from baton.text.vocabulary import grammar_tokenizer
+from baton.text.vocabulary import grammar_tokenizer, writable
 
 _QUICK_SECONDS = 0.005
 _LANE_THREADS = 8
@@ -60,19 +60,20 @@ class _Matchers:
                 state = states[ask.key]
                 (quick if state.quick else slow).submit(self._answer, ask.key, state, ask.tokens)
 
-    def _load_tokenizer(self, end_ids: tuple[int, ...]) -> LLTokenizer:
-        return grammar_tokenizer(Tokenizer(self._folder), end_ids)
+    def _load_tokenizer(self, end_ids: tuple[int, ...]) -> tuple[LLTokenizer, int]:
+        tokenizer = Tokenizer(self._folder)
+        return grammar_tokenizer(tokenizer, end_ids), tokenizer.vocab
 
     def _answer(self, key: int, state: _State, tokens: list[int]) -> None:
         try:
+            with self._loading if state.matcher is None else contextlib.nullcontext():
+                lexicon, vocab = self._tokenizer(state.grammar.end_ids)
             if state.matcher is None:
-                with self._loading:
-                    tokenizer = self._tokenizer(state.grammar.end_ids)
                 source = state.grammar.source
-                state.matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+                state.matcher = LLMatcher(lexicon, source, log_level=0, limits=_LIMITS)
             start = time.thread_time()
             state.matcher.consume_tokens(tokens)
-            mask = state.matcher.compute_bitmask()
+            mask = writable(state.matcher.compute_bitmask(), lexicon, vocab)
             state.quick = time.thread_time() - start < _QUICK_SECONDS
             answer = Answer(key, mask, state.quick, state.matcher.get_error() or None)
         except BaseException as error:  # a panic in Rust is not an Exception

@@ -43,7 +43,9 @@ def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
 def _read_override(override: str) -> str:
     # Path.exists raises on a text that is too long to be a name.
     if os.path.exists(path := os.path.expanduser(override)):  # noqa: PTH110, PTH111
-        return read_text(Path(path))
+        if not (source := read_text(Path(path))).strip():
+            raise SetupError(f"--chat-template {override} is an empty file")
+        return source
     if not re.search("{[{%]", override):
         raise SetupError(f"--chat-template {override} is neither a file nor a Jinja template")
     return override

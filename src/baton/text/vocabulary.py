@@ -2,6 +2,9 @@
 
 llguidance can read tokenizer.json, but misreads some SentencePiece layouts. Given the bytes that
 the detokeniser uses, a grammar describes exactly the text that the client gets.
+
+llguidance expects a token for every byte. Each byte that has none gets a stand-in, with an id past
+the tokeniser's, which `writable` takes out of a mask.
 """
 
 from collections.abc import Sequence
@@ -13,10 +16,22 @@ from baton.text.tokenizer import Tokenizer
 # Put before a text, it takes the space that a tokeniser may add at the start.
 _LEAD = "\x02"
 _LONGEST = 32  # bytes of a token, where text is matched greedily
+_BYTES = [bytes([byte]) for byte in range(0xFF)]  # llguidance keeps 0xFF to mark special tokens
 
 
 def grammar_tokenizer(tokenizer: Tokenizer, end_ids: Sequence[int]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, end_ids)), eos_token=list(end_ids))
+
+
+def writable(mask: bytes, lexicon: LLTokenizer, vocab: int) -> bytes:
+    """A mask's bits below the tokeniser's `vocab`. It is an error if it allows only stand-ins."""
+    bits = int.from_bytes(mask, "little")
+    real = bits & ((1 << vocab) - 1)
+    if bits and not real:
+        [byte] = lexicon.decode_bytes([bits.bit_length() - 1])
+        what = repr(chr(byte)) if byte < 0x80 else f"that has the byte {byte:#x} in UTF-8"
+        raise ValueError(f"the model cannot write the character {what}, for want of a token")
+    return real.to_bytes(-(-vocab // 8), "little")
 
 
 class _Vocabulary:
@@ -32,6 +47,9 @@ class _Vocabulary:
         special = tokenizer.special_ids.union(tags, unspoken, end_ids)
         self.special_token_ids = sorted(special)
         self._by_bytes = {spelt: t for t, spelt in enumerate(self.tokens) if t not in special}
+        for byte in _BYTES:
+            if self._by_bytes.setdefault(byte, len(self.tokens)) == len(self.tokens):
+                self.tokens.append(byte)
         self._special = special
         self._lead = len(tokenizer.encode(_LEAD, add_special_tokens=False))
 
@@ -46,7 +64,7 @@ class _Vocabulary:
         ids = []
         while text:
             starts = (text[:length] for length in range(min(len(text), _LONGEST), 0, -1))
-            start = next((start for start in starts if start in self._by_bytes), b"")
-            ids += [self._by_bytes[start]] if start else []
-            text = text[len(start) or 1 :]
+            start = next(start for start in starts if start in self._by_bytes)
+            ids.append(self._by_bytes[start])
+            text = text[len(start) :]
         return ids
