@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.api.parsing import MAX_BODY_BYTES
+from baton.api.completions import Completion
+from baton.api.parsing import MAX_BODY_BYTES, convert
 from tests.support.models import write_model
 from tests.support.server import Server
 from tests.support.tools import eventually
@@ -99,6 +100,11 @@ def test_bad_input_gets_a_400_that_names_the_field(server, route, field, value):
 )
 def test_a_body_that_is_not_a_json_object_gets_a_400(server, body):
     assert "the body" in server.refusal(TEXT, body)["message"]
+
+
+def test_a_whole_number_may_be_written_with_a_point():
+    request = convert({"prompt": "a", "top_k": 40.0, "temperature": 1.0}, Completion)
+    assert repr((request.top_k, request.temperature)) == "(40, 1.0)"
 
 
 def test_a_large_body_is_refused_before_it_is_read(server):

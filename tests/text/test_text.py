@@ -102,7 +102,9 @@ def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
     (path := tmp_path / "mine.jinja").write_text(source := "{{ 1 + 1 }}" * 99)
     for override in (str(path), source):
         assert ChatTemplate(smol, ours, override).render([]) == "2" * 99
-    for override, message in (("./absent.jinja", "neither a file"), ("{% if %}", "invalid")):
+    path.write_text("\n")
+    refused = {"./absent.jinja": "neither a file", "{% if %}": "invalid", str(path): "empty"}
+    for override, message in refused.items():
         with pytest.raises(SetupError, match=message):
             ChatTemplate(smol, ours, override)
 

@@ -55,6 +55,8 @@ def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
 
 
 def convert(fields: dict[str, Any], kind: type[R]) -> R:
+    # JSON has one kind of number, and sliders and spreadsheets give a `top_k` of 40.0.
+    fields = {name: int(value) if _is_whole(value) else value for name, value in fields.items()}
     try:
         request = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -63,6 +65,10 @@ def convert(fields: dict[str, Any], kind: type[R]) -> R:
         if fields.get(name) not in (None, *neutral):
             raise unsupported(name)
     return request
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
 
 
 def _is_too_deep(fields: dict[str, Any]) -> bool:
