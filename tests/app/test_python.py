@@ -166,6 +166,24 @@ def test_abort_ends_running_and_waiting_prompts(llm):
         assert [output.outputs[0].finish_reason for output in outputs.result()] == ["abort"] * 20
 
 
+def test_abort_reaches_a_stream_that_has_not_been_read(llm):
+    doomed, spared = (llm.stream("a", replace(ENDLESS, max_tokens=2), name) for name in "ds")
+    llm.abort("d")
+    assert [list(s)[-1].outputs[0].finish_reason for s in (doomed, spared)] == ["abort", "length"]
+
+
+def test_bytes_are_not_read_as_token_ids(llm):
+    with pytest.raises(RequestError, match="a prompt is a text"):
+        llm.generate(b"hi")
+
+
+def test_a_key_or_keyword_that_is_none_is_absent(llm):
+    prompt = {"prompt": "a", "prompt_token_ids": None, "multi_modal_data": None}
+    assert llm.generate(prompt, SEEDED)[0].outputs == llm.generate("a", SEEDED)[0].outputs
+    [output] = llm.chat(HELLO, SEEDED, chat_template=None, lora_request=None)
+    assert output.outputs == llm.chat(HELLO, SEEDED)[0].outputs
+
+
 def test_ctrl_c_and_a_dropped_iterator_abort_the_work(llm):
     def interrupt():
         eventually(lambda: held(llm.workers()))

@@ -44,7 +44,7 @@ class _Unbounded(Completion, kw_only=True):
 
 
 def each_prompt(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
-    if isinstance(prompts, str | Mapping):
+    if isinstance(prompts, str | bytes | Mapping):
         return [prompts]
     items = list(prompts)
     return [items] if items and isinstance(items[0], Integral) else items
@@ -98,6 +98,7 @@ def _sampling(params: SamplingParams | None) -> dict[str, Any]:
 def _prompt(prompt: Any, param: str) -> dict[str, Any]:
     salt = None
     if isinstance(prompt, Mapping):
+        prompt = _given(prompt)
         if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             message = f"a prompt has prompt, prompt_token_ids or cache_salt, not {unknown.pop()}"
             raise RequestError(message, param=param)
@@ -111,9 +112,13 @@ def _prompt(prompt: Any, param: str) -> dict[str, Any]:
 
 
 def _known(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    if unknown := options.keys() - names:
+    if unknown := _given(options).keys() - names:
         raise TypeError(f"{min(unknown)} is not one of the keywords {', '.join(names)}")
-    return options
+    return _given(options)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _request(fields: dict[str, Any], kind: type[R]) -> R:

@@ -56,6 +56,13 @@ class _Base:
             request.seed = self._seeds.getrandbits(64)
         return TextCall(self._name(request_id), request, inputs.output_kind(params))
 
+    def _stream_call(
+        self, request: Completion | Chat, params: SamplingParams | None, request_id: str | None
+    ) -> TextCall:
+        call = self._text_call(request, params, request_id)
+        self._runtime.soon(lambda: self._runner.expect(call))
+        return call
+
     def _embed_calls(
         self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], request_id: str | None
     ) -> list[EmbedCall]:
@@ -105,7 +112,7 @@ class LLM(_Base):
     ) -> Generator[RequestOutput, None, None]:
         """Outputs as tokens come. Dropping the iterator aborts the request."""
         request = inputs.completion(prompt, sampling_params)
-        return self._stream(self._text_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id))
 
     def stream_chat(
         self,
@@ -115,7 +122,7 @@ class LLM(_Base):
         **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         request = inputs.chat(messages, sampling_params, options)
-        return self._stream(self._text_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id))
 
     def abort(self, request_id: str | Iterable[str] | None = None) -> None:
         """Ends these requests, or all, with the finish reason `abort`."""
@@ -161,7 +168,7 @@ class AsyncLLM(_Base):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as tokens come. Dropping the iterator or cancelling its task aborts it."""
         request = inputs.completion(prompt, sampling_params)
-        return self._stream(self._text_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id))
 
     def chat(
         self,
@@ -171,7 +178,7 @@ class AsyncLLM(_Base):
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         request = inputs.chat(messages, sampling_params, options)
-        return self._stream(self._text_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id))
 
     async def embed(
         self, prompts: Prompt | Sequence[Prompt], request_id: str | None = None, **options: Any

@@ -5,6 +5,7 @@ A request runs to its end whether or not its outputs are read, so a paused strea
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -24,6 +25,11 @@ class Runner:
         self._free = asyncio.Semaphore(seats)
         self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
         self._calls: dict[Call[Any], None] = {}  # in order
+        self._streams: weakref.WeakSet[TextCall] = weakref.WeakSet()
+
+    def expect(self, call: TextCall) -> None:
+        """Lets `abort` find a stream that has not been read yet."""
+        self._streams.add(call)
 
     async def whole(self, calls: Sequence[Call[T]], advance: Callable[[], None]) -> list[T]:
         """If one fails, or this is cancelled, all are aborted."""
@@ -52,7 +58,7 @@ class Runner:
         return self._read(call)
 
     async def abort(self, ids: Collection[str] | None) -> None:
-        for call in self._calls:
+        for call in [*self._calls, *(c for c in self._streams if not c.task)]:
             if ids is None or call.id in ids:
                 call.abort()
 
