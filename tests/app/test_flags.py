@@ -29,7 +29,7 @@ def read(monkeypatch):
             main()
         return served[0] if served else ending.value.code
 
-    monkeypatch.setattr(logs, "configure", lambda _: None)
+    monkeypatch.setattr(logs, "configure", lambda *_: None)
     monkeypatch.delenv("BATON_API_KEY", raising=False)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     return read
