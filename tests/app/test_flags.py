@@ -47,6 +47,15 @@ def read(monkeypatch):
         ("""--allowed-origins '["http://a", "*"]'""", {"allowed_origins": ("http://a", "*")}),
         ("--allowed-origins http://a http://b", {"allowed_origins": ("http://a", "http://b")}),
         ("--tool-call-parser llama4_json", {"tool_call_parser": "llama3_json"}),
+        (
+            """--kv-events-config '{"enable_kv_cache_events": true, "topic": "kv"}'""",
+            {"kv_events": "5557", "kv_events_replay": "none", "kv_events_topic": "kv"},
+        ),
+        (
+            "--kv-events-config.enable_kv_cache_events true --kv-events-config.endpoint "
+            "tcp://127.0.0.1:7 --kv-events-config.replay_endpoint ipc://r",
+            {"kv_events": ">tcp://127.0.0.1:7", "kv_events_replay": "ipc://r"},
+        ),
         ("--reasoning-parser qwen3", {"reasoning_parser": "think"}),
         ("--distributed-executor-backend uni", {"launcher": "thread"}),
         (
@@ -90,6 +99,9 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--allowed-origins '[1'", "--allowed-origins"),
         ("--api-key secret ''", "empty"),
         ("--api-key --port 1", "needs a value"),
+        ("--kv-events-config.port 1", "unknown field"),
+        ("--kv-events 1 --kv-events-config.enable_kv_cache_events true", "only one of"),
+        ("--kv-events-topic kv", "need --kv-events"),
         ("--model other", "one model"),
     ],
 )

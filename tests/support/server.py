@@ -66,7 +66,7 @@ class Server:
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        return (found := re.search(r"serving .* at (\S+)\n", self.log)) and found[1]
+        return (found := re.search(r'serving .* at ([^\s"]+)["\n]', self.log)) and found[1]
 
     def open(self, route, body=None, *, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

@@ -21,6 +21,7 @@ class Operation(NamedTuple):
     handler: Callable[[Request], Awaitable[Response]]
     reply: Any
     request: Any = None
+    media_type: str = "application/json"  # of the reply
 
 
 def describe(operations: Sequence[Operation]) -> Json:
@@ -35,7 +36,7 @@ def describe(operations: Sequence[Operation]) -> Json:
     paths: dict[str, Json] = {}
     for op in operations:
         path = op.path.replace(":path}", "}")
-        replies = dict(content[op.reply])
+        replies = {op.media_type: content[op.reply]["application/json"]}
         if op.request and issubclass(op.request, Generation):
             replies["text/event-stream"] = {}
         entry: Json = {

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import openapi, parsing, response_replies
+from baton.api import metrics, openapi, parsing, response_replies
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
 from baton.api.completions import Completion, TextCompletion
@@ -22,7 +22,7 @@ from baton.api.openapi import Operation
 from baton.api.requests import Generation
 from baton.api.responses import Respond
 from baton.api.sending import AnswerResponse, JsonResponse, error_response
-from baton.api.service import Service, Work
+from baton.api.service import Service, Work, new_id
 from baton.api.status import Cluster, RequestStatus, Workers
 from baton.api.tokens import Detokenize, Detokenized, Tokenize, Tokens
 from baton.protocol.errors import RequestError
@@ -51,6 +51,10 @@ class Version(Struct):
 
 class Aborted(Struct):
     aborted: list[str]
+
+
+class Reset(Struct):
+    success: bool
 
 
 class _Routes:
@@ -83,11 +87,21 @@ class _Routes:
             Operation("GET", "/cluster", "The workers", self._workers, Workers),
             Operation("GET", request, "A recent request's legs", self._legs, RequestStatus),
             Operation("DELETE", request, "Abort a request", self._abort, Aborted),
+            Operation("GET", "/metrics", "For Prometheus", self._metrics, str, None, "text/plain"),
+            *(
+                Operation("POST", path, "Forget every cached prefix", self._reset, Reset)
+                for path in ("/reset_prefix_cache", "/clear_kv_blocks")
+            ),
         ]
 
     async def _work(self, kind: type[Work], http: Request) -> Response:
-        request = parsing.convert(await self._fields(http), kind)
-        answer = await self._service.start(request, http.headers.get("x-request-id"))
+        client_id = http.headers.get("x-request-id")
+        try:
+            request = parsing.convert(await self._fields(http), kind)
+        except RequestError as error:
+            self._service.refused(error, new_id(kind.prefix), client_id)
+            raise
+        answer = await self._service.start(request, client_id)
         stream = isinstance(request, Generation) and bool(request.stream)
         release = partial(self._service.release, answer)
         return AnswerResponse(request.shape(self._model, answer), release, stream=stream)
@@ -120,6 +134,13 @@ class _Routes:
 
     async def _version(self, _: Request) -> Response:
         return JsonResponse(Version(version("baton-serve")))
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(self._service.metrics.scrape(), media_type=metrics.CONTENT_TYPE)
+
+    async def _reset(self, _: Request) -> Response:
+        await self._service.clear_caches()
+        return JsonResponse(Reset(success=True))
 
     async def _workers(self, _: Request) -> Response:
         return JsonResponse(Workers(list(await self._cluster.workers())))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from baton.api.admission import Job, ServedModel
@@ -10,10 +11,13 @@ from baton.api.answer import Answer
 from baton.api.chat import Chat
 from baton.api.completions import Completion
 from baton.api.embeddings import Embed
+from baton.api.journal import Journal
+from baton.api.metrics import Metrics, Outcome
 from baton.api.requests import Generation
 from baton.api.responses import Respond
 from baton.api.status import RecentRequests
 from baton.protocol.errors import RequestError
+from baton.protocol.journal import note
 from baton.router.dispatcher import Dispatcher
 
 log = logging.getLogger(__name__)
@@ -23,6 +27,7 @@ Work = Completion | Chat | Respond | Embed
 # A prompt up to this long is admitted in less time than it takes to hand it to a thread.
 _INLINE_LENGTH = 512
 _LOGGED_CHARACTERS = 2000
+_LOGGED_ID = 200
 # Requests that may wait for a grammar thread. Each holds its body, and may take seconds.
 MAX_COMPILING = 1024
 
@@ -38,22 +43,30 @@ class Service:
     ) -> None:
         self.model = model
         self.recent = RecentRequests()
+        self.metrics = Metrics(model.names[0], dispatcher.router)
+        dispatcher.observers += [self.metrics, Journal()] if log_requests else [self.metrics]
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
         self._running: dict[Answer, str | None] = {}  # with the client's name for each
+        self._aborted: set[Answer] = set()  # those of them that were ended by name
         # Threads of their own, so that slow grammars hold up only one another.
         self._grammar_threads = ThreadPoolExecutor(4, "baton-grammar")
         self._compiling = 0
 
     async def start(self, request: Work, client_id: str | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""
-        self.model.check_name(request.model)
-        job = await self._admit(request)
-        answer = Answer(
-            request.prefix + secrets.token_hex(16), job, self.model.tokenizer, self._dispatcher
-        )
-        self._running[answer] = client_id or request.request_id
+        name, client_id = new_id(request.prefix), client_id or request.request_id
+        try:
+            self.model.check_name(request.model)
+            job = (await self._admit(request)).named(name)
+            tokens = sum(len(choices[0].prompt) for choices in job.prompts)
+            self._note("request_admitted", name, client_id, prompt_tokens=tokens)
+            answer = Answer(name, job, self.model.tokenizer, self._dispatcher)
+        except RequestError as error:
+            self.refused(error, name, client_id)
+            raise
+        self._running[answer] = client_id
         self.recent.add(answer.id, answer.stream.relays)
         if self._log_prompts:
             for choices in job.prompts:
@@ -62,17 +75,49 @@ class Service:
         return answer
 
     def release(self, answer: Answer) -> None:
-        self._running.pop(answer, None)
         answer.abort()
+        if answer not in self._running:
+            return
+        relays = answer.stream.relays
+        error = next((relay.error for relay in relays if relay.error), None)
+        completed = answer.finished and answer not in self._aborted
+        self._aborted.discard(answer)
+        self._end(
+            "failed" if error else "completed" if completed else "aborted",
+            answer.id,
+            self._running.pop(answer),
+            status=error.status if error else None,
+            cached_tokens=answer.cached_tokens,
+            completion_tokens=answer.completion_tokens,
+            seconds=round(time.monotonic() - relays[0].arrived, 4),
+        )
+
+    def refused(self, error: RequestError, name: str, client_id: str | None) -> None:
+        """The error's message stays out of the log, since it may quote the request."""
+        outcome: Outcome = "invalid" if error.status < 500 else "failed"
+        outcome = "overloaded" if error.status == 429 else outcome
+        self._end(outcome, name, client_id, status=error.status)
+
+    async def clear_caches(self) -> None:
+        await self._dispatcher.clear_caches()
 
     def abort(self, name: str) -> list[str]:
         """Ends the running requests with this response id or client's id, and gives their ids."""
         found = [
             a for a, client in self._running.items() if name in (a.id, client) and not a.finished
         ]
+        self._aborted.update(found)
         for answer in found:
             answer.abort()
         return [answer.id for answer in found]
+
+    def _end(self, outcome: Outcome, name: str, client_id: str | None, **details: object) -> None:
+        self.metrics.requests[outcome] += 1
+        self._note("request_ended", name, client_id, outcome=outcome, **details)
+
+    def _note(self, event: str, name: str, client_id: str | None, **details: object) -> None:
+        if self._log_requests:
+            note(event, name, client_request_id=client_id and client_id[:_LOGGED_ID], **details)
 
     async def _admit(self, request: Work) -> Job:
         if isinstance(request, Generation) and request.needs_grammar():
@@ -90,6 +135,10 @@ class Service:
             return await loop.run_in_executor(self._grammar_threads, request.admit, self.model)
         finally:
             self._compiling -= 1
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
 
 
 def _is_short(request: Completion) -> bool:

@@ -7,7 +7,7 @@ anyway. One that is not listed is refused, so nothing is ever ignored in silence
 import contextlib
 import logging
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -36,6 +36,7 @@ _PROXY = "use a reverse proxy for that"
 RULES: dict[str, Rule] = {
     "max_num_batched_tokens": Rule(setting="step_tokens"),
     "data_parallel_size": Rule(setting="workers"),
+    "kv_events_config": Rule(setting="kv_events"),
     "distributed_executor_backend": Rule(setting="launcher"),
     **_each(
         """async_scheduling disable_cascade_attn disable_custom_all_reduce disable_log_requests
@@ -121,6 +122,18 @@ _VALUES: dict[str, dict[str, str | None]] = {
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 
 
+class _KvEventsConfig(msgspec.Struct, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["null", "zmq"] | None = None
+    endpoint: str | None = None
+    replay_endpoint: str | None = None
+    topic: str | None = None
+    # These have no effect.
+    buffer_steps: int | None = None
+    hwm: int | None = None
+    max_queue_size: int | None = None
+
+
 def spell(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -128,7 +141,13 @@ def spell(name: str) -> str:
 def translate(options: dict[str, Any]) -> dict[str, Any]:
     """The same options in Baton's terms. None means absent."""
     ours: dict[str, Any] = {}
-    idle = []
+    idle: list[str] = []
+    if (config := options.get("kv_events_config")) is not None:
+        options = options | {"kv_events_config": None}
+        for name, value in _kv_events(config, idle).items():
+            if options.get(name) is not None:
+                raise SetupError(f"give only one of {spell(name)} and --kv-events-config")
+            options[name] = value
     for name, value in options.items():
         if value is None:
             continue
@@ -155,6 +174,26 @@ def refusal(name: str, value: object = None) -> SetupError:
     if rule.only and not rule.switch:  # the value of any other might be a secret
         given += f" {value}"
     return SetupError(f"{given} is not supported; {rule.advice}")
+
+
+def _kv_events(given: object, idle: list[str]) -> dict[str, str | None]:
+    try:
+        config = msgspec.convert(_read(given), _KvEventsConfig, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"--kv-events-config: {error}") from None
+    if not config.enable_kv_cache_events or config.publisher == "null":
+        idle.append("--kv-events-config (it needs enable_kv_cache_events, and the zmq publisher)")
+        return {}
+    sizes = ("buffer_steps", "hwm", "max_queue_size")
+    idle += [f"--kv-events-config.{name}" for name in sizes if getattr(config, name) is not None]
+    endpoint = config.endpoint or "5557"
+    # vLLM binds a wildcard, and connects to any other TCP address.
+    connects = endpoint.startswith("tcp://") and "*" not in endpoint and "::" not in endpoint
+    return {
+        "kv_events": ">" * connects + endpoint,
+        "kv_events_replay": config.replay_endpoint or "none",
+        "kv_events_topic": config.topic,
+    }
 
 
 def _read(value: object) -> object:

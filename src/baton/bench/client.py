@@ -44,6 +44,16 @@ class Client:
         except (msgspec.DecodeError, LookupError, TypeError) as error:
             raise ClientError(f"{self.url}/v1/models lists no model") from error
 
+    async def get(self, route: str) -> Any:
+        try:
+            async with self._session.get(self.url + route) as response:
+                await _check(response)
+                return msgspec.json.decode(await response.read())
+        except msgspec.DecodeError as error:
+            raise ClientError(f"{self.url}{route} is not JSON") from error
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ClientError(f"no server answers at {self.url} ({error})") from error
+
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         """The events of a streamed reply."""
         try:

@@ -8,6 +8,7 @@ from baton.cli.bench import bench
 from baton.cli.chat import chat
 from baton.cli.serve import serve
 from baton.cli.spelling import VllmCommand
+from baton.cli.status import status
 from baton.protocol.errors import SetupError
 
 
@@ -19,7 +20,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     app.command(cls=VllmCommand)(serve)
-    for command in (chat, bench):
+    for command in (chat, bench, status):
         app.command()(command)
     try:
         app(prog_name="baton")

@@ -1,0 +1,59 @@
+"""`baton status`: a running server's workers."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.workers import WorkerStatus
+
+_SILENCE_SECONDS = 10.0
+_WORDS = ("WORKER", "ROLE", "STATE", "HOST")
+_NUMBERS = ("PID", "THREADS", "RUNNING", "WAITING", "KV TOKENS", "IN USE", "CACHED")
+
+
+def status(
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(help="The server's key.", envvar="BATON_API_KEY")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print GET /cluster's reply.")] = False,
+) -> None:
+    """Show a running server's workers."""
+    import asyncio
+
+    from baton.bench.client import Client, ClientError
+
+    async def ask() -> Any:
+        async with Client(url, api_key=api_key, silence=_SILENCE_SECONDS) as client:
+            return await client.get("/cluster")
+
+    try:
+        reply = asyncio.run(ask())
+        workers = msgspec.convert(reply["workers"], list[WorkerStatus])
+    except ClientError as error:
+        advice = "; give --api-key, or set BATON_API_KEY" * str(error).startswith("HTTP 401")
+        sys.exit(f"baton: {error}{advice}")
+    except (msgspec.ValidationError, LookupError, TypeError):
+        sys.exit(f"baton: what answers at {url} lists no workers; is it a Baton server?")
+    print(json.dumps(reply, indent=2) if as_json else _table(workers))
+
+
+def _table(workers: list[WorkerStatus]) -> str:
+    rows = [[*_WORDS, *_NUMBERS], *map(_row, workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.ljust] * len(_WORDS) + [str.rjust] * len(_NUMBERS)
+    return "\n".join(
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
+        for row in rows
+    )
+
+
+def _row(worker: WorkerStatus) -> list[str]:
+    pages = worker.pages
+    counts = (worker.pid, worker.threads, worker.running, worker.waiting, pages.total * PAGE_TOKENS)
+    shares = (f"{part / max(pages.total, 1):.0%}" for part in (pages.pinned, pages.cached))
+    return [worker.id, worker.role, worker.state, worker.host, *map(str, counts), *shares]
