@@ -94,7 +94,9 @@ async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
             raise RequestError("too complex")
 
     monkeypatch.setattr(service, "MAX_COMPILING", 5)
-    start = service.Service(SimpleNamespace(check_name=str), None).start
+    start = service.Service(
+        SimpleNamespace(check_name=str, names=["m"]), SimpleNamespace(router=None, observers=[])
+    ).start
     asked = [asyncio.create_task(start(Slow(prompt="a", guided_regex="a"))) for _ in range(6)]
     await asyncio.wait(asked[-1:])
     done.set()
