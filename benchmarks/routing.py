@@ -18,9 +18,9 @@ from functools import partial
 from pathlib import Path
 
 from baton.engine.engine import Engine
-from baton.engine.pulls import Fetch
+from baton.engine.pulls import Abandon, Fetch
 from baton.protocol.costs import Costs
-from baton.protocol.messages import AskCache, CacheEvents
+from baton.protocol.messages import Directive
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
@@ -79,7 +79,7 @@ class Cluster:
             event()
             while actions := self.router.take_actions():
                 for worker, command in (action for action in actions if isinstance(action, Send)):
-                    if isinstance(command, AskCache):
+                    if isinstance(command, Directive):
                         self.engines[worker].direct(command)
                     else:
                         self.engines[worker].handle(command, self.now)
@@ -106,17 +106,15 @@ class Cluster:
                 )
             self.at(self.now + seconds, partial(self._finish_step, worker, plan))
         for action in engine.take_actions():
-            if isinstance(action, CacheEvents):
-                self.router.notice(worker, action)
-            elif isinstance(action, Fetch):
+            if isinstance(action, Fetch):
                 lease = self.engines[action.source.endpoint.address].read_lease(
                     action.source.lease, 0, self.now
                 )
                 filled = lease.filled if lease else 0
                 seconds = costs.moved * max(0, filled - action.first * PAGE_TOKENS)
                 self.at(self.now + seconds, partial(self._finish_pull, worker, action, filled))
-            else:
-                self.router.receive(action, self.now)
+            elif not isinstance(action, Abandon):
+                self.router.receive(worker, action, self.now)
 
     def _finish_step(self, worker: str, plan: dict) -> None:
         outcomes = [Outcome(0 if chunk.draw else None) for chunk in plan.values()]
@@ -175,13 +173,13 @@ def main() -> None:
     for (moment, *_), make in zip(arrivals, makers, strict=True):
         cluster.at(moment, partial(cluster.submit, make, requests))
     for second in range(int(arrivals[-1][0])):
-        cluster.at(second, partial(cluster.router.expire, second))
+        cluster.at(second, partial(cluster.router.tick, second))
     cluster.run()
     assert not cluster.router.relays
 
     pages = options.workers * KV_TOKENS // options.shrink // PAGE_TOKENS
     pooled, total = pooled_hits(makers, pages)
-    legs = [leg for [leg] in requests]
+    legs = [first for first, *_ in requests]
     computed = sum(leg.tally.computed_prompt for leg in legs)
     pulled = sum(leg.tally.fetched for leg in legs)
     loads, decisions = list(cluster.computed.values()), sorted(cluster.decisions)

@@ -66,6 +66,7 @@ class Machine {
     board_ = board ? nb::ndarray<>(*board) : nb::ndarray<>();
   }
 
+  uint64_t progress() const { return pool_.progress(); }
   void rest() { pool_.rest(); }
   double own_share() { return pool_.own_share(); }
 
@@ -283,6 +284,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a, "int8"_a)
       .def("arrange", &Machine::arrange, "threads"_a, "board"_a.noconvert().none(), "own"_a,
            "others"_a)
+      .def("progress", &Machine::progress)
       .def("rest", &Machine::rest)
       .def("own_share", &Machine::own_share)
       .def("buffer", &Machine::buffer)

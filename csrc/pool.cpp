@@ -123,12 +123,17 @@ void Pool::invite() {
     active_ += guest.invited = lending_.board.take(guest.core, false, now);
 }
 
+bool Pool::note_progress() {
+  progress_.store(progress() + 1, std::memory_order_relaxed);  // only the caller writes it
+  return true;
+}
+
 void Pool::run(int items, Call call, const void* work) {
   [[maybe_unused]] FlushDenormals flush;
   if (!guests_.empty()) invite();
   items_ += items;
   if (items <= 1 || active_ == 1) {
-    for (int item = 0; item < items; ++item) call(work, item);
+    for (int item = 0; item < items && note_progress(); ++item) call(work, item);
     return;
   }
   // A helper reads these only after a claim, and the job cannot end while it holds one.
@@ -150,7 +155,7 @@ void Pool::run(int items, Call call, const void* work) {
   }
   for (Guest& guest : guests_)
     if (guest.invited && guest.asleep && guest.asleep.exchange(false)) guest.asleep.notify_one();
-  drain(0, always);
+  drain(0, [this] { return note_progress(); });
   while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
 }
 

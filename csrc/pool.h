@@ -39,6 +39,8 @@ class Pool {
   int threads() const { return active_; }
   // The share of recent items that guests did not do. Each call starts the count afresh.
   double own_share();
+  // Grows for as long as the caller's work goes on. Any thread may ask.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 
   // Calls work(item) once for each item below `items`. One caller at a time; work must not throw.
   template <class Work>
@@ -61,6 +63,7 @@ class Pool {
   void close();
   void run(int items, Call call, const void* work);
   void invite();
+  bool note_progress();
   void help(int thread);
   void visit(int thread, Guest& guest);
   template <class Allowed>
@@ -70,7 +73,8 @@ class Pool {
   Lending lending_;
   std::deque<Guest> guests_;
   std::vector<Run> runs_;  // of its own threads, and then of the guests
-  uint64_t items_ = 0;
+  alignas(64) uint64_t items_ = 0;
+  std::atomic<uint64_t> progress_{0};
   std::atomic<uint64_t> guest_items_{0};
   std::vector<std::thread> helpers_;
   Call call_ = nullptr;

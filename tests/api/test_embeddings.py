@@ -9,7 +9,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from baton.api.embeddings import Embed
 from baton.api.service import Service
-from baton.app.deployment import Blueprint, Deployment
+from baton.app.blueprint import Blueprint
+from baton.app.deployment import Deployment
 from baton.app.settings import Settings
 from baton.models.pooling import read_pooling
 from tests.support.models import write_pooling

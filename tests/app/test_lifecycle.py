@@ -35,7 +35,14 @@ def test_each_worker_is_a_child_on_its_own_cores(tiny):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_however_the_frontend_ends_nothing_is_left(tiny, tmp_path, ending):
     shared = set(Path("/dev/shm").iterdir())
-    with Server(tiny, *SPLIT, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+    with Server(
+        tiny,
+        *SPLIT,
+        "--shutdown-timeout",
+        0.2,
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    ) as server:
         pids = [worker["pid"] for worker in server.workers()]
         with server.open("/v1/completions", LONG | {"max_tokens": 30000, "stream": True}) as reply:
             stream = events(reply)

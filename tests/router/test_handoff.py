@@ -163,7 +163,7 @@ def test_a_holder_that_is_preempted_mid_pull_breaks_its_lease():
     relays = [simulation.submit(item) for item in items]
     simulation.run(lambda: relays[1].output)
     simulation.join(b)
-    assert simulation.router.move(1, "b", TEST, 0)
+    assert relays[1].phase is Phase.MOVING
     assert simulation.run(lambda: b.pulls)
     simulation.pull(b)  # now about to copy
     assert simulation.run(lambda: a.engine.load().preemptions, frozen=[(simulation.pull, b)])
@@ -242,7 +242,7 @@ def test_a_request_waits_for_a_worker_but_not_for_ever():
     early = simulation.submit(sequence(5))
     simulation.now = UNPLACED_SECONDS + 1
     late = simulation.submit(sequence(5))
-    simulation.router.expire(simulation.now)
+    simulation.router.tick(simulation.now)
     simulation.join(FakeWorker("a", "prefill"))
     simulation.finish()
     assert simulation.endings[early.number][0].status == 503

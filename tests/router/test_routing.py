@@ -119,7 +119,7 @@ def test_a_lender_that_fails_costs_only_time(fault):
     if fault == "dies":
         simulation.kill(b)
     elif fault == "is silent":
-        simulation.router.expire(2 * BORROWING_SECONDS)
+        simulation.router.tick(2 * BORROWING_SECONDS)
     elif fault == "has evicted them":
         b.engine.direct(ClearCache())
     else:

@@ -11,7 +11,7 @@ from itertools import accumulate
 from baton.engine.engine import Engine
 from baton.engine.pulls import Abandon, Fetch
 from baton.protocol.costs import Costs
-from baton.protocol.messages import AskCache, CacheEvents, ClearCache, Status, Token
+from baton.protocol.messages import Directive, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
@@ -139,8 +139,8 @@ class Simulation:
     def command(self, worker):
         if not worker.inbox:
             return False
-        if isinstance(message := worker.inbox.popleft(), AskCache | ClearCache):
-            worker.engine.direct(message)
+        if isinstance(message := worker.inbox.popleft(), Directive):
+            worker.engine.direct(message, self.now)
         else:
             worker.engine.handle(message, self.now)
         return True
@@ -148,10 +148,7 @@ class Simulation:
     def report(self, worker):
         if not worker.outbox:
             return False
-        if isinstance(message := worker.outbox.popleft(), CacheEvents | Status):
-            self.router.notice(worker.info.id, message)
-        else:
-            self.router.receive(message, self.now)
+        self.router.receive(worker.info.id, worker.outbox.popleft(), self.now)
         return True
 
     def step(self, worker):

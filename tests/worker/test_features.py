@@ -15,7 +15,6 @@ from baton.protocol.sequence import Grammar
 from baton.protocol.workers import Limits
 from baton.text.tokenizer import Tokenizer
 from tests.support.rig import answer, pace, running, sequence, until
-from tests.support.simulation import TEST
 
 PATTERN = "([a-z]{1,6} ){40}é[0-9]{30}"
 
@@ -51,13 +50,14 @@ async def test_the_answer_survives_a_prefill_elsewhere_and_a_move(tmp_path):
         gate = pace(first)
         streams = [rig.frontend.submit([[item]]) for item in ITEMS]
         relays = [stream.relays[0] for stream in streams]
+        while any(len(relay.output) < 10 for relay in relays):
+            gate.release()
+            await asyncio.sleep(0.02)
         await rig.start(rig.build("b", "both"))
-        for relay in relays:
-            while len(relay.legs) < 3:
-                if len(relay.output) > 10:
-                    rig.frontend.move(relay, "b", TEST)
-                gate.release()
-                await asyncio.sleep(0.005)
+        rig.frontend.drain("a")
+        while any(len(relay.legs) < 3 for relay in relays):
+            gate.release()
+            await asyncio.sleep(0.005)
         gate.release(100)
         assert [await answer(rig.frontend, stream) for stream in streams] == expected
         for relay in relays:

@@ -12,14 +12,37 @@ from baton.protocol.errors import RequestError
 
 # Probes carry no key, and these show nothing.
 OPEN_PATHS = ("/health", "/ready")
+_CONTROL_PATHS = ("/cluster", "/reset_", "/clear_")
 
 
 def guard(app: ASGIApp, api_keys: Sequence[str], allowed_origins: Sequence[str]) -> ASGIApp:
+    app = _SiteCheck(app, allowed_origins)
     if api_keys:
         app = _KeyCheck(app, api_keys)
     if allowed_origins:  # outermost, because a browser's preflight has no key
         app = CORSMiddleware(app, allowed_origins, allow_methods=["*"], allow_headers=["*"])
     return app
+
+
+class _SiteCheck:
+    """A page on any site can make a browser POST to loopback, though it cannot read the reply."""
+
+    def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
+        self._app = app
+        self._allowed = allowed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        is_control = scope["method"] != "GET" and scope["path"].startswith(_CONTROL_PATHS)
+        if is_control and not self._is_welcome(Headers(scope=scope)):
+            message = "pages of other sites may not control this server; see --allowed-origins"
+            app = error_response(RequestError(message, status=403))
+        await app(scope, receive, send)
+
+    def _is_welcome(self, headers: Headers) -> bool:
+        origin = headers.get("origin")
+        is_own = origin is None or origin.partition("://")[2] == headers.get("host")
+        return is_own or origin in self._allowed or "*" in self._allowed
 
 
 class _KeyCheck:

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import metrics, openapi, parsing, response_replies
+from baton.api import control, metrics, openapi, parsing, response_replies
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
 from baton.api.completions import Completion, TextCompletion
@@ -128,8 +128,8 @@ class _Routes:
         return JsonResponse(Status("ok"))
 
     async def _ready(self, _: Request) -> Response:
-        if not self._cluster.ready:
-            raise RequestError("workers are still starting", status=503)
+        if reason := self._cluster.unready:
+            raise RequestError(reason, status=503)
         return JsonResponse(Status("ready"))
 
     async def _version(self, _: Request) -> Response:
@@ -169,7 +169,7 @@ async def _on_error(_: Request, error: Exception) -> Response:
 
 
 def build_app(service: Service, cluster: Cluster) -> Starlette:
-    operations = _Routes(service, cluster).operations()
+    operations = [*_Routes(service, cluster).operations(), *control.operations(cluster)]
     description = cache(lambda: openapi.describe(operations))
 
     async def describe(_: Request) -> Response:

@@ -98,6 +98,9 @@ class Service:
         outcome = "overloaded" if error.status == 429 else outcome
         self._end(outcome, name, client_id, status=error.status)
 
+    def close(self) -> None:
+        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+
     async def clear_caches(self) -> None:
         await self._dispatcher.clear_caches()
 

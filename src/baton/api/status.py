@@ -1,11 +1,11 @@
 """What the routes under /cluster show."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from baton.protocol.workers import WorkerStatus
+from baton.protocol.workers import Role, WorkerStatus
 from baton.router.handoff import Relay
 from baton.router.member import Leg, Stage
 
@@ -15,9 +15,13 @@ RECENT_SEQUENCES = 4096
 
 class Cluster(Protocol):
     @property
-    def ready(self) -> bool: ...
+    def unready(self) -> str | None:
+        """Why requests should not be sent now."""
 
     async def workers(self) -> Sequence[WorkerStatus]: ...
+    def drain(self, worker: str) -> None: ...
+    def set_role(self, worker: str, role: Role) -> None: ...
+    async def scale(self, sizes: Mapping[Role, int]) -> None: ...
 
 
 class Workers(Struct):

@@ -24,12 +24,15 @@ def main() -> int:
     # First of all, so that every thread inherits it and memory is taken from the right node.
     host.pin(spec.placement.cpus)
     logs.configure(spec.id, spec.log_format)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit())
     threading.Thread(target=_end_with_frontend, daemon=True).start()
     try:
         from baton.worker.worker import Worker
 
-        Worker(spec).run()
+        worker = Worker(spec, host.pin_process)
+        signal.signal(signal.SIGTERM, lambda *_: worker.leave())
+        worker.run()
     except SetupError as error:
         print(error, flush=True)
         return 1
@@ -41,7 +44,7 @@ def main() -> int:
 def _end_with_frontend() -> None:
     os.read(sys.stdin.fileno(), 1)
     # By a signal, so that a file that is half written gets removed.
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
     time.sleep(_EXIT_SECONDS)
     os._exit(1)
 

@@ -13,7 +13,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from baton.app.deployment import Blueprint, Deployment
+from baton.app.blueprint import Blueprint
+from baton.app.deployment import Deployment
 from baton.app.runner import Runner
 from baton.app.settings import Settings
 from baton.protocol.errors import RequestError

@@ -14,7 +14,8 @@ import uvloop
 
 from baton.api.guards import guard
 from baton.api.routes import build_app
-from baton.app.deployment import Blueprint, Deployment
+from baton.app.blueprint import Blueprint
+from baton.app.deployment import Deployment
 from baton.app.settings import Settings
 from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
@@ -53,9 +54,9 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
-    signalled = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue(2)  # a second one means now
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        asyncio.get_running_loop().add_signal_handler(number, _offer, signals, number)
     async with contextlib.AsyncExitStack() as stack:
         deployment = Deployment(blueprint)
         stack.push_async_callback(deployment.close)
@@ -76,7 +77,7 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
         )
         serving = asyncio.create_task(server.serve([listener]))
         watching = asyncio.create_task(_watch(deployment, blueprint, listener))
-        waiting = asyncio.create_task(signalled.wait())
+        waiting = asyncio.create_task(_wind_down(deployment, signals, settings.shutdown_timeout))
         done, _ = await asyncio.wait(
             [serving, watching, waiting], return_when=asyncio.FIRST_COMPLETED
         )
@@ -86,6 +87,21 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
     await serving  # every stream has had its error by now
     for task in done:
         task.result()
+
+
+def _offer(signals: asyncio.Queue[int], number: int) -> None:
+    with contextlib.suppress(asyncio.QueueFull):
+        signals.put_nowait(number)
+
+
+async def _wind_down(deployment: Deployment, signals: asyncio.Queue[int], seconds: float) -> None:
+    """Returns at once on Ctrl-C. After SIGTERM, what is running has so many seconds to finish."""
+    if await signals.get() == signal.SIGTERM:
+        log.info("finishing what is running, for up to %g s", seconds)
+        waits = [asyncio.create_task(deployment.finish()), asyncio.create_task(signals.get())]
+        await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in waits:
+            task.cancel()
 
 
 async def _watch(deployment: Deployment, blueprint: Blueprint, listener: socket.socket) -> None:

@@ -53,6 +53,8 @@ class Settings:
     split: Split = "auto"
     ttft_target: _Time | None = None  # in ms
     gap_target: _Time | None = None  # in ms
+    worker_timeout: Annotated[float, Meta(ge=0.1, le=1e9)] = 5.0
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=1e9)] = 25.0
     lend_cores: bool = True
     transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
     quantization: Quantization = "none"

@@ -33,3 +33,16 @@ def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_by
             f"there is room for {fitting * PAGE_TOKENS} on each of {workers} worker(s)"
         )
     return pages_for(settings.kv_tokens)
+
+
+def kv_pages_for_more(
+    config: ModelConfig, spare_bytes: int, held: list[int], count: int, least: int
+) -> int:
+    """`spare_bytes` is what was free at the start, less the weights. Others hold `held` pages."""
+    spare = spare_bytes - (len(held) + count + 1) * _PROCESS_BYTES - sum(held) * config.page_bytes
+    if (fitting := spare // count // config.page_bytes) < least:
+        raise SetupError(
+            f"there is no memory for {count} more worker(s) with KV for {least * PAGE_TOKENS} "
+            "tokens; start with a smaller --kv-tokens to leave room"
+        )
+    return max(least, int(fitting * _KV_SHARE))

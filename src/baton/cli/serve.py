@@ -64,12 +64,18 @@ def serve(
     max_queue_seconds: Annotated[
         float | None, flag(_HTTP, "A request that is predicted to wait longer gets a 429.")
     ] = Settings.max_queue_seconds,
+    shutdown_timeout: Annotated[
+        float, flag(_HTTP, "How long requests may go on after SIGTERM.", shape="SECONDS")
+    ] = Settings.shutdown_timeout,
     workers: Annotated[
         int | None,
         flag(_POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
     ] = None,
     prefill: Annotated[int, flag(_POOLS, "Workers that read prompts.", 0, MAX_WORKERS)] = 0,
     decode: Annotated[int, flag(_POOLS, "Workers that write answers.", 0, MAX_WORKERS)] = 0,
+    worker_timeout: Annotated[
+        float, flag(_POOLS, "A frozen or stuck worker is replaced within this.", shape="SECONDS")
+    ] = Settings.worker_timeout,
     launcher: Annotated[
         LauncherName | None, flag(_POOLS, "What a worker runs as. Default: process.")
     ] = None,

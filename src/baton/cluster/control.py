@@ -66,6 +66,8 @@ class Port:
         self._loop.add_reader(self._socket.fileno(), self._drain)
 
     def send(self, worker: str, messages: Sequence[ToWorker]) -> None:
+        if self._socket.closed:
+            return
         self._socket.send_multipart([worker.encode(), _encode(messages)])
         # The descriptor signals edges, and a send can swallow one.
         self._loop.call_soon(self._drain)

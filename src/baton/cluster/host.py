@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, within its affinity and its cgroup's limits."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -26,6 +27,13 @@ def pin(cpus: tuple[int, ...]) -> None:
     """Pins the calling thread alone. Threads and processes that it starts inherit that."""
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
+
+
+def pin_process(cpus: tuple[int, ...]) -> None:
+    if cpus and hasattr(os, "sched_setaffinity"):
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cpus)
 
 
 def parse_cpus(text: str) -> set[int]:

@@ -7,7 +7,8 @@ import itertools
 import logging
 import secrets
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from baton.cluster.control import Port
 from baton.protocol.messages import (
@@ -15,13 +16,16 @@ from baton.protocol.messages import (
     AskLoad,
     Command,
     Directive,
+    Dismissed,
     Heartbeat,
     Hello,
     LoadReport,
     Notice,
+    Place,
     Ready,
     Rejected,
     Report,
+    Status,
     ToFrontend,
     Welcome,
 )
@@ -30,6 +34,26 @@ from baton.protocol.workers import Load, WorkerInfo
 log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 1.0
+# A worker that is frozen or stuck is noticed within this long, which is at least so many beats.
+WORKER_SECONDS = 5.0
+_BEATS = 10
+
+
+class Fate(NamedTuple):
+    ready: asyncio.Future[None]
+    removed: asyncio.Future[str]  # why
+
+
+@dataclass
+class _Pulse:
+    missed: int = 0  # beats since it was last seen idle or getting on with a step
+    progress: int | None = None
+    answers: bool = False
+
+    def feel(self, status: Status) -> None:
+        if status.progress is None or status.progress != self.progress:
+            self.missed = 0
+        self.progress, self.answers = status.progress, True
 
 
 class Listener(Protocol):
@@ -39,13 +63,16 @@ class Listener(Protocol):
 
 
 class Members:
-    def __init__(self, listener: Listener, token: str) -> None:
+    def __init__(self, listener: Listener, token: str, timeout: float) -> None:
         self.incarnation = secrets.token_hex(8)
         self.ready: dict[str, WorkerInfo] = {}  # by id
         self.changed = asyncio.Event()
         self._listener = listener
         self._token = token
         self._welcomed: dict[str, WorkerInfo] = {}  # by incarnation
+        self._timeout = timeout
+        self._pulses: dict[str, _Pulse] = {}  # of those that are ready
+        self._fates: dict[str, Fate] = {}
         self._loads: dict[str, Load] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[Load]] = {}
         self._numbers = itertools.count()
@@ -57,19 +84,21 @@ class Members:
         self._beating.cancel()
         self._port.close()
 
-    def send(self, worker: str, commands: Sequence[Command | Directive]) -> None:
+    def send(self, worker: str, commands: Sequence[Command | Directive | Place]) -> None:
         if info := self.ready.get(worker):
             self._port.send(info.endpoint.incarnation, commands)
 
-    def remove(self, worker: str) -> None:
-        """Nothing more is heard from this worker, even if it is still there."""
-        self._welcomed = {name: info for name, info in self._welcomed.items() if info.id != worker}
-        for (asked, _), answer in self._questions.items():
-            if asked == worker and not answer.done():
-                answer.set_result(Load())
-        if self.ready.pop(worker, None):
-            self._listener.left(worker)
-            self.changed.set()
+    def follow(self, worker: str) -> Fate:
+        """To be asked before the worker says hello."""
+        loop = asyncio.get_running_loop()
+        self._fates[worker] = Fate(loop.create_future(), loop.create_future())
+        return self._fates[worker]
+
+    def remove(self, worker: str, reason: str) -> None:
+        """Fences the worker: nothing more is heard from it, even if it is still there."""
+        self._forget(worker, reason)
+        if fate := self._fates.pop(worker, None):
+            fate.removed.set_result(reason)
 
     async def loads(self) -> dict[str, Load]:
         """Asks every ready worker. One that is slow to answer keeps its last answer."""
@@ -87,9 +116,30 @@ class Members:
         finally:
             del self._questions[info.id, number]
 
+    def _forget(self, worker: str, reason: str) -> None:
+        for incarnation in [name for name, info in self._welcomed.items() if info.id == worker]:
+            del self._welcomed[incarnation]
+            self._port.send(incarnation, [Dismissed(reason)])
+        for (asked, _), answer in self._questions.items():
+            if asked == worker and not answer.done():
+                answer.set_result(Load())
+        if self.ready.pop(worker, None):
+            del self._pulses[worker]
+            self._listener.left(worker)
+            self.changed.set()
+
     async def _beat(self) -> None:
+        """Counts beats and not time, so that a pause of the frontend's own condemns nobody."""
+        interval = min(HEARTBEAT_SECONDS, self._timeout / _BEATS)
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(interval)
+            for worker, pulse in list(self._pulses.items()):
+                pulse.missed += 1
+                # The beat that it answered last may have been up to two before it stopped.
+                if (pulse.missed + 2) * interval > self._timeout * 1.001:
+                    fault = "its step made no progress" if pulse.answers else "it was silent"
+                    self.remove(worker, f"{fault} for {pulse.missed * interval:.1f} s")
+                pulse.answers = False
             for incarnation in self._welcomed:
                 self._port.send(incarnation, [Heartbeat()])
 
@@ -102,13 +152,17 @@ class Members:
             elif info is None:
                 continue
             elif isinstance(message, Ready):
-                self.ready[info.id] = info
+                self.ready[info.id], self._pulses[info.id] = info, _Pulse()
+                if fate := self._fates.get(info.id):
+                    fate.ready.set_result(None)
                 self._listener.joined(info)
                 self.changed.set()
             elif isinstance(message, LoadReport):
                 if (answer := self._questions.get((info.id, message.number))) and not answer.done():
                     answer.set_result(message.load)
             else:
+                if isinstance(message, Status) and info.id in self._pulses:
+                    self._pulses[info.id].feel(message)
                 reports.append(message)
         if info and reports:
             self._listener.reported(info.id, reports)
@@ -118,7 +172,7 @@ class Members:
             log.warning("refused %r: %s", hello.info.id, reason)
             self._port.send(incarnation, [Rejected(reason)])
             return
-        self.remove(hello.info.id)  # an earlier incarnation
+        self._forget(hello.info.id, "another incarnation has taken its place")
         self._welcomed[incarnation] = hello.info
         self._port.send(incarnation, [Welcome(self.incarnation)])
 

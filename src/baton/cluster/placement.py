@@ -7,12 +7,21 @@ from baton.protocol.workers import Placement
 
 
 def place(topology: Topology, workers: int) -> list[Placement]:
-    """Each worker gets physical cores of one node. They share only if there are too few."""
-    nodes = topology.nodes
-    guests: dict[int, list[int]] = {node: [] for node in nodes}
-    for worker in range(workers):
-        roomiest = max(nodes, key=lambda node: len(nodes[node]) / (len(guests[node]) + 1))
-        guests[roomiest].append(worker)
+    return share(topology, choose_nodes(topology, [], workers))
+
+
+def choose_nodes(topology: Topology, taken: list[int], count: int) -> list[int]:
+    """A node for each of `count` more workers, given those of the others."""
+    nodes, chosen = topology.nodes, taken.copy()
+    for _ in range(count):
+        chosen.append(max(nodes, key=lambda node: len(nodes[node]) / (chosen.count(node) + 1)))
+    return chosen[len(taken) :]
+
+
+def share(topology: Topology, homes: list[int]) -> list[Placement]:
+    """Each worker gets physical cores of its own node. They share only if there are too few."""
+    nodes, workers = topology.nodes, len(homes)
+    guests = {node: [w for w, home in enumerate(homes) if home == node] for node in nodes}
 
     # A quota limits the threads and not the cores, so that containers which see the same cores
     # do not all crowd onto the first few.

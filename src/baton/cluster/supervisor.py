@@ -1,9 +1,11 @@
-"""Starts workers through a launcher, and replaces one that ends."""
+"""Starts workers through a launcher, and replaces one that ends or freezes unless it is retired."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,64 +17,106 @@ from baton.protocol.workers import WorkerSpec
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3.0
-# The waits before each try at replacing a worker.
+# Enough to pack the weights of a very large model.
+START_SECONDS = 3600.0
+# The waits before each try at a replacement. A worker that reaches ready starts the list afresh.
 _RETRY_SECONDS = (0.0, 1.0, 4.0)
 
 
-class Child(NamedTuple):
-    spec: WorkerSpec
+@dataclass(eq=False)
+class Seat:
+    """A place in a pool, which one worker after another fills."""
+
+    spec: WorkerSpec  # of the latest
     handle: Handle
+    vacant: bool = False  # that one has ended, and the next has not been started
+    retired: bool = False  # there will be no next
 
 
 class Supervisor:
     def __init__(self, launcher: Launcher, members: Members) -> None:
-        self.children: dict[str, Child] = {}
-        self.failures: list[SetupError] = []  # of the workers that it has given up on
+        self.seats: list[Seat] = []
+        self.failures: list[SetupError] = []  # of the seats that it has given up on
         self._launcher = launcher
         self._members = members
         self._numbers = itertools.count()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[Seat, asyncio.Task[None]] = {}
+        self._has_served = False
+
+    def find(self, worker: str) -> Seat | None:
+        return next((s for s in self.seats if s.spec.id == worker and not s.vacant), None)
 
     async def start(self, spec: WorkerSpec) -> None:
         """Returns once the worker exists. Each gets a new id in place of the spec's."""
-        self._tasks.append(asyncio.create_task(self._keep(await self._launch(spec))))
+        spec = self._named(spec)
+        self.seats.append(seat := Seat(spec, await self._launcher.start(spec)))
+        self._tasks[seat] = asyncio.create_task(self._keep(seat))
 
     async def close(self) -> None:
-        for task in self._tasks:
+        seats, tasks = self.seats.copy(), list(self._tasks.values())
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(*(_end(child.handle) for child in self.children.values()))
-        self.children.clear()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(_end(seat.handle) for seat in seats))
+        self.seats.clear()
 
-    async def _launch(self, spec: WorkerSpec) -> Child:
-        spec = replace(spec, id=f"worker-{next(self._numbers)}")
-        child = self.children[spec.id] = Child(spec, await self._launcher.start(spec))
-        return child
+    def _named(self, spec: WorkerSpec) -> WorkerSpec:
+        return replace(spec, id=f"worker-{next(self._numbers)}")
 
-    async def _keep(self, child: Child) -> None:
-        retries: list[float] = []  # none, until one worker has shown that this spec can start
+    async def _keep(self, seat: Seat) -> None:
+        # No retries until some worker has shown that this model can be served at all.
+        retries = list(_RETRY_SECONDS[1:] if self._has_served or self._members.ready else ())
         while True:
-            spec, how = child.spec, await child.handle.wait()
-            child.handle.end()
-            if spec.id in self._members.ready:
-                retries = list(_RETRY_SECONDS)
-            del self.children[spec.id]
-            self._members.remove(spec.id)
-            if not retries:
+            was_ready, how = await self._outlive(seat)
+            seat.vacant = True
+            self._members.changed.set()
+            if was_ready:
+                retries, self._has_served = list(_RETRY_SECONDS), True
+            if seat.retired or not retries:
                 break
-            log.warning("%s (%s) has ended: %s. Starting another.", spec.id, spec.role, how)
+            name, role = seat.spec.id, seat.spec.role
+            log.warning("%s (%s) has ended: %s. Starting another.", name, role, how)
             await asyncio.sleep(retries.pop(0))
-            child = await self._launch(spec)
-        self.failures.append(SetupError(f"{spec.id} could not start: {how}"))
-        if self._members.ready:
-            log.error("%s", self.failures[-1])
+            if seat.retired:
+                break
+            seat.spec = self._named(seat.spec)
+            seat.handle, seat.vacant = await self._launcher.start(seat.spec), False
+        if not seat.retired:
+            self.failures.append(SetupError(f"{seat.spec.id} could not start: {how}"))
+            if self._members.ready:
+                log.error("%s", self.failures[-1])
+        self.seats.remove(seat)
+        del self._tasks[seat]
         self._members.changed.set()
 
+    async def _outlive(self, seat: Seat) -> tuple[bool, str]:
+        """Returns when the worker is gone: whether it was ever ready, and how it ended."""
+        name, handle = seat.spec.id, seat.handle
+        fate = self._members.follow(name)
+        ending = asyncio.ensure_future(handle.wait())
+        try:
+            stages: list[tuple[asyncio.Future[Any], float | None]]
+            stages = [(fate.ready, START_SECONDS), (fate.removed, None)]
+            for awaited, seconds in stages:
+                await asyncio.wait(
+                    [ending, awaited], timeout=seconds, return_when="FIRST_COMPLETED"
+                )
+                if not awaited.done():
+                    break
+            exited = ending.done()
+        finally:
+            ending.cancel()
+        self._members.remove(name, f"it was not ready within {START_SECONDS:.0f} s")
+        seat.vacant = not seat.retired  # one that was drained is listed until it has exited
+        if not exited and not seat.retired:
+            handle.kill()
+        how = await _end(handle)
+        return fate.ready.done(), how if exited else fate.removed.result()
 
-async def _end(handle: Handle) -> None:
+
+async def _end(handle: Handle) -> str:
     handle.end()
-    try:
-        await asyncio.wait_for(handle.wait(), _EXIT_SECONDS)
-    except TimeoutError:
-        handle.kill()
-        await handle.wait()
+    with contextlib.suppress(TimeoutError):
+        return await asyncio.wait_for(handle.wait(), _EXIT_SECONDS)
+    handle.kill()
+    return await handle.wait()

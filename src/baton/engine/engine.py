@@ -6,6 +6,7 @@ until it is recorded, so that pages are never given away while they are being wr
 """
 
 import math
+from collections import Counter
 
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.meter import after_pull, after_step
@@ -20,6 +21,8 @@ from baton.protocol.messages import (
     Cancel,
     ClearCache,
     Command,
+    Count,
+    Counted,
     Directive,
     Dropped,
     Lend,
@@ -29,6 +32,7 @@ from baton.protocol.messages import (
     Refused,
     Release,
     Released,
+    Report,
     Reserve,
     Run,
     Status,
@@ -51,6 +55,9 @@ class Engine:
         self._slots: dict[LegId, Slot] = {}
         self._in_step: Plan = {}
         self._deferred: list[Command] = []
+        self._commands: Counter[str] = Counter()  # by frontend, as are these
+        self._reports: Counter[str] = Counter()
+        self._counted: dict[str, bool] = {}  # the answers that are owed to `Count`
         self._batches = 0  # of cache events
         self._tells_all = False  # in the next one
 
@@ -63,43 +70,29 @@ class Engine:
         events = [self._cache_events()] if self._scheduler.pool.events or self._tells_all else []
         actions = [*events, *self._actions]
         self._actions.clear()
+        self._reports.update(
+            action.leg.frontend for action in actions if isinstance(action, Report)
+        )
+        while self._counted:
+            frontend, whole = self._counted.popitem()
+            actions.append(Counted(frontend, self._reports[frontend], whole))
         return actions
 
-    def direct(self, directive: Directive) -> None:
+    def direct(self, directive: Directive, now: float = 0.0) -> None:
         match directive:
             case AskCache():
                 self._tells_all = True
             case ClearCache():
                 self._scheduler.pool.forget()
+            case Count(frontend, commands):
+                whole, self._commands[frontend] = self._commands[frontend] == commands, commands
+                self._counted[frontend] = whole and self._counted.get(frontend, True)
+                if not whole:
+                    self.drop_frontend(frontend, now)
 
     def handle(self, command: Command, now: float) -> None:
-        slot = self._slots.get(command.leg)
-        if slot in self._in_step:
-            self._deferred.append(command)
-            return
-        match command:
-            case Reserve() | Run():
-                self._accept(command, slot)
-            case Cancel():
-                self._scheduler.leases.end(command.leg)
-                if slot:
-                    self._end(slot)
-            case Lend():
-                keys = page_keys(root_key(self._fingerprint, command.salt), command.tokens)
-                self._scheduler.leases.lend_cached(
-                    command.leg, self._scheduler.pool.find(keys), now
-                )
-                self._actions.append(Offered(command.leg))
-            case Offer() if slot:
-                self._scheduler.offer(slot)
-            case Pull() if slot and slot.order is Order.RESERVE:
-                slot.source, slot.pull_to = command.source, command.tokens
-                self._scheduler.proceed(slot)
-            case Release() if slot:
-                self._release(slot, now)
-            case Offer() | Pull() | Release():
-                pass
-        self._scheduler.admit_takers()
+        self._commands[command.leg.frontend] += 1
+        self._obey(command, now)
 
     def plan(self) -> Plan:
         self._in_step = self._scheduler.plan()
@@ -123,7 +116,7 @@ class Engine:
                 self._emit(slot, outcome, now)
         deferred, self._deferred = self._deferred, []
         for command in deferred:
-            self.handle(command, now)
+            self._obey(command, now)
 
     def timed(self, plan: Plan, seconds: float, own_share: float) -> None:
         """A step took so long, with this share of its work done on the worker's own cores."""
@@ -135,7 +128,7 @@ class Engine:
 
     def mask_failed(self, slot: Slot, reason: str, now: float) -> None:
         self._actions.append(Refused(slot.leg, reason))
-        self.handle(Cancel(slot.leg), now)
+        self._obey(Cancel(slot.leg), now)
 
     def fetched(self, fetch: Fetch, tokens: int, seconds: float = 0.0) -> None:
         """The holder has confirmed the fetch's pages up to `tokens`. Copying took `seconds`."""
@@ -166,7 +159,7 @@ class Engine:
     def drop_frontend(self, frontend: str, now: float) -> None:
         for leg in dict.fromkeys([*self._slots, *self._scheduler.leases.legs()]):
             if leg.frontend == frontend:
-                self.handle(Cancel(leg), now)
+                self._obey(Cancel(leg), now)
                 self._actions.append(Dropped(leg))
 
     def load(self) -> Load:
@@ -189,6 +182,35 @@ class Engine:
         assert sorted(map(id, listed)) == sorted(map(id, self._slots.values()))
         held = [page for slot in listed for page in slot.pages]
         scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
+
+    def _obey(self, command: Command, now: float) -> None:
+        slot = self._slots.get(command.leg)
+        if slot in self._in_step:
+            self._deferred.append(command)
+            return
+        match command:
+            case Reserve() | Run():
+                self._accept(command, slot)
+            case Cancel():
+                self._scheduler.leases.end(command.leg)
+                if slot:
+                    self._end(slot)
+            case Lend():
+                keys = page_keys(root_key(self._fingerprint, command.salt), command.tokens)
+                self._scheduler.leases.lend_cached(
+                    command.leg, self._scheduler.pool.find(keys), now
+                )
+                self._actions.append(Offered(command.leg))
+            case Offer() if slot:
+                self._scheduler.offer(slot)
+            case Pull() if slot and slot.order is Order.RESERVE:
+                slot.source, slot.pull_to = command.source, command.tokens
+                self._scheduler.proceed(slot)
+            case Release() if slot:
+                self._release(slot, now)
+            case Offer() | Pull() | Release():
+                pass
+        self._scheduler.admit_takers()
 
     def _cache_events(self) -> CacheEvents:
         pool = self._scheduler.pool
@@ -216,6 +238,10 @@ class Engine:
         if isinstance(command, Run):
             slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
             slot.source, slot.pull_to = command.source, sequence.length - 1
+            slot.alone = command.alone
+            # The holder is lost, and may be frozen with its end of the pull open.
+            if command.source is None and (abandon := self._scheduler.pulls.cut_short(slot)):
+                self._actions.append(abandon)
             if (twin := command.twin and self._slots.get(command.twin)) and twin.begins(slot):
                 slot.twin = twin
             self._constrain(slot)
@@ -248,6 +274,7 @@ class Engine:
     def _emit(self, slot: Slot, outcome: Outcome, now: float) -> None:
         scores = slot.scores if slot.sampling.prompt_logprobs is not None and slot.gathers else None
         slot.tokens.append(token := outcome.token or 0)
+        slot.alone = False
         finish, tally = slot.finish(), slot.new_tally()
         self._actions.append(
             Token(

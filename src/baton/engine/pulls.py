@@ -65,6 +65,10 @@ class Pulls:
         self._active[slot] = fetch
         return fetch
 
+    def cut_short(self, slot: Slot) -> Abandon | None:
+        """What it has copied by the time it stops still counts."""
+        return Abandon(self._active[slot]) if slot in self._active else None
+
     def abandon(self, slot: Slot) -> Abandon | None:
         if (fetch := self._active.pop(slot, None)) is None:
             return None

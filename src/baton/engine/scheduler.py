@@ -23,13 +23,22 @@ from baton.engine.pages import PagePool
 from baton.engine.pulls import Abandon, Fetch, Pulls
 from baton.engine.slot import Order, Slot, State
 from baton.protocol.costs import Costs, prompt_allowance
-from baton.protocol.messages import CacheEvents, CaughtUp, Computing, Offered, Report, Reserved
+from baton.protocol.messages import (
+    CacheEvents,
+    CaughtUp,
+    Computing,
+    Counted,
+    Crowded,
+    Offered,
+    Report,
+    Reserved,
+)
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.steps import Chunk
-from baton.protocol.workers import OVERTAKING, Limits
+from baton.protocol.workers import CROWDED_PAGES, OVERTAKING, Limits
 
-Action = Report | CacheEvents | Fetch | Abandon | Constrain | Unconstrain
+Action = Report | CacheEvents | Counted | Fetch | Abandon | Constrain | Unconstrain
 Plan = dict[Slot, Chunk]
 
 # Prompt logprobs need a row of logits for each token, which is up to a megabyte.
@@ -59,16 +68,23 @@ class Scheduler:
                 self._grow(slot)
         if not self.running:
             self._make_way()
+        if self.pool.available < CROWDED_PAGES * len(self.running):
+            self._ask_for_room()
+        if any(slot.alone and self._schedule(slot, budget, plan) for slot in self.running):
+            return plan
         for slot in self.running:
             if slot.decodes:
                 budget -= self._schedule(slot, budget, plan)
         seconds = math.inf
-        if plan:
+        # A stream that is moving here should not find a long step in its way.
+        if plan or any(len(slot.tokens) > slot.prompt_length for slot in self.reserved):
             decoding = self.costs.decode(len(plan), sum(slot.computed for slot in plan))
             seconds = prompt_allowance(decoding, self.limits.gap_target)
         prompts = self._prompts()
         while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
             self._skip_cached(prompt)
+            if prompt.alone:  # it has just been admitted
+                return plan or self.plan()
             each = self.costs.prefill(prompt.computed, prompt.computed + 1)
             count = self._schedule(prompt, math.ceil(min(budget, seconds / each)), plan)
             budget, seconds = budget - count, seconds - count * each
@@ -133,9 +149,17 @@ class Scheduler:
     def _is_taker(slot: Slot) -> bool:
         return slot.order is Order.RESERVE or slot.source is not None
 
+    def _ask_for_room(self) -> None:
+        staying = [slot for slot in self.running if not slot.crowded]
+        spare = self.pool.available + sum(len(s.pages) for s in self.running if s.crowded)
+        while len(staying) > 1 and spare < CROWDED_PAGES * len(staying):
+            (newest := staying.pop()).crowded = True
+            spare += len(newest.pages)
+            self._actions.append(Crowded(newest.leg))
+
     def _prompts(self) -> Iterator[Slot]:
         """The slots with more to compute than decoding, by turn. Those that wait are admitted."""
-        begun = deque(sorted((slot for slot in self.running if not slot.decodes), key=_TURN))
+        begun = deque(sorted((s for s in self.running if not (s.decodes or s.alone)), key=_TURN))
         while begun or self.waiting:
             is_next = self.waiting and not (begun and begun[0].turn <= self.waiting[0].turn)
             if is_next and (admitted := self._admit_next()):

@@ -51,6 +51,8 @@ class Slot:
     computed: int = 0  # tokens whose KV is in `pages`
     announced: bool = False
     offered: bool = False
+    crowded: bool = False  # its frontend has been asked to move it
+    alone: bool = False
     source: Source | None = None
     pull_to: int = 0  # how many tokens the source can supply
     pull_failed: bool = False

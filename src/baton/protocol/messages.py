@@ -21,9 +21,9 @@ from msgspec import Struct
 from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
-from baton.protocol.workers import Endpoint, Load, WorkerInfo
+from baton.protocol.workers import Endpoint, Load, Placement, WorkerInfo
 
-HEARTBEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0  # at the longest
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -50,6 +50,7 @@ class Run(_Message, frozen=True):
     source: Source | None = None
     hand_off: bool = False  # offer the pages as they fill, and release after one token
     twin: LegId | None = None  # another choice with this prompt, whose last page it may copy
+    alone: bool = False  # it may be what kills workers, so no other shares its steps until a token
 
 
 class Offer(_Message, frozen=True):
@@ -126,6 +127,12 @@ class Dropped(_Message, frozen=True):
     leg: LegId
 
 
+class Crowded(_Message, frozen=True):
+    """Pages are running out, and this leg would be the one to be preempted."""
+
+    leg: LegId
+
+
 class Token(_Message, frozen=True, gc=False, omit_defaults=True):
     leg: LegId
     position: int
@@ -173,6 +180,41 @@ class Status(_Message, frozen=True):
     load: Load
     costs: Costs
     next_events: int  # the number that its next CacheEvents will have
+    progress: int | None = None  # changes as the step under way goes on; None between steps
+    threads: int = 1
+    neighbourhood: str | None = None  # workers of one lend each other their cores
+
+
+class Leaving(_Message, frozen=True):
+    """The worker has been asked to stop, and waits to be drained."""
+
+
+class Dismissed(_Message, frozen=True):
+    """The frontend has no more use for the worker, and ignores it from now on."""
+
+    reason: str
+
+
+class Place(_Message, frozen=True):
+    """Run on these cores from the next step on."""
+
+    placement: Placement
+
+
+class Count(_Message, frozen=True):
+    """How many commands a frontend has sent so far. The answer is `Counted`.
+
+    If either side finds that it has missed a message, all the legs between them start afresh.
+    """
+
+    frontend: str
+    commands: int
+
+
+class Counted(_Message, frozen=True):
+    frontend: str
+    reports: int
+    whole: bool  # no command was missed
 
 
 class CacheEvents(_Message, frozen=True):
@@ -190,9 +232,9 @@ class ClearCache(_Message, frozen=True):
 
 
 Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel
-Report = Reserved | Refused | Computing | Offered | CaughtUp | Released | Dropped | Token
+Report = Reserved | Refused | Computing | Offered | CaughtUp | Released | Dropped | Crowded | Token
 # What is about no one leg.
-Directive = AskCache | ClearCache
-Notice = Status | CacheEvents
-ToWorker = Command | Directive | Welcome | Rejected | Heartbeat | AskLoad
+Directive = AskCache | ClearCache | Count
+Notice = Status | CacheEvents | Counted | Leaving
+ToWorker = Command | Directive | Place | Dismissed | Welcome | Rejected | Heartbeat | AskLoad
 ToFrontend = Report | Notice | Hello | Ready | LoadReport

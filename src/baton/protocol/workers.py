@@ -16,6 +16,8 @@ Ability = Literal["reserve", "stream_pages"]
 
 # Shorter prompts may go ahead of one for this many times as long as it takes itself.
 OVERTAKING = 8
+# A worker with fewer spare pages than this for each running sequence asks for one to be moved.
+CROWDED_PAGES = 2
 
 
 class Limits(Struct, frozen=True):
@@ -69,8 +71,6 @@ class WorkerInfo(Struct, frozen=True):
     limits: Limits
     endpoint: Endpoint
     costs: Costs
-    threads: int = 1
-    neighbourhood: str | None = None  # workers of one lend each other their cores
 
 
 class PageCounts(Struct, frozen=True):
@@ -90,7 +90,7 @@ class Load(Struct, frozen=True):
 class WorkerStatus(Load, frozen=True, kw_only=True):
     id: str
     role: Role
-    state: Literal["starting", "ready"]
+    state: Literal["starting", "ready", "draining"]
     pid: int
     host: str
     backend: str

@@ -4,22 +4,22 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from baton.cluster.members import Members
+from baton.cluster.members import WORKER_SECONDS, Members
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
     CacheEvents,
     ClearCache,
     Command,
     Directive,
+    Leaving,
     Notice,
     Report,
-    Status,
     Token,
 )
 from baton.protocol.sequence import Sequence
-from baton.protocol.workers import WorkerInfo
+from baton.protocol.workers import Role, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Began, Ended, Fail, Relay, Send
+from baton.router.handoff import Began, Drained, Ended, Fail, Relay, Send
 from baton.router.member import Leg, Reason
 from baton.router.router import Router
 
@@ -59,21 +59,26 @@ class Observer:
     def token(self, relay: Relay, token: Token, now: float) -> None: ...
     def ended(self, relay: Relay, now: float) -> None: ...
     def cached(self, worker: str, batch: CacheEvents) -> None: ...
+    def joined(self, worker: str) -> None: ...
+    def leaving(self, worker: str) -> None: ...
     def left(self, worker: str) -> None: ...
 
 
 class Dispatcher:
-    def __init__(self, token: str, policy: Policy) -> None:
-        self.members = Members(self, token)
+    def __init__(self, token: str, policy: Policy, worker_timeout: float = WORKER_SECONDS) -> None:
+        self.members = Members(self, token, worker_timeout)
         self.router = Router(self.members.incarnation, policy)
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
-        self._expiring = asyncio.create_task(self._expire())
+        self._ticking = asyncio.create_task(self._tick())
+
+    def refuse_more(self) -> None:
+        self._closed = True
 
     def close(self) -> None:
         self._closed = True
-        self._expiring.cancel()
+        self._ticking.cancel()
         self.router.fail_all("the server is shutting down", time.monotonic())
         self._act()
         self.members.close()
@@ -101,6 +106,14 @@ class Dispatcher:
         self._act()
         return moving
 
+    def drain(self, worker: str) -> None:
+        self.router.drain(worker, time.monotonic())
+        self._act()
+
+    def set_role(self, worker: str, role: Role) -> None:
+        self.router.set_role(worker, role, time.monotonic())
+        self._act()
+
     async def clear_caches(self) -> None:
         """Returns once every worker has, or has had a second to."""
         for worker in self.members.ready:
@@ -110,6 +123,8 @@ class Dispatcher:
     def joined(self, info: WorkerInfo) -> None:
         self.router.join(info, time.monotonic())
         self._act()
+        for observer in self.observers:
+            observer.joined(info.id)
 
     def left(self, worker: str) -> None:
         self.router.lose(worker, time.monotonic())
@@ -120,24 +135,24 @@ class Dispatcher:
     def reported(self, worker: str, reports: list[Report | Notice]) -> None:
         now = time.monotonic()
         for report in reports:
-            if isinstance(report, Status | CacheEvents):
-                self.router.notice(worker, report)
-                if isinstance(report, CacheEvents):
-                    for observer in self.observers:
-                        observer.cached(worker, report)
-            else:
-                self.router.receive(report, now)
+            self.router.receive(worker, report, now)
+            if isinstance(report, CacheEvents):
+                for observer in self.observers:
+                    observer.cached(worker, report)
+            elif isinstance(report, Leaving):
+                for observer in self.observers:
+                    observer.leaving(worker)
         self._act()
 
-    async def _expire(self) -> None:
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.router.expire(time.monotonic())
+            self.router.tick(time.monotonic())
             self._act()
 
     def _act(self) -> None:
         commands: dict[str, list[Command | Directive]] = {}
-        now = time.monotonic()
+        drained, now = [], time.monotonic()
         for action in self.router.take_actions():
             match action:
                 case Token():
@@ -149,6 +164,8 @@ class Dispatcher:
                     commands.setdefault(action.worker, []).append(action.command)
                 case Fail():
                     self._streams[action.sequence].fail(action.error)
+                case Drained():
+                    drained.append(action.worker)
                 case Began():
                     for observer in self.observers:
                         observer.began(action.relay, action.leg)
@@ -157,3 +174,5 @@ class Dispatcher:
                         observer.ended(action.relay, now)
         for worker, batch in commands.items():
             self.members.send(worker, batch)
+        for worker in drained:
+            self.members.remove(worker, "it has been drained")

@@ -43,4 +43,4 @@ def forecast(option: Option, decoder: Member, length: int, now: float) -> Foreca
 
 def _speedup(member: Member) -> float:
     idle = [m for m in member.neighbours if not any(leg.started is not None for leg in m.legs)]
-    return 1 + sum(m.info.threads for m in idle) / member.info.threads
+    return 1 + sum(m.threads for m in idle) / member.threads

@@ -18,7 +18,8 @@ from baton.protocol.sequence import LegId, Sequence
 from baton.router.choice import Route
 from baton.router.member import Leg, Member, Reason, Stage
 
-_MAX_LOSSES = 3
+# After so many deaths of workers that were computing it, it runs alone; after one more it fails.
+_ALONE_AFTER = 2
 
 
 class Phase(Enum):
@@ -35,7 +36,7 @@ _MOVES = {
     Phase.RESERVING: {Phase.BORROWING, Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
-    Phase.MOVING: {Phase.HELD, Phase.ENDED},
+    Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.ENDED: set(),
 }
 
@@ -61,7 +62,13 @@ class Ended(NamedTuple):
     relay: "Relay"
 
 
-Action = Send | m.Token | Fail | Began | Ended
+class Drained(NamedTuple):
+    """Nothing needs this worker any more."""
+
+    worker: str
+
+
+Action = Send | m.Token | Fail | Began | Ended | Drained
 
 
 class Relay:
@@ -76,6 +83,7 @@ class Relay:
         self.legs: list[Leg] = []  # those that were told to run, in order
         self.request = sequence.request
         self.prompt_length = len(sequence.prompt)
+        self.kv_tokens = sequence.kv_tokens
         self.error: RequestError | None = None
         self._frontend = frontend
         self._sequence = sequence
@@ -97,6 +105,41 @@ class Relay:
         return self.phase is Phase.ENDED or any(
             leg.tokens and leg.stage != "prefill" for leg in self.legs
         )
+
+    @property
+    def holder(self) -> Leg | None:
+        return self._holder
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it has been placed, and would lose nothing by being placed again."""
+        holder = self._holder
+        return (
+            holder is not None
+            and holder.stage != "decode"
+            and holder.computing is None
+            and not holder.tokens
+        )
+
+    def uses(self, member: Member) -> bool:
+        return any(leg and leg.member is member for leg in (self._holder, self._taker))
+
+    def runs_alone_on(self, member: Member) -> bool:
+        holder = self._holder
+        return (
+            self._losses >= _ALONE_AFTER
+            and holder is not None
+            and holder.member is member
+            and holder.computing is not None
+        )
+
+    def unplace(self, now: float) -> None:
+        """Takes back a sequence that `is_queued`, as if it had never been placed."""
+        if self.legs and self.legs[-1] is self._holder:
+            self.legs.pop()
+        self._cancel(self._taker, now)
+        self._taker = None
+        self._replace_holder(now)
 
     def place(self, route: Route, now: float) -> Leg:
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
@@ -123,7 +166,7 @@ class Relay:
         holder = self._holder
         if self.phase is not Phase.HELD or not holder or holder.member is member:
             return False
-        if not member.fits(self._sequence.kv_tokens):
+        if not member.fits(self.kv_tokens):
             return False
         self._reserve(member, reason, now)
         self._enter(Phase.MOVING, now)
@@ -137,17 +180,18 @@ class Relay:
         elif self._holder and self._lender and report == m.Offered(self._lender.id):
             self._borrow(self._holder, now)
 
-    def lose(self, member: Member, now: float) -> None:
+    def lose(self, member: Member, now: float, *, blamed: bool) -> None:
+        """Goes on without its legs on `member`. With `blamed`, it may be what ended that worker."""
         if self._loan and self._loan[0] is member:
             self._loan = None
         if self._taker and self._taker.member is member:
             self._lose_taker(now)
         if self._holder and self._holder.member is member:
-            self._losses += self._holder.computing is not None
-            if self._losses < _MAX_LOSSES:
+            self._losses += blamed and self._holder.computing is not None
+            if self._losses <= _ALONE_AFTER:
                 self._replace_holder(now)
             else:
-                message = f"{_MAX_LOSSES} workers in a row ended while computing this request"
+                message = f"{self._losses} workers in a row ended while computing this request"
                 self.fail(RequestError(message, status=500), now)
         if self._lender and self._lender.member is member:
             self.stop_borrowing(now)
@@ -185,8 +229,10 @@ class Relay:
                 self._replace_holder(now, lends=report.length == length)
             case m.Dropped():
                 self._replace_holder(now)
+            case m.Crowded():
+                holder.crowded = True
             case m.Refused():
-                self.fail(RequestError(f"the worker refused it: {report.reason}"), now)
+                self.fail(RequestError(f"this request cannot be served: {report.reason}"), now)
             case _:
                 pass
 
@@ -230,9 +276,14 @@ class Relay:
         if former and self._holder and lends:
             self._close(former, now)
             self._lender = former
+            former.member.leases.add(former)
         else:
             self._cancel(former, now)
         if self._holder:
+            if not lends:
+                self._holder.reason = Reason(
+                    "resumed", "it took over without the holder's last pages"
+                )
             self._run(self._holder, now)
         self._enter(Phase.HELD if self._holder else Phase.UNPLACED, now)
 
@@ -282,7 +333,17 @@ class Relay:
         self.legs.append(leg)
         self._actions.append(Began(self, leg))
         source = self._lender.source() if self._lender else None
-        self._send(leg, m.Run(leg.id, self.sequence(), source, self._taker is not None, twin))
+        self._send(
+            leg,
+            m.Run(
+                leg.id,
+                self.sequence(),
+                source,
+                self._taker is not None,
+                twin,
+                self._losses >= _ALONE_AFTER,
+            ),
+        )
 
     def _close(self, leg: Leg, now: float) -> None:
         if leg.closed is None:
@@ -292,9 +353,11 @@ class Relay:
     def _cancel(self, leg: Leg | None, now: float) -> None:
         if leg:
             self._close(leg, now)
+            leg.member.leases.discard(leg)
             self._send(leg, m.Cancel(leg.id))
 
     def _send(self, leg: Leg, command: m.Command) -> None:
+        leg.member.commands += 1
         self._actions.append(Send(leg.member.info.id, command))
 
     def _enter(self, phase: Phase, now: float) -> None:

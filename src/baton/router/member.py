@@ -11,7 +11,18 @@ from baton.protocol.workers import Ability, Load, WorkerInfo
 Stage = Literal["prefill", "decode", "both"]
 # Why a leg is where it is, in a word. Metrics count by these.
 Cause = Literal[
-    "policy", "one_token", "no_pool", "short", "quicker", "no_stall", "choice", "resumed"
+    "policy",
+    "one_token",
+    "no_pool",
+    "short",
+    "quicker",
+    "no_stall",
+    "choice",
+    "resumed",
+    "drain",
+    "role",
+    "memory",
+    "balance",
 ]
 
 # How long an answer is taken to be, since `max_tokens` says little.
@@ -40,6 +51,7 @@ class Leg:
     first_token: float | None = None
     closed: float | None = None
     borrows: bool = False  # what it fetches is a peer's cached prefix, and not a hand-off
+    crowded: bool = False  # its worker has asked for it to be moved
     tokens: int = 0
     tally: Tally = field(default_factory=Tally)
 
@@ -57,6 +69,11 @@ class Member:
         self.bit = bit
         self.fingerprint = info.fingerprint.digest()
         self.role = info.role
+        self.draining = False
+        self.threads = 1
+        self.neighbourhood: str | None = None
+        self.commands = self.reports = 0  # sent and received so far
+        self.leases: set[Leg] = set()  # whose pages another worker may still pull
         self.capacity = info.limits.pages * PAGE_TOKENS
         self.costs = info.costs
         self.load = Load()  # as last reported

@@ -2,14 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from baton.protocol.errors import RequestError
-from baton.protocol.messages import AskCache, Notice, Report, Status
+from baton.protocol.messages import (
+    AskCache,
+    CacheEvents,
+    Count,
+    Counted,
+    Crowded,
+    Leaving,
+    Notice,
+    Report,
+    Status,
+)
 from baton.protocol.sequence import Sequence
-from baton.protocol.workers import WorkerInfo
+from baton.protocol.workers import Role, WorkerInfo
+from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
-from baton.router.handoff import Action, Phase, Relay, Send
+from baton.router.handoff import Action, Drained, Phase, Relay, Send
 from baton.router.index import PrefixIndex
 from baton.router.member import Member, Reason
 
@@ -35,9 +46,13 @@ class Router:
         self._following: set[Relay] = set()
         self._numbers = itertools.count()
         self._actions: list[Action] = []
+        self._draining: list[Member] = []
         self._ticked: float | None = None
 
     def take_actions(self) -> list[Action]:
+        for member in [m for m in self._draining if not m.legs and not m.leases]:
+            self._draining.remove(member)
+            self._actions.append(Drained(member.info.id))
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -71,48 +86,62 @@ class Router:
         relay, member = self.relays.get(number), self.members.get(worker)
         return relay is not None and member is not None and relay.move(member, reason, now)
 
-    def receive(self, report: Report, now: float) -> None:
-        if relay := self.relays.get(report.leg.sequence):
-            relay.receive(report, now)
-            self._settle(relay, now)
-
-    def notice(self, worker: str, notice: Notice) -> None:
+    def receive(self, worker: str, message: Report | Notice, now: float) -> None:
         if (member := self.members.get(worker)) is None:
             return
-        if isinstance(notice, Status):
-            member.load, member.costs = notice.load, notice.costs
-            member.refresh()
-            is_current = self.index.is_current(member, notice.next_events)
-        else:
-            is_current = self.index.apply(member, notice)
-        if not is_current:
-            self._actions.append(Send(worker, AskCache()))
+        if isinstance(message, Notice):
+            self._notice(member, message, now)
+            return
+        member.reports += 1
+        if relay := self.relays.get(message.leg.sequence):
+            relay.receive(message, now)
+            self._settle(relay, now)
+            # Its first token here makes it free to move, and it may have to.
+            leg = relay.holder
+            arrived = leg and leg.tokens == 1 and (member.draining or member.role == "prefill")
+            if (arrived and leg and leg.stage != "prefill") or isinstance(message, Crowded):
+                self._balance(now)
 
     def join(self, info: WorkerInfo, now: float) -> None:
         taken = sum(member.bit for member in self.members.values())
         joiner = Member(info, bit=~taken & (taken + 1))
         # As if it had done its share, or it would get everything until it had.
         joiner.recent = min((member.recent for member in self.members.values()), default=0.0)
+        joiner.refresh()
         self.members[info.id] = joiner
-        self._introduce_neighbours()
         self.index.add(joiner)
         self._actions.append(Send(info.id, AskCache()))
-        for relay in list(self.relays.values()):
-            self._settle(relay, now)
+        self._share_out(now)
+
+    def set_role(self, worker: str, role: Role, now: float) -> None:
+        if (member := self.members.get(worker)) and member.role != role:
+            member.role = role
+            self._share_out(now)
+
+    def drain(self, worker: str, now: float) -> None:
+        """Gives the worker nothing more, and moves what it has. `Drained` follows."""
+        if (member := self.members.get(worker)) and not member.draining:
+            member.draining = True
+            self._draining.append(member)
+            self._place_again([r for r in self.relays.values() if r.uses(member)], now)
+            self._balance(now)
 
     def lose(self, worker: str, now: float) -> None:
         member = self.members.pop(worker)
         self._introduce_neighbours()
         self.index.remove(member)
-        for relay in list(self.relays.values()):
-            relay.lose(member, now)
-            self._settle(relay, now)
+        if member in self._draining:
+            self._draining.remove(member)
+        # While one ran alone, the others were not in the step.
+        suspects = [relay for relay in self.relays.values() if relay.runs_alone_on(member)]
+        self._leave(member, set(suspects or self.relays.values()), now)
 
-    def expire(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         """To be called about once a second."""
         self.index.tidy()
-        for member in self.members.values():
+        for name, member in self.members.items():
             member.fade(0 if self._ticked is None else now - self._ticked)
+            self._actions.append(Send(name, Count(self._incarnation, member.commands)))
         self._ticked = now
         for relay in list(self.relays.values()):
             waited = 0 if relay in self._following else now - relay.progressed
@@ -122,10 +151,61 @@ class Router:
                 relay.stop_borrowing(now)
             elif waited > STALLED_SECONDS:
                 self._fail(relay, f"this request made no progress for {waited:.0f} s", now)
+        self._balance(now)
 
     def fail_all(self, message: str, now: float) -> None:
         for relay in reversed(list(self.relays.values())):  # followers before their leaders
             self._fail(relay, message, now)
+
+    def _notice(self, member: Member, notice: Notice, now: float) -> None:
+        is_current = True
+        match notice:
+            case Status():
+                member.load, member.costs, member.threads = (
+                    notice.load,
+                    notice.costs,
+                    notice.threads,
+                )
+                member.refresh()
+                if member.neighbourhood != notice.neighbourhood:
+                    member.neighbourhood = notice.neighbourhood
+                    self._introduce_neighbours()
+                is_current = self.index.is_current(member, notice.next_events)
+            case CacheEvents():
+                is_current = self.index.apply(member, notice)
+            case Counted():
+                if not notice.whole or notice.reports != member.reports:
+                    member.reports = notice.reports
+                    self._leave(member, (), now)
+            case Leaving():
+                self.drain(member.info.id, now)
+        if not is_current:
+            self._actions.append(Send(member.info.id, AskCache()))
+
+    def _leave(self, member: Member, blamed: Container[Relay], now: float) -> None:
+        """Ends every leg on the member, and then places their sequences."""
+        relays = list(self.relays.values())
+        for relay in relays:
+            relay.lose(member, now, blamed=relay in blamed)
+        for relay in relays:
+            self._settle(relay, now)
+
+    def _share_out(self, now: float) -> None:
+        self._place_again(list(self.relays.values()), now)
+        self._balance(now, evenly=True)
+
+    def _place_again(self, relays: list[Relay], now: float) -> None:
+        for relay in relays:
+            if relay.is_queued:
+                relay.unplace(now)
+        for relay in relays:
+            self._settle(relay, now)
+
+    def _balance(self, now: float, *, evenly: bool = False) -> None:
+        for relay, to, reason in moves(
+            self.members.values(), self.relays.values(), now, evenly=evenly
+        ):
+            relay.move(to, reason, now)
 
     def _check_queue(self) -> None:
         for count, limit, what in [
@@ -146,7 +226,7 @@ class Router:
     def _introduce_neighbours(self) -> None:
         groups: dict[str | None, list[Member]] = {}
         for member in self.members.values():
-            groups.setdefault(member.info.neighbourhood, []).append(member)
+            groups.setdefault(member.neighbourhood, []).append(member)
         for name, group in groups.items():
             for member in group:
                 member.neighbours = (
@@ -190,7 +270,7 @@ class Router:
         self._following.remove(follower)
         follower.progressed = now
         leg = next((leg for leg in reversed(leader.legs) if leg.tokens), None)
-        if leg and self.members.get(leg.member.info.id) is leg.member:
+        if leg and self.members.get(leg.member.info.id) is leg.member and not leg.member.draining:
             sequence = follower.sequence()
             if leg.stage != "prefill" or sequence.sampling.max_tokens == 1:
                 reason = Reason("choice", "it shares the prefill of its prompt's first choice")

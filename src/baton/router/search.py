@@ -53,13 +53,17 @@ class Search:
         self._groups: list[list[Member]] = []
         if router == "kv":
             self._groups = [index.members(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]
-        self._lender = min(self._groups[0], key=_BY_RANK) if self._groups else None
+        lenders = self._groups[0] if self._groups else []
+        lenders = [m for m in lenders if not m.draining and m.can("stream_pages")]
+        self._lender = min(lenders, key=_BY_RANK, default=None)
 
     def shortlist(self, pool: Pool, tokens: int) -> list[Member]:
         """Workers that take new sequences, and have room for one of so many tokens."""
 
         def eligible(members: Collection[Member]) -> list[Member]:
-            return [m for m in members if m.role in pool and tokens <= m.capacity]
+            return [
+                m for m in members if m.role in pool and tokens <= m.capacity and not m.draining
+            ]
 
         if not (everyone := eligible(self._members)):
             return []
@@ -82,7 +86,7 @@ class Search:
     def _option(self, member: Member) -> Option:
         held, lender = self._held_by(member), self._lender
         work = member.costs.prefill(held, self._length)
-        if lender and lender.can("stream_pages") and (longest := self._prefixes[0][0]) > held:
+        if lender and (longest := self._prefixes[0][0]) > held:
             rest, pull = (
                 member.costs.prefill(longest, self._length),
                 self._pull(member, longest - held),

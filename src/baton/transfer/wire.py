@@ -30,6 +30,10 @@ class TransferError(Exception):
     pass
 
 
+class Denial(TransferError):
+    """The holder said no."""
+
+
 class Open(Struct, frozen=True, tag=True):
     token: str
     incarnation: str  # the holder's
@@ -76,7 +80,7 @@ def receive(connection: socket.socket, kind: type[M]) -> M:
     except msgspec.DecodeError as error:
         raise TransferError(f"a message is malformed: {error}") from error
     if isinstance(message, Denied):
-        raise TransferError(message.reason)
+        raise Denial(message.reason)
     if not isinstance(message, kind):
         raise TransferError(f"{type(message).__name__} came in place of {kind.__name__}")
     return message

@@ -4,6 +4,7 @@ One lock guards the engine and the outgoing sockets. It is never held while the 
 or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
+import itertools
 import logging
 import os
 import secrets
@@ -16,7 +17,9 @@ from functools import partial
 from pathlib import Path
 
 import zmq
+from msgspec.structs import replace
 
+from baton.cluster import host
 from baton.cluster.control import Link
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
@@ -33,11 +36,17 @@ from baton.protocol.messages import (
     AskLoad,
     CacheEvents,
     ClearCache,
+    Count,
+    Counted,
+    Dismissed,
     Heartbeat,
     Hello,
+    Leaving,
     LoadReport,
+    Place,
     Ready,
     Rejected,
+    Status,
     ToFrontend,
     ToWorker,
     Welcome,
@@ -47,7 +56,7 @@ from baton.protocol.workers import WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.taker import Taker
-from baton.transfer.wire import TransferError
+from baton.transfer.wire import Denial, TransferError
 from baton.worker.journal import Journal
 from baton.worker.masks import Masks
 
@@ -63,9 +72,11 @@ _MASK_SECONDS = 0.005
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec) -> None:
-        """Loads the model."""
+    def __init__(self, spec: WorkerSpec, pin: Callable[[tuple[int, ...]], None] = host.pin) -> None:
+        """Loads the model. The step thread calls `pin` if it is given other cores."""
         self._spec = spec
+        self._pin = pin
+        self._placement = spec.placement  # as last ordered
         folder = Path(spec.folder)
         config = read_config(folder)
         self.arena = Arena(spec.limits.pages, config.page_bytes, shared=spec.transfer == "shm")
@@ -88,7 +99,10 @@ class Worker:
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._journal = Journal(spec)
         self._threads: set[threading.Thread] = set()
-        self._status = self.engine.status()  # as last told
+        self._status: Status | None = None  # as last told
+        self._step: int | None = None  # the number of the one under way
+        self._leaving = False
+        self._told_leaving: set[str] = set()
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
@@ -122,10 +136,15 @@ class Worker:
             raise self._failure
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopping = True
+        self._stopping = True
+        if self._lock.acquire(timeout=_TICK_MILLISECONDS / 5000):  # a stuck thread may have it
             self._work.notify()
             self._pages.notify_all()
+            self._lock.release()
+
+    def leave(self) -> None:
+        """Asks to be drained, and stops when it has been. A signal handler may call this."""
+        self._leaving = True
 
     def join(self) -> None:
         """After `run`, waits for a step or a copy that is under way. A process need not."""
@@ -151,7 +170,6 @@ class Worker:
             return not self._stopping and self.engine.has_lease(lease)
 
     def _describe(self) -> WorkerInfo:
-        placement = self._spec.placement
         return WorkerInfo(
             id=self._spec.id,
             role=self._spec.role,
@@ -164,13 +182,15 @@ class Worker:
             limits=self._spec.limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
-            threads=placement.threads,
-            neighbourhood=placement.board and f"{placement.board}:{placement.node}",
         )
 
     def _step_loop(self) -> None:
-        told = 0.0
+        told, placed, steps = 0.0, self._placement, itertools.count()
         while not self._stopping:
+            if placed != self._placement:
+                placed = self._placement
+                self._pin(placed.cpus)
+                self.backend.arrange(placed)
             with self._lock:
                 plan = self.engine.plan()
                 self._act()
@@ -181,15 +201,25 @@ class Worker:
                     self.backend.rest()
                     self._work.wait(_TICK_MILLISECONDS / 1000)
                     continue
+                self._step = next(steps)
             outcomes = self.backend.run(list(plan.values()), partial(self._ready_masks, plan))
             with self._lock:
-                now = time.monotonic()
+                now, self._step = time.monotonic(), None
                 self.engine.timed(plan, now - start, self.backend.own_share())
                 self.engine.record(plan, outcomes, now)
                 self._act()
 
+    def _current_status(self) -> Status:
+        placement = self._placement
+        return replace(
+            self.engine.status(),
+            progress=None if self._step is None else self._step + self.backend.progress(),
+            threads=placement.threads,
+            neighbourhood=placement.board and f"{placement.board}:{placement.node}",
+        )
+
     def _tell_status(self) -> None:
-        if (status := self.engine.status()) != self._status and not self._stopping:
+        if (status := self._current_status()) != self._status and not self._stopping:
             self._status = status
             for link in self._frontends.values():
                 link.send([status])
@@ -221,6 +251,11 @@ class Worker:
                     if now - heard[link] > FRONTEND_SILENCE_SECONDS:
                         engine.drop_frontend(frontend, now)
                         self._journal.drop_frontend(frontend)
+                    if self._leaving and frontend not in self._told_leaving:
+                        self._told_leaving.add(frontend)
+                        link.send([Leaving()])
+                if self._leaving and not self._frontends:
+                    self.stop()
                 engine.expire(now)
 
     def _handle(self, link: Link, message: ToWorker, now: float) -> None:
@@ -235,12 +270,24 @@ class Worker:
                 link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                link.send([self.engine.status()])
-            case AskCache() | ClearCache():
-                self.engine.direct(message)
+                link.send([self._current_status()])
+            case AskCache() | ClearCache() | Count():
+                self.engine.direct(message, now)
+            case Place():
+                self._placement = message.placement
+            case Dismissed():
+                self._part_with(link, now)
             case _:
                 self._journal.heard(message)
                 self.engine.handle(message, now)
+
+    def _part_with(self, link: Link, now: float) -> None:
+        for frontend in [name for name, other in self._frontends.items() if other is link]:
+            del self._frontends[frontend]
+            self.engine.drop_frontend(frontend, now)
+            self._journal.drop_frontend(frontend)
+        if not self._frontends:
+            self.stop()
 
     def _fetch(self, fetch: Fetch, taker: Taker) -> None:
         try:
@@ -249,7 +296,9 @@ class Worker:
                     self.engine.fetched(fetch, tokens, taker.seconds)
         except TransferError as error:
             if fetch in self._takers and not self._stopping:
-                log.info("a pull stopped, and what it lacks will be recomputed: %s", error)
+                # A lease ends in the ordinary way when a sequence's first token is its last.
+                level = logging.DEBUG if isinstance(error, Denial) else logging.INFO
+                log.log(level, "a pull stopped, and what it lacks will be recomputed: %s", error)
         with self._changing() as engine:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)
@@ -273,11 +322,14 @@ class Worker:
                 )
                 self._start_thread("baton-pull", self._fetch, action, taker)
             elif isinstance(action, Abandon):
-                self._takers.pop(action.fetch).abandon()
+                if abandoned := self._takers.pop(action.fetch, None):
+                    abandoned.abandon()
             elif isinstance(action, Constrain):
                 self._masks.ask(action.slot)
             elif isinstance(action, Unconstrain):
                 self._masks.forget(action.slot)
+            elif isinstance(action, Counted):
+                reports.setdefault(action.frontend, []).append(action)
             elif isinstance(action, CacheEvents):
                 for frontend in self._frontends:
                     reports.setdefault(frontend, []).append(action)

@@ -85,6 +85,10 @@ class NativeBackend:
         own = placement.cpus[: placement.threads]
         self._machine.arrange(placement.threads, board, own, placement.borrowed)
 
+    def progress(self) -> int:
+        """Grows every few milliseconds while a step is computing. Any thread may ask."""
+        return self._machine.progress()
+
     def rest(self) -> None:
         """Lets other workers use its cores, until its next step."""
         self._machine.rest()

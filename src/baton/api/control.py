@@ -1,0 +1,73 @@
+"""The routes that change the workers. They answer at once, and /cluster shows the progress."""
+
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from baton.api import parsing
+from baton.api.openapi import Operation
+from baton.api.requests import Request
+from baton.api.sending import JsonResponse
+from baton.api.status import Cluster, Workers
+from baton.protocol.errors import RequestError
+from baton.protocol.workers import Role
+
+_Size = Annotated[int, Meta(ge=0, le=65535)]
+
+
+class SetRole(Request, kw_only=True):
+    role: Role
+
+
+class Scale(Request, kw_only=True):
+    pools: ClassVar[dict[str, Role]] = {
+        "prefill": "prefill",
+        "decode": "decode",
+        "both": "both",
+        "workers": "both",
+    }
+
+    prefill: _Size | None = None
+    decode: _Size | None = None
+    both: _Size | None = None
+    workers: _Size | None = None  # the flag's name for `both`
+
+
+def operations(cluster: Cluster) -> list[Operation]:
+    async def workers() -> Response:
+        return JsonResponse(Workers(list(await cluster.workers())))
+
+    async def drain(http: HttpRequest) -> Response:
+        cluster.drain(http.path_params["id"])
+        return await workers()
+
+    async def role(http: HttpRequest) -> Response:
+        cluster.set_role(http.path_params["id"], parsing.convert(await _fields(http), SetRole).role)
+        return await workers()
+
+    async def scale(http: HttpRequest) -> Response:
+        fields = await _fields(http)
+        request = parsing.convert(fields, Scale)
+        # A pool that is misspelt must not pass for a change that was made.
+        if unknown := fields.keys() - Scale.pools.keys():
+            name = min(unknown)[:100]
+            raise RequestError(f"there is no pool {name!r}: only prefill, decode, both", param=name)
+        given = [(pool, getattr(request, name)) for name, pool in Scale.pools.items()]
+        sizes = [(pool, size) for pool, size in given if size is not None]
+        if not sizes or len(dict(sizes)) < len(sizes):
+            raise RequestError('give a size for one or more pools, once each: {"decode": 2}')
+        await cluster.scale(dict(sizes))
+        return await workers()
+
+    one = "/cluster/workers/{id}"
+    return [
+        Operation("POST", f"{one}/drain", "Move a worker's sequences, and end it", drain, Workers),
+        Operation("POST", f"{one}/role", "Change a worker's role", role, Workers, SetRole),
+        Operation("POST", "/cluster/scale", "Change the pools' sizes", scale, Workers, Scale),
+    ]
+
+
+async def _fields(http: HttpRequest) -> dict[str, Any]:
+    return parsing.decode(await parsing.read_body(http))

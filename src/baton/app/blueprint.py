@@ -1,0 +1,81 @@
+"""All that is decided and checked before a worker starts."""
+
+import logging
+
+from baton.app.defaults import choose_defaults
+from baton.app.settings import Settings
+from baton.app.sizing import kv_pages, kv_pages_for_more
+from baton.backends.native.backend import check_shapes, choose_isa
+from baton.backends.native.packing import WEIGHT_BYTES
+from baton.cluster import host
+from baton.cluster.placement import choose_nodes
+from baton.models.checkpoint import Safetensors
+from baton.models.config import parameter_count, read_config
+from baton.models.folder import find_folder
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits
+
+log = logging.getLogger(__name__)
+
+
+class Blueprint:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.isa = choose_isa()
+        self.topology = topology = host.read_topology(_cpus(settings))
+        self._nodes = len(set(choose_nodes(topology, [], len(settings.roles))))
+        self.folder = find_folder(settings.model, settings.revision, check=self._check)
+        self.config = read_config(self.folder)
+        self.defaults = choose_defaults(settings, self.folder)
+        check_shapes(self.config)
+
+        self.max_length = settings.max_model_len or self.config.max_positions
+        if self.max_length > self.config.max_positions:
+            raise SetupError(
+                f"--max-model-len is {self.max_length}, "
+                f"but the model has {self.config.max_positions} positions"
+            )
+        if self._nodes < len(topology.nodes):
+            log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
+        self._free_bytes, self._parameters = host.free_memory(), Safetensors(self.folder).parameters
+        pages = self._pages(self.config, self._parameters)
+        self.limits = Limits(
+            pages,
+            settings.step_tokens,
+            settings.max_num_seqs,
+            settings.gap_target and settings.gap_target / 1000,
+        )
+        if pages * PAGE_TOKENS < self.max_length:
+            self.max_length = pages * PAGE_TOKENS
+            log.warning("the KV pool limits the context to %d tokens", self.max_length)
+
+    def pages_for_more(self, held: list[int], nodes: list[int]) -> int:
+        """For each of the workers that follow those with `held` pages. `nodes` are everyone's."""
+        weight_bytes = len(set(nodes)) * WEIGHT_BYTES[self.settings.quantization] * self._parameters
+        spare, count = self._free_bytes - int(weight_bytes), len(nodes) - len(held)
+        least = self.limits.pages if self.settings.kv_tokens else pages_for(self.max_length)
+        return min(self.limits.pages, kv_pages_for_more(self.config, spare, held, count, least))
+
+    def _check(self, config: ModelConfig) -> None:
+        """Refuses a model that could not be served here, before its weights are downloaded."""
+        check_shapes(config)
+        self._pages(config, parameter_count(config))
+
+    def _pages(self, config: ModelConfig, parameters: int) -> int:
+        weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
+        return kv_pages(self.settings, config, weight_bytes, host.free_memory())
+
+
+def _cpus(settings: Settings) -> set[int]:
+    allowed = host.allowed_cpus()
+    if settings.cpus is None:
+        return allowed
+    try:
+        cpus = host.parse_cpus(settings.cpus)
+    except ValueError as error:
+        raise SetupError(f"--cpus takes a list such as 0-3,8, not {settings.cpus!r}") from error
+    if outside := cpus - allowed:
+        raise SetupError(f"--cpus names CPU {min(outside)}, which this process may not use")
+    return cpus

@@ -1,0 +1,169 @@
+"""The workers of this host: how many there are, their roles, and their cores and memory."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from baton.app.blueprint import Blueprint
+from baton.app.settings import MAX_WORKERS
+from baton.cluster import host
+from baton.cluster.board import Board
+from baton.cluster.placement import choose_nodes, lend, share
+from baton.cluster.supervisor import Seat, Supervisor
+from baton.protocol.errors import RequestError, SetupError
+from baton.protocol.messages import Place
+from baton.protocol.workers import Placement, Role, WorkerSpec
+from baton.router.dispatcher import Dispatcher, Observer
+
+log = logging.getLogger(__name__)
+
+
+class Pools(Observer):
+    def __init__(
+        self, blueprint: Blueprint, dispatcher: Dispatcher, supervisor: Supervisor, token: str
+    ) -> None:
+        self.closing = False  # a worker that leaves now is not worth replacing
+        self._blueprint = blueprint
+        self._dispatcher = dispatcher
+        self._members = dispatcher.members
+        self._supervisor = supervisor
+        self._token = token
+        self._board = Board(host.allowed_cpus())
+        self._changing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._board.close()
+
+    async def start(self) -> None:
+        await self._add(self._blueprint.settings.roles, self._blueprint.limits.pages)
+
+    def drain(self, worker: str) -> None:
+        seat = self._seat(worker)
+        if self._staying() == [seat]:
+            raise RequestError(f"{worker} is the last worker; add another first", status=409)
+        self._retire(seat)
+
+    def set_role(self, worker: str, role: Role) -> None:
+        if (seat := self._seat(worker)).retired:
+            raise RequestError(f"{worker} is draining", status=409)
+        seat.spec = replace(seat.spec, role=role)
+        self._dispatcher.set_role(worker, role)
+        log.info("%s now has the role %s", worker, role)
+
+    async def scale(self, sizes: Mapping[Role, int]) -> None:
+        """Pools that are not named keep their size. It does not wait for workers to come or go."""
+        async with self._changing:
+            current = Counter(seat.spec.role for seat in self._staying())
+            wanted = Counter({**current, **sizes})
+            if not 0 < wanted.total() <= MAX_WORKERS:
+                raise RequestError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
+            surplus = [
+                seat
+                for role, count in (current - wanted).items()
+                for seat in sorted(self._staying(role), key=self._worth)[:count]
+            ]
+            # A worker that one pool has too many of fills a place in another, with no reload.
+            added = list((wanted - current).elements())
+            changed, added, leaving = (
+                zip(surplus, added, strict=False),
+                added[len(surplus) :],
+                surplus[len(added) :],
+            )
+            pages = self._pages_for(len(added)) if added else 0
+            for seat, role in changed:
+                seat.spec = replace(seat.spec, role=role)
+                self._dispatcher.set_role(seat.spec.id, role)
+            for seat in leaving:
+                self._retire(seat)
+            await self._add(added, pages)
+
+    def joined(self, worker: str) -> None:
+        """What it was started with may have changed while it loaded."""
+        if seat := self._supervisor.find(worker):
+            self._dispatcher.set_role(worker, seat.spec.role)
+            self._members.send(worker, [Place(seat.spec.placement)])
+            if seat.retired:
+                self._dispatcher.drain(worker)
+
+    def leaving(self, worker: str) -> None:
+        """Its successor starts at once, so that its sequences have somewhere to go."""
+        if (seat := self._supervisor.find(worker)) and not seat.retired:
+            seat.retired = True
+            log.info("%s was asked to stop, and is draining", worker)
+            if not self.closing:
+                self._tasks.add(task := asyncio.create_task(self._supervisor.start(seat.spec)))
+                task.add_done_callback(self._tasks.discard)
+
+    def left(self, worker: str) -> None:
+        if (seat := self._supervisor.find(worker)) and seat.retired:
+            self._share_cores([])
+
+    def _seat(self, worker: str) -> Seat:
+        if (seat := self._supervisor.find(worker)) is None:
+            raise RequestError("no worker has this id", status=404, param="id")
+        return seat
+
+    def _staying(self, role: Role | None = None) -> list[Seat]:
+        seats = self._supervisor.seats
+        return [seat for seat in seats if not seat.retired and role in (None, seat.spec.role)]
+
+    def _worth(self, seat: Seat) -> int:
+        member = self._dispatcher.router.members.get(seat.spec.id)
+        return len(member.legs) if member else -1
+
+    def _retire(self, seat: Seat) -> None:
+        if not seat.retired:
+            seat.retired = True
+            log.info("%s is draining", seat.spec.id)
+            if seat.spec.id in self._members.ready:
+                self._dispatcher.drain(seat.spec.id)
+            else:
+                seat.handle.end()
+                self._share_cores([])
+
+    def _pages_for(self, count: int) -> int:
+        held = [seat.spec for seat in self._staying()]
+        nodes = [spec.placement.node for spec in held]
+        nodes += choose_nodes(self._blueprint.topology, nodes, count)
+        try:
+            return self._blueprint.pages_for_more([spec.limits.pages for spec in held], nodes)
+        except SetupError as error:
+            raise RequestError(str(error), status=409) from error
+
+    async def _add(self, roles: list[Role], pages: int) -> None:
+        blueprint, settings = self._blueprint, self._blueprint.settings
+        taken = [seat.spec.placement.node for seat in self._staying()]
+        nodes = choose_nodes(blueprint.topology, taken, len(roles))
+        for role, placement in zip(roles, self._share_cores(nodes) if roles else [], strict=True):
+            spec = WorkerSpec(
+                id="",
+                role=role,
+                folder=str(blueprint.folder),
+                cache_dir=str(settings.cache_dir),
+                frontends=(self._members.address,),
+                token=self._token,
+                transfer=settings.transfer,
+                limits=replace(blueprint.limits, pages=pages),
+                placement=placement,
+                quantization=settings.quantization,
+                log_format=settings.log_format,
+                log_requests=settings.log_requests,
+            )
+            await self._supervisor.start(spec)
+
+    def _share_cores(self, new_nodes: list[int]) -> list[Placement]:
+        """Places the workers that stay afresh, and returns what is left for those to come."""
+        seats = self._staying()
+        nodes = [seat.spec.placement.node for seat in seats] + new_nodes
+        board = self._board.path if self._blueprint.settings.lend_cores else None
+        placements = lend(share(self._blueprint.topology, nodes), board)
+        for seat, placement in zip(seats, placements, strict=False):
+            seat.spec = replace(seat.spec, placement=placement)
+            self._members.send(seat.spec.id, [Place(placement)])
+        return placements[len(seats) :]
