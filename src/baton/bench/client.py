@@ -1,6 +1,6 @@
 """A small streaming client for OpenAI-compatible servers."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from types import TracebackType
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            read_bufsize=1 << 20,  # bounds an event, and one may hold a whole prompt's logprobs
         )
 
     async def __aenter__(self) -> Self:
@@ -45,8 +46,14 @@ class Client:
             raise ClientError(f"{self.url}/v1/models lists no model") from error
 
     async def get(self, route: str) -> Any:
+        return await self._call("GET", route)
+
+    async def post(self, route: str, body: object = None) -> Any:
+        return await self._call("POST", route, body)
+
+    async def _call(self, method: str, route: str, body: object = None) -> Any:
         try:
-            async with self._session.get(self.url + route) as response:
+            async with self._session.request(method, self.url + route, json=body) as response:
                 await _check(response)
                 return msgspec.json.decode(await response.read())
         except msgspec.DecodeError as error:
@@ -54,7 +61,7 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise ClientError(f"no server answers at {self.url} ({error})") from error
 
-    async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         """The events of a streamed reply."""
         try:
             data = msgspec.json.encode(body | {"stream": True})

@@ -6,9 +6,11 @@ import typer
 
 from baton.cli.bench import bench
 from baton.cli.chat import chat
+from baton.cli.scale import scale
 from baton.cli.serve import serve
 from baton.cli.spelling import VllmCommand
 from baton.cli.status import status
+from baton.cli.verify import verify
 from baton.protocol.errors import SetupError
 
 
@@ -20,7 +22,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     app.command(cls=VllmCommand)(serve)
-    for command in (chat, bench, status):
+    for command in (chat, bench, status, scale, verify):
         app.command()(command)
     try:
         app(prog_name="baton")

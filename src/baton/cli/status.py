@@ -10,7 +10,7 @@ import typer
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import WorkerStatus
 
-_SILENCE_SECONDS = 10.0
+SILENCE_SECONDS = 10.0
 _WORDS = ("WORKER", "ROLE", "STATE", "HOST")
 _NUMBERS = ("PID", "THREADS", "RUNNING", "WAITING", "KV TOKENS", "IN USE", "CACHED")
 
@@ -28,21 +28,25 @@ def status(
     from baton.bench.client import Client, ClientError
 
     async def ask() -> Any:
-        async with Client(url, api_key=api_key, silence=_SILENCE_SECONDS) as client:
+        async with Client(url, api_key=api_key, silence=SILENCE_SECONDS) as client:
             return await client.get("/cluster")
 
     try:
         reply = asyncio.run(ask())
         workers = msgspec.convert(reply["workers"], list[WorkerStatus])
     except ClientError as error:
-        advice = "; give --api-key, or set BATON_API_KEY" * str(error).startswith("HTTP 401")
-        sys.exit(f"baton: {error}{advice}")
+        sys.exit(f"baton: {explain(error)}")
     except (msgspec.ValidationError, LookupError, TypeError):
         sys.exit(f"baton: what answers at {url} lists no workers; is it a Baton server?")
-    print(json.dumps(reply, indent=2) if as_json else _table(workers))
+    print(json.dumps(reply, indent=2) if as_json else table(workers))
 
 
-def _table(workers: list[WorkerStatus]) -> str:
+def explain(error: Exception) -> str:
+    advice = "; give --api-key, or set BATON_API_KEY" * str(error).startswith("HTTP 401")
+    return f"{error}{advice}"
+
+
+def table(workers: list[WorkerStatus]) -> str:
     rows = [[*_WORDS, *_NUMBERS], *map(_row, workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * len(_WORDS) + [str.rjust] * len(_NUMBERS)

@@ -1,0 +1,1 @@
+"""Checks, as an ordinary client, that answers stay the same while workers fail."""

@@ -1,0 +1,70 @@
+"""What the server holds: memory as time goes by, and leaks once it is idle."""
+
+import asyncio
+import contextlib
+import time
+
+import psutil
+
+from baton.bench.client import Client
+from baton.verify import pools
+from baton.verify.findings import Findings, Sample
+from baton.verify.server import PrivateServer
+
+_SAMPLES = 20
+_LEAST_SECONDS = 10.0  # between samples
+_IDLE_SECONDS = 15.0  # for cancels to arrive and connections to close
+
+
+class Gauges:
+    def __init__(self, server: PrivateServer, client: Client, findings: Findings) -> None:
+        self._server = server
+        self._client = client
+        self._findings = findings
+        self._began = time.monotonic()
+        self._descriptors = server.frontend.num_fds()
+
+    async def watch(self, seconds: float) -> None:
+        """A run that goes far beyond its `seconds` is sampled ever less often."""
+        while True:
+            await self.sample()
+            longest = max(seconds, time.monotonic() - self._began)
+            await asyncio.sleep(max(_LEAST_SECONDS, longest / _SAMPLES))
+
+    async def sample(self) -> None:
+        listed, sizes = await pools.workers(self._client), [(0, 0.0)]
+        for worker in self._server.workers([worker.pid for worker in listed]):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sizes.append((_own_bytes(worker), time.time() - worker.create_time()))
+        frontend, seconds = self._server.frontend, time.monotonic() - self._began
+        self._findings.samples.append(
+            Sample(
+                seconds,
+                self._findings.answers,
+                _own_bytes(frontend),
+                *max(sizes),
+                frontend.num_fds(),
+            )
+        )
+
+    async def leaks(self) -> dict[str, int]:
+        deadline = time.monotonic() + _IDLE_SECONDS
+        while True:
+            descriptors = self._server.frontend.num_fds()
+            listed = await pools.workers(self._client)
+            held = {
+                "sequences": sum(worker.running + worker.waiting for worker in listed),
+                "pages": sum(worker.pages.pinned for worker in listed),
+                "leases": sum(worker.leases for worker in listed),
+                "descriptors": max(0, descriptors - self._descriptors),
+                "processes": self._server.strays([worker.pid for worker in listed]),
+            }
+            if not any(held.values()) or time.monotonic() > deadline:
+                return held
+            await asyncio.sleep(0.2)
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    """Without mapped files and shared memory, such as the weights."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))

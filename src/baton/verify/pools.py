@@ -1,0 +1,50 @@
+"""Reads a server's workers, and waits for its pools to reach their sizes."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+
+from baton.bench.client import Client, ClientError
+from baton.protocol.workers import Role, WorkerStatus
+
+_POLL_SECONDS = 0.2
+# Longer than a server waits between its tries at starting a worker.
+_STILL_SECONDS = 15.0
+
+
+async def workers(client: Client) -> list[WorkerStatus]:
+    reply = await client.get("/cluster")
+    try:
+        return msgspec.convert(reply["workers"], list[WorkerStatus])
+    except (msgspec.ValidationError, LookupError, TypeError) as error:
+        message = f"what answers at {client.url} lists no workers; is it a Baton server?"
+        raise ClientError(message) from error
+
+
+async def settle(
+    client: Client, sizes: Mapping[Role, int], seconds: float, gone: str | None = None
+) -> list[WorkerStatus]:
+    """Waits until these pools have these sizes, all are ready, and `gone` is not among them."""
+    began = changed = time.monotonic()
+    while True:
+        listed, now = await workers(client), time.monotonic()
+        counts = Counter(worker.role for worker in listed)
+        unsettled = [w for w in listed if w.state != "ready" or w.id == gone]
+        wrong = [
+            f"the {role} pool has {counts[role]}, not {size}"
+            for role, size in sizes.items()
+            if counts[role] != size
+        ]
+        if not unsettled and not wrong:
+            return listed
+        if unsettled:
+            changed = now
+        if now - changed > _STILL_SECONDS:
+            raise ClientError(f"{wrong[0]}, and no worker is starting; see the server's log")
+        if now - began > seconds:
+            late = [f"{worker.id} is still {worker.state}" for worker in unsettled]
+            raise ClientError(f"after {seconds:g} s, {', '.join(late or wrong)}")
+        await asyncio.sleep(_POLL_SECONDS)

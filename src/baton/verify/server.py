@@ -1,0 +1,130 @@
+"""A `baton serve` of one's own, on a free loopback port, and the processes under it."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Self
+
+import psutil
+
+from baton.bench.client import Client
+from baton.protocol.errors import SetupError
+
+_LOG_LINES = 20
+_EXIT_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
+
+
+class PrivateServer:
+    """Leaving its `with` ends every process that it has been seen to start."""
+
+    def __init__(self, model: str, flags: Sequence[str]) -> None:
+        self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self.survivors = 0  # processes that outlived the frontend, and had to be killed
+        self._url: str | None = None
+        self._key = secrets.token_hex(16)
+        self._seen: set[psutil.Process] = set()
+        self._workers: set[psutil.Process] = set()
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "baton", "serve", "--port=0", *flags, "--", model],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            env=os.environ | {"BATON_API_KEY": self._key},
+            start_new_session=True,
+            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+        )
+        self.frontend = psutil.Process(self._process.pid)
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self.look():
+            _send(process, signal.SIGCONT)
+        self._process.send_signal(signal.SIGINT)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while (left := self._living()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.survivors = len(left)
+        for process in left:
+            _send(process, signal.SIGKILL)
+        self._process.wait()
+
+    async def connect(self) -> Client:
+        """Returns when every worker is ready, however long the download and the packing take."""
+        while self._url is None:
+            if self._process.poll() is not None:
+                self._reader.join(1)
+                raise SetupError("the server did not start:\n" + "\n".join(self.log))
+            await asyncio.sleep(0.05)
+        return Client(self._url, api_key=self._key)
+
+    def look(self) -> set[psutil.Process]:
+        """The processes under the frontend. They are remembered for as long as they exist."""
+        try:
+            family = set(self.frontend.children(recursive=True))
+        except psutil.NoSuchProcess:
+            family = set()
+        self._seen = {process for process in self._seen if process.is_running()} | family
+        self._workers &= self._seen
+        return family
+
+    def workers(self, pids: Sequence[int]) -> list[psutil.Process]:
+        """Never a process that the frontend did not start, whatever has become of the pid."""
+        found = [process for process in self.look() if process.pid in pids]
+        self._workers.update(found)
+        return found
+
+    def signal(self, pid: int, number: int) -> None:
+        for process in self.workers([pid]):
+            _send(process, number)
+
+    def strays(self, pids: Sequence[int]) -> int:
+        """Former workers that are not among `pids`, children not reaped, and orphans."""
+        family = self.look()
+        former = {process for process in self._workers if process.pid not in pids}
+        unreaped = {process for process in family if not _lives(process)}
+        return len(former | unreaped | set(filter(_lives, self._seen - family)))
+
+    def _living(self) -> list[psutil.Process]:
+        self.look()
+        return list(filter(_lives, [self.frontend, *self._seen]))
+
+    def _read_log(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as lines:
+            for line in lines:
+                self.log.append(line.rstrip())
+                if found := re.search(r" serving .* at (http://127\.0\.0\.1:\d+)$", line):
+                    self._url = found[1]
+
+
+def _end_with_parent() -> None:
+    """So that even a SIGKILL of this process leaves no server behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGINT))
+
+
+def _send(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

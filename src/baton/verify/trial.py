@@ -1,0 +1,109 @@
+"""One run: record on a quiet worker, replay under faults, and look for leaks."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from baton.bench.client import Client, ClientError
+from baton.protocol.errors import SetupError
+from baton.verify.answers import record
+from baton.verify.cases import CHAT, cases, stopped
+from baton.verify.faults import SIZES, Faults
+from baton.verify.findings import Findings
+from baton.verify.gauges import Gauges
+from baton.verify.server import PrivateServer
+from baton.verify.users import USERS, Recording, Users
+
+# What is going on, and how much of it is done, from 0 to 1.
+Show = Callable[[str, float | None], None]
+
+_SPLIT = (f"--prefill={SIZES['prefill']}", f"--decode={SIZES['decode']}", "--split=always")
+
+
+async def trial(
+    model: str, flags: Sequence[str], seconds: float, seed: int, show: Show
+) -> Findings:
+    findings = Findings()
+    show("starting one worker", None)
+    with PrivateServer(model, flags) as server:
+        async with await server.connect() as client:
+            try:
+                recording = await _record(client, seed, findings, show)
+            except ClientError as error:
+                raise SetupError(f"one quiet worker could not answer: {error}") from error
+    survivors = server.survivors
+    show("starting the cluster", None)
+    with PrivateServer(model, [*flags, *_SPLIT]) as server:
+        async with await server.connect() as client:
+            try:
+                await _replay(server, client, recording, findings, seconds, seed, show)
+            except* (ClientError, psutil.NoSuchProcess) as errors:
+                findings.error = str(errors.exceptions[0])
+        findings.log = list(server.log)
+    if findings.leaks:
+        findings.leaks["processes"] += survivors + server.survivors
+    return findings
+
+
+async def _record(client: Client, seed: int, findings: Findings, show: Show) -> Recording:
+    waiting = cases(seed, (await client.get("/v1/models"))["data"][0]["max_model_len"])
+    recording: Recording = []
+    while waiting:
+        show(f"recording: {waiting[0].name}", len(recording) / (len(recording) + len(waiting)))
+        case = waiting.pop(0)
+        await client.post("/reset_prefix_cache")
+        try:
+            recording.append((case, answer := await record(client, case)))
+        except ClientError as error:
+            if case.route != CHAT or not str(error).startswith("HTTP 400"):
+                raise
+            findings.skipped[case.name] = str(error)
+            continue
+        findings.cases.append(case.name)
+        if case.name == "sampled":
+            waiting.append(stopped(case, "".join(event["text"] for event in answer[0])))
+    return recording
+
+
+async def _replay(
+    server: PrivateServer,
+    client: Client,
+    recording: Recording,
+    findings: Findings,
+    seconds: float,
+    seed: int,
+    show: Show,
+) -> None:
+    """It stops at the first difference or error."""
+    # The frontend starts some processes on first use, and their descriptors are no leak.
+    show("warming up", None)
+    async with asyncio.TaskGroup() as group:
+        for case, _ in recording:
+            group.create_task(record(client, case._replace(body=case.body | {"max_tokens": 2})))
+    await client.post("/reset_prefix_cache")
+    await asyncio.sleep(0.2)  # for those connections to close
+
+    gauges, users = Gauges(server, client, findings), Users(client, recording, findings)
+    faults, began = Faults(server, client, users, findings), time.monotonic()
+    async with asyncio.TaskGroup() as group:
+        replaying = [
+            group.create_task(users.run(random.Random(f"{seed} user {number}")))
+            for number in range(USERS)
+        ]
+        striking = group.create_task(faults.run(random.Random(f"{seed} faults"), seconds))
+        watching = group.create_task(gauges.watch(seconds))
+        while not findings.difference and not all(task.done() for task in replaying):
+            users.stopping = striking.done()
+            text = f"{findings.identical} identical, {findings.faults.total()} faults"
+            show(text, min(1.0, (time.monotonic() - began) / seconds))
+            server.look()
+            await asyncio.sleep(0.25)
+        for task in (*replaying, striking, watching):
+            task.cancel()
+    if not findings.difference:
+        show("looking for leaks", None)
+        findings.leaks = await gauges.leaks()
+        await gauges.sample()

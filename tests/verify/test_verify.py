@@ -1,0 +1,78 @@
+import os
+import re
+import signal
+import subprocess
+import uuid
+
+import psutil
+import pytest
+
+from tests.support.server import BATON
+from tests.support.tools import eventually
+
+# A frontend that hands a sequence on with another seed.
+WRONG_SEED = """
+import sys
+
+if "serve" in sys.orig_argv:
+    from msgspec.structs import replace
+
+    from baton.router.handoff import Relay
+
+    right = Relay.sequence
+
+    def wrong(relay):
+        sequence = right(relay)
+        if not sequence.output:
+            return sequence
+        return replace(sequence, sampling=replace(sequence.sampling, seed=1))
+
+    Relay.sequence = wrong
+"""
+
+
+@pytest.fixture
+def verify(tiny):
+    """Starts the command. Afterwards, nothing that it started may be left."""
+    mark, started = uuid.uuid4().hex, []
+
+    def start(**env):
+        command = [*BATON, "verify", tiny, "--seconds=1", "--seed=3", "--worker-timeout=2"]
+        env = os.environ | env | {"VERIFY_TEST": mark}
+        started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait(30)
+    environments = (p.info["environ"] or {} for p in psutil.process_iter(["environ"]))
+    assert not any(each.get("VERIFY_TEST") == mark for each in environments)
+
+
+def test_answers_survive_every_kind_of_fault(verify):
+    out, _ = (process := verify()).communicate(timeout=200)
+    assert process.returncode == 0, out
+    for kind in ("kill", "freeze", "stall", "drain", "sigterm", "role", "scale"):
+        assert re.search(rf"^{kind} +[1-9]", out, re.M), out
+    assert re.search(r"^identical +([1-9]\d*) of \1 answers", out, re.M), out
+    assert re.search(r"^changed hands +[1-9]", out, re.M), out
+    assert "0 sequences, 0 pages, 0 leases, 0 descriptors, 0 processes" in out
+    assert "skipped" not in out
+
+
+def test_a_hand_off_that_changes_an_answer_fails_the_run(verify, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_SEED)
+    out, _ = (process := verify(PYTHONPATH=str(tmp_path))).communicate(timeout=200)
+    assert process.returncode == 1, out
+    assert "FAILED: an answer differed" in out
+    recorded, replayed = re.findall(r"^  (?:recorded|replayed) +(.*)", out, re.M)
+    assert recorded != replayed
+    assert re.search(r"To repeat it: baton verify .* --seed=3 .*--worker-timeout=2", out)
+
+
+def test_ctrl_c_leaves_no_process(verify):
+    process = verify()
+    eventually(lambda: len(psutil.Process(process.pid).children(recursive=True)) > 1, 60)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
