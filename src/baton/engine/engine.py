@@ -88,6 +88,8 @@ class Engine:
                 whole, self._commands[frontend] = self._commands[frontend] == commands, commands
                 self._counted[frontend] = whole and self._counted.get(frontend, True)
                 if not whole:
+                    # As if a report had been lost, so that a later answer tells if this one is.
+                    self._reports[frontend] += 1
                     self.drop_frontend(frontend, now)
 
     def handle(self, command: Command, now: float) -> None:

@@ -141,6 +141,12 @@ class Relay:
         self._taker = None
         self._replace_holder(now)
 
+    def avoid(self, member: Member, now: float) -> None:
+        """Calls off a move to `member`, if the holder can go on decoding."""
+        holder, taker = self._holder, self._taker
+        if holder and taker and taker.member is member and holder.stage != "prefill":
+            self._lose_taker(now)
+
     def place(self, route: Route, now: float) -> Leg:
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
         only_prefills = route.taker or (last and route.holder.role == "prefill")

@@ -123,6 +123,8 @@ class Router:
         if (member := self.members.get(worker)) and not member.draining:
             member.draining = True
             self._draining.append(member)
+            for relay in self.relays.values():
+                relay.avoid(member, now)
             self._place_again([r for r in self.relays.values() if r.uses(member)], now)
             self._balance(now)
 
