@@ -12,7 +12,6 @@ from tests.support.simulation import (
     FakeWorker,
     Simulation,
     right_answer,
-    running_hashes,
     sequence,
 )
 
@@ -213,7 +212,8 @@ def test_deaths_count_against_what_was_being_computed_and_not_against_the_queue(
     poison, waiting = simulation.submit(sequence(500)), simulation.submit(sequence(600))
     for name in "abc":
         simulation.join(worker := FakeWorker(name, "both", max_num_seqs=1))
-        simulation.run(lambda worker=worker: worker.plan and not worker.outbox)
+        simulation.run(lambda worker=worker: worker.plan)
+        simulation.run(frozen=[(simulation.step, worker)])
         simulation.kill(worker)
     simulation.join(FakeWorker("d", "both"))
     simulation.finish()
@@ -247,53 +247,6 @@ def test_a_request_waits_for_a_worker_but_not_for_ever():
     simulation.finish()
     assert simulation.endings[early.number][0].status == 503
     assert late.output == right_answer(sequence(5))
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_any_mix_of_faults_leaves_every_answer_right(seed):
-    simulation = Simulation(seed=seed, split=["always", "auto"][seed % 2])
-    rng, router, items = simulation.random, simulation.router, {}
-    simulation.fail_copies = 0.1
-
-    def add_worker(name, role):
-        simulation.join(FakeWorker(name, role, rng.randint(8, 20), rng.choice([3, 16, 100]), 4))
-
-    for role in ("prefill", "decode", "both"):
-        add_worker(role, role)
-    for turn in range(40):
-        worker = rng.choice(list(simulation.workers.values()))
-        number = rng.choice(list(router.relays) or [0])
-        match rng.choices(
-            ["submit", "move", "abort", "expire", "drop", "kill"], [9, 8, 1, 1, 1, 1]
-        ):
-            case ["submit"]:
-                item = sequence(rng.randint(1, 170), rng.randint(1, 80), start=rng.randrange(3))
-                if rng.random() < 0.2:
-                    item = replace(item, sampling=replace(item.sampling, prompt_logprobs=0))
-                for relay in router.submit([[item] * rng.choice([1, 1, 3])], 0):
-                    items[relay.number] = item
-            case ["move"]:
-                router.move(number, worker.info.id, TEST, 0)
-            case ["abort"]:
-                router.abort(number, 0)
-                items.pop(number, None)
-            case ["expire"]:
-                worker.engine.expire(LEASE_SECONDS + 1)
-            case ["drop"]:
-                worker.engine.drop_frontend("frontend", 0)
-            case ["kill"]:
-                simulation.kill(worker)
-                add_worker(f"new-{turn}", worker.info.role)
-        countdown = iter(range(rng.randrange(40)))
-        simulation.run(lambda countdown=countdown: next(countdown, None) is None)
-    simulation.finish()
-    for number, item in items.items():
-        if simulation.endings[number] == ["length"]:
-            assert simulation.output[number] == right_answer(item)
-            if item.sampling.prompt_logprobs is not None:
-                assert simulation.scores[number] == running_hashes(item.prompt)[:-1]
-        else:
-            assert "3 workers in a row" in str(simulation.endings[number])
 
 
 @pytest.mark.parametrize("split", ["always", "never"])

@@ -2,13 +2,15 @@
 
 A page here holds a running hash of the tokens up to each of its positions, and a token is chosen
 from all of a sequence's pages. So a page that is stale, misplaced or missing changes the answer.
+So does a page of another salt, or a grammar's mask for another position.
 """
 
 import random
 from collections import defaultdict, deque
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from baton.engine.engine import Engine
+from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.pulls import Abandon, Fetch
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Directive, Token
@@ -17,7 +19,7 @@ from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Fail, Send
+from baton.router.handoff import Drained, Fail, Send
 from baton.router.member import Reason
 from baton.router.router import Router
 
@@ -33,15 +35,24 @@ def sequence(length, max_tokens=8, *, start=0, **sampling):
     return Sequence(prompt, Sampling(max_tokens, VOCAB, **sampling))
 
 
-def running_hashes(tokens):
-    return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=0))[1:]
+def running_hashes(tokens, salt=b""):
+    first = int.from_bytes(salt, "little")
+    return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=first))[1:]
+
+
+def mask_after(length):
+    return length.to_bytes(4, "little")
+
+
+def draw(state, sampling, mask):
+    return (hash(tuple(state)) + sampling.choice + sum(mask if sampling.grammar else b"")) % VOCAB
 
 
 def right_answer(sequence):
-    state = running_hashes(sequence.prompt)
+    state = running_hashes(sequence.prompt, sequence.salt)
     output = []
     while len(output) < sequence.sampling.max_tokens:
-        output.append(hash(tuple(state)) % VOCAB)
+        output.append(draw(state, sequence.sampling, mask_after(len(state))))
         if output[-1] in sequence.sampling.stop_ids:
             break
         state.append(hash((state[-1], output[-1])))
@@ -60,20 +71,29 @@ class FakeWorker:
     def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None):
         self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap))
         self.engine = Engine(FINGERPRINT, self.info.limits, COSTS)
-        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
         self.plan = {}
         self.pulls = {}
         self.abandoned = set()
+        self.masks = {}  # those being worked out, by slot
+        self.asleep = False  # its pages cannot be pulled meanwhile
+        self.missed = False  # a command to it has been lost
 
-    def compute(self, chunk):
+    def is_empty(self):
+        load = self.engine.load()
+        return (load.running, load.waiting, load.leases, load.pages.pinned) == (0, 0, 0, 0)
+
+    def compute(self, slot, chunk):
         if chunk.borrowed is not None:
             self.memory[chunk.pages[-1]] = self.memory[chunk.borrowed].copy()
-        state = [value for page in chunk.pages for value in self.memory[page]][: chunk.position]
+        state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
+        last = state[-1] if state else int.from_bytes(slot.salt, "little")
         for position, token in enumerate(chunk.tokens, chunk.position):
-            state.append(hash((state[-1] if state else 0, token)))
-            self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = state[-1]
-        token = hash(tuple(state)) % VOCAB if chunk.draw else None
+            state.append(last := hash((last, token)))
+            self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
+        can_draw = chunk.draw and (slot.mask or not slot.sampling.grammar)
+        token = draw(state, slot.sampling, slot.mask) if can_draw else None
         if not chunk.score:
             return Outcome(token)
         rows = range(len(state) - bool(chunk.draw))[-len(chunk.score.targets) :]
@@ -91,6 +111,7 @@ class Simulation:
         self.output = defaultdict(list)
         self.endings = defaultdict(list)
         self.scores = {}
+        self.drained = []
         self.pages_moved = 0
         self.fail_copies = 0.0
         for worker in workers:
@@ -102,27 +123,50 @@ class Simulation:
 
     def kill(self, worker):
         del self.workers[worker.info.id]
-        self.router.lose(worker.info.id, self.now)
+        if worker.info.id in self.router.members:
+            self.router.lose(worker.info.id, self.now)
+
+    def tick(self, seconds=1.0):
+        self.now += seconds
+        self.router.tick(self.now)
 
     def submit(self, sequence):
         return self.router.submit([[sequence]], self.now)[0]
 
     def run(self, until=lambda: False, *, frozen=()):
         """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
+        self._collect()
         for _ in range(1_000_000):
-            self._collect()
             if until():
                 return True
-            moves = [
-                (move, worker)
-                for worker in self.workers.values()
-                for move in (self.command, self.report, self.step, self.pull)
-                if (move, worker) not in frozen
-            ]
-            self.random.shuffle(moves)
-            if not any(move(worker) for move, worker in moves):
+            if not self.move(frozen):
                 return False
         raise AssertionError("the cluster is busy and gets nowhere")
+
+    def move(self, frozen=()):
+        """Gives one thread a turn. False if none has anything to do."""
+        moves = [
+            (move, worker)
+            for worker in self.workers.values()
+            if not worker.asleep
+            for move, is_due in (
+                (self.command, worker.inbox),
+                (self.report, worker.outbox),
+                (self.step, True),
+                (self.pull, worker.pulls),
+                (self.mask, worker.masks),
+            )
+            if is_due and (move, worker) not in frozen
+        ]
+        while moves:
+            move, worker = moves.pop(int(self.random.random() * len(moves)))
+            if move(worker):
+                if move == self.report:
+                    self._collect_from_router()
+                else:
+                    self._changed(worker)
+                return True
+        return False
 
     def finish(self):
         """Runs to the end, and checks that nothing is left."""
@@ -130,10 +174,11 @@ class Simulation:
         assert not self.router.relays, [relay.phase for relay in self.router.relays.values()]
         for worker in self.workers.values():
             worker.engine.audit()
-            load = worker.engine.load()
-            assert (load.running, load.waiting, load.leases, load.pages.pinned) == (0, 0, 0, 0)
+            assert worker.is_empty(), worker.engine.load()
             member = self.router.members[worker.info.id]
-            assert not any([member.legs, member.streams, member.keys, member.backlog])
+            assert not any(
+                [member.legs, member.streams, member.keys, member.backlog, member.leases]
+            )
         assert all(len(endings) == 1 for endings in self.endings.values())
 
     def command(self, worker):
@@ -153,13 +198,18 @@ class Simulation:
 
     def step(self, worker):
         if plan := worker.plan:
-            outcomes = [worker.compute(chunk) for chunk in plan.values()]
+            outcomes = [worker.compute(slot, chunk) for slot, chunk in plan.items()]
             worker.plan = {}
             worker.engine.record(plan, outcomes, self.now)
             return True
         worker.plan = worker.engine.plan()
         assert sum(len(c.tokens) for c in worker.plan.values()) <= worker.info.limits.step_tokens
         return self._collect_from(worker) or bool(worker.plan)
+
+    def mask(self, worker):
+        slot = self.random.choice(list(worker.masks))
+        worker.engine.masked(slot, worker.masks.pop(slot))
+        return True
 
     def pull(self, worker):
         for fetch in self.random.sample(list(worker.pulls), len(worker.pulls)):
@@ -177,6 +227,9 @@ class Simulation:
         first, targets = fetch.first, fetch.pages
         while targets and fetch not in taker.abandoned:
             holder = self.workers.get(name)
+            if holder and holder.asleep:
+                yield False
+                continue
             extent = holder and holder.engine.read_lease(lease, first, self.now)
             if not extent:
                 return
@@ -205,22 +258,51 @@ class Simulation:
                 worker.pulls[action] = self._copy(worker, action)
             elif isinstance(action, Abandon):
                 worker.abandoned.add(action.fetch)
+            elif isinstance(action, Constrain):
+                worker.masks[action.slot] = mask_after(len(action.slot.tokens))
+            elif isinstance(action, Unconstrain):
+                worker.masks.pop(action.slot, None)
             else:
                 worker.outbox.append(action)
         return bool(actions)
 
+    def _changed(self, worker):
+        self._collect_from(worker)
+        worker.engine.audit()
+
     def _collect(self):
         for worker in self.workers.values():
-            self._collect_from(worker)
-            worker.engine.audit()
-        for action in self.router.take_actions():
-            if isinstance(action, Send) and action.worker in self.workers:
-                self.workers[action.worker].inbox.append(action.command)
-            elif isinstance(action, Fail):
-                self.endings[action.sequence].append(action.error)
-            elif isinstance(action, Token):
-                self.output[action.leg.sequence].append(action.id)
-                if action.prompt_logprobs is not None:
-                    self.scores[action.leg.sequence] = [s.chosen for s in action.prompt_logprobs]
-                if action.finish:
-                    self.endings[action.leg.sequence].append(action.finish)
+            self._changed(worker)
+        self._collect_from_router()
+
+    def _collect_from_router(self):
+        while actions := self.router.take_actions():
+            for action in actions:
+                self._act(action)
+
+    def _act(self, action):
+        if isinstance(action, Send) and action.worker in self.workers:
+            self.workers[action.worker].inbox.append(action.command)
+        elif isinstance(action, Fail):
+            self.endings[action.sequence].append(action.error)
+        elif isinstance(action, Drained):
+            self._dismiss(self.workers[action.worker])
+        elif isinstance(action, Token):
+            self.output[action.leg.sequence].append(action.id)
+            if action.prompt_logprobs is not None:
+                self.scores[action.leg.sequence] = [s.chosen for s in action.prompt_logprobs]
+            if action.finish:
+                self.endings[action.leg.sequence].append(action.finish)
+
+    def _dismiss(self, worker):
+        """It reads what was sent before its dismissal, and must then have nothing left."""
+        while self.command(worker):
+            pass
+        if worker.plan:
+            self.step(worker)
+        self._collect_from(worker)
+        while self.pull(worker):
+            pass
+        assert worker.missed or worker.is_empty(), "a drained worker holds something"
+        self.drained.append(worker)
+        self.kill(worker)

@@ -1,0 +1,70 @@
+"""Seeded fault schedules, and proof that they notice a missing check."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from baton.engine.engine import Engine
+from baton.router.handoff import Relay
+from tests.support.schedules import play
+
+SEEDS = range(300)
+STATES = [
+    *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "twin's page"),
+    *("expiry during a pull", "late mask", "step after fencing"),
+    *(f"leg: {cause}" for cause in ("balance", "choice", "drain", "memory", "resumed", "role")),
+    *(f"lost {name}" for name in ("Reserve", "Offer", "Lend", "Pull", "Release", "Run", "Cancel")),
+    *(f"lost {name}" for name in ("Reserved", "Offered", "CaughtUp", "Released", "Token")),
+    *(f"lost {name}" for name in ("Computing", "Count", "Counted", "CacheEvents", "Status")),
+]
+
+
+def test_every_rule_holds_through_every_schedule():
+    reached, failures = play(SEEDS)
+    assert not failures, "replay one with: python -m tests.support.schedules SEED 1"
+    assert [state for state in STATES if reached[state] < 3] == []
+
+
+def test_a_seed_replays_in_any_process():
+    script = (
+        "from tests.support.schedules import Schedule\n"
+        "for s in map(Schedule, range(12)): print(s.play(), s.output, s.random.random())"
+    )
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+            timeout=60,
+        )
+        for seed in "12"
+    )
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "check", "without", "symptom"),
+    [
+        (
+            Relay,
+            "receive",
+            "report.leg == self._holder.id",
+            "report.leg.epoch <= self._holder.id.epoch",
+            "a token is not from the holder",
+        ),
+        (Engine, "has_lease", "lease in self._scheduler.leases", "True", "is wrong"),
+    ],
+    ids=["epoch", "lease"],
+)
+def test_a_schedule_fails_without_the_check(monkeypatch, owner, method, check, without, symptom):
+    source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
+    assert check in source
+    names = dict(vars(inspect.getmodule(owner)))
+    exec(source.replace(check, without), names)
+    monkeypatch.setattr(owner, method, names[method])
+    assert any(symptom in str(error) for seed in SEEDS for error in play([seed])[1].values())

@@ -1,0 +1,139 @@
+"""A simulation that checks the design's rules after every event, and counts what it has seen."""
+
+import math
+from collections import Counter
+
+from baton.protocol.messages import Cancel, Released, Run, Token
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import page_keys, root_key
+from baton.router.handoff import Began, Ended, Fail, Phase, Send
+from tests.support.simulation import FINGERPRINT, Simulation, right_answer, running_hashes
+
+_FINGERPRINT = FINGERPRINT.digest()
+
+
+class CheckedSimulation(Simulation):
+    def __init__(self, *workers, **options):
+        self.seen = Counter()
+        self.items, self.answers = {}, {}
+        self.aborted, self.ended = set(), set()
+        self._contents = {}  # of a page, by its key
+        self._holders = {}  # by sequence, the leg that was told to run and has not been stopped
+        self._deaths = Counter()  # by sequence, of its holders since its last token
+        super().__init__(*workers, **options)
+
+    def submit(self, sequence):
+        return self.submit_choices([sequence])[0]
+
+    def submit_choices(self, items):
+        relays = self.router.submit([items], self.now)
+        for relay, item in zip(relays, items, strict=True):
+            self.items[relay.number], self.answers[relay.number] = item, right_answer(item)
+            tokens = [*item.prompt, *self.answers[relay.number]]
+            state = running_hashes(tokens, item.salt)
+            for page, key in enumerate(page_keys(root_key(_FINGERPRINT, item.salt), tokens)):
+                self._contents[key] = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+        return relays
+
+    def abort(self, number):
+        self.aborted.add(number)
+        self.router.abort(number, self.now)
+
+    def fence(self, worker):
+        """The router gives it up. The worker does not know."""
+        if member := self.router.members.get(worker.info.id):
+            self._deaths.update(leg.id.sequence for leg in member.legs if leg.computing is not None)
+            self.router.lose(worker.info.id, self.now)
+
+    def kill(self, worker):
+        self.fence(worker)
+        super().kill(worker)
+
+    def finish(self):
+        super().finish()
+        assert self.ended == self.items.keys()
+        assert self.ended - self.aborted <= self.endings.keys()
+
+    def report(self, worker):
+        if worker.outbox and isinstance(released := worker.outbox[0], Released):
+            self._stop(released.leg)
+        return super().report(worker)
+
+    def step(self, worker):
+        was_computing = bool(worker.plan)
+        moved = super().step(worker)
+        if not was_computing:
+            for slot, chunk in worker.plan.items():
+                assert not slot.alone or len(worker.plan) == 1, "a suspect has company"
+                if chunk.borrowed is not None:
+                    self.seen["twin's page"] += 1
+        return moved
+
+    def _stop(self, leg):
+        if self._holders.get(leg.sequence) == leg:
+            del self._holders[leg.sequence]
+
+    def _changed(self, worker):
+        super()._changed(worker)
+        for page, key in worker.engine._scheduler.pool._keys.items():
+            assert worker.memory[page] == self._contents[key], "a published page is wrong"
+
+    def _collect_from_router(self):
+        super()._collect_from_router()
+        self._check_loads()
+
+    def _act(self, action):
+        super()._act(action)
+        match action:
+            case Token():
+                self._check_token(action.leg.sequence, action)
+            case Send(command=Run(leg=leg) as run):
+                assert leg.sequence not in self._holders, "a sequence has two holders"
+                self._holders[leg.sequence] = leg
+                self.seen["alone"] += run.alone
+            case Send(command=Cancel(leg=leg)):
+                self._stop(leg)
+            case Began(leg=leg):
+                self.seen[f"leg: {leg.reason.cause}"] += 1
+                self.seen["loan"] += leg.borrows
+            case Fail(sequence=number, error=error):
+                assert error.status == 500, error
+                assert self._deaths[number] >= 3, "a sequence is failed before its third death"
+                self.seen["failed"] += 1
+            case Ended(relay=relay):
+                assert relay.number not in self.ended, "a sequence has two endings"
+                self.ended.add(relay.number)
+                self.seen["fetched"] += any(leg.tally.fetched for leg in relay.legs)
+
+    def _check_token(self, number, token):
+        item, answer, count = self.items[number], self.answers[number], len(self.output[number])
+        assert number not in self.ended, "a token follows the ending"
+        assert token.leg == self._holders.get(number), "a token is not from the holder"
+        assert self.output[number] == answer[:count], "a token is wrong"
+        assert bool(token.finish) == (count == len(answer)), "the ending is misplaced"
+        if count == 1 and item.sampling.prompt_logprobs is not None:
+            assert self.scores[number] == running_hashes(item.prompt, item.salt)[:-1]
+        self._deaths[number] = 0
+
+    def _check_loads(self):
+        router = self.router
+        legs = {member: set() for member in router.members.values()}
+        leases, queued = set(), []
+        for relay in router.relays.values():
+            assert (relay.holder is None) == (relay.phase is Phase.UNPLACED)
+            for leg in (relay.holder, relay._taker, relay._lender):
+                if leg:
+                    (legs[leg.member] if leg.closed is None else leases).add(leg)
+            if not relay.output:
+                queued.append(relay)
+        assert queued == list(router._queued)
+        assert router._queued_tokens == sum(router._queued.values())
+        for member, own in legs.items():
+            streams = {leg for leg in own if leg.stage != "prefill"}
+            assert (member.legs, member.streams) == (own, streams), "a load is miscounted"
+            assert member.keys == sum(leg.length for leg in streams)
+            assert member.prompts.keys() <= own
+            assert math.isclose(member.backlog, sum(member.prompts.values()), abs_tol=1e-9)
+            assert member.leases <= leases
+            leases -= member.leases
+        assert not leases, "a lease is not counted"

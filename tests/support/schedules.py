@@ -1,0 +1,285 @@
+"""Seeded fault schedules: `python -m tests.support.schedules FIRST COUNT`.
+
+A seed decides everything, so one that fails replays with a COUNT of 1. A connection keeps its
+order, as the real one does: a message that is late holds up those behind it.
+"""
+
+import random
+import sys
+import traceback
+from collections import Counter
+from typing import get_args
+
+from msgspec.structs import replace
+
+from baton.engine.leases import LEASE_SECONDS
+from baton.protocol.messages import (
+    ClearCache,
+    Command,
+    Counted,
+    Directive,
+    Leaving,
+    Notice,
+    Report,
+    Run,
+)
+from baton.protocol.sequence import Grammar
+from tests.support.rules import CheckedSimulation
+from tests.support.simulation import TEST, FakeWorker, right_answer, sequence
+
+ROLES = ("prefill", "decode", "both")
+_KINDS = get_args(Command | Directive | Report | Notice)
+_TURNS = 28
+_ROOMY = 8  # pages that any sequence fits in
+
+
+class Schedule(CheckedSimulation):
+    def __init__(self, seed):
+        rng = random.Random(f"policy {seed}")
+        split = rng.choice(["always", "always", "auto", "never"])
+        super().__init__(seed=seed, split=split, router=rng.choice(["kv"] * 4 + ["round-robin"]))
+        self.fail_copies = rng.choice([0, 0, 0.2])
+        # How often a step lets the other threads go first. With none, workers run far ahead.
+        self._promptness = rng.choice([0, 0.7, 0.9])
+        self._everyone = []
+        self._late = {}  # by (move, worker), the turn until which it is held up
+        self._doomed = set()
+        self._turn = 0
+        # Each schedule leans to some faults, since an even mix seldom repeats one.
+        self._weights = [usual * rng.choice([0, 1, 1, 3]) for usual in FAULTS.values()]
+
+    def play(self):
+        rng = self.random
+        for role in rng.choice([ROLES, ROLES[:2], ("both", "both")]):
+            self.add_worker(role)
+        # Faults come while the first prompts are read, or once they have become streams.
+        if rng.random() < 0.5:
+            for start in range(rng.randint(2, 4)):
+                length = 32 * rng.randint(1, 3) - rng.randint(2, 12)
+                self.submit(sequence(length, 24, start=start))
+            self.run(lambda: sum(map(len, self.output.values())) > 2 * len(self.items))
+        for self._turn in range(_TURNS):
+            if len(self.router.relays) < 2 or rng.random() < 0.08:
+                self.request()
+                self._collect_from_router()
+            if not self.router.members:
+                self.add_worker()
+            worker = self.workers[rng.choice(list(self.router.members))]
+            rng.choices(list(FAULTS), self._weights)[0](self, worker)
+            self._collect_from_router()
+            late = {held for held, turn in self._late.items() if turn > self._turn}
+            for _ in range(rng.randrange(30)):
+                if not self.move(late):
+                    break
+        self._calm_down()
+        self.seen["drained"] += len(self.drained)
+        self.seen["preempted"] += sum(w.engine.load().preemptions for w in self._everyone)
+        return +self.seen
+
+    def _calm_down(self):
+        """With no more faults, one exchange of counts must be enough to finish everything."""
+        self._doomed.clear()
+        for worker in self.workers.values():
+            worker.asleep = False
+        members = self.router.members.values()
+        staying = [self.workers[m.info.id] for m in members if not m.draining]
+        if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
+            self.add_worker(pages=_ROOMY)
+        self.tick()
+        self.run()
+        for worker in [w for name, w in self.workers.items() if name not in self.router.members]:
+            self.kill(worker)
+        self.finish()
+        assert not any(member.draining for member in members), "a drain never ends"
+
+    def add_worker(self, role=None, pages=None):
+        rng, name = self.random, f"w{len(self._everyone)}"
+        limits = (
+            pages or rng.choice([4, 6, 8, 12, 32]),
+            rng.choice([20, 48, 200]),
+            rng.randint(2, 6),
+        )
+        self._everyone.append(FakeWorker(name, role or rng.choice(ROLES), *limits))
+        self.join(self._everyone[-1])
+
+    def request(self):
+        rng = self.random
+        length = rng.choice([rng.randint(1, 150), 32 * rng.randint(1, 4) - rng.randint(-1, 6)])
+        item = sequence(
+            length,
+            rng.choice([1, 2, 3, 5, 8, 16]),
+            start=rng.randrange(3),
+            prompt_logprobs=0 if rng.random() < 0.15 else None,
+            grammar=Grammar("", ()) if rng.random() < 0.2 else None,
+        )
+        item = replace(item, salt=rng.choice([b"", b"", b"", b"salt"]))
+        if rng.random() < 0.1:
+            stop_ids = (rng.choice(right_answer(item)),)
+            item = replace(item, sampling=replace(item.sampling, stop_ids=stop_ids))
+        choices = range(rng.choice([1, 1, 1, 1, 2, 3]))
+        self.submit_choices(
+            [replace(item, sampling=replace(item.sampling, choice=i)) for i in choices]
+        )
+
+    def move(self, frozen=()):
+        if self.random.random() < self._promptness:
+            steps = {(self.step, worker) for worker in self.workers.values()}
+            if super().move(steps.union(frozen)):
+                return True
+        return super().move(frozen)
+
+    def command(self, worker):
+        lost = self._loses(worker.inbox)
+        worker.missed |= lost
+        return lost or super().command(worker)
+
+    def report(self, worker):
+        return self._loses(worker.outbox) or super().report(worker)
+
+    def step(self, worker):
+        if plan := worker.plan:
+            self.seen["late mask"] += any(
+                slot.sampling.grammar and chunk.draw and not slot.mask
+                for slot, chunk in plan.items()
+            )
+            self.seen["step after fencing"] += worker.info.id not in self.router.members
+        return super().step(worker)
+
+    def _hold_up(self, move, worker):
+        self._late[move, worker] = self._turn + self.random.randint(1, 8)
+
+    def _leave(self, _):
+        if self.router.relays:
+            self.abort(self.random.choice(list(self.router.relays)))
+            self.seen["aborted"] += 1
+
+    def _hand_off(self, worker):
+        for number in self.random.sample(list(self.router.relays), len(self.router.relays)):
+            if self.router.move(number, worker.info.id, TEST, self.now):
+                return
+
+    def _crash(self, worker):
+        self.kill(worker)
+        if self.random.random() < 0.8:
+            self.add_worker(worker.info.role)
+
+    def _crash_under_load(self, _):
+        name = max(self.router.members, key=lambda name: len(self.router.members[name].prompts))
+        self._crash(self.workers[name])
+
+    def _freeze(self, worker):
+        """Freezes it, or takes a frozen one a stage on: it is fenced, and then it wakes."""
+        sleeper = next((each for each in self.workers.values() if each.asleep), None)
+        if sleeper is None:
+            worker.asleep = True
+        elif sleeper.info.id in self.router.members and self.random.random() < 0.8:
+            self.fence(sleeper)
+            self.add_worker(sleeper.info.role)
+        else:
+            sleeper.asleep = False
+
+    def _drain(self, worker):
+        if self.random.random() < 0.5:
+            worker.outbox.append(Leaving())
+        else:
+            self.router.drain(worker.info.id, self.now)
+
+    def _change_role(self, worker):
+        self.router.set_role(worker.info.id, self.random.choice(ROLES), self.now)
+
+    def _grow(self, _):
+        if len(self.router.members) < 5:
+            self.add_worker()
+
+    def _clear_cache(self, worker):
+        worker.inbox.append(ClearCache())
+
+    def _expire(self, _):
+        """By the holder's own clock. Whoever is pulling from it is slow to finish."""
+        worker = max(self.workers.values(), key=lambda each: each.engine.load().leases)
+        worker.engine.expire(self.now + LEASE_SECONDS)
+        self._changed(worker)
+        for taker in self.workers.values():
+            if any(fetch.source.endpoint == worker.info.endpoint for fetch in taker.pulls):
+                self._hold_up(self.pull, taker)
+                self.seen["expiry during a pull"] += 1
+
+    def _fall_silent(self, worker):
+        self.seen["dropped"] += not worker.is_empty()
+        worker.engine.drop_frontend("frontend", self.now)
+        self._changed(worker)
+
+    def _pass_time(self, _):
+        self.tick(self.random.choice([0.2, 1, 3]))
+        for worker in self.workers.values():
+            if not worker.asleep:
+                worker.engine.expire(self.now)
+                self._changed(worker)
+                worker.outbox.append(worker.engine.status())
+
+    def _delay(self, worker):
+        moves = self.command, self.report, self.step, self.pull, self.pull, self.mask
+        self._hold_up(self.random.choice(moves), worker)
+
+    def _lose_message(self, _):
+        """The next one of some kinds. Rare kinds are then lost about as often as they can be."""
+        self._doomed.update(self.random.sample(_KINDS, 2))
+
+    def _lose_answer(self, worker):
+        """A command is lost, and so is the answer that would tell of it."""
+        self._doomed.update([Run, Counted])
+        self._pass_time(worker)
+
+    def _loses(self, box):
+        if not box or (kind := type(box[0])) not in self._doomed:
+            return False
+        self._doomed.remove(kind)
+        self.seen[f"lost {kind.__name__}"] += 1
+        box.popleft()
+        return True
+
+
+FAULTS = {
+    Schedule._leave: 1,
+    Schedule._hand_off: 3,
+    Schedule._crash: 0.7,
+    Schedule._crash_under_load: 1,
+    Schedule._freeze: 2,
+    Schedule._drain: 1,
+    Schedule._change_role: 1.5,
+    Schedule._grow: 1,
+    Schedule._clear_cache: 0.7,
+    Schedule._expire: 2,
+    Schedule._fall_silent: 0.5,
+    Schedule._pass_time: 4,
+    Schedule._delay: 4,
+    Schedule._lose_message: 2.5,
+    Schedule._lose_answer: 0.5,
+}
+
+
+def play(seeds):
+    """In how many schedules each state was reached, and the error of each seed that failed."""
+    reached, failures = Counter(), {}
+    for seed in seeds:
+        try:
+            reached.update(Schedule(seed).play().keys())
+        except Exception as error:
+            failures[seed] = error
+    return reached, failures
+
+
+def main(first, count):
+    reached, failures = play(range(first, first + count))
+    for state, schedules in sorted(reached.items()):
+        print(f"{schedules:7} {state}")
+    for seed, error in failures.items():
+        print(f"seed {seed} failed: {error!r}")
+        if count == 1:
+            traceback.print_exception(error)
+    print(f"{count - len(failures)} of {count} schedules passed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
