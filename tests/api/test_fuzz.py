@@ -22,6 +22,8 @@ CHECKS = [
 ]
 VALID = {"prompt": "Alice", "input": "Alice", "messages": [user("Alice")]}
 WORK = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
+# These would change the workers that other tests share. tests/app/test_pools.py fuzzes them.
+CONTROL = ("/cluster/scale", "/cluster/workers/")
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,8 @@ def test_what_fits_the_description_is_served_once_refused_fields_are_mended(
 def test_no_route_fails_on_what_fits_or_breaks_the_description(llama_server, schema):
     pids = [worker["pid"] for worker in llama_server.workers()]
     for result in schema.get_all_operations():
-        operation = result.ok()
+        if (operation := result.ok()).path.startswith(CONTROL):
+            continue
         modes = [GenerationMode.POSITIVE] * (operation.path not in WORK)
         modes += [GenerationMode.NEGATIVE] * (operation.method == "post")
         run(operation, modes, EXAMPLES, lambda case: send(llama_server, case))

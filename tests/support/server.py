@@ -107,6 +107,15 @@ class Server:
     def workers(self):
         return self.call("/cluster")["workers"]
 
+    def wait_ready(self, *, without=()):
+        """Returns the workers, once all are ready and these former ones have gone."""
+
+        def settled():
+            workers, gone = self.workers(), {worker["id"] for worker in without}
+            return all(w["state"] == "ready" and w["id"] not in gone for w in workers) and workers
+
+        return eventually(settled, 30)
+
     def wait_idle(self, seconds=10):
         def held(w):
             return w["running"] + w["waiting"] + w["leases"] + w["pages"]["pinned"]

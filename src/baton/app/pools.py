@@ -97,12 +97,17 @@ class Pools(Observer):
             seat.retired = True
             log.info("%s was asked to stop, and is draining", worker)
             if not self.closing:
-                self._tasks.add(task := asyncio.create_task(self._supervisor.start(seat.spec)))
+                self._tasks.add(task := asyncio.create_task(self._succeed(seat.spec)))
                 task.add_done_callback(self._tasks.discard)
 
     def left(self, worker: str) -> None:
         if (seat := self._supervisor.find(worker)) and seat.retired:
             self._share_cores([])
+
+    async def _succeed(self, spec: WorkerSpec) -> None:
+        """Its cores may have gone to the others by now, so they are shared out again."""
+        async with self._changing:
+            await self._add([spec.role], spec.limits.pages)
 
     def _seat(self, worker: str) -> Seat:
         if (seat := self._supervisor.find(worker)) is None:

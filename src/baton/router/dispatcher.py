@@ -135,6 +135,8 @@ class Dispatcher:
     def reported(self, worker: str, reports: list[Report | Notice]) -> None:
         now = time.monotonic()
         for report in reports:
+            if isinstance(report, Leaving) and self._closed:
+                continue  # no successor would come, and it ends with this frontend anyway
             self.router.receive(worker, report, now)
             if isinstance(report, CacheEvents):
                 for observer in self.observers:

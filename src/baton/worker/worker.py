@@ -185,7 +185,7 @@ class Worker:
         )
 
     def _step_loop(self) -> None:
-        told, placed, steps = 0.0, self._placement, itertools.count()
+        told, placed, steps = 0.0, self._spec.placement, itertools.count()
         while not self._stopping:
             if placed != self._placement:
                 placed = self._placement

@@ -1,0 +1,49 @@
+"""On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def sabotage(folder):
+    if (folder / "stillborn").exists():
+        os._exit(3)
+
+    from baton.engine.engine import Engine
+    from baton.engine.scheduler import Scheduler
+    from baton.worker.worker import Worker
+
+    plan, fetched, build = Scheduler.plan, Engine.fetched, Worker.__init__
+
+    def held_plan(self):
+        try:
+            tokens = int((folder / "hold").read_text())
+        except FileNotFoundError:
+            return plan(self)
+        return {s: c for s, c in plan(self).items() if c.position + 1 - s.prompt_length < tokens}
+
+    def noted_fetch(*arguments):
+        fetched(*arguments)
+        (folder / "fetched").touch()
+
+    def faulty_build(self, *arguments):
+        build(self, *arguments)
+        run = self.backend.run
+
+        def faulty_run(chunks, masks):
+            if (folder / f"stick-{os.getpid()}").exists():
+                time.sleep(3600)
+            if any(list(chunk.tokens[:3]) == [13, 13, 13] for chunk in chunks):
+                time.sleep(0.05)  # part of the way through the step
+                os.kill(os.getpid(), signal.SIGKILL)
+            return run(chunks, masks)
+
+        self.backend.run = faulty_run
+
+    Scheduler.plan, Engine.fetched, Worker.__init__ = held_plan, noted_fetch, faulty_build
+
+
+if "baton.app.child" in sys.orig_argv:
+    sabotage(Path(os.environ["FAULTS"]))
