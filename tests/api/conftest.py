@@ -30,7 +30,7 @@ def split(model, *flags, **options):
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    with split(tiny, "--step-tokens", 64) as server:
+    with split(tiny, "--step-tokens", 64, "--worker-timeout", 600) as server:  # tests pause them
         yield server
 
 

@@ -120,7 +120,9 @@ def test_json_logs_name_the_request_at_every_hop(tiny, launcher):
 
 
 def test_a_scrape_asks_no_worker_and_counts_overload_and_departures(tiny):
-    with Server(tiny, "--workers", 2, "--max-num-queued-reqs", 1) as server:
+    with Server(
+        tiny, "--workers", 2, "--max-num-queued-reqs", 1, "--worker-timeout", 600
+    ) as server:
         workers = server.workers()
         assert all(scrape(server)("baton:worker_pages", worker=w["id"]) for w in workers)
         with ThreadPoolExecutor(1) as pool:

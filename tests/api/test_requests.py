@@ -176,7 +176,8 @@ def test_lengths_around_a_page_or_a_chunk(server, unsplit, length):
 
 @pytest.fixture(scope="module")
 def unsplit(tiny):
-    with Server(tiny, "--kv-tokens", 320, "--max-num-queued-reqs", 300) as server:
+    flags = ["--kv-tokens", 320, "--max-num-queued-reqs", 300, "--worker-timeout", 600]
+    with Server(tiny, *flags) as server:
         yield server
 
 

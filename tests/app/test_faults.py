@@ -1,12 +1,12 @@
 """Worker processes die, freeze and stick in the middle of answers, which stay the same."""
 
 import os
+import secrets
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 from tests.support.faults import HELD_AT, POISON, FaultyServer
 from tests.support.tools import eventually
@@ -61,6 +61,24 @@ def test_when_all_die_at_once_streams_wait_and_old_caches_are_forgotten(faulty):
     assert leg["computed_prompt_tokens"] == 200
 
 
+def test_a_worker_that_restarts_at_the_same_address_is_a_stranger(faulty):
+    def prefiller():
+        return next(worker for worker in faulty.wait_ready() if worker["role"] == "prefill")
+
+    faulty.scale(prefill=1, decode=1)
+    requests = [{"prompt": [start] * 100, "seed": 1, "logprobs": 1} for start in (30, 31)]
+    expected = [faulty.complete(**request, cache_salt="before")["choices"] for request in requests]
+    with faulty.fault("address", address := secrets.token_hex(8)):
+        for request, choices in zip(requests, expected, strict=True):
+            os.kill((victim := prefiller())["pid"], signal.SIGKILL)
+            eventually(lambda gone=victim: len(faulty.wait_ready(without=[gone])) == 2)
+            sockets = psutil.Process(prefiller()["pid"]).net_connections("unix")
+            assert any(address in socket.laddr for socket in sockets)
+            reply = faulty.complete(**request)
+            assert (reply["choices"], faulty.legs(reply)[1]["fetched_tokens"]) == (choices, 100)
+    faulty.wait_idle()
+
+
 def test_a_frozen_worker_and_a_stuck_one_are_replaced(faulty):
     frozen, stuck = faulty.scale(both=2)
     with faulty.midway() as crowd:
@@ -102,19 +120,20 @@ def test_a_replacement_that_never_starts_is_given_up_on(bytewise, tmp_path):
         assert "worker-3 could not start: exit code 3" in server.log
 
 
-@pytest.mark.parametrize("workers_too", [False, True])
-def test_sigterm_to_the_frontend_lets_what_is_running_finish(bytewise, tmp_path, workers_too):
+def test_sigterm_to_every_process_lets_what_is_running_or_queued_finish(bytewise, tmp_path):
     with FaultyServer(bytewise, tmp_path, "--workers", 2) as server, ThreadPoolExecutor() as pool:
         pids = [worker["pid"] for worker in server.workers()]
         with server.midway():
             # It needs more pages than are free, so it is still queued at the signal.
             queued = pool.submit(server.complete, [9] * 4000, max_tokens=2)
             eventually(lambda: any(worker["waiting"] for worker in server.workers()))
-            for pid in [server.process.pid, *pids * workers_too]:
+            for pid in [server.process.pid, *pids]:
                 os.kill(pid, signal.SIGTERM)
             eventually(lambda: "finishing what is running" in server.log)
             assert "shutting down" in server.refusal("/ready", None, 503)["message"]
             server.refusal("/v1/completions", {"prompt": "Hi"}, 503)
+            server.refusal("/cluster/scale", {"both": 3}, 503)
+            server.workers()  # they have been woken since the signal, and so have asked to leave
         assert queued.result()["usage"]["completion_tokens"] == 2
         assert server.process.wait(20) == 0
         assert not any(map(psutil.pid_exists, pids))

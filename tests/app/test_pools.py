@@ -62,6 +62,36 @@ def test_a_joiner_takes_its_share_and_cores_follow_the_size(faulty):
     assert wait_for_cores(faulty) == cores
 
 
+def test_a_sequence_moves_and_is_not_preempted_when_another_worker_has_room(faulty):
+    [first] = faulty.scale(both=1)
+    requests = [
+        {"prompt": [40 + number] * length, "max_tokens": 200, "seed": 1}
+        for number, length in enumerate([1900, 1900, 5])
+    ]
+    expected = [faulty.complete(**request)["choices"] for request in requests]
+
+    def running():
+        return [worker["running"] for worker in faulty.workers()]
+
+    with ThreadPoolExecutor() as pool:
+        with faulty.fault("hold", 2):
+            futures = []
+            for request in requests:
+                futures.append(pool.submit(faulty.complete, **request))
+                eventually(lambda: running() == [len(futures)])
+            faulty.scale(both=2)
+            eventually(lambda: running() == [2, 1])
+            with faulty.fault("hold", 140):  # where the two long ones have filled the pool
+                eventually(lambda: running() == [1, 2])
+        replies = [future.result() for future in futures]
+    assert [reply["choices"] for reply in replies] == expected
+    moves = [leg for reply in replies[:2] for leg in faulty.legs(reply)[1:]]
+    assert len(moves) == 1
+    assert_moved_with_their_kv(moves, "running out of pages")
+    assert faulty.workers()[0]["preemptions"] == first["preemptions"]
+    faulty.wait_idle()
+
+
 def test_roles_change_with_no_reload_and_sequences_follow(faulty):
     before = sorted(faulty.scale(prefill=1, decode=1), key=lambda worker: worker["role"])
     decode, prefill = before
@@ -103,6 +133,7 @@ def lone(faulty):
 
 def test_what_cannot_be_done_is_refused(faulty, lone):
     assert "last worker" in faulty.refusal(f"{lone}/drain", b"", 409)["message"]
+    assert "no memory" in faulty.refusal("/cluster/scale", {"decode": 14}, 409)["message"]
     faulty.refusal("/cluster/workers/nobody/drain", b"", 404)
     faulty.refusal("/cluster/workers/nobody/role", {"role": "decode"}, 404)
     for body in [b"", b"{", [], {}, {"both": 0}, {"both": 257}, {"both": 2, "workers": 3}]:

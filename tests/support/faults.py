@@ -111,7 +111,7 @@ class FaultyServer(Server):
         try:
             yield
         finally:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     @contextmanager
     def midway(self):

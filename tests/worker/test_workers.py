@@ -30,6 +30,27 @@ async def test_a_sequence_changes_hands_while_it_decodes(transfer, tmp_path):
         assert (taker.tally.fetched, taker.tally.computed_prompt) == (70 + holder.tokens - 1, 0)
 
 
+async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
+    async with running(tmp_path) as rig:
+        first = await rig.start(rig.build("a", "both"))
+        expected, _ = await rig.generate(item := sequence(70, 60))
+        sleeper, stream = pace(first), rig.frontend.submit([[item]])
+        gate, [relay] = pace(await rig.start(rig.build("b", "both"))), stream.relays
+        sleeper.release(20)
+        await until(lambda: len(relay.output) == 20)
+        port = rig.frontend.members._port
+        send, deaf = port.send, first._holder.endpoint.incarnation  # to its dismissal too
+        port.send = lambda worker, messages: worker == deaf or send(worker, messages)
+        rig.frontend.members.remove("a", "it was silent")
+        sleeper.release(100)
+        await until(lambda: not first.engine._slots)
+        await rig.frontend.members.loads()
+        assert len(relay.output) == 20
+        gate.release(100)
+        assert await answer(rig.frontend, stream) == expected
+        assert [leg.tokens for leg in relay.legs if leg.tokens] == [20, 40]
+
+
 async def test_pages_stream_during_the_prefill(tmp_path):
     async with running(tmp_path) as rig:
         gate = pace(await rig.start(rig.build("a", "prefill")))

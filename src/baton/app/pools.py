@@ -59,6 +59,8 @@ class Pools(Observer):
     async def scale(self, sizes: Mapping[Role, int]) -> None:
         """Pools that are not named keep their size. It does not wait for workers to come or go."""
         async with self._changing:
+            if self.closing:
+                raise RequestError("the server is shutting down", status=503)
             current = Counter(seat.spec.role for seat in self._staying())
             wanted = Counter({**current, **sizes})
             if not 0 < wanted.total() <= MAX_WORKERS:

@@ -1,10 +1,14 @@
-"""On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to."""
+"""On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to.
+
+The frontend sees 2 GB of free memory, and waits less between tries at a replacement.
+"""
 
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 
 def sabotage(folder):
@@ -13,7 +17,11 @@ def sabotage(folder):
 
     from baton.engine.engine import Engine
     from baton.engine.scheduler import Scheduler
+    from baton.transfer import carriers
     from baton.worker.worker import Worker
+
+    if (address := folder / "address").exists():
+        carriers.secrets = SimpleNamespace(token_hex=lambda _: address.read_text())
 
     plan, fetched, build = Scheduler.plan, Engine.fetched, Worker.__init__
 
@@ -47,3 +55,8 @@ def sabotage(folder):
 
 if "baton.app.child" in sys.orig_argv:
     sabotage(Path(os.environ["FAULTS"]))
+elif "serve" in sys.orig_argv:
+    from baton.cluster import host, supervisor
+
+    host.free_memory = lambda: 2 << 30
+    supervisor._RETRY_SECONDS = tuple(seconds / 20 for seconds in supervisor._RETRY_SECONDS)
