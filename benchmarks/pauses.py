@@ -25,7 +25,7 @@ from baton.verify import pools
 from baton.verify.server import PrivateServer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STREAMS, CONTEXTS = (1, 4), (64, 1024)
+STREAMS, CONTEXTS = (1, 4), (64, 512)
 STEADY_TOKENS = 16  # of every stream, before the fault
 
 
