@@ -7,6 +7,7 @@ interleaves copies of the trace that share no tokens, and `--shrink` divides len
 """
 
 import argparse
+import gc
 import heapq
 import itertools
 import json
@@ -139,9 +140,10 @@ def pooled_hits(makers: list[Callable[[], Sequence]], pages: int) -> tuple[int, 
     cache: OrderedDict[int, None] = OrderedDict()
     hits = total = 0
     for make in makers:
-        prompt = make().prompt
-        keys = short_keys(b"", b"", prompt[:-1])
-        hits += PAGE_TOKENS * len(list(itertools.takewhile(cache.__contains__, keys)))
+        prompt, answer = (sequence := make()).prompt, (0,) * (sequence.sampling.max_tokens - 1)
+        keys = short_keys(b"", b"", prompt + answer)
+        usable = keys[: (len(prompt) - 1) // PAGE_TOKENS]
+        hits += PAGE_TOKENS * len(list(itertools.takewhile(cache.__contains__, usable)))
         total += len(prompt)
         for key in reversed(keys):
             cache[key] = None
@@ -174,6 +176,7 @@ def main() -> None:
         cluster.at(moment, partial(cluster.submit, make, requests))
     for second in range(int(arrivals[-1][0])):
         cluster.at(second, partial(cluster.router.tick, second))
+    gc.disable()  # or a decision would be charged for collecting among all the simulated workers
     cluster.run()
     assert not cluster.router.relays
 

@@ -125,8 +125,10 @@ class Engine:
         self._scheduler.costs = after_step(self.costs, plan.values(), seconds, own_share)
 
     def masked(self, slot: Slot, mask: bytes) -> None:
-        """Answers a `Constrain`."""
+        """Answers the slot's latest `Constrain`."""
         slot.mask, slot.mask_is_late = mask, False
+        if slot.order is Order.RESERVE:
+            self._scheduler.proceed(slot)
 
     def mask_failed(self, slot: Slot, reason: str, now: float) -> None:
         self._actions.append(Refused(slot.leg, reason))
@@ -248,6 +250,8 @@ class Engine:
                 slot.twin = twin
             self._constrain(slot)
             self._scheduler.proceed(slot)
+        else:
+            self._constrain(slot)  # so that its grammar is compiled before anybody waits for it
         if is_new:
             self._scheduler.enqueue(slot)
 

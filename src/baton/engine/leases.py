@@ -25,6 +25,7 @@ class _Left:
     tokens: int
     deadline: float
     from_cache: bool
+    was_read: bool = False
 
 
 class Leases:
@@ -59,7 +60,7 @@ class Leases:
     def read(self, leg: LegId, first: int, now: float) -> Extent | None:
         """What is ready from page `first` on, or None if the lease has ended. Renews it."""
         if left := self._left.get(leg):
-            left.deadline = now + LEASE_SECONDS
+            left.deadline, left.was_read = now + LEASE_SECONDS, True
             return Extent(left.pages[first:], left.tokens, final=True)
         if slot := self._live.get(leg):
             filled = whole_pages(slot.computed)
@@ -69,7 +70,8 @@ class Leases:
     def end(self, leg: LegId) -> None:
         self._live.pop(leg, None)
         if left := self._left.pop(leg, None):
-            self._pool.release(left.pages)
+            # A cached prefix that a peer has read is now in use there, and takes up room twice.
+            self._pool.release(left.pages, evict_first=left.from_cache and left.was_read)
 
     def revoke_one(self, *, only_from_cache: bool = False) -> bool:
         """Ends the oldest lease that holds pages, if there is one."""

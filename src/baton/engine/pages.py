@@ -54,14 +54,15 @@ class PagePool:
         self.hold(pages)
         return pages
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: list[int], *, evict_first: bool = False) -> None:
         # Last first, so that a prefix outlives what follows it.
-        for page in reversed(pages):
+        for page in pages if evict_first else reversed(pages):
             self._holds[page] -= 1
             if self._holds[page] == 0:
                 del self._holds[page]
                 if page in self._keys:
                     self._cached[page] = None
+                    self._cached.move_to_end(page, last=not evict_first)
                 else:
                     self._free.append(page)
 

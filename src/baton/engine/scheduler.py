@@ -130,7 +130,7 @@ class Scheduler:
             self.running[slot] = None
             if slot.order is Order.HAND_OFF and not slot.offered:
                 self.offer(slot)
-        elif slot.source:
+        elif slot.source and (slot.mask or not slot.sampling.grammar):
             self._actions.append(CaughtUp(slot.leg))
 
     def offer(self, slot: Slot) -> None:

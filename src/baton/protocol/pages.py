@@ -2,11 +2,12 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from baton.protocol.model import PAGE_TOKENS
 
 _PAGE_BYTES = 4 * PAGE_TOKENS
+_STRETCH = 32 * PAGE_TOKENS
 
 
 def pages_for(tokens: int) -> int:
@@ -35,6 +36,18 @@ def short_key(key: bytes) -> int:
     return int.from_bytes(key[:8], "little")
 
 
-def short_keys(fingerprint: bytes, salt: bytes, tokens: Sequence[int]) -> list[int]:
-    keys = b"".join(page_keys(root_key(fingerprint, salt), tokens))
-    return list(struct.unpack(f"<{len(keys) // 8}Q", keys)[::4])
+def short_keys(
+    fingerprint: bytes,
+    salt: bytes,
+    tokens: Sequence[int],
+    goes_on: Callable[[int], bool] = lambda _: True,
+) -> list[int]:
+    """Hashes a stretch at a time, for as long as the latest key says that it `goes_on`."""
+    parent, found = root_key(fingerprint, salt), list[int]()
+    for start in range(0, whole_pages(len(tokens)), _STRETCH):
+        keys = page_keys(parent, tokens[start : start + _STRETCH])
+        parent = keys[-1]
+        found += struct.unpack(f"<{4 * len(keys)}Q", b"".join(keys))[::4]
+        if not goes_on(found[-1]):
+            break
+    return found

@@ -2,14 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton.protocol.cache_events import Cleared, Removed, Stored
 from baton.protocol.messages import CacheEvents
 from baton.protocol.model import PAGE_TOKENS
 from baton.router.member import Leg, Member
 
-# A prompt that is still being computed is noted at every so many pages.
-_STRIDE = 4
+# A prompt that is still being computed is noted at every so many pages, in so many places.
+_STRIDE, _NOTED = 4, 8
+
+
+class _Coming(NamedTuple):
+    leg: Leg
+    tokens: tuple[int, ...]
+
+    @property
+    def is_due(self) -> bool:
+        return self.leg in self.leg.member.prompts
 
 
 @dataclass
@@ -23,7 +33,10 @@ class PrefixIndex:
         self._holders: dict[int, int] = {}  # by key, the sum of their `bit`s
         self._known: dict[Member, _Known] = {}
         self._members: dict[int, Member] = {}  # by bit
-        self._coming: dict[int, Leg] = {}
+        self._coming: dict[int, _Coming] = {}
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._holders
 
     def add(self, member: Member) -> None:
         self._known[member] = _Known()
@@ -32,7 +45,7 @@ class PrefixIndex:
     def remove(self, member: Member) -> None:
         self._drop(member, self._known[member].keys.copy())
         del self._known[member], self._members[member.bit]
-        self._coming = {key: leg for key, leg in self._coming.items() if leg.member is not member}
+        self._coming = {key: c for key, c in self._coming.items() if c.leg.member is not member}
 
     def is_current(self, member: Member, next_number: int) -> bool:
         return self._known[member].awaited == next_number
@@ -73,19 +86,26 @@ class PrefixIndex:
             return [self._members[bits]]
         return [member for bit, member in self._members.items() if bit & bits]
 
-    def expect(self, keys: list[int], leg: Leg) -> None:
-        """Notes that the leg will compute these pages."""
-        self._coming.update(dict.fromkeys(keys[_STRIDE - 1 :: _STRIDE], leg))
+    def expect(self, keys: list[int], tokens: tuple[int, ...], leg: Leg) -> None:
+        """Notes that the leg will compute these tokens, whose pages begin with `keys`."""
+        noted = keys[_STRIDE - 1 :: _STRIDE][-_NOTED:]
+        self._coming.update(dict.fromkeys(noted, _Coming(leg, tokens)))
 
-    def find_coming(self, keys: list[int]) -> tuple[int, Member | None]:
-        """The longest prefix that some worker has been asked to compute, and has not yet."""
+    def find_coming(self, keys: list[int], tokens: tuple[int, ...]) -> tuple[int, Member | None]:
+        """How much of a prefix some worker has been asked to compute, and has not yet."""
         for page in reversed(range(_STRIDE - 1, len(keys), _STRIDE)):
-            if (leg := self._coming.get(keys[page])) and leg in leg.member.prompts:
-                return (page + 1) * PAGE_TOKENS, leg.member
+            if (coming := self._coming.get(keys[page])) and coming.is_due:
+                shared = (page + 1) * PAGE_TOKENS
+                while shared + PAGE_TOKENS <= len(tokens) and (
+                    tokens[shared : shared + PAGE_TOKENS]
+                    == coming.tokens[shared : shared + PAGE_TOKENS]
+                ):
+                    shared += PAGE_TOKENS
+                return shared, coming.leg.member
         return 0, None
 
     def tidy(self) -> None:
-        self._coming = {key: leg for key, leg in self._coming.items() if leg in leg.member.prompts}
+        self._coming = {key: coming for key, coming in self._coming.items() if coming.is_due}
 
     def _keep(self, member: Member, keys: Iterable[int]) -> None:
         for key in keys:

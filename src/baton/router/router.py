@@ -243,7 +243,7 @@ class Router:
             self._place(relay, route, now)
 
     def _place(self, relay: Relay, route: Route, now: float) -> None:
-        self.index.expect(route.keys or [], relay.place(route, now))
+        self.index.expect(route.keys or [], relay.sequence().prompt, relay.place(route, now))
 
     def _add(self, sequence: Sequence, now: float) -> Relay:
         relay = Relay(self._incarnation, next(self._numbers), sequence, now, self._actions)

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from baton.protocol.pages import short_keys, whole_pages
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, RouterName
 from baton.router.index import PrefixIndex
@@ -45,11 +46,15 @@ class Search:
         self.keys: list[int] = []
         self._length = sequence.length
         self._members, self._router, self._turns = members, router, turns
+        tokens = sequence.prompt + sequence.output
         if members and not sequence.gathers:
-            tokens = (sequence.prompt + sequence.output)[: whole_pages(self._length - 1)]
-            self.keys = short_keys(next(iter(members)).fingerprint, sequence.salt, tokens)
+            # Only a little further than anybody has, and never the page of the last token.
+            fingerprint = next(iter(members)).fingerprint
+            self.keys = short_keys(fingerprint, sequence.salt, tokens, index.__contains__)
+            del self.keys[(self._length - 1) // PAGE_TOKENS :]
         self._prefixes = index.find(self.keys)
-        self._coming, self._computer = index.find_coming(self.keys)
+        coming, self._computer = index.find_coming(self.keys, tokens)
+        self._coming = min(coming, self._length - 1)
         self._groups: list[list[Member]] = []
         if router == "kv":
             self._groups = [index.members(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]

@@ -57,6 +57,8 @@ class Masks:
 
     def ask(self, slot: Slot) -> None:
         followed = self._followed.setdefault(slot, _Followed(next(self._keys)))
+        if followed.key in self._awaited:
+            return  # it is asked for when that answer comes
         grammar = slot.sampling.grammar if followed.sent is None else None
         tokens = slot.tokens[followed.sent or slot.prompt_length :]
         followed.sent = len(slot.tokens)
@@ -114,7 +116,10 @@ class Masks:
             return
         followed = self._followed[slot]
         followed.quick, followed.losses = answer.quick, 0
-        engine.masked(slot, answer.mask.ljust(-(-slot.sampling.vocab // 8), b"\0"))
+        if followed.sent == len(slot.tokens):
+            engine.masked(slot, answer.mask.ljust(-(-slot.sampling.vocab // 8), b"\0"))
+        else:
+            self.ask(slot)
 
     def _start_again(self, engine: Engine) -> None:
         self._outbox = None
