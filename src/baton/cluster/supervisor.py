@@ -80,7 +80,10 @@ class Supervisor:
             if seat.retired:
                 break
             seat.spec = self._named(seat.spec)
-            seat.handle, seat.vacant = await self._launcher.start(seat.spec), False
+            try:
+                seat.handle, seat.vacant = await self._launcher.start(seat.spec), False
+            except OSError as error:  # the last handle has ended, so this counts as a failed try
+                log.warning("%s could not be launched: %s", seat.spec.id, error)
         if not seat.retired:
             self.failures.append(SetupError(f"{seat.spec.id} could not start: {how}"))
             if self._members.ready:

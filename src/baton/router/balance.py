@@ -16,6 +16,8 @@ from baton.router.member import Leg, Member, Reason
 
 # How long a sequence stays where it has moved to, unless it has to leave.
 SETTLE_SECONDS = 2.0
+# A move copies a whole context, which is not worth it unless steps are this much slower.
+_SLOWER = 1.5
 _BY_RANK = attrgetter("rank")
 
 
@@ -61,7 +63,8 @@ def moves(
         elif evenly or now - leg.opened > SETTLE_SECONDS:
             fewest = min(decoders, key=streams.__getitem__, default=source)
             margin = 2 if evenly else max(3, streams[source] // 2)
-            if streams[source] - streams[fewest] >= margin and _has_room(fewest, leg):
+            pays = evenly or source.decode_seconds > _SLOWER * fewest.decode_seconds
+            if streams[source] - streams[fewest] >= margin and pays and _has_room(fewest, leg):
                 text = f"{name} had {streams[source]} streams, and this one {streams[fewest]}"
                 reason, to = Reason("balance", text), _least_loaded([fewest], relay)
         if to:

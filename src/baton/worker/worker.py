@@ -102,7 +102,6 @@ class Worker:
         self._status: Status | None = None  # as last told
         self._step: int | None = None  # the number of the one under way
         self._leaving = False
-        self._told_leaving: set[str] = set()
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
@@ -251,9 +250,6 @@ class Worker:
                     if now - heard[link] > FRONTEND_SILENCE_SECONDS:
                         engine.drop_frontend(frontend, now)
                         self._journal.drop_frontend(frontend)
-                    if self._leaving and frontend not in self._told_leaving:
-                        self._told_leaving.add(frontend)
-                        link.send([Leaving()])
                 if self._leaving and not self._frontends:
                     self.stop()
                 engine.expire(now)
@@ -270,7 +266,7 @@ class Worker:
                 link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                link.send([self._current_status()])
+                link.send([self._current_status(), *[Leaving()] * self._leaving])
             case AskCache() | ClearCache() | Count():
                 self.engine.direct(message, now)
             case Place():
