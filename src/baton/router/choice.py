@@ -17,9 +17,9 @@ from baton.router.search import Option, Pool, Search
 
 PREFILLERS: Pool = ("prefill",)
 DECODERS: Pool = ("decode", "both")
-# How a second of prefill on a decode worker weighs against a second of the request's own wait.
-# It counts for something even with no stream there, since one may come.
-_STALL_WEIGHT, _IDLE_STALL_WEIGHT = 0.5, 0.25
+# How a second of prefill on a decode worker weighs against a second of the request's own wait, with
+# 0, 1, 2 and more streams there. It counts for something with none, since one may come.
+_STALL_WEIGHTS = (0.5, 0.5, 1.0, 1.5)
 
 
 class Policy(Struct, frozen=True):
@@ -105,7 +105,7 @@ class Chooser:
             return late + (gap_target is not None and seen.gap > gap_target * 1.001)
 
         here, there = forecast(local, decoder, length, now), forecast(remote, taker, length, now)
-        weight = _STALL_WEIGHT if decoder.streams else _IDLE_STALL_WEIGHT
+        weight = _STALL_WEIGHTS[min(len(decoder.streams), len(_STALL_WEIGHTS) - 1)]
         # A hand-off delays the second token by up to a step.
         hands_off = there.ttft + taker.decode_seconds < here.ttft + weight * here.stall
         if misses(there) != misses(here):
@@ -114,5 +114,7 @@ class Chooser:
             hands_off = True  # it can afford to spare the streams
         if not hands_off:
             return _Verdict(local, None, "quicker", f"handing off would be slower ({there})")
-        cause: Cause = "no_stall" if decoder.streams or there.ttft >= here.ttft else "quicker"
-        return _Verdict(remote, taker, cause, f"on {decoder.info.id} it would cost more ({here})")
+        if there.ttft < here.ttft and not decoder.streams:
+            return _Verdict(remote, taker, "quicker", f"{decoder.info.id} would be slower ({here})")
+        text = f"it would stall any stream on {decoder.info.id} ({here})"
+        return _Verdict(remote, taker, "no_stall", text)

@@ -34,11 +34,14 @@ def forecast(option: Option, decoder: Member, length: int, now: float) -> Foreca
     chunk = member.costs.prefill(0, limits.step_tokens)
     if member.streams:
         chunk = min(chunk, prompt_allowance(decode, limits.gap_target))
-    slowdown = (1 + decode / chunk) / _speedup(member)
+    speedup = _speedup(member)
+    slowdown = (1 + decode / chunk) / speedup
     under_way = min(chunk, member.backlog - ahead) / 2
     wait = (ahead + under_way) * slowdown + decoder.wait_for_room(length)
-    ttft = wait + max(work * slowdown, (work + decode) / _speedup(member))
-    return Forecast(wait, ttft, work, decode + min(work, chunk) if member.streams else 0.0)
+    ttft = wait + max(work * slowdown, (work + decode) / speedup)
+    return Forecast(
+        wait, ttft, work / speedup, decode + min(work, chunk) if member.streams else 0.0
+    )
 
 
 def _speedup(member: Member) -> float:
