@@ -41,12 +41,28 @@ def sustainable(points: list[tuple[float, float]]) -> str:
     return f"above {points[-1][0]}"
 
 
+def report(results: dict[str, dict[float, list[float]]], limits: list[Targets], path: str) -> None:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for number, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        top, limit = max(map(max, results.values())), limits[number]
+        axes.plot([0, top], [0, top], color="0.8", linestyle=":", label="all good")
+        for label, by_rate in results.items():
+            points = [(rate, shares[number]) for rate, shares in by_rate.items()]
+            axes.plot(list(by_rate), [rate * share for rate, share in points], "o-", label=label)
+            print(f"gap {limit.gap_ms:.0f} ms: {label} sustains {sustainable(points)} requests/s")
+        title = f"p99 gap within {limit.gap_ms:.0f} ms, TTFT within {limit.ttft_ms / 1000:.1f} s"
+        axes.set(title=title, xlabel="requests/s offered", ylabel="good requests/s")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+")
     parser.add_argument("--gap", type=float, required=True)
     parser.add_argument("--ttft", type=float, required=True)
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.7, 0.5, 0.35, 0.25, 0.17])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1, 0.7, 0.5, 0.35, 0.25, 0.17])
     parser.add_argument("--requests", type=int, default=24)
     parser.add_argument("--plot", required=True)
     options = parser.parse_args()
@@ -61,19 +77,7 @@ def main() -> None:
             results[label][rate] = shares
             print(f"{label} at {rate}/s: {shares[0]:.0%} and {shares[1]:.0%} are good", flush=True)
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for number, axes in enumerate(figure.subplots(1, 2, sharey=True)):
-        top, limit = max(options.rates), limits[number]
-        axes.plot([0, top], [0, top], color="0.8", linestyle=":", label="all good")
-        for label, by_rate in results.items():
-            points = [(rate, shares[number]) for rate, shares in by_rate.items()]
-            axes.plot(list(by_rate), [rate * share for rate, share in points], "o-", label=label)
-            print(f"gap {limit.gap_ms:.0f} ms: {label} sustains {sustainable(points)} requests/s")
-        title = f"p99 gap within {limit.gap_ms:.0f} ms, TTFT within {options.ttft / 1000:.1f} s"
-        axes.set(title=title, xlabel="requests/s offered", ylabel="good requests/s")
-        axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(options.plot, dpi=110)
+    report(results, limits, options.plot)
 
 
 if __name__ == "__main__":
