@@ -3,8 +3,9 @@
 python benchmarks/pauses.py [ROUNDS]
 
 A drain's pause is a moved stream's longest gap from the call to just after its hand-off. A kill's
-is the longest gap across the hand-off of any stream that moved. The recompute beside it is the time
-that prompts of those streams' lengths take, one after another, on the idle server.
+is the longest gap across the hand-off of any stream that moved. Its recompute runs from when the next
+worker was told to continue until that worker's first token. The same prompts are then timed on the
+idle server, which has every core for them and no other streams.
 """
 
 import asyncio
@@ -35,6 +36,7 @@ class Stream:
     id: str = ""
     arrivals: list[float] = field(default_factory=list)
     before: int = 0  # tokens that came from the worker that was lost
+    resuming: float = 0.0  # seconds from the start of the next leg to its first token
 
     async def read(self, client: Client, tokens: int) -> None:
         prompt = np.random.default_rng().integers(1000, 30000, self.context).tolist()
@@ -73,9 +75,10 @@ async def interrupt(
     for stream in streams:
         legs = (await client.get(f"/cluster/requests/{stream.id}"))["legs"]
         ends = itertools.accumulate(leg["output_tokens"] for leg in legs)
-        for leg, end in zip(legs[:-1], ends, strict=False):
+        for (leg, following), end in zip(itertools.pairwise(legs), ends, strict=False):
             if leg["worker"] == victim.id and legs[-1]["worker"] != victim.id:
                 stream.before = end
+                stream.resuming = (following["first_token_ms"] - following["started_ms"]) / 1000
     await client.post("/cluster/scale", {"both": 2})
     await pools.settle(client, {"both": 2}, 60, gone=victim.id)
     moved = [stream for stream in streams if stream.before]
@@ -105,11 +108,12 @@ async def measure(
 
         streams = [Stream(context) for _ in range(count)]
         _, moved = await interrupt(server, client, streams, "kill")
-        pause = max(np.diff(stream.arrivals)[stream.before - 1] for stream in moved)
+        pause, resuming = max((np.diff(s.arrivals)[s.before - 1], s.resuming) for s in moved)
         alone = sum([await recompute(client, context + stream.before) for stream in moved])
         figures["kill: pause, ms"].append(1000 * pause)
-        figures["kill: recompute, ms"].append(1000 * alone)
-        figures["kill: remainder, ms"].append(1000 * (pause - alone))
+        figures["kill: recompute, ms"].append(1000 * resuming)
+        figures["kill: remainder, ms"].append(1000 * (pause - resuming))
+        figures["recompute if idle, ms"].append(1000 * alone)
     return figures
 
 
