@@ -194,7 +194,7 @@ def eight_billion() -> None:
 
 
 def overload() -> None:
-    """The load of goodput.py, at ten times the rate that two cores sustain."""
+    """The load of goodput.py, at about ten times the rate that two cores sustain."""
     flags = "--prefill", "1", "--decode", "1", "--kv-tokens", "16000", "--max-queue-seconds", "20"
     with serving(SMOL, *flags) as server:
 
