@@ -27,6 +27,8 @@ class Rope(Struct, frozen=True):
     original_positions: int = 0
     amplitude: float = 1.0  # multiplies the cosines and sines
     whole_pairs: bool = True  # yarn's ramp starts and ends on a pair of dimensions
+    # Where positions follow an image's grid: which of time, height and width turns each pair.
+    axes: tuple[int, ...] = ()
 
 
 class ModelConfig(Struct, frozen=True):
@@ -46,6 +48,13 @@ class ModelConfig(Struct, frozen=True):
     qk_norm: bool = False
     windows: tuple[int, ...] = ()  # for each layer, how many keys a query sees; 0 or absent is all
     generates: bool = True  # false if it has no output layer, and only embeds
+    # How many hidden states a row of media has: one in place of the token's embedding, and then
+    # one to be added after each of the first layers. 0 for a model that reads only text.
+    media_depth: int = 0
+
+    @property
+    def media_width(self) -> int:
+        return self.media_depth * self.hidden
 
     @property
     def page_bytes(self) -> int:
@@ -82,6 +91,7 @@ class Fingerprint(Struct, frozen=True):
     weights: str
     config: ModelConfig
     quantization: Quantization = "none"
+    tower: str = ""  # the weights that encode media
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
+from baton.protocol.media import Span
 from baton.protocol.sequence import Logprobs, Reduction, Sampling
 
 
@@ -44,6 +45,9 @@ class Chunk(Struct, frozen=True, gc=False):
     score: Score | None = None
     reduce: Reduce | None = None
     borrowed: int | None = None  # a page to be copied to its last one first
+    media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
+    # By key, those of the items that it has rows of. They may be longer than the item.
+    embeddings: Mapping[bytes, memoryview] | None = None
 
 
 class Outcome(Struct, frozen=True, gc=False):

@@ -1,0 +1,1 @@
+"""Images, video and audio: fetching, normalising, processing and encoding."""
