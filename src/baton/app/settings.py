@@ -46,6 +46,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8000
     workers: _Pool | None = None
+    encode: _Pool = 0
     prefill: _Pool = 0
     decode: _Pool = 0
     launcher: LauncherName = "process"
@@ -65,12 +66,15 @@ class Settings:
     max_num_queued_reqs: _Count = 1024
     max_num_queued_tokens: _Count = 1 << 21
     max_queue_seconds: _Time | None = 600.0
+    mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] = 0.5
     cpus: str | None = None
     cache_dir: Path = field(default_factory=default_cache_dir)
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.roles) <= MAX_WORKERS:
+        if not 0 < len(self.roles) - self.encode <= MAX_WORKERS:
             raise SetupError(f"--workers, --prefill and --decode must add up to 1 to {MAX_WORKERS}")
+        if len(self.roles) > MAX_WORKERS:
+            raise SetupError(f"--encode and the other pools may add up to {MAX_WORKERS} at most")
         if self.transfer == "shm" and sys.platform != "linux":
             raise SetupError("--transfer shm needs Linux; use tcp")
         if any(not key or key != key.strip() for key in self.api_key):
@@ -84,7 +88,12 @@ class Settings:
 
     @property
     def roles(self) -> list[Role]:
-        """Prefill comes first, because the first workers get any cores that are left over."""
+        """In the order of the stages. The first workers get any cores that are left over."""
         both = int(not self.prefill and not self.decode) if self.workers is None else self.workers
-        pools: dict[Role, int] = {"prefill": self.prefill, "both": both, "decode": self.decode}
+        pools: dict[Role, int] = {
+            "encode": self.encode,
+            "prefill": self.prefill,
+            "both": both,
+            "decode": self.decode,
+        }
         return [role for role, count in pools.items() for _ in range(count)]
