@@ -1,0 +1,226 @@
+"""From a URL in a request to its bytes.
+
+- A host is looked up once for a connection, and only addresses that passed are connected to.
+- Each redirect is checked as the first URL was, and may lead only to http(s).
+- Errors name a host at most. The rest of a URL may be a secret, or megabytes long.
+"""
+
+import asyncio
+import binascii
+import io
+import ipaddress
+import os
+import socket
+import stat
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import aiohttp
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+from baton.media.limits import Limits
+from baton.protocol.errors import RequestError
+
+_SLICE = 1 << 17  # characters that are decoded between two turns of the event loop
+_MAX_URL = 1 << 14
+_REDIRECTS = (301, 302, 303, 307, 308)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_GLOBAL_V6 = ipaddress.IPv6Network("2000::/3")
+_NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
+# Not every Python that we run on knows that these are not global. The last two are tunnels.
+_SPECIAL = tuple(
+    map(
+        ipaddress.ip_network,
+        ("192.0.0.0/24", "192.88.99.0/24", "3fff::/20", "2001::/23", "2002::/16"),
+    )
+)
+
+
+def is_public(text: str) -> bool:
+    """Whether this is a plainly written address of one host on the open internet."""
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    if isinstance(address, ipaddress.IPv6Address):
+        if address.ipv4_mapped or address in _NAT64:
+            address = ipaddress.IPv4Address(address.packed[-4:])
+        elif address not in _GLOBAL_V6:
+            return False
+    special = any(address in network for network in _SPECIAL)
+    return address.is_global and not address.is_multicast and not special
+
+
+class _Guard(AbstractResolver):
+    def __init__(self, allowed: Sequence[str], resolver: AbstractResolver | None) -> None:
+        self._allowed = {_canonical(host) for host in allowed}
+        self._resolver = resolver
+
+    def check(self, host: str, addresses: Iterable[str]) -> None:
+        if _canonical(host) not in self._allowed and not all(map(is_public, addresses)):
+            raise RequestError(
+                f"{host} is a private, loopback or link-local address; send a data URL, "
+                "or start the server with this host in --allowed-media-domains"
+            )
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        found = await (self._resolver or aiohttp.ThreadedResolver()).resolve(host, port, family)
+        self.check(host, (each["host"] for each in found))
+        return found
+
+    async def close(self) -> None:
+        """A resolver that was passed in is its owner's to close."""
+
+
+class Fetcher:
+    def __init__(
+        self,
+        limits: Limits,
+        allowed_domains: Sequence[str],
+        local_folder: Path | None,
+        resolver: AbstractResolver | None = None,
+    ) -> None:
+        self._limits = limits
+        self._guard = _Guard(allowed_domains, resolver)
+        self._folder = local_folder.resolve() if local_folder else None
+        self._session: aiohttp.ClientSession | None = None  # it needs a running loop
+
+    async def fetch(self, url: str) -> bytes:
+        if url[:5].lower() == "data:":
+            return await self._decode(url)
+        scheme = url[:16].lstrip().partition(":")[0].lower()
+        if scheme not in ("http", "https", "file"):
+            raise RequestError(
+                "the URL must begin with http://, https:// or data:, as in data:image/png;base64,..."
+            )
+        if len(url) > _MAX_URL:
+            raise RequestError(f"the URL is longer than {_MAX_URL:,} characters")
+        try:
+            async with asyncio.timeout(self._limits.fetch_seconds):
+                if scheme == "file":
+                    return await asyncio.to_thread(self._read, url.strip())
+                return await self._download(URL(url.strip()))
+        except TimeoutError:
+            raise RequestError(
+                f"it was not fetched within {self._limits.fetch_seconds:g} seconds; "
+                "check the URL, or send a data URL"
+            ) from None
+        except ValueError:
+            raise RequestError("the URL, or one that it redirects to, is malformed") from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _decode(self, url: str) -> bytes:
+        """In slices on the loop: a thread would hold the GIL for the whole of one call."""
+        comma = url.find(",", 0, 1024)
+        if comma < 0 or not url[:comma].rstrip().lower().endswith(";base64"):
+            raise RequestError("a data URL must be base64, as in data:image/png;base64,...")
+        # Line breaks and escapes make the text longer than its 4/3, but never this long.
+        self._limits.check_bytes((len(url) - comma) // 4)
+        decoded, rest, start = io.BytesIO(), b"", comma + 1
+        try:
+            while start < len(url):
+                end = start + _SLICE
+                if end < len(url) and (escape := url.find("%", end - 2, end)) >= 0:
+                    end = escape
+                text = rest + unquote_to_bytes(url[start:end]).translate(_URL_SAFE, b" \t\r\n")
+                whole = len(text) - len(text) % 4
+                decoded.write(binascii.a2b_base64(text[:whole], strict_mode=True))
+                self._limits.check_bytes(decoded.tell())
+                rest, start = text[whole:], end
+                await asyncio.sleep(0)
+            decoded.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+        except ValueError:
+            raise RequestError(
+                "the data is not valid base64; in Python, use base64.b64encode(data).decode()"
+            ) from None
+        self._limits.check_bytes(decoded.tell())
+        return decoded.getvalue()
+
+    async def _download(self, url: URL) -> bytes:
+        for _ in range(1 + self._limits.redirects):
+            host = url.raw_host
+            if url.scheme not in ("http", "https") or not host:
+                raise RequestError("the URL, and any redirect, must be http(s) and name a host")
+            if ":" in host or host.replace(".", "").isdigit():  # aiohttp looks these up nowhere
+                self._guard.check(host, [host])
+            try:
+                async with self._client().get(url, allow_redirects=False) as response:
+                    if response.status not in _REDIRECTS or "Location" not in response.headers:
+                        return await self._body(response, host)
+                    url = url.join(URL(response.headers["Location"]))
+            except (aiohttp.ClientError, OSError) as error:
+                raise RequestError(f"{host} {_failure(error)}; check the URL") from None
+        raise RequestError(f"the URL redirects more than {self._limits.redirects} times")
+
+    def _client(self) -> aiohttp.ClientSession:
+        self._session = self._session or aiohttp.ClientSession(
+            # No cap on connections, or one client's silent URLs would hold up everyone's.
+            connector=aiohttp.TCPConnector(resolver=self._guard, use_dns_cache=False, limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            trust_env=False,
+            timeout=aiohttp.ClientTimeout(),
+            headers={"User-Agent": "baton-serve", "Accept-Encoding": "identity"},
+        )
+        return self._session
+
+    async def _body(self, response: aiohttp.ClientResponse, host: str) -> bytes:
+        if response.status != 200:
+            raise RequestError(f"{host} answered with HTTP {response.status}; check the URL")
+        self._limits.check_bytes(response.content_length or 0)
+        body = io.BytesIO()
+        async for chunk in response.content.iter_any():
+            self._limits.check_bytes(body.tell() + len(chunk))
+            body.write(chunk)
+        return body.getvalue()
+
+    def _read(self, url: str) -> bytes:
+        if self._folder is None:
+            raise RequestError(
+                "file:// URLs are off; send a data URL, "
+                "or start the server with --allowed-local-media-path"
+            )
+        # One answer for every cause, so that it tells nothing of what lies outside the folder.
+        refusal = RequestError("it is not a readable file inside --allowed-local-media-path")
+        parts = urlsplit(url)
+        try:
+            path = Path(unquote(parts.path)).resolve(strict=True)
+            if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):
+                raise refusal
+            with open(path, "rb", opener=_open_plainly) as file:
+                status = os.fstat(file.fileno())
+                if not stat.S_ISREG(status.st_mode):
+                    raise refusal
+                self._limits.check_bytes(status.st_size)
+                return file.read(status.st_size)
+        except (OSError, RuntimeError):  # the second is a loop of links
+            raise refusal from None
+
+
+def _open_plainly(path: str, flags: int) -> int:
+    """Without waiting on a pipe, or following a link that appeared after the check."""
+    return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
+
+
+def _canonical(host: str) -> str:
+    """As it is spelled in a parsed URL."""
+    host = host.strip().strip("[]").rstrip(".").lower()
+    try:
+        return URL.build(host=host).raw_host or host
+    except ValueError:
+        return host
+
+
+def _failure(error: Exception) -> str:
+    """aiohttp's own messages may hold the whole URL."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "has no certificate that can be trusted"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "cannot be reached"
+    return "sent a broken or incomplete answer"
