@@ -10,6 +10,7 @@ import binascii
 import io
 import ipaddress
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,7 @@ from baton.protocol.errors import RequestError
 _SLICE = 1 << 17  # characters that are decoded between two turns of the event loop
 _MAX_URL = 1 << 14
 _REDIRECTS = (301, 302, 303, 307, 308)
+_BASE64 = re.compile(r"; ?base64,", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _GLOBAL_V6 = ipaddress.IPv6Network("2000::/3")
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
@@ -95,7 +97,7 @@ class Fetcher:
         scheme = url[:16].lstrip().partition(":")[0].lower()
         if scheme not in ("http", "https", "file"):
             raise RequestError(
-                "the URL must begin with http://, https:// or data:, as in data:image/png;base64,..."
+                "the URL must be http(s), or a data URL such as data:image/png;base64,..."
             )
         if len(url) > _MAX_URL:
             raise RequestError(f"the URL is longer than {_MAX_URL:,} characters")
@@ -118,12 +120,13 @@ class Fetcher:
 
     async def _decode(self, url: str) -> bytes:
         """In slices on the loop: a thread would hold the GIL for the whole of one call."""
-        comma = url.find(",", 0, 1024)
-        if comma < 0 or not url[:comma].rstrip().lower().endswith(";base64"):
+        # A browser's recording has commas before this: "video/webm;codecs=vp8,opus;base64,".
+        header = _BASE64.search(url, 0, 1024)
+        if header is None:
             raise RequestError("a data URL must be base64, as in data:image/png;base64,...")
         # Line breaks and escapes make the text longer than its 4/3, but never this long.
-        self._limits.check_bytes((len(url) - comma) // 4)
-        decoded, rest, start = io.BytesIO(), b"", comma + 1
+        self._limits.check_bytes((len(url) - header.end()) // 4)
+        decoded, rest, start = io.BytesIO(), b"", header.end()
         try:
             while start < len(url):
                 end = start + _SLICE

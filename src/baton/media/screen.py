@@ -3,7 +3,13 @@
 import av
 import numpy as np
 from av.sidedata.sidedata import Type
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import (
+    ColorPrimaries,
+    Colorspace,
+    ColorTrc,
+    Interpolation,
+    VideoReformatter,
+)
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -35,7 +41,7 @@ class Screen:
         # Players take untagged high definition for BT.709, and FFmpeg takes it for BT.601.
         high = first.width >= 1280 or first.height > 576
         untagged = first.colorspace == _UNSPECIFIED and not first.format.is_rgb
-        self._colorspace = "ITU709" if high and untagged else None
+        self._colorspace = Colorspace.ITU709 if high and untagged else None
         self._reformatter = VideoReformatter()
 
     def show(self, frame: av.VideoFrame, width: int, height: int) -> NDArray[np.uint8]:

@@ -67,7 +67,9 @@ def read_video(
         screen = Screen(survey.first, float(stream.sample_aspect_ratio or 1))
     limits.check_pixels(screen.width, screen.height)
     count = len(survey.times)
-    info = VideoInfo(count, count / survey.seconds, survey.seconds, screen.width, screen.height)
+    # Rounded, since samplers take the floor of products of these.
+    fps, seconds = round(count / survey.seconds, 6), round(survey.seconds, 6)
+    info = VideoInfo(count, fps, seconds, screen.width, screen.height)
 
     indices = tuple(min(max(int(index), 0), count - 1) for index in choose(info))
     if not 0 < len(indices) <= limits.frames:
@@ -75,7 +77,7 @@ def read_video(
             f"{len(indices)} frames would be sampled, and the limit is from 1 to {limits.frames}; "
             "ask for another number, or send a shorter video"
         )
-    moments = survey.times[0] + (np.array(indices) + 0.5) / info.fps
+    moments = survey.times[0] + (np.array(indices) + 0.5) * survey.seconds / count
     times = np.array(survey.times)[np.searchsorted(survey.times, moments, "right") - 1]
     wanted = sorted(set(times.tolist()))
     needed = _needed(survey, wanted)
