@@ -1,0 +1,33 @@
+"""Qwen3-VL: as Qwen2-VL, but a video's times are text, and early layers get features too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+from transformers.video_utils import VideoMetadata
+
+from baton.media.families import qwen2_vl
+from baton.protocol.media import Stretch
+
+
+class Family(qwen2_vl.Family):
+    @property
+    def width(self) -> int:
+        return super().width * (1 + len(self.config.vision_config.deepstack_visual_indexes))
+
+    def frames_to_take(self, count: int) -> int:
+        return count
+
+    def frames_in_size(self, frames: int) -> int:
+        return frames
+
+    def video_stretches(self, grid: Tensor, metadata: VideoMetadata) -> tuple[Stretch, ...]:
+        return (self.stretch(torch.zeros(1), grid),) * int(grid[0, 0])
+
+
+class Network(qwen2_vl.Network):
+    tower = Qwen3VLVisionModel
+
+    def rows(self, output: Any) -> Tensor:
+        return torch.cat([output.pooler_output, *output.deepstack_features], dim=-1)
