@@ -83,6 +83,13 @@ class Machine {
     program_.add(EmbedOp{matrix, out});
   }
 
+  void merge_media(int buffer, int slice) {
+    require(stages_.at(buffer) == Stage::kAllRows, "the buffer must hold every row");
+    require(slice >= 0, "the slice is negative");
+    media_width_ = std::max(media_width_, (size_t(slice) + 1) * program_.width(buffer));
+    program_.add(MediaOp{slice, buffer});
+  }
+
   void linear(Panels weights, Ending ending, int in, int out, const std::optional<Vector>& norm,
               float epsilon, const std::optional<Vector>& bias) {
     const Matrix matrix = keep(weights, program_.width(in));
@@ -141,8 +148,9 @@ class Machine {
   }
 
   // A chunk is (position, count, wanted, pooled). `pages` is their page tables, end to end.
+  // `media` is embeddings, each with the row of its first token.
   auto run(Ints tokens, Floats rotary, const std::vector<std::tuple<int, int, int, bool>>& chunks,
-           Ints pages) {
+           Ints pages, const std::vector<std::pair<int, Floats>>& media) {
     Batch batch{{tokens.data(), tokens.size()}, rotary.data(), {}};
     size_t row = 0, page = 0;
     for (const auto& [position, count, wanted, pooled] : chunks) {
@@ -158,6 +166,17 @@ class Machine {
     require(below(pages, pages_), "a page is outside the pool");
     require(!head_dim_ || (rotary.shape(0) == row && int(rotary.shape(1)) == head_dim_),
             "each token needs a row of cosines and sines");
+    size_t taken = 0;
+    for (const auto& [first, values] : media) {
+      require(media_width_ > 0, "the model takes no media");
+      require(values.shape(1) == media_width_, "the media has another width");
+      require(first >= 0 && size_t(first) >= taken, "media must be in order, and not overlap");
+      taken = first + values.shape(0);
+      require(taken <= row, "the media lies outside the tokens");
+      require(reinterpret_cast<uintptr_t>(values.data()) % alignof(float) == 0,
+              "the media is not aligned");
+      batch.media.push_back({first, int(values.shape(0)), values.data(), media_width_});
+    }
     Rows out;
     {
       nb::gil_scoped_release release;
@@ -253,6 +272,7 @@ class Machine {
   std::vector<Stage> stages_;  // of each buffer, after the operations added so far
   std::vector<nb::ndarray<nb::ro>> held_;
   int vocab_ = INT_MAX, pages_ = INT_MAX, head_dim_ = 0;
+  size_t media_width_ = 0;
 };
 
 }  // namespace
@@ -289,6 +309,7 @@ NB_MODULE(_native, m) {
       .def("own_share", &Machine::own_share)
       .def("buffer", &Machine::buffer)
       .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
+      .def("merge_media", &Machine::merge_media)
       .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,
            "norm"_a.noconvert().none(), "epsilon"_a, "bias"_a.noconvert().none())
       .def("attention", &Machine::attention, "pages"_a.noconvert(), "layer"_a, "heads"_a,
@@ -298,7 +319,8 @@ NB_MODULE(_native, m) {
       .def("take_pooled", &Machine::take_pooled, "buffer"_a, "norm"_a.noconvert(), "epsilon"_a,
            "out"_a)
       .def("rows", &Machine::rows, nb::rv_policy::reference_internal)
-      .def("run", &Machine::run, nb::rv_policy::reference_internal)
+      .def("run", &Machine::run, "tokens"_a, "rotary"_a, "chunks"_a, "pages"_a,
+           "media"_a = nb::tuple(), nb::rv_policy::reference_internal)
       .def("sample", &Machine::sample)
       .def("seconds", &Machine::seconds);
 }

@@ -91,6 +91,21 @@ Rows Program::execute(const EmbedOp& op, const Batch& batch) {
   return out;
 }
 
+Rows Program::execute(const MediaOp& op, const Batch& batch) {
+  const Rows rows = buffers_[op.buffer].rows;
+  const size_t width = rows.width;
+  for (const Media& media : batch.media)
+    for (int i = 0; i < media.count; ++i) {
+      const float* from = media.data + i * media.width + op.slice * width;
+      float* to = rows.data + (media.row + i) * width;
+      if (op.slice == 0)
+        std::copy_n(from, width, to);
+      else
+        for (size_t k = 0; k < width; ++k) to[k] += from[k];
+    }
+  return rows;
+}
+
 Rows Program::execute(const LinearOp& op, const Batch&) {
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, in.count);

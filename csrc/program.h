@@ -17,6 +17,11 @@ struct EmbedOp {
   int out;
 };
 
+struct MediaOp {
+  int slice;
+  int buffer;
+};
+
 struct LinearOp {
   Matrix weights;
   Ending ending;
@@ -45,7 +50,7 @@ struct TakePooledOp {
   int buffer, out;
 };
 
-using Op = std::variant<EmbedOp, LinearOp, AttentionOp, KeepWantedOp, TakePooledOp>;
+using Op = std::variant<EmbedOp, MediaOp, LinearOp, AttentionOp, KeepWantedOp, TakePooledOp>;
 
 struct Chunk {
   Span span;
@@ -53,10 +58,18 @@ struct Chunk {
   bool pooled = false;  // those outputs are hidden states, not logits
 };
 
+// Embeddings for `count` of the batch's tokens, from `row` on.
+struct Media {
+  int row, count;
+  const float* data;
+  size_t width;
+};
+
 struct Batch {
   std::span<const int32_t> tokens;
   const float* rotary;
   std::vector<Chunk> chunks;  // they cover the tokens, in order
+  std::vector<Media> media = {};
 };
 
 struct Rows {
@@ -102,6 +115,7 @@ class Program {
 
   Rows& resize(int buffer, int count);
   Rows execute(const EmbedOp&, const Batch&);
+  Rows execute(const MediaOp&, const Batch&);
   Rows execute(const LinearOp&, const Batch&);
   Rows execute(const AttentionOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);

@@ -34,6 +34,7 @@ class Machine:
     def own_share(self) -> float: ...
     def buffer(self, width: int, /) -> int: ...
     def embed(self, table: NDArray[np.uint32], out: int) -> None: ...
+    def merge_media(self, buffer: int, slice: int, /) -> None: ...
     def linear(
         self,
         weights: NDArray[np.uint32],
@@ -68,7 +69,7 @@ class Machine:
         rotary: NDArray[np.float32],
         chunks: Sequence[tuple[int, int, int, bool]],
         pages: NDArray[np.int32],
-        /,
+        media: Sequence[tuple[int, NDArray[np.float32]]] = (),
     ) -> NDArray[np.float32]: ...
     def sample(
         self,

@@ -155,10 +155,13 @@ def load(folder, cache_dir, *, threads=2, pages=64, node=0, **options):
     )
 
 
-def all_logits(backend, tokens, chunk=None):
+def all_logits(backend, tokens, chunk=None, media=(), embeddings=None):
     rows, chunk = [], chunk or len(tokens)
     for start in range(0, len(tokens), chunk):
         part = tokens[start : start + chunk]
         pages = list(range(pages_for(start + len(part))))
-        rows.append(backend.logits([Chunk(part, start, pages, None)], [len(part)]).copy())
+        keys = {span.key for span in media if span.start < start + chunk and start < span.end}
+        given = {key: embeddings[key] for key in keys} or None
+        step = Chunk(part, start, pages, None, media=media, embeddings=given)
+        rows.append(backend.logits([step], [len(part)]).copy())
     return np.concatenate(rows)[:, : backend.fingerprint.config.vocab]

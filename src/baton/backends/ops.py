@@ -30,6 +30,9 @@ class Ops(Protocol[V]):
     def embed(self, table: Weight) -> V:
         """Each token's row of the table."""
 
+    def merge_media(self, x: V, depth: int) -> V:
+        """Rows of media take their hidden state of that depth: 0 replaces x, and others add."""
+
     def rms_norm(self, x: V, scale: Weight, epsilon: float) -> V: ...
 
     def linear(self, x: V, *weights: Weight, biases: Sequence[Weight] = ()) -> V:
@@ -67,6 +70,10 @@ class Checkpoint(Protocol):
     @property
     def stamp(self) -> str:
         """Changes whenever one of its files does."""
+
+    @property
+    def tower(self) -> str:
+        """A digest of the weights that encode media, which are not the back end's to read."""
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises SetupError unless it holds exactly these tensors."""

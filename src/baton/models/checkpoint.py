@@ -4,8 +4,10 @@ The safetensors library checks each file. It cannot hand NumPy a bf16 tensor, so
 from the offsets in the header.
 """
 
+import hashlib
 import math
 from collections.abc import Container, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
 from baton.protocol.errors import SetupError
 from baton.protocol.files import read_json
 
@@ -22,11 +25,13 @@ INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
 
 _TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_SAMPLES, _SAMPLE_BYTES = 4, 256  # of each tensor of a tower
 
 
 class _Tensor(NamedTuple):
     file: Path
     offset: int
+    size: int
     dtype: str
     shape: tuple[int, ...]
 
@@ -56,12 +61,23 @@ def is_bare(names: Container[str]) -> bool:
 
 
 class Safetensors:
-    """Implements `Checkpoint`."""
+    """Implements `Checkpoint`, for the language model. A tower's tensors are set aside."""
 
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
         self._tensors = {name: t for file in files for name, t in _read_header(file).items()}
-        if is_bare(self._tensors):
+        self._fields = read_fields(folder)
+        self._tower: dict[str, _Tensor] = {}
+        if family := family_of(self._fields):
+            saved, self._tensors = self._tensors, {}
+            for name, tensor in saved.items():
+                if in_tower(family, name):
+                    self._tower[name] = tensor
+                elif self._tensors.setdefault(decoder_name(name), tensor) is not tensor:
+                    raise SetupError(f"{folder} has {decoder_name(name)} under two names")
+            if not self._tower:
+                raise SetupError(f"{folder} lacks the tensors of {' and '.join(family.towers)}")
+        elif is_bare(self._tensors):
             self._tensors = {
                 name if name == HEAD else f"model.{name}": t for name, t in self._tensors.items()
             }
@@ -72,6 +88,22 @@ class Safetensors:
     @property
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
+
+    @property
+    def tower_parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self._tower.values())
+
+    @cached_property
+    def tower(self) -> str:
+        """Of the tower's settings and samples of each tensor, which training cannot leave alike."""
+        if not self._tower:
+            return ""
+        unrelated = ("text_config", "transformers_version", "_name_or_path")
+        settings = {name: value for name, value in self._fields.items() if name not in unrelated}
+        digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted"))
+        for name, tensor in sorted(self._tower.items()):
+            digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
+        return digest.hexdigest()
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
@@ -86,7 +118,7 @@ class Safetensors:
                 raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        file, offset, dtype, shape = self._tensors[name]
+        file, offset, _, dtype, shape = self._tensors[name]
         row = math.prod(shape[1:])
         offset += start * row * np.dtype(_TYPES[dtype]).itemsize
         values: NDArray[Any] = np.fromfile(file, _TYPES[dtype], (stop - start) * row, offset=offset)
@@ -105,6 +137,16 @@ class Safetensors:
         return name.endswith("rotary_emb.inv_freq")
 
 
+def _sample(tensor: _Tensor) -> bytes:
+    length = min(tensor.size, _SAMPLE_BYTES)
+    pieces = []
+    with tensor.file.open("rb", buffering=0) as file:
+        for i in range(_SAMPLES):
+            file.seek(tensor.offset + (tensor.size - length) * i // (_SAMPLES - 1))
+            pieces.append(file.read(length))
+    return b"".join(pieces)
+
+
 def _read_header(path: Path) -> dict[str, _Tensor]:
     try:
         with path.open("rb") as file:
@@ -118,8 +160,11 @@ def _read_header(path: Path) -> dict[str, _Tensor]:
         raise SetupError(f"cannot read weights from {path}: {error.strerror}") from error
     except safetensors.SafetensorError as error:
         raise SetupError(f"{path} is damaged or half downloaded ({error})") from error
-    return {
-        name: _Tensor(path, 8 + length + t["data_offsets"][0], t["dtype"], tuple(t["shape"]))
-        for name, t in header.items()
-        if name != "__metadata__"
-    }
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, t in header.items():
+        start, end = t["data_offsets"]
+        tensors[name] = _Tensor(
+            path, 8 + length + start, end - start, t["dtype"], tuple(t["shape"])
+        )
+    return tensors

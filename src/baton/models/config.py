@@ -2,16 +2,20 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from baton.models import multimodal
 from baton.models.checkpoint import HEAD, is_bare, tensor_names
 from baton.models.formats import refuse_quantized
 from baton.protocol.errors import SetupError
 from baton.protocol.files import read_json
 from baton.protocol.model import GenerationDefaults, ModelConfig, Rope
 
+T = TypeVar("T")
 Count = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Base = Annotated[float, Meta(gt=1)]
@@ -38,6 +42,11 @@ class _Rope(Struct, forbid_unknown_fields=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     finetuned: bool | None = None  # has no effect
+
+
+class _GridRope(_Rope):
+    mrope_section: tuple[Count, Count, Count] | None = None
+    mrope_interleaved: bool | None = None  # has no effect: the family decides
 
 
 class _Llama(Struct):
@@ -78,11 +87,55 @@ class _Qwen3(_Qwen2):
     head_dim: Count | None = 128
 
 
+class _Qwen2VL(_Qwen2):
+    num_key_value_heads: Count | None = 8
+    rms_norm_eps: Positive = 1e-5
+    max_window_layers: int = 80
+    rope_theta: Base | None = 1e6
+    rope_scaling: _GridRope | None = None
+    rope_parameters: _GridRope | None = None
+
+
+class _Qwen3VL(_Qwen3):
+    max_position_embeddings: Count = 128000
+    rope_theta: Base | None = 5e5
+    rope_scaling: _GridRope | None = None
+    rope_parameters: _GridRope | None = None
+
+
+class _Vision(Struct):
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+
+class _Multimodal(Struct):
+    text_config: dict[str, Any] | None = None
+    vision_config: _Vision | None = None
+    tie_word_embeddings: bool | None = None
+
+
 _FAMILIES: dict[str | None, tuple[str, type[_Llama]]] = {
     "llama": ("Llama", _Llama),
     "mistral": ("Mistral", _Mistral),
     "qwen2": ("Qwen2", _Qwen2),
     "qwen3": ("Qwen3", _Qwen3),
+}
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
+# The language models of multimodal folders, whose configs leave out the sizes that are the default.
+_NESTED: dict[str, tuple[type[_Llama], tuple[int, ...]]] = {
+    "llama": (_Llama, (32000, 4096, 11008, 32, 32)),
+    "mistral": (_Mistral, (32000, 4096, 14336, 32, 32)),
+    "qwen2": (_Qwen2, (151936, 4096, 22016, 32, 32)),
+    "qwen3": (_Qwen3, (151936, 4096, 22016, 32, 32)),
+    "qwen2_vl_text": (_Qwen2VL, (152064, 8192, 29568, 80, 64)),
+    "qwen2_5_vl_text": (_Qwen2VL, (152064, 8192, 29568, 80, 64)),
+    "qwen3_vl_text": (_Qwen3VL, (151936, 4096, 22016, 32, 32)),
 }
 
 # Fields that change the arithmetic, with the one value that is supported.
@@ -92,6 +145,7 @@ _FIXED: dict[str, object] = {
     "rope_interleaved": False,
     "partial_rotary_factor": 1.0,
     "use_mrope": False,
+    "qk_layer_norms": False,
     "is_causal": True,
     "use_bidirectional_attention": False,
     "dual_chunk_attention_config": None,
@@ -102,30 +156,74 @@ _FIXED: dict[str, object] = {
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    kind = read_json(path, _Kind)
+    kind, fields = read_json(path, _Kind), multimodal.read_fields(folder)
+    nesting = multimodal.family_of(fields)
+    if nesting and kind.architectures in (None, [nesting.architecture]):
+        return _read_multimodal(folder, fields, nesting)
     family, shape = _FAMILIES.get(kind.model_type, ("", None))
     if not shape or kind.architectures not in (None, [f"{family}ForCausalLM"], [f"{family}Model"]):
         found = ", ".join(kind.architectures or ["no architecture"])
-        served = ", ".join(f"{name}ForCausalLM" for name, _ in _FAMILIES.values())
+        served = [f"{name}ForCausalLM" for name, _ in _FAMILIES.values()]
+        served += [other.architecture for other in multimodal.FAMILIES.values()]
         raise SetupError(
-            f"{path} describes {found} (model_type {kind.model_type!r}); Baton serves {served}"
+            f"{path} describes {found} (model_type {kind.model_type!r}); "
+            f"Baton serves {', '.join(served)}"
         )
-    fields = read_json(path, dict[str, Any])
+    config = _read_decoder(fields, shape, path)
+    names = tensor_names(folder)
+    bare = kind.architectures == [f"{family}Model"] or is_bare(names)
+    return replace(config, generates=not bare or config.tied or HEAD in names)
+
+
+def _read_multimodal(
+    folder: Path, fields: dict[str, Any], family: multimodal.Family
+) -> ModelConfig:
+    path = folder / "config.json"
+    refuse_quantized(path, fields)
+    outer = _convert(fields, _Multimodal, path)
+    # Qwen2-VL and Qwen2.5-VL were published with the language model's fields at the top.
+    text = outer.text_config or fields
+    kind = text.get("model_type") or family.text
+    kind = family.text if kind == fields["model_type"] else str(kind)
+    if kind not in _NESTED:
+        raise SetupError(
+            f"{path}: the language model has model_type {kind!r}; Baton serves {', '.join(_NESTED)}"
+        )
+    shape, sizes = _NESTED[kind]
+    config = _read_decoder(dict(zip(_SIZES, sizes, strict=True)) | text, shape, path)
+    depth = 1
+    if shape is _Qwen3VL:
+        depth += len((outer.vision_config or _Vision()).deepstack_visual_indexes)
+    if depth > config.layers:
+        raise SetupError(f"{path}: deepstack_visual_indexes must be fewer than the layers")
+    # Either level may tie them, but a saved head outweighs the inner one.
+    has_head = HEAD in map(multimodal.decoder_name, tensor_names(folder))
+    tied = outer.tie_word_embeddings or (config.tied and not has_head)
+    return replace(config, tied=tied, media_depth=depth)
+
+
+def _convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}: {error}") from error
+
+
+def _read_decoder(fields: dict[str, Any], shape: type[_Llama], path: Path) -> ModelConfig:
     refuse_quantized(path, fields)
     for name, supported in _FIXED.items():
         if fields.get(name) not in (None, supported):
             raise SetupError(f"{path}: {name} = {fields[name]!r} is not supported")
 
-    raw = read_json(path, shape)
+    raw = _convert(fields, shape, path)
     kv_heads = raw.num_key_value_heads or raw.num_attention_heads
     if raw.num_attention_heads % kv_heads:
         raise SetupError(f"{path}: num_key_value_heads must divide num_attention_heads")
-    rope = _read_rope(raw, path)
+    head_dim = raw.head_dim or raw.hidden_size // raw.num_attention_heads
+    rope = replace(_read_rope(raw, path), axes=_read_axes(raw, head_dim // 2, path))
     # Qwen's recipe adds yarn to a config and leaves max_position_embeddings as it was.
     stretched = int(rope.factor * rope.original_positions) if rope.kind == "yarn" else 0
-    biased = bool(raw.attention_bias) and shape in (_Llama, _Qwen3)
-    names = tensor_names(folder)
-    bare = kind.architectures == [f"{family}Model"] or is_bare(names)
+    biased = bool(raw.attention_bias) and shape in (_Llama, _Qwen3, _Qwen3VL)
     return ModelConfig(
         vocab=raw.vocab_size,
         hidden=raw.hidden_size,
@@ -133,16 +231,15 @@ def read_config(folder: Path) -> ModelConfig:
         layers=raw.num_hidden_layers,
         heads=raw.num_attention_heads,
         kv_heads=kv_heads,
-        head_dim=raw.head_dim or raw.hidden_size // raw.num_attention_heads,
+        head_dim=head_dim,
         max_positions=max(raw.max_position_embeddings, stretched),
         norm_epsilon=raw.rms_norm_eps,
         rope=rope,
         tied=raw.tie_word_embeddings,
-        qkv_bias=biased or shape is _Qwen2,
+        qkv_bias=biased or shape in (_Qwen2, _Qwen2VL),
         output_bias=biased,
-        qk_norm=shape is _Qwen3,
+        qk_norm=isinstance(raw, _Qwen3),
         windows=_read_windows(raw, path),
-        generates=not bare or raw.tie_word_embeddings or HEAD in names,
     )
 
 
@@ -187,7 +284,7 @@ def _read_rope(raw: _Llama, path: Path) -> Rope:
             raise SetupError(f"{path}: rope_type {kind!r} needs {field}")
         return value
 
-    if kind == "default":
+    if kind == "default" or (kind == "mrope" and isinstance(rope, _GridRope)):
         return Rope(theta)
     if kind == "linear":
         return Rope(theta, kind, needed("factor"))
@@ -201,6 +298,19 @@ def _read_rope(raw: _Llama, path: Path) -> Rope:
     raise SetupError(
         f"{path}: rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)"
     )
+
+
+def _read_axes(raw: _Llama, pairs: int, path: Path) -> tuple[int, ...]:
+    if not isinstance(raw, _Qwen2VL | _Qwen3VL):
+        return ()
+    given = (raw.rope_scaling or raw.rope_parameters or _GridRope()).mrope_section
+    section = given or ((24, 20, 20) if isinstance(raw, _Qwen3VL) else (16, 24, 24))
+    if sum(section) != pairs:
+        raise SetupError(f"{path}: mrope_section {list(section)} must add up to {pairs}")
+    if isinstance(raw, _Qwen3VL):
+        # The axes take turns, and time has the pairs that height and width do not need.
+        return tuple(i % 3 if i // 3 < section[i % 3] else 0 for i in range(pairs))
+    return tuple(axis for axis, count in enumerate(section) for _ in range(count))
 
 
 def _yarn_amplitude(rope: _Rope, factor: float) -> float:
@@ -218,6 +328,7 @@ class _Generation(Struct):
     max_new_tokens: Count | None = None
     repetition_penalty: Positive | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    text_config: "_Generation | None" = None
 
     def stop_ids(self) -> set[int]:
         ids = self.eos_token_id
@@ -227,7 +338,9 @@ class _Generation(Struct):
 def read_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     raw = read_json(path, _Generation) if path.exists() else _Generation()
-    stop_ids = raw.stop_ids() | read_json(folder / "config.json", _Generation).stop_ids()
+    model = read_json(folder / "config.json", _Generation)
+    # A nested language model often keeps the EOS that it had before it was tuned, so it comes last.
+    stop_ids = raw.stop_ids() | model.stop_ids() or (model.text_config or model).stop_ids()
     return GenerationDefaults(
         temperature=1.0 if raw.temperature is None else raw.temperature,
         top_k=raw.top_k or 0,

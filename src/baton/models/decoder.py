@@ -9,6 +9,8 @@ def forward(config: ModelConfig, ops: Ops[V]) -> V:
     embedding = Weight("model.embed_tokens.weight", (config.vocab, config.hidden))
     x = ops.embed(embedding)
     for layer in range(config.layers):
+        if layer < config.media_depth:
+            x = ops.merge_media(x, layer)
         x = _layer(config, ops, x, layer)
     x = ops.rms_norm(x, Weight("model.norm.weight", (config.hidden,)), config.norm_epsilon)
     x = ops.take_pooled(x)

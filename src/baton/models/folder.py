@@ -9,6 +9,7 @@ from pathlib import Path
 from baton.models.checkpoint import INDEX, weight_files
 from baton.models.config import read_config
 from baton.models.formats import check_files, refuse_gguf_name
+from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
 from baton.protocol.errors import SetupError
 from baton.protocol.model import ModelConfig
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Check = Callable[[ModelConfig], None]
 
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -26,6 +28,9 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "added_tokens.json",
+    "video_preprocessor_config.json",
+    *_PROCESSOR_FILES,
     INDEX,
     *POOLING_FILES,
 ]
@@ -59,6 +64,8 @@ def _cached(model: str, revision: str | None) -> Path | None:
     # The weights are fetched last, so a cached model that has them needs no network.
     folder = Path(config).parent
     whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
+    if whole and family_of(read_fields(folder)):
+        whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
     return folder if whole else None
 
 

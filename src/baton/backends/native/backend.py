@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from baton import _native
 from baton.backends.native import cache
+from baton.backends.native.media import grid_positions, media_rows
 from baton.backends.native.outcomes import conclude, wanted_rows
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
@@ -60,6 +61,8 @@ class NativeBackend:
         self.isa = choose_isa()
         self._frequencies = frequencies
         self._amplitude = config.rope.amplitude
+        self._axes = np.array(config.rope.axes, np.intp)
+        self._media_width = config.media_width
         self._machine = _native.Machine(self.isa, 1, quantization == "int8")
         self.arrange(placement)
         head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
@@ -74,7 +77,7 @@ class NativeBackend:
         self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
-        self.fingerprint = Fingerprint(weights.digest, config, quantization)
+        self.fingerprint = Fingerprint(weights.digest, config, quantization, checkpoint.tower)
 
     def arrange(self, placement: Placement) -> None:
         """Sets its threads, which run where the calling thread may, and the cores to borrow."""
@@ -110,13 +113,21 @@ class NativeBackend:
         positions: list[int] = []
         pages: list[int] = []
         shapes = []
+        media: list[tuple[int, NDArray[np.float32]]] = []
+        grids: list[tuple[int, NDArray[np.int64]]] = []
         for chunk, rows in zip(chunks, wanted, strict=True):
+            if chunk.media:
+                row = len(tokens)
+                media += [(row + at, part) for at, part in media_rows(chunk, self._media_width)]
+                if self._axes.size:
+                    grids.append((row, grid_positions(chunk)))
             tokens += chunk.tokens
             positions += range(chunk.position, chunk.position + len(chunk.tokens))
             pages += chunk.pages
             shapes.append((chunk.position, len(chunk.tokens), rows, chunk.reduce is not None))
+        rotary = self._rotary(positions, grids)
         return self._machine.run(
-            np.array(tokens, np.int32), self._rotary(positions), shapes, np.array(pages, np.int32)
+            np.array(tokens, np.int32), rotary, shapes, np.array(pages, np.int32), media
         )
 
     def seconds(self) -> dict[str, float]:
@@ -126,9 +137,15 @@ class NativeBackend:
             totals[label] += seconds
         return totals
 
-    def _rotary(self, positions: list[int]) -> NDArray[np.float32]:
+    def _rotary(
+        self, positions: list[int], grids: list[tuple[int, NDArray[np.int64]]]
+    ) -> NDArray[np.float32]:
+        """Each grid stands in for the positions from its row on."""
         # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
         # without reaching the fp32 result.
         angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
+        for row, grid in grids:
+            by_pair = grid[self._axes].T.astype(np.float32)
+            angles[row : row + len(by_pair)] = by_pair * self._frequencies
         turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(turns * self._amplitude, np.float32)

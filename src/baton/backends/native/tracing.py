@@ -56,6 +56,11 @@ class Trace:
         self.steps.append(("embed", lambda tensors: self._machine.embed(tensors[matrix], out)))
         return self._write(out)
 
+    def merge_media(self, x: Value, depth: int) -> Value:
+        buffer = self._read(x)
+        self.steps.append(("merge_media", lambda _: self._machine.merge_media(buffer, depth)))
+        return self._write(buffer)
+
     def rms_norm(self, x: Value, scale: Weight, epsilon: float) -> Value:
         self._read(x)
         return replace(x, norm=(Vector(scale), epsilon))

@@ -1,0 +1,56 @@
+"""Where a multimodal folder keeps its language model, in config.json and among its tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from baton.protocol.files import read_json
+
+
+class Family(NamedTuple):
+    stem: str  # of its architecture's name
+    text: str  # the model_type of a language model that does not give one
+    towers: tuple[str, ...]  # the modules that encode media
+
+    @property
+    def architecture(self) -> str:
+        return f"{self.stem}ForConditionalGeneration"
+
+
+FAMILIES = {
+    "idefics3": Family("Idefics3", "llama", ("vision_model", "connector")),
+    "smolvlm": Family("SmolVLM", "llama", ("vision_model", "connector")),
+    "llava": Family("Llava", "llama", ("vision_tower", "multi_modal_projector")),
+    "qwen2_vl": Family("Qwen2VL", "qwen2_vl_text", ("visual",)),
+    "qwen2_5_vl": Family("Qwen2_5_VL", "qwen2_5_vl_text", ("visual",)),
+    "qwen3_vl": Family("Qwen3VL", "qwen3_vl_text", ("visual",)),
+    "qwen2_audio": Family("Qwen2Audio", "qwen2", ("audio_tower", "multi_modal_projector")),
+}
+
+# From each way of nesting a language model to the decoder's own names. The first match counts.
+_PREFIXES = {
+    "model.text_model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
+
+
+def family_of(fields: Mapping[str, Any]) -> Family | None:
+    """By the fields of config.json. None for a model that reads only text."""
+    return FAMILIES.get(str(fields.get("model_type")))
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json", dict[str, Any])
+
+
+def in_tower(family: Family, name: str) -> bool:
+    return name.removeprefix("model.").partition(".")[0] in family.towers
+
+
+def decoder_name(name: str) -> str:
+    for saved, plain in _PREFIXES.items():
+        if name.startswith(saved):
+            return plain + name.removeprefix(saved)
+    return name
