@@ -128,8 +128,9 @@ class Family(BaseFamily):
         """The range of areas to scale into, held to what makes `rows` rows."""
         least = settings.get("min_pixels", source.size["shortest_edge"])
         most = settings.get("max_pixels", max(least, source.size["longest_edge"]))
-        most = min(most, rows * (source.patch_size * source.merge_size) ** 2)
-        return {"shortest_edge": min(least, most), "longest_edge": most}
+        ceiling = rows * (source.patch_size * source.merge_size) ** 2
+        # Enlarging rounds each side up, so it has to aim well below the ceiling.
+        return {"shortest_edge": min(least, most, ceiling // 2), "longest_edge": min(most, ceiling)}
 
     def _cut(self, layout: Layout, patches: Tensor, grid: Tensor, source: Any) -> Prepared:
         steps, height, width = grid[0].tolist()
