@@ -39,6 +39,7 @@ MODULES = [
     {"type": "sentence_transformers.models.Transformer", "path": ""},
     {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
 ]
+PROCESSOR = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 REPOS = {
     "org/plain@main": MODEL | {"pytorch_model.bin": "copy", "original/weights.pth": "copy"},
     "org/plain@v2": MODEL | {"model.safetensors": "newer"},
@@ -51,6 +52,9 @@ REPOS = {
         "modules.json": MODULES,
         "1_Pooling/config.json": {"pooling_mode": "max"},
     },
+    "org/seeing@main": MODEL
+    | {"config.json": {"model_type": "llava", "text_config": TINY}}
+    | {name: {} for name in PROCESSOR},
     "org/gated@main": MODEL,
     "org/huge@main": MODEL | {"config.json": TINY | {"num_hidden_layers": 100_000}},
     "org/awq@main": MODEL
@@ -60,7 +64,7 @@ REPOS = {
     "org/slow@main": {"config.json": TINY, "tokenizer.model": "", "model.safetensors": "weights"},
     "org/lora@main": {"adapter_config.json": {}, "adapter_model.safetensors": "weights"},
 }
-SERVED = ["org/plain", "org/plain@v2", "org/embedder"]
+SERVED = ["org/plain", "org/plain@v2", "org/embedder", "org/seeing"]
 REFUSED = {
     "org/gated": ("is gated", "HF_TOKEN"),
     "org/plian": ("spelling", "Did you mean org/plain?"),
@@ -151,11 +155,20 @@ def test_pooling_comes_with_the_model(hub):
     assert read_pooling(Path(hub.found["org/embedder"])).mode == "max"
 
 
+def test_a_processor_is_fetched_even_if_the_rest_is_cached(hub):
+    files = [Path(hub.found["org/seeing"], name) for name in PROCESSOR]
+    for file in files:
+        file.unlink()
+    find(hub.home, hub.server_port, "org/seeing")
+    assert all(file.exists() for file in files)
+
+
 def test_no_weights_are_fetched_but_those_that_are_served(hub):
     assert {(key, file) for key, file in hub.fetched if not file.endswith(".json")} == {
         ("org/plain@main", "model.safetensors"),
         ("org/plain@v2", "model.safetensors"),
         ("org/embedder@main", "a.safetensors"),
+        ("org/seeing@main", "model.safetensors"),
     }
 
 
