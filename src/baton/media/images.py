@@ -7,6 +7,7 @@ import numpy as np
 import pillow_heif
 from PIL import AvifImagePlugin, Image, ImageCms, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from baton.media.limits import Limits
@@ -63,6 +64,8 @@ def _as_shown(image: Image.Image, limits: Limits) -> Image.Image:
         image.seek(1)
     size = _size_on_paper(image)
     limits.check_pixels(*size)
+    if isinstance(image, PngImageFile) and "transparency" in image.info:
+        _rescale_key(image)
     image.load()
     turn, profile = _turn(image), image.info.get("icc_profile")
 
@@ -117,6 +120,15 @@ def _size_on_paper(image: Image.Image) -> tuple[int, int]:
         return image.size
     finest = max(across, down)
     return round(image.width * finest / across), round(image.height * finest / down)
+
+
+def _rescale_key(image: PngImageFile) -> None:
+    """Pillow brings a PNG's samples to 8 bits, but not the colour that stands for transparent."""
+    key, stored = image.info["transparency"], image.tile[0].args
+    if stored == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif stored in ("L;2", "L;4"):
+        image.info["transparency"] = key * (85 if stored == "L;2" else 17)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

@@ -4,7 +4,6 @@ import av
 import numpy as np
 from av.sidedata.sidedata import Type
 from av.video.reformatter import (
-    ColorPrimaries,
     Colorspace,
     ColorTrc,
     Interpolation,
@@ -23,6 +22,12 @@ _SCALING = (
 )
 _UNSPECIFIED = 2  # of FFmpeg's colour spaces
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_PAPER_WHITE = 203  # nits
+_KNEE = 0.6  # of paper white; what is brighter is squeezed into the rest of the range
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_TO_BT709 = np.array(
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
+)
 
 
 class Screen:
@@ -48,21 +53,37 @@ class Screen:
         if self._sideways:
             width, height = height, width
         clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        hdr = frame.color_trc in _HDR
+        hdr = frame.color_trc in _HDR and not clear
         pixels = self._reformatter.reformat(
             frame,
             width,
             height,
-            "rgba" if clear else "rgb24",
+            "rgba" if clear else "rgb48le" if hdr else "rgb24",
             src_colorspace=self._colorspace,
             interpolation=_SCALING,
-            dst_color_trc=ColorTrc.BT709 if hdr else None,
-            dst_color_primaries=ColorPrimaries.BT709 if hdr else None,
             threads=1,
         ).to_ndarray()
+        if hdr:
+            pixels = _tone_map(np.divide(pixels, 65535, dtype=np.float32), frame.color_trc)
         if clear:
             image = Image.fromarray(pixels)
             pixels = np.asarray(on_white(image, image.getchannel("A")))
         if self._sideways:
             pixels = pixels.swapaxes(0, 1)
         return np.asarray(pixels[:: self._steps[0], :: self._steps[1]], np.uint8)
+
+
+def _tone_map(signal: NDArray[np.float32], transfer: int) -> NDArray[np.uint8]:
+    """From BT.2100, which phones record by default. FFmpeg takes seconds to prepare its own."""
+    if transfer == ColorTrc.SMPTE2084:
+        root = signal ** (1 / 78.84375)
+        ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
+        nits = 10_000 * ratio ** (1 / 0.1593017578125)
+    else:
+        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        scene = np.where(signal <= 0.5, signal**2 / 3, bright)
+        nits = 1000 * scene * np.einsum("hwc,c->hw", scene, _LUMINANCE)[..., None] ** 0.2
+    light = np.einsum("hwc,dc->hwd", nits / _PAPER_WHITE, _TO_BT709).clip(0)
+    excess = np.maximum(light - _KNEE, 0)
+    light = light - excess + excess / (1 + excess / (1 - _KNEE))
+    return np.asarray(np.rint(255 * light ** (1 / 2.2)), np.uint8)

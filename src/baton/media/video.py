@@ -111,6 +111,7 @@ def _survey(container: InputContainer, stream: av.VideoStream, limits: Limits) -
     lengths: dict[float, float] = {}  # of each frame that is shown, by its time
     first, end, earliest = None, 0.0, math.inf
     stamped = container.format.name != "avi"
+    broadcast = container.format.name == "mpegts"  # its every splice is marked as corrupt
     for number, packet in enumerate(container.demux()):
         if number > _MAX_PACKETS_A_SECOND * max(limits.seconds, 1):
             raise RequestError("it has too many frames; send it at a lower frame rate")
@@ -121,7 +122,7 @@ def _survey(container: InputContainer, stream: av.VideoStream, limits: Limits) -
         if packet.stream.index != stream.index:
             continue
         if packet.size:
-            if packet.is_corrupt or stamp is None:
+            if stamp is None or (packet.is_corrupt and not broadcast):
                 raise damaged("a frame is incomplete")
             packets.append(_Packet(time, packet.is_keyframe))
             if not packet.is_discard:  # what a phone's editor trimmed off stays in the file
@@ -129,6 +130,8 @@ def _survey(container: InputContainer, stream: av.VideoStream, limits: Limits) -
                 earliest = min(earliest, time)
                 limits.check_seconds(time - earliest)
         if first is None:
+            if len(packets) * stream.width * stream.height > limits.decoded_pixels:
+                raise _too_much_work(limits)
             first = next(iter(stream.decode(packet)), None)
     if first is None or not lengths:
         raise damaged("it has no frames")
