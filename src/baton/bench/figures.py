@@ -78,6 +78,9 @@ def measure(run: Run, targets: Targets) -> Figures:
     for name, seconds in [("ttft", ttfts), ("gap", [length for _, length in run.gaps])]:
         for label, rank in [("p50", 50), ("p99", 99), ("max", 100)]:
             figures[f"{name}_{label}_ms"] = _percentile(seconds, rank)
+    again = [outcome.ttft for outcome in run.second_questions if not outcome.error]
+    figures["second_ttft_p50_ms"] = _percentile(again, 50)
+    figures["quiet_gap_p99_ms"] = _percentile(run.quiet_gaps, 99)
     return figures
 
 

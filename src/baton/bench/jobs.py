@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Job:
     output_tokens: int
     blocks: tuple[int, ...] = ()
     block_tokens: int = 0
+    picture: str = field(default="", repr=False)  # a URL; with one, the job is a chat
+    question: str = ""
 
 
 @dataclass
@@ -55,9 +58,10 @@ class Sender:
         With a `history`, the job is the next turn of a conversation.
         """
         prompt = (history or []) + self._prompt(job)
-        body = {
+        route = "/v1/chat/completions" if job.picture else "/v1/completions"
+        body: dict[str, Any] = {
             "model": self._model,
-            "prompt": prompt,
+            **({"messages": _messages(job)} if job.picture else {"prompt": prompt}),
             "max_tokens": job.output_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -68,13 +72,15 @@ class Sender:
             body["return_token_ids"], outcome.history = True, prompt
         self.outcomes.append(outcome)
         try:
-            async for event in self._client.stream("/v1/completions", body):
-                if event.get("choices"):
+            async for event in self._client.stream(route, body):
+                if event.get("choices") and not _only_opens(event["choices"][0]):
                     outcome.arrivals.append(time.perf_counter())
                     outcome.tokens += 1
                     outcome.history += event["choices"][0].get("token_ids") or []
                 if isinstance(usage := event.get("usage"), dict):
                     outcome.tokens = usage.get("completion_tokens") or outcome.tokens
+                    if job.picture:  # only the server knows how many tokens it made of it
+                        outcome.job = replace(job, prompt_tokens=usage.get("prompt_tokens") or 0)
             if not outcome.arrivals or outcome.tokens < job.output_tokens:
                 outcome.error = "the answer was shorter than asked for; is ignore_eos supported?"
         except ClientError as error:
@@ -91,3 +97,15 @@ class Sender:
         ids = np.concatenate([*parts, self._random.integers(*_IDS, rest)])
         prompt: list[int] = ids[: job.prompt_tokens].tolist()
         return prompt
+
+
+def _messages(job: Job) -> list[dict[str, Any]]:
+    picture = {"type": "image_url", "image_url": {"url": job.picture}}
+    return [{"role": "user", "content": [picture, {"type": "text", "text": job.question}]}]
+
+
+def _only_opens(choice: dict[str, Any]) -> bool:
+    """A server may announce a chat's role before it has computed anything."""
+    delta = choice.get("delta") or {}
+    said = any(value for name, value in delta.items() if name != "role")
+    return bool(delta.get("role")) and not said and not choice.get("finish_reason")

@@ -1,20 +1,24 @@
 """Patterns of load. Each sends its jobs, and says which requests and gaps are to be judged."""
 
 import asyncio
+import contextlib
 import itertools
 import time
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from baton.bench.jobs import Job, Outcome, Sender
+from baton.bench.pictures import data_url, new_picture
 
-Name = Literal["single", "prefill", "batch", "mixed", "turns"]
+Name = Literal["single", "prefill", "batch", "mixed", "turns", "images"]
 USUAL: tuple[Name, ...] = ("single", "prefill", "batch", "mixed")
 
 # It asks for a few tokens, so that a split server has to hand it off.
 LONG_PROMPT = Job(1536, 4)
+QUESTIONS = ("Describe this picture.", "Which colour is the most common here?")
 
 
 class Run(NamedTuple):
@@ -23,6 +27,8 @@ class Run(NamedTuple):
     gaps: list[tuple[float, float]]  # when each gap ended, from the start, and its length
     seconds: float
     unfinished_tokens: int = 0  # of streams that were cut off when the run ended
+    second_questions: Sequence[Outcome] = ()  # about pictures that the server has seen
+    quiet_gaps: Sequence[float] = ()  # while no pictures arrived
 
 
 @dataclass(frozen=True)
@@ -74,25 +80,47 @@ class Mixed:
     requests: int
 
     async def run(self, sender: Sender) -> Run:
-        async def user() -> None:
-            while not (await sender.send(self.short)).error:
-                pass
-
-        def streaming() -> int:
-            return sum(len(o.arrivals) > 1 or o.error is not None for o in sender.outcomes)
-
-        async with asyncio.TaskGroup() as group:
-            users = [group.create_task(user()) for _ in range(self.users)]
-            while streaming() < self.users and not all(u.done() for u in users):  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
+        async with _streaming(sender, self.short, self.users):
             start = time.perf_counter()
             long = [await sender.send(self.job) for _ in range(self.requests)]
-            for task in users:
-                task.cancel()
         short = [outcome for outcome in sender.outcomes if outcome.job is self.short]
-        ended = [o for o in sender.outcomes if o.error or o.tokens >= o.job.output_tokens]
-        unfinished = sum(o.tokens for o in sender.outcomes) - sum(o.tokens for o in ended)
+        ended, unfinished = _ended(sender.outcomes)
         return Run(ended, long, _gaps(short, start), time.perf_counter() - start, unfinished)
+
+
+@dataclass(frozen=True)
+class Images:
+    """Two questions about each of some pictures, on an idle server. Then users keep streaming,
+    while new pictures arrive one after another, and for as long again while none do."""
+
+    short: Job
+    users: int
+    asked_twice: int
+    arriving: int
+
+    @property
+    def requests(self) -> int:
+        return 2 * self.asked_twice + self.arriving
+
+    async def run(self, sender: Sender) -> Run:
+        # Made beforehand, or making them would show in the gaps.
+        pictures = [data_url(new_picture()) for _ in range(self.asked_twice + self.arriving)]
+        began, firsts, seconds = time.perf_counter(), [], []
+        for picture in pictures[: self.asked_twice]:
+            firsts.append(await sender.send(question(picture, 0)))
+            seconds.append(await sender.send(question(picture, 1)))
+        async with _streaming(sender, self.short, self.users):
+            start = time.perf_counter()
+            for picture in pictures[self.asked_twice :]:
+                await sender.send(question(picture, 0))
+            busy = time.perf_counter() - start
+            await asyncio.sleep(busy)
+        gaps = _gaps([outcome for outcome in sender.outcomes if outcome.job is self.short], start)
+        # A gap that began while a picture was in flight is that picture's doing.
+        during = [(end, length) for end, length in gaps if end - length < busy]
+        quiet = [length for end, length in gaps if end - length >= busy]
+        ended, unfinished = _ended(sender.outcomes)
+        return Run(ended, firsts, during, time.perf_counter() - began, unfinished, seconds, quiet)
 
 
 @dataclass(frozen=True)
@@ -122,7 +150,7 @@ class Turns:
         return _judge_all(sender.outcomes, start)
 
 
-Load = Users | Arrivals | Mixed | Turns
+Load = Users | Arrivals | Mixed | Images | Turns
 
 
 class Scenario(NamedTuple):
@@ -145,6 +173,13 @@ def workload(name: Name, answer: int) -> Scenario:
             return Scenario(name, load, ("gap_p99_ms", "ttft_p50_ms"))
         case "turns":
             return Scenario(name, Turns(Job(512, 32), Job(32, 32), 5, 6), ("ttft_mean_ms",))
+        case "images":
+            headlines = ("ttft_p50_ms", "second_ttft_p50_ms", "gap_p99_ms")
+            return Scenario(name, Images(Job(32, answer), 4, 2, 2), headlines)
+
+
+def question(picture: str, number: int) -> Job:
+    return Job(0, LONG_PROMPT.output_tokens, picture=picture, question=QUESTIONS[number])
 
 
 OPEN_LOOP_HEADLINES = ("goodput_per_s", "ttft_p99_ms", "gap_p99_ms")
@@ -164,6 +199,33 @@ def poisson(rate: float, job: Job, requests: int, seed: int, long_share: float =
 def concurrent(users: int, job: Job, requests: int) -> Scenario:
     headlines = ("output_tokens_per_s", "gap_p99_ms")
     return Scenario(f"{users} users", Users(job, users, requests), headlines, ("users", users))
+
+
+@contextlib.asynccontextmanager
+async def _streaming(sender: Sender, job: Job, count: int) -> AsyncIterator[None]:
+    """Users repeat the job. It is entered once all are streaming, and cuts them off when left."""
+
+    async def user() -> None:
+        while not (await sender.send(job)).error:
+            pass
+
+    def streaming() -> int:
+        own = (outcome for outcome in sender.outcomes if outcome.job is job)
+        return sum(len(o.arrivals) > 1 or o.error is not None for o in own)
+
+    async with asyncio.TaskGroup() as group:
+        users = [group.create_task(user()) for _ in range(count)]
+        while streaming() < count and not all(u.done() for u in users):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        yield
+        for task in users:
+            task.cancel()
+
+
+def _ended(outcomes: list[Outcome]) -> tuple[list[Outcome], int]:
+    """Those that were not cut off, and the tokens of those that were."""
+    ended = [o for o in outcomes if o.error or o.tokens >= o.job.output_tokens]
+    return ended, sum(o.tokens for o in outcomes) - sum(o.tokens for o in ended)
 
 
 def _judge_all(outcomes: list[Outcome], start: float) -> Run:

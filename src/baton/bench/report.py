@@ -16,7 +16,9 @@ LABELS = {
     "prompt_tokens_per_s": "prompt tokens/s",
     "goodput_per_s": "good requests/s",
     **{f"ttft_{rank}_ms": f"TTFT {rank}, ms" for rank in ("mean", "p50", "p99", "max")},
+    "second_ttft_p50_ms": "second question, ms",
     **{f"gap_{rank}_ms": f"token gap {rank}, ms" for rank in ("p50", "p99", "max")},
+    "quiet_gap_p99_ms": "gap p99, no pictures, ms",
 }
 _MAX_ERRORS = 3
 

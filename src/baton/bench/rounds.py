@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from baton.bench.client import Client, ClientError
 from baton.bench.figures import Series, Server, Targets
 from baton.bench.jobs import Job, Sender
-from baton.bench.loads import Mixed, Scenario, Users
+from baton.bench.loads import Images, Mixed, Scenario, Users
 
 _WARM_UP = Users(Job(32, 4), users=2, requests=2)
 
@@ -36,8 +36,8 @@ async def compare(
         bar = progress.add_task("", total=total)
         results = [[Series(scenario, server) for server in servers] for scenario in scenarios]
         for scenario, row in zip(scenarios, results, strict=True):
-            # A mixed load's users send as many requests as they have time for.
-            uncounted = scenario.load.short if isinstance(scenario.load, Mixed) else None
+            # Users that keep streaming send as many requests as they have time for.
+            uncounted = scenario.load.short if isinstance(scenario.load, Mixed | Images) else None
 
             def advance(job: Job, uncounted: Job | None = uncounted) -> None:
                 progress.advance(bar, job is not uncounted)

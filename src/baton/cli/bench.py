@@ -28,7 +28,8 @@ def bench(
         typer.Argument(help="Servers, as URL or LABEL=URL. Ratios are to the first."),
     ] = None,
     workload: Annotated[
-        str | None, flag(_LOAD, "Any of single,prefill,batch,mixed,turns. Default: the first four.")
+        str | None,
+        flag(_LOAD, "Any of single,prefill,batch,mixed,turns,images. Default: the first four."),
     ] = None,
     rate: Annotated[str | None, flag(_LOAD, "Poisson arrivals a second, such as 0.5,1,2.")] = None,
     concurrency: Annotated[str | None, flag(_LOAD, "Users at once, such as 1,4,16.")] = None,
