@@ -254,6 +254,15 @@ def test_the_bits_are_the_same_on_any_thread_and_in_any_company(rigs, family):
         assert list(pool.map(lambda tile: tile.encode().tobytes(), tiles * 4)) == alone * 4
 
 
+def test_a_torch_without_fused_layers_keeps_the_plain_ones(rigs, monkeypatch):
+    rig = rigs("smolvlm")
+    item = rig.prepare("image", CAT)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.ops, "mkldnn", object())
+        plain = encode(Tower(rig.folder), item)
+    np.testing.assert_allclose(plain, rig.encode(item), atol=1e-4)
+
+
 def test_a_tile_is_encoded_on_the_calling_thread_alone(rigs):
     rig = rigs("qwen2_vl")
     item = rig.prepare("image", CAT, min_pixels=600_000)

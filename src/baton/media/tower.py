@@ -4,11 +4,13 @@ torch's bits vary with the shape of a batch and with the number of threads. So a
 encoded alone and on one thread, and the caller gets its speed from encoding several at once.
 """
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from baton.media.families import find_family
+from baton.media.fused import can_fuse, fuse
 from baton.media.payload import EMBEDS, Piece, unpack
 from baton.media.threads import work_alone
 from baton.media.weights import load_weights
@@ -43,17 +46,22 @@ class Tower:
             with no_init_weights():
                 self._network: nn.Module = module.Network(config).float().eval()
         load_weights(self._network, folder)
-        for layers in self._network.modules():
-            if isinstance(layers, nn.ModuleList):
-                for layer in layers:
-                    layer.register_forward_pre_hook(self._before_layer)
+        stacks = [m for m in self._network.modules() if isinstance(m, nn.ModuleList)]
+        fusing = can_fuse()
+        for layer in itertools.chain(*stacks):
+            layer.register_forward_pre_hook(self._before_layer)
+            if fusing:
+                fuse(layer)
 
     def tiles(self, payload: bytes) -> list[Tile]:
         """In the order of the item's rows."""
         return [Tile(piece.rows, partial(self._encode, piece)) for piece in unpack(payload)]
 
-    def _before_layer(self, layer: nn.Module, inputs: object) -> None:
+    def _before_layer(self, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self.interrupt()
+        # A convolution leaves the rows transposed in memory. Each residual sum would keep them so,
+        # and each norm would pay for a copy.
+        return (inputs[0].contiguous(), *inputs[1:]) if inputs else inputs
 
     def _encode(self, piece: Piece) -> NDArray[np.float32]:
         work_alone()
