@@ -3,8 +3,8 @@
 python benchmarks/pauses.py [ROUNDS]
 
 A drain's pause is a moved stream's longest gap from the call to just after its hand-off. A kill's
-is the longest gap across the hand-off of any stream that moved. Its recompute runs from when the next
-worker was told to continue until that worker's first token. The same prompts are then timed on the
+is the longest gap across the hand-off of any stream that moved. Its recompute runs from when the
+next worker was told to continue until its first token. The same prompts are then timed on the
 idle server, which has every core for them and no other streams.
 """
 

@@ -28,7 +28,7 @@ from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Send
+from baton.router.legs import Send
 from baton.router.router import Router
 
 VOCAB = 1 << 30

@@ -290,6 +290,17 @@ NB_MODULE(_native, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("CORE_WORDS") = Board::kCoreWords;
+  m.def("mark_cores", [](Array<uint64_t, nb::shape<-1, Board::kCoreWords>> words,
+                         const std::vector<int>& cores, bool busy) {
+    for (int core : cores) {
+      require(core >= 0 && size_t(core) < words.shape(0), "a core is not on the board");
+      Board board(words.data(), cores[0]);
+      if (busy)
+        board.take(core, true, Board::now());
+      else
+        board.leave(core);
+    }
+  });
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);

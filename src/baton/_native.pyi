@@ -14,6 +14,7 @@ MAX_HEAD_DIM: int
 CORE_WORDS: int
 
 def supported_isas() -> list[str]: ...
+def mark_cores(board: NDArray[np.uint64], cores: Sequence[int], busy: bool) -> None: ...
 
 class Ending(Enum):
     STORE = 0

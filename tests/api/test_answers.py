@@ -31,6 +31,7 @@ def complete(server, prompt, **fields):
 
 
 def test_chat_streams_a_sensible_answer_from_two_workers(server):
+    server.call("/reset_prefix_cache", {})
     create = server.openai.chat.completions.create
     chunks = list(create(model="m", messages=QUESTION, temperature=0, stream=True))
     text = "".join(chunk.choices[0].delta.content for chunk in chunks)

@@ -16,7 +16,8 @@ from tests.support.schedules import play
 SEEDS = range(300)
 STATES = [
     *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "twin's page"),
-    *("expiry during a pull", "late mask", "step after fencing"),
+    *("expiry during a pull", "late mask", "step after fencing", "leg: media", "tail"),
+    *(f"lost {name}" for name in ("Needs", "Encode", "Encoded", "Supply", "Supplied")),
     *(f"leg: {cause}" for cause in ("balance", "choice", "drain", "memory", "resumed", "role")),
     *(f"lost {name}" for name in ("Reserve", "Offer", "Lend", "Pull", "Release", "Run", "Cancel")),
     *(f"lost {name}" for name in ("Reserved", "Offered", "CaughtUp", "Released", "Token")),

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 
+from baton.protocol.media import page_marks
 from baton.protocol.messages import Cancel, Released, Run, Token
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key
-from baton.router.handoff import Began, Ended, Fail, Phase, Send
-from tests.support.simulation import FINGERPRINT, Simulation, right_answer, running_hashes
+from baton.router.handoff import Began, Ended, Fail, Phase
+from baton.router.legs import Send
+from tests.support.simulation import FINGERPRINT, Simulation, inputs, right_answer, running_hashes
 
 _FINGERPRINT = FINGERPRINT.digest()
 
@@ -22,16 +24,14 @@ class CheckedSimulation(Simulation):
         self._deaths = Counter()  # by sequence, of its holders since its last token
         super().__init__(*workers, **options)
 
-    def submit(self, sequence):
-        return self.submit_choices([sequence])[0]
-
     def submit_choices(self, items):
-        relays = self.router.submit([items], self.now)
+        relays = super().submit_choices(items)
         for relay, item in zip(relays, items, strict=True):
             self.items[relay.number], self.answers[relay.number] = item, right_answer(item)
             tokens = [*item.prompt, *self.answers[relay.number]]
-            state = running_hashes(tokens, item.salt)
-            for page, key in enumerate(page_keys(root_key(_FINGERPRINT, item.salt), tokens)):
+            state = running_hashes(inputs(tokens, 0, item.media), item.salt)
+            keys = page_keys(root_key(_FINGERPRINT, item.salt), tokens, page_marks(item.media))
+            for page, key in enumerate(keys):
                 self._contents[key] = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
         return relays
 
@@ -42,7 +42,9 @@ class CheckedSimulation(Simulation):
     def fence(self, worker):
         """The router gives it up. The worker does not know."""
         if member := self.router.members.get(worker.info.id):
-            self._deaths.update(leg.id.sequence for leg in member.legs if leg.computing is not None)
+            self._deaths.update(
+                {leg.id.sequence for leg in member.legs if leg.computing is not None}
+            )
             self.router.lose(worker.info.id, self.now)
 
     def kill(self, worker):
@@ -66,7 +68,7 @@ class CheckedSimulation(Simulation):
             for slot, chunk in worker.plan.items():
                 assert not slot.alone or len(worker.plan) == 1, "a suspect has company"
                 if chunk.borrowed is not None:
-                    self.seen["twin's page"] += 1
+                    self.seen["tail" if slot.copied else "twin's page"] += 1
         return moved
 
     def _stop(self, leg):
@@ -112,7 +114,10 @@ class CheckedSimulation(Simulation):
         assert self.output[number] == answer[:count], "a token is wrong"
         assert bool(token.finish) == (count == len(answer)), "the ending is misplaced"
         if count == 1 and item.sampling.prompt_logprobs is not None:
-            assert self.scores[number] == running_hashes(item.prompt, item.salt)[:-1]
+            assert (
+                self.scores[number]
+                == running_hashes(inputs(item.prompt, 0, item.media), item.salt)[:-1]
+            )
         self._deaths[number] = 0
 
     def _check_loads(self):
@@ -121,7 +126,7 @@ class CheckedSimulation(Simulation):
         leases, queued = set(), []
         for relay in router.relays.values():
             assert (relay.holder is None) == (relay.phase is Phase.UNPLACED)
-            for leg in (relay.holder, relay._taker, relay._lender):
+            for leg in (relay.holder, relay._taker, relay._lender, *relay.supplies.legs()):
                 if leg:
                     (legs[leg.member] if leg.closed is None else leases).add(leg)
             if not relay.output:
@@ -129,10 +134,10 @@ class CheckedSimulation(Simulation):
         assert queued == list(router._queued)
         assert router._queued_tokens == sum(router._queued.values())
         for member, own in legs.items():
-            streams = {leg for leg in own if leg.stage != "prefill"}
+            streams = {leg for leg in own if leg.stage in ("decode", "both")}
             assert (member.legs, member.streams) == (own, streams), "a load is miscounted"
             assert member.keys == sum(leg.length for leg in streams)
-            assert member.prompts.keys() <= own
+            assert member.prompts.keys() | member.encoding.keys() <= own
             assert math.isclose(member.backlog, sum(member.prompts.values()), abs_tol=1e-9)
             assert member.leases <= leases
             leases -= member.leases

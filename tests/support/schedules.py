@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from baton.engine.leases import LEASE_SECONDS
 from baton.protocol.messages import (
     ClearCache,
+    ClearMedia,
     Command,
     Counted,
     Directive,
@@ -25,7 +26,7 @@ from baton.protocol.messages import (
 )
 from baton.protocol.sequence import Grammar
 from tests.support.rules import CheckedSimulation
-from tests.support.simulation import TEST, FakeWorker, right_answer, sequence
+from tests.support.simulation import TEST, FakeWorker, right_answer, sequence, with_media
 
 ROLES = ("prefill", "decode", "both")
 _KINDS = get_args(Command | Directive | Report | Notice)
@@ -41,6 +42,7 @@ class Schedule(CheckedSimulation):
         self.fail_copies = rng.choice([0, 0, 0.2])
         # How often a step lets the other threads go first. With none, workers run far ahead.
         self._promptness = rng.choice([0, 0.7, 0.9])
+        self._media = rng.choice([0, 0, 0.6])  # the share of requests that have some
         self._everyone = []
         self._late = {}  # by (move, worker), the turn until which it is held up
         self._doomed = set()
@@ -52,6 +54,8 @@ class Schedule(CheckedSimulation):
         rng = self.random
         for role in rng.choice([ROLES, ROLES[:2], ("both", "both")]):
             self.add_worker(role)
+        for _ in range(rng.randint(0, 2) if self._media else 0):
+            self.add_worker("encode")
         # Faults come while the first prompts are read, or once they have become streams.
         if rng.random() < 0.5:
             for start in range(rng.randint(2, 4)):
@@ -82,7 +86,9 @@ class Schedule(CheckedSimulation):
         for worker in self.workers.values():
             worker.asleep = False
         members = self.router.members.values()
-        staying = [self.workers[m.info.id] for m in members if not m.draining]
+        staying = [self.workers[m.info.id] for m in members if not m.draining and m.capacity]
+        if self._media:
+            self.add_worker("encode")
         if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
             self.add_worker(pages=_ROOMY)
         self.tick()
@@ -113,6 +119,9 @@ class Schedule(CheckedSimulation):
             grammar=Grammar("", ()) if rng.random() < 0.2 else None,
         )
         item = replace(item, salt=rng.choice([b"", b"", b"", b"salt"]))
+        if rng.random() < self._media:
+            spots = [(rng.randrange(2), 3, rng.choice([40, 60])), (rng.randrange(2), 64, 40)]
+            item = with_media(item, *[spot for spot in spots if spot[1] + spot[2] < length])
         if rng.random() < 0.1:
             stop_ids = (rng.choice(right_answer(item)),)
             item = replace(item, sampling=replace(item.sampling, stop_ids=stop_ids))
@@ -185,14 +194,15 @@ class Schedule(CheckedSimulation):
             self.router.drain(worker.info.id, self.now)
 
     def _change_role(self, worker):
-        self.router.set_role(worker.info.id, self.random.choice(ROLES), self.now)
+        if worker.info.role != "encode":
+            self.router.set_role(worker.info.id, self.random.choice(ROLES), self.now)
 
     def _grow(self, _):
         if len(self.router.members) < 5:
             self.add_worker()
 
     def _clear_cache(self, worker):
-        worker.inbox.append(ClearCache())
+        worker.inbox.append(self.random.choice([ClearCache, ClearMedia][: 1 + bool(self._media)])())
 
     def _expire(self, _):
         """By the holder's own clock. Whoever is pulling from it is slow to finish."""
@@ -218,7 +228,7 @@ class Schedule(CheckedSimulation):
                 worker.outbox.append(worker.engine.status())
 
     def _delay(self, worker):
-        moves = self.command, self.report, self.step, self.pull, self.pull, self.mask
+        moves = self.command, self.report, self.step, self.pull, self.pull, self.mask, self.encode
         self._hold_up(self.random.choice(moves), worker)
 
     def _lose_message(self, _):

@@ -2,37 +2,71 @@
 
 A page here holds a running hash of the tokens up to each of its positions, and a token is chosen
 from all of a sequence's pages. So a page that is stale, misplaced or missing changes the answer.
-So does a page of another salt, or a grammar's mask for another position.
+So does a page of another salt, or a grammar's mask for another position, or a wrong row of media.
 """
 
 import random
 from collections import defaultdict, deque
 from itertools import accumulate, chain
 
+from msgspec.structs import replace
+
+from baton.engine.embeddings import Encoding
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.needs import Decline, Delivery
 from baton.engine.pulls import Abandon, Fetch
 from baton.protocol.costs import Costs
+from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Directive, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
+from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Drained, Fail, Send
+from baton.router.handoff import Drained, Fail
+from baton.router.legs import Send
 from baton.router.member import Reason
 from baton.router.router import Router
 
 VOCAB = 100
-FINGERPRINT = Fingerprint("w", ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True))
+_CONFIG = ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True, media_depth=1)
+FINGERPRINT = Fingerprint("w", _CONFIG)
 # About those of a small model on one core.
 COSTS = Costs(step=0.01, stream=0.002, key=1e-6, token=0.002, pair=5e-7, moved=2e-5)
 TEST = Reason("policy", "test")
+_BLOCKS = 4  # of embeddings
 
 
 def sequence(length, max_tokens=8, *, start=0, **sampling):
     prompt = tuple((start + i) % VOCAB for i in range(length))
     return Sequence(prompt, Sampling(max_tokens, VOCAB, **sampling))
+
+
+def with_media(item, *items):
+    """Each is (name, start, rows), and lies in two stretches with a token between them."""
+    spans = []
+    for name, start, rows in items:
+        key, half = bytes([name, rows]) * 16, rows // 2
+        spans += [
+            Span(start, Stretch(half), key, 0, rows),
+            Span(start + half + 1, Stretch(rows - half), key, half, rows),
+        ]
+    return replace(item, media=tuple(spans))
+
+
+def embedding(key, row):
+    return hash((*key[:2], row))
+
+
+def inputs(tokens, position, spans, row_of=embedding):
+    """The tokens from `position` on, with rows of media in place of their placeholders."""
+    values = list(tokens)
+    for span in spans:
+        for at in range(max(span.start, position), min(span.end, position + len(values))):
+            values[at - position] = row_of(span.key, span.first + at - span.start)
+    return values
 
 
 def running_hashes(tokens, salt=b""):
@@ -49,7 +83,7 @@ def draw(state, sampling, mask):
 
 
 def right_answer(sequence):
-    state = running_hashes(sequence.prompt, sequence.salt)
+    state = running_hashes(inputs(sequence.prompt, 0, sequence.media), sequence.salt)
     output = []
     while len(output) < sequence.sampling.max_tokens:
         output.append(draw(state, sequence.sampling, mask_after(len(state))))
@@ -60,7 +94,7 @@ def right_answer(sequence):
 
 
 def worker_info(name, role, limits, costs=COSTS):
-    abilities = frozenset(["reserve", "stream_pages"])
+    abilities = frozenset(["encode"] + ["reserve", "stream_pages"] * (role != "encode"))
     endpoint = Endpoint("tcp", name, name)
     return WorkerInfo(
         name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint, costs
@@ -69,7 +103,11 @@ def worker_info(name, role, limits, costs=COSTS):
 
 class FakeWorker:
     def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None):
-        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap))
+        pages *= role != "encode"
+        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS))
+        self.blocks = [[-1] * PAGE_TOKENS for _ in range(_BLOCKS)]
+        self.encodings = []
+        self.rows_encoded = 0
         self.engine = Engine(FINGERPRINT, self.info.limits, COSTS)
         self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
@@ -82,14 +120,19 @@ class FakeWorker:
 
     def is_empty(self):
         load = self.engine.load()
-        return (load.running, load.waiting, load.leases, load.pages.pinned) == (0, 0, 0, 0)
+        held = load.running, load.waiting, load.leases, load.pages.pinned, load.embeddings.pinned
+        return not any(held)
 
     def compute(self, slot, chunk):
         if chunk.borrowed is not None:
-            self.memory[chunk.pages[-1]] = self.memory[chunk.borrowed].copy()
+            page = chunk.pages[chunk.position // PAGE_TOKENS]
+            self.memory[page] = self.memory[chunk.borrowed].copy()
         state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
         last = state[-1] if state else int.from_bytes(slot.salt, "little")
-        for position, token in enumerate(chunk.tokens, chunk.position):
+        values = inputs(
+            chunk.tokens, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
+        )
+        for position, token in enumerate(values, chunk.position):
             state.append(last := hash((last, token)))
             self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
         can_draw = chunk.draw and (slot.mask or not slot.sampling.grammar)
@@ -131,7 +174,10 @@ class Simulation:
         self.router.tick(self.now)
 
     def submit(self, sequence):
-        return self.router.submit([[sequence]], self.now)[0]
+        return self.submit_choices([sequence])[0]
+
+    def submit_choices(self, items):
+        return self.router.submit([items], self.now, {s.key: s.key for s in items[0].media})
 
     def run(self, until=lambda: False, *, frozen=()):
         """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
@@ -155,6 +201,7 @@ class Simulation:
                 (self.step, True),
                 (self.pull, worker.pulls),
                 (self.mask, worker.masks),
+                (self.encode, worker.encodings),
             )
             if is_due and (move, worker) not in frozen
         ]
@@ -179,6 +226,7 @@ class Simulation:
             assert not any(
                 [member.legs, member.streams, member.keys, member.backlog, member.leases]
             )
+            assert not member.encoding
         assert all(len(endings) == 1 for endings in self.endings.values())
 
     def command(self, worker):
@@ -211,12 +259,31 @@ class Simulation:
         worker.engine.masked(slot, worker.masks.pop(slot))
         return True
 
+    def encode(self, worker):
+        item, embeddings = self.random.choice(worker.encodings), worker.engine.embeddings
+        if not item.wanted or item.filled == item.rows:
+            worker.encodings.remove(item)
+            embeddings.stopped(item)
+        elif not item.started:
+            embeddings.start(item)
+        else:
+            assert not item.alone or len(worker.encodings) == 1, "a suspect has company"
+            for row in range(item.filled, end := min(item.rows, item.filled + 24)):
+                block = worker.blocks[item.blocks[row // PAGE_TOKENS]]
+                block[row % PAGE_TOKENS] = embedding(item.payload, row)
+                worker.rows_encoded += 1
+            embeddings.fill(item, end)
+        return True
+
     def pull(self, worker):
         for fetch in self.random.sample(list(worker.pulls), len(worker.pulls)):
             moved = next(worker.pulls[fetch], None)
             if moved is None:
                 del worker.pulls[fetch]
-                worker.engine.fetch_ended(fetch)
+                if isinstance(fetch, Delivery):
+                    worker.engine.deliveries.stopped(fetch)
+                else:
+                    worker.engine.fetch_ended(fetch)
             if moved is not False:
                 return True
         return False
@@ -224,7 +291,10 @@ class Simulation:
     def _copy(self, taker, fetch):
         """Follows transfer/wire.py, and yields wherever another thread could get in."""
         name, lease = fetch.source.endpoint.address, fetch.source.lease
-        first, targets = fetch.first, fetch.pages
+        if is_media := isinstance(fetch, Delivery):
+            first, targets, rows = 0, range(pages_for(fetch.rows)), []
+        else:
+            first, targets = fetch.first, fetch.pages
         while targets and fetch not in taker.abandoned:
             holder = self.workers.get(name)
             if holder and holder.asleep:
@@ -240,12 +310,19 @@ class Simulation:
             pairs = list(zip(extent.blocks, targets, strict=False))
             broken = self.random.random() < self.fail_copies
             for block, target in pairs:
-                taker.memory[target] = [-1] * PAGE_TOKENS if broken else holder.memory[block].copy()
-                self.pages_moved += 1
+                source = holder.blocks if is_media else holder.memory
+                content = [-1] * PAGE_TOKENS if broken else source[block].copy()
+                if is_media:
+                    rows += content
+                else:
+                    taker.memory[target] = content
+                    self.pages_moved += 1
             yield True
             if broken or name not in self.workers or not holder.engine.has_lease(lease):
                 return
-            if pairs:
+            if pairs and is_media:
+                taker.engine.deliveries.fill(fetch, extent.filled, rows)
+            elif pairs:
                 taker.engine.fetched(fetch, extent.filled)
             if extent.final:
                 return
@@ -254,10 +331,14 @@ class Simulation:
     def _collect_from(self, worker):
         actions = worker.engine.take_actions()
         for action in actions:
-            if isinstance(action, Fetch):
+            if isinstance(action, Fetch | Delivery):
                 worker.pulls[action] = self._copy(worker, action)
             elif isinstance(action, Abandon):
                 worker.abandoned.add(action.fetch)
+            elif isinstance(action, Decline):
+                worker.abandoned.add(action.delivery)
+            elif isinstance(action, Encoding):
+                worker.encodings.append(action)
             elif isinstance(action, Constrain):
                 worker.masks[action.slot] = mask_after(len(action.slot.tokens))
             elif isinstance(action, Unconstrain):
@@ -301,8 +382,8 @@ class Simulation:
         if worker.plan:
             self.step(worker)
         self._collect_from(worker)
-        while self.pull(worker):
-            pass
+        while self.pull(worker) or (worker.encodings and self.encode(worker)):
+            self._collect_from(worker)
         assert worker.missed or worker.is_empty(), "a drained worker holds something"
         self.drained.append(worker)
         self.kill(worker)

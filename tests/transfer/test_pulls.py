@@ -26,9 +26,7 @@ class Rig:
         self.target = Arena(8, block_bytes, shared=False)
         self.source.memory[:] = random.Random(0).randbytes(8 * block_bytes)
         self.blocks, self.unbroken = [5, 2, 7], True
-        self.holder = Holder(
-            transfer, self.source, self, token="t", incarnation="i", fingerprint=b"f"
-        )
+        self.holder = Holder(transfer, {b"f": self.source}, self, token="t", incarnation="i")
 
     def wait_for_blocks(self, lease, first, timeout):
         return Extent(self.blocks[first : first + 1], first + 1, first == 2)

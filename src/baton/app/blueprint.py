@@ -4,7 +4,7 @@ import logging
 
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
-from baton.app.sizing import kv_pages, kv_pages_for_more
+from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_for_more
 from baton.backends.native.backend import check_shapes, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
@@ -39,13 +39,21 @@ class Blueprint:
             )
         if self._nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
-        self._free_bytes, self._parameters = host.free_memory(), Safetensors(self.folder).parameters
-        pages = self._pages(self.config, self._parameters)
+        checkpoint, blocks, media_bytes = Safetensors(self.folder), 0, 0
+        if self.config.media_depth:
+            cache_bytes = int(settings.mm_cache_gb * 2**30)
+            blocks = max(1, cache_bytes // self.config.embedding_block_bytes)
+            media_bytes = encoder_bytes(settings, checkpoint.tower_parameters, cache_bytes)
+        elif settings.encode:
+            raise SetupError(f"{settings.model} reads only text, so --encode has nothing to do")
+        self._free_bytes, self._parameters = host.free_memory() - media_bytes, checkpoint.parameters
+        pages = self._pages(self.config, self._parameters, media_bytes)
         self.limits = Limits(
             pages,
             settings.step_tokens,
             settings.max_num_seqs,
             settings.gap_target and settings.gap_target / 1000,
+            blocks,
         )
         if pages * PAGE_TOKENS < self.max_length:
             self.max_length = pages * PAGE_TOKENS
@@ -63,9 +71,9 @@ class Blueprint:
         check_shapes(config)
         self._pages(config, parameter_count(config))
 
-    def _pages(self, config: ModelConfig, parameters: int) -> int:
+    def _pages(self, config: ModelConfig, parameters: int, media_bytes: int = 0) -> int:
         weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
-        return kv_pages(self.settings, config, weight_bytes, host.free_memory())
+        return kv_pages(self.settings, config, weight_bytes + media_bytes, host.free_memory())
 
 
 def _cpus(settings: Settings) -> set[int]:

@@ -112,7 +112,8 @@ def _translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
                 salt = event.salt.decode(errors="replace")
                 told[-1]["block_hashes"].append(event.key)
                 told[-1]["token_ids"] += event.tokens
-                told[-1]["extra_keys"].append([salt] if salt else None)
+                extra = [key.hex() for key in event.media] + [salt] * bool(salt)
+                told[-1]["extra_keys"].append(extra or None)
             case Removed():
                 if not isinstance(last, Removed):
                     told.append({"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM})

@@ -45,13 +45,16 @@ class Pools(Observer):
 
     def drain(self, worker: str) -> None:
         seat = self._seat(worker)
-        if self._staying() == [seat]:
+        if [other for other in self._staying() if other.spec.role != "encode"] == [seat]:
             raise RequestError(f"{worker} is the last worker; add another first", status=409)
         self._retire(seat)
 
     def set_role(self, worker: str, role: Role) -> None:
         if (seat := self._seat(worker)).retired:
             raise RequestError(f"{worker} is draining", status=409)
+        if (role == "encode") != (seat.spec.role == "encode"):
+            message = "an encode worker holds other weights than the rest; use /cluster/scale"
+            raise RequestError(message, status=409, param="role")
         seat.spec = replace(seat.spec, role=role)
         self._dispatcher.set_role(worker, role)
         log.info("%s now has the role %s", worker, role)
@@ -63,8 +66,11 @@ class Pools(Observer):
                 raise RequestError("the server is shutting down", status=503)
             current = Counter(seat.spec.role for seat in self._staying())
             wanted = Counter({**current, **sizes})
-            if not 0 < wanted.total() <= MAX_WORKERS:
-                raise RequestError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
+            if not wanted["encode"] < wanted.total() <= MAX_WORKERS:
+                message = f"the pools must add up to 1 to {MAX_WORKERS} workers, not all encoders"
+                raise RequestError(message)
+            if wanted["encode"] and not self._blueprint.config.media_depth:
+                raise RequestError("this model reads only text", param="encode")
             surplus = [
                 seat
                 for role, count in (current - wanted).items()
@@ -72,17 +78,17 @@ class Pools(Observer):
             ]
             # A worker that one pool has too many of fills a place in another, with no reload.
             added = list((wanted - current).elements())
-            changed, added, leaving = (
-                zip(surplus, added, strict=False),
-                added[len(surplus) :],
-                surplus[len(added) :],
-            )
-            pages = self._pages_for(len(added)) if added else 0
-            for seat, role in changed:
-                seat.spec = replace(seat.spec, role=role)
-                self._dispatcher.set_role(seat.spec.id, role)
-            for seat in leaving:
-                self._retire(seat)
+            fillers = [seat for seat in surplus if seat.spec.role != "encode"]
+            changed = dict(zip(fillers, [r for r in added if r != "encode"], strict=False))
+            added = list((Counter(added) - Counter(changed.values())).elements())
+            count = len(added) - added.count("encode")
+            pages = self._pages_for(count) if count else 0
+            for seat in surplus:
+                if role := changed.get(seat):
+                    seat.spec = replace(seat.spec, role=role)
+                    self._dispatcher.set_role(seat.spec.id, role)
+                else:
+                    self._retire(seat)
             await self._add(added, pages)
 
     def joined(self, worker: str) -> None:
@@ -147,6 +153,7 @@ class Pools(Observer):
         blueprint, settings = self._blueprint, self._blueprint.settings
         taken = [seat.spec.placement.node for seat in self._staying()]
         nodes = choose_nodes(blueprint.topology, taken, len(roles))
+        has_encoders = "encode" in roles or bool(self._staying("encode"))
         for role, placement in zip(roles, self._share_cores(nodes) if roles else [], strict=True):
             spec = WorkerSpec(
                 id="",
@@ -156,11 +163,12 @@ class Pools(Observer):
                 frontends=(self._members.address,),
                 token=self._token,
                 transfer=settings.transfer,
-                limits=replace(blueprint.limits, pages=pages),
+                limits=replace(blueprint.limits, pages=0 if role == "encode" else pages),
                 placement=placement,
                 quantization=settings.quantization,
                 log_format=settings.log_format,
                 log_requests=settings.log_requests,
+                encodes=role == "encode" or not (has_encoders or role == "decode"),
             )
             await self._supervisor.start(spec)
 

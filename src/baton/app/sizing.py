@@ -7,13 +7,20 @@ from baton.protocol.pages import pages_for
 
 # What a process needs besides weights and KV, with room to spare.
 _PROCESS_BYTES = 150 << 20
+_TORCH_BYTES = 500 << 20
 # The prefix cache fills its pool in time, so half of what is left stays for everything else.
 _KV_SHARE = 0.5
 
 
+def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
+    """What encoding takes on this host. Each encoder has the tower in fp32."""
+    encoders = settings.encode or sum(role != "decode" for role in settings.roles)
+    return encoders * (4 * tower_parameters + cache_bytes) + (encoders + 1) * _TORCH_BYTES
+
+
 def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int) -> int:
     """`weight_bytes` counts every copy on this host."""
-    workers = len(settings.roles)
+    workers = len(settings.roles) - settings.encode
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = spare // workers // config.page_bytes
     if fitting < 2:

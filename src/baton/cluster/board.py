@@ -1,9 +1,13 @@
 """The memory in which a host's workers mark the cores that they are using. See csrc/board.h."""
 
+import contextlib
 import os
 import sys
 
-from baton._native import CORE_WORDS
+import numpy as np
+
+from baton._native import CORE_WORDS, mark_cores
+from baton.protocol.workers import Placement
 
 
 class Board:
@@ -20,3 +24,18 @@ class Board:
         if self.path:
             os.close(self._fd)
             self.path = None
+
+
+class Mark:
+    """For work that is not the kernels', which mark their own. It lasts 2 s unless set again."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self._words = None
+        if placement.board:
+            with contextlib.suppress(OSError):  # without it, nothing is lent
+                self._words = np.memmap(placement.board, np.uint64, "r+").reshape(-1, CORE_WORDS)
+
+    def set(self, busy: bool) -> None:
+        if self._words is not None:
+            mark_cores(self._words, self.placement.cpus[: self.placement.threads], busy)

@@ -179,7 +179,9 @@ class Members:
     def _objection(self, hello: Hello) -> str | None:
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
             return "the cluster token is wrong"
-        if (peer := next(iter(self._welcomed.values()), None)) is None:
+        # One that has a language model, if there is one.
+        peer = max(self._welcomed.values(), key=lambda info: info.fingerprint.weights, default=None)
+        if peer is None:
             return None
         if hello.info.arithmetic != peer.arithmetic:
             return f"arithmetic is {hello.info.arithmetic}, where the cluster has {peer.arithmetic}"

@@ -40,10 +40,11 @@ def lend(placements: list[Placement], board: str | None) -> list[Placement]:
     def with_loans(own: Placement) -> Placement:
         others = [other for other in placements if other.node == own.node and other is not own]
         cpus = [cpu for each in (own, *others) for cpu in each.cpus]
-        if not board or not others or len(set(cpus)) < len(cpus):
+        if not board or not others:
             return own
         borrowed = tuple(cpu for other in others for cpu in other.cpus[: other.threads])
-        return replace(own, board=board, borrowed=borrowed)
+        own = replace(own, idle=tuple(sorted(set(borrowed) - set(own.cpus))))
+        return own if len(set(cpus)) < len(cpus) else replace(own, board=board, borrowed=borrowed)
 
     return list(map(with_loans, placements))
 

@@ -8,6 +8,7 @@ until it is recorded, so that pages are never given away while they are being wr
 import math
 from collections import Counter
 
+from baton.engine.embeddings import Embeddings
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.meter import after_pull, after_step
 from baton.engine.pulls import Fetch
@@ -15,16 +16,20 @@ from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.slot import Order, Slot
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent
+from baton.protocol.media import page_marks
 from baton.protocol.messages import (
     AskCache,
+    CachedMedia,
     CacheEvents,
     Cancel,
     ClearCache,
+    ClearMedia,
     Command,
     Count,
     Counted,
     Directive,
     Dropped,
+    Encode,
     Lend,
     Offer,
     Offered,
@@ -36,6 +41,7 @@ from baton.protocol.messages import (
     Reserve,
     Run,
     Status,
+    Supply,
     Token,
 )
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
@@ -49,9 +55,12 @@ class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
         self._vocab = fingerprint.config.vocab
         self._generates = fingerprint.config.generates
+        self._reads_media = fingerprint.config.media_depth > 0
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         self._scheduler = Scheduler(limits, costs, self._actions)
+        self.embeddings = Embeddings(limits.embedding_blocks, self._actions)
+        self.deliveries = self._scheduler.deliveries
         self._slots: dict[LegId, Slot] = {}
         self._in_step: Plan = {}
         self._deferred: list[Command] = []
@@ -68,8 +77,11 @@ class Engine:
     def take_actions(self) -> list[Action]:
         # First, so that whoever hears of a token knows of its pages.
         events = [self._cache_events()] if self._scheduler.pool.events or self._tells_all else []
-        actions = [*events, *self._actions]
+        actions: list[Action] = [*events, *self._actions]
         self._actions.clear()
+        if self.embeddings.changed:
+            self.embeddings.changed = False
+            actions.insert(0, CachedMedia(self.embeddings.short_keys()))
         self._reports.update(
             action.leg.frontend for action in actions if isinstance(action, Report)
         )
@@ -82,6 +94,9 @@ class Engine:
         match directive:
             case AskCache():
                 self._tells_all = True
+                self.embeddings.changed = self._reads_media
+            case ClearMedia():
+                self.embeddings.forget()
             case ClearCache():
                 self._scheduler.pool.forget()
             case Count(frontend, commands):
@@ -152,16 +167,19 @@ class Engine:
         self._scheduler.admit_takers()
 
     def read_lease(self, lease: LegId, first: int, now: float) -> Extent | None:
-        return self._scheduler.leases.read(lease, first, now)
+        return self._scheduler.leases.read(lease, first, now) or self.embeddings.read(
+            lease, first, now
+        )
 
     def has_lease(self, lease: LegId) -> bool:
-        return lease in self._scheduler.leases
+        return lease in self._scheduler.leases or lease in self.embeddings
 
     def expire(self, now: float) -> None:
         self._scheduler.leases.expire(now)
+        self.embeddings.expire(now)
 
     def drop_frontend(self, frontend: str, now: float) -> None:
-        for leg in dict.fromkeys([*self._slots, *self._scheduler.leases.legs()]):
+        for leg in dict.fromkeys([*self._slots, *self._leases()]):
             if leg.frontend == frontend:
                 self._obey(Cancel(leg), now)
                 self._actions.append(Dropped(leg))
@@ -169,11 +187,12 @@ class Engine:
     def load(self) -> Load:
         scheduler = self._scheduler
         return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(scheduler.reserved),
-            leases=len(scheduler.leases.legs()),
+            running=len(scheduler.running) + self.embeddings.running,
+            waiting=len(scheduler.waiting) + len(scheduler.reserved) + self.embeddings.waiting,
+            leases=len(self._leases()),
             preemptions=scheduler.preemptions,
             pages=scheduler.pool.counts(),
+            embeddings=self.embeddings.counts(),
         )
 
     def status(self) -> Status:
@@ -184,8 +203,13 @@ class Engine:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
         assert sorted(map(id, listed)) == sorted(map(id, self._slots.values()))
-        held = [page for slot in listed for page in slot.pages]
+        held = [page for slot in listed for page in slot.pages + slot.copied]
         scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
+        self.embeddings.audit()
+        assert listed or not self.deliveries
+
+    def _leases(self) -> list[LegId]:
+        return self._scheduler.leases.legs() + self.embeddings.legs()
 
     def _obey(self, command: Command, now: float) -> None:
         slot = self._slots.get(command.leg)
@@ -197,14 +221,20 @@ class Engine:
                 self._accept(command, slot)
             case Cancel():
                 self._scheduler.leases.end(command.leg)
+                self.embeddings.end(command.leg)
                 if slot:
                     self._end(slot)
             case Lend():
-                keys = page_keys(root_key(self._fingerprint, command.salt), command.tokens)
+                root = root_key(self._fingerprint, command.salt)
+                keys = page_keys(root, command.tokens, page_marks(command.media))
                 self._scheduler.leases.lend_cached(
                     command.leg, self._scheduler.pool.find(keys), now
                 )
                 self._actions.append(Offered(command.leg))
+            case Encode():
+                self.embeddings.open(command, now)
+            case Supply() if slot:
+                self.deliveries.supply(slot, command)
             case Offer() if slot:
                 self._scheduler.offer(slot)
             case Pull() if slot and slot.order is Order.RESERVE:
@@ -212,7 +242,7 @@ class Engine:
                 self._scheduler.proceed(slot)
             case Release() if slot:
                 self._release(slot, now)
-            case Offer() | Pull() | Release():
+            case Offer() | Pull() | Release() | Supply():
                 pass
         self._scheduler.admit_takers()
 
@@ -236,6 +266,7 @@ class Engine:
             prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
             slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
             slot.salt, slot.request = sequence.salt, sequence.request
+            slot.media, slot.marks = sequence.media, page_marks(sequence.media)
             self._slots[leg] = slot
         assert slot
         slot.tokens[slot.prompt_length :] = sequence.output
@@ -270,6 +301,8 @@ class Engine:
             return "a token is outside the vocabulary"
         if not _in_range(sampling):
             return "a sampling parameter is out of range"
+        if sequence.media and not (self._reads_media and _media_fit(sequence)):
+            return "its media do not fit the prompt or the model"
         if not (self._generates or sampling.reduction):
             return "this model only embeds"
         needed = sequence.length if hand_off else sequence.kv_tokens
@@ -312,6 +345,17 @@ class Engine:
         del self._slots[slot.leg]
         if slot.sampling.grammar:
             self._actions.append(Unconstrain(slot))
+
+
+def _media_fit(sequence: Sequence) -> bool:
+    end, totals = 0, dict[bytes, int]()
+    for span in sequence.media:
+        rows, total = span.stretch.rows, totals.setdefault(span.key, span.total)
+        is_inside = span.start >= end and 0 <= span.first < span.first + rows <= span.total == total
+        if not is_inside or len(span.stretch.places) not in (0, 12 * rows):
+            return False
+        end = span.end
+    return end <= len(sequence.prompt)
 
 
 def _in_range(s: Sampling) -> bool:

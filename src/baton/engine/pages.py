@@ -2,6 +2,9 @@
 
 A page is pinned while anything holds it. Once nothing does, it is cached if it has a key, and free
 if not. Cached pages are evicted least recently used first.
+
+A page in which an item of media ends also has a key for its tokens up to there, its tail. So
+another question about that item needs none of its embeddings.
 """
 
 from collections import Counter, OrderedDict
@@ -22,6 +25,8 @@ class PagePool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._by_tail: dict[bytes, int] = {}
+        self._tails: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -38,6 +43,9 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def find_tail(self, key: bytes) -> int | None:
+        return self._by_tail.get(key)
 
     def unpinned(self, pages: Iterable[int]) -> int:
         return sum(page not in self._holds for page in pages)
@@ -60,7 +68,7 @@ class PagePool:
             self._holds[page] -= 1
             if self._holds[page] == 0:
                 del self._holds[page]
-                if page in self._keys:
+                if page in self._keys or page in self._tails:
                     self._cached[page] = None
                     self._cached.move_to_end(page, last=not evict_first)
                 else:
@@ -73,12 +81,16 @@ class PagePool:
             self._keys[page] = key
         return is_new
 
+    def publish_tail(self, page: int, key: bytes) -> None:
+        if key not in self._by_tail and page not in self._tails:
+            self._by_tail[key], self._tails[page] = page, key
+
     def short_keys(self) -> list[int]:
         return list(map(short_key, self._by_key))
 
     def forget(self) -> None:
         self._free += self._cached
-        for names in (self._cached, self._by_key, self._keys):
+        for names in (self._cached, self._by_key, self._keys, self._by_tail, self._tails):
             names.clear()
         self.events.append(Cleared())
 
@@ -88,7 +100,8 @@ class PagePool:
         everywhere = [*self._holds, *self._free, *self._cached]
         assert sorted(everywhere) == list(range(self._untouched)), "a page is lost or listed twice"
         assert {page: key for key, page in self._by_key.items()} == self._keys
-        assert self._cached.keys() == self._keys.keys() - self._holds.keys()
+        assert {page: key for key, page in self._by_tail.items()} == self._tails
+        assert self._cached.keys() == (self._keys.keys() | self._tails.keys()) - self._holds.keys()
 
     def _take(self) -> int:
         if self._free:
@@ -97,6 +110,9 @@ class PagePool:
             self._untouched += 1
             return self._untouched - 1
         page, _ = self._cached.popitem(last=False)
-        del self._by_key[key := self._keys.pop(page)]
-        self.events.append(Removed(short_key(key)))
+        if tail := self._tails.pop(page, None):
+            del self._by_tail[tail]
+        if key := self._keys.pop(page, None):
+            del self._by_key[key]
+            self.events.append(Removed(short_key(key)))
         return page

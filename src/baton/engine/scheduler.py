@@ -17,13 +17,16 @@ from collections import deque
 from collections.abc import Iterator
 from operator import attrgetter
 
+from baton.engine.embeddings import Encoding
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.leases import Leases
+from baton.engine.needs import Decline, Deliveries, Delivery
 from baton.engine.pages import PagePool
 from baton.engine.pulls import Abandon, Fetch, Pulls
 from baton.engine.slot import Order, Slot, State
 from baton.protocol.costs import Costs, prompt_allowance
 from baton.protocol.messages import (
+    CachedMedia,
     CacheEvents,
     CaughtUp,
     Computing,
@@ -38,7 +41,8 @@ from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.steps import Chunk
 from baton.protocol.workers import CROWDED_PAGES, OVERTAKING, Limits
 
-Action = Report | CacheEvents | Counted | Fetch | Abandon | Constrain | Unconstrain
+Work = Fetch | Abandon | Constrain | Unconstrain | Encoding | Delivery | Decline
+Action = Report | CacheEvents | CachedMedia | Counted | Work
 Plan = dict[Slot, Chunk]
 
 # Prompt logprobs need a row of logits for each token, which is up to a megabyte.
@@ -53,6 +57,7 @@ class Scheduler:
         self.pool = PagePool(limits.pages)
         self.leases = Leases(self.pool)
         self.pulls = Pulls(self.pool)
+        self.deliveries = Deliveries(actions)
         self.waiting: deque[Slot] = deque()  # by turn; bounded by what the frontends admit
         self.reserved: dict[Slot, None] = {}
         self.running: dict[Slot, None] = {}  # oldest first
@@ -109,7 +114,10 @@ class Scheduler:
         for page in range(slot.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
             if self.pool.publish(slot.pages[page], slot.key(page)):
                 self.pool.events.append(slot.stored(page))
+            self._publish_tail(slot, page, computed)
         slot.computed = computed
+        if slot.copied:
+            self.pool.release([slot.copied.pop()])
 
     def proceed(self, slot: Slot) -> None:
         """Takes a reserved slot as far as it can go: pull what is missing, and then run."""
@@ -182,6 +190,11 @@ class Scheduler:
 
     def _schedule(self, slot: Slot, budget: int, plan: Plan) -> int:
         borrowed = self._borrow(slot, plan) if slot.twin and budget > 0 else None
+        embeddings = None
+        if slot.media and budget > 0:
+            borrowed = self._borrow_tail(slot) if borrowed is None else borrowed
+            budget = min(budget, self.deliveries.reach(slot) - slot.computed)
+            embeddings = self.deliveries.embeddings(slot)
         if slot.sampling.prompt_logprobs is not None and slot.gathers:
             scored = sum(len(chunk.score.targets) for chunk in plan.values() if chunk.score)
             budget = min(budget, _SCORED_ROWS - scored)
@@ -193,7 +206,7 @@ class Scheduler:
             if not (slot.announced and slot.decodes):
                 slot.announced = True
                 self._actions.append(Computing(slot.leg, start))
-            plan[slot] = slot.chunk(end, borrowed)
+            plan[slot] = slot.chunk(end, borrowed, embeddings)
         return max(0, end - start)
 
     @staticmethod
@@ -208,8 +221,31 @@ class Scheduler:
             return None
         if not slot.computed == whole_pages(shared) < shared:
             return None
+        if slot.media and slot.media[-1].end > shared:  # that token could not be computed at once
+            return None
         slot.computed = shared
         return twin.pages[shared // PAGE_TOKENS]
+
+    def _borrow_tail(self, slot: Slot) -> int | None:
+        """A cached page that takes the slot past the end of an item, and on to some text."""
+        number, offset = divmod(slot.computed, PAGE_TOKENS)
+        if offset or slot.gathers or not (tail := slot.tail(number, slot.reusable)):
+            return None
+        end, page = tail[0], self.pool.find_tail(tail[1])
+        # The copy is made in a step, so there must be a token that can be computed at once.
+        is_stuck = end + slot.mask_is_late == len(slot.tokens)
+        if page is None or is_stuck or any(span.start == end for span in slot.media):
+            return None
+        self.pool.hold([page])
+        slot.copied.append(page)
+        if slot.hits == slot.computed:
+            slot.hits = end
+        slot.computed = end
+        return page
+
+    def _publish_tail(self, slot: Slot, page: int, computed: int) -> None:
+        if slot.media and (tail := slot.tail(page, computed)):
+            self.pool.publish_tail(slot.pages[page], tail[1])
 
     def _admit_next(self) -> Slot | None:
         seated = len(self.running) + len(self.reserved)
@@ -280,6 +316,9 @@ class Scheduler:
         self.running.pop(slot, None)
         if abandon := self.pulls.abandon(slot):
             self._actions.append(abandon)
+        elif slot.computed % PAGE_TOKENS:
+            self._publish_tail(slot, slot.computed // PAGE_TOKENS, slot.computed)
+        self.deliveries.forget(slot)
         self.pool.release(slot.pages)
         slot.pages = []
         slot.computed = 0

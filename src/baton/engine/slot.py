@@ -1,13 +1,14 @@
 """What a worker knows about one leg."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.protocol.cache_events import Stored
+from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import page_keys, pages_for, short_key
+from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Tally
 from baton.protocol.steps import Chunk, Draw, Reduce, Score
 
@@ -45,6 +46,9 @@ class Slot:
     keys: list[bytes]  # the root, and then each page's key as far as they have been needed
     salt: bytes = b""
     request: str = ""
+    media: tuple[Span, ...] = ()
+    marks: Mapping[int, bytes] | None = None  # of its pages
+    copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
     turn: float = 0  # prompts are served in this order
     state: State = State.WAITING
     pages: list[int] = field(default_factory=list)
@@ -89,7 +93,9 @@ class Slot:
             return len(self.tokens)
         return self.gathered if self.gathers else len(self.tokens) - 1
 
-    def chunk(self, end: int, borrowed: int | None = None) -> Chunk:
+    def chunk(
+        self, end: int, borrowed: int | None, embeddings: Mapping[bytes, memoryview] | None
+    ) -> Chunk:
         """The tokens from `computed` to `end`, and what is asked of them."""
         s, tokens, start = self.sampling, self.tokens, self.computed
         draw = score = reduce = None
@@ -101,28 +107,44 @@ class Slot:
             if s.prompt_logprobs is not None and (targets := tokens[owed + 1 : end + 1]):
                 score = Score(targets, s.prompt_logprobs, s.vocab)
         pages = self.pages[: pages_for(end)]
-        return Chunk(tokens[start:end], start, pages, draw, score, reduce, borrowed)
+        return Chunk(
+            tokens[start:end], start, pages, draw, score, reduce, borrowed, self.media, embeddings
+        )
 
     def begins(self, other: "Slot") -> bool:
         """Whether its KV begins with all of the other's."""
-        return self.keys[0] == other.keys[0] and self.tokens[: len(other.tokens)] == other.tokens
+        is_alike = self.keys[0] == other.keys[0] and self.media == other.media
+        return is_alike and self.tokens[: len(other.tokens)] == other.tokens
 
     def key(self, page: int) -> bytes:
         if len(self.keys) <= page + 1:
-            self.keys += page_keys(self.keys[-1], self.tokens[(len(self.keys) - 1) * PAGE_TOKENS :])
+            first = len(self.keys) - 1
+            rest = self.tokens[first * PAGE_TOKENS :]
+            self.keys += page_keys(self.keys[-1], rest, self.marks, first)
         return self.keys[page + 1]
+
+    def tail(self, page: int, limit: int) -> tuple[int, bytes] | None:
+        """Where the last item to end inside the page and by `limit` does, and that tail's key."""
+        start = page * PAGE_TOKENS
+        limit = min(limit, start + PAGE_TOKENS - 1)
+        spans = [span for span in self.media if start < span.end <= limit]
+        while spans and spans[-1].first + spans[-1].stretch.rows < spans[-1].total:
+            spans.pop()
+        if not spans:
+            return None
+        end = spans[-1].end
+        return end, tail_key(self.key(page - 1), self.tokens[start:end], page_marks(spans)[page])
 
     def reusable_keys(self, first: int = 0) -> Iterator[bytes]:
         return map(self.key, range(first, self.reusable // PAGE_TOKENS))
 
     def stored(self, page: int) -> Stored:
-        key, tokens = (
-            short_key(self.key(page)),
-            self.tokens[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS],
-        )
+        start, end = page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS
+        key, tokens = short_key(self.key(page)), tuple(self.tokens[start:end])
+        media = tuple(span.key for span in self.media if span.start < end and start < span.end)
         if page == 0:
-            return Stored(key, None, tuple(tokens), self.salt)
-        return Stored(key, short_key(self.key(page - 1)), tuple(tokens))
+            return Stored(key, None, tokens, self.salt, media)
+        return Stored(key, short_key(self.key(page - 1)), tokens, media=media)
 
     def finish(self) -> Finish | None:
         """Why the latest token ends the sequence, if it does."""

@@ -13,6 +13,7 @@ class Stored(_Event, frozen=True):
     parent: int | None  # None for a sequence's first page
     tokens: tuple[int, ...]
     salt: bytes = b""  # of a first page
+    media: tuple[bytes, ...] = ()  # the keys of the items that it has rows of
 
 
 class Removed(_Event, frozen=True):

@@ -13,13 +13,19 @@ For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A message
 has ended is ignored, by either side.
 
 A prefix that a peer has cached is fetched the same way: Lend, Offered, and a Run that names the
-lease as its source.
+lease as its source. So are the embeddings of an item of media:
+
+    holder -> frontend   Needs
+    frontend -> encoder  Encode          encoder -> frontend  Offered, Computing, Encoded
+    frontend -> holder   Supply          holder -> frontend   Supplied
+    frontend -> encoder  Cancel
 """
 
 from msgspec import Struct
 
 from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
+from baton.protocol.media import Span
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
 from baton.protocol.workers import Endpoint, Load, Placement, WorkerInfo
 
@@ -66,6 +72,26 @@ class Lend(_Message, frozen=True):
     tokens: tuple[int, ...]
     salt: bytes
     request: str
+    media: tuple[Span, ...] = ()
+
+
+class Encode(_Message, frozen=True):
+    """Open a lease on an item's embeddings, and make them unless they are cached."""
+
+    leg: LegId
+    key: bytes
+    rows: int
+    payload: bytes | None  # None if they should be cached; if they are not, the answer is Dropped
+    request: str = ""
+    alone: bool = False  # it may be what kills workers, so no other is encoded meanwhile
+
+
+class Supply(_Message, frozen=True):
+    """Pull an item's embeddings from here."""
+
+    leg: LegId
+    key: bytes
+    source: Source
 
 
 class Pull(_Message, frozen=True):
@@ -110,6 +136,26 @@ class Offered(_Message, frozen=True):
     leg: LegId
 
 
+class Needs(_Message, frozen=True):
+    """All the items whose embeddings the leg lacks."""
+
+    leg: LegId
+    keys: list[bytes]
+
+
+class Encoded(_Message, frozen=True):
+    leg: LegId
+    cached: bool
+
+
+class Supplied(_Message, frozen=True):
+    """The leg has no more use for this lease. Unless `whole`, it needs another."""
+
+    leg: LegId
+    lease: LegId
+    whole: bool
+
+
 class CaughtUp(_Message, frozen=True):
     """The taker has all that it could pull. It will compute the rest."""
 
@@ -122,7 +168,7 @@ class Released(_Message, frozen=True):
 
 
 class Dropped(_Message, frozen=True):
-    """The worker gave the leg up, because its frontend had gone silent."""
+    """The worker gave the leg up, because its frontend or its taker had gone silent."""
 
     leg: LegId
 
@@ -223,18 +269,29 @@ class CacheEvents(_Message, frozen=True):
     everything: list[int] | None = None  # all that it has after them, if that was asked for
 
 
+class CachedMedia(_Message, frozen=True):
+    """The `short_key` of every item whose embeddings it has. Sent when that changes."""
+
+    keys: list[int]
+
+
 class AskCache(_Message, frozen=True):
-    """Send CacheEvents with `everything`."""
+    """Send CacheEvents with `everything`, and CachedMedia."""
+
+
+class ClearMedia(_Message, frozen=True):
+    """Forget every item's embeddings."""
 
 
 class ClearCache(_Message, frozen=True):
     """Forget every prefix. Pages that are in use stay with their users."""
 
 
-Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel
-Report = Reserved | Refused | Computing | Offered | CaughtUp | Released | Dropped | Crowded | Token
+Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply
+_OnPages = Reserved | Offered | CaughtUp | Released | Crowded
+Report = Token | Computing | Refused | Dropped | _OnPages | Needs | Encoded | Supplied
 # What is about no one leg.
-Directive = AskCache | ClearCache | Count
-Notice = Status | CacheEvents | Counted | Leaving
+Directive = AskCache | ClearCache | ClearMedia | Count
+Notice = Status | CacheEvents | CachedMedia | Counted | Leaving
 ToWorker = Command | Directive | Place | Dismissed | Welcome | Rejected | Heartbeat | AskLoad
 ToFrontend = Report | Notice | Hello | Ready | LoadReport

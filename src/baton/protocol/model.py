@@ -57,6 +57,10 @@ class ModelConfig(Struct, frozen=True):
         return self.media_depth * self.hidden
 
     @property
+    def embedding_block_bytes(self) -> int:
+        return PAGE_TOKENS * self.media_width * 4
+
+    @property
     def page_bytes(self) -> int:
         """Keys and values of every layer, in bf16."""
         return self.layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
@@ -88,7 +92,7 @@ class Pooling(Struct, frozen=True):
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 
-    weights: str
+    weights: str  # of the language model; empty for a worker that only encodes
     config: ModelConfig
     quantization: Quantization = "none"
     tower: str = ""  # the weights that encode media
@@ -99,10 +103,14 @@ class Fingerprint(Struct, frozen=True):
     def digest(self) -> bytes:
         return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
 
+    def media_digest(self) -> bytes:
+        """Of all that shapes an item's embeddings."""
+        return hashlib.sha256(msgspec.msgpack.encode([self.tower, self.config])).digest()
+
     def mismatch(self, expected: "Fingerprint") -> str | None:
         """Names the first field that differs."""
         for field in self.__struct_fields__:
             ours, theirs = getattr(self, field), getattr(expected, field)
-            if ours != theirs:
+            if ours != theirs and (field != "weights" or (ours and theirs)):
                 return f"{field} is {ours}, where the cluster has {theirs}"
         return None

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from baton.protocol.model import PAGE_TOKENS
 
@@ -24,11 +24,25 @@ def root_key(fingerprint: bytes, salt: bytes) -> bytes:
     return hashlib.sha256(fingerprint + salt).digest() if salt else fingerprint
 
 
-def page_keys(parent: bytes, tokens: Sequence[int]) -> list[bytes]:
-    """The key of each full page of `tokens`, which follow the page `parent`."""
+def page_keys(
+    parent: bytes, tokens: Sequence[int], marks: Mapping[int, bytes] | None = None, first: int = 0
+) -> list[bytes]:
+    """The key of each full page of `tokens`, which follow the page `parent`.
+
+    `marks` are those of `media.page_marks`, and `first` is the number of the first page here.
+    """
     data, sha256 = struct.pack(f"<{len(tokens)}I", *tokens), hashlib.sha256
     starts = range(0, len(data) - _PAGE_BYTES + 1, _PAGE_BYTES)
-    return [parent := sha256(parent + data[at : at + _PAGE_BYTES]).digest() for at in starts]
+    pages = [data[at : at + _PAGE_BYTES] for at in starts]
+    if marks:
+        pages = [page + marks.get(number, b"") for number, page in enumerate(pages, first)]
+    return [parent := sha256(parent + page).digest() for page in pages]
+
+
+def tail_key(parent: bytes, tokens: Sequence[int], mark: bytes) -> bytes:
+    """The key of a page's first few tokens."""
+    data = struct.pack(f"<B{len(tokens)}I", len(tokens), *tokens)
+    return hashlib.sha256(parent + data + mark).digest()
 
 
 def short_key(key: bytes) -> int:
@@ -41,11 +55,12 @@ def short_keys(
     salt: bytes,
     tokens: Sequence[int],
     goes_on: Callable[[int], bool] = lambda _: True,
+    marks: Mapping[int, bytes] | None = None,
 ) -> list[int]:
     """Hashes a stretch at a time, for as long as the latest key says that it `goes_on`."""
     parent, found = root_key(fingerprint, salt), list[int]()
     for start in range(0, whole_pages(len(tokens)), _STRETCH):
-        keys = page_keys(parent, tokens[start : start + _STRETCH])
+        keys = page_keys(parent, tokens[start : start + _STRETCH], marks, start // PAGE_TOKENS)
         parent = keys[-1]
         found += struct.unpack(f"<{4 * len(keys)}Q", b"".join(keys))[::4]
         if not goes_on(found[-1]):

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.media import Span
+
 Finish = Literal["stop", "length"]
 # How a prompt's hidden states are reduced to one. `weighted_sum` weighs position p by p + 1.
 Reduction = Literal["last", "sum", "weighted_sum", "max"]
@@ -53,6 +55,7 @@ class Sequence(Struct, frozen=True):
     output: tuple[int, ...] = ()
     salt: bytes = b""  # only sequences with the same one share pages
     request: str = ""  # its response's id, for the logs
+    media: tuple[Span, ...] = ()
 
     @property
     def gathers(self) -> bool:

@@ -44,7 +44,7 @@ class Chunk(Struct, frozen=True, gc=False):
     draw: Draw | None = None
     score: Score | None = None
     reduce: Reduce | None = None
-    borrowed: int | None = None  # a page to be copied to its last one first
+    borrowed: int | None = None  # a page to be copied to that of its first token beforehand
     media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
     # By key, those of the items that it has rows of. They may be longer than the item.
     embeddings: Mapping[bytes, memoryview] | None = None

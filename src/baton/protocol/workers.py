@@ -7,12 +7,12 @@ from msgspec import Struct
 from baton.protocol.costs import Costs
 from baton.protocol.model import Fingerprint, Quantization
 
-Role = Literal["both", "prefill", "decode"]
+Role = Literal["both", "prefill", "decode", "encode"]
 Transfer = Literal["shm", "tcp"]
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
 LogFormat = Literal["text", "json"]
-Ability = Literal["reserve", "stream_pages"]
+Ability = Literal["reserve", "stream_pages", "encode"]
 
 # Shorter prompts may go ahead of one for this many times as long as it takes itself.
 OVERTAKING = 8
@@ -25,6 +25,7 @@ class Limits(Struct, frozen=True):
     step_tokens: int
     max_num_seqs: int
     gap_target: float | None = None  # in seconds; see costs.prompt_allowance
+    embedding_blocks: int = 0
 
 
 class Placement(Struct, frozen=True):
@@ -34,6 +35,7 @@ class Placement(Struct, frozen=True):
     # The file in which a node's workers mark the cores that they are using, and the others' cores.
     board: str | None = None
     borrowed: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()  # others' cores, shared or not, which may encode when they are idle
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -49,6 +51,7 @@ class WorkerSpec(Struct, frozen=True):
     quantization: Quantization = "none"
     log_format: LogFormat = "text"
     log_requests: bool = False
+    encodes: bool = False  # it loads the tower at once, and not only if it comes to need it
 
 
 class Endpoint(Struct, frozen=True):
@@ -85,6 +88,7 @@ class Load(Struct, frozen=True):
     leases: int = 0
     preemptions: int = 0
     pages: PageCounts = PageCounts()
+    embeddings: PageCounts = PageCounts()  # in blocks
 
 
 class WorkerStatus(Load, frozen=True, kw_only=True):

@@ -28,6 +28,7 @@ class Policy(Struct, frozen=True):
     ttft_target: float | None = None  # in seconds
     max_queued: int = 1024  # sequences that have no token yet
     max_queued_tokens: int = 1 << 21
+    max_media_bytes: int = 2 << 30  # kept for the requests that are being served
     max_queue_seconds: float | None = None
 
 

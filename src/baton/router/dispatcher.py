@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from baton.cluster.members import WORKER_SECONDS, Members
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
     CacheEvents,
     ClearCache,
+    ClearMedia,
     Command,
     Directive,
     Leaving,
@@ -19,7 +20,8 @@ from baton.protocol.messages import (
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Began, Drained, Ended, Fail, Relay, Send
+from baton.router.handoff import Began, Drained, Ended, Fail, Relay
+from baton.router.legs import Send
 from baton.router.member import Leg, Reason
 from baton.router.router import Router
 
@@ -83,11 +85,13 @@ class Dispatcher:
         self._act()
         self.members.close()
 
-    def submit(self, prompts: Iterable[Iterable[Sequence]]) -> Stream:
+    def submit(
+        self, prompts: Iterable[Iterable[Sequence]], payloads: Mapping[bytes, bytes] = {}
+    ) -> Stream:
         """Takes each prompt's choices. The caller must `abort` the stream, however it ends."""
         if self._closed:
             raise RequestError("the server is shutting down", status=503)
-        stream = Stream(self.router.submit(prompts, time.monotonic()))
+        stream = Stream(self.router.submit(prompts, time.monotonic(), payloads))
         self._streams |= {relay.number: stream for relay in stream.relays}
         self._act()
         return stream
@@ -115,9 +119,15 @@ class Dispatcher:
         self._act()
 
     async def clear_caches(self) -> None:
+        await self._direct_all(ClearCache())
+
+    async def clear_embeddings(self) -> None:
+        await self._direct_all(ClearMedia())
+
+    async def _direct_all(self, directive: Directive) -> None:
         """Returns once every worker has, or has had a second to."""
         for worker in self.members.ready:
-            self.members.send(worker, [ClearCache()])
+            self.members.send(worker, [directive])
         await self.members.loads()
 
     def joined(self, info: WorkerInfo) -> None:

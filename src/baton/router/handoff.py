@@ -6,6 +6,7 @@
 - If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source.
 """
 
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ from baton.protocol.errors import RequestError
 from baton.protocol.pages import whole_pages
 from baton.protocol.sequence import LegId, Sequence
 from baton.router.choice import Route
+from baton.router.legs import Courier, Send
 from baton.router.member import Leg, Member, Reason, Stage
+from baton.router.supplies import Supplies
 
 # After so many deaths of workers that were computing it, it runs alone; after one more it fails.
 _ALONE_AFTER = 2
@@ -39,11 +42,6 @@ _MOVES = {
     Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.ENDED: set(),
 }
-
-
-class Send(NamedTuple):
-    worker: str
-    command: m.Command | m.Directive
 
 
 class Fail(NamedTuple):
@@ -73,7 +71,13 @@ Action = Send | m.Token | Fail | Began | Ended | Drained
 
 class Relay:
     def __init__(
-        self, frontend: str, number: int, sequence: Sequence, now: float, actions: list[Action]
+        self,
+        frontend: str,
+        number: int,
+        sequence: Sequence,
+        payloads: Mapping[bytes, bytes],
+        now: float,
+        actions: list[Action],
     ) -> None:
         self.number = number
         self.phase = Phase.UNPLACED
@@ -85,10 +89,10 @@ class Relay:
         self.prompt_length = len(sequence.prompt)
         self.kv_tokens = sequence.kv_tokens
         self.error: RequestError | None = None
-        self._frontend = frontend
         self._sequence = sequence
         self._actions = actions
-        self._epoch = 0
+        self._courier = Courier(frontend, number, actions)
+        self.supplies = Supplies(sequence.media, payloads, self._courier, sequence.request)
         self._losses = 0  # since the last token
         self._holder: Leg | None = None
         self._taker: Leg | None = None
@@ -125,19 +129,21 @@ class Relay:
         return any(leg and leg.member is member for leg in (self._holder, self._taker))
 
     def runs_alone_on(self, member: Member) -> bool:
-        holder = self._holder
-        return (
-            self._losses >= _ALONE_AFTER
-            and holder is not None
-            and holder.member is member
-            and holder.computing is not None
-        )
+        return self._losses >= _ALONE_AFTER and self._computes_on(member)
+
+    def find_encoders(
+        self, members: Collection[Member], now: float, *, wait_for_pool: bool
+    ) -> None:
+        alone = self._losses >= _ALONE_AFTER
+        for leg in self.supplies.place(members, now, alone=alone, wait_for_pool=wait_for_pool):
+            self.legs.insert(-1, leg)  # before the holder's, which waits for it
+            self._actions.append(Began(self, leg))
 
     def unplace(self, now: float) -> None:
         """Takes back a sequence that `is_queued`, as if it had never been placed."""
         if self.legs and self.legs[-1] is self._holder:
             self.legs.pop()
-        self._cancel(self._taker, now)
+        self._courier.cancel(self._taker, now)
         self._taker = None
         self._replace_holder(now)
 
@@ -185,20 +191,23 @@ class Relay:
             self._from_taker(self._holder, self._taker, report, now)
         elif self._holder and self._lender and report == m.Offered(self._lender.id):
             self._borrow(self._holder, now)
+        elif error := self.supplies.receive(report, now):
+            self.fail(error, now)
 
     def lose(self, member: Member, now: float, *, blamed: bool) -> None:
         """Goes on without its legs on `member`. With `blamed`, it may be what ended that worker."""
+        self._losses += blamed and self._computes_on(member)
+        if self._losses > _ALONE_AFTER:
+            message = f"{self._losses} workers in a row ended while computing this request"
+            self.fail(RequestError(message, status=500), now)
+            return
+        self.supplies.lose(member, now)
         if self._loan and self._loan[0] is member:
             self._loan = None
         if self._taker and self._taker.member is member:
             self._lose_taker(now)
         if self._holder and self._holder.member is member:
-            self._losses += blamed and self._holder.computing is not None
-            if self._losses <= _ALONE_AFTER:
-                self._replace_holder(now)
-            else:
-                message = f"{self._losses} workers in a row ended while computing this request"
-                self.fail(RequestError(message, status=500), now)
+            self._replace_holder(now)
         if self._lender and self._lender.member is member:
             self.stop_borrowing(now)
 
@@ -209,10 +218,15 @@ class Relay:
 
     def end(self, now: float) -> None:
         for leg in (self._taker, self._holder, self._lender):
-            self._cancel(leg, now)
+            self._courier.cancel(leg, now)
         self._holder = self._taker = self._lender = None
+        self.supplies.clear(now)
         self._enter(Phase.ENDED, now)
         self._actions.append(Ended(self))
+
+    def _computes_on(self, member: Member) -> bool:
+        legs = self._holder, *self.supplies.legs()
+        return any(leg and leg.member is member and leg.computing is not None for leg in legs)
 
     def _from_holder(self, holder: Leg, report: m.Report, now: float) -> None:
         length = self.prompt_length + len(self.output)
@@ -230,11 +244,18 @@ class Relay:
             case m.Offered() if self._taker:
                 # A running holder lends only full pages. The rest follows its release.
                 tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
-                self._send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
+                self._courier.send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
             case m.Released():
                 self._replace_holder(now, lends=report.length == length)
             case m.Dropped():
                 self._replace_holder(now)
+            case m.Needs():
+                self.progressed = now
+                self.supplies.ask(holder, report.keys, now)
+            case m.Supplied():
+                self.progressed = now
+                if error := self.supplies.supplied(report, now):
+                    self.fail(error, now)
             case m.Crowded():
                 holder.crowded = True
             case m.Refused():
@@ -247,11 +268,11 @@ class Relay:
             case m.Reserved() if self.phase is Phase.RESERVING:
                 self._start(holder, now)
             case m.Reserved():
-                self._send(holder, m.Offer(holder.id))
+                self._courier.send(holder, m.Offer(holder.id))
             case m.CaughtUp() if holder.stage != "prefill":
-                self._send(holder, m.Release(holder.id))
+                self._courier.send(holder, m.Release(holder.id))
             case m.Refused() if self.phase is Phase.RESERVING:
-                self._cancel(taker, now)
+                self._courier.cancel(taker, now)
                 self._taker, holder.stage = None, "both"
                 holder.member.open(holder)
                 self._start(holder, now)
@@ -270,9 +291,10 @@ class Relay:
         if holder.first_token is None:
             holder.first_token = now
             holder.member.prefilled(holder)
+            self.supplies.clear(now)
             self._return_loan(now)
         if token.finish:
-            self._close(holder, now)
+            self._courier.close(holder, now)
             self._holder = None
             self.end(now)
 
@@ -280,11 +302,11 @@ class Relay:
         former, self._holder, self._taker = self._holder, self._taker, None
         self._return_loan(now)
         if former and self._holder and lends:
-            self._close(former, now)
+            self._courier.close(former, now)
             self._lender = former
             former.member.leases.add(former)
         else:
-            self._cancel(former, now)
+            self._courier.cancel(former, now)
         if self._holder:
             if not lends:
                 self._holder.reason = Reason(
@@ -294,7 +316,7 @@ class Relay:
         self._enter(Phase.HELD if self._holder else Phase.UNPLACED, now)
 
     def _lose_taker(self, now: float) -> None:
-        self._cancel(self._taker, now)
+        self._courier.cancel(self._taker, now)
         self._taker = None
         if self.phase in (Phase.RESERVING, Phase.BORROWING):
             self._replace_holder(now)
@@ -302,20 +324,15 @@ class Relay:
             self._enter(Phase.HELD, now)
 
     def _open(self, member: Member, stage: Stage, reason: Reason, now: float) -> Leg:
-        self._epoch += 1
-        name, length = (
-            LegId(self._frontend, self.number, self._epoch),
-            self.prompt_length + len(self.output),
-        )
-        member.open(leg := Leg(name, member, stage, reason, now, length))
-        return leg
+        return self._courier.open(member, stage, reason, self.prompt_length + len(self.output), now)
 
     def _start(self, holder: Leg, now: float, twin: LegId | None = None) -> None:
         if self._loan:
             (member, count), self._loan, sequence = self._loan, None, self.sequence()
             self._lender = self._open(member, "prefill", holder.reason, now)
             tokens = (sequence.prompt + sequence.output)[:count]
-            self._send(self._lender, m.Lend(self._lender.id, tokens, sequence.salt, self.request))
+            lend = m.Lend(self._lender.id, tokens, sequence.salt, self.request, sequence.media)
+            self._courier.send(self._lender, lend)
             self._enter(Phase.BORROWING, now)
         else:
             self._run(holder, now, twin)
@@ -327,19 +344,19 @@ class Relay:
             self._start(holder, now)
 
     def _return_loan(self, now: float) -> None:
-        self._cancel(self._lender, now)
+        self._courier.cancel(self._lender, now)
         self._lender = None
 
     def _reserve(self, member: Member, reason: Reason, now: float) -> None:
         self._taker = self._open(member, "decode", reason, now)
-        self._send(self._taker, m.Reserve(self._taker.id, self.sequence()))
+        self._courier.send(self._taker, m.Reserve(self._taker.id, self.sequence()))
 
     def _run(self, leg: Leg, now: float, twin: LegId | None = None) -> None:
         leg.started = now
         self.legs.append(leg)
         self._actions.append(Began(self, leg))
         source = self._lender.source() if self._lender else None
-        self._send(
+        self._courier.send(
             leg,
             m.Run(
                 leg.id,
@@ -350,21 +367,6 @@ class Relay:
                 self._losses >= _ALONE_AFTER,
             ),
         )
-
-    def _close(self, leg: Leg, now: float) -> None:
-        if leg.closed is None:
-            leg.closed = now
-            leg.member.close(leg)
-
-    def _cancel(self, leg: Leg | None, now: float) -> None:
-        if leg:
-            self._close(leg, now)
-            leg.member.leases.discard(leg)
-            self._send(leg, m.Cancel(leg.id))
-
-    def _send(self, leg: Leg, command: m.Command) -> None:
-        leg.member.commands += 1
-        self._actions.append(Send(leg.member.info.id, command))
 
     def _enter(self, phase: Phase, now: float) -> None:
         if phase not in _MOVES[self.phase]:

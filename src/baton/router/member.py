@@ -8,7 +8,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId, Tally
 from baton.protocol.workers import Ability, Load, WorkerInfo
 
-Stage = Literal["prefill", "decode", "both"]
+Stage = Literal["encode", "prefill", "decode", "both"]
 # Why a leg is where it is, in a word. Metrics count by these.
 Cause = Literal[
     "policy",
@@ -23,6 +23,7 @@ Cause = Literal[
     "role",
     "memory",
     "balance",
+    "media",
 ]
 
 # How long an answer is taken to be, since `max_tokens` says little.
@@ -45,7 +46,7 @@ class Leg:
     stage: Stage
     reason: Reason
     opened: float
-    length: int  # of the sequence, when it opened
+    length: int  # of the sequence, when it opened; or the rows of the item that it encodes
     started: float | None = None
     computing: float | None = None  # since when; only then can it be what ended its worker
     first_token: float | None = None
@@ -83,6 +84,8 @@ class Member:
         self.keys = 0  # their tokens
         self.prompts: dict[Leg, float] = {}  # the seconds of prefill that each still needs
         self.backlog = 0.0  # their sum
+        self.embeddings: set[int] = set()  # the short keys of the items that it has cached
+        self.encoding: dict[Leg, bytes] = {}  # and the keys of those that it has yet to encode
         self.recent = 0.0  # seconds of prefill that it has been given, fading
         self.rank = 0.0  # what one more request would pay for all of the above, in seconds
 
@@ -93,6 +96,10 @@ class Member:
         return tokens <= self.capacity
 
     @property
+    def rows_to_encode(self) -> int:
+        return sum({key: leg.length for leg, key in self.encoding.items()}.values())
+
+    @property
     def decode_seconds(self) -> float:
         """Of one step."""
         seated = min(len(self.streams), self.info.limits.max_num_seqs)
@@ -100,14 +107,14 @@ class Member:
 
     def wait_for_room(self, tokens: int) -> float:
         crowd = (
-            (self.keys + tokens) / self.capacity,
+            (self.keys + tokens) / (self.capacity or 1),
             (len(self.streams) + 1) / self.info.limits.max_num_seqs,
         )
         return max(0, max(crowd) - 1) * USUAL_ANSWER * self.decode_seconds
 
     def open(self, leg: Leg) -> None:
         self.legs.add(leg)
-        if leg.stage != "prefill" and leg not in self.streams:
+        if leg.stage in ("decode", "both") and leg not in self.streams:
             self.streams.add(leg)
             self.keys += leg.length
         self.refresh()
@@ -128,6 +135,7 @@ class Member:
 
     def close(self, leg: Leg) -> None:
         self.legs.remove(leg)
+        self.encoding.pop(leg, None)
         if leg in self.streams:
             self.streams.remove(leg)
             self.keys -= leg.length

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
     AskCache,
+    CachedMedia,
     CacheEvents,
     Count,
     Counted,
@@ -20,8 +21,9 @@ from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
-from baton.router.handoff import Action, Drained, Phase, Relay, Send
+from baton.router.handoff import Action, Drained, Phase, Relay
 from baton.router.index import PrefixIndex
+from baton.router.legs import Send
 from baton.router.member import Member, Reason
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.
@@ -29,6 +31,8 @@ UNPLACED_SECONDS = 120.0
 STALLED_SECONDS = 1800.0
 # How long it waits for a peer to lend its cached prefix.
 BORROWING_SECONDS = 0.5
+# How long it waits for a dead encode worker's replacement, before another worker loads the tower.
+ENCODER_SECONDS = 30.0
 
 
 class Router:
@@ -48,6 +52,8 @@ class Router:
         self._actions: list[Action] = []
         self._draining: list[Member] = []
         self._ticked: float | None = None
+        self._encoder_due = -math.inf
+        self._media_bytes: dict[Relay, int] = {}  # of each request, under its last sequence
 
     def take_actions(self) -> list[Action]:
         for member in [m for m in self._draining if not m.legs and not m.leases]:
@@ -57,15 +63,25 @@ class Router:
         self._actions.clear()
         return actions
 
-    def submit(self, prompts: Iterable[Iterable[Sequence]], now: float) -> list[Relay]:
-        """Admits a request whole or not at all. It has a sequence for each prompt and choice."""
+    def submit(
+        self,
+        prompts: Iterable[Iterable[Sequence]],
+        now: float,
+        payloads: Mapping[bytes, bytes] = {},
+    ) -> list[Relay]:
+        """Admits a request whole or not at all. It has a sequence for each prompt and choice.
+
+        `payloads` are those of its items of media, by key.
+        """
+        if payloads and sum(self._media_bytes.values()) >= self._policy.max_media_bytes:
+            raise RequestError("too much media is being served; try again shortly", status=429)
         self._check_queue()
         relays: list[Relay] = []
         for first, *others in prompts:
             route = self._chooser.choose(first, self.members.values(), now)
             if route and not relays:
                 self._check_wait(route.wait)
-            leader, *followers = (self._add(sequence, now) for sequence in (first, *others))
+            leader, *followers = (self._add(each, payloads, now) for each in (first, *others))
             self._queued[leader] = first.length
             self._queued_tokens += first.length
             if followers:
@@ -74,6 +90,8 @@ class Router:
             if route:
                 self._place(leader, route, now)
             relays += [leader, *followers]
+        if payloads:
+            self._media_bytes[relays[-1]] = sum(map(len, payloads.values()))
         return relays
 
     def abort(self, number: int, now: float) -> None:
@@ -134,6 +152,8 @@ class Router:
         self.index.remove(member)
         if member in self._draining:
             self._draining.remove(member)
+        elif member.role == "encode":
+            self._encoder_due = now + ENCODER_SECONDS
         # While one ran alone, the others were not in the step.
         suspects = [relay for relay in self.relays.values() if relay.runs_alone_on(member)]
         self._leave(member, set(suspects or self.relays.values()), now)
@@ -149,6 +169,10 @@ class Router:
             waited = 0 if relay in self._following else now - relay.progressed
             if relay.phase is Phase.UNPLACED and waited > UNPLACED_SECONDS:
                 self._fail(relay, "no worker that could serve this request came up", now)
+            elif relay.supplies.unplaced and waited > UNPLACED_SECONDS:
+                self._fail(relay, "no worker that could encode this request's media came up", now)
+            elif relay.supplies.unplaced:
+                self._settle(relay, now)
             elif relay.phase is Phase.BORROWING and waited > BORROWING_SECONDS:
                 relay.stop_borrowing(now)
             elif waited > STALLED_SECONDS:
@@ -175,6 +199,8 @@ class Router:
                 is_current = self.index.is_current(member, notice.next_events)
             case CacheEvents():
                 is_current = self.index.apply(member, notice)
+            case CachedMedia():
+                member.embeddings = set(notice.keys)
             case Counted():
                 if not notice.whole or notice.reports != member.reports:
                     member.reports = notice.reports
@@ -245,8 +271,9 @@ class Router:
     def _place(self, relay: Relay, route: Route, now: float) -> None:
         self.index.expect(route.keys or [], relay.sequence().prompt, relay.place(route, now))
 
-    def _add(self, sequence: Sequence, now: float) -> Relay:
-        relay = Relay(self._incarnation, next(self._numbers), sequence, now, self._actions)
+    def _add(self, sequence: Sequence, payloads: Mapping[bytes, bytes], now: float) -> Relay:
+        number = next(self._numbers)
+        relay = Relay(self._incarnation, number, sequence, payloads, now, self._actions)
         self.relays[relay.number] = relay
         self._queued[relay] = 0
         return relay
@@ -261,8 +288,11 @@ class Router:
         if relay.phase is Phase.ENDED:
             del self.relays[relay.number]
             self._following.discard(relay)
+            self._media_bytes.pop(relay, None)
         elif relay.phase is Phase.UNPLACED and relay not in self._following:
             self._route(relay, now)
+        elif relay.supplies.unplaced:
+            relay.find_encoders(self.members.values(), now, wait_for_pool=now < self._encoder_due)
         if relay in self._followers and relay.has_settled:
             for follower in self._followers.pop(relay):
                 if follower in self._following:

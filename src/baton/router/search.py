@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sequence
@@ -47,10 +48,11 @@ class Search:
         self._length = sequence.length
         self._members, self._router, self._turns = members, router, turns
         tokens = sequence.prompt + sequence.output
-        if members and not sequence.gathers:
+        fingerprint = next((m.fingerprint for m in members if m.role != "encode"), None)
+        if fingerprint and not sequence.gathers:
             # Only a little further than anybody has, and never the page of the last token.
-            fingerprint = next(iter(members)).fingerprint
-            self.keys = short_keys(fingerprint, sequence.salt, tokens, index.__contains__)
+            marks = page_marks(sequence.media)
+            self.keys = short_keys(fingerprint, sequence.salt, tokens, index.__contains__, marks)
             del self.keys[(self._length - 1) // PAGE_TOKENS :]
         self._prefixes = index.find(self.keys)
         coming, self._computer = index.find_coming(self.keys, tokens)

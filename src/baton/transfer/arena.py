@@ -20,13 +20,13 @@ class Arena:
     def __init__(self, blocks: int, block_bytes: int, *, shared: bool) -> None:
         self.block_bytes = block_bytes
         self.fd = os.memfd_create("baton-pages") if shared else -1
-        size = blocks * block_bytes
+        size = max(1, blocks * block_bytes)
         try:
             if shared:
                 os.ftruncate(self.fd, size)
             mapping = mmap.mmap(self.fd, size, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
-            raise SetupError(f"cannot map {size / 1e9:.1f} GB for KV: {error}") from error
+            raise SetupError(f"cannot map {size / 1e9:.1f} GB of memory: {error}") from error
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)

@@ -5,6 +5,7 @@ import hmac
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -31,18 +32,17 @@ class Holder:
     def __init__(
         self,
         transfer: Transfer,
-        arena: Arena,
+        arenas: Mapping[bytes, Arena],
         lender: Lender,
         *,
         token: str,
         incarnation: str,
-        fingerprint: bytes,
     ) -> None:
+        """A taker names one of `arenas` by the fingerprint of what it holds."""
         self._carrier = CARRIERS[transfer]
-        self._arena = arena
+        self._arenas = arenas
         self._lender = lender
         self._token = token
-        self._fingerprint = fingerprint
         self._seats = threading.Semaphore(_MAX_PULLS)
         self._listener, address = self._carrier.listen()
         self.endpoint = Endpoint(transfer, address, incarnation)
@@ -70,7 +70,7 @@ class Holder:
         with connection, contextlib.suppress(OSError, wire.TransferError):
             wire.limit_silence(connection)
             opening = wire.receive(connection, wire.Open)
-            reason = self._objection(opening) or self._lend(connection, opening.lease)
+            reason = self._objection(opening) or self._lend(connection, opening)
             wire.send(connection, wire.Denied(reason))
             connection.recv(1024)  # closing with a message unread could lose the reason
         self._seats.release()
@@ -80,11 +80,12 @@ class Holder:
             return "the cluster token is wrong"
         if opening.incarnation != self.endpoint.incarnation:
             return "the holder has restarted"
-        if opening.fingerprint != self._fingerprint:
+        if opening.fingerprint not in self._arenas:
             return "the holder has another fingerprint"
         return None
 
-    def _lend(self, connection: socket.socket, lease: LegId) -> str:
+    def _lend(self, connection: socket.socket, opening: wire.Open) -> str:
+        arena, lease = self._arenas[opening.fingerprint], opening.lease
         while True:
             want = wire.receive(connection, wire.Want)
             extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
@@ -93,7 +94,7 @@ class Holder:
             blocks = extent.blocks[: want.count]
             wire.send(connection, replace(extent, blocks=blocks))
             if blocks:
-                self._carrier.send(connection, self._arena, blocks)
+                self._carrier.send(connection, arena, blocks)
                 wire.receive(connection, wire.Confirm)
                 if not self._lender.has_lease(lease):
                     return "the lease ended during the copy"

@@ -23,6 +23,9 @@ class Journal:
             case m.Lend():
                 self._open[command.leg] = "loan", command.request
                 self._note(command.leg, "received", tokens=len(command.tokens))
+            case m.Encode():
+                self._open[command.leg] = "leg", command.request
+                self._note(command.leg, "received", command="encode", tokens=command.rows)
             case m.Cancel():
                 self._end(command.leg, "cancelled")
             case _:

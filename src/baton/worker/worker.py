@@ -1,11 +1,10 @@
-"""A worker: a control loop, a step thread and transfer threads around one engine.
+"""A worker: a control loop, a step thread, and threads that pull and encode, around one engine.
 
 One lock guards the engine and the outgoing sockets. It is never held while the back end computes
 or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
 import itertools
-import logging
 import os
 import secrets
 import socket
@@ -19,13 +18,18 @@ from pathlib import Path
 import zmq
 from msgspec.structs import replace
 
+from baton.backends.native.backend import NativeBackend
 from baton.cluster import host
+from baton.cluster.board import Mark
 from baton.cluster.control import Link
+from baton.engine.embeddings import Encoding
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.meter import guess_costs
+from baton.engine.needs import Decline, Delivery
 from baton.engine.pulls import Abandon, Fetch
-from baton.engine.scheduler import Plan
+from baton.engine.scheduler import Plan, Work
+from baton.models.checkpoint import Safetensors
 from baton.models.config import read_config
 from baton.models.loading import load_model
 from baton.protocol.errors import SetupError
@@ -34,8 +38,10 @@ from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
     AskCache,
     AskLoad,
+    CachedMedia,
     CacheEvents,
     ClearCache,
+    ClearMedia,
     Count,
     Counted,
     Dismissed,
@@ -46,27 +52,28 @@ from baton.protocol.messages import (
     Place,
     Ready,
     Rejected,
+    Report,
     Status,
     ToFrontend,
     ToWorker,
     Welcome,
 )
+from baton.protocol.model import Fingerprint
 from baton.protocol.sequence import LegId
-from baton.protocol.workers import WorkerInfo, WorkerSpec
+from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.taker import Taker
-from baton.transfer.wire import Denial, TransferError
+from baton.worker.copies import Copies
+from baton.worker.encoder import Encoder
 from baton.worker.journal import Journal
 from baton.worker.masks import Masks
-
-log = logging.getLogger(__name__)
 
 # A frontend that has been silent for this long loses its legs and leases.
 FRONTEND_SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 _TICK_MILLISECONDS = 500
 # How often a busy worker sends its status.
 _STATUS_SECONDS = 0.1
+_PROGRESS_SECONDS = 0.02
 # How long a step waits, once it has its logits, for the masks of grammars that are usually quick.
 _MASK_SECONDS = 0.005
 
@@ -79,23 +86,41 @@ class Worker:
         self._placement = spec.placement  # as last ordered
         folder = Path(spec.folder)
         config = read_config(folder)
-        self.arena = Arena(spec.limits.pages, config.page_bytes, shared=spec.transfer == "shm")
-        self.backend = load_model(
-            folder,
-            config,
-            pages=self.arena.memory,
-            placement=spec.placement,
-            cache_dir=Path(spec.cache_dir),
-            quantization=spec.quantization,
-        )
-        costs = guess_costs(config, spec.placement.threads)
-        self.engine = Engine(self.backend.fingerprint, spec.limits, costs)
-        self._fingerprint = self.backend.fingerprint.digest()
+        shared = spec.transfer == "shm"
+        self.arena = Arena(spec.limits.pages, config.page_bytes, shared=shared)
+        self.backend: NativeBackend | None = None
+        if spec.role == "encode":
+            fingerprint = Fingerprint("", config, spec.quantization, Safetensors(folder).tower)
+        else:
+            self.backend = load_model(
+                folder,
+                config,
+                pages=self.arena.memory,
+                placement=spec.placement,
+                cache_dir=Path(spec.cache_dir),
+                quantization=spec.quantization,
+            )
+            fingerprint = self.backend.fingerprint
+        self._fingerprint = fingerprint
+        self.engine = Engine(fingerprint, spec.limits, guess_costs(config, spec.placement.threads))
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._frontends: dict[str, Link] = {}
-        self._takers: dict[Fetch, Taker] = {}
+        self._copies = Copies(
+            self.arena, fingerprint, spec.token, self._changing, self._start_thread
+        )
+        self._arenas = {fingerprint.digest(): self.arena}
+        self._encoder: Encoder | None = None
+        self._mark: Mark | None = None  # on its cores, if it has no back end to make one
+        if blocks := spec.limits.embedding_blocks:
+            arena = Arena(blocks, config.embedding_block_bytes, shared=shared)
+            self._arenas[fingerprint.media_digest()] = arena
+            self._encoder = Encoder(
+                folder, arena, spec.placement, self._lock, self._changing, self._start_thread
+            )
+            if spec.encodes:
+                self._encoder.load()
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._journal = Journal(spec)
         self._threads: set[threading.Thread] = set()
@@ -105,19 +130,15 @@ class Worker:
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
-            spec.transfer,
-            self.arena,
-            self,
-            token=spec.token,
-            incarnation=secrets.token_hex(8),
-            fingerprint=self._fingerprint,
+            spec.transfer, self._arenas, self, token=spec.token, incarnation=secrets.token_hex(8)
         )
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
         hello = Hello(self._spec.token, self._describe())
         links = [Link(address, hello) for address in self._spec.frontends]
-        self._start_thread("baton-step", self._step_loop)
+        if self.backend:
+            self._start_thread("baton-step", self._step_loop, self.backend)
         try:
             self._control_loop(links)
         finally:
@@ -126,11 +147,13 @@ class Worker:
                 self._frontends.clear()
                 for link in links:
                     link.close()
-                for taker in self._takers.values():
-                    taker.abandon()
+                self._copies.close()
+                if self._encoder:
+                    self._encoder.close()
                 self._masks.close()
             self._holder.close()
-            self.arena.close()
+            for arena in self._arenas.values():
+                arena.close()
         if self._failure:
             raise self._failure
 
@@ -150,7 +173,7 @@ class Worker:
         for thread in self._threads.copy():
             thread.join()
         # These refer back to the worker, whose memory would then wait for a collection.
-        del self._holder, self._masks
+        del self._holder, self._masks, self._copies, self._encoder
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
@@ -169,27 +192,28 @@ class Worker:
             return not self._stopping and self.engine.has_lease(lease)
 
     def _describe(self) -> WorkerInfo:
+        abilities: list[Ability] = ["reserve", "stream_pages"] if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
             role=self._spec.role,
             pid=os.getpid(),
             host=socket.gethostname(),
-            backend=self.backend.name,
-            arithmetic=self.backend.arithmetic,
-            abilities=frozenset(["reserve", "stream_pages"]),
-            fingerprint=self.backend.fingerprint,
+            backend=NativeBackend.name,
+            arithmetic=NativeBackend.arithmetic,
+            abilities=frozenset([*abilities, "encode"] if self._encoder else abilities),
+            fingerprint=self._fingerprint,
             limits=self._spec.limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
         )
 
-    def _step_loop(self) -> None:
+    def _step_loop(self, backend: NativeBackend) -> None:
         told, placed, steps = 0.0, self._spec.placement, itertools.count()
         while not self._stopping:
             if placed != self._placement:
                 placed = self._placement
                 self._pin(placed.cpus)
-                self.backend.arrange(placed)
+                backend.arrange(placed)
             with self._lock:
                 plan = self.engine.plan()
                 self._act()
@@ -197,14 +221,14 @@ class Worker:
                     told = start
                     self._tell_status()
                 if not plan:
-                    self.backend.rest()
+                    backend.rest()
                     self._work.wait(_TICK_MILLISECONDS / 1000)
                     continue
                 self._step = next(steps)
-            outcomes = self.backend.run(list(plan.values()), partial(self._ready_masks, plan))
+            outcomes = backend.run(list(plan.values()), partial(self._ready_masks, plan))
             with self._lock:
                 now, self._step = time.monotonic(), None
-                self.engine.timed(plan, now - start, self.backend.own_share())
+                self.engine.timed(plan, now - start, backend.own_share())
                 self.engine.record(plan, outcomes, now)
                 self._act()
 
@@ -212,10 +236,27 @@ class Worker:
         placement = self._placement
         return replace(
             self.engine.status(),
-            progress=None if self._step is None else self._step + self.backend.progress(),
+            progress=self._progress(),
             threads=placement.threads,
             neighbourhood=placement.board and f"{placement.board}:{placement.node}",
         )
+
+    def _progress(self) -> int | None:
+        if self.backend:
+            return None if self._step is None else self._step + self.backend.progress()
+        # A tower's layers may take seconds each, so there it is the time spent computing.
+        is_busy = self._encoder and self._encoder.is_busy
+        return int(time.process_time() / _PROGRESS_SECONDS) if is_busy else None
+
+    def _mark_cores(self) -> None:
+        """Keeps other workers off an encode worker's cores for as long as it is busy."""
+        if self._mark and self._mark.placement != self._placement:
+            self._mark.set(False)
+            self._mark = None
+        if self._mark is None:
+            self._pin(self._placement.cpus)
+            self._mark = Mark(self._placement)
+        self._mark.set(self._encoder is not None and self._encoder.is_busy)
 
     def _tell_status(self) -> None:
         if (status := self._current_status()) != self._status and not self._stopping:
@@ -253,6 +294,10 @@ class Worker:
                 if self._leaving and not self._frontends:
                     self.stop()
                 engine.expire(now)
+            if not self.backend:
+                with self._lock:
+                    self._mark_cores()
+                    self._tell_status()
 
     def _handle(self, link: Link, message: ToWorker, now: float) -> None:
         match message:
@@ -267,10 +312,12 @@ class Worker:
             case Heartbeat():
                 self._act()
                 link.send([self._current_status(), *[Leaving()] * self._leaving])
-            case AskCache() | ClearCache() | Count():
+            case AskCache() | ClearCache() | ClearMedia() | Count():
                 self.engine.direct(message, now)
             case Place():
                 self._placement = message.placement
+                if self._encoder:
+                    self._encoder.arrange(message.placement)
             case Dismissed():
                 self._part_with(link, now)
             case _:
@@ -285,20 +332,6 @@ class Worker:
         if not self._frontends:
             self.stop()
 
-    def _fetch(self, fetch: Fetch, taker: Taker) -> None:
-        try:
-            for tokens in taker.pull(fetch.first, fetch.pages):
-                with self._lock:
-                    self.engine.fetched(fetch, tokens, taker.seconds)
-        except TransferError as error:
-            if fetch in self._takers and not self._stopping:
-                # A lease ends in the ordinary way when a sequence's first token is its last.
-                level = logging.DEBUG if isinstance(error, Denial) else logging.INFO
-                log.log(level, "a pull stopped, and what it lacks will be recomputed: %s", error)
-        with self._changing() as engine:
-            self._takers.pop(fetch, None)
-            engine.fetch_ended(fetch)
-
     @contextmanager
     def _changing(self) -> Iterator[Engine]:
         with self._lock:
@@ -312,30 +345,38 @@ class Worker:
             return
         reports: dict[str, list[ToFrontend]] = {}
         for action in self.engine.take_actions():
-            if isinstance(action, Fetch):
-                taker = self._takers[action] = Taker(
-                    action.source, self.arena, token=self._spec.token, fingerprint=self._fingerprint
-                )
-                self._start_thread("baton-pull", self._fetch, action, taker)
-            elif isinstance(action, Abandon):
-                if abandoned := self._takers.pop(action.fetch, None):
-                    abandoned.abandon()
-            elif isinstance(action, Constrain):
-                self._masks.ask(action.slot)
-            elif isinstance(action, Unconstrain):
-                self._masks.forget(action.slot)
+            if isinstance(action, Report):
+                self._journal.said(action)
+                reports.setdefault(action.leg.frontend, []).append(action)
             elif isinstance(action, Counted):
                 reports.setdefault(action.frontend, []).append(action)
-            elif isinstance(action, CacheEvents):
+            elif isinstance(action, CacheEvents | CachedMedia):
                 for frontend in self._frontends:
                     reports.setdefault(frontend, []).append(action)
             else:
-                self._journal.said(action)
-                reports.setdefault(action.leg.frontend, []).append(action)
+                self._start(action)
         for frontend, batch in reports.items():
             if link := self._frontends.get(frontend):
                 link.send(batch)
         self._pages.notify_all()
+
+    def _start(self, work: Work) -> None:
+        match work:
+            case Fetch():
+                self._copies.fetch(work)
+            case Abandon():
+                self._copies.abandon(work.fetch)
+            case Delivery():
+                self._copies.deliver(work)
+            case Decline():
+                self._copies.abandon(work.delivery)
+            case Constrain():
+                self._masks.ask(work.slot)
+            case Unconstrain():
+                self._masks.forget(work.slot)
+            case Encoding():
+                assert self._encoder
+                self._encoder.begin(work)
 
     def _start_thread(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         def guarded() -> None:

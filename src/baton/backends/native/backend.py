@@ -103,7 +103,9 @@ class NativeBackend:
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
         for chunk in chunks:
             if chunk.borrowed is not None:
-                self._pool[chunk.pages[-1]] = self._pool[chunk.borrowed]
+                self._pool[chunk.pages[chunk.position // _native.PAGE_TOKENS]] = self._pool[
+                    chunk.borrowed
+                ]
         logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
         return conclude(self._machine, chunks, logits, self._machine.rows(self._pooled), masks())
 
