@@ -5,7 +5,7 @@ All of it may take a while, and runs on a thread unless the request is small.
 
 import dataclasses
 import secrets
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +14,12 @@ from msgspec.structs import replace
 
 from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted
 from baton.protocol.errors import RequestError
+from baton.protocol.media import Span
 from baton.protocol.model import GenerationDefaults, Pooling
 from baton.protocol.sequence import Grammar, Sampling, Sequence
 from baton.text.conversation import Conversation
 from baton.text.dialect import Dialect, Script
+from baton.text.placeholders import find_spans
 from baton.text.tokenizer import Tokenizer
 
 # Text with more characters than this for each token of context is refused without tokenising it.
@@ -65,6 +67,7 @@ class Job:
     script: Script | None = None
     repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
     unread_tokens: int = 0  # of the prompts as given, which no worker needs
+    payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
 
     def named(self, request: str) -> "Job":
         """The same, with its response's id on every sequence."""
@@ -76,6 +79,16 @@ def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: boo
     if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
         raise _too_long(model, f"{param} has {len(text)} characters", param)
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def encode_script(
+    model: ServedModel, script: Script, param: str, add_special_tokens: bool | None
+) -> list[int]:
+    # The length of the items' texts is no measure of the prompt's.
+    if len(script.text) > model.max_length * _MAX_TOKEN_CHARACTERS:
+        raise _too_long(model, f"{param} has {len(script.text)} characters", param)
+    special = script.lacks_start if add_special_tokens is None else add_special_tokens
+    return model.tokenizer.encode(script.source, add_special_tokens=special)
 
 
 def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
@@ -127,6 +140,7 @@ def admit(
     grammar: str | None,
     script: Script | None = None,
     continues: bool = True,
+    media: tuple[Span, ...] = (),
 ) -> Job:
     if not model.generates:
         raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
@@ -153,7 +167,9 @@ def admit(
         first = replace(sampling, max_tokens=limit, seed=seed)
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
-        groups.append([Sequence(prompt, each, salt=salt(request)) for each in samplings])
+        groups.append(
+            [Sequence(prompt, each, salt=salt(request), media=media) for each in samplings]
+        )
     markers = script.markers if script else ()
     return Job(
         groups,
@@ -164,6 +180,7 @@ def admit(
         silent=asked == 0,
         script=script,
         repeats_prompt=request.repeats_prompt(),
+        payloads={item.key: item.payload for item in script.items} if script else {},
     )
 
 
@@ -177,8 +194,10 @@ def admit_conversation(
     structure_param, structure = request.structure()
     conversation = replace(conversation, structure=structure, structure_param=structure_param)
     script = write_script(model, conversation)
-    # The template has written any special tokens itself.
-    prompt = read_prompt(model, request, script.text, param, special=False)
+    ids = encode_script(model, script, param, request.add_special_tokens)
+    if script.items:
+        _check_room(model, request, script, len(ids), param)
+    prompt = read_prompt(model, request, ids, param, special=False)
     return admit(
         model,
         request,
@@ -190,7 +209,24 @@ def admit_conversation(
         grammar=script.grammar,
         script=script,
         continues=conversation.continue_final_message or script.grammar is not None,
+        media=find_spans(prompt, script.items),
     )
+
+
+def _check_room(
+    model: ServedModel, request: Generation, script: Script, length: int, param: str
+) -> None:
+    """Refuses, with advice, a prompt that would fit but for its media."""
+    rows, asked = sum(item.rows for item in script.items), request.limit()[1]
+    answer = 1 if asked is None else asked
+    if length - rows < model.max_length - answer < length:
+        raise RequestError(
+            f"{param} has {length} tokens, {rows} of them for media, and the answer needs "
+            f"{answer}; the maximum context length is {model.max_length} tokens. Send fewer items, "
+            'or lower their resolution with "detail": "low" or mm_processor_kwargs',
+            param=param,
+            code="context_length_exceeded",
+        )
 
 
 def _limit(

@@ -76,7 +76,7 @@ class Answer:
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
         self.reduced: dict[int, bytes] = {}
         self._dispatcher = dispatcher
-        self.stream = dispatcher.submit(job.prompts)
+        self.stream = dispatcher.submit(job.prompts, job.payloads)
 
     @property
     def finished(self) -> bool:

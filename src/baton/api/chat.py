@@ -7,19 +7,15 @@ from msgspec import Meta, Struct
 from baton.api.admission import Job, ServedModel, admit_conversation
 from baton.api.answer import Answer
 from baton.api.chat_replies import ChatShape
+from baton.api.parts import Items, Part, attachments_of, read_content
 from baton.api.requests import MAX_MESSAGES, Alternatives, Generation, Unsupported, unsupported
+from baton.media.intake import Attachment
 from baton.protocol.errors import RequestError
 from baton.text.conversation import Call, Conversation, Function, Turn
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ToolMode = Literal["none", "auto", "required"]
 UNFORCED = (None, "none", "auto")
-
-
-class Part(Struct):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"]
-    text: str | None = None
-    refusal: str | None = None
 
 
 class CalledFunction(Struct):
@@ -42,7 +38,7 @@ class Message(Struct):
     reasoning_content: str | None = None
     function_call: Any = None
 
-    def turn(self, param: str) -> Turn:
+    def turn(self, param: str, items: Items) -> Turn:
         if self.function_call:
             raise unsupported(f"{param}.function_call", "use tool_calls")
         if self.content is None and self.role != "assistant":
@@ -53,9 +49,8 @@ class Message(Struct):
         ]
         role = "system" if self.role == "developer" else self.role
         reasoning = self.reasoning or self.reasoning_content
-        return Turn(
-            role, text_of(self.content, param), self.name, calls, self.tool_call_id, reasoning
-        )
+        content = read_content(self.content, f"{param}.content", items)
+        return Turn(role, content, self.name, calls, self.tool_call_id, reasoning)
 
 
 class Tool(Struct):
@@ -87,8 +82,12 @@ class Chat(Generation, kw_only=True):
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
-    def conversation(self) -> Conversation:
+    def attachments(self) -> list[Attachment]:
+        return attachments_in(self.messages)
+
+    def conversation(self, items: Items) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot both be true",
@@ -96,7 +95,7 @@ class Chat(Generation, kw_only=True):
             )
         choice = self.tool_choice or "auto"
         return Conversation(
-            turns=[message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)],
+            turns=[each.turn(f"messages[{i}]", items) for i, each in enumerate(self.messages)],
             functions=[tool.function for tool in self.tools or ()],
             choice=choice.function if isinstance(choice, Tool) else choice,
             parallel=self.parallel_tool_calls is not False,
@@ -111,11 +110,11 @@ class Chat(Generation, kw_only=True):
         strict = any(tool.function.strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
-    def admit(self, model: ServedModel) -> Job:
+    def admit(self, model: ServedModel, items: Items | None = None) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return admit_conversation(model, self, self.conversation(), "messages", logprobs)
+        return admit_conversation(model, self, self.conversation(items or {}), "messages", logprobs)
 
     def shape(self, model: ServedModel, answer: Answer) -> ChatShape:
         return ChatShape(
@@ -129,13 +128,13 @@ class Chat(Generation, kw_only=True):
         )
 
 
-def text_of(content: str | list[Part] | None, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = [part.refusal if part.type == "refusal" else part.text for part in content]
-    if None in texts:
-        raise RequestError(f"a part of {param} has no text", param=param)
-    return "\n".join(text or "" for text in texts)
+def attachments_in(messages: list[Message]) -> list[Attachment]:
+    return [
+        attachment
+        for index, message in enumerate(messages)
+        if isinstance(message.content, list)
+        for attachment in attachments_of(message.content, f"messages[{index}].content")
+    ]
 
 
 def effort_kwargs(effort: str | None) -> dict[str, Any]:

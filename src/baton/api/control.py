@@ -1,6 +1,6 @@
 """The routes that change the workers. They answer at once, and /cluster shows the progress."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 from starlette.requests import Request as HttpRequest
@@ -23,12 +23,14 @@ class SetRole(Request, kw_only=True):
 
 class Scale(Request, kw_only=True):
     pools: ClassVar[dict[str, Role]] = {
+        "encode": "encode",
         "prefill": "prefill",
         "decode": "decode",
         "both": "both",
         "workers": "both",
     }
 
+    encode: _Size | None = None
     prefill: _Size | None = None
     decode: _Size | None = None
     both: _Size | None = None
@@ -44,16 +46,18 @@ def operations(cluster: Cluster) -> list[Operation]:
         return await workers()
 
     async def role(http: HttpRequest) -> Response:
-        cluster.set_role(http.path_params["id"], parsing.convert(await _fields(http), SetRole).role)
+        request = parsing.convert(await parsing.read_fields(http), SetRole)
+        cluster.set_role(http.path_params["id"], request.role)
         return await workers()
 
     async def scale(http: HttpRequest) -> Response:
-        fields = await _fields(http)
+        fields = await parsing.read_fields(http)
         request = parsing.convert(fields, Scale)
         # A pool that is misspelt must not pass for a change that was made.
         if unknown := fields.keys() - Scale.pools.keys():
             name = min(unknown)[:100]
-            raise RequestError(f"there is no pool {name!r}: only prefill, decode, both", param=name)
+            message = f"there is no pool {name!r}: only encode, prefill, decode, both"
+            raise RequestError(message, param=name)
         given = [(pool, getattr(request, name)) for name, pool in Scale.pools.items()]
         sizes = [(pool, size) for pool, size in given if size is not None]
         if not sizes or len(dict(sizes)) < len(sizes):
@@ -67,7 +71,3 @@ def operations(cluster: Cluster) -> list[Operation]:
         Operation("POST", f"{one}/role", "Change a worker's role", role, Workers, SetRole),
         Operation("POST", "/cluster/scale", "Change the pools' sizes", scale, Workers, Scale),
     ]
-
-
-async def _fields(http: HttpRequest) -> dict[str, Any]:
-    return parsing.decode(await parsing.read_body(http))

@@ -37,6 +37,8 @@ _TOKENS = {
     "computed_prompt": "Prompt tokens that workers computed.",
     "fetched": "Tokens whose KV moved between workers.",
     "generation": "Tokens generated.",
+    "encoded_media": "Rows of embeddings that workers computed.",
+    "cached_media": "Rows that an embedding cache had.",
 }
 _OF_WORKERS: list[tuple[str, str, str, Callable[[Member], float]]] = [
     ("running", "gauge", "Sequences that it runs.", lambda w: w.load.running),
@@ -45,6 +47,9 @@ _OF_WORKERS: list[tuple[str, str, str, Callable[[Member], float]]] = [
     ("pages", "gauge", "KV pages in all.", lambda w: w.info.limits.pages),
     ("pinned_pages", "gauge", "Pages in use.", lambda w: w.load.pages.pinned),
     ("cached_pages", "gauge", "Pages kept for a prefix hit.", lambda w: w.load.pages.cached),
+    ("embedding_blocks", "gauge", "Blocks for media in all.", lambda w: w.load.embeddings.total),
+    ("pinned_embedding_blocks", "gauge", "Blocks in use.", lambda w: w.load.embeddings.pinned),
+    ("cached_embedding_blocks", "gauge", "Blocks kept.", lambda w: w.load.embeddings.cached),
     ("backlog_seconds", "gauge", "Predicted prefill that it owes.", lambda w: w.backlog),
     ("step_seconds", "gauge", "A predicted step of decoding.", lambda w: w.decode_seconds),
     ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
@@ -112,7 +117,8 @@ class Metrics(Observer):
 
     def began(self, relay: Relay, leg: Leg) -> None:
         self._routes[leg.stage, leg.reason.cause] += 1
-        if leg is not relay.legs[0]:
+        first = next((each for each in relay.legs if each.stage != "encode"), leg)
+        if leg.stage != "encode" and leg is not first:
             self._hand_offs[leg.reason.cause] += 1
 
     def token(self, relay: Relay, token: Token, now: float) -> None:
@@ -126,6 +132,10 @@ class Metrics(Observer):
     def ended(self, relay: Relay, now: float) -> None:
         self._last_token.pop(relay, None)
         for leg in relay.legs:
+            if leg.stage == "encode":
+                self._tokens["encoded_media"] += leg.tally.computed_prompt
+                self._tokens["cached_media"] += leg.tally.cached
+                continue
             self._tokens["computed_prompt"] += leg.tally.computed_prompt
             if leg.tally.fetched:
                 self._tokens["fetched"] += leg.tally.fetched

@@ -15,24 +15,36 @@ MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 64
 _SPARE_VALUES = 100_000
 _BODY_SECONDS = 60.0
+# A larger body is read on a thread, which lets streams go on between its passes.
+_INLINE_BYTES = 1 << 20
 
 R = TypeVar("R", bound=Request)
 
 
-async def read_body(http: HttpRequest) -> bytes:
-    too_large = RequestError(f"the body exceeds {MAX_BODY_BYTES} bytes", status=413)
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_fields(
+    http: HttpRequest, context_tokens: int = 0, file_bytes: int = 0
+) -> dict[str, Any]:
+    """The body may have files of `file_bytes` in all, as base64, besides its usual size."""
+    parts = await _read_body(http, MAX_BODY_BYTES + file_bytes * 4 // 3)
+    if sum(map(len, parts)) <= _INLINE_BYTES:
+        return decode(b"".join(parts), context_tokens)
+    return await asyncio.to_thread(lambda: decode(b"".join(parts), context_tokens))
+
+
+async def _read_body(http: HttpRequest, limit: int) -> list[bytes]:
+    too_large = RequestError(f"the body exceeds {limit} bytes", status=413)
+    if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    parts, size = [], 0
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for part in http.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
+                parts.append(part)
+                if (size := size + len(part)) > limit:
                     raise too_large
     except (ClientDisconnect, TimeoutError) as error:
         raise RequestError("the body did not arrive whole", status=408) from error
-    return bytes(body)
+    return parts
 
 
 def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from baton.api.admission import Job, ServedModel, admit_conversation
 from baton.api.answer import Answer
-from baton.api.chat import UNFORCED, Part, ToolMode, effort_kwargs, text_of
+from baton.api.chat import UNFORCED, ToolMode, effort_kwargs
+from baton.api.parts import Items, Part, attachments_of, read_content
 from baton.api.requests import (
     MAX_MESSAGES,
     Alternatives,
@@ -17,11 +18,13 @@ from baton.api.requests import (
     unsupported,
 )
 from baton.api.response_replies import ResponseShape
+from baton.media.intake import Attachment
 from baton.protocol.errors import RequestError
-from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.text.conversation import Call, Content, Conversation, Function, Turn, text_of
 from baton.text.grammars import Structure
 
 _STATE = "this server stores nothing, so send the whole conversation as input"
+_CONTENT_FIELDS = {"message": "content", "function_call_output": "output"}  # that may hold media
 
 
 class Item(Struct):
@@ -90,6 +93,14 @@ class Respond(Generation, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     previous_response_id: Any = None
     conversation: Any = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def attachments(self) -> list[Attachment]:
+        found: list[Attachment] = []
+        for index, item in enumerate(self.input if isinstance(self.input, list) else ()):
+            if field := _CONTENT_FIELDS.get(item.type or "message"):
+                found += attachments_of(getattr(item, field), f"input[{index}].{field}")
+        return found
 
     def limit(self) -> tuple[str, int | None]:
         if self.max_output_tokens is None and (shared := super().limit())[1] is not None:
@@ -105,14 +116,14 @@ class Respond(Generation, kw_only=True):
         strict = any(tool.strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
-    def admit(self, model: ServedModel) -> Job:
+    def admit(self, model: ServedModel, items: Items | None = None) -> Job:
         for param in ("previous_response_id", "conversation"):
             if getattr(self, param):
                 raise unsupported(param, _STATE)
         choice = self.tool_choice or "auto"
         effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
         conversation = Conversation(
-            turns=self._turns(),
+            turns=self._turns(items or {}),
             functions=[
                 Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
             ],
@@ -141,22 +152,25 @@ class Respond(Generation, kw_only=True):
         }
         return ResponseShape(model, answer, repeated)
 
-    def _turns(self) -> list[Turn]:
+    def _turns(self, items: Items) -> list[Turn]:
         turns = [Turn("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
             return [*turns, Turn("user", self.input)]
         for index, item in enumerate(self.input):
-            _add_item(turns, item, f"input[{index}]")
+            _add_item(turns, item, f"input[{index}]", items)
         return turns
 
 
-def _add_item(turns: list[Turn], item: Item, param: str) -> None:
+def _add_item(turns: list[Turn], item: Item, param: str, items: Items) -> None:
     """A model's reasoning, message and calls are items of their own, and one turn to a template."""
 
     def needed(field: str) -> Any:
         if (value := getattr(item, field)) is None:
             raise RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
         return value
+
+    def content(field: str = "content") -> Content:
+        return read_content(needed(field), f"{param}.{field}", items)
 
     def assistant_turn(*, after_content: bool) -> Turn:
         last = turns[-1] if turns and turns[-1].role == "assistant" else None
@@ -166,18 +180,18 @@ def _add_item(turns: list[Turn], item: Item, param: str) -> None:
 
     match item.type or "message":
         case "message" if item.role == "assistant":
-            assistant_turn(after_content=False).content = text_of(needed("content"), param)
+            assistant_turn(after_content=False).content = content()
         case "message":
             role = "system" if needed("role") == "developer" else needed("role")
-            turns.append(Turn(role, text_of(needed("content"), param)))
+            turns.append(Turn(role, content()))
         case "function_call":
             call = Call(needed("call_id"), needed("name"), item.arguments or "{}")
             assistant_turn(after_content=True).calls.append(call)
         case "function_call_output":
-            turns.append(Turn("tool", text_of(needed("output"), param), call_id=needed("call_id")))
+            turns.append(Turn("tool", content("output"), call_id=needed("call_id")))
         case "reasoning":
             if item.content:
-                assistant_turn(after_content=False).reasoning = text_of(needed("content"), param)
+                assistant_turn(after_content=False).reasoning = text_of(content())
         case "item_reference":
             raise unsupported(f"{param}.type", _STATE)
         case _:

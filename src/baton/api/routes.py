@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Coroutine
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from starlette.applications import Starlette
@@ -14,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.api import control, metrics, openapi, parsing, response_replies
+from baton.api.admission import ServedModel
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
 from baton.api.completions import Completion, TextCompletion
@@ -26,6 +28,8 @@ from baton.api.service import Service, Work, new_id
 from baton.api.status import Cluster, RequestStatus, Workers
 from baton.api.tokens import Detokenize, Detokenized, Tokenize, Tokens
 from baton.protocol.errors import RequestError
+
+T = TypeVar("T")
 
 
 class ModelCard(Struct):
@@ -60,9 +64,12 @@ class Reset(Struct):
 class _Routes:
     def __init__(self, service: Service, cluster: Cluster) -> None:
         self._service = service
-        self._model = service.model
         self._cluster = cluster
         self._created = int(time.time())
+
+    @property
+    def _model(self) -> ServedModel:
+        return self._service.model
 
     def operations(self) -> list[Operation]:
         work: list[tuple[str, str, type[Work], type]] = [
@@ -92,6 +99,7 @@ class _Routes:
                 Operation("POST", path, "Forget every cached prefix", self._reset, Reset)
                 for path in ("/reset_prefix_cache", "/clear_kv_blocks")
             ),
+            Operation("POST", "/reset_mm_cache", "Forget cached media", self._reset_media, Reset),
         ]
 
     async def _work(self, kind: type[Work], http: Request) -> Response:
@@ -101,7 +109,8 @@ class _Routes:
         except RequestError as error:
             self._service.refused(error, new_id(kind.prefix), client_id)
             raise
-        answer = await self._service.start(request, client_id)
+        starting = self._service.start(request, client_id)
+        answer = await (_unless_left(http, starting) if self._service.intake else starting)
         stream = isinstance(request, Generation) and bool(request.stream)
         release = partial(self._service.release, answer)
         return AnswerResponse(request.shape(self._model, answer), release, stream=stream)
@@ -109,10 +118,14 @@ class _Routes:
     async def _text(self, kind: type[Tokenize | Detokenize], http: Request) -> Response:
         request = parsing.convert(await self._fields(http), kind)
         self._model.check_name(request.model)
-        return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model)))
+        if isinstance(request, Detokenize):
+            return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model)))
+        items = await _unless_left(http, self._service.read_media(request))
+        return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model, items)))
 
     async def _fields(self, http: Request) -> dict[str, object]:
-        return parsing.decode(await parsing.read_body(http), self._model.max_length)
+        file_bytes = self._service.intake.limits.bytes if self._service.intake else 0
+        return await parsing.read_fields(http, self._model.max_length, file_bytes)
 
     async def _models(self, _: Request) -> Response:
         return JsonResponse(ModelList(list(map(self._card, self._model.names))))
@@ -142,6 +155,10 @@ class _Routes:
         await self._service.clear_caches()
         return JsonResponse(Reset(success=True))
 
+    async def _reset_media(self, _: Request) -> Response:
+        await self._service.clear_media()
+        return JsonResponse(Reset(success=True))
+
     async def _workers(self, _: Request) -> Response:
         return JsonResponse(Workers(list(await self._cluster.workers())))
 
@@ -154,6 +171,19 @@ class _Routes:
         if not (aborted := self._service.abort(http.path_params["id"])):
             raise RequestError("no running request has this id", status=404, param="id")
         return JsonResponse(Aborted(aborted))
+
+
+async def _unless_left(http: Request, work: Coroutine[Any, Any, T]) -> T:
+    """The body has been read, so the next message can only say that the client has left."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise RequestError("the client has left", status=408)
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 async def _on_error(_: Request, error: Exception) -> Response:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from baton.api.admission import Job, ServedModel
 from baton.api.answer import Answer
@@ -13,9 +15,12 @@ from baton.api.completions import Completion
 from baton.api.embeddings import Embed
 from baton.api.journal import Journal
 from baton.api.metrics import Metrics, Outcome
-from baton.api.requests import Generation
+from baton.api.parts import Items
+from baton.api.requests import Generation, unsupported
 from baton.api.responses import Respond
 from baton.api.status import RecentRequests
+from baton.api.tokens import Tokenize
+from baton.media.intake import Intake
 from baton.protocol.errors import RequestError
 from baton.protocol.journal import note
 from baton.router.dispatcher import Dispatcher
@@ -37,11 +42,15 @@ class Service:
         self,
         model: ServedModel,
         dispatcher: Dispatcher,
+        intake: Intake | None = None,
         *,
         log_requests: bool = False,
         log_prompts: bool = False,
     ) -> None:
+        """With an `intake`, requests wait for `open_media`."""
         self.model = model
+        self.intake = intake
+        self._model_known = asyncio.Event()
         self.recent = RecentRequests()
         self.metrics = Metrics(model.names[0], dispatcher.router)
         dispatcher.observers += [self.metrics, Journal()] if log_requests else [self.metrics]
@@ -54,6 +63,24 @@ class Service:
         self._grammar_threads = ThreadPoolExecutor(4, "baton-grammar")
         self._compiling = 0
 
+    def open_media(self, model: ServedModel) -> None:
+        """Takes the model as it is once its processor has said how media are written."""
+        self.model = model
+        self._model_known.set()
+
+    async def read_media(self, request: Work | Tokenize) -> Items:
+        """To be awaited before any prompt is tokenised."""
+        if self.intake:
+            await self._model_known.wait()
+        if isinstance(request, Completion | Embed) or not (attachments := request.attachments()):
+            return {}
+        if not self.intake:
+            first = attachments[0]
+            raise first.error(f"this model takes only text, and no {first.modality}")
+        if isinstance(request, Generation) and request.truncate_prompt_tokens:
+            raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
+        return await self.intake.take(attachments, request.mm_processor_kwargs or {})
+
     async def start(self, request: Work, client_id: str | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""
         name, client_id = new_id(request.prefix), client_id or request.request_id
@@ -65,6 +92,9 @@ class Service:
             answer = Answer(name, job, self.model.tokenizer, self._dispatcher)
         except RequestError as error:
             self.refused(error, name, client_id)
+            raise
+        except asyncio.CancelledError:
+            self._end("aborted", name, client_id)
             raise
         self._running[answer] = client_id
         self.recent.add(answer.id, answer.stream.relays)
@@ -99,10 +129,16 @@ class Service:
         self._end(outcome, name, client_id, status=error.status)
 
     def close(self) -> None:
+        self._model_known.set()  # those who wait go on to be refused
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
 
     async def clear_caches(self) -> None:
         await self._dispatcher.clear_caches()
+
+    async def clear_media(self) -> None:
+        if self.intake:
+            self.intake.clear()
+        await self._dispatcher.clear_embeddings()
 
     def abort(self, name: str) -> list[str]:
         """Ends the running requests with this response id or client's id, and gives their ids."""
@@ -123,19 +159,23 @@ class Service:
             note(event, name, client_request_id=client_id and client_id[:_LOGGED_ID], **details)
 
     async def _admit(self, request: Work) -> Job:
+        items = await self.read_media(request)
+        admit: Callable[[], Job] = partial(request.admit, self.model)
+        if isinstance(request, Chat | Respond):
+            admit = partial(request.admit, self.model, items)
         if isinstance(request, Generation) and request.needs_grammar():
-            return await self._compile(request)
+            return await self._compile(admit)
         if isinstance(request, Completion) and _is_short(request):
-            return request.admit(self.model)
-        return await asyncio.to_thread(request.admit, self.model)
+            return admit()
+        return await asyncio.to_thread(admit)
 
-    async def _compile(self, request: Work) -> Job:
+    async def _compile(self, admit: Callable[[], Job]) -> Job:
         if self._compiling >= MAX_COMPILING:
             raise RequestError("too many grammars are waiting; try again shortly", status=429)
         self._compiling += 1
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._grammar_threads, request.admit, self.model)
+            return await loop.run_in_executor(self._grammar_threads, admit)
         finally:
             self._compiling -= 1
 

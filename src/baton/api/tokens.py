@@ -4,9 +4,11 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from baton.api.admission import ServedModel, check_ids, encode, write_script
-from baton.api.chat import Chat, Message, Tool
+from baton.api.admission import ServedModel, check_ids, encode, encode_script, write_script
+from baton.api.chat import Chat, Message, Tool, attachments_in
+from baton.api.parts import Items
 from baton.api.requests import MAX_MESSAGES, Request, Unsupported
+from baton.media.intake import Attachment
 from baton.protocol.errors import RequestError
 
 
@@ -28,11 +30,14 @@ class Tokenize(Request, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
-    def reply(self, model: ServedModel) -> Tokens:
+    def attachments(self) -> list[Attachment]:
+        return attachments_in(self.messages or [])
+
+    def reply(self, model: ServedModel, items: Items) -> Tokens:
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
-        text, param = self.prompt or "", "prompt"
         if self.messages:
             chat = Chat(
                 messages=self.messages,
@@ -41,12 +46,14 @@ class Tokenize(Request, kw_only=True):
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
             )
-            conversation = chat.conversation()
+            conversation = chat.conversation(items)
             for function in conversation.functions:
                 function.strict = None  # the prompt is the same, and no grammar is compiled
-            text, param = write_script(model, conversation).text, "messages"
-        special = not self.messages if self.add_special_tokens is None else self.add_special_tokens
-        ids = encode(model, text, param, add_special_tokens=special)
+            script = write_script(model, conversation)
+            ids = encode_script(model, script, "messages", self.add_special_tokens)
+        else:
+            special = self.add_special_tokens is not False
+            ids = encode(model, self.prompt or "", "prompt", add_special_tokens=special)
         pieces = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None
         return Tokens(len(ids), model.max_length, ids, pieces)
 

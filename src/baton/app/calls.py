@@ -37,6 +37,10 @@ class Call(ABC, Generic[T]):
         self.unread: list[Piece] = []
         self.news = asyncio.Event()
 
+    @property
+    def has_media(self) -> bool:
+        return isinstance(self.request, Chat) and bool(self.request.attachments())
+
     def abort(self) -> None:
         self.aborted = True
         if self.answer:

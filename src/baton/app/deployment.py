@@ -1,6 +1,7 @@
 """Wires a model, its workers and the router together."""
 
 import asyncio
+import dataclasses
 import secrets
 import socket
 import sys
@@ -18,11 +19,13 @@ from baton.cluster.launcher import Launcher
 from baton.cluster.processes import ProcessLauncher
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.threads import ThreadLauncher
+from baton.media.intake import Intake
 from baton.models.pooling import read_pooling
 from baton.protocol.workers import Load, Role, WorkerStatus
 from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher
 from baton.text.dialect import Dialect
+from baton.text.placeholders import Placeholders
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 
@@ -64,22 +67,24 @@ class Deployment:
         self._pools = Pools(blueprint, self.dispatcher, self._supervisor, token)
         self.dispatcher.observers.append(self._pools)
         self._service: Service | None = None
+        self._intake: Intake | None = None
         self._came_up = False
 
     async def start(self) -> None:
+        if self._blueprint.config.media_depth:
+            from baton.app.intake import open_intake
+
+            self._intake = open_intake(self._blueprint.settings, self._blueprint.folder)
         await self._pools.start()
 
     def open_service(self) -> Service:
         """Reads the tokeniser, which is best done while the workers are loading."""
         blueprint, settings = self._blueprint, self._blueprint.settings
         tokenizer = Tokenizer(blueprint.folder)
-        template = ChatTemplate(blueprint.folder, tokenizer, settings.chat_template)
         model = ServedModel(
             names=settings.served_model_name or (settings.model,),
             tokenizer=tokenizer,
-            dialect=Dialect(
-                tokenizer, template, settings.tool_call_parser, settings.reasoning_parser
-            ),
+            dialect=self._dialect(tokenizer),
             defaults=blueprint.defaults,
             pooling=read_pooling(blueprint.folder),
             vocab=blueprint.config.vocab,
@@ -91,16 +96,31 @@ class Deployment:
         self._service = Service(
             model,
             self.dispatcher,
+            self._intake,
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
         )
         return self._service
+
+    def _dialect(self, tokenizer: Tokenizer, placeholders: Placeholders | None = None) -> Dialect:
+        folder, settings = self._blueprint.folder, self._blueprint.settings
+        template = ChatTemplate(folder, tokenizer, settings.chat_template, placeholders)
+        return Dialect(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser)
+
+    async def _open_media(self, intake: Intake, service: Service) -> None:
+        ready = await intake.start()
+        placeholders = Placeholders(service.model.tokenizer, ready.placeholders, ready.reserved)
+        tokenizer = placeholders.tokenizer
+        dialect = self._dialect(tokenizer, placeholders)
+        service.open_media(dataclasses.replace(service.model, tokenizer=tokenizer, dialect=dialect))
 
     async def close(self) -> None:
         self._pools.closing = True
         self.dispatcher.close()
         await self._supervisor.close()
         self._pools.close()
+        if self._intake:
+            await self._intake.close()
         if self._service:
             self._service.close()
         if self._kv_events:
@@ -123,6 +143,8 @@ class Deployment:
 
     async def come_up(self) -> None:
         """Returns when every worker is ready, and raises if one cannot be."""
+        if self._intake and self._service:
+            await self._open_media(self._intake, self._service)
         seats = self._supervisor.seats
         while not self._supervisor.failures:
             if all(seat.spec.id in self._members.ready for seat in seats):

@@ -1,6 +1,8 @@
 """Turns a Python caller's arguments into the server's requests, which check them."""
 
+import base64
 import dataclasses
+import io
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
@@ -28,11 +30,13 @@ _CHAT_OPTIONS = (
     "cache_salt",
     "chat_template_kwargs",
     "continue_final_message",
+    "mm_processor_kwargs",
     "parallel_tool_calls",
     "tool_choice",
     "tools",
 )
 _EMBED_OPTIONS = ("dimensions", "normalize", "truncate_prompt_tokens")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class _Unbounded(Completion, kw_only=True):
@@ -75,6 +79,8 @@ def completion(prompt: Prompt, params: SamplingParams | None) -> Completion:
 
 
 def chat(messages: Messages, params: SamplingParams | None, options: dict[str, Any]) -> Chat:
+    if isinstance(messages, list | tuple):
+        messages = [_without_pil(each, f"messages[{i}]") for i, each in enumerate(messages)]
     fields = _sampling(params) | _known(options, _CHAT_OPTIONS) | {"messages": messages}
     count = fields.get("logprobs")
     return _request(fields | {"logprobs": count is not None, "top_logprobs": count}, Chat)
@@ -82,6 +88,33 @@ def chat(messages: Messages, params: SamplingParams | None, options: dict[str, A
 
 def embedding(prompt: Prompt, options: dict[str, Any]) -> Embed:
     return _request(_known(options, _EMBED_OPTIONS) | _prompt(prompt, "input"), Embed)
+
+
+def _without_pil(message: Any, param: str) -> Any:
+    """The message with an `image_url` for each of vLLM's `image_pil` parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+        return message
+    parts = list(message["content"])
+    for index, part in enumerate(parts):
+        if isinstance(part, Mapping) and part.get("type", "image_pil") == "image_pil":
+            url = _data_url(part.get("image_pil"), f"{param}.content[{index}]")
+            parts[index] = {"type": "image_url", "image_url": url, "detail": part.get("detail")}
+    return {**message, "content": parts}
+
+
+def _data_url(image: Any, param: str) -> str:
+    """Without loss, and with the orientation that a viewer would apply."""
+    if not hasattr(image, "getexif"):
+        raise RequestError(f"{param} needs a type, or a PIL image as image_pil", param=param)
+    file = io.BytesIO()
+    try:
+        if image.mode in _PNG_MODES:
+            image.save(file, "PNG", compress_level=1, exif=image.getexif())
+        else:
+            image.save(file, "TIFF", compression="raw", exif=image.getexif())
+    except (OSError, ValueError) as error:
+        raise RequestError(f"{param}: the image cannot be read: {error}", param=param) from error
+    return "data:;base64," + base64.b64encode(file.getbuffer()).decode()
 
 
 def _sampling(params: SamplingParams | None) -> dict[str, Any]:

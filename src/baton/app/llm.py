@@ -135,7 +135,8 @@ class LLM(_Base):
         # These will wait their turn, and a bad one should not be found after hours of work.
         for index in range(self._runner.seats, len(calls)):
             try:
-                calls[index].request.admit(self._runner.service.model)
+                if not calls[index].has_media:  # which are fetched only once, in their turn
+                    calls[index].request.admit(self._runner.service.model)
             except RequestError as error:
                 error.add_note(f"The prompt's index is {index}.")
                 raise

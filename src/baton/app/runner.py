@@ -9,10 +9,13 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from baton.api.answer import Answer
 from baton.api.service import Service
 from baton.app.calls import Call, TextCall
 from baton.app.outputs import RequestOutput
 from baton.app.params import RequestOutputKind
+from baton.media.link import THREADS
+from baton.protocol.errors import RequestError
 
 T = TypeVar("T")
 
@@ -24,6 +27,7 @@ class Runner:
         self.seats = seats
         self._free = asyncio.Semaphore(seats)
         self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
+        self._intake = asyncio.Semaphore(THREADS)  # requests whose media are being read
         self._calls: dict[Call[Any], None] = {}  # in order
         self._streams: weakref.WeakSet[TextCall] = weakref.WeakSet()
 
@@ -82,13 +86,25 @@ class Runner:
             call.task.result()
         return call.read(self.service)
 
+    async def _admit(self, call: Call[Any]) -> Answer:
+        if not call.has_media:
+            return await self.service.start(call.request)
+        async with self._intake:
+            while True:
+                try:
+                    return await self.service.start(call.request)
+                except RequestError as error:
+                    if error.status != 429:  # seats do not count the bytes that media hold
+                        raise
+                    await asyncio.sleep(error.retry_after)
+
     async def _run(self, call: Call[Any]) -> None:
         with contextlib.ExitStack() as held:
             async with self._door:
                 for _ in range(min(call.sequences, self.seats)):
                     await self._free.acquire()
                     held.callback(self._free.release)
-            answer = call.answer = await self.service.start(call.request)
+            answer = call.answer = await self._admit(call)
             held.callback(self.service.release, answer)
             while not answer.finished:
                 pieces = await answer.next()

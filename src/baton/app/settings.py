@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
+from baton.media.limits import Limits
 from baton.protocol.errors import SetupError
+from baton.protocol.media import Modality
 from baton.protocol.model import Quantization
 from baton.protocol.workers import LogFormat, Role, RouterName, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
@@ -36,6 +39,13 @@ class Settings:
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: CallFormat = "auto"
     reasoning_parser: ReasoningFormat = "auto"
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: str | None = None
+    limit_mm_per_prompt: dict[Modality, Annotated[int, Meta(ge=0)]] = field(default_factory=dict)
+    media_limits: dict[str, Annotated[float, Meta(ge=0, le=1e15)]] = field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1e6)] = 0.5
+    mm_processor_timeout: _Time = 120.0
     api_key: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
     enable_log_requests: bool = False
@@ -81,6 +91,18 @@ class Settings:
             raise SetupError("an API key may not be empty, or start or end with a space")
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
+        _ = self.limits_on_media
+
+    @property
+    def limits_on_media(self) -> Limits:
+        names = Limits.__struct_fields__
+        if unknown := self.media_limits.keys() - names:
+            raise SetupError(f"--media-limits takes {', '.join(names)}, not {min(unknown)}")
+        items = max(Limits().items, sum(self.limit_mm_per_prompt.values()))
+        try:
+            return msgspec.convert({"items": items} | self.media_limits, Limits, strict=False)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"--media-limits: {error}") from None
 
     @property
     def log_requests(self) -> bool:

@@ -41,15 +41,16 @@ RULES: dict[str, Rule] = {
     **_each(
         """async_scheduling disable_cascade_attn disable_custom_all_reduce disable_log_requests
         disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
-        enable_prompt_tokens_details enforce_eager language_model_only numa_bind trust_remote_code
+        enable_prompt_tokens_details enforce_eager numa_bind skip_mm_profiling trust_remote_code
         use_tqdm_on_load""",
         Rule(switch=True),
     ),
     **_each(
         """api_server_count attention_backend block_size compilation_config cpu_offload_gb
-        limit_mm_per_prompt long_prefill_token_threshold max_cudagraph_capture_size max_log_len
-        max_parallel_loading_workers max_seq_len_to_capture mm_processor_cache_gb optimization_level
-        performance_mode stream_interval swap_space uvicorn_log_level""",
+        long_prefill_token_threshold max_cudagraph_capture_size max_log_len
+        max_parallel_loading_workers max_seq_len_to_capture mm_encoder_attn_backend
+        mm_encoder_tp_mode mm_processor_cache_type optimization_level performance_mode
+        stream_interval swap_space uvicorn_log_level""",
         Rule(),
     ),
     **_each(
@@ -57,6 +58,9 @@ RULES: dict[str, Rule] = {
         num_gpu_blocks_override""",
         Rule(advice="--kv-tokens sizes the KV pool"),
     ),
+    "language_model_only": Rule(switch=True, advice="--limit-mm-per-prompt can refuse media"),
+    "enable_mm_embeds": Rule(switch=True, advice="image_embeds are always taken, as safetensors"),
+    "interleave_mm_strings": Rule(switch=True, advice="parts always keep their order"),
     **_each("guided_decoding_backend", Rule(advice="grammars run on llguidance")),
     **_each("max_logprobs", Rule(advice="the limit is 20")),
     **_each("seed", Rule(advice="give each request a seed")),
@@ -69,6 +73,10 @@ RULES: dict[str, Rule] = {
     ),
     **_only("enable_expert_parallel", "only dense models are served", False),
     **_only("kv_transfer_config", "use --prefill N --decode N"),
+    **_only("ec_transfer_config", "use --encode N"),
+    **_only("mm_encoder_only", "use --encode N", False),
+    **_only("media_io_kwargs", "use --mm-processor-kwargs and --media-limits"),
+    **_only("video_pruning_rate", "take fewer frames with --mm-processor-kwargs", 0),
     **_only("enable_prefix_caching", "to keep requests apart, give each a cache_salt", True),
     **_only("enable_lora", "merge the adapter into its base model with PEFT", False),
     **_only("lora_modules max_loras max_lora_rank", "merge the adapter with PEFT"),
@@ -87,7 +95,12 @@ RULES: dict[str, Rule] = {
     **_only("pooler_config override_pooler_config", "give the folder a modules.json"),
     **_only("logprobs_mode", "logprobs are the model's own", "raw_logprobs"),
     **_only("structured_outputs_config", "set options in a request's structured_outputs"),
-    **_only("chat_template_content_format", "templates are given strings", "auto", "string"),
+    **_only(
+        "chat_template_content_format",
+        "a multimodal model's template is given parts, and any other strings",
+        "auto",
+        "string",
+    ),
     **_only("trust_request_chat_template", "use --chat-template", False),
     **_only("response_role", "answers are the assistant's", "assistant"),
     **_only("return_tokens_as_token_ids", "set that field in each request", False),

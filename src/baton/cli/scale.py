@@ -11,6 +11,7 @@ from baton.protocol.workers import Role, WorkerStatus
 
 
 def scale(
+    encode: Annotated[int | None, typer.Option(help="Workers that encode media.", min=0)] = None,
     prefill: Annotated[int | None, typer.Option(help="Workers that read prompts.", min=0)] = None,
     decode: Annotated[int | None, typer.Option(help="Workers that write answers.", min=0)] = None,
     workers: Annotated[int | None, typer.Option(help="Workers that do both.", min=0)] = None,
@@ -25,10 +26,17 @@ def scale(
     from baton.bench.client import Client, ClientError
     from baton.verify import pools
 
-    given: dict[Role, int | None] = {"prefill": prefill, "decode": decode, "both": workers}
+    given: dict[Role, int | None] = {
+        "encode": encode,
+        "prefill": prefill,
+        "decode": decode,
+        "both": workers,
+    }
     sizes = {role: size for role, size in given.items() if size is not None}
     if not sizes:
-        raise SetupError("give --prefill, --decode or --workers, such as: baton scale --decode 2")
+        raise SetupError(
+            "give --encode, --prefill, --decode or --workers, such as: baton scale --decode 2"
+        )
 
     async def ask() -> list[WorkerStatus]:
         async with Client(url, api_key=api_key, silence=SILENCE_SECONDS) as client:

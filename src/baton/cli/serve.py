@@ -16,7 +16,7 @@ from baton.protocol.errors import SetupError
 from baton.protocol.workers import LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, _POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
-_ROUTING, _WATCH = "Routing", "Logs and events"
+_MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs and events"
 
 
 def serve(
@@ -71,6 +71,7 @@ def serve(
         int | None,
         flag(_POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
     ] = None,
+    encode: Annotated[int, flag(_POOLS, "Workers that encode media.", 0, MAX_WORKERS)] = 0,
     prefill: Annotated[int, flag(_POOLS, "Workers that read prompts.", 0, MAX_WORKERS)] = 0,
     decode: Annotated[int, flag(_POOLS, "Workers that write answers.", 0, MAX_WORKERS)] = 0,
     worker_timeout: Annotated[
@@ -79,6 +80,32 @@ def serve(
     launcher: Annotated[
         LauncherName | None, flag(_POOLS, "What a worker runs as. Default: process.")
     ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        flag(_MEDIA, "Hosts that may be fetched from though they are private.", shape="HOST..."),
+    ] = None,
+    allowed_local_media_path: Annotated[
+        str | None, flag(_MEDIA, "The folder that file:// URLs may read.", shape="FOLDER")
+    ] = None,
+    limit_mm_per_prompt: Annotated[
+        str | None, flag(_MEDIA, 'Items in a request, such as {"image": 4}.', shape="JSON")
+    ] = None,
+    media_limits: Annotated[
+        str | None,
+        flag(_MEDIA, "Limits on items, bytes, pixels, frames, seconds and more.", shape="JSON"),
+    ] = None,
+    mm_processor_kwargs: Annotated[
+        str | None, flag(_MEDIA, "Given to the processor, under a request's own.", shape="JSON")
+    ] = None,
+    mm_processor_timeout: Annotated[
+        float, flag(_MEDIA, "An item that takes longer to decode is refused.", shape="SECONDS")
+    ] = Settings.mm_processor_timeout,
+    mm_processor_cache_gb: Annotated[
+        float, flag(_MEDIA, "The frontend's cache of processed items.", shape="GIB")
+    ] = Settings.mm_processor_cache_gb,
+    mm_cache_gb: Annotated[
+        float, flag(_MEDIA, "Each encoding worker's cache of embeddings.", shape="GIB")
+    ] = Settings.mm_cache_gb,
     router: Annotated[
         RouterName, flag(_ROUTING, "How a pool's worker is chosen.")
     ] = Settings.router,

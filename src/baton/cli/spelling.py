@@ -13,8 +13,15 @@ from baton.protocol.errors import SetupError
 
 # Where the context keeps the options that typer is not shown.
 OTHERS = "baton.others"
-_LISTS = ("allowed_origins", "api_key", "served_model_name")
-_OBJECTS = ("default_chat_template_kwargs", "kv_events_config", "override_generation_config")
+_LISTS = ("allowed_media_domains", "allowed_origins", "api_key", "served_model_name")
+_OBJECTS = (
+    "default_chat_template_kwargs",
+    "kv_events_config",
+    "limit_mm_per_prompt",
+    "media_limits",
+    "mm_processor_kwargs",
+    "override_generation_config",
+)
 
 
 class VllmCommand(TyperCommand):

@@ -48,12 +48,20 @@ def explain(error: Exception) -> str:
 
 def table(workers: list[WorkerStatus]) -> str:
     rows = [[*_WORDS, *_NUMBERS], *map(_row, workers)]
+    if any(worker.embeddings.total for worker in workers):
+        for row, cell in zip(rows, ["MEDIA CACHE", *map(_media, workers)], strict=True):
+            row.append(cell)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.ljust] * len(_WORDS) + [str.rjust] * len(_NUMBERS)
+    pads = [str.ljust] * len(_WORDS) + [str.rjust] * (len(widths) - len(_WORDS))
     return "\n".join(
         "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
         for row in rows
     )
+
+
+def _media(worker: WorkerStatus) -> str:
+    blocks = worker.embeddings
+    return f"{(blocks.pinned + blocks.cached) / blocks.total:.0%}" if blocks.total else "-"
 
 
 def _row(worker: WorkerStatus) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from baton.protocol.media import Item, Modality
 from baton.text.grammars import Structure
 
 
@@ -20,9 +21,37 @@ class Call(msgspec.Struct):
     arguments: str
 
 
+class Medium(msgspec.Struct):
+    modality: Modality
+    item: Item
+    param: str  # where the request has it
+
+
+Content = str | list[str | Medium]
+
+
+def parts_of(content: Content) -> list[str | Medium]:
+    return [content] if isinstance(content, str) else content
+
+
+def text_of(content: Content) -> str:
+    return "\n".join(part for part in parts_of(content) if isinstance(part, str))
+
+
+def join(gap: str, *contents: Content) -> Content:
+    """As `str.join`. Texts that come to touch are one part."""
+    parts = list(parts_of(contents[0]))
+    for content in contents[1:]:
+        rest = parts_of(content)
+        before = parts.pop() if isinstance(parts[-1], str) else ""
+        after, rest = (rest[0], rest[1:]) if isinstance(rest[0], str) else ("", rest)
+        parts += [f"{before}{gap}{after}", *rest]
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
 class Turn(msgspec.Struct):
     role: str  # system, user, assistant or tool
-    content: str = ""
+    content: Content = ""  # a list is never empty
     name: str | None = None
     calls: list[Call] = []
     call_id: str | None = None
@@ -39,3 +68,7 @@ class Conversation(msgspec.Struct, kw_only=True):
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    def media(self) -> list[Medium]:
+        parts = (part for turn in self.turns for part in parts_of(turn.content))
+        return [part for part in parts if isinstance(part, Medium)]

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec.structs import replace
+
 from baton.protocol.errors import RequestError
-from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.protocol.media import Item
+from baton.text.conversation import Call, Conversation, Function, Medium, Turn, parts_of, text_of
 from baton.text.enforce import reply_grammar
 from baton.text.grammars import bounded
 from baton.text.notation import (
@@ -20,6 +23,7 @@ from baton.text.notation import (
     Notation,
     Thinking,
 )
+from baton.text.placeholders import Placeholders
 from baton.text.prompt import Prompter
 from baton.text.reader import NAME, Reader
 from baton.text.template import ChatTemplate
@@ -50,6 +54,9 @@ class Script:
     grammar: str | None
     markers: frozenset[int]  # special tokens whose spelling a reader must be shown
     reader: Callable[[], Reader]
+    source: str  # what is tokenised: the same, but with each item's text for its placeholder
+    items: tuple[Item, ...]  # in the prompt's order
+    lacks_start: bool  # the tokeniser is to add its special tokens
 
 
 class Dialect:
@@ -61,6 +68,7 @@ class Dialect:
         reasoning: ReasoningFormat = "auto",
     ) -> None:
         self._tokenizer = tokenizer
+        self._placeholders = template.placeholders
         self._prompter = Prompter(template, _notations(tokenizer, calls), forced=calls != "auto")
         hinted = template.mentions(THINK, END_THINK) or tokenizer.token_id(END_THINK) is not None
         self._thinks = reasoning == "think" or (reasoning == "auto" and hinted)
@@ -82,13 +90,44 @@ class Dialect:
             anywhere=conversation.structure is None,  # a structure's strings may hold any text
         )
         grammar = reply_grammar(conversation, notation, thinking, ids)
-        return Script(text, grammar, frozenset(ids.values()) & self._tokenizer.special_ids, reader)
+        markers = frozenset(ids.values()) & self._tokenizer.special_ids
+        if not (placeholders := self._placeholders):
+            return Script(text, grammar, markers, reader, text, (), lacks_start=False)
+        media = conversation.media()
+        source, items = placeholders.fill(text, media)
+        if len(items) < len(media):
+            raise self._left_out(conversation, placeholders)
+        # A processor adds them, unless its template has written the first itself.
+        start = self._tokenizer.special_tokens.get("bos_token")
+        lacks_start = not (start and text.startswith(start))
+        return Script(placeholders.show(text), grammar, markers, reader, source, items, lacks_start)
+
+    def _left_out(self, conversation: Conversation, placeholders: Placeholders) -> RequestError:
+        """Names a part that makes no difference to the prompt's count of placeholders."""
+
+        def count(medium: Medium, turns: list[Turn]) -> int:
+            text = self._prompter.write(replace(conversation, turns=turns))
+            return text.count(placeholders.written[medium.modality])
+
+        def without(medium: Medium, turn: Turn) -> Turn:
+            return replace(turn, content=["" if p is medium else p for p in parts_of(turn.content)])
+
+        turns, media = conversation.turns, conversation.media()
+        dropped = (m for m in media if count(m, turns) == count(m, [without(m, t) for t in turns]))
+        medium = next(dropped, media[-1])
+        return RequestError(
+            f"{medium.param}: the model's chat template leaves out this {medium.modality}; put it "
+            "in a user message, or serve the model with another --chat-template",
+            param=medium.param,
+        )
 
     def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         if not self._thinks:
             return "never"
         end = prompt.rstrip()
-        if conversation.continue_final_message and (begun := conversation.turns[-1].content):
+        if conversation.continue_final_message and (
+            begun := text_of(conversation.turns[-1].content)
+        ):
             return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
         return "open" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
 

@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from baton.protocol.errors import RequestError
-from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.text.contents import ContentWriter
+from baton.text.conversation import Call, Content, Conversation, Function, Turn, join
 from baton.text.notation import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, Notation
 from baton.text.template import ChatTemplate
 
@@ -36,6 +37,7 @@ class Prompter:
         A template with a notation of its own is not shown the tools, unless that is `forced`.
         """
         self._template = template
+        self._content = ContentWriter(template)
         offer, history = self._probe([_QUESTION], True), self._history(1, True)
         seen = [n for n in notations if re.search(_SIGNS[n], history)]
         if not history and HERMES in notations and HERMES.opener in offer:
@@ -59,26 +61,29 @@ class Prompter:
         if functions and not tools:
             turns = self._with_offer(turns, functions)
         return self._template.render(
-            [_message(turn) for turn in turns],
+            self._messages(turns),
             tools or None,
             kwargs=conversation.template_kwargs,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
         )
 
+    def _messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
+        return [_message(turn, self._content.write(turn.content)) for turn in turns]
+
     def _with_offer(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
         listed = "\n".join(json.dumps(_tool(f)["function"], ensure_ascii=False) for f in functions)
         example = self.notation.write([("function_name", '{"argument_name": "value"}')])
-        offer = (
+        offer: Content = (
             f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n"
             f"{example}\nIts result will be sent to you. If you need no function, just answer."
         )
         if turns and turns[0].role == "system":
-            offer, turns = f"{turns[0].content}\n\n{offer}", turns[1:]
+            offer, turns = join("\n\n", turns[0].content, offer), turns[1:]
         if self._has_system:
             return [Turn("system", offer), *turns]
         if turns and turns[0].role == "user":
-            offer, turns = f"{offer}\n\n{turns[0].content}", turns[1:]
+            offer, turns = join("\n\n", offer, turns[0].content), turns[1:]
         return [Turn("user", offer), *turns]
 
     def _history(self, count: int, tools: bool) -> str:
@@ -89,7 +94,7 @@ class Prompter:
         return text if all(c.name in text and f"result_{c.id}" in text for c in calls) else ""
 
     def _probe(self, turns: list[Turn], tools: bool) -> str:
-        messages = [_message(turn) for turn in turns]
+        messages = self._messages(turns)
         try:
             return self._template.render(messages, [_tool(_FUNCTION)] if tools else None)
         except RequestError:
@@ -106,7 +111,7 @@ def _tool(function: Function) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _message(turn: Turn, content: object) -> dict[str, Any]:
     """Templates ask whether a key is there, so none is there with nothing to say."""
     calls = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": _arguments(c)}}
@@ -119,7 +124,7 @@ def _message(turn: Turn) -> dict[str, Any]:
         "reasoning": turn.reasoning,
         "reasoning_content": turn.reasoning,
     }
-    return {"role": turn.role, "content": turn.content} | {k: v for k, v in optional.items() if v}
+    return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 def _arguments(call: Call) -> dict[str, Any] | str:
@@ -164,20 +169,20 @@ def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
 def _as_text(turns: list[Turn], notation: Notation) -> list[Turn]:
     """Calls become what the assistant said, and each run of results one turn of the user's."""
     written: list[Turn] = []
-    results: list[str] = []
+    results: list[Content] = []
     for turn in turns:
         if turn.role == "tool":
-            results.append(f"Result of {turn.name or 'the call'}: {turn.content}")
+            results.append(join(" ", f"Result of {turn.name or 'the call'}:", turn.content))
             continue
         if results and turn.role == "user":  # some templates insist that roles alternate
             results.append(turn.content)
             continue
         if results:
-            written.append(Turn("user", "\n\n".join(results)))
+            written.append(Turn("user", join("\n\n", *results)))
             results = []
         if turn.calls:
             calls = notation.write([(c.name, c.arguments or "{}") for c in turn.calls])
-            text = f"{turn.content}\n{calls}" if turn.content else calls
+            text = join("\n", turn.content, calls) if turn.content else calls
             turn = msgspec.structs.replace(turn, content=text, calls=[])
         written.append(turn)
-    return [*written, Turn("user", "\n\n".join(results))] if results else written
+    return [*written, Turn("user", join("\n\n", *results))] if results else written

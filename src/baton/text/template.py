@@ -10,6 +10,7 @@ import jinja2
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.files import read_json, read_text
 from baton.text.grammars import bounded
+from baton.text.placeholders import Placeholders
 from baton.text.sandbox import Sandbox, render
 from baton.text.tokenizer import Tokenizer
 
@@ -24,16 +25,19 @@ _RESERVED = {
 _CUT = "BATON_CONTINUES_HERE"
 
 
-def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
+def _find_sources(folder: Path, tokenizer: Tokenizer, multimodal: bool) -> dict[str, str]:
+    """chat_template.json is a processor's, which reads it before any other."""
+    processors = folder / "chat_template.json"
+    prefers_it = multimodal and processors.exists()
     files = {
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    if files["default"].exists():
+    if files["default"].exists() and not prefers_it:
         return {name: read_text(path) for name, path in files.items() if path.exists()}
     found = tokenizer.config.get("chat_template")
-    if found is None and (folder / "chat_template.json").exists():
-        found = read_json(folder / "chat_template.json", dict[str, Any]).get("chat_template")
+    if prefers_it or (found is None and processors.exists()):
+        found = read_json(processors, dict[str, Any]).get("chat_template")
     named: dict[Any, Any] = found if isinstance(found, dict) else {"default": found}
     if isinstance(found, list):
         named = {e.get("name"): e.get("template") for e in found if isinstance(e, dict)}
@@ -51,13 +55,34 @@ def _read_override(override: str) -> str:
     return override
 
 
+def _with_cut(content: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return content + _CUT
+    if content[-1]["type"] != "text":
+        return [*content, {"type": "text", "text": _CUT}]
+    return [*content[:-1], content[-1] | {"text": content[-1]["text"] + _CUT}]
+
+
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        placeholders: Placeholders | None = None,
+    ) -> None:
+        """With `placeholders`, it writes media tokens as their aliases."""
+        self.placeholders = placeholders
         if override is None:
-            self._sources, origin = _find_sources(folder, tokenizer), f"in {folder}"
+            self._sources = _find_sources(folder, tokenizer, multimodal=bool(placeholders))
+            origin = f"in {folder}"
         else:
             self._sources, origin = {"default": _read_override(override)}, "of --chat-template"
-        sandbox = Sandbox(tokenizer.special_tokens)
+        names = tokenizer.special_tokens
+        if placeholders:
+            names = {name: placeholders.hide(text) for name, text in names.items()}
+            self._sources = {name: placeholders.hide(text) for name, text in self._sources.items()}
+        sandbox = Sandbox(names)
         self._reserved = _RESERVED | sandbox.globals.keys()
         try:
             self._templates = {name: sandbox.load(text) for name, text in self._sources.items()}
@@ -85,7 +110,7 @@ class ChatTemplate:
             raise RequestError(
                 f"{param} needs a message, and add_generation_prompt set to false", param=param
             )
-        marked = messages[-1] | {"content": messages[-1]["content"] + _CUT}
+        marked = messages[-1] | {"content": _with_cut(messages[-1]["content"])}
         text, cut, _ = self._render(values | {"messages": [*messages[:-1], marked]}).rpartition(
             _CUT
         )
@@ -113,6 +138,7 @@ class ChatTemplate:
         try:
             return render(self._templates[name], values)
         except Exception as error:  # a template is a program, and may fail in any way
+            why = self.placeholders.show(str(error)) if self.placeholders else error
             raise RequestError(
-                f"the model's chat template refused the messages: {error}", param="messages"
+                f"the model's chat template refused the messages: {why}", param="messages"
             ) from error

@@ -1,7 +1,9 @@
 """A model folder's tokeniser and special tokens."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Self
 
 import tokenizers
 
@@ -20,6 +22,8 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{folder / 'tokenizer.json'} is not a tokeniser: {error}") from error
         self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
+        self._encoder = self._inner
+        self._meant: dict[int, int] = {}  # the encoder's ids that stand for others
         self._spelling = Spelling(spec.decoders)
         self._bytes: dict[int, bytes] = {}  # filled as tokens are met
         self._added = self._inner.get_added_tokens_decoder()
@@ -38,9 +42,33 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
-        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
-        return ids
+        return [self._meant.get(token, token) for token in ids] if self._meant else ids
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> Self:
+        """One that takes these added tokens by their aliases, and their own spellings as text."""
+        inner, other = self._inner, copy.copy(self)
+        other._encoder = encoder = tokenizers.Tokenizer(inner.model)  # the vocabulary is shared
+        for stage in ("normalizer", "pre_tokenizer", "post_processor", "encode_special_tokens"):
+            if (value := getattr(inner, stage)) is not None:
+                setattr(encoder, stage, value)
+
+        def respelt(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+            if token.content not in aliases:
+                return token
+            flags = ("single_word", "lstrip", "rstrip", "normalized")
+            kept = {flag: getattr(token, flag) for flag in flags}
+            return tokenizers.AddedToken(aliases[token.content], special=False, **kept)
+
+        # An alias for an entry of the vocabulary takes a new id. It comes last, and moves no other.
+        size = inner.get_vocab_size(False)
+        order = sorted(self._added, key=lambda i: (i < size and self.piece(i) in aliases, i))
+        tokens = {i: respelt(self._added[i]) for i in order}
+        encoder.add_tokens(list(tokens.values()))
+        meant = {encoder.token_to_id(token.content): i for i, token in tokens.items()}
+        other._meant = {given: i for given, i in meant.items() if given is not None and given != i}
+        return other
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         kept = ids if keep_special else (token for token in ids if token not in self.special_ids)
