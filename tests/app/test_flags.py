@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton import LLM, SetupError
 from baton.app import blueprint, logs, server
 from baton.app.defaults import choose_defaults
+from baton.app.intake import open_intake
 from baton.app.options import read_settings
 from baton.app.settings import Settings
 from baton.cli import main
@@ -56,6 +57,18 @@ def read(monkeypatch):
             "tcp://127.0.0.1:7 --kv-events-config.replay_endpoint ipc://r",
             {"kv_events": ">tcp://127.0.0.1:7", "kv_events_replay": "ipc://r"},
         ),
+        (
+            """--limit-mm-per-prompt '{"image": 4}' --limit-mm-per-prompt.video 0 --encode 2""",
+            {"limit_mm_per_prompt": {"image": 4, "video": 0}, "encode": 2},
+        ),
+        (
+            "--allowed-media-domains a b --mm_processor_kwargs.fps 2 --mm-processor-cache-gb 0",
+            {
+                "allowed_media_domains": ("a", "b"),
+                "mm_processor_kwargs": {"fps": 2},
+                "mm_processor_cache_gb": 0,
+            },
+        ),
         ("--reasoning-parser qwen3", {"reasoning_parser": "think"}),
         ("--distributed-executor-backend uni", {"launcher": "thread"}),
         (
@@ -102,6 +115,11 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--kv-events-config.port 1", "unknown field"),
         ("--kv-events 1 --kv-events-config.enable_kv_cache_events true", "only one of"),
         ("--kv-events-topic kv", "need --kv-events"),
+        ("--encode 1 --workers 0", "--workers"),
+        ("--limit-mm-per-prompt.images 1", "--limit-mm-per-prompt"),
+        ("--media-limits.size 1", "pixels"),
+        ("--media-limits.frames 1.5", "frames"),
+        ("--media-io-kwargs {}", "--mm-processor-kwargs"),
         ("--model other", "one model"),
     ],
 )
@@ -181,3 +199,9 @@ def test_a_server_of_threads_with_a_key_answers_only_a_chat_that_has_it(tiny):
         served.process.terminate()
         assert served.process.wait(20) == 0
         assert "sesame" not in served.log
+
+
+def test_a_missing_extra_is_named_with_its_command(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(SetupError, match="multimodal extra: run `pip install av`"):
+        open_intake(Settings("m"), tmp_path)

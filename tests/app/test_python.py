@@ -1,6 +1,7 @@
 """`LLM` with workers that are processes, and `AsyncLLM` with workers that are threads."""
 
 import asyncio
+import io
 import json
 import os
 import signal
@@ -14,11 +15,14 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from PIL import ExifTags, Image
 
 import baton
 from baton import LLM, AsyncLLM, RequestError, RequestOutputKind, SamplingParams
 from baton.backends.native.backend import NativeBackend
 from baton.text.tokenizer import Tokenizer
+from tests.support.media_files import cat, data_url, saved
+from tests.support.media_models import write_media_model
 from tests.support.tools import PROSE, eventually
 
 SPLIT = {"prefill": 1, "decode": 1, "split": "always", "max_num_queued_reqs": 16}
@@ -270,3 +274,32 @@ def test_a_script_needs_no_guard_and_no_close_and_keeps_its_own_state(tiny, tmp_
     texts, pids = json.loads(done.stdout)
     assert texts[0] == texts[1], "the constructor's seed decides unseeded answers"
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_chat_takes_pictures_as_urls_and_from_pillow(tmp_path):
+    def conversation(part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": "What is it?"}]}]
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    file = saved(cat(), "JPEG", exif=exif)
+    parts = [
+        {"type": "image_url", "image_url": {"url": data_url(file)}},
+        {"type": "image_pil", "image_pil": Image.open(io.BytesIO(file))},
+        {"type": "image_pil", "image_pil": Image.open(io.BytesIO(file)).convert("CMYK")},
+        {"type": "image_pil", "image_pil": Image.fromarray(cat())},
+    ]
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
+    options = {"encode": 1, "max_num_seqs": 1, "mm_processor_kwargs": {"max_pixels": 28 * 28 * 12}}
+    with LLM(write_media_model(tmp_path, "qwen2_vl"), **options) as llm:
+        outputs = llm.chat(list(map(conversation, parts)), params)
+        [larger] = llm.chat(
+            conversation(parts[0]), params, mm_processor_kwargs={"max_pixels": 30000}
+        )
+        with pytest.raises(RequestError, match=r"messages\[0\].content\[0\] needs"):
+            llm.chat(conversation({"type": "image_pil", "image_pil": "cat.jpg"}))
+    *turned, upright = (output.outputs[0].cumulative_logprob for output in outputs)
+    assert len(set(turned)) == 1
+    assert upright not in turned
+    assert outputs[0].prompt.count("<|image_pad|>") == 1
+    assert len(larger.prompt_token_ids) > len(outputs[0].prompt_token_ids)
