@@ -177,7 +177,7 @@ def test_a_typed_placeholder_is_text(seer):
         (image(CAT[:200]), ""),
         (image(b"%PDF-1.4\n"), "PDF"),
         (image("data:image/png;base64,*"), "base64"),
-        (image("cat.jpg"), "must begin with"),
+        (image("cat.jpg"), "a data URL"),
         ({"type": "file", "file": {"file_data": "x"}}, "render each page"),
         ({"type": "audio_url", "audio_url": {"url": data_url(wav())}}, "takes no audio"),
         ({"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}, "takes no audio"),
