@@ -193,15 +193,16 @@ class Worker:
 
     def _describe(self) -> WorkerInfo:
         abilities: list[Ability] = ["reserve", "stream_pages"] if self.backend else []
+        backend = self.backend or NativeBackend
         return WorkerInfo(
             id=self._spec.id,
             role=self._spec.role,
             pid=os.getpid(),
             host=socket.gethostname(),
-            backend=NativeBackend.name,
-            arithmetic=NativeBackend.arithmetic,
+            backend=backend.name,
+            arithmetic=backend.arithmetic,
             abilities=frozenset([*abilities, "encode"] if self._encoder else abilities),
-            fingerprint=self._fingerprint,
+            fingerprint=self.backend.fingerprint if self.backend else self._fingerprint,
             limits=self._spec.limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,

@@ -18,6 +18,7 @@ def sabotage(folder):
     from baton.engine.engine import Engine
     from baton.engine.scheduler import Scheduler
     from baton.transfer import carriers
+    from baton.worker.encoder import Encoder
     from baton.worker.worker import Worker
 
     if (address := folder / "address").exists():
@@ -38,6 +39,8 @@ def sabotage(folder):
 
     def faulty_build(self, *arguments):
         build(self, *arguments)
+        if self.backend is None:
+            return
         run = self.backend.run
 
         def faulty_run(chunks, masks):
@@ -50,6 +53,14 @@ def sabotage(folder):
 
         self.backend.run = faulty_run
 
+    def held_tile(self, task, tile, encode=Encoder._encode):
+        while tile and (folder / "hold-tiles").exists():
+            (folder / "encoding").touch()
+            self._check()
+            time.sleep(0.01)
+        encode(self, task, tile)
+
+    Encoder._encode = held_tile
     Scheduler.plan, Engine.fetched, Worker.__init__ = held_plan, noted_fetch, faulty_build
 
 
