@@ -89,20 +89,13 @@ class Crowd:
         return dict(answers)
 
 
-class FaultyServer(Server):
+class SabotagedServer(Server):
     """sabotage/sitecustomize.py reads the files that this writes."""
 
     def __init__(self, model, faults, *flags):
         self.faults = faults
         added = {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "FAULTS": str(faults)}
         super().__init__(model, "--kv-tokens", 4096, *flags, env=os.environ | added)
-        with ExitStack() as stack:
-            self.expected = Crowd(self, stack).answers()
-
-    def scale(self, both=0, prefill=0, decode=0):
-        self.call("/cluster/scale", {"both": both, "prefill": prefill, "decode": decode})
-        eventually(lambda: len(self.wait_ready()) == both + prefill + decode, 30)
-        return self.wait_ready()
 
     @contextmanager
     def fault(self, name, text=""):
@@ -112,6 +105,18 @@ class FaultyServer(Server):
             yield
         finally:
             path.unlink(missing_ok=True)
+
+
+class FaultyServer(SabotagedServer):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        with ExitStack() as stack:
+            self.expected = Crowd(self, stack).answers()
+
+    def scale(self, both=0, prefill=0, decode=0):
+        self.call("/cluster/scale", {"both": both, "prefill": prefill, "decode": decode})
+        eventually(lambda: len(self.wait_ready()) == both + prefill + decode, 30)
+        return self.wait_ready()
 
     @contextmanager
     def midway(self):

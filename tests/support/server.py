@@ -118,7 +118,8 @@ class Server:
 
     def wait_idle(self, seconds=10):
         def held(w):
-            return w["running"] + w["waiting"] + w["leases"] + w["pages"]["pinned"]
+            pinned = w["pages"]["pinned"] + w["embeddings"]["pinned"]
+            return w["running"] + w["waiting"] + w["leases"] + pinned
 
         eventually(lambda: not any(map(held, self.workers())), seconds)
 

@@ -1,6 +1,6 @@
 """On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to.
 
-The frontend sees 2 GB of free memory, and waits less between tries at a replacement.
+The frontend sees 2 GB of free memory (4 with encoders), and waits less between tries at a replacement.
 """
 
 import os
@@ -69,5 +69,5 @@ if "baton.app.child" in sys.orig_argv:
 elif "serve" in sys.orig_argv:
     from baton.cluster import host, supervisor
 
-    host.free_memory = lambda: 2 << 30
+    host.free_memory = lambda: (4 if "--encode" in sys.orig_argv else 2) << 30
     supervisor._RETRY_SECONDS = tuple(seconds / 20 for seconds in supervisor._RETRY_SECONDS)
