@@ -64,7 +64,7 @@ def reference(folder, family, inputs, output, vocab, dtype):
     result = model.generate(
         **{k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()},
         max_new_tokens=len(forced),
-        eos_token_id=[],
+        eos_token_id=None,
         do_sample=False,
         prefix_allowed_tokens_fn=lambda _, ids: [forced[len(ids) - start]],
         output_logits=True,

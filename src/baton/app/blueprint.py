@@ -13,6 +13,7 @@ from baton.models.checkpoint import Safetensors
 from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
 from baton.protocol.errors import SetupError
+from baton.protocol.extras import require_extra
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits
@@ -29,7 +30,7 @@ class Blueprint:
         self.folder = find_folder(settings.model, settings.revision, check=self._check)
         self.config = read_config(self.folder)
         self.defaults = choose_defaults(settings, self.folder)
-        check_shapes(self.config)
+        _check_model(self.config)
 
         self.max_length = settings.max_model_len or self.config.max_positions
         if self.max_length > self.config.max_positions:
@@ -68,12 +69,18 @@ class Blueprint:
 
     def _check(self, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""
-        check_shapes(config)
+        _check_model(config)
         self._pages(config, parameter_count(config))
 
     def _pages(self, config: ModelConfig, parameters: int, media_bytes: int = 0) -> int:
         weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
         return kv_pages(self.settings, config, weight_bytes + media_bytes, host.free_memory())
+
+
+def _check_model(config: ModelConfig) -> None:
+    check_shapes(config)
+    if config.media_depth:
+        require_extra("multimodal", "this model")
 
 
 def _cpus(settings: Settings) -> set[int]:

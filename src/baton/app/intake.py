@@ -1,6 +1,5 @@
 """Sets up the frontend's way in for media. Only a multimodal model's server imports this."""
 
-import importlib.util
 import json
 from pathlib import Path
 
@@ -13,27 +12,8 @@ from baton.media.link import Setup
 from baton.media.preparer import Preparer
 from baton.protocol.errors import SetupError
 
-# What the extra installs, by the name that it is imported by.
-_EXTRA = {
-    "av": "av",
-    "num2words": "num2words",
-    "PIL": "pillow",
-    "pillow_heif": "pillow-heif",
-    "torch": "torch",
-    "torchvision": "torchvision",
-    "transformers": "transformers",
-}
-
-
-def check_extra() -> None:
-    if missing := [name for module, name in _EXTRA.items() if not importlib.util.find_spec(module)]:
-        raise SetupError(
-            f"this model needs the multimodal extra: run `pip install {' '.join(missing)}`"
-        )
-
 
 def open_intake(settings: Settings, folder: Path) -> Intake:
-    check_extra()
     limits, local = settings.limits_on_media, settings.allowed_local_media_path
     local_folder = Path(local).expanduser() if local else None
     if local_folder and not local_folder.is_dir():

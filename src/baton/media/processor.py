@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from transformers import AutoProcessor
 
@@ -11,13 +11,12 @@ from baton.media.families import find_family, read_pretrained
 from baton.media.families.base import BaseFamily, Prepared
 from baton.media.images import read_image
 from baton.media.limits import Limits
+from baton.media.link import Kind
 from baton.media.options import Settings, read_options
 from baton.media.payload import EMBEDS, Piece, pack
 from baton.media.threads import work_alone
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.media import Item, Modality
-
-Kind = Literal["image", "video", "audio", "image_embeds"]
 
 _OPTIONS = "mm_processor_kwargs"
 

@@ -92,7 +92,7 @@ class Relay:
         self._sequence = sequence
         self._actions = actions
         self._courier = Courier(frontend, number, actions)
-        self.supplies = Supplies(sequence.media, payloads, self._courier, sequence.request)
+        self.supplies = Supplies(sequence, payloads, self._courier, self._encoding)
         self._losses = 0  # since the last token
         self._holder: Leg | None = None
         self._taker: Leg | None = None
@@ -135,9 +135,7 @@ class Relay:
         self, members: Collection[Member], now: float, *, wait_for_pool: bool
     ) -> None:
         alone = self._losses >= _ALONE_AFTER
-        for leg in self.supplies.place(members, now, alone=alone, wait_for_pool=wait_for_pool):
-            self.legs.insert(-1, leg)  # before the holder's, which waits for it
-            self._actions.append(Began(self, leg))
+        self.supplies.place(members, now, alone=alone, wait_for_pool=wait_for_pool)
 
     def unplace(self, now: float) -> None:
         """Takes back a sequence that `is_queued`, as if it had never been placed."""
@@ -220,9 +218,13 @@ class Relay:
         for leg in (self._taker, self._holder, self._lender):
             self._courier.cancel(leg, now)
         self._holder = self._taker = self._lender = None
-        self.supplies.clear(now)
+        self.supplies.close(now)
         self._enter(Phase.ENDED, now)
         self._actions.append(Ended(self))
+
+    def _encoding(self, leg: Leg) -> None:
+        self.legs.insert(-1, leg)  # before the holder's, which waits for it
+        self._actions.append(Began(self, leg))
 
     def _computes_on(self, member: Member) -> bool:
         legs = self._holder, *self.supplies.legs()

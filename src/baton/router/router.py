@@ -128,6 +128,8 @@ class Router:
         joiner.refresh()
         self.members[info.id] = joiner
         self.index.add(joiner)
+        if info.role == "encode":
+            self._encoder_due = -math.inf
         self._actions.append(Send(info.id, AskCache()))
         self._share_out(now)
 

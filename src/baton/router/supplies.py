@@ -4,13 +4,12 @@ An item has at most one encode leg, which outlives a change of holder: the next 
 If the leg or the pull from it fails, the item is encoded again, to the same bits.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from baton.protocol import messages as m
 from baton.protocol.errors import RequestError
-from baton.protocol.media import Span
 from baton.protocol.pages import short_key
-from baton.protocol.sequence import LegId, Tally
+from baton.protocol.sequence import LegId, Sequence, Tally
 from baton.router.legs import Courier
 from baton.router.member import Leg, Member, Reason
 
@@ -39,12 +38,18 @@ def choose_encoder(
 
 class Supplies:
     def __init__(
-        self, spans: Collection[Span], payloads: Mapping[bytes, bytes], courier: Courier, name: str
+        self,
+        sequence: Sequence,
+        payloads: Mapping[bytes, bytes],
+        courier: Courier,
+        began: Callable[[Leg], None],
     ) -> None:
-        self._rows = {span.key: span.total for span in spans}
+        """`began` is told of each leg that an encoder takes up."""
+        self._rows = {span.key: span.total for span in sequence.media}
+        self._began = began
         self._payloads = payloads
         self._courier = courier
-        self._request = name
+        self._request = sequence.request
         self._asker: Leg | None = None
         self._legs: dict[bytes, Leg | None] = {}  # by key; None until an encoder is found
         self._offered: set[Leg] = set()
@@ -59,7 +64,7 @@ class Supplies:
 
     def place(
         self, members: Collection[Member], now: float, *, alone: bool, wait_for_pool: bool
-    ) -> Iterator[Leg]:
+    ) -> None:
         """Opens a leg for each item that lacks one, as far as there are encoders."""
         if not self._asker or self._asker.closed is not None:
             return
@@ -71,7 +76,6 @@ class Supplies:
                 leg.started, member.encoding[leg] = now, key
                 payload = None if short_key(key) in member.embeddings else self._payloads[key]
                 self._courier.send(leg, m.Encode(leg.id, key, rows, payload, self._request, alone))
-                yield leg
 
     def ask(self, holder: Leg, keys: list[bytes], now: float) -> None:
         """`keys` are all that the holder lacks."""
@@ -98,6 +102,7 @@ class Supplies:
         match report:
             case m.Offered():
                 self._offered.add(leg)
+                self._began(leg)
                 self._supply(key)
             case m.Computing():
                 leg.computing = now
@@ -122,6 +127,11 @@ class Supplies:
     def clear(self, now: float) -> None:
         for key in list(self._legs):
             self._end(key, now)
+
+    def close(self, now: float) -> None:
+        """Lets go of the payloads at once, where its cycle with the relay would keep them."""
+        self.clear(now)
+        self._payloads, self._began = {}, lambda _: None
 
     def _key(self, name: LegId) -> bytes | None:
         return next((key for key, leg in self._legs.items() if leg and leg.id == name), None)

@@ -1,0 +1,27 @@
+"""The optional parts of an install."""
+
+import importlib.util
+
+from baton.protocol.errors import SetupError
+
+# What each extra installs, by the name that it is imported by.
+_EXTRAS = {
+    "multimodal": {
+        "av": "av",
+        "num2words": "num2words",
+        "PIL": "pillow",
+        "pillow_heif": "pillow-heif",
+        "torch": "torch",
+        "torchvision": "torchvision",
+        "transformers": "transformers",
+    },
+}
+
+
+def require_extra(extra: str, user: str) -> None:
+    """`user` is what needs it."""
+    packages = _EXTRAS[extra]
+    if missing := [
+        name for module, name in packages.items() if not importlib.util.find_spec(module)
+    ]:
+        raise SetupError(f"{user} needs the {extra} extra: run `pip install {' '.join(missing)}`")
