@@ -330,6 +330,7 @@ def test_low_detail_and_a_ceiling_bound_what_options_ask_for(rigs, family):
         ("llava", {"max_pixels": 5}, "'max_pixels' is not supported; this model takes no options"),
         ("smolvlm", {"do_normalize": False}, "'do_normalize' is not supported; .* size, "),
         ("smolvlm", {"size": {"longest_edge": 193}}, "at most 192"),
+        ("smolvlm", {"size": {"longest_edge": 1}}, ">= 2 .*longest_edge"),
         ("smolvlm", {"size": {"height": 3}}, "height"),
         ("smolvlm", {"fps": float("nan")}, "fps"),
         ("qwen2_vl", {"max_pixels": "many"}, "max_pixels"),

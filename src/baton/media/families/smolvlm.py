@@ -1,9 +1,9 @@
 """SmolVLM, SmolVLM2 and Idefics3: square tiles, each encoded alone, and one more for the whole."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 from PIL.Image import Image
 from torch import Tensor
 from transformers import AutoModel
@@ -27,7 +27,7 @@ MOST_ACROSS = 6  # the vocabulary names no further row or column of tiles
 
 
 class Size(Struct, frozen=True, forbid_unknown_fields=True):
-    longest_edge: Count
+    longest_edge: Annotated[int, Meta(ge=2)]  # at 1, the processor makes the other edge 0
 
 
 class SmolOptions(Options, frozen=True):
