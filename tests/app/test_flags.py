@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from baton import LLM, SetupError
 from baton.app import blueprint, logs, server
 from baton.app.defaults import choose_defaults
-from baton.app.intake import open_intake
 from baton.app.options import read_settings
 from baton.app.settings import Settings
 from baton.cli import main
 from baton.models.config import read_config
+from baton.protocol.extras import require_extra
 from tests.support.models import write_model
 from tests.support.server import BATON, Server
 
@@ -201,7 +201,7 @@ def test_a_server_of_threads_with_a_key_answers_only_a_chat_that_has_it(tiny):
         assert "sesame" not in served.log
 
 
-def test_a_missing_extra_is_named_with_its_command(monkeypatch, tmp_path):
+def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(SetupError, match="multimodal extra: run `pip install av`"):
-        open_intake(Settings("m"), tmp_path)
+        require_extra("multimodal", "this model")

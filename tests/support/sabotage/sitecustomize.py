@@ -1,6 +1,6 @@
 """On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to.
 
-The frontend sees 2 GB of free memory (4 with encoders), and waits less between tries at a replacement.
+The frontend sees 2 GB free (4 with encoders), and waits less between tries at a replacement.
 """
 
 import os
