@@ -77,6 +77,12 @@ def test_two_pictures_of_one_size_share_nothing(server):
     assert server.legs(second)[0]["computed_prompt_tokens"] > 0
 
 
+def test_another_salt_shares_no_embeddings(server):
+    server.call(CHAT, body())
+    salted = server.call(CHAT, body(cache_salt="mine"))
+    assert (server.legs(salted)[0]["cached_tokens"], said(salted)) == (0, server.expected)
+
+
 def test_each_cache_saves_its_part_and_changes_nothing(server):
     other = body(question="Why?")
     cold = server.call(CHAT, other)

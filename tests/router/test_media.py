@@ -92,16 +92,48 @@ def test_the_cache_is_bounded_and_what_can_never_fit_is_refused():
     assert encoder.engine.load().embeddings.cached == 4
     assert len(sim.router.members["encode0"].embeddings) == 2
 
-    plain = Simulation(FakeWorker("w", "both"))
-    relay = plain.submit(question(rows=130))
-    plain.finish()
-    assert "--mm-cache-gb" in str(relay.error)
+    with pytest.raises(RequestError, match="--mm-cache-gb"):
+        sim.submit(question(rows=130))
+
+
+def test_pictures_that_wait_for_an_encoder_hold_up_no_text():
+    sim, encoder, _ = cluster("encode", "both")
+    for picture in range(12):
+        sim.submit(question(picture))
+    sim.run(frozen=[(sim.encode, encoder)])
+    text = sim.submit(sequence(200, start=7))
+    sim.run(frozen=[(sim.encode, encoder)])
+    assert len(text.output) == 8
+    sim.finish()
+
+
+def test_a_prompt_asks_for_a_few_items_at_a_time():
+    sim, encoder, _ = cluster("encode", "both")
+    relay = sim.submit(with_media(sequence(200), *((n, 6 * n, 4) for n in range(30))))
+    sim.run(frozen=[(sim.encode, encoder)])
+    assert len(relay.supplies.legs()) == 8
+    sim.finish()
+    assert encoder.rows_encoded == 120
+
+
+def test_the_encoders_backlog_counts_as_waiting():
+    sim, encoder, _ = cluster("encode", "both", max_queue_seconds=15)
+    relay = sim.submit(question())
+    sim.run(lambda: any(leg.computing is not None for leg in relay.supplies.legs()))
+    sim.now += 10
+    sim.finish()
+    for picture in (2, 3):
+        assert sim.submit(question(picture)).holder.reason.ttft == pytest.approx(10 * (picture - 1))
+        sim.run(frozen=[(sim.encode, encoder)])
+    with pytest.raises(RequestError, match="would wait about 20 s"):
+        sim.submit(question(4))
 
 
 def test_a_dead_encoder_s_replacement_is_awaited_but_not_for_ever():
     sim, encoder, worker = cluster("encode", "both")
     relay = sim.submit(question())
     sim.run(lambda: encoder.rows_encoded)
+    sim.tick(UNPLACED_SECONDS + 1)
     sim.kill(encoder)
     sim.tick()
     sim.run()

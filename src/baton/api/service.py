@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from baton.api.admission import Job, ServedModel
+from baton.api.admission import Job, ServedModel, salt
 from baton.api.answer import Answer
 from baton.api.chat import Chat
 from baton.api.completions import Completion
@@ -16,7 +16,7 @@ from baton.api.embeddings import Embed
 from baton.api.journal import Journal
 from baton.api.metrics import Metrics, Outcome
 from baton.api.parts import Items
-from baton.api.requests import Generation, unsupported
+from baton.api.requests import Generation, Prompted, unsupported
 from baton.api.responses import Respond
 from baton.api.status import RecentRequests
 from baton.api.tokens import Tokenize
@@ -79,7 +79,8 @@ class Service:
             raise first.error(f"this model takes only text, and no {first.modality}")
         if isinstance(request, Generation) and request.truncate_prompt_tokens:
             raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
-        return await self.intake.take(attachments, request.mm_processor_kwargs or {})
+        salted = salt(request) if isinstance(request, Prompted) else b""
+        return await self.intake.take(attachments, request.mm_processor_kwargs or {}, salted)
 
     async def start(self, request: Work, client_id: str | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""

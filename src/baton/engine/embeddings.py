@@ -11,8 +11,8 @@ from typing import Protocol
 
 from baton.engine.leases import LEASE_SECONDS
 from baton.protocol.lease import Extent
+from baton.protocol.media import too_many_rows
 from baton.protocol.messages import Computing, Dropped, Encode, Encoded, Offered, Refused, Report
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, short_key, whole_pages
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import PageCounts
@@ -74,11 +74,7 @@ class Embeddings:
         if leg in self._leases:
             return
         if not 0 < pages_for(command.rows) <= self._total:
-            reason = (
-                f"an item has {command.rows} tokens, and the embedding cache holds "
-                f"{self._total * PAGE_TOKENS}; lower its resolution, or raise --mm-cache-gb"
-            )
-            self._actions.append(Refused(leg, reason))
+            self._actions.append(Refused(leg, too_many_rows(command.rows, self._total)))
             return
         if item is None:
             if command.payload is None:

@@ -11,6 +11,9 @@ from typing import Protocol
 from baton.engine.slot import Slot
 from baton.protocol.messages import Needs, Report, Source, Supplied, Supply
 
+# How many items a slot asks for at a time. Each takes a thread and a connection on both sides.
+_WINDOW = 8
+
 
 @dataclass(eq=False)
 class Delivery:
@@ -50,6 +53,8 @@ class Deliveries:
             return len(slot.tokens)
         known = self._by_slot.pop(slot, {})
         wanted = {span.key: known.get(span.key) for span in ahead}
+        for key in _lacking(wanted)[_WINDOW:]:
+            del wanted[key]
         for key in known.keys() - wanted.keys():
             self._decline(known[key])
         if (lacking := _lacking(wanted)) != _lacking(known):
@@ -57,7 +62,7 @@ class Deliveries:
         if wanted:
             self._by_slot[slot] = wanted
         for span in ahead:
-            delivery = wanted[span.key]
+            delivery = wanted.get(span.key)
             if (rows := (delivery.filled if delivery else 0) - span.first) < span.stretch.rows:
                 return span.start + max(0, rows)
         return len(slot.tokens)

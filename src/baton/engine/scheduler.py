@@ -47,6 +47,8 @@ Plan = dict[Slot, Chunk]
 
 # Prompt logprobs need a row of logits for each token, which is up to a megabyte.
 _SCORED_ROWS = 256
+# Slots that wait for an encoder get this many seats at most, and about half of the seats and pages.
+_AWAITING = 16
 _TURN = attrgetter("turn")
 
 
@@ -98,6 +100,8 @@ class Scheduler:
 
     def enqueue(self, slot: Slot) -> None:
         uncached = len(slot.tokens) - PAGE_TOKENS * len(self.pool.find(slot.reusable_keys()))
+        if slot.media:  # a tail may cover its last page
+            slot.awaits_media = slot.media[-1].end > len(slot.tokens) - uncached + PAGE_TOKENS
         slot.turn = self._clock + OVERTAKING * uncached
         bisect.insort(self.waiting, slot, key=_TURN)
 
@@ -251,7 +255,8 @@ class Scheduler:
         seated = len(self.running) + len(self.reserved)
         if not self.waiting or seated >= self.limits.max_num_seqs:
             return None
-        slot = self.waiting[0]
+        if (slot := self._next_waiting()) is None:
+            return None
         hits = self.pool.find(slot.reusable_keys())
         fresh = pages_for(len(slot.tokens)) - len(hits)
         # A spare page for each seated slot keeps a newcomer from being preempted straight away.
@@ -259,7 +264,7 @@ class Scheduler:
             # Or two workers could each be full of what they have lent to the other.
             if not self.leases.revoke_one(only_from_cache=True):
                 return None
-        self.waiting.popleft()
+        self.waiting.remove(slot)
         self.pool.hold(hits)
         slot.pages = hits + self.pool.allocate(fresh)
         slot.computed = len(hits) * PAGE_TOKENS
@@ -271,6 +276,15 @@ class Scheduler:
                 self._actions.append(Reserved(slot.leg))
         self.proceed(slot)
         return slot
+
+    def _next_waiting(self) -> Slot | None:
+        if self.waiting[0].awaits_media:
+            seated = [*self.running, *self.reserved]
+            idle = [s for s in seated if s.awaits_media and s.computed < s.media[-1].end]
+            seats = max(1, min(_AWAITING, self.limits.max_num_seqs // 2))
+            if len(idle) >= seats or 2 * sum(len(s.pages) for s in idle) > self.limits.pages:
+                return next((slot for slot in self.waiting if not slot.awaits_media), None)
+        return self.waiting[0]
 
     def _make_way(self) -> None:
         """With nothing to compute, a slot that could run goes ahead of reservations.

@@ -48,6 +48,7 @@ class Slot:
     request: str = ""
     media: tuple[Span, ...] = ()
     marks: Mapping[int, bytes] | None = None  # of its pages
+    awaits_media: bool = False  # when it came, its cached pages did not cover its media
     copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
     turn: float = 0  # prompts are served in this order
     state: State = State.WAITING

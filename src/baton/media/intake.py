@@ -48,6 +48,7 @@ class _Visit:
     """One request's stay."""
 
     options: str
+    salt: bytes
     held: int = 0  # bytes
     downloads: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)
     # It may not take every thread, so that its slow items hold up no other request.
@@ -95,13 +96,13 @@ class Intake:
         self._cache_room = self._cache_bytes
 
     async def take(
-        self, attachments: Sequence[Attachment], options: Mapping[str, Any]
+        self, attachments: Sequence[Attachment], options: Mapping[str, Any], salt: bytes = b""
     ) -> dict[str, Item]:
         """Each attachment's item, by its `param`. The first to fail ends the others."""
         if not self._modalities:
             raise RequestError("the server's media processor has not started", status=503)
         self._check(attachments)
-        visit = _Visit(_canonical(options))
+        visit = _Visit(_canonical(options), salt)
         if self._items and self._items + len(attachments) > MAX_ITEMS:
             raise _busy()
         self._items += len(attachments)
@@ -136,7 +137,7 @@ class Intake:
             data = await self._fetch(attachment.url, visit)
             self._hold(visit, len(data))
             recipe = json.dumps([kind, detail, visit.options]).encode()
-            key = await asyncio.to_thread(_digest, self._shaping, recipe, data)
+            key = await asyncio.to_thread(_digest, self._shaping, recipe, visit.salt, data)
             if item := self._cache.get(key):
                 self._cache.move_to_end(key)
                 return item

@@ -53,6 +53,13 @@ class Span(Struct, frozen=True, array_like=True):
         return self.start + self.stretch.rows
 
 
+def too_many_rows(rows: int, blocks: int) -> str:
+    return (
+        f"an item has {rows} tokens, and the embedding cache holds {blocks * PAGE_TOKENS}; "
+        "lower its resolution, or raise --mm-cache-gb"
+    )
+
+
 def page_marks(spans: Iterable[Span]) -> dict[int, bytes]:
     """By page, what shapes it besides its tokens."""
     marks: dict[int, bytes] = {}

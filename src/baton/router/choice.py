@@ -14,6 +14,7 @@ from baton.router.forecast import Forecast, forecast
 from baton.router.index import PrefixIndex
 from baton.router.member import Cause, Member, Reason
 from baton.router.search import Option, Pool, Search
+from baton.router.supplies import encoding_seconds
 
 PREFILLERS: Pool = ("prefill",)
 DECODERS: Pool = ("decode", "both")
@@ -63,6 +64,9 @@ class Chooser:
             return None
         option, taker, cause, text = verdict
         seen = forecast(option, taker or option.member, sequence.length, now)
+        if sequence.media:
+            wait, work = encoding_seconds(sequence, option.computed, option.member, members)
+            seen = seen._replace(wait=max(seen.wait, wait), ttft=max(seen.ttft, wait + work))
         reason = Reason(cause, f"{text}; predicted: {seen}", seen.ttft)
         return Route(
             option.member, taker, reason, option.computed, option.lender, seen.wait, search.keys

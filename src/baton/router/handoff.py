@@ -199,7 +199,9 @@ class Relay:
             message = f"{self._losses} workers in a row ended while computing this request"
             self.fail(RequestError(message, status=500), now)
             return
-        self.supplies.lose(member, now)
+        if any(leg.member is member for leg in self.supplies.legs()):
+            self.supplies.lose(member, now)
+            self.progressed = now
         if self._loan and self._loan[0] is member:
             self._loan = None
         if self._taker and self._taker.member is member:

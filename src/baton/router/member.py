@@ -85,6 +85,7 @@ class Member:
         self.prompts: dict[Leg, float] = {}  # the seconds of prefill that each still needs
         self.backlog = 0.0  # their sum
         self.embeddings: set[int] = set()  # the short keys of the items that it has cached
+        self.row_seconds = 0.0  # to encode one, once that has been seen
         self.encoding: dict[Leg, bytes] = {}  # and the keys of those that it has yet to encode
         self.recent = 0.0  # seconds of prefill that it has been given, fading
         self.rank = 0.0  # what one more request would pay for all of the above, in seconds

@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Iterable, Mapping
 
 from baton.protocol.errors import RequestError
+from baton.protocol.media import too_many_rows
 from baton.protocol.messages import (
     AskCache,
     CachedMedia,
@@ -17,6 +18,7 @@ from baton.protocol.messages import (
     Report,
     Status,
 )
+from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.balance import moves
@@ -73,11 +75,11 @@ class Router:
 
         `payloads` are those of its items of media, by key.
         """
-        if payloads and sum(self._media_bytes.values()) >= self._policy.max_media_bytes:
-            raise RequestError("too much media is being served; try again shortly", status=429)
         self._check_queue()
         relays: list[Relay] = []
         for first, *others in prompts:
+            if first.media and not relays:
+                self._check_media(first)
             route = self._chooser.choose(first, self.members.values(), now)
             if route and not relays:
                 self._check_wait(route.wait)
@@ -253,6 +255,14 @@ class Router:
             message = f"this request would wait about {wait:.0f} s for its turn; try again later"
             raise RequestError(message, status=429, retry_after=math.ceil(wait - limit))
 
+    def _check_media(self, sequence: Sequence) -> None:
+        rows = max(span.total for span in sequence.media)
+        blocks = max((m.info.limits.embedding_blocks for m in self.members.values()), default=0)
+        if 0 < blocks < pages_for(rows):
+            raise RequestError(too_many_rows(rows, blocks))
+        if sum(self._media_bytes.values()) >= self._policy.max_media_bytes:
+            raise RequestError("too much media is being served; try again shortly", status=429)
+
     def _introduce_neighbours(self) -> None:
         groups: dict[str | None, list[Member]] = {}
         for member in self.members.values():
@@ -265,8 +275,8 @@ class Router:
 
     def _route(self, relay: Relay, now: float) -> None:
         if route := self._chooser.choose(relay.sequence(), self.members.values(), now):
-            if relay.legs:
-                text = f"it goes on from {relay.legs[-1].member.info.id}; {route.reason.text}"
+            if legs := [leg for leg in relay.legs if leg.stage != "encode"]:
+                text = f"it goes on from {legs[-1].member.info.id}; {route.reason.text}"
                 route = route._replace(reason=Reason("resumed", text, route.reason.ttft))
             self._place(relay, route, now)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from baton.protocol import messages as m
 from baton.protocol.errors import RequestError
+from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_key
 from baton.protocol.sequence import LegId, Sequence, Tally
 from baton.router.legs import Courier
@@ -34,6 +35,21 @@ def choose_encoder(
             best = min(candidates, key=lambda e: (e.rows_to_encode, e is not holder))
             return best, Reason("media", reason)
     return None
+
+
+def encoding_seconds(
+    sequence: Sequence, computed: int, holder: Member, members: Collection[Member]
+) -> tuple[float, float]:
+    """How long its items past `computed` would wait for an encoder, and then take there."""
+    items = {s.key: s.total for s in sequence.media if s.end > computed + PAGE_TOKENS}
+    wait = work = 0.0
+    for key, rows in items.items():
+        chosen = choose_encoder(key, holder, members, wait_for_pool=False)
+        if chosen and short_key(key) not in (encoder := chosen[0]).embeddings:
+            wait = max(wait, encoder.rows_to_encode * encoder.row_seconds)
+            work += rows * encoder.row_seconds
+    encoders = sum(member.role == "encode" for member in members)
+    return wait, work / max(1, min(encoders, len(items)))
 
 
 class Supplies:
@@ -107,8 +123,11 @@ class Supplies:
             case m.Computing():
                 leg.computing = now
             case m.Encoded():
+                rows, member = leg.length, leg.member
+                if leg.computing is not None and list(member.encoding) == [leg]:
+                    seen = (now - leg.computing) / rows
+                    member.row_seconds = (seen + (member.row_seconds or seen)) / 2
                 leg.first_token, leg.computing = now, None
-                rows = leg.length
                 leg.tally = Tally(cached=rows) if report.cached else Tally(computed_prompt=rows)
                 leg.member.encoding.pop(leg, None)
             case m.Dropped():
