@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from baton.cluster import members
 from baton.protocol.errors import SetupError
-from baton.worker import worker as worker_module
+from baton.worker import frontends
 from tests.support.models import write_model
 from tests.support.proxy import Proxy
 from tests.support.rig import answer, pace, running, sequence, until
@@ -79,7 +79,7 @@ async def test_a_damaged_transfer_is_recomputed(fault, tmp_path):
 
 
 async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_module, "FRONTEND_SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(frontends, "SILENCE_SECONDS", 1.0)
     monkeypatch.setattr(members, "HEARTBEAT_SECONDS", 0.05)
     async with running(tmp_path) as rig:
         worker = await rig.start(rig.build("a", "both"))

@@ -2,7 +2,9 @@
 
 from typing import Annotated, ClassVar
 
+import msgspec
 from msgspec import Meta
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -12,8 +14,10 @@ from baton.api.requests import Request
 from baton.api.sending import JsonResponse
 from baton.api.status import Cluster, Workers
 from baton.protocol.errors import RequestError
+from baton.protocol.joining import JOIN_PATH, Invitation, JoinRequest
 from baton.protocol.workers import Role
 
+_MAX_JOIN_BYTES = 1024
 _Size = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -65,9 +69,20 @@ def operations(cluster: Cluster) -> list[Operation]:
         await cluster.scale(dict(sizes))
         return await workers()
 
+    async def join(http: HttpRequest) -> Response:
+        # It needs no API key, so nobody may make it read much.
+        if not 0 < int(http.headers.get("content-length", 0)) <= _MAX_JOIN_BYTES:
+            raise RequestError(f"the body must have a length of 1 to {_MAX_JOIN_BYTES} bytes")
+        try:
+            request = msgspec.json.decode(await http.body(), type=JoinRequest)
+        except (msgspec.DecodeError, ClientDisconnect) as error:
+            raise RequestError(f"this route is for `baton worker`: {error}") from None
+        return JsonResponse(cluster.invite(request))
+
     one = "/cluster/workers/{id}"
     return [
         Operation("POST", f"{one}/drain", "Move a worker's sequences, and end it", drain, Workers),
         Operation("POST", f"{one}/role", "Change a worker's role", role, Workers, SetRole),
         Operation("POST", "/cluster/scale", "Change the pools' sizes", scale, Workers, Scale),
+        Operation("POST", JOIN_PATH, "Used by `baton worker`", join, Invitation),
     ]

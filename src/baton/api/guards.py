@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.sending import error_response
 from baton.protocol.errors import RequestError
+from baton.protocol.joining import JOIN_PATH
 
-# Probes carry no key, and these show nothing.
-OPEN_PATHS = ("/health", "/ready")
+# Probes carry no key, and these show nothing. A worker that joins shows the cluster token instead.
+OPEN_PATHS = ("/health", "/ready", JOIN_PATH)
 _CONTROL_PATHS = ("/cluster", "/reset_", "/clear_")
 
 

@@ -3,6 +3,7 @@
 import logging
 
 from baton.app.defaults import choose_defaults
+from baton.app.network import choose_network
 from baton.app.settings import Settings
 from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_for_more
 from baton.backends.native.backend import check_shapes, choose_isa
@@ -12,6 +13,7 @@ from baton.cluster.placement import choose_nodes
 from baton.models.checkpoint import Safetensors
 from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
+from baton.models.loading import outline
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
@@ -24,13 +26,22 @@ log = logging.getLogger(__name__)
 class Blueprint:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        for needed, extra, user in [
+            (settings.transfer == "nixl", "nixl", "--transfer nixl"),
+            (settings.broker, "nats", "a nats:// address"),
+            (settings.launcher == "ray", "ray", "--launcher ray"),
+        ]:
+            if needed:
+                require_extra(extra, user)
+        self.network = choose_network(settings)
         self.isa = choose_isa()
         self.topology = topology = host.read_topology(_cpus(settings))
         self._nodes = len(set(choose_nodes(topology, [], len(settings.roles))))
         self.folder = find_folder(settings.model, settings.revision, check=self._check)
         self.config = read_config(self.folder)
         self.defaults = choose_defaults(settings, self.folder)
-        _check_model(self.config)
+        self._check_model(self.config)
+        self.fingerprint = outline(self.folder, self.config, settings.quantization)
 
         self.max_length = settings.max_model_len or self.config.max_positions
         if self.max_length > self.config.max_positions:
@@ -38,7 +49,7 @@ class Blueprint:
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {self.config.max_positions} positions"
             )
-        if self._nodes < len(topology.nodes):
+        if 0 < self._nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
         checkpoint, blocks, media_bytes = Safetensors(self.folder), 0, 0
         if self.config.media_depth:
@@ -69,18 +80,22 @@ class Blueprint:
 
     def _check(self, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""
-        _check_model(config)
+        self._check_model(config)
         self._pages(config, parameter_count(config))
 
+    def _check_model(self, config: ModelConfig) -> None:
+        check_shapes(config)
+        only_decodes = self.settings.join and set(self.settings.roles) == {"decode"}
+        if config.media_depth and not only_decodes:
+            require_extra("multimodal", "this model")
+
     def _pages(self, config: ModelConfig, parameters: int, media_bytes: int = 0) -> int:
+        settings = self.settings
+        if settings.launcher == "ray" or len(settings.roles) == settings.encode:
+            # None of this host's memory is needed yet.
+            return pages_for(settings.kv_tokens or settings.max_model_len or config.max_positions)
         weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
         return kv_pages(self.settings, config, weight_bytes + media_bytes, host.free_memory())
-
-
-def _check_model(config: ModelConfig) -> None:
-    check_shapes(config)
-    if config.media_depth:
-        require_extra("multimodal", "this model")
 
 
 def _cpus(settings: Settings) -> set[int]:

@@ -1,4 +1,4 @@
-"""The workers of this host: how many there are, their roles, and their cores and memory."""
+"""The workers that this process starts: their number, roles, cores and memory."""
 
 import asyncio
 import logging
@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 
 class Pools(Observer):
     def __init__(
-        self, blueprint: Blueprint, dispatcher: Dispatcher, supervisor: Supervisor, token: str
+        self, blueprint: Blueprint, dispatcher: Dispatcher, supervisor: Supervisor
     ) -> None:
         self.closing = False  # a worker that leaves now is not worth replacing
         self._blueprint = blueprint
         self._dispatcher = dispatcher
         self._members = dispatcher.members
         self._supervisor = supervisor
-        self._token = token
+        self._is_local = blueprint.settings.launcher != "ray"
         self._board = Board(host.allowed_cpus())
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -43,21 +43,17 @@ class Pools(Observer):
     async def start(self) -> None:
         await self._add(self._blueprint.settings.roles, self._blueprint.limits.pages)
 
-    def drain(self, worker: str) -> None:
-        seat = self._seat(worker)
-        if [other for other in self._staying() if other.spec.role != "encode"] == [seat]:
-            raise RequestError(f"{worker} is the last worker; add another first", status=409)
-        self._retire(seat)
+    @property
+    def is_empty(self) -> bool:
+        return not (self._supervisor.seats or self._tasks)
 
-    def set_role(self, worker: str, role: Role) -> None:
-        if (seat := self._seat(worker)).retired:
-            raise RequestError(f"{worker} is draining", status=409)
-        if (role == "encode") != (seat.spec.role == "encode"):
-            message = "an encode worker holds other weights than the rest; use /cluster/scale"
-            raise RequestError(message, status=409, param="role")
-        seat.spec = replace(seat.spec, role=role)
-        self._dispatcher.set_role(worker, role)
-        log.info("%s now has the role %s", worker, role)
+    def became(self, worker: str, role: Role) -> None:
+        if seat := self._supervisor.find(worker):
+            seat.spec = replace(seat.spec, role=role)
+
+    def retire_all(self) -> None:
+        for seat in self._staying():
+            self.retire(seat)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
         """Pools that are not named keep their size. It does not wait for workers to come or go."""
@@ -66,7 +62,9 @@ class Pools(Observer):
                 raise RequestError("the server is shutting down", status=503)
             current = Counter(seat.spec.role for seat in self._staying())
             wanted = Counter({**current, **sizes})
-            if not wanted["encode"] < wanted.total() <= MAX_WORKERS:
+            members = self._dispatcher.router.members
+            joined = any(m.capacity and not self._supervisor.find(n) for n, m in members.items())
+            if not wanted["encode"] < wanted.total() + joined or wanted.total() > MAX_WORKERS:
                 message = f"the pools must add up to 1 to {MAX_WORKERS} workers, not all encoders"
                 raise RequestError(message)
             if wanted["encode"] and not self._blueprint.config.media_depth:
@@ -82,29 +80,31 @@ class Pools(Observer):
             changed = dict(zip(fillers, [r for r in added if r != "encode"], strict=False))
             added = list((Counter(added) - Counter(changed.values())).elements())
             count = len(added) - added.count("encode")
-            pages = self._pages_for(count) if count else 0
+            pages = (
+                self._pages_for(count) if count and self._is_local else self._blueprint.limits.pages
+            )
             for seat in surplus:
                 if role := changed.get(seat):
                     seat.spec = replace(seat.spec, role=role)
                     self._dispatcher.set_role(seat.spec.id, role)
                 else:
-                    self._retire(seat)
+                    self.retire(seat)
             await self._add(added, pages)
 
     def joined(self, worker: str) -> None:
         """What it was started with may have changed while it loaded."""
         if seat := self._supervisor.find(worker):
             self._dispatcher.set_role(worker, seat.spec.role)
-            self._members.send(worker, [Place(seat.spec.placement)])
+            self._place(seat)
             if seat.retired:
                 self._dispatcher.drain(worker)
 
-    def leaving(self, worker: str) -> None:
+    def leaving(self, worker: str, for_good: bool) -> None:
         """Its successor starts at once, so that its sequences have somewhere to go."""
         if (seat := self._supervisor.find(worker)) and not seat.retired:
             seat.retired = True
             log.info("%s was asked to stop, and is draining", worker)
-            if not self.closing:
+            if not (self.closing or for_good):
                 self._tasks.add(task := asyncio.create_task(self._succeed(seat.spec)))
                 task.add_done_callback(self._tasks.discard)
 
@@ -117,11 +117,6 @@ class Pools(Observer):
         async with self._changing:
             await self._add([spec.role], spec.limits.pages)
 
-    def _seat(self, worker: str) -> Seat:
-        if (seat := self._supervisor.find(worker)) is None:
-            raise RequestError("no worker has this id", status=404, param="id")
-        return seat
-
     def _staying(self, role: Role | None = None) -> list[Seat]:
         seats = self._supervisor.seats
         return [seat for seat in seats if not seat.retired and role in (None, seat.spec.role)]
@@ -130,7 +125,7 @@ class Pools(Observer):
         member = self._dispatcher.router.members.get(seat.spec.id)
         return len(member.legs) if member else -1
 
-    def _retire(self, seat: Seat) -> None:
+    def retire(self, seat: Seat) -> None:
         if not seat.retired:
             seat.retired = True
             log.info("%s is draining", seat.spec.id)
@@ -161,14 +156,17 @@ class Pools(Observer):
                 folder=str(blueprint.folder),
                 cache_dir=str(settings.cache_dir),
                 frontends=(self._members.address,),
-                token=self._token,
+                token=blueprint.network.token,
                 transfer=settings.transfer,
                 limits=replace(blueprint.limits, pages=0 if role == "encode" else pages),
                 placement=placement,
                 quantization=settings.quantization,
                 log_format=settings.log_format,
                 log_requests=settings.log_requests,
-                encodes=role == "encode" or not (has_encoders or role == "decode"),
+                encodes=role == "encode"
+                or not (has_encoders or role == "decode" or bool(settings.join)),
+                bind_host=blueprint.network.bind,
+                advertise_host=blueprint.network.advertise,
             )
             await self._supervisor.start(spec)
 
@@ -180,5 +178,9 @@ class Pools(Observer):
         placements = lend(share(self._blueprint.topology, nodes), board)
         for seat, placement in zip(seats, placements, strict=False):
             seat.spec = replace(seat.spec, placement=placement)
-            self._members.send(seat.spec.id, [Place(placement)])
+            self._place(seat)
         return placements[len(seats) :]
+
+    def _place(self, seat: Seat) -> None:
+        if self._is_local:
+            self._members.send(seat.spec.id, [Place(seat.spec.placement)])

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import ipaddress
 import logging
-import signal
 import socket
 from collections.abc import Iterator
 
@@ -17,8 +16,8 @@ from baton.api.routes import build_app
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.settings import Settings
+from baton.app.signals import Signals
 from baton.protocol.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +53,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue(2)  # a second one means now
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, _offer, signals, number)
+    signals = Signals()
     async with contextlib.AsyncExitStack() as stack:
         deployment = Deployment(blueprint)
         stack.push_async_callback(deployment.close)
@@ -77,7 +74,9 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
         )
         serving = asyncio.create_task(server.serve([listener]))
         watching = asyncio.create_task(_watch(deployment, blueprint, listener))
-        waiting = asyncio.create_task(_wind_down(deployment, signals, settings.shutdown_timeout))
+        waiting = asyncio.create_task(
+            signals.wind_down(deployment.finish, settings.shutdown_timeout)
+        )
         done, _ = await asyncio.wait(
             [serving, watching, waiting], return_when=asyncio.FIRST_COMPLETED
         )
@@ -89,31 +88,11 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
         task.result()
 
 
-def _offer(signals: asyncio.Queue[int], number: int) -> None:
-    with contextlib.suppress(asyncio.QueueFull):
-        signals.put_nowait(number)
-
-
-async def _wind_down(deployment: Deployment, signals: asyncio.Queue[int], seconds: float) -> None:
-    """Returns at once on Ctrl-C. After SIGTERM, what is running has so many seconds to finish."""
-    if await signals.get() == signal.SIGTERM:
-        log.info("finishing what is running, for up to %g s", seconds)
-        waits = [asyncio.create_task(deployment.finish()), asyncio.create_task(signals.get())]
-        await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        for task in waits:
-            task.cancel()
-
-
 async def _watch(deployment: Deployment, blueprint: Blueprint, listener: socket.socket) -> None:
-    await deployment.come_up()
-    gc.freeze()  # a full collection over all that start-up made would stall every stream
-    for worker in await deployment.workers():
-        log.info(
-            "%s: role %s, pid %d, %d thread(s) on %s kernels, KV for %d tokens",
-            *(worker.id, worker.role, worker.pid, worker.threads, worker.isa),
-            worker.pages.total * PAGE_TOKENS,
-        )
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    await deployment.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
+    gc.freeze()  # a full collection over all that start-up made would stall every stream
+    await deployment.crew.log_workers()
     log.info("serving %s at %s", blueprint.settings.model, url)
     await deployment.watch()

@@ -1,15 +1,18 @@
 """What an operator can choose. docs/serving.md describes each setting."""
 
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
 
 from baton.media.limits import Limits
+from baton.protocol.credentials import MIN_TOKEN_LENGTH
 from baton.protocol.errors import SetupError
 from baton.protocol.media import Modality
 from baton.protocol.model import Quantization
@@ -18,7 +21,9 @@ from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
 
-LauncherName = Literal["process", "thread"]
+LauncherName = Literal["process", "thread", "ray"]
+PlacementName = Literal["strict", "fill", "span"]
+_BROKERS = ("nats", "tls")
 _Pool = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 _Count = Annotated[int, Meta(ge=1)]
 _Time = Annotated[float, Meta(gt=0, le=1e9)]
@@ -60,6 +65,20 @@ class Settings:
     prefill: _Pool = 0
     decode: _Pool = 0
     launcher: LauncherName = "process"
+    placement: PlacementName = "strict"
+    worker_cpus: _Count | None = None
+    worker_gpus: Annotated[int, Meta(ge=0)] = 0
+    autoscale: str | None = None
+    join: str | None = field(default=None, repr=False)  # only for `baton worker`
+    cluster: str | None = field(default=None, repr=False)
+    namespace: str = "default"
+    nats_options: dict[str, Any] = field(default_factory=dict, repr=False)
+    prefill_queue: bool = False
+    cluster_token: str | None = field(default=None, repr=False)
+    cluster_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    advertise_host: str | None = None
+    min_workers: str | int = 0
+    api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
     router: RouterName = "kv"
     split: Split = "auto"
     ttft_target: _Time | None = None  # in ms
@@ -67,7 +86,7 @@ class Settings:
     worker_timeout: Annotated[float, Meta(ge=0.1, le=1e9)] = 5.0
     shutdown_timeout: Annotated[float, Meta(ge=0, le=1e9)] = 25.0
     lend_cores: bool = True
-    transfer: Transfer = "shm" if sys.platform == "linux" else "tcp"
+    transfer: Transfer | None = None
     quantization: Quantization = "none"
     step_tokens: _Count = 256
     kv_tokens: _Count | None = None
@@ -81,17 +100,59 @@ class Settings:
     cache_dir: Path = field(default_factory=default_cache_dir)
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.roles) - self.encode <= MAX_WORKERS:
-            raise SetupError(f"--workers, --prefill and --decode must add up to 1 to {MAX_WORKERS}")
-        if len(self.roles) > MAX_WORKERS:
-            raise SetupError(f"--encode and the other pools may add up to {MAX_WORKERS} at most")
+        if len(self.roles) > MAX_WORKERS or (self.join and not self.roles):
+            raise SetupError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
         if self.transfer == "shm" and sys.platform != "linux":
             raise SetupError("--transfer shm needs Linux; use tcp")
         if any(not key or key != key.strip() for key in self.api_key):
             raise SetupError("an API key may not be empty, or start or end with a space")
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
-        _ = self.limits_on_media
+        self._check_cluster()
+        _ = self.limits_on_media, self.fewest_workers, self.worker_range
+
+    def _check_cluster(self) -> None:
+        _check_url("--join", self.join, ("http", "https", *_BROKERS))
+        _check_url("--cluster", self.cluster, _BROKERS)
+        if self.cluster_token is not None and len(self.cluster_token) < MIN_TOKEN_LENGTH:
+            raise SetupError(
+                f"the cluster token needs at least {MIN_TOKEN_LENGTH} characters; "
+                "`openssl rand -hex 16` makes a good one"
+            )
+        if self.advertise_host and not re.fullmatch(r"(?!0\.0\.0\.0$)[\w.-]+", self.advertise_host):
+            raise SetupError(
+                "--advertise-host takes this host's name or IPv4 address, with no port"
+            )
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.namespace):
+            raise SetupError("--namespace takes 1 to 64 letters, digits, _ or -")
+        if not self.broker and (self.prefill_queue or self.nats_options):
+            raise SetupError("--prefill-queue and --nats-options need --cluster nats://HOST:PORT")
+
+    @property
+    def broker(self) -> str | None:
+        url = self.join or self.cluster
+        return url if url and urlsplit(url).scheme in _BROKERS else None
+
+    @property
+    def fewest_workers(self) -> dict[str, int]:
+        """By role, or under `any`."""
+        fewest = {}
+        for part in str(self.min_workers).split(","):
+            found = re.fullmatch(r"(?:(encode|prefill|decode|both)[=:])?(\d{1,6})", part.strip())
+            if not found:
+                raise SetupError("--min-workers takes a number, or a list: prefill=1,decode=2")
+            fewest[found[1] or "any"] = int(found[2])
+        return fewest
+
+    @property
+    def worker_range(self) -> tuple[int, int] | None:
+        """What --autoscale allows."""
+        if self.autoscale is None:
+            return None
+        found = re.fullmatch(r"(\d{1,6}):(\d{1,6})", self.autoscale)
+        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_WORKERS:
+            raise SetupError(f"--autoscale takes MIN:MAX, from 1 to {MAX_WORKERS}, such as 2:8")
+        return int(found[1]), int(found[2])
 
     @property
     def limits_on_media(self) -> Limits:
@@ -119,3 +180,14 @@ class Settings:
             "decode": self.decode,
         }
         return [role for role, count in pools.items() for _ in range(count)]
+
+
+def _check_url(name: str, url: str | None, schemes: tuple[str, ...]) -> None:
+    """The message leaves the URL out, since it may hold a password."""
+    try:
+        parts = urlsplit(url or "")
+        if url is None or (parts.scheme in schemes and parts.hostname and parts.port != 0):
+            return
+    except ValueError:
+        pass
+    raise SetupError(f"{name} takes {' or '.join(f'{s}://HOST:PORT' for s in schemes)}")

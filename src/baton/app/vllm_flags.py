@@ -46,7 +46,7 @@ RULES: dict[str, Rule] = {
         Rule(switch=True),
     ),
     **_each(
-        """api_server_count attention_backend block_size compilation_config cpu_offload_gb
+        """attention_backend block_size compilation_config cpu_offload_gb
         long_prefill_token_threshold max_cudagraph_capture_size max_log_len
         max_parallel_loading_workers max_seq_len_to_capture mm_encoder_attn_backend
         mm_encoder_tp_mode mm_processor_cache_type optimization_level performance_mode

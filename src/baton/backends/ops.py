@@ -75,6 +75,10 @@ class Checkpoint(Protocol):
     def tower(self) -> str:
         """A digest of the weights that encode media, which are not the back end's to read."""
 
+    @property
+    def sample(self) -> str:
+        """Tells it from other checkpoints without reading it all."""
+
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises SetupError unless it holds exactly these tensors."""
 

@@ -11,6 +11,7 @@ from baton.cli.serve import serve
 from baton.cli.spelling import VllmCommand
 from baton.cli.status import status
 from baton.cli.verify import verify
+from baton.cli.worker import worker
 from baton.protocol.errors import SetupError
 
 
@@ -22,6 +23,7 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     app.command(cls=VllmCommand)(serve)
+    app.command(cls=VllmCommand)(worker)
     for command in (chat, bench, status, scale, verify):
         app.command()(command)
     try:

@@ -1,16 +1,33 @@
 """What the commands have in common."""
 
 import contextlib
+import logging
 import resource
+from collections.abc import Iterator
 from typing import Any
 
 import typer
+
+from baton.protocol.errors import SetupError
+from baton.protocol.workers import LogFormat
 
 
 def flag(
     topic: str, text: str, low: int | None = None, high: int | None = None, shape: str | None = None
 ) -> Any:
     return typer.Option(help=text, rich_help_panel=topic, min=low, max=high, metavar=shape)
+
+
+@contextlib.contextmanager
+def reporting_errors(log_format: LogFormat) -> Iterator[None]:
+    """Keeps a log of JSON lines whole."""
+    try:
+        yield
+    except SetupError as error:
+        if log_format == "text":
+            raise
+        logging.getLogger("baton").error("%s", error)
+        raise typer.Exit(1) from None
 
 
 def allow_many_connections() -> None:

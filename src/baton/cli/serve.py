@@ -1,22 +1,22 @@
 """`baton serve`: its flags."""
 
-import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from baton.app import logs
 from baton.app.options import read_settings
-from baton.app.settings import MAX_WORKERS, LauncherName, Settings
-from baton.cli.common import allow_many_connections, flag
+from baton.app.settings import MAX_WORKERS, LauncherName, PlacementName, Settings
+from baton.cli.common import allow_many_connections, flag, reporting_errors
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import LogFormat, RouterName, Split, Transfer
 
-_MODEL, _HTTP, _POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
+_MODEL, _HTTP, POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
 _MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs and events"
+CLUSTER = "Several hosts"
 
 
 def serve(
@@ -69,17 +69,50 @@ def serve(
     ] = Settings.shutdown_timeout,
     workers: Annotated[
         int | None,
-        flag(_POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
+        flag(POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
     ] = None,
-    encode: Annotated[int, flag(_POOLS, "Workers that encode media.", 0, MAX_WORKERS)] = 0,
-    prefill: Annotated[int, flag(_POOLS, "Workers that read prompts.", 0, MAX_WORKERS)] = 0,
-    decode: Annotated[int, flag(_POOLS, "Workers that write answers.", 0, MAX_WORKERS)] = 0,
+    encode: Annotated[int, flag(POOLS, "Workers that encode media.", 0, MAX_WORKERS)] = 0,
+    prefill: Annotated[int, flag(POOLS, "Workers that read prompts.", 0, MAX_WORKERS)] = 0,
+    decode: Annotated[int, flag(POOLS, "Workers that write answers.", 0, MAX_WORKERS)] = 0,
     worker_timeout: Annotated[
-        float, flag(_POOLS, "A frozen or stuck worker is replaced within this.", shape="SECONDS")
+        float, flag(POOLS, "A frozen or stuck worker is replaced within this.", shape="SECONDS")
     ] = Settings.worker_timeout,
     launcher: Annotated[
-        LauncherName | None, flag(_POOLS, "What a worker runs as. Default: process.")
+        LauncherName | None, flag(POOLS, "What a worker runs as. Default: process.")
     ] = None,
+    autoscale: Annotated[
+        str | None, flag(POOLS, "Change roles and sizes with the load.", shape="MIN:MAX")
+    ] = None,
+    cluster_token: Annotated[
+        str | None, flag(CLUSTER, "The same on every host. Default: $BATON_CLUSTER_TOKEN.")
+    ] = None,
+    cluster_port: Annotated[
+        int, flag(CLUSTER, "The control port that workers connect to. Default: any.", 0, 65535)
+    ] = 0,
+    advertise_host: Annotated[
+        str | None, flag(CLUSTER, "Where other hosts reach this one.", shape="HOST")
+    ] = None,
+    min_workers: Annotated[
+        str | None, flag(CLUSTER, "Not ready before: 3, or prefill=1,decode=2.", shape="COUNTS")
+    ] = None,
+    api_server_count: Annotated[int, flag(_HTTP, "Frontend processes on the port.", 1, 64)] = 1,
+    cluster: Annotated[
+        str | None, flag(CLUSTER, "A NATS broker, to share workers through.", shape="URL")
+    ] = None,
+    namespace: Annotated[
+        str, flag(CLUSTER, "Keeps deployments on one broker apart.", shape="NAME")
+    ] = Settings.namespace,
+    nats_options: Annotated[
+        str | None, flag(CLUSTER, "Credentials and TLS files for the broker.", shape="JSON")
+    ] = None,
+    prefill_queue: Annotated[
+        bool, flag(CLUSTER, "Idle workers pull prefill jobs from the broker.")
+    ] = False,
+    placement: Annotated[
+        PlacementName, flag(CLUSTER, "How Ray lays workers over nodes.")
+    ] = Settings.placement,
+    worker_cpus: Annotated[int | None, flag(CLUSTER, "CPUs for each worker under Ray.", 1)] = None,
+    worker_gpus: Annotated[int, flag(CLUSTER, "GPUs for each worker under Ray.", 0)] = 0,
     allowed_media_domains: Annotated[
         list[str] | None,
         flag(_MEDIA, "Hosts that may be fetched from though they are private.", shape="HOST..."),
@@ -123,7 +156,9 @@ def serve(
             shape="MS",
         ),
     ] = None,
-    transfer: Annotated[Transfer, flag(_POOLS, "How KV pages move.")] = Settings.transfer,
+    transfer: Annotated[
+        Transfer | None, flag(POOLS, "How pages move. Default: shm on one host, else tcp.")
+    ] = None,
     quantization: Annotated[
         str, flag(_ENGINE, "int8 halves the weights, and changes answers a little.", shape="NAME")
     ] = Settings.quantization,
@@ -167,19 +202,20 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
     logs.configure("frontend", log_format)
-    others = context.meta[OTHERS]
-    if bool(model) == bool(others.get("model")):
-        raise SetupError("give one model, before any flag that takes a list: baton serve MODEL ...")
     keys = api_key or os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY") or None
-    settings = read_settings(context.params | others | {"api_key": keys})
+    settings = read_settings(given_options(context) | {"api_key": keys})
 
     from baton.app.server import serve
 
     allow_many_connections()
-    try:
+    with reporting_errors(log_format):
         serve(settings)
-    except SetupError as error:
-        if log_format == "text":
-            raise
-        logging.getLogger(__name__).error("%s", error)
-        raise typer.Exit(1) from None
+
+
+def given_options(context: typer.Context) -> dict[str, Any]:
+    options, others = context.params, context.meta[OTHERS]
+    if bool(options["model"]) == bool(others.get("model")):
+        usage = f"baton {context.info_name} MODEL ..."
+        raise SetupError(f"give one model, before any flag that takes a list: {usage}")
+    token = options["cluster_token"] or os.environ.get("BATON_CLUSTER_TOKEN") or None
+    return {**options, **others, "cluster_token": token}

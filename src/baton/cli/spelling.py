@@ -20,6 +20,7 @@ _OBJECTS = (
     "limit_mm_per_prompt",
     "media_limits",
     "mm_processor_kwargs",
+    "nats_options",
     "override_generation_config",
 )
 

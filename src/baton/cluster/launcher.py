@@ -22,5 +22,12 @@ class Handle(Protocol):
 
 
 class Launcher(Protocol):
+    @property
+    def is_local(self) -> bool:
+        """Whether its workers use this host's cores and memory, as their specs say."""
+
     async def start(self, spec: WorkerSpec) -> Handle:
         """Does not wait for the model to load."""
+
+    async def close(self) -> None:
+        """Once its workers have ended."""

@@ -21,7 +21,7 @@ from baton.protocol.messages import (
     Hello,
     LoadReport,
     Notice,
-    Place,
+    Order,
     Ready,
     Rejected,
     Report,
@@ -29,6 +29,7 @@ from baton.protocol.messages import (
     ToFrontend,
     Welcome,
 )
+from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Load, WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -67,26 +68,31 @@ class Members:
         self.incarnation = secrets.token_hex(8)
         self.ready: dict[str, WorkerInfo] = {}  # by id
         self.changed = asyncio.Event()
+        self.expected: Fingerprint | None = None  # as much as is known with no worker there
+        self._links: dict[str, str] = {}  # by id
         self._listener = listener
         self._token = token
-        self._welcomed: dict[str, WorkerInfo] = {}  # by incarnation
+        self._welcomed: dict[str, WorkerInfo] = {}  # by link
         self._timeout = timeout
-        self._pulses: dict[str, _Pulse] = {}  # of those that are ready
+        self._pulses: dict[str, _Pulse] = {}  # of those that are welcome
         self._fates: dict[str, Fate] = {}
         self._loads: dict[str, Load] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[Load]] = {}
         self._numbers = itertools.count()
-        self._port = Port(self._receive)
-        self.address = self._port.address
+        self._port = Port(self._receive, token)
+        self.address, self.listen = self._port.address, self._port.listen
         self._beating = asyncio.create_task(self._beat())
 
     def close(self) -> None:
         self._beating.cancel()
+        for worker, link in self._links.items():
+            if worker not in self._fates:  # its own workers end with it anyway
+                self._port.send(link, [Dismissed("the frontend has stopped")])
         self._port.close()
 
-    def send(self, worker: str, commands: Sequence[Command | Directive | Place]) -> None:
+    def send(self, worker: str, commands: Sequence[Command | Directive | Order]) -> None:
         if info := self.ready.get(worker):
-            self._port.send(info.endpoint.incarnation, commands)
+            self._port.send(self._links[info.id], commands)
 
     def follow(self, worker: str) -> Fate:
         """To be asked before the worker says hello."""
@@ -107,9 +113,11 @@ class Members:
         return self._loads
 
     async def _ask_load(self, info: WorkerInfo) -> None:
+        if info.id not in self.ready:
+            return
         number = next(self._numbers)
         answer = self._questions[info.id, number] = asyncio.get_running_loop().create_future()
-        self._port.send(info.endpoint.incarnation, [AskLoad(number)])
+        self._port.send(self._links[info.id], [AskLoad(number)])
         try:
             with contextlib.suppress(TimeoutError):
                 self._loads[info.id] = await asyncio.wait_for(answer, _LOAD_SECONDS)
@@ -117,14 +125,13 @@ class Members:
             del self._questions[info.id, number]
 
     def _forget(self, worker: str, reason: str) -> None:
-        for incarnation in [name for name, info in self._welcomed.items() if info.id == worker]:
-            del self._welcomed[incarnation]
-            self._port.send(incarnation, [Dismissed(reason)])
+        if link := self._links.pop(worker, None):
+            del self._welcomed[link], self._pulses[worker]
+            self._port.send(link, [Dismissed(reason)])
         for (asked, _), answer in self._questions.items():
             if asked == worker and not answer.done():
                 answer.set_result(Load())
         if self.ready.pop(worker, None):
-            del self._pulses[worker]
             self._listener.left(worker)
             self.changed.set()
 
@@ -138,21 +145,24 @@ class Members:
                 # The beat that it answered last may have been up to two before it stopped.
                 if (pulse.missed + 2) * interval > self._timeout * 1.001:
                     fault = "its step made no progress" if pulse.answers else "it was silent"
-                    self.remove(worker, f"{fault} for {pulse.missed * interval:.1f} s")
+                    fault += f" for {pulse.missed * interval:.1f} s"
+                    if worker not in self._fates:  # or its supervisor says so
+                        log.warning("giving %r up: %s", worker, fault)
+                    self.remove(worker, fault)
                 pulse.answers = False
-            for incarnation in self._welcomed:
-                self._port.send(incarnation, [Heartbeat()])
+            for link in self._welcomed:
+                self._port.send(link, [Heartbeat()])
 
-    def _receive(self, incarnation: str, messages: list[ToFrontend]) -> None:
-        info = self._welcomed.get(incarnation)
+    def _receive(self, link: str, messages: list[ToFrontend]) -> None:
+        info = self._welcomed.get(link)
         reports: list[Report | Notice] = []
         for message in messages:
             if isinstance(message, Hello):
-                self._greet(incarnation, message)
+                self._greet(link, message)
             elif info is None:
                 continue
             elif isinstance(message, Ready):
-                self.ready[info.id], self._pulses[info.id] = info, _Pulse()
+                self.ready[info.id] = info
                 if fate := self._fates.get(info.id):
                     fate.ready.set_result(None)
                 self._listener.joined(info)
@@ -167,18 +177,21 @@ class Members:
         if info and reports:
             self._listener.reported(info.id, reports)
 
-    def _greet(self, incarnation: str, hello: Hello) -> None:
+    def _greet(self, link: str, hello: Hello) -> None:
         if reason := self._objection(hello):
             log.warning("refused %r: %s", hello.info.id, reason)
-            self._port.send(incarnation, [Rejected(reason)])
+            self._port.send(link, [Rejected(reason)])
             return
         self._forget(hello.info.id, "another incarnation has taken its place")
-        self._welcomed[incarnation] = hello.info
-        self._port.send(incarnation, [Welcome(self.incarnation)])
+        name = hello.info.id
+        self._welcomed[link], self._links[name], self._pulses[name] = hello.info, link, _Pulse()
+        self._port.send(link, [Welcome(self.incarnation)])
 
     def _objection(self, hello: Hello) -> str | None:
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
             return "the cluster token is wrong"
+        if self.expected and (reason := hello.info.fingerprint.mismatch(self.expected)):
+            return reason
         # One that has a language model, if there is one.
         peer = max(self._welcomed.values(), key=lambda info: info.fingerprint.weights, default=None)
         if peer is None:

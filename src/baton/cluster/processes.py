@@ -24,11 +24,16 @@ _QUIET_LIBRARIES = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
 class ProcessLauncher:
+    is_local = True
+
     def __init__(self, command: Sequence[str]) -> None:
         self._command = command
 
     async def start(self, spec: WorkerSpec) -> Handle:
         return _Process(self._command, spec)
+
+    async def close(self) -> None:
+        pass
 
 
 class _Process:

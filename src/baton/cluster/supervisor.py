@@ -34,11 +34,12 @@ class Seat:
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, members: Members) -> None:
+    def __init__(self, launcher: Launcher, members: Members, prefix: str = "worker") -> None:
         self.seats: list[Seat] = []
         self.failures: list[SetupError] = []  # of the seats that it has given up on
         self._launcher = launcher
         self._members = members
+        self._prefix = prefix  # of its workers' ids
         self._numbers = itertools.count()
         self._tasks: dict[Seat, asyncio.Task[None]] = {}
         self._has_served = False
@@ -61,7 +62,7 @@ class Supervisor:
         self.seats.clear()
 
     def _named(self, spec: WorkerSpec) -> WorkerSpec:
-        return replace(spec, id=f"worker-{next(self._numbers)}")
+        return replace(spec, id=f"{self._prefix}-{next(self._numbers)}")
 
     async def _keep(self, seat: Seat) -> None:
         # No retries until some worker has shown that this model can be served at all.

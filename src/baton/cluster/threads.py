@@ -31,11 +31,16 @@ class Runnable(Protocol):
 
 
 class ThreadLauncher:
+    is_local = True
+
     def __init__(self, load: Callable[[WorkerSpec], Runnable]) -> None:
         self._load = load
 
     async def start(self, spec: WorkerSpec) -> Handle:
         return _Thread(self._load, spec)
+
+    async def close(self) -> None:
+        pass
 
 
 class _Thread:

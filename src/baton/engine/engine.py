@@ -184,6 +184,22 @@ class Engine:
                 self._obey(Cancel(leg), now)
                 self._actions.append(Dropped(leg))
 
+    def forget_frontend(self, frontend: str, now: float) -> None:
+        """Its link has ended. If it comes back, the counts of messages start afresh."""
+        self.drop_frontend(frontend, now)
+        self._actions[:] = [
+            a for a in self._actions if not (isinstance(a, Report) and a.leg.frontend == frontend)
+        ]
+        for counts in (self._commands, self._reports, self._counted):
+            counts.pop(frontend, None)
+
+    def others(self, frontend: str) -> tuple[int, int]:
+        """How many sequences other frontends have here, and their tokens yet to be computed."""
+        slots = [slot for leg, slot in self._slots.items() if leg.frontend != frontend]
+        running = (slot for slot in slots if slot.order is not Order.RESERVE)
+        tokens = sum(len(slot.tokens) - slot.computed - 1 for slot in running)
+        return sum(slot.order is not Order.HAND_OFF for slot in slots), max(0, tokens)
+
     def load(self) -> Load:
         scheduler = self._scheduler
         return Load(

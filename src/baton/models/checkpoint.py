@@ -105,6 +105,14 @@ class Safetensors:
             digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
         return digest.hexdigest()
 
+    @cached_property
+    def sample(self) -> str:
+        """A digest of some of each of the language model's tensors."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self._tensors.items()):
+            digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
+        return digest.hexdigest()
+
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
             if (tensor := self._tensors.get(name)) is None:

@@ -6,8 +6,14 @@ from pathlib import Path
 from baton.backends.native.backend import NativeBackend
 from baton.models import decoder, rotary
 from baton.models.checkpoint import Safetensors
-from baton.protocol.model import ModelConfig, Quantization
+from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.workers import Placement
+
+
+def outline(folder: Path, config: ModelConfig, quantization: Quantization) -> Fingerprint:
+    """As much of the fingerprint as is known without loading the weights."""
+    checkpoint = Safetensors(folder)
+    return Fingerprint("", config, quantization, checkpoint.tower, checkpoint.sample)
 
 
 def load_model(

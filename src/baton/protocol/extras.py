@@ -1,6 +1,7 @@
 """The optional parts of an install."""
 
 import importlib.util
+import shlex
 
 from baton.protocol.errors import SetupError
 
@@ -15,6 +16,9 @@ _EXTRAS = {
         "torchvision": "torchvision",
         "transformers": "transformers",
     },
+    "nats": {"nats": "nats-py[nkeys]"},
+    "nixl": {"nixl_cu12": "nixl-cu12"},
+    "ray": {"ray": "ray"},
 }
 
 
@@ -24,4 +28,4 @@ def require_extra(extra: str, user: str) -> None:
     if missing := [
         name for module, name in packages.items() if not importlib.util.find_spec(module)
     ]:
-        raise SetupError(f"{user} needs the {extra} extra: run `pip install {' '.join(missing)}`")
+        raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")

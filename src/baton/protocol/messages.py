@@ -25,9 +25,10 @@ from msgspec import Struct
 
 from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
+from baton.protocol.joining import Frontend
 from baton.protocol.media import Span
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
-from baton.protocol.workers import Endpoint, Load, Placement, WorkerInfo
+from baton.protocol.workers import Endpoint, Load, Placement, Role, WorkerInfo
 
 HEARTBEAT_SECONDS = 1.0  # at the longest
 
@@ -229,10 +230,42 @@ class Status(_Message, frozen=True):
     progress: int | None = None  # changes as the step under way goes on; None between steps
     threads: int = 1
     neighbourhood: str | None = None  # workers of one lend each other their cores
+    guests: int = 0  # told to its keeper: the other frontends that it serves
+    others_streams: int = 0  # other frontends' sequences that it has
+    others_tokens: int = 0  # and how much of their prompts is yet to be computed
 
 
 class Leaving(_Message, frozen=True):
     """The worker has been asked to stop, and waits to be drained."""
+
+    for_good: bool = False  # it is not to be replaced
+
+
+class Leave(_Message, frozen=True):
+    """Have every frontend drain you."""
+
+
+class SetRole(_Message, frozen=True):
+    role: Role
+
+
+class Became(_Message, frozen=True):
+    """Told to every frontend, since any may have changed the worker's role."""
+
+    role: Role
+
+
+class Introduce(_Message, frozen=True):
+    """From a worker's keeper: the other frontends that it should serve."""
+
+    frontends: list[Frontend]
+
+
+class TurnedAway(_Message, frozen=True):
+    """To its keeper: one of those has rejected it."""
+
+    address: str
+    reason: str
 
 
 class Dismissed(_Message, frozen=True):
@@ -292,6 +325,7 @@ _OnPages = Reserved | Offered | CaughtUp | Released | Crowded
 Report = Token | Computing | Refused | Dropped | _OnPages | Needs | Encoded | Supplied
 # What is about no one leg.
 Directive = AskCache | ClearCache | ClearMedia | Count
-Notice = Status | CacheEvents | CachedMedia | Counted | Leaving
-ToWorker = Command | Directive | Place | Dismissed | Welcome | Rejected | Heartbeat | AskLoad
+Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | Became | TurnedAway
+Order = Place | Leave | SetRole | Introduce  # to the worker, and not to its engine
+ToWorker = Command | Directive | Order | Dismissed | Welcome | Rejected | Heartbeat | AskLoad
 ToFrontend = Report | Notice | Hello | Ready | LoadReport

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
@@ -92,10 +92,11 @@ class Pooling(Struct, frozen=True):
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 
-    weights: str  # of the language model; empty for a worker that only encodes
+    weights: str  # of the language model; empty for whoever has not loaded it
     config: ModelConfig
     quantization: Quantization = "none"
     tower: str = ""  # the weights that encode media
+    checkpoint: str = ""  # a sample of the language model's weights, which needs no loading
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
@@ -112,5 +113,13 @@ class Fingerprint(Struct, frozen=True):
         for field in self.__struct_fields__:
             ours, theirs = getattr(self, field), getattr(expected, field)
             if ours != theirs and (field != "weights" or (ours and theirs)):
+                if field == "config":
+                    field = next(
+                        f for f in ours.__struct_fields__ if getattr(ours, f) != getattr(theirs, f)
+                    )
+                    ours, theirs = getattr(ours, field), getattr(theirs, field)
+                    field = f"the model differs: its {field}"
+                elif field in ("checkpoint", "tower"):
+                    field = f"the model differs: the digest of its {field}'s weights"
                 return f"{field} is {ours}, where the cluster has {theirs}"
         return None

@@ -8,7 +8,7 @@ from baton.protocol.costs import Costs
 from baton.protocol.model import Fingerprint, Quantization
 
 Role = Literal["both", "prefill", "decode", "encode"]
-Transfer = Literal["shm", "tcp"]
+Transfer = Literal["shm", "tcp", "nixl"]
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
 LogFormat = Literal["text", "json"]
@@ -43,15 +43,17 @@ class WorkerSpec(Struct, frozen=True):
     role: Role
     folder: str
     cache_dir: str
-    frontends: tuple[str, ...]  # control addresses
+    frontends: tuple[str, ...]  # its keeper's control address
     token: str
-    transfer: Transfer
+    transfer: Transfer | None  # None: the best that each pair has
     limits: Limits
     placement: Placement
     quantization: Quantization = "none"
     log_format: LogFormat = "text"
     log_requests: bool = False
     encodes: bool = False  # it loads the tower at once, and not only if it comes to need it
+    bind_host: str = "127.0.0.1"  # of its data port
+    advertise_host: str = "127.0.0.1"
 
 
 class Endpoint(Struct, frozen=True):
@@ -74,6 +76,8 @@ class WorkerInfo(Struct, frozen=True):
     limits: Limits
     endpoint: Endpoint
     costs: Costs
+    isa: str = ""
+    cpus: tuple[int, ...] = ()
 
 
 class PageCounts(Struct, frozen=True):

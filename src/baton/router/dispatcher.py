@@ -7,15 +7,19 @@ from collections.abc import Iterable, Mapping
 from baton.cluster.members import WORKER_SECONDS, Members
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
+    Became,
     CacheEvents,
     ClearCache,
     ClearMedia,
     Command,
     Directive,
+    Leave,
     Leaving,
     Notice,
     Report,
+    SetRole,
     Token,
+    TurnedAway,
 )
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, WorkerInfo
@@ -62,7 +66,9 @@ class Observer:
     def ended(self, relay: Relay, now: float) -> None: ...
     def cached(self, worker: str, batch: CacheEvents) -> None: ...
     def joined(self, worker: str) -> None: ...
-    def leaving(self, worker: str) -> None: ...
+    def became(self, worker: str, role: Role) -> None: ...
+    def turned_away(self, worker: str, address: str, reason: str) -> None: ...
+    def leaving(self, worker: str, for_good: bool) -> None: ...
     def left(self, worker: str) -> None: ...
 
 
@@ -111,10 +117,12 @@ class Dispatcher:
         return moving
 
     def drain(self, worker: str) -> None:
+        self.members.send(worker, [Leave()])
         self.router.drain(worker, time.monotonic())
         self._act()
 
     def set_role(self, worker: str, role: Role) -> None:
+        self.members.send(worker, [SetRole(role)])
         self.router.set_role(worker, role, time.monotonic())
         self._act()
 
@@ -153,7 +161,13 @@ class Dispatcher:
                     observer.cached(worker, report)
             elif isinstance(report, Leaving):
                 for observer in self.observers:
-                    observer.leaving(worker)
+                    observer.leaving(worker, report.for_good)
+            elif isinstance(report, Became):
+                for observer in self.observers:
+                    observer.became(worker, report.role)
+            elif isinstance(report, TurnedAway):
+                for observer in self.observers:
+                    observer.turned_away(worker, report.address, report.reason)
         self._act()
 
     async def _tick(self) -> None:

@@ -71,6 +71,8 @@ class Member:
         self.fingerprint = info.fingerprint.digest()
         self.role = info.role
         self.draining = False
+        self.guests = 0  # if this frontend keeps it, how many others it serves
+        self.others_streams = self.others_tokens = 0  # their load, as last reported
         self.threads = 1
         self.neighbourhood: str | None = None
         self.commands = self.reports = 0  # sent and received so far
@@ -103,7 +105,7 @@ class Member:
     @property
     def decode_seconds(self) -> float:
         """Of one step."""
-        seated = min(len(self.streams), self.info.limits.max_num_seqs)
+        seated = min(len(self.streams) + self.others_streams, self.info.limits.max_num_seqs)
         return self.costs.decode(seated, min(self.keys, self.capacity))
 
     def wait_for_room(self, tokens: int) -> float:
@@ -149,4 +151,5 @@ class Member:
     def refresh(self) -> None:
         # Each token waits for the others' streams, and makes them wait as long.
         crowding = 2 * USUAL_ANSWER * (self.decode_seconds - self.costs.step)
-        self.rank = self.backlog + crowding + self.wait_for_room(0) + _FAIRNESS * self.recent
+        backlog = self.backlog + self.others_tokens * self.costs.token
+        self.rank = backlog + crowding + self.wait_for_room(0) + _FAIRNESS * self.recent

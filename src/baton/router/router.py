@@ -8,6 +8,7 @@ from baton.protocol.errors import RequestError
 from baton.protocol.media import too_many_rows
 from baton.protocol.messages import (
     AskCache,
+    Became,
     CachedMedia,
     CacheEvents,
     Count,
@@ -17,6 +18,7 @@ from baton.protocol.messages import (
     Notice,
     Report,
     Status,
+    TurnedAway,
 )
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sequence
@@ -58,7 +60,7 @@ class Router:
         self._media_bytes: dict[Relay, int] = {}  # of each request, under its last sequence
 
     def take_actions(self) -> list[Action]:
-        for member in [m for m in self._draining if not m.legs and not m.leases]:
+        for member in [m for m in self._draining if not (m.legs or m.leases or m.guests)]:
             self._draining.remove(member)
             self._actions.append(Drained(member.info.id))
         actions = self._actions.copy()
@@ -83,6 +85,8 @@ class Router:
             route = self._chooser.choose(first, self.members.values(), now)
             if route and not relays:
                 self._check_wait(route.wait)
+            elif not route and not relays:
+                self._check_fit(first)
             leader, *followers = (self._add(each, payloads, now) for each in (first, *others))
             self._queued[leader] = first.length
             self._queued_tokens += first.length
@@ -196,6 +200,9 @@ class Router:
                     notice.costs,
                     notice.threads,
                 )
+                member.guests = notice.guests
+                member.others_streams = notice.others_streams
+                member.others_tokens = notice.others_tokens
                 member.refresh()
                 if member.neighbourhood != notice.neighbourhood:
                     member.neighbourhood = notice.neighbourhood
@@ -211,6 +218,10 @@ class Router:
                     self._leave(member, (), now)
             case Leaving():
                 self.drain(member.info.id, now)
+            case Became():
+                self.set_role(member.info.id, notice.role, now)
+            case TurnedAway():
+                pass
         if not is_current:
             self._actions.append(Send(member.info.id, AskCache()))
 
@@ -248,6 +259,16 @@ class Router:
                 raise RequestError(
                     f"{count} {what} are already waiting; try again shortly", status=429
                 )
+
+    def _check_fit(self, sequence: Sequence) -> None:
+        """Workers that joined may have less room than this frontend's context length."""
+        room = max((member.capacity for member in self.members.values()), default=0)
+        if 0 < room < sequence.kv_tokens:
+            raise RequestError(
+                f"this request needs KV for {sequence.kv_tokens} tokens, and no worker has more "
+                f"than {room}; lower max_tokens, or the server's --max-model-len",
+                code="context_length_exceeded",
+            )
 
     def _check_wait(self, wait: float) -> None:
         limit = self._policy.max_queue_seconds

@@ -5,23 +5,23 @@ or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
 import itertools
+import logging
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import zmq
 from msgspec.structs import replace
 
-from baton.backends.native.backend import NativeBackend
+from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.cluster import host
 from baton.cluster.board import Mark
-from baton.cluster.control import Link
 from baton.engine.embeddings import Encoding
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
@@ -29,15 +29,14 @@ from baton.engine.meter import guess_costs
 from baton.engine.needs import Decline, Delivery
 from baton.engine.pulls import Abandon, Fetch
 from baton.engine.scheduler import Plan, Work
-from baton.models.checkpoint import Safetensors
 from baton.models.config import read_config
-from baton.models.loading import load_model
+from baton.models.loading import load_model, outline
 from baton.protocol.errors import SetupError
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
-    HEARTBEAT_SECONDS,
     AskCache,
     AskLoad,
+    Became,
     CachedMedia,
     CacheEvents,
     ClearCache,
@@ -47,29 +46,33 @@ from baton.protocol.messages import (
     Dismissed,
     Heartbeat,
     Hello,
+    Introduce,
+    Leave,
     Leaving,
     LoadReport,
     Place,
     Ready,
     Rejected,
     Report,
+    SetRole,
     Status,
     ToFrontend,
     ToWorker,
+    TurnedAway,
     Welcome,
 )
-from baton.protocol.model import Fingerprint
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
+from baton.worker.frontends import Frontends, Peer
 from baton.worker.journal import Journal
 from baton.worker.masks import Masks
 
-# A frontend that has been silent for this long loses its legs and leases.
-FRONTEND_SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
+log = logging.getLogger(__name__)
+
 _TICK_MILLISECONDS = 500
 # How often a busy worker sends its status.
 _STATUS_SECONDS = 0.1
@@ -83,14 +86,15 @@ class Worker:
         """Loads the model. The step thread calls `pin` if it is given other cores."""
         self._spec = spec
         self._pin = pin
+        self._host = socket.gethostname()
         self._placement = spec.placement  # as last ordered
         folder = Path(spec.folder)
         config = read_config(folder)
-        shared = spec.transfer == "shm"
+        shared = spec.transfer in (None, "shm") and sys.platform == "linux"
         self.arena = Arena(spec.limits.pages, config.page_bytes, shared=shared)
         self.backend: NativeBackend | None = None
         if spec.role == "encode":
-            fingerprint = Fingerprint("", config, spec.quantization, Safetensors(folder).tower)
+            fingerprint = outline(folder, config, spec.quantization)
         else:
             self.backend = load_model(
                 folder,
@@ -106,7 +110,8 @@ class Worker:
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
-        self._frontends: dict[str, Link] = {}
+        self._frontends = Frontends(lambda: Hello(spec.token, self._describe()))
+        self._role = spec.role
         self._copies = Copies(
             self.arena, fingerprint, spec.token, self._changing, self._start_thread
         )
@@ -126,27 +131,29 @@ class Worker:
         self._threads: set[threading.Thread] = set()
         self._status: Status | None = None  # as last told
         self._step: int | None = None  # the number of the one under way
-        self._leaving = False
+        self._leaving: Leaving | None = None
         self._stopping = False
         self._failure: BaseException | None = None
         self._holder = Holder(
-            spec.transfer, self._arenas, self, token=spec.token, incarnation=secrets.token_hex(8)
+            spec.transfer or "shm",
+            self._arenas,
+            self,
+            token=spec.token,
+            incarnation=secrets.token_hex(8),
         )
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
-        hello = Hello(self._spec.token, self._describe())
-        links = [Link(address, hello) for address in self._spec.frontends]
+        for address in self._spec.frontends:
+            self._frontends.dial(address, time.monotonic())
         if self.backend:
             self._start_thread("baton-step", self._step_loop, self.backend)
         try:
-            self._control_loop(links)
+            self._control_loop()
         finally:
             with self._lock:
                 self.stop()
-                self._frontends.clear()
-                for link in links:
-                    link.close()
+                self._frontends.close()
                 self._copies.close()
                 if self._encoder:
                     self._encoder.close()
@@ -166,14 +173,14 @@ class Worker:
 
     def leave(self) -> None:
         """Asks to be drained, and stops when it has been. A signal handler may call this."""
-        self._leaving = True
+        self._leaving = self._leaving or Leaving()
 
     def join(self) -> None:
         """After `run`, waits for a step or a copy that is under way. A process need not."""
         for thread in self._threads.copy():
             thread.join()
         # These refer back to the worker, whose memory would then wait for a collection.
-        del self._holder, self._masks, self._copies, self._encoder
+        del self._holder, self._masks, self._copies, self._encoder, self._frontends
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
@@ -196,9 +203,9 @@ class Worker:
         backend = self.backend or NativeBackend
         return WorkerInfo(
             id=self._spec.id,
-            role=self._spec.role,
+            role=self._role,
             pid=os.getpid(),
-            host=socket.gethostname(),
+            host=self._host,
             backend=backend.name,
             arithmetic=backend.arithmetic,
             abilities=frozenset([*abilities, "encode"] if self._encoder else abilities),
@@ -206,6 +213,8 @@ class Worker:
             limits=self._spec.limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
+            isa=choose_isa(),
+            cpus=self._placement.cpus,
         )
 
     def _step_loop(self, backend: NativeBackend) -> None:
@@ -239,8 +248,14 @@ class Worker:
             self.engine.status(),
             progress=self._progress(),
             threads=placement.threads,
-            neighbourhood=placement.board and f"{placement.board}:{placement.node}",
+            neighbourhood=placement.board and f"{self._host}:{placement.board}:{placement.node}",
+            guests=self._frontends.guests,
         )
+
+    def _for(self, peer: Peer, status: Status) -> Status:
+        streams, tokens = self.engine.others(peer.name or "")
+        guests = 0 if peer.guest else status.guests
+        return replace(status, guests=guests, others_streams=streams, others_tokens=tokens)
 
     def _progress(self) -> int | None:
         if self.backend:
@@ -262,8 +277,8 @@ class Worker:
     def _tell_status(self) -> None:
         if (status := self._current_status()) != self._status and not self._stopping:
             self._status = status
-            for link in self._frontends.values():
-                link.send([status])
+            for peer in self._frontends.welcomed.values():
+                peer.link.send([self._for(peer, status)])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
         slots = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
@@ -274,37 +289,40 @@ class Worker:
             self._work.wait_for(lambda: not any(map(due, slots.values())), _MASK_SECONDS)
             return {number: slot.mask for number, slot in slots.items() if slot.mask}
 
-    def _control_loop(self, links: Sequence[Link]) -> None:
-        poller = zmq.Poller()
-        for link in links:
-            poller.register(link.inbox, zmq.POLLIN)
-        heard: dict[Link, float] = {}
+    def _control_loop(self) -> None:
+        frontends = self._frontends
         while not self._stopping:
-            readable = dict(poller.poll(_TICK_MILLISECONDS))
-            now = time.monotonic()
+            readable, now = frontends.poll(_TICK_MILLISECONDS), time.monotonic()
             with self._changing() as engine:
-                for link in links:
-                    if link.inbox in readable:
-                        heard[link] = now
-                        for message in link.receive():
-                            self._handle(link, message, now)
-                for frontend, link in self._frontends.items():
-                    if now - heard[link] > FRONTEND_SILENCE_SECONDS:
-                        engine.drop_frontend(frontend, now)
-                        self._journal.drop_frontend(frontend)
-                if self._leaving and not self._frontends:
+                for peer in readable:
+                    for message in frontends.receive(peer, now):
+                        self._handle(peer, message, now)
+                for peer in frontends.silent(now):
+                    if peer.guest:
+                        self._part_with(peer, "it does not answer", now)
+                    elif peer.name:
+                        engine.drop_frontend(peer.name, now)
+                        self._journal.drop_frontend(peer.name)
+                if not self._leaving:
+                    frontends.dial_listed(now)
+                elif not frontends.welcomed:
                     self.stop()
                 engine.expire(now)
-            if not self.backend:
-                with self._lock:
+                if not self.backend:
                     self._mark_cores()
                     self._tell_status()
 
-    def _handle(self, link: Link, message: ToWorker, now: float) -> None:
+    def _handle(self, peer: Peer, message: ToWorker, now: float) -> None:
+        link = peer.link
         match message:
             case Welcome():
-                self._frontends[message.frontend] = link
-                link.send([Ready()])
+                self.engine.forget_frontend(message.frontend, now)
+                self._frontends.welcome(peer, message.frontend)
+                link.send([Ready(), *[Became(self._role)] * bool(peer.guest)])
+            case Rejected() if peer.guest:
+                self._frontends.hang_up(peer, for_good=True)
+                for keeper in self._frontends.keepers:
+                    keeper.link.send([TurnedAway(peer.guest.address, message.reason)])
             case Rejected():
                 raise SetupError(f"the frontend refused it: {message.reason}")
             case AskLoad():
@@ -312,25 +330,38 @@ class Worker:
                 link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                link.send([self._current_status(), *[Leaving()] * self._leaving])
+                status = self._for(peer, self._current_status())
+                link.send([status, self._leaving] if self._leaving else [status])
             case AskCache() | ClearCache() | ClearMedia() | Count():
                 self.engine.direct(message, now)
             case Place():
                 self._placement = message.placement
                 if self._encoder:
                     self._encoder.arrange(message.placement)
+            case Introduce():
+                self._frontends.introduce(message.frontends)
+            case SetRole():
+                self._role = message.role
+                self._frontends.broadcast(Became(message.role))
+            case Leave():
+                self._leaving = self._leaving or Leaving(for_good=True)
+                self._tell_status()
+                self._frontends.broadcast(self._leaving)
             case Dismissed():
-                self._part_with(link, now)
+                self._part_with(peer, message.reason, now)
             case _:
                 self._journal.heard(message)
                 self.engine.handle(message, now)
 
-    def _part_with(self, link: Link, now: float) -> None:
-        for frontend in [name for name, other in self._frontends.items() if other is link]:
-            del self._frontends[frontend]
-            self.engine.drop_frontend(frontend, now)
-            self._journal.drop_frontend(frontend)
-        if not self._frontends:
+    def _part_with(self, peer: Peer, reason: str, now: float) -> None:
+        self._frontends.hang_up(peer)
+        if peer.guest:
+            log.info("no link to the frontend at %s: %s", peer.guest.address, reason)
+        if peer.name:
+            self.engine.forget_frontend(peer.name, now)
+            self._journal.drop_frontend(peer.name)
+        self._tell_status()
+        if not self._frontends.keepers:
             self.stop()
 
     @contextmanager
@@ -352,13 +383,12 @@ class Worker:
             elif isinstance(action, Counted):
                 reports.setdefault(action.frontend, []).append(action)
             elif isinstance(action, CacheEvents | CachedMedia):
-                for frontend in self._frontends:
+                for frontend in self._frontends.welcomed:
                     reports.setdefault(frontend, []).append(action)
             else:
                 self._start(action)
         for frontend, batch in reports.items():
-            if link := self._frontends.get(frontend):
-                link.send(batch)
+            self._frontends.send(frontend, batch)
         self._pages.notify_all()
 
     def _start(self, work: Work) -> None:

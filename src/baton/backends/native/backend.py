@@ -77,7 +77,9 @@ class NativeBackend:
         self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
-        self.fingerprint = Fingerprint(weights.digest, config, quantization, checkpoint.tower)
+        self.fingerprint = Fingerprint(
+            weights.digest, config, quantization, checkpoint.tower, checkpoint.sample
+        )
 
     def arrange(self, placement: Placement) -> None:
         """Sets its threads, which run where the calling thread may, and the cores to borrow."""

@@ -1,0 +1,69 @@
+"""How a host's workers learn which frontends to serve."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Protocol
+from urllib.parse import urlsplit
+
+import msgspec
+
+from baton.protocol.errors import SetupError
+from baton.protocol.joining import ANY_HOST, JOIN_PATH, Frontend, Invitation, join_request
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_REPLY_SECONDS = 5.0
+_MAX_REPLY_BYTES = 1 << 20
+
+
+class Discovery(Protocol):
+    async def run(self, found: Callable[[list[Frontend]], None]) -> None:
+        """Gives all the frontends, whenever they may have changed. They are only hints.
+
+        It rides out an outage, and raises SetupError for what waiting cannot mend.
+        """
+
+
+class Polling:
+    """Keeps asking a frontend, which may not have started yet and may start again."""
+
+    def __init__(self, url: str, token: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._body = msgspec.json.encode(join_request(token))
+
+    async def run(self, found: Callable[[list[Frontend]], None]) -> None:
+        import aiohttp  # slow to import, and most servers never join another
+
+        timeout, trouble = aiohttp.ClientTimeout(_REPLY_SECONDS), None
+        async with aiohttp.ClientSession(timeout=timeout) as session:
+            while True:
+                try:
+                    async with session.post(
+                        self._url + JOIN_PATH, data=self._body, allow_redirects=False
+                    ) as reply:
+                        if reply.status >= 500:
+                            raise aiohttp.ClientError(f"HTTP {reply.status}")
+                        body = b""
+                        while len(body) < _MAX_REPLY_BYTES and not reply.content.at_eof():
+                            body += await reply.content.readany()
+                    found(self._read(reply.status, body))
+                    trouble = None
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    found([])
+                    if trouble is None:
+                        trouble = str(error) or "it does not answer"
+                        log.info("waiting for the frontend at %s: %s", self._url, trouble)
+                await asyncio.sleep(_POLL_SECONDS)
+
+    def _read(self, status: int, body: bytes) -> list[Frontend]:
+        try:
+            if status != 200:
+                message = msgspec.json.decode(body)["error"]["message"]
+                raise SetupError(f"{self._url} refused to be joined: {message}")
+            frontends = msgspec.json.decode(body, type=Invitation).frontends
+        except (msgspec.DecodeError, LookupError, TypeError):
+            raise SetupError(f"{self._url} is not a Baton frontend (HTTP {status})") from None
+        host = f"//{urlsplit(self._url).hostname}:"
+        return [Frontend(f.name, f.address.replace(f"//{ANY_HOST}:", host)) for f in frontends]
