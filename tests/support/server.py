@@ -19,23 +19,14 @@ BATON = [sys.executable, "-m", "baton"]
 SPLIT = ["--prefill", 1, "--decode", 1, "--split", "always"]
 
 
-class Server:
-    """On leaving its `with`, it checks that nothing is held and that Ctrl-C ends it cleanly."""
+class Process:
+    """On leaving its `with`, it checks that Ctrl-C ends it cleanly."""
 
-    def __init__(self, model, *flags, command=BATON, key=None, **options):
-        self.key = key
+    def __init__(self, arguments, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        arguments = [*command, "serve", model, "--port", 0, "--served-model-name", "m", *flags]
-        arguments += ["--api-key", key] if key else []
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(list(map(str, arguments)), stderr=log, **options)
-        try:
-            self.url = eventually(self._announced_url, 240)
-        except BaseException:
-            self.process.kill()
-            raise
-        self.openai = openai.OpenAI(**self.client_options)
 
     def __enter__(self):
         return self
@@ -48,9 +39,38 @@ class Server:
                 assert self.process.wait(20) == 0
             assert "Traceback" not in self.log, self.log
         finally:
+            print(self.log)  # shown if the test fails
             self.process.kill()
             self.process.wait()
             self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_idle(self):
+        """Only a server can be asked."""
+
+
+class Joiner(Process):
+    def __init__(self, model, url, *flags, command=BATON, **options):
+        super().__init__([*command, "worker", model, "--join", url, *flags], **options)
+
+
+class Server(Process):
+    """It also checks that nothing is held at the end. One that awaits joiners is not ready yet."""
+
+    def __init__(self, model, *flags, command=BATON, key=None, **options):
+        self.key = key
+        arguments = [*command, "serve", model, "--port", 0, "--served-model-name", "m", *flags]
+        arguments += ["--api-key", key] if key else []
+        super().__init__(arguments, **options)
+        try:
+            self.url = eventually(self._announced_url, 240)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.openai = openai.OpenAI(**self.client_options)
 
     @property
     def client_options(self):
@@ -60,13 +80,10 @@ class Server:
     def headers(self):
         return {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
-    @property
-    def log(self):
-        return self._log.read_text()
-
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        return (found := re.search(r'serving .* at ([^\s"]+)["\n]', self.log)) and found[1]
+        said = r'(?:serving .* at|workers to join) (http://[^\s"]+:\d+)[:"\n]'
+        return (found := re.search(said, self.log)) and found[1]
 
     def open(self, route, body=None, *, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
@@ -106,6 +123,19 @@ class Server:
 
     def workers(self):
         return self.call("/cluster")["workers"]
+
+    def is_ready(self):
+        with self.open("/ready") as response:
+            return response.status == 200
+
+    def wait_for(self, count, seconds=60):
+        """Returns the workers, once just so many are listed and all are ready."""
+
+        def settled():
+            workers = self.workers()
+            return [w["state"] for w in workers] == ["ready"] * count and workers
+
+        return eventually(settled, seconds)
 
     def wait_ready(self, *, without=()):
         """Returns the workers, once all are ready and these former ones have gone."""
