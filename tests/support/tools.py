@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import time
@@ -19,10 +20,17 @@ PROSE = (
 )
 
 
+def lacking(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
 def require(program):
-    if path := shutil.which(program):
-        return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return shutil.which(program) or lacking(f"{program} is not installed")
+
+
+def require_module(name):
+    if not importlib.util.find_spec(name):
+        lacking(f"{name} is not installed")
 
 
 def eventually(condition, seconds=30):

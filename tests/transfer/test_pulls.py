@@ -1,49 +1,16 @@
+import logging
 import os
-import random
 import socket
+from contextlib import ExitStack
 
 import pytest
-from msgspec.structs import replace
 
 from baton.protocol.lease import Extent
-from baton.protocol.messages import Source
 from baton.protocol.sequence import LegId
-from baton.transfer import wire
-from baton.transfer.arena import Arena
-from baton.transfer.holder import Holder
-from baton.transfer.taker import Taker
+from baton.transfer import holder, wire
+from tests.support.lender import BLOCK, Rig
 from tests.support.proxy import Proxy
 from tests.support.tools import eventually
-
-BLOCK = 100_000
-
-
-class Rig:
-    """A holder whose lease grows by a block each time that it is asked, and a taker's arena."""
-
-    def __init__(self, transfer, block_bytes=BLOCK):
-        self.source = Arena(8, block_bytes, shared=transfer == "shm")
-        self.target = Arena(8, block_bytes, shared=False)
-        self.source.memory[:] = random.Random(0).randbytes(8 * block_bytes)
-        self.blocks, self.unbroken = [5, 2, 7], True
-        self.holder = Holder(transfer, {b"f": self.source}, self, token="t", incarnation="i")
-
-    def wait_for_blocks(self, lease, first, timeout):
-        return Extent(self.blocks[first : first + 1], first + 1, first == 2)
-
-    def has_lease(self, lease):
-        return self.unbroken
-
-    def taker(self, token="t", fingerprint=b"f", **endpoint):
-        source = Source(replace(self.holder.endpoint, **endpoint), LegId("f", 0, 1))
-        return Taker(source, self.target, token=token, fingerprint=fingerprint)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.holder.close()
-        self.source.close()
 
 
 @pytest.fixture(params=["shm", "tcp"])
@@ -61,9 +28,9 @@ def test_blocks_arrive_as_they_are_ready_and_only_those_asked_for(rig):
 
 
 def test_a_copy_does_not_count_if_the_lease_broke_during_it(rig):
+    rig.confirmations = 1
     pull = rig.taker().pull(0, [0, 1, 2])
     assert next(pull) == 1
-    rig.unbroken = False
     with pytest.raises(wire.TransferError, match="ended during the copy"):
         next(pull)
 
@@ -116,3 +83,57 @@ def test_a_silent_holder_is_given_up_on(monkeypatch):
         taker = rig.taker(address=f"127.0.0.1:{mute.getsockname()[1]}")
         with pytest.raises(wire.TransferError, match="silent"):
             list(taker.pull(0, [0]))
+
+
+@pytest.mark.parametrize(
+    ("offered", "own", "elsewhere", "used"),
+    [
+        (None, None, False, "shm"),
+        (None, None, True, "tcp"),
+        (None, "tcp", False, "tcp"),
+        ("tcp", None, False, "tcp"),
+        ("shm", "tcp", False, "shm"),
+    ],
+)
+def test_each_pair_picks_its_best_transfer_and_says_so_once(offered, own, elsewhere, used, caplog):
+    with Rig(offered, own=own) as rig, caplog.at_level(logging.INFO):
+        # From another host or network namespace, the holder's local socket does not exist.
+        change = {"socket": "baton-of-another-host"} if elsewhere else {}
+        for _ in range(2):
+            assert list(rig.taker(**change).pull(0, [0, 1, 2])) == [1, 2, 3]
+    assert rig.target.block(2) == rig.source.block(7)
+    assert [message.split()[-1] for message in caplog.messages] == [used]
+
+
+def test_a_holder_that_offers_only_shm_to_another_host_is_named_as_the_cause():
+    with Rig("shm") as rig:
+        assert not rig.holder.endpoint.address
+        with pytest.raises(wire.TransferError, match="--transfer shm"):
+            list(rig.taker(socket="baton-of-another-host").pull(0, [0]))
+
+
+def dial(rig):
+    return socket.create_connection(
+        ("127.0.0.1", int(rig.holder.endpoint.address.split(":")[1])), 10
+    )
+
+
+@pytest.mark.parametrize("change", [{"lease": LegId("f", 1, 1)}, {"incarnation": "earlier"}])
+def test_a_proof_opens_one_lease_of_one_holder(change):
+    fields = {"incarnation": "i", "fingerprint": b"f", "lease": LegId("f", 0, 1)}
+    opening = wire.Open(wire.proof("t", **fields | change), transfer="tcp", **fields)
+    with Rig("tcp") as rig, dial(rig) as connection:
+        wire.send(connection, opening, wire.Want(0, 1))
+        with pytest.raises(wire.Denial, match="token"):
+            wire.receive(connection, Extent)
+
+
+def test_connections_that_show_no_proof_take_no_seat_and_are_soon_closed(monkeypatch):
+    for name, value in {"_MAX_PULLS": 1, "_MAX_STRANGERS": 3, "_PROOF_SECONDS": 0.5}.items():
+        monkeypatch.setattr(holder, name, value)
+    with Rig("tcp") as rig, ExitStack() as stack:
+        mutes = [stack.enter_context(dial(rig)) for _ in range(8)]
+        assert list(rig.taker().pull(0, [0, 1, 2])) == [1, 2, 3]
+        for mute in mutes:
+            mute.settimeout(wire.SILENCE_SECONDS / 2)
+            assert mute.recv(1) == b""

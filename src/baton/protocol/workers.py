@@ -59,9 +59,10 @@ class WorkerSpec(Struct, frozen=True):
 class Endpoint(Struct, frozen=True):
     """Where one incarnation of a worker serves its pages."""
 
-    transfer: Transfer
-    address: str
+    transfer: Transfer  # the best that it offers
+    address: str  # of its data port, which tcp and nixl use; empty if it has none
     incarnation: str
+    socket: str = ""  # the name of the local socket that shm uses; empty if it has none
 
 
 class WorkerInfo(Struct, frozen=True):

@@ -32,6 +32,11 @@ class Arena:
                 mapping.madvise(mmap.MADV_HUGEPAGE)
         self.memory = memoryview(mapping)
 
+    @property
+    def start(self) -> int:
+        """The address of block 0."""
+        return int(np.frombuffer(self.memory, np.uint8).ctypes.data)
+
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)

@@ -7,39 +7,39 @@ from typing import Protocol
 
 import xxhash
 
-from baton.protocol.workers import Transfer
+from baton.protocol.errors import SetupError
 from baton.transfer.arena import Arena
 from baton.transfer.wire import TransferError, receive_bytes, receive_into
 
+CHECKSUM_BYTES = 8
+
+
+def checksum(block: memoryview) -> bytes:
+    return xxhash.xxh3_64_digest(block)
+
 
 class Carrier(Protocol):
-    def listen(self) -> tuple[socket.socket, str]:
-        """A listening socket, and its address."""
-
-    def dial(self, address: str) -> tuple[socket.socket, str | tuple[str, int]]:
-        """A socket that is not connected yet, and where to connect it."""
+    pushes: bool  # the copy out of the holder's memory has ended when `send` returns
 
     def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None: ...
 
     def receive(
         self, connection: socket.socket, arena: Arena, blocks: list[int], targets: list[int]
     ) -> None:
-        """Copies the holder's `blocks` into `targets`."""
+        """Copies the holder's `blocks` into `targets`. Nothing is written after it has ended."""
 
 
 class Shm:
     """The holder passes its arena's descriptor, and the taker reads straight from its pages."""
 
-    def listen(self) -> tuple[socket.socket, str]:
-        name = f"baton-{secrets.token_hex(8)}"
-        listener, address = self.dial(name)
-        listener.bind(address)
+    pushes = False
+
+    @staticmethod
+    def listen() -> tuple[socket.socket, str]:
+        name, listener = f"baton-{secrets.token_hex(8)}", socket.socket(socket.AF_UNIX)
+        listener.bind("\0" + name)  # an abstract address leaves no file behind
         listener.listen(socket.SOMAXCONN)
         return listener, name
-
-    def dial(self, address: str) -> tuple[socket.socket, str]:
-        # An abstract address leaves no file behind.
-        return socket.socket(socket.AF_UNIX), "\0" + address
 
     def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None:
         socket.send_fds(connection, [b"\0"], [arena.fd])
@@ -63,27 +63,25 @@ class Shm:
 class Tcp:
     """Each block is followed by its checksum."""
 
-    def listen(self) -> tuple[socket.socket, str]:
-        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        return listener, "{}:{}".format(*listener.getsockname())
+    pushes = True
 
-    def dial(self, address: str) -> tuple[socket.socket, tuple[str, int]]:
-        host, _, port = address.rpartition(":")
-        return socket.socket(), (host, int(port))
+    @staticmethod
+    def listen(host: str) -> socket.socket:
+        try:
+            return socket.create_server((host, 0), backlog=socket.SOMAXCONN)
+        except OSError as error:
+            raise SetupError(f"cannot open a data port on {host}: {error.strerror}") from error
 
     def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None:
         for block in map(arena.block, blocks):
-            checksum = xxhash.xxh3_64_digest(block)
+            digest = checksum(block)
             connection.sendall(block)
-            connection.sendall(checksum)
+            connection.sendall(digest)
 
     def receive(
         self, connection: socket.socket, arena: Arena, blocks: list[int], targets: list[int]
     ) -> None:
         for target in map(arena.block, targets):
             receive_into(connection, target)
-            if xxhash.xxh3_64_digest(target) != receive_bytes(connection, 8):
+            if checksum(target) != receive_bytes(connection, CHECKSUM_BYTES):
                 raise TransferError("a block failed its checksum")
-
-
-CARRIERS: dict[Transfer, Carrier] = {"shm": Shm(), "tcp": Tcp()}

@@ -1,24 +1,31 @@
-"""Serves leased blocks to takers, with a thread for each pull."""
+"""Serves leased blocks to takers, with a thread for each pull.
+
+A connection is a stranger until it has shown the token. Strangers take no seat, and the oldest
+makes way for a new one, so those that say nothing cannot keep a taker out.
+"""
 
 import contextlib
 import hmac
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Protocol
 
 from msgspec.structs import replace
 
+from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, Transfer
 from baton.transfer import wire
-from baton.transfer.arena import Arena
-from baton.transfer.carriers import CARRIERS
+from baton.transfer.carriers import Shm, Tcp
+from baton.transfer.routes import Routes
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
 _MAX_PULLS = 1024
+_MAX_STRANGERS = 256  # a taker is one only until its first message has been read
+_PROOF_SECONDS = 2.0
 
 
 class Lender(Protocol):
@@ -29,63 +36,99 @@ class Lender(Protocol):
 
 
 class Holder:
-    def __init__(
-        self,
-        transfer: Transfer,
-        arenas: Mapping[bytes, Arena],
-        lender: Lender,
-        *,
-        token: str,
-        incarnation: str,
-    ) -> None:
-        """A taker names one of `arenas` by the fingerprint of what it holds."""
-        self._carrier = CARRIERS[transfer]
-        self._arenas = arenas
+    def __init__(self, routes: Routes, lender: Lender, advertise_host: str) -> None:
+        self._routes = routes
         self._lender = lender
-        self._token = token
         self._seats = threading.Semaphore(_MAX_PULLS)
-        self._listener, address = self._carrier.listen()
-        self.endpoint = Endpoint(transfer, address, incarnation)
-        threading.Thread(target=self._accept, name="baton-accept", daemon=True).start()
+        self._lock = threading.Lock()
+        self._strangers: dict[socket.socket, float] = {}  # with deadlines, the earliest first
+        self._listeners: dict[socket.socket, Collection[Transfer]] = {}
+        address = name = ""
+        if "tcp" in routes.offers:
+            listener = Tcp.listen(routes.bind_host)
+            address = f"{advertise_host}:{listener.getsockname()[1]}"
+            self._listeners[listener] = set(routes.offers) - {"shm"}
+        if "shm" in routes.offers:
+            listener, name = Shm.listen()
+            self._listeners[listener] = {"shm"}
+        self.endpoint = Endpoint(routes.offers[0], address, routes.incarnation, name)
+        for each in self._listeners.items():
+            threading.Thread(
+                target=self._accept, args=each, name="baton-accept", daemon=True
+            ).start()
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        for listener in self._listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
+    def _accept(self, listener: socket.socket, transfers: Collection[Transfer]) -> None:
+        derive(self._routes.token, b"")  # only the first is slow, and no client waits for this one
+        while listener.fileno() >= 0:
             try:
-                connection, _ = self._listener.accept()
+                listener.settimeout(_PROOF_SECONDS / 2 if self._expel_strangers() else None)
+                connection, _ = listener.accept()
+            except TimeoutError:
+                continue
             except OSError:  # closed, or out of descriptors for now
                 time.sleep(0.01)
                 continue
-            if self._seats.acquire(blocking=False):
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
-            else:
-                connection.close()
+            with self._lock:
+                self._strangers[connection] = time.monotonic() + _PROOF_SECONDS
+            threading.Thread(target=self._serve, args=[connection, transfers], daemon=True).start()
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _expel_strangers(self) -> bool:
+        """Those that are late or too many. Returns whether any remain."""
+        with self._lock:
+            for connection, deadline in list(self._strangers.items()):
+                if len(self._strangers) <= _MAX_STRANGERS and time.monotonic() < deadline:
+                    return True
+                del self._strangers[connection]
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        return False
+
+    def _forget_stranger(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._strangers.pop(connection, None)
+
+    def _serve(self, connection: socket.socket, transfers: Collection[Transfer]) -> None:
         # A taker ends a pull by hanging up, and it is the taker that reports a failed one.
-        with connection, contextlib.suppress(OSError, wire.TransferError):
-            wire.limit_silence(connection)
-            opening = wire.receive(connection, wire.Open)
-            reason = self._objection(opening) or self._lend(connection, opening)
-            wire.send(connection, wire.Denied(reason))
-            connection.recv(1024)  # closing with a message unread could lose the reason
-        self._seats.release()
+        with connection:
+            with contextlib.suppress(OSError, wire.TransferError):
+                wire.limit_silence(connection)
+                opening = wire.receive(connection, wire.Open)
+                reason = self._objection(opening, transfers) or self._seat(connection, opening)
+                wire.send(connection, wire.Denied(reason))
+                connection.recv(1024)  # closing with a message unread could lose the reason
+            self._forget_stranger(connection)
 
-    def _objection(self, opening: wire.Open) -> str | None:
-        if not hmac.compare_digest(opening.token.encode(), self._token.encode()):
+    def _objection(self, opening: wire.Open, transfers: Collection[Transfer]) -> str | None:
+        routes = self._routes
+        proof = wire.proof(routes.token, opening.incarnation, opening.fingerprint, opening.lease)
+        if not hmac.compare_digest(opening.proof, proof):
             return "the cluster token is wrong"
-        if opening.incarnation != self.endpoint.incarnation:
+        if opening.incarnation != routes.incarnation:
             return "the holder has restarted"
-        if opening.fingerprint not in self._arenas:
+        if opening.fingerprint not in routes.arenas:
             return "the holder has another fingerprint"
+        if opening.transfer not in transfers:
+            return f"the holder does not offer {opening.transfer} here"
         return None
 
+    def _seat(self, connection: socket.socket, opening: wire.Open) -> str:
+        if not self._seats.acquire(blocking=False):
+            return "the holder is serving too many pulls"
+        try:
+            self._forget_stranger(connection)
+            return self._lend(connection, opening)
+        finally:
+            self._seats.release()
+
     def _lend(self, connection: socket.socket, opening: wire.Open) -> str:
-        arena, lease = self._arenas[opening.fingerprint], opening.lease
+        arena, lease = self._routes.arenas[opening.fingerprint], opening.lease
+        carrier = self._routes.carriers[opening.transfer]
         while True:
             want = wire.receive(connection, wire.Want)
             extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
@@ -94,8 +137,9 @@ class Holder:
             blocks = extent.blocks[: want.count]
             wire.send(connection, replace(extent, blocks=blocks))
             if blocks:
-                self._carrier.send(connection, arena, blocks)
-                wire.receive(connection, wire.Confirm)
+                carrier.send(connection, arena, blocks)
+                if not carrier.pushes:
+                    wire.receive(connection, wire.Confirm)
                 if not self._lender.has_lease(lease):
                     return "the lease ended during the copy"
                 wire.send(connection, wire.Intact())

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
+from baton.protocol.workers import Transfer
 from baton.transfer import wire
 from baton.transfer.arena import Arena
-from baton.transfer.carriers import CARRIERS
+from baton.transfer.routes import Routes
 
 _LAST_BLOCKS = 8  # what a step of the default size fills
 
@@ -17,12 +18,12 @@ _LAST_BLOCKS = 8  # what a step of the default size fills
 class Taker:
     """One pull. `abandon` may be called from any thread."""
 
-    def __init__(self, source: Source, arena: Arena, *, token: str, fingerprint: bytes) -> None:
+    def __init__(self, routes: Routes, source: Source, arena: Arena, fingerprint: bytes) -> None:
         self.seconds = 0.0  # that the latest copy took
-        self._carrier = CARRIERS[source.endpoint.transfer]
-        self._address = source.endpoint.address
+        self._routes = routes
+        self._peer = source.endpoint
+        self._subject = source.endpoint.incarnation, fingerprint, source.lease
         self._arena = arena
-        self._opening = wire.Open(token, source.endpoint.incarnation, fingerprint, source.lease)
         self._connection: socket.socket | None = None
         self._abandoned = False
 
@@ -32,18 +33,17 @@ class Taker:
         Yields how far the lease was filled, each time that the holder confirms a copy.
         """
         try:
-            connection, address = self._carrier.dial(self._address)
-            with connection:
-                connection.settimeout(wire.SILENCE_SECONDS)
-                connection.connect(address)
-                wire.limit_silence(connection)
-                self._connection = connection
-                wire.send(connection, self._opening)
-                yield from self._copy(connection, first, targets)
+            for transfer in self._routes.towards(self._peer):
+                family = socket.AF_UNIX if transfer == "shm" else socket.AF_INET
+                with socket.socket(family) as connection:
+                    if self._connect(connection):
+                        yield from self._copy(connection, transfer, first, targets)
+                        return
         except BlockingIOError as error:
             raise wire.TransferError("the holder went silent") from error
-        except OSError as error:
-            raise wire.TransferError(str(error)) from error
+        except (OSError, UnicodeError) as error:
+            raise wire.TransferError(f"{self._peer.address or 'shm'}: {error}") from error
+        raise wire.TransferError("the holder has --transfer shm, and is gone or on another host")
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -51,23 +51,50 @@ class Taker:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _copy(self, connection: socket.socket, first: int, targets: list[int]) -> Iterator[int]:
+    def _connect(self, connection: socket.socket) -> bool:
+        self._connection = connection
+        if self._abandoned:
+            raise wire.TransferError("the pull was abandoned")
+        connection.settimeout(wire.SILENCE_SECONDS)
+        if connection.family == socket.AF_INET:
+            host, _, port = self._peer.address.rpartition(":")
+            connection.connect((host, int(port)))
+        # The name exists only in the holder's kernel and network namespace, where shm can work.
+        elif connection.connect_ex("\0" + self._peer.socket):
+            return False
+        wire.limit_silence(connection)
+        return True
+
+    def _copy(
+        self, connection: socket.socket, transfer: Transfer, first: int, targets: list[int]
+    ) -> Iterator[int]:
+        carrier, proof = (
+            self._routes.carriers[transfer],
+            wire.proof(self._routes.token, *self._subject),
+        )
+        opening = wire.Open(proof, *self._subject, transfer)
+        wire.send(connection, opening, wire.Want(first, len(targets)))
         # The last blocks are copied while a client waits. Writing to memory for the first time
         # costs more than the copy, so that is done now, while the holder still computes.
         self._arena.clear(targets[-_LAST_BLOCKS:])
         while targets and not self._abandoned:
-            wire.send(connection, wire.Want(first, len(targets)))
             extent = wire.receive(connection, Extent)
-            count = len(extent.blocks)
+            count, start = len(extent.blocks), time.perf_counter()
             if count > len(targets):
                 raise wire.TransferError("the holder sent more blocks than were asked for")
+            now, first, targets = (
+                targets[:count],
+                first + count,
+                [] if extent.final else targets[count:],
+            )
+            more = [wire.Want(first, len(targets))] if targets else []
+            if carrier.pushes or not count:
+                wire.send(connection, *more)
             if count:
-                start = time.perf_counter()
-                self._carrier.receive(connection, self._arena, extent.blocks, targets[:count])
-                wire.send(connection, wire.Confirm())
+                carrier.receive(connection, self._arena, extent.blocks, now)
+                if not carrier.pushes:
+                    wire.send(connection, wire.Confirm(), *more)
                 wire.receive(connection, wire.Intact)
                 self.seconds = time.perf_counter() - start
+                self._routes.note(self._peer, transfer)
                 yield extent.filled
-            if extent.final:
-                return
-            first, targets = first + count, targets[count:]

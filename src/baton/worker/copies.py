@@ -10,6 +10,7 @@ from baton.engine.pulls import Fetch
 from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
 from baton.transfer.arena import Arena
+from baton.transfer.routes import Routes
 from baton.transfer.taker import Taker
 from baton.transfer.wire import Denial, TransferError
 
@@ -23,26 +24,26 @@ class Copies:
         self,
         pages: Arena,
         fingerprint: Fingerprint,
-        token: str,
+        routes: Routes,
         changing: Callable[[], AbstractContextManager[Engine]],
         start_thread: Callable[..., None],
     ) -> None:
         self._pages = pages
         self._digest, self._media_digest = fingerprint.digest(), fingerprint.media_digest()
         self._block_bytes = fingerprint.config.embedding_block_bytes
-        self._token = token
+        self._routes = routes
         self._changing = changing
         self._start_thread = start_thread
         self._takers: dict[Fetch | Delivery, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
-        taker = Taker(fetch.source, self._pages, token=self._token, fingerprint=self._digest)
+        taker = Taker(self._routes, fetch.source, self._pages, self._digest)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
 
     def deliver(self, delivery: Delivery) -> None:
         arena = Arena(pages_for(delivery.rows), self._block_bytes, shared=False)
-        taker = Taker(delivery.source, arena, token=self._token, fingerprint=self._media_digest)
+        taker = Taker(self._routes, delivery.source, arena, self._media_digest)
         self._takers[delivery] = taker
         self._start_thread("baton-pull", self._deliver, delivery, taker, arena.memory)
 

@@ -65,6 +65,7 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
+from baton.transfer.routes import Routes
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Frontends, Peer
@@ -112,9 +113,6 @@ class Worker:
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._frontends = Frontends(lambda: Hello(spec.token, self._describe()))
         self._role = spec.role
-        self._copies = Copies(
-            self.arena, fingerprint, spec.token, self._changing, self._start_thread
-        )
         self._arenas = {fingerprint.digest(): self.arena}
         self._encoder: Encoder | None = None
         self._mark: Mark | None = None  # on its cores, if it has no back end to make one
@@ -134,13 +132,17 @@ class Worker:
         self._leaving: Leaving | None = None
         self._stopping = False
         self._failure: BaseException | None = None
-        self._holder = Holder(
-            spec.transfer or "shm",
+        self._routes = Routes(
+            spec.transfer,
             self._arenas,
-            self,
             token=spec.token,
             incarnation=secrets.token_hex(8),
+            bind_host=spec.bind_host,
         )
+        self._copies = Copies(
+            self.arena, fingerprint, self._routes, self._changing, self._start_thread
+        )
+        self._holder = Holder(self._routes, self, spec.advertise_host)
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
@@ -159,6 +161,7 @@ class Worker:
                     self._encoder.close()
                 self._masks.close()
             self._holder.close()
+            self._routes.close()
             for arena in self._arenas.values():
                 arena.close()
         if self._failure:

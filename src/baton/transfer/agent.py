@@ -1,0 +1,204 @@
+"""A worker's NIXL agent: its registered memory, its staging slots and the peers that it has loaded.
+
+A peer stays loaded for as long as a read from it is under way, because NIXL would otherwise stop
+saying whether that read has ended.
+"""
+
+import contextlib
+import importlib
+import ipaddress
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from baton.protocol.errors import SetupError
+from baton.protocol.extras import require_extra
+from baton.transfer.arena import Arena
+from baton.transfer.wire import Region, TransferError
+
+_SLOT_BYTES = 4 << 20
+_SLOTS = 32
+_SLOTS_OF_A_PEER = 6  # so that one which is cut off leaves slots for the others
+_MAX_PEERS = 256  # each costs a connection; one that was dropped is simply loaded again
+_AVOID_SECONDS = 30.0  # for which a peer is pulled from over tcp, after NIXL has failed with it
+# Traffic wakes NIXL's thread. Its Python class leaves this at 0, which spins on a core.
+_IDLE_MICROSECONDS = 200_000
+_UCX_DEFAULTS = {
+    "UCX_TCP_CONN_NB": "y",  # or a peer that is cut off would hold up all reads for minutes
+    "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP, which ends a worker
+    "UCX_LOG_FILE": "stderr",  # a worker's stdout is for the reason that it could not start
+}
+
+
+@dataclass(eq=False)
+class Read:
+    peer: str
+    slot: int
+    handle: int
+    blocks: NDArray[np.uint8]  # where they land, a row each
+
+
+@dataclass
+class _Peer:
+    address: object  # of its data port
+    reads: set[Read] = field(default_factory=set)
+    landed: float = 0.0  # when the latest did
+    is_stale: bool = False
+
+
+class Agent:
+    def __init__(self, incarnation: str, arenas: list[Arena], host: str) -> None:
+        require_extra("nixl", "--transfer nixl")
+        self.slot_bytes = max(_SLOT_BYTES, *(arena.block_bytes for arena in arenas))
+        self._staging = Arena(_SLOTS, self.slot_bytes, shared=False)
+        self._arenas = [*arenas, self._staging]  # they must outlive their registration
+        self._free = list(range(_SLOTS))
+        self._peers: dict[str, _Peer] = {}  # by incarnation, the least recently used first
+        self._orphans: set[Read] = set()  # under way, and no longer wanted
+        self._avoided: dict[str, float] = {}
+        self._lock = threading.RLock()
+        _configure_ucx(host)
+        try:
+            self._nixl: Any = importlib.import_module("nixl_cu12._bindings")
+            config = self._nixl.nixlAgentConfig()
+            config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+            self._agent: Any = self._nixl.nixlAgent(incarnation, config)
+            self._agent.createBackend("UCX", {})
+            regions = [(arena.start, len(arena.memory), 0, "") for arena in self._arenas]
+            self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
+            self.metadata: bytes = self._agent.getLocalMD()
+        except Exception as error:  # NIXL's errors have no common class
+            raise SetupError(
+                f"NIXL cannot start ({error}): check UCX_TLS, UCX_NET_DEVICES and `ulimit -l`"
+            ) from error
+
+    def close(self) -> None:
+        with self._lock:
+            for peer in self._peers.values():
+                for read in peer.reads:
+                    self._agent.releaseXferReq(read.handle)
+            self._peers.clear()
+            self._orphans.clear()
+            self._agent = None
+
+    def reaches(self, incarnation: str) -> bool:
+        with self._lock:
+            self._tidy()
+            if incarnation in self._avoided:
+                stuck = any(read.peer == incarnation for read in self._orphans)
+                if stuck or time.monotonic() < self._avoided[incarnation]:
+                    return False
+                del self._avoided[incarnation]
+            return len(self._orphans) < _SLOTS
+
+    def avoid(self, incarnation: str) -> None:
+        with self._lock:
+            self._avoided[incarnation] = time.monotonic() + _AVOID_SECONDS
+            if len(self._avoided) > _MAX_PEERS:
+                del self._avoided[next(iter(self._avoided))]
+
+    def post(self, region: Region, address: object, blocks: list[int], size: int) -> Read | None:
+        """Starts to read as many blocks as a slot holds, or fewer. None if it must wait for one."""
+        name = region.incarnation
+        with self._calling(name) as agent:
+            peer = self._load(region, address)
+            self._tidy()
+            if peer.is_stale or not self._free or len(peer.reads) >= _SLOTS_OF_A_PEER:
+                return None
+            slot = self._free[-1]  # the latest, so that few are ever touched
+            start = self._staging.start + slot * self.slot_bytes
+            here = [(start + index * size, size, 0) for index in range(len(blocks))]
+            there = [(region.start + block * size, size, 0) for block in blocks]
+            lists = [self._nixl.nixlXferDList(self._nixl.DRAM_SEG, each) for each in (here, there)]
+            handle = agent.createXferReq(self._nixl.NIXL_READ, *lists, name, b"", [])
+            rows = np.frombuffer(self._staging.block(slot), np.uint8, len(blocks) * size)
+            read = Read(name, self._free.pop(), handle, rows.reshape(-1, size))
+            peer.reads.add(read)
+            self._orphans.add(read)  # if posting fails
+            agent.postXferReq(handle, b"")
+            self._orphans.remove(read)
+            return read
+
+    def has_landed(self, read: Read) -> bool:
+        with self._calling(read.peer) as agent:
+            if agent.getXferStatus(read.handle) != self._nixl.NIXL_SUCCESS:
+                return False
+            self._peers[read.peer].landed = time.monotonic()
+            return True
+
+    def last_landed(self, incarnation: str) -> float:
+        """When a read from that peer last did, for any pull."""
+        peer = self._peers.get(incarnation)
+        return peer.landed if peer else 0.0
+
+    def let_go(self, read: Read) -> None:
+        """Its slot comes free as soon as it has ended."""
+        with self._lock:
+            if self._agent:
+                self._orphans.add(read)
+                self._tidy()
+
+    @contextlib.contextmanager
+    def _calling(self, incarnation: str) -> Iterator[Any]:
+        with self._lock:
+            if not self._agent:
+                raise TransferError("the worker is stopping")
+            try:
+                yield self._agent
+            except Exception as error:
+                self.avoid(incarnation)
+                if peer := self._peers.get(incarnation):
+                    peer.is_stale = True
+                raise TransferError(f"a NIXL read failed: {error}") from error
+
+    def _load(self, region: Region, address: object) -> _Peer:
+        if not (peer := self._peers.pop(region.incarnation, None)):
+            for other in self._peers.values():
+                other.is_stale |= other.address == address
+            self._agent.loadRemoteMD(region.metadata)
+            peer = _Peer(address)
+        self._peers[region.incarnation] = peer
+        return peer
+
+    def _tidy(self) -> None:
+        """Frees the slots of unwanted reads that have ended, and unloads unwanted peers."""
+        for read in list(self._orphans):
+            with contextlib.suppress(TransferError), self._calling(read.peer) as agent:
+                if agent.getXferStatus(read.handle) == self._nixl.NIXL_IN_PROG:
+                    continue
+            self._agent.releaseXferReq(read.handle)
+            self._orphans.remove(read)
+            self._peers[read.peer].reads.remove(read)
+            self._free.append(read.slot)
+        excess = len(self._peers) - _MAX_PEERS
+        for age, (name, peer) in enumerate(list(self._peers.items())):
+            if (peer.is_stale or age < excess) and not peer.reads:
+                del self._peers[name]
+                # NIXL itself unloads one whose connection has failed.
+                with contextlib.suppress(self._nixl.nixlNotFoundError):
+                    self._agent.invalidateRemoteMD(name)
+
+
+def _configure_ucx(host: str) -> None:
+    """UCX takes its settings from the environment, where the operator's own come first."""
+    for name, value in _UCX_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    # Left alone, it listens on every interface, even where the data port is on loopback.
+    address = ipaddress.ip_address(socket.gethostbyname(host))
+    if address.is_loopback:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        return
+    ports = Path("/sys/class/infiniband").glob("*/ports/*")
+    rdma = [f"{port.parents[1].name}:{port.name}" for port in ports]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == str(address) for each in addresses):
+            os.environ.setdefault("UCX_NET_DEVICES", ",".join([name.partition(":")[0], *rdma]))

@@ -1,0 +1,99 @@
+"""Blocks read by NIXL, over whatever UCX finds: RDMA, shared memory or TCP.
+
+A read that has been posted cannot be called back, and after a partition it may land minutes later.
+So none is aimed at a page. It lands in a slot of a staging buffer, and the pull's own thread copies
+it on. A pull that gives up leaves only that slot behind, which is not used again until the read has
+ended.
+"""
+
+import select
+import socket
+import time
+from collections import deque
+
+import numpy as np
+
+from baton.transfer import wire
+from baton.transfer.agent import Agent, Read
+from baton.transfer.arena import Arena
+from baton.transfer.carriers import CHECKSUM_BYTES, checksum
+
+_READS_AHEAD = 3  # of one pull, so that the link is busy while a slot is copied on
+_PAUSE_SECONDS = (50e-6, 1e-3)  # the least and most between polls; NIXL has nothing to wait on
+
+
+class Nixl:
+    pushes = False
+
+    def __init__(self, incarnation: str, arenas: list[Arena], host: str) -> None:
+        self._agent = Agent(incarnation, arenas, host)
+        self._incarnation = incarnation
+
+    def close(self) -> None:
+        self._agent.close()
+
+    def reaches(self, incarnation: str) -> bool:
+        return self._agent.reaches(incarnation)
+
+    def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None:
+        wire.send(connection, wire.Region(self._incarnation, self._agent.metadata, arena.start))
+        connection.sendall(b"".join(checksum(arena.block(block)) for block in blocks))
+
+    def receive(
+        self, connection: socket.socket, arena: Arena, blocks: list[int], targets: list[int]
+    ) -> None:
+        agent, size = self._agent, arena.block_bytes
+        region, address = wire.receive(connection, wire.Region), connection.getpeername()
+        step = agent.slot_bytes // size
+        batches = deque(blocks[first : first + step] for first in range(0, len(blocks), step))
+        reads: deque[Read] = deque()
+        digests: list[bytes] = []
+        wait = _Wait(connection)
+        try:
+            while batches or reads:
+                if not wait.goes_on(agent.last_landed(region.incarnation)):
+                    agent.avoid(region.incarnation)
+                    raise wire.TransferError("the holder went silent in a NIXL read")
+                may_post = batches and len(reads) < _READS_AHEAD
+                if may_post and (read := agent.post(region, address, batches[0], size)):
+                    reads.append(read)
+                    batches.popleft()
+                elif reads and agent.has_landed(reads[0]):
+                    for landed in reads[0].blocks:
+                        target = arena.block(targets[len(digests)])
+                        # Unlike an assignment to the view, this copies without the GIL.
+                        np.copyto(np.frombuffer(target, np.uint8), landed)
+                        digests.append(checksum(target))
+                    agent.let_go(reads.popleft())
+                else:
+                    wait.pause()
+        finally:
+            for read in reads:
+                agent.let_go(read)
+        if b"".join(digests) != wire.receive_bytes(connection, CHECKSUM_BYTES * len(blocks)):
+            raise wire.TransferError("a block failed its checksum")
+
+
+class _Wait:
+    """Pauses between polls, with an eye on the pull's connection."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._hang_up = select.poll()
+        self._hang_up.register(connection, select.POLLRDHUP)
+        self._began = self._told = time.monotonic()
+        self._waited = 0.0
+
+    def goes_on(self, progressed: float) -> bool:
+        """Whether there is still time. It keeps the holder from giving up first."""
+        if self._hang_up.poll(0):  # the holder has, or the pull was abandoned
+            raise wire.TransferError("the connection was cut short")
+        if (now := time.monotonic()) - self._told > wire.KEEPALIVE_SECONDS:
+            self._told = now
+            wire.send(self._connection, wire.Reading())
+        self._waited = now - max(self._began, progressed)
+        return self._waited < wire.SILENCE_SECONDS
+
+    def pause(self) -> None:
+        least, most = _PAUSE_SECONDS
+        time.sleep(min(max(least, self._waited / 4), most))
