@@ -123,6 +123,7 @@ def test_a_model_that_is_nowhere_is_explained():
     assert "Check its spelling" in failure("no/such-model", "--port", 0, env=offline)
 
 
+@pytest.mark.slow
 def test_a_wheel_serves_outside_the_checkout_without_torch(tiny, tmp_path):
     def run(*command):
         subprocess.run(command, check=True, cwd=tmp_path)

@@ -1,8 +1,11 @@
 """Trained models, asked through the openai client."""
 
+import pytest
+
 from tests.support.media_files import cat, clip, data_url, page, photograph
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
 THREE = ["--encode", 1, "--prefill", 1, "--decode", 1, "--max-model-len", 2048]
 
 

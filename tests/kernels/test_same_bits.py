@@ -23,6 +23,7 @@ def here():
     return hashes("compare")
 
 
+@pytest.mark.slow
 def test_every_instruction_set_gives_the_same_bits(here):
     assert {"portable", "avx512_emulated", "avx512bf16_emulated"} <= here.keys()
     assert here["portable"] != "0", "the results hold a NaN"
@@ -30,6 +31,7 @@ def test_every_instruction_set_gives_the_same_bits(here):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm machine runs NEON itself")
+@pytest.mark.slow
 def test_neon_gives_the_same_bits_as_x86(here):
     arm = hashes(
         "compare-arm",
