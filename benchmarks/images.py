@@ -1,6 +1,6 @@
 """Measures questions about a picture against transformers, and what pictures do to text streams.
 
-python benchmarks/images.py [ROUNDS]
+python benchmarks/images.py [ROUNDS [ttft] [plain] [aside]]
 
 TTFT: Baton and transformers take turns on the same cores, with the same new PNG in each round. Both
 clocks include decoding and processing it. Baton's also includes HTTP.
@@ -123,12 +123,15 @@ def show(title: str, figures: dict[str, list[float]]) -> None:
         print(f"  {name:34}" + "".join(f"{value:10.3f}" for value in row), flush=True)
 
 
-async def main(rounds: int) -> None:
+async def main(rounds: int, parts: list[str]) -> None:
     print(f"{len(os.sched_getaffinity(0))} CPUs; torch uses {torch.get_num_threads()} threads")
-    show("TTFT", await first_tokens(rounds))
-    show("Gaps, plain", await gaps(BESIDE, rounds))
-    show("Gaps, pictures' prefill set aside", await gaps(APART, rounds))
+    if "ttft" in parts:
+        show("TTFT", await first_tokens(rounds))
+    if "plain" in parts:
+        show("Gaps, plain", await gaps(BESIDE, rounds))
+    if "aside" in parts:
+        show("Gaps, pictures' prefill set aside", await gaps(APART, rounds))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 3))
+    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 3, sys.argv[2:] or ["ttft", "plain", "aside"]))
