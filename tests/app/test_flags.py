@@ -156,7 +156,7 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(address, keys, war
         ({"tensor_parallel_size": 4}, "--workers"),
         ({"max_model_length": 9}, "try max_model_len"),
         ({"max_num_seqs": 0}, "--max-num-seqs"),
-        ({"launcher": "ray"}, "process, thread"),
+        ({"launcher": "slurm"}, "process, thread, ray"),
         ({"override_generation_config": {"top_p": 3}}, "top_p"),
         ({"override_generation_config": {"num_beams": 3}}, "num_beams"),
     ],

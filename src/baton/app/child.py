@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -17,7 +18,7 @@ from baton.protocol.workers import WorkerSpec
 _EXIT_SECONDS = 2.0
 
 
-def main() -> int:
+def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
     if not (line := sys.stdin.buffer.readline()):
         return 0
     spec = msgspec.json.decode(line, type=WorkerSpec)
@@ -30,7 +31,7 @@ def main() -> int:
     try:
         from baton.worker.worker import Worker
 
-        worker = Worker(spec, host.pin_process)
+        worker = Worker(settle(spec), host.pin_process)
         signal.signal(signal.SIGTERM, lambda *_: worker.leave())
         worker.run()
     except SetupError as error:
@@ -49,11 +50,16 @@ def _end_with_frontend() -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def run(settle: Callable[[WorkerSpec], WorkerSpec] = lambda spec: spec) -> None:
+    """`settle` completes a spec that was written on another host."""
     # The step thread may be in a kernel, whose memory an orderly exit would free under it.
     try:
-        code = main()
+        code = main(settle)
     except Exception:
         logging.getLogger("baton").exception("the worker has failed")
         code = 1
     os._exit(code)
+
+
+if __name__ == "__main__":
+    run()

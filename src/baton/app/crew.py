@@ -57,13 +57,13 @@ class Crew(Observer):
         # Workers that other frontends may meet need ids that no other host's have.
         is_shared = settings.join or settings.cluster
         prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
+        self._tasks: list[asyncio.Task[None]] = []
         self._launcher = self._choose_launcher()
         self.supervisor = Supervisor(self._launcher, self.members, prefix)
         self.pools = Pools(blueprint, self.dispatcher, self.supervisor)
         self.dispatcher.observers += [self.pools, self]
         self.came_up = False
         self._frontends: dict[str, list[Frontend]] = {}  # by who told of them
-        self._tasks: list[asyncio.Task[None]] = []
         self._failure: BaseException | None = None
 
     async def start(self) -> None:

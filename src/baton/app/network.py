@@ -27,6 +27,10 @@ class Network(NamedTuple):
 def choose_network(settings: Settings) -> Network:
     url, token = settings.join or settings.cluster, settings.cluster_token
     everywhere = settings.host in (ANY_HOST, "::") and not settings.join
+    if settings.launcher == "ray" and not (token or url):
+        token = secrets.token_hex(16)  # it goes to other hosts, so it is not the user's lasting one
+        if not settings.advertise_host:
+            return Network(token)
     if not (token or url or settings.advertise_host):
         return Network(_own_token(settings.cache_dir))
     host = settings.advertise_host or (url and address_towards(urlsplit(url).hostname or ""))
@@ -41,7 +45,7 @@ def choose_network(settings: Settings) -> Network:
                 "every host the same --cluster-token, or set BATON_CLUSTER_TOKEN"
             )
         token, everywhere = _own_token(settings.cache_dir), False
-    own = None if everywhere else _own_address(host)
+    own = None if everywhere else own_address(host)
     return Network(token, own or ANY_HOST, host)
 
 
@@ -74,7 +78,7 @@ def _main_address() -> str:
     return next(iter(found.values()), _LOOPBACK)
 
 
-def _own_address(host: str) -> str | None:
+def own_address(host: str) -> str | None:
     """None if it is not this machine's, as behind NAT."""
     with socket.socket() as probe, contextlib.suppress(OSError, UnicodeError):
         probe.bind((host, 0))

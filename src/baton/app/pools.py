@@ -83,6 +83,11 @@ class Pools(Observer):
             pages = (
                 self._pages_for(count) if count and self._is_local else self._blueprint.limits.pages
             )
+            if added:
+                try:
+                    await self._supervisor.reserve(len(added))
+                except SetupError as error:
+                    raise RequestError(str(error), status=409) from error
             for seat in surplus:
                 if role := changed.get(seat):
                     seat.spec = replace(seat.spec, role=role)

@@ -42,6 +42,11 @@ def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_by
     return pages_for(settings.kv_tokens)
 
 
+def kv_pages_of_share(config: ModelConfig, spare_bytes: int, share: float) -> int:
+    """For a worker that has this part of a host. `spare_bytes` is the host's, less the weights."""
+    return int((spare_bytes * share - _PROCESS_BYTES) * _KV_SHARE / config.page_bytes)
+
+
 def kv_pages_for_more(
     config: ModelConfig, spare_bytes: int, held: list[int], count: int, least: int
 ) -> int:

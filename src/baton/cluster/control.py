@@ -79,7 +79,7 @@ class Port:
     def __init__(self, receive: Callable[[str, list[ToFrontend]], None], token: str) -> None:
         self._receive = receive
         self._token = token
-        self._port: int | None = None
+        self._ports: dict[str, int] = {}  # by host
         self._socket = _socket(zmq.ROUTER)
         self._socket.router_handover = True  # a link that reconnects keeps its name
         if sys.platform == "linux":
@@ -92,10 +92,10 @@ class Port:
 
     def listen(self, host: str, port: int) -> int:
         """Lets other hosts in too, from the first call on. Returns the port."""
-        if self._port is None:
-            self._port = self._bind(host, port)
+        if host not in self._ports:
+            self._ports[host] = self._bind(host, port)
             self._loop.call_soon(self._drain)
-        return self._port
+        return self._ports[host]
 
     def send(self, link: str, messages: Sequence[ToWorker]) -> None:
         if self._socket.closed:

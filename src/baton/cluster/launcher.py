@@ -26,6 +26,9 @@ class Launcher(Protocol):
     def is_local(self) -> bool:
         """Whether its workers use this host's cores and memory, as their specs say."""
 
+    async def reserve(self, count: int) -> None:
+        """Holds room for so many more workers, or raises a SetupError and holds none."""
+
     async def start(self, spec: WorkerSpec) -> Handle:
         """Does not wait for the model to load."""
 

@@ -26,24 +26,30 @@ _QUIET_LIBRARIES = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 class ProcessLauncher:
     is_local = True
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], log: int | None = None) -> None:
+        """`log` is a descriptor to use in place of this process's standard error."""
         self._command = command
+        self._log = log
+
+    async def reserve(self, count: int) -> None:
+        pass
 
     async def start(self, spec: WorkerSpec) -> Handle:
-        return _Process(self._command, spec)
+        return _Process(self._command, spec, self._log)
 
     async def close(self) -> None:
         pass
 
 
 class _Process:
-    def __init__(self, command: Sequence[str], spec: WorkerSpec) -> None:
+    def __init__(self, command: Sequence[str], spec: WorkerSpec, log: int | None) -> None:
         # In its own session, Ctrl-C reaches only the frontend, which then ends it in good order.
         self._process = subprocess.Popen(
             command,
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=log,
             env=os.environ | _QUIET_LIBRARIES,
             start_new_session=True,
         )

@@ -37,6 +37,7 @@ class Supervisor:
     def __init__(self, launcher: Launcher, members: Members, prefix: str = "worker") -> None:
         self.seats: list[Seat] = []
         self.failures: list[SetupError] = []  # of the seats that it has given up on
+        self.reserve = launcher.reserve
         self._launcher = launcher
         self._members = members
         self._prefix = prefix  # of its workers' ids

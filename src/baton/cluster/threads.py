@@ -36,6 +36,9 @@ class ThreadLauncher:
     def __init__(self, load: Callable[[WorkerSpec], Runnable]) -> None:
         self._load = load
 
+    async def reserve(self, count: int) -> None:
+        pass
+
     async def start(self, spec: WorkerSpec) -> Handle:
         return _Thread(self._load, spec)
 
