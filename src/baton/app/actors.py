@@ -1,0 +1,149 @@
+"""`--launcher ray`: what the frontend asks of Ray, and how a worker settles on the node it gets."""
+
+import logging
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.app import child
+from baton.app.network import own_address
+from baton.app.settings import Settings, default_cache_dir
+from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_of_share
+from baton.backends.native.packing import WEIGHT_BYTES
+from baton.cluster import host
+from baton.cluster.launcher import Launcher
+from baton.cluster.placement import place
+from baton.cluster.ray_launcher import RayLauncher
+from baton.cluster.ray_messages import Job, Share, carried
+from baton.models.checkpoint import Safetensors
+from baton.models.config import read_config
+from baton.models.folder import find_folder
+from baton.protocol.errors import SetupError
+from baton.protocol.extras import require_extra
+from baton.protocol.joining import ANY_HOST
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import pages_for
+from baton.protocol.workers import Placement, WorkerSpec
+
+if TYPE_CHECKING:
+    from baton.app.crew import Crew
+
+log = logging.getLogger("baton.app.actors")  # this is also a worker's __main__
+
+
+class Wishes(Struct, frozen=True):
+    """The settings that only a worker's own node can turn into a spec. No secret is among them."""
+
+    model: str
+    revision: str | None
+    cache_dir: str | None  # None: the node's default
+    kv_tokens: int | None
+    max_length: int
+
+
+def ray_launcher(crew: "Crew") -> Launcher:
+    blueprint, settings = crew.blueprint, crew.blueprint.settings
+    path = Path(settings.model).expanduser()
+    wishes = Wishes(
+        model=str(path.absolute()) if path.is_dir() else settings.model,
+        # The commit that the frontend has, since a branch may move before a worker starts.
+        revision=None if path.is_dir() else blueprint.folder.name,
+        cache_dir=None
+        if settings.cache_dir == default_cache_dir()
+        else str(settings.cache_dir.absolute()),
+        kv_tokens=settings.kv_tokens,
+        max_length=blueprint.max_length,
+    )
+    first = len(settings.roles)
+    most = max(first, settings.worker_range[1] if settings.worker_range else 2 * max(first, 1))
+    job = Job(
+        address=_ray_address(),
+        # As with processes, more workers than cores may share them.
+        local_cpus=max(_cores(blueprint.topology), 0 if settings.worker_cpus else most),
+        strategy=settings.placement,
+        cpus=settings.worker_cpus,
+        gpus=settings.worker_gpus,
+        most_workers=most,
+        arguments=["-P", "-m", "baton.app.actors", msgspec.json.encode(wishes).decode()],
+        environment=carried(os.environ),
+    )
+    launcher = RayLauncher(job, first, partial(_listen, crew))
+    crew.keep_running(launcher.run())
+    return launcher
+
+
+def _ray_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
+        address = ray.get_runtime_context().gcs_address  # the caller's, under `LLM`
+    if address and "://" in address:
+        raise SetupError(
+            "RAY_ADDRESS must be the head's HOST:PORT or auto, and not a URL: workers connect to "
+            "the frontend, so run it on one of the cluster's nodes"
+        )
+    return None if address in ("", "local") else address
+
+
+def _listen(crew: "Crew", node_address: str) -> str:
+    settings = crew.blueprint.settings
+    if settings.advertise_host:
+        return crew.offer().address
+    own = None if crew.blueprint.network.bind == ANY_HOST else own_address(node_address)
+    return f"tcp://{node_address}:{crew.members.listen(own or ANY_HOST, settings.cluster_port)}"
+
+
+def _cores(topology: host.Topology) -> int:
+    return sum(each.threads for each in place(topology, len(topology.nodes)))
+
+
+def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
+    """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
+    if spec.transfer == "nixl":
+        require_extra("nixl", "--transfer nixl")
+    if spec.encodes and spec.limits.embedding_blocks:
+        require_extra("multimodal", "this model")
+    folder = find_folder(wishes.model, wishes.revision)
+    pages = 0 if spec.role == "encode" else _pages(wishes, share, spec, folder)
+    if 0 < pages * PAGE_TOKENS < wishes.max_length:
+        log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
+    return replace(
+        spec,
+        folder=str(folder),
+        cache_dir=wishes.cache_dir or str(default_cache_dir()),
+        limits=replace(spec.limits, pages=pages),
+        placement=Placement(min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))),
+        bind_host=own_address(share.address) or ANY_HOST,
+        advertise_host=share.address,
+    )
+
+
+def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
+    """It has the same part of the node's memory as of its CPUs, or else one whole context."""
+    config, checkpoint = read_config(folder), Safetensors(folder)
+    alone = Settings(
+        wishes.model,
+        quantization=spec.quantization,
+        kv_tokens=wishes.kv_tokens,
+        max_model_len=wishes.max_length,
+        max_num_seqs=spec.limits.max_num_seqs,
+    )
+    taken = int(WEIGHT_BYTES[spec.quantization] * checkpoint.parameters)
+    if spec.encodes and (blocks := spec.limits.embedding_blocks):
+        cache_bytes = blocks * config.embedding_block_bytes
+        taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
+    most = kv_pages(alone, config, taken, host.free_memory())
+    if wishes.kv_tokens:
+        return most
+    own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
+    return min(most, max(own, pages_for(wishes.max_length)))
+
+
+if __name__ == "__main__":
+    _wishes = msgspec.json.decode(sys.argv[1], type=Wishes)
+    child.run(partial(settle, _wishes, msgspec.json.decode(sys.argv[2], type=Share)))

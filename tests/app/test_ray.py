@@ -1,0 +1,267 @@
+"""`--launcher ray`. Ray's nodes are real, and its GPUs are only numbers."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from baton.cluster.ray_slices import Node, Slice, default_cpus, lay_out
+from tests.support.ray_cluster import RayCluster, only_loopback, ray_environment
+from tests.support.server import BATON, SPLIT, Process, Server, events
+from tests.support.tools import PROSE, eventually
+
+RAY = ["--launcher", "ray"]
+SMALL = ["--kv-tokens", 16384]
+ASK = {"prompt": PROSE[:600], "max_tokens": 20, "seed": 1, "ignore_eos": True}
+LONG = ASK | {"max_tokens": 3000}
+HEAD, OTHER = "127.0.0.2", "127.0.0.3"
+
+
+def text(reply):
+    return reply["choices"][0]["text"]
+
+
+def environment(worker):
+    return psutil.Process(worker["pid"]).environ()
+
+
+def node(worker):
+    return environment(worker)["NODE"]
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def processes(server):
+    """Its own, and each worker with its actor."""
+    workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
+    own = psutil.Process(server.process.pid).children(recursive=True)
+    return [*own, *workers, *(worker.parent() for worker in workers)]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with Server(tiny, *SMALL) as alone:
+        return text(alone.complete(**ASK)), text(alone.complete(**LONG))
+
+
+@pytest.fixture(scope="module")
+def isolated(tiny):
+    """It follows `tiny`, which may need a download."""
+    with only_loopback():
+        yield
+
+
+@pytest.fixture(scope="module")
+def two_nodes(isolated):
+    with RayCluster() as cluster:
+        cluster.add("head", HEAD, cpus=2, gpus=2)
+        cluster.add("other", OTHER, cpus=2, gpus=1)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(two_nodes):
+    yield two_nodes
+    eventually(lambda: not two_nodes.groups() and not two_nodes.actors())
+
+
+def refusal(model, *flags, env):
+    with Process([*BATON, "serve", model, "--port", 0, *RAY, *flags], env=env) as failing:
+        assert failing.process.wait(60) == 1
+        return failing.log
+
+
+def test_slices_are_spread_packed_or_split_as_the_strategy_says():
+    nodes = [Node("a", "", Slice(4)), Node("b", "", Slice(5, 1)), Node("c", "", Slice(0, 2))]
+    two, three = Slice(2), Slice(3)
+    assert lay_out(nodes, two, 3, "strict") == [{"b": two}, {"a": two}, {"b": two}]
+    assert lay_out(nodes, two, 3, "fill") == [{"a": two}, {"a": two}, {"b": two}]
+    assert len(lay_out(nodes, three, 3, "strict")) == len(lay_out(nodes, three, 3, "fill")) == 2
+    assert lay_out(nodes, three, 4, "span")[2:] == [{"b": two, "a": Slice(1)}]
+    # The worker goes first, so that part needs a CPU.
+    [bundles] = lay_out(nodes, Slice(1, 3), 2, "span")
+    assert list(bundles.items()) == [("b", Slice(1, 1)), ("c", Slice(0, 2))]
+    assert [default_cpus(nodes, 0, workers) for workers in (1, 2, 3, 4, 5, 99)] == [
+        5,
+        4,
+        2,
+        2,
+        1,
+        1,
+    ]
+
+
+@contextlib.contextmanager
+def load(server, answer):
+    """Keeps two long answers streaming. Gives the requests whose answers have been checked."""
+    finished, stopping = [], threading.Event()
+
+    def stream():
+        for _ in range(1000):
+            with server.open("/v1/completions", LONG | {"stream": True}) as response:
+                chunks = list(events(response))
+            assert "".join(map(text, chunks)) == answer
+            finished.append(server.legs(chunks[0]))
+            if stopping.is_set():
+                return
+
+    with ThreadPoolExecutor(2) as pool:
+        streams = [pool.submit(stream) for _ in range(2)]
+        try:
+            yield finished
+        finally:
+            stopping.set()
+            for each in streams:
+                each.result()
+
+
+@pytest.mark.slow
+def test_scaling_and_the_loss_of_a_node_change_no_token(tiny, cluster, expected):
+    with Server(tiny, *RAY, *SPLIT, *SMALL, env=cluster.environment) as server:
+
+        def disturb(fault):
+            """Does it in the middle of an answer, which then ends on another worker."""
+            with server.open("/v1/completions", LONG | {"stream": True}) as response:
+                stream = events(response)
+                chunks = [next(stream) for _ in range(3)]
+                name = server.legs(chunks[0])[-1]["worker"]
+                fault(next(each for each in server.workers() if each["id"] == name))
+                assert "".join(map(text, [*chunks, *stream])) == expected[1]
+            legs = server.legs(chunks[0])
+            assert legs[-1]["worker"] != name
+            return legs[-1]
+
+        def lose_node(worker):
+            assert node(worker) == "other"
+            os.kill(worker["pid"], signal.SIGSTOP)  # so that the answer cannot end first
+            cluster.remove("other")
+
+        assert list(map(node, server.workers())) == ["head", "other"]
+        reply = server.complete(**ASK)
+        assert text(reply) == expected[0]
+        assert server.legs(reply)[1]["fetched_tokens"] == reply["usage"]["prompt_tokens"]
+        with load(server, expected[1]) as finished:
+            server.call("/cluster/scale", {"prefill": 2})
+            before = server.wait_for(3)
+            assert list(map(node, before)) == ["head", "other", "head"]
+
+            error = server.refusal("/cluster/scale", {"prefill": 1, "decode": 4}, 409)
+            assert "asked for 2 worker(s) with 1 CPU(s) each" in error["message"]
+            assert f"Free: 1 CPU(s) and 1 GPU(s) on {OTHER}, 0 CPU(s)" in error["message"]
+            assert [(w["id"], w["role"], w["state"]) for w in server.workers()] == [
+                (w["id"], w["role"], "ready") for w in before
+            ]
+            assert len(cluster.groups()) == 3
+
+            lost = psutil.Process(before[1]["pid"])
+            try:
+                disturb(lose_node)
+            finally:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    lost.kill()
+            eventually(lambda: "is waiting for room" in server.log, 60)
+            assert server.is_ready()
+            cluster.add("other", OTHER, cpus=2, gpus=1)
+            assert [node(w) for w in server.wait_for(3) if w["role"] == "decode"] == ["other"]
+
+            assert disturb(lambda _: server.call("/cluster/scale", {"decode": 0}))["fetched_tokens"]
+            server.wait_for(2)
+            eventually(lambda: cluster.groups() == [{"head": [1, 0]}] * 2)
+        assert len(finished) >= 2
+        disturb(lambda worker: os.kill(worker["pid"], signal.SIGTERM))
+        eventually(lambda: "was asked to stop, and is draining" in server.log)
+        server.wait_for(2)
+        left = processes(server)
+    eventually(lambda: all(map(is_gone, left)))
+
+
+@pytest.mark.slow
+def test_fill_takes_nodes_in_turn_and_workers_get_devices_and_variables(tiny, cluster, expected):
+    given = {
+        "HF_TOKEN": "hf_secret",
+        "NCCL_DEBUG": "WARN",
+        "UCX_TLS": "tcp",
+        "BATON_ISA": "portable",
+    }
+    kept = {"BATON_API_KEY": "k", "UNRELATED": "1"}
+    env = cluster.environment | given | kept | {"CUDA_VISIBLE_DEVICES": "7"}
+    flags = ["--distributed-executor-backend", "ray", "--placement", "fill", "--worker-gpus", 1]
+    with Server(tiny, *flags, "--workers", 2, "--max-num-seqs", 2, key="k", env=env) as server:
+        workers = server.workers()
+        assert cluster.groups() == [{"head": [1, 1]}] * 2
+        assert {environment(w)["CUDA_VISIBLE_DEVICES"] for w in workers} == {"0", "1"}
+        for worker in workers:
+            assert environment(worker).items() >= given.items()
+            assert not environment(worker).keys() & kept.keys()
+            assert (worker["threads"], worker["isa"]) == (1, "portable")
+        assert text(server.complete(**ASK)) == expected[0]
+        left = processes(server)
+        server.process.kill()
+        server.process.wait()
+        eventually(lambda: all(map(is_gone, left)))
+
+
+@pytest.mark.slow
+def test_only_span_lets_a_slice_cross_nodes(tiny, cluster, expected):
+    said = refusal(tiny, "--worker-cpus", 3, env=cluster.environment)
+    assert "too small: asked for 1 worker(s) with 3 CPU(s) each (--placement strict)" in said
+    assert f"Free: 2 CPU(s) and 2 GPU(s) on {HEAD}, 2 CPU(s) and 1 GPU(s) on {OTHER}" in said
+    flags = ["--worker-cpus", 3, "--placement", "span", "--enable-log-requests"]
+    with Server(tiny, *RAY, *SMALL, *flags, env=cluster.environment) as server:
+        [worker] = server.workers()
+        assert cluster.groups() == [{"head": [2, 0], "other": [1, 0]}]
+        assert worker["threads"] <= 2
+        assert environment(worker)["CUDA_VISIBLE_DEVICES"] == ""
+        assert f"it uses the 2 CPU(s) on {HEAD}, and the rest is idle" in server.log
+        assert text(server.complete(**ASK)) == expected[0]
+        eventually(lambda: " worker-0: " in server.log.partition("serving")[2])
+
+
+@pytest.mark.slow
+def test_what_keeps_a_worker_from_starting_is_named(tiny, cluster):
+    said = refusal(tiny, "--kv-tokens", 10**12, env=cluster.environment)
+    assert "worker-0 could not start: --kv-tokens 1000000000000 does not fit in memory" in said
+    assert f"on the Ray node {HEAD}" in said
+    for address, cause in [(f"{HEAD}:1", "Connection refused"), ("ray://localhost:1", "not a URL")]:
+        assert cause in refusal(tiny, env=cluster.environment | {"RAY_ADDRESS": address})
+
+
+@pytest.mark.slow
+def test_the_python_api_uses_the_cluster_that_its_caller_has_joined(tiny, cluster, expected):
+    script = f"""
+import os, sys, ray
+from baton import LLM, SamplingParams
+ray.init(os.environ.pop("RAY_ADDRESS"), log_to_driver=False)
+with LLM({str(tiny)!r}, launcher="ray", kv_tokens=4096) as llm:
+    assert any(g["state"] == "CREATED" for g in ray.util.placement_group_table().values())
+    params = SamplingParams(max_tokens=20, seed=1, ignore_eos=True)
+    sys.stdout.write(llm.generate([{ASK["prompt"]!r}], params, use_tqdm=False)[0].outputs[0].text)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], env=cluster.environment)
+    assert said.decode() == expected[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_local_cluster_is_private_and_ends_with_the_frontend(tiny, isolated, expected, ending):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(tiny, *RAY, *SMALL, env=ray_environment(folder)) as server,
+    ):
+        assert text(server.complete(**ASK)) == expected[0]
+        started = processes(server)
+        assert {"gcs_server", "raylet"} <= {each.name() for each in started}
+        server.process.send_signal(ending)
+        assert server.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
+        eventually(lambda: all(map(is_gone, started)))
