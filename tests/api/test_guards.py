@@ -5,6 +5,7 @@ import re
 import threading
 from types import SimpleNamespace
 
+import msgspec
 import openai
 import psutil
 import pytest
@@ -12,14 +13,16 @@ import pytest
 from baton.api import service
 from baton.api.completions import Completion
 from baton.protocol.errors import RequestError
+from baton.protocol.joining import JOIN_PATH, join_request
 from tests.support.clients import WEATHER, user
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 ORIGIN = "http://localhost:3000"
 
 
-def test_every_route_but_the_probes_needs_the_key(llama_server):
+def test_every_route_but_the_probes_and_joining_needs_the_key(llama_server):
     paths = llama_server.call("/openapi.json")["paths"] | {"/openapi.json": ["get"], "/x": ["get"]}
+    del paths[JOIN_PATH]
     wrong = [{}, {"Authorization": "Bearer sesam"}, {"Authorization": "Basic sesame"}]
     for path, methods in paths.items():
         for method, headers in [(m.upper(), h) for m in methods for h in wrong]:
@@ -29,6 +32,14 @@ def test_every_route_but_the_probes_needs_the_key(llama_server):
     with pytest.raises(openai.AuthenticationError, match="missing or wrong"):
         llama_server.openai.with_options(api_key="wrong").models.list()
     assert llama_server.key not in llama_server.log
+
+
+def test_joining_needs_the_cluster_token_and_not_the_key(llama_server):
+    body = msgspec.json.encode(join_request("not the cluster's token"))
+    for headers in ({}, llama_server.headers):
+        error = llama_server.refusal(JOIN_PATH, body, 401, headers=headers)
+        assert "the cluster token is wrong" in error["message"]
+    assert "1024 bytes" in llama_server.refusal(JOIN_PATH, b" " * 1025, headers={})["message"]
 
 
 def test_only_the_origins_that_were_asked_for_are_let_in(server, llama_server):

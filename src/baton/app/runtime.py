@@ -7,17 +7,22 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.runner import Runner
-from baton.app.settings import Settings
-from baton.protocol.errors import RequestError
+from baton.app.settings import MAX_WORKERS, Settings
+from baton.protocol.errors import RequestError, SetupError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,6 +35,7 @@ class Runtime:
 
     def __init__(self, settings: Settings) -> None:
         """Returns when every worker is ready."""
+        _check_without_http(settings)
         # The runner limits what is in flight, and a caller would rather wait than be refused.
         blueprint = Blueprint(
             replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None)
@@ -130,11 +136,31 @@ class Runtime:
     async def _serve(self, settings: Settings) -> None:
         await self.deployment.start()
         # Enough to fill every worker, and never so many that the router refuses one.
-        seats = min(settings.max_num_queued_reqs, len(settings.roles) * settings.max_num_seqs)
+        most = MAX_WORKERS if settings.broker or settings.autoscale else len(settings.roles)
+        seats = min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
         self.runner = Runner(self.deployment.open_service(), seats)
-        await self.deployment.come_up()
+        await self.deployment.come_up(partial(log.warning, "waiting for workers to join: %s"))
         self._came_up.set_result(None)
         await self.deployment.watch()
+
+
+def _check_without_http(settings: Settings) -> None:
+    """Workers can find a frontend that has no HTTP port only through a broker."""
+    if settings.api_server_count > 1:
+        raise SetupError("api_server_count is for `baton serve`; an LLM has no HTTP port to share")
+    if settings.join:
+        raise SetupError(
+            "join is for `baton worker`; to use other hosts' workers, give "
+            'cluster="nats://HOST:PORT"'
+        )
+    if settings.broker:
+        return
+    advice = 'none can join an LLM without cluster="nats://HOST:PORT"'
+    if len(settings.roles) == settings.encode:
+        raise SetupError(f"no worker would run the model, and {advice}; give workers=1")
+    own = Counter[str](settings.roles) + Counter(any=len(settings.roles))
+    if Counter(settings.fewest_workers) - own:
+        raise SetupError(f"min_workers asks for more workers than it starts, and {advice}")
 
 
 @atexit.register
