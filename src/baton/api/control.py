@@ -46,12 +46,12 @@ def operations(cluster: Cluster) -> list[Operation]:
         return JsonResponse(Workers(list(await cluster.workers())))
 
     async def drain(http: HttpRequest) -> Response:
-        cluster.drain(http.path_params["id"])
+        await cluster.drain(http.path_params["id"])
         return await workers()
 
     async def role(http: HttpRequest) -> Response:
         request = parsing.convert(await parsing.read_fields(http), SetRole)
-        cluster.set_role(http.path_params["id"], request.role)
+        await cluster.set_role(http.path_params["id"], request.role)
         return await workers()
 
     async def scale(http: HttpRequest) -> Response:
@@ -77,7 +77,7 @@ def operations(cluster: Cluster) -> list[Operation]:
             request = msgspec.json.decode(await http.body(), type=JoinRequest)
         except (msgspec.DecodeError, ClientDisconnect) as error:
             raise RequestError(f"this route is for `baton worker`: {error}") from None
-        return JsonResponse(cluster.invite(request))
+        return JsonResponse(await cluster.invite(request))
 
     one = "/cluster/workers/{id}"
     return [

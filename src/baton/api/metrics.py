@@ -7,10 +7,11 @@ prometheus_client's own counters would take a lock for every token.
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Literal, get_args
 
+from msgspec import Struct
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -50,15 +51,34 @@ _OF_WORKERS: list[tuple[str, str, str, Callable[[Member], float]]] = [
     ("embedding_blocks", "gauge", "Blocks for media in all.", lambda w: w.load.embeddings.total),
     ("pinned_embedding_blocks", "gauge", "Blocks in use.", lambda w: w.load.embeddings.pinned),
     ("cached_embedding_blocks", "gauge", "Blocks kept.", lambda w: w.load.embeddings.cached),
-    ("backlog_seconds", "gauge", "Predicted prefill that it owes.", lambda w: w.backlog),
     ("step_seconds", "gauge", "A predicted step of decoding.", lambda w: w.decode_seconds),
     ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
 ]
 
+_Figures = dict[str, dict[str, float]]  # by metric, and then by label
+
+
+class Totals(Struct, frozen=True):
+    """All that one frontend has counted, in a form that adds up."""
+
+    counts: _Figures = {}
+    gauges: _Figures = {}
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(_add(self.counts, other.counts), _add(self.gauges, other.gauges))
+
+
+def _add(left: _Figures, right: _Figures) -> _Figures:
+    both = left | right
+    for name in left.keys() & right.keys():
+        ours, theirs = left[name], right[name]
+        both[name] = ours | {label: ours.get(label, 0) + value for label, value in theirs.items()}
+    return both
+
 
 class _Histogram:
     def __init__(self, name: str, text: str, bounds: tuple[float, ...]) -> None:
-        self._name, self._text, self._bounds = f"baton:{name}_seconds", text, bounds
+        self.name, self._text, self._bounds = f"baton:{name}_seconds", text, bounds
         self._edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
         self._counts = [0] * len(self._edges)
         self._sum = 0.0
@@ -67,12 +87,15 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, seconds)] += 1
         self._sum += seconds
 
-    def metric(self, labels: dict[str, str]) -> Metric:
-        metric = Metric(self._name, self._text, "histogram")
-        for edge, count in zip(self._edges, accumulate(self._counts), strict=True):
-            metric.add_sample(f"{self._name}_bucket", labels | {"le": edge}, count)
-        metric.add_sample(f"{self._name}_count", labels, sum(self._counts))
-        metric.add_sample(f"{self._name}_sum", labels, self._sum)
+    def figures(self) -> dict[str, float]:
+        return {"sum": self._sum, **dict(zip(self._edges, accumulate(self._counts), strict=True))}
+
+    def metric(self, labels: dict[str, str], figures: Mapping[str, float]) -> Metric:
+        metric = Metric(self.name, self._text, "histogram")
+        for edge in self._edges:
+            metric.add_sample(f"{self.name}_bucket", labels | {"le": edge}, figures[edge])
+        metric.add_sample(f"{self.name}_count", labels, figures["+Inf"])
+        metric.add_sample(f"{self.name}_sum", labels, figures["sum"])
         return metric
 
 
@@ -98,22 +121,42 @@ class Metrics(Observer):
         self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAPS)
         self._queue = _Histogram("request_queue_time", "From admission to a first step.", _WAITS)
         self._transfer = _Histogram("transfer", "Spent copying a leg's KV.", _COPIES)
+        self._histograms = (self._ttft, self._gap, self._queue, self._transfer)
         self._tokens = dict.fromkeys(_TOKENS, 0)
         self._routes: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[str] = Counter()
         self._last_token: dict[Relay, float] = {}
-        self._totals, self._workers = _Section(self._of_server), _Section(self._of_workers)
+        self._shown = Totals()
+        self._server, self._workers = _Section(self._of_server), _Section(self._of_workers)
         self._listed: list[Member] = []
         self._listing = b""
         self._listing_expires = 0.0
 
-    def scrape(self) -> bytes:
+    def totals(self) -> Totals:
+        relays, members = self._router.relays.values(), self._router.members
+        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in relays)
+        counts: _Figures = {
+            **{histogram.name: histogram.figures() for histogram in self._histograms},
+            "tokens": dict(self._tokens),
+            "requests": {str(outcome): count for outcome, count in self.requests.items()},
+            "routes": {" ".join(route): count for route, count in self._routes.items()},
+            "hand_offs": dict(self._hand_offs),
+        }
+        gauges: _Figures = {
+            "sequences": {"running": running, "waiting": len(relays) - running},
+            "backlog": {name: member.backlog for name, member in members.items() if member.backlog},
+        }
+        return Totals(counts, gauges)
+
+    def scrape(self, others: Sequence[Totals] = ()) -> bytes:
+        """`others` are the other frontends', always in one order, lest rounding lower a sum."""
+        self._shown = sum(others, self.totals())
         members, now = list(self._router.members.values()), time.monotonic()
         if members != self._listed or now >= self._listing_expires:
             start = time.thread_time()
             self._listed, self._listing = members, self._workers.write()
             self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
-        return self._totals.write() + self._listing
+        return self._server.write() + self._listing
 
     def began(self, relay: Relay, leg: Leg) -> None:
         self._routes[leg.stage, leg.reason.cause] += 1
@@ -151,42 +194,50 @@ class Metrics(Observer):
             self._tokens["cached"] += leg.cached_tokens
 
     def _of_server(self) -> Iterator[Metric]:
-        relays, members = self._router.relays.values(), self._router.members.values()
-        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in relays)
+        counts, sequences = self._shown.counts, self._shown.gauges["sequences"]
+        members = self._router.members.values()
         pinned = sum(member.load.pages.pinned for member in members)
         pages = sum(member.info.limits.pages for member in members)
         for name, text, value in [
-            ("num_requests_running", "Sequences that have been in a step.", running),
-            ("num_requests_waiting", "Sequences that have not.", len(relays) - running),
+            ("num_requests_running", "Sequences that have been in a step.", sequences["running"]),
+            ("num_requests_waiting", "Sequences that have not.", sequences["waiting"]),
             ("kv_cache_usage_perc", "The share of KV pages in use.", pinned / max(pages, 1)),
         ]:
             yield self._metric(f"vllm:{name}", "gauge", text, [({}, value)])
-        for histogram in (self._ttft, self._gap, self._queue, self._transfer):
-            yield histogram.metric(self._labels)
+        for histogram in self._histograms:
+            yield histogram.metric(self._labels, counts[histogram.name])
         for name, text in _TOKENS.items():
-            yield self._metric(f"baton:{name}_tokens", "counter", text, [({}, self._tokens[name])])
+            tokens = counts["tokens"][name]
+            yield self._metric(f"baton:{name}_tokens", "counter", text, [({}, tokens)])
         yield self._metric(
             "baton:requests",
             "counter",
             "Requests that have ended.",
-            [({"outcome": outcome}, count) for outcome, count in self.requests.items()],
+            [({"outcome": outcome}, count) for outcome, count in counts["requests"].items()],
         )
+        routes = [(route.split(), count) for route, count in counts["routes"].items()]
         yield self._metric(
             "baton:routes",
             "counter",
             "Legs that began.",
-            [({"stage": stage, "cause": cause}, n) for (stage, cause), n in self._routes.items()],
+            [({"stage": stage, "cause": cause}, n) for (stage, cause), n in routes],
         )
         yield self._metric(
             "baton:hand_offs",
             "counter",
             "Legs that took over from another.",
-            [({"reason": reason}, count) for reason, count in self._hand_offs.items()],
+            [({"reason": reason}, count) for reason, count in counts["hand_offs"].items()],
         )
 
     def _of_workers(self) -> Iterator[Metric]:
         members = self._router.members.values()
-        for name, kind, text, read in _OF_WORKERS:
+        backlogs = self._shown.gauges["backlog"]
+
+        def backlog(member: Member) -> float:
+            return backlogs.get(member.info.id, 0.0)
+
+        owed = ("backlog_seconds", "gauge", "Predicted prefill that it owes.", backlog)
+        for name, kind, text, read in [*_OF_WORKERS, owed]:
             samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in members]
             yield self._metric(f"baton:worker_{name}", kind, text, samples)
 

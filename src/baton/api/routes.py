@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import time
 from collections.abc import Coroutine
 from functools import cache, partial
 from importlib.metadata import version
@@ -62,10 +61,10 @@ class Reset(Struct):
 
 
 class _Routes:
-    def __init__(self, service: Service, cluster: Cluster) -> None:
+    def __init__(self, service: Service, cluster: Cluster, created: int) -> None:
         self._service = service
         self._cluster = cluster
-        self._created = int(time.time())
+        self._created = created
 
     @property
     def _model(self) -> ServedModel:
@@ -141,7 +140,7 @@ class _Routes:
         return JsonResponse(Status("ok"))
 
     async def _ready(self, _: Request) -> Response:
-        if reason := self._cluster.unready:
+        if reason := await self._cluster.unready():
             raise RequestError(reason, status=503)
         return JsonResponse(Status("ready"))
 
@@ -149,26 +148,26 @@ class _Routes:
         return JsonResponse(Version(version("baton-serve")))
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(self._service.metrics.scrape(), media_type=metrics.CONTENT_TYPE)
+        return Response(await self._cluster.scrape(), media_type=metrics.CONTENT_TYPE)
 
     async def _reset(self, _: Request) -> Response:
-        await self._service.clear_caches()
+        await self._cluster.clear_caches()
         return JsonResponse(Reset(success=True))
 
     async def _reset_media(self, _: Request) -> Response:
-        await self._service.clear_media()
+        await self._cluster.clear_media()
         return JsonResponse(Reset(success=True))
 
     async def _workers(self, _: Request) -> Response:
         return JsonResponse(Workers(list(await self._cluster.workers())))
 
     async def _legs(self, http: Request) -> Response:
-        if (record := self._service.recent.describe(http.path_params["id"])) is None:
+        if (record := await self._cluster.describe(http.path_params["id"])) is None:
             raise RequestError("no recent request has this id", status=404, param="id")
         return JsonResponse(record)
 
     async def _abort(self, http: Request) -> Response:
-        if not (aborted := self._service.abort(http.path_params["id"])):
+        if not (aborted := await self._cluster.abort(http.path_params["id"])):
             raise RequestError("no running request has this id", status=404, param="id")
         return JsonResponse(Aborted(aborted))
 
@@ -198,8 +197,8 @@ async def _on_error(_: Request, error: Exception) -> Response:
     return response
 
 
-def build_app(service: Service, cluster: Cluster) -> Starlette:
-    operations = [*_Routes(service, cluster).operations(), *control.operations(cluster)]
+def build_app(service: Service, cluster: Cluster, created: int) -> Starlette:
+    operations = [*_Routes(service, cluster, created).operations(), *control.operations(cluster)]
     description = cache(lambda: openapi.describe(operations))
 
     async def describe(_: Request) -> Response:

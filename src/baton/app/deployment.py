@@ -2,10 +2,12 @@
 
 import dataclasses
 import hmac
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 
 from baton.api.admission import ServedModel
 from baton.api.service import Service
+from baton.api.status import RequestStatus
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
 from baton.app.kv_events import KvEvents
@@ -13,6 +15,7 @@ from baton.media.intake import Intake
 from baton.models.pooling import read_pooling
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
+from baton.protocol.workers import Role, WorkerStatus
 from baton.text.dialect import Dialect
 from baton.text.placeholders import Placeholders
 from baton.text.template import ChatTemplate
@@ -30,11 +33,11 @@ class Deployment:
         )
         self.crew = crew = Crew(blueprint)
         self.dispatcher = crew.dispatcher
-        self.workers, self.drain, self.set_role = crew.workers, crew.drain, crew.set_role
-        self.scale, self.finish, self.watch = crew.scale, crew.finish, crew.watch
+        self.watch = crew.watch
         if self._kv_events:
             self.dispatcher.observers.append(self._kv_events)
         self.siblings: list[Frontend] = []  # the other frontends on its HTTP port
+        self.created = int(time.time())
         self._service: Service | None = None
         self._intake: Intake | None = None
 
@@ -92,7 +95,11 @@ class Deployment:
             self._kv_events.close()
 
     @property
-    def unready(self) -> str | None:
+    def service(self) -> Service:
+        assert self._service
+        return self._service
+
+    async def unready(self) -> str | None:
         crew = self.crew
         if crew.pools.closing:
             return "the server is shutting down"
@@ -109,7 +116,37 @@ class Deployment:
             await self._open_media(self._intake, self._service)
         await self.crew.come_up(waiting)
 
-    def invite(self, request: JoinRequest) -> Invitation:
+    async def finish(self) -> None:
+        await self.crew.finish()
+
+    async def workers(self) -> list[WorkerStatus]:
+        return await self.crew.workers()
+
+    async def drain(self, worker: str) -> None:
+        self.crew.drain(worker)
+
+    async def set_role(self, worker: str, role: Role) -> None:
+        self.crew.set_role(worker, role)
+
+    async def scale(self, sizes: Mapping[Role, int]) -> None:
+        await self.crew.scale(sizes)
+
+    async def describe(self, response_id: str) -> RequestStatus | None:
+        return self.service.recent.describe(response_id)
+
+    async def abort(self, name: str) -> list[str]:
+        return self.service.abort(name)
+
+    async def clear_caches(self) -> None:
+        await self.service.clear_caches()
+
+    async def clear_media(self) -> None:
+        await self.service.clear_media()
+
+    async def scrape(self) -> bytes:
+        return self.service.metrics.scrape()
+
+    async def invite(self, request: JoinRequest) -> Invitation:
         network, settings = self._blueprint.network, self._blueprint.settings
         own = join_request(network.token)
         if request.protocol_version != own.protocol_version:

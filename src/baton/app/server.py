@@ -13,6 +13,8 @@ import uvloop
 
 from baton.api.guards import guard
 from baton.api.routes import build_app
+from baton.api.service import Service
+from baton.api.status import Cluster
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.settings import Settings
@@ -22,44 +24,12 @@ from baton.protocol.errors import SetupError
 log = logging.getLogger(__name__)
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn would wait for every stream to finish, so the signals are handled here."""
-        yield
-
-
-def serve(settings: Settings) -> None:
-    with _listen(settings) as listener:  # a port that is taken should not wait for a download
-        warn_if_open(listener.getsockname()[0], settings)
-    blueprint = Blueprint(settings)
-    with _listen(settings) as listener:
-        uvloop.run(_serve(blueprint, listener))
-
-
-def warn_if_open(address: str, settings: Settings) -> None:
-    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
-        log.warning("anyone who can reach %s can use this server; set --api-key", address)
-
-
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        return socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        raise SetupError(
-            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"
-        ) from error
-
-
-async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
-    signals = Signals()
-    async with contextlib.AsyncExitStack() as stack:
-        deployment = Deployment(blueprint)
-        stack.push_async_callback(deployment.close)
-        await deployment.start()
-        settings, app = blueprint.settings, build_app(deployment.open_service(), deployment)
-        server = _Server(
+class HttpServer(uvicorn.Server):
+    def __init__(
+        self, service: Service, cluster: Cluster, settings: Settings, created: int
+    ) -> None:
+        app = build_app(service, cluster, created)
+        super().__init__(
             uvicorn.Config(
                 guard(app, settings.api_key, settings.allowed_origins),
                 http="httptools",
@@ -72,6 +42,54 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
                 timeout_graceful_shutdown=2,
             )
         )
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would wait for every stream to finish, so the signals are handled here."""
+        yield
+
+
+def serve(settings: Settings) -> None:
+    if settings.cluster_port + settings.api_server_count > 65536:
+        raise SetupError("the frontends' control ports count up from --cluster-port; lower it")
+    with listen(settings.host, settings.port) as listener:  # before any download
+        warn_if_open(listener.getsockname()[0], settings)
+    blueprint = Blueprint(settings)
+    listener = listen(settings.host, settings.port)
+    if settings.api_server_count > 1:
+        with listener:  # it has shown that no other server would share the port
+            port = listener.getsockname()[1]
+        listener = listen(settings.host, port, shared=True)
+    with listener:
+        uvloop.run(_serve(blueprint, listener))
+
+
+def warn_if_open(address: str, settings: Settings) -> None:
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        log.warning("anyone who can reach %s can use this server; set --api-key", address)
+
+
+def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """The kernel deals a shared port's connections out, and lets only one user share it."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, reuse_port=shared)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+
+
+async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
+    signals, settings = Signals(), blueprint.settings
+    async with contextlib.AsyncExitStack() as stack:
+        if settings.api_server_count > 1:
+            from baton.app.siblings import FirstFrontend
+
+            deployment: Deployment = FirstFrontend(blueprint, *listener.getsockname()[:2])
+        else:
+            deployment = Deployment(blueprint)
+        stack.push_async_callback(deployment.close)
+        await deployment.start()
+        server = HttpServer(deployment.open_service(), deployment, settings, deployment.created)
         serving = asyncio.create_task(server.serve([listener]))
         watching = asyncio.create_task(_watch(deployment, blueprint, listener))
         waiting = asyncio.create_task(
