@@ -15,6 +15,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton import SetupError
+from baton.app.server import serve
+from baton.app.settings import Settings
 from tests.support.server import BATON, SPLIT, Joiner, Server, events
 from tests.support.tools import PROSE, eventually
 
@@ -310,6 +313,16 @@ def test_a_sibling_s_error_at_start_reaches_the_user(tiny):
     said = f"frontend-1 could not start: cannot listen for workers on 127.0.0.1 port {port + 1}"
     assert said in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_siblings_that_workers_could_not_reach_are_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    for options, advice in [
+        ({"cluster_port": 65535}, "--cluster-port"),
+        ({"launcher": "ray"}, "--advertise-host"),
+    ]:
+        with pytest.raises(SetupError, match=advice):
+            serve(Settings("m", port=0, api_server_count=2, **options))
 
 
 def test_another_server_cannot_take_a_share_of_the_port(tiny, three):

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import ipaddress
 import logging
+import os
 import socket
 from collections.abc import Iterator
 
@@ -50,8 +51,8 @@ class HttpServer(uvicorn.Server):
 
 
 def serve(settings: Settings) -> None:
-    if settings.cluster_port + settings.api_server_count > 65536:
-        raise SetupError("the frontends' control ports count up from --cluster-port; lower it")
+    if settings.api_server_count > 1:
+        _check_siblings(settings)
     with listen(settings.host, settings.port) as listener:  # before any download
         warn_if_open(listener.getsockname()[0], settings)
     blueprint = Blueprint(settings)
@@ -62,6 +63,19 @@ def serve(settings: Settings) -> None:
         listener = listen(settings.host, port, shared=True)
     with listener:
         uvloop.run(_serve(blueprint, listener))
+
+
+def _check_siblings(settings: Settings) -> None:
+    if settings.cluster_port + settings.api_server_count > 65536:
+        raise SetupError("the frontends' control ports count up from --cluster-port; lower it")
+    has_nodes = settings.launcher == "ray" and os.environ.get("RAY_ADDRESS", "") not in (
+        "",
+        "local",
+    )
+    if has_nodes and not settings.advertise_host:
+        raise SetupError(
+            "on a Ray cluster, --api-server-count needs --advertise-host: this node's address"
+        )
 
 
 def warn_if_open(address: str, settings: Settings) -> None:

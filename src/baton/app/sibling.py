@@ -109,7 +109,7 @@ class _Sibling:
         signals, settings = Signals(), briefing.settings
         logs.configure(briefing.name, settings.log_format)
         blueprint = Blueprint(settings)
-        blueprint.network = briefing.network  # its token may have been drawn at random
+        blueprint.network = briefing.network
         self._deployment = deployment = Deployment(blueprint)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(deployment.close)

@@ -203,6 +203,7 @@ def _settings_for(number: int, blueprint: Blueprint, host: str, port: int) -> Se
         revision=None,
         served_model_name=settings.served_model_name or (settings.model,),
         max_model_len=blueprint.max_length,
+        cluster_token=blueprint.network.token,
         host=host,
         port=port,
         cluster_port=settings.cluster_port and settings.cluster_port + number,
