@@ -1,0 +1,96 @@
+"""UCX looks for addresses by itself, so these run in network namespaces."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.hosts import Namespace, hosts
+from tests.support.tools import ROOT, eventually, require_module
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", ["nixl_pulls.py", "nixl_embeddings.py"])
+def test_nixl(cases, tmp_path):
+    require_module("nixl_cu12")
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+    with Namespace() as alone:
+        subprocess.run(
+            [
+                *alone.command,
+                sys.executable,
+                "-m",
+                "pytest",
+                *options,
+                Path(__file__).with_name(cases),
+            ],
+            env=os.environ | {"UCX_TLS": "tcp", "HF_HUB_OFFLINE": "1"},
+            check=True,
+            timeout=200,
+        )
+
+
+class Peer:
+    def __init__(self, stack, host):
+        require_module("nixl_cu12")
+        self.process = subprocess.Popen(
+            [*host.command, sys.executable, "-m", "tests.transfer.nixl_peer", host.address],
+            env=os.environ | {"UCX_TLS": "tcp", "PYTHONPATH": str(ROOT)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(self.process)
+        stack.callback(self.process.kill)
+        self.host, self.endpoint = host, self.process.stdout.readline().strip()
+
+    def ask(self, *words):
+        print(*words, file=self.process.stdin, flush=True)
+        return self.process.stdout.readline().strip()
+
+    def stops_cleanly(self):
+        self.process.stdin.close()
+        return self.process.wait(10) == 0
+
+
+@pytest.mark.slow
+def test_a_read_that_is_cut_off_fails_in_time_and_never_lands_in_a_page():
+    with hosts(3) as made, ExitStack() as stack:
+        taker, holder, other = (Peer(stack, host) for host in made)
+        for _ in ("while it connects", "once it is connected"):
+            assert taker.ask("pause", holder.endpoint) == "about to read"
+            with holder.host.cut_off():
+                assert "went silent" in taker.ask("go")
+                assert taker.ask("reads") == "1"
+            eventually(lambda: taker.ask("reads") == "0")
+            assert taker.ask("written") == "False"
+            assert taker.ask("pull", holder.endpoint) == "nixl"
+
+        assert taker.ask("pause", holder.endpoint) == "about to read"
+        with holder.host.cut_off():
+            assert "went silent" in taker.ask("go")
+            assert taker.ask("pull", other.endpoint) == "nixl"
+            assert taker.stops_cleanly()
+        assert other.ask("pull", holder.endpoint) == "nixl"
+
+
+@pytest.mark.slow
+def test_either_side_outlives_the_others_death_in_a_read():
+    with hosts(3) as made, ExitStack() as stack:
+        first, second, third = (Peer(stack, host) for host in made)
+        assert first.ask("pull", second.endpoint) == "nixl"
+        assert first.ask("pause", second.endpoint) == "about to read"
+        second.process.kill()
+        second.process.wait()
+        assert first.ask("go").startswith(("a NIXL read failed", "the connection was cut short"))
+        eventually(lambda: first.ask("reads") == "0")
+        assert first.ask("pull", third.endpoint) == "nixl"
+
+        assert first.ask("pause", third.endpoint) == "about to read"
+        first.process.kill()
+        first.process.wait()
+        assert third.ask("pull", third.endpoint) == "nixl"
+        assert third.stops_cleanly()
