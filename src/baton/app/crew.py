@@ -125,7 +125,8 @@ class Crew(Observer):
 
     def turned_away(self, worker: str, address: str, reason: str) -> None:
         message = f"the frontend at {address} refused {worker}: {reason}"
-        if self.blueprint.settings.join:
+        is_needed = any(member.guests for member in self.dispatcher.router.members.values())
+        if self.blueprint.settings.join and not is_needed:
             self._fail(SetupError(message))
         else:
             log.warning("%s", message)
