@@ -82,7 +82,7 @@ class KvEvents(Observer):
     def _publish(self, rank: int, events: list[CacheEvent]) -> None:
         if events and not self._publisher.closed:
             number = next(self._numbers).to_bytes(8, "big")
-            payload = msgspec.msgpack.encode([time.time(), _translate(events), rank])
+            payload = msgspec.msgpack.encode([time.time(), translate(events), rank])
             self._kept.append((number, payload))
             self._publisher.send_multipart([self._topic, number, payload])
 
@@ -100,7 +100,7 @@ class KvEvents(Observer):
             await send([client, b"", b"", _END, b""])
 
 
-def _translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
+def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
     """A chain of stored pages is one event, and so is a run of removed ones."""
     told: list[dict[str, Any]] = []
     last: CacheEvent | None = None
