@@ -22,6 +22,9 @@ STATES = [
     *(f"lost {name}" for name in ("Reserve", "Offer", "Lend", "Pull", "Release", "Run", "Cancel")),
     *(f"lost {name}" for name in ("Reserved", "Offered", "CaughtUp", "Released", "Token")),
     *(f"lost {name}" for name in ("Computing", "Count", "Counted", "CacheEvents", "Status")),
+    *(f"{fate} {kind}" for fate in ("lost", "late", "doubled") for kind in ("ticket", "claim")),
+    *(f"claim {fate}" for fate in ("granted", "repeated", "cancelled", "refused")),
+    *("ticket published again", "ticket after a death", "broker lost with tickets"),
 ]
 
 

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 
 from baton.protocol.media import page_marks
-from baton.protocol.messages import Cancel, Released, Run, Token
+from baton.protocol.messages import Cancel, Released, Reserved, Run, Token
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key
-from baton.router.handoff import Began, Ended, Fail, Phase
+from baton.router.handoff import Began, Ended, Fail, Phase, Publish
 from baton.router.legs import Send
 from tests.support.simulation import FINGERPRINT, Simulation, inputs, right_answer, running_hashes
 
@@ -22,6 +22,7 @@ class CheckedSimulation(Simulation):
         self._contents = {}  # of a page, by its key
         self._holders = {}  # by sequence, the leg that was told to run and has not been stopped
         self._deaths = Counter()  # by sequence, of its holders since its last token
+        self._reserved, self._published, self._granted = set(), set(), set()
         super().__init__(*workers, **options)
 
     def submit_choices(self, items):
@@ -59,7 +60,23 @@ class CheckedSimulation(Simulation):
     def report(self, worker):
         if worker.outbox and isinstance(released := worker.outbox[0], Released):
             self._stop(released.leg)
+        if worker.outbox and isinstance(reserved := worker.outbox[0], Reserved):
+            self._reserved.add(reserved.leg)
         return super().report(worker)
+
+    def claim(self, worker):
+        ticket, name = worker.claims.popleft(), worker.info.id
+        was_over = ticket.sequence not in self.router.relays
+        if self.router.claim(ticket, name, self.now):
+            assert ticket not in self._granted, "a ticket is granted twice"
+            assert self.router.relays[ticket.sequence].holder.member.info.id == name
+            self._granted.add(ticket)
+            self.seen["claim granted"] += 1
+        elif ticket in self._granted:
+            self.seen["claim repeated"] += 1
+        else:
+            self.seen["claim cancelled" if was_over else "claim refused"] += 1
+        return True
 
     def step(self, worker):
         was_computing = bool(worker.plan)
@@ -95,6 +112,12 @@ class CheckedSimulation(Simulation):
                 self.seen["alone"] += run.alone
             case Send(command=Cancel(leg=leg)):
                 self._stop(leg)
+            case Publish(ticket=ticket):
+                taker = self.router.relays[ticket.sequence]._taker
+                assert taker.id in self._reserved, "a ticket comes before the reservation"
+                self.seen["ticket published again"] += ticket in self._published
+                self.seen["ticket after a death"] += bool(self._deaths[ticket.sequence])
+                self._published.add(ticket)
             case Began(leg=leg):
                 self.seen[f"leg: {leg.reason.cause}"] += 1
                 self.seen["loan"] += leg.borrows

@@ -13,6 +13,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from baton.engine.leases import LEASE_SECONDS
+from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
     ClearCache,
     ClearMedia,
@@ -25,6 +26,7 @@ from baton.protocol.messages import (
     Run,
 )
 from baton.protocol.sequence import Grammar
+from baton.router.tickets import REPUBLISH_SECONDS
 from tests.support.rules import CheckedSimulation
 from tests.support.simulation import TEST, FakeWorker, right_answer, sequence, with_media
 
@@ -49,6 +51,10 @@ class Schedule(CheckedSimulation):
         self._turn = 0
         # Each schedule leans to some faults, since an even mix seldom repeats one.
         self._weights = [usual * rng.choice([0, 1, 1, 3]) for usual in FAULTS.values()]
+        self._queues = split != "never" and rng.random() < 0.35  # with --prefill-queue
+        self._broker_is_up = True
+        self._overdue = []  # tickets and claims that are held up, each with the box it is due in
+        self._mishaps = rng.choice([0.1, 0.4]) * self._queues  # the share of those that go astray
 
     def play(self):
         rng = self.random
@@ -71,6 +77,9 @@ class Schedule(CheckedSimulation):
             worker = self.workers[rng.choice(list(self.router.members))]
             rng.choices(list(FAULTS), self._weights)[0](self, worker)
             self._collect_from_router()
+            if self._queues:
+                self._disturb_queue()
+                self._collect_from_router()
             late = {held for held, turn in self._late.items() if turn > self._turn}
             for _ in range(rng.randrange(30)):
                 if not self.move(late):
@@ -83,6 +92,9 @@ class Schedule(CheckedSimulation):
     def _calm_down(self):
         """With no more faults, one exchange of counts must be enough to finish everything."""
         self._doomed.clear()
+        self._mishaps = 0
+        for box, ticket in self._overdue:
+            box.append(ticket)
         for worker in self.workers.values():
             worker.asleep = False
         members = self.router.members.values()
@@ -91,7 +103,7 @@ class Schedule(CheckedSimulation):
             self.add_worker("encode")
         if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
             self.add_worker(pages=_ROOMY)
-        self.tick()
+        self.tick(REPUBLISH_SECONDS if self._queues else 1)
         self.run()
         for worker in [w for name, w in self.workers.items() if name not in self.router.members]:
             self.kill(worker)
@@ -107,6 +119,8 @@ class Schedule(CheckedSimulation):
         )
         self._everyone.append(FakeWorker(name, role or rng.choice(ROLES), *limits))
         self.join(self._everyone[-1])
+        if self._queues:
+            self._announce()
 
     def request(self):
         rng = self.random
@@ -126,9 +140,14 @@ class Schedule(CheckedSimulation):
             stop_ids = (rng.choice(right_answer(item)),)
             item = replace(item, sampling=replace(item.sampling, stop_ids=stop_ids))
         choices = range(rng.choice([1, 1, 1, 1, 2, 3]))
-        self.submit_choices(
-            [replace(item, sampling=replace(item.sampling, choice=i)) for i in choices]
-        )
+        try:
+            self.submit_choices(
+                [replace(item, sampling=replace(item.sampling, choice=i)) for i in choices]
+            )
+        except RequestError:
+            if any(member.fits(item.kv_tokens) for member in self.router.members.values()):
+                raise
+            self.seen["too long"] += 1
 
     def move(self, frozen=()):
         if self.random.random() < self._promptness:
@@ -144,6 +163,40 @@ class Schedule(CheckedSimulation):
 
     def report(self, worker):
         return self._loses(worker.outbox) or super().report(worker)
+
+    def take_ticket(self, worker):
+        took = super().take_ticket(worker)
+        if took:
+            self._goes_astray("ticket", worker.claims, self.tickets)
+        return took
+
+    def claim(self, worker):
+        self._goes_astray("claim", worker.claims, worker.claims)
+        return not worker.claims or super().claim(worker)
+
+    def _goes_astray(self, kind, box, again):
+        """The broker keeps no order, so what is late or doubled is put in `again` on some turn."""
+        if self.random.random() < self._mishaps:
+            fate = self.random.choice(["lost", "late", "doubled"])
+            self.seen[f"{fate} {kind}"] += 1
+            ticket = box[0] if fate == "doubled" else box.popleft()
+            if fate != "lost":
+                self._overdue.append((again, ticket))
+
+    def _disturb_queue(self):
+        if self.tickets and self.random.random() < 0.1:
+            self.abort(self.tickets[0].sequence)
+        if self._overdue and self.random.random() < 0.5:
+            box, ticket = self._overdue.pop(self.random.randrange(len(self._overdue)))
+            box.append(ticket)
+        if self.random.random() < (0.05 if self._broker_is_up else 0.4):
+            self._broker_is_up = not self._broker_is_up
+            self.seen["broker lost with tickets"] += bool(self.tickets)
+            self.tickets.clear()
+            self._announce()
+
+    def _announce(self):
+        self.router.set_pullers(frozenset(self.workers if self._broker_is_up else ()), self.now)
 
     def step(self, worker):
         if plan := worker.plan:

@@ -25,7 +25,7 @@ from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Drained, Fail
+from baton.router.handoff import Drained, Fail, Publish
 from baton.router.legs import Send
 from baton.router.member import Reason
 from baton.router.router import Router
@@ -111,6 +111,7 @@ class FakeWorker:
         self.engine = Engine(FINGERPRINT, self.info.limits, COSTS)
         self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
+        self.claims = deque()  # the tickets that it has pulled, on their way to the frontend
         self.plan = {}
         self.pulls = {}
         self.abandoned = set()
@@ -155,6 +156,7 @@ class Simulation:
         self.endings = defaultdict(list)
         self.scores = {}
         self.drained = []
+        self.tickets = deque()  # the prefill queue
         self.pages_moved = 0
         self.fail_copies = 0.0
         for worker in workers:
@@ -202,13 +204,15 @@ class Simulation:
                 (self.pull, worker.pulls),
                 (self.mask, worker.masks),
                 (self.encode, worker.encodings),
+                (self.take_ticket, self.tickets),
+                (self.claim, worker.claims),
             )
             if is_due and (move, worker) not in frozen
         ]
         while moves:
             move, worker = moves.pop(int(self.random.random() * len(moves)))
             if move(worker):
-                if move == self.report:
+                if move in (self.report, self.claim):
                     self._collect_from_router()
                 else:
                     self._changed(worker)
@@ -242,6 +246,19 @@ class Simulation:
         if not worker.outbox:
             return False
         self.router.receive(worker.info.id, worker.outbox.popleft(), self.now)
+        return True
+
+    def take_ticket(self, worker):
+        """As its keeper would, for an idle prefill worker."""
+        member, load = self.router.members.get(worker.info.id), worker.engine.load()
+        is_busy = load.running or load.waiting or worker.claims or worker.inbox
+        if is_busy or (member or worker.info).role != "prefill":
+            return False
+        worker.claims.append(self.tickets.popleft())
+        return True
+
+    def claim(self, worker):
+        self.router.claim(worker.claims.popleft(), worker.info.id, self.now)
         return True
 
     def step(self, worker):
@@ -366,6 +383,8 @@ class Simulation:
             self.workers[action.worker].inbox.append(action.command)
         elif isinstance(action, Fail):
             self.endings[action.sequence].append(action.error)
+        elif isinstance(action, Publish):
+            self.tickets.append(action.ticket)
         elif isinstance(action, Drained):
             self._dismiss(self.workers[action.worker])
         elif isinstance(action, Token):

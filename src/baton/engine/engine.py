@@ -69,6 +69,7 @@ class Engine:
         self._counted: dict[str, bool] = {}  # the answers that are owed to `Count`
         self._batches = 0  # of cache events
         self._tells_all = False  # in the next one
+        self._prefills = 0
 
     @property
     def costs(self) -> Costs:
@@ -213,7 +214,7 @@ class Engine:
 
     def status(self) -> Status:
         """To be sent after the actions that are waiting have been taken."""
-        return Status(self.load(), self.costs, self._batches)
+        return Status(self.load(), self.costs, self._batches, prefills=self._prefills)
 
     def audit(self) -> None:
         scheduler = self._scheduler
@@ -290,6 +291,7 @@ class Engine:
             slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
             slot.source, slot.pull_to = command.source, sequence.length - 1
             slot.alone = command.alone
+            self._prefills += command.hand_off
             # The holder is lost, and may be frozen with its end of the pull open.
             if command.source is None and (abandon := self._scheduler.pulls.cut_short(slot)):
                 self._actions.append(abandon)

@@ -233,6 +233,7 @@ class Status(_Message, frozen=True):
     guests: int = 0  # told to its keeper: the other frontends that it serves
     others_streams: int = 0  # other frontends' sequences that it has
     others_tokens: int = 0  # and how much of their prompts is yet to be computed
+    prefills: int = 0  # how many it has been given to hand off, so far
 
 
 class Leaving(_Message, frozen=True):

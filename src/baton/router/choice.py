@@ -42,6 +42,7 @@ class Route(NamedTuple):
     wait: float = 0.0
     keys: list[int] | None = None  # of the prompt's pages
     twin: LegId | None = None
+    by_ticket: bool = False  # the holder only stands in for whoever pulls it from the queue
 
 
 class _Verdict(NamedTuple):
@@ -71,6 +72,14 @@ class Chooser:
         return Route(
             option.member, taker, reason, option.computed, option.lender, seen.wait, search.keys
         )
+
+    def prefill_on(
+        self, holder: Member, sequence: Sequence, members: Collection[Member], reason: Reason
+    ) -> Route:
+        """For a holder that is given. It may still borrow a prefix."""
+        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        option = search.to_prefill([holder])
+        return Route(holder, None, reason, option.computed, option.lender, keys=search.keys)
 
     def _decide(self, sequence: Sequence, search: Search, now: float) -> _Verdict | None:
         split, length, needed = self._policy.split, sequence.length, sequence.kv_tokens

@@ -18,13 +18,14 @@ from baton.protocol.messages import (
     Notice,
     Report,
     SetRole,
+    Status,
     Token,
     TurnedAway,
 )
-from baton.protocol.sequence import Sequence
+from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.choice import Policy
-from baton.router.handoff import Began, Drained, Ended, Fail, Relay
+from baton.router.handoff import Began, Drained, Ended, Fail, Publish, Relay
 from baton.router.legs import Send
 from baton.router.member import Leg, Reason
 from baton.router.router import Router
@@ -65,6 +66,8 @@ class Observer:
     def token(self, relay: Relay, token: Token, now: float) -> None: ...
     def ended(self, relay: Relay, now: float) -> None: ...
     def cached(self, worker: str, batch: CacheEvents) -> None: ...
+    def status(self, worker: str, status: Status) -> None: ...
+    def ticketed(self, ticket: LegId) -> None: ...
     def joined(self, worker: str) -> None: ...
     def became(self, worker: str, role: Role) -> None: ...
     def turned_away(self, worker: str, address: str, reason: str) -> None: ...
@@ -116,6 +119,15 @@ class Dispatcher:
         self._act()
         return moving
 
+    def claim(self, ticket: LegId, worker: str) -> bool:
+        granted = self.router.claim(ticket, worker, time.monotonic())
+        self._act()
+        return granted
+
+    def set_pullers(self, workers: frozenset[str]) -> None:
+        self.router.set_pullers(workers, time.monotonic())
+        self._act()
+
     def drain(self, worker: str) -> None:
         self.members.send(worker, [Leave()])
         self.router.drain(worker, time.monotonic())
@@ -159,6 +171,9 @@ class Dispatcher:
             if isinstance(report, CacheEvents):
                 for observer in self.observers:
                     observer.cached(worker, report)
+            elif isinstance(report, Status):
+                for observer in self.observers:
+                    observer.status(worker, report)
             elif isinstance(report, Leaving):
                 for observer in self.observers:
                     observer.leaving(worker, report.for_good)
@@ -192,6 +207,9 @@ class Dispatcher:
                     self._streams[action.sequence].fail(action.error)
                 case Drained():
                     drained.append(action.worker)
+                case Publish():
+                    for observer in self.observers:
+                        observer.ticketed(action.ticket)
                 case Began():
                     for observer in self.observers:
                         observer.began(action.relay, action.leg)

@@ -3,7 +3,8 @@
 - There is at most one holder, and only its next position is accepted.
 - Every leg has a new epoch, so whatever an earlier leg still says is ignored.
 - Every leg that is opened is closed once, and its worker is told unless it already knows.
-- If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source.
+- If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source,
+  unless it is a prefill for the queue (router/tickets.py), which is placed again.
 """
 
 from collections.abc import Collection, Mapping
@@ -28,15 +29,18 @@ _ALONE_AFTER = 2
 class Phase(Enum):
     UNPLACED = auto()
     RESERVING = auto()  # the holder will start when the taker has room
+    TICKETED = auto()  # the taker has room, and whoever claims its ticket will be the holder
     BORROWING = auto()  # the holder will start when a peer has lent it a cached prefix
     HELD = auto()  # a holder runs, and there is no taker
     MOVING = auto()  # a holder runs, and a taker is catching up
     ENDED = auto()
 
 
+_STARTED = {Phase.BORROWING, Phase.MOVING}
 _MOVES = {
     Phase.UNPLACED: {Phase.RESERVING, Phase.BORROWING, Phase.HELD, Phase.ENDED},
-    Phase.RESERVING: {Phase.BORROWING, Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.RESERVING: {Phase.TICKETED, *_STARTED, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.TICKETED: {*_STARTED, Phase.UNPLACED, Phase.ENDED},
     Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
     Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
@@ -66,7 +70,13 @@ class Drained(NamedTuple):
     worker: str
 
 
-Action = Send | m.Token | Fail | Began | Ended | Drained
+class Publish(NamedTuple):
+    """Put this on the prefill queue."""
+
+    ticket: LegId
+
+
+Action = Send | m.Token | Fail | Began | Ended | Drained | Publish
 
 
 class Relay:
@@ -99,6 +109,7 @@ class Relay:
         # A lease that the holder may still need: the last holder's, or one on a peer's cache.
         self._lender: Leg | None = None
         self._loan: tuple[Member, int] | None = None  # the peer to ask, and for how many tokens
+        self._by_ticket = False  # as it was last placed
 
     def sequence(self) -> Sequence:
         return replace(self._sequence, output=tuple(self.output))
@@ -155,14 +166,19 @@ class Relay:
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
         only_prefills = route.taker or (last and route.holder.role == "prefill")
         stage: Stage = "prefill" if only_prefills else "both"
-        self._holder = self._open(route.holder, stage, route.reason, now)
-        route.holder.expect(holder := self._holder, route.computed)
-        self._loan = (route.lender, route.computed) if route.lender else None
+        holder, self._by_ticket = self._hold(route, stage, now), route.by_ticket
         if route.taker:
             self._reserve(route.taker, route.reason, now)
             self._enter(Phase.RESERVING, now)
         else:
             self._start(holder, now, route.twin)
+        return holder
+
+    def redeem(self, route: Route, now: float) -> Leg:
+        """Starts a ticketed prefill on the route's holder. The taker stays."""
+        assert self._holder
+        self._courier.close(self._holder, now)  # its worker has never heard of it
+        self._start(holder := self._hold(route, "prefill", now), now)
         return holder
 
     def stop_borrowing(self, now: float) -> None:
@@ -207,6 +223,9 @@ class Relay:
         if self._taker and self._taker.member is member:
             self._lose_taker(now)
         if self._holder and self._holder.member is member:
+            if self._by_ticket and self._holder.stage == "prefill" and not self._holder.tokens:
+                self._courier.cancel(self._taker, now)
+                self._taker = None
             self._replace_holder(now)
         if self._lender and self._lender.member is member:
             self.stop_borrowing(now)
@@ -269,6 +288,8 @@ class Relay:
 
     def _from_taker(self, holder: Leg, taker: Leg, report: m.Report, now: float) -> None:
         match report:
+            case m.Reserved() if self.phase is Phase.RESERVING and self._by_ticket:
+                self._enter(Phase.TICKETED, now)
             case m.Reserved() if self.phase is Phase.RESERVING:
                 self._start(holder, now)
             case m.Reserved():
@@ -322,13 +343,19 @@ class Relay:
     def _lose_taker(self, now: float) -> None:
         self._courier.cancel(self._taker, now)
         self._taker = None
-        if self.phase in (Phase.RESERVING, Phase.BORROWING):
+        if self.phase in (Phase.RESERVING, Phase.TICKETED, Phase.BORROWING):
             self._replace_holder(now)
         else:
             self._enter(Phase.HELD, now)
 
     def _open(self, member: Member, stage: Stage, reason: Reason, now: float) -> Leg:
         return self._courier.open(member, stage, reason, self.prompt_length + len(self.output), now)
+
+    def _hold(self, route: Route, stage: Stage, now: float) -> Leg:
+        self._holder = self._open(route.holder, stage, route.reason, now)
+        route.holder.expect(self._holder, route.computed)
+        self._loan = (route.lender, route.computed) if route.lender else None
+        return self._holder
 
     def _start(self, holder: Leg, now: float, twin: LegId | None = None) -> None:
         if self._loan:

@@ -21,7 +21,7 @@ from baton.protocol.messages import (
     TurnedAway,
 )
 from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Sequence
+from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
@@ -29,6 +29,7 @@ from baton.router.handoff import Action, Drained, Phase, Relay
 from baton.router.index import PrefixIndex
 from baton.router.legs import Send
 from baton.router.member import Member, Reason
+from baton.router.tickets import Tickets
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.
 UNPLACED_SECONDS = 120.0
@@ -54,6 +55,7 @@ class Router:
         self._following: set[Relay] = set()
         self._numbers = itertools.count()
         self._actions: list[Action] = []
+        self._tickets = Tickets(self.members, self._chooser, self.index, self._actions)
         self._draining: list[Member] = []
         self._ticked: float | None = None
         self._encoder_due = -math.inf
@@ -109,6 +111,15 @@ class Router:
         """Hands a running sequence off, while it keeps decoding. False if it cannot move now."""
         relay, member = self.relays.get(number), self.members.get(worker)
         return relay is not None and member is not None and relay.move(member, reason, now)
+
+    def claim(self, ticket: LegId, worker: str, now: float) -> bool:
+        """Whether the worker, which has pulled the ticket from the prefill queue, gets its job."""
+        relay = self.relays.get(ticket.sequence)
+        return relay is not None and self._tickets.claim(relay, ticket, worker, now)
+
+    def set_pullers(self, workers: frozenset[str], now: float) -> None:
+        """Those that pull from the prefill queue. With none, every prefill is routed directly."""
+        self._tickets.set_pullers(workers, self.relays.values(), now)
 
     def receive(self, worker: str, message: Report | Notice, now: float) -> None:
         if (member := self.members.get(worker)) is None:
@@ -173,6 +184,7 @@ class Router:
             member.fade(0 if self._ticked is None else now - self._ticked)
             self._actions.append(Send(name, Count(self._incarnation, member.commands)))
         self._ticked = now
+        self._tickets.review(self.relays.values(), now)
         for relay in list(self.relays.values()):
             waited = 0 if relay in self._following else now - relay.progressed
             if relay.phase is Phase.UNPLACED and waited > UNPLACED_SECONDS:
@@ -302,6 +314,7 @@ class Router:
             self._place(relay, route, now)
 
     def _place(self, relay: Relay, route: Route, now: float) -> None:
+        route = self._tickets.mark(route)
         self.index.expect(route.keys or [], relay.sequence().prompt, relay.place(route, now))
 
     def _add(self, sequence: Sequence, payloads: Mapping[bytes, bytes], now: float) -> Relay:
@@ -324,6 +337,8 @@ class Router:
             self._media_bytes.pop(relay, None)
         elif relay.phase is Phase.UNPLACED and relay not in self._following:
             self._route(relay, now)
+        elif relay.phase is Phase.TICKETED:
+            self._tickets.follow(relay, now)
         elif relay.supplies.unplaced:
             relay.find_encoders(self.members.values(), now, wait_for_pool=now < self._encoder_due)
         if relay in self._followers and relay.has_settled:

@@ -1,0 +1,100 @@
+"""The prefill queue, as the frontend that owns a sequence sees it.
+
+- A sequence is routed as usual. Its holder only stands in, so that its load is counted somewhere.
+- Its ticket is that leg's id, and is published once the taker has reserved.
+- The first claim of a ticket is granted. A sequence that is placed again has a new ticket.
+- The queue may lose, delay or repeat anything. A ticket that nobody claims is published again, and
+  its earlier copy keeps its place. In the end, or with no broker, the stand-in does the work.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from baton.protocol.sequence import LegId
+from baton.router.choice import Chooser, Route
+from baton.router.handoff import Action, Phase, Publish, Relay
+from baton.router.index import PrefixIndex
+from baton.router.member import Leg, Member
+
+REPUBLISH_SECONDS = 3.0
+# Work that is routed directly may keep every worker from ever being idle.
+UNCLAIMED_SECONDS = 15.0
+
+
+class Tickets:
+    def __init__(
+        self,
+        members: Mapping[str, Member],
+        chooser: Chooser,
+        index: PrefixIndex,
+        actions: list[Action],
+    ) -> None:
+        self._pullers: frozenset[str] = frozenset()
+        self._former: set[str] = set()  # members that have been among them
+        self._members = members
+        self._chooser = chooser
+        self._index = index
+        self._actions = actions
+        self._published: dict[Leg, float] = {}  # when last, by stand-in
+
+    def set_pullers(self, workers: frozenset[str], relays: Iterable[Relay], now: float) -> None:
+        if workers != self._pullers:
+            self._former = self._members.keys() & (self._former | self._pullers)
+            self._pullers = workers
+            self.review(relays, now)
+
+    def mark(self, route: Route) -> Route:
+        if route.taker and self._stands_in(route.holder):
+            return route._replace(by_ticket=True)
+        return route
+
+    def follow(self, relay: Relay, now: float) -> None:
+        """Does what is due for a sequence that is ticketed."""
+        leg = relay.holder
+        assert leg
+        if not self._stands_in(leg.member):
+            self._redeem(relay, leg, leg.member, "the prefill queue was out of reach", now)
+        elif now - relay.progressed >= UNCLAIMED_SECONDS:
+            self._redeem(relay, leg, leg.member, "no worker claimed its ticket", now)
+        elif leg not in self._published or now - self._published[leg] >= REPUBLISH_SECONDS:
+            self._published[leg] = now
+            self._actions.append(Publish(leg.id))
+
+    def review(self, relays: Iterable[Relay], now: float) -> None:
+        self._published = {leg: at for leg, at in self._published.items() if leg.closed is None}
+        for relay in relays:
+            if relay.phase is Phase.TICKETED:
+                self.follow(relay, now)
+
+    def claim(self, relay: Relay, ticket: LegId, worker: str, now: float) -> bool:
+        leg = relay.holder
+        if not (leg and leg.id == ticket and relay.phase is Phase.TICKETED):
+            return False
+        member = self._members.get(worker)
+        if member and _can_prefill(member, leg.length):
+            self._redeem(relay, leg, member, "it was pulled from the prefill queue", now)
+            return True
+        # Back on the queue, it would go to the same idle worker again.
+        self._redeem(relay, leg, leg.member, "the worker that pulled it could not serve it", now)
+        return False
+
+    def _stands_in(self, member: Member) -> bool:
+        """A worker that has never pulled gets its share directly.
+
+        One that has stopped may be dead and not yet missed, so its share is left to any who pull.
+        """
+        if member.info.id in self._former and member.info.id not in self._pullers:
+            others = (m for name, m in self._members.items() if name in self._pullers)
+            return any(_can_prefill(other, 1) for other in others)
+        return member.info.id in self._pullers
+
+    def _redeem(self, relay: Relay, stand_in: Leg, member: Member, why: str, now: float) -> None:
+        sequence = relay.sequence()
+        reason = stand_in.reason._replace(text=f"{why}; {stand_in.reason.text}")
+        stand_in.member.prefilled(stand_in)  # or its own prompt would look like a prefix to come
+        route = self._chooser.prefill_on(member, sequence, self._members.values(), reason)
+        self._index.expect(route.keys or [], sequence.prompt, relay.redeem(route, now))
+
+
+def _can_prefill(member: Member, tokens: int) -> bool:
+    is_prefiller = member.role == "prefill" and member.can("stream_pages")
+    return is_prefiller and member.fits(tokens) and not member.draining
