@@ -8,7 +8,6 @@ interleaves copies of the trace that share no tokens, and `--shrink` divides len
 
 import argparse
 import gc
-import heapq
 import itertools
 import json
 import statistics
@@ -18,115 +17,35 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from baton.engine.engine import Engine
-from baton.engine.pulls import Abandon, Fetch
+from simulated import VOCAB, Cluster
+
 from baton.protocol.costs import Costs
-from baton.protocol.messages import Directive
-from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
+from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
-from baton.protocol.steps import Outcome
-from baton.protocol.workers import Endpoint, Limits, WorkerInfo
+from baton.protocol.workers import Limits
 from baton.router.choice import Policy
-from baton.router.legs import Send
-from baton.router.router import Router
 
-VOCAB = 1 << 30
-FINGERPRINT = Fingerprint(
-    "w", ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 1 << 20, 1e-5, Rope(1), True)
-)
 # About those of an 8B model on one GPU, with 10 GB/s between workers.
 COSTS = Costs(step=0.012, stream=1e-4, key=5e-8, token=6e-5, pair=2e-9, moved=1.3e-5)
 KV_TOKENS = 1 << 19
 STEP_TOKENS = 8192
 
 
-class Cluster:
-    def __init__(self, options: argparse.Namespace) -> None:
-        shrink = options.shrink
-        # With shorter sequences, a token stands for several.
-        self.costs = Costs(
-            COSTS.step * shrink,
-            COSTS.stream * shrink,
-            COSTS.key * shrink**2,
-            COSTS.token * shrink,
-            COSTS.pair * shrink**2,
-            COSTS.moved * shrink,
-        )
-        self.router = Router("frontend", Policy(router=options.router, max_queued_tokens=1 << 40))
-        self.now = 0.0
-        self.engines: dict[str, Engine] = {}
-        self.computed: dict[str, int] = {}
-        self.decisions: list[float] = []
-        self._busy: set[str] = set()
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-        limits = Limits(KV_TOKENS // shrink // PAGE_TOKENS, STEP_TOKENS // shrink, 256)
-        abilities = frozenset([] if options.no_pulls else ["reserve", "stream_pages"])
-        for name in map(str, range(options.workers)):
-            self.engines[name], self.computed[name] = Engine(FINGERPRINT, limits, self.costs), 0
-            endpoint = Endpoint("tcp", name, name)
-            info = WorkerInfo(
-                name, "both", 0, "", "", "", abilities, FINGERPRINT, limits, endpoint, self.costs
-            )
-            self.router.join(info, 0)
-
-    def at(self, moment: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (moment, next(self._order), event))
-
-    def run(self) -> None:
-        while self._events:
-            self.now, _, event = heapq.heappop(self._events)
-            event()
-            while actions := self.router.take_actions():
-                for worker, command in (action for action in actions if isinstance(action, Send)):
-                    if isinstance(command, Directive):
-                        self.engines[worker].direct(command)
-                    else:
-                        self.engines[worker].handle(command, self.now)
-                    self._attend(worker)
-
-    def submit(self, make: Callable[[], Sequence], legs: list) -> None:
-        sequence, start = make(), time.thread_time()
-        [relay] = self.router.submit([[sequence]], self.now)
-        self.decisions.append(time.thread_time() - start)
-        legs.append(relay.legs)
-
-    def _attend(self, worker: str) -> None:
-        engine, costs = self.engines[worker], self.costs
-        if worker not in self._busy and (plan := engine.plan()):
-            self._busy.add(worker)
-            seconds = costs.step
-            for chunk in plan.values():
-                self.computed[worker] += (count := len(chunk.tokens))
-                decoding = costs.stream + costs.key * chunk.position
-                seconds += (
-                    decoding
-                    if count == 1
-                    else costs.prefill(chunk.position, chunk.position + count)
-                )
-            self.at(self.now + seconds, partial(self._finish_step, worker, plan))
-        for action in engine.take_actions():
-            if isinstance(action, Fetch):
-                lease = self.engines[action.source.endpoint.address].read_lease(
-                    action.source.lease, 0, self.now
-                )
-                filled = lease.filled if lease else 0
-                seconds = costs.moved * max(0, filled - action.first * PAGE_TOKENS)
-                self.at(self.now + seconds, partial(self._finish_pull, worker, action, filled))
-            elif not isinstance(action, Abandon):
-                self.router.receive(worker, action, self.now)
-
-    def _finish_step(self, worker: str, plan: dict) -> None:
-        outcomes = [Outcome(0 if chunk.draw else None) for chunk in plan.values()]
-        self._busy.remove(worker)
-        self.engines[worker].record(plan, outcomes, self.now)
-        self._attend(worker)
-
-    def _finish_pull(self, worker: str, fetch: Fetch, filled: int) -> None:
-        self.engines[worker].fetched(fetch, filled)
-        self.engines[worker].fetch_ended(fetch)
-        self._attend(worker)
+def make_cluster(options: argparse.Namespace) -> Cluster:
+    shrink = options.shrink
+    # With shorter sequences, a token stands for several.
+    costs = Costs(
+        COSTS.step * shrink,
+        COSTS.stream * shrink,
+        COSTS.key * shrink**2,
+        COSTS.token * shrink,
+        COSTS.pair * shrink**2,
+        COSTS.moved * shrink,
+    )
+    limits = Limits(KV_TOKENS // shrink // PAGE_TOKENS, STEP_TOKENS // shrink, 256)
+    policy = Policy(router=options.router, max_queued_tokens=1 << 40)
+    return Cluster(["both"] * options.workers, costs, limits, policy, pulls=not options.no_pulls)
 
 
 def make_sequence(line: dict, copy: int, shrink: int) -> Sequence:
@@ -171,9 +90,16 @@ def main() -> None:
         for number, line in enumerate(lines)
     )
     makers = [partial(make_sequence, lines[n], copy, options.shrink) for _, n, copy in arrivals]
-    cluster, requests = Cluster(options), []
+    cluster, requests, decisions = make_cluster(options), [], []
+
+    def submit(make: Callable[[], Sequence]) -> None:
+        sequence, start = make(), time.thread_time()
+        [relay] = cluster.router.submit([[sequence]], cluster.now)
+        decisions.append(time.thread_time() - start)
+        requests.append(relay.legs)
+
     for (moment, *_), make in zip(arrivals, makers, strict=True):
-        cluster.at(moment, partial(cluster.submit, make, requests))
+        cluster.at(moment, partial(submit, make))
     for second in range(int(arrivals[-1][0])):
         cluster.at(second, partial(cluster.router.tick, second))
     gc.disable()  # or a decision would be charged for collecting among all the simulated workers
@@ -185,7 +111,7 @@ def main() -> None:
     legs = [first for first, *_ in requests]
     computed = sum(leg.tally.computed_prompt for leg in legs)
     pulled = sum(leg.tally.fetched for leg in legs)
-    loads, decisions = list(cluster.computed.values()), sorted(cluster.decisions)
+    loads, decisions = list(cluster.computed.values()), sorted(decisions)
     print(f"one pooled cache hits {pooled / total:.1%} of prompt tokens")
     print(f"hits: {(total - computed) / pooled:.1%} of that, and {pulled / pooled:.1%} were pulled")
     print(

@@ -1,0 +1,200 @@
+"""The real router, engines and planner on a simulated clock.
+
+A worker takes the time that its costs predict, and computes nothing. Messages take no time.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from baton.engine.engine import Engine
+from baton.engine.meter import guess_costs
+from baton.engine.pulls import Abandon, Fetch
+from baton.engine.slot import State
+from baton.protocol.costs import Costs
+from baton.protocol.messages import Directive
+from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
+from baton.protocol.sequence import Sampling, Sequence
+from baton.protocol.steps import Outcome
+from baton.protocol.workers import Endpoint, Limits, Role, WorkerInfo
+from baton.router.choice import Policy
+from baton.router.demand import measure
+from baton.router.handoff import Drained, Relay
+from baton.router.legs import Send
+from baton.router.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
+from baton.router.router import Router
+
+VOCAB = 1 << 30
+FINGERPRINT = Fingerprint(
+    "w", ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 1 << 20, 1e-5, Rope(1), True)
+)
+# SmolLM2-1.7B on 8 cores, as a worker guesses before it has timed a step.
+CPU_COSTS = guess_costs(
+    ModelConfig(49152, 2048, 8192, 24, 32, 32, 64, 8192, 1e-5, Rope(1), True), 8
+)
+
+
+class Traffic(NamedTuple):
+    """Poisson arrivals. Lengths are uniform, from a half to one and a half of these."""
+
+    rate: float
+    prompt: int
+    answer: int
+
+    def draw(self, rng: random.Random, start: float, end: float) -> list[tuple[float, Sequence]]:
+        arrivals = []
+        while (start := start + rng.expovariate(self.rate)) < end:
+            prompt, answer = (round(mean * rng.uniform(0.5, 1.5)) for mean in self[1:])
+            tokens = (rng.randrange(1, VOCAB),) * prompt
+            arrivals.append((start, Sequence(tokens, Sampling(answer, VOCAB))))
+        return arrivals
+
+
+class Cluster:
+    def __init__(
+        self,
+        roles: Iterable[Role],
+        costs: Costs,
+        limits: Limits,
+        policy: Policy,
+        *,
+        pulls: bool = True,
+    ) -> None:
+        self.costs, self.limits, self.policy = costs, limits, policy
+        self.router = Router("frontend", policy)
+        self.now = 0.0
+        self.engines: dict[str, Engine] = {}
+        self.computed: Counter[str] = Counter()
+        self.changes: list[tuple[float, Change]] = []
+        self._abilities = frozenset(["reserve", "stream_pages"] if pulls else [])
+        self._starting: dict[str, Role] = {}
+        self._busy: set[str] = set()
+        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)  # pulls, by holder
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order, self._names = itertools.count(), map(str, itertools.count())
+        for role in roles:
+            self._join(next(self._names), role)
+
+    def at(self, moment: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (moment, next(self._order), event))
+
+    def run(self) -> None:
+        while self._events:
+            self.now, _, event = heapq.heappop(self._events)
+            event()
+            while actions := self.router.take_actions():
+                for action in actions:
+                    if isinstance(action, Send):
+                        self._deliver(action)
+                    elif isinstance(action, Drained):
+                        self.router.lose(action.worker, self.now)
+
+    def serve(self, arrivals: list[tuple[float, Sequence]]) -> list[Relay]:
+        """Runs until every one of them has ended."""
+        relays: list[Relay] = []
+
+        def submit(sequence: Sequence) -> None:
+            relays.extend(self.router.submit([[sequence]], self.now))
+
+        for moment, sequence in arrivals:
+            self.at(moment, partial(submit, sequence))
+        for second in range(int(arrivals[-1][0])):
+            self.at(second, partial(self.router.tick, second))
+        self.run()
+        assert all(len(r.output) == r.sequence().sampling.max_tokens for r in relays)
+        return relays
+
+    def autoscale(self, least: int, most: int, seconds: float, start_seconds: float = 0) -> None:
+        """Has a planner run for the first `seconds`."""
+        planner = Planner(least, most, self.policy.split, pace := Pace())
+        for sample in range(int(seconds / pace.sample)):
+            self.at(sample * pace.sample, partial(self._plan, planner, start_seconds))
+
+    def _plan(self, planner: Planner, start_seconds: float) -> None:
+        router = self.router
+        workers = [Worker.of(m, kept=True) for m in router.members.values() if not m.draining]
+        workers += [Worker(name, role, ready=False) for name, role in self._starting.items()]
+        if change := planner.plan(workers, measure(router, self.policy.ttft_target), self.now):
+            self.changes.append((self.now, change))
+        match change:
+            case Assign():
+                for name in change.workers:
+                    router.set_role(name, change.role, self.now)
+            case Start():
+                for role, name in zip(change.roles, self._names, strict=False):
+                    self._starting[name] = role
+                    self.at(self.now + start_seconds, partial(self._join, name, role))
+            case Stop():
+                for name in change.workers:
+                    router.drain(name, self.now)
+
+    def _join(self, name: str, role: Role) -> None:
+        self._starting.pop(name, None)
+        self.engines[name], self.computed[name] = Engine(FINGERPRINT, self.limits, self.costs), 0
+        about = self._abilities, FINGERPRINT, self.limits, Endpoint("tcp", name, name), self.costs
+        self.router.join(WorkerInfo(name, role, 0, "", "", "", *about), self.now)
+
+    def _deliver(self, send: Send) -> None:
+        if isinstance(send.command, Directive):
+            self.engines[send.worker].direct(send.command)
+        else:
+            self.engines[send.worker].handle(send.command, self.now)
+        self._attend(send.worker)
+
+    def _attend(self, worker: str) -> None:
+        engine, costs = self.engines[worker], self.costs
+        self._wake(worker)
+        if worker not in self._busy and (plan := engine.plan()):
+            self._busy.add(worker)
+            seconds = costs.step
+            for chunk in plan.values():
+                self.computed[worker] += (count := len(chunk.tokens))
+                decoding = costs.stream + costs.key * chunk.position
+                seconds += (
+                    decoding
+                    if count == 1
+                    else costs.prefill(chunk.position, chunk.position + count)
+                )
+            self.at(self.now + seconds, partial(self._finish_step, worker, plan))
+        for action in engine.take_actions():
+            if isinstance(action, Fetch):
+                self._pull(worker, action, action.first * PAGE_TOKENS)
+            elif isinstance(action, Abandon):
+                self._wake(action.fetch.source.endpoint.address)
+            else:
+                self.router.receive(worker, action, self.now)
+
+    def _finish_step(self, worker: str, plan: dict) -> None:
+        outcomes = [Outcome(0 if chunk.draw else None) for chunk in plan.values()]
+        self._busy.remove(worker)
+        self.engines[worker].record(plan, outcomes, self.now)
+        self._attend(worker)
+
+    def _pull(self, worker: str, fetch: Fetch, copied: int) -> None:
+        """Copies what the holder has by now, and comes back for the rest."""
+        holder = fetch.source.endpoint.address
+        lease = self.engines[holder].read_lease(fetch.source.lease, 0, self.now)
+        if not lease or fetch.slot.state is not State.RESERVED:
+            self.at(self.now, partial(self._finish_pull, worker, fetch, copied, True))
+        elif (filled := min(lease.filled, fetch.tokens)) > copied or lease.final:
+            moment = self.now + self.costs.moved * max(0, filled - copied)
+            is_last = lease.final or filled == fetch.tokens
+            self.at(moment, partial(self._finish_pull, worker, fetch, filled, is_last))
+        else:
+            self._waiting[holder].append(partial(self._pull, worker, fetch, copied))
+
+    def _wake(self, holder: str) -> None:
+        for pull in self._waiting.pop(holder, ()):
+            pull()
+
+    def _finish_pull(self, worker: str, fetch: Fetch, filled: int, is_last: bool) -> None:
+        self.engines[worker].fetched(fetch, filled)
+        if is_last:
+            self.engines[worker].fetch_ended(fetch)
+            self._attend(worker)
+        else:
+            self._pull(worker, fetch, filled)
