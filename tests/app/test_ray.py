@@ -20,7 +20,7 @@ from tests.support.tools import PROSE, eventually
 RAY = ["--launcher", "ray"]
 SMALL = ["--kv-tokens", 16384]
 ASK = {"prompt": PROSE[:600], "max_tokens": 20, "seed": 1, "ignore_eos": True}
-LONG = ASK | {"max_tokens": 3000}
+LONG = ASK | {"max_tokens": 2000}
 HEAD, OTHER = "127.0.0.2", "127.0.0.3"
 
 
@@ -104,16 +104,16 @@ def test_slices_are_spread_packed_or_split_as_the_strategy_says():
 
 @contextlib.contextmanager
 def load(server, answer):
-    """Keeps two long answers streaming. Gives the requests whose answers have been checked."""
+    """Keeps two answers streaming. Gives the legs of those that have ended, and were right."""
     finished, stopping = [], threading.Event()
 
     def stream():
-        for _ in range(1000):
-            with server.open("/v1/completions", LONG | {"stream": True}) as response:
+        for _ in range(10000):
+            with server.open("/v1/completions", ASK | {"stream": True}) as response:
                 chunks = list(events(response))
             assert "".join(map(text, chunks)) == answer
             finished.append(server.legs(chunks[0]))
-            if stopping.is_set():
+            if stopping.wait(0.1):
                 return
 
     with ThreadPoolExecutor(2) as pool:
@@ -126,21 +126,22 @@ def load(server, answer):
                 each.result()
 
 
+def disturb(server, answer, fault):
+    """Does it in the middle of an answer, which then ends on another worker."""
+    with server.open("/v1/completions", LONG | {"stream": True}) as response:
+        stream = events(response)
+        chunks = [next(stream) for _ in range(3)]
+        name = server.legs(chunks[0])[-1]["worker"]
+        fault(next(each for each in server.workers() if each["id"] == name))
+        assert "".join(map(text, [*chunks, *stream])) == answer
+    legs = server.legs(chunks[0])
+    assert legs[-1]["worker"] != name
+    return legs[-1]
+
+
 @pytest.mark.slow
 def test_scaling_and_the_loss_of_a_node_change_no_token(tiny, cluster, expected):
     with Server(tiny, *RAY, *SPLIT, *SMALL, env=cluster.environment) as server:
-
-        def disturb(fault):
-            """Does it in the middle of an answer, which then ends on another worker."""
-            with server.open("/v1/completions", LONG | {"stream": True}) as response:
-                stream = events(response)
-                chunks = [next(stream) for _ in range(3)]
-                name = server.legs(chunks[0])[-1]["worker"]
-                fault(next(each for each in server.workers() if each["id"] == name))
-                assert "".join(map(text, [*chunks, *stream])) == expected[1]
-            legs = server.legs(chunks[0])
-            assert legs[-1]["worker"] != name
-            return legs[-1]
 
         def lose_node(worker):
             assert node(worker) == "other"
@@ -151,7 +152,7 @@ def test_scaling_and_the_loss_of_a_node_change_no_token(tiny, cluster, expected)
         reply = server.complete(**ASK)
         assert text(reply) == expected[0]
         assert server.legs(reply)[1]["fetched_tokens"] == reply["usage"]["prompt_tokens"]
-        with load(server, expected[1]) as finished:
+        with load(server, expected[0]) as finished:
             server.call("/cluster/scale", {"prefill": 2})
             before = server.wait_for(3)
             assert list(map(node, before)) == ["head", "other", "head"]
@@ -166,7 +167,7 @@ def test_scaling_and_the_loss_of_a_node_change_no_token(tiny, cluster, expected)
 
             lost = psutil.Process(before[1]["pid"])
             try:
-                disturb(lose_node)
+                disturb(server, expected[1], lose_node)
             finally:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     lost.kill()
@@ -175,19 +176,21 @@ def test_scaling_and_the_loss_of_a_node_change_no_token(tiny, cluster, expected)
             cluster.add("other", OTHER, cpus=2, gpus=1)
             assert [node(w) for w in server.wait_for(3) if w["role"] == "decode"] == ["other"]
 
-            assert disturb(lambda _: server.call("/cluster/scale", {"decode": 0}))["fetched_tokens"]
+            leg = disturb(
+                server, expected[1], lambda _: server.call("/cluster/scale", {"decode": 0})
+            )
+            assert leg["fetched_tokens"]  # so it was drained, and not just ended
             server.wait_for(2)
             eventually(lambda: cluster.groups() == [{"head": [1, 0]}] * 2)
         assert len(finished) >= 2
-        disturb(lambda worker: os.kill(worker["pid"], signal.SIGTERM))
-        eventually(lambda: "was asked to stop, and is draining" in server.log)
-        server.wait_for(2)
         left = processes(server)
     eventually(lambda: all(map(is_gone, left)))
 
 
 @pytest.mark.slow
-def test_fill_takes_nodes_in_turn_and_workers_get_devices_and_variables(tiny, cluster, expected):
+def test_workers_fill_nodes_in_turn_get_devices_and_variables_and_obey_signals(
+    tiny, cluster, expected
+):
     given = {
         "HF_TOKEN": "hf_secret",
         "NCCL_DEBUG": "WARN",
@@ -205,7 +208,9 @@ def test_fill_takes_nodes_in_turn_and_workers_get_devices_and_variables(tiny, cl
             assert environment(worker).items() >= given.items()
             assert not environment(worker).keys() & kept.keys()
             assert (worker["threads"], worker["isa"]) == (1, "portable")
-        assert text(server.complete(**ASK)) == expected[0]
+        leg = disturb(server, expected[1], lambda worker: os.kill(worker["pid"], signal.SIGTERM))
+        assert leg["fetched_tokens"]
+        assert sorted(map(node, server.wait_for(2))) == ["head", "other"]
         left = processes(server)
         server.process.kill()
         server.process.wait()

@@ -100,14 +100,17 @@ def _serve():
 
     def add(name, address, cpus, gpus):
         os.environ["NODE"] = name
-        # So that a lost node is noticed in seconds.
+        # A lost node is noticed in seconds, and no idle Python is started for each CPU.
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+        quick |= {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
         head = {} if nodes else {"include_dashboard": False, "_system_config": quick}
         nodes[name] = cluster.add_node(
             node_ip_address=address,
             num_cpus=cpus,
             num_gpus=gpus,
             object_store_memory=80 << 20,
+            include_log_monitor=False,
+            no_monitor=True,
             **head,
         )
         names[nodes[name].node_id] = name
