@@ -267,6 +267,11 @@ def test_a_local_cluster_is_private_and_ends_with_the_frontend(tiny, isolated, e
         assert text(server.complete(**ASK)) == expected[0]
         started = processes(server)
         assert {"gcs_server", "raylet"} <= {each.name() for each in started}
+        assert environment(server.workers()[0])["RAY_AUTH_MODE"] == "token"
+        listening = [each for each in psutil.net_connections() if each.status == "LISTEN"]
+        own = {server.process.pid, *(each.pid for each in started)}
+        hosts = {each.laddr.ip.removeprefix("::ffff:") for each in listening if each.pid in own}
+        assert hosts == {"127.0.0.1"}
         server.process.send_signal(ending)
         assert server.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
         eventually(lambda: all(map(is_gone, started)))

@@ -104,7 +104,8 @@ class Groups:
 
 
 def _living() -> dict[str, Any]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node for node in nodes if node["Alive"]}
 
 
 def _slice(resources: dict[str, float]) -> Slice:
