@@ -15,9 +15,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton import SetupError
+from baton import LLM, SamplingParams, SetupError
 from baton.app.server import serve
 from baton.app.settings import Settings
+from tests.support.broker import NatsServer
 from tests.support.server import BATON, SPLIT, Joiner, Server, events
 from tests.support.tools import PROSE, eventually
 
@@ -301,6 +302,21 @@ def test_a_joiner_serves_every_frontend_and_none_is_ready_before(tiny):
             first, second = frontends(server)
             assert text([first.complete(**ASK)]) == text([second.complete(**ASK)])
             assert all(f"frontend at tcp://127.0.0.1:{port + n}" in joiner.log for n in (0, 1))
+
+
+@pytest.mark.slow
+def test_each_frontend_meets_workers_through_the_broker(tiny):
+    with NatsServer() as broker, Joiner(tiny, broker.url, "--prefill", 1, "--decode", 1, *SMALL):
+        flags = ["--workers", 0, "--min-workers", 2, "--split", "always", "--prefill-queue"]
+        with Server(tiny, *flags, "--cluster", broker.url, "--api-server-count", 2) as server:
+            eventually(server.is_ready, 60)
+            first, second = frontends(server)
+            reply = second.complete(**ASK)
+            assert first.legs(reply)[-1]["fetched_tokens"] == reply["usage"]["prompt_tokens"]
+            assert text([reply]) == text([first.complete(**ASK)])
+        with LLM(tiny, workers=0, cluster=broker.url) as llm:
+            params = SamplingParams(max_tokens=20, seed=1, ignore_eos=True)
+            assert llm.generate(PROSE, params)[0].outputs[0].text == text([reply])
 
 
 def test_a_sibling_s_error_at_start_reaches_the_user(tiny):
