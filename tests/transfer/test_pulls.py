@@ -65,6 +65,19 @@ def test_shared_memory_does_not_use_dev_shm():
         assert (before - os.statvfs("/dev/shm").f_bfree) * 4096 < 10 << 20
 
 
+def test_a_long_copy_over_shm_is_whole_or_fails():
+    with Rig("shm", 6 << 20) as rig:
+        rig.step = 3
+        assert list(rig.taker().pull(0, [0, 1, 2])) == [3]
+        assert all(
+            bytes(rig.target.block(i)) == bytes(rig.source.block(b))
+            for i, b in enumerate(rig.blocks)
+        )
+        rig.blocks = [5, 8, 7]
+        with pytest.raises(wire.TransferError, match="outside"):
+            list(rig.taker().pull(0, [0, 1, 2]))
+
+
 @pytest.mark.parametrize("fault", ["flip", "cut"])
 @pytest.mark.parametrize("offset", [5, 20, 45, 5000, BLOCK + 5000, 3 * BLOCK])
 def test_damage_on_the_way_is_detected(fault, offset):

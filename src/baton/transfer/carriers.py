@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import xxhash
@@ -12,6 +13,8 @@ from baton.transfer.arena import Arena
 from baton.transfer.wire import TransferError, receive_bytes, receive_into
 
 CHECKSUM_BYTES = 8
+# The kernel copies 4 KiB at a time, well below memory's rate, so two threads share this much.
+_SHARED_BYTES = 16 << 20
 
 
 def checksum(block: memoryview) -> bytes:
@@ -51,13 +54,21 @@ class Shm:
         if not fds:
             raise TransferError("the connection was cut short")
         # Read, not mapped: nothing then keeps a dead holder's memory alive.
+        pairs = list(zip(blocks, targets, strict=True))
         try:
-            for block, target in zip(blocks, targets, strict=True):
-                count = os.preadv(fds[0], [arena.block(target)], block * arena.block_bytes)
-                if count != arena.block_bytes:
-                    raise TransferError("a block lies outside the holder's memory")
+            if len(pairs) * arena.block_bytes < _SHARED_BYTES or len(os.sched_getaffinity(0)) < 2:
+                return self._read(fds[0], arena, pairs)
+            with ThreadPoolExecutor(1, "baton-pull") as pool:
+                half = pool.submit(self._read, fds[0], arena, pairs[1::2])
+                self._read(fds[0], arena, pairs[::2])
+                half.result()
         finally:
             os.close(fds[0])
+
+    def _read(self, fd: int, arena: Arena, pairs: list[tuple[int, int]]) -> None:
+        for block, target in pairs:
+            if os.preadv(fd, [arena.block(target)], block * arena.block_bytes) != arena.block_bytes:
+                raise TransferError("a block lies outside the holder's memory")
 
 
 class Tcp:
