@@ -16,6 +16,7 @@ from baton.app.broker_events import BrokerEvents
 from baton.cluster.nats_directory import RECORD_SECONDS, Directory
 from baton.cluster.nats_records import Claim, Seal, WorkerRecord
 from baton.protocol.cache_events import Removed, Stored
+from baton.protocol.joining import Frontend
 from baton.protocol.messages import CacheEvents
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint
@@ -265,9 +266,10 @@ def test_a_ticket_is_granted_once_refused_if_cancelled_and_published_again(clust
 
     record = WorkerRecord(name, "prefill", "here", Endpoint("tcp", "", "mock"))
     directory = Directory(seal, lambda: [record], lambda: None)
-    spy.run(directory.open(spy.js, workers=False))
+    spy.run(directory.open(spy.client, workers=False))
     spy.start(directory.announce(lambda: None))
     eventually(lambda: spy.records("workers"))
+    server.workers()  # by whose answer the frontend has read the record too
     source = spy.run(spy.js.pull_subscribe_bind("workers", "baton_default_prefill"))
 
     def pull():
@@ -300,7 +302,9 @@ def test_a_ticket_is_granted_once_refused_if_cancelled_and_published_again(clust
 def test_credentials_and_tls_pass_through_the_commands(tiny, expected, tmp_path):
     ca, key = certificate(tmp_path, "broker")
     config = f'tls {{ cert_file: "{ca}", key_file: "{key}" }}\n'
-    config += "authorization { user: me, password: s3cret }"
+    needed = json.dumps(["baton.default.>", "$KV.baton_default.>", "$JS.>", "_INBOX.>"])
+    allowed = f"permissions: {{publish: {needed}, subscribe: {needed}}}"
+    config += f"authorization {{ users: [{{user: me, password: s3cret, {allowed}}}] }}"
     with NatsServer(config) as broker, NatsServer(jetstream=False) as plain, ExitStack() as stack:
         trust, url = ["--nats-options", json.dumps({"ca": ca})], broker.url.replace("nats:", "tls:")
         options = json.dumps({"ca": ca, "user": "me", "password": "s3cret"})
@@ -342,3 +346,17 @@ def test_cache_events_have_token_ids_if_asked_and_clear_after_a_loss(cluster):
     assert kinds == [[cleared], [stored], [removed], [cleared, removed], [cleared]]
     assert batches[1][0]["token_ids"] == [8]
     assert [message.headers["Baton-Batch"] for message in heard] == list("12345")
+
+
+def test_a_reader_outlasts_its_bucket(cluster):
+    spy, seal = cluster.spy(), Seal(SECRET, "default")
+    reader = Directory(seal, list, lambda: None)
+    writer = Directory(seal, lambda: [Frontend("new", "tcp://127.0.0.1:1")], lambda: None)
+    spy.run(reader.open(spy.client, workers=False))
+    spy.start(reader.follow())
+    spy.run(spy.js.delete_key_value("baton_default"))
+    spy.run(writer.open(spy.client, workers=False))
+    spy.start(writer.announce(lambda: None))
+    eventually(lambda: reader.frontends)
+    spy.run(writer.withdraw())
+    eventually(lambda: not reader.frontends)

@@ -103,7 +103,7 @@ class Schedule(CheckedSimulation):
             self.add_worker("encode")
         if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
             self.add_worker(pages=_ROOMY)
-        self.tick(REPUBLISH_SECONDS if self._queues else 1)
+        self.tick(1 + REPUBLISH_SECONDS * self._queues)
         self.run()
         for worker in [w for name, w in self.workers.items() if name not in self.router.members]:
             self.kill(worker)

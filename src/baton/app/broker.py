@@ -16,7 +16,7 @@ from baton.app.broker_events import BrokerEvents
 from baton.app.broker_pulls import Puller, pull_for
 from baton.app.crew import Crew
 from baton.cluster.nats_directory import Directory, Record
-from baton.cluster.nats_link import REPLY_SECONDS, Link, read_options, together
+from baton.cluster.nats_link import Link, read_options, together
 from baton.cluster.nats_queue import PrefillQueue
 from baton.cluster.nats_records import Seal, WorkerRecord
 from baton.protocol.errors import SetupError
@@ -82,8 +82,8 @@ class Broker(Observer):
 
     async def _session(self, client: Client) -> None:
         directory, dispatcher = self._directory, self._crew.dispatcher
-        js, queue = client.jetstream(timeout=REPLY_SECONDS), PrefillQueue(client, self._seal)
-        watcher = await directory.open(js, workers=self._frontend is not None)
+        queue = PrefillQueue(client, self._seal)
+        await directory.open(client, workers=self._frontend is not None)
         self._check_welcome()
         await queue.open()
         if self._settings.prefill_queue:
@@ -91,7 +91,7 @@ class Broker(Observer):
         try:
             await together(
                 [
-                    directory.follow(watcher),
+                    directory.follow(),
                     directory.announce(self._link.working),
                     self._events.publish(client),
                     queue.publish(self._tickets),

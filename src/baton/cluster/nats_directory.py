@@ -11,10 +11,10 @@ import logging
 import time
 from collections.abc import Callable
 
-from nats.js import JetStreamContext
+from nats.aio.client import Client
+from nats.errors import ConnectionClosedError
 from nats.js.api import StorageType
 from nats.js.errors import BucketNotFoundError
-from nats.js.kv import KeyValue
 
 from baton.cluster.nats_link import FAULTS, REPLY_SECONDS
 from baton.cluster.nats_records import ForeignError, Seal, WorkerRecord
@@ -40,6 +40,7 @@ class Directory:
         self.foreign: dict[str, str] = {}  # what their writers have
         self._heard: dict[str, float] = {}
         self._told: dict[str, Record] = {}
+        self._name = f"baton_{seal.namespace}"
         self._seal = seal
         self._own = own
         self._changed = changed
@@ -49,26 +50,32 @@ class Directory:
         """What it announces has changed."""
         self._stale.set()
 
-    async def open(self, js: JetStreamContext, *, workers: bool) -> KeyValue.KeyWatcher:
+    async def open(self, client: Client, *, workers: bool) -> None:
         """Reads what is there now: the frontends, and perhaps the workers."""
-        name = f"baton_{self._seal.namespace}"
+        js, keys = client.jetstream(timeout=REPLY_SECONDS), ">" if workers else "frontends.*"
         try:
-            self._bucket = await js.key_value(name)
+            self._bucket = await js.key_value(self._name)
         except BucketNotFoundError:
             self._bucket = await js.create_key_value(
-                bucket=name, ttl=RECORD_SECONDS, storage=StorageType.MEMORY, max_bytes=_MAX_BYTES
+                bucket=self._name,
+                ttl=RECORD_SECONDS,
+                storage=StorageType.MEMORY,
+                max_bytes=_MAX_BYTES,
             )
         self._heard = dict.fromkeys(self._heard, time.monotonic())
-        watcher = await self._bucket.watch(">" if workers else "frontends.*")
+        # A watcher would go deaf if the bucket were lost, and made again by another process.
+        self._writes = await client.subscribe(f"$KV.{self._name}.{keys}")
+        watcher = await self._bucket.watch(keys)
         async with asyncio.timeout(REPLY_SECONDS):
             while entry := await anext(watcher):
-                self._read(entry)
-        return watcher
+                self._read(entry.key, entry.value)
+        await watcher.stop()  # type: ignore[no-untyped-call]
 
-    async def follow(self, watcher: KeyValue.KeyWatcher) -> None:
-        async for entry in watcher:
-            if entry and self._read(entry):
+    async def follow(self) -> None:
+        async for write in self._writes.messages:
+            if self._read(write.subject.removeprefix(f"$KV.{self._name}."), write.data):
                 self._changed()
+        raise ConnectionClosedError
 
     async def announce(self, done: Callable[[], None]) -> None:
         """Calls `done` after each round."""
@@ -98,19 +105,18 @@ class Directory:
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await asyncio.gather(*map(self._bucket.delete, self._told))
 
-    def _read(self, entry: KeyValue.Entry) -> bool:
+    def _read(self, key: str, value: bytes | None) -> bool:
         """Whether it is news."""
-        key = entry.key
         known = self.frontends.get(key) or self.workers.get(key) or self.foreign.get(key)
-        if not entry.value:
+        if not value:
             self._forget(key)
             return known is not None
         self._heard[key] = time.monotonic()
         try:
             if key.startswith("frontends."):
-                self.frontends[key] = self._seal.open(key, entry.value, Frontend)
+                self.frontends[key] = self._seal.open(key, value, Frontend)
                 return self.frontends[key] != known
-            self.workers[key] = self._seal.open(key, entry.value, WorkerRecord)
+            self.workers[key] = self._seal.open(key, value, WorkerRecord)
             return self.workers[key] != known
         except ForeignError as error:
             if key not in self.foreign:

@@ -88,6 +88,7 @@ class PrefillQueue:
         try:
             [message] = await source.fetch(1, _PULL_SECONDS)
         except TimeoutError:
+            await self.open()  # a queue that has been lost is as silent as an empty one
             return False
         if not is_idle():
             await message.nak()
