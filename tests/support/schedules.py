@@ -51,7 +51,7 @@ class Schedule(CheckedSimulation):
         self._turn = 0
         # Each schedule leans to some faults, since an even mix seldom repeats one.
         self._weights = [usual * rng.choice([0, 1, 1, 3]) for usual in FAULTS.values()]
-        self._queues = split != "never" and rng.random() < 0.35  # with --prefill-queue
+        self._queues = split != "never" and seed % 3 == 0  # with --prefill-queue
         self._broker_is_up = True
         self._overdue = []  # tickets and claims that are held up, each with the box it is due in
         self._mishaps = rng.choice([0.1, 0.4]) * self._queues  # the share of those that go astray
