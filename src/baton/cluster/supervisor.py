@@ -122,6 +122,7 @@ class Supervisor:
 async def _end(handle: Handle) -> str:
     handle.end()
     with contextlib.suppress(TimeoutError):
-        return await asyncio.wait_for(handle.wait(), _EXIT_SECONDS)
+        async with asyncio.timeout(_EXIT_SECONDS):  # wait_for can swallow a cancellation
+            return await handle.wait()
     handle.kill()
     return await handle.wait()
