@@ -258,11 +258,14 @@ with LLM({str(tiny)!r}, launcher="ray", kv_tokens=4096) as llm:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
-def test_a_local_cluster_is_private_and_ends_with_the_frontend(tiny, isolated, expected, ending):
+@pytest.mark.parametrize(
+    ("victim", "code"), [(None, 0), ("frontend", -signal.SIGKILL), ("gcs_server", 1)]
+)
+def test_a_local_cluster_is_private_and_shares_its_fate(tiny, isolated, expected, victim, code):
+    impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3"}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(tiny, *RAY, *SMALL, env=ray_environment(folder)) as server,
+        Server(tiny, *RAY, *SMALL, env=ray_environment(folder) | impatient) as server,
     ):
         assert text(server.complete(**ASK)) == expected[0]
         started = processes(server)
@@ -272,6 +275,8 @@ def test_a_local_cluster_is_private_and_ends_with_the_frontend(tiny, isolated, e
         own = {server.process.pid, *(each.pid for each in started)}
         hosts = {each.laddr.ip.removeprefix("::ffff:") for each in listening if each.pid in own}
         assert hosts == {"127.0.0.1"}
-        server.process.send_signal(ending)
-        assert server.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
+        target = next((each for each in started if each.name() == victim), server.process)
+        target.send_signal(signal.SIGKILL if victim else signal.SIGTERM)
+        assert server.process.wait(30) == code
+        assert ("baton: the link to Ray was lost" in server.log) == (victim == "gcs_server")
         eventually(lambda: all(map(is_gone, started)))

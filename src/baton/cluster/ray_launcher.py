@@ -9,6 +9,7 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -87,8 +88,8 @@ class RayLauncher:
                     await self._hear(reader)
             except (EOFError, ConnectionError):
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
-                said = output.read().decode(errors="replace").strip().splitlines()[-3:]
-                self._failure = SetupError(f"the link to Ray was lost: {' '.join(said)}")
+                said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+                self._failure = SetupError(f"the link to Ray was lost: {said}")
                 raise self._failure from None
             except SetupError as error:
                 self._failure = error
@@ -125,11 +126,12 @@ class RayLauncher:
                 self._writer.write_eof()  # a fork of this process may be holding the socket open
             self._writer.close()
         if self._driver:
-            try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._driver.wait, _CLOSE_SECONDS)
-            except subprocess.TimeoutExpired:
-                self._driver.kill()
-                await asyncio.to_thread(self._driver.wait)
+            # If it crashed, its group still holds parts of the cluster that it started.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._driver.pid, signal.SIGKILL)
+            await asyncio.to_thread(self._driver.wait)
 
     async def _open(self, reader: asyncio.StreamReader) -> None:
         address = self._job.address
