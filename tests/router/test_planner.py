@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from baton.protocol.workers import Limits
 from baton.router.choice import Policy
 from baton.router.demand import Demand, measure
+from baton.router.handoff import Phase
 from baton.router.planner import Assign, Pace, Planner, Start, Stop, Worker
 from benchmarks.simulated import CPU_COSTS, Cluster, Traffic
 
@@ -233,6 +235,18 @@ def test_demand_follows_the_targets():
 def test_prompts_that_wait_for_kv_ask_for_decoders():
     demand = demand_of(Traffic(1, 64, 64), limits=replace(LIMITS, pages=12))
     assert demand.decode > 2 * max(1, demand.prefill)
+
+
+def test_tickets_on_the_prefill_queue_ask_for_prefill_workers():
+    cluster = Cluster(["prefill", "decode"], CPU_COSTS, LIMITS, Policy(split="always"))
+    cluster.router.set_pullers(frozenset(["0"]), 0)
+    for _, sequence in Traffic(1, 512, 4).draw(random.Random(0), 0, 12):
+        cluster.at(0, partial(cluster.router.submit, [[sequence]], 0))
+    cluster.run()
+    assert {relay.phase for relay in cluster.router.relays.values()} == {Phase.TICKETED}
+    demand = measure(cluster.router, None)
+    assert demand.prefill > 2
+    assert demand.decode == 0
 
 
 @pytest.mark.parametrize(("roles", "start_seconds"), [(["both"], 90), (["prefill", "decode"], 2)])

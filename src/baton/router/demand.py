@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from baton.protocol.costs import prompt_allowance
+from baton.router.handoff import Phase
 from baton.router.member import Leg, Member
 from baton.router.router import Router
 
@@ -41,7 +42,7 @@ def measure(router: Router, ttft_target: float | None) -> Demand:
             continue
         if leg not in leg.member.prompts:
             streams[leg.member].append(leg)
-        elif leg.started is None or (leg.computing is None and leg.member.wait_for_room(0)):
+        elif relay.phase is Phase.RESERVING or _lacks_room(leg):
             blocked.append(leg)
         else:
             prompts[leg.member].append(leg.member.prompts[leg])
@@ -72,6 +73,10 @@ def _of_member(
     # One prompt is never helped by a second worker, however long it is.
     queued = work - usual
     return Demand(busy + queued / max(target - usual, usual), decode, queued, count)
+
+
+def _lacks_room(leg: Leg) -> bool:
+    return leg.computing is None and leg.member.wait_for_room(0) > 0
 
 
 def _others(member: Member) -> list[float]:
