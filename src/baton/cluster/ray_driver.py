@@ -92,7 +92,7 @@ class Driver:
 
     async def _serve(self) -> None:
         groups = Groups(self._job, lambda level, text: self._tell(Note(level, text)))
-        self._tell(Connected(ray.util.get_node_ip_address()))
+        self._tell(Connected(ray.util.get_node_ip_address()))  # type: ignore[no-untyped-call]
         tasks: set[asyncio.Task[Any]] = set()
 
         def begin(work: Coroutine[Any, Any, None]) -> None:
