@@ -134,4 +134,6 @@ async def main(rounds: int, parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 3, sys.argv[2:] or ["ttft", "plain", "aside"]))
+    asyncio.run(
+        main(int(sys.argv[1]) if sys.argv[1:] else 3, sys.argv[2:] or ["ttft", "plain", "aside"])
+    )

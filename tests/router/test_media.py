@@ -143,6 +143,13 @@ def test_a_dead_encoder_s_replacement_is_awaited_but_not_for_ever():
     assert worker.rows_encoded == 60
 
 
+def test_a_drained_encoder_is_not_waited_for():
+    sim, encoder, _ = cluster("encode", "both")
+    sim.router.drain("encode0", sim.now)
+    sim.run()
+    assert (sim.drained, serve(sim, question())[0]) == ([encoder], ("encode", "both1"))
+
+
 def test_encoding_outlives_the_worker_that_asked_for_it():
     sim, encoder, *_ = cluster("encode", "both", "both")
     relay = sim.submit(question())

@@ -171,7 +171,7 @@ class Router:
         self.index.remove(member)
         if member in self._draining:
             self._draining.remove(member)
-        elif member.role == "encode":
+        if member.role == "encode" and not member.draining:
             self._encoder_due = now + ENCODER_SECONDS
         # While one ran alone, the others were not in the step.
         suspects = [relay for relay in self.relays.values() if relay.runs_alone_on(member)]
