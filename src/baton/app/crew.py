@@ -95,7 +95,7 @@ class Crew(Observer):
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Until `close`. If it raises, so do `come_up` and `watch`."""
         self._tasks.append(task := asyncio.create_task(work))
-        task.add_done_callback(lambda done: done.cancelled() or self._fail(done.exception()))
+        task.add_done_callback(self._ended)
 
     def offer(self) -> Frontend:
         """Opens the control port for workers of other processes, if it is not open yet."""
@@ -263,6 +263,10 @@ class Crew(Observer):
                 from baton.app.actors import ray_launcher
 
                 return ray_launcher(self)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self._fail(task.exception())
 
     def _fail(self, error: BaseException | None) -> None:
         self._failure = self._failure or error

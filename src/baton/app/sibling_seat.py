@@ -98,7 +98,7 @@ class Seat:
                 if self.retired:
                     return "it is not needed"
                 # In its own session, Ctrl-C reaches only the first, which ends it in good order.
-                process = subprocess.Popen(_COMMAND, stdin=theirs, start_new_session=True)  # noqa: ASYNC220
+                process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)  # noqa: ASYNC220
         except OSError as error:
             return str(error)
         self._process = process
