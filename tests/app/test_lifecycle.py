@@ -94,7 +94,7 @@ def failure(*arguments, **options):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--workers", 0], "must add up to"),
+        (["--workers", 200, "--decode", 200], "must add up to"),
         (["--step-tokens", 0], "--step-tokens"),
         (["--split", "sometimes"], "sometimes"),
         (["--max-model-len", 10**6], "32768 positions"),
