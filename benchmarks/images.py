@@ -99,12 +99,6 @@ async def gaps(flags: list[str], rounds: int) -> dict[str, list[float]]:
             await ask(client, new_picture())
             others = {w.role: psutil.Process(w.pid) for w in await pools.workers(client)}
             streaming = others.pop("decode", None) or others.pop("both")
-            # With more workers than cores some must share, and it must not be the streams' worker.
-            spare = os.sched_getaffinity(0) - cores(streaming)
-            for process in others.values():
-                if cores(process) - spare:
-                    for thread in process.threads():
-                        os.sched_setaffinity(thread.id, spare)
             for _ in range(rounds):
                 run = await LOAD.run(Sender(client, await client.model(), lambda _: None))
                 found = measure(run, Targets())

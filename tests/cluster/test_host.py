@@ -36,7 +36,7 @@ def two_sockets(tmp_path):
         ("0-15", 2, [(0, 1, 2, 3), (4, 5, 6, 7)]),
         ("0-15", 3, [(0, 1), (4, 5, 6, 7), (2, 3)]),
         ("3-7,11", 2, [(4, 5), (6, 7)]),
-        ("1,9,10", 3, [(1,), (10,), (1,)]),
+        ("1,9,10", 3, [(1,), (1,), (10,)]),
     ],
 )
 def test_workers_get_physical_cores_of_one_node(two_sockets, allowed, workers, expected):

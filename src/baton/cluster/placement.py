@@ -51,6 +51,7 @@ def lend(placements: list[Placement], board: str | None) -> list[Placement]:
 
 def _divide(cores: list[int], parts: int) -> list[list[int]]:
     if parts > len(cores):
-        return [[cores[part % len(cores)]] if cores else [] for part in range(parts)]
+        # Neighbours share, so an encoder is beside the prefill that waits for it, not a decode.
+        return [[cores[part * len(cores) // parts]] if cores else [] for part in range(parts)]
     ends = [-(-part * len(cores) // parts) for part in range(1, parts + 1)]
     return [cores[start:end] for start, end in zip([0, *ends], ends, strict=False)]
