@@ -1,12 +1,18 @@
 """`baton worker`, on loopback."""
 
+import asyncio
+import logging
 import os
 import signal
 import socket
 from contextlib import ExitStack
 
 import pytest
+from aiohttp import web
 
+from baton.app.network import choose_network
+from baton.app.settings import Settings
+from baton.cluster import discovery
 from tests.support.models import write_model
 from tests.support.server import Joiner, Server, events
 from tests.support.tools import PROSE, eventually
@@ -107,6 +113,34 @@ def test_a_worker_that_was_given_up_comes_back(tiny, expected):
         assert server.wait_for(1)[0]["pid"] == worker["pid"]
         error = server.refusal("/v1/completions", ASK | {"max_tokens": 20000})
         assert "no worker has more than 16384" in error["message"]
+
+
+async def test_a_proxy_s_errors_are_ridden_out_and_its_password_is_not_logged(monkeypatch, caplog):
+    monkeypatch.setattr(discovery, "_POLL_SECONDS", 0.001)
+    caplog.set_level(logging.INFO, "baton")
+    statuses, found, port = [429, 200, 404, 401, 200], asyncio.Queue(), free_port()
+
+    async def reply(_):
+        listed = {"frontends": [{"name": "f", "address": "tcp://0.0.0.0:1"}]}
+        return web.json_response(listed, status=statuses.pop(0) if statuses else 200)
+
+    await (runner := web.ServerRunner(web.Server(reply))).setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    polling = discovery.Polling(f"http://bob:hunter2@127.0.0.1:{port}", TOKEN[1])
+    task = asyncio.create_task(polling.run(found.put_nowait))
+    seen = [[f.address for f in await asyncio.wait_for(found.get(), 20)] for _ in range(5)]
+    task.cancel()
+    await asyncio.wait([task])
+    await runner.cleanup()
+    assert seen == [[], ["tcp://127.0.0.1:1"], [], [], ["tcp://127.0.0.1:1"]]
+    assert "waiting for the frontend" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_name_that_is_loopback_only_here_is_listened_for_everywhere(monkeypatch):
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
+    network = choose_network(Settings("m", advertise_host="node", cluster_token=TOKEN[1]))
+    assert (network.bind, network.advertise) == ("0.0.0.0", "node")
 
 
 def test_a_wrong_token_or_model_is_refused_clearly(tiny, smol, tmp_path):

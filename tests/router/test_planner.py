@@ -274,3 +274,11 @@ def test_roles_follow_a_load_that_swings(split):
         )
     cluster.serve(arrivals)
     assert seen == [3, 1]
+
+
+def test_the_last_prefill_worker_s_place_is_filled_again():
+    pool = Pool(crew(prefill=1, decode=1), 2, 3)
+    pool.run(IDLE, 5)
+    del pool.workers["prefill0"]
+    pool.run(IDLE, 5)
+    assert pool.roles == {"prefill": 1, "decode": 1}

@@ -15,7 +15,7 @@ from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
 from baton.models.loading import outline
 from baton.protocol.errors import SetupError
-from baton.protocol.extras import require_extra
+from baton.protocol.extras import missing_packages, require_extra
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits
@@ -52,7 +52,7 @@ class Blueprint:
         if 0 < self._nodes < len(topology.nodes):
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
         checkpoint, blocks, media_bytes = Safetensors(self.folder), 0, 0
-        if self.config.media_depth:
+        if self.config.media_depth and not missing_packages("multimodal"):
             cache_bytes = int(settings.mm_cache_gb * 2**30)
             blocks = max(1, cache_bytes // self.config.embedding_block_bytes)
             media_bytes = encoder_bytes(settings, checkpoint.tower_parameters, cache_bytes)

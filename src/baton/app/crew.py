@@ -57,6 +57,7 @@ class Crew(Observer):
         # Workers that other frontends may meet need ids that no other host's have.
         is_shared = settings.join or settings.cluster
         prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
+        self._refusers: set[str] = set()  # their addresses
         self._tasks: list[asyncio.Task[None]] = []
         self._launcher = self._choose_launcher()
         self.supervisor = Supervisor(self._launcher, self.members, prefix)
@@ -125,8 +126,10 @@ class Crew(Observer):
 
     def turned_away(self, worker: str, address: str, reason: str) -> None:
         message = f"the frontend at {address} refused {worker}: {reason}"
+        listed = {each.address for told in self._frontends.values() for each in told}
+        self._refusers = self._refusers & listed | {address}
         is_needed = any(member.guests for member in self.dispatcher.router.members.values())
-        if self.blueprint.settings.join and not is_needed:
+        if self.blueprint.settings.join and listed <= self._refusers and not is_needed:
             self._fail(SetupError(message))
         else:
             log.warning("%s", message)

@@ -45,6 +45,8 @@ def choose_network(settings: Settings) -> Network:
                 "every host the same --cluster-token, or set BATON_CLUSTER_TOKEN"
             )
         token, everywhere = _own_token(settings.cache_dir), False
+    elif host != "localhost" and not host[0].isdigit() and is_loopback(host):
+        everywhere = True  # a host's own name is often loopback to itself alone
     own = None if everywhere else own_address(host)
     return Network(token, own or ANY_HOST, host)
 

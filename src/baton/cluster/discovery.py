@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -31,6 +32,8 @@ class Polling:
 
     def __init__(self, url: str, token: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
+        self._shown = re.sub(r"//[^/]*@", "//", self._url)  # without a password
+        self._has_worked = False
         self._body = msgspec.json.encode(join_request(token))
 
     async def run(self, found: Callable[[list[Frontend]], None]) -> None:
@@ -43,27 +46,30 @@ class Polling:
                     async with session.post(
                         self._url + JOIN_PATH, data=self._body, allow_redirects=False
                     ) as reply:
-                        if reply.status >= 500:
+                        if reply.status >= 500 or reply.status in (408, 429):
                             raise aiohttp.ClientError(f"HTTP {reply.status}")
                         body = b""
                         while len(body) < _MAX_REPLY_BYTES and not reply.content.at_eof():
                             body += await reply.content.readany()
                     found(self._read(reply.status, body))
-                    trouble = None
-                except (aiohttp.ClientError, TimeoutError) as error:
+                    self._has_worked, trouble = True, None
+                except (aiohttp.ClientError, TimeoutError, SetupError) as error:
+                    # Once it has joined, a proxy's passing error must not end every host.
+                    if isinstance(error, SetupError) and not self._has_worked:
+                        raise
                     found([])
                     if trouble is None:
-                        trouble = str(error) or "it does not answer"
-                        log.info("waiting for the frontend at %s: %s", self._url, trouble)
+                        trouble = str(error).replace(self._url, self._shown) or "it does not answer"
+                        log.info("waiting for the frontend at %s: %s", self._shown, trouble)
                 await asyncio.sleep(_POLL_SECONDS)
 
     def _read(self, status: int, body: bytes) -> list[Frontend]:
         try:
             if status != 200:
                 message = msgspec.json.decode(body)["error"]["message"]
-                raise SetupError(f"{self._url} refused to be joined: {message}")
+                raise SetupError(f"{self._shown} refused to be joined: {message}")
             frontends = msgspec.json.decode(body, type=Invitation).frontends
         except (msgspec.DecodeError, LookupError, TypeError):
-            raise SetupError(f"{self._url} is not a Baton frontend (HTTP {status})") from None
+            raise SetupError(f"{self._shown} is not a Baton frontend (HTTP {status})") from None
         host = f"//{urlsplit(self._url).hostname}:"
         return [Frontend(f.name, f.address.replace(f"//{ANY_HOST}:", host)) for f in frontends]

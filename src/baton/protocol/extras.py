@@ -22,10 +22,11 @@ _EXTRAS = {
 }
 
 
+def missing_packages(extra: str) -> list[str]:
+    return [name for module, name in _EXTRAS[extra].items() if not importlib.util.find_spec(module)]
+
+
 def require_extra(extra: str, user: str) -> None:
     """`user` is what needs it."""
-    packages = _EXTRAS[extra]
-    if missing := [
-        name for module, name in packages.items() if not importlib.util.find_spec(module)
-    ]:
+    if missing := missing_packages(extra):
         raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")

@@ -117,7 +117,7 @@ class Planner:
         self._roles: dict[str, Role] = {}  # of the ready workers, as it has left them
         self._kept: int | None = None  # and the count; None if it cannot tell
         self._decoder: Role = "both"  # what the operator calls a worker that decodes
-        self._owes_prefill = False  # it has stopped the last prefill worker
+        self._owes_prefill = False  # the last prefill worker has gone
         self._hands_off: dict[str, float] = {}  # until when each worker's role is not its to change
         self._may_grow = self._may_shrink = self._may_retry = -math.inf
         self._tries = 0  # at a size, since the last that worked
@@ -163,6 +163,8 @@ class Planner:
             self._may_shrink = until
         elif self._kept is not None and kept < self._kept:  # or one has failed to start
             self._may_grow = until
+        gone = self._roles.keys() - {worker.id for worker in workers}
+        self._owes_prefill |= any(self._roles[name] == "prefill" for name in gone)
         self._roles, self._kept = roles, kept
         present = {worker.role for worker in workers}
         self._owes_prefill &= "prefill" not in present

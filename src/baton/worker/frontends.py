@@ -82,6 +82,7 @@ class Frontends:
 
     def dial_listed(self, now: float) -> None:
         linked = {peer.guest.name for peer in self._peers.values() if peer.guest}
+        linked |= self.welcomed.keys()  # a link may have found a new frontend at the old address
         for guest in self._listed:
             if guest.name not in linked and guest not in self._shunned:
                 linked.add(guest.name)
