@@ -80,6 +80,7 @@ def send(workers, number):
         os.kill(worker["pid"], number)
 
 
+@pytest.mark.slow
 def test_two_frontends_share_workers_and_one_may_be_killed(cluster, expected):
     spy = cluster.spy()
     batches = spy.listen("baton.default.kv.*")
@@ -177,6 +178,7 @@ def test_namespaces_and_tokens_keep_deployments_apart(cluster, smol, tmp_path):
     assert keeper.process.poll() is None
 
 
+@pytest.mark.slow
 def test_the_broker_may_come_late_restart_empty_or_be_away(tiny, expected):
     def announced():
         with Spy(broker) as spy:

@@ -62,6 +62,7 @@ def test_workers_may_come_first_and_keep_their_caches_when_the_frontend_restarts
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 100
 
 
+@pytest.mark.slow
 def test_a_joined_worker_is_replaced_given_roles_drained_and_stopped(tiny, expected):
     with (
         Server(tiny, "--prefill", 1, "--split", "always", *SMALL, *TOKEN) as server,
@@ -97,6 +98,7 @@ def test_a_joined_worker_is_replaced_given_roles_drained_and_stopped(tiny, expec
         server.wait_for(1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_given_up_comes_back(tiny, expected):
     with (
         Server(tiny, "--workers", 0, "--worker-timeout", 1) as server,

@@ -276,6 +276,7 @@ def test_a_script_needs_no_guard_and_no_close_and_keeps_its_own_state(tiny, tmp_
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.slow
 def test_chat_takes_pictures_as_urls_and_from_pillow(tmp_path):
     def conversation(part):
         return [{"role": "user", "content": [part, {"type": "text", "text": "What is it?"}]}]

@@ -37,10 +37,10 @@ class Rig:
         self.confirmations -= 1
         return self.confirmations >= 0
 
-    def taker(self, token="t", fingerprint=b"f", of=None, **endpoint):
+    def taker(self, token="t", fingerprint=b"f", of=None, into=None, **endpoint):
         self.taking.token = token
         source = Source(replace(of or self.holder.endpoint, **endpoint), LegId("f", 0, 1))
-        return Taker(self.taking, source, self.target, fingerprint)
+        return Taker(self.taking, source, into or self.target, fingerprint)
 
     def __enter__(self):
         return self

@@ -49,9 +49,10 @@ def test_many_pulls_of_many_slots_each_share_the_staging_buffer(monkeypatch):
     monkeypatch.setattr(agent, "_SLOT_BYTES", 1)
     with Rig("nixl", own="nixl") as rig, ThreadPoolExecutor(8) as pool:
         rig.blocks, rig.step = list(range(8)), 8
-        pulls = pool.map(lambda _: list(rig.taker().pull(0, rig.blocks)), range(16))
+        targets = [Arena(8, rig.source.block_bytes, shared=False) for _ in range(16)]
+        pulls = pool.map(lambda own: list(rig.taker(into=own).pull(0, rig.blocks)), targets)
         assert list(pulls) == [[8]] * 16
-        assert rig.target.memory == rig.source.memory
+        assert all(target.memory == rig.source.memory for target in targets)
         assert len(agent_of(rig)._free) == agent._SLOTS
 
 

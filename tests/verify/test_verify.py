@@ -61,6 +61,7 @@ def test_answers_survive_every_kind_of_fault(verify):
     assert "skipped" not in out
 
 
+@pytest.mark.slow
 def test_a_hand_off_that_changes_an_answer_fails_the_run(verify, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WRONG_SEED)
     out, _ = (process := verify(PYTHONPATH=str(tmp_path))).communicate(timeout=200)
