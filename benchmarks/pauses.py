@@ -4,8 +4,9 @@ python benchmarks/pauses.py [ROUNDS]
 
 A drain's pause is a moved stream's longest gap from the call to just after its hand-off. A kill's
 is the longest gap across the hand-off of any stream that moved. Its recompute runs from when the
-next worker was told to continue until its first token. The same prompts are then timed on the
-idle server, which has every core for them and no other streams.
+next worker was told to continue until its first token. A stream that is still queued behind
+another's recompute when the replacement joins is routed again, and that wait is shown apart. The
+same prompts are then timed on the idle server, which has every core for them and no other streams.
 """
 
 import asyncio
@@ -37,6 +38,7 @@ class Stream:
     arrivals: list[float] = field(default_factory=list)
     before: int = 0  # tokens that came from the worker that was lost
     resuming: float = 0.0  # seconds from the start of the next leg to its first token
+    queued: float = 0.0  # and from the end of the lost leg to that start
 
     async def read(self, client: Client, tokens: int) -> None:
         prompt = np.random.default_rng().integers(1000, 30000, self.context).tolist()
@@ -79,6 +81,7 @@ async def interrupt(
             if leg["worker"] == victim.id and legs[-1]["worker"] != victim.id:
                 stream.before = end
                 stream.resuming = (following["first_token_ms"] - following["started_ms"]) / 1000
+                stream.queued = (following["started_ms"] - leg["ended_ms"]) / 1000
     await client.post("/cluster/scale", {"both": 2})
     await pools.settle(client, {"both": 2}, 60, gone=victim.id)
     moved = [stream for stream in streams if stream.before]
@@ -108,11 +111,14 @@ async def measure(
 
         streams = [Stream(context) for _ in range(count)]
         _, moved = await interrupt(server, client, streams, "kill")
-        pause, resuming = max((np.diff(s.arrivals)[s.before - 1], s.resuming) for s in moved)
+        pause, resuming, queued = max(
+            (np.diff(s.arrivals)[s.before - 1], s.resuming, s.queued) for s in moved
+        )
         alone = sum([await recompute(client, context + stream.before) for stream in moved])
         figures["kill: pause, ms"].append(1000 * pause)
         figures["kill: recompute, ms"].append(1000 * resuming)
-        figures["kill: remainder, ms"].append(1000 * (pause - resuming))
+        figures["kill: queued, ms"].append(1000 * queued)
+        figures["kill: remainder, ms"].append(1000 * (pause - resuming - queued))
         figures["recompute if idle, ms"].append(1000 * alone)
     return figures
 

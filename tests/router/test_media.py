@@ -159,6 +159,18 @@ def test_encoding_outlives_the_worker_that_asked_for_it():
     assert encoder.rows_encoded == 60
 
 
+def test_a_whole_item_is_not_kept_leased_for_a_holder_that_has_gone():
+    sim, encoder, worker = cluster("encode", "both")
+    sim.submit(question())
+    sim.run(lambda: encoder.rows_encoded)
+    sim.kill(worker)
+    sim.run()
+    assert encoder.is_empty()
+    sim.join(FakeWorker("next", "both"))
+    sim.finish()
+    assert encoder.rows_encoded == 60
+
+
 def test_an_item_that_kills_encoders_is_failed_alone():
     sim, encoder, _ = cluster("encode", "both")
     poison, innocent = sim.submit(question(1)), sim.submit(question(2))

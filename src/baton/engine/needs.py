@@ -8,7 +8,7 @@ Each pull writes to memory of its own, which is bounded by the pages that the sl
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton.engine.slot import Slot
+from baton.engine.slot import Slot, State
 from baton.protocol.messages import Needs, Report, Source, Supplied, Supply
 
 # How many items a slot asks for at a time. Each takes a thread and a connection on both sides.
@@ -92,8 +92,11 @@ class Deliveries:
             self._by_slot[delivery.slot][delivery.key] = None
 
     def forget(self, slot: Slot) -> None:
-        for delivery in self._by_slot.pop(slot, {}).values():
+        known = self._by_slot.pop(slot, {})
+        for delivery in known.values():
             self._decline(delivery)
+        if slot.state is State.WAITING and _lacking(known):  # it will ask again in its turn
+            self._actions.append(Needs(slot.leg, []))
 
     def _report(self, delivery: Delivery) -> bool:
         if is_wanted := self._by_slot.get(delivery.slot, {}).get(delivery.key) is delivery:

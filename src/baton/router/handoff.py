@@ -332,6 +332,7 @@ class Relay:
             former.member.leases.add(former)
         else:
             self._courier.cancel(former, now)
+        self.supplies.let_go(now)
         if self._holder:
             if not lends:
                 self._holder.reason = Reason(

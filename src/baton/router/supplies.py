@@ -1,6 +1,6 @@
 """Brings a sequence's holder the embeddings that it asks for. protocol/messages.py shows how.
 
-An item has at most one encode leg, which outlives a change of holder: the next may well need it.
+An item has at most one encode leg, which goes on through a change of holder.
 If the leg or the pull from it fails, the item is encoded again, to the same bits.
 """
 
@@ -130,6 +130,7 @@ class Supplies:
                 leg.first_token, leg.computing = now, None
                 leg.tally = Tally(cached=rows) if report.cached else Tally(computed_prompt=rows)
                 leg.member.encoding.pop(leg, None)
+                self.let_go(now)
             case m.Dropped():
                 leg.member.embeddings.discard(short_key(key))
                 self._end(key, now, again=True)
@@ -138,6 +139,16 @@ class Supplies:
             case _:
                 pass
         return None
+
+    def let_go(self, now: float) -> None:
+        """With no holder to pull them, whole items are left to the cache.
+
+        The next holder may be waiting for pages of a sequence that waits for their room.
+        """
+        if self._asker and self._asker.closed is not None:
+            for key, leg in list(self._legs.items()):
+                if leg and leg.first_token is not None:
+                    self._end(key, now)
 
     def lose(self, member: Member, now: float) -> None:
         for key in [key for key, leg in self._legs.items() if leg and leg.member is member]:
