@@ -288,6 +288,7 @@ def _sampling(
         frequency_penalty=request.frequency_penalty or 0.0,
         presence_penalty=request.presence_penalty or 0.0,
         grammar=Grammar(grammar, end_ids) if grammar else None,
+        seeded=request.seed is not None,
     )
 
 

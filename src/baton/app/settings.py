@@ -15,7 +15,7 @@ from baton.media.limits import Limits
 from baton.protocol.credentials import MIN_TOKEN_LENGTH
 from baton.protocol.errors import SetupError
 from baton.protocol.media import Modality
-from baton.protocol.model import Quantization
+from baton.protocol.model import EngineName, Quantization
 from baton.protocol.workers import LogFormat, Role, RouterName, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
 
@@ -64,6 +64,18 @@ class Settings:
     encode: _Pool = 0
     prefill: _Pool = 0
     decode: _Pool = 0
+    prefill_slices: str | None = None
+    decode_slices: str | None = None
+    engine: EngineName = "baton"
+    vllm_command: str = "vllm"
+    vllm_args: tuple[str, ...] = field(default=(), repr=False)
+    encode_args: str = field(default="", repr=False)
+    prefill_args: str = field(default="", repr=False)
+    decode_args: str = field(default="", repr=False)
+    encoder_cache_dir: str | None = None
+    passthrough: bool = False
+    url: str | None = field(default=None, repr=False)  # only for `baton worker`, as is the next
+    vllm_events: str | None = None
     launcher: LauncherName = "process"
     placement: PlacementName = "strict"
     worker_cpus: _Count | None = None

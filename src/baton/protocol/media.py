@@ -13,6 +13,7 @@ from msgspec import Struct
 from baton.protocol.model import PAGE_TOKENS
 
 Modality = Literal["image", "video", "audio"]
+FILE_ROWS = 2 * PAGE_TOKENS
 
 
 class Stretch(Struct, frozen=True, array_like=True):
@@ -37,6 +38,16 @@ class Item(Struct, frozen=True):
     @property
     def rows(self) -> int:
         return sum(stretch.rows for stretch in self.stretches)
+
+
+class File(Struct, frozen=True, array_like=True):
+    """In msgpack, an item's payload for workers that read "files" with a processor of their own.
+
+    Only they know its length. Its one stretch has FILE_ROWS, so that it has pages to be routed by.
+    """
+
+    modality: Modality
+    data: bytes
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -9,8 +9,9 @@ A hand-off, in order:
     frontend -> taker    Run             taker -> frontend    Token ...
     frontend -> holder   Cancel, which ends the lease
 
-For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A message about a leg that
-has ended is ignored, by either side.
+For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A holder that can only
+"hand_over" answers it with Released alone. A message about a leg that has ended is ignored, by
+either side.
 
 A prefix that a peer has cached is fetched the same way: Lend, Offered, and a Run that names the
 lease as its source. So are the embeddings of an item of media:
@@ -21,16 +22,26 @@ lease as its source. So are the embeddings of an item of media:
     frontend -> encoder  Cancel
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
 from baton.protocol.joining import Frontend
 from baton.protocol.media import Span
-from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, Tally
+from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Sequence, Tally
 from baton.protocol.workers import Endpoint, Load, Placement, Role, WorkerInfo
 
 HEARTBEAT_SECONDS = 1.0  # at the longest
+ErrandName = Literal[
+    "reset_prefix_cache",
+    "reset_mm_cache",
+    "start_profile",
+    "stop_profile",
+    "load_lora_adapter",
+    "unload_lora_adapter",
+]
 
 
 class _Message(Struct, frozen=True, tag=True, array_like=True):
@@ -40,6 +51,7 @@ class _Message(Struct, frozen=True, tag=True, array_like=True):
 class Source(Struct, frozen=True):
     endpoint: Endpoint
     lease: LegId
+    handover: bytes = b""  # as the holder gave it. It may be used only once.
 
 
 class Reserve(_Message, frozen=True):
@@ -47,6 +59,7 @@ class Reserve(_Message, frozen=True):
 
     leg: LegId
     sequence: Sequence
+    files: dict[bytes, bytes] = {}  # its items' payloads by key, for a worker that reads "files"
 
 
 class Run(_Message, frozen=True):
@@ -58,6 +71,7 @@ class Run(_Message, frozen=True):
     hand_off: bool = False  # offer the pages as they fill, and release after one token
     twin: LegId | None = None  # another choice with this prompt, whose last page it may copy
     alone: bool = False  # it may be what kills workers, so no other shares its steps until a token
+    files: dict[bytes, bytes] = {}  # as in Reserve, unless they came with that
 
 
 class Offer(_Message, frozen=True):
@@ -88,11 +102,11 @@ class Encode(_Message, frozen=True):
 
 
 class Supply(_Message, frozen=True):
-    """Pull an item's embeddings from here."""
+    """Pull an item's embeddings from here. With no source, make them from its file."""
 
     leg: LegId
     key: bytes
-    source: Source
+    source: Source | None
 
 
 class Pull(_Message, frozen=True):
@@ -124,6 +138,7 @@ class Refused(_Message, frozen=True):
 
     leg: LegId
     reason: str
+    status: int = 400
 
 
 class Computing(_Message, frozen=True):
@@ -166,6 +181,8 @@ class CaughtUp(_Message, frozen=True):
 class Released(_Message, frozen=True):
     leg: LegId
     length: int
+    handover: bytes = b""  # what a taker needs to pull from a holder that can only "hand_over"
+    tally: Tally | None = None
 
 
 class Dropped(_Message, frozen=True):
@@ -189,6 +206,7 @@ class Token(_Message, frozen=True, gc=False, omit_defaults=True):
     tally: Tally | None = None  # sent when it has changed
     prompt_logprobs: list[Logprobs] | None = None  # of each prompt token but the first
     reduced: bytes | None = None  # the prompt's hidden states as one, in float64
+    reply: Reply | None = None  # for a Forward, whose ids have no meaning
 
 
 class Hello(_Message, frozen=True):
@@ -219,6 +237,20 @@ class AskLoad(_Message, frozen=True):
 class LoadReport(_Message, frozen=True):
     number: int
     load: Load
+
+
+class Errand(_Message, frozen=True):
+    """For a worker that runs "errands": have its server do this. The answer is `ErrandRun`."""
+
+    number: int
+    name: ErrandName
+    body: bytes = b""  # JSON
+
+
+class ErrandRun(_Message, frozen=True):
+    number: int
+    status: int = 200
+    problem: str = ""
 
 
 class Status(_Message, frozen=True):
@@ -328,5 +360,7 @@ Report = Token | Computing | Refused | Dropped | _OnPages | Needs | Encoded | Su
 Directive = AskCache | ClearCache | ClearMedia | Count
 Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | Became | TurnedAway
 Order = Place | Leave | SetRole | Introduce  # to the worker, and not to its engine
-ToWorker = Command | Directive | Order | Dismissed | Welcome | Rejected | Heartbeat | AskLoad
-ToFrontend = Report | Notice | Hello | Ready | LoadReport
+Question = AskLoad | Errand
+Answer = LoadReport | ErrandRun
+ToWorker = Command | Directive | Order | Question | Dismissed | Welcome | Rejected | Heartbeat
+ToFrontend = Report | Notice | Answer | Hello | Ready

@@ -6,10 +6,11 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
+EngineName = Literal["baton", "vllm"]
 
 
 class Rope(Struct, frozen=True):
@@ -100,6 +101,7 @@ class Fingerprint(Struct, frozen=True):
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
+    engine: EngineName = "baton"
 
     def digest(self) -> bytes:
         return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
@@ -110,7 +112,7 @@ class Fingerprint(Struct, frozen=True):
 
     def mismatch(self, expected: "Fingerprint") -> str | None:
         """Names the first field that differs."""
-        for field in self.__struct_fields__:
+        for field in ("engine", *self.__struct_fields__):
             ours, theirs = getattr(self, field), getattr(expected, field)
             if ours != theirs and (field != "weights" or (ours and theirs)):
                 if field == "config":

@@ -36,6 +36,7 @@ class Sampling(Struct, frozen=True):
     # These two come with the first token.
     prompt_logprobs: int | None = None
     reduction: Reduction | None = None  # that token is then a mere ending, and has no meaning
+    seeded: bool = False  # the client chose the seed
 
     @property
     def gathers(self) -> bool:
@@ -47,6 +48,27 @@ class Sampling(Struct, frozen=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class Forward(Struct, frozen=True):
+    """A client's own request, for a worker that can "forward" it to its server.
+
+    The sequence's prompt is then only a hint for routing, and its tokens bring the `Reply`.
+    """
+
+    method: str
+    path: str  # with its query
+    headers: dict[str, str]
+    body: bytes
+    splits: bool = False  # it is JSON that asks for one answer to one prompt
+
+
+class Reply(Struct, frozen=True, array_like=True):
+    """The next piece of the reply to a `Forward`: whole events of a stream, or else all of it."""
+
+    status: int
+    content_type: str
+    data: bytes
+
+
 class Sequence(Struct, frozen=True):
     """All that is needed to continue an answer. Everything else is derived from it."""
 
@@ -56,6 +78,19 @@ class Sequence(Struct, frozen=True):
     salt: bytes = b""  # only sequences with the same one share pages
     request: str = ""  # its response's id, for the logs
     media: tuple[Span, ...] = ()
+    forward: Forward | None = None
+
+    @property
+    def history(self) -> str | None:
+        """What a worker must "recall" from the output so far, beyond its KV, to continue it."""
+        sampling = self.sampling
+        if self.forward:
+            return "a reply that is passed through"
+        if sampling.grammar:
+            return "an answer under a grammar"
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            return "an answer with a frequency or presence penalty"
+        return None
 
     @property
     def gathers(self) -> bool:
@@ -96,3 +131,4 @@ class Tally(Struct, frozen=True, array_like=True):
     fetched: int = 0
     computed_prompt: int = 0
     pull_seconds: float = 0.0  # spent copying
+    expansion: int = 0  # how much longer the prompt became, where the worker reads "files"

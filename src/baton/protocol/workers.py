@@ -12,7 +12,17 @@ Transfer = Literal["shm", "tcp", "nixl"]
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
 LogFormat = Literal["text", "json"]
-Ability = Literal["reserve", "stream_pages", "encode"]
+Platform = Literal["cpu", "cuda", "rocm", "xpu", "tpu"]
+Ability = Literal[
+    "reserve",  # it takes sequences over
+    "stream_pages",  # it lends pages under a lease, as they fill
+    "hand_over",  # it lends a prompt's KV only whole, and leaves the first token to the taker
+    "recall",  # see Sequence.history
+    "encode",
+    "files",  # it is sent a sequence's media as they came, and can do without an encoder
+    "forward",  # see Forward
+    "errands",  # see Errand
+]
 
 # Shorter prompts may go ahead of one for this many times as long as it takes itself.
 OVERTAKING = 8
@@ -26,6 +36,7 @@ class Limits(Struct, frozen=True):
     max_num_seqs: int
     gap_target: float | None = None  # in seconds; see costs.prompt_allowance
     embedding_blocks: int = 0
+    max_length: int | None = None  # of prompt and answer, if the worker has its own limit
 
 
 class Placement(Struct, frozen=True):
@@ -36,6 +47,25 @@ class Placement(Struct, frozen=True):
     board: str | None = None
     borrowed: tuple[int, ...] = ()
     idle: tuple[int, ...] = ()  # others' cores, shared or not, which may encode when they are idle
+    platform: Platform = "cpu"
+    devices: tuple[str, ...] = ()  # as the platform's variable names them; none on a CPU
+
+
+class VllmSpec(Struct, frozen=True):
+    """A vLLM server, which its worker starts, or adopts if there is a `url`."""
+
+    model: str  # as the operator gave it
+    names: tuple[str, ...]  # that it is served under
+    fingerprint: Fingerprint
+    patience: float  # seconds for which it may show no sign of life
+    url: str | None = None
+    events: tuple[str, ...] = ()  # where an adopted one publishes KV events, and replays them
+    command: tuple[str, ...] = ("vllm",)
+    arguments: tuple[str, ...] = ()  # they outweigh those that the worker adds
+    connects: bool = False  # it gets the NIXL connector
+    passthrough: bool = False
+    encoder_cache: str | None = None  # the folder in which encoders leave embeddings
+    kv_bytes: int | None = None  # for each rank, on a CPU
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -54,6 +84,8 @@ class WorkerSpec(Struct, frozen=True):
     encodes: bool = False  # it loads the tower at once, and not only if it comes to need it
     bind_host: str = "127.0.0.1"  # of its data port
     advertise_host: str = "127.0.0.1"
+    ranks: int = 1  # the size of its slice
+    vllm: VllmSpec | None = None
 
 
 class Endpoint(Struct, frozen=True):
@@ -79,6 +111,7 @@ class WorkerInfo(Struct, frozen=True):
     costs: Costs
     isa: str = ""
     cpus: tuple[int, ...] = ()
+    url: str = ""  # of its server, if that is another program
 
 
 class PageCounts(Struct, frozen=True):
@@ -106,3 +139,4 @@ class WorkerStatus(Load, frozen=True, kw_only=True):
     isa: str
     cpus: tuple[int, ...]
     threads: int
+    url: str = ""
