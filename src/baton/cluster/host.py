@@ -55,7 +55,7 @@ def read_topology(cpus: set[int], root: Path = _ROOT) -> Topology:
         if cpu in covered:
             continue
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        covered |= parse_cpus(_read(folder / "topology/thread_siblings_list") or str(cpu))
+        covered |= parse_cpus(read_file(folder / "topology/thread_siblings_list") or str(cpu))
         node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
         nodes.setdefault(node, []).append(cpu)
     return Topology(nodes, min(_quotas(root), default=None))
@@ -65,10 +65,10 @@ def free_memory(root: Path = _ROOT) -> int:
     """Bytes that can be used without swapping or meeting a cgroup's limit."""
     free = [psutil.virtual_memory().available]
     for group in _cgroups("memory", root):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read_file(group / "memory.max") or read_file(group / "memory.limit_in_bytes")
         if limit.isdigit():
-            used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            used = read_file(group / "memory.current") or read_file(group / "memory.usage_in_bytes")
+            stat = dict(line.split() for line in read_file(group / "memory.stat").splitlines())
             # Cached files count as used, but the kernel gives them up when it must.
             prefix = "total_" if "total_inactive_file" in stat else ""
             files = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
@@ -78,9 +78,9 @@ def free_memory(root: Path = _ROOT) -> int:
 
 def _quotas(root: Path) -> Iterator[int]:
     for group in _cgroups("cpu", root):
-        quota, period = _read(group / "cpu.max").split() or (
-            _read(group / "cpu.cfs_quota_us"),
-            _read(group / "cpu.cfs_period_us"),
+        quota, period = read_file(group / "cpu.max").split() or (
+            read_file(group / "cpu.cfs_quota_us"),
+            read_file(group / "cpu.cfs_period_us"),
         )
         if quota.isdigit():
             # Rounded down: a throttled thread would stall every stream until the next period.
@@ -89,7 +89,7 @@ def _quotas(root: Path) -> Iterator[int]:
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup and all above it, in version 1 or 2."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -97,7 +97,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             yield from (mount / folder for folder in [group, *group.parents])
 
 
-def _read(path: Path) -> str:
+def read_file(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
