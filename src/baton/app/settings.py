@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
+from baton.app.slices import read_slices
 from baton.media.limits import Limits
 from baton.protocol.credentials import MIN_TOKEN_LENGTH
 from baton.protocol.errors import SetupError
@@ -112,6 +113,7 @@ class Settings:
     cache_dir: Path = field(default_factory=default_cache_dir)
 
     def __post_init__(self) -> None:
+        self._take_pools_from_slices()
         if len(self.roles) > MAX_WORKERS or (self.join and not self.roles):
             raise SetupError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
         if self.transfer == "shm" and sys.platform != "linux":
@@ -122,6 +124,24 @@ class Settings:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
         self._check_cluster()
         _ = self.limits_on_media, self.fewest_workers, self.worker_range
+
+    def _take_pools_from_slices(self) -> None:
+        for role in ("prefill", "decode"):
+            if sizes := self.slices(role):
+                object.__setattr__(self, role, len(sizes))
+                if max(sizes) > 1 and self.engine != "vllm":
+                    raise SetupError(
+                        f"--{role}-slices: a worker of Baton's own engine is one process, so a "
+                        "slice larger than 1 needs --engine vllm"
+                    )
+
+    def slices(self, role: Role) -> tuple[int, ...]:
+        """The size of each of a pool's first workers, if they were given."""
+        if role == "prefill" and self.prefill_slices is not None:
+            return read_slices(role, self.prefill_slices, self.prefill)
+        if role == "decode" and self.decode_slices is not None:
+            return read_slices(role, self.decode_slices, self.decode)
+        return ()
 
     def _check_cluster(self) -> None:
         _check_url("--join", self.join, ("http", "https", *_BROKERS))
