@@ -211,6 +211,8 @@ def _settings_for(number: int, blueprint: Blueprint, host: str, port: int) -> Se
         encode=0,
         prefill=0,
         decode=0,
+        prefill_slices=None,
+        decode_slices=None,
         min_workers=0,
         launcher="process",
         autoscale=None,
