@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from baton.api.admission import Job
+from baton.protocol.errors import RequestError
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Finish, Logprobs, Sequence
 from baton.router.dispatcher import Dispatcher
@@ -62,6 +63,10 @@ class _Choice:
 
 class Answer:
     """Starts the work. Its owner must `abort` it, however it ends."""
+
+    # Where another server writes the reply: the id that it gave, and the error that it answered.
+    alias: str | None = None
+    refusal: RequestError | None = None
 
     def __init__(self, id: str, job: Job, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self.id = id

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from baton.api.admission import Job, ServedModel, salt
 from baton.api.answer import Answer
@@ -28,6 +29,7 @@ from baton.router.dispatcher import Dispatcher
 log = logging.getLogger(__name__)
 
 Work = Completion | Chat | Respond | Embed
+A = TypeVar("A", bound=Answer)
 
 # A prompt up to this long is admitted in less time than it takes to hand it to a thread.
 _INLINE_LENGTH = 512
@@ -85,12 +87,17 @@ class Service:
     async def start(self, request: Work, client_id: str | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""
         name, client_id = new_id(request.prefix), client_id or request.request_id
+        return await self.run(Answer, self._admit(request), name, client_id)
+
+    async def run(
+        self, kind: type[A], admitting: Awaitable[Job], name: str, client_id: str | None
+    ) -> A:
+        """As `start`, for any job and any way to read its tokens."""
         try:
-            self.model.check_name(request.model)
-            job = (await self._admit(request)).named(name)
+            job = (await admitting).named(name)
             tokens = sum(len(choices[0].prompt) for choices in job.prompts)
             self._note("request_admitted", name, client_id, prompt_tokens=tokens)
-            answer = Answer(name, job, self.model.tokenizer, self._dispatcher)
+            answer = kind(name, job, self.model.tokenizer, self._dispatcher)
         except RequestError as error:
             self.refused(error, name, client_id)
             raise
@@ -113,6 +120,9 @@ class Service:
         error = next((relay.error for relay in relays if relay.error), None)
         completed = answer.finished and answer not in self._aborted
         self._aborted.discard(answer)
+        if answer.refusal:
+            self.refused(answer.refusal, answer.id, self._running.pop(answer))
+            return
         self._end(
             "failed" if error else "completed" if completed else "aborted",
             answer.id,
@@ -144,7 +154,9 @@ class Service:
     def abort(self, name: str) -> list[str]:
         """Ends the running requests with this response id or client's id, and gives their ids."""
         found = [
-            a for a, client in self._running.items() if name in (a.id, client) and not a.finished
+            a
+            for a, client in self._running.items()
+            if name in (a.id, a.alias, client) and not a.finished
         ]
         self._aborted.update(found)
         for answer in found:
@@ -160,6 +172,7 @@ class Service:
             note(event, name, client_request_id=client_id and client_id[:_LOGGED_ID], **details)
 
     async def _admit(self, request: Work) -> Job:
+        self.model.check_name(request.model)
         items = await self.read_media(request)
         admit: Callable[[], Job] = partial(request.admit, self.model)
         if isinstance(request, Chat | Respond):

@@ -15,6 +15,7 @@ from baton.media.intake import Intake
 from baton.models.pooling import read_pooling
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
+from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
 from baton.text.dialect import Dialect
 from baton.text.placeholders import Placeholders
@@ -142,6 +143,9 @@ class Deployment:
 
     async def clear_media(self) -> None:
         await self.service.clear_media()
+
+    async def run_errand(self, name: ErrandName, body: bytes) -> None:
+        await self.dispatcher.run_errand(name, body)
 
     async def scrape(self) -> bytes:
         return self.service.metrics.scrape()
