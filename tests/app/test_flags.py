@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton import LLM, SetupError
-from baton.app import blueprint, logs, server
+from baton.app import logs, native_plan, server
 from baton.app.defaults import choose_defaults
 from baton.app.options import read_settings
 from baton.app.settings import Settings
@@ -189,7 +189,7 @@ def test_a_model_too_large_is_refused_by_its_config_alone(tiny, monkeypatch):
         check(replace(read_config(tiny), hidden=1 << 20, intermediate=1 << 20))
         pytest.fail("the weights would have been fetched")
 
-    monkeypatch.setattr(blueprint, "find_folder", download)
+    monkeypatch.setattr(native_plan, "find_folder", download)
     with pytest.raises(SetupError, match="Use --quantization int8 or a smaller model"):
         LLM("org/huge")
 

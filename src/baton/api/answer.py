@@ -3,10 +3,12 @@
 from typing import Literal, NamedTuple
 
 from baton.api.admission import Job
+from baton.api.usage import cached_tokens, expansion
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Finish, Logprobs, Sequence
 from baton.router.dispatcher import Dispatcher
+from baton.router.handoff import Relay
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
 from baton.text.tokenizer import Tokenizer
@@ -75,7 +77,7 @@ class Answer:
         sequences = [sequence for choices in job.prompts for sequence in choices]
         self._choices = [_Choice(i, each, job, tokenizer) for i, each in enumerate(sequences)]
         self._open = len(sequences)
-        self.prompt_tokens = sum(len(choices[0].prompt) for choices in job.prompts)
+        self._sent_tokens = sum(len(choices[0].prompt) for choices in job.prompts)
         self.completion_tokens = 0
         # By prompt. They come with its first choice's first token, which comes before any other.
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
@@ -88,9 +90,16 @@ class Answer:
         return self._open == 0
 
     @property
+    def prompt_tokens(self) -> int:
+        return self._sent_tokens + sum(map(expansion, self._leaders))
+
+    @property
     def cached_tokens(self) -> int:
-        leaders = self.stream.relays[:: self.choices_per_prompt]
-        return sum(next((leg.cached_tokens for leg in r.legs if leg.tokens), 0) for r in leaders)
+        return sum(map(cached_tokens, self._leaders))
+
+    @property
+    def _leaders(self) -> list[Relay]:
+        return self.stream.relays[:: self.choices_per_prompt]
 
     def prompt_of(self, index: int) -> tuple[int, ...]:
         return self.job.prompts[index // self.choices_per_prompt][0].prompt

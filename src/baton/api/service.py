@@ -46,12 +46,14 @@ class Service:
         dispatcher: Dispatcher,
         intake: Intake | None = None,
         *,
+        media_advice: str = "",
         log_requests: bool = False,
         log_prompts: bool = False,
     ) -> None:
         """With an `intake`, requests wait for `open_media`."""
         self.model = model
         self.intake = intake
+        self._media_advice = media_advice
         self._model_known = asyncio.Event()
         self.recent = RecentRequests()
         self.metrics = Metrics(model.names[0], dispatcher.router)
@@ -78,7 +80,8 @@ class Service:
             return {}
         if not self.intake:
             first = attachments[0]
-            raise first.error(f"this model takes only text, and no {first.modality}")
+            problem = f"this model takes only text, and no {first.modality}"
+            raise first.error(problem + self._media_advice)
         if isinstance(request, Generation) and request.truncate_prompt_tokens:
             raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
         salted = salt(request) if isinstance(request, Prompted) else b""

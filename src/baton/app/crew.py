@@ -92,6 +92,7 @@ class Crew(Observer):
         await asyncio.gather(self.supervisor.close(), *self._tasks, return_exceptions=True)
         self.pools.close()
         await self._launcher.close()
+        self.blueprint.close()
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Until `close`. If it raises, so do `come_up` and `watch`."""
@@ -207,10 +208,11 @@ class Crew(Observer):
                     state="draining" if is_draining else "ready" if member else "starting",
                     pid=info.pid if info else seats[name].handle.pid,
                     host=info.host if info else socket.gethostname() * self._launcher.is_local,
-                    backend=info.backend if info else "native",
+                    backend=info.backend if info else self.blueprint.backend,
                     isa=info.isa if info else self.blueprint.isa,
                     cpus=placed.cpus if placed else info.cpus if info else (),
                     threads=placed.threads if placed else member.threads if member else 0,
+                    url=info.url if info else "",
                     **asdict(loads.get(name, Load())),
                 )
             )
@@ -218,9 +220,11 @@ class Crew(Observer):
 
     async def log_workers(self) -> None:
         for worker in await self.workers():
+            threads = f"{worker.threads} thread(s) on {worker.isa} kernels"
             log.info(
-                "%s: role %s, pid %d, %d thread(s) on %s kernels%s",
-                *(worker.id, worker.role, worker.pid, worker.threads, worker.isa),
+                "%s: role %s, pid %d, %s%s",
+                *(worker.id, worker.role, worker.pid),
+                f"vLLM at {worker.url}" if worker.url else threads,
                 f", KV for {worker.pages.total * PAGE_TOKENS} tokens" * bool(worker.pages.total),
             )
 
@@ -244,6 +248,9 @@ class Crew(Observer):
         log.info("%s now has the role %s", worker, role)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
+        if sizes.get("encode") and (vllm := self.blueprint.vllm) and not vllm.has_encoder_cache:
+            message = "the servers have no encoder cache; start with --encoder-cache-dir"
+            raise RequestError(message, status=409, param="encode")
         await self.pools.scale(sizes)
 
     def _staying(self, known: str) -> dict[str, Role]:

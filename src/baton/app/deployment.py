@@ -2,6 +2,7 @@
 
 import dataclasses
 import hmac
+import logging
 import time
 from collections.abc import Callable, Mapping
 
@@ -11,19 +12,23 @@ from baton.api.status import RequestStatus
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
 from baton.app.kv_events import KvEvents
+from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
 from baton.models.pooling import read_pooling
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
 from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
+from baton.router.dispatcher import Observer
 from baton.text.dialect import Dialect
 from baton.text.placeholders import Placeholders
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
 
-class Deployment:
+
+class Deployment(Observer):
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         settings = blueprint.settings
@@ -35,6 +40,7 @@ class Deployment:
         self.crew = crew = Crew(blueprint)
         self.dispatcher = crew.dispatcher
         self.watch = crew.watch
+        self.dispatcher.observers.append(self)
         if self._kv_events:
             self.dispatcher.observers.append(self._kv_events)
         self.siblings: list[Frontend] = []  # the other frontends on its HTTP port
@@ -43,7 +49,7 @@ class Deployment:
         self._intake: Intake | None = None
 
     async def start(self) -> None:
-        if self._blueprint.config.media_depth:
+        if self._blueprint.config.media_depth and not self._blueprint.vllm:
             from baton.app.intake import open_intake
 
             self._intake = open_intake(self._blueprint.settings, self._blueprint.folder)
@@ -65,14 +71,39 @@ class Deployment:
             generates=blueprint.config.generates,
             template_kwargs=settings.default_chat_template_kwargs,
         )
+        if blueprint.config.media_depth and blueprint.vllm:
+            from baton.app.intake import open_file_intake
+
+            self._intake = open_file_intake(settings, blueprint.folder, tokenizer)
         self._service = Service(
             model,
             self.dispatcher,
             self._intake,
+            media_advice=PASS_THROUGH if blueprint.vllm else "",
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
         )
+        self._follow_length()
         return self._service
+
+    def joined(self, worker: str) -> None:
+        self._follow_length()
+
+    def left(self, worker: str) -> None:
+        self._follow_length()
+
+    def _follow_length(self) -> None:
+        """Workers with limits of their own know better than config.json what will fit."""
+        lengths = [
+            min(member.info.limits.max_length, member.capacity)
+            for member in self.dispatcher.router.members.values()
+            if member.info.limits.max_length and member.capacity
+        ]
+        if self._service and lengths:
+            length = min(*lengths, self._blueprint.settings.max_model_len or lengths[0])
+            if length != self._service.model.max_length:
+                log.info("the context is %d tokens, which every worker can hold", length)
+                self._service.model = dataclasses.replace(self._service.model, max_length=length)
 
     def _dialect(self, tokenizer: Tokenizer, placeholders: Placeholders | None = None) -> Dialect:
         folder, settings = self._blueprint.folder, self._blueprint.settings

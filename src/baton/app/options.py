@@ -2,16 +2,20 @@
 
 import difflib
 import os
+import shlex
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from baton.app.settings import Settings
-from baton.app.vllm_flags import RULES, spell, translate
+from baton.app.vllm_flags import RULES, SERVERS_OWN, misplaced, spell, translate
+from baton.app.vllm_settings import POOL_ARGUMENTS
 from baton.protocol.errors import SetupError
 
 _KINDS = get_type_hints(Settings, include_extras=True)
+del _KINDS["given"]
+_SHELL_WORDS = ("vllm_command", *POOL_ARGUMENTS.values())
 _ADVICE = {
     "generation_config": "--override-generation-config sets other defaults",
     "quantization": "give the original model, with --quantization int8 if memory is short",
@@ -21,10 +25,16 @@ _ADVICE = {
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
+    if options.get("engine") == "vllm":
+        for name, value in options.items():
+            is_ours = name not in SERVERS_OWN and (name in _KINDS or name in RULES)
+            if not is_ours and value is not None and (name, value) != ("quantization", "none"):
+                raise misplaced(spell(name))
     for name in options.keys() - _KINDS.keys() - RULES.keys():
         close = difflib.get_close_matches(name, [*_KINDS, *RULES], 1)
         raise SetupError(f"there is no setting {name}" + (f"; try {close[0]}" if close else ""))
-    return Settings(**{name: _read(name, value) for name, value in translate(options).items()})
+    values = {name: _read(name, value) for name, value in translate(options).items()}
+    return Settings(**values, given=frozenset(values))
 
 
 def _read(name: str, value: Any) -> Any:
@@ -33,6 +43,10 @@ def _read(name: str, value: Any) -> Any:
     try:
         if kind is Path:
             return Path(msgspec.convert(value, str)).expanduser()
+        if name == "vllm_args" and isinstance(value, str):
+            value = shlex.split(value)
+        if name in _SHELL_WORDS and isinstance(value, list | tuple):
+            value = shlex.join(value)
         if get_origin(kind) is tuple and isinstance(value, str):
             value = [value]
         if name == "allowed_origins" and value and str(value[0]).startswith("["):

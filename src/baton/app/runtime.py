@@ -148,6 +148,8 @@ def _check_without_http(settings: Settings) -> None:
     """Workers can find a frontend that has no HTTP port only through a broker."""
     if settings.api_server_count > 1:
         raise SetupError("api_server_count is for `baton serve`; an LLM has no HTTP port to share")
+    if settings.passthrough:
+        raise SetupError("passthrough is for `baton serve`; an LLM has no HTTP requests to forward")
     if settings.join:
         raise SetupError(
             "join is for `baton worker`; to use other hosts' workers, give "

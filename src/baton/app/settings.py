@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
+from baton.app import vllm_settings
 from baton.app.slices import read_slices
 from baton.media.limits import Limits
 from baton.protocol.credentials import MIN_TOKEN_LENGTH
@@ -111,6 +112,8 @@ class Settings:
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] = 0.5
     cpus: str | None = None
     cache_dir: Path = field(default_factory=default_cache_dir)
+    # The names of those that were spelt out, even if with the default's value.
+    given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self._take_pools_from_slices()
@@ -123,6 +126,8 @@ class Settings:
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
         self._check_cluster()
+        _check_url("--url", self.url, ("http", "https"))
+        vllm_settings.check(self)
         _ = self.limits_on_media, self.fewest_workers, self.worker_range
 
     def _take_pools_from_slices(self) -> None:

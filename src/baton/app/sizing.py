@@ -10,6 +10,10 @@ _PROCESS_BYTES = 150 << 20
 _TORCH_BYTES = 500 << 20
 # The prefix cache fills its pool in time, so half of what is left stays for everything else.
 _KV_SHARE = 0.5
+_SERVER_BYTES = 2500 << 20  # what a vLLM server's processes need
+_SERVER_KV_BYTES = 128 << 20, 4 << 30  # the least that memory brings it down to, and the most
+# On a CPU its blocks hold 128 tokens. It rounds down to whole ones, and keeps one empty.
+SERVER_SPARE_TOKENS = 256
 
 
 def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
@@ -58,3 +62,20 @@ def kv_pages_for_more(
             "tokens; start with a smaller --kv-tokens to leave room"
         )
     return max(least, int(fitting * _KV_SHARE))
+
+
+def server_kv_bytes(
+    settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int | None
+) -> int:
+    """For a vLLM server on a CPU. `free_bytes` is None if it runs elsewhere.
+
+    It refuses nothing, since the weights may be bound for devices.
+    """
+    if settings.kv_tokens:
+        return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * config.page_bytes
+    least, most = _SERVER_KV_BYTES
+    if free_bytes is not None:
+        spare = free_bytes // max(1, len(settings.roles)) - weight_bytes - _SERVER_BYTES
+        most = min(most, max(least, int(spare * _KV_SHARE)))
+    tokens = settings.max_num_seqs * (settings.max_model_len or config.max_positions)
+    return min(most, pages_for(tokens + SERVER_SPARE_TOKENS) * config.page_bytes)

@@ -1,7 +1,8 @@
 """What vLLM's flags mean here, for `baton serve` and for `LLM(...)` alike.
 
 A flag is renamed, has no effect, or is accepted only with the values that describe what Baton does
-anyway. One that is not listed is refused, so nothing is ever ignored in silence.
+anyway. One that is not listed is refused, so nothing is ever ignored in silence. Under
+`--engine vllm` only those are taken that mean the same to both, and the rest go after `--`.
 """
 
 import contextlib
@@ -132,6 +133,9 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "reasoning_parser": {"deepseek_r1": "think", "qwen3": "think"},
     "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_json": "hermes"},
 }
+AFTER = "put it after `--` (in Python, in vllm_args)"
+# Under `--engine vllm`, these are left to the servers.
+SERVERS_OWN = {*RULES, "quantization"} - {"max_num_batched_tokens", "kv_events_config"}
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 
 
@@ -187,6 +191,10 @@ def refusal(name: str, value: object = None) -> SetupError:
     if rule.only and not rule.switch:  # the value of any other might be a secret
         given += f" {value}"
     return SetupError(f"{given} is not supported; {rule.advice}")
+
+
+def misplaced(flag: str) -> SetupError:
+    return SetupError(f"with --engine vllm, Baton does not take {flag}; if it is vLLM's, {AFTER}")
 
 
 def _kv_events(given: object, idle: list[str]) -> dict[str, str | None]:

@@ -12,11 +12,12 @@ from baton.app.settings import MAX_WORKERS, LauncherName, PlacementName, Setting
 from baton.cli.common import allow_many_connections, flag, reporting_errors
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
+from baton.protocol.model import EngineName
 from baton.protocol.workers import LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
 _MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs and events"
-CLUSTER = "Several hosts"
+CLUSTER, VLLM = "Several hosts", "vLLM servers as workers"
 
 
 def serve(
@@ -83,6 +84,34 @@ def serve(
     autoscale: Annotated[
         str | None, flag(POOLS, "Change roles and sizes with the load.", shape="MIN:MAX")
     ] = None,
+    engine: Annotated[
+        EngineName, flag(VLLM, "What runs the model. Arguments after -- go to every vLLM server.")
+    ] = Settings.engine,
+    vllm_command: Annotated[
+        str, flag(VLLM, "What `serve MODEL` is given to. No shell reads it.", shape="WORDS")
+    ] = Settings.vllm_command,
+    encode_args: Annotated[
+        str | None, flag(VLLM, "More arguments for the encode servers.", shape="WORDS")
+    ] = None,
+    prefill_args: Annotated[
+        str | None, flag(VLLM, "More arguments for the prefill servers.", shape="WORDS")
+    ] = None,
+    decode_args: Annotated[
+        str | None, flag(VLLM, "More arguments for the decode servers.", shape="WORDS")
+    ] = None,
+    prefill_slices: Annotated[
+        str | None, flag(VLLM, "The devices of each prefill worker, such as 2,2.", shape="SIZES")
+    ] = None,
+    decode_slices: Annotated[
+        str | None, flag(VLLM, "The devices of each decode worker, such as 4.", shape="SIZES")
+    ] = None,
+    encoder_cache_dir: Annotated[
+        str | None,
+        flag(VLLM, "Where encoders leave embeddings. Default: a temporary one.", shape="FOLDER"),
+    ] = None,
+    passthrough: Annotated[
+        bool, flag(VLLM, "Forward requests to vLLM's own templates, parsers and adapters.")
+    ] = False,
     cluster_token: Annotated[
         str | None, flag(CLUSTER, "The same on every host. Default: $BATON_CLUSTER_TOKEN.")
     ] = None,
@@ -173,8 +202,9 @@ def serve(
         str | None, flag(_ENGINE, "Longest prompt plus answer. Default: the model's.", shape="N")
     ] = None,
     max_num_seqs: Annotated[
-        int, flag(_ENGINE, "Sequences that run at once.", 1)
-    ] = Settings.max_num_seqs,
+        int | None,
+        flag(_ENGINE, f"Sequences that run at once. Default: {Settings.max_num_seqs}.", 1),
+    ] = None,
     cpus: Annotated[
         str | None, flag(_HOST, "CPUs for the workers, such as 0-3,8. Default: all allowed.")
     ] = None,

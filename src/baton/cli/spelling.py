@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 from typer.core import TyperCommand
 
-from baton.app.vllm_flags import RULES, SHORT, refusal, spell
+from baton.app.vllm_flags import RULES, SHORT, misplaced, refusal, spell
+from baton.app.vllm_settings import POOL_ARGUMENTS
+from baton.protocol import vllm_args
 from baton.protocol.errors import SetupError
 
 # Where the context keeps the options that typer is not shown.
@@ -28,6 +30,12 @@ _OBJECTS = (
 class VllmCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ours, ctx.meta[OTHERS] = respell(args)
+        if _is_for_vllm(args):
+            params = self.get_params(ctx)
+            known = {flag for each in params for flag in (*each.opts, *each.secondary_opts)}
+            for flag in (argument.partition("=")[0] for argument in ours):
+                if re.fullmatch(r"--?[A-Za-z][\w.-]*", flag) and flag not in known:
+                    raise misplaced(flag)
         return super().parse_args(ctx, ours)
 
 
@@ -35,11 +43,11 @@ def respell(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
     """Baton's own arguments as typer reads them, and the other options by name."""
     ours: list[str] = []
     others: dict[str, Any] = {}
-    rest = deque(re.sub(r"^-O(\d)$", r"-O=\1", argument) for argument in arguments)
+    rest = deque(arguments)
     while rest:
-        argument = rest.popleft()
+        argument = re.sub(r"^-O(\d)$", r"-O=\1", rest.popleft())
         if argument == "--":
-            return [*ours, argument, *rest], others
+            return ours, others | {"vllm_args": tuple(rest)}
         head, equals, value = argument.partition("=")
         flag, _, key = head.partition(".")
         if not flag.startswith("--") and flag not in SHORT:
@@ -52,7 +60,11 @@ def respell(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
                 raise SetupError(f"{flag} takes no value")
             others[plain] = name == plain
         elif name in RULES and RULES[name].only == ():
-            raise refusal(name)
+            raise misplaced(flag) if _is_for_vllm(arguments) else refusal(name)
+        elif name in POOL_ARGUMENTS.values() and not (equals or key):
+            if not rest or rest[0] == "--":
+                raise SetupError(f"{flag} needs a value")
+            ours.append(f"{spell(name)}={rest.popleft()}")  # which looks like a flag itself
         elif name in RULES or name in _LISTS or name in _OBJECTS or name == "model":
             if not equals and (not rest or rest[0].startswith("--")):
                 raise SetupError(f"{flag} needs a value")
@@ -70,6 +82,11 @@ def respell(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
         else:
             ours.append((head if key else spell(name)) + equals + value)
     return ours, others
+
+
+def _is_for_vllm(arguments: list[str]) -> bool:
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    return vllm_args.value(ours, "engine") == "vllm"
 
 
 def _fields(flag: str, key: str, text: str) -> dict[str, Any]:

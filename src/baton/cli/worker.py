@@ -8,7 +8,7 @@ import typer
 from baton.app import logs
 from baton.app.options import read_settings
 from baton.cli.common import allow_many_connections, flag, reporting_errors
-from baton.cli.serve import CLUSTER, POOLS, given_options, serve
+from baton.cli.serve import CLUSTER, POOLS, VLLM, given_options, serve
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import Role
 
@@ -18,6 +18,8 @@ _SHARED = (
     *("cluster_token", "advertise_host", "namespace", "nats_options", "mm_cache_gb", "gap_target"),
     *("quantization", "step_tokens", "kv_tokens", "max_model_len", "max_num_seqs"),
     *("cpus", "lend_cores", "cache_dir", "log_format", "enable_log_requests"),
+    *("engine", "vllm_command", "encode_args", "prefill_args", "decode_args", "passthrough"),
+    *("prefill_slices", "decode_slices", "encoder_cache_dir"),
 )
 
 
@@ -29,13 +31,24 @@ def worker(
     role: Annotated[
         Role | None, flag(POOLS, "Start one worker with this role. Default: both.")
     ] = None,
+    url: Annotated[
+        str | None, flag(VLLM, "Adopt the server that is running here.", shape="ADDRESS")
+    ] = None,
+    vllm_events: Annotated[
+        str | None, flag(VLLM, "Where that one publishes KV events.", shape="ENDPOINT[,REPLAY]")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, flag(VLLM, "The servers' names for it. Default: MODEL.", shape="NAME...")
+    ] = None,
     **shared: Any,
 ) -> None:
     """Start workers that serve a frontend on this host or another."""
     logs.configure("keeper", shared["log_format"])
     options = given_options(context)
+    if served_model_name and options["engine"] != "vllm":
+        raise SetupError("a worker can be given --served-model-name only with --engine vllm")
     if options.pop("role", None):
-        if any(options[pool] for pool in _POOLS.values()):
+        if any(options[pool] for pool in (*_POOLS.values(), "prefill_slices", "decode_slices")):
             raise SetupError("give --role for one worker, or pool sizes such as --decode 2")
         options |= {"workers": 0, _POOLS[str(role)]: 1}
     elif options["encode"] and options["workers"] is None:

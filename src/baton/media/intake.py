@@ -9,7 +9,7 @@ import json
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
@@ -20,7 +20,6 @@ from baton.protocol.media import Item, Modality
 if TYPE_CHECKING:  # a text-only server does not load an HTTP client
     from baton.media.fetch import Fetcher
     from baton.media.limits import Limits
-    from baton.media.preparer import Preparer
 
 # Of all requests that are here at once. Each item holds a connection or a file, and then a payload.
 MAX_ITEMS = 256
@@ -41,6 +40,14 @@ class Attachment(Struct, frozen=True):
 
     def error(self, message: str, status: int = 400) -> RequestError:
         return RequestError(f"{self.param}: {message}", param=self.param, status=status)
+
+
+class Preparing(Protocol):
+    """Makes items of files."""
+
+    async def ready(self) -> Ready: ...
+    async def prepare(self, order: Order, data: bytes) -> Item: ...
+    async def close(self) -> None: ...
 
 
 @dataclass
@@ -65,18 +72,23 @@ class Intake:
     def __init__(
         self,
         fetcher: "Fetcher",
-        preparer: "Preparer",
+        preparer: Preparing,
         limits: "Limits",
         counts: Mapping[Modality, int],
         shaping: bytes,
         cache_bytes: int,
+        advice: str = "",
     ) -> None:
-        """`counts` limit a request's items by modality. `shaping` is what else shapes an item."""
+        """`counts` limit a request's items by modality. `shaping` is what else shapes an item.
+
+        `advice` follows the refusal of a modality.
+        """
+        self._advice = advice
         self.limits = limits
         self._fetcher, self._preparer = fetcher, preparer
         self._counts = counts
         self._shaping = shaping
-        self._modalities: Sequence[Modality] = ()
+        self._modalities: Sequence[Modality] | None = None
         self._cache: OrderedDict[bytes, Item] = OrderedDict()
         self._cache_room = self._cache_bytes = cache_bytes
         self._flights: dict[bytes, _Flight] = {}
@@ -99,9 +111,9 @@ class Intake:
         self, attachments: Sequence[Attachment], options: Mapping[str, Any], salt: bytes = b""
     ) -> dict[str, Item]:
         """Each attachment's item, by its `param`. The first to fail ends the others."""
-        if not self._modalities:
+        if self._modalities is None:
             raise RequestError("the server's media processor has not started", status=503)
-        self._check(attachments)
+        self._check(attachments, self._modalities)
         visit = _Visit(_canonical(options), salt)
         if self._items and self._items + len(attachments) > MAX_ITEMS:
             raise _busy()
@@ -116,14 +128,14 @@ class Intake:
             self._bytes -= visit.held
         return {each.param: item for each, item in zip(attachments, items, strict=True)}
 
-    def _check(self, attachments: Sequence[Attachment]) -> None:
+    def _check(self, attachments: Sequence[Attachment], taken: Sequence[Modality]) -> None:
         seen: Counter[Modality] = Counter()
         for total, each in enumerate(attachments, 1):
             modality = each.modality
             seen[modality] += 1
-            if modality not in self._modalities:
-                others = " and ".join(self._modalities)
-                raise each.error(f"this model takes no {modality}, only text and {others}")
+            if modality not in taken:
+                others = " and ".join(["text", *taken])
+                raise each.error(f"this model takes no {modality}, only {others}{self._advice}")
             if seen[modality] > (most := self._counts.get(modality, total)):
                 raise each.error(
                     f"a request may have {most} {modality} item(s); see --limit-mm-per-prompt"

@@ -12,7 +12,7 @@ from baton.models import multimodal
 from baton.models.checkpoint import HEAD, is_bare, tensor_names
 from baton.models.formats import refuse_quantized
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
+from baton.protocol.files import read_json, read_loose_json
 from baton.protocol.model import GenerationDefaults, ModelConfig, Rope
 
 T = TypeVar("T")
@@ -338,7 +338,8 @@ class _Generation(Struct):
 def read_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     raw = read_json(path, _Generation) if path.exists() else _Generation()
-    model = read_json(folder / "config.json", _Generation)
+    path = folder / "config.json"
+    model = _convert(read_loose_json(path), _Generation, path)
     # A nested language model often keeps the EOS that it had before it was tuned, so it comes last.
     stop_ids = raw.stop_ids() | model.stop_ids() or (model.text_config or model).stop_ids()
     return GenerationDefaults(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from baton.models.checkpoint import INDEX, weight_files
 from baton.models.config import read_config
-from baton.models.formats import check_files, refuse_gguf_name
+from baton.models.formats import check_files, check_small_files, refuse_gguf_name
 from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
 from baton.protocol.errors import SetupError
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 Check = Callable[[ModelConfig], None]
 
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
+    *_TOKENIZER_FILES,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -39,30 +39,60 @@ _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 def find_folder(model: str, revision: str | None = None, *, check: Check | None = None) -> Path:
     """`check` may refuse a model by its config. It is called only if weights are to be fetched."""
+    if folder := _local(model, revision, check_files):
+        return folder
+    return _cached(model, revision) or _download(model, revision, check)
+
+
+def find_small_files(model: str, revision: str | None = None) -> Path:
+    """A folder with all that a frontend reads, for an engine that fetches its own weights."""
+    if folder := _local(model, revision, check_small_files):
+        return folder
+    folder = _snapshot(model, revision)
+    if not (folder and all((folder / name).exists() for name in _TOKENIZER_FILES)):
+        folder = _fetch(model, revision, _SMALL_FILES)
+    check_small_files(model, [file.name for file in folder.glob("*")])
+    return folder
+
+
+def _local(
+    model: str, revision: str | None, judge: Callable[[str, list[str]], None]
+) -> Path | None:
+    """None if it may be an id on the hub."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
             log.warning("%s is a local folder, so the revision %s is ignored", model, revision)
-        check_files(model, [file.name for file in path.glob("*")])
+        judge(model, [file.name for file in path.glob("*")])
         return path.resolve()
     refuse_gguf_name(model)
     if path.exists():
         raise SetupError(f"{model} is a file; give the model's folder")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
-    return _cached(model, revision) or _download(model, revision, check)
+    return None
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
+def _snapshot(model: str, revision: str | None) -> Path | None:
     # Slow to import, and a local folder does not need it.
     import huggingface_hub as hub
 
     with _explained(model, revision):
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(config, str):
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _fetch(model: str, revision: str | None, names: list[str]) -> Path:
+    import huggingface_hub as hub
+
+    with _explained(model, revision):
+        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=names))
+
+
+def _cached(model: str, revision: str | None) -> Path | None:
+    if not (folder := _snapshot(model, revision)):
         return None
     # The weights are fetched last, so a cached model that has them needs no network.
-    folder = Path(config).parent
     whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
     if whole and family_of(read_fields(folder)):
         whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
@@ -72,23 +102,21 @@ def _cached(model: str, revision: str | None) -> Path | None:
 def _download(model: str, revision: str | None, check: Check | None) -> Path:
     import huggingface_hub as hub
 
-    def fetch(revision: str | None, names: list[str]) -> Path:
-        with _explained(model, revision):
-            return Path(hub.snapshot_download(model, revision=revision, allow_patterns=names))
-
     with _explained(model, revision):
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         files = hub.model_info(model, revision=revision, timeout=timeout).siblings
     if files:  # a mirror may not list them
         check_files(model, [file.rfilename for file in files])
-    folder = fetch(revision, _SMALL_FILES)
+    folder = _fetch(model, revision, _SMALL_FILES)
     config = read_config(folder)
     if check:
         check(config)
     if names := module_files(folder):
-        fetch(folder.name, names)
+        _fetch(model, folder.name, names)
     log.info("downloading the weights of %s", model)
-    return fetch(folder.name, [str(file.relative_to(folder)) for file in weight_files(folder)])
+    return _fetch(
+        model, folder.name, [str(file.relative_to(folder)) for file in weight_files(folder)]
+    )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ _ORIGINAL = (
     "Use the original model's bf16 or fp16 safetensors, "
     "with --quantization int8 if memory is short."
 )
+_NO_CONFIG = "has no config.json. Use a model in the format that transformers saves."
 _METHODS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8"}
 # A file, or a repository and a tag as llama.cpp and Ollama take them.
 _GGUF_NAME = re.compile(r".*(\.gguf|:(UD-)?([IT]?Q\d\w*|B?F16|F32)|-gguf:\w+)", re.IGNORECASE)
@@ -54,7 +55,7 @@ def check_files(model: str, names: Collection[str]) -> None:
         method = "GPTQ" if "quantize_config.json" in names else "AWQ"
         problem = f"holds {method} weights, which Baton does not read. {_ORIGINAL}"
     elif "config.json" not in names:
-        problem = "has no config.json. Use a model in the format that transformers saves."
+        problem = _NO_CONFIG
     elif not weights and any(name.startswith("pytorch_model") for name in names):
         problem = (
             "has its weights only as pytorch_model.bin, and Baton reads safetensors. "
@@ -62,12 +63,18 @@ def check_files(model: str, names: Collection[str]) -> None:
         )
     elif not weights:
         problem = f"has no weights: there is neither {SINGLE} nor {INDEX}."
-    elif "tokenizer.json" not in names:
+    else:
+        return check_small_files(model, names)
+    raise SetupError(f"{model} {problem}")
+
+
+def check_small_files(model: str, names: Collection[str]) -> None:
+    """Those that a frontend needs, whatever reads the weights."""
+    if "config.json" not in names:
+        raise SetupError(f"{model} {_NO_CONFIG}")
+    if "tokenizer.json" not in names:
         other = " (tokenizer.model is not read)" * ("tokenizer.model" in names)
-        problem = (
-            f"has no tokenizer.json{other}. In a local copy of the model, write one with "
+        raise SetupError(
+            f"{model} has no tokenizer.json{other}. In a local copy of the model, write one with "
             "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
-    else:
-        return
-    raise SetupError(f"{model} {problem}")

@@ -1,7 +1,8 @@
 """Typed reading of a model folder's JSON files."""
 
+import json
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -24,3 +25,14 @@ def read_json(path: Path, shape: type[T]) -> T:
         return msgspec.json.decode(read_text(path), type=shape)
     except msgspec.DecodeError as error:
         raise SetupError(f"{path}: {error}") from error
+
+
+def read_loose_json(path: Path) -> dict[str, Any]:
+    """As transformers does, it takes Infinity and NaN."""
+    try:
+        fields = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path}: {error}") from error
+    if not isinstance(fields, dict):
+        raise SetupError(f"{path} does not hold a JSON object")
+    return fields

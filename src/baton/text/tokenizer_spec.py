@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
+from baton.protocol.files import read_json, read_loose_json
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 Stage = dict[str, Any]
@@ -71,7 +71,7 @@ def read_spec(folder: Path) -> Spec:
 
 
 def _optional(path: Path) -> dict[str, Any]:
-    return read_json(path, dict[str, Any]) if path.exists() else {}
+    return read_loose_json(path) if path.exists() else {}
 
 
 def _steps(stage: Stage | None) -> list[Stage]:

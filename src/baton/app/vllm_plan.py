@@ -1,0 +1,126 @@
+"""The part of a blueprint that is particular to vLLM's servers. It reads no weights."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+from baton.app import vllm_settings
+from baton.app.defaults import choose_defaults
+from baton.app.settings import Settings
+from baton.app.sizing import SERVER_SPARE_TOKENS, server_kv_bytes
+from baton.cluster import host
+from baton.models.config import parameter_count
+from baton.models.folder import find_small_files
+from baton.models.rough import read_rough_config
+from baton.protocol import vllm_args
+from baton.protocol.errors import SetupError
+from baton.protocol.model import Fingerprint
+from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits, Role, VllmSpec
+
+# In worker timeouts. One step of vLLM's may be far longer than one of Baton's.
+_PATIENCE = 6
+
+
+class VllmPlan:
+    backend = "vllm"
+    isa = ""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._command = vllm_settings.command(settings)
+        starts_here = not settings.url and settings.launcher != "ray"
+        if starts_here and settings.roles and not shutil.which(self._command[0]):
+            raise SetupError(
+                f"--engine vllm cannot find the command {self._command[0]}; put vLLM's on PATH, "
+                "or name it with --vllm-command"
+            )
+        self._encoder_cache = _given_cache(settings, starts_here)
+        self._temporary: str | None = None
+        self.has_encoder_cache = bool(self._encoder_cache or settings.encode)
+        self.folder = find_small_files(settings.model, settings.revision)
+        self.config = config = read_rough_config(self.folder)
+        if settings.encode and not config.media_depth:
+            raise SetupError(
+                f"the config.json of {settings.model} names no token for media, "
+                "so --encode has nothing to do"
+            )
+        self.defaults = choose_defaults(settings, self.folder)
+        self.fingerprint = Fingerprint("", config, engine="vllm")
+        # These two stand in until a worker says what its server has.
+        self.max_length = settings.max_model_len or config.max_positions
+        free_bytes = host.free_memory() if starts_here else None
+        self._kv_bytes = server_kv_bytes(settings, config, self._weight_bytes(), free_bytes)
+        self.limits = Limits(
+            max(1, self._kv_bytes // config.page_bytes),
+            settings.step_tokens,
+            settings.max_num_seqs,
+            settings.gap_target and settings.gap_target / 1000,
+        )
+
+    def pages_for_more(self, held: list[int], nodes: list[int]) -> int:
+        """It is each server that finds out whether it fits."""
+        return self.limits.pages
+
+    def default_ranks(self, role: Role) -> int:
+        arguments = vllm_settings.server_arguments(self._settings, role)
+        return math.prod(vllm_settings.parallel_sizes(arguments))
+
+    def spec(self, role: Role, ranks: int) -> VllmSpec:
+        settings = self._settings
+        arguments = vllm_settings.server_arguments(settings, role)
+        tensor, pipeline, data = vllm_settings.parallel_sizes(arguments)
+        if not vllm_args.given(arguments, "tensor_parallel_size"):
+            tensor = max(1, ranks // (pipeline * data))
+        if tensor * pipeline * data != ranks:
+            raise SetupError(
+                f"a {role} slice of {ranks} disagrees with that pool's arguments, which give "
+                f"{tensor} x {pipeline} x {data} (tensor x pipeline x data-parallel size)"
+            )
+        # vLLM would refuse to start with KV for less than a whole context.
+        is_short = self.limits.pages < pages_for(self.max_length + SERVER_SPARE_TOKENS)
+        if is_short and not vllm_args.given(arguments, "max_model_len"):
+            arguments = ("--max-model-len", "auto", *arguments)
+        path = Path(settings.model).expanduser()
+        is_split = {"prefill", "decode"} & set(settings.roles)
+        return VllmSpec(
+            model=str(path.absolute()) if path.is_dir() else settings.model,
+            names=settings.served_model_name or (settings.model,),
+            fingerprint=self.fingerprint,
+            patience=_PATIENCE * settings.worker_timeout,
+            url=settings.url,
+            events=vllm_settings.events(settings),
+            command=self._command,
+            arguments=() if settings.url else arguments,
+            connects=bool(is_split or settings.join or settings.cluster or settings.autoscale),
+            passthrough=settings.passthrough,
+            encoder_cache=self._open_cache(),
+            kv_bytes=-(-self._kv_bytes // (min(tensor, self.config.kv_heads) * pipeline)),
+        )
+
+    def close(self) -> None:
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def _open_cache(self) -> str | None:
+        if self.has_encoder_cache and not self._encoder_cache:
+            self._encoder_cache = self._temporary = tempfile.mkdtemp(prefix="baton-encoders-")
+        return self._encoder_cache
+
+    def _weight_bytes(self) -> int:
+        """By the config, unless the files are here and are larger, as a mixture of experts is."""
+        files = [file for file in self.folder.glob("*.safetensors") if file.exists()]
+        return max(2 * parameter_count(self.config), sum(file.stat().st_size for file in files))
+
+
+def _given_cache(settings: Settings, is_here: bool) -> str | None:
+    if not settings.encoder_cache_dir:
+        return None
+    folder = Path(settings.encoder_cache_dir).expanduser().absolute()
+    try:
+        if is_here:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"--encoder-cache-dir {folder}: {error.strerror}") from error
+    return str(folder)
