@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from baton.api.usage import cached_tokens, expansion
 from baton.protocol.messages import Token
 from baton.router.dispatcher import Observer
 from baton.router.handoff import Relay
@@ -190,8 +191,8 @@ class Metrics(Observer):
         self._queue.add(computing - relay.arrived)
         leg = next(leg for leg in relay.legs if leg.tokens)
         if leg.reason.cause != "choice":  # as in `usage`, a shared prompt counts once
-            self._tokens["prompt"] += relay.prompt_length
-            self._tokens["cached"] += leg.cached_tokens
+            self._tokens["prompt"] += relay.prompt_length + expansion(relay)
+            self._tokens["cached"] += cached_tokens(relay)
 
     def _of_server(self) -> Iterator[Metric]:
         counts, sequences = self._shown.counts, self._shown.gauges["sequences"]

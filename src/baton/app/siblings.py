@@ -202,7 +202,7 @@ def _settings_for(number: int, blueprint: Blueprint, host: str, port: int) -> Se
         model=str(blueprint.folder),
         revision=None,
         served_model_name=settings.served_model_name or (settings.model,),
-        max_model_len=blueprint.max_length,
+        max_model_len=settings.max_model_len if blueprint.vllm else blueprint.max_length,
         cluster_token=blueprint.network.token,
         host=host,
         port=port,
