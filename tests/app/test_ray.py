@@ -1,6 +1,7 @@
 """`--launcher ray`. Ray's nodes are real, and its GPUs are only numbers."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from baton.cluster.ray_slices import Node, Slice, default_cpus, lay_out
+from baton.cluster.ray_slices import Node, Slice, default_cpus, lay_out, shortage
 from tests.support.ray_cluster import RayCluster, only_loopback, ray_environment
 from tests.support.server import BATON, SPLIT, Process, Server, events
 from tests.support.tools import PROSE, eventually
@@ -85,21 +86,28 @@ def refusal(model, *flags, env):
 def test_slices_are_spread_packed_or_split_as_the_strategy_says():
     nodes = [Node("a", "", Slice(4)), Node("b", "", Slice(5, 1)), Node("c", "", Slice(0, 2))]
     two, three = Slice(2), Slice(3)
-    assert lay_out(nodes, two, 3, "strict") == [{"b": two}, {"a": two}, {"b": two}]
-    assert lay_out(nodes, two, 3, "fill") == [{"a": two}, {"a": two}, {"b": two}]
-    assert len(lay_out(nodes, three, 3, "strict")) == len(lay_out(nodes, three, 3, "fill")) == 2
-    assert lay_out(nodes, three, 4, "span")[2:] == [{"b": two, "a": Slice(1)}]
+    assert lay_out(nodes, [two] * 3, "strict") == [{"b": two}, {"a": two}, {"b": two}]
+    assert lay_out(nodes, [two] * 3, "fill") == [{"a": two}, {"a": two}, {"b": two}]
+    assert (
+        len(lay_out(nodes, [three] * 3, "strict")) == len(lay_out(nodes, [three] * 3, "fill")) == 2
+    )
+    assert lay_out(nodes, [three] * 4, "span")[2:] == [{"b": two, "a": Slice(1)}]
     # The worker goes first, so that part needs a CPU.
-    [bundles] = lay_out(nodes, Slice(1, 3), 2, "span")
+    [bundles] = lay_out(nodes, [Slice(1, 3)] * 2, "span")
     assert list(bundles.items()) == [("b", Slice(1, 1)), ("c", Slice(0, 2))]
-    assert [default_cpus(nodes, 0, workers) for workers in (1, 2, 3, 4, 5, 99)] == [
-        5,
-        4,
-        2,
-        2,
-        1,
-        1,
-    ]
+    defaults = [default_cpus(nodes, Slice(1), [1] * workers) for workers in (1, 2, 3, 4, 5, 99)]
+    assert defaults == [5, 4, 2, 2, 1, 1]
+
+
+def test_slices_of_different_sizes_are_packed_tightly_if_nothing_else_fits():
+    nodes = [Node("a", "", Slice(8, 4)), Node("b", "", Slice(9, 3))]
+    rank = Slice(1, 1)
+    for strategy in ("strict", "fill"):
+        laid = lay_out(nodes, [rank * 2, rank * 3, rank * 2], strategy)
+        assert laid == [{"b": rank * 3}, {"a": rank * 2}, {"a": rank * 2}]
+    assert default_cpus(nodes, rank, [2, 3, 2]) == 2
+    said = shortage(nodes, rank, [4, 4, 1], "strict")
+    assert "2 worker(s) with 4 CPU(s) and 4 GPU(s) each, and 1 worker(s) with 1 CPU(s)" in said
 
 
 @contextlib.contextmanager
@@ -231,6 +239,49 @@ def test_only_span_lets_a_slice_cross_nodes(tiny, cluster, expected):
         assert f"it uses the 2 CPU(s) on {HEAD}, and the rest is idle" in server.log
         assert text(server.complete(**ASK)) == expected[0]
         eventually(lambda: " worker-0: " in server.log.partition("serving")[2])
+
+
+@contextlib.contextmanager
+def idle_servers(tiny, folder, *flags, env):
+    """Gives the environments of two vLLM servers that never come up, by their number of ranks."""
+    command = folder / "vllm"
+    command.write_text(f"""#!{sys.executable}
+import json, os, sys, time
+ranks = sys.argv[sys.argv.index("--tensor-parallel-size") + 1]
+with open(f"{folder}/{{ranks}}", "w") as file:
+    json.dump(dict(os.environ), file)
+os.rename(file.name, file.name + ".json")
+time.sleep(60)
+""")
+    command.chmod(0o755)
+    flags = [*RAY, "--engine", "vllm", "--vllm-command", command, *flags]
+    with Process([*BATON, "serve", tiny, "--port", 0, *flags], env=env) as serving:
+        eventually(lambda: serving.process.poll() or len(list(folder.glob("*.json"))) == 2, 60)
+        yield {int(path.stem): json.loads(path.read_text()) for path in folder.glob("*.json")}
+        serving.process.terminate()
+        serving.process.wait(30)
+
+
+@pytest.mark.slow
+def test_vllm_servers_get_slices_of_different_sizes(tiny, cluster, tmp_path):
+    env = cluster.environment | {"VLLM_LOGGING_LEVEL": "DEBUG", "VLLM_HOST_IP": "127.0.0.9"}
+    flags = ["--prefill-slices", 1, "--decode-slices", 2]
+    with idle_servers(tiny, tmp_path, *flags, env=env) as servers:
+        assert sorted(cluster.groups(), key=list) == [{"head": [2, 2]}, {"other": [1, 1]}]
+        assert sorted(servers[2]["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
+        assert (servers[1]["NODE"], servers[1]["CUDA_VISIBLE_DEVICES"]) == ("other", "0")
+        assert servers[1]["VLLM_LOGGING_LEVEL"] == "DEBUG"
+        assert servers[1].get("VLLM_HOST_IP") != "127.0.0.9"
+
+
+@pytest.mark.slow
+def test_vllm_servers_share_out_a_nodes_tpu(tiny, isolated, tmp_path):
+    flags = ["--prefill-slices", 1, "--decode-slices", 2]
+    with RayCluster() as cluster:
+        cluster.add("head", "127.0.0.4", cpus=3, tpus=4)
+        with idle_servers(tiny, tmp_path, *flags, env=cluster.environment) as servers:
+            one, two = (servers[ranks]["TPU_VISIBLE_CHIPS"].split(",") for ranks in (1, 2))
+            assert (len(one), len(two), len({*one, *two})) == (1, 2, 3)
 
 
 @pytest.mark.slow

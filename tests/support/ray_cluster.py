@@ -69,9 +69,9 @@ class RayCluster:
             self._process.wait()
             self._folder.cleanup()
 
-    def add(self, name, address, cpus, gpus=0):
+    def add(self, name, address, cpus, gpus=0, tpus=0):
         """The first is the head."""
-        self.environment["RAY_ADDRESS"] = self._ask("add", name, address, cpus, gpus)
+        self.environment["RAY_ADDRESS"] = self._ask("add", name, address, cpus, gpus, tpus)
 
     def remove(self, name):
         """Kills the node, and returns when Ray has noticed."""
@@ -98,7 +98,7 @@ def _serve():
     cluster = ray.cluster_utils.Cluster(enable_token_auth=False)  # or it writes to the home folder
     state, nodes, names = cluster.global_state, {}, {}
 
-    def add(name, address, cpus, gpus):
+    def add(name, address, cpus, gpus, tpus):
         os.environ["NODE"] = name
         # A lost node is noticed in seconds, and no idle Python is started for each CPU.
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
@@ -108,6 +108,7 @@ def _serve():
             node_ip_address=address,
             num_cpus=cpus,
             num_gpus=gpus,
+            resources={"TPU": tpus} if tpus else {},
             object_store_memory=80 << 20,
             include_log_monitor=False,
             no_monitor=True,

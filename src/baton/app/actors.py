@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +16,10 @@ from baton.app import child
 from baton.app.network import own_address
 from baton.app.settings import Settings, default_cache_dir
 from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_of_share
+from baton.app.slices import first_openings
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
+from baton.cluster.devices import Devices, find_devices, wants_cpu
 from baton.cluster.launcher import Launcher
 from baton.cluster.placement import place
 from baton.cluster.ray_launcher import RayLauncher
@@ -49,6 +52,14 @@ class Wishes(Struct, frozen=True):
 
 def ray_launcher(crew: "Crew") -> Launcher:
     blueprint, settings = crew.blueprint, crew.blueprint.settings
+    has_servers = settings.engine == "vllm"
+    if has_servers and settings.placement == "span":
+        raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")
+    if has_servers and settings.worker_gpus:
+        raise SetupError(
+            "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
+            "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
+        )
     path = Path(settings.model).expanduser()
     wishes = Wishes(
         model=str(path.absolute()) if path.is_dir() else settings.model,
@@ -60,16 +71,18 @@ def ray_launcher(crew: "Crew") -> Launcher:
         kv_tokens=settings.kv_tokens,
         max_length=blueprint.max_length,
     )
-    first = len(settings.roles)
-    most = max(first, settings.worker_range[1] if settings.worker_range else 2 * max(first, 1))
+    first = [opening.ranks for opening in first_openings(blueprint)]
+    count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
+    most = first + list(islice(cycle(first or [1]), max(0, count - len(first))))
     job = Job(
         address=_ray_address(),
         # As with processes, more workers than cores may share them.
-        local_cpus=max(_cores(blueprint.topology), 0 if settings.worker_cpus else most),
+        local_cpus=max(_cores(blueprint.topology), 0 if settings.worker_cpus else sum(most)),
         strategy=settings.placement,
         cpus=settings.worker_cpus,
         gpus=settings.worker_gpus,
-        most_workers=most,
+        uses_devices=has_servers and not wants_cpu(os.environ),
+        most_slices=most,
         arguments=["-P", "-m", "baton.app.actors", msgspec.json.encode(wishes).decode()],
         environment=carried(os.environ),
     )
@@ -104,6 +117,17 @@ def _cores(topology: host.Topology) -> int:
 
 def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
     """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
+    threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
+    platform, devices = _devices(share) if spec.vllm else Devices()
+    spec = replace(
+        spec,
+        cache_dir=wishes.cache_dir or str(default_cache_dir()),
+        placement=Placement(threads, platform=platform, devices=devices),
+        bind_host=own_address(share.address) or ANY_HOST,
+        advertise_host=share.address,
+    )
+    if spec.vllm:  # which fetches the model, and sizes its KV pool, by itself
+        return spec
     if spec.transfer == "nixl":
         require_extra("nixl", "--transfer nixl")
     if spec.encodes and spec.limits.embedding_blocks:
@@ -112,15 +136,17 @@ def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
     pages = 0 if spec.role == "encode" else _pages(wishes, share, spec, folder)
     if 0 < pages * PAGE_TOKENS < wishes.max_length:
         log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
-    return replace(
-        spec,
-        folder=str(folder),
-        cache_dir=wishes.cache_dir or str(default_cache_dir()),
-        limits=replace(spec.limits, pages=pages),
-        placement=Placement(min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))),
-        bind_host=own_address(share.address) or ANY_HOST,
-        advertise_host=share.address,
-    )
+    return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=pages))
+
+
+def _devices(share: Share) -> Devices:
+    found = find_devices(os.environ) if share.devices else Devices()
+    if len(found.names) != share.devices:
+        raise SetupError(
+            f"Ray gave it {share.devices} device(s), but it sees {len(found.names)}; Ray must set "
+            "the devices' variable, so start the node with no RAY_EXPERIMENTAL_NOSET_ variable"
+        )
+    return found
 
 
 def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:

@@ -81,9 +81,6 @@ class Autoscaler:
                 return await self._add(roles[:1])  # there may be room for fewer
 
     async def _add(self, roles: list[Role]) -> str:
-        present = Counter(
-            seat.spec.role for seat in self._crew.supervisor.seats if not seat.retired
-        )
-        added = Counter(roles)
+        present, added = self._crew.pools.sizes, Counter(roles)
         await self._crew.scale({role: present[role] + count for role, count in added.items()})
         return "starting " + " and ".join(f"{count} {role}" for role, count in added.items())

@@ -1,7 +1,8 @@
-"""The workers that this process starts: their number, roles, cores and memory."""
+"""The workers that this process starts: their number, roles, cores, devices and memory."""
 
 import asyncio
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
 
@@ -9,9 +10,11 @@ from msgspec.structs import replace
 
 from baton.app.blueprint import Blueprint
 from baton.app.settings import MAX_WORKERS
+from baton.app.slices import Opening, first_openings
 from baton.cluster import host
 from baton.cluster.board import Board
-from baton.cluster.placement import choose_nodes, lend, share
+from baton.cluster.devices import Devices, find_devices
+from baton.cluster.placement import choose_nodes, lend, share, share_for_good
 from baton.cluster.supervisor import Seat, Supervisor
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.messages import Place
@@ -30,7 +33,13 @@ class Pools(Observer):
         self._dispatcher = dispatcher
         self._members = dispatcher.members
         self._supervisor = supervisor
-        self._is_local = blueprint.settings.launcher != "ray"
+        settings = blueprint.settings
+        self._is_local = settings.launcher != "ray"
+        # A server sizes its own KV pool, and cannot be moved to other cores.
+        self._has_servers = settings.engine == "vllm"
+        uses_devices = self._has_servers and self._is_local and not settings.url
+        self._devices = find_devices(os.environ) if uses_devices else Devices()
+        self._awaited: list[Seat] = []  # retired seats, whose successors wait for their devices
         self._board = Board(host.allowed_cpus())
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -41,7 +50,11 @@ class Pools(Observer):
         self._board.close()
 
     async def start(self) -> None:
-        await self._add(self._blueprint.settings.roles, self._blueprint.limits.pages)
+        await self._add(first_openings(self._blueprint), self._blueprint.limits.pages)
+
+    @property
+    def sizes(self) -> Counter[Role]:
+        return Counter(seat.spec.role for seat in [*self._staying(), *self._awaited])
 
     @property
     def is_empty(self) -> bool:
@@ -60,7 +73,7 @@ class Pools(Observer):
         async with self._changing:
             if self.closing:
                 raise RequestError("the server is shutting down", status=503)
-            current = Counter(seat.spec.role for seat in self._staying())
+            current = self.sizes
             wanted = Counter({**current, **sizes})
             members = self._dispatcher.router.members
             joined = any(m.capacity and not self._supervisor.find(n) for n, m in members.items())
@@ -69,32 +82,46 @@ class Pools(Observer):
                 raise RequestError(message)
             if wanted["encode"] and not self._blueprint.config.media_depth:
                 raise RequestError("this model reads only text", param="encode")
-            surplus = [
-                seat
-                for role, count in (current - wanted).items()
-                for seat in sorted(self._staying(role), key=self._worth)[:count]
-            ]
-            # A worker that one pool has too many of fills a place in another, with no reload.
-            added = list((wanted - current).elements())
-            fillers = [seat for seat in surplus if seat.spec.role != "encode"]
-            changed = dict(zip(fillers, [r for r in added if r != "encode"], strict=False))
-            added = list((Counter(added) - Counter(changed.values())).elements())
-            count = len(added) - added.count("encode")
-            pages = (
-                self._pages_for(count) if count and self._is_local else self._blueprint.limits.pages
-            )
-            if added:
-                try:
-                    await self._supervisor.reserve(len(added))
-                except SetupError as error:
-                    raise RequestError(str(error), status=409) from error
-            for seat in surplus:
-                if role := changed.get(seat):
-                    seat.spec = replace(seat.spec, role=role)
-                    self._dispatcher.set_role(seat.spec.id, role)
-                else:
-                    self.retire(seat)
-            await self._add(added, pages)
+            try:
+                await self._resize(current - wanted, list((wanted - current).elements()))
+            except SetupError as error:
+                raise RequestError(str(error), status=409) from error
+
+    async def _resize(self, fewer: Counter[Role], more: list[Role]) -> None:
+        """If it raises, nothing has changed."""
+        seats = [*self._awaited, *sorted(self._staying(), key=self._worth)]
+        surplus = [
+            seat
+            for role, count in fewer.items()
+            for seat in [each for each in seats if each.spec.role == role][:count]
+        ]
+        added = [self._next_in(role) for role in more]
+        servers = {opening: self._blueprint.vllm_spec(*opening) for opening in added}
+        # A worker that one pool has too many of fills a place in another, with no reload.
+        changed: dict[Seat, Role] = {}
+        for seat in surplus:
+            kind = seat.spec.ranks, seat.spec.vllm
+            suited = [o for o in added if o.role != "encode" and (o.ranks, servers[o]) == kind]
+            if suited and seat.spec.role != "encode":
+                added.remove(suited[0])
+                changed[seat] = suited[0].role
+        pages = self._pages_for(added)
+        if added:
+            self._allot(added)
+            await self._supervisor.reserve([opening.ranks for opening in added])
+        for seat in surplus:
+            if role := changed.get(seat):
+                seat.spec = replace(seat.spec, role=role)
+                self._dispatcher.set_role(seat.spec.id, role)
+            elif seat in self._awaited:
+                self._awaited.remove(seat)
+            else:
+                self.retire(seat)
+        await self._add(added, pages)
+
+    def _next_in(self, role: Role) -> Opening:
+        given = self._blueprint.settings.slices(role)
+        return Opening(role, given[-1] if given else self._blueprint.default_ranks(role))
 
     def joined(self, worker: str) -> None:
         """What it was started with may have changed while it loaded."""
@@ -110,17 +137,28 @@ class Pools(Observer):
             seat.retired = True
             log.info("%s was asked to stop, and is draining", worker)
             if not (self.closing or for_good):
-                self._tasks.add(task := asyncio.create_task(self._succeed(seat.spec)))
+                self._tasks.add(task := asyncio.create_task(self._succeed(seat)))
                 task.add_done_callback(self._tasks.discard)
 
     def left(self, worker: str) -> None:
         if (seat := self._supervisor.find(worker)) and seat.retired:
             self._share_cores([])
 
-    async def _succeed(self, spec: WorkerSpec) -> None:
+    async def _succeed(self, seat: Seat) -> None:
         """Its cores may have gone to the others by now, so they are shared out again."""
         async with self._changing:
-            await self._add([spec.role], spec.limits.pages)
+            try:
+                await self._add([Opening(seat.spec.role, seat.spec.ranks)], seat.spec.limits.pages)
+                return
+            except SetupError:
+                log.info("the successor of %s waits for its devices", seat.spec.id)
+                self._awaited.append(seat)
+        await self._supervisor.outlast(seat)
+        async with self._changing:
+            if seat in self._awaited:
+                self._awaited.remove(seat)
+                if not self.closing:
+                    await self._supervisor.start(seat.spec)
 
     def _staying(self, role: Role | None = None) -> list[Seat]:
         seats = self._supervisor.seats
@@ -140,21 +178,46 @@ class Pools(Observer):
                 seat.handle.end()
                 self._share_cores([])
 
-    def _pages_for(self, count: int) -> int:
+    def _pages_for(self, openings: list[Opening]) -> int:
+        count = sum(opening.role != "encode" for opening in openings)
+        if self._has_servers or not (count and self._is_local):
+            return self._blueprint.limits.pages
         held = [seat.spec for seat in self._staying()]
         nodes = [spec.placement.node for spec in held]
         nodes += choose_nodes(self._blueprint.topology, nodes, count)
-        try:
-            return self._blueprint.pages_for_more([spec.limits.pages for spec in held], nodes)
-        except SetupError as error:
-            raise RequestError(str(error), status=409) from error
+        return self._blueprint.pages_for_more([spec.limits.pages for spec in held], nodes)
 
-    async def _add(self, roles: list[Role], pages: int) -> None:
+    def _allot(self, openings: list[Opening]) -> list[tuple[str, ...]]:
+        """A worker that is draining has its devices until it has exited."""
+        seats = [*self._supervisor.seats, *self._awaited]
+        taken = {device for seat in seats for device in seat.spec.placement.devices}
+        return self._devices.allot([opening.ranks for opening in openings], taken)
+
+    def _placements(self, openings: list[Opening]) -> list[Placement]:
+        topology, settings = self._blueprint.topology, self._blueprint.settings
+        held = [seat.spec for seat in self._staying()]
+        if not self._has_servers:
+            taken = [spec.placement.node for spec in held]
+            return self._share_cores(choose_nodes(topology, taken, len(openings)))
+        slices = [opening.ranks for opening in openings]
+        ranks = sum(slices) + sum(spec.ranks for spec in held)
+        cores = share_for_good(topology, [spec.placement for spec in held], slices, ranks)
+        if self._devices.platform == "cpu" and not settings.url:
+            return cores
+        # A core that was chosen here might be far from the device, so the kernel chooses.
+        cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
+        return [
+            Placement(own.threads, cpus, platform=self._devices.platform, devices=devices)
+            for own, devices in zip(cores, self._allot(openings), strict=True)
+        ]
+
+    async def _add(self, openings: list[Opening], pages: int) -> None:
+        if not openings:
+            return
         blueprint, settings = self._blueprint, self._blueprint.settings
-        taken = [seat.spec.placement.node for seat in self._staying()]
-        nodes = choose_nodes(blueprint.topology, taken, len(roles))
-        has_encoders = "encode" in roles or bool(self._staying("encode"))
-        for role, placement in zip(roles, self._share_cores(nodes) if roles else [], strict=True):
+        has_encoders = any(o.role == "encode" for o in openings) or bool(self._staying("encode"))
+        servers = {opening: blueprint.vllm_spec(*opening) for opening in openings}
+        for (role, ranks), placement in zip(openings, self._placements(openings), strict=True):
             spec = WorkerSpec(
                 id="",
                 role=role,
@@ -172,11 +235,15 @@ class Pools(Observer):
                 or not (has_encoders or role == "decode" or bool(settings.join)),
                 bind_host=blueprint.network.bind,
                 advertise_host=blueprint.network.advertise,
+                ranks=ranks,
+                vllm=servers[Opening(role, ranks)],
             )
             await self._supervisor.start(spec)
 
     def _share_cores(self, new_nodes: list[int]) -> list[Placement]:
         """Places the workers that stay afresh, and returns what is left for those to come."""
+        if self._has_servers:
+            return []
         seats = self._staying()
         nodes = [seat.spec.placement.node for seat in seats] + new_nodes
         board = self._board.path if self._blueprint.settings.lend_cores else None
@@ -187,5 +254,5 @@ class Pools(Observer):
         return placements[len(seats) :]
 
     def _place(self, seat: Seat) -> None:
-        if self._is_local:
+        if self._is_local and not self._has_servers:
             self._members.send(seat.spec.id, [Place(seat.spec.placement)])

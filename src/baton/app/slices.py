@@ -2,11 +2,33 @@
 
 import math
 import re
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton.protocol.errors import SetupError
+from baton.protocol.workers import Role
+
+if TYPE_CHECKING:
+    from baton.app.blueprint import Blueprint
 
 MAX_RANKS = 1024
 _SHAPE = re.compile(r"\d{1,4}(x\d{1,4}){0,2}", re.ASCII)
+
+
+class Opening(NamedTuple):
+    """A place in a pool that is to be filled."""
+
+    role: Role
+    ranks: int
+
+
+def first_openings(blueprint: "Blueprint") -> list[Opening]:
+    settings = blueprint.settings
+    return [
+        Opening(role, ranks)
+        for role, count in Counter(settings.roles).items()
+        for ranks in settings.slices(role) or [blueprint.default_ranks(role)] * count
+    ]
 
 
 def read_slices(pool: str, text: str, workers: int) -> tuple[int, ...]:

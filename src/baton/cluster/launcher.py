@@ -26,8 +26,8 @@ class Launcher(Protocol):
     def is_local(self) -> bool:
         """Whether its workers use this host's cores and memory, as their specs say."""
 
-    async def reserve(self, count: int) -> None:
-        """Holds room for so many more workers, or raises a SetupError and holds none."""
+    async def reserve(self, slices: list[int]) -> None:
+        """Holds room for a worker of each size, or raises a SetupError and holds none."""
 
     async def start(self, spec: WorkerSpec) -> Handle:
         """Does not wait for the model to load."""

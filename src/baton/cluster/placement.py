@@ -1,5 +1,8 @@
 """Shares a host's cores out among its workers."""
 
+from collections import Counter
+from itertools import islice
+
 from msgspec.structs import replace
 
 from baton.cluster.host import Topology
@@ -32,6 +35,34 @@ def share(topology: Topology, homes: list[int]) -> list[Placement]:
         for worker, cpus in zip(guests[node], _divide(nodes[node], len(guests[node])), strict=True)
     }
     return [placements[worker] for worker in range(workers)]
+
+
+def share_for_good(
+    topology: Topology, others: list[Placement], slices: list[int], ranks: int
+) -> list[Placement]:
+    """For workers of these sizes that cannot be moved later, as the `others` cannot be now.
+
+    They divide the free cores by rank. If those are too few, each takes its part of the whole from
+    the least used. `ranks` counts everyone's.
+    """
+    homes = {cpu: node for node, cpus in topology.nodes.items() for cpu in cpus}
+    users = Counter(cpu for other in others for cpu in other.cpus)
+    free = {node: [cpu for cpu in cpus if not users[cpu]] for node, cpus in topology.nodes.items()}
+    if sum(map(len, free.values())) >= sum(slices) or (not others and set(slices) == {1}):
+        vacant = Topology({node: cpus for node, cpus in free.items() if cpus})
+        parts = iter(share(vacant, sorted(choose_nodes(vacant, [], sum(slices)))))
+        chosen = [[cpu for part in islice(parts, size) for cpu in part.cpus] for size in slices]
+    else:
+        chosen = []
+        for size in slices:
+            count = max(size, len(homes) * size // ranks)
+            chosen.append(sorted(homes, key=users.__getitem__)[:count])
+            users.update(chosen[-1])
+    allowed = [max(size, (topology.quota or len(homes) * ranks) * size // ranks) for size in slices]
+    return [
+        Placement(min(len(cpus), most), tuple(cpus), homes[cpus[0]])
+        for cpus, most in zip(chosen, allowed, strict=True)
+    ]
 
 
 def lend(placements: list[Placement], board: str | None) -> list[Placement]:

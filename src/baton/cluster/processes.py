@@ -31,7 +31,7 @@ class ProcessLauncher:
         self._command = command
         self._log = log
 
-    async def reserve(self, count: int) -> None:
+    async def reserve(self, slices: list[int]) -> None:
         pass
 
     async def start(self, spec: WorkerSpec) -> Handle:

@@ -25,11 +25,11 @@ class WorkerActor:
     _log: asyncio.StreamReader
 
     async def start(
-        self, spec: bytes, arguments: list[str], environment: dict[str, str], has_gpus: bool
+        self, spec: bytes, arguments: list[str], environment: dict[str, str], has_devices: bool
     ) -> int:
         """Secrets come here and not to a constructor, whose arguments Ray would store."""
         os.environ |= environment | {n: os.environ[n] for n in _NODES_OWN if n in os.environ}
-        if not has_gpus:  # Ray would leave it all of the node's
+        if not has_devices:  # Ray would leave it all of the node's
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         reading, writing = os.pipe()
         self._log = asyncio.StreamReader(_LOG_BYTES)

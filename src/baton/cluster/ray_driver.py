@@ -102,7 +102,7 @@ class Driver:
         while order := await asyncio.to_thread(self._orders.get):
             match order:
                 case Reserve():
-                    begin(self._reserve(groups, order.count))
+                    begin(self._reserve(groups, order.slices))
                 case Start():
                     keeping = asyncio.create_task(self._keep(groups, order.spec))
                     self._keeping[order.spec.id] = keeping
@@ -122,9 +122,9 @@ class Driver:
         elif (keeping := self._keeping.get(worker)) and not keeping.cancelling():
             keeping.cancel()
 
-    async def _reserve(self, groups: Groups, count: int) -> None:
+    async def _reserve(self, groups: Groups, slices: list[int]) -> None:
         try:
-            await groups.reserve(count)
+            await groups.reserve(slices)
         except Exception as error:
             self._tell(Refused(_gist(error)))
         else:
@@ -142,7 +142,7 @@ class Driver:
 
     async def _keep(self, groups: Groups, spec: WorkerSpec) -> str:
         """Returns how the worker ended, once its group is free again."""
-        group = await groups.claim(spec.id)
+        group = await groups.claim(spec.id, spec.ranks)
         try:
             return await self._act(spec, group)
         except RayError as error:
@@ -162,11 +162,11 @@ class Driver:
             self._tell(Note(logging.WARNING, text))
         where = PlacementGroupSchedulingStrategy(group.placement, placement_group_bundle_index=0)
         options = {"num_cpus": own.cpus, "num_gpus": own.gpus, "scheduling_strategy": where}
-        actor = _Actor.options(**options).remote()
+        actor = _Actor.options(**options, resources={"TPU": own.tpus} if own.tpus else {}).remote()
         arguments = [*self._job.arguments, msgspec.json.encode(group.share).decode()]
         async with asyncio.timeout(_ACTOR_SECONDS):
             pid = await actor.start.remote(
-                msgspec.json.encode(spec), arguments, self._job.environment, bool(own.gpus)
+                msgspec.json.encode(spec), arguments, self._job.environment, bool(own.devices)
             )
         self._running[spec.id] = actor
         self._tell(Started(spec.id, pid))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
+from msgspec.structs import astuple, replace
 from ray._private.state import available_resources_per_node  # a developer API, with no other path
 from ray.util.placement_group import PlacementGroup
 
@@ -18,12 +19,14 @@ from baton.protocol.errors import SetupError
 _LAG_SECONDS = 1.5
 _GRANT_SECONDS = 10.0
 _LOOK_SECONDS = 0.25
+_RESOURCES = ("CPU", "GPU", "TPU")  # in the order of a Slice
 
 
 class Group(NamedTuple):
     placement: PlacementGroup
     bundles: Bundles
     share: Share
+    ranks: int
 
 
 class Groups:
@@ -34,25 +37,29 @@ class Groups:
         self._held: list[Group] = []
         self._spare: list[Group] = []  # held for workers that are about to be started
         self._taking = asyncio.Lock()
-        cpus = job.cpus or default_cpus(self._survey(_living()), job.gpus, job.most_workers)
-        self._slice = Slice(cpus, job.gpus)
-        note(logging.INFO, f"each worker gets {self._slice} from Ray; --worker-cpus changes that")
+        living = _living()
+        rank = _accelerator(living) if job.uses_devices and not job.gpus else Slice(1, job.gpus)
+        cpus = job.cpus or default_cpus(self._survey(living), rank, job.most_slices)
+        self._rank = replace(rank, cpus=cpus)
+        who = "worker" if max(job.most_slices) == 1 else "rank"
+        note(logging.INFO, f"each {who} gets {self._rank} from Ray; --worker-cpus changes that")
 
-    async def reserve(self, count: int) -> None:
-        """Raises if there is no room for so many."""
-        self._spare += await self._take_soon(count)
+    async def reserve(self, slices: list[int]) -> None:
+        """Raises if there is no room for all."""
+        self._spare += await self._take_soon(slices)
 
-    async def claim(self, worker: str) -> Group:
+    async def claim(self, worker: str, ranks: int) -> Group:
         """One that was reserved, or else the next for which there is room."""
-        if self._spare:
-            return self._spare.pop(0)
+        if spare := next((group for group in self._spare if group.ranks == ranks), None):
+            self._spare.remove(spare)
+            return spare
         try:
-            return (await self._take_soon(1))[0]
+            return (await self._take_soon([ranks]))[0]
         except SetupError as error:
             self._note(logging.WARNING, f"{worker} is waiting for room, since {error}")
         while True:
             try:
-                return (await self._take(1))[0]
+                return (await self._take([ranks]))[0]
             except SetupError:
                 await asyncio.sleep(_LAG_SECONDS)
 
@@ -64,24 +71,25 @@ class Groups:
         for group in self._held.copy():
             self.release(group)
 
-    async def _take_soon(self, count: int) -> list[Group]:
+    async def _take_soon(self, slices: list[int]) -> list[Group]:
         deadline = time.monotonic() + _LAG_SECONDS
         while True:
             try:
-                return await self._take(count)
+                return await self._take(slices)
             except SetupError:
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(_LOOK_SECONDS)
 
-    async def _take(self, count: int) -> list[Group]:
+    async def _take(self, slices: list[int]) -> list[Group]:
         async with self._taking:
             living = _living()
             nodes = self._survey(living)
-            laid = lay_out(nodes, self._slice, count, self._strategy)
-            if len(laid) < count:
-                raise SetupError(shortage(nodes, self._slice, count, self._strategy))
-            groups = [_create(bundles, living) for bundles in laid]
+            laid = lay_out(nodes, [self._rank * ranks for ranks in slices], self._strategy)
+            if len(laid) < len(slices):
+                raise SetupError(shortage(nodes, self._rank, slices, self._strategy))
+            sizes = sorted(slices, reverse=True)
+            groups = [_create(*each, living) for each in zip(laid, sizes, strict=True)]
             self._held += groups
             try:
                 await _granted(groups)
@@ -109,19 +117,27 @@ def _living() -> dict[str, Any]:
 
 
 def _slice(resources: dict[str, float]) -> Slice:
-    return Slice(int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+    return Slice(*(int(resources.get(name, 0)) for name in _RESOURCES))
 
 
-def _create(bundles: Bundles, living: dict[str, Any]) -> Group:
+def _accelerator(living: dict[str, Any]) -> Slice:
+    """One of the kind that the cluster has, if any, with a CPU."""
+    whole = [_slice(node["Resources"]) for node in living.values()]
+    if any(node.gpus for node in whole):
+        return Slice(1, gpus=1)
+    return Slice(1, tpus=int(any(node.tpus for node in whole)))
+
+
+def _create(bundles: Bundles, ranks: int, living: dict[str, Any]) -> Group:
     placement = ray.util.placement_group(
-        [{"CPU": part.cpus, "GPU": part.gpus} for part in bundles.values()],
+        [dict(zip(_RESOURCES, astuple(part), strict=True)) for part in bundles.values()],
         "STRICT_PACK" if len(bundles) == 1 else "STRICT_SPREAD",
         bundle_label_selector=[{"ray.io/node-id": name} for name in bundles],
     )
     name, own = next(iter(bundles.items()))
     address, whole = living[name]["NodeManagerAddress"], living[name]["Resources"]
-    share = Share(address, own.cpus, int(whole["CPU"]), int(whole.get("memory", 0)))
-    return Group(placement, bundles, share)
+    share = Share(address, own.cpus, int(whole["CPU"]), int(whole.get("memory", 0)), own.devices)
+    return Group(placement, bundles, share, ranks)
 
 
 async def _granted(groups: list[Group]) -> None:

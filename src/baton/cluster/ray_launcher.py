@@ -54,8 +54,8 @@ class RayLauncher:
 
     is_local = False
 
-    def __init__(self, job: Job, first: int, listen: Callable[[str], str]) -> None:
-        """`first` workers must fit at once. `listen` opens a control port on the node's address."""
+    def __init__(self, job: Job, first: list[int], listen: Callable[[str], str]) -> None:
+        """The `first` slices must fit at once. `listen` opens a control port on that address."""
         self._job, self._first, self._listen = job, first, listen
         self._keeper: str | None = None  # known once the first workers have their room
         self._backlog: list[Start | Stop] = []  # until then; bounded by the seats
@@ -97,14 +97,14 @@ class RayLauncher:
             finally:
                 self._abandon()
 
-    async def reserve(self, count: int) -> None:
+    async def reserve(self, slices: list[int]) -> None:
         try:
             async with asyncio.timeout(_RESERVE_SECONDS):
                 await self._opened.wait()
                 if self._failure:
                     raise self._failure
                 self._answers.append(coming := asyncio.get_running_loop().create_future())
-                self._tell(Reserve(count))
+                self._tell(Reserve(slices))
                 answer = await asyncio.shield(coming)
         except TimeoutError:
             raise SetupError(f"Ray did not answer in {_RESERVE_SECONDS:.0f} s") from None

@@ -10,9 +10,9 @@ from baton.protocol.workers import WorkerSpec
 
 _CARRIED = (
     *("BATON_", "HF_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_"),
-    *("UCX_", "NIXL_", "NCCL_", "FI_", "TORCH_", "PYTORCH_", "TRITON_"),
+    *("UCX_", "NIXL_", "NCCL_", "FI_", "TORCH_", "PYTORCH_", "TRITON_", "VLLM_"),
 )
-_WITHHELD = ("BATON_API_KEY", "BATON_CLUSTER_TOKEN")
+_WITHHELD = ("BATON_API_KEY", "BATON_CLUSTER_TOKEN", "VLLM_API_KEY", "VLLM_HOST_IP")
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -26,15 +26,16 @@ class Job(_Message, frozen=True):
     address: str | None  # None: it starts a cluster
     local_cpus: int  # of that cluster
     strategy: Strategy
-    cpus: int | None  # None: as many as leave room for `most_workers`
-    gpus: int
-    most_workers: int
+    cpus: int | None  # for each rank. None: as many as leave room for `most_slices`
+    gpus: int  # for each rank
+    uses_devices: bool  # with no `gpus`, a rank gets one accelerator if the cluster has any
+    most_slices: list[int]
     arguments: list[str]  # for each node's own Python. The worker's Share is added to them.
     environment: dict[str, str]
 
 
 class Reserve(_Message, frozen=True):
-    count: int
+    slices: list[int]  # each worker's ranks
 
 
 class Start(_Message, frozen=True):
@@ -90,6 +91,7 @@ class Share(Struct, frozen=True):
     cpus: int
     node_cpus: int
     node_memory: int
+    devices: int = 0
 
 
 ToDriver = Reserve | Start | Stop

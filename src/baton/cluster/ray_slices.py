@@ -4,11 +4,14 @@ Ray's own strategies act within one group only, and wait silently for room. So t
 here, and each bundle is tied to its node.
 """
 
+from collections import Counter
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 Strategy = Literal["strict", "fill", "span"]
+_Way = Strategy | Literal["tight"]
 
 _NODES_NAMED = 8
 
@@ -16,15 +19,24 @@ _NODES_NAMED = 8
 class Slice(Struct, frozen=True):
     cpus: int
     gpus: int = 0
+    tpus: int = 0
 
     def __str__(self) -> str:
-        return f"{self.cpus} CPU(s)" + f" and {self.gpus} GPU(s)" * bool(self.gpus)
+        counts = {"GPU": self.gpus, "TPU": self.tpus}
+        return f"{self.cpus} CPU(s)" + "".join(f" and {n} {k}(s)" for k, n in counts.items() if n)
 
     def __sub__(self, other: "Slice") -> "Slice":
-        return Slice(self.cpus - other.cpus, self.gpus - other.gpus)
+        return Slice(self.cpus - other.cpus, self.gpus - other.gpus, self.tpus - other.tpus)
+
+    def __mul__(self, ranks: int) -> "Slice":
+        return Slice(self.cpus * ranks, self.gpus * ranks, self.tpus * ranks)
 
     def within(self, other: "Slice") -> "Slice":
-        return Slice(min(self.cpus, other.cpus), min(self.gpus, other.gpus))
+        return Slice(*map(min, astuple(self), astuple(other)))
+
+    @property
+    def devices(self) -> int:
+        return self.gpus + self.tpus
 
 
 class Node(NamedTuple):
@@ -37,21 +49,33 @@ class Node(NamedTuple):
 Bundles = dict[str, Slice]
 
 
-def lay_out(nodes: list[Node], wanted: Slice, count: int, strategy: Strategy) -> list[Bundles]:
-    """As many of `count` slices as fit. `fill` takes the nodes in the order given."""
+def lay_out(nodes: list[Node], wanted: list[Slice], strategy: Strategy) -> list[Bundles]:
+    """The slices, largest first, up to one that does not fit. `fill` takes the nodes in order."""
+    laid = _lay_all(nodes, wanted, strategy)
+    if len(laid) < len(wanted) and len(set(wanted)) > 1:
+        # The strategy may leave gaps that are too small, where a tight packing would not.
+        return max(laid, _lay_all(nodes, wanted, "tight"), key=len)
+    return laid
+
+
+def _lay_all(nodes: list[Node], wanted: list[Slice], strategy: _Way) -> list[Bundles]:
     free = {node.id: node.free for node in nodes}
     laid: list[Bundles] = []
-    while len(laid) < count and (bundles := _lay_one(free, wanted, strategy)):
+    for each in sorted(wanted, key=astuple, reverse=True):
+        if not (bundles := _lay_one(free, each, strategy)):
+            break
         laid.append(bundles)
         free |= {node: free[node] - part for node, part in bundles.items()}
     return laid
 
 
-def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: Strategy) -> Bundles | None:
+def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: _Way) -> Bundles | None:
     def room(node: str) -> tuple[int, int]:
-        return free[node].gpus if wanted.gpus else 0, free[node].cpus
+        return free[node].devices if wanted.devices else 0, free[node].cpus
 
     if whole := [node for node in free if wanted.within(free[node]) == wanted]:
+        if strategy == "tight":
+            return {min(whole, key=room): wanted}
         # The emptiest, so that the loss of one node takes few workers.
         return {whole[0] if strategy == "fill" else max(whole, key=room): wanted}
     if strategy != "span":
@@ -63,28 +87,35 @@ def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: Strategy) -> Bundl
     return bundles if wanted == Slice(0) else None
 
 
-def default_cpus(nodes: list[Node], gpus: int, workers: int) -> int:
-    """The most that each of so many workers could have on one node, and at least one."""
-    sizes = range(max((node.free.cpus for node in nodes), default=1), 1, -1)
-    fits = (n for n in sizes if len(lay_out(nodes, Slice(n, gpus), workers, "fill")) == workers)
-    return next(fits, 1)
+def default_cpus(nodes: list[Node], rank: Slice, slices: list[int]) -> int:
+    """The most that each rank of such workers could have, on one node, and at least one."""
+
+    def fits(cpus: int) -> bool:
+        wanted = [replace(rank, cpus=cpus) * size for size in slices]
+        return len(lay_out(nodes, wanted, "fill")) == len(slices)
+
+    return next(filter(fits, range(max((n.free.cpus for n in nodes), default=1), 1, -1)), 1)
 
 
-def shortage(nodes: list[Node], wanted: Slice, count: int, strategy: Strategy) -> str:
+def shortage(nodes: list[Node], rank: Slice, slices: list[int], strategy: Strategy) -> str:
     """Says what was asked for and what is free."""
-    fitting = len(lay_out(nodes, wanted, count, strategy))
-    roomiest = sorted(nodes, key=lambda node: (node.free.cpus, node.free.gpus), reverse=True)
+    wanted = [rank * size for size in slices]
+    fitting = len(lay_out(nodes, wanted, strategy))
+    asked = [f"{count} worker(s) with {each} each" for each, count in Counter(wanted).items()]
+    roomiest = sorted(nodes, key=lambda node: (node.free.cpus, node.free.devices), reverse=True)
+    kind = "TPU" if rank.tpus else "GPU"
     free = [
-        f"{node.free.cpus} CPU(s) and {node.free.gpus} GPU(s) on {node.address}"
-        for node in roomiest[:_NODES_NAMED]
+        f"{left.cpus} CPU(s) and {left.tpus if rank.tpus else left.gpus} {kind}(s) on {address}"
+        for _, address, left in roomiest[:_NODES_NAMED]
     ]
     if len(nodes) > _NODES_NAMED:
         free.append(f"and {len(nodes) - _NODES_NAMED} more node(s)")
     advice = ["add nodes", *["ask for fewer workers"] * bool(fitting)]
-    advice += ["lower --worker-cpus"] * (wanted.cpus > 1)
-    advice += ["lower --worker-gpus"] * bool(wanted.gpus)
+    advice += ["lower --worker-cpus"] * (rank.cpus > 1)
+    advice += ["lower --worker-gpus"] * (rank.gpus > 1)
+    advice += ["use smaller slices"] * (max(slices) > 1)
     return (
-        f"the Ray cluster is too small: asked for {count} worker(s) with {wanted} each "
+        f"the Ray cluster is too small: asked for {', and '.join(asked)} "
         f"(--placement {strategy}), and there is room for {fitting}. "
         f"Free: {', '.join(free) or 'nothing'}. {', or '.join(advice).capitalize()}."
     )

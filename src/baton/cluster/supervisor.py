@@ -54,6 +54,11 @@ class Supervisor:
         self.seats.append(seat := Seat(spec, await self._launcher.start(spec)))
         self._tasks[seat] = asyncio.create_task(self._keep(seat))
 
+    async def outlast(self, seat: Seat) -> None:
+        """Returns when the last worker of a retired seat has exited."""
+        if keeping := self._tasks.get(seat):
+            await asyncio.wait([keeping])
+
     async def close(self) -> None:
         seats, tasks = self.seats.copy(), list(self._tasks.values())
         for task in tasks:

@@ -36,7 +36,7 @@ class ThreadLauncher:
     def __init__(self, load: Callable[[WorkerSpec], Runnable]) -> None:
         self._load = load
 
-    async def reserve(self, count: int) -> None:
+    async def reserve(self, slices: list[int]) -> None:
         pass
 
     async def start(self, spec: WorkerSpec) -> Handle:

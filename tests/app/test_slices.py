@@ -1,0 +1,158 @@
+"""Slices, from the flags to the specs that a launcher is given."""
+
+import asyncio
+import contextlib
+import sys
+
+import pytest
+
+from baton.app.blueprint import Blueprint
+from baton.app.crew import Crew
+from baton.app.settings import Settings
+from baton.cluster.host import Topology
+from baton.protocol.errors import RequestError, SetupError
+
+
+def test_slices_give_the_pools_their_sizes():
+    settings = Settings("m", engine="vllm", prefill_slices="2, 1", decode_slices="2x2", decode=3)
+    assert settings.roles == ["prefill"] * 2 + ["decode"] * 3
+    assert (settings.slices("prefill"), settings.slices("decode")) == ((2, 1), (4, 4, 4))
+    assert Settings("m", decode_slices="1,1").roles == ["decode"] * 2
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        *(({"decode_slices": bad}, "such as 2,2") for bad in ("", "0", "2,", "2x", "-1", "99x99")),
+        ({"prefill_slices": "1,1", "prefill": 3}, "lists 2 workers, but --prefill is 3"),
+        ({"prefill_slices": "2"}, "needs --engine vllm"),
+    ],
+)
+def test_bad_slices_are_refused(given, cause):
+    with pytest.raises(SetupError, match=cause):
+        Settings("m", **given)
+
+
+class Lingering:
+    """A worker that exits only when the test says so."""
+
+    pid = 0
+
+    def __init__(self, spec):
+        self.spec, self.exited = spec, asyncio.Event()
+
+    async def wait(self):
+        await self.exited.wait()
+        return "it exited"
+
+    def end(self):
+        pass
+
+    kill = end
+
+
+class Host:
+    is_local = True
+
+    def __init__(self):
+        self.workers = []
+
+    async def reserve(self, slices):
+        pass
+
+    async def start(self, spec):
+        self.workers.append(Lingering(spec))
+        return self.workers[-1]
+
+    async def close(self):
+        pass
+
+    async def exit(self, number):
+        self.workers[number].exited.set()
+        await settle()
+
+    @property
+    def slices(self):
+        return ["".join(worker.spec.placement.devices) for worker in self.workers]
+
+
+async def settle():
+    for _ in range(50):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+def serving(tiny, monkeypatch):
+    @contextlib.asynccontextmanager
+    async def serve(devices, **given):
+        host = Host()
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(devices))
+        monkeypatch.setattr(Crew, "_choose_launcher", lambda _: host)
+        settings = Settings(str(tiny), engine="vllm", vllm_command=sys.executable, **given)
+        blueprint = Blueprint(settings)
+        blueprint.topology = Topology({0: list(range(6))})
+        crew = Crew(blueprint)
+        try:
+            await crew.start()
+            await settle()
+            yield crew, host
+        finally:
+            for worker in host.workers:
+                worker.exited.set()
+            await crew.close()
+
+    return serve
+
+
+async def test_too_few_devices_are_an_error_at_the_start(serving):
+    with pytest.raises(SetupError, match=r"need 4 cuda device\(s\), and 3 of the 3 here \(5,6,7\)"):
+        async with serving("567", prefill_slices="2", decode_slices="2"):
+            pass
+
+
+async def test_a_replacement_keeps_its_devices(serving):
+    async with serving("4567", prefill_slices="1", decode_slices="2") as (crew, host):
+        crew.members._fates["worker-1"].ready.set_result(None)
+        await host.exit(1)
+        assert host.slices == ["4", "67", "67"]
+        assert [worker.spec.ranks for worker in host.workers] == [1, 2, 2]
+
+
+async def test_scaling_takes_free_devices_and_not_those_of_a_draining_worker(serving):
+    async with serving("012345", prefill_slices="1,1", decode_slices="2") as (crew, host):
+        await crew.scale({"decode": 2})
+        assert host.slices == ["0", "1", "23", "45"]
+        await crew.scale({"decode": 1})
+        with pytest.raises(RequestError, match=r"need 1 cuda device\(s\), and 0 of the 6") as error:
+            await crew.scale({"prefill": 3, "decode": 0})  # a slice of 2 cannot fill that place
+        assert error.value.status == 409
+        assert crew.pools.sizes == {"prefill": 2, "decode": 1}
+        await host.exit(2)
+        await crew.scale({"prefill": 3})
+        assert host.slices[4:] == ["2"]
+
+
+async def test_a_successor_waits_for_devices_only_if_none_are_free(serving):
+    async with serving("012", workers=2) as (crew, host):
+        for worker in ("worker-0", "worker-1"):
+            crew.pools.leaving(worker, for_good=False)
+        await settle()
+        await crew.scale({"both": 2})  # the one that waits counts
+        assert host.slices == ["0", "1", "2"]
+        await host.exit(1)
+        assert host.slices == ["0", "1", "2", "1"]
+
+        crew.pools.leaving("worker-2", for_good=False)
+        await settle()
+        await crew.scale({"both": 1})
+        await host.exit(2)
+        assert len(host.workers) == 4
+        assert crew.pools.sizes == {"both": 1}
+
+
+async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
+    async with serving("", prefill_slices="1", decode_slices="2") as (crew, _):
+        await crew.scale({"prefill": 2})
+        placements = [seat.spec.placement for seat in crew.supervisor.seats]
+        assert [each.cpus for each in placements] == [(0, 1), (2, 3, 4, 5), (0,)]
+        assert not any(each.board or each.borrowed or each.devices for each in placements)
