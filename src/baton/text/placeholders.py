@@ -71,4 +71,5 @@ def find_spans(ids: Sequence[int], items: Sequence[Item]) -> tuple[Span, ...]:
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+    nothing = "(?!)"  # an empty pattern would match everywhere
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or nothing)
