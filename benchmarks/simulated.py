@@ -21,9 +21,10 @@ from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, Role, WorkerInfo
+from baton.router.actions import Drained
 from baton.router.choice import Policy
 from baton.router.demand import measure
-from baton.router.handoff import Drained, Relay
+from baton.router.handoff import Relay
 from baton.router.legs import Send
 from baton.router.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
 from baton.router.router import Router

@@ -11,7 +11,7 @@ from baton.protocol.errors import RequestError
 from baton.protocol.messages import CacheEvents, ClearCache
 from baton.protocol.pages import short_keys
 from baton.router.choice import Policy
-from baton.router.handoff import Phase
+from baton.router.phases import Phase
 from baton.router.router import BORROWING_SECONDS, Router
 from tests.support.simulation import FINGERPRINT, FakeWorker, Simulation, right_answer, sequence
 

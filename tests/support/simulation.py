@@ -24,8 +24,8 @@ from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
+from baton.router.actions import Drained, Fail, Publish
 from baton.router.choice import Policy
-from baton.router.handoff import Drained, Fail, Publish
 from baton.router.legs import Send
 from baton.router.member import Reason
 from baton.router.router import Router
@@ -94,7 +94,7 @@ def right_answer(sequence):
 
 
 def worker_info(name, role, limits, costs=COSTS):
-    abilities = frozenset(["encode"] + ["reserve", "stream_pages"] * (role != "encode"))
+    abilities = frozenset(["encode"] + ["reserve", "stream_pages", "recall"] * (role != "encode"))
     endpoint = Endpoint("tcp", name, name)
     return WorkerInfo(
         name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint, costs

@@ -1,7 +1,6 @@
 """The workers that a frontend knows: their handshake, their heartbeat and their load."""
 
 import asyncio
-import contextlib
 import hmac
 import itertools
 import logging
@@ -13,15 +12,20 @@ from typing import NamedTuple, Protocol
 from baton.cluster.control import Port
 from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
+    Answer,
     AskLoad,
     Command,
     Directive,
     Dismissed,
+    Errand,
+    ErrandName,
+    ErrandRun,
     Heartbeat,
     Hello,
     LoadReport,
     Notice,
     Order,
+    Question,
     Ready,
     Rejected,
     Report,
@@ -35,6 +39,7 @@ from baton.protocol.workers import Load, WorkerInfo
 log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 1.0
+_ERRAND_SECONDS = 600.0  # a profile takes minutes to write
 # A worker that is frozen or stuck is noticed within this long, which is at least so many beats.
 WORKER_SECONDS = 5.0
 _BEATS = 10
@@ -77,7 +82,7 @@ class Members:
         self._pulses: dict[str, _Pulse] = {}  # of those that are welcome
         self._fates: dict[str, Fate] = {}
         self._loads: dict[str, Load] = {}
-        self._questions: dict[tuple[str, int], asyncio.Future[Load]] = {}
+        self._questions: dict[tuple[str, int], asyncio.Future[Answer | None]] = {}
         self._numbers = itertools.count()
         self._port = Port(self._receive, token)
         self.address, self.listen = self._port.address, self._port.listen
@@ -108,21 +113,31 @@ class Members:
 
     async def loads(self) -> dict[str, Load]:
         """Asks every ready worker. One that is slow to answer keeps its last answer."""
-        await asyncio.gather(*map(self._ask_load, list(self.ready.values())))
+        await asyncio.gather(*map(self._ask_load, list(self.ready)))
         self._loads = {worker: self._loads.get(worker, Load()) for worker in self.ready}
         return self._loads
 
-    async def _ask_load(self, info: WorkerInfo) -> None:
-        if info.id not in self.ready:
-            return
-        number = next(self._numbers)
-        answer = self._questions[info.id, number] = asyncio.get_running_loop().create_future()
-        self._port.send(self._links[info.id], [AskLoad(number)])
+    async def send_on_errand(self, worker: str, name: ErrandName, body: bytes) -> ErrandRun:
+        answer = await self._ask(worker, Errand(next(self._numbers), name, body), _ERRAND_SECONDS)
+        return answer if isinstance(answer, ErrandRun) else ErrandRun(0, 503, "it did not answer")
+
+    async def _ask_load(self, worker: str) -> None:
+        answer = await self._ask(worker, AskLoad(next(self._numbers)), _LOAD_SECONDS)
+        if isinstance(answer, LoadReport):
+            self._loads[worker] = answer.load
+
+    async def _ask(self, worker: str, question: Question, seconds: float) -> Answer | None:
+        if worker not in self.ready:
+            return None
+        key = worker, question.number
+        answer = self._questions[key] = asyncio.get_running_loop().create_future()
+        self._port.send(self._links[worker], [question])
         try:
-            with contextlib.suppress(TimeoutError):
-                self._loads[info.id] = await asyncio.wait_for(answer, _LOAD_SECONDS)
+            return await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            return None
         finally:
-            del self._questions[info.id, number]
+            del self._questions[key]
 
     def _forget(self, worker: str, reason: str) -> None:
         if link := self._links.pop(worker, None):
@@ -130,7 +145,7 @@ class Members:
             self._port.send(link, [Dismissed(reason)])
         for (asked, _), answer in self._questions.items():
             if asked == worker and not answer.done():
-                answer.set_result(Load())
+                answer.set_result(None)
         if self.ready.pop(worker, None):
             self._listener.left(worker)
             self.changed.set()
@@ -167,9 +182,9 @@ class Members:
                     fate.ready.set_result(None)
                 self._listener.joined(info)
                 self.changed.set()
-            elif isinstance(message, LoadReport):
+            elif isinstance(message, Answer):
                 if (answer := self._questions.get((info.id, message.number))) and not answer.done():
-                    answer.set_result(message.load)
+                    answer.set_result(message)
             else:
                 if isinstance(message, Status) and info.id in self._pulses:
                     self._pulses[info.id].feel(message)

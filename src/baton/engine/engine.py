@@ -6,10 +6,10 @@ until it is recorded, so that pages are never given away while they are being wr
 """
 
 import math
-from collections import Counter
 
 from baton.engine.embeddings import Embeddings
 from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.ledger import Ledger
 from baton.engine.meter import after_pull, after_step
 from baton.engine.pulls import Fetch
 from baton.engine.scheduler import Action, Plan, Scheduler
@@ -26,7 +26,6 @@ from baton.protocol.messages import (
     ClearMedia,
     Command,
     Count,
-    Counted,
     Directive,
     Dropped,
     Encode,
@@ -64,9 +63,7 @@ class Engine:
         self._slots: dict[LegId, Slot] = {}
         self._in_step: Plan = {}
         self._deferred: list[Command] = []
-        self._commands: Counter[str] = Counter()  # by frontend, as are these
-        self._reports: Counter[str] = Counter()
-        self._counted: dict[str, bool] = {}  # the answers that are owed to `Count`
+        self._ledger = Ledger()
         self._batches = 0  # of cache events
         self._tells_all = False  # in the next one
         self._prefills = 0
@@ -83,13 +80,7 @@ class Engine:
         if self.embeddings.changed:
             self.embeddings.changed = False
             actions.insert(0, CachedMedia(self.embeddings.short_keys()))
-        self._reports.update(
-            action.leg.frontend for action in actions if isinstance(action, Report)
-        )
-        while self._counted:
-            frontend, whole = self._counted.popitem()
-            actions.append(Counted(frontend, self._reports[frontend], whole))
-        return actions
+        return [*actions, *self._ledger.said(actions)]
 
     def direct(self, directive: Directive, now: float = 0.0) -> None:
         match directive:
@@ -100,16 +91,12 @@ class Engine:
                 self.embeddings.forget()
             case ClearCache():
                 self._scheduler.pool.forget()
-            case Count(frontend, commands):
-                whole, self._commands[frontend] = self._commands[frontend] == commands, commands
-                self._counted[frontend] = whole and self._counted.get(frontend, True)
-                if not whole:
-                    # As if a report had been lost, so that a later answer tells if this one is.
-                    self._reports[frontend] += 1
-                    self.drop_frontend(frontend, now)
+            case Count():
+                if not self._ledger.check(directive):
+                    self.drop_frontend(directive.frontend, now)
 
     def handle(self, command: Command, now: float) -> None:
-        self._commands[command.leg.frontend] += 1
+        self._ledger.heard(command)
         self._obey(command, now)
 
     def plan(self) -> Plan:
@@ -191,8 +178,7 @@ class Engine:
         self._actions[:] = [
             a for a in self._actions if not (isinstance(a, Report) and a.leg.frontend == frontend)
         ]
-        for counts in (self._commands, self._reports, self._counted):
-            counts.pop(frontend, None)
+        self._ledger.forget(frontend)
 
     def others(self, frontend: str) -> tuple[int, int]:
         """How many sequences other frontends have here, and their tokens yet to be computed."""

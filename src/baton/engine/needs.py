@@ -73,6 +73,7 @@ class Deliveries:
         return {key: each.memory for key, each in known.items() if each and each.memory}
 
     def supply(self, slot: Slot, command: Supply) -> None:
+        assert command.source  # only a worker that reads files is left without
         known, key = self._by_slot.get(slot, {}), command.key
         if key not in _lacking(known):
             self._actions.append(Supplied(slot.leg, command.source.lease, whole=True))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import CROWDED_PAGES
-from baton.router.handoff import Phase, Relay
+from baton.router.handoff import Relay
 from baton.router.member import Leg, Member, Reason
+from baton.router.phases import Phase
 
 # How long a sequence stays where it has moved to, unless it has to leave.
 SETTLE_SECONDS = 2.0
@@ -43,7 +44,7 @@ def moves(
         if (leg := relay.holder) and leg.stage != "prefill":
             if relay.phase is Phase.MOVING:
                 streams[leg.member] -= 1
-            elif leg.tokens:
+            elif leg.tokens and relay.can_leave(leg.member):
                 movable.append((relay, leg))
 
     for relay, leg in reversed(movable):  # the newest have the fewest pages, and the longest to go
@@ -55,6 +56,8 @@ def moves(
         elif source.role == "prefill":
             reason = Reason("role", f"{name} is a prefill worker, and a decode worker is ready")
             to = _least_loaded(decoders, relay)
+        elif not source.can("stream_pages"):
+            continue  # all of its context would be computed again
         elif leg.crowded:
             reason = Reason("memory", f"{name} was running out of pages")
             to = _least_loaded(

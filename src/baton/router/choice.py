@@ -95,7 +95,9 @@ class Chooser:
             return alone(members, "no_pool", "no decode worker that it fits is ready")
         if split == "never":
             return alone(decoders, "policy", "--split is never")
-        holders = [m for m in search.shortlist(PREFILLERS, length) if m.can("stream_pages")]
+        if sequence.forward and not sequence.forward.splits:
+            return alone(decoders, "policy", "a request of this kind is passed through whole")
+        holders = [m for m in search.shortlist(PREFILLERS, length) if m.hands_off(sequence)]
         takers = [m for m in decoders if m.can("reserve")]
         if not (holders and takers):
             return alone(decoders, "no_pool", "no prefill worker that it fits is ready")

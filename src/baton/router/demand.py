@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from baton.protocol.costs import prompt_allowance
-from baton.router.handoff import Phase
 from baton.router.member import Leg, Member
+from baton.router.phases import Phase
 from baton.router.router import Router
 
 # Unless the operator sets a TTFT target, it is this long, or this many times a prompt's own work.

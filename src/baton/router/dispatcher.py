@@ -13,6 +13,7 @@ from baton.protocol.messages import (
     ClearMedia,
     Command,
     Directive,
+    ErrandName,
     Leave,
     Leaving,
     Notice,
@@ -24,8 +25,9 @@ from baton.protocol.messages import (
 )
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
+from baton.router.actions import Began, Drained, Ended, Fail, Publish
 from baton.router.choice import Policy
-from baton.router.handoff import Began, Drained, Ended, Fail, Publish, Relay
+from baton.router.handoff import Relay
 from baton.router.legs import Send
 from baton.router.member import Leg, Reason
 from baton.router.router import Router
@@ -139,13 +141,27 @@ class Dispatcher:
         self._act()
 
     async def clear_caches(self) -> None:
-        await self._direct_all(ClearCache())
+        await self._direct_all(ClearCache(), "reset_prefix_cache")
 
     async def clear_embeddings(self) -> None:
-        await self._direct_all(ClearMedia())
+        await self._direct_all(ClearMedia(), "reset_mm_cache")
 
-    async def _direct_all(self, directive: Directive) -> None:
+    async def run_errand(self, name: ErrandName, body: bytes = b"") -> None:
+        """On every worker that runs errands. One that fails does not hold the others back."""
+        if not (workers := self._errand_runners()):
+            raise RequestError(f"no worker that can {name} is ready", status=409)
+        runs = await asyncio.gather(*(self.members.send_on_errand(w, name, body) for w in workers))
+        if failed := [(w, run) for w, run in zip(workers, runs, strict=True) if run.problem]:
+            problems = "; ".join(f"{worker}: {run.problem}" for worker, run in failed)
+            raise RequestError(f"{name} failed on {problems}", status=failed[0][1].status)
+
+    def _errand_runners(self) -> list[str]:
+        return [name for name, member in self.router.members.items() if member.can("errands")]
+
+    async def _direct_all(self, directive: Directive, errand: ErrandName) -> None:
         """Returns once every worker has, or has had a second to."""
+        if self._errand_runners():
+            await self.run_errand(errand)
         for worker in self.members.ready:
             self.members.send(worker, [directive])
         await self.members.loads()

@@ -5,11 +5,11 @@
 - Every leg that is opened is closed once, and its worker is told unless it already knows.
 - If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source,
   unless it is a prefill for the queue (router/tickets.py), which is placed again.
+- A sequence with a history moves only between workers that can recall it. Otherwise it stays where
+  it began, and fails with that worker.
 """
 
 from collections.abc import Collection, Mapping
-from enum import Enum, auto
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,66 +17,15 @@ from baton.protocol import messages as m
 from baton.protocol.errors import RequestError
 from baton.protocol.pages import whole_pages
 from baton.protocol.sequence import LegId, Sequence
+from baton.router.actions import Action, Began, Ended, Fail
 from baton.router.choice import Route
-from baton.router.legs import Courier, Send
+from baton.router.legs import Courier
 from baton.router.member import Leg, Member, Reason, Stage
-from baton.router.supplies import Supplies
+from baton.router.phases import MOVES, Phase
+from baton.router.supplies import Supplies, refusal
 
 # After so many deaths of workers that were computing it, it runs alone; after one more it fails.
 _ALONE_AFTER = 2
-
-
-class Phase(Enum):
-    UNPLACED = auto()
-    RESERVING = auto()  # the holder will start when the taker has room
-    TICKETED = auto()  # the taker has room, and whoever claims its ticket will be the holder
-    BORROWING = auto()  # the holder will start when a peer has lent it a cached prefix
-    HELD = auto()  # a holder runs, and there is no taker
-    MOVING = auto()  # a holder runs, and a taker is catching up
-    ENDED = auto()
-
-
-_STARTED = {Phase.BORROWING, Phase.MOVING}
-_MOVES = {
-    Phase.UNPLACED: {Phase.RESERVING, Phase.BORROWING, Phase.HELD, Phase.ENDED},
-    Phase.RESERVING: {Phase.TICKETED, *_STARTED, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
-    Phase.TICKETED: {*_STARTED, Phase.UNPLACED, Phase.ENDED},
-    Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
-    Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
-    Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
-    Phase.ENDED: set(),
-}
-
-
-class Fail(NamedTuple):
-    sequence: int
-    error: RequestError
-
-
-class Began(NamedTuple):
-    """A leg has been told to run. This and `Ended` are for metrics and logs."""
-
-    relay: "Relay"
-    leg: Leg
-
-
-class Ended(NamedTuple):
-    relay: "Relay"
-
-
-class Drained(NamedTuple):
-    """Nothing needs this worker any more."""
-
-    worker: str
-
-
-class Publish(NamedTuple):
-    """Put this on the prefill queue."""
-
-    ticket: LegId
-
-
-Action = Send | m.Token | Fail | Began | Ended | Drained | Publish
 
 
 class Relay:
@@ -136,6 +85,9 @@ class Relay:
             and not holder.tokens
         )
 
+    def can_leave(self, member: Member) -> bool:
+        return not (self.output and self._sequence.history) or member.can("recall")
+
     def uses(self, member: Member) -> bool:
         return any(leg and leg.member is member for leg in (self._holder, self._taker))
 
@@ -192,7 +144,7 @@ class Relay:
         holder = self._holder
         if self.phase is not Phase.HELD or not holder or holder.member is member:
             return False
-        if not member.fits(self.kv_tokens):
+        if not member.fits(self.kv_tokens) or not self.can_leave(holder.member):
             return False
         self._reserve(member, reason, now)
         self._enter(Phase.MOVING, now)
@@ -261,7 +213,8 @@ class Relay:
             case m.Computing():
                 holder.computing = now if holder.computing is None else holder.computing
                 self.progressed = now
-                self._return_loan(now)
+                if not (self._lender and self._lender.handover):  # which is pulled only now
+                    self._return_loan(now)
                 if not holder.tokens:
                     holder.member.expect(holder, report.position)
             case m.Offered() if self._taker:
@@ -269,6 +222,7 @@ class Relay:
                 tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
                 self._courier.send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
             case m.Released():
+                holder.handover, holder.tally = report.handover, report.tally or holder.tally
                 self._replace_holder(now, lends=report.length == length)
             case m.Dropped():
                 self._replace_holder(now)
@@ -282,7 +236,7 @@ class Relay:
             case m.Crowded():
                 holder.crowded = True
             case m.Refused():
-                self.fail(RequestError(f"this request cannot be served: {report.reason}"), now)
+                self.fail(refusal(report), now)
             case _:
                 pass
 
@@ -324,6 +278,11 @@ class Relay:
             self.end(now)
 
     def _replace_holder(self, now: float, *, lends: bool = False) -> None:
+        if self._holder and not self.can_leave(self._holder.member):
+            lost, what = self._holder.member.info.id, self._sequence.history
+            message = f"{lost} was lost, and no other can continue {what}; send the request again"
+            self.fail(RequestError(message, status=503, code="cannot_continue"), now)
+            return
         former, self._holder, self._taker = self._holder, self._taker, None
         self._return_loan(now)
         if former and self._holder and lends:
@@ -381,7 +340,8 @@ class Relay:
 
     def _reserve(self, member: Member, reason: Reason, now: float) -> None:
         self._taker = self._open(member, "decode", reason, now)
-        self._courier.send(self._taker, m.Reserve(self._taker.id, self.sequence()))
+        files = self.supplies.files_for(member)
+        self._courier.send(self._taker, m.Reserve(self._taker.id, self.sequence(), files))
 
     def _run(self, leg: Leg, now: float, twin: LegId | None = None) -> None:
         leg.started = now
@@ -397,10 +357,11 @@ class Relay:
                 self._taker is not None,
                 twin,
                 self._losses >= _ALONE_AFTER,
+                {} if leg.stage == "decode" else self.supplies.files_for(leg.member),
             ),
         )
 
     def _enter(self, phase: Phase, now: float) -> None:
-        if phase not in _MOVES[self.phase]:
+        if phase not in MOVES[self.phase]:
             raise ValueError(f"a sequence cannot go from {self.phase.name} to {phase.name}")
         self.phase, self.progressed = phase, now

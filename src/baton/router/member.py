@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.sequence import LegId, Tally
+from baton.protocol.sequence import LegId, Sequence, Tally
 from baton.protocol.workers import Ability, Load, WorkerInfo
 
 Stage = Literal["encode", "prefill", "decode", "both"]
@@ -54,6 +54,7 @@ class Leg:
     borrows: bool = False  # what it fetches is a peer's cached prefix, and not a hand-off
     crowded: bool = False  # its worker has asked for it to be moved
     tokens: int = 0
+    handover: bytes = b""
     tally: Tally = field(default_factory=Tally)
 
     @property
@@ -61,7 +62,7 @@ class Leg:
         return self.tally.cached + self.tally.fetched * self.borrows
 
     def source(self) -> Source:
-        return Source(self.member.info.endpoint, self.id)
+        return Source(self.member.info.endpoint, self.id, self.handover)
 
 
 class Member:
@@ -94,6 +95,13 @@ class Member:
 
     def can(self, ability: Ability) -> bool:
         return ability in self.info.abilities
+
+    def hands_off(self, sequence: Sequence) -> bool:
+        """Whether a taker would be spared its work on this prompt."""
+        if self.can("stream_pages"):
+            return True
+        # Prompt logprobs come with the first token, which is then the taker's.
+        return self.can("hand_over") and not sequence.gathers
 
     def fits(self, tokens: int) -> bool:
         return tokens <= self.capacity

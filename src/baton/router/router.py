@@ -23,12 +23,14 @@ from baton.protocol.messages import (
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
+from baton.router.actions import Action, Drained
 from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
-from baton.router.handoff import Action, Drained, Phase, Relay
+from baton.router.handoff import Relay
 from baton.router.index import PrefixIndex
 from baton.router.legs import Send
 from baton.router.member import Member, Reason
+from baton.router.phases import Phase
 from baton.router.tickets import Tickets
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.

@@ -2,6 +2,7 @@
 
 An item has at most one encode leg, which goes on through a change of holder.
 If the leg or the pull from it fails, the item is encoded again, to the same bits.
+A holder that reads files does without an encoder if there is none.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +17,10 @@ from baton.router.member import Leg, Member, Reason
 
 # Pulls that may fail in a row, with their encoders still there, before the request does.
 _MAX_MISSES = 8
+
+
+def refusal(report: m.Refused) -> RequestError:
+    return RequestError(f"this request cannot be served: {report.reason}", status=report.status)
 
 
 def choose_encoder(
@@ -78,6 +83,9 @@ class Supplies:
     def unplaced(self) -> bool:
         return None in self._legs.values()
 
+    def files_for(self, member: Member) -> dict[bytes, bytes]:
+        return {key: self._payloads[key] for key in self._rows if member.can("files")}
+
     def place(
         self, members: Collection[Member], now: float, *, alone: bool, wait_for_pool: bool
     ) -> None:
@@ -92,6 +100,9 @@ class Supplies:
                 leg.started, member.encoding[leg] = now, key
                 payload = None if short_key(key) in member.embeddings else self._payloads[key]
                 self._courier.send(leg, m.Encode(leg.id, key, rows, payload, self._request, alone))
+            elif holder.can("files"):
+                del self._legs[key]
+                self._courier.send(self._asker, m.Supply(self._asker.id, key, None))
 
     def ask(self, holder: Leg, keys: list[bytes], now: float) -> None:
         """`keys` are all that the holder lacks."""
@@ -135,7 +146,7 @@ class Supplies:
                 leg.member.embeddings.discard(short_key(key))
                 self._end(key, now, again=True)
             case m.Refused():
-                return RequestError(f"this request cannot be served: {report.reason}")
+                return refusal(report)
             case _:
                 pass
         return None

@@ -10,10 +10,12 @@
 from collections.abc import Iterable, Mapping
 
 from baton.protocol.sequence import LegId
+from baton.router.actions import Action, Publish
 from baton.router.choice import Chooser, Route
-from baton.router.handoff import Action, Phase, Publish, Relay
+from baton.router.handoff import Relay
 from baton.router.index import PrefixIndex
 from baton.router.member import Leg, Member
+from baton.router.phases import Phase
 
 REPUBLISH_SECONDS = 3.0
 # Work that is routed directly may keep every worker from ever being idle.
@@ -96,5 +98,6 @@ class Tickets:
 
 
 def _can_prefill(member: Member, tokens: int) -> bool:
-    is_prefiller = member.role == "prefill" and member.can("stream_pages")
+    lends = member.can("stream_pages") or member.can("hand_over")
+    is_prefiller = member.role == "prefill" and lends
     return is_prefiller and member.fits(tokens) and not member.draining

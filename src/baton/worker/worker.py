@@ -5,7 +5,6 @@ or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
 import itertools
-import logging
 import os
 import secrets
 import socket
@@ -31,35 +30,20 @@ from baton.engine.pulls import Abandon, Fetch
 from baton.engine.scheduler import Plan, Work
 from baton.models.config import read_config
 from baton.models.loading import load_model, outline
-from baton.protocol.errors import SetupError
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
     AskCache,
     AskLoad,
-    Became,
-    CachedMedia,
-    CacheEvents,
     ClearCache,
     ClearMedia,
     Count,
-    Counted,
-    Dismissed,
+    Errand,
+    ErrandRun,
     Heartbeat,
-    Hello,
-    Introduce,
-    Leave,
-    Leaving,
     LoadReport,
     Place,
-    Ready,
-    Rejected,
-    Report,
-    SetRole,
     Status,
-    ToFrontend,
     ToWorker,
-    TurnedAway,
-    Welcome,
 )
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
@@ -68,11 +52,9 @@ from baton.transfer.holder import Holder
 from baton.transfer.routes import Routes
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
-from baton.worker.frontends import Frontends, Peer
-from baton.worker.journal import Journal
+from baton.worker.frontends import Peer
 from baton.worker.masks import Masks
-
-log = logging.getLogger(__name__)
+from baton.worker.presence import Courtesy, News, Presence
 
 _TICK_MILLISECONDS = 500
 # How often a busy worker sends its status.
@@ -111,8 +93,8 @@ class Worker:
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
-        self._frontends = Frontends(lambda: Hello(spec.token, self._describe()))
-        self._role = spec.role
+        self._presence = Presence(spec, self)
+        self._frontends = self._presence.frontends
         self._arenas = {fingerprint.digest(): self.arena}
         self._encoder: Encoder | None = None
         self._mark: Mark | None = None  # on its cores, if it has no back end to make one
@@ -125,11 +107,9 @@ class Worker:
             if spec.encodes:
                 self._encoder.load()
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
-        self._journal = Journal(spec)
         self._threads: set[threading.Thread] = set()
         self._status: Status | None = None  # as last told
         self._step: int | None = None  # the number of the one under way
-        self._leaving: Leaving | None = None
         self._stopping = False
         self._failure: BaseException | None = None
         self._routes = Routes(
@@ -175,15 +155,20 @@ class Worker:
             self._lock.release()
 
     def leave(self) -> None:
-        """Asks to be drained, and stops when it has been. A signal handler may call this."""
-        self._leaving = self._leaving or Leaving()
+        self._presence.leave()
+
+    def drop_frontend(self, frontend: str, now: float) -> None:
+        self.engine.drop_frontend(frontend, now)
+
+    def forget_frontend(self, frontend: str, now: float) -> None:
+        self.engine.forget_frontend(frontend, now)
 
     def join(self) -> None:
         """After `run`, waits for a step or a copy that is under way. A process need not."""
         for thread in self._threads.copy():
             thread.join()
         # These refer back to the worker, whose memory would then wait for a collection.
-        del self._holder, self._masks, self._copies, self._encoder, self._frontends
+        del self._holder, self._masks, self._copies, self._encoder, self._frontends, self._presence
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
@@ -201,12 +186,12 @@ class Worker:
             # Once the arena is closed, its descriptor may have come to name another file.
             return not self._stopping and self.engine.has_lease(lease)
 
-    def _describe(self) -> WorkerInfo:
-        abilities: list[Ability] = ["reserve", "stream_pages"] if self.backend else []
+    def describe(self) -> WorkerInfo:
+        abilities: list[Ability] = ["reserve", "stream_pages", "recall"] if self.backend else []
         backend = self.backend or NativeBackend
         return WorkerInfo(
             id=self._spec.id,
-            role=self._role,
+            role=self._presence.role,
             pid=os.getpid(),
             host=self._host,
             backend=backend.name,
@@ -232,7 +217,7 @@ class Worker:
                 self._act()
                 if (start := time.monotonic()) - told > _STATUS_SECONDS or not plan:
                     told = start
-                    self._tell_status()
+                    self.tell_status()
                 if not plan:
                     backend.rest()
                     self._work.wait(_TICK_MILLISECONDS / 1000)
@@ -277,7 +262,7 @@ class Worker:
             self._mark = Mark(self._placement)
         self._mark.set(self._encoder is not None and self._encoder.is_busy)
 
-    def _tell_status(self) -> None:
+    def tell_status(self) -> None:
         if (status := self._current_status()) != self._status and not self._stopping:
             self._status = status
             for peer in self._frontends.welcomed.values():
@@ -300,72 +285,34 @@ class Worker:
                 for peer in readable:
                     for message in frontends.receive(peer, now):
                         self._handle(peer, message, now)
-                for peer in frontends.silent(now):
-                    if peer.guest:
-                        self._part_with(peer, "it does not answer", now)
-                    elif peer.name:
-                        engine.drop_frontend(peer.name, now)
-                        self._journal.drop_frontend(peer.name)
-                if not self._leaving:
-                    frontends.dial_listed(now)
-                elif not frontends.welcomed:
-                    self.stop()
+                self._presence.patrol(now)
                 engine.expire(now)
                 if not self.backend:
                     self._mark_cores()
-                    self._tell_status()
+                    self.tell_status()
 
     def _handle(self, peer: Peer, message: ToWorker, now: float) -> None:
-        link = peer.link
+        if isinstance(message, Courtesy):
+            self._presence.handle(peer, message, now)
+            return
         match message:
-            case Welcome():
-                self.engine.forget_frontend(message.frontend, now)
-                self._frontends.welcome(peer, message.frontend)
-                link.send([Ready(), *[Became(self._role)] * bool(peer.guest)])
-            case Rejected() if peer.guest:
-                self._frontends.hang_up(peer, for_good=True)
-                for keeper in self._frontends.keepers:
-                    keeper.link.send([TurnedAway(peer.guest.address, message.reason)])
-            case Rejected():
-                raise SetupError(f"the frontend refused it: {message.reason}")
             case AskLoad():
                 self._act()
-                link.send([LoadReport(message.number, self.engine.load())])
+                peer.link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                status = self._for(peer, self._current_status())
-                link.send([status, self._leaving] if self._leaving else [status])
+                self._presence.answer_heartbeat(peer, self._for(peer, self._current_status()))
             case AskCache() | ClearCache() | ClearMedia() | Count():
                 self.engine.direct(message, now)
             case Place():
                 self._placement = message.placement
                 if self._encoder:
                     self._encoder.arrange(message.placement)
-            case Introduce():
-                self._frontends.introduce(message.frontends)
-            case SetRole():
-                self._role = message.role
-                self._frontends.broadcast(Became(message.role))
-            case Leave():
-                self._leaving = self._leaving or Leaving(for_good=True)
-                self._tell_status()
-                self._frontends.broadcast(self._leaving)
-            case Dismissed():
-                self._part_with(peer, message.reason, now)
+            case Errand():
+                peer.link.send([ErrandRun(message.number, 409, "it runs no errands")])
             case _:
-                self._journal.heard(message)
+                self._presence.journal.heard(message)
                 self.engine.handle(message, now)
-
-    def _part_with(self, peer: Peer, reason: str, now: float) -> None:
-        self._frontends.hang_up(peer)
-        if peer.guest:
-            log.info("no link to the frontend at %s: %s", peer.guest.address, reason)
-        if peer.name:
-            self.engine.forget_frontend(peer.name, now)
-            self._journal.drop_frontend(peer.name)
-        self._tell_status()
-        if not self._frontends.keepers:
-            self.stop()
 
     @contextmanager
     def _changing(self) -> Iterator[Engine]:
@@ -378,20 +325,13 @@ class Worker:
         """Does what the engine has asked for. The lock is held."""
         if self._stopping:
             return
-        reports: dict[str, list[ToFrontend]] = {}
+        news: list[News] = []
         for action in self.engine.take_actions():
-            if isinstance(action, Report):
-                self._journal.said(action)
-                reports.setdefault(action.leg.frontend, []).append(action)
-            elif isinstance(action, Counted):
-                reports.setdefault(action.frontend, []).append(action)
-            elif isinstance(action, CacheEvents | CachedMedia):
-                for frontend in self._frontends.welcomed:
-                    reports.setdefault(frontend, []).append(action)
+            if isinstance(action, News):
+                news.append(action)
             else:
                 self._start(action)
-        for frontend, batch in reports.items():
-            self._frontends.send(frontend, batch)
+        self._presence.tell(news)
         self._pages.notify_all()
 
     def _start(self, work: Work) -> None:
