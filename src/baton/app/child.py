@@ -29,17 +29,26 @@ def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
         signal.signal(number, lambda *_: sys.exit())
     threading.Thread(target=_end_with_frontend, daemon=True).start()
     try:
-        from baton.worker.worker import Worker
-
-        worker = Worker(settle(spec), host.pin_process)
-        signal.signal(signal.SIGTERM, lambda *_: worker.leave())
-        worker.run()
+        _work(settle(spec))
     except SetupError as error:
         print(error, flush=True)
         return 1
     except SystemExit:
         pass
     return 0
+
+
+def _work(spec: WorkerSpec) -> None:
+    if spec.vllm:
+        from baton.worker.vllm.worker import serve
+
+        serve(spec, spec.vllm)
+    else:
+        from baton.worker.worker import Worker
+
+        worker = Worker(spec, host.pin_process)
+        signal.signal(signal.SIGTERM, lambda *_: worker.leave())
+        worker.run()
 
 
 def _end_with_frontend() -> None:

@@ -81,8 +81,8 @@ class _Process:
         with self._process.stdout as output:
             said = output.read().decode(errors="replace").strip()
         code = self._process.wait()
-        self._ended.set_result(said or _describe_exit(code))
+        self._ended.set_result(said or describe_exit(code))
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     return f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"

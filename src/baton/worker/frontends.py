@@ -6,6 +6,7 @@ dialled afresh for as long as the keeper lists it. One that is heard from need n
 broker's outage cuts nobody off.
 """
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Frontends:
         self._peers: dict[zmq.Socket[bytes], Peer] = {}
         self._listed: Sequence[Frontend] = ()
         self._shunned: set[Frontend] = set()
+        self._attendant: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
 
     @property
     def keepers(self) -> list[Peer]:
@@ -53,6 +55,15 @@ class Frontends:
         link = Link(address, self._hello())
         self._peers[link.inbox] = Peer(link, now, guest)
         self._poller.register(link.inbox, zmq.POLLIN)
+        if self._attendant:
+            self.attend(*self._attendant)
+
+    def attend(self, loop: asyncio.AbstractEventLoop, read: Callable[[], None]) -> None:
+        """Has the loop call `read`, which must poll until there is nothing, in place of a thread."""
+        self._attendant = loop, read
+        for inbox in self._peers:
+            loop.add_reader(inbox.fileno(), read)
+        loop.call_soon(read)  # a descriptor signals only edges
 
     def poll(self, milliseconds: int) -> list[Peer]:
         return [self._peers[inbox] for inbox, _ in self._poller.poll(milliseconds)]
@@ -98,6 +109,8 @@ class Frontends:
     def hang_up(self, peer: Peer, *, for_good: bool = False) -> None:
         self._poller.unregister(peer.link.inbox)
         del self._peers[peer.link.inbox]
+        if self._attendant:
+            self._attendant[0].remove_reader(peer.link.inbox.fileno())
         peer.link.close()
         if peer.name and self.welcomed.get(peer.name) is peer:
             del self.welcomed[peer.name]

@@ -1,0 +1,176 @@
+"""The legs on one vLLM server. Each has a task, and cancelling that aborts its request."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.protocol import messages as m
+from baton.protocol.sequence import LegId, Sequence
+from baton.worker.vllm import bodies
+from baton.worker.vllm.client import ServerError
+from baton.worker.vllm.exchange import Exchange
+from baton.worker.vllm.mirror import Mirror
+from baton.worker.vllm.server import Server
+from baton.worker.vllm.shelf import Shelf
+from baton.worker.vllm.timing import Timing
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+
+
+@dataclass(eq=False)
+class _Leg:
+    exchange: Exchange | None  # None if it encodes
+    task: asyncio.Task[None] | None = None  # None while it is only reserved
+    lacking: set[bytes] = field(default_factory=set)
+    supplied: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Legs:
+    def __init__(
+        self,
+        server: Server,
+        mirror: Mirror,
+        timing: Timing,
+        shelf: Shelf | None,
+        say: Callable[[m.Report], None],
+        spawn: Spawn,
+    ) -> None:
+        self.prefills = 0
+        self.begun = 0  # requests to the server, so far
+        self._server, self._mirror, self._timing, self._shelf = server, mirror, timing, shelf
+        self._say, self._spawn = say, spawn
+        self._legs: dict[LegId, _Leg] = {}
+
+    def __len__(self) -> int:
+        return len(self._legs)
+
+    @property
+    def sent(self) -> int:
+        """How many the server should have."""
+        return sum(leg.task is not None and not leg.lacking for leg in self._legs.values())
+
+    def exchanges(self) -> dict[LegId, Exchange]:
+        return {name: leg.exchange for name, leg in self._legs.items() if leg.exchange}
+
+    def drop_frontend(self, frontend: str, *, says: bool) -> None:
+        for name in [name for name in self._legs if name.frontend == frontend]:
+            self._end(name)
+            if says:
+                self._say(m.Dropped(name))
+
+    def handle(self, command: m.Command) -> None:
+        name, leg = command.leg, self._legs.get(command.leg)
+        match command:
+            case m.Reserve():
+                self._open(name, command.sequence, command.files)
+                self._say(m.Reserved(name))
+            case m.Run():
+                self._run(command, leg)
+            case m.Encode():
+                leg = self._legs[name] = _Leg(None)
+                leg.task = self._spawn(self._encode(command))
+            case m.Offer() if leg:
+                self._say(m.Offered(name))
+            case m.Pull() if leg and leg.exchange:
+                leg.task = self._spawn(self._catch_up(name, leg, leg.exchange))
+            case m.Release() if leg and leg.exchange:
+                self._end(name)
+                self._say(m.Released(name, leg.exchange.length))
+            case m.Supply():
+                if command.source:
+                    self._say(m.Supplied(name, command.source.lease, whole=True))
+                if leg and command.key in leg.lacking:
+                    leg.lacking.remove(command.key)
+                    if not leg.lacking:
+                        leg.supplied.set()
+            case m.Cancel():
+                self._end(name)
+            case m.Lend():
+                self._say(m.Dropped(name))
+            case m.Offer() | m.Pull() | m.Release():
+                pass
+
+    def _open(self, name: LegId, sequence: Sequence, files: dict[bytes, bytes]) -> _Leg:
+        self._legs[name] = _Leg(Exchange(self._server, name, sequence, files, self._say))
+        return self._legs[name]
+
+    def _run(self, run: m.Run, reserved: _Leg | None) -> None:
+        sequence, files = run.sequence, run.files
+        if reserved and reserved.exchange:
+            files = reserved.exchange.files
+            self._end(run.leg)
+        if why := _unservable(sequence):
+            self._say(m.Refused(run.leg, why))
+        elif sequence.media and not files:  # they went with a reservation that was dropped
+            self._say(m.Dropped(run.leg))
+        else:
+            # Without its reservation, a frontend was silent for long, and the lease may be over.
+            handover = run.source.handover if run.source and reserved else b""
+            self.prefills += run.hand_off
+            leg = self._open(run.leg, sequence, files)
+            leg.task = self._spawn(self._serve(run, leg, handover))
+
+    async def _serve(self, run: m.Run, leg: _Leg, handover: bytes) -> None:
+        exchange, sequence = leg.exchange, run.sequence
+        assert exchange
+        self._prepare(exchange)
+        if self._shelf and not handover:
+            leg.lacking = {span.key for span in sequence.media if span.start >= exchange.cached}
+            if leg.lacking:
+                self._say(m.Needs(run.leg, list(leg.lacking)))
+                await leg.supplied.wait()
+        self._say(m.Computing(run.leg, sequence.length if handover else exchange.cached))
+        was_alone, begun = len(self._legs) == 1, self.begun
+        await exchange.run(hand_off=run.hand_off, handover=handover)
+        del self._legs[run.leg]
+        is_plain = not (handover or sequence.media or sequence.forward or sequence.gathers)
+        if is_plain and was_alone and begun == self.begun and exchange.first_token:
+            seconds = exchange.first_token - exchange.began
+            self._timing.prefilled(exchange.cached, sequence.length, seconds)
+
+    async def _catch_up(self, name: LegId, leg: _Leg, exchange: Exchange) -> None:
+        """A running sequence's KV cannot be pulled, so it is computed while its holder goes on."""
+        self._prepare(exchange)
+        await exchange.read()
+        leg.task = None
+        self._say(m.CaughtUp(name))
+
+    def _prepare(self, exchange: Exchange) -> None:
+        sequence, ranks = exchange.sequence, self._server.ranks
+        self.begun += 1
+        exchange.cached, number = self._mirror.find(sequence)
+        # vLLM shares requests out among its ranks by load alone.
+        if len(ranks) > 1 and number in ranks and 2 * exchange.cached > sequence.length:
+            is_free = ranks[number].waiting <= min(rank.waiting for rank in ranks.values())
+            exchange.rank = number if is_free else None
+        if sequence.media:
+            self._mirror.expect(sequence)
+
+    async def _encode(self, order: m.Encode) -> None:
+        name, report = order.leg, None
+        assert order.payload  # it never claims to have an item
+        self._say(m.Computing(name, 0))
+        cached = self._shelf is not None and self._shelf.touch(order.key)
+        try:
+            if not cached:
+                request = bodies.to_encode(order.key, order.payload)
+                await self._server.client.call("POST", request.path, request.body())
+        except ServerError as error:
+            await self._server.check_health()
+            report = m.Refused(name, f"vLLM says: {error}", error.status)
+        del self._legs[name]
+        for each in [report] if report else [m.Offered(name), m.Encoded(name, cached)]:
+            self._say(each)
+
+    def _end(self, name: LegId) -> None:
+        if (leg := self._legs.pop(name, None)) and leg.task:
+            leg.task.cancel()
+
+
+def _unservable(sequence: Sequence) -> str | None:
+    if sequence.sampling.reduction:
+        return "a vLLM server makes embeddings only with --passthrough"
+    if sequence.media and sequence.gathers:
+        return "a vLLM server gives prompt logprobs for media only with --passthrough"
+    return None

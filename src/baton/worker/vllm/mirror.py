@@ -1,0 +1,156 @@
+"""A vLLM server's prefix cache in Baton's pages, from its KV events. It holds only hints.
+
+- vLLM's blocks have any size. A page is there for as long as the block in which it ends is.
+- From a prompt's first item of media on, vLLM has other tokens than the frontend. Those pages are
+  taken to be there for as long as all the blocks of the prompt's last item are.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from baton.protocol.cache_events import CacheEvent, Removed, Stored
+from baton.protocol.media import page_marks
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import page_keys, root_key, short_key, short_keys, whole_pages
+from baton.protocol.sequence import Sequence
+from baton.worker.vllm.subscriber import AllBlocksCleared, BlockRemoved, BlockStored, Event, Hash
+
+# Prompts with media whose pages are remembered.
+_MAX_PROMPTS = 4096
+_DEVICE = (None, "GPU")  # on every platform; other media are caches that it offloads to
+
+
+class _Block(NamedTuple):
+    key: bytes  # of the last page that is whole by its end, or the root
+    rest: list[int]  # the tokens after that page
+    is_root: bool
+    salt: bytes
+    pages: list[int]
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.blocks: dict[Hash, _Block] = {}
+        self.pages: Counter[int] = Counter()
+        self.items: dict[Hash, list[str]] = {}  # of each block that has any
+        self.whole: dict[str, list[int]] = {}  # the items that it has, and their prompts' pages
+
+
+class Mirror:
+    def __init__(self, fingerprint: bytes) -> None:
+        self.events: list[CacheEvent] = []
+        self.pages: Counter[int] = Counter()  # by short key, how many times the ranks have it
+        self._fingerprint = fingerprint
+        self._ranks: dict[int, _Rank] = {}
+        self._prompts: dict[str, dict[int, Stored]] = {}  # by their last item
+        self._group: int | None = None
+
+    def find(self, sequence: Sequence) -> tuple[int, int | None]:
+        """How many of its tokens are cached, and on which rank."""
+        if sequence.gathers or not self.pages:
+            return 0, None
+        tokens, marks = (sequence.prompt + sequence.output)[:-1], page_marks(sequence.media)
+        keys = short_keys(self._fingerprint, sequence.salt, tokens, self.pages.__contains__, marks)
+
+        def held(rank: _Rank) -> int:
+            return next((n for n, key in enumerate(keys) if key not in rank.pages), len(keys))
+
+        pages, number = max((held(rank), number) for number, rank in self._ranks.items())
+        return pages * PAGE_TOKENS, number if pages else None
+
+    def expect(self, sequence: Sequence) -> None:
+        """Notes a prompt with media that the server is about to read."""
+        last = sequence.media[-1]
+        tokens, item = sequence.prompt[: whole_pages(last.end)], last.key.hex()
+        root, marks = root_key(self._fingerprint, sequence.salt), page_marks(sequence.media)
+        keys = [short_key(key) for key in page_keys(root, tokens, marks)]
+        known = self._prompts[item] = self._prompts.pop(item, {})
+        for n, key in enumerate(keys):
+            page = tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS]
+            known[key] = Stored(key, keys[n - 1] if n else None, page, b"" if n else sequence.salt)
+        for rank in self._ranks.values():
+            if item in rank.whole:
+                self._vouch(rank, item)
+        if len(self._prompts) > _MAX_PROMPTS:
+            del self._prompts[next(iter(self._prompts))]
+
+    def apply(self, number: int, events: list[Event]) -> None:
+        rank = self._ranks.setdefault(number, _Rank())
+        for event in events:
+            match event:
+                case BlockStored() if self._is_followed(event):
+                    self._store(rank, event)
+                case BlockRemoved() if event.medium in _DEVICE and event.group_idx in (
+                    None,
+                    self._group,
+                ):
+                    self._remove(rank, event.block_hashes)
+                case AllBlocksCleared():
+                    self._remove(rank, [*rank.blocks, *rank.items])
+                case _:
+                    pass
+
+    def _is_followed(self, event: BlockStored) -> bool:
+        """Of a model with several kinds of layer, those that keep every token."""
+        kind = event.kv_cache_spec_kind or ""
+        if self._group is None and not ("sliding" in kind or "mamba" in kind):
+            self._group = event.group_idx
+        is_plain = event.medium in _DEVICE and not (event.lora_id or event.lora_name)
+        return is_plain and event.group_idx == self._group
+
+    def _store(self, rank: _Rank, event: BlockStored) -> None:
+        size, name = event.block_size, event.parent_block_hash
+        extras = event.extra_keys or [None] * len(event.block_hashes)
+        parent = self._root(extras[0] or []) if name is None and extras else None
+        parent = parent if name is None else rank.blocks.get(name)
+        for n, (name, extra) in enumerate(zip(event.block_hashes, extras, strict=False)):
+            if items := [str(each[0]) for each in extra or [] if isinstance(each, list)]:
+                rank.items[name], parent = items, None
+                for item in items:
+                    self._vouch(rank, item)
+            elif name in rank.blocks:
+                parent = rank.blocks[name]
+            elif parent:
+                tokens = event.token_ids[n * size : (n + 1) * size]
+                parent = rank.blocks[name] = self._extend(rank, parent, tokens)
+
+    def _root(self, extra: list[Any]) -> _Block:
+        salt = next((each for each in extra if isinstance(each, str)), "").encode()
+        return _Block(root_key(self._fingerprint, salt), [], True, salt, [])
+
+    def _extend(self, rank: _Rank, parent: _Block, tokens: list[int]) -> _Block:
+        tokens, last, is_root, pages = parent.rest + tokens, parent.key, parent.is_root, []
+        for n, key in enumerate(page_keys(last, tokens)):
+            page = tuple(tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS])
+            before, salt = (None, parent.salt) if is_root else (short_key(last), b"")
+            pages.append(self._hold(rank, Stored(short_key(key), before, page, salt)))
+            last, is_root = key, False
+        return _Block(last, tokens[whole_pages(len(tokens)) :], is_root, parent.salt, pages)
+
+    def _vouch(self, rank: _Rank, item: str) -> None:
+        held = rank.whole.setdefault(item, [])
+        new = self._prompts.get(item, {}).keys() - held
+        held += [self._hold(rank, s) for s in self._prompts.get(item, {}).values() if s.key in new]
+
+    def _hold(self, rank: _Rank, page: Stored) -> int:
+        if page.key not in self.pages:
+            self.events.append(page)
+        self.pages[page.key] += 1
+        rank.pages[page.key] += 1
+        return page.key
+
+    def _remove(self, rank: _Rank, names: list[Hash]) -> None:
+        def pages() -> Iterator[int]:
+            for name in names:
+                yield from block.pages if (block := rank.blocks.pop(name, None)) else ()
+                for item in rank.items.pop(name, ()):
+                    yield from rank.whole.pop(item, ())
+
+        for key in pages():
+            for counts in (rank.pages, self.pages):
+                counts[key] -= 1
+                if not counts[key]:
+                    del counts[key]
+            if key not in self.pages:
+                self.events.append(Removed(key))

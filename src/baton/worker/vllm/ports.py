@@ -1,0 +1,26 @@
+"""Ports for a server that will take minutes to bind them."""
+
+import contextlib
+import random
+import socket
+
+from baton.protocol.errors import SetupError
+
+# Below those that the kernel hands out.
+_FIRST, _LAST = 20000, 32000
+_TRIES = 200
+
+
+def reserve(count: int, held: contextlib.ExitStack) -> int:
+    """The first of so many in a row. While they are `held`, no other worker can reserve them."""
+    for _ in range(_TRIES):
+        first = random.randrange(_FIRST, _LAST - count)
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                holder = stack.enter_context(socket.socket())
+                holder.bind(("", port))
+                # Only now, so that the bind above fails if anyone has it. A listener may join.
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.enter_context(stack.pop_all())
+            return first
+    raise SetupError(f"there are no {count} free ports in a row from {_FIRST} to {_LAST}")

@@ -1,0 +1,33 @@
+"""The folder in which vLLM's encoders leave embeddings, with a folder for each item.
+
+vLLM never removes any, and fails if one goes between its looking and its reading. So an item stays
+until no request has named it for a good while.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+KEPT_SECONDS = 600.0
+
+
+class Shelf:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+
+    def touch(self, key: bytes) -> bool:
+        """Keeps the item for longer, if it is there."""
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key.hex())
+            return any((self._folder / key.hex()).iterdir())
+        return False
+
+    def tidy(self) -> None:
+        for item in self._folder.iterdir():
+            with contextlib.suppress(OSError):
+                is_ours = re.fullmatch("[0-9a-f]{64}", item.name)
+                if is_ours and time.time() - item.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(item)

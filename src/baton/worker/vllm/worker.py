@@ -1,0 +1,257 @@
+"""Puts a vLLM server on the wire. All of it runs on one event loop.
+
+The worker ends when its server does, and its frontends then treat it as any other that has died.
+It judges by itself whether the server is stuck, since a long prefill shows no progress.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+import uvloop
+from msgspec.structs import replace
+
+from baton.engine.ledger import Ledger
+from baton.engine.meter import guess_costs
+from baton.protocol import messages as m
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import pages_for
+from baton.protocol.vllm_args import given, value
+from baton.protocol.workers import Ability, Endpoint, VllmSpec, WorkerInfo, WorkerSpec
+from baton.worker.frontends import Peer
+from baton.worker.presence import Courtesy, News, Presence
+from baton.worker.vllm.client import ServerError
+from baton.worker.vllm.errands import run_errand
+from baton.worker.vllm.legs import Legs
+from baton.worker.vllm.mirror import Mirror
+from baton.worker.vllm.server import Server
+from baton.worker.vllm.shelf import KEPT_SECONDS, Shelf
+from baton.worker.vllm.subscriber import Event
+from baton.worker.vllm.timing import Timing
+from baton.worker.vllm.watch import Watch
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+
+
+def serve(spec: WorkerSpec, vllm: VllmSpec) -> None:
+    """Until it is dismissed, or gets SIGHUP. It raises a SetupError if the server is lost."""
+
+    async def run() -> None:
+        await VllmWorker(spec, vllm, Server(spec, vllm, held)).run()
+
+    with contextlib.ExitStack() as held:
+        uvloop.run(run())
+
+
+class VllmWorker:
+    def __init__(self, spec: WorkerSpec, vllm: VllmSpec, server: Server) -> None:
+        self._spec, self._vllm, self._server = spec, vllm, server
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._presence = Presence(spec, self)
+        self._frontends = self._presence.frontends
+        self._ledger = Ledger()
+        self._mirror = Mirror(vllm.fingerprint.digest())
+        self._timing = Timing(guess_costs(vllm.fingerprint.config, spec.placement.threads))
+        self._shelf = Shelf(vllm.encoder_cache) if vllm.encoder_cache else None
+        self._legs = Legs(server, self._mirror, self._timing, self._shelf, self._say, self._spawn)
+        self._watch = Watch(server, self._legs, self._timing, vllm.patience)
+        self._incarnation = secrets.token_hex(8)
+        self._reports: list[m.Report] = []
+        self._batches = 0  # of cache events
+        self._tells_all = self._is_flushing = False
+
+    async def run(self) -> None:
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            self._loop.add_signal_handler(number, self.stop)
+        self._spawn(self._come_up())
+        try:
+            await self._ended
+        finally:
+            self._frontends.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._server.client.close()
+
+    def stop(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    def describe(self) -> WorkerInfo:
+        spec, vllm, server = self._spec, self._vllm, self._server
+        abilities: set[Ability] = {"errands", "encode"}
+        if spec.role != "encode":
+            abilities = {"errands", "reserve", "files", "forward"}
+            if vllm.url or vllm.connects or given(vllm.arguments, "kv_transfer_config"):
+                abilities.add("hand_over")
+        seats = value(vllm.arguments, "max_num_seqs") or spec.limits.max_num_seqs
+        limits = replace(
+            spec.limits,
+            pages=0 if spec.role == "encode" else pages_for(server.kv_tokens),
+            max_num_seqs=int(seats) * max(1, len(server.ranks)),
+            embedding_blocks=0,
+            max_length=server.max_length,
+        )
+        return WorkerInfo(
+            id=spec.id,
+            role=self._presence.role,
+            pid=server.pid,
+            host=socket.gethostname(),
+            backend="vllm",
+            arithmetic="vllm",
+            abilities=frozenset(abilities),
+            fingerprint=vllm.fingerprint,
+            limits=limits,
+            endpoint=Endpoint("nixl", "", self._incarnation),
+            costs=self._timing.costs,
+            cpus=spec.placement.cpus if server.process else (),
+            url=server.url,
+        )
+
+    def tell_status(self) -> None:
+        self._flush()
+        for peer in self._frontends.welcomed.values():
+            peer.link.send([self._status(peer)])
+
+    def drop_frontend(self, frontend: str, now: float) -> None:
+        self._legs.drop_frontend(frontend, says=True)
+
+    def forget_frontend(self, frontend: str, now: float) -> None:
+        self._legs.drop_frontend(frontend, says=False)
+        self._reports = [report for report in self._reports if report.leg.frontend != frontend]
+        self._ledger.forget(frontend)
+
+    async def _come_up(self) -> None:
+        server = self._server
+        await server.come_up()
+        if self._spec.role != "encode":
+            try:
+                vocab = self._vllm.fingerprint.config.vocab
+                await self._timing.probe(server.client, vocab, server.max_length)
+            except ServerError as error:  # a model that only embeds has no such route
+                await server.check_health()
+                log.info("its speed is a guess, since a trial request failed: %s", error)
+        elif self._shelf:
+            self._spawn(_tidy(self._shelf))
+        for rank, subscriber in server.subscribers.items():
+            self._spawn(subscriber.follow(partial(self._mirrored, rank)))
+        self._spawn(self._watch.run())
+        self._loop.add_signal_handler(signal.SIGTERM, self._presence.leave)
+        for address in self._spec.frontends:
+            self._frontends.dial(address, time.monotonic())
+        self._frontends.attend(self._loop, self._read)
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            server.check_process()
+            self._presence.patrol(time.monotonic())
+
+    def _read(self) -> None:
+        try:
+            while not self._ended.done() and (readable := self._frontends.poll(0)):
+                now = time.monotonic()
+                for peer in readable:
+                    for message in self._frontends.receive(peer, now):
+                        self._handle(peer, message, now)
+        except Exception as error:
+            self._fail(error)
+
+    def _handle(self, peer: Peer, message: m.ToWorker, now: float) -> None:
+        if isinstance(message, Courtesy):
+            self._presence.handle(peer, message, now)
+            return
+        match message:
+            case m.Heartbeat():
+                self._flush()
+                self._presence.answer_heartbeat(peer, self._status(peer))
+            case m.AskLoad() | m.Errand():
+                self._spawn(self._answer(peer.name or "", message))
+            case m.Count():
+                if not self._ledger.check(message):
+                    self.drop_frontend(message.frontend, now)
+                self._flush()
+            case m.AskCache():
+                self._tells_all = True
+                self._flush()
+            case m.ClearCache() | m.ClearMedia() | m.Place():
+                pass  # its caches are reset by errands, and its cores are fixed
+            case _:
+                self._presence.journal.heard(message)
+                self._ledger.heard(message)
+                self._legs.handle(message)
+
+    async def _answer(self, frontend: str, question: m.Question) -> None:
+        answer: m.Answer
+        if isinstance(question, m.Errand):
+            answer = await run_errand(self._server.client, question)
+        else:
+            await self._watch.refresh()
+            answer = m.LoadReport(question.number, self._watch.load(len(self._mirror.pages)))
+        self._frontends.send(frontend, [answer])
+
+    def _status(self, peer: Peer) -> m.Status:
+        others = [e for leg, e in self._legs.exchanges().items() if leg.frontend != peer.name]
+        return m.Status(
+            self._watch.load(len(self._mirror.pages)),
+            self._timing.costs,
+            self._batches,
+            threads=self._spec.placement.threads,
+            guests=0 if peer.guest else self._frontends.guests,
+            others_streams=len(others) + self._watch.strangers,
+            others_tokens=sum(e.length - e.cached for e in others if not e.first_token),
+            prefills=self._legs.prefills,
+        )
+
+    def _mirrored(self, rank: int, events: list[Event]) -> None:
+        self._mirror.apply(rank, events)
+        self._flush()
+
+    def _say(self, report: m.Report) -> None:
+        """The tokens of one step come on many connections, and leave in one batch."""
+        self._reports.append(report)
+        self._watch.signs += 1
+        if not self._is_flushing:
+            self._is_flushing = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        news: list[News] = [*self._reports, *self._ledger.said(self._reports)]
+        self._reports, self._is_flushing = [], False
+        if self._mirror.events or self._tells_all:
+            everything = list(self._mirror.pages) if self._tells_all else None
+            news.insert(0, m.CacheEvents(self._batches, self._mirror.events, everything))
+            self._mirror.events, self._tells_all = [], False
+            self._batches += 1
+        self._presence.tell(news)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A failure in any of these is the worker's."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error)
+
+
+async def _tidy(shelf: Shelf) -> None:
+    while True:
+        await asyncio.to_thread(shelf.tidy)
+        await asyncio.sleep(KEPT_SECONDS / 10)
