@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
+VLLM ?= vllm
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -8,13 +9,20 @@ NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
 CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp benchmarks/*.cpp)
 INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test lint format
+.PHONY: serve test test-vllm lint format
 
 serve: .venv/.serve
 	exec $(BIN)/baton serve "$(MODEL)" --prefill 1 --decode 1 --split always $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# vLLM and UCX probe the network by themselves, so they get one that has only loopback.
+test-vllm: .venv/.dev
+	$(BIN)/python -c 'from baton.models.folder import find_folder as f; \
+		f("HuggingFaceTB/SmolLM2-135M-Instruct"); f("HuggingFaceTB/SmolVLM-256M-Instruct")'
+	HF_HUB_OFFLINE=1 VLLM="$(VLLM)" RECORD="$(RECORD)" unshare --net --map-root-user sh -c \
+		'ip link set lo up && exec $(BIN)/python -m pytest --slow --timeout 1800 tests/vllm $(ARGS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -93,7 +93,7 @@ async def test_the_context_follows_the_workers(deploy, write):
 async def test_a_picture_travels_as_its_file_and_a_typed_placeholder_stays_text(deploy):
     job = await chat(await deploy(VLM), PICTURE, "<image>", PICTURE)
     [[sequence]], [payload] = job.prompts, job.payloads.values()
-    assert msgspec.msgpack.decode(payload, type=File) == File("image", BYTES)
+    assert msgspec.msgpack.decode(payload, type=File) == File("image", 49190, BYTES)
     token = Tokenizer(find_small_files(VLM)).token_id("<image>")
     spanned = [sequence.prompt[span.start : span.end] for span in sequence.media]
     assert spanned == [(token,) * FILE_ROWS] * 2

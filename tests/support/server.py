@@ -60,13 +60,13 @@ class Joiner(Process):
 class Server(Process):
     """It also checks that nothing is held at the end. One that awaits joiners is not ready yet."""
 
-    def __init__(self, model, *flags, command=BATON, key=None, **options):
+    def __init__(self, model, *flags, command=BATON, key=None, patience=240, **options):
         self.key = key
-        arguments = [*command, "serve", model, "--port", 0, "--served-model-name", "m", *flags]
-        arguments += ["--api-key", key] if key else []
+        arguments = [*command, "serve", model, "--served-model-name", "m", "--port", 0]
+        arguments += ["--api-key", key, *flags] if key else flags
         super().__init__(arguments, **options)
         try:
-            self.url = eventually(self._announced_url, 240)
+            self.url = eventually(self._announced_url, patience)
         except BaseException:
             self.process.kill()
             raise

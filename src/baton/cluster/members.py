@@ -130,10 +130,10 @@ class Members:
         if worker not in self.ready:
             return None
         key = worker, question.number
-        answer = self._questions[key] = asyncio.get_running_loop().create_future()
+        self._questions[key] = asyncio.get_running_loop().create_future()
         self._port.send(self._links[worker], [question])
         try:
-            return await asyncio.wait_for(answer, seconds)
+            return await asyncio.wait_for(self._questions[key], seconds)
         except TimeoutError:
             return None
         finally:

@@ -29,7 +29,7 @@ class FileWrapper:
         if order.options != "{}":
             raise _unsupported("a request's own mm_processor_kwargs", "mm_processor_kwargs")
         token, text = self._placeholders[order.kind]
-        payload = msgspec.msgpack.encode(File(order.kind, data))
+        payload = msgspec.msgpack.encode(File(order.kind, token, data))
         return Item(order.key, text * FILE_ROWS, token, (Stretch(FILE_ROWS),), payload)
 
     async def close(self) -> None:

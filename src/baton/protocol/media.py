@@ -47,6 +47,7 @@ class File(Struct, frozen=True, array_like=True):
     """
 
     modality: Modality
+    token: int  # its placeholder
     data: bytes
 
 

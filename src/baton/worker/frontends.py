@@ -59,7 +59,7 @@ class Frontends:
             self.attend(*self._attendant)
 
     def attend(self, loop: asyncio.AbstractEventLoop, read: Callable[[], None]) -> None:
-        """Has the loop call `read`, which must poll until there is nothing, in place of a thread."""
+        """Has the loop call `read`, which must poll until there is nothing."""
         self._attendant = loop, read
         for inbox in self._peers:
             loop.add_reader(inbox.fileno(), read)

@@ -8,7 +8,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -37,7 +37,7 @@ class Exchange:
         server: Server,
         leg: LegId,
         sequence: Sequence,
-        files: Mapping[bytes, bytes],
+        files: dict[bytes, bytes],
         say: Callable[[m.Report], None],
     ) -> None:
         self.sequence = sequence
@@ -108,10 +108,14 @@ class Exchange:
                 for number, (token, logprobs) in enumerate(tokens, 1):
                     made = m.Token(self._leg, self.length, token, logprobs=logprobs)
                     if self.length == sequence.length and sequence.gathers:
-                        scores = reply.prompt_logprobs(sequence.prompt, sampling.prompt_logprobs or 0)
+                        scores = reply.prompt_logprobs(
+                            sequence.prompt, sampling.prompt_logprobs or 0
+                        )
                         made = replace(made, prompt_logprobs=scores)
                     if choice.finish_reason and number == len(tokens):
-                        last = replace(made, finish="stop" if token in sampling.stop_ids else "length")
+                        last = replace(
+                            made, finish="stop" if token in sampling.stop_ids else "length"
+                        )
                     else:
                         self._emit(made, usage)
 

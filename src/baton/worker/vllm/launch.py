@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from baton.cluster import devices
@@ -84,5 +85,5 @@ def _cores(spec: WorkerSpec) -> dict[str, str]:
         each = str(max(1, threads // ranks))
         return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": each}
     starts = [rank * threads // ranks for rank in range(ranks + 1)]
-    shares = [cpus[low : max(high, low + 1)] for low, high in zip(starts, starts[1:], strict=False)]
+    shares = [cpus[low : max(high, low + 1)] for low, high in pairwise(starts)]
     return {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, each)) for each in shares)}

@@ -148,7 +148,7 @@ class Legs:
             self._mirror.expect(sequence)
 
     async def _encode(self, order: m.Encode) -> None:
-        name, report = order.leg, None
+        name = order.leg
         assert order.payload  # it never claims to have an item
         self._say(m.Computing(name, 0))
         cached = self._shelf is not None and self._shelf.touch(order.key)
@@ -158,10 +158,11 @@ class Legs:
                 await self._server.client.call("POST", request.path, request.body())
         except ServerError as error:
             await self._server.check_health()
-            report = m.Refused(name, f"vLLM says: {error}", error.status)
+            self._say(m.Refused(name, f"vLLM says: {error}", error.status))
+        else:
+            self._say(m.Offered(name))
+            self._say(m.Encoded(name, cached))
         del self._legs[name]
-        for each in [report] if report else [m.Offered(name), m.Encoded(name, cached)]:
-            self._say(each)
 
     def _end(self, name: LegId) -> None:
         if (leg := self._legs.pop(name, None)) and leg.task:

@@ -1,6 +1,5 @@
 """Learns a vLLM server's costs from the outside, since its hardware may be anything."""
 
-import random
 import secrets
 import time
 
@@ -21,7 +20,7 @@ class Timing:
         """The first requests also warm the server up. The rest set the costs outright."""
 
         async def seconds(prompt: int, answer: int) -> float:
-            ids = [random.randrange(vocab // 4, vocab // 2) for _ in range(prompt)]
+            ids = [vocab // 2 + number for number in range(prompt)]
             fields = {"prompt": ids, "max_tokens": answer, "ignore_eos": True, "temperature": 0}
             body = Request(COMPLETIONS, fields | {"cache_salt": secrets.token_hex(16)}).body()
             start = time.monotonic()
@@ -31,7 +30,11 @@ class Timing:
         length = min(_PROMPT, max_length - 1) - 1  # less than a block, where those are 128
         await seconds(length, 1)
         await seconds(1, 2)
-        one, more, long = await seconds(1, 1), await seconds(1, 1 + _STEPS), await seconds(length, 1)
+        one, more, long = (
+            await seconds(1, 1),
+            await seconds(1, 1 + _STEPS),
+            await seconds(length, 1),
+        )
         # No step takes less than a small part of a whole request, whatever the noise says.
         step, reading = max((more - one) / _STEPS, one / 10), max(long - one, one / 10)
         self._scale(step / self.costs.step, reading / self.costs.prefill(0, length))

@@ -65,7 +65,7 @@ class Watch:
         )
 
     async def _time_steps(self, seconds: float) -> None:
-        """Waits so long. If the same streams decoded all the while, that shows what a step takes."""
+        """Waits so long. If the same streams decoded all the while, that times a step."""
         start, begun = time.monotonic(), self._legs.begun
         before = {e: e.length for e in self._legs.exchanges().values()}
         is_steady = all(e.first_token and not e.sequence.forward for e in before)

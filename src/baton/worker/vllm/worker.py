@@ -21,7 +21,6 @@ from msgspec.structs import replace
 from baton.engine.ledger import Ledger
 from baton.engine.meter import guess_costs
 from baton.protocol import messages as m
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
 from baton.protocol.vllm_args import given, value
 from baton.protocol.workers import Ability, Endpoint, VllmSpec, WorkerInfo, WorkerSpec

@@ -1,0 +1,100 @@
+"""Stands in for `vllm serve`, and answers only what a real one was recorded answering.
+
+A reply that was cut short stops at the same place, and waits for its client to leave.
+"""
+
+import argparse
+import asyncio
+import base64
+import contextlib
+import itertools
+import json
+import re
+import sys
+from pathlib import Path
+
+import zmq
+from aiohttp import web
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tests.support.vllm_recording import items_of, load, plain
+
+
+class Replay:
+    def __init__(self, arguments):
+        self._exchanges, self._arguments = load(), arguments
+        self._events = json.loads(arguments.kv_events_config or "null")
+        self._running = 0
+        self._numbers = itertools.count()
+        if self._events:
+            self._publisher = zmq.Context.instance().socket(zmq.PUB)
+            endpoint = self._events["endpoint"]
+            attach = self._publisher.bind if "*" in endpoint else self._publisher.connect
+            attach(endpoint)
+
+    async def answer(self, request):
+        route, body = f"{request.method} {request.path}", await request.text()
+        wanted = plain(body)
+        found = [e for e in self._exchanges if (e["route"], e["request"]) == (route, wanted)]
+        if not found:
+            message = f"no such exchange was recorded: {route} {body[:2000]}"
+            return web.json_response({"error": {"message": message}}, status=400)
+        exchange = found[0]
+        for batch in exchange.get("events", []):
+            self._publish(base64.b64decode(batch), exchange.get("items", []), items_of(body))
+        response = web.StreamResponse(status=exchange["status"])
+        response.headers["content-type"] = exchange["type"]
+        await response.prepare(request)
+        await response.write(self._as_now(route, exchange["reply"]).encode())
+        if not exchange.get("whole"):
+            self._running += 1
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self._running -= 1
+        return response
+
+    def _as_now(self, route, reply):
+        """What depends on this server's own flags and state."""
+        if route == "GET /metrics":
+            return re.sub(r"(num_requests_running\{.*\}) \S+", rf"\1 {self._running}", reply)
+        if route == "GET /kv_event_sources":
+            source = json.loads(reply)["0"] | self._events | {"replay_endpoint": None}
+            return json.dumps({"0": source})
+        if route == "GET /v1/models":
+            cards = json.loads(reply)
+            cards["data"][0]["root"] = self._arguments.model
+            return json.dumps(cards)
+        return reply
+
+    def _publish(self, payload, recorded, items):
+        for former, item in zip(recorded, items, strict=True):
+            payload = payload.replace(former.encode(), item.encode())
+        if self._events:
+            self._publisher.send_multipart([b"", next(self._numbers).to_bytes(8), payload])
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--kv-events-config")
+    parser.add_argument("--dtype", choices=["float32"])
+    arguments, _ = parser.parse_known_args()
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", Replay(arguments).answer)
+    with contextlib.suppress(KeyboardInterrupt):
+        web.run_app(
+            app,
+            host="127.0.0.1",
+            port=arguments.port,
+            handler_cancellation=True,
+            shutdown_timeout=0,
+            print=None,
+        )
+
+
+if __name__ == "__main__":
+    main()
