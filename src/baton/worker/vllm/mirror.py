@@ -91,6 +91,10 @@ class Mirror:
                 case _:
                     pass
 
+    def clear(self) -> None:
+        for number in self._ranks:
+            self.apply(number, [AllBlocksCleared()])
+
     def _is_followed(self, event: BlockStored) -> bool:
         """Of a model with several kinds of layer, those that keep every token."""
         kind = event.kv_cache_spec_kind or ""

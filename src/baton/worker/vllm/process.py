@@ -43,6 +43,7 @@ class Process:
             self._guard.kill()
             raise SetupError(f"cannot run {command[0]}: {error.strerror}") from error
         self.pid = self._server.pid
+        self._is_heard = True
         self._errors: list[str] = []
         self._last: deque[str] = deque(maxlen=3)
         self._relaying = threading.Thread(target=self._relay, name="baton-vllm-log", daemon=True)
@@ -72,7 +73,8 @@ class Process:
     def end(self, *, at_once: bool) -> None:
         group = self._guard.pid
         if not at_once and self._server.poll() is None:
-            os.killpg(group, signal.SIGTERM)
+            self._is_heard = False  # it reports its own ending as errors
+            self._server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(_STOP_SECONDS)
         # Python's resource trackers go last, since they remove the others' shared memory.
@@ -89,7 +91,8 @@ class Process:
     def _relay(self) -> None:
         assert self._server.stdout
         for raw in self._server.stdout:
-            if line := raw.decode(errors="replace").rstrip():
+            # A progress bar writes over itself.
+            if self._is_heard and (line := raw.decode(errors="replace").split("\r")[-1].rstrip()):
                 log.info("%s", line)
                 self._last.append(line[:500])
                 if (found := _ERROR.search(line)) and found[0][:500] not in self._errors:

@@ -53,7 +53,7 @@ class Server:
         self.max_length = vllm.fingerprint.config.max_positions
         self.subscribers: dict[int, Subscriber] = {}
         self._vllm = vllm
-        self._has_events = spec.role != "encode"
+        self._has_kv = spec.role != "encode"
         self._is_lost = False
         self.url = vllm.url or self._start(spec, held)
         self.client = Client(self.url)
@@ -61,7 +61,7 @@ class Server:
     def _start(self, spec: WorkerSpec, held: contextlib.ExitStack) -> str:
         count = launch.data_ranks(self._vllm)
         taken = launch.Ports(*(ports.reserve(size, held) for size in (1, count, count, count)))
-        if self._has_events and not given(self._vllm.arguments, "kv_events_config"):
+        if self._has_kv and not given(self._vllm.arguments, "kv_events_config"):
             # Given a plain address, its publishers connect to it.
             events, replay = (f"tcp://{launch.HOST}:{port}" for port in taken[2:])
             for rank in range(count):
@@ -87,7 +87,7 @@ class Server:
         except ServerError as error:
             advice = "; set VLLM_API_KEY to its key" * (error.status == 401)
             raise SetupError(f"vLLM at {self.url} cannot be used: {error}{advice}") from error
-        if self._has_events and not self.subscribers:
+        if self._has_kv and not self.subscribers:
             await self._find_events()
         if self.process:
             self.process.forget_errors()
@@ -109,6 +109,8 @@ class Server:
     @property
     def kv_tokens(self) -> int:
         """Enough for one context at least, where it publishes no metrics."""
+        if not self._has_kv:
+            return 0
         return max(self.max_length, sum(rank.kv_tokens for rank in self.ranks.values()))
 
     async def measure(self) -> None:

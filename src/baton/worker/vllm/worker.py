@@ -97,7 +97,7 @@ class VllmWorker:
         seats = value(vllm.arguments, "max_num_seqs") or spec.limits.max_num_seqs
         limits = replace(
             spec.limits,
-            pages=0 if spec.role == "encode" else pages_for(server.kv_tokens),
+            pages=pages_for(server.kv_tokens),
             max_num_seqs=int(seats) * max(1, len(server.ranks)),
             embedding_blocks=0,
             max_length=server.max_length,
@@ -193,6 +193,9 @@ class VllmWorker:
         answer: m.Answer
         if isinstance(question, m.Errand):
             answer = await run_errand(self._server.client, question)
+            if question.name == "reset_prefix_cache" and not answer.problem:
+                self._mirror.clear()  # the server says so only with its next step
+                self._flush()
         else:
             await self._watch.refresh()
             answer = m.LoadReport(question.number, self._watch.load(len(self._mirror.pages)))
