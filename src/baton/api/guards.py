@@ -13,7 +13,8 @@ from baton.protocol.joining import JOIN_PATH
 
 # Probes carry no key, and these show nothing. A worker that joins shows the cluster token instead.
 OPEN_PATHS = ("/health", "/ready", JOIN_PATH)
-_CONTROL_PATHS = ("/cluster", "/reset_", "/clear_")
+ID_HEADER = "x-baton-request-id"  # of a reply that is passed through
+_CONTROL_PATHS = ("/cluster", "/reset_", "/clear_", "/start_", "/stop_", "/v1/load_", "/v1/unload_")
 
 
 def guard(app: ASGIApp, api_keys: Sequence[str], allowed_origins: Sequence[str]) -> ASGIApp:
@@ -21,7 +22,13 @@ def guard(app: ASGIApp, api_keys: Sequence[str], allowed_origins: Sequence[str])
     if api_keys:
         app = _KeyCheck(app, api_keys)
     if allowed_origins:  # outermost, because a browser's preflight has no key
-        app = CORSMiddleware(app, allowed_origins, allow_methods=["*"], allow_headers=["*"])
+        app = CORSMiddleware(
+            app,
+            allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER],
+        )
     return app
 
 

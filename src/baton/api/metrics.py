@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from baton.api.usage import cached_tokens, expansion
 from baton.protocol.messages import Token
+from baton.protocol.sequence import Reply
 from baton.router.dispatcher import Observer
 from baton.router.handoff import Relay
 from baton.router.member import Leg, Member
@@ -75,6 +76,10 @@ def _add(left: _Figures, right: _Figures) -> _Figures:
         ours, theirs = left[name], right[name]
         both[name] = ours | {label: ours.get(label, 0) + value for label, value in theirs.items()}
     return both
+
+
+def is_stream(reply: Reply) -> bool:
+    return reply.content_type.startswith("text/event-stream")
 
 
 class _Histogram:
@@ -166,12 +171,21 @@ class Metrics(Observer):
             self._hand_offs[leg.reason.cause] += 1
 
     def token(self, relay: Relay, token: Token, now: float) -> None:
-        self._tokens["generation"] += 1
+        if not relay.forwards:
+            self._tokens["generation"] += 1
+        elif not (token.reply and token.reply.data and is_stream(token.reply)):
+            return  # a whole reply does not say when its tokens came
         if (last := self._last_token.get(relay)) is None:
             self._first_token(relay, now)
         else:
             self._gap.add(now - last)
         self._last_token[relay] = now
+
+    def count_usage(self, prompt: int, cached: int, generation: int) -> None:
+        """For a reply that is passed through, whose pieces are not tokens."""
+        self._tokens["prompt"] += prompt
+        self._tokens["cached"] += cached
+        self._tokens["generation"] += generation
 
     def ended(self, relay: Relay, now: float) -> None:
         self._last_token.pop(relay, None)
@@ -190,7 +204,8 @@ class Metrics(Observer):
         computing = next((leg.computing for leg in relay.legs if leg.computing), now)
         self._queue.add(computing - relay.arrived)
         leg = next(leg for leg in relay.legs if leg.tokens)
-        if leg.reason.cause != "choice":  # as in `usage`, a shared prompt counts once
+        # As in `usage`, a shared prompt counts once.
+        if leg.reason.cause != "choice" and not relay.forwards:
             self._tokens["prompt"] += relay.prompt_length + expansion(relay)
             self._tokens["cached"] += cached_tokens(relay)
 

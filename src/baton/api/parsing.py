@@ -25,13 +25,13 @@ async def read_fields(
     http: HttpRequest, context_tokens: int = 0, file_bytes: int = 0
 ) -> dict[str, Any]:
     """The body may have files of `file_bytes` in all, as base64, besides its usual size."""
-    parts = await _read_body(http, MAX_BODY_BYTES + file_bytes * 4 // 3)
+    parts = await read_body(http, MAX_BODY_BYTES + file_bytes * 4 // 3)
     if sum(map(len, parts)) <= _INLINE_BYTES:
         return decode(b"".join(parts), context_tokens)
     return await asyncio.to_thread(lambda: decode(b"".join(parts), context_tokens))
 
 
-async def _read_body(http: HttpRequest, limit: int) -> list[bytes]:
+async def read_body(http: HttpRequest, limit: int) -> list[bytes]:
     too_large = RequestError(f"the body exceeds {limit} bytes", status=413)
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -120,10 +120,15 @@ class Respond(Generation, kw_only=True):
         for param in ("previous_response_id", "conversation"):
             if getattr(self, param):
                 raise unsupported(param, _STATE)
+        scored = "message.output_text.logprobs" in (self.include or ())
+        logprobs = (self.top_logprobs or 0) if scored else None
+        return admit_conversation(model, self, self.as_conversation(items or {}), "input", logprobs)
+
+    def as_conversation(self, items: Items) -> Conversation:
         choice = self.tool_choice or "auto"
         effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
-        conversation = Conversation(
-            turns=self._turns(items or {}),
+        return Conversation(
+            turns=self._turns(items),
             functions=[
                 Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
             ],
@@ -131,9 +136,6 @@ class Respond(Generation, kw_only=True):
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=effort | (self.chat_template_kwargs or {}),
         )
-        scored = "message.output_text.logprobs" in (self.include or ())
-        logprobs = (self.top_logprobs or 0) if scored else None
-        return admit_conversation(model, self, conversation, "input", logprobs)
 
     def shape(self, model: ServedModel, answer: Answer) -> ResponseShape:
         sampling = answer.job.prompts[0][0].sampling

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import control, metrics, openapi, parsing, response_replies
+from baton.api import control, errands, metrics, openapi, parsing, response_replies
 from baton.api.admission import ServedModel
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
@@ -197,8 +197,21 @@ async def _on_error(_: Request, error: Exception) -> Response:
     return response
 
 
-def build_app(service: Service, cluster: Cluster, created: int) -> Starlette:
-    operations = [*_Routes(service, cluster, created).operations(), *control.operations(cluster)]
+def build_app(
+    service: Service, cluster: Cluster, created: int, *, passthrough: bool = False
+) -> Starlette:
+    operations = [
+        *_Routes(service, cluster, created).operations(),
+        *control.operations(cluster),
+        *errands.operations(cluster, adapters=passthrough),
+    ]
+    if passthrough:
+        from baton.api.passthrough import operations as passed
+
+        # These take the place of Baton's own.
+        operations = list(
+            {(op.method, op.path): op for op in operations + passed(service)}.values()
+        )
     description = cache(lambda: openapi.describe(operations))
 
     async def describe(_: Request) -> Response:

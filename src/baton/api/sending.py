@@ -1,7 +1,8 @@
 """Sends an answer to its client, whole or as events, and stops the work if the client leaves."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any
 
 from starlette.responses import Response
@@ -15,11 +16,11 @@ from baton.protocol.errors import RequestError
 KEEPALIVE_SECONDS = 5.0
 # A reply to more tokens than this is written on a thread, so that other streams go on meanwhile.
 _INLINE_TOKENS = 256
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class JsonResponse(Response):
@@ -36,6 +37,52 @@ def error_response(error: RequestError) -> Response:
     return JsonResponse(error_body(error), error.status, headers)
 
 
+async def until_left(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """The body has been read, so the next message can only say that the client has left."""
+    sending, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done() and not sending.cancelled():
+            sending.result()
+    finally:
+        sending.cancel()
+        leaving.cancel()
+
+
+class EventStream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._writes = 0
+
+    @contextlib.asynccontextmanager
+    async def open(self, status: int = 200, headers: Mapping[str, str] = {}) -> AsyncIterator[None]:
+        """Sends the headers, and keeps the stream alive until it is left."""
+        raw = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **headers}.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            keeping_alive.cancel()
+
+    async def write(self, events: bytes, *, more: bool = True) -> None:
+        if more and not events:
+            return
+        self._writes += 1
+        try:
+            await self._send({"type": "http.response.body", "body": events, "more_body": more})
+        except RuntimeError as error:
+            # With pipelined requests, uvicorn tells only the last that the client has left.
+            raise asyncio.CancelledError from error
+
+    async def _keep_alive(self) -> None:
+        while True:
+            seen = self._writes
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            if seen == self._writes:
+                await self.write(b": keep-alive\n\n")
+
+
 class AnswerResponse(Response):
     def __init__(self, shape: Shape, release: Callable[[], None], *, stream: bool) -> None:
         self._shape = shape
@@ -45,18 +92,12 @@ class AnswerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streamed and isinstance(self._shape, StreamShape):
-            sending = asyncio.create_task(self._stream(self._shape, send))
+            sending = self._stream(self._shape, EventStream(send))
         else:
-            sending = asyncio.create_task(self._whole(scope, receive, send))
-        # The body has been read, so the next message can only say that the client has left.
-        leaving = asyncio.ensure_future(receive())
+            sending = self._whole(scope, receive, send)
         try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done() and not sending.cancelled():
-                sending.result()
+            await until_left(sending, receive)
         finally:
-            sending.cancel()
-            leaving.cancel()
             self._release()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -74,41 +115,22 @@ class AnswerResponse(Response):
             response = error_response(error)
         await response(scope, receive, send)
 
-    async def _stream(self, shape: StreamShape, send: Send) -> None:
+    async def _stream(self, shape: StreamShape, stream: EventStream) -> None:
         answer = self._answer
-
-        async def write(body: bytes, *, more: bool = True) -> None:
-            try:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
-            except RuntimeError as error:
-                # With pipelined requests, uvicorn tells only the last that the client has left.
-                raise asyncio.CancelledError from error
-
-        async def keep_alive() -> None:
-            while True:
-                seen = writes
-                await asyncio.sleep(KEEPALIVE_SECONDS)
-                if seen == writes:
-                    await write(b": keep-alive\n\n")
 
         def join(pieces: list[Piece]) -> bytes:
             return b"".join(map(shape.events, pieces))
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        writes, events = 0, shape.opening()
-        keeping_alive = asyncio.create_task(keep_alive())
-        try:
-            while not answer.finished:
-                if events:
-                    writes += 1
-                    await write(events)
-                pieces = await answer.next()
-                repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
-                is_small = repeats * answer.prompt_tokens + len(pieces) <= _INLINE_TOKENS
-                events = join(pieces) if is_small else await asyncio.to_thread(join, pieces)
-            events += shape.closing()
-        except RequestError as error:
-            events = shape.failure(error)
-        finally:
-            keeping_alive.cancel()
-        await write(events, more=False)
+        async with stream.open():
+            events = shape.opening()
+            try:
+                while not answer.finished:
+                    await stream.write(events)
+                    pieces = await answer.next()
+                    repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
+                    is_small = repeats * answer.prompt_tokens + len(pieces) <= _INLINE_TOKENS
+                    events = join(pieces) if is_small else await asyncio.to_thread(join, pieces)
+                events += shape.closing()
+            except RequestError as error:
+                events = shape.failure(error)
+        await stream.write(events, more=False)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from baton.protocol.joining import Invitation, JoinRequest
+from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
 from baton.router.handoff import Relay
 from baton.router.member import Leg, Stage
@@ -29,6 +30,7 @@ class Cluster(Protocol):
     async def abort(self, name: str) -> list[str]: ...
     async def clear_caches(self) -> None: ...
     async def clear_media(self) -> None: ...
+    async def run_errand(self, name: ErrandName, body: bytes) -> None: ...
     async def scrape(self) -> bytes: ...
 
 
@@ -69,6 +71,8 @@ class RecentRequests:
         self._sequences = 0
 
     def add(self, response_id: str, relays: list[Relay]) -> None:
+        if former := self._records.pop(response_id, None):  # vLLM's ids repeat if a client's do
+            self._sequences -= len(former.choices)
         self._records[response_id] = _Record(relays[0].arrived, [relay.legs for relay in relays])
         self._sequences += len(relays)
         while self._sequences > RECENT_SEQUENCES:

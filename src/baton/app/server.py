@@ -29,7 +29,7 @@ class HttpServer(uvicorn.Server):
     def __init__(
         self, service: Service, cluster: Cluster, settings: Settings, created: int
     ) -> None:
-        app = build_app(service, cluster, created)
+        app = build_app(service, cluster, created, passthrough=settings.passthrough)
         super().__init__(
             uvicorn.Config(
                 guard(app, settings.api_key, settings.allowed_origins),

@@ -26,6 +26,7 @@ from baton.app.sibling_link import Briefing, GoneError, Link
 from baton.app.signals import Signals
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.joining import Invitation, JoinRequest
+from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
 
 _ANSWER_SECONDS = 30.0
@@ -69,6 +70,9 @@ class _WholeServer:
 
     async def clear_media(self) -> None:
         await self._ask(asks.ClearMedia())
+
+    async def run_errand(self, name: ErrandName, body: bytes) -> None:
+        await self._link.ask(asks.RunErrand(name, body))  # it may take long, and has its deadline
 
     async def scrape(self) -> bytes:
         text: str = await self._ask(asks.Scrape(), str)

@@ -21,6 +21,7 @@ from baton.app.network import Network
 from baton.app.settings import Settings
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import Frontend, JoinRequest
+from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,11 @@ class Scale(_Question, frozen=True):
 class ClearCaches(_Question, frozen=True): ...
 
 
+class RunErrand(_Question, frozen=True):
+    name: ErrandName
+    body: bytes
+
+
 class Scrape(_Question, frozen=True): ...
 
 
@@ -107,7 +113,7 @@ _Life = Brief | Started | Expected | Listening | Ending
 _Control = Unready | ListWorkers | Invite | Drain | SetRole | Scale | ClearCaches | Scrape
 # A sibling answers these for itself, and the first for all.
 _Spread = Describe | Abort | ClearMedia
-ToFirst = _Life | _Control | _Spread
+ToFirst = _Life | _Control | _Spread | RunErrand
 ToSibling = _Spread | Count | Finish
 
 

@@ -170,6 +170,8 @@ class FirstFrontend(Deployment):
                 await self.clear_caches()
             case asks.ClearMedia():
                 await self.clear_media()
+            case asks.RunErrand():
+                await self.run_errand(question.name, question.body)
             case asks.Scrape():
                 return (await self.scrape()).decode()
         return None
