@@ -45,6 +45,7 @@ class Relay:
         self.output = list(sequence.output)
         self.legs: list[Leg] = []  # those that were told to run, in order
         self.request = sequence.request
+        self.forwards = sequence.forward is not None
         self.prompt_length = len(sequence.prompt)
         self.kv_tokens = sequence.kv_tokens
         self.error: RequestError | None = None
