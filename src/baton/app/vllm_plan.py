@@ -5,6 +5,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from baton.app import vllm_settings
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
@@ -51,9 +53,12 @@ class VllmPlan:
         # These two stand in until a worker says what its server has.
         self.max_length = settings.max_model_len or config.max_positions
         free_bytes = host.free_memory() if starts_here else None
-        self._kv_bytes = server_kv_bytes(settings, config, self._weight_bytes(), free_bytes)
+        # Sizes are worked out for two bytes a value.
+        is_wide = vllm_args.value(settings.vllm_args, "dtype") in ("float32", "float")
+        sized = replace(config, head_dim=config.head_dim * (1 + is_wide))
+        self._kv_bytes = server_kv_bytes(settings, sized, self._weight_bytes(), free_bytes)
         self.limits = Limits(
-            max(1, self._kv_bytes // config.page_bytes),
+            max(1, self._kv_bytes // sized.page_bytes),
             settings.step_tokens,
             settings.max_num_seqs,
             settings.gap_target and settings.gap_target / 1000,
