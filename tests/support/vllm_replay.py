@@ -75,7 +75,7 @@ class Replay:
             self._publisher.send_multipart([b"", next(self._numbers).to_bytes(8), payload])
 
 
-def main():
+def main(kind=Replay):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--dtype", choices=["float32"])
     arguments, _ = parser.parse_known_args()
     app = web.Application()
-    app.router.add_route("*", "/{path:.*}", Replay(arguments).answer)
+    app.router.add_route("*", "/{path:.*}", kind(arguments).answer)
     with contextlib.suppress(KeyboardInterrupt):
         web.run_app(
             app,
