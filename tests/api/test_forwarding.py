@@ -114,6 +114,10 @@ def test_only_one_answer_to_one_prompt_splits(sequence):
         {"use_beam_search": True},
     ]:
         assert not sequence(TEXT, {"prompt": "a"} | more).forward.splits
+    for url, splits in [("data:image/png;base64,", True), ("http://127.0.0.1/a.png", False)]:
+        for link in (url, {"url": url}):
+            showing = user([HELLO, {"type": "image_url", "image_url": link}])
+            assert sequence(CHAT, {"messages": [showing]}).forward.splits == splits
 
 
 @pytest.mark.parametrize("name", ["kv_transfer_params", "ec_transfer_params"])

@@ -88,6 +88,7 @@ class Server(Process):
     def open(self, route, body=None, *, method=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = self.headers if headers is None else headers
+        headers = ({"Content-Type": "application/json"} if isinstance(body, dict) else {}) | headers
         request = urllib.request.Request(self.url + route, data, headers, method=method)
         try:
             return urllib.request.urlopen(request, timeout=120)

@@ -30,11 +30,12 @@ def load():
 
 
 def save(folder):
-    """Of equal requests, the first is kept."""
+    """Of equal requests, those that were given a handover are all kept, and else the first."""
     kept = {}
     for file in sorted(folder.iterdir(), key=lambda file: int(file.name)):
         for exchange in _read(file):
-            key = json.dumps([exchange["route"], exchange["request"]], sort_keys=True)
+            handover = re.findall(r'"remote_request_id":"[^"]+', exchange["reply"])
+            key = json.dumps([*map(exchange.get, ("route", "request", "status")), handover])
             kept.setdefault(key, exchange)
     lines = (json.dumps(each, separators=(",", ":")) + "\n" for each in kept.values())
     # Offline, vLLM names a model by its folder.

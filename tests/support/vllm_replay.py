@@ -7,10 +7,12 @@ import argparse
 import asyncio
 import base64
 import contextlib
-import itertools
 import json
+import os
 import re
 import sys
+import threading
+from collections import Counter
 from pathlib import Path
 
 import zmq
@@ -25,22 +27,28 @@ class Replay:
     def __init__(self, arguments):
         self._exchanges, self._arguments = load(), arguments
         self._events = json.loads(arguments.kv_events_config or "null")
-        self._running = 0
-        self._numbers = itertools.count()
+        self._running, self._batches, self._repeats = 0, [], Counter()
+        self._has = {
+            "POST /reset_prefix_cache": "VLLM_SERVER_DEV_MODE" in os.environ,
+            "POST /start_profile": bool(arguments.profiler_config),
+        }
         if self._events:
             self._publisher = zmq.Context.instance().socket(zmq.PUB)
             endpoint = self._events["endpoint"]
             attach = self._publisher.bind if "*" in endpoint else self._publisher.connect
             attach(endpoint)
+            threading.Thread(target=self._replay_events, daemon=True).start()
 
     async def answer(self, request):
         route, body = f"{request.method} {request.path}", await request.text()
         wanted = plain(body)
         found = [e for e in self._exchanges if (e["route"], e["request"]) == (route, wanted)]
+        found = [e for e in found if (e["status"] != 404) == self._has.get(route, True)]
         if not found:
             message = f"no such exchange was recorded: {route} {body[:2000]}"
             return web.json_response({"error": {"message": message}}, status=400)
-        exchange = found[0]
+        exchange = found[min(self._repeats[body], len(found) - 1)]
+        self._repeats[body] += 1
         for batch in exchange.get("events", []):
             self._publish(base64.b64decode(batch), exchange.get("items", []), items_of(body))
         response = web.StreamResponse(status=exchange["status"])
@@ -60,7 +68,7 @@ class Replay:
         if route == "GET /metrics":
             return re.sub(r"(num_requests_running\{.*\}) \S+", rf"\1 {self._running}", reply)
         if route == "GET /kv_event_sources":
-            source = json.loads(reply)["0"] | self._events | {"replay_endpoint": None}
+            source = json.loads(reply)["0"] | self._events
             return json.dumps({"0": source})
         if route == "GET /v1/models":
             cards = json.loads(reply)
@@ -72,7 +80,16 @@ class Replay:
         for former, item in zip(recorded, items, strict=True):
             payload = payload.replace(former.encode(), item.encode())
         if self._events:
-            self._publisher.send_multipart([b"", next(self._numbers).to_bytes(8), payload])
+            self._batches.append([b"", len(self._batches).to_bytes(8), payload])
+            self._publisher.send_multipart(self._batches[-1])
+
+    def _replay_events(self):
+        replayer = zmq.Context.instance().socket(zmq.ROUTER)
+        replayer.bind(self._events["replay_endpoint"])
+        while True:
+            client, _, first = replayer.recv_multipart()
+            for frames in [*self._batches[int.from_bytes(first) :], [b"", b"\xff" * 8, b""]]:
+                replayer.send_multipart([client, b"", *frames])
 
 
 def main(kind=Replay):
@@ -81,7 +98,7 @@ def main(kind=Replay):
     parser.add_argument("model")
     parser.add_argument("--port", type=int)
     parser.add_argument("--kv-events-config")
-    parser.add_argument("--dtype", choices=["float32"])
+    parser.add_argument("--profiler-config")
     arguments, _ = parser.parse_known_args()
     app = web.Application()
     app.router.add_route("*", "/{path:.*}", kind(arguments).answer)

@@ -35,7 +35,9 @@ def asking(data, question="What colour is this picture?"):
 
 @pytest.mark.parametrize("colour", ["red", "blue"])
 def test_a_picture_crosses_three_workers(three, vllm, colour):
-    reply = three.call("/v1/chat/completions", asking(picture(colour)))
+    scored = {"logprobs": True, "top_logprobs": 2}
+    reply = three.call("/v1/chat/completions", asking(picture(colour)) | scored)
+    assert {len(each["top_logprobs"]) for each in reply["choices"][0]["logprobs"]["content"]} == {2}
     assert colour in reply["choices"][0]["message"]["content"].lower()
     legs, workers = three.legs(reply), three.workers()
     assert [(leg["stage"], leg["worker"]) for leg in legs] == [

@@ -118,6 +118,8 @@ def test_schemas_and_tools_are_enforced(pair):
 
 def test_what_vllm_cannot_do_is_refused_by_name(pair):
     assert "--passthrough" in pair.refusal("/v1/embeddings", {"input": "a"})["message"]
+    many = {"prompt": "a", "min_tokens": 1, "max_tokens": 1, "stop_token_ids": list(range(200))}
+    assert "stop_token_ids" in pair.refusal("/v1/completions", many)["message"]
     assert "--profiler-config" in pair.refusal("/start_profile", b"", 409)["message"]
 
 

@@ -11,6 +11,7 @@ from baton.protocol.cache_events import Removed, Stored
 from baton.protocol.media import FILE_ROWS, Span, Stretch
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
+from baton.worker.vllm import bodies
 from baton.worker.vllm.mirror import Mirror
 from baton.worker.vllm.subscriber import (
     AllBlocksCleared,
@@ -67,6 +68,15 @@ def test_salts_adapters_offloaded_blocks_and_orphans_are_kept_apart():
     mirror.apply(0, [BlockRemoved([0], group_idx=1), BlockRemoved([0], "CPU", 0)])
     assert mirror.find(asking()) == (0, None)
     assert mirror.find(asking(salt=b"pepper")) == (64, 0)
+
+
+def test_a_salt_is_known_by_the_spelling_that_vllm_was_given():
+    mirror, salted = Mirror(ROOT), asking(salt=b"ann@example.com/1")
+    mirror.expect(salted)
+    sent = bodies.to_read(salted, {}).fields["cache_salt"]
+    assert sent.isalnum()
+    mirror.apply(0, [blocks(32, 0, 1, extra_keys=[[sent]])])
+    assert mirror.find(salted) == (32, 0)
 
 
 def test_a_prompts_pictures_are_cached_for_as_long_as_their_blocks():

@@ -28,6 +28,7 @@ _HEADERS = (
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 _NESTS = ("vllm_xargs", "sampling_params", "extra_args")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_LINKS = ("image_url", "video_url", "audio_url")
 _USUAL_TOKENS = 256  # what the router expects of an answer that has no limit
 _ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _OTHER_CHARSET = re.compile(r'charset(?!="?utf-8"?\s*(;|$))')
@@ -156,4 +157,17 @@ def _has_one_answer(fields: Json) -> bool:
         and fields.get("n") in (None, 1)
         and fields.get("prompt_logprobs") is None
         and not any(map(fields.get, ("use_beam_search", "echo", "prompt_embeds")))
+        and not _links_to_media(fields.get("messages"))
     )
+
+
+def _links_to_media(messages: object) -> bool:
+    """Two servers might be sent different files, and the taker would pull the wrong one's KV."""
+    for message in messages if isinstance(messages, list) else []:
+        parts = message.get("content") if isinstance(message, dict) else None
+        for part in parts if isinstance(parts, list) else []:
+            links = map(part.get, _LINKS) if isinstance(part, dict) else ()
+            urls = (link.get("url") if isinstance(link, dict) else link for link in links)
+            if any(isinstance(url, str) and not url.startswith("data:") for url in urls):
+                return True
+    return False

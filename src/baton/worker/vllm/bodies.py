@@ -4,6 +4,7 @@ Text goes to /v1/completions, which every release has. Media need the route for 
 """
 
 import base64
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
 # Has a server keep the prompt's KV for a taker.
 TO_HAND_OVER: Json = {"do_remote_decode": True, "do_remote_prefill": False}
 _ONE_TOKEN: Json = {"max_tokens": 1, "temperature": 0}
+_MAX_LOGPROBS = 20
 
 
 class Request(NamedTuple):
@@ -47,6 +49,8 @@ def to_answer(sequence: Sequence, files: Mapping[bytes, bytes], max_length: int)
         "stop_token_ids": sampling.stop_ids,
         "logprobs": sampling.logprobs,
     }
+    if sequence.media and sampling.logprobs:  # that route counts the chosen token among them
+        settings["logprobs"] = min(sampling.logprobs + 1, _MAX_LOGPROBS)
     if sampling.seeded:
         # A continuation must not repeat the draws that its beginning was made with.
         settings["seed"] = (sampling.seed + sampling.choice + (done << 32)) % 2**63
@@ -81,6 +85,11 @@ def as_given(forward: Forward) -> Request:
     return Request(forward.path, msgspec.json.decode(forward.body, type=Json))
 
 
+def spell_salt(salt: bytes) -> str:
+    """vLLM refuses long ones, and some characters."""
+    return hashlib.sha256(salt).hexdigest()
+
+
 def lark(grammar: Grammar) -> str:
     """vLLM takes one text, so the parts that the first line names are written in its place."""
 
@@ -101,7 +110,7 @@ def _request(
     sequence: Sequence, files: Mapping[bytes, bytes], settings: Json = _ONE_TOKEN
 ) -> Request:
     tokens = [*sequence.prompt, *sequence.output]
-    salt = {"cache_salt": sequence.salt.decode(errors="replace")} if sequence.salt else {}
+    salt = {"cache_salt": spell_salt(sequence.salt)} if sequence.salt else {}
     if not sequence.media:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return Request(COMPLETIONS, {"prompt": tokens, **settings, **as_ids, **salt})

@@ -145,6 +145,8 @@ class Exchange:
                 await self._server.check_health()
             if kind.startswith(_STREAM):
                 async for data in events(response):
+                    if self.length == self.sequence.length and b'"error"' in data[:64]:
+                        await self._server.check_health()  # another may still serve it
                     reply = Reply(response.status, kind, data)
                     self._emit(m.Token(self._leg, self.length, 0, reply=reply), None)
             else:

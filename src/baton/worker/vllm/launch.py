@@ -11,6 +11,8 @@ from baton.protocol.workers import VllmSpec, WorkerSpec
 
 # Its own routes are unguarded, so only this host may reach it.
 HOST = "127.0.0.1"
+# A pull after its end reads reused blocks unawares, and a taker renews it only between steps.
+_LEASE_SECONDS = 120
 # The launcher sets these for Baton's own workers.
 _NOT_INHERITED = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BATON_API_KEY", "BATON_CLUSTER_TOKEN")
 
@@ -49,6 +51,7 @@ def command(spec: WorkerSpec, vllm: VllmSpec, ports: Ports) -> list[str]:
             "kv_connector": "NixlConnector",
             "kv_role": "kv_both",
             "kv_load_failure_policy": "recompute",
+            "kv_connector_extra_config": {"kv_lease_duration": _LEASE_SECONDS},
         }
     if vllm.encoder_cache:
         flags["ec_transfer_config"] = {

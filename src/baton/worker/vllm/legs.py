@@ -16,6 +16,8 @@ from baton.worker.vllm.shelf import Shelf
 from baton.worker.vllm.timing import Timing
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+# vLLM checks these only within a step, which then fails for all. It adds stop ids of its own.
+_MAX_STOP_IDS, _MAX_BIASES = 112, 1024
 
 
 @dataclass(eq=False)
@@ -144,8 +146,7 @@ class Legs:
         if len(ranks) > 1 and number in ranks and 2 * exchange.cached > sequence.length:
             is_free = ranks[number].waiting <= min(rank.waiting for rank in ranks.values())
             exchange.rank = number if is_free else None
-        if sequence.media:
-            self._mirror.expect(sequence)
+        self._mirror.expect(sequence)
 
     async def _encode(self, order: m.Encode) -> None:
         name = order.leg
@@ -170,7 +171,12 @@ class Legs:
 
 
 def _unservable(sequence: Sequence) -> str | None:
-    if sequence.sampling.reduction:
+    sampling = sequence.sampling
+    if sampling.min_tokens and len(sampling.stop_ids) > _MAX_STOP_IDS:
+        return f"with min_tokens, a vLLM server takes {_MAX_STOP_IDS} stop_token_ids"
+    if len(sampling.bias) > _MAX_BIASES:
+        return f"a vLLM server takes {_MAX_BIASES} entries of logit_bias"
+    if sampling.reduction:
         return "a vLLM server makes embeddings only with --passthrough"
     if sequence.media and sequence.gathers:
         return "a vLLM server gives prompt logprobs for media only with --passthrough"

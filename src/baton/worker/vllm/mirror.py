@@ -7,17 +7,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from baton.protocol.cache_events import CacheEvent, Removed, Stored
 from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key, short_key, short_keys, whole_pages
 from baton.protocol.sequence import Sequence
+from baton.worker.vllm.bodies import spell_salt
 from baton.worker.vllm.subscriber import AllBlocksCleared, BlockRemoved, BlockStored, Event, Hash
 
-# Prompts with media whose pages are remembered.
-_MAX_PROMPTS = 4096
+T = TypeVar("T")
+
+# Salts, and prompts with media, that are remembered until their events come.
+_MAX_NOTED = 4096
 _DEVICE = (None, "GPU")  # on every platform; other media are caches that it offloads to
 
 
@@ -37,13 +40,21 @@ class _Rank:
         self.whole: dict[str, list[int]] = {}  # the items that it has, and their prompts' pages
 
 
+def _note(noted: dict[str, T], name: str, value: T) -> None:
+    noted.pop(name, None)
+    noted[name] = value
+    if len(noted) > _MAX_NOTED:
+        del noted[next(iter(noted))]
+
+
 class Mirror:
     def __init__(self, fingerprint: bytes) -> None:
         self.events: list[CacheEvent] = []
         self.pages: Counter[int] = Counter()  # by short key, how many times the ranks have it
         self._fingerprint = fingerprint
         self._ranks: dict[int, _Rank] = {}
-        self._prompts: dict[str, dict[int, Stored]] = {}  # by their last item
+        self._prompts: dict[str, dict[int, Stored]] = {}  # the latest, by its last item
+        self._salts: dict[str, bytes] = {}  # by their spelling
         self._group: int | None = None
 
     def find(self, sequence: Sequence) -> tuple[int, int | None]:
@@ -60,20 +71,23 @@ class Mirror:
         return pages * PAGE_TOKENS, number if pages else None
 
     def expect(self, sequence: Sequence) -> None:
-        """Notes a prompt with media that the server is about to read."""
+        """Notes a prompt that the server is about to read."""
+        if sequence.salt:
+            _note(self._salts, spell_salt(sequence.salt), sequence.salt)
+        if not sequence.media:
+            return
         last = sequence.media[-1]
         tokens, item = sequence.prompt[: whole_pages(last.end)], last.key.hex()
         root, marks = root_key(self._fingerprint, sequence.salt), page_marks(sequence.media)
         keys = [short_key(key) for key in page_keys(root, tokens, marks)]
-        known = self._prompts[item] = self._prompts.pop(item, {})
+        known: dict[int, Stored] = {}
+        _note(self._prompts, item, known)
         for n, key in enumerate(keys):
             page = tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS]
             known[key] = Stored(key, keys[n - 1] if n else None, page, b"" if n else sequence.salt)
         for rank in self._ranks.values():
             if item in rank.whole:
                 self._vouch(rank, item)
-        if len(self._prompts) > _MAX_PROMPTS:
-            del self._prompts[next(iter(self._prompts))]
 
     def apply(self, number: int, events: list[Event]) -> None:
         rank = self._ranks.setdefault(number, _Rank())
@@ -120,7 +134,8 @@ class Mirror:
                 parent = rank.blocks[name] = self._extend(rank, parent, tokens)
 
     def _root(self, extra: list[Any]) -> _Block:
-        salt = next((each for each in extra if isinstance(each, str)), "").encode()
+        spelling = next((each for each in extra if isinstance(each, str)), "")
+        salt = self._salts.get(spelling, spelling.encode())
         return _Block(root_key(self._fingerprint, salt), [], True, salt, [])
 
     def _extend(self, rank: _Rank, parent: _Block, tokens: list[int]) -> _Block:

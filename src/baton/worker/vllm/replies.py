@@ -21,6 +21,7 @@ class _Candidate(Struct):
 
 
 class _Scores(Struct):
+    rank: int | None = None
     top_logprobs: list[_Candidate] = []
 
 
@@ -50,9 +51,10 @@ class Choice(Struct):
         ids = self.token_ids or []
         if alternatives is None or not self.logprobs:
             return [(token, None) for token in ids]
+        ranks = [each.rank for each in self.logprobs.content or []] or [None] * len(ids)
         return [
-            (token, _ranked(token, scores, alternatives))
-            for token, scores in zip(ids, self.logprobs.by_id(), strict=True)
+            (token, _ranked(token, scores, alternatives, rank))
+            for token, scores, rank in zip(ids, self.logprobs.by_id(), ranks, strict=True)
         ]
 
 
@@ -104,4 +106,5 @@ def read_events(events: bytes) -> Iterator[Reply]:
 def _ranked(token: int, scores: dict[int, float], count: int, rank: int | None = None) -> Logprobs:
     """`scores` has the token itself, and the likeliest few."""
     top = sorted(scores.items(), key=lambda each: (-each[1], each[0]))
-    return Logprobs(scores[token], top[:count], rank or 1 + [t for t, _ in top].index(token))
+    rank = rank or 1 + [t for t, _ in top].index(token)
+    return Logprobs(scores[token], [t for t in top if t[0] != token or rank <= count][:count], rank)

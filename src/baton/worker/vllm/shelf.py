@@ -11,12 +11,18 @@ import shutil
 import time
 from pathlib import Path
 
+from baton.protocol.errors import SetupError
+
 KEPT_SECONDS = 600.0
 
 
 class Shelf:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"--encoder-cache-dir {folder}: {error.strerror}") from error
 
     def touch(self, key: bytes) -> bool:
         """Keeps the item for longer, if it is there."""
@@ -26,7 +32,7 @@ class Shelf:
         return False
 
     def tidy(self) -> None:
-        for item in self._folder.iterdir():
+        for item in self._folder.glob("*"):
             with contextlib.suppress(OSError):
                 is_ours = re.fullmatch("[0-9a-f]{64}", item.name)
                 if is_ours and time.time() - item.stat().st_mtime > KEPT_SECONDS:
