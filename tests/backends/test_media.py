@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton import _native
-from baton.backends.native.media import grid_positions
+from baton.backends.media import grid_positions
 from baton.protocol.media import Span, Stretch
 from baton.protocol.steps import Chunk
 from tests.support.media_models import write_media_model

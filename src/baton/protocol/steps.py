@@ -50,6 +50,12 @@ class Chunk(Struct, frozen=True, gc=False):
     embeddings: Mapping[bytes, memoryview] | None = None
 
 
+def wanted_rows(chunk: Chunk) -> int:
+    if chunk.reduce:
+        return chunk.reduce.rows
+    return (len(chunk.score.targets) if chunk.score else 0) + (chunk.draw is not None)
+
+
 class Outcome(Struct, frozen=True, gc=False):
     token: int | None = None  # None if none was asked for, or its grammar's mask was not ready
     logprobs: Logprobs | None = None

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton import _native
+from baton.backends.media import grid_positions, media_rows
 from baton.backends.native import cache
-from baton.backends.native.media import grid_positions, media_rows
-from baton.backends.native.outcomes import conclude, wanted_rows
+from baton.backends.native.outcomes import conclude
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
-from baton.protocol.steps import Chunk, Masks, Outcome
+from baton.protocol.steps import Chunk, Masks, Outcome, wanted_rows
 from baton.protocol.workers import Placement
 
 

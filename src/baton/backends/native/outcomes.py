@@ -15,12 +15,6 @@ _Request = tuple[int, tuple[float, ...], tuple[object, ...] | None]
 _NOTHING = Outcome()
 
 
-def wanted_rows(chunk: Chunk) -> int:
-    if chunk.reduce:
-        return chunk.reduce.rows
-    return (len(chunk.score.targets) if chunk.score else 0) + (chunk.draw is not None)
-
-
 def conclude(
     machine: Machine,
     chunks: Sequence[Chunk],

@@ -1,0 +1,79 @@
+"""One device of a slice, its share of the model, and how it combines results with the others."""
+
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, distributed
+
+from baton.backends.torch import plain
+from baton.backends.torch.step import Step
+from baton.protocol.shards import kv_heads_of, share
+
+
+@dataclass
+class Rank:
+    device: torch.device
+    number: int = 0
+    count: int = 1
+    group: Any = None  # of gloo or NCCL, if there are others
+    dtype: torch.dtype = field(init=False)  # of weights and activations
+    kernels: ModuleType = field(init=False)  # with the functions of `plain`
+    beats: int = 0  # a network adds to this in every layer, as a sign of progress
+
+    def __post_init__(self) -> None:
+        # Few CPUs multiply bf16 quickly.
+        self.dtype, self.kernels = torch.float32, plain
+        if self.device.type == "cuda":
+            from baton.backends.torch import kernels
+
+            self.dtype, self.kernels = torch.bfloat16, kernels
+
+    def share(self, size: int) -> range:
+        return share(size, self.number, self.count)
+
+    def kv_heads(self, total: int) -> range:
+        return kv_heads_of(total, self.number, self.count)
+
+    def add_up(self, x: Tensor) -> Tensor:
+        """In place, over all ranks."""
+        if self.group:
+            self.group.allreduce([x]).wait()
+        return x
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's, on the first. They have one shape."""
+        if not self.group:
+            return [x]
+        parts = [torch.empty_like(x) for _ in range(self.count * (self.number == 0))]
+        options = distributed.GatherOptions()
+        options.rootRank = 0
+        self.group.gather([parts] if parts else [], [x], options).wait()
+        return parts
+
+    def scatter(self, own: Tensor, parts: list[Tensor]) -> None:
+        """Fills `own` with this rank's of the first rank's `parts`."""
+        options = distributed.ScatterOptions()
+        options.rootRank = 0
+        self.group.scatter([own], [parts] if parts else [], options).wait()
+
+    def gather_columns(self, x: Tensor, width: int) -> Tensor:
+        """Each rank has its `share` of so many. Only the first rank's result is whole."""
+        if not (self.group and len(x)):
+            return x
+        widths = [len(share(width, number, self.count)) for number in range(self.count)]
+        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+        parts = [part[:, :n] for part, n in zip(self.gather(padded), widths, strict=False)]
+        return torch.cat(parts, dim=1) if parts else x
+
+
+class Network(Protocol):
+    """One rank's part of a model."""
+
+    def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """Writes the step's KV, and gives the hidden states of `pooled` and the logits of `scored`.
+
+        `kv` is bf16 [layers, K or V, pages, this rank's kv heads, PAGE_TOKENS, dim]. Only the first
+        rank's results are used.
+        """
