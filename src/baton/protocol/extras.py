@@ -19,6 +19,7 @@ _EXTRAS = {
     "nats": {"nats": "nats-py[nkeys]"},
     "nixl": {"nixl_cu12": "nixl-cu12"},
     "ray": {"ray": "ray"},
+    "torch": {"torch": "torch", "transformers": "transformers"},
 }
 
 

@@ -12,6 +12,7 @@ Transfer = Literal["shm", "tcp", "nixl"]
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
 LogFormat = Literal["text", "json"]
+BackendName = Literal["native", "torch"]
 Platform = Literal["cpu", "cuda", "rocm", "xpu", "tpu"]
 Ability = Literal[
     "reserve",  # it takes sequences over
@@ -68,6 +69,14 @@ class VllmSpec(Struct, frozen=True):
     kv_bytes: int | None = None  # for each rank, on a CPU
 
 
+class Part(Struct, frozen=True):
+    """The ranks of a slice that are on one node. The first of them starts the others."""
+
+    first: int
+    count: int
+    meeting: str  # HOST:PORT, where rank 0 waits for all others
+
+
 class WorkerSpec(Struct, frozen=True):
     id: str
     role: Role
@@ -86,6 +95,12 @@ class WorkerSpec(Struct, frozen=True):
     advertise_host: str = "127.0.0.1"
     ranks: int = 1  # the size of its slice
     vllm: VllmSpec | None = None
+    backend: BackendName = "native"
+    # On a GPU, the pool is what this share of its memory leaves, and `limits.pages` at most.
+    gpu_memory_utilization: float = 0.9
+    exact_pages: bool = False  # fewer than `limits.pages` is an error
+    part: Part | None = None  # None: all of the slice is on this node
+    rank: int = 0  # only rank 0 is a worker; the others follow it
 
 
 class Endpoint(Struct, frozen=True):

@@ -1,0 +1,24 @@
+"""Reads a rank's shard of a tensor onto its device."""
+
+import torch
+from torch import Tensor
+
+from baton.backends.ops import Checkpoint
+from baton.backends.torch.rank import Rank
+from baton.protocol.errors import SetupError
+
+_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def read_shard(
+    checkpoint: Checkpoint, name: str, rank: Rank, part: range | None = None, axis: int = 0
+) -> Tensor:
+    """Only that `part` of the file is touched."""
+    mapped, kind = checkpoint.mapped(name)
+    if part is not None:
+        mapped = mapped[(*[slice(None)] * axis, slice(part.start, part.stop))]
+    stored = torch.from_numpy(mapped).view(_TYPES[kind])
+    shard = stored.to(rank.device, rank.dtype, copy=True).contiguous()
+    if not all(extreme.isfinite() for extreme in shard.aminmax()):
+        raise SetupError(f"{name} in {checkpoint.name} holds a NaN or an infinity")
+    return shard
