@@ -5,7 +5,7 @@ together, and only `attention` knows which belong to which.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,3 +84,6 @@ class Checkpoint(Protocol):
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
         """A range of a tensor's first axis."""
+
+    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+        """A tensor's bits, of which nothing has been read yet, and their type in safetensors."""

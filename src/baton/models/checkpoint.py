@@ -136,6 +136,10 @@ class Safetensors:
             raise SetupError(f"{name} in {file} holds a NaN or an infinity")
         return values.astype(np.float32, copy=False).reshape(-1, *shape[1:])
 
+    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+        file, offset, _, dtype, shape = self._tensors[name]
+        return np.memmap(file, _TYPES[dtype], "c", offset, shape), dtype
+
     def _is_redundant(self, name: str) -> bool:
         """Older checkpoints store rotary frequencies, and a copy of a tied embedding."""
         if name == HEAD:

@@ -1,5 +1,7 @@
 """One device of a slice, its share of the model, and how it combines results with the others."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
@@ -9,7 +11,18 @@ from torch import Tensor, distributed
 
 from baton.backends.torch import plain
 from baton.backends.torch.step import Step
+from baton.protocol.errors import SetupError
 from baton.protocol.shards import kv_heads_of, share
+
+
+@contextlib.contextmanager
+def among_ranks() -> Iterator[None]:
+    """gloo has no narrower error for a peer that has gone."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:300]
+        raise SetupError(f"a rank of its slice was lost: {cause}") from error
 
 
 @dataclass
@@ -39,7 +52,8 @@ class Rank:
     def add_up(self, x: Tensor) -> Tensor:
         """In place, over all ranks."""
         if self.group:
-            self.group.allreduce([x]).wait()
+            with among_ranks():
+                self.group.allreduce([x]).wait()
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
@@ -49,14 +63,16 @@ class Rank:
         parts = [torch.empty_like(x) for _ in range(self.count * (self.number == 0))]
         options = distributed.GatherOptions()
         options.rootRank = 0
-        self.group.gather([parts] if parts else [], [x], options).wait()
+        with among_ranks():
+            self.group.gather([parts] if parts else [], [x], options).wait()
         return parts
 
     def scatter(self, own: Tensor, parts: list[Tensor]) -> None:
         """Fills `own` with this rank's of the first rank's `parts`."""
         options = distributed.ScatterOptions()
         options.rootRank = 0
-        self.group.scatter([own], [parts] if parts else [], options).wait()
+        with among_ranks():
+            self.group.scatter([own], [parts] if parts else [], options).wait()
 
     def gather_columns(self, x: Tensor, width: int) -> Tensor:
         """Each rank has its `share` of so many. Only the first rank's result is whole."""

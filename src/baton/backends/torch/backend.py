@@ -1,0 +1,151 @@
+"""Runs a step's chunks with torch, on one device or on a slice of several."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from baton.backends.torch import team
+from baton.backends.torch.rank import Network, Rank
+from baton.backends.torch.sampling import conclude
+from baton.backends.torch.shard import Absorb, Allot, Arrange, Compute, Export, Measure, Shard
+from baton.backends.torch.step import cut
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Sampling
+from baton.protocol.shards import share
+from baton.protocol.steps import Chunk, Draw, Masks, Outcome, Score
+from baton.protocol.workers import Placement, WorkerSpec
+
+Build = Callable[[Rank], Network]
+# Of each GPU, for pages on their way in or out, and for the allocator's waste.
+_SPARE_BYTES = 1 << 30
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, fingerprint: Fingerprint, build: Build, spec: WorkerSpec) -> None:
+        self.fingerprint = fingerprint
+        self._config, self._spec = fingerprint.config, spec
+        self._team = team.Team(spec)
+        self._rank = self._team.rank
+        self.device = self._rank.device
+        self.isa = self.device.type
+        self.arithmetic = f"torch-{self.isa}"
+        self.arrange(spec.placement)
+        try:
+            self._shard = Shard(self._config, self._rank, build(self._rank))
+            self.pages = self._size_pool()
+            self._allot(self.pages)
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"the model does not fit a slice of {spec.ranks}; use a larger slice, or lower "
+                f"--step-tokens. torch says: {str(error).partition('. If ')[0]}"
+            ) from error
+
+    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
+        order = Compute([cut(chunk, self._config) for chunk in chunks])
+        with self._on_device():
+            with self._team.obeying(order):
+                hidden, logits = self._shard.compute(order.pieces)
+            if self.device.type == "cuda":
+                # Pages may be lent once this returns, and the masks have had the step's time.
+                torch.cuda.current_stream().synchronize()
+            return conclude(chunks, logits, hidden, masks())
+
+    def export(self, pages: list[int]) -> Tensor:
+        """uint8 [pages, page_bytes] on `device`, by the current stream. Any thread may ask."""
+        with self._team.obeying(Export(pages)):
+            return self._shard.pool.export(pages)
+
+    def absorb(self, pages: list[int], data: Tensor) -> None:
+        """The reverse. The caller waits for its stream before it counts the pages as there."""
+        with self._team.obeying(Absorb(pages)):
+            self._shard.pool.absorb(pages, data)
+
+    def arrange(self, placement: Placement) -> None:
+        with self._team.obeying(order := Arrange(placement.threads, placement.cpus)):
+            _take_cores(order, self._spec)
+
+    def progress(self) -> int:
+        return self._rank.beats
+
+    def rest(self) -> None:
+        """It lends no cores."""
+
+    def own_share(self) -> float:
+        return 1.0
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Each thread has its own current device."""
+        is_gpu = self.device.type == "cuda"
+        return torch.cuda.device(self.device) if is_gpu else contextlib.nullcontext()
+
+    def _allot(self, pages: int) -> None:
+        with self._team.obeying(Allot(pages)):
+            self._shard.allot(pages)
+
+    def _size_pool(self) -> int:
+        """Trial steps load the weights, compile the kernels, and show what a step needs at most."""
+        spec, most = self._spec, self._spec.limits.pages
+        self._allot(2)
+        self.run(_trial(self._config, 2, 1))
+        if self.device.type != "cuda":
+            return most
+        tokens = min(spec.limits.step_tokens, self._config.max_positions)
+        self._allot(pages_for(tokens) + spec.limits.max_num_seqs)
+        for prompt, streams in [(tokens, 0), (0, 1), (2, spec.limits.max_num_seqs)]:
+            self.run(_trial(self._config, prompt, streams))
+        with self._team.obeying(order := Measure(spec.gpu_memory_utilization, _SPARE_BYTES)):
+            fitting = self._shard.measure(order)
+        if fitting < (most if spec.exact_pages else 2):
+            raise SetupError(
+                f"there is room for {max(0, fitting) * PAGE_TOKENS} tokens of KV at "
+                f"--gpu-memory-utilization {spec.gpu_memory_utilization}; raise that, use a larger "
+                f"slice, or lower --step-tokens{' or --kv-tokens' * spec.exact_pages}"
+            )
+        return min(most, fitting)
+
+
+def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
+    """Any rank but the first, until that ends."""
+    rank, orders = team.join(spec)
+    shard = Shard(config, rank, build(rank))
+    for order in orders:
+        match order:
+            case Compute():
+                shard.compute(order.pieces)
+            case Export():
+                shard.pool.export(order.pages)
+            case Absorb():
+                shard.pool.absorb(order.pages, None)
+            case Measure():
+                shard.measure(order)
+            case Allot():
+                shard.allot(order.pages)
+            case Arrange() if spec.part and spec.part.first:  # another node's cores are its own
+                _take_cores(Arrange(spec.placement.threads, spec.placement.cpus), spec)
+            case Arrange():
+                _take_cores(order, spec)
+
+
+def _take_cores(cores: Arrange, spec: WorkerSpec) -> None:
+    first, count = (spec.part.first, spec.part.count) if spec.part else (0, 1)
+    torch.set_num_threads(max(1, len(share(cores.threads, spec.rank - first, count))))
+
+
+def _trial(
+    config: ModelConfig,
+    prompt: int,
+    streams: int,
+) -> list[Chunk]:
+    """A prompt and some streams, with all that they could ask of sampling."""
+    sampling = Sampling(1, config.vocab, 1.0, top_p=0.9, logprobs=1, repetition_penalty=1.1)
+    draw = Draw(sampling, [0], 1) if config.generates else None
+    score = Score([0] * prompt, 1, config.vocab) if config.generates else None
+    pages = list(range(pages_for(prompt)))
+    chunks = [Chunk([0], 0, [len(pages) + n], draw) for n in range(streams)]
+    return [*chunks, *[Chunk([0] * prompt, 0, pages, score=score)] * bool(prompt)]

@@ -1,0 +1,17 @@
+"""Puts a folder's model on the torch back end. Importing this imports torch."""
+
+from functools import partial
+from pathlib import Path
+
+from baton.backends.torch.backend import Build
+from baton.backends.torch.decoder import Decoder
+from baton.models import decoder, rotary
+from baton.models.checkpoint import Safetensors
+from baton.protocol.model import ModelConfig
+
+
+def builder(folder: Path, config: ModelConfig) -> Build:
+    """What each rank calls, to get its part of the model."""
+    frequencies = rotary.frequencies(config.rope, config.head_dim)
+    forward = partial(decoder.forward, config)
+    return partial(Decoder, config, forward, frequencies, Safetensors(folder))
