@@ -1,15 +1,24 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 
-from baton._native import Machine
-from baton.backends.native.outcomes import conclude
+from baton._native import Machine, supported_isas
+from baton.backends.outcomes import conclude
+from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
-from baton.protocol.steps import Chunk, Draw
+from baton.protocol.steps import Chunk, Draw, Score
 
 
-@pytest.fixture
-def draw(isa):
-    machine = Machine(isa, 2, False)
+def with_torch(logits, requests):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return on_device.sample(torch.from_numpy(logits).to(device), requests)
+
+
+@pytest.fixture(params=[*supported_isas(), "torch"])
+def draw(request):
+    sample = with_torch if request.param == "torch" else Machine(request.param, 2, False).sample
 
     def draw(logits, count=1, prompt=(), output=(), allowed=None, **fields):
         """Draws at `count` positions, or at the one after `prompt` and `output`."""
@@ -21,7 +30,7 @@ def draw(isa):
         rows = np.tile(np.array(logits, np.float32), (count, 1))
         histories = [[*prompt, *output]] if prompt else map(range, range(count))
         chunks = [Chunk([], 0, [], Draw(sampling, tokens, len(prompt))) for tokens in histories]
-        return conclude(machine, chunks, rows, rows, masks)
+        return conclude(partial(sample, rows), chunks, rows, masks)
 
     return draw
 
@@ -127,3 +136,43 @@ def test_stop_ids_wait_for_min_tokens_unless_the_grammar_allows_nothing_else(dra
     fields = {"stop_ids": (0, 1), "min_tokens": 2}
     assert tokens(draw([3, 2, 1], 4, **fields)) == [2, 2, 0, 0]
     assert tokens(draw([3, 2, 1], allowed=[1], **fields)) == [1]
+
+
+def test_torch_draws_what_the_native_back_end_does_in_a_batch_of_all_sorts():
+    rng, width = np.random.default_rng(5), 700
+    choices = {
+        "vocab": [width, 650],
+        "temperature": [0, 0.7, 1.5],
+        "top_k": [0, 0, 30],
+        "top_p": [1, 1, 0.8],
+        "min_p": [0, 0, 0.05],
+        "seed": [0, 7, 2**64 - 1],
+        "choice": [0, 3],
+        "logprobs": [None, 0, 5],
+        "bias": [(), (), ((4, 9.0), (660, 3.0))],
+        "repetition_penalty": [1, 1, 1.8],
+        "frequency_penalty": [0, 0, 0.9],
+        "presence_penalty": [0, 0, -2],
+        "min_tokens": [0, 500],
+        "stop_ids": [(), tuple(range(0, width, 2))],
+        "grammar": [None, None, Grammar("", ())],
+    }
+    chunks = [Chunk([], 0, [], score=Score([3, 4, 5], 2, 650))]
+    for _ in range(600):
+        sampling = Sampling(1, **{name: c[rng.integers(len(c))] for name, c in choices.items()})
+        history = rng.integers(width, size=rng.integers(100, 300)).tolist()
+        chunks.append(Chunk([], 0, [], Draw(sampling, history, 100)))
+    masks = {
+        n: rng.bytes(88) for n, chunk in enumerate(chunks[1:], 1) if chunk.draw.sampling.grammar
+    }
+    logits = rng.normal(0, 3, (603, width)).round(1).astype(np.float32)
+
+    def answers(sample):
+        outcomes = conclude(partial(sample, logits), chunks, logits, masks)
+        scores = [s for each in outcomes for s in each.scores or [each.logprobs] if s]
+        exact = [each.token for each in outcomes], [(s.rank, [t for t, _ in s.top]) for s in scores]
+        return exact, [p for s in scores for p in (s.chosen, *dict(s.top).values())]
+
+    ours, theirs = answers(with_torch), answers(Machine("portable", 1, False).sample)
+    assert ours[0] == theirs[0]
+    assert ours[1] == pytest.approx(theirs[1], abs=1e-4)

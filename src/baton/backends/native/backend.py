@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 from baton import _native
 from baton.backends.media import grid_positions, media_rows
 from baton.backends.native import cache
-from baton.backends.native.outcomes import conclude
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
+from baton.backends.outcomes import conclude
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.steps import Chunk, Masks, Outcome, wanted_rows
@@ -109,7 +110,8 @@ class NativeBackend:
                     chunk.borrowed
                 ]
         logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
-        return conclude(self._machine, chunks, logits, self._machine.rows(self._pooled), masks())
+        sample = partial(self._machine.sample, logits)
+        return conclude(sample, chunks, self._machine.rows(self._pooled), masks())
 
     def logits(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> NDArray[np.float32]:
         """Logits for the last `wanted[i]` tokens of each chunk, valid until the next call."""

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from baton.backends.outcomes import conclude
 from baton.backends.torch import team
 from baton.backends.torch.rank import Network, Rank
-from baton.backends.torch.sampling import conclude
+from baton.backends.torch.sampling import sample
 from baton.backends.torch.shard import Absorb, Allot, Arrange, Compute, Export, Measure, Shard
 from baton.backends.torch.step import cut
 from baton.protocol.errors import SetupError
@@ -54,7 +56,8 @@ class TorchBackend:
             if self.device.type == "cuda":
                 # Pages may be lent once this returns, and the masks have had the step's time.
                 torch.cuda.current_stream().synchronize()
-            return conclude(chunks, logits, hidden, masks())
+            states = hidden.float().cpu().numpy()
+            return conclude(partial(sample, logits), chunks, states, masks())
 
     def export(self, pages: list[int]) -> Tensor:
         """uint8 [pages, page_bytes] on `device`, by the current stream. Any thread may ask."""

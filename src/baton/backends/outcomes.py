@@ -1,28 +1,29 @@
 """From a step's logits and hidden states to what each chunk asked for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton._native import Machine
 from baton.protocol.sequence import Logprobs
 from baton.protocol.steps import Chunk, Draw, Outcome, Reduce, Score
 
 # A row of logits, and then the fields of `Draw` and of `Edits` in csrc/sample.h.
-_Request = tuple[int, tuple[float, ...], tuple[object, ...] | None]
+Request = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
+# A token, its logprob, the likeliest tokens with theirs, and its rank.
+Sampled = tuple[int, float, list[tuple[int, float]], int]
 _NOTHING = Outcome()
 
 
 def conclude(
-    machine: Machine,
+    sample: Callable[[list[Request]], list[Sampled]],
     chunks: Sequence[Chunk],
-    logits: NDArray[np.float32],
     hidden: NDArray[np.float32],
     masks: Mapping[int, bytes],
 ) -> list[Outcome]:
-    requests: list[_Request] = []
+    requests: list[Request] = []
     draws: list[Draw | None] = []
     row = 0
     for number, chunk in enumerate(chunks):
@@ -37,7 +38,7 @@ def conclude(
         draws.append(draw)
         row += chunk.draw is not None
 
-    results = iter(machine.sample(logits, requests) if requests else ())
+    results = iter(sample(requests) if requests else ())
     outcomes = []
     for chunk, draw in zip(chunks, draws, strict=True):
         outcome, scores = _NOTHING, None
@@ -55,14 +56,14 @@ def conclude(
     return outcomes
 
 
-def _scoring(score: Score, first_row: int) -> list[_Request]:
+def _scoring(score: Score, first_row: int) -> list[Request]:
     return [
         (row, (score.vocab, 0.0, 0, 1.0, 0, 0, 0, score.top, 0.0, target), None)
         for row, target in enumerate(score.targets, first_row)
     ]
 
 
-def _drawing(draw: Draw, row: int, mask: bytes) -> _Request:
+def _drawing(draw: Draw, row: int, mask: bytes) -> Request:
     s, position = draw.sampling, len(draw.tokens)
     top = -1 if s.logprobs is None else s.logprobs
     fields = s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, top, s.min_p, -1
