@@ -64,14 +64,14 @@ def attend(
     """
     out = queries.new_empty(queries.shape)
     for number, run in enumerate(step.runs):
-        first = max(0, run.length - run.count + 1 - window) if window else 0
+        first = max(0, run.length - run.rows + 1 - window) if window else 0
         pages = step.table[number, first // PAGE_TOKENS : len(run.pages)]
         seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + run.length - first)
         keys, values = (
             each[pages].transpose(0, 1).flatten(1, 2)[:, seen].float()
             for each in (key_pages, value_pages)
         )
-        rows = slice(run.first, run.first + run.count)
+        rows = slice(run.first, run.first + run.rows)
         own = queries[rows].float().transpose(0, 1)
         visible = _visible(run, first, window, queries.device)
         out[rows] = _attend(own, keys, values, visible, scale, softcap).transpose(0, 1)
@@ -80,7 +80,7 @@ def attend(
 
 def _visible(run: Run, first: int, window: int, device: torch.device) -> Tensor:
     positions = torch.arange(first, run.length, device=device)
-    behind = positions[-run.count :, None] - positions
+    behind = positions[-run.rows :, None] - positions
     return (behind >= 0) & (behind < (window or run.length))
 
 

@@ -145,7 +145,7 @@ def _choose(logits: Tensor, draws: list[_Draw]) -> Tensor:
     sums = weights.cumsum(1, dtype=torch.float64)
     # A parallel sum may rise by a rounding error at a token that has no weight.
     found, first = ((sums > uniform * sums[:, -1:]) & (weights > 0)).max(1)
-    return first.where(found, likeliest[:, 0])
+    return torch.where(found, first, likeliest[:, 0])
 
 
 def _uniform(draw: _Draw) -> float:

@@ -43,7 +43,7 @@ class Run(NamedTuple):
     """One sequence's rows."""
 
     first: int
-    count: int
+    rows: int
     length: int  # of its keys, which end with those of these rows
     pages: list[int]
 
@@ -121,7 +121,7 @@ def _grid(
     for piece, run in zip(pieces, runs, strict=True):
         if piece.grid:
             places = np.frombuffer(piece.grid, np.int64).reshape(3, -1)
-            grid[:, run.first : run.first + run.count] = places
+            grid[:, run.first : run.first + run.rows] = places
     return grid
 
 

@@ -133,9 +133,8 @@ def _identify(link: socket.socket, spec: WorkerSpec) -> int:
 
 
 def _store(host: str, port: int, spec: WorkerSpec, **more: Any) -> Any:
-    return distributed.TCPStore(
-        host, port, spec.ranks, timeout=_PATIENCE, wait_for_workers=False, **more
-    )
+    kinds: Any = distributed
+    return kinds.TCPStore(host, port, spec.ranks, timeout=_PATIENCE, wait_for_workers=False, **more)
 
 
 def _group(store: Any, rank: Rank, own_host: str) -> Any:
