@@ -52,6 +52,9 @@ class ModelConfig(Struct, frozen=True):
     # How many hidden states a row of media has: one in place of the token's embedding, and then
     # one to be added after each of the first layers. 0 for a model that reads only text.
     media_depth: int = 0
+    # Empty for Baton's own architectures. For one that transformers computes: its name, and a
+    # digest of the config that shapes its arithmetic.
+    foreign: str = ""
 
     @property
     def media_width(self) -> int:
