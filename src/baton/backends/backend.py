@@ -10,9 +10,6 @@ from baton.protocol.workers import Placement
 
 class Backend(Protocol):
     @property
-    def name(self) -> str: ...
-
-    @property
     def arithmetic(self) -> str:
         """Its class. Only with --allow-mixed may a cluster have several."""
 

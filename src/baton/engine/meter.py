@@ -13,18 +13,26 @@ _BYTES_PER_SECOND = 10e9
 _FLOPS = 70e9
 _MOVED_BYTES_PER_SECOND = 1e9
 _FIXED_SECONDS = 2e-4
+# And one GPU, where each layer's kernels take the host some time to launch.
+_GPU_BYTES_PER_SECOND = 1e12
+_GPU_FLOPS = 150e12
+_GPU_LAYER_SECONDS = 2e-4
 _RATE = 0.25
 # One step that was held up, by a page fault or another process, moves a cost only so far.
 _MAX_SURPRISE = 2.0
 
 
-def guess_costs(config: ModelConfig, threads: int) -> Costs:
+def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
     attention = (config.heads + config.kv_heads) * 2 * config.head_dim
     body = config.layers * config.hidden * (attention + 3 * config.intermediate)
     head, kv_bytes = config.vocab * config.hidden, config.page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
+    fixed = _FIXED_SECONDS
+    if gpus:
+        reading, computing = _GPU_BYTES_PER_SECOND * gpus, _GPU_FLOPS * gpus
+        fixed += _GPU_LAYER_SECONDS * config.layers
     return Costs(
-        step=_FIXED_SECONDS + 2 * (body + head) / reading,
+        step=fixed + 2 * (body + head) / reading,
         stream=2 * (body + head) / computing,
         key=2 * kv_bytes / reading,
         token=2 * body / computing,

@@ -22,7 +22,7 @@ class Copies:
 
     def __init__(
         self,
-        pages: Arena,
+        pages: Arena | None,
         fingerprint: Fingerprint,
         routes: Routes,
         changing: Callable[[], AbstractContextManager[Engine]],
@@ -37,6 +37,8 @@ class Copies:
         self._takers: dict[Fetch | Delivery, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
+        if self._pages is None:
+            return self._start_thread("baton-pull", self._end, fetch)
         taker = Taker(self._routes, fetch.source, self._pages, self._digest)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
@@ -60,6 +62,9 @@ class Copies:
             for tokens in taker.pull(fetch.first, fetch.pages):
                 with self._changing() as engine:
                     engine.fetched(fetch, tokens, taker.seconds)
+        self._end(fetch)
+
+    def _end(self, fetch: Fetch) -> None:
         with self._changing() as engine:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from baton.backends.native.backend import NativeBackend, choose_isa
+from baton.backends.backend import Backend
 from baton.cluster import host
 from baton.cluster.board import Mark
 from baton.engine.embeddings import Encoding
@@ -28,8 +28,6 @@ from baton.engine.meter import guess_costs
 from baton.engine.needs import Decline, Delivery
 from baton.engine.pulls import Abandon, Fetch
 from baton.engine.scheduler import Plan, Work
-from baton.models.config import read_config
-from baton.models.loading import load_model, outline
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
     AskCache,
@@ -53,6 +51,7 @@ from baton.transfer.routes import Routes
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
+from baton.worker.loading import load
 from baton.worker.masks import Masks
 from baton.worker.presence import Courtesy, News, Presence
 
@@ -72,30 +71,23 @@ class Worker:
         self._host = socket.gethostname()
         self._placement = spec.placement  # as last ordered
         folder = Path(spec.folder)
-        config = read_config(folder)
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
-        self.arena = Arena(spec.limits.pages, config.page_bytes, shared=shared)
-        self.backend: NativeBackend | None = None
-        if spec.role == "encode":
-            fingerprint = outline(folder, config, spec.quantization)
-        else:
-            self.backend = load_model(
-                folder,
-                config,
-                pages=self.arena.memory,
-                placement=spec.placement,
-                cache_dir=Path(spec.cache_dir),
-                quantization=spec.quantization,
-            )
-            fingerprint = self.backend.fingerprint
-        self._fingerprint = fingerprint
-        self.engine = Engine(fingerprint, spec.limits, guess_costs(config, spec.placement.threads))
+        self._loaded = loaded = load(spec, shared=shared)
+        self.backend, fingerprint, config = (
+            loaded.backend,
+            loaded.fingerprint,
+            loaded.fingerprint.config,
+        )
+        self._limits = replace(spec.limits, pages=loaded.pages)
+        gpus = spec.ranks if loaded.isa == "cuda" else 0
+        costs = guess_costs(config, spec.placement.threads, gpus)
+        self.engine = Engine(fingerprint, self._limits, costs)
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._presence = Presence(spec, self)
         self._frontends = self._presence.frontends
-        self._arenas = {fingerprint.digest(): self.arena}
+        self._arenas = {fingerprint.digest(): loaded.store} if loaded.store else {}
         self._encoder: Encoder | None = None
         self._mark: Mark | None = None  # on its cores, if it has no back end to make one
         if blocks := spec.limits.embedding_blocks:
@@ -120,7 +112,7 @@ class Worker:
             bind_host=spec.bind_host,
         )
         self._copies = Copies(
-            self.arena, fingerprint, self._routes, self._changing, self._start_thread
+            loaded.store, fingerprint, self._routes, self._changing, self._start_thread
         )
         self._holder = Holder(self._routes, self, spec.advertise_host)
 
@@ -188,24 +180,23 @@ class Worker:
 
     def describe(self) -> WorkerInfo:
         abilities: list[Ability] = ["reserve", "stream_pages", "recall"] if self.backend else []
-        backend = self.backend or NativeBackend
         return WorkerInfo(
             id=self._spec.id,
             role=self._presence.role,
             pid=os.getpid(),
             host=self._host,
-            backend=backend.name,
-            arithmetic=backend.arithmetic,
+            backend=self._spec.backend,
+            arithmetic=(self.backend or self._loaded).arithmetic,
             abilities=frozenset([*abilities, "encode"] if self._encoder else abilities),
-            fingerprint=self.backend.fingerprint if self.backend else self._fingerprint,
-            limits=self._spec.limits,
+            fingerprint=(self.backend or self._loaded).fingerprint,
+            limits=self._limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
-            isa=choose_isa(),
+            isa=self._loaded.isa,
             cpus=self._placement.cpus,
         )
 
-    def _step_loop(self, backend: NativeBackend) -> None:
+    def _step_loop(self, backend: Backend) -> None:
         told, placed, steps = 0.0, self._spec.placement, itertools.count()
         while not self._stopping:
             if placed != self._placement:
