@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -67,6 +68,16 @@ class Step:
     grid: Tensor  # [3, rows] of rotary positions; [0, rows] if they are `positions`
     media_rows: Tensor
     media: Tensor | None  # fp32 [len(media_rows), media_width]
+
+    @cached_property
+    def most_rows(self) -> int:
+        return max(run.rows for run in self.runs)
+
+    @cached_property
+    def decode_keys(self) -> tuple[int, int]:
+        """The most that any of `decodes` has, and how many they have together."""
+        lengths = [run.length for run in self.runs if run.rows == 1]
+        return max(lengths, default=0), sum(lengths)
 
 
 def lay_out(pieces: Sequence[Piece], device: torch.device) -> Step:
