@@ -88,7 +88,9 @@ def test_sibling_workers_share_what_the_weights_leave(smol):
 
     def total(workers, **fields):
         settings = Settings("m", workers=workers, **fields)
-        return workers * config.page_bytes * kv_pages(settings, config, 2 * GB, 8 * GB)
+        return (
+            workers * config.page_bytes * kv_pages(settings, config, 2 * GB, 8 * GB, [1] * workers)
+        )
 
     assert 2 * GB < total(4) < total(1) < 3 * GB
     with pytest.raises(SetupError, match="--kv-tokens 100000 does not fit"):

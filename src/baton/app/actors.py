@@ -16,7 +16,6 @@ from baton.app import child
 from baton.app.network import own_address
 from baton.app.settings import Settings, default_cache_dir
 from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_of_share
-from baton.app.slices import first_openings
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices, wants_cpu
@@ -71,7 +70,7 @@ def ray_launcher(crew: "Crew") -> Launcher:
         kv_tokens=settings.kv_tokens,
         max_length=blueprint.max_length,
     )
-    first = [opening.ranks for opening in first_openings(blueprint)]
+    first = [opening.ranks for opening in blueprint.first_openings]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
     most = first + list(islice(cycle(first or [1]), max(0, count - len(first))))
     job = Job(
@@ -163,7 +162,7 @@ def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
         taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
-    most = kv_pages(alone, config, taken, host.free_memory())
+    most = kv_pages(alone, config, taken, host.free_memory(), [spec.ranks])
     if wishes.kv_tokens:
         return most
     own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)

@@ -3,11 +3,12 @@
 from baton.app.native_plan import NativePlan
 from baton.app.network import choose_network
 from baton.app.settings import Settings
+from baton.app.slices import Opening, first_openings
 from baton.app.vllm_plan import VllmPlan
 from baton.cluster import host
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
-from baton.protocol.workers import Role, VllmSpec
+from baton.protocol.workers import Role, VllmSpec, WorkerSpec
 
 
 class Blueprint:
@@ -24,12 +25,21 @@ class Blueprint:
         self.vllm = VllmPlan(settings) if settings.engine == "vllm" else None
         self._plan = plan = self.vllm or NativePlan(settings, self.topology)
         self.folder, self.config, self.defaults = plan.folder, plan.config, plan.defaults
-        self.backend, self.isa, self.fingerprint = plan.backend, plan.isa, plan.fingerprint
+        self.fingerprint, self.arithmetic = plan.fingerprint, plan.arithmetic
+        self.backend_of, self.limits_of = plan.backend_of, plan.limits_of
+        self.devices, self.uses_devices = plan.devices, plan.uses_devices
+        self.first_openings = first_openings(settings, self.default_ranks)
         self.limits, self.max_length = plan.limits, plan.max_length
 
-    def pages_for_more(self, held: list[int], nodes: list[int]) -> int:
-        """For each of the workers that follow those with `held` pages. `nodes` are everyone's."""
-        return self._plan.pages_for_more(held, nodes)
+    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
+        """For each of the added workers whose pool is in the host's memory."""
+        return self._plan.pages_for_more(held, added)
+
+    def label(self, spec: WorkerSpec) -> tuple[str, str]:
+        """A worker's back end and instruction set, until it has said them itself."""
+        if isinstance(self._plan, VllmPlan):
+            return "vllm", ""
+        return spec.backend, self._plan.isa if spec.backend == "native" else spec.placement.platform
 
     def default_ranks(self, role: Role) -> int:
         """The size of a worker that is given no slice."""

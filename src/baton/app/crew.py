@@ -54,6 +54,8 @@ class Crew(Observer):
         self.dispatcher = Dispatcher(blueprint.network.token, policy, settings.worker_timeout)
         self.members = self.dispatcher.members
         self.members.expected = blueprint.fingerprint
+        self.members.arithmetic = blueprint.arithmetic
+        self.members.allows_mixed = settings.allow_mixed
         # Workers that other frontends may meet need ids that no other host's have.
         is_shared = settings.join or settings.cluster
         prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
@@ -200,6 +202,9 @@ class Crew(Observer):
             seat, member = seats.get(name), members.get(name)
             is_draining = (seat and seat.retired) or (member and member.draining)
             info = member and member.info
+            backend, isa = (
+                (info.backend, info.isa) if info else self.blueprint.label(seats[name].spec)
+            )
             placed = seat.spec.placement if seat and self._launcher.is_local else None
             listed.append(
                 WorkerStatus(
@@ -208,10 +213,12 @@ class Crew(Observer):
                     state="draining" if is_draining else "ready" if member else "starting",
                     pid=info.pid if info else seats[name].handle.pid,
                     host=info.host if info else socket.gethostname() * self._launcher.is_local,
-                    backend=info.backend if info else self.blueprint.backend,
-                    isa=info.isa if info else self.blueprint.isa,
+                    backend=backend,
+                    isa=isa,
                     cpus=placed.cpus if placed else info.cpus if info else (),
                     threads=placed.threads if placed else member.threads if member else 0,
+                    ranks=seat.spec.ranks if seat else info.ranks if info else 1,
+                    devices=placed.devices if placed else info.devices if info else (),
                     url=info.url if info else "",
                     **asdict(loads.get(name, Load())),
                 )
@@ -221,6 +228,9 @@ class Crew(Observer):
     async def log_workers(self) -> None:
         for worker in await self.workers():
             threads = f"{worker.threads} thread(s) on {worker.isa} kernels"
+            if worker.backend == "torch":
+                where = f"GPU(s) {','.join(worker.devices)}" if worker.devices else worker.isa
+                threads = f"{worker.ranks} rank(s) of torch on {where}"
             log.info(
                 "%s: role %s, pid %d, %s%s",
                 *(worker.id, worker.role, worker.pid),

@@ -94,11 +94,12 @@ class Deployment(Observer):
 
     def _follow_length(self) -> None:
         """Workers with limits of their own know better than config.json what will fit."""
-        lengths = [
-            min(member.info.limits.max_length, member.capacity)
-            for member in self.dispatcher.router.members.values()
-            if member.info.limits.max_length and member.capacity
-        ]
+        members = [each for each in self.dispatcher.router.members.values() if each.capacity]
+        if self._blueprint.vllm:
+            lengths = [min(n, m.capacity) for m in members if (n := m.info.limits.max_length)]
+        else:  # a worker on a GPU sizes its own pool
+            on_gpus = [m.capacity for m in members if m.info.arithmetic == "torch-cuda"]
+            lengths = [self._blueprint.max_length, *on_gpus] if members else []
         if self._service and lengths:
             length = min(*lengths, self._blueprint.settings.max_model_len or lengths[0])
             if length != self._service.model.max_length:

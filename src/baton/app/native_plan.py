@@ -2,10 +2,21 @@
 
 import logging
 
+from msgspec.structs import replace
+
+from baton.app.backends import backend_of, check_backends, choose_devices
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
-from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_for_more
-from baton.backends.native.backend import check_shapes, choose_isa
+from baton.app.sizing import (
+    encoder_bytes,
+    kv_copies,
+    kv_pages,
+    kv_pages_for_more,
+    most_pages,
+    torch_bytes,
+)
+from baton.app.slices import Opening, first_openings
+from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.placement import choose_nodes
@@ -17,20 +28,19 @@ from baton.protocol.errors import SetupError
 from baton.protocol.extras import missing_packages, require_extra
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
-from baton.protocol.workers import Limits
+from baton.protocol.workers import BackendName, Limits, Role, WorkerSpec
 
 log = logging.getLogger(__name__)
 
 
 class NativePlan:
-    backend = "native"
-
     def __init__(self, settings: Settings, topology: host.Topology) -> None:
         self.settings = settings
         if settings.transfer == "nixl":
             require_extra("nixl", "--transfer nixl")
         self.isa = choose_isa()
-        self._nodes = len(set(choose_nodes(topology, [], len(settings.roles))))
+        self._topology, self._first = topology, first_openings(settings)
+        self.devices = choose_devices(settings)
         self.folder = find_folder(settings.model, settings.revision, check=self._check)
         self.config = read_config(self.folder)
         self.defaults = choose_defaults(settings, self.folder)
@@ -43,7 +53,15 @@ class NativePlan:
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {self.config.max_positions} positions"
             )
-        if 0 < self._nodes < len(topology.nodes):
+        if self.config.foreign and not settings.asks_for_torch:
+            log.info("%s needs the torch back end, which will use the CPU", self.config.foreign)
+        if "gpu_memory_utilization" in settings.given and not settings.asks_for_torch:
+            log.warning(
+                "--gpu-memory-utilization has no effect without --backend torch; "
+                "--kv-tokens sizes the KV pool"
+            )
+        nodes = set(choose_nodes(topology, [], len(settings.roles)))
+        if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
         checkpoint, blocks, media_bytes = Safetensors(self.folder), 0, 0
         if self.config.media_depth and not missing_packages("multimodal"):
@@ -65,11 +83,47 @@ class NativePlan:
             self.max_length = pages * PAGE_TOKENS
             log.warning("the KV pool limits the context to %d tokens", self.max_length)
 
-    def pages_for_more(self, held: list[int], nodes: list[int]) -> int:
-        weight_bytes = len(set(nodes)) * WEIGHT_BYTES[self.settings.quantization] * self._parameters
-        spare, count = self._free_bytes - int(weight_bytes), len(nodes) - len(held)
-        least = self.limits.pages if self.settings.kv_tokens else pages_for(self.max_length)
-        return min(self.limits.pages, kv_pages_for_more(self.config, spare, held, count, least))
+    def backend_of(self, role: Role) -> BackendName:
+        return backend_of(self.settings, self.config, role)
+
+    def uses_devices(self, role: Role) -> bool:
+        return bool(self.devices.names) and self.settings.asked_backend(role) == "torch"
+
+    def limits_of(self, role: Role, pages: int) -> Limits:
+        """`pages` is for a worker whose pool is in the host's memory."""
+        limits = replace(self.limits, pages=pages)
+        if self.uses_devices(role):
+            most = most_pages(self.settings, self.config)
+            limits = replace(limits, pages=most, step_tokens=self.settings.gpu_step_tokens)
+        return replace(limits, pages=0) if role == "encode" else limits
+
+    @property
+    def arithmetic(self) -> str | None:
+        """Of its first worker, unless only that worker's node can tell."""
+        role = next((role for role in self.settings.roles if role != "encode"), None)
+        if role and self.backend_of(role) == "native":
+            return NativeBackend.arithmetic
+        if role and self.settings.launcher != "ray":
+            return f"torch-{self.devices.platform if self.uses_devices(role) else 'cpu'}"
+        return None
+
+    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
+        config, settings, topology = self.config, self.settings, self._topology
+        slices = self._in_memory(added)
+        if not slices:
+            return self.limits.pages
+        natives = [s.placement.node for s in held if s.backend == "native"]
+        count = sum(self.backend_of(role) == "native" for role, _ in added if role != "encode")
+        natives += choose_nodes(topology, natives, count)
+        torches = [(s.ranks, bool(s.placement.devices)) for s in held if s.backend == "torch"]
+        torches += self._torches(config, added)
+        spare = self._free_bytes - self._weight_bytes(self._parameters, natives, torches)
+        pools = [
+            s.limits.pages * kv_copies(config, s.ranks) for s in held if not s.placement.devices
+        ]
+        least = self.limits.pages if settings.kv_tokens else pages_for(self.max_length)
+        copies = sum(kv_copies(config, ranks) for ranks in slices)
+        return min(self.limits.pages, kv_pages_for_more(config, spare, pools, copies, least))
 
     def _check(self, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""
@@ -77,15 +131,39 @@ class NativePlan:
         self._pages(config, parameter_count(config))
 
     def _check_model(self, config: ModelConfig) -> None:
-        check_shapes(config)
+        check_backends(self.settings, config)
+        self.devices.allot([o.ranks for o in self._first if self.uses_devices(o.role)], ())
         only_decodes = self.settings.join and set(self.settings.roles) == {"decode"}
         if config.media_depth and not only_decodes:
             require_extra("multimodal", "this model")
 
     def _pages(self, config: ModelConfig, parameters: int, media_bytes: int = 0) -> int:
-        settings = self.settings
-        if settings.launcher == "ray" or len(settings.roles) == settings.encode:
-            # None of this host's memory is needed yet.
+        settings, slices = self.settings, self._in_memory(self._first)
+        if settings.launcher == "ray" or not slices:
+            # None of this host's memory is needed for KV yet.
             return pages_for(settings.kv_tokens or settings.max_model_len or config.max_positions)
-        weight_bytes = int(self._nodes * WEIGHT_BYTES[self.settings.quantization] * parameters)
-        return kv_pages(self.settings, config, weight_bytes + media_bytes, host.free_memory())
+        count = sum(backend_of(settings, config, role) == "native" for role in settings.roles)
+        natives = choose_nodes(self._topology, [], count)
+        taken = self._weight_bytes(parameters, natives, self._torches(config, self._first))
+        return kv_pages(settings, config, taken + media_bytes, host.free_memory(), slices)
+
+    def _in_memory(self, openings: list[Opening]) -> list[int]:
+        """The sizes of those whose KV is in the host's memory."""
+        return [
+            ranks for role, ranks in openings if not (role == "encode" or self.uses_devices(role))
+        ]
+
+    def _torches(self, config: ModelConfig, openings: list[Opening]) -> list[tuple[int, bool]]:
+        return [
+            (ranks, self.uses_devices(role))
+            for role, ranks in openings
+            if role != "encode" and backend_of(self.settings, config, role) == "torch"
+        ]
+
+    def _weight_bytes(
+        self, parameters: int, natives: list[int], torches: list[tuple[int, bool]]
+    ) -> int:
+        """Takes native workers' NUMA nodes, and each torch one's size and whether it has GPUs."""
+        shared = len(set(natives)) * WEIGHT_BYTES[self.settings.quantization] * parameters
+        own = sum(torch_bytes(parameters, ranks, on_cpu=not gpus) for ranks, gpus in torches)
+        return int(shared) + own

@@ -2,26 +2,37 @@
 
 import asyncio
 import logging
-import os
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.app.blueprint import Blueprint
 from baton.app.settings import MAX_WORKERS
-from baton.app.slices import Opening, first_openings
+from baton.app.slices import Opening
 from baton.cluster import host
 from baton.cluster.board import Board
-from baton.cluster.devices import Devices, find_devices
-from baton.cluster.placement import choose_nodes, lend, share, share_for_good
+from baton.cluster.placement import choose_nodes, lend, share_by_rank, share_for_good
 from baton.cluster.supervisor import Seat, Supervisor
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.messages import Place
-from baton.protocol.workers import Placement, Role, WorkerSpec
+from baton.protocol.workers import BackendName, Placement, Role, WorkerSpec
 from baton.router.dispatcher import Dispatcher, Observer
 
 log = logging.getLogger(__name__)
+
+
+class _Need(NamedTuple):
+    """All that decides where a worker is placed."""
+
+    ranks: int
+    backend: BackendName
+    has_devices: bool
+
+    @classmethod
+    def of(cls, spec: WorkerSpec) -> "_Need":
+        return cls(spec.ranks, spec.backend, bool(spec.placement.devices))
 
 
 class Pools(Observer):
@@ -37,8 +48,7 @@ class Pools(Observer):
         self._is_local = settings.launcher != "ray"
         # A server sizes its own KV pool, and cannot be moved to other cores.
         self._has_servers = settings.engine == "vllm"
-        uses_devices = self._has_servers and self._is_local and not settings.url
-        self._devices = find_devices(os.environ) if uses_devices else Devices()
+        self._devices = blueprint.devices
         self._awaited: list[Seat] = []  # retired seats, whose successors wait for their devices
         self._board = Board(host.allowed_cpus())
         self._changing = asyncio.Lock()
@@ -50,7 +60,7 @@ class Pools(Observer):
         self._board.close()
 
     async def start(self) -> None:
-        await self._add(first_openings(self._blueprint), self._blueprint.limits.pages)
+        await self._add(self._blueprint.first_openings, self._blueprint.limits.pages)
 
     @property
     def sizes(self) -> Counter[Role]:
@@ -96,18 +106,19 @@ class Pools(Observer):
             for seat in [each for each in seats if each.spec.role == role][:count]
         ]
         added = [self._next_in(role) for role in more]
-        servers = {opening: self._blueprint.vllm_spec(*opening) for opening in added}
+        blueprint = self._blueprint
+        kinds = {o: (o.ranks, blueprint.vllm_spec(*o), blueprint.backend_of(o.role)) for o in added}
         # A worker that one pool has too many of fills a place in another, with no reload.
         changed: dict[Seat, Role] = {}
         for seat in surplus:
-            kind = seat.spec.ranks, seat.spec.vllm
-            suited = [o for o in added if o.role != "encode" and (o.ranks, servers[o]) == kind]
+            kind = seat.spec.ranks, seat.spec.vllm, seat.spec.backend
+            suited = [o for o in added if o.role != "encode" and kinds[o] == kind]
             if suited and seat.spec.role != "encode":
                 added.remove(suited[0])
                 changed[seat] = suited[0].role
         pages = self._pages_for(added)
         if added:
-            self._allot(added)
+            self._allot(list(map(self._need, added)))
             await self._supervisor.reserve([opening.ranks for opening in added])
         for seat in surplus:
             if role := changed.get(seat):
@@ -147,8 +158,10 @@ class Pools(Observer):
     async def _succeed(self, seat: Seat) -> None:
         """Its cores may have gone to the others by now, so they are shared out again."""
         async with self._changing:
+            spec = seat.spec
             try:
-                await self._add([Opening(seat.spec.role, seat.spec.ranks)], seat.spec.limits.pages)
+                [placement] = self._placements([_Need.of(spec)])
+                await self._supervisor.start(replace(spec, placement=placement))
                 return
             except SetupError:
                 log.info("the successor of %s waits for its devices", seat.spec.id)
@@ -179,37 +192,42 @@ class Pools(Observer):
                 self._share_cores([])
 
     def _pages_for(self, openings: list[Opening]) -> int:
-        count = sum(opening.role != "encode" for opening in openings)
-        if self._has_servers or not (count and self._is_local):
+        if not self._is_local:
             return self._blueprint.limits.pages
-        held = [seat.spec for seat in self._staying()]
-        nodes = [spec.placement.node for spec in held]
-        nodes += choose_nodes(self._blueprint.topology, nodes, count)
-        return self._blueprint.pages_for_more([spec.limits.pages for spec in held], nodes)
+        held = [seat.spec for seat in self._staying() if seat.spec.role != "encode"]
+        return self._blueprint.pages_for_more(held, openings)
 
-    def _allot(self, openings: list[Opening]) -> list[tuple[str, ...]]:
+    def _need(self, opening: Opening) -> _Need:
+        role, ranks = opening
+        return _Need(ranks, self._blueprint.backend_of(role), self._blueprint.uses_devices(role))
+
+    def _allot(self, needs: list[_Need]) -> list[tuple[str, ...]]:
         """A worker that is draining has its devices until it has exited."""
         seats = [*self._supervisor.seats, *self._awaited]
         taken = {device for seat in seats for device in seat.spec.placement.devices}
-        return self._devices.allot([opening.ranks for opening in openings], taken)
+        return self._devices.allot([need.ranks for need in needs if need.has_devices], taken)
 
-    def _placements(self, openings: list[Opening]) -> list[Placement]:
+    def _placements(self, needs: list[_Need]) -> list[Placement]:
         topology, settings = self._blueprint.topology, self._blueprint.settings
-        held = [seat.spec for seat in self._staying()]
+        devices = iter(self._allot(needs))
+        # A core that was chosen here might be far from the device, so the kernel chooses.
+        cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
+
+        def unpinned(threads: int) -> Placement:
+            return Placement(
+                threads, cpus, platform=self._devices.platform, devices=next(devices, ())
+            )
+
         if not self._has_servers:
-            taken = [spec.placement.node for spec in held]
-            return self._share_cores(choose_nodes(topology, taken, len(openings)))
-        slices = [opening.ranks for opening in openings]
+            shared = iter(self._share_cores([need for need in needs if not need.has_devices]))
+            return [unpinned(need.ranks) if need.has_devices else next(shared) for need in needs]
+        held = [seat.spec for seat in self._staying()]
+        slices = [need.ranks for need in needs]
         ranks = sum(slices) + sum(spec.ranks for spec in held)
         cores = share_for_good(topology, [spec.placement for spec in held], slices, ranks)
         if self._devices.platform == "cpu" and not settings.url:
             return cores
-        # A core that was chosen here might be far from the device, so the kernel chooses.
-        cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
-        return [
-            Placement(own.threads, cpus, platform=self._devices.platform, devices=devices)
-            for own, devices in zip(cores, self._allot(openings), strict=True)
-        ]
+        return [unpinned(own.threads) for own in cores]
 
     async def _add(self, openings: list[Opening], pages: int) -> None:
         if not openings:
@@ -217,7 +235,8 @@ class Pools(Observer):
         blueprint, settings = self._blueprint, self._blueprint.settings
         has_encoders = any(o.role == "encode" for o in openings) or bool(self._staying("encode"))
         servers = {opening: blueprint.vllm_spec(*opening) for opening in openings}
-        for (role, ranks), placement in zip(openings, self._placements(openings), strict=True):
+        placements = self._placements(list(map(self._need, openings)))
+        for (role, ranks), placement in zip(openings, placements, strict=True):
             spec = WorkerSpec(
                 id="",
                 role=role,
@@ -226,7 +245,7 @@ class Pools(Observer):
                 frontends=(self._members.address,),
                 token=blueprint.network.token,
                 transfer=settings.transfer,
-                limits=replace(blueprint.limits, pages=0 if role == "encode" else pages),
+                limits=blueprint.limits_of(role, pages),
                 placement=placement,
                 quantization=settings.quantization,
                 log_format=settings.log_format,
@@ -237,17 +256,27 @@ class Pools(Observer):
                 advertise_host=blueprint.network.advertise,
                 ranks=ranks,
                 vllm=servers[Opening(role, ranks)],
+                backend=blueprint.backend_of(role),
+                gpu_memory_utilization=settings.gpu_memory_utilization,
+                exact_pages=settings.kv_tokens is not None,
             )
             await self._supervisor.start(spec)
 
-    def _share_cores(self, new_nodes: list[int]) -> list[Placement]:
-        """Places the workers that stay afresh, and returns what is left for those to come."""
+    def _share_cores(self, coming: list[_Need]) -> list[Placement]:
+        """Places the CPU's workers that stay afresh, and returns what is left for those to come."""
         if self._has_servers:
             return []
-        seats = self._staying()
-        nodes = [seat.spec.placement.node for seat in seats] + new_nodes
+        topology = self._blueprint.topology
+        seats = [seat for seat in self._staying() if not seat.spec.placement.devices]
+        needs = [_Need.of(seat.spec) for seat in seats] + coming
+        nodes = [seat.spec.placement.node for seat in seats]
+        nodes += choose_nodes(topology, nodes, len(coming))
+        own = share_by_rank(topology, nodes, [need.ranks for need in needs])
         board = self._board.path if self._blueprint.settings.lend_cores else None
-        placements = lend(share(self._blueprint.topology, nodes), board)
+        # Only the native back end marks its cores as busy, or leaves another's in time.
+        natives = [n for n, need in enumerate(needs) if need.backend == "native"]
+        lent = dict(zip(natives, lend([own[n] for n in natives], board), strict=True))
+        placements = [lent.get(n, placement) for n, placement in enumerate(own)]
         for seat, placement in zip(seats, placements, strict=False):
             seat.spec = replace(seat.spec, placement=placement)
             self._place(seat)

@@ -18,10 +18,12 @@ from baton.protocol.credentials import MIN_TOKEN_LENGTH
 from baton.protocol.errors import SetupError
 from baton.protocol.media import Modality
 from baton.protocol.model import EngineName, Quantization
-from baton.protocol.workers import LogFormat, Role, RouterName, Split, Transfer
+from baton.protocol.workers import BackendName, LogFormat, Role, RouterName, Split, Transfer
 from baton.text.dialect import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
+# A GPU reads a prompt in steps of fewer tokens at a fraction of its speed.
+GPU_STEP_TOKENS = 2048
 
 LauncherName = Literal["process", "thread", "ray"]
 PlacementName = Literal["strict", "fill", "span"]
@@ -68,6 +70,11 @@ class Settings:
     decode: _Pool = 0
     prefill_slices: str | None = None
     decode_slices: str | None = None
+    backend: BackendName | None = None
+    prefill_backend: BackendName | None = None
+    decode_backend: BackendName | None = None
+    allow_mixed: bool = False
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
     engine: EngineName = "baton"
     vllm_command: str = "vllm"
     vllm_args: tuple[str, ...] = field(default=(), repr=False)
@@ -134,11 +141,14 @@ class Settings:
         for role in ("prefill", "decode"):
             if sizes := self.slices(role):
                 object.__setattr__(self, role, len(sizes))
-                if max(sizes) > 1 and self.engine != "vllm":
-                    raise SetupError(
-                        f"--{role}-slices: a worker of Baton's own engine is one process, so a "
-                        "slice larger than 1 needs --engine vllm"
-                    )
+
+    def asked_backend(self, role: Role) -> BackendName | None:
+        pools = {"prefill": self.prefill_backend, "decode": self.decode_backend}
+        return pools.get(role) or self.backend
+
+    @property
+    def asks_for_torch(self) -> bool:
+        return "torch" in (self.backend, self.prefill_backend, self.decode_backend)
 
     def slices(self, role: Role) -> tuple[int, ...]:
         """The size of each of a pool's first workers, if they were given."""
@@ -201,6 +211,11 @@ class Settings:
             return msgspec.convert({"items": items} | self.media_limits, Limits, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"--media-limits: {error}") from None
+
+    @property
+    def gpu_step_tokens(self) -> int:
+        is_given = "step_tokens" in self.given or self.step_tokens != Settings.step_tokens
+        return self.step_tokens if is_given else GPU_STEP_TOKENS
 
     @property
     def log_requests(self) -> bool:

@@ -8,6 +8,7 @@ from baton.protocol.pages import pages_for
 # What a process needs besides weights and KV, with room to spare.
 _PROCESS_BYTES = 150 << 20
 _TORCH_BYTES = 500 << 20
+_CUDA_BYTES = 2 << 30  # torch with CUDA's libraries, and pinned memory for pages on their way
 # The prefix cache fills its pool in time, so half of what is left stays for everything else.
 _KV_SHARE = 0.5
 _SERVER_BYTES = 2500 << 20  # what a vLLM server's processes need
@@ -22,13 +23,32 @@ def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -
     return encoders * (4 * tower_parameters + cache_bytes) + (encoders + 1) * _TORCH_BYTES
 
 
-def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int) -> int:
-    """`weight_bytes` counts every copy on this host."""
-    workers = len(settings.roles) - settings.encode
+def torch_bytes(parameters: int, ranks: int, *, on_cpu: bool) -> int:
+    """What a torch worker takes of its host, besides KV. It shares no weights with another."""
+    return 4 * parameters + ranks * _TORCH_BYTES if on_cpu else ranks * _CUDA_BYTES
+
+
+def kv_copies(config: ModelConfig, ranks: int) -> int:
+    """How often a slice keeps each page."""
+    return max(1, ranks // config.kv_heads)
+
+
+def most_pages(settings: Settings, config: ModelConfig) -> int:
+    """All that a worker could use. One on a GPU takes as many of them as it finds room for."""
+    length = settings.max_model_len or config.max_positions
+    return pages_for(settings.kv_tokens or 0) or settings.max_num_seqs * (pages_for(length) + 1)
+
+
+def kv_pages(
+    settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int, slices: list[int]
+) -> int:
+    """For workers of these sizes. `weight_bytes` counts every copy on this host."""
+    workers = len(slices)
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
-    fitting = spare // workers // config.page_bytes
+    fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
     if fitting < 2:
-        advice = ["--quantization int8"] if settings.quantization == "none" else []
+        is_native = not (settings.asks_for_torch or config.foreign)
+        advice = ["--quantization int8"] if settings.quantization == "none" and is_native else []
         advice += ["fewer workers"] if workers > 1 and weight_bytes < free_bytes else []
         raise SetupError(
             f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "
@@ -36,8 +56,7 @@ def kv_pages(settings: Settings, config: ModelConfig, weight_bytes: int, free_by
             f"Use {' or '.join([*advice, 'a smaller model'])}."
         )
     if settings.kv_tokens is None:
-        length = settings.max_model_len or config.max_positions
-        return min(int(fitting * _KV_SHARE), settings.max_num_seqs * (pages_for(length) + 1))
+        return min(int(fitting * _KV_SHARE), most_pages(settings, config))
     if pages_for(settings.kv_tokens) > fitting:
         raise SetupError(
             f"--kv-tokens {settings.kv_tokens} does not fit in memory; "

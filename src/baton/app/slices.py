@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import Role
 
 if TYPE_CHECKING:
-    from baton.app.blueprint import Blueprint
+    from baton.app.settings import Settings
 
 MAX_RANKS = 1024
 _SHAPE = re.compile(r"\d{1,4}(x\d{1,4}){0,2}", re.ASCII)
@@ -22,12 +23,13 @@ class Opening(NamedTuple):
     ranks: int
 
 
-def first_openings(blueprint: "Blueprint") -> list[Opening]:
-    settings = blueprint.settings
+def first_openings(
+    settings: "Settings", default_ranks: Callable[[Role], int] = lambda _: 1
+) -> list[Opening]:
     return [
         Opening(role, ranks)
         for role, count in Counter(settings.roles).items()
-        for ranks in settings.slices(role) or [blueprint.default_ranks(role)] * count
+        for ranks in settings.slices(role) or [default_ranks(role)] * count
     ]
 
 

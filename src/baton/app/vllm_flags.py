@@ -39,6 +39,7 @@ RULES: dict[str, Rule] = {
     "data_parallel_size": Rule(setting="workers"),
     "kv_events_config": Rule(setting="kv_events"),
     "distributed_executor_backend": Rule(setting="launcher"),
+    "device_memory_utilization": Rule(setting="gpu_memory_utilization"),
     **_each(
         """async_scheduling disable_cascade_attn disable_custom_all_reduce disable_log_requests
         disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice enable_chunked_prefill
@@ -55,8 +56,7 @@ RULES: dict[str, Rule] = {
         Rule(),
     ),
     **_each(
-        """device_memory_utilization gpu_memory_utilization kv_cache_memory_bytes
-        num_gpu_blocks_override""",
+        "kv_cache_memory_bytes num_gpu_blocks_override",
         Rule(advice="--kv-tokens sizes the KV pool"),
     ),
     "language_model_only": Rule(switch=True, advice="--limit-mm-per-prompt can refuse media"),
@@ -69,10 +69,10 @@ RULES: dict[str, Rule] = {
     **_only("kv_cache_dtype", "KV is bfloat16, and --kv-tokens sizes it", "auto", "bfloat16"),
     **_only(
         "tensor_parallel_size pipeline_parallel_size",
-        "a worker holds the whole model and uses many cores; for more workers, use --workers N",
+        "use --workers N, or --backend torch with --prefill-slices and --decode-slices",
         1,
     ),
-    **_only("enable_expert_parallel", "only dense models are served", False),
+    **_only("enable_expert_parallel", "leave it out", False),
     **_only("kv_transfer_config", "use --prefill N --decode N"),
     **_only("ec_transfer_config", "use --encode N"),
     **_only("mm_encoder_only", "use --encode N", False),
@@ -135,7 +135,8 @@ _VALUES: dict[str, dict[str, str | None]] = {
 }
 AFTER = "put it after `--` (in Python, in vllm_args)"
 # Under `--engine vllm`, these are left to the servers.
-SERVERS_OWN = {*RULES, "quantization"} - {"max_num_batched_tokens", "kv_events_config"}
+SERVERS_OWN = {*RULES, "quantization", "gpu_memory_utilization"}
+SERVERS_OWN -= {"max_num_batched_tokens", "kv_events_config"}
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 
 

@@ -1,6 +1,7 @@
 """The part of a blueprint that is particular to vLLM's servers. It reads no weights."""
 
 import math
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +12,9 @@ from baton.app import vllm_settings
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
 from baton.app.sizing import SERVER_SPARE_TOKENS, server_kv_bytes
+from baton.app.slices import Opening
 from baton.cluster import host
+from baton.cluster.devices import Devices, find_devices
 from baton.models.config import parameter_count
 from baton.models.folder import find_small_files
 from baton.models.rough import read_rough_config
@@ -19,15 +22,14 @@ from baton.protocol import vllm_args
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
-from baton.protocol.workers import Limits, Role, VllmSpec
+from baton.protocol.workers import BackendName, Limits, Role, VllmSpec, WorkerSpec
 
 # In worker timeouts. One step of vLLM's may be far longer than one of Baton's.
 _PATIENCE = 6
 
 
 class VllmPlan:
-    backend = "vllm"
-    isa = ""
+    arithmetic = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -38,6 +40,7 @@ class VllmPlan:
                 f"--engine vllm cannot find the command {self._command[0]}; put vLLM's on PATH, "
                 "or name it with --vllm-command"
             )
+        self.devices = find_devices(os.environ) if starts_here else Devices()
         self._encoder_cache = _given_cache(settings, starts_here)
         self._temporary: str | None = None
         self.has_encoder_cache = bool(self._encoder_cache or settings.encode)
@@ -64,7 +67,17 @@ class VllmPlan:
             settings.gap_target and settings.gap_target / 1000,
         )
 
-    def pages_for_more(self, held: list[int], nodes: list[int]) -> int:
+    def backend_of(self, role: Role) -> BackendName:
+        """A server's worker pays it no heed."""
+        return "native"
+
+    def uses_devices(self, role: Role) -> bool:
+        return bool(self.devices.names)
+
+    def limits_of(self, role: Role, pages: int) -> Limits:
+        return replace(self.limits, pages=0 if role == "encode" else pages)
+
+    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
         """It is each server that finds out whether it fits."""
         return self.limits.pages
 

@@ -21,6 +21,7 @@ POOL_ARGUMENTS: dict[Role, str] = {
 }
 _STARTING = ("vllm_command", "vllm_args", *POOL_ARGUMENTS.values())
 _ONLY_VLLM = (*_STARTING, "encoder_cache_dir", "passthrough", "url", "vllm_events")
+_ONLY_BATON = ("backend", "prefill_backend", "decode_backend", "allow_mixed")
 _NOT_ADOPTING = (*_STARTING, "prefill_slices", "decode_slices", "kv_tokens", "autoscale")
 # They shape what the frontend makes of a request, which under --passthrough is nothing.
 _NOT_PASSING = (
@@ -46,6 +47,8 @@ def check(settings: "Settings") -> None:
         if name := _first_set(settings, _ONLY_VLLM):
             raise SetupError(f"{_spell(name)} can be given only with --engine vllm")
         return
+    if name := _first_set(settings, _ONLY_BATON):
+        raise SetupError(f"{spell(name)} is for Baton's own engine, and not for --engine vllm")
     if settings.launcher == "thread":
         raise SetupError("--launcher thread cannot hold a vLLM server; use process or ray")
     if settings.quantization != "none":

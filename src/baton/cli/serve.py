@@ -8,16 +8,16 @@ import typer
 
 from baton.app import logs
 from baton.app.options import read_settings
-from baton.app.settings import MAX_WORKERS, LauncherName, PlacementName, Settings
+from baton.app.settings import GPU_STEP_TOKENS, MAX_WORKERS, LauncherName, PlacementName, Settings
 from baton.cli.common import allow_many_connections, flag, reporting_errors
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
 from baton.protocol.model import EngineName
-from baton.protocol.workers import LogFormat, RouterName, Split, Transfer
+from baton.protocol.workers import BackendName, LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
 _MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs and events"
-CLUSTER, VLLM = "Several hosts", "vLLM servers as workers"
+CLUSTER, VLLM, _TORCH = "Several hosts", "vLLM servers as workers", "Back ends, GPUs and slices"
 
 
 def serve(
@@ -84,6 +84,32 @@ def serve(
     autoscale: Annotated[
         str | None, flag(POOLS, "Change roles and sizes with the load.", shape="MIN:MAX")
     ] = None,
+    backend: Annotated[
+        BackendName | None,
+        flag(_TORCH, "torch uses GPUs. Default: native, if it can run the model."),
+    ] = None,
+    prefill_backend: Annotated[
+        BackendName | None, flag(_TORCH, "For the prefill pool. Default: --backend.")
+    ] = None,
+    decode_backend: Annotated[
+        BackendName | None, flag(_TORCH, "For the decode pool. Default: --backend.")
+    ] = None,
+    allow_mixed: Annotated[
+        bool, flag(_TORCH, "Accept workers whose arithmetic differs, as CPUs' and GPUs' does.")
+    ] = False,
+    gpu_memory_utilization: Annotated[
+        float | None,
+        flag(
+            _TORCH,
+            f"The share of a GPU that a worker fills. Default: {Settings.gpu_memory_utilization}.",
+        ),
+    ] = None,
+    prefill_slices: Annotated[
+        str | None, flag(_TORCH, "The devices of each prefill worker, such as 2,2.", shape="SIZES")
+    ] = None,
+    decode_slices: Annotated[
+        str | None, flag(_TORCH, "The devices of each decode worker, such as 4.", shape="SIZES")
+    ] = None,
     engine: Annotated[
         EngineName, flag(VLLM, "What runs the model. Arguments after -- go to every vLLM server.")
     ] = Settings.engine,
@@ -98,12 +124,6 @@ def serve(
     ] = None,
     decode_args: Annotated[
         str | None, flag(VLLM, "More arguments for the decode servers.", shape="WORDS")
-    ] = None,
-    prefill_slices: Annotated[
-        str | None, flag(VLLM, "The devices of each prefill worker, such as 2,2.", shape="SIZES")
-    ] = None,
-    decode_slices: Annotated[
-        str | None, flag(VLLM, "The devices of each decode worker, such as 4.", shape="SIZES")
     ] = None,
     encoder_cache_dir: Annotated[
         str | None,
@@ -193,7 +213,11 @@ def serve(
     ] = Settings.quantization,
     step_tokens: Annotated[
         str | None,
-        flag(_ENGINE, f"The token budget of a step. Default: {Settings.step_tokens}.", shape="N"),
+        flag(
+            _ENGINE,
+            f"Tokens in a step. Default: {Settings.step_tokens}; {GPU_STEP_TOKENS} on a GPU.",
+            shape="N",
+        ),
     ] = None,
     kv_tokens: Annotated[
         str | None, flag(_ENGINE, "KV capacity. Default: from free memory.", shape="N")

@@ -20,6 +20,7 @@ _SHARED = (
     *("cpus", "lend_cores", "cache_dir", "log_format", "enable_log_requests"),
     *("engine", "vllm_command", "encode_args", "prefill_args", "decode_args", "passthrough"),
     *("prefill_slices", "decode_slices", "encoder_cache_dir"),
+    *("backend", "prefill_backend", "decode_backend", "allow_mixed", "gpu_memory_utilization"),
 )
 
 

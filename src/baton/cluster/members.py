@@ -74,6 +74,8 @@ class Members:
         self.ready: dict[str, WorkerInfo] = {}  # by id
         self.changed = asyncio.Event()
         self.expected: Fingerprint | None = None  # as much as is known with no worker there
+        self.arithmetic: str | None = None  # of its own workers, if that is known
+        self.allows_mixed = False
         self._links: dict[str, str] = {}  # by id
         self._listener = listener
         self._token = token
@@ -207,10 +209,19 @@ class Members:
             return "the cluster token is wrong"
         if self.expected and (reason := hello.info.fingerprint.mismatch(self.expected)):
             return reason
-        # One that has a language model, if there is one.
+        if reason := self._mixing(hello.info):
+            return reason
+        # One that has read all of the weights, if there is one.
         peer = max(self._welcomed.values(), key=lambda info: info.fingerprint.weights, default=None)
-        if peer is None:
+        return hello.info.fingerprint.mismatch(peer.fingerprint) if peer else None
+
+    def _mixing(self, info: WorkerInfo) -> str | None:
+        """An encoder computes no pages, so it is of no class."""
+        peers = (peer.arithmetic for peer in self._welcomed.values() if peer.role != "encode")
+        ours = self.arithmetic or next(peers, info.arithmetic)
+        if self.allows_mixed or info.role == "encode" or info.arithmetic == ours:
             return None
-        if hello.info.arithmetic != peer.arithmetic:
-            return f"arithmetic is {hello.info.arithmetic}, where the cluster has {peer.arithmetic}"
-        return hello.info.fingerprint.mismatch(peer.fingerprint)
+        return (
+            f"arithmetic is {info.arithmetic}, where the cluster has {ours}; start the frontend "
+            "with --allow-mixed to accept answers that differ a little"
+        )

@@ -37,6 +37,18 @@ def share(topology: Topology, homes: list[int]) -> list[Placement]:
     return [placements[worker] for worker in range(workers)]
 
 
+def share_by_rank(topology: Topology, homes: list[int], slices: list[int]) -> list[Placement]:
+    """As `share`, where a worker gets a part for each of its ranks."""
+    ranks = [home for home, size in zip(homes, slices, strict=True) for _ in range(size)]
+    parts, placements = iter(share(topology, ranks)), []
+    for size in slices:
+        own = list(islice(parts, size))
+        cpus = tuple(dict.fromkeys(cpu for part in own for cpu in part.cpus))
+        threads = min(len(cpus), sum(part.threads for part in own))
+        placements.append(Placement(threads, cpus, own[0].node))
+    return placements
+
+
 def share_for_good(
     topology: Topology, others: list[Placement], slices: list[int], ranks: int
 ) -> list[Placement]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 PROTOCOL_VERSION = 4
 PAGE_TOKENS = 32
@@ -96,7 +97,7 @@ class Pooling(Struct, frozen=True):
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 
-    weights: str  # of the language model; empty for whoever has not loaded it
+    weights: str  # of the language model; empty for whoever has not read all of it
     config: ModelConfig
     quantization: Quantization = "none"
     tower: str = ""  # the weights that encode media
@@ -107,7 +108,8 @@ class Fingerprint(Struct, frozen=True):
     engine: EngineName = "baton"
 
     def digest(self) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
+        """Without `weights`, which not every back end has. The handshake compares those."""
+        return hashlib.sha256(msgspec.msgpack.encode(replace(self, weights=""))).digest()
 
     def media_digest(self) -> bytes:
         """Of all that shapes an item's embeddings."""

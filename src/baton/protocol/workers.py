@@ -127,6 +127,8 @@ class WorkerInfo(Struct, frozen=True):
     isa: str = ""
     cpus: tuple[int, ...] = ()
     url: str = ""  # of its server, if that is another program
+    ranks: int = 1
+    devices: tuple[str, ...] = ()  # on its first rank's node
 
 
 class PageCounts(Struct, frozen=True):
@@ -154,4 +156,6 @@ class WorkerStatus(Load, frozen=True, kw_only=True):
     isa: str
     cpus: tuple[int, ...]
     threads: int
+    ranks: int = 1
+    devices: tuple[str, ...] = ()
     url: str = ""
