@@ -11,18 +11,19 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.transfer.arena import Arena
+from baton.transfer.staging import DeviceArena
+from baton.transfer.store import Memory
 from baton.transfer.wire import Region, TransferError
 
 _SLOT_BYTES = 4 << 20
@@ -44,7 +45,7 @@ class Read:
     peer: str
     slot: int
     handle: int
-    blocks: NDArray[np.uint8]  # where they land, a row each
+    blocks: Any  # where they land, a row each: an array, or a tensor on the device
 
 
 @dataclass
@@ -56,11 +57,18 @@ class _Peer:
 
 
 class Agent:
-    def __init__(self, incarnation: str, arenas: list[Arena], host: str) -> None:
+    def __init__(self, incarnation: str, arenas: list[Memory], host: str) -> None:
         require_extra("nixl", "--transfer nixl")
         self.slot_bytes = max(_SLOT_BYTES, *(arena.block_bytes for arena in arenas))
         self._staging = Arena(_SLOTS, self.slot_bytes, shared=False)
-        self._arenas = [*arenas, self._staging]  # they must outlive their registration
+        # A slot's number stands for one in each.
+        self._on_device = {
+            arena: DeviceArena(_SLOTS, self.slot_bytes, arena.ferry)
+            for arena in arenas
+            if isinstance(arena, DeviceArena)
+        }
+        # They must outlive their registration.
+        self._arenas: list[Memory] = [*arenas, self._staging, *self._on_device.values()]
         self._free = list(range(_SLOTS))
         self._peers: dict[str, _Peer] = {}  # by incarnation, the least recently used first
         self._orphans: set[Read] = set()  # under way, and no longer wanted
@@ -73,8 +81,9 @@ class Agent:
             config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
             self._agent: Any = self._nixl.nixlAgent(incarnation, config)
             self._agent.createBackend("UCX", {})
-            regions = [(arena.start, len(arena.memory), 0, "") for arena in self._arenas]
-            self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, regions), [])
+            for arena in self._arenas:
+                regions = [(arena.start, arena.size, arena.gpu or 0, "")]
+                self._agent.registerMem(self._nixl.nixlRegDList(self._kind(arena.gpu), regions), [])
             self.metadata: bytes = self._agent.getLocalMD()
         except Exception as error:  # NIXL's errors have no common class
             raise SetupError(
@@ -106,21 +115,24 @@ class Agent:
             if len(self._avoided) > _MAX_PEERS:
                 del self._avoided[next(iter(self._avoided))]
 
-    def post(self, region: Region, address: object, blocks: list[int], size: int) -> Read | None:
+    def post(
+        self, region: Region, address: object, blocks: list[int], target: Arena | DeviceArena
+    ) -> Read | None:
         """Starts to read as many blocks as a slot holds, or fewer. None if it must wait for one."""
-        name = region.incarnation
+        name, size = region.incarnation, target.block_bytes
+        staging = self._on_device[target] if isinstance(target, DeviceArena) else self._staging
         with self._calling(name) as agent:
             peer = self._load(region, address)
             self._tidy()
             if peer.is_stale or not self._free or len(peer.reads) >= _SLOTS_OF_A_PEER:
                 return None
             slot = self._free[-1]  # the latest, so that few are ever touched
-            start = self._staging.start + slot * self.slot_bytes
-            here = [(start + index * size, size, 0) for index in range(len(blocks))]
-            there = [(region.start + block * size, size, 0) for block in blocks]
-            lists = [self._nixl.nixlXferDList(self._nixl.DRAM_SEG, each) for each in (here, there)]
-            handle = agent.createXferReq(self._nixl.NIXL_READ, *lists, name, b"", [])
-            rows = np.frombuffer(self._staging.block(slot), np.uint8, len(blocks) * size)
+            at = slot * self.slot_bytes
+            here = self._spans(staging.start + at, range(len(blocks)), size, staging.gpu)
+            there = self._spans(region.start, blocks, size, region.gpu)
+            handle = agent.createXferReq(self._nixl.NIXL_READ, here, there, name, b"", [])
+            memory = staging.memory[at : at + len(blocks) * size]
+            rows = np.frombuffer(memory, np.uint8) if isinstance(memory, memoryview) else memory
             read = Read(name, self._free.pop(), handle, rows.reshape(-1, size))
             peer.reads.add(read)
             self._orphans.add(read)  # if posting fails
@@ -146,6 +158,13 @@ class Agent:
             if self._agent:
                 self._orphans.add(read)
                 self._tidy()
+
+    def _kind(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+    def _spans(self, start: int, blocks: Iterable[int], size: int, gpu: int | None) -> Any:
+        spans = [(start + block * size, size, gpu or 0) for block in blocks]
+        return self._nixl.nixlXferDList(self._kind(gpu), spans)
 
     @contextlib.contextmanager
     def _calling(self, incarnation: str) -> Iterator[Any]:

@@ -3,11 +3,14 @@
 import contextlib
 import mmap
 import os
+import socket
 import sys
 
 import numpy as np
 
 from baton.protocol.errors import SetupError
+from baton.protocol.workers import Transfer
+from baton.transfer.store import Place
 
 
 class Arena:
@@ -15,12 +18,17 @@ class Arena:
 
     A shared arena is an anonymous file. It has no name to leave behind, and does not count against
     the size of /dev/shm, which is 64 MB under Docker.
+
+    It is its own `Store`: carriers copy straight from and to its blocks.
     """
+
+    gpu: int | None = None
+    batch = sys.maxsize
 
     def __init__(self, blocks: int, block_bytes: int, *, shared: bool) -> None:
         self.block_bytes = block_bytes
         self.fd = os.memfd_create("baton-pages") if shared else -1
-        size = max(1, blocks * block_bytes)
+        self.size = size = max(1, blocks * block_bytes)
         try:
             if shared:
                 os.ftruncate(self.fd, size)
@@ -36,6 +44,24 @@ class Arena:
     def start(self) -> int:
         """The address of block 0."""
         return int(np.frombuffer(self.memory, np.uint8).ctypes.data)
+
+    @property
+    def exposed(self) -> "Arena":
+        return self
+
+    def expect(self, targets: list[int]) -> None:
+        """Writing to memory for the first time costs more than a copy, so that is done now."""
+        self.clear(targets)
+
+    def lending(
+        self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
+    ) -> contextlib.nullcontext[Place]:
+        return contextlib.nullcontext((self, blocks))
+
+    def landing(
+        self, targets: list[int], transfer: Transfer, connection: socket.socket
+    ) -> contextlib.nullcontext[Place]:
+        return contextlib.nullcontext((self, targets))
 
     def close(self) -> None:
         if self.fd >= 0:

@@ -4,30 +4,33 @@ import os
 import secrets
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import xxhash
 
 from baton.protocol.errors import SetupError
 from baton.transfer.arena import Arena
+from baton.transfer.store import Memory
 from baton.transfer.wire import TransferError, receive_bytes, receive_into
 
 CHECKSUM_BYTES = 8
 # The kernel copies 4 KiB at a time, well below memory's rate, so two threads share this much.
 _SHARED_BYTES = 16 << 20
 
+M_contra = TypeVar("M_contra", bound=Memory, contravariant=True)
+
 
 def checksum(block: memoryview) -> bytes:
     return xxhash.xxh3_64_digest(block)
 
 
-class Carrier(Protocol):
+class Carrier(Protocol[M_contra]):
     pushes: bool  # the copy out of the holder's memory has ended when `send` returns
 
-    def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None: ...
+    def send(self, connection: socket.socket, arena: M_contra, blocks: list[int]) -> None: ...
 
     def receive(
-        self, connection: socket.socket, arena: Arena, blocks: list[int], targets: list[int]
+        self, connection: socket.socket, arena: M_contra, blocks: list[int], targets: list[int]
     ) -> None:
         """Copies the holder's `blocks` into `targets`. Nothing is written after it has ended."""
 

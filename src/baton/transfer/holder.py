@@ -9,13 +9,12 @@ import hmac
 import socket
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol
-
-from msgspec.structs import replace
 
 from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
+from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, Transfer
 from baton.transfer import wire
@@ -36,7 +35,15 @@ class Lender(Protocol):
 
 
 class Holder:
-    def __init__(self, routes: Routes, lender: Lender, advertise_host: str) -> None:
+    def __init__(
+        self,
+        routes: Routes,
+        lender: Lender,
+        advertise_host: str,
+        guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """Each pull is served within `guard`, which gets the failures that are not the pull's."""
+        self._guard = guard
         self._routes = routes
         self._lender = lender
         self._seats = threading.Semaphore(_MAX_PULLS)
@@ -95,7 +102,7 @@ class Holder:
 
     def _serve(self, connection: socket.socket, transfers: Collection[Transfer]) -> None:
         # A taker ends a pull by hanging up, and it is the taker that reports a failed one.
-        with connection:
+        with self._guard(), connection:
             with contextlib.suppress(OSError, wire.TransferError):
                 wire.limit_silence(connection)
                 opening = wire.receive(connection, wire.Open)
@@ -111,7 +118,7 @@ class Holder:
             return "the cluster token is wrong"
         if opening.incarnation != routes.incarnation:
             return "the holder has restarted"
-        if opening.fingerprint not in routes.arenas:
+        if opening.fingerprint not in routes.stores:
             return "the holder has another fingerprint"
         if opening.transfer not in transfers:
             return f"the holder does not offer {opening.transfer} here"
@@ -127,19 +134,27 @@ class Holder:
             self._seats.release()
 
     def _lend(self, connection: socket.socket, opening: wire.Open) -> str:
-        arena, lease = self._routes.arenas[opening.fingerprint], opening.lease
+        store, lease = self._routes.stores[opening.fingerprint], opening.lease
         carrier = self._routes.carriers[opening.transfer]
         while True:
             want = wire.receive(connection, wire.Want)
             extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
             if extent is None:
                 return "the lease has ended"
-            blocks = extent.blocks[: want.count]
-            wire.send(connection, replace(extent, blocks=blocks))
-            if blocks:
-                carrier.send(connection, arena, blocks)
-                if not carrier.pushes:
-                    wire.receive(connection, wire.Confirm)
-                if not self._lender.has_lease(lease):
-                    return "the lease ended during the copy"
-                wire.send(connection, wire.Intact())
+            wanted, rows = extent.blocks[: want.count], extent.filled - want.first * PAGE_TOKENS
+            with store.lending(wanted, rows, opening.transfer, connection) as (memory, blocks):
+                wire.send(connection, _as_lent(extent, want.first, blocks))
+                if blocks:
+                    carrier.send(connection, memory, blocks)
+                    if not carrier.pushes:
+                        wire.receive(connection, wire.Confirm)
+                    if not self._lender.has_lease(lease):
+                        return "the lease ended during the copy"
+                    wire.send(connection, wire.Intact())
+
+
+def _as_lent(extent: Extent, first: int, blocks: list[int]) -> Extent:
+    """`blocks` stand for the first of its own, which may be fewer than all."""
+    if len(blocks) == len(extent.blocks):
+        return Extent(blocks, extent.filled, extent.final)
+    return Extent(blocks, min(extent.filled, (first + len(blocks)) * PAGE_TOKENS), final=False)

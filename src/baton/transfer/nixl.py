@@ -4,6 +4,8 @@ A read that has been posted cannot be called back, and after a partition it may 
 So none is aimed at a page. It lands in a slot of a staging buffer, and the pull's own thread copies
 it on. A pull that gives up leaves only that slot behind, which is not used again until the read has
 ended.
+
+Blocks on a back end's device have no checksums, for which they would have to pass through the host.
 """
 
 import select
@@ -17,6 +19,8 @@ from baton.transfer import wire
 from baton.transfer.agent import Agent, Read
 from baton.transfer.arena import Arena
 from baton.transfer.carriers import CHECKSUM_BYTES, checksum
+from baton.transfer.staging import DeviceArena
+from baton.transfer.store import Memory
 
 _READS_AHEAD = 3  # of one pull, so that the link is busy while a slot is copied on
 _PAUSE_SECONDS = (50e-6, 1e-3)  # the least and most between polls; NIXL has nothing to wait on
@@ -25,7 +29,7 @@ _PAUSE_SECONDS = (50e-6, 1e-3)  # the least and most between polls; NIXL has not
 class Nixl:
     pushes = False
 
-    def __init__(self, incarnation: str, arenas: list[Arena], host: str) -> None:
+    def __init__(self, incarnation: str, arenas: list[Memory], host: str) -> None:
         self._agent = Agent(incarnation, arenas, host)
         self._incarnation = incarnation
 
@@ -35,12 +39,20 @@ class Nixl:
     def reaches(self, incarnation: str) -> bool:
         return self._agent.reaches(incarnation)
 
-    def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None:
-        wire.send(connection, wire.Region(self._incarnation, self._agent.metadata, arena.start))
-        connection.sendall(b"".join(checksum(arena.block(block)) for block in blocks))
+    def send(
+        self, connection: socket.socket, arena: Arena | DeviceArena, blocks: list[int]
+    ) -> None:
+        where = self._incarnation, self._agent.metadata, arena.start, arena.gpu
+        wire.send(connection, wire.Region(*where, checksums=isinstance(arena, Arena)))
+        if isinstance(arena, Arena):
+            connection.sendall(b"".join(checksum(arena.block(block)) for block in blocks))
 
     def receive(
-        self, connection: socket.socket, arena: Arena, blocks: list[int], targets: list[int]
+        self,
+        connection: socket.socket,
+        arena: Arena | DeviceArena,
+        blocks: list[int],
+        targets: list[int],
     ) -> None:
         agent, size = self._agent, arena.block_bytes
         region, address = wire.receive(connection, wire.Region), connection.getpeername()
@@ -48,6 +60,7 @@ class Nixl:
         batches = deque(blocks[first : first + step] for first in range(0, len(blocks), step))
         reads: deque[Read] = deque()
         digests: list[bytes] = []
+        places = iter(targets)
         wait = _Wait(connection)
         try:
             while batches or reads:
@@ -55,22 +68,27 @@ class Nixl:
                     agent.avoid(region.incarnation)
                     raise wire.TransferError("the holder went silent in a NIXL read")
                 may_post = batches and len(reads) < _READS_AHEAD
-                if may_post and (read := agent.post(region, address, batches[0], size)):
+                if may_post and (read := agent.post(region, address, batches[0], arena)):
                     reads.append(read)
                     batches.popleft()
                 elif reads and agent.has_landed(reads[0]):
                     for landed in reads[0].blocks:
-                        target = arena.block(targets[len(digests)])
-                        # Unlike an assignment to the view, this copies without the GIL.
-                        np.copyto(np.frombuffer(target, np.uint8), landed)
-                        digests.append(checksum(target))
+                        at = next(places) * size
+                        target = arena.memory[at : at + size]
+                        if isinstance(arena, DeviceArena):
+                            arena.ferry.copy(target, landed)
+                        else:
+                            # Unlike an assignment to the view, this copies without the GIL.
+                            np.copyto(np.frombuffer(target, np.uint8), landed)
+                            digests += [checksum(target)] if region.checksums else []
                     agent.let_go(reads.popleft())
                 else:
                     wait.pause()
         finally:
             for read in reads:
                 agent.let_go(read)
-        if b"".join(digests) != wire.receive_bytes(connection, CHECKSUM_BYTES * len(blocks)):
+        theirs = wire.receive_bytes(connection, CHECKSUM_BYTES * len(blocks) * region.checksums)
+        if digests and b"".join(digests) != theirs:
             raise wire.TransferError("a block failed its checksum")
 
 

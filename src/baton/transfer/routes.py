@@ -4,11 +4,11 @@ import logging
 import sys
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from baton.protocol.workers import Endpoint, Transfer
-from baton.transfer.arena import Arena
 from baton.transfer.carriers import Carrier, Shm, Tcp
+from baton.transfer.store import Store
 
 if TYPE_CHECKING:
     from baton.transfer.nixl import Nixl
@@ -28,25 +28,25 @@ class Routes:
     def __init__(
         self,
         transfer: Transfer | None,
-        arenas: Mapping[bytes, Arena],
+        stores: Mapping[bytes, Store],
         *,
         token: str,
         incarnation: str,
         bind_host: str,
     ) -> None:
-        """A taker names one of `arenas` by the fingerprint of what it holds."""
+        """A taker names one of `stores` by the fingerprint of what it holds."""
         self.offers = _OFFERS[transfer]  # the best first
-        self.arenas = arenas
+        self.stores = stores
         self.token = token
         self.incarnation = incarnation
         self.bind_host = bind_host
-        self.carriers: dict[Transfer, Carrier] = {"shm": Shm(), "tcp": Tcp()}
+        self.carriers: dict[Transfer, Carrier[Any]] = {"shm": Shm(), "tcp": Tcp()}
         self._nixl: Nixl | None = None
         if transfer == "nixl":
             from baton.transfer import nixl
 
             self._nixl = self.carriers["nixl"] = nixl.Nixl(
-                incarnation, [*arenas.values()], bind_host
+                incarnation, [store.exposed for store in stores.values()], bind_host
             )
         self._lock = threading.Lock()
         self._noted: dict[str, Transfer] = {}

@@ -9,8 +9,8 @@ from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
 from baton.protocol.workers import Transfer
 from baton.transfer import wire
-from baton.transfer.arena import Arena
 from baton.transfer.routes import Routes
+from baton.transfer.store import Store
 
 _LAST_BLOCKS = 8  # what a step of the default size fills
 
@@ -18,12 +18,12 @@ _LAST_BLOCKS = 8  # what a step of the default size fills
 class Taker:
     """One pull. `abandon` may be called from any thread."""
 
-    def __init__(self, routes: Routes, source: Source, arena: Arena, fingerprint: bytes) -> None:
+    def __init__(self, routes: Routes, source: Source, store: Store, fingerprint: bytes) -> None:
         self.seconds = 0.0  # that the latest copy took
         self._routes = routes
         self._peer = source.endpoint
         self._subject = source.endpoint.incarnation, fingerprint, source.lease
-        self._arena = arena
+        self._store = store
         self._connection: socket.socket | None = None
         self._abandoned = False
 
@@ -73,28 +73,29 @@ class Taker:
             wire.proof(self._routes.token, *self._subject),
         )
         opening = wire.Open(proof, *self._subject, transfer)
-        wire.send(connection, opening, wire.Want(first, len(targets)))
-        # The last blocks are copied while a client waits. Writing to memory for the first time
-        # costs more than the copy, so that is done now, while the holder still computes.
-        self._arena.clear(targets[-_LAST_BLOCKS:])
+        store = self._store
+        wire.send(connection, opening, wire.Want(first, min(len(targets), store.batch)))
+        # The last blocks are copied while a client waits, and the holder is still computing them.
+        store.expect(targets[-_LAST_BLOCKS:])
         while targets and not self._abandoned:
             extent = wire.receive(connection, Extent)
             count, start = len(extent.blocks), time.perf_counter()
-            if count > len(targets):
+            if count > min(len(targets), store.batch):
                 raise wire.TransferError("the holder sent more blocks than were asked for")
             now, first, targets = (
                 targets[:count],
                 first + count,
                 [] if extent.final else targets[count:],
             )
-            more = [wire.Want(first, len(targets))] if targets else []
+            more = [wire.Want(first, min(len(targets), store.batch))] if targets else []
             if carrier.pushes or not count:
                 wire.send(connection, *more)
             if count:
-                carrier.receive(connection, self._arena, extent.blocks, now)
-                if not carrier.pushes:
-                    wire.send(connection, wire.Confirm(), *more)
-                wire.receive(connection, wire.Intact)
+                with store.landing(now, transfer, connection) as (memory, places):
+                    carrier.receive(connection, memory, extent.blocks, places)
+                    if not carrier.pushes:
+                        wire.send(connection, wire.Confirm(), *more)
+                    wire.receive(connection, wire.Intact)
                 self.seconds = time.perf_counter() - start
                 self._routes.note(self._peer, transfer)
                 yield extent.filled

@@ -59,6 +59,8 @@ class Region(Struct, frozen=True, tag=True):
     incarnation: str
     metadata: bytes
     start: int  # the address of block 0
+    gpu: int | None = None  # the number of the one that they are on
+    checksums: bool = True  # they follow
 
 
 class Reading(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
 from baton.transfer.arena import Arena
 from baton.transfer.routes import Routes
+from baton.transfer.store import Store
 from baton.transfer.taker import Taker
 from baton.transfer.wire import Denial, TransferError
 
@@ -22,7 +23,7 @@ class Copies:
 
     def __init__(
         self,
-        pages: Arena | None,
+        pages: Store,
         fingerprint: Fingerprint,
         routes: Routes,
         changing: Callable[[], AbstractContextManager[Engine]],
@@ -37,8 +38,6 @@ class Copies:
         self._takers: dict[Fetch | Delivery, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
-        if self._pages is None:
-            return self._start_thread("baton-pull", self._end, fetch)
         taker = Taker(self._routes, fetch.source, self._pages, self._digest)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
@@ -62,9 +61,6 @@ class Copies:
             for tokens in taker.pull(fetch.first, fetch.pages):
                 with self._changing() as engine:
                     engine.fetched(fetch, tokens, taker.seconds)
-        self._end(fetch)
-
-    def _end(self, fetch: Fetch) -> None:
         with self._changing() as engine:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)

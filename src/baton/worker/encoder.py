@@ -3,6 +3,7 @@
 A tile's bits do not depend on its thread, so any may take it. Guests are threads on other workers'
 cores, which the kernel runs only while those are idle. A tile that a guest is getting nowhere with
 is done again by one of the worker's own threads, and the first to finish counts.
+On a GPU there is one thread, and no guests.
 """
 
 import bisect
@@ -16,7 +17,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -83,14 +83,14 @@ class Encoder:
 
     def __init__(
         self,
-        folder: Path,
+        load_tower: "Callable[[], Tower]",
         arena: Arena,
         placement: Placement,
         lock: threading.RLock,
         changing: Callable[[], AbstractContextManager[Engine]],
         start_thread: Callable[..., None],
     ) -> None:
-        self._folder = folder
+        self._load_tower = load_tower
         self._rows = np.frombuffer(arena.memory, np.float32).reshape(
             -1, PAGE_TOKENS, arena.block_bytes // PAGE_TOKENS // 4
         )
@@ -112,9 +112,7 @@ class Encoder:
     def load(self) -> "Tower":
         with self._loading:
             if self._tower is None:
-                from baton.media.tower import Tower
-
-                self._tower = Tower(self._folder)
+                self._tower = self._load_tower()
                 self._tower.interrupt = self._check
             return self._tower
 
@@ -142,7 +140,8 @@ class Encoder:
         if self._crew is None:
             self._crew, placement = object(), self._placement
             guests = len(placement.idle) if sys.platform == "linux" else 0
-            for is_guest in [False] * placement.threads + [True] * guests:
+            hands = [False] * placement.threads + [True] * guests
+            for is_guest in hands if placement.platform == "cpu" else [False]:
                 self._start_thread("baton-encode", self._serve, self._crew, placement, is_guest)
 
     def _serve(self, crew: object, placement: Placement, is_guest: bool) -> None:

@@ -1,7 +1,9 @@
-"""Gives a worker the back end that it was told to have. torch is imported only if that is torch."""
+"""Gives a worker its back end and its tower. torch is imported only for those that need it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from baton.backends.backend import Backend
 from baton.backends.native.backend import NativeBackend, choose_isa
@@ -10,6 +12,11 @@ from baton.models.loading import load_model, outline
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import WorkerSpec
 from baton.transfer.arena import Arena
+from baton.transfer.staging import Staging
+from baton.transfer.store import Store
+
+if TYPE_CHECKING:
+    from baton.media.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,7 @@ class Loaded:
     backend: Backend | None  # an encode worker has none, and says what its cluster's have
     fingerprint: Fingerprint
     pages: int
-    store: Arena | None  # where transfers find the pages
+    store: Store  # where transfers find the pages
     arithmetic: str
     isa: str
 
@@ -47,9 +54,33 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
     return Loaded(backend, backend.fingerprint, pages, arena, backend.arithmetic, backend.isa)
 
 
+def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
+    """On a GPU it loads at once, and must come before `load`, whose pool takes what is left."""
+
+    def load_tower() -> "Tower":
+        from baton.backends.torch.team import take_device
+        from baton.media.tower import Tower
+
+        return Tower(Path(spec.folder), take_device(spec) if on_gpu else None)
+
+    on_gpu = spec.backend == "torch" and spec.placement.platform != "cpu"
+    if on_gpu and spec.limits.embedding_blocks:
+        tower = load_tower()
+        return lambda: tower
+    return load_tower
+
+
 def _load_torch(spec: WorkerSpec, fingerprint: Fingerprint, shared: bool) -> Loaded:
     from baton.backends.torch.backend import TorchBackend
+    from baton.backends.torch.ferry import TorchFerry
     from baton.models.networks import builder
 
     backend = TorchBackend(fingerprint, builder(Path(spec.folder), fingerprint.config), spec)
-    return Loaded(backend, fingerprint, backend.pages, None, backend.arithmetic, backend.isa)
+    store = Staging(
+        TorchFerry(backend),
+        backend.pages,
+        fingerprint.config.page_bytes,
+        shared=shared,
+        direct=spec.transfer == "nixl",
+    )
+    return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)

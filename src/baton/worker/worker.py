@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -51,7 +50,7 @@ from baton.transfer.routes import Routes
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
-from baton.worker.loading import load
+from baton.worker.loading import load, tower_loader
 from baton.worker.masks import Masks
 from baton.worker.presence import Courtesy, News, Presence
 
@@ -70,8 +69,8 @@ class Worker:
         self._pin = pin
         self._host = socket.gethostname()
         self._placement = spec.placement  # as last ordered
-        folder = Path(spec.folder)
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
+        load_tower = tower_loader(spec)
         self._loaded = loaded = load(spec, shared=shared)
         self.backend, fingerprint, config = (
             loaded.backend,
@@ -87,14 +86,14 @@ class Worker:
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._presence = Presence(spec, self)
         self._frontends = self._presence.frontends
-        self._arenas = {fingerprint.digest(): loaded.store} if loaded.store else {}
+        self._stores = {fingerprint.digest(): loaded.store}
         self._encoder: Encoder | None = None
         self._mark: Mark | None = None  # on its cores, if it has no back end to make one
         if blocks := spec.limits.embedding_blocks:
             arena = Arena(blocks, config.embedding_block_bytes, shared=shared)
-            self._arenas[fingerprint.media_digest()] = arena
+            self._stores[fingerprint.media_digest()] = arena
             self._encoder = Encoder(
-                folder, arena, spec.placement, self._lock, self._changing, self._start_thread
+                load_tower, arena, spec.placement, self._lock, self._changing, self._start_thread
             )
             if spec.encodes:
                 self._encoder.load()
@@ -106,7 +105,7 @@ class Worker:
         self._failure: BaseException | None = None
         self._routes = Routes(
             spec.transfer,
-            self._arenas,
+            self._stores,
             token=spec.token,
             incarnation=secrets.token_hex(8),
             bind_host=spec.bind_host,
@@ -114,7 +113,7 @@ class Worker:
         self._copies = Copies(
             loaded.store, fingerprint, self._routes, self._changing, self._start_thread
         )
-        self._holder = Holder(self._routes, self, spec.advertise_host)
+        self._holder = Holder(self._routes, self, spec.advertise_host, self._guard)
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
@@ -134,8 +133,8 @@ class Worker:
                 self._masks.close()
             self._holder.close()
             self._routes.close()
-            for arena in self._arenas.values():
-                arena.close()
+            for store in self._stores.values():
+                store.close()
         if self._failure:
             raise self._failure
 
@@ -343,15 +342,20 @@ class Worker:
                 assert self._encoder
                 self._encoder.begin(work)
 
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """What one of its threads cannot handle ends the worker."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = self._failure or error
+            self.stop()
+
     def _start_thread(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         def guarded() -> None:
-            try:
+            with self._guard():
                 work(*arguments)
-            except BaseException as error:
-                self._failure = error
-                self.stop()
-            finally:
-                self._threads.discard(thread)
+            self._threads.discard(thread)
 
         thread = threading.Thread(target=guarded, name=name, daemon=True)
         self._threads.add(thread)

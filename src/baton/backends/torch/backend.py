@@ -23,7 +23,8 @@ from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
 # Of each GPU, for pages on their way in or out, and for the allocator's waste.
-_SPARE_BYTES = 1 << 30
+_SPARE_BYTES = 3 << 29
+_TOWER_BYTES = 1 << 30  # for the activations of one tile
 
 
 class TorchBackend:
@@ -50,6 +51,9 @@ class TorchBackend:
 
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
         order = Compute([cut(chunk, self._config) for chunk in chunks])
+        # Each thread starts with the count that was set last, which may be a tower's.
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         with self._on_device():
             with self._team.obeying(order):
                 hidden, logits = self._shard.compute(order.pieces)
@@ -72,6 +76,7 @@ class TorchBackend:
     def arrange(self, placement: Placement) -> None:
         with self._team.obeying(order := Arrange(placement.threads, placement.cpus)):
             _take_cores(order, self._spec)
+        self._threads = torch.get_num_threads()
 
     def progress(self) -> int:
         return self._rank.beats
@@ -102,7 +107,8 @@ class TorchBackend:
         self._allot(pages_for(tokens) + spec.limits.max_num_seqs)
         for prompt, streams in [(tokens, 0), (0, 1), (2, spec.limits.max_num_seqs)]:
             self.run(_trial(self._config, prompt, streams))
-        with self._team.obeying(order := Measure(spec.gpu_memory_utilization, _SPARE_BYTES)):
+        spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
+        with self._team.obeying(order := Measure(spec.gpu_memory_utilization, spare)):
             fitting = self._shard.measure(order)
         if fitting < (most if spec.exact_pages else 2):
             raise SetupError(

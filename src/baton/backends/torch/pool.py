@@ -59,6 +59,15 @@ class Pool:
         self.kv[:, :, pages] = own.movedim(0, 2)
 
 
+def clear_tail(config: ModelConfig, page: Tensor, kept: int) -> None:
+    """Zeroes an exported page past its first tokens, where native kernels need finite values."""
+    shape = 1, config.layers, 2, config.kv_heads, PAGE_TOKENS, config.head_dim
+    keys, values = _on_wire(page.view(torch.bfloat16).view(shape))
+    keys[..., kept:, :] = 0
+    values[..., (kept + 1) // 2 :, :, 0] = 0
+    values[..., kept // 2 :, :, 1] = 0
+
+
 def _as_pairs(pages: Tensor) -> tuple[Tensor, Tensor]:
     """Views of [page, layer, K or V, head, token, dim] in the order of `_on_wire`."""
     keys, values = pages.unbind(2)

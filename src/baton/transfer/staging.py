@@ -1,0 +1,149 @@
+"""Pages that a back end keeps on its devices, which travel through a few slots of staging memory.
+
+A copy has a slot to itself until it ends. If it keeps others waiting for too long, its connection
+is cut, which ends it. Its taker may still be reading the slot then, but is never told that the copy
+was intact. No carrier writes to a page: the pull's own thread does, after that confirmation.
+"""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.workers import Transfer
+from baton.transfer import wire
+from baton.transfer.arena import Arena
+from baton.transfer.store import Place
+
+# In each direction, so that two workers which pull from each other cannot both be kept waiting.
+_SLOTS = 4
+_SLOT_BYTES = 64 << 20  # a slice may get to move only one between two steps
+_PATIENCE_SECONDS = 2.0
+
+
+class Ferry(Protocol):
+    """A back end's side. Memory is a slice of what `allot` gave, or of what `pin` was given.
+
+    Any thread may call, and a copy has ended when its call returns.
+    """
+
+    gpu: int | None
+
+    def pin(self, memory: memoryview) -> None: ...
+
+    def allot(self, size: int) -> tuple[Any, int]:
+        """Bytes on the device, and their address."""
+
+    def export(self, pages: list[int], tokens: int, target: Any) -> None: ...
+
+    def absorb(self, pages: list[int], source: Any) -> None: ...
+
+    def copy(self, target: Any, source: Any) -> None: ...
+
+
+class DeviceArena:
+    """Equal blocks on a back end's device, which only NIXL can reach."""
+
+    def __init__(self, blocks: int, block_bytes: int, ferry: Ferry) -> None:
+        self.block_bytes, self.size = block_bytes, blocks * block_bytes
+        self.ferry, self.gpu = ferry, ferry.gpu
+        self.memory, self.start = ferry.allot(self.size)
+
+
+class _Slots:
+    def __init__(self, numbers: range) -> None:
+        self._free = list(numbers)
+        self._freed = threading.Condition()
+        self._waiting_on: dict[socket.socket, float] = {}  # peers, with deadlines, earliest first
+
+    @contextlib.contextmanager
+    def taking(self, timeout: float) -> Iterator[int | None]:
+        slot = self._take(time.monotonic() + timeout)
+        try:
+            yield slot
+        finally:
+            if slot is not None:
+                with self._freed:
+                    self._free.append(slot)
+                    self._freed.notify()
+
+    @contextlib.contextmanager
+    def waiting_on(self, connection: socket.socket) -> Iterator[None]:
+        """The time that a back end takes is not held against a peer."""
+        with self._freed:
+            self._waiting_on[connection] = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._waiting_on.pop(connection, None)
+
+    def _take(self, deadline: float) -> int | None:
+        with self._freed:
+            while not self._free:
+                if (now := time.monotonic()) > deadline:
+                    return None
+                oldest = next(iter(self._waiting_on), None)
+                if oldest and self._waiting_on[oldest] < now:
+                    del self._waiting_on[oldest]
+                    with contextlib.suppress(OSError):
+                        oldest.shutdown(socket.SHUT_RDWR)
+                self._freed.wait(_PATIENCE_SECONDS / 8)
+            return self._free.pop()  # the latest, so that few are ever touched
+
+
+class Staging:
+    def __init__(
+        self, ferry: Ferry, pages: int, page_bytes: int, *, shared: bool, direct: bool
+    ) -> None:
+        """`direct` adds slots on the device, for NIXL."""
+        self.batch = max(1, min(pages, _SLOT_BYTES // page_bytes))
+        self._ferry = ferry
+        self._out, self._in = _Slots(range(_SLOTS)), _Slots(range(_SLOTS, 2 * _SLOTS))
+        blocks = 2 * _SLOTS * self.batch
+        self._host = Arena(blocks, page_bytes, shared=shared)
+        ferry.pin(self._host.memory)
+        self.exposed = DeviceArena(blocks, page_bytes, ferry) if direct else self._host
+
+    def expect(self, targets: list[int]) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def lending(
+        self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
+    ) -> Iterator[Place]:
+        if not (pages := blocks[: self.batch]):
+            yield self._host, []
+            return
+        with self._out.taking(wire.KEEPALIVE_SECONDS) as slot:
+            if slot is None:
+                yield self._host, []
+                return
+            place, memory = self._place(slot, len(pages), transfer)
+            self._ferry.export(pages, min(filled, len(pages) * PAGE_TOKENS), memory)
+            with self._out.waiting_on(connection):
+                yield place
+
+    @contextlib.contextmanager
+    def landing(
+        self, targets: list[int], transfer: Transfer, connection: socket.socket
+    ) -> Iterator[Place]:
+        with self._in.taking(wire.SILENCE_SECONDS) as slot:
+            if slot is None:
+                raise wire.TransferError("no staging slot came free")
+            place, memory = self._place(slot, len(targets), transfer)
+            with self._in.waiting_on(connection):
+                yield place
+            self._ferry.absorb(targets, memory)
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _place(self, slot: int, count: int, transfer: Transfer) -> tuple[Place, Any]:
+        arena = self.exposed if transfer == "nixl" else self._host
+        first, size = slot * self.batch, arena.block_bytes
+        memory = arena.memory[first * size : (first + count) * size]
+        return (arena, list(range(first, first + count))), memory
