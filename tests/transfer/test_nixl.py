@@ -13,7 +13,7 @@ from tests.support.tools import ROOT, eventually, require_module
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases", ["nixl_pulls.py", "nixl_embeddings.py"])
+@pytest.mark.parametrize("cases", ["nixl_pulls.py", "nixl_embeddings.py", "nixl_staged.py"])
 def test_nixl(cases, tmp_path):
     require_module("nixl_cu12")
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
