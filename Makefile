@@ -4,18 +4,31 @@ PYTHON ?= python3
 VLLM ?= vllm
 
 BIN := .venv/bin
+GPU := build/gpu
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
 CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp benchmarks/*.cpp)
 INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-vllm lint format
+.PHONY: serve test test-gpu test-vllm lint format
 
 serve: .venv/.serve
 	exec $(BIN)/baton serve "$(MODEL)" --prefill 1 --decode 1 --split always $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# In an environment that is layered over PYTHON's, so it has that one's torch and changes nothing there.
+test-gpu:
+	@$(PYTHON) tests/gpu/host.py $(GPU)
+	$(MAKE) --no-print-directory $(GPU)/.installed
+	HF_HUB_OFFLINE=1 $(GPU)/bin/python -m pytest --slow tests/gpu tests/backends/test_sampling.py $(ARGS)
+	$(GPU)/bin/python benchmarks/gpu.py
+
+$(GPU)/.installed: $(INPUTS)
+	$(GPU)/bin/python -m pip install --quiet --editable '.[torch]' \
+		hypothesis openai pytest pytest-asyncio pytest-timeout
+	@touch $@
 
 # vLLM and UCX probe the network by themselves, so they get one that has only loopback.
 test-vllm: .venv/.dev

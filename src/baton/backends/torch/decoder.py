@@ -5,6 +5,7 @@ stream is whole on each, so a layer costs two sums over them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,16 +55,13 @@ class Decoder:
         frequencies: NDArray[np.float32],
         checkpoint: Checkpoint,
         rank: Rank,
+        read: Callable[..., Tensor] = read_shard,
     ) -> None:
         census: Any = _Census()
         forward(census)
         checkpoint.require(census.shapes)
-        self._config, self._forward, self._checkpoint, self._rank = (
-            config,
-            forward,
-            checkpoint,
-            rank,
-        )
+        self._config, self._forward, self._rank = config, forward, rank
+        self._read = partial(read, checkpoint)
         self._kernels = rank.kernels
         self._frequencies = torch.from_numpy(frequencies).to(rank.device)
         self._axes = torch.tensor(config.rope.axes, dtype=torch.int64, device=rank.device)
@@ -95,7 +93,10 @@ class Decoder:
     def merge_media(self, x: Tensor, depth: int) -> Tensor:
         if (media := self._step.media) is not None:
             states = media.unflatten(1, (-1, x.shape[1]))[:, depth].to(x.dtype)
-            x.index_put_((self._step.media_rows,), states, accumulate=depth > 0)
+            if depth:
+                x.index_add_(0, self._step.media_rows, states)
+            else:
+                x[self._step.media_rows] = states
         return x
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
@@ -118,11 +119,9 @@ class Decoder:
         rank.beats += 1
         if (columns := self._loaded.get(weight)) is None:
             part = rank.share(weight.shape[1])
-            columns = self._loaded[weight] = read_shard(
-                self._checkpoint, weight.name, rank, part, 1
-            )
+            columns = self._loaded[weight] = self._read(weight.name, rank, part, 1)
         # The first rank alone brings what was there into the sum.
-        total.addmm_(x, columns.T, beta=rank.number == 0)
+        total.addmm_(x, columns.T, beta=int(rank.number == 0))
         if biases and rank.number == 0:
             total += self._whole(biases[0])
         return rank.add_up(total)
@@ -152,7 +151,7 @@ class Decoder:
 
     def _whole(self, weight: Weight) -> Tensor:
         if (tensor := self._loaded.get(weight)) is None:
-            tensor = self._loaded[weight] = read_shard(self._checkpoint, weight.name, self._rank)
+            tensor = self._loaded[weight] = self._read(weight.name, self._rank)
         return tensor
 
     def _rows(self, weights: tuple[Weight, ...]) -> Tensor:
@@ -163,7 +162,7 @@ class Decoder:
                 self._qkv_rows if len(weights) == 3 else [rank.share(w.shape[0]) for w in weights]
             )
             shards = [
-                read_shard(self._checkpoint, weight.name, rank, part)
+                self._read(weight.name, rank, part)
                 for weight, part in zip(weights, parts, strict=True)
             ]
             tensor = self._loaded[weights] = torch.cat(shards) if len(shards) > 1 else shards[0]

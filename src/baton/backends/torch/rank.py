@@ -39,6 +39,9 @@ class Rank:
         # Few CPUs multiply bf16 quickly.
         self.dtype, self.kernels = torch.float32, plain
         if self.device.type == "cuda":
+            if torch.cuda.get_device_capability(self.device) < (8, 0):
+                name = torch.cuda.get_device_name(self.device)
+                raise SetupError(f"{name} has no bf16; it takes compute capability 8.0 or later")
             from baton.backends.torch import kernels
 
             self.dtype, self.kernels = torch.bfloat16, kernels
@@ -51,7 +54,7 @@ class Rank:
 
     def add_up(self, x: Tensor) -> Tensor:
         """In place, over all ranks."""
-        if self.group:
+        if self.group and x.numel():
             with among_ranks():
                 self.group.allreduce([x]).wait()
         return x

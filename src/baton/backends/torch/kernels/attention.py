@@ -26,6 +26,7 @@ _MOST_SPANS = 128  # of a sequence
 _MOST_PARTS = 2048  # sequences times spans, which bounds the memory for their results
 _PROGRAMS_PER_CORE = 4
 _MERGED_AT_ONCE = 16
+_merged: set[tuple[int, int]] = set()
 
 
 class _Tiles(NamedTuple):
@@ -36,10 +37,10 @@ class _Tiles(NamedTuple):
 
 
 def _tiles(dim_tile: int, group: int, decodes: bool) -> _Tiles:
-    keys = 64 if dim_tile <= 128 else 32
+    """Heads up to 256 wide stay in registers, and within even sm_86's 99 KB of shared memory."""
     if decodes:
-        return _Tiles(max(16, padded(group)), keys, 4, 5)
-    return _Tiles(128, keys, 8 if dim_tile > 64 else 4, 3)
+        return _Tiles(max(16, padded(group)), 64 if dim_tile <= 128 else 32, 4, 5)
+    return _Tiles(128, 64, 8, 5) if dim_tile <= 128 else _Tiles(64, 32, 8, 3)
 
 
 def attend(
@@ -89,7 +90,9 @@ def attend(
         # For each span, its result and then the logarithm of its weight.
         parts = queries.new_empty(streams * heads * spans * (dim + 4), dtype=torch.float32)
         launch(_tiles(dim_tile, group, True), spans, step.decodes, parts, span)
-        if spans > 1:
+        # It passes over sequences of one span, so the trial step can have it compiled.
+        if spans > 1 or (dim, window) not in _merged:
+            _merged.add((dim, window))
             _merge[heads, streams](
                 parts,
                 out,
@@ -196,7 +199,7 @@ def _attend(
             at = page.to(tl.int64) * PAGE_STRIDE + places % PAGE * TOKEN_STRIDE
             at = (at + kv_head * HEAD_STRIDE)[:, None] + dims
             scores = tl.dot(own, tl.trans(tl.load(key_pages + at, inside, 0.0)))
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 tanh = 2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1
                 scores = tanh * (SOFTCAP * _LOG2_E)
             else:

@@ -1,0 +1,126 @@
+"""The back end on the device, with batches, chunks and moved pages, against itself on the CPU."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from baton.backends.torch.backend import TorchBackend
+from baton.backends.torch.rank import Rank
+from baton.backends.torch.shard import room_for_kv
+from baton.backends.torch.step import Piece, lay_out
+from baton.models.config import read_config
+from baton.models.loading import outline
+from baton.models.networks import builder
+from baton.protocol.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import pages_for
+from baton.protocol.steps import Chunk, Reduce, Score
+from baton.protocol.workers import Limits, Placement, WorkerSpec
+from tests.support.models import family, write_model
+
+TOKENS = np.random.default_rng(0).integers(1000, size=301).tolist()
+
+
+@pytest.fixture(autouse=True)
+def release_memory():
+    """Later tests start servers on the same GPU."""
+    yield
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def load(folder, platform, pages=32, **fields):
+    config, placement = read_config(folder), Placement(torch.get_num_threads(), platform=platform)
+    limits = Limits(pages, 512, 8)
+    spec = WorkerSpec("a", "both", str(folder), "", (), "", None, limits, placement, **fields)
+    return TorchBackend(outline(folder, config, "none"), builder(folder, config), spec)
+
+
+def chunk(start, stop, first_page=0, **fields):
+    pages = [first_page + n for n in range(pages_for(stop))]
+    fields = fields or {"score": Score(TOKENS[start + 1 : stop + 1], 0, 1000)}
+    return Chunk(TOKENS[start:stop], start, pages, **fields)
+
+
+def logprobs(backend, *chunks):
+    return [each.chosen for outcome in backend.run(chunks) for each in outcome.scores]
+
+
+def assert_near(found, expected, device):
+    """On a GPU, activations and logits are bf16."""
+    errors = np.abs(np.subtract(found, expected))
+    assert errors.mean() < (0.05 if device.type == "cuda" else 0.005)
+    assert errors.max() < (0.3 if device.type == "cuda" else 0.03)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, family("Qwen2"), family("Qwen3"), family("Mistral") | {"sliding_window": 40}],
+    ids=["Llama", "Qwen2", "Qwen3", "Mistral"],
+)
+def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fields):
+    folder = write_model(tmp_path, **fields)
+    expected = logprobs(load(folder, "cpu"), chunk(0, 300))
+    backend = load(folder, device.type)
+    backend.run([chunk(0, 100, score=None)])
+    found = logprobs(backend, chunk(100, 290), chunk(0, 1, 16))
+    for n in range(10):
+        found += logprobs(backend, chunk(290 + n, 291 + n), chunk(1 + n, 2 + n, 16))
+    rows = [*range(100, 290), 0, *(row for n in range(10) for row in (290 + n, 1 + n))]
+    assert_near(found, np.take(expected, rows), device)
+
+
+def test_hidden_states_are_pooled(device, model):
+    def pooled(platform):
+        chunks = [chunk(0, 5, 8), chunk(0, 50, reduce=Reduce("sum", 50, b""))]
+        return np.frombuffer(load(model, platform).run(chunks)[1].reduced) / 50
+
+    assert_near(pooled(device.type), pooled("cpu"), device)
+
+
+def test_pages_go_to_the_cpu_and_come_back(device, model):
+    here, there = load(model, device.type), load(model, "cpu")
+    expected = logprobs(there, chunk(0, 100, 16))[70:]
+    here.run([chunk(0, 70, score=None)])
+    there.absorb([4, 5, 6], sent := here.export([0, 1, 2]).cpu())
+    assert_near(logprobs(there, chunk(70, 100, 4)), expected, device)
+    here.absorb([8, 9, 10], sent.to(device))
+    assert logprobs(here, chunk(70, 100, 8)) == logprobs(here, chunk(70, 100))
+
+
+def test_what_others_hold_of_a_device_is_not_room():
+    assert room_for_kv(total=1000, free=600, reserved=300, peak=350, utilization=0.9) == 450
+
+
+@pytest.mark.cuda
+def test_the_pool_takes_what_its_share_of_memory_leaves(model):
+    free, total = torch.cuda.mem_get_info()
+    share = 1 - free / total / 2
+    backend = load(model, "cuda", 2**30, gpu_memory_utilization=share)
+    assert len(logprobs(backend, chunk(0, 300, backend.pages - 10))) == 300
+    assert 0 < share * total - (total - torch.cuda.mem_get_info()[0]) < 3 * 2**30
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fields", [{"gpu_memory_utilization": 0.001}, {"exact_pages": True}])
+def test_a_pool_that_cannot_fit_is_refused(model, fields):
+    with pytest.raises(SetupError, match="--gpu-memory-utilization"):
+        load(model, "cuda", 2**30, **fields)
+
+
+@pytest.mark.cuda
+def test_a_forward_pass_never_waits_for_the_device(device, model):
+    network = builder(model, config := read_config(model))(Rank(device))
+    shape = config.layers, 2, 16, config.kv_heads, PAGE_TOKENS, config.head_dim
+    kv = torch.zeros(shape, dtype=torch.bfloat16, device=device)
+    step = lay_out([Piece([1, 2], 0, [15], 1), Piece([3], 300, [*range(10)], 1)], device)
+    _, expected = network.forward(step, kv)  # which loads the weights
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, found = network.forward(step, kv)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(found, expected)
