@@ -106,7 +106,7 @@ def test_slices_of_different_sizes_are_packed_tightly_if_nothing_else_fits():
         laid = lay_out(nodes, [rank * 2, rank * 3, rank * 2], strategy)
         assert laid == [{"b": rank * 3}, {"a": rank * 2}, {"a": rank * 2}]
     assert default_cpus(nodes, rank, [2, 3, 2]) == 2
-    said = shortage(nodes, rank, [4, 4, 1], "strict")
+    said = shortage(nodes, rank, [4, 4, 1], "strict", 1)
     assert "2 worker(s) with 4 CPU(s) and 4 GPU(s) each, and 1 worker(s) with 1 CPU(s)" in said
 
 

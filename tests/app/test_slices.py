@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 import sys
 
 import pytest
 
+from baton.app import backends
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
+from baton.app.options import read_settings
 from baton.app.settings import Settings
+from baton.cluster.devices import Devices
 from baton.cluster.host import Topology
 from baton.protocol.errors import RequestError, SetupError
 
@@ -25,7 +29,6 @@ def test_slices_give_the_pools_their_sizes():
     [
         *(({"decode_slices": bad}, "such as 2,2") for bad in ("", "0", "2,", "2x", "-1", "99x99")),
         ({"prefill_slices": "1,1", "prefill": 3}, "lists 2 workers, but --prefill is 3"),
-        ({"prefill_slices": "2"}, "needs --engine vllm"),
     ],
 )
 def test_bad_slices_are_refused(given, cause):
@@ -88,8 +91,9 @@ def serving(tiny, monkeypatch):
         host = Host()
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(devices))
         monkeypatch.setattr(Crew, "_choose_launcher", lambda _: host)
-        settings = Settings(str(tiny), engine="vllm", vllm_command=sys.executable, **given)
-        blueprint = Blueprint(settings)
+        if not any("backend" in name for name in given):
+            given |= {"engine": "vllm", "vllm_command": sys.executable}
+        blueprint = Blueprint(read_settings({"model": tiny, **given}))
         blueprint.topology = Topology({0: list(range(6))})
         crew = Crew(blueprint)
         try:

@@ -13,9 +13,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.app import child
+from baton.app.backends import check_platform
 from baton.app.network import own_address
 from baton.app.settings import Settings, default_cache_dir
-from baton.app.sizing import encoder_bytes, kv_pages, kv_pages_of_share
+from baton.app.sizing import (
+    encoder_bytes,
+    kv_copies,
+    kv_pages,
+    kv_pages_of_share,
+    most_pages,
+    torch_bytes,
+)
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices, wants_cpu
@@ -47,6 +55,7 @@ class Wishes(Struct, frozen=True):
     cache_dir: str | None  # None: the node's default
     kv_tokens: int | None
     max_length: int
+    gpu_step_tokens: int | None  # None: torch stays on the CPU
 
 
 def ray_launcher(crew: "Crew") -> Launcher:
@@ -59,6 +68,19 @@ def ray_launcher(crew: "Crew") -> Launcher:
             "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
             "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
         )
+    backends = {blueprint.backend_of(role) for role in ("both", "prefill", "decode")}
+    if len(backends) > 1:
+        raise SetupError(
+            "under Ray all pools have one back end; give --backend, and add other workers with "
+            "`baton worker --join`"
+        )
+    if "torch" in backends and settings.worker_gpus > 1:
+        raise SetupError(
+            "a rank of the torch back end uses one GPU; in place of --worker-gpus, give "
+            "--prefill-slices and --decode-slices"
+        )
+    declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
+    torch_has_gpus = settings.asks_for_torch and not declines_gpus
     path = Path(settings.model).expanduser()
     wishes = Wishes(
         model=str(path.absolute()) if path.is_dir() else settings.model,
@@ -69,6 +91,7 @@ def ray_launcher(crew: "Crew") -> Launcher:
         else str(settings.cache_dir.absolute()),
         kv_tokens=settings.kv_tokens,
         max_length=blueprint.max_length,
+        gpu_step_tokens=settings.gpu_step_tokens if torch_has_gpus else None,
     )
     first = [opening.ranks for opening in blueprint.first_openings]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
@@ -80,7 +103,8 @@ def ray_launcher(crew: "Crew") -> Launcher:
         strategy=settings.placement,
         cpus=settings.worker_cpus,
         gpus=settings.worker_gpus,
-        uses_devices=has_servers and not wants_cpu(os.environ),
+        uses_devices=(has_servers or torch_has_gpus) and not wants_cpu(os.environ),
+        has_ranks="torch" in backends,
         most_slices=most,
         arguments=["-P", "-m", "baton.app.actors", msgspec.json.encode(wishes).decode()],
         environment=carried(os.environ),
@@ -117,7 +141,9 @@ def _cores(topology: host.Topology) -> int:
 def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
     """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
     threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
-    platform, devices = _devices(share) if spec.vllm else Devices()
+    platform, devices = found = (
+        _devices(share) if spec.vllm or wishes.gpu_step_tokens else Devices()
+    )
     spec = replace(
         spec,
         cache_dir=wishes.cache_dir or str(default_cache_dir()),
@@ -127,6 +153,11 @@ def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
     )
     if spec.vllm:  # which fetches the model, and sizes its KV pool, by itself
         return spec
+    if spec.backend == "torch":
+        require_extra("torch", "the torch back end")
+        check_platform(found)
+    if devices and wishes.gpu_step_tokens:
+        spec = replace(spec, limits=replace(spec.limits, step_tokens=wishes.gpu_step_tokens))
     if spec.transfer == "nixl":
         require_extra("nixl", "--transfer nixl")
     if spec.encodes and spec.limits.embedding_blocks:
@@ -153,12 +184,18 @@ def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
     config, checkpoint = read_config(folder), Safetensors(folder)
     alone = Settings(
         wishes.model,
+        backend=spec.backend,
         quantization=spec.quantization,
         kv_tokens=wishes.kv_tokens,
         max_model_len=wishes.max_length,
         max_num_seqs=spec.limits.max_num_seqs,
     )
+    if spec.placement.devices:
+        return most_pages(alone, config)
     taken = int(WEIGHT_BYTES[spec.quantization] * checkpoint.parameters)
+    ranks = spec.part.count if spec.part else spec.ranks  # on this node
+    if spec.backend == "torch":
+        taken = torch_bytes(checkpoint.parameters * ranks // spec.ranks, ranks, on_cpu=True)
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
         taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
@@ -166,6 +203,7 @@ def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
     if wishes.kv_tokens:
         return most
     own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
+    own //= kv_copies(config, spec.ranks)
     return min(most, max(own, pages_for(wishes.max_length)))
 
 

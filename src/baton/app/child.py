@@ -1,4 +1,4 @@
-"""The entry point of a worker process. cluster/processes.py has the other side."""
+"""The entry point of a worker's process, or a rank's. cluster/processes.py has the other side."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from baton.app import logs
+from baton.app.ranks import Ranks, follow
 from baton.cluster import host
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import WorkerSpec
@@ -24,7 +25,7 @@ def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
     spec = msgspec.json.decode(line, type=WorkerSpec)
     # First of all, so that every thread inherits it and memory is taken from the right node.
     host.pin(spec.placement.cpus)
-    logs.configure(spec.id, spec.log_format)
+    logs.configure(f"{spec.id} rank {spec.rank}" if spec.rank else spec.id, spec.log_format)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())
     threading.Thread(target=_end_with_frontend, daemon=True).start()
@@ -43,12 +44,16 @@ def _work(spec: WorkerSpec) -> None:
         from baton.worker.vllm.worker import serve
 
         serve(spec, spec.vllm)
-    else:
-        from baton.worker.worker import Worker
+        return
+    with (ranks := Ranks(spec)).running():
+        if spec.rank:
+            follow(spec)
+        else:
+            from baton.worker.worker import Worker
 
-        worker = Worker(spec, host.pin_process)
-        signal.signal(signal.SIGTERM, lambda *_: worker.leave())
-        worker.run()
+            worker = Worker(ranks.spec, ranks.pin)
+            signal.signal(signal.SIGTERM, lambda *_: worker.leave())
+            worker.run()
 
 
 def _end_with_frontend() -> None:

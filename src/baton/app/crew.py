@@ -9,7 +9,6 @@ import contextlib
 import logging
 import secrets
 import socket
-import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
@@ -21,7 +20,7 @@ from baton.app.blueprint import Blueprint
 from baton.app.pools import Pools
 from baton.cluster.discovery import Polling
 from baton.cluster.launcher import Launcher
-from baton.cluster.processes import ProcessLauncher
+from baton.cluster.processes import WORKER_COMMAND, ProcessLauncher
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.threads import ThreadLauncher
 from baton.protocol.errors import RequestError, SetupError
@@ -34,8 +33,6 @@ from baton.router.dispatcher import Dispatcher, Observer
 
 log = logging.getLogger(__name__)
 
-# -P keeps the working directory, where any file might shadow a module, off the child's path.
-WORKER_COMMAND = [sys.executable, "-P", "-m", "baton.app.child"]
 _REMINDER_SECONDS = 10.0
 
 

@@ -161,7 +161,7 @@ def serve(
         PlacementName, flag(CLUSTER, "How Ray lays workers over nodes.")
     ] = Settings.placement,
     worker_cpus: Annotated[int | None, flag(CLUSTER, "CPUs for each worker under Ray.", 1)] = None,
-    worker_gpus: Annotated[int, flag(CLUSTER, "GPUs for each worker under Ray.", 0)] = 0,
+    worker_gpus: Annotated[int | None, flag(CLUSTER, "GPUs for each worker under Ray.", 0)] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
         flag(_MEDIA, "Hosts that may be fetched from though they are private.", shape="HOST..."),

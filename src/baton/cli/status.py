@@ -51,6 +51,9 @@ def table(workers: list[WorkerStatus]) -> str:
     if any(worker.embeddings.total for worker in workers):
         for row, cell in zip(rows, ["MEDIA CACHE", *map(_media, workers)], strict=True):
             row.append(cell)
+    if any(worker.ranks > 1 for worker in workers):
+        for row, cell in zip(rows, ["RANKS", *(str(w.ranks) for w in workers)], strict=True):
+            row.append(cell)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust] * len(_WORDS) + [str.rjust] * (len(widths) - len(_WORDS))
     return "\n".join(

@@ -12,7 +12,8 @@ import typer
 
 from baton.app.vllm_flags import spell
 from baton.cli.common import flag
-from baton.protocol.workers import Transfer
+from baton.protocol.errors import SetupError
+from baton.protocol.workers import BackendName, Transfer
 
 if TYPE_CHECKING:
     from baton.verify.findings import Findings
@@ -29,6 +30,9 @@ def verify(
     seed: Annotated[int, flag(_RUN, "Of the requests, the faults and the disconnects.", 0)] = 0,
     revision: Annotated[str | None, flag(_SERVE, "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[str | None, flag(_SERVE, "A Jinja file or text.")] = None,
+    backend: Annotated[
+        BackendName, flag(_SERVE, "Only native promises the same bits, which this compares.")
+    ] = "native",
     quantization: Annotated[str | None, flag(_SERVE, "none or int8.", shape="NAME")] = None,
     transfer: Annotated[Transfer | None, flag(_SERVE, "How KV pages move.")] = None,
     kv_tokens: Annotated[str, flag(_SERVE, "Each worker's KV capacity.", shape="N")] = "8192",
@@ -47,10 +51,15 @@ def verify(
     from baton.verify import report
     from baton.verify.trial import trial
 
+    if backend != "native":
+        raise SetupError(
+            "baton verify compares answers bit for bit, which only the native back end promises; "
+            "torch's vary a little with batching and slices"
+        )
     flags = [
         f"{spell(name)}={value}"
         for name, value in context.params.items()
-        if name not in ("model", "seconds", "seed") and value is not None
+        if name not in ("model", "seconds", "seed", "backend") and value is not None
     ]
     console = Console(stderr=True)
     with Progress(
@@ -69,7 +78,9 @@ def verify(
             progress.update(bar, description=text, completed=min(share or 0, 0.99))
 
         try:
-            findings = asyncio.run(_until_signal(trial(model, flags, seconds, seed, show)))
+            findings = asyncio.run(
+                _until_signal(trial(model, [*flags, "--backend=native"], seconds, seed, show))
+            )
         except asyncio.CancelledError:
             print("baton: interrupted; the server has been stopped", file=sys.stderr)
             raise typer.Exit(130) from None

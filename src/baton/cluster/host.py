@@ -29,11 +29,12 @@ def pin(cpus: tuple[int, ...]) -> None:
         os.sched_setaffinity(0, cpus)
 
 
-def pin_process(cpus: tuple[int, ...]) -> None:
+def pin_process(cpus: tuple[int, ...], pid: int | None = None) -> None:
     if cpus and hasattr(os, "sched_setaffinity"):
-        for thread in psutil.Process().threads():
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, cpus)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for thread in psutil.Process(pid).threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, cpus)
 
 
 def parse_cpus(text: str) -> set[int]:

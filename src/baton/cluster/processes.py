@@ -10,6 +10,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -19,6 +20,9 @@ import msgspec
 from baton.cluster.launcher import Handle
 from baton.protocol.workers import WorkerSpec
 
+# -P keeps the working directory, where any file might shadow a module, off the child's path.
+WORKER_COMMAND = [sys.executable, "-P", "-m", "baton.app.child"]
+CLEAN_EXIT = "exit code 0"
 # Libraries that would otherwise start a thread for each core of the host, and never use it.
 _QUIET_LIBRARIES = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -35,13 +39,13 @@ class ProcessLauncher:
         pass
 
     async def start(self, spec: WorkerSpec) -> Handle:
-        return _Process(self._command, spec, self._log)
+        return Process(self._command, spec, self._log)
 
     async def close(self) -> None:
         pass
 
 
-class _Process:
+class Process:
     def __init__(self, command: Sequence[str], spec: WorkerSpec, log: int | None) -> None:
         # In its own session, Ctrl-C reaches only the frontend, which then ends it in good order.
         self._process = subprocess.Popen(
@@ -54,13 +58,13 @@ class _Process:
             start_new_session=True,
         )
         self.pid = self._process.pid
-        self._ended: Future[str] = Future()
-        self._ended.set_running_or_notify_cancel()  # so that a cancelled `wait` leaves it be
+        self.ended: Future[str] = Future()
+        self.ended.set_running_or_notify_cancel()  # so that a cancelled `wait` leaves it be
         self._tell(msgspec.json.encode(spec) + b"\n")
         threading.Thread(target=self._watch, name=f"baton-{spec.id}", daemon=True).start()
 
     async def wait(self) -> str:
-        return await asyncio.wrap_future(self._ended)
+        return await asyncio.wrap_future(self.ended)
 
     def end(self) -> None:
         assert self._process.stdin
@@ -81,7 +85,7 @@ class _Process:
         with self._process.stdout as output:
             said = output.read().decode(errors="replace").strip()
         code = self._process.wait()
-        self._ended.set_result(said or describe_exit(code))
+        self.ended.set_result(said or describe_exit(code))
 
 
 def describe_exit(code: int) -> str:

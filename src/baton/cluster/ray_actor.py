@@ -1,15 +1,17 @@
-"""The Ray actor that holds one worker.
+"""The Ray actor that holds one worker, or the ranks of its slice that are on one node.
 
 The worker is its child, so that it has signals, an environment and a log of its own, as under any
 other launcher. It inherits the devices that Ray assigned, and ends with the actor.
 """
 
 import asyncio
+import contextlib
 import os
 import sys
 
 import msgspec
 
+from baton.cluster import ports
 from baton.cluster.launcher import Handle
 from baton.cluster.processes import ProcessLauncher
 from baton.protocol.workers import WorkerSpec
@@ -23,6 +25,11 @@ _LOG_BYTES = 1 << 20
 class WorkerActor:
     _worker: Handle
     _log: asyncio.StreamReader
+
+    async def reserve_port(self) -> int:
+        """For as long as the actor lives."""
+        self._held = contextlib.ExitStack()
+        return ports.reserve(1, self._held)
 
     async def start(
         self, spec: bytes, arguments: list[str], environment: dict[str, str], has_devices: bool

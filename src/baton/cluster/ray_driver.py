@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 import ray
+from msgspec.structs import replace
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -35,16 +36,19 @@ from baton.cluster.ray_messages import (
     Refused,
     Reserve,
     Reserved,
+    Share,
     Start,
     Started,
     Stop,
     ToDriver,
 )
+from baton.cluster.ray_slices import Slice
 from baton.protocol.errors import SetupError
-from baton.protocol.workers import WorkerSpec
+from baton.protocol.workers import Part, WorkerSpec
 
 _ACTOR_SECONDS = 120.0
 _FAREWELL_SECONDS = 1.0
+_CAUSE_SECONDS = 0.3  # for a slice's other nodes to say what they saw
 _ENDING_SECONDS = 2.5
 _EXIT_SECONDS = 10.0
 _LINE_BYTES = 1 << 16
@@ -146,36 +150,69 @@ class Driver:
         try:
             return await self._act(spec, group)
         except RayError as error:
-            return f"its Ray actor on {group.share.address} was lost: {_gist(error)}"
+            return f"its Ray actor on {group.address} was lost: {_gist(error)}"
         except TimeoutError:
-            return f"Ray started no actor on {group.share.address} in {_ACTOR_SECONDS:.0f} s"
+            return f"Ray started no actor on {group.address} in {_ACTOR_SECONDS:.0f} s"
         finally:
             groups.release(group)  # which ends the actor
 
     async def _act(self, spec: WorkerSpec, group: Group) -> str:
-        own, *elsewhere = group.bundles.values()
-        if elsewhere:
+        """There is an actor on each node that has ranks. The end of any is the worker's."""
+        parts = list(group.bundles.values())
+        if len(parts) > 1 and spec.backend != "torch":
             text = (
-                f"the slice of {spec.id} spans {len(group.bundles)} nodes, but the native back end "
-                f"is one process: it uses the {own} on {group.share.address}, and the rest is idle"
+                f"the slice of {spec.id} spans {len(parts)} nodes, but the native back end is one "
+                f"process: it uses the {parts[0]} on {group.address}, and the rest is idle"
             )
             self._tell(Note(logging.WARNING, text))
-        where = PlacementGroupSchedulingStrategy(group.placement, placement_group_bundle_index=0)
-        options = {"num_cpus": own.cpus, "num_gpus": own.gpus, "scheduling_strategy": where}
-        actor = _Actor.options(**options, resources={"TPU": own.tpus} if own.tpus else {}).remote()
-        arguments = [*self._job.arguments, msgspec.json.encode(group.share).decode()]
+            del parts[1:]
+        actors = [_create(group, index, part) for index, part in enumerate(parts)]
+        specs = [spec]
+        if len(parts) > 1:
+            async with asyncio.timeout(_ACTOR_SECONDS):
+                port = await actors[0].reserve_port.remote()
+            specs = _divide(spec, parts, f"{group.address}:{port}")
+        holding = [
+            asyncio.create_task(self._hold(*each))
+            for each in zip(actors, specs, group.shares, strict=False)
+        ]
+        try:
+            await asyncio.wait(holding, return_when="FIRST_COMPLETED")
+            ended, _ = await asyncio.wait(holding, timeout=_CAUSE_SECONDS)
+            return "; ".join(task.result() for task in holding if task in ended)
+        finally:
+            for task in holding:
+                task.cancel()
+            await asyncio.wait(holding)
+
+    async def _hold(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
+        """Returns how its process ended."""
+        try:
+            how = await self._run(actor, spec, share)
+        except RayError as error:
+            return f"its Ray actor on {share.address} was lost: {_gist(error)}"
+        except TimeoutError:
+            return f"Ray started no actor on {share.address} in {_ACTOR_SECONDS:.0f} s"
+        if spec.rank and not how.startswith("its rank "):
+            how = f"its rank {spec.rank} has ended: {how}"
+        return f"{how} (on the Ray node {share.address})"
+
+    async def _run(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
+        arguments = [*self._job.arguments, msgspec.json.encode(share).decode()]
         async with asyncio.timeout(_ACTOR_SECONDS):
             pid = await actor.start.remote(
-                msgspec.json.encode(spec), arguments, self._job.environment, bool(own.devices)
+                msgspec.json.encode(spec), arguments, self._job.environment, bool(share.devices)
             )
-        self._running[spec.id] = actor
-        self._tell(Started(spec.id, pid))
+        if spec.rank == 0:
+            self._running[spec.id] = actor
+            self._tell(Started(spec.id, pid))
         relay = asyncio.create_task(self._relay_log(actor))
         try:
             how: str = await actor.wait.remote()
-            return f"{how} (on the Ray node {group.share.address})"
+            return how
         finally:
-            del self._running[spec.id]
+            if spec.rank == 0:
+                del self._running[spec.id]
             # One that is frozen would not notice the end of its actor.
             with contextlib.suppress(RayError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_SECONDS):
@@ -194,6 +231,21 @@ class Driver:
                     rest = rest[end:]
         if rest:
             self._tell(Logged(rest.decode(errors="replace") + "\n"))
+
+
+def _create(group: Group, bundle: int, part: Slice) -> Any:
+    where = PlacementGroupSchedulingStrategy(group.placement, placement_group_bundle_index=bundle)
+    options = {"num_cpus": part.cpus, "num_gpus": part.gpus, "scheduling_strategy": where}
+    return _Actor.options(**options, resources={"TPU": part.tpus} if part.tpus else {}).remote()
+
+
+def _divide(spec: WorkerSpec, parts: list[Slice], meeting: str) -> list[WorkerSpec]:
+    """The spec of each node's first rank. Every rank has as many CPUs."""
+    cpus, first, specs = sum(part.cpus for part in parts) // spec.ranks, 0, []
+    for count in (part.cpus // cpus for part in parts):
+        specs.append(replace(spec, rank=first, part=Part(first, count, meeting)))
+        first += count
+    return specs
 
 
 def _connect(job: Job) -> None:

@@ -12,7 +12,15 @@ from ray._private.state import available_resources_per_node  # a developer API, 
 from ray.util.placement_group import PlacementGroup
 
 from baton.cluster.ray_messages import Job, Share
-from baton.cluster.ray_slices import Bundles, Node, Slice, default_cpus, lay_out, shortage
+from baton.cluster.ray_slices import (
+    Bundles,
+    Node,
+    Slice,
+    default_cpus,
+    in_whole_ranks,
+    lay_out,
+    shortage,
+)
 from baton.protocol.errors import SetupError
 
 # Ray's count of what is free lags, so room that was just given back gets this long to show.
@@ -25,13 +33,18 @@ _RESOURCES = ("CPU", "GPU", "TPU")  # in the order of a Slice
 class Group(NamedTuple):
     placement: PlacementGroup
     bundles: Bundles
-    share: Share
+    shares: list[Share]  # of each bundle
     ranks: int
+
+    @property
+    def address(self) -> str:
+        return self.shares[0].address
 
 
 class Groups:
     def __init__(self, job: Job, note: Callable[[int, str], None]) -> None:
         self._strategy = job.strategy
+        self._cuts_slices = job.has_ranks and job.strategy == "span"
         self._note = note
         self._home = ray.get_runtime_context().get_node_id()
         self._held: list[Group] = []
@@ -85,9 +98,10 @@ class Groups:
         async with self._taking:
             living = _living()
             nodes = self._survey(living)
-            laid = lay_out(nodes, [self._rank * ranks for ranks in slices], self._strategy)
+            usable = in_whole_ranks(nodes, self._rank) if self._cuts_slices else nodes
+            laid = lay_out(usable, [self._rank * ranks for ranks in slices], self._strategy)
             if len(laid) < len(slices):
-                raise SetupError(shortage(nodes, self._rank, slices, self._strategy))
+                raise SetupError(shortage(nodes, self._rank, slices, self._strategy, len(laid)))
             sizes = sorted(slices, reverse=True)
             groups = [_create(*each, living) for each in zip(laid, sizes, strict=True)]
             self._held += groups
@@ -134,10 +148,12 @@ def _create(bundles: Bundles, ranks: int, living: dict[str, Any]) -> Group:
         "STRICT_PACK" if len(bundles) == 1 else "STRICT_SPREAD",
         bundle_label_selector=[{"ray.io/node-id": name} for name in bundles],
     )
-    name, own = next(iter(bundles.items()))
-    address, whole = living[name]["NodeManagerAddress"], living[name]["Resources"]
-    share = Share(address, own.cpus, int(whole["CPU"]), int(whole.get("memory", 0)), own.devices)
-    return Group(placement, bundles, share, ranks)
+    return Group(placement, bundles, [_share(own, living[n]) for n, own in bundles.items()], ranks)
+
+
+def _share(own: Slice, node: dict[str, Any]) -> Share:
+    cpus, memory = (int(node["Resources"].get(name, 0)) for name in ("CPU", "memory"))
+    return Share(node["NodeManagerAddress"], own.cpus, cpus, memory, own.devices)
 
 
 async def _granted(groups: list[Group]) -> None:
@@ -147,7 +163,7 @@ async def _granted(groups: list[Group]) -> None:
             if time.monotonic() > deadline:
                 parts = " plus ".join(map(str, group.bundles.values()))
                 raise SetupError(
-                    f"Ray listed {parts} as free for a worker on {group.share.address}, and did "
+                    f"Ray listed {parts} as free for a worker on {group.address}, and did "
                     f"not grant them in {_GRANT_SECONDS:.0f} s: another job was first, or a node "
                     "is failing"
                 )

@@ -29,6 +29,7 @@ class Job(_Message, frozen=True):
     cpus: int | None  # for each rank. None: as many as leave room for `most_slices`
     gpus: int  # for each rank
     uses_devices: bool  # with no `gpus`, a rank gets one accelerator if the cluster has any
+    has_ranks: bool  # each rank is a process, which may be on any of its slice's nodes
     most_slices: list[int]
     arguments: list[str]  # for each node's own Python. The worker's Share is added to them.
     environment: dict[str, str]
@@ -85,7 +86,7 @@ class Logged(_Message, frozen=True):
 
 
 class Share(Struct, frozen=True):
-    """What a worker has of its node."""
+    """What a worker has of one node."""
 
     address: str
     cpus: int

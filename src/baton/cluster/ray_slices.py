@@ -34,6 +34,10 @@ class Slice(Struct, frozen=True):
     def within(self, other: "Slice") -> "Slice":
         return Slice(*map(min, astuple(self), astuple(other)))
 
+    def __floordiv__(self, rank: "Slice") -> int:
+        pairs = zip(astuple(self), astuple(rank), strict=True)
+        return int(min(have // need for have, need in pairs if need))
+
     @property
     def devices(self) -> int:
         return self.gpus + self.tpus
@@ -56,6 +60,11 @@ def lay_out(nodes: list[Node], wanted: list[Slice], strategy: Strategy) -> list[
         # The strategy may leave gaps that are too small, where a tight packing would not.
         return max(laid, _lay_all(nodes, wanted, "tight"), key=len)
     return laid
+
+
+def in_whole_ranks(nodes: list[Node], rank: Slice) -> list[Node]:
+    """A rank is one process, so a slice may be cut only between ranks."""
+    return [node._replace(free=rank * (node.free // rank)) for node in nodes]
 
 
 def _lay_all(nodes: list[Node], wanted: list[Slice], strategy: _Way) -> list[Bundles]:
@@ -97,10 +106,11 @@ def default_cpus(nodes: list[Node], rank: Slice, slices: list[int]) -> int:
     return next(filter(fits, range(max((n.free.cpus for n in nodes), default=1), 1, -1)), 1)
 
 
-def shortage(nodes: list[Node], rank: Slice, slices: list[int], strategy: Strategy) -> str:
-    """Says what was asked for and what is free."""
+def shortage(
+    nodes: list[Node], rank: Slice, slices: list[int], strategy: Strategy, fitting: int
+) -> str:
+    """Says what was asked for and what is free, which is enough for only `fitting` workers."""
     wanted = [rank * size for size in slices]
-    fitting = len(lay_out(nodes, wanted, strategy))
     asked = [f"{count} worker(s) with {each} each" for each, count in Counter(wanted).items()]
     roomiest = sorted(nodes, key=lambda node: (node.free.cpus, node.free.devices), reverse=True)
     kind = "TPU" if rank.tpus else "GPU"

@@ -14,10 +14,11 @@ import psutil
 import zmq
 from msgspec import Struct
 
+from baton.cluster import ports
 from baton.protocol.errors import SetupError
 from baton.protocol.vllm_args import given
 from baton.protocol.workers import VllmSpec, WorkerSpec
-from baton.worker.vllm import launch, ports
+from baton.worker.vllm import launch
 from baton.worker.vllm.client import Client, ServerError
 from baton.worker.vllm.gauges import Rank, read_ranks
 from baton.worker.vllm.process import Process

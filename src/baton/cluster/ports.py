@@ -1,4 +1,4 @@
-"""Ports for a server that will take minutes to bind them."""
+"""Ports for a process that will take a while to bind them."""
 
 import contextlib
 import random
