@@ -13,11 +13,10 @@ from tests.support.models import TINY, all_logits, family, load, write_model
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_act": "gelu", "rope_interleaved": True}, "rope_interleaved"),
         (family("Qwen3", "ForSequenceClassification"), "Qwen3ForSequenceClassification"),
         ({"model_type": "qwen2"}, "LlamaForCausalLM .model_type 'qwen2'"),
-        ({"mlp_bias": True}, "mlp_bias"),
+        (family("Qwen2") | {"mlp_bias": True}, "mlp_bias"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 64}, "sliding_window"),
         (family("Mistral") | {"sliding_window": 0}, "sliding_window"),
@@ -29,7 +28,7 @@ from tests.support.models import TINY, all_logits, family, load, write_model
         ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ({"quantization": {"bits": 4}}, "quantized"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "spiral", "factor": 2}}, "spiral"),
         ({"rope_scaling": {"rope_type": "default", "mrope_section": [4, 4]}}, "mrope_section"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' needs factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),

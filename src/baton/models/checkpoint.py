@@ -85,6 +85,10 @@ class Safetensors:
         stats = [file.stat() for file in files]
         self.stamp = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self._tensors.items()}
+
     @property
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self._tensors.values())
@@ -138,6 +142,8 @@ class Safetensors:
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         file, offset, _, dtype, shape = self._tensors[name]
+        if dtype not in _TYPES:
+            raise SetupError(f"{name} is {dtype}; Baton reads {', '.join(_TYPES)}")
         return np.memmap(file, _TYPES[dtype], "c", offset, shape), dtype
 
     def _is_redundant(self, name: str) -> bool:

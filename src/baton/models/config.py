@@ -1,6 +1,7 @@
 """Reads config.json and generation_config.json. Defaults are those of transformers."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +13,7 @@ from baton.models import multimodal
 from baton.models.checkpoint import HEAD, is_bare, tensor_names
 from baton.models.formats import refuse_quantized
 from baton.protocol.errors import SetupError
+from baton.protocol.extras import require_extra
 from baton.protocol.files import read_json, read_loose_json
 from baton.protocol.model import GenerationDefaults, ModelConfig, Rope
 
@@ -156,23 +158,52 @@ _FIXED: dict[str, object] = {
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    kind, fields = read_json(path, _Kind), multimodal.read_fields(folder)
-    nesting = multimodal.family_of(fields)
+    fields = multimodal.read_fields(folder)
+    kind, nesting = _convert(fields, _Kind, path), multimodal.family_of(fields)
     if nesting and kind.architectures in (None, [nesting.architecture]):
         return _read_multimodal(folder, fields, nesting)
     family, shape = _FAMILIES.get(kind.model_type, ("", None))
-    if not shape or kind.architectures not in (None, [f"{family}ForCausalLM"], [f"{family}Model"]):
-        found = ", ".join(kind.architectures or ["no architecture"])
-        served = [f"{name}ForCausalLM" for name, _ in _FAMILIES.values()]
-        served += [other.architecture for other in multimodal.FAMILIES.values()]
+    found = f"{', '.join(kind.architectures or ['a model'])} (model_type {kind.model_type!r})"
+    if not shape:
+        return _read_foreign(folder, fields, found)
+    if kind.architectures not in (None, [f"{family}ForCausalLM"], [f"{family}Model"]):
         raise SetupError(
-            f"{path} describes {found} (model_type {kind.model_type!r}); "
-            f"Baton serves {', '.join(served)}"
+            f"{path} describes {found}; Baton serves {family}ForCausalLM and {family}Model"
         )
+    if variant := _variant(fields, shape):
+        _refuse_changed(fields, _FIXED.keys() - {"hidden_act", "mlp_bias"}, path)
+        return _read_foreign(folder, fields, f"{found} with {variant}")
     config = _read_decoder(fields, shape, path)
     names = tensor_names(folder)
     bare = kind.architectures == [f"{family}Model"] or is_bare(names)
     return replace(config, generates=not bare or config.tied or HEAD in names)
+
+
+def _variant(fields: dict[str, Any], shape: type[_Llama]) -> str | None:
+    """What transformers honours in one of Baton's families, and Baton's own decoder does not."""
+    for name in ("hidden_act", "mlp_bias")[: 1 + (shape is _Llama)]:
+        if fields.get(name) not in (None, _FIXED[name]):
+            return f"{name} = {fields[name]!r}"
+    match fields.get("rope_scaling") or fields.get("rope_parameters"):
+        case {"rope_type": "dynamic" | "longrope" as kind} | {
+            "type": "dynamic" | "longrope" as kind
+        }:
+            return f"rope_type {kind!r}"
+    return None
+
+
+def _read_foreign(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:
+    refuse_quantized(folder / "config.json", fields)
+    require_extra("torch", f"{found} is not one of Baton's own architectures, so it")
+    from baton.models.foreign.config import describe
+
+    return describe(folder, fields)
+
+
+def _refuse_changed(fields: dict[str, Any], names: Iterable[str], path: Path) -> None:
+    for name in sorted(names):
+        if fields.get(name) not in (None, _FIXED[name]):
+            raise SetupError(f"{path}: {name} = {fields[name]!r} is not supported")
 
 
 def _read_multimodal(
@@ -211,10 +242,7 @@ def _convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
 
 def _read_decoder(fields: dict[str, Any], shape: type[_Llama], path: Path) -> ModelConfig:
     refuse_quantized(path, fields)
-    for name, supported in _FIXED.items():
-        if fields.get(name) not in (None, supported):
-            raise SetupError(f"{path}: {name} = {fields[name]!r} is not supported")
-
+    _refuse_changed(fields, _FIXED, path)
     raw = _convert(fields, shape, path)
     kv_heads = raw.num_key_value_heads or raw.num_attention_heads
     if raw.num_attention_heads % kv_heads:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.protocol.files import read_json
+from baton.protocol.files import read_loose_json
 
 
 class Family(NamedTuple):
@@ -42,7 +42,7 @@ def family_of(fields: Mapping[str, Any]) -> Family | None:
 
 
 def read_fields(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json", dict[str, Any])
+    return read_loose_json(folder / "config.json")
 
 
 def in_tower(family: Family, name: str) -> bool:

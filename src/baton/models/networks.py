@@ -12,6 +12,10 @@ from baton.protocol.model import ModelConfig
 
 def builder(folder: Path, config: ModelConfig) -> Build:
     """What each rank calls, to get its part of the model."""
+    if config.foreign:
+        from baton.models.foreign.network import Foreign  # transformers is slow to import
+
+        return partial(Foreign, folder, config)
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     forward = partial(decoder.forward, config)
     return partial(Decoder, config, forward, frequencies, Safetensors(folder))

@@ -56,6 +56,7 @@ class ModelConfig(Struct, frozen=True):
     # Empty for Baton's own architectures. For one that transformers computes: its name, and a
     # digest of the config that shapes its arithmetic.
     foreign: str = ""
+    most_ranks: int = 0  # of a slice, where more than the heads limit it
 
     @property
     def media_width(self) -> int:

@@ -1,0 +1,1 @@
+"""Decoders that Baton has no file for: transformers computes them, with Baton's attention."""

@@ -1,0 +1,118 @@
+"""Divides a model among a slice's ranks: linear layers by its config's plan, and experts by number.
+
+The rest, with the embeddings and the output layer, is whole on every rank.
+"""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from baton.backends.torch.rank import Rank
+from baton.protocol.model import ModelConfig
+
+# Layers whose outputs are known not to be several matrices side by side.
+_BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc"}
+
+
+class Cut(NamedTuple):
+    """A rank's `part` of a tensor that has `size` along that `axis`."""
+
+    part: range
+    size: int
+    axis: int = 0
+
+
+def experts_of(model: Any) -> dict[str, Any]:
+    """The modules that keep all their experts' matrices in one tensor."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name.endswith(".experts") and getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+    }
+
+
+def count_of(experts: Any) -> int:
+    return len(experts.down_proj)
+
+
+def has_plain_plan(model: Any) -> bool:
+    planned = _planned(model)
+    return bool(planned) and all(
+        isinstance(module, nn.Linear)
+        and (rule == "rowwise" or (rule == "colwise" and name.rpartition(".")[2] in _BY_OUTPUT))
+        for name, (module, rule) in planned.items()
+    )
+
+
+def divide_layers(model: Any, config: ModelConfig, rank: Rank) -> dict[str, Cut]:
+    """Before the weights are loaded. Gives the cuts by the tensors' names in the base model."""
+    heads, kv_heads = rank.share(config.heads), rank.kv_heads(config.kv_heads)
+    kv_rows = range(kv_heads.start * config.head_dim, kv_heads.stop * config.head_dim)
+    cuts = {}
+    for name, (module, rule) in _planned(model).items():
+        axis = int(rule == "rowwise")
+        size = module.weight.shape[axis]
+        cut = Cut(kv_rows if name.endswith(("k_proj", "v_proj")) else rank.share(size), size, axis)
+        for field in ("weight", "bias")[: 1 + (module.bias is not None and not axis)]:
+            cuts[f"{name}.{field}"] = cut
+            _shrink(module, field, cut)
+        if axis:
+            module.forward = partial(_summed, module, rank)
+    for module in model.modules():
+        if hasattr(module, "num_key_value_groups"):
+            module.num_key_value_groups = len(heads) // len(kv_heads)
+    return cuts
+
+
+def divide_experts(model: Any, rank: Rank) -> Cut | None:
+    """Every layer has as many."""
+    cut = None
+    for experts in experts_of(model).values():
+        cut = Cut(rank.share(count_of(experts)), count_of(experts))
+        for field, _ in list(experts.named_parameters(recurse=False)):
+            _shrink(experts, field, cut)
+        experts.num_experts = len(cut.part)
+        experts.forward = partial(_own_experts, experts.forward, cut.part, rank)
+    return cut
+
+
+def _planned(model: Any) -> dict[str, tuple[Any, str]]:
+    plan = model.config.base_model_tp_plan or {}
+    return {
+        name: (module, rule)
+        for name, module in model.base_model.named_modules()
+        for pattern, rule in plan.items()
+        if fnmatchcase(name, pattern)
+        and name.count(".") == pattern.count(".")
+        and not rule.startswith(("replicate", "embedding"))
+    }
+
+
+def _shrink(module: Any, field: str, cut: Cut) -> None:
+    setattr(module, field, nn.Parameter(getattr(module, field).narrow(cut.axis, 0, len(cut.part))))
+
+
+def _summed(layer: Any, rank: Rank, x: Tensor) -> Tensor:
+    bias = layer.bias if rank.number == 0 else None
+    return rank.add_up(nn.functional.linear(x, layer.weight, bias))
+
+
+def _own_experts(
+    forward: Callable[..., Tensor],
+    own: range,
+    rank: Rank,
+    hidden: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """Each choice of one of this rank's experts becomes a row of its own."""
+    rows, places = torch.where((chosen >= own.start) & (chosen < own.stop))
+    total = torch.zeros_like(hidden)
+    if len(rows):
+        picked = chosen[rows, places, None] - own.start, weights[rows, places, None]
+        total.index_add_(0, rows, forward(hidden[rows], *picked).to(total.dtype))
+    return rank.add_up(total)

@@ -1,0 +1,312 @@
+"""Architectures that transformers computes, against transformers by itself."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from baton.backends.torch.backend import TorchBackend
+from baton.backends.torch.pool import Pool
+from baton.backends.torch.rank import Rank
+from baton.backends.torch.step import Piece, lay_out
+from baton.models.checkpoint import Safetensors
+from baton.models.config import parameter_count, read_config
+from baton.models.folder import find_folder
+from baton.models.loading import outline
+from baton.models.networks import builder
+from baton.protocol.errors import SetupError
+from baton.protocol.sequence import Sampling
+from baton.protocol.shards import check_size
+from baton.protocol.steps import Chunk, Draw, Reduce, Score
+from baton.protocol.workers import Limits, Placement, WorkerSpec
+from tests.support.models import TINY
+from tests.support.server import SPLIT, Server
+
+VOCAB = 200
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GATED = {"intermediate_size": 96, "num_key_value_heads": 2}
+WINDOWED = GATED | {"sliding_window": 20}
+GEMMA = WINDOWED | {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+FAMILIES = {
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": GEMMA,
+    "phi3": WINDOWED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 96},
+    "mixtral": WINDOWED | {"num_local_experts": 5},
+    "qwen3_moe": GATED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "granite": GATED | {"logits_scaling": 2.0, "attention_multiplier": 0.4, "attention_bias": True},
+    "llama": GATED | {"mlp_bias": True, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+}
+TOKENS, OTHER = np.random.default_rng(0).integers(3, VOCAB, (2, 80)).tolist()
+
+
+def configure(kind, **fields):
+    return transformers.AutoConfig.for_model(kind, **SIZES | FAMILIES.get(kind, {}) | fields)
+
+
+def write(folder, config, kind=transformers.AutoModelForCausalLM):
+    """Weights are large enough that attention is far from even, and every part shows."""
+    torch.manual_seed(0)
+    model = kind.from_config(config, attn_implementation="eager").eval()
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(0, 0.15)
+        else:
+            weight.data += torch.randn_like(weight) * (0.3 if "bias" in name else 0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def reference(model, tokens=TOKENS):
+    return model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(1)
+
+
+def start(folder):
+    config = read_config(folder)
+    spec = WorkerSpec("w", "both", str(folder), "", (), "", None, Limits(8, 256, 8), Placement(1))
+    return TorchBackend(outline(folder, config, "none"), builder(folder, config), spec)
+
+
+def scoring(first, end, pages):
+    return Chunk(
+        TOKENS[first:end], first, pages, score=Score(TOKENS[first + 1 : end + 1], 0, VOCAB)
+    )
+
+
+def assert_close(found, wanted):
+    """Pages are bf16, and now and then that sends a token to another expert."""
+    errors = (torch.as_tensor(found) - wanted).abs().flatten()
+    assert errors.mean() < 0.01
+    assert errors.quantile(0.95) < 0.03
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
+    wanted = reference(write(tmp_path, configure(kind)))
+    prefill, decode = start(tmp_path), start(tmp_path)
+    found = prefill.run([scoring(0, 37, [3, 1])])[0].scores
+    found += prefill.run([Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])[1].scores
+    decode.absorb([5, 2], prefill.export([3, 1]))
+    beats = decode.progress()
+    for at in range(60, 79):
+        found += decode.run([scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])[0].scores
+    assert_close([each.chosen for each in found], wanted[range(79), TOKENS[1:]])
+    assert decode.progress() - beats == 19 * 2
+
+
+def test_an_embedding_is_pooled_beside_a_draw(tmp_path):
+    model = write(tmp_path, configure("gemma2"))
+    draw = Draw(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
+    pooled, drawn = start(tmp_path).run(
+        [
+            Chunk(TOKENS, 0, [0, 1, 2], reduce=Reduce("sum", 80, b"")),
+            Chunk(OTHER, 0, [3, 4, 5], draw),
+        ]
+    )
+    states = model.model(torch.tensor([TOKENS])).last_hidden_state[0].detach()
+    assert_close(np.frombuffer(pooled.reduced) / 80, states.mean(0))
+    assert drawn.token == reference(model, OTHER)[-1].argmax()
+
+
+def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=configure("gemma3_text"), vision_config=tower, mm_tokens_per_image=4
+    )
+    wanted = reference(write(tmp_path, config, transformers.AutoModelForImageTextToText))
+    [found] = start(tmp_path).run([scoring(0, 79, [0, 1, 2])])
+    assert_close([each.chosen for each in found.scores], wanted[range(79), TOKENS[1:]])
+
+
+class ThreadRank(Rank):
+    """Its `group` is a barrier and a list that it shares with the other threads."""
+
+    def add_up(self, x):
+        barrier, parts = self.group
+        parts[self.number] = x.clone()
+        barrier.wait(60)
+        x.copy_(sum(parts))
+        barrier.wait(60)
+        return x
+
+
+def run_slice(folder, count):
+    """The logprobs of `TOKENS`, and how many parameters the first rank holds."""
+    config, group = read_config(folder), (Barrier(count), [None] * count)
+    check_size(config, count)
+
+    def run(number):
+        rank = ThreadRank(torch.device("cpu"), number, count, group)
+        network = builder(folder, config)(rank)
+        step = lay_out([Piece(TOKENS, 0, [0, 1, 2], len(TOKENS))], rank.device)
+        with torch.inference_mode():
+            _, logits = network.forward(step, Pool(config, rank, 3).kv.float())
+        return logits.log_softmax(1), network._model.num_parameters()
+
+    with ThreadPoolExecutor(count) as threads:
+        return next(threads.map(run, range(count)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [("gemma3_text", 4), ("mixtral", 2), ("qwen3_moe", 4), ("granite", 2)]
+)
+def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
+    model = write(tmp_path, configure(kind))
+    found, held = run_slice(tmp_path, count)
+    assert torch.allclose(found, reference(model), atol=1e-3)
+    layers = model.model.layers
+    whole = sum(weight.numel() for weight in layers.parameters())
+    assert held - (model.num_parameters() - whole) < 1.3 * whole / count
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        ("gpt2", {}, "GPT2LMHeadModel.*sizes do: 1$"),
+        ("phi3", {}, "Phi3ForCausalLM.*sizes do: 1$"),
+        ("mixtral", {"num_local_experts": 2}, "2 experts; these sizes do: 1, 2$"),
+    ],
+)
+def test_a_slice_that_the_model_cannot_fill_is_refused(kind, fields, message, tmp_path):
+    configure(kind, **fields).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match=message):
+        check_size(read_config(tmp_path), 4)
+
+
+def test_the_context_ends_before_the_rotary_frequencies_would_change(tmp_path):
+    configure("phi3").save_pretrained(tmp_path)
+    assert read_config(tmp_path).max_positions == 96
+
+
+def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
+    write(tmp_path, configure("mixtral"))
+    config = read_config(tmp_path)
+    assert parameter_count(config) == pytest.approx(Safetensors(tmp_path).parameters, rel=0.01)
+    configure(
+        "mixtral", num_experts_per_tok=1, architectures=["MixtralForCausalLM"]
+    ).save_pretrained(tmp_path)
+    assert read_config(tmp_path).foreign != config.foreign
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "named"),
+    [
+        ("mamba2", {}, "'mamba2'.*(state-space|linear_attention)"),
+        ("qwen3_next", {}, "linear_attention"),
+        ("lfm2", {"full_attn_idxs": [1]}, "conv"),
+        ("recurrent_gemma", {}, "recurrent"),
+        ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
+        ("bloom", {}, "AttentionInterface"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        ("llama4_text", {}, "chunked attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("bert", {}, "bidirectional"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("t5", {}, "encoder-decoder"),
+        ("gemma3n_text", {}, "share their KV"),
+        ("deepseek_v3", {"num_hidden_layers": 1}, "MLA"),
+        ("doge", {}, "mask or a bias of its own"),
+        ("paligemma", {}, "multimodal"),
+        ("gpt2", {"architectures": ["GPT2ForTokenClassification"]}, "GPT2ForTokenClassification"),
+        ("gemma2", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ("gemma2", {"hidden_size": "wide"}, "hidden_size"),
+        ("homemade", {"auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_by_its_config(kind, fields, named, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | fields))
+    with pytest.raises(SetupError, match=named):
+        read_config(tmp_path)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_is_refused_at_load(tmp_path, monkeypatch):
+    write(tmp_path, configure("gpt2"))
+    mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
+    monkeypatch.setattr(mlp, "forward", lambda _, x: 0.01 * x.cumsum(1))
+    with pytest.raises(SetupError, match=r"GPT2LMHeadModel.*two chunks"):
+        start(tmp_path)
+
+
+EXPERT = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+        (lambda t: t.pop(EXPERT), "layers.1.mlp.experts.gate_up_proj"),
+        (lambda t: t.update(extra=torch.zeros(1)), "does not use: extra"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(3)}), r"has shape \(3,\)"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(64).char()}), "norm.weight is I8"),
+        (lambda t: t[EXPERT].fill_(torch.nan), f"{EXPERT} .* NaN"),
+    ],
+)
+def test_wrong_tensors_are_refused_by_name(edit, message, tmp_path):
+    write(tmp_path, configure("mixtral"))
+    file = tmp_path / "model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    edit(tensors)
+    safetensors.torch.save_file(tensors, file)
+    with pytest.raises(SetupError, match=message):
+        start(tmp_path)
+
+
+def test_without_the_extra_only_other_architectures_ask_for_it(tmp_path):
+    script = """
+import pathlib, sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+from baton.models.config import read_config
+for folder in sys.argv[1:]:
+    print(read_config(pathlib.Path(folder)).layers)
+"""
+    for name, fields in {"own": TINY, "other": {"model_type": "gpt2"}}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(fields))
+    command = [sys.executable, "-c", script, tmp_path / "own", tmp_path / "other"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "2\n"
+    assert "run `pip install torch transformers`" in done.stderr
+
+
+@pytest.mark.slow
+def test_gpt_2_is_served_across_a_hand_off():
+    name = "openai-community/gpt2"
+    folder = find_folder(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    prompt = "The days of the week are Monday, Tuesday, Wednesday, Thursday and Friday. " * 3
+    prompt += "The months of the year are January, February,"
+    ids = tokenizer(prompt).input_ids
+    whole = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=12)[0].tolist()
+    wanted = reference(model, whole)[range(len(ids) - 1, len(whole) - 1), whole[len(ids) :]]
+    with Server(name, *SPLIT) as server:
+        body = {"model": "m", "prompt": prompt, "temperature": 0, "max_tokens": 12, "logprobs": 1}
+        reply = server.call("/v1/completions", body)
+        legs = server.call(f"/cluster/requests/{reply['id']}")["legs"]
+    [choice] = reply["choices"]
+    assert choice["text"] == tokenizer.decode(whole[len(ids) :])
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted.tolist(), abs=0.05)
+    assert legs[-1]["fetched_tokens"] > 0
