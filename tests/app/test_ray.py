@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from baton.cluster.ray_slices import Node, Slice, default_cpus, lay_out, shortage
+from baton.cluster.ray_slices import Node, Slice, default_cpus, in_whole_ranks, lay_out, shortage
 from tests.support.ray_cluster import RayCluster, only_loopback, ray_environment
-from tests.support.server import BATON, SPLIT, Process, Server, events
+from tests.support.server import BATON, SPLIT, Process, Server, events, is_gone
 from tests.support.tools import PROSE, eventually
 
 RAY = ["--launcher", "ray"]
@@ -35,12 +35,6 @@ def environment(worker):
 
 def node(worker):
     return environment(worker)["NODE"]
-
-
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def processes(server):
@@ -97,6 +91,12 @@ def test_slices_are_spread_packed_or_split_as_the_strategy_says():
     assert list(bundles.items()) == [("b", Slice(1, 1)), ("c", Slice(0, 2))]
     defaults = [default_cpus(nodes, Slice(1), [1] * workers) for workers in (1, 2, 3, 4, 5, 99)]
     assert defaults == [5, 4, 2, 2, 1, 1]
+
+
+def test_a_slice_of_processes_is_cut_only_between_ranks():
+    nodes, rank = [Node("a", "", Slice(5, 4)), Node("b", "", Slice(9, 1))], Slice(2, 1)
+    assert lay_out(in_whole_ranks(nodes, rank), [rank * 3], "span") == [{"a": rank * 2, "b": rank}]
+    assert lay_out(in_whole_ranks(nodes, rank), [rank * 4], "span") == []
 
 
 def test_slices_of_different_sizes_are_packed_tightly_if_nothing_else_fits():
@@ -239,6 +239,27 @@ def test_only_span_lets_a_slice_cross_nodes(tiny, cluster, expected):
         assert f"it uses the 2 CPU(s) on {HEAD}, and the rest is idle" in server.log
         assert text(server.complete(**ASK)) == expected[0]
         eventually(lambda: " worker-0: " in server.log.partition("serving")[2])
+
+
+@pytest.mark.slow
+def test_a_torch_slice_has_ranks_on_both_nodes_and_ends_with_any_of_them(tiny, cluster):
+    forced = ASK | {"logit_bias": {"500": 100}, "logprobs": 0, "max_tokens": 4}
+    with Server(tiny, *SMALL) as native:
+        expected = native.complete(**forced)["choices"][0]["logprobs"]["token_logprobs"]
+    flags = ["--backend", "torch", "--decode-slices", 4, "--placement", "span", "--worker-gpus", 0]
+    with Server(tiny, *RAY, *SMALL, *flags, env=cluster.environment) as server:
+        assert cluster.groups() == [{"head": [2, 0], "other": [2, 0]}]
+        logprobs = server.complete(**forced)["choices"][0]["logprobs"]["token_logprobs"]
+        assert logprobs == pytest.approx(expected, abs=0.1)
+        [worker] = server.workers()
+        ours = cluster.processes()
+        firsts = [each for each in ours if "baton.app.actors" in each.cmdline()]
+        [remote] = [each for each in firsts if each.environ()["NODE"] != node(worker)]
+        ranks = [*firsts, *(child for each in firsts for child in each.children())]
+        assert len(ranks) == worker["ranks"] == 4
+        remote.children()[0].kill()
+        eventually(lambda: "worker-0 (decode) has ended: its rank 3 has ended: sig" in server.log)
+        eventually(lambda: all(map(is_gone, ranks)))
 
 
 @contextlib.contextmanager

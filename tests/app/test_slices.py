@@ -160,3 +160,79 @@ async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
         placements = [seat.spec.placement for seat in crew.supervisor.seats]
         assert [each.cpus for each in placements] == [(0, 1), (2, 3, 4, 5), (0,)]
         assert not any(each.board or each.borrowed or each.devices for each in placements)
+
+
+@pytest.mark.parametrize(
+    ("devices", "given", "cause"),
+    [
+        ("", {"prefill_slices": "2"}, "needs --backend torch or --engine vllm"),
+        ("", {"backend": "torch", "decode_slices": "3"}, "these sizes do: 1, 2, 4"),
+        ("", {"backend": "torch", "quantization": "int8"}, "int8 is for the native back end"),
+        ("", {"backend": "torch", "decode_slices": "2", "launcher": "thread"}, "are processes"),
+        ("", {"prefill": 1, "decode": 1, "prefill_backend": "torch"}, "give --allow-mixed"),
+        ("", {"backend": "torch", "engine": "vllm"}, "--backend is for Baton's own engine"),
+        ("", {"backend": "cuda"}, "--backend takes native, torch, not 'cuda'"),
+        ("", {"backend": "torch", "gpu_memory_utilization": 1.5}, "utilization: .* <= 1"),
+        ("0", {"backend": "torch", "launcher": "thread"}, "cannot give a worker its own GPU"),
+        ("5,6,7", {"backend": "torch", "decode_slices": "4"}, "need 4 cuda.*sizes that fit.*1, 2$"),
+    ],
+)
+def test_what_a_back_end_cannot_do_is_refused(tiny, monkeypatch, devices, given, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
+    with pytest.raises(SetupError, match=cause):
+        Blueprint(read_settings({"model": tiny, **given}))
+
+
+def test_other_accelerators_are_left_to_vllm(tiny, monkeypatch):
+    monkeypatch.setattr(backends, "find_devices", lambda _: Devices("rocm", ("0",)))
+    with pytest.raises(SetupError, match="the devices here are rocm; use --engine vllm"):
+        Blueprint(Settings(str(tiny), backend="torch"))
+
+
+def test_torch_on_a_cpu_needs_memory_for_each_rank(tiny, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("baton.cluster.host.free_memory", lambda: 2 << 30)
+    assert Blueprint(Settings(str(tiny), backend="torch", decode_slices="2")).limits.pages
+    with pytest.raises(SetupError, match="of memory is free, which is too little"):
+        Blueprint(Settings(str(tiny), backend="torch", decode_slices="4"))
+
+
+async def test_gpus_are_used_only_when_torch_is_asked_for(serving, caplog):
+    caplog.set_level(logging.INFO)
+    async with serving("01", backend="native") as (_, host):
+        assert host.slices == [""]
+    assert "--backend torch or --engine vllm would use the cuda device(s)" in caplog.text
+
+
+async def test_torch_workers_get_their_own_gpus_and_size_their_own_pools(serving):
+    given = {"prefill_slices": "1", "decode_slices": "2", "gpu_memory_utilization": 0.5}
+    async with serving("34567", backend="torch", max_model_len=64, **given) as (crew, host):
+        await crew.scale({"prefill": 2})
+        assert host.slices == ["3", "56", "4"]
+        for spec in (worker.spec for worker in host.workers):
+            assert (spec.placement.platform, spec.placement.cpus) == ("cuda", ())
+            assert (spec.gpu_memory_utilization, spec.exact_pages) == (0.5, False)
+            assert (spec.limits.step_tokens, spec.limits.pages) == (2048, 256 * 3)
+        listed = [(each.backend, each.ranks, each.devices) for each in await crew.workers()]
+        assert listed[1] == ("torch", 2, ("5", "6"))
+        with pytest.raises(RequestError, match=r"need 2 cuda device\(s\), and 1 of the 5"):
+            await crew.scale({"decode": 2})
+
+
+async def test_pools_that_are_mixed_keep_their_own_back_ends(serving):
+    given = {"prefill": 1, "decode": 2, "allow_mixed": True, "kv_tokens": 640}
+    async with serving("78", prefill_backend="torch", **given) as (crew, host):
+        await crew.scale({"prefill": 2, "decode": 1})  # a native worker cannot fill that place
+        specs = [worker.spec for worker in host.workers]
+        assert host.slices == ["7", "", "", "8"]
+        assert [spec.backend for spec in specs] == ["torch", "native", "native", "torch"]
+        assert [spec.limits.step_tokens for spec in specs] == [2048, 256, 256, 2048]
+        assert [spec.placement.cpus for spec in specs[1:3]] == [(0, 1, 2), (3, 4, 5)]
+        assert {(spec.limits.pages, spec.exact_pages) for spec in specs} == {(20, True)}
+
+
+async def test_torch_on_a_cpu_gets_cores_by_rank_and_lends_none(serving):
+    async with serving("", backend="torch", prefill_slices="1", decode_slices="2") as (_, host):
+        placements = [worker.spec.placement for worker in host.workers]
+        assert [each.cpus for each in placements] == [(0, 1), (2, 3, 4, 5)]
+        assert not any(each.board or each.borrowed or each.idle for each in placements)

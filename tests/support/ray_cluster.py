@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.server import is_gone
 from tests.support.tools import ROOT, eventually, require
 
 _CLONE_NEWNET = 0x40000000
@@ -84,6 +85,11 @@ class RayCluster:
     def actors(self):
         """How many are not dead."""
         return self._ask("actors")
+
+    def processes(self):
+        """All that live on its nodes."""
+        every = psutil.Process(self._process.pid).children(recursive=True)
+        return [process for process in every if not is_gone(process)]
 
     def _ask(self, *question):
         print(json.dumps(question), file=self._process.stdin, flush=True)

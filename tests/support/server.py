@@ -1,5 +1,6 @@
 """A real `baton serve` process."""
 
+import contextlib
 import json
 import re
 import signal
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 
 from tests.support.tools import eventually
 
@@ -153,6 +155,12 @@ class Server(Process):
             return w["running"] + w["waiting"] + w["leases"] + pinned
 
         eventually(lambda: not any(map(held, self.workers())), seconds)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def events(response):

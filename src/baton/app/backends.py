@@ -9,7 +9,7 @@ from baton.cluster.devices import Devices, find_devices, wants_cpu
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.protocol.model import ModelConfig
-from baton.protocol.shards import check_size
+from baton.protocol.shards import check_size, fitting_sizes
 from baton.protocol.workers import BackendName, Role
 
 log = logging.getLogger(__name__)
@@ -61,6 +61,14 @@ def check_platform(devices: Devices) -> None:
             f"the torch back end runs on CUDA or on a CPU, and the devices here are "
             f"{devices.platform}; use --engine vllm, or set CUDA_VISIBLE_DEVICES= for the CPU"
         )
+
+
+def check_room(devices: Devices, config: ModelConfig, slices: list[int]) -> None:
+    try:
+        devices.allot(slices, ())
+    except SetupError as error:
+        sizes = ", ".join(str(n) for n in fitting_sizes(config) if n <= len(devices.names))
+        raise SetupError(f"{error}. Slice sizes that fit them and the model: {sizes}") from None
 
 
 def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:

@@ -4,7 +4,7 @@ import logging
 
 from msgspec.structs import replace
 
-from baton.app.backends import backend_of, check_backends, choose_devices
+from baton.app.backends import backend_of, check_backends, check_room, choose_devices
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
 from baton.app.sizing import (
@@ -55,11 +55,6 @@ class NativePlan:
             )
         if self.config.foreign and not settings.asks_for_torch:
             log.info("%s needs the torch back end, which will use the CPU", self.config.foreign)
-        if "gpu_memory_utilization" in settings.given and not settings.asks_for_torch:
-            log.warning(
-                "--gpu-memory-utilization has no effect without --backend torch; "
-                "--kv-tokens sizes the KV pool"
-            )
         nodes = set(choose_nodes(topology, [], len(settings.roles)))
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
@@ -132,7 +127,7 @@ class NativePlan:
 
     def _check_model(self, config: ModelConfig) -> None:
         check_backends(self.settings, config)
-        self.devices.allot([o.ranks for o in self._first if self.uses_devices(o.role)], ())
+        check_room(self.devices, config, [n for role, n in self._first if self.uses_devices(role)])
         only_decodes = self.settings.join and set(self.settings.roles) == {"decode"}
         if config.media_depth and not only_decodes:
             require_extra("multimodal", "this model")

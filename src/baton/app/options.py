@@ -12,6 +12,7 @@ from baton.app.settings import Settings
 from baton.app.vllm_flags import RULES, SERVERS_OWN, misplaced, spell, translate
 from baton.app.vllm_settings import POOL_ARGUMENTS
 from baton.protocol.errors import SetupError
+from baton.protocol.workers import BackendName
 
 _KINDS = get_type_hints(Settings, include_extras=True)
 del _KINDS["given"]
@@ -55,6 +56,8 @@ def _read(name: str, value: Any) -> Any:
             value = msgspec.json.decode(value)
         return msgspec.convert(value, kind, strict=False)
     except (TypeError, ValueError, msgspec.DecodeError) as error:
+        if name.endswith("backend"):
+            kind = BackendName  # without None
         if (choices := get_args(kind)) and all(isinstance(choice, str) for choice in choices):
             advice = f"; {_ADVICE[name]}" if name in _ADVICE else ""
             message = f"{spell(name)} takes {', '.join(choices)}, not {value!r}{advice}"

@@ -166,10 +166,13 @@ def translate(options: dict[str, Any]) -> dict[str, Any]:
             if options.get(name) is not None:
                 raise SetupError(f"give only one of {spell(name)} and --kv-events-config")
             options[name] = value
+    has_torch = "torch" in map(options.get, ("backend", "prefill_backend", "decode_backend"))
     for name, value in options.items():
         if value is None:
             continue
         rule = RULES.get(name, Rule(setting=name))
+        if rule.setting == "gpu_memory_utilization" and not has_torch:
+            rule = Rule(advice="it is for --backend torch; --kv-tokens sizes the KV pool")
         if rule.setting in ours:
             other = next(n for n, r in RULES.items() if r.setting == rule.setting)
             raise SetupError(f"give only one of {spell(rule.setting)} and {spell(other)}")
