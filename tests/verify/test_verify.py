@@ -72,6 +72,12 @@ def test_a_hand_off_that_changes_an_answer_fails_the_run(verify, tmp_path):
     assert re.search(r"To repeat it: baton verify .* --seed=3 .*--worker-timeout=2", out)
 
 
+def test_a_back_end_that_promises_no_bits_is_refused():
+    said = subprocess.run([*BATON, "verify", "m", "--backend", "torch"], capture_output=True)
+    assert said.returncode == 1
+    assert b"only the native back end promises" in said.stderr
+
+
 def test_ctrl_c_leaves_no_process(verify):
     process = verify()
     eventually(lambda: len(psutil.Process(process.pid).children(recursive=True)) > 1, 60)

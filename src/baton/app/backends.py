@@ -20,7 +20,8 @@ def backend_of(settings: Settings, config: ModelConfig, role: Role) -> BackendNa
 
 
 def check_backends(settings: Settings, config: ModelConfig) -> None:
-    roles = dict.fromkeys(settings.roles)
+    later: list[Role] = ["prefill", "decode"]  # an empty pool may be scaled up
+    roles = dict.fromkeys([*settings.roles, *filter(settings.asked_backend, later)])
     for role in roles:
         if backend_of(settings, config, role) == "torch":
             _check_torch(settings, config, role)
@@ -31,6 +32,14 @@ def check_backends(settings: Settings, config: ModelConfig) -> None:
         raise SetupError(
             "these pools mix the native and torch back ends, whose answers differ a little; "
             "give --allow-mixed to accept that"
+        )
+
+
+def mention_foreign(settings: Settings, config: ModelConfig) -> None:
+    if config.foreign and settings.roles and not settings.asks_for_torch:
+        log.info(
+            "%s runs on the torch back end, and on the CPU; --backend torch would use GPUs",
+            _name(config),
         )
 
 
@@ -71,9 +80,13 @@ def check_room(devices: Devices, config: ModelConfig, slices: list[int]) -> None
         raise SetupError(f"{error}. Slice sizes that fit them and the model: {sizes}") from None
 
 
+def _name(config: ModelConfig) -> str:
+    return config.foreign.partition(":")[0]
+
+
 def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:
     if config.foreign:
-        raise SetupError(f"the native back end cannot run {config.foreign}; use --backend torch")
+        raise SetupError(f"the native back end cannot run {_name(config)}; use --backend torch")
     if max(settings.slices(role), default=1) > 1:
         raise SetupError(
             f"--{role}-slices: a worker of the native back end is one process, so a slice larger "
@@ -83,7 +96,7 @@ def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:
 
 
 def _check_torch(settings: Settings, config: ModelConfig, role: Role) -> None:
-    user = "--backend torch" if settings.asked_backend(role) else config.foreign
+    user = "--backend torch" if settings.asked_backend(role) else _name(config)
     require_extra("torch", user)
     if settings.quantization != "none":
         raise SetupError(

@@ -4,7 +4,13 @@ import logging
 
 from msgspec.structs import replace
 
-from baton.app.backends import backend_of, check_backends, check_room, choose_devices
+from baton.app.backends import (
+    backend_of,
+    check_backends,
+    check_room,
+    choose_devices,
+    mention_foreign,
+)
 from baton.app.defaults import choose_defaults
 from baton.app.settings import Settings
 from baton.app.sizing import (
@@ -53,8 +59,7 @@ class NativePlan:
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {self.config.max_positions} positions"
             )
-        if self.config.foreign and not settings.asks_for_torch:
-            log.info("%s needs the torch back end, which will use the CPU", self.config.foreign)
+        mention_foreign(settings, self.config)
         nodes = set(choose_nodes(topology, [], len(settings.roles)))
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
