@@ -90,7 +90,7 @@ class Foreign:
 
         model.config._attn_implementation = skeleton.PLUGGED
         skeleton.plug(model, self._attend)
-        model.get_decoder().register_forward_hook(self._take_pooled)
+        skeleton.body(model).register_forward_hook(self._take_pooled)
         model.get_output_embeddings().register_forward_pre_hook(self._keep_scored)
 
         heads = len(rank.kv_heads(config.kv_heads))

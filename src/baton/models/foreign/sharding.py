@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from baton.backends.torch.rank import Rank
 from baton.protocol.model import ModelConfig
@@ -40,6 +42,10 @@ def count_of(experts: Any) -> int:
 
 
 def has_plain_plan(model: Any) -> bool:
+    """Not if its checkpoints join several layers in one tensor, which could not be cut in one."""
+    for each in get_model_conversion_mapping(model):
+        if isinstance(each, WeightConverter) and "experts." not in each.target_patterns[0]:
+            return False
     planned = _planned(model)
     return bool(planned) and all(
         isinstance(module, nn.Linear)

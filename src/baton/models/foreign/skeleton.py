@@ -16,6 +16,7 @@ from baton.protocol.errors import SetupError
 PLUGGED = "baton"
 # Multimodal models whose language model reads text just as it would alone.
 WRAPPERS = {"gemma3": "Gemma3ForConditionalGeneration"}
+NOT_PLUGGABLE = "its attention does not go through transformers' AttentionInterface"
 _SERVED_SHAPE = "only causal decoders with an output layer are served"
 # While it builds or loads a model, transformers changes torch's defaults for every thread.
 _building = threading.Lock()
@@ -63,7 +64,10 @@ def text_config(fields: dict[str, Any]) -> Any:
     if kind not in transformers.CONFIG_MAPPING:
         own = ", and a folder's own code is never run" * ("auto_map" in fields)
         raise Unservable(f"transformers {transformers.__version__} does not know it{own}")
-    config: Any = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+    if kind == "gpt_neo":  # merely importing it makes transformers look for kernels on the hub
+        raise Unservable(NOT_PLUGGABLE)
+    shape: Any = transformers.CONFIG_MAPPING[kind]
+    config = shape.from_dict(shape._decode_special_floats(copy.deepcopy(fields)))
     if getattr(config, "is_encoder_decoder", False):
         raise Unservable(f"it is an encoder-decoder, and {_SERVED_SHAPE}")
     if kind in WRAPPERS:
@@ -91,6 +95,12 @@ def build(config: Any, dtype: torch.dtype, attention: str, experts: str | None) 
     config.output_attentions = config.output_hidden_states = config.output_router_logits = False
     with ContextManagers(kind.get_init_context(dtype, False, False, False, config)):
         return kind(config).eval()
+
+
+def body(model: Any) -> Any:
+    """The module that gives the last hidden states. Some models call their output layer `decoder`."""
+    decoder = model.get_decoder()
+    return model.base_model if decoder is model.get_output_embeddings() else decoder
 
 
 def plug(model: Any, attention: Callable[..., torch.Tensor]) -> None:

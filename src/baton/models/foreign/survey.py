@@ -29,6 +29,7 @@ _FEATURES = {
     "alibi": "ALiBi",
     "attention_chunk_size": "chunked attention",
     "dual_chunk_attention_config": "chunked attention",
+    "n_recurrent_loops": "recurrent layers",
     "num_kv_shared_layers": "layers that share their KV",
     "use_bidirectional_attention": "bidirectional attention",
 }
@@ -44,6 +45,8 @@ class Layer(NamedTuple):
 
 def outline(config: Any) -> Any:
     """The model to be surveyed, unless its config or its modules already rule it out."""
+    if getattr(config, "is_heterogeneous", False):
+        raise Unservable("its layers differ in shape (per_layer_config)")
     for field, feature in _FEATURES.items():
         if getattr(config, field, None):
             raise Unservable(f"it has {feature} ({field})")
@@ -51,17 +54,15 @@ def outline(config: Any) -> Any:
         raise Unservable("it has bidirectional attention (is_causal)")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unservable(f"it has layers of the type {', '.join(sorted(others))}")
-    if getattr(skeleton.model_class(config), "_is_stateful", False):
-        raise Unservable("it has state-space or recurrent layers")
     model = skeleton.build(config, torch.bfloat16, "eager", "eager")
-    for name, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.RNNBase) or _STATEFUL.search(type(module).__name__):
             raise Unservable(
-                f"{name} is a {type(module).__name__}, and pages cannot hold the state of "
+                f"it has a {type(module).__name__}, and pages cannot hold the state of "
                 "state-space, linear-attention, convolution or recurrent layers"
             )
     if not model._can_set_attn_implementation():
-        raise Unservable("its attention does not go through transformers' AttentionInterface")
+        raise Unservable(skeleton.NOT_PLUGGABLE)
     model.config._attn_implementation = _SURVEYED
     for experts in experts_of(model).values():
         experts.forward = lambda hidden, *_, **__: hidden  # which of them run depends on values
@@ -73,7 +74,7 @@ def survey(model: Any) -> tuple[list[Layer], int]:
     layers: list[Layer] = []
     widths: list[int] = []
     skeleton.plug(model, lambda *given, **named: _note(layers, *given, **named))
-    hook = model.get_decoder().register_forward_hook(
+    hook = skeleton.body(model).register_forward_hook(
         lambda _, __, output: widths.append(output[0].shape[-1])
     )
     ids = torch.zeros(1, _ROWS, dtype=torch.int64, device="meta")
@@ -81,7 +82,7 @@ def survey(model: Any) -> tuple[list[Layer], int]:
         model(input_ids=ids, position_ids=ids, use_cache=False)
     hook.remove()
     if not layers:
-        raise Unservable("its attention does not go through transformers' AttentionInterface")
+        raise Unservable(skeleton.NOT_PLUGGABLE)
     if len({layer[:3] for layer in layers}) > 1:
         raise Unservable("its layers differ in the number or size of their heads")
     if mode.counted_rows:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
 
 from baton.backends.torch.rank import Rank
@@ -49,13 +50,14 @@ def load(
     model: Any, config: ModelConfig, checkpoint: Safetensors, rank: Rank, wrapped: bool
 ) -> None:
     """If it is `wrapped` in a multimodal model, the tensors of the rest are left out."""
+    conversions = get_model_conversion_mapping(model)
     plan = LoadStateDictConfig(
         device_map={"": rank.device},
         dtype=rank.dtype,
         dtype_plan=model._get_dtype_plan(rank.dtype),
-        weight_mapping=get_model_conversion_mapping(model),
+        weight_mapping=conversions,
     )
-    tensors = _own_tensors(model, config, checkpoint, rank, wrapped)
+    tensors = _own_tensors(model, config, checkpoint, rank, wrapped, conversions)
     found, _ = model._load_pretrained_model(model, tensors, None, plan)
     for name, saved, wanted in sorted(found.mismatched_keys):
         raise SetupError(f"{name} has shape {tuple(saved)}; config.json implies {tuple(wanted)}")
@@ -67,17 +69,24 @@ def load(
 
 
 def _own_tensors(
-    model: Any, config: ModelConfig, checkpoint: Safetensors, rank: Rank, wrapped: bool
+    model: Any,
+    config: ModelConfig,
+    checkpoint: Safetensors,
+    rank: Rank,
+    wrapped: bool,
+    conversions: list[Any],
 ) -> dict[str, _Unread]:
     cuts = sharding.divide_layers(model, config, rank) if rank.count > 1 else {}
     experts = sharding.divide_experts(model, rank) if rank.count > 1 else None
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     tensors = {}
     for saved in checkpoint.shapes:
         name = decoder_name(saved) if wrapped else saved
         if wrapped and name == saved != HEAD:
             continue
-        cut = cuts.get(name.removeprefix(f"{model.base_model_prefix}."))
-        if experts and (expert := _EXPERT.search(name)):
+        renamed, _ = rename_source_key(name, renamings, [])
+        cut = cuts.get(renamed.removeprefix(f"{model.base_model_prefix}."))
+        if experts and (expert := _EXPERT.search(renamed)):
             if not expert[1]:
                 cut = experts
             elif int(expert[1]) not in experts.part and int(expert[1]) < experts.size:
