@@ -201,6 +201,12 @@ def test_the_context_ends_before_the_rotary_frequencies_would_change(tmp_path):
     assert read_config(tmp_path).max_positions == 96
 
 
+def test_yarn_stretches_the_context(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    configure("qwen3_moe", rope_parameters=yarn).save_pretrained(tmp_path)
+    assert read_config(tmp_path).max_positions == 1024
+
+
 def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
     write(tmp_path, configure("mixtral"))
     config = read_config(tmp_path)

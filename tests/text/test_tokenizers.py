@@ -72,6 +72,9 @@ CASES = [
     ("Qwen2", write_byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
     ("Qwen3", write_byte_level, {"additional_special_tokens": ["</s>"]}),
     ("Qwen3", write_byte_level, {"tokenizer_class": "TokenizersBackend"}),
+    ("Mixtral", write_pieces, {"legacy": False}),
+    ("Phi3", write_pieces, {"legacy": False}),
+    ("Granite", write_byte_level, {"tokenizer_class": "GPT2Tokenizer"}),
 ]
 
 

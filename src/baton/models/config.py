@@ -189,7 +189,8 @@ def _variant(fields: dict[str, Any], shape: type[_Llama]) -> str | None:
             "type": "dynamic" | "longrope" as kind
         }:
             return f"rope_type {kind!r}"
-    return None
+        case _:
+            return None
 
 
 def _read_foreign(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:

@@ -22,6 +22,12 @@ _DEFAULT_TOKENS = {
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "GPT2Tokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END},
 }
+# The model types whose tokenizer.json transformers takes as it is, whatever class is named.
+_AS_WRITTEN = (
+    "beam ernie4_5 ernie4_5_moe flex_olmo glm glm4 glm4_moe glm4_moe_lite gpt_bigcode granite "
+    "granitemoe granitemoeshared hyperclovax internlm3 iquestcoder minimax_m2 ministral ministral3 "
+    "mistral mixtral modernbert-decoder nemotron olmo2 olmo3 persimmon phi3 phimoe stablelm"
+)
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -84,12 +90,12 @@ def _class(file: _File, config: dict[str, Any], model: dict[str, Any]) -> str | 
     """None leaves the file as it is, as does a class that does not suit the vocabulary."""
     family = model.get("model_type")
     kind = str(config.get("tokenizer_class") or model.get("tokenizer_class") or "")
-    if family == "qwen2" or (family == "qwen3" and not kind):
+    if family == "qwen2" or (family in ("qwen3", "qwen2_moe", "qwen3_moe") and not kind):
         kind = "Qwen2Tokenizer"
     kind = kind.removesuffix("Fast")
     byte_level = any(step.get("type") == "ByteLevel" for step in _steps(file.decoder))
     suits = "merges" in file.model and byte_level != (kind == "LlamaTokenizer")
-    return kind if suits and family != "mistral" else None
+    return kind if suits and family not in _AS_WRITTEN.split() else None
 
 
 def _rebuild(file: _File, kind: str, config: dict[str, Any]) -> None:

@@ -66,7 +66,11 @@ def _context(config: Any) -> int:
         raise Unservable("its config has no max_position_embeddings")
     ropes = getattr(config, "rope_parameters", None) or {}
     for rope in (ropes, *ropes.values()):
-        if isinstance(rope, dict) and (
+        if isinstance(rope, dict) and rope.get("rope_type") == "yarn":
+            # As in Baton's own families, Qwen's recipe leaves max_position_embeddings as it was.
+            original = rope.get("original_max_position_embeddings") or most
+            most = max(most, (rope.get("factor") or 1) * original)
+        elif isinstance(rope, dict) and (
             rope.get("rope_type") == "longrope" or "long_mscale" in rope
         ):
             most = min(most, rope["original_max_position_embeddings"])

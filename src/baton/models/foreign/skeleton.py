@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import ContextManagers, logging
+from transformers.utils import logging
+from transformers.utils.generic import ContextManagers
 
 from baton.protocol.errors import SetupError
 
@@ -60,7 +61,7 @@ def building() -> Iterator[None]:
 
 def text_config(fields: dict[str, Any]) -> Any:
     """From those of config.json."""
-    kind, names = fields.get("model_type"), fields.get("architectures")
+    kind, names = str(fields.get("model_type")), fields.get("architectures")
     if kind not in transformers.CONFIG_MAPPING:
         own = ", and a folder's own code is never run" * ("auto_map" in fields)
         raise Unservable(f"transformers {transformers.__version__} does not know it{own}")
@@ -78,7 +79,7 @@ def text_config(fields: dict[str, Any]) -> Any:
         )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Unservable(_SERVED_SHAPE)
-    if names and names != [wanted := WRAPPERS.get(str(kind), model_class(config).__name__)]:
+    if names and names != [wanted := WRAPPERS.get(kind, model_class(config).__name__)]:
         raise Unservable(f"{_SERVED_SHAPE}, which for this model_type is {wanted}")
     return config
 
@@ -98,7 +99,7 @@ def build(config: Any, dtype: torch.dtype, attention: str, experts: str | None) 
 
 
 def body(model: Any) -> Any:
-    """The module that gives the last hidden states. Some models call their output layer `decoder`."""
+    """What gives the last hidden states. Some models call their output layer `decoder`."""
     decoder = model.get_decoder()
     return model.base_model if decoder is model.get_output_embeddings() else decoder
 

@@ -50,7 +50,7 @@ def load(
     model: Any, config: ModelConfig, checkpoint: Safetensors, rank: Rank, wrapped: bool
 ) -> None:
     """If it is `wrapped` in a multimodal model, the tensors of the rest are left out."""
-    conversions = get_model_conversion_mapping(model)
+    conversions: list[Any] = get_model_conversion_mapping(model)
     plan = LoadStateDictConfig(
         device_map={"": rank.device},
         dtype=rank.dtype,
