@@ -143,7 +143,7 @@ def _attend(
     table: tl.tensor,
     table_width: tl.tensor,
     span: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
@@ -200,10 +200,10 @@ def _attend(
             at = (at + kv_head * HEAD_STRIDE)[:, None] + dims
             scores = tl.dot(own, tl.trans(tl.load(key_pages + at, inside, 0.0)))
             if SOFTCAP > 0:
-                tanh = 2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1
+                tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
                 scores = tanh * (SOFTCAP * _LOG2_E)
             else:
-                scores *= SCALE * _LOG2_E
+                scores *= scale * _LOG2_E
             if masked:
                 # A span is whole tiles, so this also hides what lies past `high`.
                 visible = places[None, :] <= positions[:, None]
