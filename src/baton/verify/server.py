@@ -36,7 +36,7 @@ class PrivateServer:
         self._seen: set[psutil.Process] = set()
         self._workers: set[psutil.Process] = set()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "baton", "serve", "--port=0", *flags, "--", model],
+            [sys.executable, "-m", "baton", "serve", f"--model={model}", "--port=0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
