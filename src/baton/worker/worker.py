@@ -193,6 +193,8 @@ class Worker:
             costs=self.engine.costs,
             isa=self._loaded.isa,
             cpus=self._placement.cpus,
+            ranks=self._spec.ranks,
+            devices=self._placement.devices,
         )
 
     def _step_loop(self, backend: Backend) -> None:

@@ -25,6 +25,7 @@ Build = Callable[[Rank], Network]
 # Of each GPU, for pages on their way in or out, and for the allocator's waste.
 _SPARE_BYTES = 3 << 29
 _TOWER_BYTES = 1 << 30  # for the activations of one tile
+_MAX_HEAD_DIM = 256  # wider tiles of attention do not fit a GPU's shared memory
 
 
 class TorchBackend:
@@ -38,6 +39,8 @@ class TorchBackend:
         self.device = self._rank.device
         self.isa = self.device.type
         self.arithmetic = f"torch-{self.isa}"
+        if self.isa == "cuda" and (dim := self._config.head_dim) > _MAX_HEAD_DIM:
+            raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
         try:
             self._shard = Shard(self._config, self._rank, build(self._rank))
