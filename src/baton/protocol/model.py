@@ -5,8 +5,9 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
@@ -52,6 +53,10 @@ class ModelConfig(Struct, frozen=True):
     # How many hidden states a row of media has: one in place of the token's embedding, and then
     # one to be added after each of the first layers. 0 for a model that reads only text.
     media_depth: int = 0
+    # Empty for Baton's own architectures. For one that transformers computes: its name, and a
+    # digest of the config that shapes its arithmetic.
+    foreign: str = ""
+    most_ranks: int = 0  # of a slice, where more than the heads limit it
 
     @property
     def media_width(self) -> int:
@@ -93,7 +98,7 @@ class Pooling(Struct, frozen=True):
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 
-    weights: str  # of the language model; empty for whoever has not loaded it
+    weights: str  # of the language model; empty for whoever has not read all of it
     config: ModelConfig
     quantization: Quantization = "none"
     tower: str = ""  # the weights that encode media
@@ -104,7 +109,8 @@ class Fingerprint(Struct, frozen=True):
     engine: EngineName = "baton"
 
     def digest(self) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()
+        """Without `weights`, which not every back end has. The handshake compares those."""
+        return hashlib.sha256(msgspec.msgpack.encode(replace(self, weights=""))).digest()
 
     def media_digest(self) -> bytes:
         """Of all that shapes an item's embeddings."""

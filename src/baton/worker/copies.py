@@ -11,6 +11,7 @@ from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
 from baton.transfer.arena import Arena
 from baton.transfer.routes import Routes
+from baton.transfer.store import Store
 from baton.transfer.taker import Taker
 from baton.transfer.wire import Denial, TransferError
 
@@ -22,7 +23,7 @@ class Copies:
 
     def __init__(
         self,
-        pages: Arena,
+        pages: Store,
         fingerprint: Fingerprint,
         routes: Routes,
         changing: Callable[[], AbstractContextManager[Engine]],

@@ -14,11 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from baton.backends.native.backend import NativeBackend, choose_isa
+from baton.backends.backend import Backend
 from baton.cluster import host
 from baton.cluster.board import Mark
 from baton.engine.embeddings import Encoding
@@ -28,8 +27,6 @@ from baton.engine.meter import guess_costs
 from baton.engine.needs import Decline, Delivery
 from baton.engine.pulls import Abandon, Fetch
 from baton.engine.scheduler import Plan, Work
-from baton.models.config import read_config
-from baton.models.loading import load_model, outline
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
     AskCache,
@@ -53,6 +50,7 @@ from baton.transfer.routes import Routes
 from baton.worker.copies import Copies
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
+from baton.worker.loading import load, tower_loader
 from baton.worker.masks import Masks
 from baton.worker.presence import Courtesy, News, Presence
 
@@ -71,38 +69,31 @@ class Worker:
         self._pin = pin
         self._host = socket.gethostname()
         self._placement = spec.placement  # as last ordered
-        folder = Path(spec.folder)
-        config = read_config(folder)
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
-        self.arena = Arena(spec.limits.pages, config.page_bytes, shared=shared)
-        self.backend: NativeBackend | None = None
-        if spec.role == "encode":
-            fingerprint = outline(folder, config, spec.quantization)
-        else:
-            self.backend = load_model(
-                folder,
-                config,
-                pages=self.arena.memory,
-                placement=spec.placement,
-                cache_dir=Path(spec.cache_dir),
-                quantization=spec.quantization,
-            )
-            fingerprint = self.backend.fingerprint
-        self._fingerprint = fingerprint
-        self.engine = Engine(fingerprint, spec.limits, guess_costs(config, spec.placement.threads))
+        load_tower = tower_loader(spec)
+        self._loaded = loaded = load(spec, shared=shared)
+        self.backend, fingerprint, config = (
+            loaded.backend,
+            loaded.fingerprint,
+            loaded.fingerprint.config,
+        )
+        self._limits = replace(spec.limits, pages=loaded.pages)
+        gpus = spec.ranks if loaded.isa == "cuda" else 0
+        costs = guess_costs(config, spec.placement.threads, gpus)
+        self.engine = Engine(fingerprint, self._limits, costs)
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
         self._presence = Presence(spec, self)
         self._frontends = self._presence.frontends
-        self._arenas = {fingerprint.digest(): self.arena}
+        self._stores = {fingerprint.digest(): loaded.store}
         self._encoder: Encoder | None = None
         self._mark: Mark | None = None  # on its cores, if it has no back end to make one
         if blocks := spec.limits.embedding_blocks:
             arena = Arena(blocks, config.embedding_block_bytes, shared=shared)
-            self._arenas[fingerprint.media_digest()] = arena
+            self._stores[fingerprint.media_digest()] = arena
             self._encoder = Encoder(
-                folder, arena, spec.placement, self._lock, self._changing, self._start_thread
+                load_tower, arena, spec.placement, self._lock, self._changing, self._start_thread
             )
             if spec.encodes:
                 self._encoder.load()
@@ -114,15 +105,15 @@ class Worker:
         self._failure: BaseException | None = None
         self._routes = Routes(
             spec.transfer,
-            self._arenas,
+            self._stores,
             token=spec.token,
             incarnation=secrets.token_hex(8),
             bind_host=spec.bind_host,
         )
         self._copies = Copies(
-            self.arena, fingerprint, self._routes, self._changing, self._start_thread
+            loaded.store, fingerprint, self._routes, self._changing, self._start_thread
         )
-        self._holder = Holder(self._routes, self, spec.advertise_host)
+        self._holder = Holder(self._routes, self, spec.advertise_host, self._guard)
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
@@ -142,8 +133,8 @@ class Worker:
                 self._masks.close()
             self._holder.close()
             self._routes.close()
-            for arena in self._arenas.values():
-                arena.close()
+            for store in self._stores.values():
+                store.close()
         if self._failure:
             raise self._failure
 
@@ -188,24 +179,25 @@ class Worker:
 
     def describe(self) -> WorkerInfo:
         abilities: list[Ability] = ["reserve", "stream_pages", "recall"] if self.backend else []
-        backend = self.backend or NativeBackend
         return WorkerInfo(
             id=self._spec.id,
             role=self._presence.role,
             pid=os.getpid(),
             host=self._host,
-            backend=backend.name,
-            arithmetic=backend.arithmetic,
+            backend=self._spec.backend,
+            arithmetic=(self.backend or self._loaded).arithmetic,
             abilities=frozenset([*abilities, "encode"] if self._encoder else abilities),
-            fingerprint=self.backend.fingerprint if self.backend else self._fingerprint,
-            limits=self._spec.limits,
+            fingerprint=(self.backend or self._loaded).fingerprint,
+            limits=self._limits,
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
-            isa=choose_isa(),
+            isa=self._loaded.isa,
             cpus=self._placement.cpus,
+            ranks=self._spec.ranks,
+            devices=self._placement.devices,
         )
 
-    def _step_loop(self, backend: NativeBackend) -> None:
+    def _step_loop(self, backend: Backend) -> None:
         told, placed, steps = 0.0, self._spec.placement, itertools.count()
         while not self._stopping:
             if placed != self._placement:
@@ -352,15 +344,20 @@ class Worker:
                 assert self._encoder
                 self._encoder.begin(work)
 
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """What one of its threads cannot handle ends the worker."""
+        try:
+            yield
+        except BaseException as error:
+            self._failure = self._failure or error
+            self.stop()
+
     def _start_thread(self, name: str, work: Callable[..., None], *arguments: object) -> None:
         def guarded() -> None:
-            try:
+            with self._guard():
                 work(*arguments)
-            except BaseException as error:
-                self._failure = error
-                self.stop()
-            finally:
-                self._threads.discard(thread)
+            self._threads.discard(thread)
 
         thread = threading.Thread(target=guarded, name=name, daemon=True)
         self._threads.add(thread)
