@@ -53,7 +53,8 @@ def sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
 def _sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
     draws = [_Draw(*fields) for _, fields, _ in requests]
     edits = {n: _Edits(*fields) for n, (_, _, fields) in enumerate(requests) if fields}
-    own = _take(logits, [row for row, _, _ in requests])[:, : max(d.vocab for d in draws)].float()
+    whole = _take(logits, [row for row, _, _ in requests])
+    own = whole[:, : max(draw.vocab for draw in draws)].float()
     if any(draw.vocab < own.shape[1] for draw in draws):
         ids = torch.arange(own.shape[1], device=own.device)
         own = own.masked_fill(ids >= _column([d.vocab for d in draws], own), -torch.inf)
@@ -69,9 +70,10 @@ def _sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
     results: list[Sampled] = [(token, 0.0, [], 0) for token in tokens.tolist()]
     if scored := [n for n, draw in enumerate(draws) if draw.logprobs >= 0]:
         counts = [min(draws[n].logprobs, draws[n].vocab) for n in scored]
-        for n, found in zip(
-            scored, _score(_take(own, scored), tokens[scored], counts), strict=True
-        ):
+        # A prompt may hold an id that the tokeniser lacks, which `own` leaves out.
+        chosen = whole.gather(1, tokens[:, None])[scored].float()
+        scores = _score(_take(own, scored), tokens[scored, None], chosen, counts)
+        for n, found in zip(scored, scores, strict=True):
             results[n] = found
     return results
 
@@ -160,17 +162,22 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
-def _score(logits: Tensor, tokens: Tensor, counts: list[int]) -> list[Sampled]:
-    """Each token's logprob and rank, and so many of the likeliest."""
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    # One integer orders tokens by logit and then by the lower id. Adding 0 turns -0 into +0.
-    bits = (logits + 0).view(torch.int32).long()
-    order = (bits.where(bits >= 0, -(bits & 0x7FFFFFFF)) << 32) - ids
-    ranks = (order >= order.gather(1, tokens[:, None])).sum(1)
-    listed = torch.cat([tokens[:, None], order.topk(max(counts)).indices], dim=1)
-    logprobs = logits.log_softmax(1).gather(1, listed)
+def _score(logits: Tensor, tokens: Tensor, chosen: Tensor, counts: list[int]) -> list[Sampled]:
+    """Each token's logprob and rank, given its logit, and so many of the likeliest."""
+    order = _order(logits, torch.arange(logits.shape[1], device=logits.device))
+    ranks = (order > _order(chosen, tokens)).sum(1) + 1
+    likeliest, best = order.topk(max(counts)).indices, logits.amax(1, keepdim=True)
+    listed = torch.cat([tokens, likeliest], dim=1)
+    log_total = (logits - best).exp_().sum(1, keepdim=True).log_()
+    logprobs = torch.cat([chosen, logits.gather(1, likeliest)], dim=1) - best - log_total
     rows = zip(listed.tolist(), logprobs.tolist(), ranks.tolist(), counts, strict=True)
     return [
         (ids[0], values[0], list(zip(ids[1 : count + 1], values[1:], strict=False)), rank)
         for ids, values, rank, count in rows
     ]
+
+
+def _order(logits: Tensor, ids: Tensor) -> Tensor:
+    """One integer orders tokens by logit and then by the lower id. Adding 0 turns -0 into +0."""
+    bits = (logits + 0).view(torch.int32).long()
+    return (bits.where(bits >= 0, -(bits & 0x7FFFFFFF)) << 32) - ids

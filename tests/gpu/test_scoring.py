@@ -1,0 +1,27 @@
+"""Prompt logprobs on the device, against the native back end's."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from baton._native import Machine
+from baton.backends.outcomes import conclude
+from baton.backends.torch.sampling import sample
+from baton.protocol.steps import Chunk, Score
+
+
+@pytest.mark.parametrize("vocabs", [[50], [50, 64]], ids=str)
+def test_a_prompt_may_hold_ids_that_the_tokeniser_lacks(device, vocabs):
+    """Qwen's embedding table has such rows."""
+    chunks = [Chunk([], 0, [], score=Score([3, 50, 63], 2, vocab)) for vocab in vocabs]
+    logits = np.random.default_rng(0).normal(0, 2, (3 * len(vocabs), 64)).round().astype("f4")
+
+    def scores(sampler):
+        return [each for found in conclude(sampler, chunks, logits, {}) for each in found.scores]
+
+    found = scores(partial(sample, torch.from_numpy(logits).to(device)))
+    expected = scores(partial(Machine("portable", 1, False).sample, logits))
+    assert [each.rank for each in found] == [each.rank for each in expected]
+    assert [each.chosen for each in found] == pytest.approx([e.chosen for e in expected], abs=1e-4)
