@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from baton.api import dashboard
 from baton.api.sending import error_response
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import JOIN_PATH
@@ -50,6 +51,8 @@ class _SiteCheck:
     def _is_welcome(self, headers: Headers) -> bool:
         origin = headers.get("origin")
         is_own = origin is None or origin.partition("://")[2] == headers.get("host")
+        # Behind a proxy that rewrites `Host`, only the browser knows. No page can set this header.
+        is_own = is_own or headers.get("sec-fetch-site") == "same-origin"
         return is_own or origin in self._allowed or "*" in self._allowed
 
 
@@ -60,7 +63,8 @@ class _KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
+        is_open = scope["path"] in OPEN_PATHS or scope["path"] in dashboard.FILES
+        if not is_open and not self._has_key(Headers(scope=scope)):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             app = error_response(RequestError(message, status=401, code="invalid_api_key"))
         await app(scope, receive, send)

@@ -22,6 +22,7 @@ class Operation(NamedTuple):
     reply: Any
     request: Any = None
     media_type: str = "application/json"  # of the reply
+    query: tuple[str, ...] = ()  # its optional parameters
 
 
 def describe(operations: Sequence[Operation]) -> Json:
@@ -42,8 +43,9 @@ def describe(operations: Sequence[Operation]) -> Json:
         entry: Json = {
             "summary": op.summary,
             "parameters": [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in re.findall(r"{(\w+)}", path)
+                {"name": name, "in": at, "required": at == "path", "schema": {"type": "string"}}
+                for at, names in [("path", re.findall(r"{(\w+)}", path)), ("query", op.query)]
+                for name in names
             ],
             "responses": {
                 "200": {"description": op.summary, "content": replies},

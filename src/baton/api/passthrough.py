@@ -157,4 +157,4 @@ class _PassedResponse(Response):
         if passage.alias is None and data and self._route.method == "POST":
             found = _ID.search(data, 0, _ID_BYTES)
             passage.alias = found[1].decode() if found else passage.id
-            self._service.recent.add(passage.alias, passage.stream.relays)
+            self._service.recent.alias(passage.id, passage.alias)

@@ -13,7 +13,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import control, errands, metrics, openapi, parsing, response_replies
+from baton.api import (
+    control,
+    dashboard,
+    errands,
+    metrics,
+    openapi,
+    overview,
+    parsing,
+    response_replies,
+)
 from baton.api.admission import ServedModel
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
@@ -198,11 +207,17 @@ async def _on_error(_: Request, error: Exception) -> Response:
 
 
 def build_app(
-    service: Service, cluster: Cluster, created: int, *, passthrough: bool = False
+    service: Service,
+    cluster: Cluster,
+    created: int,
+    targets: overview.Targets,
+    *,
+    passthrough: bool = False,
 ) -> Starlette:
     operations = [
         *_Routes(service, cluster, created).operations(),
         *control.operations(cluster),
+        *overview.operations(service, cluster, targets, passthrough=passthrough),
         *errands.operations(cluster, adapters=passthrough),
     ]
     if passthrough:
@@ -221,6 +236,7 @@ def build_app(
         routes=[
             *(Route(op.path, op.handler, methods=[op.method]) for op in operations),
             Route("/openapi.json", describe),
+            *dashboard.routes(),
         ],
         exception_handlers=dict.fromkeys([RequestError, HTTPException, Exception], _on_error),
     )

@@ -17,9 +17,9 @@ from baton.api.embeddings import Embed
 from baton.api.journal import Journal
 from baton.api.metrics import Metrics, Outcome
 from baton.api.parts import Items
+from baton.api.recent import RecentFlows, RecentRequests
 from baton.api.requests import Generation, Prompted, unsupported
 from baton.api.responses import Respond
-from baton.api.status import RecentRequests
 from baton.api.tokens import Tokenize
 from baton.media.intake import Intake
 from baton.protocol.errors import RequestError
@@ -58,6 +58,8 @@ class Service:
         self.recent = RecentRequests()
         self.metrics = Metrics(model.names[0], dispatcher.router)
         dispatcher.observers += [self.metrics, Journal()] if log_requests else [self.metrics]
+        self.hand_offs = RecentFlows()
+        dispatcher.observers.append(self.hand_offs)
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
@@ -108,7 +110,7 @@ class Service:
             self._end("aborted", name, client_id)
             raise
         self._running[answer] = client_id
-        self.recent.add(answer.id, answer.stream.relays)
+        self.recent.add(answer.id, answer.stream.relays, tokens)
         if self._log_prompts:
             for choices in job.prompts:
                 text = self.model.tokenizer.decode(choices[0].prompt, keep_special=True)
@@ -168,6 +170,8 @@ class Service:
 
     def _end(self, outcome: Outcome, name: str, client_id: str | None, **details: object) -> None:
         self.metrics.requests[outcome] += 1
+        status = details.get("status")
+        self.recent.end(name, outcome, status if isinstance(status, int) else None)
         self._note("request_ended", name, client_id, outcome=outcome, **details)
 
     def _note(self, event: str, name: str, client_id: str | None, **details: object) -> None:

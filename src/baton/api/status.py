@@ -1,18 +1,15 @@
 """What the routes under /cluster show."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from baton.api.metrics import Outcome, Totals
 from baton.protocol.joining import Invitation, JoinRequest
 from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
-from baton.router.handoff import Relay
-from baton.router.member import Leg, Stage
-
-# How many sequences' legs are kept.
-RECENT_SEQUENCES = 4096
+from baton.router.member import Cause, Stage
 
 
 class Cluster(Protocol):
@@ -27,6 +24,8 @@ class Cluster(Protocol):
     async def set_role(self, worker: str, role: Role) -> None: ...
     async def scale(self, sizes: Mapping[Role, int]) -> None: ...
     async def describe(self, response_id: str) -> "RequestStatus | None": ...
+    async def search(self, text: str) -> "list[RequestSummary]": ...
+    async def vitals(self) -> "Vitals": ...
     async def abort(self, name: str) -> list[str]: ...
     async def clear_caches(self) -> None: ...
     async def clear_media(self) -> None: ...
@@ -42,6 +41,7 @@ class LegStatus(Struct):
     choice: int
     stage: Stage
     worker: str
+    cause: Cause
     reason: str
     cached_tokens: int
     fetched_tokens: int
@@ -49,64 +49,40 @@ class LegStatus(Struct):
     output_tokens: int
     routed_ms: float | None
     started_ms: float | None
+    computing_ms: float | None
     first_token_ms: float | None
     ended_ms: float | None
+    transfer_ms: float  # a duration
+
+
+class RequestSummary(Struct):
+    id: str
+    arrived: float  # in Unix time
+    outcome: Outcome | Literal["running"]
+    status: int | None  # of its error
+    prompt_tokens: int
+    output_tokens: int
+    first_token_ms: float | None
+    elapsed_ms: float
+    workers: list[str]  # of its first choice, in order
 
 
 class RequestStatus(Struct):
     id: str
     legs: list[LegStatus]
+    summary: RequestSummary
 
 
-class _Record(NamedTuple):
-    arrived: float
-    choices: list[list[Leg]]  # the router's own lists, which grow as the request goes on
+class Flow(Struct):
+    """Recent hand-offs from one worker to another."""
+
+    source: str
+    target: str
+    cause: Cause
+    count: int
 
 
-class RecentRequests:
-    """Keeps legs alone, and none of a request's tokens."""
-
-    def __init__(self) -> None:
-        self._records: dict[str, _Record] = {}
-        self._sequences = 0
-
-    def add(self, response_id: str, relays: list[Relay]) -> None:
-        if former := self._records.pop(response_id, None):  # vLLM's ids repeat if a client's do
-            self._sequences -= len(former.choices)
-        self._records[response_id] = _Record(relays[0].arrived, [relay.legs for relay in relays])
-        self._sequences += len(relays)
-        while self._sequences > RECENT_SEQUENCES:
-            self._sequences -= len(self._records.pop(next(iter(self._records))).choices)
-
-    def describe(self, response_id: str) -> RequestStatus | None:
-        if (record := self._records.get(response_id)) is None:
-            return None
-        legs = [
-            _describe(choice, leg, record.arrived)
-            for choice, legs in enumerate(record.choices)
-            for leg in legs
-        ]
-        return RequestStatus(response_id, legs)
-
-
-def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
-    def since_arrival(moment: float | None) -> float | None:
-        return None if moment is None else round(1000 * (moment - arrived), 2)
-
-    reason = leg.reason.text
-    if leg.reason.ttft is not None and leg.first_token is not None and leg.stage != "decode":
-        reason += f"; it came in {1000 * (leg.first_token - leg.opened):.0f} ms"
-    return LegStatus(
-        choice=choice,
-        stage=leg.stage,
-        worker=leg.member.info.id,
-        reason=reason,
-        cached_tokens=leg.tally.cached,
-        fetched_tokens=leg.tally.fetched,
-        computed_prompt_tokens=leg.tally.computed_prompt,
-        output_tokens=leg.tokens,
-        routed_ms=since_arrival(leg.opened),
-        started_ms=since_arrival(leg.started),
-        first_token_ms=since_arrival(leg.first_token),
-        ended_ms=since_arrival(leg.closed),
-    )
+class Vitals(Struct):
+    totals: Totals
+    flows: list[Flow]  # each frontend's, one after another
+    pools: dict[Role, int]  # the sizes that scaling changes

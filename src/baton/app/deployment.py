@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from baton.api.admission import ServedModel
 from baton.api.service import Service
-from baton.api.status import RequestStatus
+from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
 from baton.app.kv_events import KvEvents
@@ -166,6 +166,15 @@ class Deployment(Observer):
 
     async def describe(self, response_id: str) -> RequestStatus | None:
         return self.service.recent.describe(response_id)
+
+    async def search(self, text: str) -> list[RequestSummary]:
+        return self.service.recent.search(text)
+
+    async def vitals(self) -> Vitals:
+        service = self.service
+        return Vitals(
+            service.metrics.totals(), service.hand_offs.flows(), dict(self.crew.pools.sizes)
+        )
 
     async def abort(self, name: str) -> list[str]:
         return self.service.abort(name)

@@ -13,6 +13,7 @@ import uvicorn
 import uvloop
 
 from baton.api.guards import guard
+from baton.api.overview import Targets
 from baton.api.routes import build_app
 from baton.api.service import Service
 from baton.api.status import Cluster
@@ -29,7 +30,8 @@ class HttpServer(uvicorn.Server):
     def __init__(
         self, service: Service, cluster: Cluster, settings: Settings, created: int
     ) -> None:
-        app = build_app(service, cluster, created, passthrough=settings.passthrough)
+        targets = Targets(settings.ttft_target, settings.gap_target)
+        app = build_app(service, cluster, created, targets, passthrough=settings.passthrough)
         super().__init__(
             uvicorn.Config(
                 guard(app, settings.api_key, settings.allowed_origins),

@@ -16,7 +16,7 @@ from typing import Any
 import uvloop
 
 from baton.api.metrics import Totals
-from baton.api.status import RequestStatus
+from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app import logs
 from baton.app import sibling_link as asks
 from baton.app.blueprint import Blueprint
@@ -61,6 +61,13 @@ class _WholeServer:
     async def describe(self, response_id: str) -> RequestStatus | None:
         own = await self._own.describe(response_id)
         return own or await self._ask(asks.Describe(response_id), RequestStatus | None)
+
+    async def search(self, text: str) -> list[RequestSummary]:
+        return list(await self._ask(asks.Search(text), list[RequestSummary]))
+
+    async def vitals(self) -> Vitals:
+        vitals: Vitals = await self._ask(asks.TakeVitals(), Vitals)
+        return vitals
 
     async def abort(self, name: str) -> list[str]:
         return list(await self._ask(asks.Abort(name), list[str]))
@@ -162,6 +169,10 @@ class _Sibling:
                 return self._totals()
             case asks.Describe():
                 return await self._deployment.describe(question.response_id)
+            case asks.Search():
+                return await self._deployment.search(question.text)
+            case asks.TakeVitals():
+                return await self._deployment.vitals()
             case asks.Abort():
                 return await self._deployment.abort(question.name)
             case asks.ClearMedia():

@@ -96,6 +96,13 @@ class Describe(_Question, frozen=True):
     response_id: str
 
 
+class Search(_Question, frozen=True):
+    text: str
+
+
+class TakeVitals(_Question, frozen=True): ...
+
+
 class Abort(_Question, frozen=True):
     name: str
 
@@ -112,7 +119,7 @@ class Finish(_Question, frozen=True): ...
 _Life = Brief | Started | Expected | Listening | Ending
 _Control = Unready | ListWorkers | Invite | Drain | SetRole | Scale | ClearCaches | Scrape
 # A sibling answers these for itself, and the first for all.
-_Spread = Describe | Abort | ClearMedia
+_Spread = Describe | Search | TakeVitals | Abort | ClearMedia
 ToFirst = _Life | _Control | _Spread | RunErrand
 ToSibling = _Spread | Count | Finish
 

@@ -7,11 +7,13 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from baton.api.status import RequestStatus
+from baton.api.recent import latest
+from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app import sibling_link as asks
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
@@ -23,6 +25,7 @@ from baton.protocol.errors import RequestError
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 5.0
+_GLANCE_SECONDS = 1.0
 _REMINDER_SECONDS = 10.0
 
 
@@ -104,6 +107,17 @@ class FirstFrontend(Deployment):
             raise silence
         return None
 
+    async def search(self, text: str) -> list[RequestSummary]:
+        others = await self._glance(asks.Search(text), list[RequestSummary])
+        return latest(itertools.chain(await super().search(text), *others))
+
+    async def vitals(self) -> Vitals:
+        others = await self._glance(asks.TakeVitals(), Vitals)
+        await asyncio.gather(*(seat.count() for seat in self._seats))
+        own = await super().vitals()
+        totals = sum((seat.totals for seat in self._seats), own.totals)  # ended siblings' too
+        return Vitals(totals, [flow for each in [own, *others] for flow in each.flows], own.pools)
+
     async def abort(self, name: str) -> list[str]:
         own = await super().abort(name)
         others = await asyncio.gather(*(_ask(s, asks.Abort(name), list[str]) for s in self._seats))
@@ -116,6 +130,15 @@ class FirstFrontend(Deployment):
     async def scrape(self) -> bytes:
         await asyncio.gather(*(seat.count() for seat in self._seats))
         return self.service.metrics.scrape([seat.totals for seat in self._seats])
+
+    async def _glance(self, question: asks.ToSibling, kind: Any) -> list[Any]:
+        """The answers that come quickly. A sibling that is stuck must not blank the dashboard."""
+
+        async def ask(seat: Seat) -> Any:
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(_ask(seat, question, kind), _GLANCE_SECONDS)
+
+        return list(filter(None, await asyncio.gather(*map(ask, self._seats))))
 
     async def _await_siblings(self) -> None:
         while not self._all_listened.is_set():
@@ -164,6 +187,10 @@ class FirstFrontend(Deployment):
                 await self.scale(question.sizes)
             case asks.Describe():
                 return await self.describe(question.response_id)
+            case asks.Search():
+                return await self.search(question.text)
+            case asks.TakeVitals():
+                return await self.vitals()
             case asks.Abort():
                 return await self.abort(question.name)
             case asks.ClearCaches():

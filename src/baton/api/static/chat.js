@@ -1,0 +1,178 @@
+// The chat box, and the buttons that take a worker away from under an answer and bring one back.
+
+import { Answer } from "./answer.js";
+import { byId, element, enable, note, write } from "./dom.js";
+import { plural } from "./format.js";
+import { Poll } from "./polling.js";
+import { describe, events, explain } from "./server.js";
+
+const LEGS_MS = 100;
+const MOST_TOKENS = 1024;
+const LONG_TOKENS = 2000; // over ten seconds of the smallest model, which leaves time to drain
+const PROMPT_ROOM = 128;
+const STORIES = {
+  chat: "Tell a long story about a relay team that runs around the world, one chapter for each country.",
+  completion: "Chapter One\n\nThe relay team set out at dawn to run around the world.",
+};
+const INTRO =
+  "Start a long answer, then drain the worker that is writing it. The answer carries on from the next token, and each stretch is marked with the worker that wrote it.";
+
+export class Chat {
+  #controls;
+  #timeline;
+  #overview;
+  #messages = [];
+  #running = null; // what stops the answer that is under way
+  #writer = null;
+  #drained = null; // the role and the size of the pool that this box last drained from
+  #log = byId("conversation");
+  #errors = byId("chat-error");
+
+  constructor(controls, timeline) {
+    this.#controls = controls;
+    this.#timeline = timeline;
+    const on = (id, kind, act) => byId(id).addEventListener(kind, act);
+    on("ask", "submit", (event) => {
+      event.preventDefault();
+      if (!this.#isFree) return;
+      this.#ask(byId("prompt").value, false);
+      byId("prompt").value = "";
+    });
+    on("prompt", "keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      byId("ask").requestSubmit();
+    });
+    on("story", "click", () => {
+      if (!this.#isFree) return;
+      this.#clear();
+      this.#ask(STORIES[this.#overview.task], true);
+    });
+    on("stop", "click", () => this.#running?.abort());
+    on("clear", "click", () => this.#running || this.#clear());
+    on("drain-writer", "click", () => this.#drain());
+    on("restore", "click", () => this.#restore());
+    this.#clear();
+  }
+
+  get #isFree() {
+    return !this.#running && this.#overview.task !== "embedding";
+  }
+
+  get #canDrain() {
+    return Boolean(this.#running) && this.#controls.find(this.#writer)?.state === "ready";
+  }
+
+  update(overview) {
+    this.#overview = overview;
+    byId("prompt").placeholder = {
+      chat: "Ask something",
+      completion: "This model has no chat template, so it continues your text",
+      embedding: "This model only embeds, and cannot answer",
+    }[overview.task];
+    this.#drawButtons();
+  }
+
+  #drawButtons() {
+    for (const id of ["send", "story"]) enable(byId(id), this.#isFree);
+    enable(byId("stop"), Boolean(this.#running));
+    enable(byId("clear"), !this.#running);
+    enable(byId("drain-writer"), this.#canDrain);
+    byId("drain-writer").classList.toggle("primary", this.#canDrain);
+    const { role, size } = this.#drained ?? {};
+    const isShort = role && this.#controls.size(role) < size;
+    if (!isShort && document.activeElement === byId("restore")) byId("drain-writer").focus();
+    note(byId("restore"), isShort ? `Bring back a ${role === "both" ? "" : `${role} `}worker` : "");
+  }
+
+  #clear() {
+    this.#messages = [];
+    this.#log.replaceChildren(element("p", { class: "empty" }, INTRO));
+    write(this.#errors, "");
+    write(byId("chat-status"), "");
+  }
+
+  async #drain() {
+    if (!this.#canDrain) return;
+    const { id, role } = this.#controls.find(this.#writer);
+    const size = this.#controls.size(role);
+    if (await this.#controls.drain(id, this.#errors, { sure: true })) this.#drained = { role, size };
+  }
+
+  async #restore() {
+    if (await this.#controls.resize(this.#drained.role, 1, this.#errors)) this.#drained = null;
+    this.#drawButtons();
+  }
+
+  #request(prompt, long) {
+    const { model, task, max_model_len } = this.#overview;
+    const body = { model, stream: true, return_token_ids: true };
+    if (long) {
+      const tokens = Math.min(LONG_TOKENS, Math.max(max_model_len - PROMPT_ROOM, max_model_len >> 2));
+      Object.assign(body, { min_tokens: tokens, max_tokens: tokens, temperature: 0.7, repetition_penalty: 1.1 });
+    }
+    if (task === "chat") {
+      return ["v1/chat/completions", { ...body, messages: [...this.#messages, { role: "user", content: prompt }] }];
+    }
+    return ["v1/completions", { max_tokens: Math.min(MOST_TOKENS, max_model_len >> 1), ...body, prompt }];
+  }
+
+  async #ask(prompt, long) {
+    const answer = new Answer();
+    const running = (this.#running = new AbortController());
+    let id = null;
+    let said = "";
+    let ending = "Finished";
+    const follow = async () => {
+      // The text matters more than its marks, and the next try may work.
+      const legs = (await describe(id).catch(() => null))?.legs;
+      if (legs) this.#keepingEndInView(() => answer.mark(legs, this.#overview.passthrough));
+      if (legs && this.#running === running) this.#noteWriter(legs);
+      return legs ?? [];
+    };
+    const poll = new Poll(follow, LEGS_MS);
+
+    this.#log.querySelector(".empty")?.remove();
+    this.#log.append(element("p", { class: "question" }, prompt), answer.node);
+    this.#log.scrollTop = this.#log.scrollHeight;
+    write(this.#errors, "");
+    write(byId("chat-status"), "Waiting for the first token");
+    this.#drawButtons();
+    try {
+      for await (const event of events(...this.#request(prompt, long), running.signal)) {
+        const { text, delta, token_ids } = event.choices[0] ?? {};
+        const content = text ?? delta?.content ?? "";
+        said += content;
+        this.#keepingEndInView(() => answer.add((delta?.reasoning ?? "") + content, token_ids?.length ?? 0));
+        if (id === null) {
+          this.#timeline.open((id = event.id));
+          poll.now();
+        }
+      }
+    } catch (error) {
+      ending = running.signal.aborted ? "Stopped" : "Failed";
+      if (ending === "Failed") write(this.#errors, `The answer failed: ${explain(error)}.`);
+    }
+    poll.stop();
+    const writers = (id === null ? [] : await follow()).filter((leg) => leg.output_tokens);
+    if (said) this.#messages.push({ role: "user", content: prompt }, { role: "assistant", content: said });
+    const shares = writers.map((leg) => `${plural(leg.output_tokens, "token")} by ${leg.worker}`);
+    const counted = shares.length && !this.#overview.passthrough;
+    write(byId("chat-status"), counted ? `${ending}: ${shares.join(", then ")}` : ending);
+    this.#running = this.#writer = null;
+    this.#drawButtons();
+  }
+
+  #noteWriter(legs) {
+    this.#writer = legs.findLast((leg) => leg.stage !== "encode")?.worker;
+    if (this.#writer) write(byId("chat-status"), `${this.#writer} is answering`);
+    this.#drawButtons();
+  }
+
+  #keepingEndInView(change) {
+    const log = this.#log;
+    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    change();
+    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+  }
+}
