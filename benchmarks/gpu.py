@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.decoder import Decoder
@@ -65,6 +66,7 @@ def load(config: ModelConfig, platform: str, steps: list[tuple[int, int, int]]) 
     limits = Limits(pages, max(new for _, new, _ in steps), max(count for count, _, _ in steps))
     placement = Placement(torch.get_num_threads(), platform=platform)
     spec = WorkerSpec("", "both", "", "", (), "", None, limits, placement, exact_pages=True)
+    spec = replace(spec, gpu_memory_utilization=1.0)  # or a GPU of 24 GB would be refused
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     forward = partial(decoder.forward, config)
     build = partial(Decoder, config, forward, frequencies, RandomWeights(), read=RandomWeights.read)

@@ -44,8 +44,10 @@ class Ranks:
     def running(self) -> Iterator[None]:
         """To be entered before torch is imported. Within it, `spec` says where the ranks meet."""
         os.environ |= environment(self.spec.placement)
-        if self.spec.ranks > 1:  # or it warns of each rank whose address has no name
+        if self.spec.ranks > 1:
+            # Or it warns of each rank whose address has no name.
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            divert_library_output()
         with contextlib.ExitStack() as held:
             if self.spec.ranks > 1 and not self.spec.part:
                 meeting = f"127.0.0.1:{ports.reserve(1, held)}"
@@ -87,6 +89,12 @@ class Ranks:
         for other in self._others.values():
             other.kill()
         concurrent.futures.wait([other.ended for other in self._others.values()], _EXIT_SECONDS)
+
+
+def divert_library_output() -> None:
+    """NCCL logs to standard output, where it would be held back and taken for a cause of death."""
+    sys.stdout = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
 
 
 def follow(spec: WorkerSpec) -> None:

@@ -1,7 +1,7 @@
 """Runs a step's chunks with torch, on one device or on a slice of several."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,16 @@ from baton.backends.outcomes import conclude
 from baton.backends.torch import team
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.sampling import sample
-from baton.backends.torch.shard import Absorb, Allot, Arrange, Compute, Export, Measure, Shard
+from baton.backends.torch.shard import (
+    Absorb,
+    Allot,
+    Arrange,
+    Compute,
+    Export,
+    Measure,
+    Order,
+    Shard,
+)
 from baton.backends.torch.step import cut
 from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
@@ -42,15 +51,10 @@ class TorchBackend:
         if self.isa == "cuda" and (dim := self._config.head_dim) > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
-        try:
+        with _fitting(spec):
             self._shard = Shard(self._config, self._rank, build(self._rank))
             self.pages = self._size_pool()
             self._allot(self.pages)
-        except torch.OutOfMemoryError as error:
-            raise SetupError(
-                f"the model does not fit a slice of {spec.ranks}; use a larger slice, or lower "
-                f"--step-tokens. torch says: {str(error).partition('. If ')[0]}"
-            ) from error
 
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
         order = Compute([cut(chunk, self._config) for chunk in chunks])
@@ -107,8 +111,11 @@ class TorchBackend:
         if self.device.type != "cuda":
             return most
         tokens = min(spec.limits.step_tokens, self._config.max_positions)
-        self._allot(pages_for(tokens) + spec.limits.max_num_seqs)
-        for prompt, streams in [(tokens, 0), (0, 1), (2, spec.limits.max_num_seqs)]:
+        seats = spec.limits.max_num_seqs
+        self._allot(pages_for(tokens) + seats)
+        # A smaller batch may need more: for those, transformers copies each token's experts.
+        smaller = [(0, seats >> n) for n in range(1, seats.bit_length())]
+        for prompt, streams in [(tokens, 0), (2, seats), *smaller]:
             self.run(_trial(self._config, prompt, streams))
         spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
         with self._team.obeying(order := Measure(spec.gpu_memory_utilization, spare)):
@@ -125,7 +132,23 @@ class TorchBackend:
 def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
     """Any rank but the first, until that ends."""
     rank, orders = team.join(spec)
-    shard = Shard(config, rank, build(rank))
+    with _fitting(spec):
+        _obey(Shard(config, rank, build(rank)), orders, spec)
+
+
+@contextlib.contextmanager
+def _fitting(spec: WorkerSpec) -> Iterator[None]:
+    """Any rank may be the first to run out."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"the model does not fit a slice of {spec.ranks}; use a larger slice, or lower "
+            f"--step-tokens. torch says: {str(error).partition('. If ')[0]}"
+        ) from error
+
+
+def _obey(shard: Shard, orders: Iterator[Order], spec: WorkerSpec) -> None:
     for order in orders:
         match order:
             case Compute():

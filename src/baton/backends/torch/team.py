@@ -35,7 +35,11 @@ def take_device(spec: WorkerSpec) -> torch.device:
             f"torch {torch.__version__} sees {torch.cuda.device_count()} of its GPUs; check the "
             "driver and that this build of torch has CUDA, or set CUDA_VISIBLE_DEVICES= for the CPU"
         )
-    torch.cuda.set_device(number)
+    try:
+        torch.cuda.set_device(number)
+    except RuntimeError as error:  # counting them does not start CUDA, so an old driver shows here
+        cause = str(error).partition("\n")[0]
+        raise SetupError(f"torch {torch.__version__} cannot use its GPU: {cause}") from error
     return torch.device("cuda", number)
 
 
