@@ -13,19 +13,13 @@ from tests.support.simulation import (
     Simulation,
     right_answer,
     sequence,
+    served,
 )
 
 
 def pair(prefill_pages=64, decode_pages=64, **options):
     a, b = FakeWorker("a", "prefill", prefill_pages), FakeWorker("b", "decode", decode_pages)
     return Simulation(a, b, **options), a, b
-
-
-def served(simulation, item):
-    relay = simulation.submit(item)
-    simulation.finish()
-    assert relay.output == right_answer(item)
-    return relay
 
 
 def route(relay):

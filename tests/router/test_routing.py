@@ -13,7 +13,14 @@ from baton.protocol.pages import short_keys
 from baton.router.choice import Policy
 from baton.router.phases import Phase
 from baton.router.router import BORROWING_SECONDS, Router
-from tests.support.simulation import FINGERPRINT, FakeWorker, Simulation, right_answer, sequence
+from tests.support.simulation import (
+    FINGERPRINT,
+    FakeWorker,
+    Simulation,
+    right_answer,
+    sequence,
+    served,
+)
 
 
 def pool(count, **policy):
@@ -23,13 +30,6 @@ def pool(count, **policy):
 def pair(gap=None, **policy):
     a, b = (FakeWorker(role, role, 1024, 256, 64, gap) for role in ("prefill", "decode"))
     return Simulation(a, b, **{"split": "auto"} | policy), a, b
-
-
-def served(simulation, item):
-    relay = simulation.submit(item)
-    simulation.finish()
-    assert relay.output == right_answer(item)
-    return relay
 
 
 def next_turn(item, more=40):
@@ -229,3 +229,12 @@ def test_overload_gets_a_429_and_passes(limit, admitted, retry_after):
     )
     simulation.finish()
     served(simulation, sequence(1000, start=9))
+
+
+@pytest.mark.parametrize("lengths", [(9000, 40), (40, 9000)])
+def test_a_request_is_refused_whole_if_any_of_its_prompts_fits_no_worker(lengths):
+    simulation = pool(2)
+    with pytest.raises(RequestError, match="no worker has more than 8192"):
+        simulation.router.submit([[sequence(length)] for length in lengths], simulation.now)
+    assert not simulation.router.relays
+    simulation.finish()

@@ -155,8 +155,8 @@ class CheckedSimulation(Simulation):
                     (legs[leg.member] if leg.closed is None else leases).add(leg)
             if not relay.output:
                 queued.append(relay)
-        assert queued == list(router._queued)
-        assert router._queued_tokens == sum(router._queued.values())
+        assert queued == list(router._gate.queued)
+        assert router._gate.queued_tokens == sum(router._gate.queued.values())
         for member, own in legs.items():
             streams = {leg for leg in own if leg.stage in ("decode", "both")}
             assert (member.legs, member.streams) == (own, streams), "a load is miscounted"

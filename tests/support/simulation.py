@@ -93,6 +93,13 @@ def right_answer(sequence):
     return output
 
 
+def served(simulation, item):
+    relay = simulation.submit(item)
+    simulation.finish()
+    assert relay.output == right_answer(item)
+    return relay
+
+
 def worker_info(name, role, limits, costs=COSTS):
     abilities = frozenset(["encode"] + ["reserve", "stream_pages", "recall"] * (role != "encode"))
     endpoint = Endpoint("tcp", name, name)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Container, Iterable, Mapping
 
 from baton.protocol.errors import RequestError
-from baton.protocol.media import too_many_rows
 from baton.protocol.messages import (
     AskCache,
     Became,
@@ -20,12 +19,12 @@ from baton.protocol.messages import (
     Status,
     TurnedAway,
 )
-from baton.protocol.pages import pages_for
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.actions import Action, Drained
 from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
+from baton.router.gate import Gate
 from baton.router.handoff import Relay
 from baton.router.index import PrefixIndex
 from baton.router.legs import Send
@@ -48,10 +47,8 @@ class Router:
         self.relays: dict[int, Relay] = {}
         self.index = PrefixIndex()
         self._incarnation = incarnation
-        self._policy = policy
+        self._gate = Gate(policy, self.members)
         self._chooser = Chooser(policy, self.index)
-        self._queued: dict[Relay, int] = {}  # those with no token yet, and the tokens they hold
-        self._queued_tokens = 0
         # A prompt's other choices wait for its first, and then run where its KV is.
         self._followers: dict[Relay, list[Relay]] = {}
         self._following: set[Relay] = set()
@@ -61,7 +58,6 @@ class Router:
         self._draining: list[Member] = []
         self._ticked: float | None = None
         self._encoder_due = -math.inf
-        self._media_bytes: dict[Relay, int] = {}  # of each request, under its last sequence
 
     def take_actions(self) -> list[Action]:
         for member in [m for m in self._draining if not (m.legs or m.leases or m.guests)]:
@@ -81,19 +77,21 @@ class Router:
 
         `payloads` are those of its items of media, by key.
         """
-        self._check_queue()
+        self._gate.check_queue()
+        choices = [list(each) for each in prompts]
+        for first, *_ in choices[1:]:  # once the first prompt is placed, it is too late to refuse
+            self._gate.check_fit(first)
         relays: list[Relay] = []
-        for first, *others in prompts:
+        for first, *others in choices:
             if first.media and not relays:
-                self._check_media(first)
+                self._gate.check_media(first)
             route = self._chooser.choose(first, self.members.values(), now)
             if route and not relays:
-                self._check_wait(route.wait)
-            elif not route and not relays:
-                self._check_fit(first)
-            leader, *followers = (self._add(each, payloads, now) for each in (first, *others))
-            self._queued[leader] = first.length
-            self._queued_tokens += first.length
+                self._gate.check_wait(route.wait)
+            elif not relays:
+                self._gate.check_fit(first)
+            leader = self._add(first, payloads, first.length, now)
+            followers = [self._add(each, payloads, 0, now) for each in others]
             if followers:
                 self._followers[leader] = followers
                 self._following.update(followers)
@@ -101,7 +99,7 @@ class Router:
                 self._place(leader, route, now)
             relays += [leader, *followers]
         if payloads:
-            self._media_bytes[relays[-1]] = sum(map(len, payloads.values()))
+            self._gate.hold_media(relays[-1], payloads)
         return relays
 
     def abort(self, number: int, now: float) -> None:
@@ -209,12 +207,8 @@ class Router:
         is_current = True
         match notice:
             case Status():
-                member.load, member.costs, member.threads = (
-                    notice.load,
-                    notice.costs,
-                    notice.threads,
-                )
-                member.guests = notice.guests
+                member.load, member.costs = notice.load, notice.costs
+                member.threads, member.guests = notice.threads, notice.guests
                 member.others_streams = notice.others_streams
                 member.others_tokens = notice.others_tokens
                 member.refresh()
@@ -264,40 +258,6 @@ class Router:
         ):
             relay.move(to, reason, now)
 
-    def _check_queue(self) -> None:
-        for count, limit, what in [
-            (len(self._queued), self._policy.max_queued, "sequences"),
-            (self._queued_tokens, self._policy.max_queued_tokens, "prompt tokens"),
-        ]:
-            if count >= limit:
-                raise RequestError(
-                    f"{count} {what} are already waiting; try again shortly", status=429
-                )
-
-    def _check_fit(self, sequence: Sequence) -> None:
-        """Workers that joined may have less room than this frontend's context length."""
-        room = max((member.capacity for member in self.members.values()), default=0)
-        if 0 < room < sequence.kv_tokens:
-            raise RequestError(
-                f"this request needs KV for {sequence.kv_tokens} tokens, and no worker has more "
-                f"than {room}; lower max_tokens, or the server's --max-model-len",
-                code="context_length_exceeded",
-            )
-
-    def _check_wait(self, wait: float) -> None:
-        limit = self._policy.max_queue_seconds
-        if limit is not None and wait > limit:
-            message = f"this request would wait about {wait:.0f} s for its turn; try again later"
-            raise RequestError(message, status=429, retry_after=math.ceil(wait - limit))
-
-    def _check_media(self, sequence: Sequence) -> None:
-        rows = max(span.total for span in sequence.media)
-        blocks = max((m.info.limits.embedding_blocks for m in self.members.values()), default=0)
-        if 0 < blocks < pages_for(rows):
-            raise RequestError(too_many_rows(rows, blocks))
-        if sum(self._media_bytes.values()) >= self._policy.max_media_bytes:
-            raise RequestError("too much media is being served; try again shortly", status=429)
-
     def _introduce_neighbours(self) -> None:
         groups: dict[str | None, list[Member]] = {}
         for member in self.members.values():
@@ -319,11 +279,13 @@ class Router:
         route = self._tickets.mark(route)
         self.index.expect(route.keys or [], relay.sequence().prompt, relay.place(route, now))
 
-    def _add(self, sequence: Sequence, payloads: Mapping[bytes, bytes], now: float) -> Relay:
+    def _add(
+        self, sequence: Sequence, payloads: Mapping[bytes, bytes], tokens: int, now: float
+    ) -> Relay:
         number = next(self._numbers)
         relay = Relay(self._incarnation, number, sequence, payloads, now, self._actions)
         self.relays[relay.number] = relay
-        self._queued[relay] = 0
+        self._gate.enqueue(relay, tokens)
         return relay
 
     def _fail(self, relay: Relay, message: str, now: float) -> None:
@@ -332,11 +294,11 @@ class Router:
 
     def _settle(self, relay: Relay, now: float) -> None:
         if relay.output or relay.phase is Phase.ENDED:
-            self._queued_tokens -= self._queued.pop(relay, 0)
+            self._gate.dequeue(relay)
         if relay.phase is Phase.ENDED:
             del self.relays[relay.number]
             self._following.discard(relay)
-            self._media_bytes.pop(relay, None)
+            self._gate.release_media(relay)
         elif relay.phase is Phase.UNPLACED and relay not in self._following:
             self._route(relay, now)
         elif relay.phase is Phase.TICKETED:

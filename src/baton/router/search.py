@@ -94,10 +94,8 @@ class Search:
         held, lender = self._held_by(member), self._lender
         work = member.costs.prefill(held, self._length)
         if lender and (longest := self._prefixes[0][0]) > held:
-            rest, pull = (
-                member.costs.prefill(longest, self._length),
-                self._pull(member, longest - held),
-            )
+            rest = member.costs.prefill(longest, self._length)
+            pull = self._pull(member, longest - held)
             if rest + pull < work:
                 score = member.rank + rest + pull
                 return Option(score, member, rest + pull / _PULL_WEIGHT, longest, lender)
