@@ -5,12 +5,11 @@ Every other method may be called while the back end works. A command for a slot 
 until it is recorded, so that pages are never given away while they are being written.
 """
 
-import math
-
 from baton.engine.embeddings import Embeddings
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.ledger import Ledger
 from baton.engine.meter import after_pull, after_step
+from baton.engine.objections import objection
 from baton.engine.pulls import Fetch
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.slot import Order, Slot
@@ -45,16 +44,15 @@ from baton.protocol.messages import (
 )
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, root_key
-from baton.protocol.sequence import LegId, Sampling, Sequence
+from baton.protocol.sequence import LegId
 from baton.protocol.steps import Outcome
 from baton.protocol.workers import Limits, Load
 
 
 class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
-        self._vocab = fingerprint.config.vocab
-        self._generates = fingerprint.config.generates
-        self._reads_media = fingerprint.config.media_depth > 0
+        self._config = fingerprint.config
+        self._capacity = limits.pages * PAGE_TOKENS
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         self._scheduler = Scheduler(limits, costs, self._actions)
@@ -86,7 +84,7 @@ class Engine:
         match directive:
             case AskCache():
                 self._tells_all = True
-                self.embeddings.changed = self._reads_media
+                self.embeddings.changed = self._config.media_depth > 0
             case ClearMedia():
                 self.embeddings.forget()
             case ClearCache():
@@ -260,7 +258,8 @@ class Engine:
         leg, sequence = command.leg, command.sequence
         if slot and (isinstance(command, Reserve) or slot.order is not Order.RESERVE):
             return
-        if reason := self._objection(sequence, isinstance(command, Run) and command.hand_off):
+        hand_off = isinstance(command, Run) and command.hand_off
+        if reason := objection(sequence, self._config, self._capacity, hand_off=hand_off):
             self._actions.append(Refused(leg, reason))
             if slot:
                 self._end(slot)
@@ -294,25 +293,6 @@ class Engine:
         if slot.sampling.grammar:
             slot.mask = None
             self._actions.append(Constrain(slot))
-
-    def _objection(self, sequence: Sequence, hand_off: bool) -> str | None:
-        """The frontend has checked all this, but no request may ever crash a worker."""
-        sampling = sequence.sampling
-        tokens = [*sequence.prompt, *sequence.output, *(token for token, _ in sampling.bias)]
-        if not sequence.prompt or len(sequence.output) >= sampling.max_tokens:
-            return "there is nothing to compute"
-        if min(tokens) < 0 or max(tokens) >= self._vocab or not 0 < sampling.vocab <= self._vocab:
-            return "a token is outside the vocabulary"
-        if not _in_range(sampling):
-            return "a sampling parameter is out of range"
-        if sequence.media and not (self._reads_media and _media_fit(sequence)):
-            return "its media do not fit the prompt or the model"
-        if not (self._generates or sampling.reduction):
-            return "this model only embeds"
-        needed = sequence.length if hand_off else sequence.kv_tokens
-        if needed > (capacity := self._scheduler.limits.pages * PAGE_TOKENS):
-            return f"it needs KV for {needed} tokens, and this worker has {capacity}"
-        return None
 
     def _emit(self, slot: Slot, outcome: Outcome, now: float) -> None:
         scores = slot.scores if slot.sampling.prompt_logprobs is not None and slot.gathers else None
@@ -349,26 +329,3 @@ class Engine:
         del self._slots[slot.leg]
         if slot.sampling.grammar:
             self._actions.append(Unconstrain(slot))
-
-
-def _media_fit(sequence: Sequence) -> bool:
-    end, totals = 0, dict[bytes, int]()
-    for span in sequence.media:
-        rows, total = span.stretch.rows, totals.setdefault(span.key, span.total)
-        is_inside = span.start >= end and 0 <= span.first < span.first + rows <= span.total == total
-        if not is_inside or len(span.stretch.places) not in (0, 12 * rows):
-            return False
-        end = span.end
-    return end <= len(sequence.prompt)
-
-
-def _in_range(s: Sampling) -> bool:
-    counts = s.top_k, s.choice, s.logprobs or 0, s.prompt_logprobs or 0, *s.stop_ids
-    return (
-        0 <= s.temperature < math.inf
-        and 0 <= s.top_p <= 1
-        and 0 <= s.min_p <= 1
-        and 0 <= s.seed < 2**64
-        and all(0 <= count < 2**31 for count in counts)
-        and (s.reduction is None or s.max_tokens == 1)
-    )

@@ -61,7 +61,12 @@ def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share:
 
 
 def after_pull(costs: Costs, tokens: int, seconds: float) -> Costs:
-    return replace(costs, moved=costs.moved * _bounded(seconds / tokens / costs.moved) ** _RATE)
+    return replace(costs, moved=costs.moved * nudge(seconds / tokens / costs.moved))
+
+
+def nudge(ratio: float) -> float:
+    """What to multiply a cost by, when something took `ratio` times what it predicted."""
+    return float(_bounded(ratio) ** _RATE)
 
 
 def _bounded(ratio: float) -> float:

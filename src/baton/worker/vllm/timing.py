@@ -3,12 +3,12 @@
 import secrets
 import time
 
+from baton.engine.meter import nudge
 from baton.protocol.costs import Costs
 from baton.worker.vllm.bodies import COMPLETIONS, Request
 from baton.worker.vllm.client import Client
 
 _PROMPT, _STEPS = 128, 4
-_RATE, _MAX_SURPRISE = 0.25, 2.0
 _LEAST_SECONDS = 1e-4
 
 
@@ -30,24 +30,22 @@ class Timing:
         length = min(_PROMPT, max_length - 1) - 1  # less than a block, where those are 128
         await seconds(length, 1)
         await seconds(1, 2)
-        one, more, long = (
-            await seconds(1, 1),
-            await seconds(1, 1 + _STEPS),
-            await seconds(length, 1),
-        )
+        one = await seconds(1, 1)
+        more = await seconds(1, 1 + _STEPS)
+        long = await seconds(length, 1)
         # No step takes less than a small part of a whole request, whatever the noise says.
         step, reading = max((more - one) / _STEPS, one / 10), max(long - one, one / 10)
         self._scale(step / self.costs.step, reading / self.costs.prefill(0, length))
 
     def decoded(self, streams: int, keys: int, seconds: float) -> None:
         """A step took so long, with no prompt in it."""
-        self._scale(_nudge(seconds / self.costs.decode(streams, keys)), 1.0)
+        self._scale(nudge(seconds / self.costs.decode(streams, keys)), 1.0)
 
     def prefilled(self, start: int, end: int, seconds: float) -> None:
         """With the server to itself."""
         if end - start >= _PROMPT:
             seconds = max(seconds - self.costs.step, _LEAST_SECONDS)
-            self._scale(1.0, _nudge(seconds / self.costs.prefill(start, end)))
+            self._scale(1.0, nudge(seconds / self.costs.prefill(start, end)))
 
     def _scale(self, reading: float, computing: float) -> None:
         c = self.costs
@@ -59,7 +57,3 @@ class Timing:
             pair=c.pair * computing,
             moved=c.moved * computing,
         )
-
-
-def _nudge(ratio: float) -> float:
-    return float(min(max(ratio, 1 / _MAX_SURPRISE), _MAX_SURPRISE) ** _RATE)
