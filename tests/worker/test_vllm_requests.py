@@ -1,5 +1,6 @@
 """What a vLLM server is started with, and what it is asked."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -14,6 +15,8 @@ from baton.protocol.sequence import Grammar, Sampling, Sequence
 from baton.protocol.workers import Limits, Placement, VllmSpec, WorkerSpec
 from baton.worker.vllm import bodies, launch
 from baton.worker.vllm.gauges import Rank, read_ranks
+from baton.worker.vllm.server import Server
+from baton.worker.vllm.worker import VllmWorker
 from tests.support.server import BATON
 
 PORTS = launch.Ports(1, 2, 3, 4)
@@ -28,6 +31,15 @@ def spec(tiny):
 def flags(spec, *arguments):
     words = launch.command(spec, replace(spec.vllm, arguments=arguments), PORTS)
     return [(word, after) for word, after in zip(words, [*words[1:], ""], strict=True)]
+
+
+async def test_a_worker_tells_every_frontend_of_its_slice(spec):
+    spec = replace(spec, ranks=2, placement=Placement(1, platform="cuda", devices=("4", "5")))
+    vllm = replace(spec.vllm, url="http://127.0.0.1:1")  # never dialled
+    server = Server(spec, vllm, contextlib.ExitStack())
+    info = VllmWorker(spec, vllm, server).describe()
+    await server.client.close()
+    assert (info.ranks, info.devices) == (2, ("4", "5"))
 
 
 def test_a_slice_sets_the_devices_and_what_is_left_for_the_tensor_size(spec):

@@ -116,6 +116,8 @@ class VllmWorker:
             costs=self._timing.costs,
             cpus=spec.placement.cpus if server.process else (),
             url=server.url,
+            ranks=spec.ranks,
+            devices=spec.placement.devices,
         )
 
     def tell_status(self) -> None:
