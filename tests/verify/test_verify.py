@@ -1,3 +1,4 @@
+import asyncio
 import os
 import re
 import signal
@@ -7,6 +8,8 @@ import uuid
 import psutil
 import pytest
 
+from baton.protocol.errors import SetupError
+from baton.verify.server import PrivateServer
 from tests.support.server import BATON
 from tests.support.tools import eventually
 
@@ -76,6 +79,13 @@ def test_a_back_end_that_promises_no_bits_is_refused():
     said = subprocess.run([*BATON, "verify", "m", "--backend", "torch"], capture_output=True)
     assert said.returncode == 1
     assert b"only the native back end promises" in said.stderr
+
+
+def test_a_file_in_the_working_directory_is_not_run_as_the_server(tmp_path, monkeypatch):
+    (tmp_path / "baton.py").write_text("raise SystemExit('a namesake')")
+    monkeypatch.chdir(tmp_path)
+    with PrivateServer("./absent", []) as server, pytest.raises(SetupError, match="no folder"):
+        asyncio.run(server.connect())
 
 
 def test_ctrl_c_leaves_no_process(verify):

@@ -20,6 +20,8 @@ import psutil
 from baton.bench.client import Client
 from baton.protocol.errors import SetupError
 
+# -P keeps the working directory, where any file might shadow a module, off the server's path.
+_SERVE = (sys.executable, "-P", "-m", "baton", "serve")
 _LOG_LINES = 20
 _EXIT_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
@@ -36,7 +38,7 @@ class PrivateServer:
         self._seen: set[psutil.Process] = set()
         self._workers: set[psutil.Process] = set()
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "baton", "serve", f"--model={model}", "--port=0", *flags],
+            [*_SERVE, f"--model={model}", "--port=0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
