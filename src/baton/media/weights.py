@@ -2,20 +2,12 @@
 
 from pathlib import Path
 
-import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
-
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+from baton.protocol.files import weight_files
 
 
 def _plain(name: str) -> str:
@@ -23,18 +15,11 @@ def _plain(name: str) -> str:
     return name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
 
 
-def _files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists() or not (folder / _INDEX).exists():
-        return [folder / _SINGLE]
-    names = read_json(folder / _INDEX, _Index).weight_map.values()
-    return [folder / name for name in sorted(set(names))]
-
-
 def load_weights(network: nn.Module, folder: Path) -> None:
     wanted = {_plain(name): tensor for name, tensor in network.state_dict().items()}
     derived = {_plain(name) for name, _ in network.named_buffers()}  # older files have them
     parts = tuple(f"{name}." for name, _ in network.named_children())
-    for path in _files(folder):
+    for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:
                 for saved in file.offset_keys():

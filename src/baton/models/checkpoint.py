@@ -18,14 +18,12 @@ from numpy.typing import NDArray
 
 from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
+from baton.protocol.files import INDEX, SINGLE, read_index, weight_files
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
 
 _TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
-_SAMPLES, _SAMPLE_BYTES = 4, 256  # of each tensor of a tower
+_SAMPLES, _SAMPLE_BYTES = 4, 256  # of each tensor, for a digest
 
 
 class _Tensor(NamedTuple):
@@ -36,23 +34,11 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that the weights should be in. Any others in the folder are not the model's."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [folder / SINGLE]
-    names = read_json(folder / INDEX, _Index).weight_map.values()
-    return [folder / name for name in sorted(set(names))]
-
-
 def tensor_names(folder: Path) -> set[str]:
     """As saved. Empty if neither the weights nor their index is there yet."""
     if (folder / SINGLE).exists():
         return set(_read_header(folder / SINGLE))
-    return set(read_json(folder / INDEX, _Index).weight_map) if (folder / INDEX).exists() else set()
+    return set(read_index(folder)) if (folder / INDEX).exists() else set()
 
 
 def is_bare(names: Container[str]) -> bool:
@@ -104,18 +90,12 @@ class Safetensors:
             return ""
         unrelated = ("text_config", "transformers_version", "_name_or_path")
         settings = {name: value for name, value in self._fields.items() if name not in unrelated}
-        digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted"))
-        for name, tensor in sorted(self._tower.items()):
-            digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
-        return digest.hexdigest()
+        return _digest(self._tower, msgspec.json.encode(settings, order="sorted"))
 
     @cached_property
     def sample(self) -> str:
         """A digest of some of each of the language model's tensors."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self._tensors.items()):
-            digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
-        return digest.hexdigest()
+        return _digest(self._tensors)
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
@@ -123,8 +103,7 @@ class Safetensors:
                 raise SetupError(f"{self.name} lacks the tensor {name}")
             if tensor.shape != shape:
                 raise SetupError(f"{name} has shape {tensor.shape}; config.json implies {shape}")
-            if tensor.dtype not in _TYPES:
-                raise SetupError(f"{name} is {tensor.dtype}; Baton reads {', '.join(_TYPES)}")
+            _check_type(name, tensor.dtype)
         for name in self._tensors:
             if name not in shapes and not self._is_redundant(name):
                 raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
@@ -142,8 +121,7 @@ class Safetensors:
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         file, offset, _, dtype, shape = self._tensors[name]
-        if dtype not in _TYPES:
-            raise SetupError(f"{name} is {dtype}; Baton reads {', '.join(_TYPES)}")
+        _check_type(name, dtype)
         return np.memmap(file, _TYPES[dtype], "c", offset, shape), dtype
 
     def _is_redundant(self, name: str) -> bool:
@@ -153,6 +131,18 @@ class Safetensors:
                 self.read(name, 0, 8), self.read("model.embed_tokens.weight", 0, 8)
             )
         return name.endswith("rotary_emb.inv_freq")
+
+
+def _check_type(name: str, dtype: str) -> None:
+    if dtype not in _TYPES:
+        raise SetupError(f"{name} is {dtype}; Baton reads {', '.join(_TYPES)}")
+
+
+def _digest(tensors: Mapping[str, _Tensor], settings: bytes = b"") -> str:
+    digest = hashlib.sha256(settings)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + _sample(tensor))
+    return digest.hexdigest()
 
 
 def _sample(tensor: _Tensor) -> bytes:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from baton.models.checkpoint import INDEX, weight_files
 from baton.models.config import read_config
 from baton.models.formats import check_files, check_small_files, refuse_gguf_name
 from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
 from baton.protocol.errors import SetupError
+from baton.protocol.files import INDEX, weight_files
 from baton.protocol.model import ModelConfig
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from baton.models.checkpoint import INDEX, SINGLE
 from baton.protocol.errors import SetupError
+from baton.protocol.files import INDEX, SINGLE
 
 _ORIGINAL = (
     "Use the original model's bf16 or fp16 safetensors, "

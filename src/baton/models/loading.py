@@ -1,4 +1,4 @@
-"""Puts a folder's model on a back end."""
+"""Puts a folder's model on the native back end. networks.py is for the torch one."""
 
 from functools import partial
 from pathlib import Path

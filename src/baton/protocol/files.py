@@ -1,4 +1,4 @@
-"""Typed reading of a model folder's JSON files."""
+"""A model folder's files: typed reading of its JSON, and where its weights are."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,13 @@ import msgspec
 from baton.protocol.errors import SetupError
 
 T = TypeVar("T")
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 def read_text(path: Path) -> str:
@@ -36,3 +43,15 @@ def read_loose_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise SetupError(f"{path} does not hold a JSON object")
     return fields
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file of each tensor, where the weights are in several."""
+    return read_json(folder / INDEX, _Index).weight_map
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that the weights should be in. Any others in the folder are not the model's."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    return [folder / name for name in sorted(set(read_index(folder).values()))]
