@@ -23,9 +23,9 @@ SUSTAINED = 0.9  # the share of requests that must be good
 async def good_shares(url: str, rate: float, requests: int, limits: list[Targets]) -> list[float]:
     async with Client(url) as client:
         model = await client.model()
-        await Users(Job(32, 4), 2, 2).run(Sender(client, model, lambda _: None))
+        await Users(Job(32, 4), 2, 2).run(Sender(client, model))
         load = poisson(rate, Job(32, 128), requests, seed=0, long_share=0.5).load
-        run = await load.run(Sender(client, model, lambda _: None))
+        run = await load.run(Sender(client, model))
     served = [outcome for outcome in run.outcomes if not outcome.error]
     return [sum(map(limit.met_by, served)) / requests for limit in limits]
 

@@ -62,7 +62,7 @@ class Transformers:
 
 
 async def ask(client: Client, png: bytes, number: int = 0) -> Outcome:
-    sender = Sender(client, await client.model(), lambda _: None)
+    sender = Sender(client, await client.model())
     outcome = await sender.send(question(data_url(png), number))
     assert not outcome.error, outcome.error
     return outcome
@@ -100,7 +100,7 @@ async def gaps(flags: list[str], rounds: int) -> dict[str, list[float]]:
             others = {w.role: psutil.Process(w.pid) for w in await pools.workers(client)}
             streaming = others.pop("decode", None) or others.pop("both")
             for _ in range(rounds):
-                run = await LOAD.run(Sender(client, await client.model(), lambda _: None))
+                run = await LOAD.run(Sender(client, await client.model()))
                 found = measure(run, Targets())
                 assert not found["failures"], {outcome.error for outcome in run.outcomes}
                 figures["p99 gap, no pictures, ms"].append(found["quiet_gap_p99_ms"])

@@ -36,6 +36,15 @@ from baton.models.folder import find_folder
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPLIT = ("--prefill", "1", "--decode", "1", "--split", "always")
 MB = 1e6
+# A model so small that its arithmetic is next to nothing.
+TINY = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "vocab_size": 30000,
+}
 
 
 class Server:
@@ -48,7 +57,7 @@ class Server:
     def run(self, job: Job, users: int = 1, requests: int = 1) -> Run:
         async def run() -> Run:
             async with Client(self.url) as client:
-                sender = Sender(client, await client.model(), lambda _: None)
+                sender = Sender(client, await client.model())
                 return await Users(job, users, max(users, requests)).run(sender)
 
         result = asyncio.run(run())
@@ -101,20 +110,19 @@ def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """Of all its threads, and so with ZeroMQ's."""
+    return sum(process.cpu_times()[:2])
+
+
 def streams() -> None:
-    """With a model so small that its arithmetic is next to nothing."""
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 30000}
-    with (
-        random_model(**sizes, **heads) as folder,
-        serving(folder, "--cache-dir", str(folder)) as server,
-    ):
+    with random_model(**TINY) as folder, serving(folder, "--cache-dir", str(folder)) as server:
         for users in (16, 64, 256):
             processes = (server.frontend, *server.workers)
-            before = [sum(process.cpu_times()[:2]) for process in processes]
+            before = list(map(cpu_seconds, processes))
             tokens = sum(o.tokens for o in server.run(Job(8, 128), users, 512).outcomes)
             frontend, worker = (
-                1e6 * (sum(process.cpu_times()[:2]) - earlier) / tokens
+                1e6 * (cpu_seconds(process) - earlier) / tokens
                 for process, earlier in zip(processes, before, strict=True)
             )
             print(f"{users} streams: frontend {frontend:.0f} us a token, worker {worker:.0f} us")
@@ -207,7 +215,7 @@ def overload() -> None:
         async def run() -> Run:
             watching = asyncio.create_task(watch())
             async with Client(server.url) as client:
-                sender = Sender(client, await client.model(), lambda _: None)
+                sender = Sender(client, await client.model())
                 result = await poisson(5, Job(32, 128), 600, 0, long_share=0.5).load.run(sender)
             watching.cancel()
             return result

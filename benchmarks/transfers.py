@@ -18,8 +18,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import numpy as np
-import psutil
-from overheads import SMOL, Server, random_model
+from overheads import SMOL, TINY, Server, cpu_seconds, random_model
 
 from baton.bench.jobs import Job
 from baton.models.config import read_config
@@ -129,11 +128,9 @@ def nixl() -> None:
 
 def frontend() -> None:
     """A worker that has joined over TCP, with a model whose arithmetic is next to nothing."""
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 30000}
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
-    with random_model(**sizes, **heads) as folder, contextlib.ExitStack() as stack:
+    with random_model(**TINY) as folder, contextlib.ExitStack() as stack:
 
         def start(verb: str, *flags: str, **options: int) -> subprocess.Popen[str]:
             command = [sys.executable, "-m", "baton", verb, folder, "--cache-dir", folder, *flags]
@@ -146,19 +143,14 @@ def frontend() -> None:
         start("worker", "--join", f"http://{LOOPBACK}:{port}", stderr=subprocess.DEVNULL)
         server = Server(process)
         for users in (16, 64, 256):
-            before = _cpu_seconds(server.frontend)
+            before = cpu_seconds(server.frontend)
             run = server.run(Job(8, 128), users, 512)
             tokens = sum(outcome.tokens for outcome in run.outcomes)
-            each = (_cpu_seconds(server.frontend) - before) / tokens
+            each = (cpu_seconds(server.frontend) - before) / tokens
             print(
                 f"{users} streams: {1e6 * each:.0f} us of the frontend a token, so {1 / each:,.0f} "
                 f"tokens/s on a core of its own ({tokens / run.seconds:,.0f} in this run)"
             )
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    """Of all its threads, and so with ZeroMQ's decryption."""
-    return sum(process.cpu_times()[:2])
 
 
 if __name__ == "__main__":

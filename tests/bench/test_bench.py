@@ -28,7 +28,7 @@ async def run_against(handler, load):
     app = web.Application()
     app.add_routes([web.post("/v1/completions", handler)])
     async with TestServer(app) as server, Client(str(server.make_url("/v1"))) as client:
-        return await load.run(Sender(client, "m", lambda job: None))
+        return await load.run(Sender(client, "m"))
 
 
 async def test_arrivals_do_not_wait_for_replies():

@@ -42,7 +42,9 @@ class Outcome:
 class Sender:
     """Sends one run's jobs to one server. No two runs share a prefix."""
 
-    def __init__(self, client: Client, model: str, on_done: Callable[[Job], None]) -> None:
+    def __init__(
+        self, client: Client, model: str, on_done: Callable[[Job], None] = lambda _: None
+    ) -> None:
         self.outcomes: list[Outcome] = []
         self._client = client
         self._model = model

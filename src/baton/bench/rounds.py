@@ -55,7 +55,7 @@ async def compare(
 
 async def _warm_up(client: Client, model: str) -> str | None:
     """Before every run, since a server that sat idle may have had its weights paged out."""
-    run = await _WARM_UP.run(Sender(client, model, lambda _: None))
+    run = await _WARM_UP.run(Sender(client, model))
     return run.outcomes[0].error
 
 
