@@ -118,9 +118,8 @@ class Host(Namespace):
         with self.entered():
             tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
         with tap:
-            tap.setsockopt(
-                socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 28
-            )  # it is read only at the end
+            # It is read only at the end.
+            tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 28)
             tap.bind(("eth0", _ETH_P_ALL))
             yield (flows := defaultdict(bytearray))
             while select.select([tap], [], [], 0)[0]:

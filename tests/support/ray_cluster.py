@@ -11,10 +11,9 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.support.server import is_gone
-from tests.support.tools import ROOT, eventually, require
+from tests.support.tools import ROOT, eventually, lacking, require
 
 _CLONE_NEWNET = 0x40000000
 
@@ -22,7 +21,6 @@ _CLONE_NEWNET = 0x40000000
 @contextlib.contextmanager
 def only_loopback():
     """`unshare -n` for this thread and all that it starts, since Ray probes other addresses."""
-    lacking = pytest.fail if os.environ.get("CI") else pytest.skip
     if sys.platform != "linux" or not importlib.util.find_spec("ray"):
         lacking("this needs Linux and the ray extra")
     ip, libc = require("ip"), ctypes.CDLL(None, use_errno=True)

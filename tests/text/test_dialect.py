@@ -5,7 +5,8 @@ import jsonschema
 import pytest
 
 from baton.protocol.errors import RequestError
-from baton.text.dialect import Call, Conversation, Dialect, Function, Turn
+from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.text.dialect import Dialect
 from baton.text.grammars import Structure
 from baton.text.notation import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
 from baton.text.template import ChatTemplate

@@ -24,7 +24,7 @@ def choose_nodes(topology: Topology, taken: list[int], count: int) -> list[int]:
 def share(topology: Topology, homes: list[int]) -> list[Placement]:
     """Each worker gets physical cores of its own node. They share only if there are too few."""
     nodes, workers = topology.nodes, len(homes)
-    guests = {node: [w for w, home in enumerate(homes) if home == node] for node in nodes}
+    housed = {node: [w for w, home in enumerate(homes) if home == node] for node in nodes}
 
     # A quota limits the threads and not the cores, so that containers which see the same cores
     # do not all crowd onto the first few.
@@ -32,7 +32,7 @@ def share(topology: Topology, homes: list[int]) -> list[Placement]:
     placements = {
         worker: Placement(min(len(cpus), allowances[worker] or len(cpus)), tuple(cpus), node)
         for node in nodes
-        for worker, cpus in zip(guests[node], _divide(nodes[node], len(guests[node])), strict=True)
+        for worker, cpus in zip(housed[node], _divide(nodes[node], len(housed[node])), strict=True)
     }
     return [placements[worker] for worker in range(workers)]
 

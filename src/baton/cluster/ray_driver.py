@@ -149,10 +149,8 @@ class Driver:
         group = await groups.claim(spec.id, spec.ranks)
         try:
             return await self._act(spec, group)
-        except RayError as error:
-            return f"its Ray actor on {group.address} was lost: {_gist(error)}"
-        except TimeoutError:
-            return f"Ray started no actor on {group.address} in {_ACTOR_SECONDS:.0f} s"
+        except (RayError, TimeoutError) as error:
+            return _loss(error, group.address)
         finally:
             groups.release(group)  # which ends the actor
 
@@ -189,10 +187,8 @@ class Driver:
         """Returns how its process ended."""
         try:
             how = await self._run(actor, spec, share)
-        except RayError as error:
-            return f"its Ray actor on {share.address} was lost: {_gist(error)}"
-        except TimeoutError:
-            return f"Ray started no actor on {share.address} in {_ACTOR_SECONDS:.0f} s"
+        except (RayError, TimeoutError) as error:
+            return _loss(error, share.address)
         if spec.rank and not how.startswith("its rank "):
             how = f"its rank {spec.rank} has ended: {how}"
         return f"{how} (on the Ray node {share.address})"
@@ -262,6 +258,12 @@ def _connect(job: Job) -> None:
         include_dashboard=False,
         log_to_driver=False,
     )
+
+
+def _loss(error: RayError | TimeoutError, address: str) -> str:
+    if isinstance(error, RayError):
+        return f"its Ray actor on {address} was lost: {_gist(error)}"
+    return f"Ray started no actor on {address} in {_ACTOR_SECONDS:.0f} s"
 
 
 def _gist(error: Exception) -> str:

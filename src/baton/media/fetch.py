@@ -24,7 +24,7 @@ from yarl import URL
 from baton.media.limits import Limits
 from baton.protocol.errors import RequestError
 
-_SLICE = 1 << 17  # characters that are decoded between two turns of the event loop
+_PIECE = 1 << 17  # characters that are decoded between two turns of the event loop
 _MAX_URL = 1 << 14
 _REDIRECTS = (301, 302, 303, 307, 308)
 _BASE64 = re.compile(r"; ?base64,", re.IGNORECASE)
@@ -119,7 +119,7 @@ class Fetcher:
             await self._session.close()
 
     async def _decode(self, url: str) -> bytes:
-        """In slices on the loop: a thread would hold the GIL for the whole of one call."""
+        """In pieces on the loop: a thread would hold the GIL for the whole of one call."""
         # A browser's recording has commas before this: "video/webm;codecs=vp8,opus;base64,".
         header = _BASE64.search(url, 0, 1024)
         if header is None:
@@ -129,7 +129,7 @@ class Fetcher:
         decoded, rest, start = io.BytesIO(), b"", header.end()
         try:
             while start < len(url):
-                end = start + _SLICE
+                end = start + _PIECE
                 if end < len(url) and (escape := url.find("%", end - 2, end)) >= 0:
                     end = escape
                 text = rest + unquote_to_bytes(url[start:end]).translate(_URL_SAFE, b" \t\r\n")

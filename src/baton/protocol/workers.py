@@ -82,7 +82,7 @@ class WorkerSpec(Struct, frozen=True):
     role: Role
     folder: str
     cache_dir: str
-    frontends: tuple[str, ...]  # its keeper's control address
+    frontends: tuple[str, ...]  # the control addresses of its keepers
     token: str
     transfer: Transfer | None  # None: the best that each pair has
     limits: Limits

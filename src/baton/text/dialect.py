@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Item
-from baton.text.conversation import Call, Conversation, Function, Medium, Turn, parts_of, text_of
+from baton.text.conversation import Conversation, Function, Medium, Turn, parts_of, text_of
 from baton.text.enforce import reply_grammar
 from baton.text.grammars import bounded
 from baton.text.notation import (
@@ -28,17 +28,6 @@ from baton.text.prompt import Prompter
 from baton.text.reader import NAME, Reader
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
-
-__all__ = [
-    "Call",
-    "CallFormat",
-    "Conversation",
-    "Dialect",
-    "Function",
-    "ReasoningFormat",
-    "Script",
-    "Turn",
-]
 
 CallFormat = Literal["auto", "hermes", "llama3_json", "mistral"]
 ReasoningFormat = Literal["auto", "think", "none"]

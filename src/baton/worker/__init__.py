@@ -1,1 +1,1 @@
-"""An engine on the wire."""
+"""An engine, an encoder or a vLLM server on the wire."""

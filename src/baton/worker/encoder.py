@@ -1,9 +1,9 @@
 """Runs a model's tower, with a thread for each core and one tile at a time on each.
 
-A tile's bits do not depend on its thread, so any may take it. Guests are threads on other workers'
-cores, which the kernel runs only while those are idle. A tile that a guest is getting nowhere with
+A tile's bits do not depend on its thread, so any may take it. Spare threads are on other workers'
+cores, and the kernel runs them only while those are idle. A tile that one is getting nowhere with
 is done again by one of the worker's own threads, and the first to finish counts.
-On a GPU there is one thread, and no guests.
+On a GPU there is one thread, and no spare ones.
 """
 
 import bisect
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 # Where a step wants the same core, the step gets three quarters of it.
 _NICENESS = 5
 _PATIENCE_SECONDS = 0.25
-# A guest that has had less than this share of a core is getting nowhere.
+# A spare thread that has had less than this share of a core is getting nowhere.
 _STARVED = 0.5
 
 
@@ -62,9 +62,9 @@ class _Job:
 class _Task:
     """One thread's try at a tile, or with None at dividing the item into tiles."""
 
-    def __init__(self, job: _Job, tile: int | None, is_guest: bool) -> None:
+    def __init__(self, job: _Job, tile: int | None, is_spare: bool) -> None:
         self.job, self.tile = job, tile
-        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if is_guest else None
+        self._clock = time.pthread_getcpuclockid(threading.get_ident()) if is_spare else None
         self._began, self._used = time.monotonic(), time.thread_time()
 
     @property
@@ -102,7 +102,7 @@ class Encoder:
         self._loading = threading.Lock()
         self._jobs: list[_Job] = []  # by turn
         self._clock = 0  # rows encoded
-        self._crew: object | None = None  # threads of any other end
+        self._shift: object | None = None  # the threads that were hired last; all others end
         self._current = threading.local()
 
     @property
@@ -124,34 +124,34 @@ class Encoder:
 
     def arrange(self, placement: Placement) -> None:
         if placement != self._placement:
-            self._placement, self._crew = placement, None
+            self._placement, self._shift = placement, None
             self._work.notify_all()
             if self._jobs:
                 self._hire()
 
     def close(self) -> None:
-        self._crew = None
+        self._shift = None
         for job in self._jobs:
             job.failure = "its encoder has stopped"
         self._jobs.clear()
         self._work.notify_all()
 
     def _hire(self) -> None:
-        if self._crew is None:
-            self._crew, placement = object(), self._placement
-            guests = len(placement.idle) if sys.platform == "linux" else 0
-            hands = [False] * placement.threads + [True] * guests
-            for is_guest in hands if placement.platform == "cpu" else [False]:
-                self._start_thread("baton-encode", self._serve, self._crew, placement, is_guest)
+        if self._shift is None:
+            self._shift, placement = object(), self._placement
+            spares = len(placement.idle) if sys.platform == "linux" else 0
+            hands = [False] * placement.threads + [True] * spares
+            for is_spare in hands if placement.platform == "cpu" else [False]:
+                self._start_thread("baton-encode", self._serve, self._shift, placement, is_spare)
 
-    def _serve(self, crew: object, placement: Placement, is_guest: bool) -> None:
+    def _serve(self, shift: object, placement: Placement, is_spare: bool) -> None:
         if sys.platform == "linux":  # elsewhere these are not a thread's own
             with contextlib.suppress(OSError):
                 os.nice(_NICENESS)
-                if is_guest:
+                if is_spare:
                     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        while task := self._await_task(crew, is_guest):
-            host.pin(placement.cpus + placement.idle * is_guest)
+        while task := self._await_task(shift, is_spare):
+            host.pin(placement.cpus + placement.idle * is_spare)
             self._current.task = task
             try:
                 self._divide(task.job) if task.tile is None else self._encode(task, task.tile)
@@ -164,27 +164,27 @@ class Encoder:
                 task.job.tasks.remove(task)
                 self._work.notify_all()
 
-    def _await_task(self, crew: object, is_guest: bool) -> _Task | None:
+    def _await_task(self, shift: object, is_spare: bool) -> _Task | None:
         while True:
             with self._changing() as engine:
                 for job in [job for job in self._jobs if job.is_over]:
                     self._jobs.remove(job)
                     engine.embeddings.stopped(job.item, job.failure)
             with self._work:
-                if self._crew is not crew:
+                if self._shift is not shift:
                     return None
-                if task := self._claim(is_guest):
+                if task := self._claim(is_spare):
                     return task
                 self._work.wait(_PATIENCE_SECONDS if self._jobs else None)
 
-    def _claim(self, is_guest: bool) -> _Task | None:
+    def _claim(self, is_spare: bool) -> _Task | None:
         for job in self._jobs:
-            if job.is_over or (is_guest and job.tiles is None):
+            if job.is_over or (is_spare and job.tiles is None):
                 continue
-            taken = {task.tile for task in job.tasks if is_guest or not task.is_starved}
+            taken = {task.tile for task in job.tasks if is_spare or not task.is_starved}
             for tile in [None] if job.tiles is None else job.left:
                 if tile not in taken:
-                    job.tasks.append(task := _Task(job, tile, is_guest))
+                    job.tasks.append(task := _Task(job, tile, is_spare))
                     return task
         return None
 

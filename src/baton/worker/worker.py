@@ -55,6 +55,7 @@ from baton.worker.masks import Masks
 from baton.worker.presence import Courtesy, News, Presence
 
 _TICK_MILLISECONDS = 500
+_STOP_SECONDS = 0.1
 # How often a busy worker sends its status.
 _STATUS_SECONDS = 0.1
 _PROGRESS_SECONDS = 0.02
@@ -72,11 +73,8 @@ class Worker:
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
         load_tower = tower_loader(spec)
         self._loaded = loaded = load(spec, shared=shared)
-        self.backend, fingerprint, config = (
-            loaded.backend,
-            loaded.fingerprint,
-            loaded.fingerprint.config,
-        )
+        self.backend = loaded.backend
+        fingerprint, config = loaded.fingerprint, loaded.fingerprint.config
         self._limits = replace(spec.limits, pages=loaded.pages)
         gpus = spec.ranks if loaded.isa == "cuda" else 0
         costs = guess_costs(config, spec.placement.threads, gpus)
@@ -140,7 +138,7 @@ class Worker:
 
     def stop(self) -> None:
         self._stopping = True
-        if self._lock.acquire(timeout=_TICK_MILLISECONDS / 5000):  # a stuck thread may have it
+        if self._lock.acquire(timeout=_STOP_SECONDS):  # a stuck thread may have it
             self._work.notify()
             self._pages.notify_all()
             self._lock.release()

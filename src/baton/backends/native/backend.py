@@ -42,7 +42,8 @@ def check_shapes(config: ModelConfig) -> None:
 
 
 class NativeBackend:
-    name = "native"
+    """Implements `Backend`."""
+
     arithmetic = "native-1"
 
     def __init__(
@@ -92,23 +93,19 @@ class NativeBackend:
         self._machine.arrange(placement.threads, board, own, placement.borrowed)
 
     def progress(self) -> int:
-        """Grows every few milliseconds while a step is computing. Any thread may ask."""
         return self._machine.progress()
 
     def rest(self) -> None:
-        """Lets other workers use its cores, until its next step."""
         self._machine.rest()
 
     def own_share(self) -> float:
-        """Of the work since the last call, the share that was not done on borrowed cores."""
         return self._machine.own_share()
 
     def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
         for chunk in chunks:
             if chunk.borrowed is not None:
-                self._pool[chunk.pages[chunk.position // _native.PAGE_TOKENS]] = self._pool[
-                    chunk.borrowed
-                ]
+                page = chunk.pages[chunk.position // _native.PAGE_TOKENS]
+                self._pool[page] = self._pool[chunk.borrowed]
         logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
         sample = partial(self._machine.sample, logits)
         return conclude(sample, chunks, self._machine.rows(self._pooled), masks())
