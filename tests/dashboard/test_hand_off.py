@@ -47,6 +47,10 @@ def test_an_answer_carries_on_when_its_worker_is_drained(server, page):
     expect(legs.nth(1).locator(".times")).to_contain_text(re.compile("transfer.*decode"))
     expect(legs.nth(2)).to_contain_text(f"{TOKENS - HELD_AT} tokens written")
     expect(legs.nth(2)).to_contain_text(f"Why here: {decode} is draining")
+    track = legs.nth(2).locator(".track").bounding_box()
+    before, after = (legs.nth(n).locator(".track i").last.bounding_box() for n in (1, 2))
+    assert before["x"] < after["x"] < track["x"] + track["width"]
+    assert after["x"] + after["width"] < track["x"] + track["width"] + 4  # a bar is 3 px at least
     expect(page.locator("#flows li").first).to_have_text(
         re.compile(f"{decode} → {prefill}.*drained")
     )

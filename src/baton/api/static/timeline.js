@@ -77,18 +77,18 @@ function lane({ leg: { worker } }) {
   const [track, times, work, reason] = ["track", "times", "work quiet", "reason"].map((name) =>
     element("div", { class: name }),
   );
-  const keyed = (phases) => phases.map((phase, index) => ({ ...phase, key: index + phase.name }));
 
   function update({ leg, total, several, phases }) {
-    list(track, keyed(phases), (phase) => phase.key, ({ name }) => {
+    const keyed = phases.map((phase, index) => ({ ...phase, total, key: index + phase.name }));
+    list(track, keyed, (phase) => phase.key, ({ name }) => {
       const node = element("i", { "data-phase": name });
-      function place({ start, end }) {
+      function place({ start, end, total }) {
         node.style.left = `${(100 * start) / total}%`;
         node.style.width = `${(100 * (end - start)) / total}%`;
       }
       return { node, update: place };
     });
-    list(times, keyed(phases), (phase) => phase.key, ({ name }) => {
+    list(times, keyed, (phase) => phase.key, ({ name }) => {
       const node = element("span", { "data-phase": name });
       return { node, update: ({ start, end }) => write(node, `${name} ${duration(end - start)}`) };
     });
