@@ -38,6 +38,7 @@ def test_an_answer_carries_on_when_its_worker_is_drained(server, page):
     marks = runs.evaluate_all("runs => runs.map(r => [r.dataset.worker, +r.dataset.tokens])")
     assert list(map(tuple, marks)) == shares
     expect(page.locator(".answer .tag")).to_have_text([prefill, decode, prefill])
+    expect(page.locator("#shares li")).to_contain_text([f"{w} {n} token" for w, n in shares])
     expect(page.locator(".answer .pending")).to_be_empty()
     assert asked.value.post_data_json["max_tokens"] == TOKENS
 

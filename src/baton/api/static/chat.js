@@ -1,7 +1,7 @@
 // The chat box, and the buttons that take a worker away from under an answer and bring one back.
 
 import { Answer } from "./answer.js";
-import { byId, element, enable, note, write } from "./dom.js";
+import { byId, element, enable, list, note, tag, write } from "./dom.js";
 import { plural } from "./format.js";
 import { Poll } from "./polling.js";
 import { describe, events, explain } from "./server.js";
@@ -89,7 +89,8 @@ export class Chat {
     this.#messages = [];
     this.#log.replaceChildren(element("p", { class: "empty" }, INTRO));
     write(this.#errors, "");
-    write(byId("chat-status"), "");
+    write(byId("chat-status"), "Nothing is being answered");
+    this.#drawShares([]);
   }
 
   async #drain() {
@@ -126,9 +127,9 @@ export class Chat {
     const follow = async () => {
       // The text matters more than its marks, and the next try may work.
       const legs = (await describe(id).catch(() => null))?.legs;
-      if (legs) this.#keepingEndInView(() => answer.mark(legs, this.#overview.passthrough));
-      if (legs && this.#running === running) this.#noteWriter(legs);
-      return legs ?? [];
+      if (!legs) return;
+      this.#keepingEndInView(() => answer.mark(legs, this.#overview.passthrough));
+      if (this.#running === running) this.#noteWriter(legs);
     };
     const poll = new Poll(follow, LEGS_MS);
 
@@ -137,6 +138,7 @@ export class Chat {
     this.#log.scrollTop = this.#log.scrollHeight;
     write(this.#errors, "");
     write(byId("chat-status"), "Waiting for the first token");
+    this.#drawShares([]);
     this.#drawButtons();
     try {
       for await (const event of events(...this.#request(prompt, long), running.signal)) {
@@ -154,11 +156,9 @@ export class Chat {
       if (ending === "Failed") write(this.#errors, `The answer failed: ${explain(error)}.`);
     }
     poll.stop();
-    const writers = (id === null ? [] : await follow()).filter((leg) => leg.output_tokens);
+    if (id !== null) await follow();
     if (said) this.#messages.push({ role: "user", content: prompt }, { role: "assistant", content: said });
-    const shares = writers.map((leg) => `${plural(leg.output_tokens, "token")} by ${leg.worker}`);
-    const counted = shares.length && !this.#overview.passthrough;
-    write(byId("chat-status"), counted ? `${ending}: ${shares.join(", then ")}` : ending);
+    write(byId("chat-status"), ending);
     this.#running = this.#writer = null;
     this.#drawButtons();
   }
@@ -166,7 +166,20 @@ export class Chat {
   #noteWriter(legs) {
     this.#writer = legs.findLast((leg) => leg.stage !== "encode")?.worker;
     if (this.#writer) write(byId("chat-status"), `${this.#writer} is answering`);
+    if (!this.#overview.passthrough) this.#drawShares(legs.filter((leg) => leg.output_tokens));
     this.#drawButtons();
+  }
+
+  /** A quick answer soon scrolls its marks out of view, and this line stays. */
+  #drawShares(legs) {
+    const items = legs.map((leg, index) => ({ ...leg, key: `${index} ${leg.worker}` }));
+    list(byId("shares"), items, (leg) => leg.key, ({ worker }) => {
+      const tokens = element("span");
+      return {
+        node: element("li", {}, tag(worker), tokens),
+        update: (leg) => write(tokens, ` ${plural(leg.output_tokens, "token")}`),
+      };
+    });
   }
 
   #keepingEndInView(change) {

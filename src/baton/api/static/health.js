@@ -65,7 +65,7 @@ class Tile {
         {
           size: 46,
           gap: 4,
-          font: "10px system-ui, sans-serif",
+          font: "10px Inter, system-ui, sans-serif",
           stroke: other,
           ticks: { show: false },
           grid: { stroke: grid, width: 1 },

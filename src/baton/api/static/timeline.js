@@ -97,7 +97,7 @@ function lane({ leg: { worker } }) {
       several && `choice ${leg.choice}`,
       leg.cached_tokens && `${plural(leg.cached_tokens, unit)} cached`,
       leg.fetched_tokens && `${plural(leg.fetched_tokens, unit)} fetched`,
-      leg.computed_prompt_tokens && `${plural(leg.computed_prompt_tokens, unit)} read`,
+      leg.computed_prompt_tokens && `${plural(leg.computed_prompt_tokens, unit)} computed`,
       leg.output_tokens && `${plural(leg.output_tokens, unit)} written`,
     ];
     write(work, done.filter(Boolean).join(", "));

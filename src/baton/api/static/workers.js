@@ -4,7 +4,7 @@ import { byId, element, enable, hue, list, note, write } from "./dom.js";
 import { Flows } from "./flows.js";
 import { count, percent, plural } from "./format.js";
 
-const POOLS = { encode: "Encode", prefill: "Prefill", both: "Prefill and decode", decode: "Decode" };
+const POOLS = { encode: "Encode", prefill: "Prefill", decode: "Decode", both: "Both" };
 const ROLES = ["prefill", "decode", "both"];
 const MANY = 8; // more than this get small cards, and a filter
 
@@ -48,6 +48,7 @@ export class Workers {
       .map((role) => ({ role, workers: shown.filter((worker) => worker.role === role) }))
       .filter((pool) => pool.workers.length);
     const none = filter.value ? "No worker matches." : "No workers. Add one, or join one with baton worker.";
+    byId("map").classList.toggle("crowded", pools.length > 2);
     note(byId("no-workers"), shown.length ? "" : none);
 
     const focused = byId("pools").contains(document.activeElement) && document.activeElement;
@@ -81,10 +82,11 @@ export class Workers {
     const options = (role === "encode" ? [role] : ROLES).map((each) => element("option", {}, each));
     const select = element("select", { "aria-label": `Role of ${id}` }, ...options);
     const drain = element("button", { "aria-label": `Drain ${id}` }, "Drain");
-    const [state, load, use, where] = ["state", "load", "use", "where quiet"].map((name) =>
+    const [state, load, use, kept, where] = ["state", "load", "use", "kept", "where quiet"].map((name) =>
       element("span", { class: name }),
     );
     const [pinned, cached] = ["pinned", "cached"].map((name) => element("i", { class: name }));
+    const meter = element("span", { class: "meter" }, pinned, cached);
     const node = element(
       "li",
       { class: "card", "data-worker": id, "data-hue": hue(id) },
@@ -92,7 +94,7 @@ export class Workers {
       element("div", { class: "actions" }, select, drain),
       load,
       where,
-      element("div", { class: "memory" }, element("span", { class: "meter" }, pinned, cached), use),
+      element("div", { class: "memory" }, meter, element("span", {}, use, kept)),
     );
     const stays = () => ["ready", "starting"].includes(node.dataset.state);
     select.value = role;
@@ -110,11 +112,12 @@ export class Workers {
       const power = worker.devices.length ? plural(worker.devices.length, "device") : plural(worker.threads, "thread");
       write(where, gone ? "" : `${worker.backend}, ${power}`);
       where.title = `${worker.host}, pid ${worker.pid}`;
-      const [name, pages] = role === "encode" ? ["Embeddings", worker.embeddings] : ["KV", worker.pages];
+      const [name, pages] = role === "encode" ? ["Cache", worker.embeddings] : ["KV", worker.pages];
       const share = (part) => (gone || !pages.total ? 0 : (100 * part) / pages.total);
       pinned.style.width = `${share(pages.pinned)}%`;
       cached.style.width = `${share(pages.cached)}%`;
-      write(use, `${name} ${percent(share(pages.pinned))} in use, ${percent(share(pages.cached))} cached`);
+      write(use, `${name} ${percent(share(pages.pinned))} in use`);
+      write(kept, `, ${percent(share(pages.cached))} cached`);
       for (const control of [select, drain]) enable(control, stays());
     }
     return { node, update };
