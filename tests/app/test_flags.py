@@ -1,5 +1,4 @@
 import os
-import shlex
 import subprocess
 import sys
 
@@ -7,33 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from baton import LLM, SetupError
-from baton.app import logs, native_plan, server
+from baton.app import native_plan, server
 from baton.app.defaults import choose_defaults
 from baton.app.options import read_settings
 from baton.app.settings import Settings
-from baton.cli import main
 from baton.models.config import read_config
 from baton.protocol.extras import require_extra
 from tests.support.models import write_model
 from tests.support.server import BATON, Server
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The settings that a command line would be served with, or its error."""
-
-    def read(line):
-        served = []
-        monkeypatch.setattr(server, "serve", served.append)
-        monkeypatch.setattr(sys, "argv", ["baton", "serve", *shlex.split(line)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return served[0] if served else ending.value.code
-
-    monkeypatch.setattr(logs, "configure", lambda *_: None)
-    monkeypatch.delenv("BATON_API_KEY", raising=False)
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)
-    return read
 
 
 @pytest.mark.parametrize(

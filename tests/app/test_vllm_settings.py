@@ -1,6 +1,5 @@
 import json
 import os
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -8,11 +7,9 @@ from pathlib import Path
 import pytest
 
 from baton import LLM, SetupError
-from baton.app import joiner, logs, server
 from baton.app.blueprint import Blueprint
 from baton.app.options import read_settings
 from baton.app.settings import Settings
-from baton.cli import main
 from baton.cluster import host
 from baton.models.folder import find_small_files
 from baton.models.rough import read_rough_config
@@ -22,23 +19,6 @@ from baton.text.tokenizer import Tokenizer
 SERVE = "serve m --engine vllm"
 ADOPT = "worker m --engine vllm --join http://127.0.0.1:1 --url http://127.0.0.1:2"
 GPT2 = {"vocab_size": 49152, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
-
-
-@pytest.fixture
-def read(monkeypatch):
-    """The settings of a command line, or its error."""
-
-    def read(line):
-        found = []
-        monkeypatch.setattr(server, "serve", found.append)
-        monkeypatch.setattr(joiner, "work", found.append)
-        monkeypatch.setattr(sys, "argv", ["baton", *shlex.split(line)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return found[0] if found else ending.value.code
-
-    monkeypatch.setattr(logs, "configure", lambda *_: None)
-    return read
 
 
 @pytest.fixture
@@ -77,9 +57,9 @@ def test_a_server_s_arguments_are_read_in_every_spelling(line, value, given):
     assert vllm_args.given(line.split(), "tensor_parallel_size") == given
 
 
-def test_arguments_reach_the_settings_untouched(read):
+def test_arguments_reach_the_settings_untouched(run_line):
     line = f"{SERVE} --prefill-args '--a_b 1' --decode_args=--c --prefill 1 -- -O3 --d_e.f 1 -- g"
-    assert read(line) == Settings(
+    assert run_line(line) == Settings(
         "m",
         engine="vllm",
         prefill=1,
@@ -121,8 +101,8 @@ def test_arguments_reach_the_settings_untouched(read):
         (f"{ADOPT.partition(' --url')[0]} --vllm-events ipc://a", "needs --url"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(read, line, advice):
-    assert advice in (message := read(line))
+def test_what_cannot_work_is_refused_by_name(run_line, line, advice):
+    assert advice in (message := run_line(line))
     assert "secret" not in message
 
 
@@ -152,10 +132,10 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
     assert spec.arguments == (*common, "--chat-template", "{{ 1 }}", "--a", "b c")
 
 
-def test_an_adopted_server_needs_no_command(read, folder):
+def test_an_adopted_server_needs_no_command(run_line, folder):
     events = "tcp://127.0.0.1:3,tcp://127.0.0.1:4"
     line = f"{ADOPT} --role decode --vllm-events {events} --served-model-name a b"
-    spec = Blueprint(read(line.replace(" m ", f" {folder} "))).vllm_spec("decode", 1)
+    spec = Blueprint(run_line(line.replace(" m ", f" {folder} "))).vllm_spec("decode", 1)
     assert (spec.url, ",".join(spec.events), spec.names) == (ADOPT.split()[-1], events, ("a", "b"))
 
 

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from baton.api import forwarding, parsing, sending
 from baton.api.admission import Job
 from baton.api.answer import Answer
+from baton.api.caller import Caller
 from baton.api.forwarding import PASSED, Passed
 from baton.api.guards import ID_HEADER
 from baton.api.metrics import is_stream
@@ -47,7 +48,7 @@ async def _pass(service: Service, route: Passed, http: Request) -> Response:
         return work() if is_small else await asyncio.to_thread(work)
 
     try:
-        passage = await service.run(Passage, admit(), name, http.headers.get("x-request-id"))
+        passage = await service.run(Passage, admit(), name, Caller.of(http.headers))
     except RequestError as error:
         return _error_response(error, name)
     return _PassedResponse(service, route, passage)

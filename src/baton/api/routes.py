@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from baton.api import control, errands, metrics, openapi, parsing, response_replies
 from baton.api.admission import ServedModel
+from baton.api.caller import Caller
 from baton.api.chat import Chat
 from baton.api.chat_replies import ChatCompletion
 from baton.api.completions import Completion, TextCompletion
@@ -102,13 +103,13 @@ class _Routes:
         ]
 
     async def _work(self, kind: type[Work], http: Request) -> Response:
-        client_id = http.headers.get("x-request-id")
+        caller = Caller.of(http.headers)
         try:
             request = parsing.convert(await self._fields(http), kind)
         except RequestError as error:
-            self._service.refused(error, new_id(kind.prefix), client_id)
+            self._service.refused(error, new_id(kind.prefix), caller)
             raise
-        starting = self._service.start(request, client_id)
+        starting = self._service.start(request, caller)
         answer = await (_unless_left(http, starting) if self._service.intake else starting)
         stream = isinstance(request, Generation) and bool(request.stream)
         release = partial(self._service.release, answer)

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from baton.api.admission import Job, ServedModel, salt
 from baton.api.answer import Answer
+from baton.api.caller import Caller
 from baton.api.chat import Chat
 from baton.api.completions import Completion
 from baton.api.embeddings import Embed
@@ -25,6 +27,10 @@ from baton.media.intake import Intake
 from baton.protocol.errors import RequestError
 from baton.protocol.journal import note
 from baton.router.dispatcher import Dispatcher
+from baton.router.handoff import Relay
+
+if TYPE_CHECKING:
+    from baton.api.tracing import Traces
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +55,7 @@ class Service:
         media_advice: str = "",
         log_requests: bool = False,
         log_prompts: bool = False,
+        traces: "Traces | None" = None,
     ) -> None:
         """With an `intake`, requests wait for `open_media`."""
         self.model = model
@@ -61,7 +68,8 @@ class Service:
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
-        self._running: dict[Answer, str | None] = {}  # with the client's name for each
+        self._traces = traces
+        self._running: dict[Answer, Caller] = {}
         self._aborted: set[Answer] = set()  # those of them that were ended by name
         # Threads of their own, so that slow grammars hold up only one another.
         self._grammar_threads = ThreadPoolExecutor(4, "baton-grammar")
@@ -87,27 +95,27 @@ class Service:
         salted = salt(request) if isinstance(request, Prompted) else b""
         return await self.intake.take(attachments, request.mm_processor_kwargs or {}, salted)
 
-    async def start(self, request: Work, client_id: str | None = None) -> Answer:
+    async def start(self, request: Work, caller: Caller | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""
-        name, client_id = new_id(request.prefix), client_id or request.request_id
-        return await self.run(Answer, self._admit(request), name, client_id)
+        caller = caller or Caller()
+        if request.request_id and not caller.request_id:
+            caller = replace(caller, request_id=request.request_id)
+        return await self.run(Answer, self._admit(request), new_id(request.prefix), caller)
 
-    async def run(
-        self, kind: type[A], admitting: Awaitable[Job], name: str, client_id: str | None
-    ) -> A:
+    async def run(self, kind: type[A], admitting: Awaitable[Job], name: str, caller: Caller) -> A:
         """As `start`, for any job and any way to read its tokens."""
         try:
             job = (await admitting).named(name)
             tokens = sum(len(choices[0].prompt) for choices in job.prompts)
-            self._note("request_admitted", name, client_id, prompt_tokens=tokens)
+            self._note("request_admitted", name, caller, prompt_tokens=tokens)
             answer = kind(name, job, self.model.tokenizer, self._dispatcher)
         except RequestError as error:
-            self.refused(error, name, client_id)
+            self.refused(error, name, caller)
             raise
         except asyncio.CancelledError:
-            self._end("aborted", name, client_id)
+            self._end("aborted", name, caller)
             raise
-        self._running[answer] = client_id
+        self._running[answer] = caller
         self.recent.add(answer.id, answer.stream.relays)
         if self._log_prompts:
             for choices in job.prompts:
@@ -130,21 +138,25 @@ class Service:
             "failed" if error else "completed" if completed else "aborted",
             answer.id,
             self._running.pop(answer),
+            relays,
             status=error.status if error else None,
+            prompt_tokens=answer.prompt_tokens,
             cached_tokens=answer.cached_tokens,
             completion_tokens=answer.completion_tokens,
             seconds=round(time.monotonic() - relays[0].arrived, 4),
         )
 
-    def refused(self, error: RequestError, name: str, client_id: str | None) -> None:
+    def refused(self, error: RequestError, name: str, caller: Caller) -> None:
         """The error's message stays out of the log, since it may quote the request."""
         outcome: Outcome = "invalid" if error.status < 500 else "failed"
         outcome = "overloaded" if error.status == 429 else outcome
-        self._end(outcome, name, client_id, status=error.status)
+        self._end(outcome, name, caller, status=error.status)
 
     def close(self) -> None:
         self._model_known.set()  # those who wait go on to be refused
         self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+        if self._traces:
+            self._traces.close()
 
     async def clear_caches(self) -> None:
         await self._dispatcher.clear_caches()
@@ -158,21 +170,31 @@ class Service:
         """Ends the running requests with this response id or client's id, and gives their ids."""
         found = [
             a
-            for a, client in self._running.items()
-            if name in (a.id, a.alias, client) and not a.finished
+            for a, caller in self._running.items()
+            if name in (a.id, a.alias, caller.request_id) and not a.finished
         ]
         self._aborted.update(found)
         for answer in found:
             answer.abort()
         return [answer.id for answer in found]
 
-    def _end(self, outcome: Outcome, name: str, client_id: str | None, **details: object) -> None:
+    def _end(
+        self,
+        outcome: Outcome,
+        name: str,
+        caller: Caller,
+        relays: Sequence[Relay] = (),
+        **details: object,
+    ) -> None:
         self.metrics.requests[outcome] += 1
-        self._note("request_ended", name, client_id, outcome=outcome, **details)
+        self._note("request_ended", name, caller, outcome=outcome, **details)
+        if self._traces:
+            self._traces.write(name, caller, relays, details | {"outcome": outcome})
 
-    def _note(self, event: str, name: str, client_id: str | None, **details: object) -> None:
+    def _note(self, event: str, name: str, caller: Caller, **details: object) -> None:
         if self._log_requests:
-            note(event, name, client_request_id=client_id and client_id[:_LOGGED_ID], **details)
+            given = caller.request_id
+            note(event, name, client_request_id=given and given[:_LOGGED_ID], **details)
 
     async def _admit(self, request: Work) -> Job:
         self.model.check_name(request.model)

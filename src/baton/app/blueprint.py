@@ -18,6 +18,8 @@ class Blueprint:
         self.settings = settings
         if settings.broker:
             require_extra("nats", "a nats:// address")
+        if settings.otlp_traces_endpoint:
+            require_extra("otel", "--otlp-traces-endpoint")
         if settings.launcher == "ray":
             require_extra("ray", "--launcher ray")
         self.network = choose_network(settings)

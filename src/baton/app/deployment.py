@@ -75,6 +75,11 @@ class Deployment(Observer):
             from baton.app.intake import open_file_intake
 
             self._intake = open_file_intake(settings, blueprint.folder, tokenizer)
+        traces = None
+        if settings.otlp_traces_endpoint:
+            from baton.api.tracing import Traces
+
+            traces = Traces(settings.otlp_traces_endpoint, model.names[0])
         self._service = Service(
             model,
             self.dispatcher,
@@ -82,6 +87,7 @@ class Deployment(Observer):
             media_advice=PASS_THROUGH if blueprint.vllm else "",
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
+            traces=traces,
         )
         self._follow_length()
         return self._service

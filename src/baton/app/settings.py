@@ -59,6 +59,7 @@ class Settings:
     allowed_origins: tuple[str, ...] = ()
     enable_log_requests: bool = False
     log_format: LogFormat = "text"
+    otlp_traces_endpoint: str | None = field(default=None, repr=False)
     kv_events: str | None = None
     kv_events_replay: str | None = None
     kv_events_topic: str = ""
@@ -134,6 +135,7 @@ class Settings:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
+        _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
         vllm_settings.check(self)
         _ = self.limits_on_media, self.fewest_workers, self.worker_range
 

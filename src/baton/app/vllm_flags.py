@@ -105,7 +105,7 @@ RULES: dict[str, Rule] = {
     **_only("trust_request_chat_template", "use --chat-template", False),
     **_only("response_role", "answers are the assistant's", "assistant"),
     **_only("return_tokens_as_token_ids", "set that field in each request", False),
-    **_only("config", "give the file's settings as flags"),
+    **_each("collect_detailed_traces", Rule(advice="every leg has a span")),
     **_only(
         "ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers",
         "Baton speaks plain HTTP, so end TLS at a reverse proxy",

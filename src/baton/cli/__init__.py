@@ -8,6 +8,7 @@ from baton.cli.bench import bench
 from baton.cli.chat import chat
 from baton.cli.scale import scale
 from baton.cli.serve import serve
+from baton.cli.sources import Command
 from baton.cli.spelling import VllmCommand
 from baton.cli.status import status
 from baton.cli.verify import verify
@@ -25,7 +26,7 @@ def main() -> None:
     app.command(cls=VllmCommand)(serve)
     app.command(cls=VllmCommand)(worker)
     for command in (chat, bench, status, scale, verify):
-        app.command()(command)
+        app.command(cls=Command)(command)
     try:
         app(prog_name="baton")
     except SetupError as error:

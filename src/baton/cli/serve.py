@@ -1,5 +1,6 @@
 """`baton serve`: its flags."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +11,14 @@ from baton.app import logs
 from baton.app.options import read_settings
 from baton.app.settings import GPU_STEP_TOKENS, MAX_WORKERS, LauncherName, PlacementName, Settings
 from baton.cli.common import allow_many_connections, flag, reporting_errors
+from baton.cli.sources import STRANGERS
 from baton.cli.spelling import OTHERS
 from baton.protocol.errors import SetupError
 from baton.protocol.model import EngineName
 from baton.protocol.workers import BackendName, LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
-_MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs and events"
+_MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs, traces and events"
 CLUSTER, VLLM, _TORCH = "Several hosts", "vLLM servers as workers", "Back ends, GPUs and slices"
 
 
@@ -242,6 +244,9 @@ def serve(
     enable_log_requests: Annotated[
         bool, flag(_WATCH, "Log each request's hops and prompt.")
     ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None, flag(_WATCH, "Send OpenTelemetry traces to this collector.", shape="URL")
+    ] = None,
     kv_events: Annotated[
         str | None,
         flag(
@@ -256,7 +261,7 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
     logs.configure("frontend", log_format)
-    keys = api_key or os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY") or None
+    keys = api_key or os.environ.get("VLLM_API_KEY") or None
     settings = read_settings(given_options(context) | {"api_key": keys})
 
     from baton.app.server import serve
@@ -271,5 +276,6 @@ def given_options(context: typer.Context) -> dict[str, Any]:
     if bool(options["model"]) == bool(others.get("model")):
         usage = f"baton {context.info_name} MODEL ..."
         raise SetupError(f"give one model, before any flag that takes a list: {usage}")
-    token = options["cluster_token"] or os.environ.get("BATON_CLUSTER_TOKEN") or None
-    return {**options, **others, "cluster_token": token}
+    if strangers := context.meta.get(STRANGERS):
+        logging.getLogger("baton").warning("these name no flag: %s", ", ".join(strangers))
+    return {**options, **others}

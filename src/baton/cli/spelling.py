@@ -3,19 +3,23 @@
 import contextlib
 import re
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
-from typer.core import TyperCommand
 
 from baton.app.vllm_flags import RULES, SHORT, misplaced, refusal, spell
 from baton.app.vllm_settings import POOL_ARGUMENTS
+from baton.cli.sources import Command, Given, as_text
 from baton.protocol import vllm_args
 from baton.protocol.errors import SetupError
 
 # Where the context keeps the options that typer is not shown.
 OTHERS = "baton.others"
 _LISTS = ("allowed_media_domains", "allowed_origins", "api_key", "served_model_name")
+_TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "off", "0"], False
+)
 _OBJECTS = (
     "default_chat_template_kwargs",
     "kv_events_config",
@@ -27,7 +31,20 @@ _OBJECTS = (
 )
 
 
-class VllmCommand(TyperCommand):
+class VllmCommand(Command):
+    has_own_prefix = False
+
+    def other_names(self) -> Collection[str]:
+        return [*RULES, "vllm_args"]
+
+    def take_others(self, ctx: Any, given: dict[str, Given]) -> None:
+        """What the command line has put in `OTHERS` stays."""
+        others = ctx.meta[OTHERS]
+        if "model" in others:
+            given.pop("model", None)
+        for name in given.keys() & {*self.other_names(), *_OBJECTS}:
+            others.setdefault(name, _read_other(name, given.pop(name)))
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ours, ctx.meta[OTHERS] = respell(args)
         if _is_for_vllm(args):
@@ -37,6 +54,19 @@ class VllmCommand(TyperCommand):
                 if re.fullmatch(r"--?[A-Za-z][\w.-]*", flag) and flag not in known:
                     raise misplaced(flag)
         return super().parse_args(ctx, ours)
+
+
+def _read_other(name: str, given: Given) -> Any:
+    if isinstance(given.value, list) and name not in _OBJECTS:
+        return given.value
+    text = as_text(given)
+    if name in _OBJECTS:
+        return _fields(given.source, "", text)
+    if name in RULES and RULES[name].switch:
+        if text.lower() not in _TRUTHS:
+            raise SetupError(f"{given.source} takes true or false")
+        return _TRUTHS[text.lower()]
+    return text
 
 
 def respell(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -18,13 +18,24 @@ _EXTRAS = {
     },
     "nats": {"nats": "nats-py[nkeys]"},
     "nixl": {"nixl_cu12": "nixl-cu12"},
+    "otel": {
+        "opentelemetry.sdk": "opentelemetry-sdk",
+        "opentelemetry.exporter.otlp.version": "opentelemetry-exporter-otlp",
+    },
     "ray": {"ray": "ray"},
     "torch": {"torch": "torch", "transformers": "transformers"},
 }
 
 
 def missing_packages(extra: str) -> list[str]:
-    return [name for module, name in _EXTRAS[extra].items() if not importlib.util.find_spec(module)]
+    return [name for module, name in _EXTRAS[extra].items() if not _is_there(module)]
+
+
+def _is_there(module: str) -> bool:
+    try:
+        return bool(importlib.util.find_spec(module))
+    except ModuleNotFoundError:  # of a package above it
+        return False
 
 
 def require_extra(extra: str, user: str) -> None:

@@ -41,7 +41,7 @@ class PrivateServer:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             errors="replace",
-            env=os.environ | {"BATON_API_KEY": self._key},
+            env=_without_flags() | {"BATON_API_KEY": self._key},
             start_new_session=True,
             preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         )
@@ -111,6 +111,11 @@ class PrivateServer:
                 self.log.append(line.rstrip())
                 if found := re.search(r" serving .* at (http://127\.0\.0\.1:\d+)$", line):
                     self._url = found[1]
+
+
+def _without_flags() -> dict[str, str]:
+    """Variables that are meant for a real server might join this one to its cluster."""
+    return {k: v for k, v in os.environ.items() if k == "BATON_ISA" or not k.startswith("BATON_")}
 
 
 def _end_with_parent() -> None:
