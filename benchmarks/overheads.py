@@ -202,9 +202,13 @@ def eight_billion() -> None:
 
 
 def overload() -> None:
-    """The load of goodput.py, at about ten times the rate that two cores sustain."""
+    """Two minutes of goodput.py's load, at about ten times the rate that the server sustains."""
     flags = "--prefill", "1", "--decode", "1", "--kv-tokens", "16000", "--max-queue-seconds", "20"
     with serving(SMOL, *flags) as server:
+        # A split sustains a little over one request in the time that a long prompt takes alone.
+        rate = 13 / min(outcome.ttft for outcome in server.run(Job(1536, 1), requests=3).outcomes)
+        load = poisson(rate, Job(32, 128), round(120 * rate), 0, long_share=0.5).load
+        print(f"{rate:.1f} requests a second")
 
         async def watch() -> None:
             while True:
@@ -216,7 +220,7 @@ def overload() -> None:
             watching = asyncio.create_task(watch())
             async with Client(server.url) as client:
                 sender = Sender(client, await client.model())
-                result = await poisson(5, Job(32, 128), 600, 0, long_share=0.5).load.run(sender)
+                result = await load.run(sender)
             watching.cancel()
             return result
 
