@@ -7,9 +7,11 @@ Every worker and command passes through this file, so its names are imported on 
 from importlib import import_module
 
 _EXPORTS = {
-    "app.llm": "LLM AsyncLLM",
-    "app.outputs": "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob RequestOutput",
-    "app.params": "RequestOutputKind SamplingParams StructuredOutputsParams",
+    "app.python.llm": "LLM AsyncLLM",
+    "app.python.outputs": (
+        "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob RequestOutput"
+    ),
+    "app.python.params": "RequestOutputKind SamplingParams StructuredOutputsParams",
     "protocol.errors": "RequestError SetupError",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

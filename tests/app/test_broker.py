@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import msgspec
 import pytest
 
-from baton.app.broker_events import BrokerEvents
+from baton.app.broker.events import BrokerEvents
 from baton.cluster.nats_directory import RECORD_SECONDS, Directory
 from baton.cluster.nats_records import Claim, Seal, WorkerRecord
 from baton.protocol.cache_events import Removed, Stored

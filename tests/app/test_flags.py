@@ -6,9 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from baton import LLM, SetupError
-from baton.app import native_plan, server
-from baton.app.defaults import choose_defaults
+from baton.app import server
 from baton.app.options import read_settings
+from baton.app.plans import baton as baton_plan
+from baton.app.plans.defaults import choose_defaults
 from baton.app.settings import Settings
 from baton.models.config import read_config
 from baton.protocol.extras import require_extra
@@ -169,7 +170,7 @@ def test_a_model_too_large_is_refused_by_its_config_alone(tiny, monkeypatch):
         check(replace(read_config(tiny), hidden=1 << 20, intermediate=1 << 20))
         pytest.fail("the weights would have been fetched")
 
-    monkeypatch.setattr(native_plan, "find_folder", download)
+    monkeypatch.setattr(baton_plan, "find_folder", download)
     with pytest.raises(SetupError, match="Use --quantization int8 or a smaller model"):
         LLM("org/huge")
 

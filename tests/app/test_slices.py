@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from baton.app import backends
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
 from baton.app.options import read_settings
+from baton.app.plans import backends
 from baton.app.settings import Settings
 from baton.cluster.devices import Devices
 from baton.cluster.host import Topology

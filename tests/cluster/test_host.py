@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton.app.plans.sizing import kv_pages
 from baton.app.settings import Settings
-from baton.app.sizing import kv_pages
 from baton.cluster.host import Topology, free_memory, parse_cpus, read_topology
 from baton.cluster.placement import place
 from baton.models.config import read_config

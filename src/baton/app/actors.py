@@ -13,10 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.app import child
-from baton.app.backends import check_platform
 from baton.app.network import own_address
-from baton.app.settings import Settings, default_cache_dir
-from baton.app.sizing import (
+from baton.app.plans.backends import check_platform
+from baton.app.plans.sizing import (
     encoder_bytes,
     kv_copies,
     kv_pages,
@@ -24,6 +23,7 @@ from baton.app.sizing import (
     most_pages,
     torch_bytes,
 )
+from baton.app.settings import Settings, default_cache_dir
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices, wants_cpu

@@ -1,10 +1,10 @@
 """All that is decided and checked before a worker starts."""
 
-from baton.app.native_plan import NativePlan
 from baton.app.network import choose_network
+from baton.app.plans.baton import BatonPlan
+from baton.app.plans.vllm import VllmPlan
 from baton.app.settings import Settings
 from baton.app.slices import Opening, first_openings
-from baton.app.vllm_plan import VllmPlan
 from baton.cluster import host
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
@@ -25,7 +25,7 @@ class Blueprint:
         self.network = choose_network(settings)
         self.topology = host.read_topology(_cpus(settings))
         self.vllm = VllmPlan(settings) if settings.engine == "vllm" else None
-        self._plan = plan = self.vllm or NativePlan(settings, self.topology)
+        self._plan = plan = self.vllm or BatonPlan(settings, self.topology)
         self.folder, self.config, self.defaults = plan.folder, plan.config, plan.defaults
         self.fingerprint, self.arithmetic = plan.fingerprint, plan.arithmetic
         self.backend_of, self.limits_of = plan.backend_of, plan.limits_of

@@ -71,7 +71,7 @@ class Crew(Observer):
         if settings.cluster_port:
             self.offer()  # a port that is taken is an error now, and not when somebody joins
         if settings.broker:
-            from baton.app.broker import Broker
+            from baton.app.broker.broker import Broker
 
             self.keep_running(Broker(self).run())
         elif settings.join:

@@ -98,7 +98,7 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
     signals, settings = Signals(), blueprint.settings
     async with contextlib.AsyncExitStack() as stack:
         if settings.api_server_count > 1:
-            from baton.app.siblings import FirstFrontend
+            from baton.app.siblings.first import FirstFrontend
 
             deployment: Deployment = FirstFrontend(blueprint, *listener.getsockname()[:2])
         else:

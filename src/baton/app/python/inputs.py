@@ -16,7 +16,7 @@ from baton.api.completions import Completion
 from baton.api.embeddings import Embed
 from baton.api.parsing import convert
 from baton.api.requests import Request
-from baton.app.params import RequestOutputKind, SamplingParams
+from baton.app.python.params import RequestOutputKind, SamplingParams
 from baton.protocol.errors import RequestError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]

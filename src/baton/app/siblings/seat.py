@@ -10,14 +10,14 @@ import time
 from collections.abc import Awaitable, Callable
 
 from baton.api.metrics import Totals
-from baton.app import sibling_link as asks
-from baton.app.sibling_link import Briefing, Link
+from baton.app.siblings import link as asks
+from baton.app.siblings.link import Briefing, Link
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.joining import Frontend
 
 log = logging.getLogger(__name__)
 
-_COMMAND = [sys.executable, "-P", "-m", "baton.app.sibling"]
+_COMMAND = [sys.executable, "-P", "-m", "baton.app.siblings.sibling"]
 _BEAT_SECONDS = 1.0
 _START_BEATS = 300
 # A scrape waits this long for a sibling's figures, and then shows its last.

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
-from baton.app.runner import Runner
+from baton.app.python.runner import Runner
 from baton.app.settings import MAX_WORKERS, Settings
 from baton.protocol.errors import RequestError, SetupError
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from baton.app import vllm_settings
-from baton.app.defaults import choose_defaults
+from baton.app.plans.defaults import choose_defaults
+from baton.app.plans.sizing import SERVER_SPARE_TOKENS, server_kv_bytes
 from baton.app.settings import Settings
-from baton.app.sizing import SERVER_SPARE_TOKENS, server_kv_bytes
 from baton.app.slices import Opening
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices

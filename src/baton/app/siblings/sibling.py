@@ -1,4 +1,4 @@
-"""The entry point of each frontend after the first. siblings.py has the other side.
+"""The entry point of each frontend after the first. first.py has the other side.
 
 It has no workers of its own, and asks the first frontend whatever concerns the whole server. It
 listens only once it can serve, and ends when its link closes, however the first has ended.
@@ -18,11 +18,11 @@ import uvloop
 from baton.api.metrics import Totals
 from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app import logs
-from baton.app import sibling_link as asks
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.server import HttpServer, listen
-from baton.app.sibling_link import Briefing, GoneError, Link
+from baton.app.siblings import link as asks
+from baton.app.siblings.link import Briefing, GoneError, Link
 from baton.app.signals import Signals
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.joining import Invitation, JoinRequest

@@ -4,16 +4,15 @@ import logging
 
 from msgspec.structs import replace
 
-from baton.app.backends import (
+from baton.app.plans.backends import (
     backend_of,
     check_backends,
     check_room,
     choose_devices,
     mention_foreign,
 )
-from baton.app.defaults import choose_defaults
-from baton.app.settings import Settings
-from baton.app.sizing import (
+from baton.app.plans.defaults import choose_defaults
+from baton.app.plans.sizing import (
     encoder_bytes,
     kv_copies,
     kv_pages,
@@ -21,6 +20,7 @@ from baton.app.sizing import (
     most_pages,
     torch_bytes,
 )
+from baton.app.settings import Settings
 from baton.app.slices import Opening, first_openings
 from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
@@ -39,7 +39,7 @@ from baton.protocol.workers import BackendName, Limits, Role, WorkerSpec
 log = logging.getLogger(__name__)
 
 
-class NativePlan:
+class BatonPlan:
     def __init__(self, settings: Settings, topology: host.Topology) -> None:
         self.settings = settings
         if settings.transfer == "nixl":

@@ -12,8 +12,8 @@ import time
 
 from nats.aio.client import Client
 
-from baton.app.broker_events import BrokerEvents
-from baton.app.broker_pulls import Puller, pull_for
+from baton.app.broker.events import BrokerEvents
+from baton.app.broker.pulls import Puller, pull_for
 from baton.app.crew import Crew
 from baton.cluster.nats_directory import Directory, Record
 from baton.cluster.nats_link import Link, read_options, together

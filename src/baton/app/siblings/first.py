@@ -14,12 +14,12 @@ from typing import Any
 
 from baton.api.recent import latest
 from baton.api.status import RequestStatus, RequestSummary, Vitals
-from baton.app import sibling_link as asks
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.settings import Settings
-from baton.app.sibling_link import Briefing, GoneError
-from baton.app.sibling_seat import Seat
+from baton.app.siblings import link as asks
+from baton.app.siblings.link import Briefing, GoneError
+from baton.app.siblings.seat import Seat
 from baton.protocol.errors import RequestError
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from baton.api.answer import Answer
 from baton.api.service import Service
-from baton.app.calls import Call, TextCall
-from baton.app.outputs import RequestOutput
-from baton.app.params import RequestOutputKind
+from baton.app.python.calls import Call, TextCall
+from baton.app.python.outputs import RequestOutput
+from baton.app.python.params import RequestOutputKind
 from baton.media.link import THREADS
 from baton.protocol.errors import RequestError
 

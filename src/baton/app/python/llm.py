@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 
 from baton.api.chat import Chat
 from baton.api.completions import Completion
-from baton.app import inputs
-from baton.app.calls import Call, EmbedCall, TextCall
-from baton.app.inputs import Messages, Params, Prompt
 from baton.app.options import read_settings
-from baton.app.outputs import EmbeddingRequestOutput, RequestOutput
-from baton.app.params import SamplingParams
-from baton.app.progress import progress
-from baton.app.runtime import Runtime
+from baton.app.python import inputs
+from baton.app.python.calls import Call, EmbedCall, TextCall
+from baton.app.python.inputs import Messages, Params, Prompt
+from baton.app.python.outputs import EmbeddingRequestOutput, RequestOutput
+from baton.app.python.params import SamplingParams
+from baton.app.python.progress import progress
+from baton.app.python.runtime import Runtime
 from baton.protocol.errors import RequestError
 from baton.protocol.workers import WorkerStatus
 

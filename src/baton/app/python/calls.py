@@ -10,14 +10,14 @@ from baton.api.chat import Chat
 from baton.api.completions import Completion
 from baton.api.embeddings import Embed
 from baton.api.service import Service
-from baton.app.outputs import (
+from baton.app.python.outputs import (
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
 )
-from baton.app.params import RequestOutputKind
+from baton.app.python.params import RequestOutputKind
 from baton.protocol.errors import RequestError
 from baton.protocol.sequence import Logprobs
 

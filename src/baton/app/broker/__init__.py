@@ -1,0 +1,1 @@
+"""`--cluster nats://HOST:PORT`: finding frontends, and sharing prefills, through a broker."""

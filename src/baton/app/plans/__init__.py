@@ -1,0 +1,1 @@
+"""What a blueprint works out for each engine: back ends, devices, memory and defaults."""

@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`: a deployment inside a caller's process."""

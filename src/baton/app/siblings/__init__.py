@@ -1,0 +1,1 @@
+"""`--api-server-count`: several frontends on one HTTP port."""
