@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from tests.support.faults import HELD_AT, SabotagedServer
 from tests.support.gateway import Gateway
 from tests.support.server import SPLIT
+from tests.support.tools import PROSE, eventually
 
 TOKENS = 128  # of the long answer, in a context of 256
 
@@ -90,6 +91,36 @@ def test_each_token_is_marked_with_its_own_writer_however_late_the_legs_come(ser
         ["w0", "a", "w1", "🎻", "w3", "b", ""],
         ["w0", "a", "w1", "🎻", "w3", "bcd", ""],
     ]
+
+
+def test_arrows_stay_between_their_cards_when_the_window_changes(server, page):
+    joins = """() => {
+        const [from, to, arrow] = [".pool .card", ".pool + .pool .card", "#arrow-list path"]
+            .map((each) => document.querySelector(each)?.getBoundingClientRect());
+        return arrow && Math.abs(arrow.left - from.right) + Math.abs(arrow.right - to.left) < 8;
+    }"""
+    server.wait_for(2)
+    page.goto(server.url)
+    for width in (1400, 1100):
+        page.set_viewport_size({"width": width, "height": 1000})
+        eventually(lambda: server.complete(PROSE[:200], max_tokens=4) and page.evaluate(joins))
+
+
+def test_the_chat_follows_its_end_unless_the_reader_has_scrolled_away(server, page):
+    log, hidden = (
+        page.locator("#conversation"),
+        "e => e.scrollHeight - e.scrollTop - e.clientHeight",
+    )
+    server.wait_for(2)
+    for disturb, follows in [("e.style.flex = '0 0 40px'", True), ("e.scrollTop = 0", False)]:
+        page.goto(server.url)
+        log.evaluate("e => Object.assign(e.style, { flex: '0 0 150px', fontSize: '60px' })")
+        with server.fault("hold", HELD_AT):
+            page.get_by_role("button", name="Start a long answer").click()
+            expect(page.locator(".run").nth(1)).to_have_attribute("data-tokens", str(HELD_AT - 1))
+            log.evaluate(f"e => {disturb}")
+        expect(page.locator("#chat-status")).to_contain_text("Finished")
+        assert (log.evaluate(hidden) < 2) == follows
 
 
 def test_a_page_of_another_origin_can_neither_control_nor_frame_it(server, browser):

@@ -112,7 +112,7 @@ def test_health_is_judged_against_the_targets(server, gateway, page):
         return re.search(text, page.locator(f"#{tile}").text_content())
 
     unlock(page, gateway)
-    eventually(lambda: shows("ttft", "over 0 ms.*p95") and shows("gap", "target 60 s.*p95"))
+    eventually(lambda: shows("ttft", "p95 over 0 ms.*p95") and shows("gap", "target 60 s.*p95"))
     eventually(lambda: shows("cache", r"[1-9]\d%") and shows("throughput", "second[1-9]"))
 
 

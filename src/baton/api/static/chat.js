@@ -26,6 +26,7 @@ export class Chat {
   #writer = null;
   #drained = null; // the role and the size of the pool that this box last drained from
   #log = byId("conversation");
+  #end = 0; // where the log was last scrolled to, other than by its reader
   #errors = byId("chat-error");
 
   constructor(controls, timeline) {
@@ -135,7 +136,7 @@ export class Chat {
 
     this.#log.querySelector(".empty")?.remove();
     this.#log.append(element("p", { class: "question" }, prompt), answer.node);
-    this.#log.scrollTop = this.#log.scrollHeight;
+    this.#scrollToEnd();
     write(this.#errors, "");
     write(byId("chat-status"), "Waiting for the first token");
     this.#drawShares([]);
@@ -184,8 +185,14 @@ export class Chat {
 
   #keepingEndInView(change) {
     const log = this.#log;
-    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    // The box shrinks with the timeline beside it, which hides the end though nobody has scrolled.
+    const follows = log.scrollTop >= this.#end || log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     change();
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+    if (follows) this.#scrollToEnd();
+  }
+
+  #scrollToEnd() {
+    this.#log.scrollTop = this.#log.scrollHeight;
+    this.#end = this.#log.scrollTop;
   }
 }

@@ -56,11 +56,15 @@ export class Flows {
       boxes.set(card.dataset.worker, box);
     }
     const shown = this.#flows.filter((flow) => boxes.has(flow.source) && boxes.has(flow.target));
-    list(byId("arrow-list"), shown.slice(0, ARROWS), key, ({ source }) => {
+    const arrows = shown.slice(0, ARROWS).map((flow) => ({
+      ...flow,
+      path: curve(boxes.get(flow.source), boxes.get(flow.target), flow.move ? 12 : -6),
+    }));
+    list(byId("arrow-list"), arrows, key, ({ source }) => {
       const node = document.createElementNS(byId("arrows").namespaceURI, "path");
       node.dataset.hue = hue(source);
       function update(flow) {
-        node.setAttribute("d", curve(boxes.get(flow.source), boxes.get(flow.target), flow.move ? 12 : -6));
+        node.setAttribute("d", flow.path);
         node.setAttribute("stroke-width", Math.min(3.5, 1.5 + Math.log10(flow.count)));
       }
       return { node, update };

@@ -93,9 +93,10 @@ class Tile {
     write(this.value, first == null ? NONE : show(first));
     write(this.second, second == null ? "" : `${lines[1]} ${show(second)}`);
     const missed = this.#target !== null && second > this.#target;
-    const goal = this.#target === null ? "" : `${missed ? "over" : "target"} ${show(this.#target)}`;
+    const goal = this.#target === null ? "" : `${missed ? "p95 over" : "target"} ${show(this.#target)}`;
     write(this.verdict, goal);
-    this.node.classList.toggle("missed", missed || (name === "errors" && first > 0));
+    this.node.classList.toggle("missed", missed);
+    this.node.classList.toggle("failing", name === "errors" && first > 0);
   }
 }
 
