@@ -37,18 +37,40 @@ def test_flags_outweigh_variables_and_those_the_file(read, config, monkeypatch):
 
 
 def test_every_flag_in_the_help_has_a_variable(read, monkeypatch, capsys):
-    monkeypatch.setenv("COLUMNS", "300")
     monkeypatch.setenv("BATON_API_KEY", "hidden")
     assert read("--help") == 0
     text = capsys.readouterr().out
     assert "hidden" not in text
-    names = set(re.findall(r"(?m)^\W+ --([a-z-]+)", text)) - {"help"}
+    names = set(re.findall(r"(?m)^  --([a-z-]+)", text)) - {"help"}
     assert len(names) > 60
     for name in names:
         variable = f"BATON_{name.upper().replace('-', '_')}"
         monkeypatch.setenv(variable, "1")
         read("m")
         assert variable not in os.environ
+
+
+@pytest.mark.parametrize(
+    "command", ["serve", "worker", "chat", "bench", "status", "scale", "verify"]
+)
+def test_the_help_has_a_topic_for_every_flag_and_fits_a_terminal(
+    run_line, monkeypatch, capsys, command
+):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert run_line(f"{command} --help") == 0
+    text = capsys.readouterr().out
+    assert re.findall(r"(?m)^  (--\S+)", text.partition("\nGeneral:")[2]) == ["--config", "--help"]
+    assert max(map(len, text.splitlines())) <= 80
+    assert "…" not in text
+
+
+def test_the_help_gives_shapes_choices_and_defaults(read, run_line, capsys):
+    assert read("--help") == run_line("--version") == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--port N 0 picks a free one. Default: 8000." in text
+    assert "--backend native|torch " in text
+    assert "--lend-cores, --no-lend-cores " in text
+    assert re.search(r"baton \d+\.\d+\S*$", text)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +109,14 @@ def test_a_file_is_read_as_its_flags_are(read, config, text, flags):
         ("port: 1\n---\nport: 2", "line 2"),
         ("host: &a b\ncpus: *a", "aliases"),
         ("host: " + "[" * 5000, "16 deep"),
-        ("media-limits: {a: !!python/name:os.system }", "not valid YAML"),
+        ("media-limits: {a: !!python/name:os.system }", "tags are not read"),
+        ("api-key: !ENV secret", "tags are not read"),
+        ("api-key: &secret", "aliases"),
+        ("api-key: #secret", "line 1: api-key is empty"),
+        ("api-key: []", "api-key is empty"),
+        ("api-key: {secret}", "no nested value"),
+        ("served-model-name: [a, b: c]", "no nested value"),
+        ("prefil:", "try prefill"),
         ("host: caf\udce9", "UTF-8"),
         pytest.param("#" * (2 << 20), "1 MiB", id="large"),
     ],
@@ -109,15 +138,22 @@ def test_a_slip_in_a_variable_is_refused_and_other_programs_variables_are_not(
     assert caplog.messages == ["these name no flag: BATON_VERSION_TAG"]
     monkeypatch.setenv("BATON_DECODE", "-1")
     assert read("m").startswith("baton: BATON_DECODE: ")
+    monkeypatch.setenv("BATON_SERVE_PORT", "1")
+    assert read("m") == "baton: BATON_SERVE_PORT is no setting; try BATON_PORT"
+    monkeypatch.delenv("BATON_SERVE_PORT")
     monkeypatch.setenv("BATON_PREFIL", "1")
     assert read("m") == "baton: BATON_PREFIL is no setting; try BATON_PREFILL"
 
 
-def test_a_client_takes_only_the_variables_with_its_name(config, monkeypatch):
+@pytest.mark.parametrize(
+    "keys",
+    [{"API_KEY": "k"}, {"API_KEY": '["k", "l"]'}, {"API_KEY": "l", "CHAT_API_KEY": "k"}],
+)
+def test_a_client_takes_only_the_key_and_the_variables_with_its_name(config, monkeypatch, keys):
     asked = []
     config("system: Be brief.")
     monkeypatch.setattr(conversation, "converse", lambda *given: asked.extend(given))
-    for name, value in {"CHAT_URL": "u", "API_KEY": "k", "MAX_TOKENS": "1"}.items():
+    for name, value in {"CHAT_URL": "u", **keys, "MAX_TOKENS": "1"}.items():
         monkeypatch.setenv(f"BATON_{name}", value)
     monkeypatch.setattr(sys, "argv", ["baton", "chat", "Hi", "--config", "c.yaml"])
     with pytest.raises(SystemExit, match="0"):

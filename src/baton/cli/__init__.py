@@ -1,6 +1,7 @@
 """The `baton` command. Each command imports what it needs when it runs, to start quickly."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -16,13 +17,32 @@ from baton.cli.worker import worker
 from baton.protocol.errors import SetupError
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"baton {version('baton-serve')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
+    ] = False,
+) -> None:
+    """What may come before a command."""
+
+
 def main() -> None:
     app = typer.Typer(
         help="An LLM server with prefill and decode on separate workers.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"max_content_width": 100},
     )
+    app.callback()(_options)
     app.command(cls=VllmCommand)(serve)
     app.command(cls=VllmCommand)(worker)
     for command in (chat, bench, status, scale, verify):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from baton.cli.common import allow_many_connections, flag
+from baton.cli.common import DEFAULT_URL, allow_many_connections, flag
 from baton.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def bench(
     model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
     api_key: Annotated[str | None, flag(_SERVER, "Sent to every server.")] = None,
 ) -> None:
-    """Measure OpenAI-compatible servers, and compare them."""
+    """Measure and compare OpenAI-compatible servers."""
     from rich.console import Console
 
     from baton.bench import loads, report
@@ -83,7 +83,7 @@ def bench(
         scenarios.append(replay(trace, requests or _MAX_REQUESTS, length_scale, time_scale))
 
     allow_many_connections()
-    servers = [_server(url) for url in urls or ["http://127.0.0.1:8000"]]
+    servers = [_server(url) for url in urls or [DEFAULT_URL]]
     targets = Targets(ttft_target, gap_target)
     try:
         results = asyncio.run(

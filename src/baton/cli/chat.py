@@ -5,16 +5,21 @@ from typing import Annotated
 
 import typer
 
+from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
+from baton.cli.sources import server_key
+
 
 def chat(
-    message: Annotated[str | None, typer.Argument(help="Ask this and exit.")] = None,
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(help="The server's key.", envvar="BATON_API_KEY")
+    message: Annotated[
+        str | None, typer.Argument(help="Ask this and exit. Default: hold a conversation.")
     ] = None,
+    url: ServerUrl = DEFAULT_URL,
+    system: Annotated[str | None, flag("Answers", "A system prompt.")] = None,
+    temperature: Annotated[
+        float | None, flag("Answers", "0 is greedy. Default: the model's.")
+    ] = None,
+    max_tokens: Annotated[int | None, flag("Answers", "The longest answer.")] = None,
+    api_key: ServerKey = None,
 ) -> None:
     """Talk to a running server."""
     if temperature is not None and not math.isfinite(temperature):
@@ -22,4 +27,4 @@ def chat(
     from baton.cli.conversation import converse
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    converse(url, api_key, message, system, options)
+    converse(url, server_key(api_key), message, system, options)

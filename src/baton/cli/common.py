@@ -4,18 +4,25 @@ import contextlib
 import logging
 import resource
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import LogFormat
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+
 
 def flag(
     topic: str, text: str, low: int | None = None, high: int | None = None, shape: str | None = None
 ) -> Any:
     return typer.Option(help=text, rich_help_panel=topic, min=low, max=high, metavar=shape)
+
+
+# Of the commands that talk to a running server.
+ServerUrl = Annotated[str, flag("Server", "Its address.", shape="URL")]
+ServerKey = Annotated[str | None, flag("Server", "Its key. Default: $BATON_API_KEY.", shape="KEY")]
 
 
 @contextlib.contextmanager

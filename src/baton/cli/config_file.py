@@ -1,7 +1,7 @@
 """Reads the YAML file that `--config` names."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import yaml
@@ -9,16 +9,20 @@ import yaml
 from baton.protocol.errors import SetupError
 
 MAX_BYTES, MAX_DEPTH = 1 << 20, 16
-_NULL = "tag:yaml.org,2002:null"
+_NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 _OPENING = yaml.MappingStartEvent | yaml.SequenceStartEvent
 _CLOSING = yaml.MappingEndEvent | yaml.SequenceEndEvent
 
 
-def read_config_file(path: Path) -> list[tuple[str, str, str | list[str]]]:
-    """Each entry's place, key and value, the last as it would be typed after its flag.
+class Entry(NamedTuple):
+    place: str
+    key: str
+    value: str | list[str] | None  # as it would be typed after its flag
+    has_json: bool  # made from a mapping, or from a list in a list
 
-    So a plain value stays text. YAML itself would make 128 of `2:8`, and 83 of the key `0123`.
-    """
+
+def read_config_file(path: Path) -> list[Entry]:
+    """A plain value stays text. YAML itself would make 128 of `2:8`, and 83 of the key `0123`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -30,11 +34,7 @@ def read_config_file(path: Path) -> list[tuple[str, str, str | list[str]]]:
             return []
         if not isinstance(root, yaml.MappingNode):
             raise SetupError(f"--config {path} must have lines such as `max-model-len: 4096`")
-        return [
-            (f"{path}, line {key.start_mark.line + 1}", str(key.value), _value(value))
-            for key, value in root.value
-            if value.tag != _NULL
-        ]
+        return [_entry(path, key, value) for key, value in root.value]
     except OSError as error:
         raise SetupError(f"--config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
@@ -50,15 +50,23 @@ def _check_shape(data: bytes, path: Path) -> None:
     depth = 0
     for event in yaml.parse(data, yaml.SafeLoader):
         depth += isinstance(event, _OPENING) - isinstance(event, _CLOSING)
-        if depth > MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+        place = f"{path}, line {event.start_mark.line + 1}"
+        if depth > MAX_DEPTH:
+            raise SetupError(f"{place}: values may nest {MAX_DEPTH} deep")
+        if getattr(event, "anchor", None) or getattr(event, "tag", None) not in (None, _TEXT):
             raise SetupError(
-                f"{path}, line {event.start_mark.line + 1}: values may nest {MAX_DEPTH} deep, "
-                "and may not be aliases"
+                f"{place}: aliases and tags are not read; quote text that starts with *, & or !"
             )
 
 
-def _value(node: Any) -> str | list[str]:
-    return list(map(_text, node.value)) if isinstance(node, yaml.SequenceNode) else _text(node)
+def _entry(path: Path, key: Any, node: Any) -> Entry:
+    place = f"{path}, line {key.start_mark.line + 1}"
+    is_list = isinstance(node, yaml.SequenceNode)
+    items = node.value if is_list else [node]
+    texts = list(map(_text, items))
+    value = texts if is_list else None if node.tag == _NULL else texts[0]
+    has_json = not all(isinstance(item, yaml.ScalarNode) for item in items)
+    return Entry(place, _text(key), value, has_json)
 
 
 def _text(node: Any) -> str:

@@ -3,26 +3,24 @@
 import asyncio
 from typing import Annotated
 
-import typer
-
+from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
+from baton.cli.sources import server_key
 from baton.cli.status import SILENCE_SECONDS, explain, table
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import Role, WorkerStatus
 
 
 def scale(
-    encode: Annotated[int | None, typer.Option(help="Workers that encode media.", min=0)] = None,
-    prefill: Annotated[int | None, typer.Option(help="Workers that read prompts.", min=0)] = None,
-    decode: Annotated[int | None, typer.Option(help="Workers that write answers.", min=0)] = None,
-    workers: Annotated[int | None, typer.Option(help="Workers that do both.", min=0)] = None,
-    wait: Annotated[bool, typer.Option(help="Wait until the pools are as asked.")] = True,
-    timeout: Annotated[int, typer.Option(help="The longest wait, in seconds.", min=1)] = 600,
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, typer.Option(help="The server's key.", envvar="BATON_API_KEY")
-    ] = None,
+    encode: Annotated[int | None, flag("Pools", "Workers that encode media.", 0)] = None,
+    prefill: Annotated[int | None, flag("Pools", "Workers that read prompts.", 0)] = None,
+    decode: Annotated[int | None, flag("Pools", "Workers that write answers.", 0)] = None,
+    workers: Annotated[int | None, flag("Pools", "Workers that do both.", 0)] = None,
+    wait: Annotated[bool, flag("Waiting", "Wait until the pools are as asked.")] = True,
+    timeout: Annotated[int, flag("Waiting", "The longest wait.", 1, shape="SECONDS")] = 600,
+    url: ServerUrl = DEFAULT_URL,
+    api_key: ServerKey = None,
 ) -> None:
-    """Grow or shrink a running server's pools. One that is not named keeps its size."""
+    """Resize a running server's pools. One that is not named keeps its size."""
     from baton.bench.client import Client, ClientError
     from baton.verify import pools
 
@@ -39,7 +37,7 @@ def scale(
         )
 
     async def ask() -> list[WorkerStatus]:
-        async with Client(url, api_key=api_key, silence=SILENCE_SECONDS) as client:
+        async with Client(url, api_key=server_key(api_key), silence=SILENCE_SECONDS) as client:
             await pools.workers(client)  # so that nothing is posted to some other kind of server
             await client.post("/cluster/scale", sizes)
             return await (pools.settle(client, sizes, timeout) if wait else pools.workers(client))

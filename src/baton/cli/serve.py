@@ -18,8 +18,9 @@ from baton.protocol.model import EngineName
 from baton.protocol.workers import BackendName, LogFormat, RouterName, Split, Transfer
 
 _MODEL, _HTTP, POOLS, _ENGINE, _HOST = "Model", "HTTP", "Workers", "Each worker", "This host"
-_MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing", "Logs, traces and events"
+_MEDIA, _ROUTING, _WATCH = "Images, video and audio", "Routing and overload", "Logs and traces"
 CLUSTER, VLLM, _TORCH = "Several hosts", "vLLM servers as workers", "Back ends, GPUs and slices"
+_RAY, _EVENTS = "Ray, with --launcher ray", "KV events"
 
 
 def serve(
@@ -46,7 +47,7 @@ def serve(
     override_generation_config: Annotated[
         str | None, flag(_MODEL, "Sampling defaults that replace those.", shape="JSON")
     ] = None,
-    host: Annotated[str, flag(_HTTP, "The address to listen on.")] = Settings.host,
+    host: Annotated[str, flag(_HTTP, "The address to listen on.", shape="HOST")] = Settings.host,
     port: Annotated[int, flag(_HTTP, "0 picks a free one.", 0, 65535)] = Settings.port,
     served_model_name: Annotated[
         list[str] | None, flag(_HTTP, "Names that clients use. Default: MODEL.", shape="NAME...")
@@ -58,18 +59,6 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, flag(_HTTP, "Sites whose pages may call it (CORS).", shape="ORIGIN...")
     ] = None,
-    max_num_queued_reqs: Annotated[
-        int, flag(_HTTP, "Requests that may wait for a first token. More get a 429.", 1)
-    ] = Settings.max_num_queued_reqs,
-    max_num_queued_tokens: Annotated[
-        int, flag(_HTTP, "Prompt tokens that may wait likewise.", 1)
-    ] = Settings.max_num_queued_tokens,
-    max_queue_seconds: Annotated[
-        float | None, flag(_HTTP, "A request that is predicted to wait longer gets a 429.")
-    ] = Settings.max_queue_seconds,
-    shutdown_timeout: Annotated[
-        float, flag(_HTTP, "How long requests may go on after SIGTERM.", shape="SECONDS")
-    ] = Settings.shutdown_timeout,
     workers: Annotated[
         int | None,
         flag(POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),
@@ -80,11 +69,43 @@ def serve(
     worker_timeout: Annotated[
         float, flag(POOLS, "A frozen or stuck worker is replaced within this.", shape="SECONDS")
     ] = Settings.worker_timeout,
+    shutdown_timeout: Annotated[
+        float, flag(POOLS, "How long requests may go on after SIGTERM.", shape="SECONDS")
+    ] = Settings.shutdown_timeout,
     launcher: Annotated[
         LauncherName | None, flag(POOLS, "What a worker runs as. Default: process.")
     ] = None,
     autoscale: Annotated[
         str | None, flag(POOLS, "Change roles and sizes with the load.", shape="MIN:MAX")
+    ] = None,
+    quantization: Annotated[
+        str, flag(_ENGINE, "int8 halves the weights, and changes answers a little.", shape="NAME")
+    ] = Settings.quantization,
+    step_tokens: Annotated[
+        str | None,
+        flag(
+            _ENGINE,
+            f"Tokens in a step. Default: {Settings.step_tokens}; {GPU_STEP_TOKENS} on a GPU.",
+            shape="N",
+        ),
+    ] = None,
+    kv_tokens: Annotated[
+        str | None, flag(_ENGINE, "KV capacity. Default: from free memory.", shape="N")
+    ] = None,
+    max_model_len: Annotated[
+        str | None, flag(_ENGINE, "Longest prompt plus answer. Default: the model's.", shape="N")
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None,
+        flag(_ENGINE, f"Sequences that run at once. Default: {Settings.max_num_seqs}.", 1),
+    ] = None,
+    cpus: Annotated[
+        str | None,
+        flag(_HOST, "CPUs for the workers, such as 0-3,8. Default: all allowed.", shape="LIST"),
+    ] = None,
+    lend_cores: Annotated[bool, flag(_HOST, "Let a worker use its idle siblings' cores.")] = True,
+    cache_dir: Annotated[
+        Path | None, flag(_HOST, "Where packed weights are kept. Default: ~/.cache/baton.")
     ] = None,
     backend: Annotated[
         BackendName | None,
@@ -160,10 +181,10 @@ def serve(
         bool, flag(CLUSTER, "Idle workers pull prefill jobs from the broker.")
     ] = False,
     placement: Annotated[
-        PlacementName, flag(CLUSTER, "How Ray lays workers over nodes.")
+        PlacementName, flag(_RAY, "How workers are laid over nodes.")
     ] = Settings.placement,
-    worker_cpus: Annotated[int | None, flag(CLUSTER, "CPUs for each worker under Ray.", 1)] = None,
-    worker_gpus: Annotated[int | None, flag(CLUSTER, "GPUs for each worker under Ray.", 0)] = None,
+    worker_cpus: Annotated[int | None, flag(_RAY, "CPUs for each worker.", 1)] = None,
+    worker_gpus: Annotated[int | None, flag(_RAY, "GPUs for each worker.", 0)] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
         flag(_MEDIA, "Hosts that may be fetched from though they are private.", shape="HOST..."),
@@ -207,36 +228,18 @@ def serve(
             shape="MS",
         ),
     ] = None,
+    max_num_queued_reqs: Annotated[
+        int, flag(_ROUTING, "Requests that may wait for a first token. More get a 429.", 1)
+    ] = Settings.max_num_queued_reqs,
+    max_num_queued_tokens: Annotated[
+        int, flag(_ROUTING, "Prompt tokens that may wait likewise.", 1)
+    ] = Settings.max_num_queued_tokens,
+    max_queue_seconds: Annotated[
+        float | None,
+        flag(_ROUTING, "A request that is predicted to wait longer gets a 429.", shape="SECONDS"),
+    ] = Settings.max_queue_seconds,
     transfer: Annotated[
         Transfer | None, flag(POOLS, "How pages move. Default: shm on one host, else tcp.")
-    ] = None,
-    quantization: Annotated[
-        str, flag(_ENGINE, "int8 halves the weights, and changes answers a little.", shape="NAME")
-    ] = Settings.quantization,
-    step_tokens: Annotated[
-        str | None,
-        flag(
-            _ENGINE,
-            f"Tokens in a step. Default: {Settings.step_tokens}; {GPU_STEP_TOKENS} on a GPU.",
-            shape="N",
-        ),
-    ] = None,
-    kv_tokens: Annotated[
-        str | None, flag(_ENGINE, "KV capacity. Default: from free memory.", shape="N")
-    ] = None,
-    max_model_len: Annotated[
-        str | None, flag(_ENGINE, "Longest prompt plus answer. Default: the model's.", shape="N")
-    ] = None,
-    max_num_seqs: Annotated[
-        int | None,
-        flag(_ENGINE, f"Sequences that run at once. Default: {Settings.max_num_seqs}.", 1),
-    ] = None,
-    cpus: Annotated[
-        str | None, flag(_HOST, "CPUs for the workers, such as 0-3,8. Default: all allowed.")
-    ] = None,
-    lend_cores: Annotated[bool, flag(_HOST, "Let a worker use its idle siblings' cores.")] = True,
-    cache_dir: Annotated[
-        Path | None, flag(_HOST, "Where packed weights are kept. Default: ~/.cache/baton.")
     ] = None,
     log_format: Annotated[
         LogFormat, flag(_WATCH, "json also logs each request's hops, without its prompt.")
@@ -250,14 +253,14 @@ def serve(
     kv_events: Annotated[
         str | None,
         flag(
-            _WATCH, "Publish cache events on ZeroMQ. A bare port is on loopback.", shape="ENDPOINT"
+            _EVENTS, "Publish cache events on ZeroMQ. A bare port is on loopback.", shape="ENDPOINT"
         ),
     ] = None,
     kv_events_replay: Annotated[
         str | None,
-        flag(_WATCH, "Where to replay them, or none. Default: the next port.", shape="ENDPOINT"),
+        flag(_EVENTS, "Where to replay them, or none. Default: the next port.", shape="ENDPOINT"),
     ] = None,
-    kv_events_topic: Annotated[str | None, flag(_WATCH, "Their topic. Default: empty.")] = None,
+    kv_events_topic: Annotated[str | None, flag(_EVENTS, "Their topic. Default: empty.")] = None,
 ) -> None:
     """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
     logs.configure("frontend", log_format)

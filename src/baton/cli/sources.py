@@ -12,6 +12,7 @@ import msgspec
 import typer
 from typer.core import TyperCommand
 
+from baton.cli.help import write_help
 from baton.protocol.errors import SetupError
 
 PREFIX = "BATON_"
@@ -26,6 +27,7 @@ _MISSPELT = 0.8  # how alike a variable and a flag must be for the one to be tak
 class Given(NamedTuple):
     source: str
     value: str | list[str]
+    has_json: bool = False
 
 
 class Command(TyperCommand):
@@ -43,6 +45,9 @@ class Command(TyperCommand):
         }
         self.params.append(_config_flag(self._prefix))
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        write_help(self, ctx, formatter)
+
     def other_names(self) -> Collection[str]:
         """The flags that it takes without typer's knowing."""
         return ()
@@ -52,7 +57,7 @@ class Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own = args[: args.index("--")] if "--" in args else args
-        if "--help" in own:  # which would show keys as defaults
+        if "--help" in own:  # which no bad file or variable may stand in the way of
             return super().parse_args(ctx, args)
         given = dict(self._from_variables(ctx))
         variable = given.pop("config", None)
@@ -60,6 +65,8 @@ class Command(TyperCommand):
             given = self._from_file(Path(path).expanduser()) | given
         self.take_others(ctx, given)
         flags = {self._flags[name]: each for name, each in given.items()}
+        if nested := [each.source for each in given.values() if each.has_json]:
+            raise SetupError(f"{nested[0]} takes no nested value; quote text that has brackets")
         ctx.default_map = {
             flag.name: _as_list(each.value) if flag.multiple else as_text(each)
             for flag, each in flags.items()
@@ -85,7 +92,9 @@ class Command(TyperCommand):
                 yield name, Given(variable, os.environ.pop(variable))
             elif variable in elsewhere:
                 continue
-            elif close := difflib.get_close_matches(name, names, 1, _MISSPELT):
+            elif close := difflib.get_close_matches(
+                name.removeprefix(f"{self.name}_"), names, 1, _MISSPELT
+            ):
                 raise SetupError(f"{variable} is no setting; try {self._prefix}{close[0].upper()}")
             else:
                 ctx.meta.setdefault(STRANGERS, []).append(variable)
@@ -94,20 +103,26 @@ class Command(TyperCommand):
         from baton.cli.config_file import read_config_file
 
         names, given = [*self._flags, *self.other_names()], dict[str, Given]()
-        for place, key, value in read_config_file(path):
+        for place, key, value, has_json in read_config_file(path):
             if (name := _plain(key)) not in names:
                 close = difflib.get_close_matches(name, list(self._flags), 1)
                 advice = f"try {close[0].replace('_', '-')}" if close else "see --help"
                 raise SetupError(f"{place}: baton {self.name} has no {key[:80]!r}; {advice}")
             if name in given:
                 raise SetupError(f"{place}: {key} is given twice")
-            given[name] = Given(f"{place} ({key})", value)
+            if name == "api_key" and not value:  # else the server would start unguarded
+                raise SetupError(f"{place}: {key} is empty; quote a key that starts with #")
+            if value is not None:
+                given[name] = Given(f"{place} ({key})", value, has_json)
         return given
 
 
 def _config_flag(prefix: str) -> Any:
     """For the help and the parser. No command is given its value."""
-    text = f"A YAML file of these flags. {prefix}* variables outweigh it, and flags outweigh both."
+    text = (
+        f"A YAML file of these flags. Each also has a variable, {prefix}FLAG_NAME. "
+        "Variables outweigh the file, and flags outweigh both."
+    )
 
     def command(config: str | None = typer.Option(None, help=text, metavar="FILE")) -> None:
         pass
@@ -117,6 +132,11 @@ def _config_flag(prefix: str) -> Any:
     [flag] = typer.main.get_command(app).params
     flag.expose_value = False
     return flag
+
+
+def server_key(given: str | None) -> str | None:
+    """A client with no key of its own uses the first of the server's."""
+    return given or next(iter(_as_list(os.environ.get(f"{PREFIX}API_KEY", ""))), None) or None
 
 
 def as_text(given: Given) -> str:

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl
+from baton.cli.sources import server_key
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import WorkerStatus
 
@@ -16,11 +18,11 @@ _NUMBERS = ("PID", "THREADS", "RUNNING", "WAITING", "KV TOKENS", "IN USE", "CACH
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, typer.Option(help="The server's key.", envvar="BATON_API_KEY")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print GET /cluster's reply.")] = False,
+    url: ServerUrl = DEFAULT_URL,
+    api_key: ServerKey = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print GET /cluster's reply.", rich_help_panel="Output")
+    ] = False,
 ) -> None:
     """Show a running server's workers."""
     import asyncio
@@ -28,7 +30,7 @@ def status(
     from baton.bench.client import Client, ClientError
 
     async def ask() -> Any:
-        async with Client(url, api_key=api_key, silence=SILENCE_SECONDS) as client:
+        async with Client(url, api_key=server_key(api_key), silence=SILENCE_SECONDS) as client:
             return await client.get("/cluster")
 
     try:

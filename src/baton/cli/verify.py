@@ -44,7 +44,7 @@ def verify(
     cpus: Annotated[str | None, flag(_SERVE, "CPUs for the workers, such as 0-3,8.")] = None,
     cache_dir: Annotated[Path | None, flag(_SERVE, "Where packed weights are kept.")] = None,
 ) -> None:
-    """Check that answers stay the same while workers are killed, frozen and drained."""
+    """Check that answers survive faults. It kills, freezes and drains its own workers."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
