@@ -48,6 +48,7 @@ def read_config_file(path: Path) -> list[Entry]:
 
 def _check_shape(data: bytes, path: Path) -> None:
     depth = 0
+    event: Any
     for event in yaml.parse(data, yaml.SafeLoader):
         depth += isinstance(event, _OPENING) - isinstance(event, _CLOSING)
         place = f"{path}, line {event.start_mark.line + 1}"
