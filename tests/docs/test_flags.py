@@ -91,7 +91,11 @@ def test_every_flag_is_in_the_manual(flags):
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_every_flag_that_is_named_exists(page, flags):
-    known = {"--help", *(flag for every in flags.values() for each in every for flag in each)}
+    known = {
+        "--help",
+        "--version",
+        *(flag for every in flags.values() for each in every for flag in each),
+    }
     known |= {spell(prefix + name) for name in RULES for prefix in ("", "no_")}
     known |= {flag for each in OTHER_PROGRAMS.values() for flag in each}
     if page.name == "performance.md":
