@@ -42,6 +42,11 @@ def test_joining_needs_the_cluster_token_and_not_the_key(llama_server):
     assert "1024 bytes" in llama_server.refusal(JOIN_PATH, b" " * 1025, headers={})["message"]
 
 
+@pytest.mark.parametrize("body", [b"{}", b'{"proof": "\xff\xff"}', b'{"a":' + b"[" * 1010], ids=len)
+def test_a_malformed_request_to_join_is_the_callers_error(llama_server, body):
+    assert "for `baton worker`" in llama_server.refusal(JOIN_PATH, body, headers={})["message"]
+
+
 def test_only_the_origins_that_were_asked_for_are_let_in(server, llama_server):
     def allowed(server, origin):
         asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}

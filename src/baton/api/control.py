@@ -4,7 +4,6 @@ from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta
-from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -73,9 +72,10 @@ def operations(cluster: Cluster) -> list[Operation]:
         # It needs no API key, so nobody may make it read much.
         if not 0 < int(http.headers.get("content-length", 0)) <= _MAX_JOIN_BYTES:
             raise RequestError(f"the body must have a length of 1 to {_MAX_JOIN_BYTES} bytes")
+        body = b"".join(await parsing.read_body(http, _MAX_JOIN_BYTES))
         try:
-            request = msgspec.json.decode(await http.body(), type=JoinRequest)
-        except (msgspec.DecodeError, ClientDisconnect) as error:
+            request = msgspec.json.decode(body, type=JoinRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RequestError(f"this route is for `baton worker`: {error}") from None
         return JsonResponse(await cluster.invite(request))
 
