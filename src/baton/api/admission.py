@@ -76,8 +76,7 @@ class Job:
 
 
 def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
-    if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
-        raise _too_long(model, f"{param} has {len(text)} characters", param)
+    _check_characters(model, text, param)
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
@@ -85,8 +84,7 @@ def encode_script(
     model: ServedModel, script: Script, param: str, add_special_tokens: bool | None
 ) -> list[int]:
     # The length of the items' texts is no measure of the prompt's.
-    if len(script.text) > model.max_length * _MAX_TOKEN_CHARACTERS:
-        raise _too_long(model, f"{param} has {len(script.text)} characters", param)
+    _check_characters(model, script.text, param)
     special = script.lacks_start if add_special_tokens is None else add_special_tokens
     return model.tokenizer.encode(script.source, add_special_tokens=special)
 
@@ -122,6 +120,12 @@ def read_prompt(
 def write_script(model: ServedModel, conversation: Conversation) -> Script:
     kwargs = model.template_kwargs | conversation.template_kwargs
     return model.dialect.prepare(replace(conversation, template_kwargs=kwargs))
+
+
+def write_unconstrained(model: ServedModel, conversation: Conversation) -> Script:
+    """For a caller that wants only the prompt, which is the same. No grammar is compiled."""
+    functions = [replace(function, strict=None) for function in conversation.functions]
+    return write_script(model, replace(conversation, functions=functions, choice="auto"))
 
 
 def salt(request: Prompted) -> bytes:
@@ -211,6 +215,11 @@ def admit_conversation(
         continues=conversation.continue_final_message or script.grammar is not None,
         media=find_spans(prompt, script.items),
     )
+
+
+def _check_characters(model: ServedModel, text: str, param: str) -> None:
+    if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
+        raise _too_long(model, f"{param} has {len(text)} characters", param)
 
 
 def _check_room(

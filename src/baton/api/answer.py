@@ -1,5 +1,6 @@
 """Reads a request's tokens as text. Streamed and whole replies are made of the same pieces."""
 
+from collections.abc import Container
 from typing import Literal, NamedTuple
 
 from baton.api.admission import Job
@@ -24,6 +25,10 @@ class Piece(NamedTuple):
     first: bool
     finish: Ending | None
     stop: str | int | None  # the string or the token that ended it
+
+    def stop_reason(self, stop_ids: Container[int]) -> str | int | None:
+        """Takes the request's own. As in vLLM, the model's EOS is not given as a reason."""
+        return self.stop if isinstance(self.stop, str) or self.stop in stop_ids else None
 
 
 class _Choice:

@@ -87,7 +87,7 @@ class Chat(Generation, kw_only=True):
     def attachments(self) -> list[Attachment]:
         return attachments_in(self.messages)
 
-    def conversation(self, items: Items) -> Conversation:
+    def as_conversation(self, items: Items) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot both be true",
@@ -114,7 +114,8 @@ class Chat(Generation, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
-        return admit_conversation(model, self, self.conversation(items or {}), "messages", logprobs)
+        conversation = self.as_conversation(items or {})
+        return admit_conversation(model, self, conversation, "messages", logprobs)
 
     def shape(self, model: ServedModel, answer: Answer) -> ChatShape:
         return ChatShape(

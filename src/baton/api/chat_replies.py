@@ -140,7 +140,7 @@ class ChatShape(ChunkShape):
             tokens, tokenizer = [p.token for p in pieces if p.token], self._model.tokenizer
             logprobs = ChatLogprobs([token_logprob(t, tokenizer, self._spell) for t in tokens])
         choice = ChatChoice(
-            index, logprobs, last.finish, self._stop_reason(last), self._token_ids(pieces)
+            index, logprobs, last.finish, last.stop_reason(self._stop_ids), self._token_ids(pieces)
         )
         if last.finish == "stop" and index in self._callers and not self._named:
             choice.finish_reason = "tool_calls"

@@ -98,7 +98,7 @@ class CompletionShape(ChunkShape):
             text + "".join([piece.text for piece in pieces]),
             logprobs,
             last.finish,
-            self._stop_reason(last),
+            last.stop_reason(self._stop_ids),
             self._token_ids(pieces),
             self._prompt_ids(first),
             self._prompt_logprobs(first),

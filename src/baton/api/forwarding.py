@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from baton.api import hints, parsing
 from baton.api.admission import Job, ServedModel
-from baton.api.replies import DONE, Json, encode, error_body, event
+from baton.api.replies import Json, error_body, failed_chunks, named_event
 from baton.protocol.errors import RequestError
 from baton.protocol.sequence import Forward, Sampling, Sequence
 
@@ -38,26 +38,22 @@ Failure = Callable[[RequestError, int], bytes]
 
 
 def _chunk_failure(error: RequestError, _: int) -> bytes:
-    return event(error_body(error)) + DONE
+    return failed_chunks(error)
 
 
 def _response_failure(error: RequestError, events: int) -> bytes:
     problem = error_body(error).error
     fields = {"code": problem.code or problem.type, "message": problem.message, "param": None}
     # OpenAI's clients raise only for an event that has `error`.
-    return _named("error", fields | {"sequence_number": events, "error": problem})
+    return named_event("error", fields | {"sequence_number": events, "error": problem})
 
 
 def _message_failure(error: RequestError, _: int) -> bytes:
-    return _named("error", {"error": {"type": "api_error", "message": str(error)}})
+    return named_event("error", {"error": {"type": "api_error", "message": str(error)}})
 
 
 def _cohere_failure(error: RequestError, _: int) -> bytes:
-    return _named("message-end", {"delta": {"finish_reason": "ERROR", "error": str(error)}})
-
-
-def _named(kind: str, fields: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind} | fields))
+    return named_event("message-end", {"delta": {"finish_reason": "ERROR", "error": str(error)}})
 
 
 class Passed(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from baton.api.admission import ServedModel, check_ids, encode, write_script
+from baton.api.admission import ServedModel, check_ids, encode, write_unconstrained
 from baton.api.chat import Chat
 from baton.api.replies import Json
 from baton.api.responses import Respond
@@ -53,7 +53,7 @@ def of_prompt(model: ServedModel, fields: Json) -> list[int]:
 def of_chat(model: ServedModel, fields: Json) -> list[int]:
     kept = {name: fields.get(name) for name in _CHAT_FIELDS}
     chat = msgspec.convert(kept | {"messages": _before_media(fields["messages"])}, Chat)
-    return _of_conversation(model, chat.conversation({}))
+    return _of_conversation(model, chat.as_conversation({}))
 
 
 def of_response(model: ServedModel, fields: Json) -> list[int]:
@@ -110,9 +110,6 @@ def _before_media(messages: list[Json]) -> list[Json]:
 
 
 def _of_conversation(model: ServedModel, conversation: Conversation) -> list[int]:
-    for function in conversation.functions:
-        function.strict = None  # the prompt is the same, and no grammar is compiled
-    conversation.choice = "auto"
-    script = write_script(model, conversation)
+    script = write_unconstrained(model, conversation)
     text = script.source.partition(_CUT)[0]
     return encode(model, text, "messages", add_special_tokens=script.lacks_start)

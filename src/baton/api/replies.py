@@ -11,6 +11,7 @@ from baton.api.admission import ServedModel
 from baton.api.answer import Answer, Piece
 from baton.api.requests import Generation
 from baton.protocol.errors import RequestError
+from baton.protocol.sequence import Logprobs
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
@@ -55,6 +56,14 @@ class RankedLogprob(Struct):
 
 # vLLM's shape: for each prompt token but the first, it and its alternatives by id.
 PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+def rank_logprobs(
+    token: int, score: Logprobs, count: int | None = None
+) -> list[tuple[int, float, int]]:
+    """The id, logprob and rank of a token, and then of its first `count` alternatives."""
+    alternatives = [(*top, rank) for rank, top in enumerate(score.top[:count], 1)]
+    return [(token, score.chosen, score.rank), *alternatives]
 
 
 class Shape(ABC):
@@ -113,7 +122,7 @@ class ChunkShape(StreamShape):
         return (event(self._chunk(None, self._usage())) if self._final_usage else b"") + DONE
 
     def failure(self, error: RequestError) -> bytes:
-        return event(error_body(error)) + DONE
+        return failed_chunks(error)
 
     def _usage(self, written: int | None = None) -> Usage:
         answer = self.answer
@@ -123,10 +132,6 @@ class ChunkShape(StreamShape):
 
     def _spell(self, token: int) -> str:
         return f"token_id:{token}" if self._spells_ids else self._model.tokenizer.spell(token)
-
-    def _stop_reason(self, piece: Piece) -> str | int | None:
-        """As in vLLM, the model's own EOS is not given as one."""
-        return piece.stop if isinstance(piece.stop, str) or piece.stop in self._stop_ids else None
 
     def _token_ids(self, pieces: list[Piece]) -> list[int] | UnsetType:
         return [piece.token.id for piece in pieces if piece.token] if self._with_ids else UNSET
@@ -141,10 +146,7 @@ class ChunkShape(StreamShape):
         scores = answer.prompt_logprobs.get(piece.choice // answer.choices_per_prompt, [])
         entries: PromptLogprobs = [None]
         for token, score in zip(answer.prompt_of(piece.choice)[1:], scores, strict=False):
-            ranked = [(token, score.chosen, score.rank)]
-            ranked += [
-                (*top, rank) for rank, top in enumerate(score.top[: self._with_prompt_logprobs], 1)
-            ]
+            ranked = rank_logprobs(token, score, self._with_prompt_logprobs)
             entries.append(
                 {str(t): RankedLogprob(logprob, rank, spell(t)) for t, logprob, rank in ranked}
             )
@@ -153,3 +155,12 @@ class ChunkShape(StreamShape):
 
 def event(body: Struct) -> bytes:
     return b"data: %b\n\n" % encode(body)
+
+
+def named_event(kind: str, fields: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+
+
+def failed_chunks(error: RequestError) -> bytes:
+    """How a stream of completions or chat ends on an error."""
+    return event(error_body(error)) + DONE

@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton.api.admission import ServedModel
 from baton.api.answer import Answer, Ending, Piece
 from baton.api.chat_replies import TokenLogprob, token_logprob
-from baton.api.replies import CachedTokens, Json, StreamShape, encode
+from baton.api.replies import CachedTokens, Json, StreamShape, named_event
 from baton.protocol.errors import RequestError
 from baton.text.reader import CallArguments, CallStart, Content, Delta, Reasoning
 
@@ -218,8 +218,8 @@ class ResponseShape(StreamShape):
 
     def _say(self, kind: str, **fields: object) -> None:
         if self._events is not None:
-            body = {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-            self._events.append(b"event: response.%b\ndata: %b\n\n" % (kind.encode(), encode(body)))
+            numbered = {"sequence_number": next(self._numbers), **fields}
+            self._events.append(named_event(f"response.{kind}", numbered))
 
     def _take_events(self) -> bytes:
         events, self._events = self._events, []

@@ -1,10 +1,9 @@
 """The HTTP routes."""
 
 import asyncio
-from collections.abc import Coroutine
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from msgspec import Struct
 from starlette.applications import Starlette
@@ -32,13 +31,11 @@ from baton.api.embeddings import Embed, Embeddings
 from baton.api.openapi import Operation
 from baton.api.requests import Generation
 from baton.api.responses import Respond
-from baton.api.sending import AnswerResponse, JsonResponse, error_response
+from baton.api.sending import AnswerResponse, JsonResponse, error_response, unless_left
 from baton.api.service import Service, Work, new_id
 from baton.api.status import Cluster, RequestStatus, Workers
 from baton.api.tokens import Detokenize, Detokenized, Tokenize, Tokens
 from baton.protocol.errors import RequestError
-
-T = TypeVar("T")
 
 
 class ModelCard(Struct):
@@ -119,7 +116,7 @@ class _Routes:
             self._service.refused(error, new_id(kind.prefix), caller)
             raise
         starting = self._service.start(request, caller)
-        answer = await (_unless_left(http, starting) if self._service.intake else starting)
+        answer = await (unless_left(starting, http.receive) if self._service.intake else starting)
         stream = isinstance(request, Generation) and bool(request.stream)
         release = partial(self._service.release, answer)
         return AnswerResponse(request.shape(self._model, answer), release, stream=stream)
@@ -129,7 +126,7 @@ class _Routes:
         self._model.check_name(request.model)
         if isinstance(request, Detokenize):
             return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model)))
-        items = await _unless_left(http, self._service.read_media(request))
+        items = await unless_left(self._service.read_media(request), http.receive)
         return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model, items)))
 
     async def _fields(self, http: Request) -> dict[str, object]:
@@ -180,19 +177,6 @@ class _Routes:
         if not (aborted := await self._cluster.abort(http.path_params["id"])):
             raise RequestError("no running request has this id", status=404, param="id")
         return JsonResponse(Aborted(aborted))
-
-
-async def _unless_left(http: Request, work: Coroutine[Any, Any, T]) -> T:
-    """The body has been read, so the next message can only say that the client has left."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise RequestError("the client has left", status=408)
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
 
 
 async def _on_error(_: Request, error: Exception) -> Response:

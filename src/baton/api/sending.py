@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,6 +11,8 @@ from starlette.types import Receive, Scope, Send
 from baton.api.answer import Piece
 from baton.api.replies import Shape, StreamShape, encode, error_body
 from baton.protocol.errors import RequestError
+
+T = TypeVar("T")
 
 # Proxies and clients give up on a stream that is silent through a long prefill.
 KEEPALIVE_SECONDS = 5.0
@@ -37,15 +39,29 @@ def error_response(error: RequestError) -> Response:
     return JsonResponse(error_body(error), error.status, headers)
 
 
-async def until_left(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """The body has been read, so the next message can only say that the client has left."""
-    sending, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+async def unless_left(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """For work that comes before the reply."""
+    if not (ended := await _race_client(work, receive)):
+        raise RequestError("the client has left", status=408)
+    return ended.result()
+
+
+async def until_left(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    if (ended := await _race_client(sending, receive)) and not ended.cancelled():
+        ended.result()
+
+
+async def _race_client(work: Coroutine[Any, Any, T], receive: Receive) -> asyncio.Task[T] | None:
+    """Gives the work's task once it has ended, or cancels it if the client leaves first.
+
+    The body has been read, so the next message can only say that the client has left.
+    """
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if sending.done() and not sending.cancelled():
-            sending.result()
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working if working.done() else None
     finally:
-        sending.cancel()
+        working.cancel()
         leaving.cancel()
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from baton.api.admission import ServedModel, check_ids, encode, encode_script, write_script
+from baton.api.admission import ServedModel, check_ids, encode, encode_script, write_unconstrained
 from baton.api.chat import Chat, Message, Tool, attachments_in
 from baton.api.parts import Items
 from baton.api.requests import MAX_MESSAGES, Request, Unsupported
@@ -46,10 +46,7 @@ class Tokenize(Request, kw_only=True):
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
             )
-            conversation = chat.conversation(items)
-            for function in conversation.functions:
-                function.strict = None  # the prompt is the same, and no grammar is compiled
-            script = write_script(model, conversation)
+            script = write_unconstrained(model, chat.as_conversation(items))
             ids = encode_script(model, script, "messages", self.add_special_tokens)
         else:
             special = self.add_special_tokens is not False

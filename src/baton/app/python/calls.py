@@ -9,6 +9,7 @@ from baton.api.answer import Answer, Piece
 from baton.api.chat import Chat
 from baton.api.completions import Completion
 from baton.api.embeddings import Embed
+from baton.api.replies import rank_logprobs
 from baton.api.service import Service
 from baton.app.python.outputs import (
     CompletionOutput,
@@ -115,9 +116,7 @@ class TextCall(Call[RequestOutput]):
         choice, token = self._choices[piece.choice], piece.token
         choice.text += piece.text
         choice.finish_reason = piece.finish
-        # As in vLLM, the model's own EOS is not given as a reason.
-        if isinstance(piece.stop, str) or piece.stop in (self.request.stop_token_ids or ()):
-            choice.stop_reason = piece.stop
+        choice.stop_reason = piece.stop_reason(self.request.stop_token_ids or ())
         if token:
             choice.token_ids.append(token.id)
         if token and token.logprobs and choice.logprobs is not None:
@@ -137,7 +136,5 @@ def _copy(choice: CompletionOutput) -> CompletionOutput:
 
 
 def _ranked(service: Service, token: int, score: Logprobs) -> dict[int, Logprob]:
-    ranked = [(token, score.chosen, score.rank)]
-    ranked += [(*top, rank) for rank, top in enumerate(score.top, 1)]
-    spell = service.model.tokenizer.spell
+    ranked, spell = rank_logprobs(token, score), service.model.tokenizer.spell
     return {each: Logprob(logprob, rank, spell(each)) for each, logprob, rank in ranked}
