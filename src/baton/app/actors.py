@@ -81,11 +81,10 @@ def ray_launcher(crew: "Crew") -> Launcher:
         )
     declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
     torch_has_gpus = settings.asks_for_torch and not declines_gpus
-    path = Path(settings.model).expanduser()
     wishes = Wishes(
-        model=str(path.absolute()) if path.is_dir() else settings.model,
+        model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if path.is_dir() else blueprint.folder.name,
+        revision=None if settings.local_folder else blueprint.folder.name,
         cache_dir=None
         if settings.cache_dir == default_cache_dir()
         else str(settings.cache_dir.absolute()),

@@ -25,7 +25,7 @@ class Autoscaler:
         assert settings.worker_range
         self._crew = crew
         self._planner = Planner(*settings.worker_range, settings.split, PACE)
-        self._ttft_target = settings.ttft_target and settings.ttft_target / 1000
+        self._ttft_target = settings.ttft_seconds
         self._refused = False  # the last change of size was, and the log has said so
 
     async def run(self) -> None:

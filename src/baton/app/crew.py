@@ -14,8 +14,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict
-
+from baton.app import roster
 from baton.app.blueprint import Blueprint
 from baton.app.pools import Pools
 from baton.cluster.discovery import Polling
@@ -26,7 +25,6 @@ from baton.cluster.threads import ThreadLauncher
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.joining import Frontend
 from baton.protocol.messages import Introduce
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Load, Role, WorkerStatus
 from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher, Observer
@@ -43,7 +41,7 @@ class Crew(Observer):
         policy = Policy(
             split=settings.split,
             router=settings.router,
-            ttft_target=settings.ttft_target and settings.ttft_target / 1000,
+            ttft_target=settings.ttft_seconds,
             max_queued=settings.max_num_queued_reqs,
             max_queued_tokens=settings.max_num_queued_tokens,
             max_queue_seconds=settings.max_queue_seconds,
@@ -194,46 +192,13 @@ class Crew(Observer):
     async def workers(self) -> list[WorkerStatus]:
         loads, members = await self.members.loads(), self.dispatcher.router.members
         seats = {seat.spec.id: seat for seat in self.supervisor.seats if not seat.vacant}
-        listed = []
-        for name in dict.fromkeys([*seats, *(name for name in loads if name in members)]):
-            seat, member = seats.get(name), members.get(name)
-            is_draining = (seat and seat.retired) or (member and member.draining)
-            info = member and member.info
-            backend, isa = (
-                (info.backend, info.isa) if info else self.blueprint.label(seats[name].spec)
-            )
-            placed = seat.spec.placement if seat and self._launcher.is_local else None
-            listed.append(
-                WorkerStatus(
-                    id=name,
-                    role=seat.spec.role if seat else members[name].role,
-                    state="draining" if is_draining else "ready" if member else "starting",
-                    pid=info.pid if info else seats[name].handle.pid,
-                    host=info.host if info else socket.gethostname() * self._launcher.is_local,
-                    backend=backend,
-                    isa=isa,
-                    cpus=placed.cpus if placed else info.cpus if info else (),
-                    threads=placed.threads if placed else member.threads if member else 0,
-                    ranks=seat.spec.ranks if seat else info.ranks if info else 1,
-                    devices=placed.devices if placed else info.devices if info else (),
-                    url=info.url if info else "",
-                    **asdict(loads.get(name, Load())),
-                )
-            )
-        return listed
+        names = dict.fromkeys([*seats, *(name for name in loads if name in members)])
+        status = partial(roster.status_of, self.blueprint, is_local=self._launcher.is_local)
+        return [status(n, seats.get(n), members.get(n), loads.get(n, Load())) for n in names]
 
     async def log_workers(self) -> None:
         for worker in await self.workers():
-            threads = f"{worker.threads} thread(s) on {worker.isa} kernels"
-            if worker.backend == "torch":
-                where = f"GPU(s) {','.join(worker.devices)}" if worker.devices else worker.isa
-                threads = f"{worker.ranks} rank(s) of torch on {where}"
-            log.info(
-                "%s: role %s, pid %d, %s%s",
-                *(worker.id, worker.role, worker.pid),
-                f"vLLM at {worker.url}" if worker.url else threads,
-                f", KV for {worker.pages.total * PAGE_TOKENS} tokens" * bool(worker.pages.total),
-            )
+            log.info("%s", roster.in_words(worker))
 
     def drain(self, worker: str) -> None:
         roles = self._staying(worker)

@@ -60,7 +60,7 @@ class Deployment(Observer):
         blueprint, settings = self._blueprint, self._blueprint.settings
         tokenizer = Tokenizer(blueprint.folder)
         model = ServedModel(
-            names=settings.served_model_name or (settings.model,),
+            names=settings.model_names,
             tokenizer=tokenizer,
             dialect=self._dialect(tokenizer),
             defaults=blueprint.defaults,

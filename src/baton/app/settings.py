@@ -220,6 +220,24 @@ class Settings:
         return self.step_tokens if is_given else GPU_STEP_TOKENS
 
     @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    @property
+    def local_folder(self) -> str | None:
+        """The model's absolute path, unless it is a hub id."""
+        path = Path(self.model).expanduser()
+        return str(path.absolute()) if path.is_dir() else None
+
+    @property
+    def ttft_seconds(self) -> float | None:
+        return self.ttft_target and self.ttft_target / 1000
+
+    @property
+    def gap_seconds(self) -> float | None:
+        return self.gap_target and self.gap_target / 1000
+
+    @property
     def log_requests(self) -> bool:
         return self.enable_log_requests or self.log_format == "json"
 

@@ -76,7 +76,7 @@ class BatonPlan:
             pages,
             settings.step_tokens,
             settings.max_num_seqs,
-            settings.gap_target and settings.gap_target / 1000,
+            settings.gap_seconds,
             blocks,
         )
         if pages * PAGE_TOKENS < self.max_length:

@@ -64,7 +64,7 @@ class VllmPlan:
             max(1, self._kv_bytes // sized.page_bytes),
             settings.step_tokens,
             settings.max_num_seqs,
-            settings.gap_target and settings.gap_target / 1000,
+            settings.gap_seconds,
         )
 
     def backend_of(self, role: Role) -> BackendName:
@@ -100,11 +100,10 @@ class VllmPlan:
         is_short = self.limits.pages < pages_for(self.max_length + SERVER_SPARE_TOKENS)
         if is_short and not vllm_args.given(arguments, "max_model_len"):
             arguments = ("--max-model-len", "auto", *arguments)
-        path = Path(settings.model).expanduser()
         is_split = {"prefill", "decode"} & set(settings.roles)
         return VllmSpec(
-            model=str(path.absolute()) if path.is_dir() else settings.model,
-            names=settings.served_model_name or (settings.model,),
+            model=settings.local_folder or settings.model,
+            names=settings.model_names,
             fingerprint=self.fingerprint,
             patience=_PATIENCE * settings.worker_timeout,
             url=settings.url,

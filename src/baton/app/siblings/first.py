@@ -230,7 +230,7 @@ def _settings_for(number: int, blueprint: Blueprint, host: str, port: int) -> Se
         # What the first has found out, which must not come out otherwise a second time.
         model=str(blueprint.folder),
         revision=None,
-        served_model_name=settings.served_model_name or (settings.model,),
+        served_model_name=settings.model_names,
         max_model_len=settings.max_model_len if blueprint.vllm else blueprint.max_length,
         cluster_token=blueprint.network.token,
         host=host,
