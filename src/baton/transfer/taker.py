@@ -68,12 +68,9 @@ class Taker:
     def _copy(
         self, connection: socket.socket, transfer: Transfer, first: int, targets: list[int]
     ) -> Iterator[int]:
-        carrier, proof = (
-            self._routes.carriers[transfer],
-            wire.proof(self._routes.token, *self._subject),
-        )
+        carrier, store = self._routes.carriers[transfer], self._store
+        proof = wire.proof(self._routes.token, *self._subject)
         opening = wire.Open(proof, *self._subject, transfer)
-        store = self._store
         wire.send(connection, opening, wire.Want(first, min(len(targets), store.batch)))
         # The last blocks are copied while a client waits, and the holder is still computing them.
         store.expect(targets[-_LAST_BLOCKS:])
@@ -82,11 +79,8 @@ class Taker:
             count, start = len(extent.blocks), time.perf_counter()
             if count > min(len(targets), store.batch):
                 raise wire.TransferError("the holder sent more blocks than were asked for")
-            now, first, targets = (
-                targets[:count],
-                first + count,
-                [] if extent.final else targets[count:],
-            )
+            now, first = targets[:count], first + count
+            targets = [] if extent.final else targets[count:]
             more = [wire.Want(first, min(len(targets), store.batch))] if targets else []
             if carrier.pushes or not count:
                 wire.send(connection, *more)

@@ -81,8 +81,8 @@ class TorchBackend:
             self._shard.pool.absorb(pages, data)
 
     def arrange(self, placement: Placement) -> None:
-        with self._team.obeying(order := Arrange(placement.threads, placement.cpus)):
-            _take_cores(order, self._spec)
+        with self._team.obeying(Arrange(placement.threads)):
+            _take_threads(placement.threads, self._spec)
         self._threads = torch.get_num_threads()
 
     def progress(self) -> int:
@@ -162,21 +162,17 @@ def _obey(shard: Shard, orders: Iterator[Order], spec: WorkerSpec) -> None:
             case Allot():
                 shard.allot(order.pages)
             case Arrange() if spec.part and spec.part.first:  # another node's cores are its own
-                _take_cores(Arrange(spec.placement.threads, spec.placement.cpus), spec)
+                _take_threads(spec.placement.threads, spec)
             case Arrange():
-                _take_cores(order, spec)
+                _take_threads(order.threads, spec)
 
 
-def _take_cores(cores: Arrange, spec: WorkerSpec) -> None:
+def _take_threads(threads: int, spec: WorkerSpec) -> None:
     first, count = (spec.part.first, spec.part.count) if spec.part else (0, 1)
-    torch.set_num_threads(max(1, len(share(cores.threads, spec.rank - first, count))))
+    torch.set_num_threads(max(1, len(share(threads, spec.rank - first, count))))
 
 
-def _trial(
-    config: ModelConfig,
-    prompt: int,
-    streams: int,
-) -> list[Chunk]:
+def _trial(config: ModelConfig, prompt: int, streams: int) -> list[Chunk]:
     """A prompt and some streams, with all that they could ask of sampling."""
     sampling = Sampling(1, config.vocab, 1.0, top_p=0.9, logprobs=1, repetition_penalty=1.1)
     draw = Draw(sampling, [0], 1) if config.generates else None

@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 from baton.backends.torch.pool import Pool, shard_bytes
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.step import Piece, lay_out
-from baton.protocol.model import ModelConfig
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
 
 class _Order(Struct, frozen=True, tag=True, array_like=True):
@@ -38,10 +38,9 @@ class Allot(_Order, frozen=True):
 
 
 class Arrange(_Order, frozen=True):
-    """The cores of the first rank's node, for its ranks to share."""
+    """The threads of the first rank's node, for its ranks to share."""
 
     threads: int
-    cpus: tuple[int, ...]
 
 
 Order = Compute | Export | Absorb | Measure | Allot | Arrange
@@ -66,7 +65,7 @@ class Shard:
     def compute(self, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
         for piece in pieces:
             if piece.borrowed is not None:
-                self.pool.copy(piece.borrowed, piece.pages[piece.position // self.pool.kv.shape[4]])
+                self.pool.copy(piece.borrowed, piece.pages[piece.position // PAGE_TOKENS])
         return self._network.forward(lay_out(pieces, self.rank.device), self.pool.kv)
 
     def allot(self, pages: int) -> None:
