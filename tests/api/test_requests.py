@@ -1,7 +1,5 @@
 import http.client
 import json
-import os
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ import pytest
 from baton.api.completions import Completion
 from baton.api.parsing import MAX_BODY_BYTES, convert
 from tests.support.models import write_model
-from tests.support.server import Server
+from tests.support.server import Server, paused
 from tests.support.tools import eventually
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -26,15 +24,6 @@ def posted(server, body, headers=None):
         yield connection
     finally:
         connection.close()
-
-
-@contextmanager
-def paused(worker):
-    os.kill(worker["pid"], signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(worker["pid"], signal.SIGCONT)
 
 
 @pytest.mark.parametrize(

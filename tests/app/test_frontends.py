@@ -19,7 +19,7 @@ from baton import LLM, SamplingParams, SetupError
 from baton.app.server import serve
 from baton.app.settings import Settings
 from tests.support.broker import NatsServer
-from tests.support.server import BATON, SPLIT, Joiner, Server, events
+from tests.support.server import BATON, SPLIT, Joiner, Server, events, is_gone, paused
 from tests.support.tools import PROSE, eventually
 
 TEXT = "/v1/completions"
@@ -94,24 +94,6 @@ def assert_nothing_fell(before, after):
     counts = {key: value for key, (kind, value) in before.items() if kind != "gauge"}
     assert counts
     assert not {key for key, value in counts.items() if after[key][1] < value}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@contextmanager
-def paused(pids):
-    try:
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
-        yield
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
 
 
 def free_ports(count):
@@ -268,7 +250,7 @@ def test_sigterm_lets_a_sibling_s_stream_finish(tiny):
         with second.open(TEXT, LONG) as reply:
             stream = events(reply)
             chunks = [next(stream)]
-            with paused([worker["pid"]]):
+            with paused(worker):
                 server.process.terminate()
                 eventually(lambda: "finishing what is running" in server.log)
                 assert "shutting down" in first.refusal("/ready", None, 503)["message"]

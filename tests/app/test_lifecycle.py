@@ -10,17 +10,10 @@ import psutil
 import pytest
 
 from tests.support.models import write_model
-from tests.support.server import BATON, SPLIT, Server, events
+from tests.support.server import BATON, SPLIT, Server, events, is_gone
 from tests.support.tools import ROOT, eventually
 
 LONG = {"prompt": [5] * 50, "max_tokens": 3000, "ignore_eos": True, "seed": 1}
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_each_worker_is_a_child_on_its_own_cores(tiny):
@@ -43,7 +36,7 @@ def test_however_the_frontend_ends_nothing_is_left(tiny, tmp_path, ending):
         cwd=tmp_path,
         env=os.environ | {"TMPDIR": str(tmp_path)},
     ) as server:
-        pids = [worker["pid"] for worker in server.workers()]
+        workers = [psutil.Process(worker["pid"]) for worker in server.workers()]
         with server.open("/v1/completions", LONG | {"max_tokens": 30000, "stream": True}) as reply:
             stream = events(reply)
             next(stream)
@@ -52,7 +45,7 @@ def test_however_the_frontend_ends_nothing_is_left(tiny, tmp_path, ending):
                 assert "shutting down" in list(stream)[-1]["error"]["message"]
                 assert server.process.wait(20) == 0
         server.process.wait(20)
-        eventually(lambda: all(map(is_gone, pids)))
+        eventually(lambda: all(map(is_gone, workers)))
     assert not list(tmp_path.iterdir())
     assert set(Path("/dev/shm").iterdir()) == shared
 
