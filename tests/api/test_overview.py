@@ -20,6 +20,19 @@ def test_the_files_need_no_key_and_allow_nothing_from_elsewhere(llama_server):
         llama_server.refusal(path, None, 404)
 
 
+def test_a_name_that_points_at_loopback_needs_the_key_to_use_the_controls(server, llama_server):
+    def status(server, origin):
+        headers = server.headers | {"Origin": origin, "Host": origin.partition("://")[2]}
+        with server.open("/cluster/workers/nobody/drain", {}, headers=headers) as reply:
+            return reply.status
+
+    for name in ("site.example:8000", "127.0.0.1.example", "localhost.example"):
+        assert status(server, f"http://{name}") == 403
+        assert status(llama_server, f"http://{name}") == 404
+    for origin in ("http://localhost:8000", "http://[::1]:80", "https://site.example", server.url):
+        assert status(server, origin) == 404
+
+
 def test_a_request_is_counted_and_listed_without_its_text(server):
     secret, before = "xyzzy", server.call("/cluster/overview")
     body = {"messages": [user(secret)], "max_tokens": 3, "ignore_eos": True, "request_id": secret}

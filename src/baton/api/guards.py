@@ -1,6 +1,8 @@
 """Who may call: the API key, and other sites' pages."""
 
 import hmac
+import ipaddress
+import re
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
@@ -19,7 +21,7 @@ _CONTROL_PATHS = ("/cluster", "/reset_", "/clear_", "/start_", "/stop_", "/v1/lo
 
 
 def guard(app: ASGIApp, api_keys: Sequence[str], allowed_origins: Sequence[str]) -> ASGIApp:
-    app = _SiteCheck(app, allowed_origins)
+    app = _SiteCheck(app, allowed_origins, has_key=bool(api_keys))
     if api_keys:
         app = _KeyCheck(app, api_keys)
     if allowed_origins:  # outermost, because a browser's preflight has no key
@@ -36,24 +38,36 @@ def guard(app: ASGIApp, api_keys: Sequence[str], allowed_origins: Sequence[str])
 class _SiteCheck:
     """A page on any site can make a browser POST to loopback, though it cannot read the reply."""
 
-    def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed: Sequence[str], *, has_key: bool) -> None:
         self._app = app
         self._allowed = allowed
+        self._has_key = has_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         is_control = scope["method"] != "GET" and scope["path"].startswith(_CONTROL_PATHS)
-        if is_control and not self._is_welcome(Headers(scope=scope)):
+        if is_control and not self._is_welcome(scope):
             message = "pages of other sites may not control this server; see --allowed-origins"
             app = error_response(RequestError(message, status=403))
         await app(scope, receive, send)
 
-    def _is_welcome(self, headers: Headers) -> bool:
+    def _is_welcome(self, scope: Scope) -> bool:
+        headers = Headers(scope=scope)
         origin = headers.get("origin")
-        is_own = origin is None or origin.partition("://")[2] == headers.get("host")
-        # Behind a proxy that rewrites `Host`, only the browser knows. No page can set this header.
-        is_own = is_own or headers.get("sec-fetch-site") == "same-origin"
-        return is_own or origin in self._allowed or "*" in self._allowed
+        if origin is None or origin in self._allowed or "*" in self._allowed:
+            return True
+        # Behind a proxy that rewrites `Host`, only the browser knows. No page can set this header,
+        # and it is sent only over HTTPS or to loopback's own names.
+        if headers.get("sec-fetch-site") == "same-origin":
+            return True
+        is_own = origin.partition("://")[2] == headers.get("host")
+        return is_own and (self._has_key or not _may_be_rebound(origin, scope["server"][0]))
+
+
+def _may_be_rebound(origin: str, local_address: str) -> bool:
+    """Any site can point its own name at loopback, and so pass for this server over plain HTTP."""
+    is_named = not re.fullmatch(r"https://.*|http://(localhost|[\d.]+|\[.*\])(:\d+)?", origin)
+    return is_named and ipaddress.ip_address(local_address).is_loopback
 
 
 class _KeyCheck:
