@@ -85,6 +85,17 @@ def test_each_leg_is_a_span_in_the_callers_trace(tiny, collector):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("collector", ["http"], indirect=True)
+def test_every_frontend_sends_its_spans_before_it_exits(tiny, collector):
+    endpoint, exports = collector
+    with Server(tiny, "--api-server-count", 2, "--otlp-traces-endpoint", endpoint) as server:
+        ids = [server.complete("a", max_tokens=1)["id"] for _ in range(24)]
+    spans = [s for e in exports for r in e.resource_spans for c in r.scope_spans for s in c.spans]
+    found = [facts(span)["gen_ai.response.id"] for span in spans if span.name == "llm_request"]
+    assert sorted(found) == sorted(ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collector", ["http"], indirect=True)
 def test_a_collector_that_speaks_another_protocol_costs_no_request(tiny, collector):
     environment = os.environ | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc"}
     with Server(tiny, "--otlp-traces-endpoint", collector[0], env=environment) as server:

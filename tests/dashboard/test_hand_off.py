@@ -59,9 +59,10 @@ def test_an_answer_carries_on_when_its_worker_is_drained(server, page):
     expect(page.locator("#arrow-list path")).to_have_count(2)
     expect(page.locator(f".card[data-worker={decode}] .state")).to_have_text("gone")
 
-    page.get_by_role("button", name=f"Drain {prefill}").click()
-    expect(page.get_by_role("dialog")).to_contain_text(f"{prefill} is the last worker")
-    page.keyboard.press("Escape")
+    for name in (f"Drain {prefill}", "One prefill worker fewer"):
+        page.get_by_role("button", name=name).click()
+        expect(page.get_by_role("dialog")).to_contain_text(f"{prefill} is the last worker")
+        page.keyboard.press("Escape")
     page.get_by_role("button", name="Bring back a decode worker").click()
     expect(page.locator("[data-role=decode] .card[data-state=ready]")).to_have_count(1)
     assert [worker["role"] for worker in server.wait_for(2)] == ["prefill", "decode"]

@@ -47,6 +47,9 @@ export class Controls {
   async resize(role, by, errors) {
     const size = this.size(role) + by;
     if (size < 0) return false;
+    const staying = this.#workers.filter((each) => each.role !== "encode" && each.state !== "draining");
+    const isLast = size === 0 && staying.length === 1 && staying[0].role === role;
+    if (isLast) return this.drain(staying[0].id, errors); // which explains why not
     if (size === 0) {
       const text = `This drains the last ${role} worker that this server started.`;
       if (!(await warn(text, "Drain it"))) return false;
