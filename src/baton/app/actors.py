@@ -13,10 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.app import child
-from baton.app.backends import check_platform
 from baton.app.network import own_address
-from baton.app.settings import Settings, default_cache_dir
-from baton.app.sizing import (
+from baton.app.plans.backends import check_platform
+from baton.app.plans.sizing import (
     encoder_bytes,
     kv_copies,
     kv_pages,
@@ -24,6 +23,7 @@ from baton.app.sizing import (
     most_pages,
     torch_bytes,
 )
+from baton.app.settings import Settings, default_cache_dir
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices, wants_cpu
@@ -81,11 +81,10 @@ def ray_launcher(crew: "Crew") -> Launcher:
         )
     declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
     torch_has_gpus = settings.asks_for_torch and not declines_gpus
-    path = Path(settings.model).expanduser()
     wishes = Wishes(
-        model=str(path.absolute()) if path.is_dir() else settings.model,
+        model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if path.is_dir() else blueprint.folder.name,
+        revision=None if settings.local_folder else blueprint.folder.name,
         cache_dir=None
         if settings.cache_dir == default_cache_dir()
         else str(settings.cache_dir.absolute()),
