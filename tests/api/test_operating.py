@@ -59,7 +59,7 @@ def test_metrics_agree_with_the_replies(server):
     ]:
         assert grown(f"{name}_seconds_count") == grown(f"{name}_seconds_bucket", le="+Inf") == count
         assert grown(f"{name}_seconds_sum") > 0
-    assert grown("hand_offs_total", reason="policy") == grown("routes_total", stage="prefill") == 2
+    assert grown("hand_offs_total", cause="policy") == grown("routes_total", stage="prefill") == 2
     assert grown("requests_total", outcome="completed") == 2
     assert grown("requests_total", outcome="invalid") == 2
     assert replies[0]["id"] not in server.log

@@ -242,7 +242,7 @@ class Metrics(Observer):
             "baton:hand_offs",
             "counter",
             "Legs that took over from another.",
-            [({"reason": reason}, count) for reason, count in counts["hand_offs"].items()],
+            [({"cause": cause}, count) for cause, count in counts["hand_offs"].items()],
         )
 
     def _of_workers(self) -> Iterator[Metric]:
