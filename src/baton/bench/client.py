@@ -87,7 +87,8 @@ class Client:
 
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise ClientError(f"HTTP {response.status}: {_message(await response.read())}")
+        advice = "; give its key with --api-key" if response.status == 401 else ""
+        raise ClientError(f"HTTP {response.status}: {_message(await response.read())}{advice}")
 
 
 def _message(body: bytes) -> str:

@@ -198,7 +198,8 @@ def poisson(rate: float, job: Job, requests: int, seed: int, long_share: float =
 
 def concurrent(users: int, job: Job, requests: int) -> Scenario:
     headlines = ("output_tokens_per_s", "gap_p99_ms")
-    return Scenario(f"{users} users", Users(job, users, requests), headlines, ("users", users))
+    name = "1 user" if users == 1 else f"{users} users"
+    return Scenario(name, Users(job, users, requests), headlines, ("users", users))
 
 
 @contextlib.asynccontextmanager
