@@ -91,6 +91,7 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--tool-call-parser pythonic", "hermes"),
         ("--step-tokens 8 --max-num-batched-tokens 9", "only one of"),
         ("--max-model-len lots", "--max-model-len"),
+        ("--kv-tokens 16_384", "--kv-tokens takes a whole number, not '16_384'"),
         ("--override-generation-config 3", "JSON object"),
         ("--allowed-origins '[1'", "--allowed-origins"),
         ("--api-key secret ''", "empty"),

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -62,4 +63,7 @@ def _read(name: str, value: Any) -> Any:
             advice = f"; {_ADVICE[name]}" if name in _ADVICE else ""
             message = f"{spell(name)} takes {', '.join(choices)}, not {value!r}{advice}"
             raise SetupError(message) from None
+        if number := re.fullmatch(r"Expected `(int|float)( \| null)?`, got `str`", str(error)):
+            wanted = "a whole number" if number[1] == "int" else "a number"
+            raise SetupError(f"{spell(name)} takes {wanted}, not {value!r}") from None
         raise SetupError(f"{spell(name)}: {error}") from None
