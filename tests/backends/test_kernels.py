@@ -180,3 +180,10 @@ def test_a_window_gives_the_same_bits_when_threads_share_its_keys(isa, tmp_path)
     folder = write_model(tmp_path, **family("Mistral"), sliding_window=300)
     backend, tokens = load(folder, tmp_path, threads=3), some_tokens(830)
     assert np.array_equal(all_logits(backend, tokens, 1), all_logits(backend, tokens))
+
+
+def test_tabled_and_computed_rotary_angles_give_the_same_bits(tmp_path):
+    backend = load(write_model(tmp_path / "model"), tmp_path, pages=300)
+    tokens = np.random.default_rng(0).integers(0, 1000, 4200).tolist()
+    # In one chunk, even the first positions are computed, since the last are beyond the table.
+    assert np.array_equal(all_logits(backend, tokens), all_logits(backend, tokens, 512))

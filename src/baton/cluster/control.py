@@ -12,6 +12,7 @@ import logging
 import secrets
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import msgspec
 import zmq
@@ -28,6 +29,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _for_worker = msgspec.msgpack.Decoder(list[ToWorker])
 _for_frontend = msgspec.msgpack.Decoder(list[ToFrontend])
 _OUTBOX = b"/out"
+_READABLE = int(zmq.POLLIN)
 _CONNECT_MILLISECONDS = 2000
 _FAREWELL_MILLISECONDS = 200
 
@@ -128,9 +130,10 @@ class Port:
             self._receive(worker, messages)
 
     def _frames(self) -> Iterator[tuple[bytes, bytes]]:
-        while not self._socket.closed:
-            try:
-                name, *_, body = self._socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
-                return
-            yield name, body
+        # This runs for every token, and takes half the time of `recv_multipart` until `Again`.
+        socket = self._socket
+        while not socket.closed and cast(int, socket.get(zmq.EVENTS)) & _READABLE:
+            name = body = socket.recv(copy=False)
+            while body.more:
+                body = socket.recv(copy=False)
+            yield name.bytes, body.bytes

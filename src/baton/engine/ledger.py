@@ -26,7 +26,9 @@ class Ledger:
 
     def said(self, said: Iterable[object]) -> list[Counted]:
         """Gives the answers that are to follow these messages."""
-        self._reports.update(each.leg.frontend for each in said if isinstance(each, Report))
+        for each in said:
+            if isinstance(each, Report):
+                self._reports[each.leg.frontend] += 1
         owed, self._owed = self._owed, {}
         return [Counted(name, self._reports[name], whole) for name, whole in owed.items()]
 

@@ -82,6 +82,9 @@ class Scheduler:
         for slot in self.running:
             if slot.decodes:
                 budget -= self._schedule(slot, budget, plan)
+        if len(plan) == len(self.running) and not self.waiting:  # as in most steps, no prompt
+            self._clock += len(plan)
+            return plan
         seconds = math.inf
         # A stream that is moving here should not find a long step in its way.
         if plan or any(len(slot.tokens) > slot.prompt_length for slot in self.reserved):

@@ -20,6 +20,9 @@ from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.steps import Chunk, Masks, Outcome, wanted_rows
 from baton.protocol.workers import Placement
 
+# Computing a step's rotary angles takes 1% of a small model's step, and less as the context grows.
+_TABLED_POSITIONS = 4096
+
 
 def choose_isa() -> str:
     supported = _native.supported_isas()
@@ -64,6 +67,7 @@ class NativeBackend:
         self._frequencies = frequencies
         self._amplitude = config.rope.amplitude
         self._axes = np.array(config.rope.axes, np.intp)
+        self._tabled = self._rotary(range(_TABLED_POSITIONS), [])
         self._media_width = config.media_width
         self._machine = _native.Machine(self.isa, 1, quantization == "int8")
         self.arrange(placement)
@@ -128,7 +132,10 @@ class NativeBackend:
             positions += range(chunk.position, chunk.position + len(chunk.tokens))
             pages += chunk.pages
             shapes.append((chunk.position, len(chunk.tokens), rows, chunk.reduce is not None))
-        rotary = self._rotary(positions, grids)
+        if grids or max(positions, default=0) >= _TABLED_POSITIONS:
+            rotary = self._rotary(positions, grids)
+        else:
+            rotary = self._tabled.take(positions, 0)
         return self._machine.run(
             np.array(tokens, np.int32), rotary, shapes, np.array(pages, np.int32), media
         )
@@ -141,7 +148,7 @@ class NativeBackend:
         return totals
 
     def _rotary(
-        self, positions: list[int], grids: list[tuple[int, NDArray[np.int64]]]
+        self, positions: Sequence[int], grids: list[tuple[int, NDArray[np.int64]]]
     ) -> NDArray[np.float32]:
         """Each grid stands in for the positions from its row on."""
         # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
