@@ -4,16 +4,19 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from baton.protocol.credentials import derive
+from tests.support.faults import Saboteur
 from tests.support.hosts import hosts
 from tests.support.models import write_model
-from tests.support.server import BATON, Joiner, Server, events
+from tests.support.server import BATON, Joiner, Server
 from tests.support.tools import PROSE, require_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="namespaces")]
@@ -37,8 +40,8 @@ def expected(tiny):
         return alone.complete(**ASK)["choices"], text(alone.complete(**LONG))
 
 
-def on(host):
-    return {"command": [*host.command, *BATON], "env": os.environ | ENV}
+def on(host, **env):
+    return {"command": [*host.command, *BATON], "env": os.environ | ENV | env}
 
 
 class Cluster:
@@ -51,10 +54,12 @@ class Cluster:
             Server(model, "--host", front.address, *flags, **on(front))
         )
         self.front, self.roles = front, {}
+        self.saboteur = Saboteur(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         # With no flag, hosts find by themselves that they cannot share memory.
         flags = [*SMALL, *TOKEN, *["--transfer", "nixl"] * (transfer == "nixl")]
         for role, host in zip(["prefill", "decode"], others, strict=True):
-            joiner = Joiner(model, self.server.url, "--role", role, *flags, **on(host))
+            place = on(host, **self.saboteur.env)
+            joiner = Joiner(model, self.server.url, "--role", role, *flags, **place)
             self.roles[role] = SimpleNamespace(host=host, joiner=stack.enter_context(joiner))
 
     def worker(self, role):
@@ -75,16 +80,15 @@ class Cluster:
     def check_an_answer_that_loses_its_decoder(self, meanwhile):
         """Its host is cut off in the middle of a long answer, and until that has ended."""
         worker = self.worker("decode")
-        with self.server.open("/v1/completions", LONG | {"stream": True}) as response:
-            stream = events(response)
-            chunks = [next(stream) for _ in range(3)]
-            os.kill(worker["pid"], signal.SIGSTOP)  # or it might finish while the cut is made
-            with self.roles["decode"].host.cut_off():
-                os.kill(worker["pid"], signal.SIGCONT)
-                meanwhile(worker)
-                assert "".join(map(text, [*chunks, *stream])) == self.expected[1]
-                assert [each["role"] for each in self.server.wait_for(1)] == ["prefill"]
-        *_, lost, last = self.server.legs(chunks[0])
+        with (
+            self.saboteur.held_answer(self.server, LONG) as (first, rest, release),
+            self.roles["decode"].host.cut_off(),
+        ):
+            release()
+            meanwhile(worker)
+            assert "".join(map(text, [first, *rest])) == self.expected[1]
+            assert [each["role"] for each in self.server.wait_for(1)] == ["prefill"]
+        *_, lost, last = self.server.legs(first)
         assert lost["worker"] == worker["id"] != last["worker"]
 
 

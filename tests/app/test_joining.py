@@ -13,6 +13,7 @@ from aiohttp import web
 from baton.app.network import choose_network
 from baton.app.settings import Settings
 from baton.cluster import discovery
+from tests.support.faults import Saboteur
 from tests.support.models import write_model
 from tests.support.server import Joiner, Server, events
 from tests.support.tools import PROSE, eventually
@@ -63,22 +64,23 @@ def test_workers_may_come_first_and_keep_their_caches_when_the_frontend_restarts
 
 
 @pytest.mark.slow
-def test_a_joined_worker_is_replaced_given_roles_drained_and_stopped(tiny, expected):
+def test_a_joined_worker_is_replaced_given_roles_drained_and_stopped(tiny, expected, tmp_path):
+    saboteur = Saboteur(tmp_path)
+    env = os.environ | saboteur.env
     with (
         Server(tiny, "--prefill", 1, "--split", "always", *SMALL, *TOKEN) as server,
-        Joiner(tiny, server.url, "--decode", 2, *SMALL, *TOKEN) as joiner,
+        Joiner(tiny, server.url, "--decode", 2, *SMALL, *TOKEN, env=env) as joiner,
     ):
 
         def disturb(fault):
             """Does it to the worker that is in the middle of an answer."""
-            with server.open("/v1/completions", LONG | {"stream": True}) as response:
-                stream = events(response)
-                chunks = [next(stream) for _ in range(3)]
-                name = server.legs(chunks[0])[-1]["worker"]
+            with saboteur.held_answer(server, LONG) as (first, rest, release):
+                name = server.legs(first)[-1]["worker"]
                 worker = next(each for each in server.workers() if each["id"] == name)
                 fault(worker)
-                assert "".join(map(text, [*chunks, *stream])) == expected[1]
-            assert server.legs(chunks[0])[-1]["worker"] != name
+                eventually(lambda: server.legs(first)[-1]["worker"] != name)
+                release()
+                assert "".join(map(text, [first, *rest])) == expected[1]
             return name
 
         def post(worker, action, body=b""):

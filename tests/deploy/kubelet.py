@@ -15,6 +15,7 @@ from pathlib import Path
 import yaml
 
 from tests.deploy import image
+from tests.support.faults import Saboteur
 from tests.support.server import Process, Server
 from tests.support.tools import ROOT, eventually, require
 
@@ -40,6 +41,7 @@ class Cluster:
         manifest.of("ConfigMap")["baton"]["data"]["BATON_MODEL"] = str(model)
         self.names = folder / "hosts"
         self.names.write_text("127.0.0.1 localhost\n")
+        self.saboteur = Saboteur(folder)
         self._numbers = itertools.count()
 
     def start(self, deployment, host):
@@ -84,7 +86,7 @@ class Pod(Process):
         super().__exit__(kind, *more)
 
     def _environment(self, volume):
-        env = image.environment(Path(sys.executable).parent, volume)
+        env = image.environment(Path(sys.executable).parent, volume) | self._cluster.saboteur.env
         env |= {"HOSTNAME": self.name, "TINI_SUBREAPER": "1"}  # it is not process 1 here
         if self._spec.get("enableServiceLinks", True):
             for name in self._cluster.manifest.of("Service"):

@@ -6,7 +6,6 @@ import pytest
 from tests.deploy import image
 from tests.deploy.kubelet import Client, Cluster, Manifest
 from tests.support.hosts import hosts
-from tests.support.server import events
 from tests.support.tools import PROSE, ROOT, eventually
 
 FILES = sorted(path.name for path in (ROOT / "deploy/kubernetes").iterdir())
@@ -44,24 +43,23 @@ def test_pods_fit_the_image_and_have_time_to_drain(name):
         assert {mounts[v["name"]] for v in pod["volumes"]} >= set(image.instructions("VOLUME"))
 
 
-def stream_through(client, interruption):
+def stream_through(cluster, client, interruption):
     """The text and the first chunk of an answer that is interrupted after its first tokens."""
-    with client.open("/v1/completions", LONG | {"stream": True}) as response:
-        stream = events(response)
-        chunks = [next(stream) for _ in range(10)]
+    with cluster.saboteur.held_answer(client, LONG) as (first, rest, release):
         interruption()
-        chunks += stream
+        release()
+        chunks = [first, *rest]
     assert chunks[-1]["choices"][0]["finish_reason"] == "length"
     return "".join(chunk["choices"][0]["text"] for chunk in chunks), chunks[0]
 
 
-def stream_through_the_end_of(frontend):
+def stream_through_the_end_of(cluster, frontend):
     def terminate():
         frontend.process.terminate()
         eventually(lambda: not frontend.passes("readinessProbe"))
         assert frontend.passes("livenessProbe")  # so the answer is still being written
 
-    text, _ = stream_through(Client(frontend), terminate)
+    text, _ = stream_through(cluster, Client(frontend), terminate)
     frontend.wait_for_exit()
     return text
 
@@ -79,7 +77,7 @@ def test_one_pod_serves_and_finishes_its_answers_when_terminated(tiny, tmp_path)
         assert {worker["role"] for worker in client.workers()} == {"prefill", "decode"}
         expected = client.complete(**LONG)["choices"][0]["text"]
         pod.run_stop_hook()
-        assert stream_through_the_end_of(pod) == expected
+        assert stream_through_the_end_of(cluster, pod) == expected
 
 
 @pytest.mark.slow
@@ -119,16 +117,17 @@ def test_pools_join_a_frontend_and_any_pod_can_be_replaced_in_mid_answer(tiny, t
                 lambda: [w for w in client.workers() if w["running"] and w["role"] == "decode"]
             )
             decodes[busy["host"]].process.terminate()
+            eventually(lambda: busy["id"] not in {w["id"] for w in client.workers()})
             ended.append(busy)
 
-        text, first = stream_through(client, terminate_the_writer)
+        text, first = stream_through(cluster, client, terminate_the_writer)
         assert text == expected
         *_, left, taken = client.legs(first)
         assert left["worker"] == ended[0]["id"] != taken["worker"]
         assert taken["fetched_tokens"] > 0  # it was drained, and not lost
         decodes[ended[0]["host"]].wait_for_exit()
 
-        assert stream_through_the_end_of(frontend) == expected
+        assert stream_through_the_end_of(cluster, frontend) == expected
         cluster.names.write_text("127.0.0.1 localhost\n")
         successor = start("baton-frontend", 0)
         successor.wait_for("startupProbe")

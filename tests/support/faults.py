@@ -32,6 +32,10 @@ KINDS = {
 }
 
 
+def _written(legs):
+    return sum(leg["output_tokens"] for leg in legs)
+
+
 class Crowd:
     """One stream of each kind."""
 
@@ -55,8 +59,7 @@ class Crowd:
         return list(paths.values())
 
     def is_held(self):
-        counts = [sum(leg["output_tokens"] for leg in path) for path in self.paths()]
-        return counts == [HELD_AT] * (len(KINDS) + 1)
+        return list(map(_written, self.paths())) == [HELD_AT] * (len(KINDS) + 1)
 
     def holders(self):
         return [path[-1]["worker"] for path in self.paths()]
@@ -67,8 +70,7 @@ class Crowd:
             path[number]
             for path in self.paths()
             for number in range(1, len(path))
-            if path[number - 1]["worker"] == worker["id"]
-            and sum(leg["output_tokens"] for leg in path[:number]) == HELD_AT
+            if path[number - 1]["worker"] == worker["id"] and _written(path[:number]) == HELD_AT
         ]
         assert legs, self.paths()
         return legs
@@ -89,22 +91,39 @@ class Crowd:
         return dict(answers)
 
 
-class SabotagedServer(Server):
-    """sabotage/sitecustomize.py reads the files that this writes."""
+class Saboteur:
+    """In processes that have its `env`, sabotage/sitecustomize.py reads the files it writes."""
 
-    def __init__(self, model, faults, *flags):
-        self.faults = faults
-        added = {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "FAULTS": str(faults)}
-        super().__init__(model, "--kv-tokens", 4096, *flags, env=os.environ | added)
+    def __init__(self, folder):
+        self._folder = folder
+        self.env = {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "FAULTS": str(folder)}
 
     @contextmanager
     def fault(self, name, text=""):
-        (self.faults / "draft").write_text(str(text))
-        path = (self.faults / "draft").rename(self.faults / name)
+        (self._folder / "draft").write_text(str(text))
+        path = (self._folder / "draft").rename(self._folder / name)
         try:
             yield
         finally:
             path.unlink(missing_ok=True)
+
+    @contextmanager
+    def held_answer(self, server, body):
+        """Gives a completion's first chunk, the rest, and a call that lets it go past HELD_AT."""
+        with ExitStack() as hold:
+            hold.enter_context(self.fault("hold", HELD_AT))
+            with server.open("/v1/completions", body | {"stream": True}) as response:
+                rest = events(response)
+                first = next(rest)
+                eventually(lambda: _written(server.legs(first)) == HELD_AT)
+                yield first, rest, hold.close
+
+
+class SabotagedServer(Server):
+    def __init__(self, model, faults, *flags):
+        saboteur = Saboteur(faults)
+        self.faults, self.fault = faults, saboteur.fault
+        super().__init__(model, "--kv-tokens", 4096, *flags, env=os.environ | saboteur.env)
 
 
 class FaultyServer(SabotagedServer):
