@@ -67,9 +67,9 @@ int main(int, char** arguments) {
     totals[turn % ways.size()] += time_of(turn % ways.size());
   const size_t best = std::min_element(totals.begin(), totals.end()) - totals.begin();
 
-  constexpr long kRounds = 100'000'000;
+  constexpr long kRounds = 30'000'000;
   double flops = 2.0 * kBytes / 4 * kSums * kRounds * threads;
-  flops /= seconds(threads, [](int) {
+  const auto multiply = [](int) {
     Vec sums[kSums];
     const Vec x = Vec{} + seed;
     for (Vec& sum : sums) sum = Vec{} + seed;
@@ -83,7 +83,10 @@ int main(int, char** arguments) {
 #endif
       }
     for (const Vec& sum : sums) sink = sum[0] > 0;
-  });
+  };
+  std::array<double, 30> times;  // the best of many, since a shared host can halve any one
+  for (double& time : times) time = seconds(threads, multiply);
+  flops /= *std::min_element(times.begin(), times.end());
 #ifdef __AVX512BF16__
   flops *= 2;
 #endif
