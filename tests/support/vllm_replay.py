@@ -22,6 +22,9 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from tests.support.vllm_recording import items_of, load, plain
 
+# Baton routes by how fast it finds a server to be. Instant answers would leave that to noise.
+SECONDS_PER_PROMPT_TOKEN = 0.0005
+
 
 class Replay:
     def __init__(self, arguments):
@@ -49,6 +52,8 @@ class Replay:
             return web.json_response({"error": {"message": message}}, status=400)
         exchange = found[min(self._repeats[body], len(found) - 1)]
         self._repeats[body] += 1
+        if route == "POST /v1/completions":
+            await asyncio.sleep(len(json.loads(body).get("prompt", ())) * SECONDS_PER_PROMPT_TOKEN)
         for batch in exchange.get("events", []):
             self._publish(base64.b64decode(batch), exchange.get("items", []), items_of(body))
         response = web.StreamResponse(status=exchange["status"])

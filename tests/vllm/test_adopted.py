@@ -51,8 +51,10 @@ def servers(vllm, smol, tmp_path_factory):
 def adopting(servers, roles, *flags):
     with contextlib.ExitStack() as stack:
         frontend = stack.enter_context(Server(SMOL, *TOKEN, "--workers", 0, *flags))
+        frontend.joiners = {}
         for count, (url, role) in enumerate(zip(servers, roles, strict=True), 1):
-            stack.enter_context(Joiner(SMOL, frontend.url, *TOKEN, "--url", url, "--role", role))
+            joiner = Joiner(SMOL, frontend.url, *TOKEN, "--url", url, "--role", role)
+            frontend.joiners[url] = stack.enter_context(joiner)
             frontend.wait_for(count, 900)
         yield frontend
 
@@ -107,7 +109,9 @@ class TestEquals:
         first, second = equals.legs(chunks[0])
         assert first["worker"] == former != second["worker"]
         assert first["output_tokens"] + second["output_tokens"] == len(chunks) == 60
-        equals.wait_for(1)
+        [left] = equals.wait_for(1)
+        [drained] = servers.keys() - {left["url"]}
+        assert equals.joiners[drained].process.wait(20) == 0
         assert [process.poll() for process in servers.values()] == [None, None]
 
 
