@@ -18,6 +18,11 @@ TOKEN = ["--engine", "vllm", "--cluster-token", "0123456789abcdef"]
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 
 
+def kill_group(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
 @pytest.fixture(scope="module")
 def servers(vllm, smol, tmp_path_factory):
     """The process of each, by its URL."""
@@ -42,9 +47,17 @@ def servers(vllm, smol, tmp_path_factory):
                 command, env=os.environ | variables, stdout=sys.stderr, process_group=0
             )
             stack.callback(process.wait)
-            stack.callback(os.killpg, process.pid, signal.SIGKILL)
+            stack.callback(kill_group, process)
             started[f"http://127.0.0.1:{port}"] = process
         yield started
+
+
+def wait_until_adopted(frontend, url, process):
+    def is_listed():
+        assert process.poll() is None, "vLLM exited; its log is in the captured stderr"
+        return any(worker.get("url") == url for worker in frontend.workers())
+
+    eventually(is_listed, 900)
 
 
 @contextlib.contextmanager
@@ -55,6 +68,7 @@ def adopting(servers, roles, *flags):
         for count, (url, role) in enumerate(zip(servers, roles, strict=True), 1):
             joiner = Joiner(SMOL, frontend.url, *TOKEN, "--url", url, "--role", role)
             frontend.joiners[url] = stack.enter_context(joiner)
+            wait_until_adopted(frontend, url, servers[url])
             frontend.wait_for(count, 900)
         yield frontend
 
