@@ -77,7 +77,8 @@ class Pool {
   std::atomic<uint64_t> progress_{0};
   std::atomic<uint64_t> guest_items_{0};
   std::vector<std::thread> helpers_;
-  Call call_ = nullptr;
+  // Helpers read these for every item, so they are kept off the line that counts progress.
+  alignas(64) Call call_ = nullptr;
   const void* work_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<uint32_t> jobs_{0};
