@@ -88,8 +88,10 @@ def test_every_query_has_finite_data_after_some_traffic(tiny, tmp_path):
         Server(tiny, *SPLIT, "--kv-tokens", 4096, key="secret") as server,
         Prometheus(server, tmp_path) as prometheus,
     ):
+        prometheus.wait_for_scrape()  # so that both prompts count, whenever scraping begins
+        usages = []
         for _ in range(2):  # a rate needs two samples, and some series begin with their first event
-            server.complete(PROSE, max_tokens=20)
+            usages.append(server.complete(PROSE, max_tokens=20)["usage"])
             server.refusal("/v1/completions", {"prompt": PROSE, "max_tokens": -1})
             prometheus.wait_for_scrape()
         for variable in BOARD["templating"]["list"][1:]:
@@ -103,7 +105,10 @@ def test_every_query_has_finite_data_after_some_traffic(tiny, tmp_path):
     assert drawn["Failed or overloaded"] == {"share": 0}
     outcomes = {name for name, rate in drawn["Requests by outcome"].items() if rate}
     assert outcomes == {"completed", "invalid"}
-    assert 0.5 < drawn["Prefix cache hits"]["hits"] <= 1
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    share = cached / sum(usage["prompt_tokens"] for usage in usages)
+    assert share > 0.4
+    assert drawn["Prefix cache hits"]["hits"] == pytest.approx(share)
     assert len(drawn["KV in use"]) == 2
     for title in ("Tokens a second", "Hand-offs a second", "KV transfer time", "KV moved"):
         assert all(drawn[title].values()), title
