@@ -1,5 +1,6 @@
 """A long prefill in one step, on a prefill worker whose sibling is idle."""
 
+import contextlib
 import os
 import time
 
@@ -26,9 +27,12 @@ def server(deep):
 
 def seconds_on(cpus, worker):
     """The CPU time of the worker's threads that may run only there."""
-    threads = psutil.Process(worker["pid"]).threads()
-    there = [thread for thread in threads if os.sched_getaffinity(thread.id) <= set(cpus)]
-    return sum(thread.user_time + thread.system_time for thread in there)
+    seconds = 0
+    for thread in psutil.Process(worker["pid"]).threads():
+        with contextlib.suppress(ProcessLookupError):  # one that served a connection may end
+            if os.sched_getaffinity(thread.id) <= set(cpus):
+                seconds += thread.user_time + thread.system_time
+    return seconds
 
 
 def prefill(server, length):
