@@ -6,8 +6,9 @@ import safetensors.numpy
 from transformers import AutoConfig
 
 from baton.models.checkpoint import Safetensors
-from baton.models.config import parameter_count, read_config, read_defaults
+from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
+from baton.models.generation import read_defaults
 from baton.models.multimodal import FAMILIES
 from baton.protocol.errors import SetupError
 from tests.support.models import TINY, load, write_model

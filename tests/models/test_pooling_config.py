@@ -3,7 +3,7 @@ import json
 import pytest
 
 from baton.models.pooling import read_pooling
-from baton.protocol.model import Pooling
+from baton.protocol.defaults import Pooling
 
 OLD, NEW = "sentence_transformers.models.", "sentence_transformers.base.modules.moved."
 USUAL = (OLD + "Transformer", OLD + "Pooling")

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted
+from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Span
-from baton.protocol.model import GenerationDefaults, Pooling
 from baton.protocol.sequence import Grammar, Sampling, Sequence
 from baton.text.conversation import Conversation
 from baton.text.dialect import Dialect, Script

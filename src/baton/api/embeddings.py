@@ -11,8 +11,8 @@ from baton.api.admission import Job, ServedModel, read_prompt, salt
 from baton.api.answer import Answer, Piece
 from baton.api.replies import Shape
 from baton.api.requests import Prompted, Prompts, Unsupported, each_prompt
+from baton.protocol.defaults import PoolingMode
 from baton.protocol.errors import RequestError
-from baton.protocol.model import PoolingMode
 from baton.protocol.sequence import Reduction, Sampling, Sequence
 
 # In a decoder, the first token's state is the last of a prompt that ends there.

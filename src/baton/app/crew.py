@@ -6,6 +6,7 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
 import secrets
 import socket
@@ -23,7 +24,7 @@ from baton.cluster.processes import WORKER_COMMAND, ProcessLauncher
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.threads import ThreadLauncher
 from baton.protocol.errors import RequestError, SetupError
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
 from baton.protocol.messages import Introduce
 from baton.protocol.workers import Load, Role, WorkerStatus
 from baton.router.choice import Policy
@@ -101,6 +102,25 @@ class Crew(Observer):
         network, settings = self.blueprint.network, self.blueprint.settings
         port = self.members.listen(network.bind, settings.cluster_port)
         return Frontend(self.members.incarnation, f"tcp://{network.advertise}:{port}")
+
+    def invite(self, request: JoinRequest, siblings: list[Frontend]) -> Invitation:
+        """Checks a joining host's token, and lists the frontends that its workers are to serve."""
+        network, settings = self.blueprint.network, self.blueprint.settings
+        own = join_request(network.token)
+        if request.protocol_version != own.protocol_version:
+            raise RequestError(
+                f"protocol_version is {request.protocol_version}, where the frontend has "
+                f"{own.protocol_version}; install the same release of Baton on every host",
+                status=409,
+            )
+        if not hmac.compare_digest(request.proof.encode(), own.proof.encode()):
+            advice = "" if settings.cluster_token else "; start the frontend with --cluster-token"
+            raise RequestError(f"the cluster token is wrong{advice}", status=401)
+        frontends = [self.offer(), *siblings]
+        if network.bind == ANY_HOST and not settings.advertise_host:
+            ours, any_host = f"//{network.advertise}:", f"//{ANY_HOST}:"
+            frontends = [Frontend(f.name, f.address.replace(ours, any_host)) for f in frontends]
+        return Invitation(frontends)
 
     def introduce(self, source: str, frontends: list[Frontend]) -> None:
         """Has its own workers serve these too, in place of those that `source` gave before."""

@@ -1,29 +1,22 @@
 """A frontend: a crew of workers, and the service that gives them requests."""
 
 import dataclasses
-import hmac
 import logging
 import time
 from collections.abc import Callable, Mapping
 
-from baton.api.admission import ServedModel
 from baton.api.service import Service
 from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app.blueprint import Blueprint
 from baton.app.crew import Crew
 from baton.app.kv_events import KvEvents
+from baton.app.served import read_model, with_media
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
-from baton.models.pooling import read_pooling
-from baton.protocol.errors import RequestError
-from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
+from baton.protocol.joining import Frontend, Invitation, JoinRequest
 from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
 from baton.router.dispatcher import Observer
-from baton.text.dialect import Dialect
-from baton.text.placeholders import Placeholders
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -58,23 +51,11 @@ class Deployment(Observer):
     def open_service(self) -> Service:
         """Reads the tokeniser, which is best done while the workers are loading."""
         blueprint, settings = self._blueprint, self._blueprint.settings
-        tokenizer = Tokenizer(blueprint.folder)
-        model = ServedModel(
-            names=settings.model_names,
-            tokenizer=tokenizer,
-            dialect=self._dialect(tokenizer),
-            defaults=blueprint.defaults,
-            pooling=read_pooling(blueprint.folder),
-            vocab=blueprint.config.vocab,
-            hidden=blueprint.config.hidden,
-            max_length=blueprint.max_length,
-            generates=blueprint.config.generates,
-            template_kwargs=settings.default_chat_template_kwargs,
-        )
+        model = read_model(blueprint)
         if blueprint.config.media_depth and blueprint.vllm:
             from baton.app.intake import open_file_intake
 
-            self._intake = open_file_intake(settings, blueprint.folder, tokenizer)
+            self._intake = open_file_intake(settings, blueprint.folder, model.tokenizer)
         traces = None
         if settings.otlp_traces_endpoint:
             from baton.api.tracing import Traces
@@ -112,18 +93,6 @@ class Deployment(Observer):
                 log.info("the context is %d tokens, which every worker can hold", length)
                 self._service.model = dataclasses.replace(self._service.model, max_length=length)
 
-    def _dialect(self, tokenizer: Tokenizer, placeholders: Placeholders | None = None) -> Dialect:
-        folder, settings = self._blueprint.folder, self._blueprint.settings
-        template = ChatTemplate(folder, tokenizer, settings.chat_template, placeholders)
-        return Dialect(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser)
-
-    async def _open_media(self, intake: Intake, service: Service) -> None:
-        ready = await intake.start()
-        placeholders = Placeholders(service.model.tokenizer, ready.placeholders, ready.reserved)
-        tokenizer = placeholders.tokenizer
-        dialect = self._dialect(tokenizer, placeholders)
-        service.open_media(dataclasses.replace(service.model, tokenizer=tokenizer, dialect=dialect))
-
     async def close(self) -> None:
         await self.crew.close()
         if self._intake:
@@ -152,7 +121,8 @@ class Deployment(Observer):
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         """As `Crew.come_up`."""
         if self._intake and self._service:
-            await self._open_media(self._intake, self._service)
+            ready = await self._intake.start()
+            self._service.open_media(with_media(self._service.model, self._blueprint, ready))
         await self.crew.come_up(waiting)
 
     async def finish(self) -> None:
@@ -198,19 +168,4 @@ class Deployment(Observer):
         return self.service.metrics.scrape()
 
     async def invite(self, request: JoinRequest) -> Invitation:
-        network, settings = self._blueprint.network, self._blueprint.settings
-        own = join_request(network.token)
-        if request.protocol_version != own.protocol_version:
-            raise RequestError(
-                f"protocol_version is {request.protocol_version}, where the frontend has "
-                f"{own.protocol_version}; install the same release of Baton on every host",
-                status=409,
-            )
-        if not hmac.compare_digest(request.proof.encode(), own.proof.encode()):
-            advice = "" if settings.cluster_token else "; start the frontend with --cluster-token"
-            raise RequestError(f"the cluster token is wrong{advice}", status=401)
-        frontends = [self.crew.offer(), *self.siblings]
-        if network.bind == ANY_HOST and not settings.advertise_host:
-            ours, any_host = f"//{network.advertise}:", f"//{ANY_HOST}:"
-            frontends = [Frontend(f.name, f.address.replace(ours, any_host)) for f in frontends]
-        return Invitation(frontends)
+        return self.crew.invite(request, self.siblings)

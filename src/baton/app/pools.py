@@ -254,6 +254,7 @@ class Pools(Observer):
                 or not (has_encoders or role == "decode" or bool(settings.join)),
                 bind_host=blueprint.network.bind,
                 advertise_host=blueprint.network.advertise,
+                data_ports=settings.data_port_range,
                 ranks=ranks,
                 vllm=servers[Opening(role, ranks)],
                 backend=blueprint.backend_of(role),

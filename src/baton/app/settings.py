@@ -57,6 +57,7 @@ class Settings:
     mm_processor_timeout: _Time = 120.0
     api_key: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     enable_log_requests: bool = False
     log_format: LogFormat = "text"
     otlp_traces_endpoint: str | None = field(default=None, repr=False)
@@ -98,6 +99,7 @@ class Settings:
     prefill_queue: bool = False
     cluster_token: str | None = field(default=None, repr=False)
     cluster_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    data_ports: str | None = None
     advertise_host: str | None = None
     min_workers: str | int = 0
     api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
@@ -137,7 +139,7 @@ class Settings:
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
         vllm_settings.check(self)
-        _ = self.limits_on_media, self.fewest_workers, self.worker_range
+        _ = self.limits_on_media, self.fewest_workers, self.worker_range, self.data_port_range
 
     def _take_pools_from_slices(self) -> None:
         for role in ("prefill", "decode"):
@@ -202,6 +204,16 @@ class Settings:
         if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_WORKERS:
             raise SetupError(f"--autoscale takes MIN:MAX, from 1 to {MAX_WORKERS}, such as 2:8")
         return int(found[1]), int(found[2])
+
+    @property
+    def data_port_range(self) -> tuple[int, int] | None:
+        """The first and last port that --data-ports allows."""
+        if self.data_ports is None:
+            return None
+        found = re.fullmatch(r"(\d{1,5})(?:[-:](\d{1,5}))?", self.data_ports)
+        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= 65535:
+            raise SetupError("--data-ports takes FIRST-LAST, such as 9100-9115")
+        return int(found[1]), int(found[2] or found[1])
 
     @property
     def limits_on_media(self) -> Limits:

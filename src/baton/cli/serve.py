@@ -59,6 +59,10 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, flag(_HTTP, "Sites whose pages may call it (CORS).", shape="ORIGIN...")
     ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None,
+        flag(_HTTP, "Host names that a reverse proxy passes on, with no key set.", shape="HOST..."),
+    ] = None,
     workers: Annotated[
         int | None,
         flag(POOLS, "Workers that do both. Default: 1 if no pool is given.", 0, MAX_WORKERS),

@@ -16,7 +16,13 @@ from baton.protocol.errors import SetupError
 
 # Where the context keeps the options that typer is not shown.
 OTHERS = "baton.others"
-_LISTS = ("allowed_media_domains", "allowed_origins", "api_key", "served_model_name")
+_LISTS = (
+    "allowed_hosts",
+    "allowed_media_domains",
+    "allowed_origins",
+    "api_key",
+    "served_model_name",
+)
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "off", "0"], False
 )

@@ -1,4 +1,4 @@
-"""Reads config.json and generation_config.json. Defaults are those of transformers."""
+"""Reads config.json. Defaults are those of transformers."""
 
 import math
 from collections.abc import Iterable
@@ -14,8 +14,7 @@ from baton.models.checkpoint import HEAD, is_bare, tensor_names
 from baton.models.formats import refuse_quantized
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
-from baton.protocol.files import read_json, read_loose_json
-from baton.protocol.model import GenerationDefaults, ModelConfig, Rope
+from baton.protocol.model import ModelConfig, Rope
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(gt=0)]
@@ -159,7 +158,7 @@ _FIXED: dict[str, object] = {
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     fields = multimodal.read_fields(folder)
-    kind, nesting = _convert(fields, _Kind, path), multimodal.family_of(fields)
+    kind, nesting = convert(fields, _Kind, path), multimodal.family_of(fields)
     if nesting and kind.architectures in (None, [nesting.architecture]):
         return _read_multimodal(folder, fields, nesting)
     family, shape = _FAMILIES.get(kind.model_type, ("", None))
@@ -212,7 +211,7 @@ def _read_multimodal(
 ) -> ModelConfig:
     path = folder / "config.json"
     refuse_quantized(path, fields)
-    outer = _convert(fields, _Multimodal, path)
+    outer = convert(fields, _Multimodal, path)
     # Qwen2-VL and Qwen2.5-VL were published with the language model's fields at the top.
     text = outer.text_config or fields
     kind = text.get("model_type") or family.text
@@ -234,7 +233,7 @@ def _read_multimodal(
     return replace(config, tied=tied, media_depth=depth)
 
 
-def _convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
+def convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
     try:
         return msgspec.convert(fields, shape)
     except msgspec.ValidationError as error:
@@ -244,7 +243,7 @@ def _convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
 def _read_decoder(fields: dict[str, Any], shape: type[_Llama], path: Path) -> ModelConfig:
     refuse_quantized(path, fields)
     _refuse_changed(fields, _FIXED, path)
-    raw = _convert(fields, shape, path)
+    raw = convert(fields, shape, path)
     kv_heads = raw.num_key_value_heads or raw.num_attention_heads
     if raw.num_attention_heads % kv_heads:
         raise SetupError(f"{path}: num_key_value_heads must divide num_attention_heads")
@@ -347,36 +346,3 @@ def _yarn_amplitude(rope: _Rope, factor: float) -> float:
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
     return 1 + growth
-
-
-class _Generation(Struct):
-    eos_token_id: int | list[int] | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    max_new_tokens: Count | None = None
-    repetition_penalty: Positive | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    text_config: "_Generation | None" = None
-
-    def stop_ids(self) -> set[int]:
-        ids = self.eos_token_id
-        return {ids} if isinstance(ids, int) else set(ids or ())
-
-
-def read_defaults(folder: Path) -> GenerationDefaults:
-    path = folder / "generation_config.json"
-    raw = read_json(path, _Generation) if path.exists() else _Generation()
-    path = folder / "config.json"
-    model = _convert(read_loose_json(path), _Generation, path)
-    # A nested language model often keeps the EOS that it had before it was tuned, so it comes last.
-    stop_ids = raw.stop_ids() | model.stop_ids() or (model.text_config or model).stop_ids()
-    return GenerationDefaults(
-        temperature=1.0 if raw.temperature is None else raw.temperature,
-        top_k=raw.top_k or 0,
-        top_p=1.0 if raw.top_p is None else raw.top_p,
-        max_tokens=raw.max_new_tokens,
-        stop_ids=tuple(sorted(stop_ids)),
-        min_p=raw.min_p or 0.0,
-        repetition_penalty=raw.repetition_penalty or 1.0,
-    )

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from baton.protocol.defaults import Pooling, PoolingMode
 from baton.protocol.errors import SetupError
 from baton.protocol.files import read_json
-from baton.protocol.model import Pooling, PoolingMode
 
 _MODULES = "modules.json"
 _TRANSFORMER = "sentence_bert_config.json"

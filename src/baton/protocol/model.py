@@ -72,29 +72,6 @@ class ModelConfig(Struct, frozen=True):
         return self.layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
 
 
-class GenerationDefaults(Struct, frozen=True):
-    """What a request gets for the fields that it leaves out."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    max_tokens: int | None
-    stop_ids: tuple[int, ...]
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-
-
-PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
-
-
-class Pooling(Struct, frozen=True):
-    """How a prompt's hidden states become one embedding."""
-
-    mode: PoolingMode = "last"
-    normalize: bool = True
-    refusal: str | None = None  # why this folder's embeddings cannot be made rightly
-
-
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 

@@ -93,6 +93,7 @@ class WorkerSpec(Struct, frozen=True):
     encodes: bool = False  # it loads the tower at once, and not only if it comes to need it
     bind_host: str = "127.0.0.1"  # of its data port
     advertise_host: str = "127.0.0.1"
+    data_ports: tuple[int, int] | None = None  # it takes a free one, from the first to the last
     ranks: int = 1  # the size of its slice
     vllm: VllmSpec | None = None
     backend: BackendName = "native"

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from baton.api.parsing import convert
 from baton.api.requests import Generation
 from baton.app.settings import Settings
-from baton.models.config import read_defaults
+from baton.models.generation import read_defaults
+from baton.protocol.defaults import GenerationDefaults
 from baton.protocol.errors import RequestError, SetupError
-from baton.protocol.model import GenerationDefaults
 
 _SAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # A request's field, by its name in generation_config.json.

@@ -1,0 +1,28 @@
+"""What a model's folder says about sampling and about embeddings."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class GenerationDefaults(Struct, frozen=True):
+    """What a request gets for the fields that it leaves out."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    max_tokens: int | None
+    stop_ids: tuple[int, ...]
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
+
+
+class Pooling(Struct, frozen=True):
+    """How a prompt's hidden states become one embedding."""
+
+    mode: PoolingMode = "last"
+    normalize: bool = True
+    refusal: str | None = None  # why this folder's embeddings cannot be made rightly
