@@ -89,7 +89,7 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         silent.submit([[sequence(5, 8000)]])
         silent.submit([[sequence(6, 8000)]])
         kept = living.submit([[sequence(40, 20)]])
-        silent.members._beating.cancel()
+        silent.members.heartbeats.cancel()
         silent.members._port.send = lambda *_: None
         await until(lambda: len(worker.engine._slots) == 3)
         await until(lambda: worker.engine._deferred)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -149,7 +150,13 @@ class Pools(Observer):
             log.info("%s was asked to stop, and is draining", worker)
             if not (self.closing or for_good):
                 self._tasks.add(task := asyncio.create_task(self._succeed(seat)))
-                task.add_done_callback(self._tasks.discard)
+                task.add_done_callback(partial(self._succession_ended, worker))
+
+    def _succession_ended(self, worker: str, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            failure = SetupError(f"the successor of {worker} could not start: {error!r}")
+            self._supervisor.give_up(failure)
 
     def left(self, worker: str) -> None:
         if (seat := self._supervisor.find(worker)) and seat.retired:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import zmq
+
 from baton.cluster.control import Port
 from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
@@ -31,6 +33,7 @@ from baton.protocol.messages import (
     Report,
     Status,
     ToFrontend,
+    ToWorker,
     Welcome,
 )
 from baton.protocol.model import Fingerprint
@@ -88,18 +91,19 @@ class Members:
         self._numbers = itertools.count()
         self._port = Port(self._receive, token)
         self.address, self.listen = self._port.address, self._port.listen
-        self._beating = asyncio.create_task(self._beat())
+        # It ends only on a fault of the frontend's own, after which no worker would be watched.
+        self.heartbeats = asyncio.create_task(self._beat())
 
     def close(self) -> None:
-        self._beating.cancel()
+        self.heartbeats.cancel()
         for worker, link in self._links.items():
             if worker not in self._fates:  # its own workers end with it anyway
-                self._port.send(link, [Dismissed("the frontend has stopped")])
+                self._send(link, [Dismissed("the frontend has stopped")])
         self._port.close()
 
     def send(self, worker: str, commands: Sequence[Command | Directive | Order]) -> None:
         if info := self.ready.get(worker):
-            self._port.send(self._links[info.id], commands)
+            self._send(self._links[info.id], commands)
 
     def follow(self, worker: str) -> Fate:
         """To be asked before the worker says hello."""
@@ -133,7 +137,7 @@ class Members:
             return None
         key = worker, question.number
         self._questions[key] = asyncio.get_running_loop().create_future()
-        self._port.send(self._links[worker], [question])
+        self._send(self._links[worker], [question])
         try:
             return await asyncio.wait_for(self._questions[key], seconds)
         except TimeoutError:
@@ -141,10 +145,17 @@ class Members:
         finally:
             del self._questions[key]
 
+    def _send(self, link: str, messages: Sequence[ToWorker]) -> None:
+        """A worker that cannot be reached misses its heartbeats, and is given up for that."""
+        try:
+            self._port.send(link, messages)
+        except zmq.ZMQError as error:
+            log.warning("a message to a worker could not be sent: %s", error)
+
     def _forget(self, worker: str, reason: str) -> None:
         if link := self._links.pop(worker, None):
             del self._welcomed[link], self._pulses[worker]
-            self._port.send(link, [Dismissed(reason)])
+            self._send(link, [Dismissed(reason)])
         for (asked, _), answer in self._questions.items():
             if asked == worker and not answer.done():
                 answer.set_result(None)
@@ -168,7 +179,7 @@ class Members:
                     self.remove(worker, fault)
                 pulse.answers = False
             for link in self._welcomed:
-                self._port.send(link, [Heartbeat()])
+                self._send(link, [Heartbeat()])
 
     def _receive(self, link: str, messages: list[ToFrontend]) -> None:
         info = self._welcomed.get(link)
@@ -180,7 +191,7 @@ class Members:
                 continue
             elif isinstance(message, Ready):
                 self.ready[info.id] = info
-                if fate := self._fates.get(info.id):
+                if (fate := self._fates.get(info.id)) and not fate.ready.done():
                     fate.ready.set_result(None)
                 self._listener.joined(info)
                 self.changed.set()
@@ -197,12 +208,14 @@ class Members:
     def _greet(self, link: str, hello: Hello) -> None:
         if reason := self._objection(hello):
             log.warning("refused %r: %s", hello.info.id, reason)
-            self._port.send(link, [Rejected(reason)])
+            self._send(link, [Rejected(reason)])
             return
+        if (former := self._welcomed.get(link)) and former.id != hello.info.id:
+            self.remove(former.id, "another worker has taken its link")
         self._forget(hello.info.id, "another incarnation has taken its place")
         name = hello.info.id
         self._welcomed[link], self._links[name], self._pulses[name] = hello.info, link, _Pulse()
-        self._port.send(link, [Welcome(self.incarnation)])
+        self._send(link, [Welcome(self.incarnation)])
 
     def _objection(self, hello: Hello) -> str | None:
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):

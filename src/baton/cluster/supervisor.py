@@ -71,6 +71,29 @@ class Supervisor:
         return replace(spec, id=f"{self._prefix}-{next(self._numbers)}")
 
     async def _keep(self, seat: Seat) -> None:
+        """Keeps the seat filled. However that ends, the seat is removed and a failure is told."""
+        try:
+            how = await self._refill(seat)
+        except Exception as error:
+            log.exception("%s can no longer be supervised", seat.spec.id)
+            how = repr(error)
+            seat.handle.kill()
+        if not seat.retired:
+            self.failures.append(SetupError(f"{seat.spec.id} could not start: {how}"))
+            if self._members.ready:
+                log.error("%s", self.failures[-1])
+        self.seats.remove(seat)
+        del self._tasks[seat]
+        self._members.changed.set()
+
+    def give_up(self, failure: SetupError) -> None:
+        """Records that a worker which was due could not be started."""
+        log.error("%s", failure)
+        self.failures.append(failure)
+        self._members.changed.set()
+
+    async def _refill(self, seat: Seat) -> str:
+        """Replaces workers until the seat is retired or out of tries. Gives how the last ended."""
         # No retries until some worker has shown that this model can be served at all.
         retries = list(_RETRY_SECONDS[1:] if self._has_served or self._members.ready else ())
         while True:
@@ -89,15 +112,10 @@ class Supervisor:
             seat.spec = self._named(seat.spec)
             try:
                 seat.handle, seat.vacant = await self._launcher.start(seat.spec), False
-            except OSError as error:  # the last handle has ended, so this counts as a failed try
+            except (OSError, SetupError) as error:
+                # The last handle has ended, so this counts as a failed try.
                 log.warning("%s could not be launched: %s", seat.spec.id, error)
-        if not seat.retired:
-            self.failures.append(SetupError(f"{seat.spec.id} could not start: {how}"))
-            if self._members.ready:
-                log.error("%s", self.failures[-1])
-        self.seats.remove(seat)
-        del self._tasks[seat]
-        self._members.changed.set()
+        return how
 
     async def _outlive(self, seat: Seat) -> tuple[bool, str]:
         """Returns when the worker is gone: whether it was ever ready, and how it ended."""

@@ -1,0 +1,55 @@
+"""No fault of one worker, or of its launcher, silently ends the tasks that watch the workers."""
+
+import asyncio
+import sys
+
+from msgspec.structs import replace
+
+from baton.cluster.control import Link
+from baton.cluster.processes import ProcessLauncher
+from baton.cluster.supervisor import Supervisor
+from baton.engine.meter import guess_costs
+from baton.protocol.messages import Hello
+from baton.protocol.workers import Endpoint, Limits, Placement, WorkerInfo, WorkerSpec
+from baton.router.choice import Policy
+from baton.router.dispatcher import Dispatcher
+from tests.support.simulation import FINGERPRINT
+
+LIMITS = Limits(8, 8, 8)
+INFO = WorkerInfo(
+    *("a", "both", 1, "host", "native", "native-1", frozenset(), FINGERPRINT, LIMITS),
+    Endpoint("tcp", "", ""),
+    guess_costs(FINGERPRINT.config, 1, 0),
+)
+
+
+def test_a_link_that_greets_under_two_names_does_not_end_the_heartbeats():
+    async def scenario():
+        dispatcher = Dispatcher("token", Policy(), 0.5)
+        members = dispatcher.members
+        removals = [members.follow(name).removed for name in "ab"]
+        link = Link(members.address, Hello("token", INFO))
+        await asyncio.to_thread(link.receive)
+        link.send([Hello("token", replace(INFO, id="b"))])
+        await asyncio.wait_for(asyncio.gather(*removals), 20)
+        assert not members.heartbeats.done()
+        link.close()
+        dispatcher.close()
+
+    asyncio.run(scenario())
+
+
+def test_a_launcher_that_breaks_is_a_failure_and_leaves_no_seat():
+    async def scenario():
+        dispatcher = Dispatcher("token", Policy())
+        dispatcher.members.ready["other"] = INFO  # so that a replacement is tried
+        command = [sys.executable, "-c", ""]
+        supervisor = Supervisor(ProcessLauncher(command), dispatcher.members)
+        await supervisor.start(WorkerSpec("", "both", "", "", (), "", None, LIMITS, Placement(1)))
+        command.append("\0")  # which Popen refuses with a ValueError
+        await asyncio.wait_for(supervisor.outlast(supervisor.seats[0]), 20)
+        assert not supervisor.seats
+        assert "null byte" in str(supervisor.failures[0])
+        dispatcher.close()
+
+    asyncio.run(scenario())
