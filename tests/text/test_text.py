@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from baton.protocol.errors import RequestError, SetupError
 from baton.text import sandbox
@@ -29,7 +29,8 @@ def ours(smol):
 
 @pytest.fixture(scope="module")
 def theirs(smol):
-    return AutoTokenizer.from_pretrained(smol)
+    """This class takes tokenizer.json as it is written."""
+    return PreTrainedTokenizerFast.from_pretrained(smol)
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def folder(smol, tmp_path):
 @given(st.text() | st.text(" \n\t019a.<|>'s"))
 @example(PROSE)
 @example("<|im_start|>a  12345\n\n2<|im_end|>")
-def test_token_ids_equal_those_of_transformers(ours, theirs, text):
+def test_token_ids_equal_those_of_tokenizer_json(ours, theirs, text):
     assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
 
 

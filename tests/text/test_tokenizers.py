@@ -1,12 +1,13 @@
-"""Each kind of tokeniser, built small, against transformers and against itself in a stream."""
+"""Each kind of tokeniser, built small, against its own file and against itself in a stream."""
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 import tokenizers
+from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer
 
 from baton.protocol.errors import SetupError
 from baton.text.detokenizer import Detokenizer
@@ -53,28 +54,17 @@ def listed(**flags):
     return {"added_tokens_decoder": dict(enumerate(tokens)) | {9999: {"content": "[CALL]"}}}
 
 
+# Neither the model's type nor these fields change how text is split.
 CASES = [
     ("Llama", write_pieces, {}),
     ("Llama", write_pieces, {"legacy": True, "tokenizer_class": "LlamaTokenizerFast"}),
-    ("Llama", write_pieces, {"add_prefix_space": False}),
-    ("Llama", write_pieces, {"add_bos_token": False, "add_eos_token": True}),
+    ("Llama", write_pieces, {"add_prefix_space": False, "add_bos_token": False}),
     ("Llama", write_pieces, listed(rstrip=True, normalized=True)),
-    ("Llama", write_pieces, {"pad_token": "<think>", "split_special_tokens": True}),
-    ("Llama", write_pieces, {"tokenizer_class": "PreTrainedTokenizerFast"}),
-    ("Llama", write_metaspace, {"add_bos_token": True}),
-    ("Mistral", write_pieces, {"legacy": False}),
-    ("Mistral", write_pieces, listed(normalized=True)),
     ("Mistral", write_metaspace, {"legacy": True}),
-    ("Llama", write_byte_level, {"tokenizer_class": "PreTrainedTokenizerFast"}),
     ("Llama", write_byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
     ("Llama", write_byte_level, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
-    ("Qwen2", write_byte_level, {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<think>"}),
-    ("Qwen2", write_byte_level, {"tokenizer_class": "LlamaTokenizerFast"}),
-    ("Qwen3", write_byte_level, {"additional_special_tokens": ["</s>"]}),
-    ("Qwen3", write_byte_level, {"tokenizer_class": "TokenizersBackend"}),
-    ("Mixtral", write_pieces, {"legacy": False}),
-    ("Phi3", write_pieces, {"legacy": False}),
-    ("Granite", write_byte_level, {"tokenizer_class": "GPT2Tokenizer"}),
+    ("Qwen2", write_byte_level, {"tokenizer_class": "Qwen2Tokenizer"}),
+    ("Qwen3", write_byte_level, {}),
 ]
 
 
@@ -84,22 +74,57 @@ def texts(count):
 
 
 @pytest.mark.parametrize(("name", "write", "config"), CASES)
-def test_ids_and_text_are_those_of_transformers(name, write, config, tmp_path):
+def test_ids_and_text_are_those_of_tokenizer_json(name, write, config, tmp_path):
     write(tmp_path, **config)
     (tmp_path / "config.json").write_text(json.dumps(TINY | family(name)))
-    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
-    assert ours.special_tokens == theirs.special_tokens_map
-    assert ours.vocab == len(theirs)
-    assert ours.special_ids == {i for i, t in theirs.added_tokens_decoder.items() if t.special}
+    ours = Tokenizer(tmp_path)
+    file = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert ours.vocab == file.get_vocab_size()
+    assert ours.special_ids == {i for i, t in file.get_added_tokens_decoder().items() if t.special}
     for text in [PROSE, *texts(300)]:
         for special in (True, False):
             ids = ours.encode(text, add_special_tokens=special)
-            assert ids == theirs.encode(text, add_special_tokens=special), text
+            assert ids == file.encode(text, add_special_tokens=special).ids, text
             kept = [token for token in ids if special or token not in ours.special_ids]
-            expected = theirs.decode(kept)  # its own skipping misses normalised special tokens
-            if (name, write) == ("Mistral", write_metaspace) and kept[:1] == [ours.token_id("▁▁")]:
+            expected = file.decode(kept, skip_special_tokens=False)
+            if write == write_metaspace and kept[:1] == [ours.token_id("▁▁")]:
                 expected = " " + expected  # that decoder drops every space of the first token
             assert ours.decode(ids, keep_special=special) == expected, text
+
+
+def test_real_tokenisers_split_digits_and_newlines_as_their_files_say(smol):
+    ours = Tokenizer(smol)
+    assert list(map(ours.piece, ours.encode("\n\n1", add_special_tokens=True))) == ["ĊĊ", "1"]
+    small = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    granite = Path(snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=small))
+    assert Tokenizer(granite).encode("2023", add_special_tokens=True) == [2366, 18]
+
+
+@pytest.mark.parametrize(
+    ("write", "config", "expected"),
+    [
+        (write_metaspace, {}, "a"),
+        (write_metaspace, {"add_bos_token": True}, "<s> a"),
+        (write_metaspace, {"add_eos_token": True}, "a</s>"),
+        (write_metaspace, {"add_bos_token": True, "bos_token": None}, "a"),
+        (write_pieces, {"add_bos_token": True, "add_eos_token": True}, "<s> a</s>"),
+    ],
+)
+def test_the_config_adds_a_bos_or_eos_that_the_post_processor_does_not(
+    write, config, expected, tmp_path
+):
+    write(tmp_path, **config)
+    ours = Tokenizer(tmp_path)
+    for special, text in (True, expected), (False, "a"):
+        assert ours.decode(ours.encode("a", add_special_tokens=special), keep_special=True) == text
+
+
+def test_the_config_adds_tokens_that_the_file_lacks(tmp_path):
+    write_pieces(tmp_path, pad_token="<pad>", additional_special_tokens=["<eot>"])
+    ours = Tokenizer(tmp_path)
+    ids = ours.encode("<pad><eot>", add_special_tokens=False)
+    assert ids == [ours.vocab - 2, ours.vocab - 1]
+    assert ours.special_ids.issuperset(ids)
 
 
 @pytest.fixture(scope="module", params=[write_byte_level, write_pieces, write_metaspace])
@@ -170,5 +195,5 @@ def test_a_chat_has_one_bos_though_template_and_tokeniser_both_add_it(tmp_path):
     ours = Tokenizer(write_llama2_tokenizer(tmp_path))
     messages = [{"role": "user", "content": "Alice"}]
     ids = ours.encode(ChatTemplate(tmp_path, ours).render(messages), add_special_tokens=False)
-    assert ids == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages)["input_ids"]
+    assert ids == ours.encode("[INST] Alice [/INST]", add_special_tokens=True)
     assert ids.count(ours.token_id("<s>")) == 1

@@ -9,7 +9,7 @@ import tokenizers
 
 from baton.protocol.errors import SetupError
 from baton.text.spelling import Spelling
-from baton.text.tokenizer_spec import read_spec
+from baton.text.tokenizer_spec import Spec, read_spec
 
 
 class Tokenizer:
@@ -22,6 +22,8 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{folder / 'tokenizer.json'} is not a tokeniser: {error}") from error
         self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
+        self._before, self._after = _added_around(self._inner, spec)
+        self._inner.post_processor = None  # `encode` adds its tokens
         self._encoder = self._inner
         self._meant: dict[int, int] = {}  # the encoder's ids that stand for others
         self._spelling = Spelling(spec.decoders)
@@ -42,9 +44,10 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL.
-        [encoding] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = self._encoder.encode_batch_fast([text])
         ids: list[int] = encoding.ids
-        return [self._meant.get(token, token) for token in ids] if self._meant else ids
+        ids = [self._meant.get(token, token) for token in ids] if self._meant else ids
+        return self._before + ids + self._after if add_special_tokens else ids
 
     def with_aliases(self, aliases: Mapping[str, str]) -> Self:
         """One that takes these added tokens by their aliases, and their own spellings as text."""
@@ -97,3 +100,19 @@ class Tokenizer:
     def spell(self, token: int) -> str:
         """`token_bytes` as text."""
         return self.token_bytes(token).decode(errors="replace")
+
+
+def _added_around(inner: tokenizers.Tokenizer, spec: Spec) -> tuple[list[int], list[int]]:
+    """The ids before and after a text: the post-processor's, and those that the config asks for."""
+    text, no_token = tokenizers.Encoding(), 2**32 - 1
+    text.pad(1, pad_id=no_token)
+    ids = inner.post_process(text).ids
+    before, after = ids[: ids.index(no_token)], ids[ids.index(no_token) + 1 :]
+
+    def missing(role: str, present: list[int]) -> list[int]:
+        if not (spec.config.get(f"add_{role}") and role in spec.special_tokens):
+            return []
+        token = inner.token_to_id(spec.special_tokens[role])
+        return [] if token in present else [token]
+
+    return missing("bos_token", before) + before, after + missing("eos_token", after)
