@@ -30,7 +30,8 @@ def split(model, *flags, **options):
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    with split(tiny, "--step-tokens", 64, "--worker-timeout", 600) as server:  # tests pause them
+    flags = ["--step-tokens", 64, "--allowed-hosts", "proxy.example"]
+    with split(tiny, *flags, "--worker-timeout", 600) as server:  # tests pause its workers
         yield server
 
 

@@ -29,7 +29,8 @@ def test_a_name_that_points_at_loopback_needs_the_key_to_use_the_controls(server
     for name in ("site.example:8000", "127.0.0.1.example", "localhost.example"):
         assert status(server, f"http://{name}") == 403
         assert status(llama_server, f"http://{name}") == 404
-    for origin in ("http://localhost:8000", "http://[::1]:80", "https://site.example", server.url):
+    assert status(server, "https://site.example") == 403
+    for origin in ("http://localhost:8000", "http://[::1]:80", "https://proxy.example", server.url):
         assert status(server, origin) == 404
 
 
@@ -60,11 +61,11 @@ def test_a_request_is_counted_and_listed_without_its_text(server):
 
 def test_a_running_request_outlasts_any_number_of_quicker_ones():
     requests, relays = recent.RecentRequests(), [SimpleNamespace(arrived=0.0, legs=[])]
-    requests.add("slow", relays, 1)
+    requests.add("slow", "", relays, 1)
     for number in range(recent.RECENT_SEQUENCES + 1):
-        requests.add(name := f"quick-{number}", relays, 1)
+        requests.add(name := f"quick-{number}", "", relays, 1)
         requests.alias(name, f"vllm-{number}")
-        requests.end(name, "completed", None)
+        requests.end(name, "", "completed", None)
     assert requests.describe("slow").summary.outcome == "running"
     assert requests.describe("quick-0") is requests.describe("vllm-0") is None
     assert requests.describe("quick-1").summary.id == requests.describe("vllm-1").id == "vllm-1"

@@ -15,9 +15,9 @@ from baton.api.openapi import Operation
 from baton.api.recent import FLOW_SECONDS
 from baton.api.sending import JsonResponse
 from baton.api.service import Service
-from baton.api.status import Cluster, Flow, RequestSummary
+from baton.api.status import Cluster, Departure, Flow, RequestSummary
 from baton.api.tokens import Tokenize
-from baton.protocol.errors import RequestError
+from baton.protocol.errors import SHUTTING_DOWN, RequestError
 from baton.protocol.workers import Role
 from baton.router.member import Cause
 
@@ -50,6 +50,9 @@ class Overview(Struct):
     requests: dict[str, int]
     flow_seconds: int
     flows: list[Flow]
+    departures: list[Departure]
+    unready: str | None  # why requests should not be sent now
+    closing: bool
 
 
 class Requests(Struct):
@@ -66,7 +69,7 @@ def operations(
         model = service.model
         if not known or known[0] is not model:
             known = model, await asyncio.to_thread(_task, model)
-        vitals = await cluster.vitals()
+        vitals, unready = await asyncio.gather(cluster.vitals(), cluster.unready())
         counts = vitals.totals.counts
         return JsonResponse(
             Overview(
@@ -82,6 +85,9 @@ def operations(
                 requests={name: int(count) for name, count in counts["requests"].items()},
                 flow_seconds=FLOW_SECONDS,
                 flows=_busiest(vitals.flows),
+                departures=service.departures.departures(),
+                unready=unready,
+                closing=unready == SHUTTING_DOWN,
             )
         )
 

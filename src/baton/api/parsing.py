@@ -50,8 +50,9 @@ async def read_body(http: HttpRequest, limit: int) -> list[bytes]:
 def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
     # Decoding holds every stream up for as long as it takes, and that goes by the count of values.
     limit = _SPARE_VALUES + 2 * context_tokens
-    if len(body) > limit and sum(map(body.count, b",[{")) > limit:
-        raise RequestError(f"the body has more than {limit} commas and brackets", status=413)
+    if len(body) > limit and _has_more_values(body, limit):
+        message = f"the body has more than {limit} commas and brackets outside its strings"
+        raise RequestError(message, status=413)
     too_deep = RequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
     try:
         fields = msgspec.json.decode(body)
@@ -77,6 +78,17 @@ def convert(fields: dict[str, Any], kind: type[R]) -> R:
         if fields.get(name) not in (None, *neutral):
             raise unsupported(name)
     return request
+
+
+def _has_more_values(body: bytes, limit: int) -> bool:
+    """Counts the commas and opening brackets that are outside strings."""
+    if sum(map(body.count, b",[{")) <= limit:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * limit:  # a value and its key have at most four
+        return True
+    outside = b"".join(unescaped.split(b'"')[::2])
+    return sum(map(outside.count, b",[{")) > limit
 
 
 def _is_whole(value: object) -> bool:

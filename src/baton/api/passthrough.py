@@ -48,7 +48,7 @@ async def _pass(service: Service, route: Passed, http: Request) -> Response:
         return work() if is_small else await asyncio.to_thread(work)
 
     try:
-        passage = await service.run(Passage, admit(), name, Caller.of(http.headers))
+        passage = await service.run(Passage, admit(), name, Caller.of(http))
     except RequestError as error:
         return _error_response(error, name)
     return _PassedResponse(service, route, passage)

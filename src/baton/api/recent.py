@@ -8,22 +8,26 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import attrgetter
 
+from baton.api.caller import OPERATOR
 from baton.api.metrics import Outcome
-from baton.api.status import Flow, LegStatus, RequestStatus, RequestSummary
+from baton.api.status import Departure, Flow, LegStatus, RequestStatus, RequestSummary
+from baton.protocol.errors import RequestError
 from baton.router.dispatcher import Observer
 from baton.router.handoff import Relay
-from baton.router.member import Cause, Leg
+from baton.router.member import Cause, Leg, Member
 
 # How many ended sequences' legs are kept. The router bounds those that are running.
 RECENT_SEQUENCES = 4096
 LISTED_REQUESTS = 50
 FLOW_SECONDS = 30
 _LISTED_WORKERS = 8  # of one request
+_LISTED_DEPARTURES = 16
 
 
 @dataclass(eq=False, slots=True)
 class _Record:
     id: str
+    user: str
     arrived: float
     prompt_tokens: int
     choices: list[list[Leg]]  # the router's own lists, which grow as the request goes on
@@ -31,6 +35,7 @@ class _Record:
     ended: float | None = None
     outcome: Outcome | None = None
     status: int | None = None
+    reason: str | None = None
 
     @property
     def weight(self) -> int:
@@ -44,20 +49,26 @@ class RecentRequests:
         self._ended: deque[_Record] = deque()
         self._sequences = 0  # of those
 
-    def add(self, response_id: str, relays: list[Relay], prompt_tokens: int) -> None:
+    def add(self, response_id: str, user: str, relays: list[Relay], prompt_tokens: int) -> None:
         choices = [relay.legs for relay in relays]
-        self._records[response_id] = _Record(response_id, relays[0].arrived, prompt_tokens, choices)
+        self._records[response_id] = _Record(
+            response_id, user, relays[0].arrived, prompt_tokens, choices
+        )
 
     def alias(self, response_id: str, alias: str) -> None:
         """For the id that vLLM gave. Those repeat if a client's do, and the latest wins."""
         record = self._aliases[alias] = self._records[response_id]
         record.alias = alias
 
-    def end(self, response_id: str, outcome: Outcome, status: int | None) -> None:
+    def end(
+        self, response_id: str, user: str, outcome: Outcome, error: RequestError | None
+    ) -> None:
         """A request that was refused has not been added, and has no legs."""
         now = time.monotonic()
-        record = self._records.setdefault(response_id, _Record(response_id, now, 0, []))
-        record.ended, record.outcome, record.status = now, outcome, status
+        record = self._records.setdefault(response_id, _Record(response_id, user, now, 0, []))
+        record.ended, record.outcome = now, outcome
+        if error:
+            record.status, record.reason = error.status, _reason(error)
         self._ended.append(record)
         self._sequences += record.weight
         while self._sequences > RECENT_SEQUENCES:
@@ -67,8 +78,10 @@ class RecentRequests:
             if oldest.alias and self._aliases.get(oldest.alias) is oldest:
                 del self._aliases[oldest.alias]
 
-    def describe(self, response_id: str) -> RequestStatus | None:
-        if (record := self._records.get(response_id) or self._aliases.get(response_id)) is None:
+    def describe(self, response_id: str, user: str = OPERATOR) -> RequestStatus | None:
+        """The operator sees every user's requests, and any other user only their own."""
+        record = self._records.get(response_id) or self._aliases.get(response_id)
+        if record is None or user not in (OPERATOR, record.user):
             return None
         legs = [
             _describe(choice, leg, record.arrived)
@@ -103,7 +116,20 @@ def _summarise(record: _Record) -> RequestSummary:
         first_token_ms=_since(record.arrived, first),
         elapsed_ms=round(1000 * ((record.ended or now) - record.arrived), 2),
         workers=[worker for worker, _ in islice(path, _LISTED_WORKERS)],
+        reason=record.reason,
     )
+
+
+def _reason(error: RequestError) -> str:
+    """A message about bad input may quote that input, so only its field is named."""
+    if error.status in (408, 429) or error.status >= 500 or error.code == "context_length_exceeded":
+        return str(error)[:300]
+    if error.code == "model_not_found":
+        return "it names a model that this server does not have"
+    problem = "is too large" if error.status == 413 else "is not valid"
+    if error.code == "unsupported_parameter":
+        problem = "is not supported"
+    return f"{(error.param or 'the body')[:100]} {problem}"
 
 
 def _since(arrived: float, moment: float | None) -> float | None:
@@ -163,3 +189,18 @@ class RecentFlows(Observer):
             if second >= since:
                 total.update(counts)
         return [Flow(*way, count) for way, count in total.items()]
+
+
+class RecentDepartures(Observer):
+    def __init__(self) -> None:
+        self._left: deque[tuple[Member, float]] = deque(maxlen=_LISTED_DEPARTURES)
+
+    def departed(self, member: Member, now: float) -> None:
+        self._left.appendleft((member, now))
+
+    def departures(self) -> list[Departure]:
+        """The latest first."""
+        now = time.monotonic()
+        return [
+            Departure(m.info.id, m.role, m.draining, round(now - at, 1)) for m, at in self._left
+        ]

@@ -109,7 +109,7 @@ class _Routes:
         ]
 
     async def _work(self, kind: type[Work], http: Request) -> Response:
-        caller = Caller.of(http.headers)
+        caller = Caller.of(http)
         try:
             request = parsing.convert(await self._fields(http), kind)
         except RequestError as error:

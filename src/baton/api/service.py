@@ -19,7 +19,7 @@ from baton.api.embeddings import Embed
 from baton.api.journal import Journal
 from baton.api.metrics import Metrics, Outcome
 from baton.api.parts import Items
-from baton.api.recent import RecentFlows, RecentRequests
+from baton.api.recent import RecentDepartures, RecentFlows, RecentRequests
 from baton.api.requests import Generation, Prompted, unsupported
 from baton.api.responses import Respond
 from baton.api.tokens import Tokenize
@@ -65,8 +65,8 @@ class Service:
         self.recent = RecentRequests()
         self.metrics = Metrics(model.names[0], dispatcher.router)
         dispatcher.observers += [self.metrics, Journal()] if log_requests else [self.metrics]
-        self.hand_offs = RecentFlows()
-        dispatcher.observers.append(self.hand_offs)
+        self.hand_offs, self.departures = RecentFlows(), RecentDepartures()
+        dispatcher.observers += [self.hand_offs, self.departures]
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
@@ -118,7 +118,7 @@ class Service:
             self._end("aborted", name, caller)
             raise
         self._running[answer] = caller
-        self.recent.add(answer.id, answer.stream.relays, tokens)
+        self.recent.add(answer.id, caller.user, answer.stream.relays, tokens)
         if self._log_prompts:
             for choices in job.prompts:
                 text = self.model.tokenizer.decode(choices[0].prompt, keep_special=True)
@@ -141,7 +141,7 @@ class Service:
             answer.id,
             self._running.pop(answer),
             relays,
-            status=error.status if error else None,
+            error,
             prompt_tokens=answer.prompt_tokens,
             cached_tokens=answer.cached_tokens,
             completion_tokens=answer.completion_tokens,
@@ -152,7 +152,7 @@ class Service:
         """The error's message stays out of the log, since it may quote the request."""
         outcome: Outcome = "invalid" if error.status < 500 else "failed"
         outcome = "overloaded" if error.status == 429 else outcome
-        self._end(outcome, name, caller, status=error.status)
+        self._end(outcome, name, caller, error=error)
 
     def close(self) -> None:
         self._model_known.set()  # those who wait go on to be refused
@@ -186,11 +186,12 @@ class Service:
         name: str,
         caller: Caller,
         relays: Sequence[Relay] = (),
+        error: RequestError | None = None,
         **details: object,
     ) -> None:
         self.metrics.requests[outcome] += 1
-        status = details.get("status")
-        self.recent.end(name, outcome, status if isinstance(status, int) else None)
+        self.recent.end(name, caller.user, outcome, error)
+        details = {"status": error.status if error else None} | details
         self._note("request_ended", name, caller, outcome=outcome, **details)
         if self._traces:
             self._traces.write(name, caller, relays, details | {"outcome": outcome})

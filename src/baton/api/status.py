@@ -65,6 +65,7 @@ class RequestSummary(Struct):
     first_token_ms: float | None
     elapsed_ms: float
     workers: list[str]  # of its first choice, in order
+    reason: str | None  # why it was refused or failed; it quotes nothing of the request
 
 
 class RequestStatus(Struct):
@@ -80,6 +81,15 @@ class Flow(Struct):
     target: str
     cause: Cause
     count: int
+
+
+class Departure(Struct):
+    """A worker that has left."""
+
+    worker: str
+    role: Role
+    planned: bool  # it was drained, and did not crash, freeze or lose its connection
+    seconds_ago: float
 
 
 class Vitals(Struct):

@@ -13,6 +13,7 @@ from baton.app.kv_events import KvEvents
 from baton.app.served import read_model, with_media
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
+from baton.protocol.errors import SHUTTING_DOWN
 from baton.protocol.joining import Frontend, Invitation, JoinRequest
 from baton.protocol.messages import ErrandName
 from baton.protocol.workers import Role, WorkerStatus
@@ -110,7 +111,7 @@ class Deployment(Observer):
     async def unready(self) -> str | None:
         crew = self.crew
         if crew.pools.closing:
-            return "the server is shutting down"
+            return SHUTTING_DOWN
         if crew.came_up and crew.serves:
             return None
         awaited = crew.awaited()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import ipaddress
 import logging
@@ -12,7 +13,8 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 
-from baton.api.guards import guard
+from baton.api.connection import Connection
+from baton.api.guards import guard, users_by_key
 from baton.api.overview import Targets
 from baton.api.routes import build_app
 from baton.api.service import Service
@@ -32,10 +34,14 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         targets = Targets(settings.ttft_target, settings.gap_target)
         app = build_app(service, cluster, created, targets, passthrough=settings.passthrough)
+        assert settings.cluster_token  # the one in use, whether or not it was given
+        users = users_by_key(settings.api_key, settings.cluster_token)
+        own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]
+        hosts = [*own_names, *settings.allowed_hosts]
         super().__init__(
             uvicorn.Config(
-                guard(app, settings.api_key, settings.allowed_origins),
-                http="httptools",
+                guard(app, users, settings.allowed_origins, hosts),
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -95,7 +101,8 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
 
 
 async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
-    signals, settings = Signals(), blueprint.settings
+    signals = Signals()
+    settings = dataclasses.replace(blueprint.settings, cluster_token=blueprint.network.token)
     async with contextlib.AsyncExitStack() as stack:
         if settings.api_server_count > 1:
             from baton.app.siblings.first import FirstFrontend

@@ -1,5 +1,7 @@
 """Errors that are meant to be read by a user, and are shown without a traceback."""
 
+SHUTTING_DOWN = "the server is shutting down"
+
 
 class SetupError(Exception):
     """The model, the settings or the machine keep Baton from starting."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from baton.cluster.members import WORKER_SECONDS, Members
-from baton.protocol.errors import RequestError
+from baton.protocol.errors import SHUTTING_DOWN, RequestError
 from baton.protocol.messages import (
     Became,
     CacheEvents,
@@ -29,7 +29,7 @@ from baton.router.actions import Began, Drained, Ended, Fail, Publish
 from baton.router.choice import Policy
 from baton.router.handoff import Relay
 from baton.router.legs import Send
-from baton.router.member import Leg, Reason
+from baton.router.member import Leg, Member, Reason
 from baton.router.router import Router
 
 
@@ -75,6 +75,7 @@ class Observer:
     def turned_away(self, worker: str, address: str, reason: str) -> None: ...
     def leaving(self, worker: str, for_good: bool) -> None: ...
     def left(self, worker: str) -> None: ...
+    def departed(self, member: Member, now: float) -> None: ...
 
 
 class Dispatcher:
@@ -92,7 +93,7 @@ class Dispatcher:
     def close(self) -> None:
         self._closed = True
         self._ticking.cancel()
-        self.router.fail_all("the server is shutting down", time.monotonic())
+        self.router.fail_all(SHUTTING_DOWN, time.monotonic())
         self._act()
         self.members.close()
 
@@ -101,7 +102,7 @@ class Dispatcher:
     ) -> Stream:
         """Takes each prompt's choices. The caller must `abort` the stream, however it ends."""
         if self._closed:
-            raise RequestError("the server is shutting down", status=503)
+            raise RequestError(SHUTTING_DOWN, status=503)
         stream = Stream(self.router.submit(prompts, time.monotonic(), payloads))
         self._streams |= {relay.number: stream for relay in stream.relays}
         self._act()
@@ -173,8 +174,10 @@ class Dispatcher:
             observer.joined(info.id)
 
     def left(self, worker: str) -> None:
-        self.router.lose(worker, time.monotonic())
+        member, now = self.router.members[worker], time.monotonic()
+        self.router.lose(worker, now)
         for observer in self.observers:
+            observer.departed(member, now)
             observer.left(worker)
         self._act()
 

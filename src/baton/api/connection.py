@@ -1,0 +1,59 @@
+"""uvicorn's HTTP/1.1 connection, with the limits that it lacks.
+
+- A request's head has a deadline and a size, so a silent or endless client holds nothing for long.
+- After an early reply, such as a 413, the rest of the body is read and dropped. Closing with unread
+  data would reset the connection, and most clients would never see the reply.
+"""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HEAD_SECONDS = 20.0
+MAX_HEAD_BYTES = 1 << 20
+_DISCARD_SECONDS = 60.0
+
+
+class Connection(HttpToolsProtocol):
+    _deadline: asyncio.TimerHandle | None = None
+    _head_bytes = 0
+    _in_body = False
+    _closes_after_body = False  # the client asked for that, or speaks HTTP/1.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_in(HEAD_SECONDS)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += 0 if self._in_body else len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(f"The request's headers exceed {MAX_HEAD_BYTES} bytes.")
+        elif self.cycle is None or self.cycle.response_complete:
+            self._close_in(_DISCARD_SECONDS if self._in_body else HEAD_SECONDS)
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._cancel_deadline()
+        self._head_bytes, self._in_body = 0, True
+        self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._cancel_deadline()
+        self._in_body = False
+        if self._closes_after_body:
+            self.shutdown()
+
+    def _close_in(self, seconds: float) -> None:
+        """Unless a deadline is set already, which more bytes must not put off."""
+        self._deadline = self._deadline or self.loop.call_later(seconds, self.transport.close)
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
