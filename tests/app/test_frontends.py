@@ -19,7 +19,7 @@ from baton import LLM, SamplingParams, SetupError
 from baton.app.server import serve
 from baton.app.settings import Settings
 from tests.support.broker import NatsServer
-from tests.support.server import BATON, SPLIT, Joiner, Server, events, is_gone, paused
+from tests.support.server import BATON, SPLIT, Joiner, Process, Server, events, is_gone, paused
 from tests.support.tools import PROSE, eventually
 
 TEXT = "/v1/completions"
@@ -271,6 +271,21 @@ def test_however_the_first_ends_no_sibling_is_left(tiny, ending):
             assert "shutting down" in list(stream)[-1]["error"]["message"]
         assert server.process.wait(20) == (-ending if ending == signal.SIGKILL else 0)
         eventually(lambda: all(map(is_gone, children)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["KV pool limits", "shares the port", " at http://"])
+def test_ctrl_c_held_down_at_a_terminal_ends_all_quietly(tiny, moment):
+    flags = ["--port", 0, "--workers", 2, "--kv-tokens", 4096, "--api-server-count", 3]
+    with Process([*BATON, "serve", tiny, *flags], start_new_session=True) as server:
+        first = psutil.Process(server.process.pid)
+        eventually(lambda: moment in server.log and len(first.children()) == 4, 240)
+        children = first.children()
+        eventually(lambda: os.killpg(first.pid, signal.SIGINT) or server.process.poll() is not None)
+        assert server.process.returncode == 0
+        assert all(map(is_gone, children))
+        news = "KV pool limits|serving |has joined|shares the port|: role both"
+        assert [line for line in server.log.splitlines() if not re.search(news, line)] == []
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Ctrl-C ends a command at once. SIGTERM gives what is running some time to finish."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import signal
@@ -11,10 +12,14 @@ log = logging.getLogger(__name__)
 
 
 class Signals:
+    """Takes both signals until the process ends, so that a late one cannot spoil its exit."""
+
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._received: asyncio.Queue[int] = asyncio.Queue(2)  # a second one means now
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._offer, number)
+            signal.signal(number, self._handle)  # the loop's own handlers would end with the loop
+            atexit.register(signal.signal, number, signal.SIG_IGN)  # Python resets any other
 
     async def wind_down(
         self, finish: Callable[[], Coroutine[Any, Any, None]], seconds: float
@@ -28,6 +33,10 @@ class Signals:
             finally:
                 for task in waits:
                     task.cancel()
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._offer, number)
 
     def _offer(self, number: int) -> None:
         with contextlib.suppress(asyncio.QueueFull):

@@ -76,7 +76,12 @@ class FirstFrontend(Deployment):
         await super().finish()
 
     async def close(self) -> None:
+        """Ends the workers first, or each would report the loss of every sibling."""
         self.crew.pools.closing = True
+        self.dispatcher.refuse_more()
+        for seat in self._seats:
+            seat.retired = True
+        await self.crew.supervisor.close()
         await asyncio.gather(*(seat.close() for seat in self._seats))
         await super().close()
 
