@@ -142,7 +142,8 @@ async def test_a_proxy_s_errors_are_ridden_out_and_its_password_is_not_logged(mo
 
 
 def test_a_name_that_is_loopback_only_here_is_listened_for_everywhere(monkeypatch):
-    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
+    found = socket.getaddrinfo("127.0.1.1", None)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
     network = choose_network(Settings("m", advertise_host="node", cluster_token=TOKEN[1]))
     assert (network.bind, network.advertise) == ("0.0.0.0", "node")
 

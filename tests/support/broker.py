@@ -5,7 +5,6 @@ import base64
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import threading
@@ -15,19 +14,21 @@ from pathlib import Path
 import nats
 import nkeys
 
+from baton.protocol.addresses import join_address, open_listener
 from tests.support.tools import eventually, require
 
 
 class NatsServer:
     """It is there within its `with`, unless `started` is false. Each start is an empty one."""
 
-    def __init__(self, config="", *, jetstream=True, started=True):
+    def __init__(self, config="", *, jetstream=True, started=True, host="127.0.0.1"):
         self._program = shutil.which("nats-server", path="/usr/sbin") or require("nats-server")
         self.config, self._jetstream, self._started = config, jetstream, started
         self.process = None
-        with socket.create_server(("127.0.0.1", 0)) as listener:
+        with open_listener(host, 0) as listener:
             self.port = listener.getsockname()[1]
-        self.url = f"nats://127.0.0.1:{self.port}"
+        self._address = join_address(host, self.port)
+        self.url = f"nats://{self._address}"
 
     def __enter__(self):
         if self._started:
@@ -40,7 +41,7 @@ class NatsServer:
     def start(self):
         self._folder = tempfile.TemporaryDirectory()
         config, log = Path(self._folder.name, "config"), Path(self._folder.name, "log")
-        config.write_text(f"listen: 127.0.0.1:{self.port}\n{self.config}\n")
+        config.write_text(f'listen: "{self._address}"\n{self.config}\n')
         flags = ["-js", "-sd", self._folder.name] * self._jetstream
         with log.open("wb") as output:
             self.process = subprocess.Popen([self._program, "-c", config, *flags], stderr=output)

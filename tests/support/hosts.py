@@ -11,6 +11,7 @@ import select
 import socket
 import struct
 import subprocess
+import tempfile
 import threading
 import time
 from collections import defaultdict, deque
@@ -47,6 +48,13 @@ class Namespace:
         self._keeper.kill()
         self._keeper.communicate()
 
+    def name(self, names):
+        """Gives its processes an /etc/hosts of their own, from a dict of address to names."""
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write("".join(f"{address} {name}\n" for address, name in names.items()))
+            file.flush()
+            subprocess.run([*self.command, "mount", "--bind", file.name, "/etc/hosts"], check=True)
+
     def ip(self, *lines):
         script = "\n".join(lines)
         subprocess.run([*self.command, "ip", "-batch", "-"], input=script, text=True, check=True)
@@ -70,15 +78,22 @@ class Namespace:
 
 
 class Host(Namespace):
-    def __init__(self, switch, number):
+    def __init__(self, switch, number, ipv6):
         super().__init__()
-        self.address, self.mac = f"10.77.0.{number}", f"02:00:00:00:00:{number:02x}"
+        self.address = f"fd77::{number}" if ipv6 else f"10.77.0.{number}"
+        self.mac = f"02:00:00:00:00:{number:02x}"
         self._switch, self._port = switch, f"port{number}"
         switch.ip(
             f"link add {self._port} type veth peer name eth0 address {self.mac} netns {self.pid}",
             f"link set {self._port} master lan up",
         )
-        self.ip(f"address add {self.address}/24 dev eth0", "link set eth0 up")
+        if ipv6:
+            self.ip(
+                f"address add {self.address}/64 dev eth0 nodad", "address del 127.0.0.1/8 dev lo"
+            )
+        else:
+            self.ip(f"address add {self.address}/24 dev eth0")
+        self.ip("link set eth0 up")
 
     @contextlib.contextmanager
     def cut_off(self):
@@ -130,11 +145,12 @@ class Host(Namespace):
 
 
 @contextlib.contextmanager
-def hosts(count):
+def hosts(count, *, ipv6=False):
+    """With `ipv6` they have no IPv4 address, not even on loopback."""
     with contextlib.ExitStack() as stack:
         switch = stack.enter_context(Namespace())
         switch.ip("link add lan up type bridge")
-        made = [stack.enter_context(Host(switch, number + 1)) for number in range(count)]
+        made = [stack.enter_context(Host(switch, number + 1, ipv6)) for number in range(count)]
         # With ARP, a host that is cut off would soon be reported as unreachable.
         for host in made:
             host.ip(*(f"neigh add {h.address} lladdr {h.mac} dev eth0" for h in made if h != host))

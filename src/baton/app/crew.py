@@ -23,8 +23,9 @@ from baton.cluster.launcher import Launcher
 from baton.cluster.processes import WORKER_COMMAND, ProcessLauncher
 from baton.cluster.supervisor import Supervisor
 from baton.cluster.threads import ThreadLauncher
+from baton.protocol.addresses import ANY_IPV4, ANY_IPV6, split_address, zmq_endpoint
 from baton.protocol.errors import RequestError, SetupError
-from baton.protocol.joining import ANY_HOST, Frontend, Invitation, JoinRequest, join_request
+from baton.protocol.joining import Frontend, Invitation, JoinRequest, join_request
 from baton.protocol.messages import Introduce
 from baton.protocol.workers import Load, Role, WorkerStatus
 from baton.router.choice import Policy
@@ -101,7 +102,8 @@ class Crew(Observer):
         """Opens the control port for workers of other processes, if it is not open yet."""
         network, settings = self.blueprint.network, self.blueprint.settings
         port = self.members.listen(network.bind, settings.cluster_port)
-        return Frontend(self.members.incarnation, f"tcp://{network.advertise}:{port}")
+        address = zmq_endpoint(network.advertise, port, ipv6=network.ipv6)
+        return Frontend(self.members.incarnation, address)
 
     def invite(self, request: JoinRequest, siblings: list[Frontend]) -> Invitation:
         """Checks a joining host's token, and lists the frontends that its workers are to serve."""
@@ -117,9 +119,9 @@ class Crew(Observer):
             advice = "" if settings.cluster_token else "; start the frontend with --cluster-token"
             raise RequestError(f"the cluster token is wrong{advice}", status=401)
         frontends = [self.offer(), *siblings]
-        if network.bind == ANY_HOST and not settings.advertise_host:
-            ours, any_host = f"//{network.advertise}:", f"//{ANY_HOST}:"
-            frontends = [Frontend(f.name, f.address.replace(ours, any_host)) for f in frontends]
+        if network.bind in (ANY_IPV4, ANY_IPV6) and not settings.advertise_host:
+            ports = {each.name: split_address(each.address)[1] for each in frontends}
+            frontends = [Frontend(n, zmq_endpoint(network.bind, port)) for n, port in ports.items()]
         return Invitation(frontends)
 
     def introduce(self, source: str, frontends: list[Frontend]) -> None:

@@ -12,12 +12,14 @@ import logging
 import re
 import time
 from collections import deque
+from socket import AF_INET6
 from typing import Any
 
 import msgspec
 import zmq
 import zmq.asyncio
 
+from baton.protocol.addresses import family_of, zmq_endpoint
 from baton.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
 from baton.protocol.errors import SetupError
 from baton.protocol.messages import CacheEvents
@@ -156,8 +158,9 @@ def _attach(socket: zmq.Socket[Any], endpoint: str, flag: str) -> str:
         if not found or int(found[2]) > 65535:
             raise SetupError(f"{flag} takes PORT, tcp://HOST:PORT or ipc://PATH, not {endpoint!r}")
         host = "127.0.0.1" if found[1] in (None, "", "localhost") else found[1]
-        address = f"tcp://{host}:{found[2]}"
-        socket.ipv6 = host.startswith("[")
+        host = host.strip("[]")
+        address = zmq_endpoint(host, int(found[2]))
+        socket.ipv6 = family_of(host) == AF_INET6
     try:
         if endpoint.startswith(">"):
             socket.connect(address)

@@ -1,4 +1,4 @@
-"""Where the control and data ports listen, and the token that they ask for."""
+"""Where the HTTP, control and data ports listen, and the token that the last two ask for."""
 
 import contextlib
 import ipaddress
@@ -12,8 +12,16 @@ from urllib.parse import urlsplit
 import psutil
 
 from baton.app.settings import Settings
+from baton.protocol.addresses import (
+    ANY_IPV4,
+    ANY_IPV6,
+    address_towards,
+    family_of,
+    is_loopback,
+    open_listener,
+    resolve,
+)
 from baton.protocol.errors import SetupError
-from baton.protocol.joining import ANY_HOST
 
 _LOOPBACK = "127.0.0.1"
 
@@ -22,22 +30,33 @@ class Network(NamedTuple):
     token: str
     bind: str = _LOOPBACK
     advertise: str = _LOOPBACK
+    ipv6: bool = False  # whether other hosts reach `advertise` over IPv6
+
+
+def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """The HTTP port. Only one user's processes can share it; the kernel deals connections out."""
+    try:
+        return open_listener(host, port, reuse_port=shared)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
 
 
 def choose_network(settings: Settings) -> Network:
     url, token = settings.join or settings.cluster, settings.cluster_token
-    everywhere = settings.host in (ANY_HOST, "::") and not settings.join
+    everywhere = settings.host in (ANY_IPV4, ANY_IPV6) and not settings.join
     if settings.launcher == "ray" and not (token or url):
         token = secrets.token_hex(16)  # it goes to other hosts, so it is not the user's lasting one
         if not settings.advertise_host:
             return Network(token)
     if not (token or url or settings.advertise_host):
-        return Network(_own_token(settings.cache_dir))
-    host = settings.advertise_host or (url and address_towards(urlsplit(url).hostname or ""))
+        token = _own_token(settings.cache_dir)
+        return Network(token, "::1", "::1", ipv6=True) if settings.host == "::1" else Network(token)
+    host = settings.advertise_host
+    if url and not host:  # the URL's name may not exist until its server has started
+        host = address_towards(urlsplit(url).hostname or "") or _main_address()
     if not host or (is_loopback(host) and token and not (settings.advertise_host or settings.join)):
-        host = (
-            _main_address() if everywhere else _LOOPBACK if ":" in settings.host else settings.host
-        )
+        host = _main_address() if everywhere else settings.host
+    address = resolve(host)
     if not token:
         if not is_loopback(host):
             raise SetupError(
@@ -45,44 +64,47 @@ def choose_network(settings: Settings) -> Network:
                 "every host the same --cluster-token, or set BATON_CLUSTER_TOKEN"
             )
         token, everywhere = _own_token(settings.cache_dir), False
-    elif host != "localhost" and not host[0].isdigit() and is_loopback(host):
-        everywhere = True  # a host's own name is often loopback to itself alone
+    elif host not in ("localhost", address) and is_loopback(host):
+        everywhere, address = True, None  # a host's own name is often loopback to itself alone
+    ipv6 = ":" in (address or _main_address())
+    wildcard = ANY_IPV6 if ipv6 or settings.host == ANY_IPV6 else ANY_IPV4
     own = None if everywhere else own_address(host)
-    return Network(token, own or ANY_HOST, host)
-
-
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(OSError, UnicodeError):
-        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
-    return False
-
-
-def address_towards(host: str) -> str:
-    """The address that a connection to `host` would come from. Nothing is sent."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError, UnicodeError):
-        probe.connect((host, 9))
-        return str(probe.getsockname()[0])
-    return _main_address()  # its name may not exist until it has started
+    return Network(token, own or wildcard, host, ipv6)
 
 
 def _main_address() -> str:
-    """That of the interface with the default route, or else of the first."""
-    found = {
-        name: each.address
+    """That of an interface with a default route, or else of any. IPv4 comes first in each case."""
+    routed = _default_routes()
+    found = [
+        ((each.family, name) not in routed, each.family == socket.AF_INET6, each.address)
         for name, addresses in psutil.net_if_addrs().items()
         for each in addresses
-        if each.family == socket.AF_INET and not is_loopback(each.address)
-    }
+        if each.family in (socket.AF_INET, socket.AF_INET6) and _is_for_other_hosts(each.address)
+    ]
+    return min(found, key=lambda each: each[:2])[2] if found else _LOOPBACK
+
+
+def _is_for_other_hosts(text: str) -> bool:
+    address = ipaddress.ip_address(text)
+    return not (address.is_loopback or (address.version == 6 and address.is_link_local))
+
+
+def _default_routes() -> set[tuple[socket.AddressFamily, str]]:
+    """The family and interface of each."""
+    routes = set()
     with contextlib.suppress(OSError):
         for name, target, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
-            if target == "00000000" and name in found:
-                return found[name]
-    return next(iter(found.values()), _LOOPBACK)
+            if target == "00000000":
+                routes.add((socket.AF_INET, name))
+        for row in map(str.split, Path("/proc/net/ipv6_route").read_text().splitlines()):
+            if row[1] == "00":  # the length of the target's prefix
+                routes.add((socket.AF_INET6, row[-1]))
+    return routes
 
 
 def own_address(host: str) -> str | None:
     """None if it is not this machine's, as behind NAT."""
-    with socket.socket() as probe, contextlib.suppress(OSError, UnicodeError):
+    with contextlib.suppress(OSError, UnicodeError), socket.socket(family_of(host)) as probe:
         probe.bind((host, 0))
         return str(probe.getsockname()[0])
     return None

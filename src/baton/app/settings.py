@@ -1,5 +1,7 @@
 """What an operator can choose. docs/serving.md describes each setting."""
 
+import contextlib
+import ipaddress
 import os
 import re
 import sys
@@ -127,6 +129,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         self._take_pools_from_slices()
+        object.__setattr__(self, "host", _plain_host(self.host))
+        if self.advertise_host:
+            object.__setattr__(self, "advertise_host", _plain_host(self.advertise_host))
         if len(self.roles) > MAX_WORKERS or (self.join and not self.roles):
             raise SetupError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
         if self.transfer == "shm" and sys.platform != "linux":
@@ -140,6 +145,7 @@ class Settings:
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
         vllm_settings.check(self)
         _ = self.limits_on_media, self.fewest_workers, self.worker_range, self.data_port_range
+        self.check_data_ports(max(len(self.roles), self.encode + (self.worker_range or (0, 0))[1]))
 
     def _take_pools_from_slices(self) -> None:
         for role in ("prefill", "decode"):
@@ -170,9 +176,10 @@ class Settings:
                 f"the cluster token needs at least {MIN_TOKEN_LENGTH} characters; "
                 "`openssl rand -hex 16` makes a good one"
             )
-        if self.advertise_host and not re.fullmatch(r"(?!0\.0\.0\.0$)[\w.-]+", self.advertise_host):
+        if self.advertise_host and not _can_be_advertised(self.advertise_host):
             raise SetupError(
-                "--advertise-host takes this host's name or IPv4 address, with no port"
+                "--advertise-host takes a name or an IP address at which other hosts can reach "
+                "this one, with no port"
             )
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.namespace):
             raise SetupError("--namespace takes 1 to 64 letters, digits, _ or -")
@@ -214,6 +221,16 @@ class Settings:
         if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= 65535:
             raise SetupError("--data-ports takes FIRST-LAST, such as 9100-9115")
         return int(found[1]), int(found[2] or found[1])
+
+    def check_data_ports(self, workers: int) -> None:
+        """Raises if so many workers would not each find a port. Ray's may be on several hosts."""
+        if (ports := self.data_port_range) and self.launcher != "ray" and self.transfer != "shm":
+            count = ports[1] - ports[0] + 1
+            if count < workers:
+                raise SetupError(
+                    f"--data-ports {self.data_ports} has {count} port(s), and {workers} workers "
+                    "need one each; give a wider range"
+                )
 
     @property
     def limits_on_media(self) -> Limits:
@@ -266,6 +283,22 @@ class Settings:
         return [role for role, count in pools.items() for _ in range(count)]
 
 
+def _plain_host(host: str) -> str:
+    """An IPv6 address loses its brackets, and gets its shortest spelling."""
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
+    return host
+
+
+def _can_be_advertised(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return bool(re.fullmatch(r"[\w.-]+", host))
+    # An IPv6 link-local address needs the name of an interface, which differs from host to host.
+    return not (address.is_unspecified or (address.version == 6 and address.is_link_local))
+
+
 def _check_url(name: str, url: str | None, schemes: tuple[str, ...]) -> None:
     """The message leaves the URL out, since it may hold a password."""
     try:
@@ -274,4 +307,5 @@ def _check_url(name: str, url: str | None, schemes: tuple[str, ...]) -> None:
             return
     except ValueError:
         pass
-    raise SetupError(f"{name} takes {' or '.join(f'{s}://HOST:PORT' for s in schemes)}")
+    advice = "; an IPv6 address goes in brackets" * ((url or "").rpartition("@")[2].count(":") > 2)
+    raise SetupError(f"{name} takes {' or '.join(f'{s}://HOST:PORT' for s in schemes)}{advice}")

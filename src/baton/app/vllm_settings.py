@@ -22,7 +22,14 @@ POOL_ARGUMENTS: dict[Role, str] = {
 _STARTING = ("vllm_command", "vllm_args", *POOL_ARGUMENTS.values())
 _ONLY_VLLM = (*_STARTING, "encoder_cache_dir", "passthrough", "url", "vllm_events")
 _ONLY_BATON = ("backend", "prefill_backend", "decode_backend", "allow_mixed")
-_NOT_ADOPTING = (*_STARTING, "prefill_slices", "decode_slices", "kv_tokens", "autoscale")
+_NOT_ADOPTING = (
+    *_STARTING,
+    "prefill_slices",
+    "decode_slices",
+    "kv_tokens",
+    "autoscale",
+    "data_ports",
+)
 # They shape what the frontend makes of a request, which under --passthrough is nothing.
 _NOT_PASSING = (
     *("tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"),

@@ -165,6 +165,10 @@ def serve(
     cluster_port: Annotated[
         int, flag(CLUSTER, "The control port that workers connect to. Default: any.", 0, 65535)
     ] = 0,
+    data_ports: Annotated[
+        str | None,
+        flag(CLUSTER, "Each worker listens on one of these. Default: any.", shape="FIRST-LAST"),
+    ] = None,
     advertise_host: Annotated[
         str | None, flag(CLUSTER, "Where other hosts reach this one.", shape="HOST")
     ] = None,
@@ -191,7 +195,7 @@ def serve(
     worker_gpus: Annotated[int | None, flag(_RAY, "GPUs for each worker.", 0)] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
-        flag(_MEDIA, "Hosts that may be fetched from though they are private.", shape="HOST..."),
+        flag(_MEDIA, "Fetch only from these hosts. * adds all public ones.", shape="HOST..."),
     ] = None,
     allowed_local_media_path: Annotated[
         str | None, flag(_MEDIA, "The folder that file:// URLs may read.", shape="FOLDER")

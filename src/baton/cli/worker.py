@@ -19,7 +19,7 @@ _SHARED = (
     *("quantization", "step_tokens", "kv_tokens", "max_model_len", "max_num_seqs"),
     *("cpus", "lend_cores", "cache_dir", "log_format", "enable_log_requests"),
     *("engine", "vllm_command", "encode_args", "prefill_args", "decode_args", "passthrough"),
-    *("prefill_slices", "decode_slices", "encoder_cache_dir"),
+    *("prefill_slices", "decode_slices", "encoder_cache_dir", "data_ports"),
     *("backend", "prefill_backend", "decode_backend", "allow_mixed", "gpu_memory_utilization"),
 )
 

@@ -18,6 +18,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
+from baton.protocol.addresses import zmq_endpoint
 from baton.protocol.credentials import derive
 from baton.protocol.errors import SetupError
 from baton.protocol.messages import Hello, ToFrontend, ToWorker
@@ -57,6 +58,7 @@ class Link:
                     socket.curve_serverkey = zmq.curve_public(_secret_key(hello.token))
                     socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
                     socket.connect_timeout = _CONNECT_MILLISECONDS
+                    socket.ipv6 = address.startswith("tcp://[")
                 socket.connect(address)
         except zmq.ZMQError:
             self.close()
@@ -113,8 +115,9 @@ class Port:
     def _bind(self, host: str, port: int) -> int:
         # These hold for what is bound from now on.
         self._socket.curve_secretkey, self._socket.curve_server = _secret_key(self._token), True
+        self._socket.ipv6 = ":" in host
         try:
-            self._socket.bind(f"tcp://{host}:{port or '*'}")
+            self._socket.bind(zmq_endpoint(host, port))
         except zmq.ZMQError as error:
             cause = zmq.strerror(error.errno or 0)
             raise SetupError(f"cannot listen for workers on {host} port {port}: {cause}") from None

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from baton.protocol.addresses import ANY_IPV4, ANY_IPV6, address_towards
 from baton.protocol.errors import SetupError
-from baton.protocol.joining import ANY_HOST, JOIN_PATH, Frontend, Invitation, join_request
+from baton.protocol.joining import JOIN_PATH, Frontend, Invitation, join_request
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Polling:
                         body = b""
                         while len(body) < _MAX_REPLY_BYTES and not reply.content.at_eof():
                             body += await reply.content.readany()
-                    found(self._read(reply.status, body))
+                    found([await self._locate(each) for each in self._read(reply.status, body)])
                     self._has_worked, trouble = True, None
                 except (aiohttp.ClientError, TimeoutError, SetupError) as error:
                     # Once it has joined, a proxy's passing error must not end every host.
@@ -68,8 +69,16 @@ class Polling:
             if status != 200:
                 message = msgspec.json.decode(body)["error"]["message"]
                 raise SetupError(f"{self._shown} refused to be joined: {message}")
-            frontends = msgspec.json.decode(body, type=Invitation).frontends
+            return msgspec.json.decode(body, type=Invitation).frontends
         except (msgspec.DecodeError, LookupError, TypeError):
             raise SetupError(f"{self._shown} is not a Baton frontend (HTTP {status})") from None
-        host = f"//{urlsplit(self._url).hostname}:"
-        return [Frontend(f.name, f.address.replace(f"//{ANY_HOST}:", host)) for f in frontends]
+
+    async def _locate(self, frontend: Frontend) -> Frontend:
+        """A frontend that listens on every address is dialled at the host in the URL."""
+        host, address = urlsplit(self._url).hostname or "", frontend.address
+        wildcard = f"//{ANY_IPV4}:"
+        if f"//[{ANY_IPV6}]:" in address:  # it takes both families, and this host may have only one
+            wildcard = f"//[{ANY_IPV6}]:"
+            if ":" in (await asyncio.to_thread(address_towards, host) or host):
+                host = f"[{host}]"
+        return Frontend(frontend.name, address.replace(wildcard, f"//{host}:"))

@@ -24,3 +24,22 @@ def reserve(count: int, held: contextlib.ExitStack) -> int:
             held.enter_context(stack.pop_all())
             return first
     raise SetupError(f"there are no {count} free ports in a row from {_FIRST} to {_LAST}")
+
+
+def reserve_within(ports: tuple[int, int], count: int, held: contextlib.ExitStack) -> int:
+    """As `reserve`, from the range of --data-ports.
+
+    The range may have no port to spare, so one whose last connections still linger must do.
+    `reserve` would pass that over, so here a local socket with the port's name marks it as taken.
+    """
+    for first in range(ports[0], ports[1] - count + 2):
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0baton-port-{port}")
+                socket.create_server(("", port)).close()
+            held.enter_context(stack.pop_all())
+            return first
+    raise SetupError(
+        f"--data-ports {ports[0]}-{ports[1]} has no {count} free port(s) in a row; "
+        "give a wider range"
+    )

@@ -2,16 +2,17 @@
 
 from msgspec import Struct
 
+from baton.protocol.addresses import ANY_IPV4
 from baton.protocol.credentials import derive
 from baton.protocol.model import PROTOCOL_VERSION
 
 JOIN_PATH = "/cluster/join"
-ANY_HOST = "0.0.0.0"
+ANY_HOST = ANY_IPV4
 
 
 class Frontend(Struct, frozen=True):
     name: str  # its incarnation
-    address: str  # of its control port; at ANY_HOST, wherever the frontend was reached
+    address: str  # of its control port; at 0.0.0.0 or [::], wherever the frontend was reached
 
 
 class JoinRequest(Struct, frozen=True):

@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import ipaddress
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from baton.protocol.addresses import resolve
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.transfer.arena import Arena
@@ -212,7 +212,9 @@ def _configure_ucx(host: str) -> None:
     for name, value in _UCX_DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Left alone, it listens on every interface, even where the data port is on loopback.
-    address = ipaddress.ip_address(socket.gethostbyname(host))
+    address = ipaddress.ip_address(resolve(host) or host)
+    if address.version == 6 and not address.is_unspecified:
+        os.environ.setdefault("UCX_TCP_AF_PRIO", "inet6")  # or it would take an IPv4 address first
     if address.is_loopback:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         return

@@ -1,5 +1,6 @@
 """The ways that blocks travel. Everything else about a pull is the same for all of them."""
 
+import errno
 import os
 import secrets
 import socket
@@ -8,6 +9,7 @@ from typing import Protocol, TypeVar
 
 import xxhash
 
+from baton.protocol.addresses import open_listener
 from baton.protocol.errors import SetupError
 from baton.transfer.arena import Arena
 from baton.transfer.store import Memory
@@ -80,11 +82,19 @@ class Tcp:
     pushes = True
 
     @staticmethod
-    def listen(host: str) -> socket.socket:
-        try:
-            return socket.create_server((host, 0), backlog=socket.SOMAXCONN)
-        except OSError as error:
-            raise SetupError(f"cannot open a data port on {host}: {error.strerror}") from error
+    def listen(host: str, ports: tuple[int, int] | None) -> socket.socket:
+        """On the lowest free port from the first of `ports` to the last, or else on any."""
+        first, last = ports or (0, 0)
+        for port in range(first, last + 1):
+            try:
+                return open_listener(host, port, backlog=socket.SOMAXCONN)
+            except OSError as error:
+                if not ports or error.errno != errno.EADDRINUSE:
+                    message = f"cannot open a data port on {host}: {error.strerror}"
+                    raise SetupError(message) from error
+        raise SetupError(
+            f"every port of --data-ports {first}-{last} is in use on {host}; give a wider range"
+        )
 
     def send(self, connection: socket.socket, arena: Arena, blocks: list[int]) -> None:
         for block in map(arena.block, blocks):

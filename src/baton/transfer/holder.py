@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from baton.protocol.addresses import join_address
 from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
 from baton.protocol.model import PAGE_TOKENS
@@ -52,8 +53,8 @@ class Holder:
         self._listeners: dict[socket.socket, Collection[Transfer]] = {}
         address = name = ""
         if "tcp" in routes.offers:
-            listener = Tcp.listen(routes.bind_host)
-            address = f"{advertise_host}:{listener.getsockname()[1]}"
+            listener = Tcp.listen(routes.bind_host, routes.data_ports)
+            address = join_address(advertise_host, listener.getsockname()[1])
             self._listeners[listener] = set(routes.offers) - {"shm"}
         if "shm" in routes.offers:
             listener, name = Shm.listen()

@@ -33,6 +33,7 @@ class Routes:
         token: str,
         incarnation: str,
         bind_host: str,
+        data_ports: tuple[int, int] | None = None,
     ) -> None:
         """A taker names one of `stores` by the fingerprint of what it holds."""
         self.offers = _OFFERS[transfer]  # the best first
@@ -40,6 +41,7 @@ class Routes:
         self.token = token
         self.incarnation = incarnation
         self.bind_host = bind_host
+        self.data_ports = data_ports
         self.carriers: dict[Transfer, Carrier[Any]] = {"shm": Shm(), "tcp": Tcp()}
         self._nixl: Nixl | None = None
         if transfer == "nixl":

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterator
 
+from baton.protocol.addresses import family_of, split_address
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
 from baton.protocol.workers import Transfer
@@ -34,8 +35,7 @@ class Taker:
         """
         try:
             for transfer in self._routes.towards(self._peer):
-                family = socket.AF_UNIX if transfer == "shm" else socket.AF_INET
-                with socket.socket(family) as connection:
+                with socket.socket(self._family(transfer)) as connection:
                     if self._connect(connection):
                         yield from self._copy(connection, transfer, first, targets)
                         return
@@ -51,14 +51,18 @@ class Taker:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
 
+    def _family(self, transfer: Transfer) -> socket.AddressFamily:
+        if transfer == "shm":
+            return socket.AF_UNIX
+        return family_of(split_address(self._peer.address)[0])
+
     def _connect(self, connection: socket.socket) -> bool:
         self._connection = connection
         if self._abandoned:
             raise wire.TransferError("the pull was abandoned")
         connection.settimeout(wire.SILENCE_SECONDS)
-        if connection.family == socket.AF_INET:
-            host, _, port = self._peer.address.rpartition(":")
-            connection.connect((host, int(port)))
+        if connection.family != socket.AF_UNIX:
+            connection.connect(split_address(self._peer.address))
         # The name exists only in the holder's kernel and network namespace, where shm can work.
         elif connection.connect_ex("\0" + self._peer.socket):
             return False

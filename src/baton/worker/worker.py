@@ -107,6 +107,7 @@ class Worker:
             token=spec.token,
             incarnation=secrets.token_hex(8),
             bind_host=spec.bind_host,
+            data_ports=spec.data_ports,
         )
         self._copies = Copies(
             loaded.store, fingerprint, self._routes, self._changing, self._start_thread

@@ -20,7 +20,8 @@ from baton.api.status import RequestStatus, RequestSummary, Vitals
 from baton.app import logs
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
-from baton.app.server import HttpServer, listen
+from baton.app.network import listen
+from baton.app.server import HttpServer
 from baton.app.siblings import link as asks
 from baton.app.siblings.link import Briefing, GoneError, Link
 from baton.app.signals import Signals

@@ -61,7 +61,14 @@ class Server:
 
     def _start(self, spec: WorkerSpec, held: contextlib.ExitStack) -> str:
         count = launch.data_ranks(self._vllm)
-        taken = launch.Ports(*(ports.reserve(size, held) for size in (1, count, count, count)))
+        # Other hosts connect only to NIXL's side channel.
+        side_channel = (
+            ports.reserve_within(spec.data_ports, count, held)
+            if spec.data_ports
+            else ports.reserve(count, held)
+        )
+        http, *publishers = (ports.reserve(size, held) for size in (1, count, count))
+        taken = launch.Ports(http, side_channel, *publishers)
         if self._has_kv and not given(self._vllm.arguments, "kv_events_config"):
             # Given a plain address, its publishers connect to it.
             events, replay = (f"tcp://{launch.HOST}:{port}" for port in taken[2:])
@@ -99,7 +106,7 @@ class Server:
         if self.process:
             return self.process.pid
         address = urlsplit(self.url)
-        if address.hostname not in ("localhost", launch.HOST, socket.gethostname()):
+        if address.hostname not in ("localhost", "::1", launch.HOST, socket.gethostname()):
             return 0
         with contextlib.suppress(psutil.Error):
             for each in psutil.net_connections("tcp"):
@@ -184,4 +191,5 @@ def _of_rank(endpoint: str, rank: int) -> str:
 
 
 def _reaching(host: str) -> Callable[[str], str]:
+    host = f"[{host}]" if ":" in host else host
     return lambda endpoint: re.sub(r"//(\*|0\.0\.0\.0|\[::\]):", f"//{host}:", endpoint)

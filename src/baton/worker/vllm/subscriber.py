@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from socket import AF_INET6
 from typing import Any
 
 import msgspec
 import zmq
 import zmq.asyncio
 from msgspec import Struct
+
+from baton.protocol.addresses import family_of
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,8 @@ class Subscriber:
     def __init__(self, endpoint: str, replay: str | None, *, binds: bool) -> None:
         self._replay = replay
         self._next = 0
-        self._socket = _socket(zmq.SUB)
+        self._replay_is_ipv6 = _is_ipv6(replay or "")
+        self._socket = _socket(zmq.SUB, ipv6=_is_ipv6(endpoint))
         self._socket.subscribe(b"")
         (self._socket.bind if binds else self._socket.connect)(endpoint)
 
@@ -90,7 +94,7 @@ class Subscriber:
     async def _catch_up(self, tell: Callable[[list[Event]], None]) -> None:
         if not self._replay:
             return
-        with _socket(zmq.DEALER) as asker:
+        with _socket(zmq.DEALER, ipv6=self._replay_is_ipv6) as asker:
             asker.connect(self._replay)
             await asker.send_multipart([b"", self._next.to_bytes(8)])
             while await asker.poll(1000 * _REPLAY_SECONDS):
@@ -101,7 +105,13 @@ class Subscriber:
                 await asyncio.sleep(0)  # a receive that is ready does not yield
 
 
-def _socket(kind: int) -> zmq.asyncio.Socket:
+def _is_ipv6(endpoint: str) -> bool:
+    host = endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    return endpoint.startswith("tcp://") and family_of(host) == AF_INET6
+
+
+def _socket(kind: int, *, ipv6: bool) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.linger = socket.rcvhwm = 0
+    socket.ipv6 = ipv6
     return socket
