@@ -68,6 +68,16 @@ def test_an_echoed_answer_scores_as_it_did_when_it_was_written(server):
     assert ranked == [(1, logprob) for logprob in scores.token_logprobs[2:]]
 
 
+def test_parts_of_a_character_are_spelt_as_bytes(smol_server):
+    reply = complete(smol_server, "I love 🦩", echo=True, logprobs=5, max_tokens=0)
+    scores = reply.choices[0].logprobs
+    assert scores.tokens == ["I", " love", r"bytes: \xf0\x9f", r"bytes:\xa6", r"bytes:\xa9"]
+    listed = zip(scores.tokens, scores.token_logprobs, scores.top_logprobs, strict=True)
+    for token, logprob, top in list(listed)[1:]:
+        assert len(top) in (5, 6)
+        assert top[token] == logprob
+
+
 def test_a_salt_keeps_pages_apart(server):
     replies = [server.complete([9] * 70, cache_salt=salt, max_tokens=1) for salt in "aba"]
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 0, 64]

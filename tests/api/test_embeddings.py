@@ -13,6 +13,7 @@ from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
 from baton.app.settings import Settings
 from baton.models.pooling import read_pooling
+from baton.protocol.defaults import Pooling
 from tests.support.models import write_pooling
 from tests.support.tools import PROSE
 
@@ -27,11 +28,11 @@ POOLINGS = {
 }
 
 
-def hidden_states(folder):
+def hidden_states(folder, texts=TEXTS):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     model = AutoModel.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     with torch.no_grad():
-        return [model(torch.tensor([tokenizer.encode(t)]))[0][0].numpy() for t in TEXTS]
+        return [model(torch.tensor([tokenizer.encode(t)]))[0][0].numpy() for t in texts]
 
 
 def assert_close(ours, theirs):
@@ -90,5 +91,17 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
             assert reply.usage.prompt_tokens == sum(map(len, expected))
             for item, states in zip(reply.data, expected, strict=True):
                 assert_close(item.embedding, pool(states))
+
+        # "Alice" is the folder's default prompt, so this pools the token after it.
+        prompts = {"prompts": {"query": "Alice"}, "default_prompt": "query"}
+        pooling = Pooling("first", False, **prompts, include_prompt=False, dimensions=16)
+        model, request = replace(served, pooling=pooling), Embed(input=" was here")
+        service = Service(model, deployment.dispatcher)
+        answer = await service.start(request)
+        reply = request.shape(model, answer).whole(await answer.whole())
+        service.release(answer)
+        [states] = hidden_states(llama, ["Alice was here"])
+        assert reply.usage.prompt_tokens == len(states)
+        assert_close(reply.data[0].embedding, states[len(expected[1]), :16])
     finally:
         await deployment.close()

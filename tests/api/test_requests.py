@@ -32,7 +32,7 @@ def posted(server, body, headers=None):
         *[(TEXT, "prompt", bad) for bad in (None, "", [], 5, [-1], [49200], [2**70], [1, "a"])],
         pytest.param(TEXT, "prompt", [1] * 32768, id="too many ids"),
         pytest.param(TEXT, "prompt", "a" * 3_000_000, id="too much text"),
-        *[(TEXT, "max_tokens", bad) for bad in (0, -1, 1.5, "8", True, 32768, 10**30)],
+        *[(TEXT, "max_tokens", bad) for bad in (0, -1, 1.5, "8", True)],
         *[(TEXT, "temperature", bad) for bad in (-0.1, 2.1, "hot")],
         *[(TEXT, "stop", bad) for bad in (5, [5], ["a"] * 65)],
         (TEXT, "top_p", 1.01),
@@ -61,8 +61,6 @@ def posted(server, body, headers=None):
         (CHAT, "messages", [{"content": "Hi"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         (CHAT, "messages", [{"role": "assistant", "function_call": {"name": "f"}}]),
-        (TEXT, "max_completion_tokens", 10**6),
-        (CHAT, "max_completion_tokens", 10**6),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "response_format", {"type": "json_schema"}),
         (CHAT, "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}),
@@ -212,8 +210,21 @@ def test_hundreds_wait_on_a_small_pool_and_the_next_gets_a_429(unsplit):
         assert sorted(future.result() for future in asked) == [(200, None)] * 300 + [(429, "1")]
 
 
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+@pytest.mark.parametrize("route", [TEXT, CHAT])
+def test_an_answer_ends_when_the_context_fills(unsplit, route, limit):
+    reply = unsplit.call(route, VALID[route] | {limit: 32000, "ignore_eos": True})
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (320, "length")
+
+
+def test_a_response_is_incomplete_when_the_context_fills(unsplit):
+    body = {"input": "Hi", "max_output_tokens": 32000, "ignore_eos": True}
+    reply = unsplit.call("/v1/responses", body)
+    assert (reply["usage"]["total_tokens"], reply["status"]) == (320, "incomplete")
+
+
 def test_what_the_pool_could_never_hold_is_refused_and_a_default_limit_shrinks(unsplit):
-    assert "320 tokens" in unsplit.refusal(TEXT, {"prompt": [1] * 300, "max_tokens": 21})["message"]
+    assert "320 tokens" in unsplit.refusal(TEXT, {"prompt": [1] * 320})["message"]
     assert unsplit.call(CHAT, VALID[CHAT] | {"ignore_eos": True})["usage"]["total_tokens"] == 320
 
 

@@ -39,6 +39,24 @@ def test_both_formats_name_a_mode(flag, name, mode, tmp_path):
     assert read(tmp_path, {"pooling_mode": name}, modules) == Pooling(mode, normalize=True)
 
 
+def test_prompts_and_dimensions_are_read(tmp_path):
+    named = {"prompts": {"ask": "Q: ", "b": None}, "default_prompt_name": "ask", "truncate_dim": 8}
+    found = read(tmp_path, {"include_prompt": False}, config_sentence_transformers=named)
+    assert (found.prompts, found.default_prompt) == ({"ask": "Q: ", "b": ""}, "ask")
+    assert (found.include_prompt, found.dimensions, found.refusal) == (False, 8, None)
+
+
+@pytest.mark.parametrize(
+    ("own", "tokenizers", "length"), [(128, 512, 128), (None, 512, 512), (None, 10**30, None)]
+)
+def test_max_seq_length_is_the_modules_or_else_the_tokenisers(own, tokenizers, length, tmp_path):
+    files = {
+        "sentence_bert_config": {"max_seq_length": own, "tokenizer_args": {"padding_side": "left"}},
+        "tokenizer_config": {"model_max_length": tokenizers},
+    }
+    assert read(tmp_path, {}, **files) == Pooling("mean", normalize=False, max_length=length)
+
+
 @pytest.mark.parametrize(
     ("pooling", "others", "named"),
     [
@@ -51,11 +69,12 @@ def test_both_formats_name_a_mode(flag, name, mode, tmp_path):
         ({}, {"config": {"is_causal": False}}, "bidirectional"),
         ({}, {"config": {"auto_map": {"AutoModel": "own.Model"}}}, "auto_map"),
         ({}, {"sentence_bert_config": {"do_lower_case": True}}, "do_lower_case"),
-        (
-            {"include_prompt": False},
-            {"config_sentence_transformers": {"prompts": {"query": "Query: "}}},
-            "include_prompt",
-        ),
+        ({}, {"sentence_bert_config": {"modality_config": {"message": {}}}}, "message"),
+        ({}, {"sentence_bert_config": {"tokenizer_args": {"add_eos_token": True}}}, "add_eos"),
+        ({}, {"sentence_bert_config": {"processing_kwargs": {"text": {}}}}, "processing_kwargs"),
+        ({}, {"sentence_bert_config": {"query_length": 32}}, "query_length"),
+        ({}, {"sentence_bert_config": {"max_seq_length": 0}}, "max_seq_length"),
+        ({}, {"config_sentence_transformers": {"default_prompt_name": "x"}}, "default_prompt_name"),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(pooling, others, named, tmp_path):

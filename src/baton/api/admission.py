@@ -12,7 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted
+from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted, prompt_param
+from baton.api.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Span
@@ -22,7 +23,8 @@ from baton.text.dialect import Dialect, Script
 from baton.text.placeholders import find_spans
 from baton.text.tokenizer import Tokenizer
 
-# Text with more characters than this for each token of context is refused without tokenising it.
+# No more characters than this are tokenised for each token of context. A longer text is refused,
+# unless the request asks for truncation.
 _MAX_TOKEN_CHARACTERS = 64
 
 
@@ -100,15 +102,15 @@ def read_prompt(
     model: ServedModel, request: Prompted, prompt: str | list[int], param: str, *, special: bool
 ) -> tuple[int, ...]:
     """`special` is whether a text gets special tokens, unless the request says."""
-    if isinstance(prompt, str):
-        special = special if request.add_special_tokens is None else request.add_special_tokens
+    truncation = _truncation(model, request)
+    special = special if request.add_special_tokens is None else request.add_special_tokens
+    if isinstance(prompt, str) and truncation:
+        characters = model.max_length * _MAX_TOKEN_CHARACTERS
+        prompt = truncation.cut_text(prompt, characters, add_special_tokens=special)
+    elif isinstance(prompt, str):
         prompt = encode(model, prompt, param, add_special_tokens=special)
-    if kept := request.truncate_prompt_tokens:
-        room, side = model.max_length, "right"
-        if isinstance(request, Generation):
-            room, side = max(1, room - max(1, request.limit()[1] or 0)), "left"
-        kept = kept if kept > 0 else room
-        prompt = prompt[-kept:] if (request.truncation_side or side) == "left" else prompt[:kept]
+    elif truncation:
+        prompt = truncation.cut_ids(prompt)
     if not prompt:
         raise RequestError(f"{param} is empty", param=param)
     if len(prompt) > model.max_length:
@@ -164,8 +166,9 @@ def admit(
         )
 
     sampling, groups = _sampling(model, request, logprobs, grammar), []
-    for prompt in prompts:
-        limit = max(1, _limit(model, request, prompt, param, default_tokens))
+    for index, prompt in enumerate(prompts):
+        name = prompt_param(param, index, len(prompts))
+        limit = max(1, _limit(model, request, prompt, name, default_tokens))
         # Without a seed, equal prompts in a list should still get different answers.
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
         first = replace(sampling, max_tokens=limit, seed=seed)
@@ -198,10 +201,11 @@ def admit_conversation(
     structure_param, structure = request.structure()
     conversation = replace(conversation, structure=structure, structure_param=structure_param)
     script = write_script(model, conversation)
-    ids = encode_script(model, script, param, request.add_special_tokens)
-    if script.items:
-        _check_room(model, request, script, len(ids), param)
-    prompt = read_prompt(model, request, ids, param, special=False)
+    source: str | list[int] = script.source
+    if not request.truncate_prompt_tokens:  # which a request with media may not ask for
+        source = encode_script(model, script, param, request.add_special_tokens)
+        _check_room(model, request, script, len(source), param)
+    prompt = read_prompt(model, request, source, param, special=script.lacks_start)
     return admit(
         model,
         request,
@@ -217,6 +221,24 @@ def admit_conversation(
     )
 
 
+def _truncation(model: ServedModel, request: Prompted) -> Truncation | None:
+    if not (asked := request.truncate_prompt_tokens):
+        return None
+    room, side = model.max_length, request.truncation_side
+    if isinstance(request, Generation):
+        answer, side = _shortest_answer(request), side or "left"
+        if asked < 0:
+            # The limit is only an upper bound, so a large one must not crowd the prompt out.
+            answer = max(answer, min(request.limit()[1] or 0, model.max_length // 2))
+        room = max(1, room - answer)
+    return Truncation(model.tokenizer, room if asked < 0 else min(asked, room), side or "right")
+
+
+def _shortest_answer(request: Generation) -> int:
+    """How many tokens the context must have room for after the prompt."""
+    return 0 if request.limit()[1] == 0 else request.min_tokens or 1
+
+
 def _check_characters(model: ServedModel, text: str, param: str) -> None:
     if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
         raise _too_long(model, f"{param} has {len(text)} characters", param)
@@ -226,8 +248,7 @@ def _check_room(
     model: ServedModel, request: Generation, script: Script, length: int, param: str
 ) -> None:
     """Refuses, with advice, a prompt that would fit but for its media."""
-    rows, asked = sum(item.rows for item in script.items), request.limit()[1]
-    answer = 1 if asked is None else asked
+    rows, answer = sum(item.rows for item in script.items), _shortest_answer(request)
     if length - rows < model.max_length - answer < length:
         raise RequestError(
             f"{param} has {length} tokens, {rows} of them for media, and the answer needs "
@@ -241,19 +262,21 @@ def _check_room(
 def _limit(
     model: ServedModel, request: Generation, prompt: tuple[int, ...], param: str, default: int
 ) -> int:
+    """The most tokens that the answer may have. It ends sooner than asked if the context fills."""
     (limit_param, limit), room = request.limit(), model.max_length - len(prompt)
-    if room == 0 and limit != 0:
-        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    least = request.min_tokens or 0
     if limit is None:
-        limit = min(room, max(model.defaults.max_tokens or default, request.min_tokens or 0))
-    if limit > room:
-        cause = f"{limit_param} is {limit}, and the prompt leaves room for {room}"
-        raise _too_long(model, cause, limit_param)
-    if (request.min_tokens or 0) > limit:
+        limit = max(model.defaults.max_tokens or default, least)
+    if least > limit:
         raise RequestError(
             f"min_tokens exceeds {limit_param}, which is {limit}", param="min_tokens"
         )
-    return limit
+    if room == 0 and limit != 0:
+        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    if least > room:
+        cause = f"min_tokens is {least}, and {param} leaves room for {room}"
+        raise _too_long(model, cause, "min_tokens")
+    return min(limit, room)
 
 
 def _too_long(model: ServedModel, cause: str, param: str) -> RequestError:

@@ -8,7 +8,14 @@ from msgspec import UNSET, Struct, UnsetType
 from baton.api.admission import Job, ServedModel, admit, read_prompt
 from baton.api.answer import Answer, Ending, Piece
 from baton.api.replies import ChunkShape, PromptLogprobs, Usage
-from baton.api.requests import Alternatives, Generation, Prompts, Unsupported, each_prompt
+from baton.api.requests import (
+    Alternatives,
+    Generation,
+    Prompts,
+    Unsupported,
+    each_prompt,
+    prompt_param,
+)
 from baton.protocol.sequence import Logprobs
 from baton.text.detokenizer import Detokenizer
 from baton.text.grammars import compile_structure
@@ -30,11 +37,15 @@ class Completion(Generation, kw_only=True):
     def admit(self, model: ServedModel) -> Job:
         param, structure = self.structure()
         scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
-        prompts = each_prompt(self.prompt, "prompt")
+        given = each_prompt(self.prompt, "prompt")
+        prompts = [
+            read_prompt(model, self, each, prompt_param("prompt", i, len(given)), special=True)
+            for i, each in enumerate(given)
+        ]
         return admit(
             model,
             self,
-            [read_prompt(model, self, prompt, "prompt", special=True) for prompt in prompts],
+            prompts,
             "prompt",
             default_tokens=_DEFAULT_TOKENS,
             logprobs=self.logprobs,
@@ -124,10 +135,18 @@ class CompletionShape(ChunkShape):
         is_whole = isinstance(given, str) and not self._request.truncate_prompt_tokens
         return str(given) if is_whole else "".join(texts)
 
+    def _spell(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI spells it, so that it is a key of its own."""
+        data = self._model.tokenizer.token_bytes(token)
+        text = super()._spell(token)
+        if self._spells_ids or text.encode() == data:
+            return text
+        return "bytes:" + data.decode("ascii", "backslashreplace")
+
     def _add(self, logprobs: TextLogprobs, token: int, score: Logprobs | None, offset: int) -> None:
         top: dict[str, float] = {}
         if score:
-            # Parts of characters can share a spelling. The likelier one keeps it.
+            # Two tokens may have the same bytes, as `A` and `<0x41>` do. The likelier is listed.
             for each, logprob in [*score.top[: self._request.logprobs], (token, score.chosen)]:
                 top.setdefault(self._spell(each), logprob)
         logprobs.tokens.append(self._spell(token))

@@ -164,6 +164,11 @@ def each_prompt(prompts: Prompts, param: str) -> list[str | list[int]]:
     return [item for item in prompts if not isinstance(item, int)]
 
 
+def prompt_param(param: str, index: int, count: int) -> str:
+    """What an error calls one of a request's `count` prompts."""
+    return f"{param}[{index}]" if count > 1 else param
+
+
 def unsupported(param: str, advice: str = "") -> RequestError:
     message = f"{param} is not supported" + (f"; {advice}" if advice else "")
     return RequestError(message, param=param, code="unsupported_parameter")

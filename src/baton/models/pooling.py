@@ -1,13 +1,13 @@
 """Reads how a sentence-transformers folder turns hidden states into an embedding."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from baton.protocol.defaults import Pooling, PoolingMode
+from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
 from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json
+from baton.protocol.files import read_json, read_loose_json
 
 _MODULES = "modules.json"
 _TRANSFORMER = "sentence_bert_config.json"
@@ -27,6 +27,32 @@ _MODES: dict[str, PoolingMode] = {
     "max": "max",
     "max_tokens": "max",
 }
+
+_HARMLESS_ARGUMENTS = ("padding_side", "trust_remote_code", "use_fast")  # of the tokeniser
+
+_Size = Annotated[int, Meta(ge=1)]
+S = TypeVar("S", bound=Struct)
+
+
+class _Transformer(Struct):
+    """sentence_bert_config.json."""
+
+    max_seq_length: _Size | None = None
+    do_lower_case: bool | None = None
+    modality_config: dict[str, Any] | None = None
+    processing_kwargs: dict[str, Any] | None = None
+    processor_kwargs: dict[str, Any] | None = None
+    tokenizer_args: dict[str, Any] | None = None  # the older name of `processor_kwargs`
+    query_length: int | None = None
+    document_length: int | None = None
+
+
+class _Prompts(Struct):
+    """config_sentence_transformers.json."""
+
+    prompts: dict[str, str | None] | None = None
+    default_prompt_name: str | None = None
+    truncate_dim: _Size | None = None
 
 
 class _Module(Struct):
@@ -72,13 +98,44 @@ def _read(folder: Path) -> Pooling:
         )
     if "AutoModel" in (model.get("auto_map") or ()):
         raise SetupError("the model embeds with code of its own (auto_map), which is not run")
-    if _optional(folder / _TRANSFORMER).get("do_lower_case"):
-        raise SetupError(f"{_TRANSFORMER} sets do_lower_case, which is not supported")
     path = folder / modules[1].path / "config.json"
-    config = read_json(path, dict[str, Any])
-    if config.get("include_prompt") is False and _optional(folder / _PROMPTS).get("prompts"):
-        raise SetupError(f"{path} leaves prompts out (include_prompt), which is not supported")
-    return Pooling(_mode(config, path), normalize="Normalize" in kinds)
+    config, named = read_json(path, dict[str, Any]), _settings(folder / _PROMPTS, _Prompts)
+    prompts = {name: text or "" for name, text in (named.prompts or {}).items()}
+    if (default := named.default_prompt_name) and default not in STANDARD_PROMPTS | prompts:
+        raise SetupError(f"{_PROMPTS} has the default_prompt_name {default!r}, but no such prompt")
+    return Pooling(
+        _mode(config, path),
+        normalize="Normalize" in kinds,
+        prompts=prompts,
+        default_prompt=default or "",
+        include_prompt=config.get("include_prompt") is not False,
+        max_length=_max_length(folder, _read_transformer(folder)),
+        dimensions=named.truncate_dim,
+    )
+
+
+def _read_transformer(folder: Path) -> _Transformer:
+    """Refuses the settings that would have a text tokenised otherwise than Baton does it."""
+    settings = _settings(folder / _TRANSFORMER, _Transformer)
+    arguments = (settings.tokenizer_args or {}) | (settings.processor_kwargs or {})
+    unsupported = {
+        "do_lower_case": settings.do_lower_case,
+        "the message modality": "message" in (settings.modality_config or ()),
+        "processing_kwargs": settings.processing_kwargs,
+        "query_length": settings.query_length,
+        "document_length": settings.document_length,
+    } | {f"the tokeniser's {name}": True for name in arguments if name not in _HARMLESS_ARGUMENTS}
+    for name, value in unsupported.items():
+        if value:
+            raise SetupError(f"{_TRANSFORMER} sets {name}, which is not supported")
+    return settings
+
+
+def _max_length(folder: Path, settings: _Transformer) -> int | None:
+    """Newer versions of the library save `max_seq_length` in the tokeniser's config."""
+    length = _optional(folder / "tokenizer_config.json").get("model_max_length")
+    is_limit = isinstance(length, int) and 0 < length < 2**31  # "no limit" is saved as 10**30
+    return settings.max_seq_length or (length if is_limit else None)
 
 
 def _mode(config: dict[str, Any], path: Path) -> PoolingMode:
@@ -93,4 +150,8 @@ def _mode(config: dict[str, Any], path: Path) -> PoolingMode:
 
 
 def _optional(path: Path) -> dict[str, Any]:
-    return read_json(path, dict[str, Any]) if path.exists() else {}
+    return read_loose_json(path) if path.exists() else {}
+
+
+def _settings(path: Path, kind: type[S]) -> S:
+    return read_json(path, kind) if path.exists() else kind()

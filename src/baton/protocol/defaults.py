@@ -18,6 +18,8 @@ class GenerationDefaults(Struct, frozen=True):
 
 
 PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
+# sentence-transformers gives every model prompts of these names, unless its folder has its own.
+STANDARD_PROMPTS = {"query": "", "document": ""}
 
 
 class Pooling(Struct, frozen=True):
@@ -25,4 +27,9 @@ class Pooling(Struct, frozen=True):
 
     mode: PoolingMode = "last"
     normalize: bool = True
+    prompts: dict[str, str] = {}  # by name, texts that go before an input
+    default_prompt: str = ""  # the name of the one that goes there if a request names none
+    include_prompt: bool = True  # whether that text's tokens are pooled too
+    max_length: int | None = None  # the most tokens that the model is meant to embed
+    dimensions: int | None = None
     refusal: str | None = None  # why this folder's embeddings cannot be made rightly

@@ -35,7 +35,7 @@ _CHAT_OPTIONS = (
     "tool_choice",
     "tools",
 )
-_EMBED_OPTIONS = ("dimensions", "normalize", "truncate_prompt_tokens")
+_EMBED_OPTIONS = ("dimensions", "normalize", "prompt_name", "truncate_prompt_tokens")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 

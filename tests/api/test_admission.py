@@ -1,0 +1,171 @@
+"""What a request becomes before any worker sees it: its prompt, its limit and its sampling."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import tokenizers
+from tokenizers.processors import TemplateProcessing
+
+from baton.api.chat import Chat
+from baton.api.completions import Completion
+from baton.api.embeddings import Embed
+from baton.api.parsing import convert
+from baton.app.blueprint import Blueprint
+from baton.app.served import read_model
+from baton.app.settings import Settings
+from baton.protocol.defaults import Pooling
+from baton.protocol.errors import RequestError
+from tests.support.clients import user
+from tests.support.models import LLAMA2_TEMPLATE, write_llama2_tokenizer, write_model
+from tests.support.tools import PROSE
+
+BOS, EOS, CONTEXT = 1, 2, 768
+# Longer than the character limit, and different throughout.
+BOOK = " ".join(f"{number}. {PROSE}" for number in range(200_000 // len(PROSE)))
+PROMPTS = {"query": "Question: ", "passage": "Text: "}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokeniser puts BOS before a text and EOS after it, and its template writes BOS."""
+    folder = tmp_path_factory.mktemp("ends")
+    write_llama2_tokenizer(folder, chat_template=LLAMA2_TEMPLATE)
+    inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ends = [("<s>", BOS), ("</s>", EOS)]
+    inner.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    inner.save(str(folder / "tokenizer.json"))
+    write_model(folder, eos_token_id=EOS)
+    return read_model(Blueprint(Settings(str(folder), max_model_len=CONTEXT)))
+
+
+def admit(model, kind, **fields):
+    """The request's first sequence."""
+    return convert(json.loads(json.dumps(fields)), kind).admit(model).prompts[0][0]
+
+
+def refusal(model, kind, **fields):
+    with pytest.raises(RequestError) as caught:
+        admit(model, kind, **fields)
+    assert caught.value.param in str(caught.value)
+    return caught.value
+
+
+def encode(model, text, special=True):
+    return tuple(model.tokenizer.encode(text, add_special_tokens=special))
+
+
+@pytest.mark.parametrize("text", [PROSE, BOOK], ids=["short", "long"])
+@pytest.mark.parametrize(("kind", "field"), [(Completion, "prompt"), (Embed, "input")])
+def test_truncation_keeps_bos_and_eos(model, kind, field, text):
+    def cut(side, given=text, **fields):
+        fields |= {field: given, "truncate_prompt_tokens": 20, "truncation_side": side}
+        return admit(model, kind, **fields).prompt
+
+    ids = encode(model, text, special=False)
+    assert cut("left") == cut("left", [BOS, *ids, EOS]) == (BOS, *ids[-18:], EOS)
+    assert cut("right") == cut("right", [BOS, *ids, EOS]) == (BOS, *ids[:18], EOS)
+    assert cut("left", add_special_tokens=False) == ids[-20:]
+
+
+@pytest.mark.parametrize("text", [PROSE, BOOK], ids=["short", "long"])
+def test_a_truncated_chat_keeps_the_bos_of_its_template(model, text):
+    whole = encode(model, f"<s>[INST] {text} [/INST]", special=False)
+    cut = admit(model, Chat, messages=[user(text)], truncate_prompt_tokens=20)
+    assert cut.prompt == (BOS, *whole[-19:])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_rescues_a_text_that_fills_the_body(model, side):
+    text = BOOK * (15_000_000 // len(BOOK))
+    assert "characters" in str(refusal(model, Embed, input=text))
+    fields = {"truncate_prompt_tokens": -1, "truncation_side": side}
+    cut = admit(model, Embed, input=text, **fields).prompt
+    assert (cut, len(cut)) == (admit(model, Embed, input=BOOK, **fields).prompt, CONTEXT)
+    assert len(admit(model, Chat, messages=[user(text)], **fields).prompt) == CONTEXT - 1
+
+
+def test_truncation_reads_as_much_of_a_text_as_a_long_context_needs(model):
+    ids = encode(model, BOOK, special=False)
+    kept = len(ids) // 2
+    cut = admit(replace(model, max_length=kept + 2), Embed, input=BOOK, truncate_prompt_tokens=-1)
+    assert cut.prompt == (BOS, *ids[:kept], EOS)
+
+
+def test_truncation_to_nothing_but_special_tokens_is_refused(model):
+    error = refusal(model, Embed, input=PROSE, truncate_prompt_tokens=2)
+    assert error.param == "truncate_prompt_tokens"
+
+
+@pytest.mark.parametrize(
+    ("kept", "fields", "prompt", "answer"),
+    [
+        (-1, {"max_tokens": 100}, CONTEXT - 100, 100),
+        (-1, {"max_tokens": 32000}, CONTEXT // 2, CONTEXT // 2),
+        (-1, {"max_tokens": 32000, "min_tokens": 500}, CONTEXT - 500, 500),
+        (700, {"max_tokens": 32000}, 700, CONTEXT - 700),
+        (32000, {}, CONTEXT - 1, 1),
+    ],
+)
+def test_a_truncated_prompt_and_its_answer_share_the_context(model, kept, fields, prompt, answer):
+    cut = admit(model, Completion, prompt=BOOK, truncate_prompt_tokens=kept, **fields)
+    assert (len(cut.prompt), cut.sampling.max_tokens) == (prompt, answer)
+
+
+def test_each_prompt_of_a_list_has_its_own_limit(model):
+    job = convert({"prompt": [[5], [5] * 700], "max_tokens": 10**30}, Completion).admit(model)
+    assert [sequence.final_length for [sequence] in job.prompts] == [CONTEXT, CONTEXT]
+
+
+@pytest.mark.parametrize("bad", [[], [-1], [5] * (CONTEXT + 1)], ids=["empty", "id", "long"])
+def test_a_bad_prompt_in_a_list_is_named_by_its_index(model, bad):
+    assert refusal(model, Completion, prompt=[[5], [6], bad]).param == "prompt[2]"
+    assert refusal(model, Embed, input=[[5], bad, [6]]).param == "input[1]"
+
+
+def test_a_prompt_that_leaves_no_room_is_named_by_its_index(model):
+    assert refusal(model, Completion, prompt=[[5], [5] * CONTEXT]).param == "prompt[1]"
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({}, "Question: Alice"),
+        ({"prompt_name": "passage"}, "Text: Alice"),
+        ({"input_type": "passage"}, "Text: Alice"),
+        ({"prompt_name": "document"}, "Alice"),
+        ({"prompt_name": ""}, "Alice"),
+    ],
+)
+def test_a_folders_prompt_goes_before_an_input(model, fields, text):
+    model = replace(model, pooling=Pooling(prompts=PROMPTS, default_prompt="query"))
+    assert admit(model, Embed, input="Alice", **fields).prompt == encode(model, text)
+
+
+def test_a_prompt_that_cannot_be_added_is_refused(model):
+    assert admit(model, Embed, input=[5], input_type="passage").prompt == (5,)  # it has no prompts
+    model = replace(model, pooling=Pooling(prompts=PROMPTS, default_prompt="query"))
+    assert "passage" in str(refusal(model, Embed, input="Alice", input_type="title"))
+    assert refusal(model, Embed, input=[5], prompt_name="query").param == "prompt_name"
+    assert admit(model, Embed, input=[5]).prompt == (5,)
+
+
+def test_a_prompt_may_be_left_out_of_the_pooling(model):
+    def pooled_by(mode):
+        return replace(model, pooling=Pooling(mode, prompts={"a": "Text:"}, include_prompt=False))
+
+    fields = {"input": " Alice was here", "prompt_name": "a"}
+    whole, prefix = encode(model, "Text: Alice was here"), encode(model, "Text:")[:-1]
+    assert admit(pooled_by("last"), Embed, **fields).prompt == whole
+    assert admit(pooled_by("first"), Embed, **fields).prompt == whole[: len(prefix) + 1]
+    assert "include_prompt" in str(refusal(pooled_by("mean"), Embed, **fields))
+    assert admit(pooled_by("mean"), Embed, input="Alice").prompt == encode(model, "Alice")
+
+
+def test_max_seq_length_bounds_an_input_and_not_a_completion(model):
+    model, ids = replace(model, pooling=Pooling(max_length=16)), encode(model, PROSE)
+    assert "max_seq_length is 16" in str(refusal(model, Embed, input=PROSE))
+    for kept in (-1, 100):
+        cut = admit(model, Embed, input=PROSE, truncate_prompt_tokens=kept)
+        assert cut.prompt == (*ids[:15], EOS)
+    assert admit(model, Completion, prompt=PROSE).prompt == ids
