@@ -5,6 +5,7 @@ import json
 import pytest
 
 from baton.api.admission import ServedModel
+from baton.api.caller import Caller
 from baton.api.chat import Chat
 from baton.api.forwarding import PASSED, admit
 from baton.api.parsing import convert
@@ -35,7 +36,7 @@ def model(smol):
 def sequence(model):
     def sequence(path, body, headers=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        [[only]] = admit(model, ROUTES[path], headers or {}, body, "name").prompts
+        [[only]] = admit(model, ROUTES[path], headers or {}, body, "name", Caller()).prompts
         assert only.forward.body == body
         assert 1 < only.final_length <= model.max_length
         return only
@@ -139,3 +140,19 @@ def test_transfer_parameters_are_refused_however_they_are_written(sequence, name
     with pytest.raises(RequestError, match="charset"):
         sequence(TEXT, b"", {"content-type": FORM["content-type"] + "; charset=cp037"})
     assert sequence(TEXT, {"prompt": f"What is {name}?", name: None}).forward.splits
+
+
+def test_vllm_keeps_each_users_prefixes_and_media_apart(model):
+    def sent(user_name, body):
+        job = admit(model, ROUTES[CHAT], {}, body, "name", Caller(user_name))
+        return json.loads(job.prompts[0][0].forward.body)
+
+    picture = {"type": "image_url", "image_url": None, "uuid": "cat"}
+    asked = {"messages": [user([picture])], "cache_salt": "s", "top_k": 3}
+    bodies = [sent(name, json.dumps(asked).encode()) for name in ("", "a" * 32, "b" * 32)]
+    assert bodies[0] == asked
+    assert len({body["cache_salt"] for body in bodies}) == 3
+    assert len({body["messages"][0]["content"][0]["uuid"] for body in bodies}) == 3
+    assert {body["top_k"] for body in bodies} == {3}
+    with pytest.raises(RequestError, match="not valid JSON"):  # vLLM would read it, with no salt
+        sent("a" * 32, json.dumps(asked).encode("utf-16"))

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from baton.api import service
+from baton.api import lanes, service
 from baton.api.completions import Completion
 from baton.protocol.errors import RequestError
 from baton.protocol.joining import JOIN_PATH, join_request
@@ -109,7 +109,7 @@ async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
             done.wait(30)
             raise RequestError("too complex")
 
-    monkeypatch.setattr(service, "MAX_COMPILING", 5)
+    monkeypatch.setattr(lanes, "MAX_WAITING", 5)
     start = service.Service(
         SimpleNamespace(check_name=str, names=["m"]), SimpleNamespace(router=None, observers=[])
     ).start

@@ -156,11 +156,13 @@ class CheckedSimulation(Simulation):
             if not relay.output:
                 queued.append(relay)
         assert queued == list(router._gate.queued)
-        assert router._gate.queued_tokens == sum(router._gate.queued.values())
+        assert router._gate.queued_tokens == sum(
+            tokens for _, tokens in router._gate.queued.values()
+        )
         for member, own in legs.items():
             streams = {leg for leg in own if leg.stage in ("decode", "both")}
             assert (member.legs, member.streams) == (own, streams), "a load is miscounted"
-            assert member.keys == sum(leg.length for leg in streams)
+            assert member.keys == sum(leg.length + leg.tokens for leg in streams)
             assert member.prompts.keys() | member.encoding.keys() <= own
             assert math.isclose(member.backlog, sum(member.prompts.values()), abs_tol=1e-9)
             assert member.leases <= leases

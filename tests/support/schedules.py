@@ -45,6 +45,7 @@ class Schedule(CheckedSimulation):
         # How often a step lets the other threads go first. With none, workers run far ahead.
         self._promptness = rng.choice([0, 0.7, 0.9])
         self._media = rng.choice([0, 0, 0.6])  # the share of requests that have some
+        self.starting = ["encode"]  # it comes when the faults have ended
         self._everyone = []
         self._late = {}  # by (move, worker), the turn until which it is held up
         self._doomed = set()
@@ -132,7 +133,8 @@ class Schedule(CheckedSimulation):
             prompt_logprobs=0 if rng.random() < 0.15 else None,
             grammar=Grammar("", ()) if rng.random() < 0.2 else None,
         )
-        item = replace(item, salt=rng.choice([b"", b"", b"", b"salt"]))
+        salt = rng.choice([b"", b"", b"", b"salt"])
+        item = replace(item, salt=salt, user=salt.decode(), request=f"r{len(self.items)}")
         if rng.random() < self._media:
             spots = [(rng.randrange(2), 3, rng.choice([40, 60])), (rng.randrange(2), 64, 40)]
             item = with_media(item, *[spot for spot in spots if spot[1] + spot[2] < length])

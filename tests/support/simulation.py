@@ -166,6 +166,7 @@ class Simulation:
         self.tickets = deque()  # the prefill queue
         self.pages_moved = 0
         self.fail_copies = 0.0
+        self.starting = []  # the roles of workers that the router is told to expect
         for worker in workers:
             self.join(worker)
 
@@ -180,7 +181,7 @@ class Simulation:
 
     def tick(self, seconds=1.0):
         self.now += seconds
-        self.router.tick(self.now)
+        self.router.tick(self.now, self.starting)
 
     def submit(self, sequence):
         return self.submit_choices([sequence])[0]

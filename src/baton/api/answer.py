@@ -43,6 +43,9 @@ class _Choice:
         )
         self._scanner = StopScanner(job.stops, keep=job.keeps_stop)
         self._offset = 0
+        self._tokenizer = tokenizer
+        # Where the scanner was given the spelling of a hidden token, counted from its next output.
+        self._hidden: list[tuple[int, int]] = []
 
     def read(self, token: Token | None) -> Piece:
         first = self.tokens == 0
@@ -58,22 +61,48 @@ class _Choice:
                 decoded = self._detokenizer.add(token.id)
         if finish:
             decoded += self._detokenizer.flush()
-        text = self._scanner.add(decoded) if self.tokens > self._min_tokens else decoded
+        text = decoded
+        if self.tokens > self._min_tokens and self._job.stops:
+            text = self._scan(decoded, token.id if token and stop is None else None, bool(finish))
         if self._scanner.stopped:
             finish, stop = "stop", self._scanner.found
-        if finish:
-            self.ended = True
-            text += self._scanner.flush()
+        self.ended = bool(finish)
         offset, self._offset = self._offset, self._offset + len(decoded)
         return Piece(self._index, token, text, offset, first, finish, stop)
+
+    def _scan(self, decoded: str, token: int | None, is_last: bool) -> str:
+        """The text that is known to come before any stop string.
+
+        A special token has no text, but a stop string may still spell it. It is then shown to the
+        scanner, and taken out again unless it is part of a stop string that is kept.
+        """
+        scanner, hidden = self._scanner, self._hidden
+        if token in self._tokenizer.special_ids and token not in self._job.shown:
+            assert token is not None
+            spelling = self._tokenizer.spell(token)
+            if any(spelling in stop for stop in self._job.stops):
+                start = len(scanner.flush()) + len(decoded)
+                hidden.append((start, start + len(spelling)))
+                decoded += spelling
+        text = scanner.add(decoded)
+        if is_last and not scanner.stopped:
+            text += scanner.flush()
+        if not hidden:
+            return text
+        end = len(text) - len(scanner.found or "") * self._job.keeps_stop
+        shown = list(text)
+        for start, stop in hidden:
+            for at in range(max(start, 0), min(stop, end)):
+                shown[at] = ""
+        self._hidden = [(a - len(text), b - len(text)) for a, b in hidden if b > len(text)]
+        return "".join(shown)
 
 
 class Answer:
     """Starts the work. Its owner must `abort` it, however it ends."""
 
-    # Where another server writes the reply: the id that it gave, and the error that it answered.
-    alias: str | None = None
-    refusal: RequestError | None = None
+    alias: str | None = None  # the id that another server gave, where that writes the reply
+    refusal: RequestError | None = None  # that server's error, or why the answer was given up
 
     def __init__(self, id: str, job: Job, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self.id = id
@@ -112,6 +141,12 @@ class Answer:
     def abort(self) -> None:
         """Each choice that is still going ends with an `abort` piece."""
         self._dispatcher.abort(self.stream)
+
+    def give_up(self, error: RequestError) -> None:
+        """Ends the work, and has its reader raise `error`."""
+        self.abort()
+        self.stream.discard(error)
+        self.refusal = error
 
     async def next(self) -> list[Piece]:
         """A piece for each new token, up to those that end their choices. There may be none."""

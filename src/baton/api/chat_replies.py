@@ -1,14 +1,14 @@
 """What /v1/chat/completions answers."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from baton.api.admission import ServedModel
 from baton.api.answer import Answer, Ending, Piece
-from baton.api.replies import ChunkShape, PromptLogprobs, Usage
+from baton.api.replies import LATER, ChunkShape, PromptLogprobs, Usage, in_parts
 from baton.api.requests import Generation
 from baton.protocol.messages import Token
 from baton.text.reader import CallArguments, CallStart, Content, Delta, Reasoning
@@ -98,19 +98,20 @@ class ChatShape(ChunkShape):
         self._named = named  # as at OpenAI, a call of a named function ends with `stop`
         self._with_logprobs, self._with_tools, self._with_reasoning = logprobs, tools, reasoning
 
-    def whole(self, choices: list[list[Piece]]) -> ChatCompletion:
-        written = []
-        for pieces in choices:
-            said, choice = self._read(pieces)
-            for call in said.tool_calls or ():
-                call.index = UNSET
-            if not said.content:
-                said.content = None if said.tool_calls else ""
-            choice.message = said
-            written.append(choice)
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
         first = choices[0][0]
         extras = self._usage(), self._prompt_ids(first), self._prompt_logprobs(first)
-        return ChatCompletion(*self._head, "chat.completion", written, *extras)
+        reply = ChatCompletion(*self._head, "chat.completion", LATER, *extras)
+        return in_parts(reply, map(self._whole_choice, choices))
+
+    def _whole_choice(self, pieces: list[Piece]) -> ChatChoice:
+        said, choice = self._read(pieces)
+        for call in said.tool_calls or ():
+            call.index = UNSET
+        if not said.content:
+            said.content = None if said.tool_calls else ""
+        choice.message = said
+        return choice
 
     def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> ChatCompletion:
         chunk = ChatCompletion(*self._head, "chat.completion.chunk", [], usage)

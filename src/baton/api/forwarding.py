@@ -3,17 +3,19 @@
 - Only a path in `PASSED` is ever sent on, with no query. A server that Baton starts also has
   routes that run code.
 - A client's credentials are for Baton, and go no further.
+- Every user but the operator has their own `cache_salt` written into the body.
 - Transfer parameters are the workers' alone to give: they make a server dial an address.
 """
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from baton.api import hints, parsing
 from baton.api.admission import Job, ServedModel
-from baton.api.replies import Json, error_body, failed_chunks, named_event
+from baton.api.caller import OPERATOR, Caller
+from baton.api.replies import Json, encode, error_body, failed_chunks, named_event
 from baton.protocol.errors import RequestError
 from baton.protocol.sequence import Forward, Sampling, Sequence
 
@@ -90,13 +92,22 @@ PASSED = (
 
 
 def admit(
-    model: ServedModel, route: Passed, headers: Mapping[str, str], body: bytes, name: str
+    model: ServedModel,
+    route: Passed,
+    headers: Mapping[str, str],
+    body: bytes,
+    name: str,
+    caller: Caller,
 ) -> Job:
     sent = {header: headers[header] for header in _HEADERS if header in headers}
     for header, value in sent.items():
         if not (value.isascii() and value.isprintable()):
             raise RequestError(f"the header {header} must be printable ASCII")
-    fields = _read(model, sent.get("content-type", "").lower(), body)
+    is_shared = caller.user == OPERATOR or route.method == "GET"
+    fields = _read(model, sent.get("content-type", "").lower(), body, must_parse=not is_shared)
+    salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
+    if fields and not is_shared:
+        body = encode(_with_own_caches(fields, caller.salted(salt).decode()))
     if not fields.get("request_id"):  # which the header would outweigh
         sent.setdefault("x-request-id", name)  # so that vLLM's logs have it
     splits = route.splits and _has_one_answer(fields)
@@ -106,13 +117,26 @@ def admit(
     limits = (limit for key in _LIMITS if type(limit := fields.get(key)) is int)
     limit = next(limits, _USUAL_TOKENS) if route.generates else 1
     sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.spoken_vocab)
-    salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
     if fields.get("model") not in (None, "", *model.names):
         salt = secrets.token_bytes(16)  # an adapter's KV is not the model's, so nothing may match
     return Job([[Sequence(prompt, sampling, salt=salt, forward=forward)]])
 
 
-def _read(model: ServedModel, content_type: str, body: bytes) -> Json:
+def _with_own_caches(fields: Json, salt: str) -> Json:
+    """vLLM keeps prefixes by `cache_salt`, and media by the `uuid` that a part may give."""
+    for part in _parts(fields.get("messages")):
+        if part.get("uuid") is not None:
+            part["uuid"] = f"{salt}-{part['uuid']}"
+    return fields | {"cache_salt": salt}
+
+
+def _parts(messages: object) -> Iterator[Json]:
+    for message in messages if isinstance(messages, list) else []:
+        parts = message.get("content") if isinstance(message, dict) else None
+        yield from (p for p in (parts if isinstance(parts, list) else []) if isinstance(p, dict))
+
+
+def _read(model: ServedModel, content_type: str, body: bytes, *, must_parse: bool) -> Json:
     """No fields, if the body is not JSON that is quick to read. vLLM may still take it."""
     is_form = content_type.startswith("multipart/")
     if is_form and _OTHER_CHARSET.search(content_type):
@@ -120,6 +144,8 @@ def _read(model: ServedModel, content_type: str, body: bytes) -> Json:
     try:
         fields = None if is_form else parsing.decode(body, model.max_length)
     except RequestError:
+        if must_parse:
+            raise
         fields = None
     if found := _transfer_spelt(body) if fields is None else _transfer_among(fields):
         raise RequestError(
@@ -159,11 +185,6 @@ def _has_one_answer(fields: Json) -> bool:
 
 def _links_to_media(messages: object) -> bool:
     """Two servers might be sent different files, and the taker would pull the wrong one's KV."""
-    for message in messages if isinstance(messages, list) else []:
-        parts = message.get("content") if isinstance(message, dict) else None
-        for part in parts if isinstance(parts, list) else []:
-            links = map(part.get, _LINKS) if isinstance(part, dict) else ()
-            urls = (link.get("url") if isinstance(link, dict) else link for link in links)
-            if any(isinstance(url, str) and not url.startswith("data:") for url in urls):
-                return True
-    return False
+    links = (part.get(name) for part in _parts(messages) for name in _LINKS)
+    urls = (link.get("url") if isinstance(link, dict) else link for link in links)
+    return any(isinstance(url, str) and not url.startswith("data:") for url in urls)

@@ -1,7 +1,7 @@
 """With --passthrough, vLLM writes the replies. forwarding.py has what it is asked."""
 
-import asyncio
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from baton.api.metrics import is_stream
 from baton.api.openapi import Operation
 from baton.api.service import Service, new_id
 from baton.protocol.errors import RequestError
+from baton.protocol.messages import Token
 from baton.protocol.sequence import Reply
 
 MAX_BODY_BYTES = 64 << 20
@@ -39,19 +40,19 @@ def operations(service: Service) -> list[Operation]:
 
 
 async def _pass(service: Service, route: Passed, http: Request) -> Response:
-    name = new_id("baton-")
+    name, caller = new_id("baton-"), Caller.of(http)
 
     async def admit() -> Job:
         body = b"".join(await parsing.read_body(http, MAX_BODY_BYTES))
-        work = partial(forwarding.admit, service.model, route, http.headers, body, name)
+        work = partial(forwarding.admit, service.model, route, http.headers, body, name, caller)
         is_small = len(body) <= _INLINE_BYTES and not route.renders
-        return work() if is_small else await asyncio.to_thread(work)
+        return work() if is_small else await service.in_thread(caller, work)
 
     try:
-        passage = await service.run(Passage, admit(), name, Caller.of(http))
+        passage = await service.run(Passage, admit(), name, caller)
     except RequestError as error:
         return _error_response(error, name)
-    return _PassedResponse(service, route, passage)
+    return _PassedResponse(service, route, passage, caller.user)
 
 
 def _error_response(error: RequestError, name: str) -> Response:
@@ -65,6 +66,7 @@ class Passage(Answer):
 
     prompt_used = 0
     cached_used = 0
+    last_read: Sequence[Token | None] = ()
     _aborted = False
 
     @property
@@ -74,7 +76,8 @@ class Passage(Answer):
     async def replies(self) -> list[Reply]:
         """The next pieces. There may be none."""
         replies = []
-        for _, token in [] if self._aborted else await self.stream.next():
+        self.last_read = [] if self._aborted else [token for _, token in await self.stream.next()]
+        for token in self.last_read:
             if token is None:
                 self._aborted = True
                 break
@@ -101,7 +104,8 @@ class Passage(Answer):
 
 
 class _PassedResponse(Response):
-    def __init__(self, service: Service, route: Passed, passage: Passage) -> None:
+    def __init__(self, service: Service, route: Passed, passage: Passage, user: str) -> None:
+        self._user = user
         self._service = service
         self._route = route
         self._passage = passage
@@ -109,7 +113,8 @@ class _PassedResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         passage = self._passage
         try:
-            await sending.until_left(self._send(scope, receive, send), receive)
+            async with self._service.replies.holding(passage, self._user):
+                await sending.until_left(self._send(scope, receive, send), receive)
         finally:
             self._service.metrics.count_usage(
                 passage.prompt_used, passage.cached_used, passage.completion_tokens
@@ -147,6 +152,7 @@ class _PassedResponse(Response):
                 while not passage.finished:
                     events += data.count(b"\n\n")
                     await stream.write(data)
+                    self._service.replies.sent(passage, passage.last_read)
                     data = b"".join(reply.data for reply in await passage.replies())
                     self._read_id(data)
             except RequestError as error:

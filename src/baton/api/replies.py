@@ -2,10 +2,11 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import msgspec
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from baton.api.admission import ServedModel
 from baton.api.answer import Answer, Piece
@@ -16,6 +17,8 @@ from baton.protocol.sequence import Logprobs
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
+# Stands for a long list in a reply, which `in_parts` fills. No JSON has this byte.
+LATER: list[Any] = [Raw(b"\0")]
 
 
 class Problem(Struct):
@@ -66,7 +69,7 @@ def rank_logprobs(
     return [(token, score.chosen, score.rank), *alternatives]
 
 
-class Shape(ABC):
+class Shape(ABC):  # noqa: B024
     """How one request's answer is written."""
 
     def __init__(self, model: ServedModel, answer: Answer) -> None:
@@ -74,11 +77,14 @@ class Shape(ABC):
         self._model = model
         self._created = int(time.time())
 
-    @abstractmethod
-    def whole(self, choices: list[list[Piece]]) -> Struct: ...
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+        """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
+        yield encode(self.whole(choices))  # type: ignore[attr-defined]
 
 
 class StreamShape(Shape):
+    keeps_tokens = False  # after their events have been sent
+
     def opening(self) -> bytes:
         return b""
 
@@ -105,6 +111,7 @@ class ChunkShape(StreamShape):
         self._with_prompt_logprobs = request.prompt_logprobs
         self._stop_ids = request.stop_token_ids or ()
         self._streamed = 0
+        self._scores_written: dict[int, Raw] = {}  # by prompt; all its choices repeat them
         self._head = answer.id, self._created, model.names[0]
 
     @abstractmethod
@@ -142,15 +149,27 @@ class ChunkShape(StreamShape):
     def _prompt_logprobs(self, piece: Piece) -> PromptLogprobs | UnsetType:
         if self._with_prompt_logprobs is None or not piece.first:
             return UNSET
+        number = piece.choice // self.answer.choices_per_prompt
+        if number not in self._scores_written:
+            entries = b",".join([b"null", *self._score_entries(piece.choice, number)])
+            self._scores_written[number] = Raw(b"[%b]" % entries)
+        return cast(PromptLogprobs, self._scores_written[number])
+
+    def _score_entries(self, choice: int, number: int) -> Iterator[bytes]:
         answer, spell = self.answer, self._model.tokenizer.spell
-        scores = answer.prompt_logprobs.get(piece.choice // answer.choices_per_prompt, [])
-        entries: PromptLogprobs = [None]
-        for token, score in zip(answer.prompt_of(piece.choice)[1:], scores, strict=False):
+        scores = answer.prompt_logprobs.get(number, [])
+        for token, score in zip(answer.prompt_of(choice)[1:], scores, strict=False):
             ranked = rank_logprobs(token, score, self._with_prompt_logprobs)
-            entries.append(
-                {str(t): RankedLogprob(logprob, rank, spell(t)) for t, logprob, rank in ranked}
-            )
-        return entries
+            yield encode({str(t): RankedLogprob(p, rank, spell(t)) for t, p, rank in ranked})
+
+
+def in_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
+    """The JSON of `reply`, with `items` in place of its `LATER`."""
+    head, tail = encode(reply).split(b"\0")
+    yield head
+    for index, item in enumerate(items):
+        yield b"," * (index > 0) + encode(item)
+    yield tail
 
 
 def event(body: Struct) -> bytes:

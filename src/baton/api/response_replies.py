@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from baton.api.admission import ServedModel
 from baton.api.answer import Answer, Ending, Piece
 from baton.api.chat_replies import TokenLogprob, token_logprob
-from baton.api.replies import CachedTokens, Json, StreamShape, named_event
+from baton.api.replies import CachedTokens, Json, StreamShape, encode, named_event
 from baton.protocol.errors import RequestError
 from baton.text.reader import CallArguments, CallStart, Content, Delta, Reasoning
 
@@ -91,6 +92,8 @@ class Response(Struct, kw_only=True):
 
 
 class ResponseShape(StreamShape):
+    keeps_tokens = True  # the last event repeats the whole answer
+
     def __init__(self, model: ServedModel, answer: Answer, repeated: Json) -> None:
         super().__init__(model, answer)
         assert answer.job.script
@@ -104,10 +107,10 @@ class ResponseShape(StreamShape):
         self._numbers = itertools.count()
         self._events: list[bytes] | None = None  # None unless it is streamed
 
-    def whole(self, choices: list[list[Piece]]) -> Response:
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
         for piece in choices[0]:
             self._read(piece)
-        return self._response
+        yield encode(self._response)
 
     def opening(self) -> bytes:
         self._events = []

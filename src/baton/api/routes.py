@@ -1,6 +1,6 @@
 """The HTTP routes."""
 
-import asyncio
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Literal
@@ -116,18 +116,25 @@ class _Routes:
             self._service.refused(error, new_id(kind.prefix), caller)
             raise
         starting = self._service.start(request, caller)
-        answer = await (unless_left(starting, http.receive) if self._service.intake else starting)
+        answer = await unless_left(starting, http.receive)
         stream = isinstance(request, Generation) and bool(request.stream)
-        release = partial(self._service.release, answer)
-        return AnswerResponse(request.shape(self._model, answer), release, stream=stream)
+        shape, release = request.shape(self._model, answer), partial(self._service.release, answer)
+        return AnswerResponse(shape, release, self._service.replies, caller.user, stream=stream)
 
     async def _text(self, kind: type[Tokenize | Detokenize], http: Request) -> Response:
+        service, caller = self._service, Caller.of(http)
         request = parsing.convert(await self._fields(http), kind)
         self._model.check_name(request.model)
-        if isinstance(request, Detokenize):
-            return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model)))
-        items = await unless_left(self._service.read_media(request), http.receive)
-        return await asyncio.to_thread(lambda: JsonResponse(request.reply(self._model, items)))
+
+        async def reply() -> Response:
+            if isinstance(request, Detokenize):
+                work: Callable[[], Struct] = partial(request.reply, self._model)
+            else:
+                items = await service.read_media(request, caller)
+                work = partial(request.reply, self._model, items)
+            return await service.in_thread(caller, lambda: JsonResponse(work()))
+
+        return await unless_left(reply(), http.receive)
 
     async def _fields(self, http: Request) -> dict[str, object]:
         file_bytes = self._service.intake.limits.bytes if self._service.intake else 0

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 from starlette.responses import Response
@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from baton.api.answer import Piece
 from baton.api.replies import Shape, StreamShape, encode, error_body
+from baton.api.reply_memory import ReplyMemory
 from baton.protocol.errors import RequestError
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ T = TypeVar("T")
 KEEPALIVE_SECONDS = 5.0
 # A reply to more tokens than this is written on a thread, so that other streams go on meanwhile.
 _INLINE_TOKENS = 256
+# A large reply is made and sent about this much at a time, as fast as its client reads.
+_BATCH_BYTES = 1 << 20
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -26,7 +29,7 @@ _STREAM_HEADERS = {
 
 
 class JsonResponse(Response):
-    media_type = "application/json"
+    media_type: str = "application/json"
 
     def render(self, content: Any) -> bytes:
         return encode(content)
@@ -100,10 +103,20 @@ class EventStream:
 
 
 class AnswerResponse(Response):
-    def __init__(self, shape: Shape, release: Callable[[], None], *, stream: bool) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        release: Callable[[], None],
+        memory: ReplyMemory,
+        user: str,
+        *,
+        stream: bool,
+    ) -> None:
         self._shape = shape
         self._answer = shape.answer
         self._release = release
+        self._memory = memory
+        self._user = user
         self._streamed = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,31 +125,35 @@ class AnswerResponse(Response):
         else:
             sending = self._whole(scope, receive, send)
         try:
-            await until_left(sending, receive)
+            async with self._memory.holding(self._answer, self._user):
+                await until_left(sending, receive)
         finally:
             self._release()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def write(choices: list[list[Piece]]) -> Response:
-            return JsonResponse(self._shape.whole(choices))
+        def parts(choices: list[list[Piece]]) -> Iterator[bytes]:
+            yield from self._shape.parts(choices)  # so that none of it runs before its batch
 
         answer = self._answer
         try:
             choices = await answer.whole()
-            is_small = (
-                len(choices) * answer.prompt_tokens + answer.completion_tokens <= _INLINE_TOKENS
-            )
-            response = write(choices) if is_small else await asyncio.to_thread(write, choices)
+            tokens = len(choices) * answer.prompt_tokens + answer.completion_tokens
+            body, has_more = await _next_batch(rest := parts(choices), tokens)
         except RequestError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            await error_response(error)(scope, receive, send)
+            return
+        if not has_more:
+            await Response(body, media_type=JsonResponse.media_type)(scope, receive, send)
+            return
+        headers = [(b"content-type", JsonResponse.media_type.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while has_more:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            body, has_more = await _next_batch(rest, tokens)
+        await send({"type": "http.response.body", "body": body})
 
     async def _stream(self, shape: StreamShape, stream: EventStream) -> None:
         answer = self._answer
-
-        def join(pieces: list[Piece]) -> bytes:
-            return b"".join(map(shape.events, pieces))
-
         async with stream.open():
             events = shape.opening()
             try:
@@ -144,9 +161,29 @@ class AnswerResponse(Response):
                     await stream.write(events)
                     pieces = await answer.next()
                     repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
-                    is_small = repeats * answer.prompt_tokens + len(pieces) <= _INLINE_TOKENS
-                    events = join(pieces) if is_small else await asyncio.to_thread(join, pieces)
+                    tokens = len(pieces) + (repeats and repeats * answer.prompt_tokens)
+                    events, has_more = await _next_batch(rest := map(shape.events, pieces), tokens)
+                    while has_more:
+                        await stream.write(events)
+                        events, has_more = await _next_batch(rest, tokens)
+                    if not shape.keeps_tokens:
+                        self._memory.sent(answer, (piece.token for piece in pieces))
                 events += shape.closing()
             except RequestError as error:
                 events = shape.failure(error)
         await stream.write(events, more=False)
+
+
+async def _next_batch(parts: Iterator[bytes], tokens: int) -> tuple[bytes, bool]:
+    """Joins the next parts of a reply to so many tokens, and says whether more may follow."""
+    if tokens <= _INLINE_TOKENS:
+        return b"".join(parts), False
+
+    def join() -> tuple[bytes, bool]:
+        batch, size = [], 0
+        while size < _BATCH_BYTES and (part := next(parts, None)) is not None:
+            batch.append(part)
+            size += len(part)
+        return b"".join(batch), size >= _BATCH_BYTES
+
+    return await asyncio.to_thread(join)

@@ -5,21 +5,24 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+import msgspec
+
 from baton.api.admission import Job, ServedModel, salt
 from baton.api.answer import Answer
-from baton.api.caller import Caller
+from baton.api.caller import OPERATOR, Caller
 from baton.api.chat import Chat
 from baton.api.completions import Completion
 from baton.api.embeddings import Embed
 from baton.api.journal import Journal
+from baton.api.lanes import Lanes
 from baton.api.metrics import Metrics, Outcome
 from baton.api.parts import Items
 from baton.api.recent import RecentDepartures, RecentFlows, RecentRequests
+from baton.api.reply_memory import ReplyMemory
 from baton.api.requests import Generation, Prompted, unsupported
 from baton.api.responses import Respond
 from baton.api.tokens import Tokenize
@@ -35,14 +38,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Work = Completion | Chat | Respond | Embed
+T = TypeVar("T")
 A = TypeVar("A", bound=Answer)
 
 # A prompt up to this long is admitted in less time than it takes to hand it to a thread.
 _INLINE_LENGTH = 512
 _LOGGED_CHARACTERS = 2000
 _LOGGED_ID = 200
-# Requests that may wait for a grammar thread. Each holds its body, and may take seconds.
-MAX_COMPILING = 1024
 
 
 class Service:
@@ -67,22 +69,22 @@ class Service:
         dispatcher.observers += [self.metrics, Journal()] if log_requests else [self.metrics]
         self.hand_offs, self.departures = RecentFlows(), RecentDepartures()
         dispatcher.observers += [self.hand_offs, self.departures]
+        self.replies = ReplyMemory()
+        dispatcher.observers.append(self.replies)
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
         self._traces = traces
         self._running: dict[Answer, Caller] = {}
         self._aborted: set[Answer] = set()  # those of them that were ended by name
-        # Threads of their own, so that slow grammars hold up only one another.
-        self._grammar_threads = ThreadPoolExecutor(4, "baton-grammar")
-        self._compiling = 0
+        self._lanes = Lanes()
 
     def open_media(self, model: ServedModel) -> None:
         """Takes the model as it is once its processor has said how media are written."""
         self.model = model
         self._model_known.set()
 
-    async def read_media(self, request: Work | Tokenize) -> Items:
+    async def read_media(self, request: Work | Tokenize, caller: Caller) -> Items:
         """To be awaited before any prompt is tokenised."""
         if self.intake:
             await self._model_known.wait()
@@ -94,7 +96,7 @@ class Service:
             raise first.error(problem + self._media_advice)
         if isinstance(request, Generation) and request.truncate_prompt_tokens:
             raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
-        salted = salt(request) if isinstance(request, Prompted) else b""
+        salted = caller.salted(salt(request) if isinstance(request, Prompted) else b"")
         return await self.intake.take(attachments, request.mm_processor_kwargs or {}, salted)
 
     async def start(self, request: Work, caller: Caller | None = None) -> Answer:
@@ -102,12 +104,12 @@ class Service:
         caller = caller or Caller()
         if request.request_id and not caller.request_id:
             caller = replace(caller, request_id=request.request_id)
-        return await self.run(Answer, self._admit(request), new_id(request.prefix), caller)
+        return await self.run(Answer, self._admit(request, caller), new_id(request.prefix), caller)
 
     async def run(self, kind: type[A], admitting: Awaitable[Job], name: str, caller: Caller) -> A:
         """As `start`, for any job and any way to read its tokens."""
         try:
-            job = (await admitting).named(name)
+            job = _owned(await admitting, name, caller)
             tokens = sum(len(choices[0].prompt) for choices in job.prompts)
             self._note("request_admitted", name, caller, prompt_tokens=tokens)
             answer = kind(name, job, self.model.tokenizer, self._dispatcher)
@@ -156,7 +158,7 @@ class Service:
 
     def close(self) -> None:
         self._model_known.set()  # those who wait go on to be refused
-        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+        self._lanes.close()
         if self._traces:
             self._traces.close()
 
@@ -168,13 +170,22 @@ class Service:
             self.intake.clear()
         await self._dispatcher.clear_embeddings()
 
-    def abort(self, name: str) -> list[str]:
-        """Ends the running requests with this response id or client's id, and gives their ids."""
-        found = [
-            a
-            for a, caller in self._running.items()
-            if name in (a.id, a.alias, caller.request_id) and not a.finished
-        ]
+    async def in_thread(self, caller: Caller, work: Callable[[], T]) -> T:
+        """For work whose cost follows the request's size."""
+        return await self._lanes.run(caller.user, "large" if caller.is_large else "small", work)
+
+    def abort(self, name: str, user: str = OPERATOR) -> list[str]:
+        """Ends the user's running requests that have this name, and gives their response ids.
+
+        The operator can also end another user's request, but only by its response id.
+        """
+
+        def is_meant(answer: Answer, caller: Caller) -> bool:
+            if name in (answer.id, answer.alias):
+                return user in (caller.user, OPERATOR)
+            return name == caller.request_id and user == caller.user
+
+        found = [a for a, caller in self._running.items() if is_meant(a, caller) and not a.finished]
         self._aborted.update(found)
         for answer in found:
             answer.abort()
@@ -201,27 +212,27 @@ class Service:
             given = caller.request_id
             note(event, name, client_request_id=given and given[:_LOGGED_ID], **details)
 
-    async def _admit(self, request: Work) -> Job:
+    async def _admit(self, request: Work, caller: Caller) -> Job:
         self.model.check_name(request.model)
-        items = await self.read_media(request)
+        items = await self.read_media(request, caller)
         admit: Callable[[], Job] = partial(request.admit, self.model)
         if isinstance(request, Chat | Respond):
             admit = partial(request.admit, self.model, items)
         if isinstance(request, Generation) and request.needs_grammar():
-            return await self._compile(admit)
+            return await self._lanes.run(caller.user, "grammar", admit)
         if isinstance(request, Completion) and _is_short(request):
             return admit()
-        return await asyncio.to_thread(admit)
+        return await self.in_thread(caller, admit)
 
-    async def _compile(self, admit: Callable[[], Job]) -> Job:
-        if self._compiling >= MAX_COMPILING:
-            raise RequestError("too many grammars are waiting; try again shortly", status=429)
-        self._compiling += 1
-        try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._grammar_threads, admit)
-        finally:
-            self._compiling -= 1
+
+def _owned(job: Job, name: str, caller: Caller) -> Job:
+    """The same job, with its response's id, its user and that user's salt on every sequence."""
+    salt = caller.salted(job.prompts[0][0].salt)
+    prompts = [
+        [msgspec.structs.replace(each, request=name, user=caller.user, salt=salt) for each in group]
+        for group in job.prompts
+    ]
+    return replace(job, prompts=prompts)
 
 
 def new_id(prefix: str) -> str:

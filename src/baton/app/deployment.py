@@ -35,6 +35,7 @@ class Deployment(Observer):
         self.dispatcher = crew.dispatcher
         self.watch = crew.watch
         self.dispatcher.observers.append(self)
+        self.dispatcher.starting = self._starting_roles
         if self._kv_events:
             self.dispatcher.observers.append(self._kv_events)
         self.siblings: list[Frontend] = []  # the other frontends on its HTTP port
@@ -79,6 +80,11 @@ class Deployment(Observer):
 
     def left(self, worker: str) -> None:
         self._follow_length()
+
+    def _starting_roles(self) -> list[Role]:
+        crew = self.crew
+        own = [s.spec.role for s in crew.supervisor.seats if s.spec.id not in crew.members.ready]
+        return own if crew.came_up else ["both"]  # any kind may be about to join
 
     def _follow_length(self) -> None:
         """Workers with limits of their own know better than config.json what will fit."""

@@ -267,7 +267,7 @@ class Engine:
         if is_new := slot is None:
             prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
             slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
-            slot.salt, slot.request = sequence.salt, sequence.request
+            slot.salt, slot.request, slot.user = sequence.salt, sequence.request, sequence.user
             slot.media, slot.marks = sequence.media, page_marks(sequence.media)
             self._slots[leg] = slot
         assert slot

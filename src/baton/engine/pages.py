@@ -50,6 +50,10 @@ class PagePool:
     def unpinned(self, pages: Iterable[int]) -> int:
         return sum(page not in self._holds for page in pages)
 
+    def freed_by(self, holds: Counter[int]) -> set[int]:
+        """The pages that nothing would pin if these holds were released."""
+        return {page for page, count in holds.items() if self._holds[page] == count}
+
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._cached.pop(page, None)

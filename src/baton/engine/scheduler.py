@@ -1,23 +1,21 @@
 """Decides who holds pages, and what each step computes.
 
 There are no phases: a slot has tokens, and some of them are computed. A step decodes first. Prompts
-get what is left of its tokens, and of its time if anything decodes.
-
-Prompts go by their turn: the tokens computed here when one arrived, plus a multiple of its length.
-So a short one overtakes a long one, but only for so long, and neither starves.
+get what is left of its tokens, which is at least a quarter, and of its time if anything decodes.
+If there are more streams than tokens in a step, they take turns. fairness.py orders the prompts.
 
 A slot is admitted with pages for all the tokens that it has, so only a new token can find the pool
-full. Then leases go first, then reservations, and then the newest running slot. The oldest running
-slot is never the one to go, which is why the scheduler always makes progress.
+full. Then leases go first, then reservations, and then the newest slot of whoever has the most. The
+oldest running slot is never the one to go, which is why the scheduler always makes progress.
 """
 
-import bisect
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from operator import attrgetter
 
 from baton.engine.embeddings import Encoding
+from baton.engine.fairness import Seats, WaitingQueue
 from baton.engine.grammar import Constrain, Unconstrain
 from baton.engine.leases import Leases
 from baton.engine.needs import Decline, Deliveries, Delivery
@@ -39,7 +37,7 @@ from baton.protocol.messages import (
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.steps import Chunk
-from baton.protocol.workers import CROWDED_PAGES, OVERTAKING, Limits
+from baton.protocol.workers import CROWDED_PAGES, Limits
 
 Work = Fetch | Abandon | Constrain | Unconstrain | Encoding | Delivery | Decline
 Action = Report | CacheEvents | CachedMedia | Counted | Work
@@ -49,7 +47,7 @@ Plan = dict[Slot, Chunk]
 _SCORED_ROWS = 256
 # Slots that wait for an encoder get this many seats at most, and about half of the seats and pages.
 _AWAITING = 16
-_TURN = attrgetter("turn")
+_STEPPED = attrgetter("stepped")
 
 
 class Scheduler:
@@ -60,12 +58,11 @@ class Scheduler:
         self.leases = Leases(self.pool)
         self.pulls = Pulls(self.pool)
         self.deliveries = Deliveries(actions)
-        self.waiting: deque[Slot] = deque()  # by turn; bounded by what the frontends admit
+        self.waiting = WaitingQueue()  # bounded by what the frontends admit
         self.reserved: dict[Slot, None] = {}
         self.running: dict[Slot, None] = {}  # oldest first
         self.preemptions = 0
         self._actions = actions
-        self._clock = 0
 
     def plan(self) -> Plan:
         plan: Plan = {}
@@ -75,45 +72,33 @@ class Scheduler:
                 self._grow(slot)
         if not self.running:
             self._make_way()
+        if self.waiting:
+            self._share_room()
         if self.pool.available < CROWDED_PAGES * len(self.running):
             self._ask_for_room()
         if any(slot.alone and self._schedule(slot, budget, plan) for slot in self.running):
             return plan
-        for slot in self.running:
-            if slot.decodes:
-                budget -= self._schedule(slot, budget, plan)
-        if len(plan) == len(self.running) and not self.waiting:  # as in most steps, no prompt
-            self._clock += len(plan)
-            return plan
-        seconds = math.inf
-        # A stream that is moving here should not find a long step in its way.
-        if plan or any(len(slot.tokens) > slot.prompt_length for slot in self.reserved):
-            decoding = self.costs.decode(len(plan), sum(slot.computed for slot in plan))
-            seconds = prompt_allowance(decoding, self.limits.gap_target)
-        prompts = self._prompts()
-        while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
-            self._skip_cached(prompt)
-            if prompt.alone:  # it has just been admitted
-                return plan or self.plan()
-            each = self.costs.prefill(prompt.computed, prompt.computed + 1)
-            count = self._schedule(prompt, math.ceil(min(budget, seconds / each)), plan)
-            budget, seconds = budget - count, seconds - count * each
-        self._clock += self.limits.step_tokens - budget
+        streams = [slot for slot in self.running if slot.decodes]
+        if len(streams) == len(self.running) <= budget and not self.waiting:  # as in most steps
+            for slot in streams:
+                self._schedule(slot, 1, plan)
+        else:
+            self._plan_with_prompts(streams, plan)
+        self.waiting.clock += sum(len(chunk.tokens) for chunk in plan.values())
         return plan
 
     def enqueue(self, slot: Slot) -> None:
         uncached = len(slot.tokens) - PAGE_TOKENS * len(self.pool.find(slot.reusable_keys()))
         if slot.media:  # a tail may cover its last page
             slot.awaits_media = slot.media[-1].end > len(slot.tokens) - uncached + PAGE_TOKENS
-        slot.turn = self._clock + OVERTAKING * uncached
-        bisect.insort(self.waiting, slot, key=_TURN)
+        self.waiting.add(slot, uncached)
 
     def admit_takers(self) -> None:
         """Admits slots that need no step yet.
 
         The others wait for one with room for them, by when more of their prefix may be cached.
         """
-        while self.waiting and self._is_taker(self.waiting[0]) and self._admit_next():
+        while self.waiting and self._is_taker(self.waiting.first()) and self._admit_next():
             pass
 
     def advance(self, slot: Slot, computed: int) -> None:
@@ -158,11 +143,89 @@ class Scheduler:
     def end(self, slot: Slot) -> None:
         if slot.state is State.WAITING:
             self.waiting.remove(slot)
+        self.waiting.ended(slot)
         self._evict(slot, State.ENDED)
 
     @staticmethod
     def _is_taker(slot: Slot) -> bool:
         return slot.order is Order.RESERVE or slot.source is not None
+
+    def _plan_with_prompts(self, streams: list[Slot], plan: Plan) -> None:
+        budget = self.limits.step_tokens
+        kept = min(budget - 1, max(1, budget // 4))  # for prompts
+        if take_turns := len(streams) > budget - kept:
+            streams.sort(key=_STEPPED)
+        unplanned = iter(streams)
+        while budget > kept and (slot := next(unplanned, None)):
+            budget -= self._schedule(slot, 1, plan)
+        budget = self._plan_prompts(budget, plan)
+        while budget > 0 and (slot := next(unplanned, None)):
+            budget -= self._schedule(slot, 1, plan)
+        for slot in plan if take_turns else ():
+            slot.stepped = self.waiting.clock + 1
+
+    def _plan_prompts(self, budget: int, plan: Plan) -> int:
+        """Returns what is left of the budget."""
+        seconds, leader = math.inf, None
+        # A stream that is moving here should not find a long step in its way.
+        if plan or any(len(slot.tokens) > slot.prompt_length for slot in self.reserved):
+            decoding = self.costs.decode(len(plan), sum(slot.computed for slot in plan))
+            seconds = prompt_allowance(decoding, self.limits.gap_target)
+        prompts = self._prompts()
+        while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
+            self._skip_cached(prompt)
+            if prompt.alone:  # it has just been admitted, and gets this step or the next
+                if not plan:
+                    self._schedule(prompt, budget, plan)
+                return 0 if plan else self._plan_prompts(budget, plan)
+            each = self.costs.prefill(prompt.computed, prompt.computed + 1)
+            count = self._schedule(prompt, math.ceil(min(budget, seconds / each)), plan)
+            budget, seconds = budget - count, seconds - count * each
+            leader = leader or (prompt if count else None)
+        if leader:
+            self.waiting.led(leader)
+        return budget
+
+    def _share_room(self) -> None:
+        """If the worker is full, preempts those who have too much for those who have too little."""
+        while self.waiting and not self.pulls.freeing and self._is_full_for(self.waiting.first()):
+            seats = Seats([*self.running, *self.reserved], self.limits)
+            newcomer = next(filter(seats.owes, self.waiting), None)
+            if newcomer is None or (newcomer.awaits_media and self._enough_await_media()):
+                return
+            if (victims := self._victims(newcomer, seats)) is None:
+                return
+            for victim in victims:
+                self.preemptions += 1
+                self._requeue(victim)
+            if not self._admit(newcomer):
+                return
+
+    def _is_full_for(self, slot: Slot) -> bool:
+        """At a glance: it ignores the pages that the slot would share with others."""
+        seated = len(self.running) + len(self.reserved)
+        needed = pages_for(len(slot.tokens)) + seated
+        return seated >= self.limits.max_num_seqs or needed > self.pool.available
+
+    def _victims(self, newcomer: Slot, seats: Seats) -> list[Slot] | None:
+        """Those whose preemption makes room for `newcomer`. None if all that is owed would not."""
+        hits = self.pool.find(newcomer.reusable_keys())
+        needed = pages_for(len(newcomer.tokens)) - len(hits) + self.pool.unpinned(hits)
+        seated, victims, holds = (
+            len(self.running) + len(self.reserved),
+            list[Slot](),
+            Counter[int](),
+        )
+        while seated >= self.limits.max_num_seqs or needed + seated > self.pool.available + len(
+            self.pool.freed_by(holds).difference(hits)
+        ):
+            if (victim := seats.owes(newcomer)) is None:
+                return None
+            seats.vacate(victim)
+            victims.append(victim)
+            holds.update(victim.pages)
+            seated -= 1
+        return victims
 
     def _ask_for_room(self) -> None:
         staying = [slot for slot in self.running if not slot.crowded]
@@ -173,10 +236,11 @@ class Scheduler:
             self._actions.append(Crowded(newest.leg))
 
     def _prompts(self) -> Iterator[Slot]:
-        """The slots with more to compute than decoding, by turn. Those that wait are admitted."""
-        begun = deque(sorted((s for s in self.running if not (s.decodes or s.alone)), key=_TURN))
-        while begun or self.waiting:
-            is_next = self.waiting and not (begun and begun[0].turn <= self.waiting[0].turn)
+        """The slots with more to compute than decoding, in order. Those that wait are admitted."""
+        waiting, rank = self.waiting, self.waiting.rank
+        begun = deque(sorted((s for s in self.running if not (s.decodes or s.alone)), key=rank))
+        while begun or waiting:
+            is_next = waiting and not (begun and rank(begun[0]) <= rank(waiting.first()))
             if is_next and (admitted := self._admit_next()):
                 if admitted.state is State.RUNNING:
                     yield admitted
@@ -255,18 +319,22 @@ class Scheduler:
             self.pool.publish_tail(slot.pages[page], tail[1])
 
     def _admit_next(self) -> Slot | None:
+        slot: Slot | None = self.waiting.first()
+        if slot and slot.awaits_media and self._enough_await_media():
+            slot = next((other for other in self.waiting if not other.awaits_media), None)
+        return slot if slot and self._admit(slot) else None
+
+    def _admit(self, slot: Slot) -> bool:
         seated = len(self.running) + len(self.reserved)
-        if not self.waiting or seated >= self.limits.max_num_seqs:
-            return None
-        if (slot := self._next_waiting()) is None:
-            return None
+        if seated >= self.limits.max_num_seqs:
+            return False
         hits = self.pool.find(slot.reusable_keys())
         fresh = pages_for(len(slot.tokens)) - len(hits)
         # A spare page for each seated slot keeps a newcomer from being preempted straight away.
         while fresh + self.pool.unpinned(hits) + seated > self.pool.available:
             # Or two workers could each be full of what they have lent to the other.
             if not self.leases.revoke_one(only_from_cache=True):
-                return None
+                return False
         self.waiting.remove(slot)
         self.pool.hold(hits)
         slot.pages = hits + self.pool.allocate(fresh)
@@ -278,16 +346,13 @@ class Scheduler:
             if slot.order is Order.RESERVE:
                 self._actions.append(Reserved(slot.leg))
         self.proceed(slot)
-        return slot
+        return True
 
-    def _next_waiting(self) -> Slot | None:
-        if self.waiting[0].awaits_media:
-            seated = [*self.running, *self.reserved]
-            idle = [s for s in seated if s.awaits_media and s.computed < s.media[-1].end]
-            seats = max(1, min(_AWAITING, self.limits.max_num_seqs // 2))
-            if len(idle) >= seats or 2 * sum(len(s.pages) for s in idle) > self.limits.pages:
-                return next((slot for slot in self.waiting if not slot.awaits_media), None)
-        return self.waiting[0]
+    def _enough_await_media(self) -> bool:
+        seated = [*self.running, *self.reserved]
+        idle = [s for s in seated if s.awaits_media and s.computed < s.media[-1].end]
+        seats = max(1, min(_AWAITING, self.limits.max_num_seqs // 2))
+        return len(idle) >= seats or 2 * sum(len(s.pages) for s in idle) > self.limits.pages
 
     def _make_way(self) -> None:
         """With nothing to compute, a slot that could run goes ahead of reservations.
@@ -297,11 +362,7 @@ class Scheduler:
         slot = next((slot for slot in self.waiting if slot.order is not Order.RESERVE), None)
         if slot is None or any(other.order is not Order.RESERVE for other in self.reserved):
             return
-        while True:
-            self.waiting.remove(slot)
-            self._put_first(slot)
-            if self._admit_next() or not self.reserved or self.pulls.freeing:
-                return
+        while not self._admit(slot) and self.reserved and not self.pulls.freeing:
             self._requeue(next(reversed(self.reserved)))
 
     def _grow(self, slot: Slot) -> None:
@@ -310,7 +371,7 @@ class Scheduler:
                 return
             if self.leases.revoke_one():
                 continue
-            victim = next(reversed(self.reserved or self.running))
+            victim = Seats(self.reserved or self.running, self.limits).most_privileged()
             self.preemptions += 1
             self._requeue(victim)
             if victim is slot:
@@ -320,12 +381,7 @@ class Scheduler:
     def _requeue(self, slot: Slot) -> None:
         self.leases.end(slot.leg)
         self._evict(slot, State.WAITING)
-        self._put_first(slot)
-
-    def _put_first(self, slot: Slot) -> None:
-        if self.waiting:
-            slot.turn = min(slot.turn, self.waiting[0].turn)
-        self.waiting.appendleft(slot)
+        self.waiting.put_first(slot)
 
     def _evict(self, slot: Slot, state: State) -> None:
         slot.move(state)

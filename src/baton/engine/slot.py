@@ -12,6 +12,8 @@ from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Tally
 from baton.protocol.steps import Chunk, Draw, Reduce, Score
 
+RequestKey = str | LegId
+
 
 class State(Enum):
     WAITING = auto()  # holds no pages
@@ -46,11 +48,13 @@ class Slot:
     keys: list[bytes]  # the root, and then each page's key as far as they have been needed
     salt: bytes = b""
     request: str = ""
+    user: str = ""
     media: tuple[Span, ...] = ()
     marks: Mapping[int, bytes] | None = None  # of its pages
     awaits_media: bool = False  # when it came, its cached pages did not cover its media
     copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
     turn: float = 0  # prompts are served in this order
+    stepped: int = 0  # when it last decoded in a step that had no room for every stream
     state: State = State.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
@@ -78,6 +82,10 @@ class Slot:
         if state not in _MOVES[self.state]:
             raise ValueError(f"{self.leg} cannot go from {self.state.name} to {state.name}")
         self.state = state
+
+    @property
+    def request_key(self) -> RequestKey:
+        return self.request or self.leg
 
     @property
     def gathers(self) -> bool:

@@ -1,4 +1,7 @@
-"""Page arithmetic and page keys."""
+"""Page arithmetic and page keys.
+
+Each kind of key is hashed under its own prefix, so no salt can make one kind equal another.
+"""
 
 import hashlib
 import struct
@@ -21,7 +24,7 @@ def whole_pages(tokens: int) -> int:
 
 def root_key(fingerprint: bytes, salt: bytes) -> bytes:
     """The parent of a sequence's first page."""
-    return hashlib.sha256(fingerprint + salt).digest() if salt else fingerprint
+    return hashlib.sha256(b"root" + fingerprint + salt).digest()
 
 
 def page_keys(
@@ -36,13 +39,13 @@ def page_keys(
     pages = [data[at : at + _PAGE_BYTES] for at in starts]
     if marks:
         pages = [page + marks.get(number, b"") for number, page in enumerate(pages, first)]
-    return [parent := sha256(parent + page).digest() for page in pages]
+    return [parent := sha256(b"page" + parent + page).digest() for page in pages]
 
 
 def tail_key(parent: bytes, tokens: Sequence[int], mark: bytes) -> bytes:
     """The key of a page's first few tokens."""
     data = struct.pack(f"<B{len(tokens)}I", len(tokens), *tokens)
-    return hashlib.sha256(parent + data + mark).digest()
+    return hashlib.sha256(b"tail" + parent + data + mark).digest()
 
 
 def short_key(key: bytes) -> int:

@@ -79,6 +79,7 @@ class Sequence(Struct, frozen=True):
     request: str = ""  # its response's id, for the logs
     media: tuple[Span, ...] = ()
     forward: Forward | None = None
+    user: str = ""  # workers are shared fairly between users, and then between their requests
 
     @property
     def history(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from baton.cluster.members import WORKER_SECONDS, Members
 from baton.protocol.errors import SHUTTING_DOWN, RequestError
@@ -56,6 +56,11 @@ class Stream:
         self._tokens.append((number - self.relays[0].number, token))
         self._news.set()
 
+    def discard(self, error: RequestError) -> None:
+        """Fails at once, without the tokens that have not been read."""
+        self._tokens = []
+        self.fail(error)
+
     def fail(self, error: RequestError) -> None:
         self._error = error
         self._news.set()
@@ -85,7 +90,15 @@ class Dispatcher:
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
+        self.starting: Callable[[], list[Role]] = list  # the roles of workers that are on their way
         self._ticking = asyncio.create_task(self._tick())
+
+    async def watch(self) -> None:
+        """Raises what ends the deadline or heartbeat task. Without them, waits would be endless."""
+        tasks = [self._ticking, self.members.heartbeats]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
 
     def refuse_more(self) -> None:
         self._closed = True
@@ -207,7 +220,7 @@ class Dispatcher:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.router.tick(time.monotonic())
+            self.router.tick(time.monotonic(), self.starting())
             self._act()
 
     def _act(self) -> None:

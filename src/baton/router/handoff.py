@@ -265,7 +265,7 @@ class Relay:
         self.output.append(token.id)
         self._actions.append(token)
         self.progressed, self._losses = now, 0
-        holder.tokens += 1
+        holder.member.generated(holder)
         if token.tally:
             holder.tally = token.tally
         if holder.first_token is None:

@@ -72,6 +72,7 @@ class Member:
         self.fingerprint = info.fingerprint.digest()
         self.role = info.role
         self.draining = False
+        self.is_restarting = False  # it is draining, and a successor will take its place
         self.guests = 0  # if this frontend keeps it, how many others it serves
         self.others_streams = self.others_tokens = 0  # their load, as last reported
         self.threads = 1
@@ -84,7 +85,7 @@ class Member:
         self.neighbours: list[Member] = []  # whose cores it borrows while they are idle
         self.legs: set[Leg] = set()
         self.streams: set[Leg] = set()  # those that decode here, or will
-        self.keys = 0  # their tokens
+        self.keys = 0  # their tokens, those generated here included
         self.prompts: dict[Leg, float] = {}  # the seconds of prefill that each still needs
         self.backlog = 0.0  # their sum
         self.embeddings: set[int] = set()  # the short keys of the items that it has cached
@@ -127,7 +128,7 @@ class Member:
         self.legs.add(leg)
         if leg.stage in ("decode", "both") and leg not in self.streams:
             self.streams.add(leg)
-            self.keys += leg.length
+            self.keys += leg.length + leg.tokens
         self.refresh()
 
     def expect(self, leg: Leg, computed: int) -> None:
@@ -139,6 +140,11 @@ class Member:
         self.prompts[leg] = seconds
         self.refresh()
 
+    def generated(self, leg: Leg) -> None:
+        """Counts one more token. `rank` follows with the worker's next status."""
+        leg.tokens += 1
+        self.keys += leg in self.streams
+
     def prefilled(self, leg: Leg) -> None:
         seconds = self.prompts.pop(leg, 0)
         self.backlog = self.backlog - seconds if self.prompts else 0.0
@@ -149,7 +155,7 @@ class Member:
         self.encoding.pop(leg, None)
         if leg in self.streams:
             self.streams.remove(leg)
-            self.keys -= leg.length
+            self.keys -= leg.length + leg.tokens
         self.prefilled(leg)
 
     def fade(self, seconds: float) -> None:

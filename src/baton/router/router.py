@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 
 from baton.protocol.errors import RequestError
 from baton.protocol.messages import (
@@ -24,13 +24,14 @@ from baton.protocol.workers import Role, WorkerInfo
 from baton.router.actions import Action, Drained
 from baton.router.balance import moves
 from baton.router.choice import Chooser, Policy, Route
-from baton.router.gate import Gate
+from baton.router.gate import Gate, Queued
 from baton.router.handoff import Relay
 from baton.router.index import PrefixIndex
 from baton.router.legs import Send
 from baton.router.member import Member, Reason
 from baton.router.phases import Phase
 from baton.router.tickets import Tickets
+from baton.router.window import Window
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.
 UNPLACED_SECONDS = 120.0
@@ -39,6 +40,7 @@ STALLED_SECONDS = 1800.0
 BORROWING_SECONDS = 0.5
 # How long it waits for a dead encode worker's replacement, before another worker loads the tower.
 ENCODER_SECONDS = 30.0
+_NO_ENCODER = "no worker can encode this request's media; add one that is not a decode worker"
 
 
 class Router:
@@ -49,9 +51,7 @@ class Router:
         self._incarnation = incarnation
         self._gate = Gate(policy, self.members)
         self._chooser = Chooser(policy, self.index)
-        # A prompt's other choices wait for its first, and then run where its KV is.
-        self._followers: dict[Relay, list[Relay]] = {}
-        self._following: set[Relay] = set()
+        self._windows: dict[Relay, Window] = {}  # of the requests that have several sequences
         self._numbers = itertools.count()
         self._actions: list[Action] = []
         self._tickets = Tickets(self.members, self._chooser, self.index, self._actions)
@@ -77,29 +77,27 @@ class Router:
 
         `payloads` are those of its items of media, by key.
         """
-        self._gate.check_queue()
         choices = [list(each) for each in prompts]
-        for first, *_ in choices[1:]:  # once the first prompt is placed, it is too late to refuse
-            self._gate.check_fit(first)
-        relays: list[Relay] = []
-        for first, *others in choices:
-            if first.media and not relays:
-                self._gate.check_media(first)
-            route = self._chooser.choose(first, self.members.values(), now)
-            if route and not relays:
-                self._gate.check_wait(route.wait)
-            elif not relays:
-                self._gate.check_fit(first)
-            leader = self._add(first, payloads, first.length, now)
-            followers = [self._add(each, payloads, 0, now) for each in others]
-            if followers:
-                self._followers[leader] = followers
-                self._following.update(followers)
-            if route:
-                self._place(leader, route, now)
-            relays += [leader, *followers]
+        first, tokens = choices[0][0], sum(len(each[0].prompt) for each in choices)
+        request = Queued(first.user, sum(map(len, choices)), tokens)
+        self._gate.check_queue(request)
+        if first.media:
+            self._gate.check_media(first)
+        if route := self._chooser.choose(first, self.members.values(), now):
+            self._gate.check_wait(request, route.wait)
+        if len(choices) > 1 or not route:
+            self._gate.check_fit(max(each[0].kv_tokens for each in choices))
+
+        groups = [[self._add(sequence, payloads, now) for sequence in each] for each in choices]
+        relays = [relay for group in groups for relay in group]
+        self._gate.enqueue(request, groups)
         if payloads:
-            self._gate.hold_media(relays[-1], payloads)
+            self._gate.hold_media(relays[-1], first.user, payloads)
+        if route:
+            self._place(relays[0], route, now)
+        if len(relays) > 1:
+            self._windows |= dict.fromkeys(relays, window := Window(groups))
+            self._release(window, now)
         return relays
 
     def abort(self, number: int, now: float) -> None:
@@ -171,28 +169,35 @@ class Router:
         self.index.remove(member)
         if member in self._draining:
             self._draining.remove(member)
+        if member.is_restarting or not member.draining:
+            self._gate.expected[member] = now + UNPLACED_SECONDS
         if member.role == "encode" and not member.draining:
             self._encoder_due = now + ENCODER_SECONDS
         # While one ran alone, the others were not in the step.
         suspects = [relay for relay in self.relays.values() if relay.runs_alone_on(member)]
         self._leave(member, set(suspects or self.relays.values()), now)
 
-    def tick(self, now: float) -> None:
-        """To be called about once a second."""
+    def tick(self, now: float, starting: Collection[Role] = ()) -> None:
+        """To be called about once a second, with the roles of any workers that are starting."""
         self.index.tidy()
+        self._gate.expected = {m: due for m, due in self._gate.expected.items() if due > now}
+        coming = [*starting, *(member.role for member in self._gate.expected)]
+        expects_encoder = any(role != "decode" for role in coming)
         for name, member in self.members.items():
             member.fade(0 if self._ticked is None else now - self._ticked)
             self._actions.append(Send(name, Count(self._incarnation, member.commands)))
         self._ticked = now
         self._tickets.review(self.relays.values(), now)
         for relay in list(self.relays.values()):
-            waited = 0 if relay in self._following else now - relay.progressed
+            waited = 0 if self._is_held(relay) else now - relay.progressed
             if relay.phase is Phase.UNPLACED and waited > UNPLACED_SECONDS:
                 self._fail(relay, "no worker that could serve this request came up", now)
             elif relay.supplies.unplaced and waited > UNPLACED_SECONDS:
                 self._fail(relay, "no worker that could encode this request's media came up", now)
             elif relay.supplies.unplaced:
                 self._settle(relay, now)
+                if relay.supplies.unplaced and not expects_encoder:
+                    self._fail(relay, _NO_ENCODER, now)
             elif relay.phase is Phase.BORROWING and waited > BORROWING_SECONDS:
                 relay.stop_borrowing(now)
             elif waited > STALLED_SECONDS:
@@ -225,6 +230,7 @@ class Router:
                     member.reports = notice.reports
                     self._leave(member, (), now)
             case Leaving():
+                member.is_restarting = not notice.for_good
                 self.drain(member.info.id, now)
             case Became():
                 self.set_role(member.info.id, notice.role, now)
@@ -279,46 +285,53 @@ class Router:
         route = self._tickets.mark(route)
         self.index.expect(route.keys or [], relay.sequence().prompt, relay.place(route, now))
 
-    def _add(
-        self, sequence: Sequence, payloads: Mapping[bytes, bytes], tokens: int, now: float
-    ) -> Relay:
+    def _add(self, sequence: Sequence, payloads: Mapping[bytes, bytes], now: float) -> Relay:
         number = next(self._numbers)
         relay = Relay(self._incarnation, number, sequence, payloads, now, self._actions)
         self.relays[relay.number] = relay
-        self._gate.enqueue(relay, tokens)
         return relay
 
     def _fail(self, relay: Relay, message: str, now: float) -> None:
         relay.fail(RequestError(message, status=503), now)
         self._settle(relay, now)
 
+    def _is_held(self, relay: Relay) -> bool:
+        return relay in self._windows and relay in self._windows[relay].held
+
     def _settle(self, relay: Relay, now: float) -> None:
+        """Does whatever a change to the sequence calls for."""
+        window = self._windows.get(relay)
         if relay.output or relay.phase is Phase.ENDED:
             self._gate.dequeue(relay)
         if relay.phase is Phase.ENDED:
             del self.relays[relay.number]
-            self._following.discard(relay)
+            self._windows.pop(relay, None)
             self._gate.release_media(relay)
-        elif relay.phase is Phase.UNPLACED and relay not in self._following:
+        elif relay.phase is Phase.UNPLACED and not self._is_held(relay):
             self._route(relay, now)
         elif relay.phase is Phase.TICKETED:
             self._tickets.follow(relay, now)
         elif relay.supplies.unplaced:
             relay.find_encoders(self.members.values(), now, wait_for_pool=now < self._encoder_due)
-        if relay in self._followers and relay.has_settled:
-            for follower in self._followers.pop(relay):
-                if follower in self._following:
-                    self._follow(follower, relay, now)
+        if window and window.held:
+            window.update(relay)
+            self._release(window, now)
 
-    def _follow(self, follower: Relay, leader: Relay, now: float) -> None:
-        self._following.remove(follower)
-        follower.progressed = now
+    def _release(self, window: Window, now: float) -> None:
+        for relay, leader in window.release(self.members.values()):
+            if relay.phase is Phase.UNPLACED:
+                relay.progressed = now
+                if not (leader and self._follow(relay, leader, now)):
+                    self._route(relay, now)
+
+    def _follow(self, follower: Relay, leader: Relay, now: float) -> bool:
+        """Places a choice beside its prompt's first, if that is still a good place."""
         leg = next((leg for leg in reversed(leader.legs) if leg.tokens), None)
-        if leg and self.members.get(leg.member.info.id) is leg.member and not leg.member.draining:
-            sequence = follower.sequence()
-            if leg.stage != "prefill" or sequence.sampling.max_tokens == 1:
-                reason = Reason("choice", "it shares the prefill of its prompt's first choice")
-                follower.place(
-                    Route(leg.member, None, reason, sequence.length - 1, twin=leg.id), now
-                )
-        self._settle(follower, now)
+        if not leg or self.members.get(leg.member.info.id) is not leg.member or leg.member.draining:
+            return False
+        sequence = follower.sequence()
+        if leg.stage == "prefill" and sequence.sampling.max_tokens > 1:
+            return False
+        reason = Reason("choice", "it shares the prefill of its prompt's first choice")
+        follower.place(Route(leg.member, None, reason, sequence.length - 1, twin=leg.id), now)
+        return True
