@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from baton.api.admission import Job, ServedModel, read_prompt, salt
 from baton.api.answer import Answer, Piece
-from baton.api.replies import Shape
+from baton.api.replies import LATER, Shape, in_parts
 from baton.api.requests import Name, Prompted, Prompts, Unsupported, each_prompt, prompt_param
 from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
 from baton.protocol.errors import RequestError
@@ -137,17 +138,24 @@ class EmbeddingShape(Shape):
         super().__init__(model, answer)
         self._request = request
 
-    def whole(self, choices: list[list[Piece]]) -> Embeddings:
-        answer, as_text = self.answer, self._request.encoding_format == "base64"
-        if len(answer.reduced) < len(choices):
-            raise RequestError("the request was aborted", status=409, code="aborted")
-        data = [
-            Embedding(i, base64.b64encode(vector.data).decode() if as_text else vector.tolist())
-            for i, vector in enumerate(map(self._vector, range(len(choices))))
-        ]
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+        answer = self.answer
         tokens = answer.prompt_tokens + answer.job.unread_tokens
         usage = EmbeddingUsage(tokens, tokens)
-        return Embeddings(answer.id, self._created, self._model.names[0], data, usage)
+        reply = Embeddings(answer.id, self._created, self._model.names[0], LATER, usage)
+        return in_parts(reply, self.embeddings())
+
+    def embeddings(self) -> Iterator[Embedding]:
+        count, as_text = len(self.answer.job.prompts), self._request.encoding_format == "base64"
+        if len(self.answer.reduced) < count:
+            raise RequestError("the request was aborted", status=409, code="aborted")
+        return (
+            Embedding(i, base64.b64encode(vector.data).decode() if as_text else vector.tolist())
+            for i, vector in enumerate(map(self._vector, range(count)))
+        )
+
+    def whole(self, choices: list[list[Piece]]) -> Embeddings:
+        return Embeddings("", 0, "", list(self.embeddings()), EmbeddingUsage(0, 0))
 
     def _vector(self, index: int) -> NDArray[np.float32]:
         request, pooling = self._request, self._model.pooling

@@ -21,6 +21,7 @@ from baton.api.service import Service
 from baton.api.status import Cluster
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
+from baton.app.network import listen
 from baton.app.settings import Settings
 from baton.app.signals import Signals
 from baton.protocol.errors import SetupError
@@ -89,15 +90,6 @@ def _check_siblings(settings: Settings) -> None:
 def warn_if_open(address: str, settings: Settings) -> None:
     if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("anyone who can reach %s can use this server; set --api-key", address)
-
-
-def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    """The kernel deals a shared port's connections out, and lets only one user share it."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, reuse_port=shared)
-    except OSError as error:
-        raise SetupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
 
 
 async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
