@@ -14,7 +14,7 @@ from baton.api.parsing import convert
 from baton.app.blueprint import Blueprint
 from baton.app.served import read_model
 from baton.app.settings import Settings
-from baton.protocol.defaults import Pooling
+from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.errors import RequestError
 from tests.support.clients import user
 from tests.support.models import LLAMA2_TEMPLATE, write_llama2_tokenizer, write_model
@@ -23,6 +23,7 @@ from tests.support.tools import PROSE
 BOS, EOS, CONTEXT = 1, 2, 768
 # Longer than the character limit, and different throughout.
 BOOK = " ".join(f"{number}. {PROSE}" for number in range(200_000 // len(PROSE)))
+GREETINGS = {Completion: {"prompt": "Hi"}, Chat: {"messages": [user("Hi")]}}
 PROMPTS = {"query": "Question: ", "passage": "Text: "}
 
 
@@ -30,7 +31,8 @@ PROMPTS = {"query": "Question: ", "passage": "Text: "}
 def model(tmp_path_factory):
     """Its tokeniser puts BOS before a text and EOS after it, and its template writes BOS."""
     folder = tmp_path_factory.mktemp("ends")
-    write_llama2_tokenizer(folder, chat_template=LLAMA2_TEMPLATE)
+    template = LLAMA2_TEMPLATE + "{{ ' Think:' if enable_thinking }}"
+    write_llama2_tokenizer(folder, chat_template=template)
     inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     ends = [("<s>", BOS), ("</s>", EOS)]
     inner.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
@@ -169,3 +171,88 @@ def test_max_seq_length_bounds_an_input_and_not_a_completion(model):
         cut = admit(model, Embed, input=PROSE, truncate_prompt_tokens=kept)
         assert cut.prompt == (*ids[:15], EOS)
     assert admit(model, Completion, prompt=PROSE).prompt == ids
+
+
+@pytest.mark.parametrize("kind", GREETINGS)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"n_predict": 5}, {"max_tokens": 5}),
+        ({"n_predict": 5, "max_tokens": 9}, {"max_tokens": 5}),
+        ({"n_predict": -1, "max_tokens": 9}, {"max_tokens": 9}),
+        ({"n_predict": -1}, {"max_tokens": CONTEXT}),
+        ({"max_tokens": -1}, {"max_tokens": CONTEXT}),
+        ({"num_predict": -2}, {"max_tokens": CONTEXT}),
+        ({"repeat_penalty": 1.3, "repeat_last_n": -1}, {"repetition_penalty": 1.3}),
+        ({"repeat_penalty": 1.3, "repeat_last_n": 0}, {}),
+        ({"repeat_penalty": 1.0, "repeat_last_n": 64}, {}),
+        ({"logit_bias": [[7, 2.5], ["8", False]]}, {"logit_bias": {"7": 2.5, "8": -100}}),
+        ({"logit_bias": [], "grammar": "", "format": "", "options": {}}, {}),
+        ({"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "dry_multiplier": 0.0}, {}),
+        (
+            {"options": {"num_predict": 5, "top_k": 3, "top_p": 0.1, "num_ctx": 9}, "top_p": 0.5},
+            {"max_tokens": 5, "top_k": 3, "top_p": 0.5},
+        ),
+        ({"options": {"repeat_penalty": 1.3}}, {"repetition_penalty": 1.3}),
+        ({"format": "json"}, {"response_format": {"type": "json_object"}}),
+        (
+            {"response_format": {"type": "json_object", "schema": {"enum": [1]}}},
+            {"guided_json": {"enum": [1]}},
+        ),
+    ],
+    ids=str,
+)
+def test_other_servers_fields_mean_what_batons_do(model, kind, theirs, ours):
+    body = GREETINGS[kind] | {"seed": 1}
+    assert admit(model, kind, **body, **theirs) == admit(model, kind, **body, **ours)
+
+
+@pytest.mark.parametrize("kind", GREETINGS)
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"mirostat": 2}, "mirostat"),
+        ({"typical_p": 0.9}, "typical_p"),
+        ({"dry_multiplier": 0.8}, "dry_multiplier"),
+        ({"system": "Be brief."}, "system"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        ({"options": {"mirostat": 1}}, "options.mirostat"),
+        ({"options": {"top_p": 7}}, "options.top_p"),
+        ({"grammar": 'root ::= "a"', "json_schema": {}}, "grammar"),
+        ({"grammar": "root ::= ("}, "grammar"),
+        ({"n_predict": 0}, "n_predict"),
+        ({"logit_bias": [["word", 1]]}, "logit_bias"),
+    ],
+    ids=str,
+)
+def test_other_servers_fields_that_cannot_be_followed_are_named(model, kind, fields, param):
+    assert refusal(model, kind, **GREETINGS[kind], **fields).param == param
+
+
+def test_a_seed_of_minus_one_is_random(model):
+    assert len({admit(model, Completion, prompt="Hi", seed=-1).sampling.seed for _ in "ab"}) == 2
+
+
+def test_a_completions_logprobs_may_be_a_switch(model):
+    asked = [admit(model, Completion, prompt="Hi", logprobs=on) for on in (True, False)]
+    assert repr([each.sampling.logprobs for each in asked]) == "[0, None]"
+
+
+def test_ollamas_think_reaches_the_template(model):
+    prompts = [admit(model, Chat, **GREETINGS[Chat], think=on).prompt for on in (True, False)]
+    assert ["Think:" in model.tokenizer.decode(each) for each in prompts] == [True, False]
+
+
+def test_a_models_defaults_give_way_to_the_request(model):
+    own = {"presence_penalty": 1.5, "min_tokens": 8, "stops": ("END",)}
+    bias = ((7, -100.0), (8, -100.0), (10**6, -100.0))
+    model = replace(model, defaults=GenerationDefaults(0.0, 0, 1.0, None, (EOS,), **own, bias=bias))
+    plain = admit(model, Completion, prompt="Hi").sampling
+    assert (plain.temperature, plain.presence_penalty, plain.min_tokens) == (0, 1.5, 8)
+    assert plain.bias == bias[:2]
+
+    fields = {"temperature": 1, "presence_penalty": 0, "max_tokens": 3, "logit_bias": {"8": 1}}
+    job = convert({"prompt": "Hi", "stop": "."} | fields, Completion).admit(model)
+    asked = job.prompts[0][0].sampling
+    assert (asked.temperature, asked.presence_penalty, asked.min_tokens) == (1, 0, 3)
+    assert (asked.bias, job.stops) == (((7, -100), (8, 1)), [".", "END"])

@@ -122,6 +122,20 @@ def test_a_completion_may_be_structured(server):
     assert re.fullmatch("[0-9]{3}", complete(server, "Hi", extra=extra).choices[0].text)
 
 
+@pytest.mark.parametrize(
+    ("extra", "pattern"),
+    [
+        ({"grammar": 'root ::= ("yes" | "no") [0-9]'}, "(yes|no)[0-9]"),
+        ({"json_schema": {"enum": [12, 34]}}, "12|34"),
+        ({"format": {"enum": [12, 34]}, "grammar": ""}, "12|34"),
+    ],
+)
+def test_the_grammars_of_llama_cpp_and_ollama_are_enforced(server, extra, pattern):
+    assert re.fullmatch(pattern, complete(server, "Hi", extra=extra).choices[0].text)
+    reply = chat(server, [user("Hi")], extra=extra, max_tokens=6)
+    assert re.fullmatch(pattern, reply.choices[0].message.content)
+
+
 @pytest.mark.parametrize("eos", ["</s>", "<eot>", "<eom>"])
 def test_each_eos_token_stops(llama_server, eos):
     [choice] = complete(llama_server, "Alice", logit_bias={llama_server.token(eos): 100}).choices

@@ -32,7 +32,7 @@ def posted(server, body, headers=None):
         *[(TEXT, "prompt", bad) for bad in (None, "", [], 5, [-1], [49200], [2**70], [1, "a"])],
         pytest.param(TEXT, "prompt", [1] * 32768, id="too many ids"),
         pytest.param(TEXT, "prompt", "a" * 3_000_000, id="too much text"),
-        *[(TEXT, "max_tokens", bad) for bad in (0, -1, 1.5, "8", True)],
+        *[(TEXT, "max_tokens", bad) for bad in (0, -3, 1.5, "eight", True)],
         *[(TEXT, "temperature", bad) for bad in (-0.1, 2.1, "hot")],
         *[(TEXT, "stop", bad) for bad in (5, [5], ["a"] * 65)],
         (TEXT, "top_p", 1.01),

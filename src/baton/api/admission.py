@@ -12,7 +12,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton.api.requests import MAX_REPEATED, MAX_SEQUENCES, Generation, Prompted, prompt_param
+from baton.api.requests import (
+    MAX_REPEATED,
+    MAX_SEQUENCES,
+    Generation,
+    Prompted,
+    prompt_param,
+    unsupported,
+)
 from baton.api.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.errors import RequestError
@@ -171,7 +178,8 @@ def admit(
         limit = max(1, _limit(model, request, prompt, name, default_tokens))
         # Without a seed, equal prompts in a list should still get different answers.
         seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
-        first = replace(sampling, max_tokens=limit, seed=seed)
+        least = min(sampling.min_tokens, limit)  # the model's default gives way to the limit
+        first = replace(sampling, max_tokens=limit, min_tokens=least, seed=seed)
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
         groups.append(
@@ -180,7 +188,7 @@ def admit(
     markers = script.markers if script else ()
     return Job(
         groups,
-        stops=request.stops(),
+        stops=[*request.stops(), *(() if request.ignore_eos else model.defaults.stops)],
         keeps_stop=bool(request.include_stop_str_in_output),
         shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
         continues=continues,
@@ -199,7 +207,12 @@ def admit_conversation(
     logprobs: int | None,
 ) -> Job:
     structure_param, structure = request.structure()
-    conversation = replace(conversation, structure=structure, structure_param=structure_param)
+    conversation = replace(
+        conversation,
+        structure=structure,
+        structure_param=structure_param,
+        template_kwargs=request.thinking_kwargs() | conversation.template_kwargs,
+    )
     script = write_script(model, conversation)
     source: str | list[int] = script.source
     if not request.truncate_prompt_tokens:  # which a request with media may not ask for
@@ -305,7 +318,7 @@ def _sampling(
         *(() if request.ignore_eos and not grammar else end_ids),
         *(request.stop_token_ids or ()),
     }
-    return Sampling(
+    sampling = Sampling(
         max_tokens=1,
         vocab=model.spoken_vocab,
         temperature=chosen("temperature"),
@@ -314,20 +327,27 @@ def _sampling(
         stop_ids=tuple(sorted(stop_ids)),
         logprobs=logprobs,
         min_p=chosen("min_p"),
-        min_tokens=request.min_tokens or 0,
-        bias=_bias(model, request.logit_bias or {}),
+        # A default must not forbid the EOS that is all that a complete grammar allows.
+        min_tokens=(request.min_tokens or 0) if grammar else chosen("min_tokens"),
+        bias=_bias(model, request),
         repetition_penalty=min(chosen("repetition_penalty"), 1e30),
-        frequency_penalty=request.frequency_penalty or 0.0,
-        presence_penalty=request.presence_penalty or 0.0,
+        frequency_penalty=chosen("frequency_penalty"),
+        presence_penalty=chosen("presence_penalty"),
         grammar=Grammar(grammar, end_ids) if grammar else None,
         seeded=request.seed is not None,
     )
+    # llama.cpp's penalties count the last `repeat_last_n` tokens. Baton's count them all.
+    if (window := request.repeat_last_n) == 0:
+        return replace(
+            sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0
+        )
+    if sampling.penalises and window and 0 < window < model.max_length:
+        raise unsupported("repeat_last_n", "penalties count every token, so give -1 or omit it")
+    return sampling
 
 
-def _bias(model: ServedModel, biases: dict[str, float]) -> tuple[tuple[int, float], ...]:
-    try:
-        by_id = {int(token): bias for token, bias in biases.items()}
-    except ValueError as error:
-        raise RequestError("the keys of logit_bias are token ids", param="logit_bias") from error
-    check_ids(model, list(by_id), "logit_bias")
-    return tuple(sorted(by_id.items()))
+def _bias(model: ServedModel, request: Generation) -> tuple[tuple[int, float], ...]:
+    asked = request.biases()
+    check_ids(model, list(asked), "logit_bias")
+    own = {token: bias for token, bias in model.defaults.bias if token < model.vocab}
+    return tuple(sorted((own | asked).items()))

@@ -28,8 +28,13 @@ class Completion(Generation, kw_only=True):
     unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": [""]}
 
     prompt: Prompts
-    logprobs: Alternatives | None = None
+    logprobs: Alternatives | bool | None = None
     echo: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.logprobs, bool):  # as in a chat
+            self.logprobs = 0 if self.logprobs else None
 
     def repeats_prompt(self) -> bool:
         return bool(self.echo) or super().repeats_prompt()

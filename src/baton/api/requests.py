@@ -2,8 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
+from baton.api.unsupported_fields import LLAMA_CPP, OLLAMA, VLLM
+from baton.protocol.defaults import BANNED
 from baton.protocol.errors import RequestError
 from baton.text.grammars import Structure
 
@@ -17,6 +20,7 @@ MAX_LOGPROBS = 20
 MAX_REPEATED = 1 << 22  # prompt tokens and their alternatives that one reply may hold
 MAX_MESSAGES = 4096
 MAX_NAME_CHARACTERS = 1024
+_NO_LIMIT = 2**62  # tokens, which is more than any context holds
 
 Count = Annotated[int, Meta(ge=0)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
@@ -27,9 +31,22 @@ Prompts = str | list[int | str | list[int]]
 Unsupported = dict[str, list[object]]
 
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+_Stops = _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
+# -1 and -2 mean "until the context is full", as in llama.cpp and Ollama.
+_Limit = Annotated[int, Meta(ge=-2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Biases = Annotated[dict[str, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_BIASES)]
+_Factor = Annotated[float, Meta(gt=0)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)] | bool  # llama.cpp's false bans a token
+_Biases = (
+    Annotated[dict[str, _Bias], Meta(max_length=MAX_BIASES)]
+    | Annotated[list[tuple[int | str, _Bias]], Meta(max_length=MAX_BIASES)]
+)
+# The entries of Ollama's `options` that are also fields of a request.
+_OLLAMA_OPTIONS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "stop", "num_predict"),
+    *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
+)
 
 
 class Request(Struct, kw_only=True):
@@ -60,36 +77,27 @@ class Schema(Struct):
 class ResponseFormat(Struct):
     type: str
     json_schema: Schema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
 
     def structure(self, param: str) -> Structure | None:
         if self.type == "text":
             return None
-        if self.type == "json_object":
-            return Structure(json_object=True)
-        if self.type != "json_schema":
+        if self.type not in ("json_object", "json_schema"):
             raise RequestError(f"{param}.type is text, json_object or json_schema", param=param)
-        if self.json_schema is None or self.json_schema.schema is None:
+        if self.type == "json_object":
+            return Structure(json=self.schema) if self.schema else Structure(json_object=True)
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is None:
             raise RequestError(f"{param} has the type json_schema, but no schema", param=param)
-        return Structure(json=self.json_schema.schema)
+        return Structure(json=schema)
 
 
 class Generation(Prompted, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {
-        "allowed_token_ids": [],
-        "bad_words": [[]],
-        "best_of": [1],
-        "logits_processors": [[]],
-        "logprob_token_ids": [[]],
-        "moderation": [],
-        "prompt_embeds": [],
-        "repetition_detection": [],
-        "thinking_token_budget": [],
-        "use_beam_search": [False],
-    }
+    unsupported: ClassVar[Unsupported] = VLLM | LLAMA_CPP | OLLAMA | {"moderation": []}
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
     min_tokens: Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: _Share | None = None
@@ -98,9 +106,9 @@ class Generation(Prompted, kw_only=True):
     seed: int | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    repetition_penalty: _Factor | None = None
     logit_bias: _Biases | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)] | None = None
+    stop: _Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -117,15 +125,67 @@ class Generation(Prompted, kw_only=True):
     guided_grammar: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    # llama.cpp's.
+    n_predict: _Limit | None = None
+    repeat_penalty: _Factor | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | str | None = None
+    # Ollama's.
+    num_predict: _Limit | None = None
+    format: Literal["", "json"] | dict[str, Any] | None = None
+    think: bool | str | None = None
+    options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.options:
+            self._take_options(self.options)
+        if self.repetition_penalty is None:
+            self.repetition_penalty = self.repeat_penalty
+        if self.seed == -1:  # which asks for a random seed in vLLM, llama.cpp and Ollama
+            self.seed = None
+
+    def _take_options(self, options: dict[str, Any]) -> None:
+        """Fills the fields that are absent from Ollama's `options`."""
+        for name, neutral in LLAMA_CPP.items():
+            if options.get(name) not in (None, *neutral):
+                raise unsupported(f"options.{name}")
+        for name in _OLLAMA_OPTIONS:
+            if getattr(self, name) is None and options.get(name) is not None:
+                try:
+                    checked = msgspec.convert({name: options[name]}, Generation, strict=False)
+                except msgspec.ValidationError as error:
+                    param = f"options.{name}"
+                    raise RequestError(f"{param}: {error}", param=param) from error
+                setattr(self, name, getattr(checked, name))
 
     def stops(self) -> list[str]:
         return [s for s in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if s]
 
     def limit(self) -> tuple[str, int | None]:
         """The field that limits the answer's length, and its value."""
-        if self.max_completion_tokens is not None:
-            return "max_completion_tokens", self.max_completion_tokens
-        return "max_tokens", self.max_tokens
+        own = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limits: dict[str, int] = {
+            name: _NO_LIMIT if value < 0 else value
+            for name in (own, "n_predict", "num_predict")
+            if (value := getattr(self, name)) is not None
+        }
+        return min(limits.items(), key=lambda item: item[1]) if limits else (own, None)
+
+    def biases(self) -> dict[int, float]:
+        given = self.logit_bias or {}
+        pairs = given.items() if isinstance(given, dict) else given
+        try:
+            return {int(token): BANNED if bias is False else float(bias) for token, bias in pairs}
+        except ValueError as error:
+            message = "the keys of logit_bias are token ids"
+            raise RequestError(message, param="logit_bias") from error
+
+    def thinking_kwargs(self) -> dict[str, Any]:
+        """The template's variables for Ollama's `think`, which is a switch or an effort."""
+        if isinstance(self.think, str):
+            return {"reasoning_effort": self.think, "enable_thinking": self.think != "none"}
+        return {} if self.think is None else {"enable_thinking": self.think}
 
     def structures(self) -> dict[str, Structure]:
         """What the answer must look like, by the field that says so."""
@@ -135,6 +195,13 @@ class Generation(Prompted, kw_only=True):
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 found[f"guided_{kind}"] = Structure(**{kind: value})
+        if self.grammar:
+            found["grammar"] = Structure(grammar=self.grammar)
+        if self.json_schema not in (None, ""):
+            found["json_schema"] = Structure(json=self.json_schema)
+        if self.format:
+            is_any = self.format == "json"
+            found["format"] = Structure(json_object=True) if is_any else Structure(json=self.format)
         return {param: structure for param, structure in found.items() if structure}
 
     def structure(self) -> tuple[str, Structure | None]:

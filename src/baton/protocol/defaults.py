@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+BANNED = -100.0  # the bias of a token that must not be chosen, as in OpenAI's API
+
 
 class GenerationDefaults(Struct, frozen=True):
     """What a request gets for the fields that it leaves out."""
@@ -15,6 +17,11 @@ class GenerationDefaults(Struct, frozen=True):
     stop_ids: tuple[int, ...]
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    stops: tuple[str, ...] = ()  # beside the request's own
+    bias: tuple[tuple[int, float], ...] = ()  # by token id
 
 
 PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]

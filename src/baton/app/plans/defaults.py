@@ -1,31 +1,34 @@
 """What a request gets for the sampling fields that it leaves out."""
 
+import logging
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from baton.api.parsing import convert
-from baton.api.requests import Generation
 from baton.app.settings import Settings
-from baton.models.generation import read_defaults
+from baton.models.generation import HONOURED, UNSUPPORTED, GenerationConfig, read_generation_config
 from baton.protocol.defaults import GenerationDefaults
-from baton.protocol.errors import RequestError, SetupError
+from baton.protocol.errors import SetupError
 
-_SAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# A request's field, by its name in generation_config.json.
-_FIELDS = {name: name for name in _SAME} | {"max_new_tokens": "max_tokens"}
+log = logging.getLogger(__name__)
+
 _FLAG = "--override-generation-config"
 
 
 def choose_defaults(settings: Settings, folder: Path) -> GenerationDefaults:
-    defaults, overrides = read_defaults(folder), settings.override_generation_config
-    if settings.generation_config == "vllm":
-        defaults = GenerationDefaults(1.0, 0, 1.0, None, defaults.stop_ids)
-    if unknown := overrides.keys() - _FIELDS.keys():
-        raise SetupError(f"{_FLAG} takes {', '.join(_FIELDS)}, not {min(unknown)}")
-    fields = {_FIELDS[name]: value for name, value in overrides.items() if value is not None}
-    try:
-        checked = convert(fields, Generation)
-    except RequestError as error:
-        raise SetupError(f"{_FLAG}: {error}") from error
-    return replace(defaults, **{name: getattr(checked, name) for name in fields})
+    """The model's settings, with the flag's over them. A null in the flag drops a setting."""
+    config, overrides = read_generation_config(folder), settings.override_generation_config
+    if unknown := overrides.keys() - {*HONOURED, *UNSUPPORTED}:
+        raise SetupError(f"{_FLAG} takes {', '.join(HONOURED)}, not {min(unknown)}")
+    given = {name: value for name, value in overrides.items() if value is not None}
+    GenerationConfig(_FLAG, given, config.stop_ids).defaults()  # so that its errors name the flag
+
+    own = {} if settings.generation_config == "vllm" else config.fields
+    dropped = overrides.keys() | ({"do_sample"} if "temperature" in given else set())
+    kept = {name: value for name, value in own.items() if name not in dropped}
+    config = config._replace(fields=kept | given)
+    if config.max_length and not settings.max_model_len:
+        log.info(
+            "%s has max_length %d, which is not applied; --max-model-len sets that limit",
+            config.source,
+            config.max_length,
+        )
+    return config.defaults()

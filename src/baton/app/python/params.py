@@ -25,12 +25,12 @@ class SamplingParams:
     top_k: int | None = 0
     min_p: float | None = 0.0
     seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = 0.0
+    frequency_penalty: float | None = 0.0
     repetition_penalty: float | None = 1.0
     logit_bias: dict[int, float] | None = None
     max_tokens: int | None = 16
-    min_tokens: int = 0
+    min_tokens: int | None = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
