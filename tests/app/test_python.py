@@ -150,8 +150,10 @@ def test_a_stream_adds_up_to_the_whole(llm, kind):
         ("x", SamplingParams(temperature=-1), "temperature"),
         ("x", SamplingParams(top_p=float("nan")), "top_p"),
         (["x", "y"], [ENDLESS], "2 prompts"),
-        (["x", ""], ENDLESS, "empty"),
-        (["x"] * 50 + [[10**6]], ENDLESS, "index is 50"),
+        (["x", "", ""], ENDLESS, "index 1: prompt is empty"),
+        (["x", "y", None], None, "index 2: a prompt is a text"),
+        (["x", "y"], [ENDLESS, SamplingParams(n=0)], "index 1: n"),
+        (["x"] * 50 + [[10**6]], ENDLESS, "index 50"),
         ({"prompt": "x", "multi_modal_data": {}}, None, "multi_modal_data"),
         ([["x", "y"]], None, "text or a list of token ids"),
         ("\ud800", None, "JSON"),
@@ -160,6 +162,24 @@ def test_a_stream_adds_up_to_the_whole(llm, kind):
 def test_a_bad_request_is_named_and_stops_its_whole_call(llm, prompts, params, message):
     with pytest.raises(RequestError, match=message):
         llm.generate(prompts, params, use_tqdm=False)
+
+
+async def test_no_prompt_runs_until_all_of_its_call_are_checked(llm, threaded):
+    def fresh(token):
+        return [token] * 70
+
+    with pytest.raises(RequestError, match="index 9") as caught:
+        llm.generate([fresh(901)] * 9 + [[5] * 40_000])
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(RequestError, match="index 1"):
+        llm.chat([HELLO, [{"role": "user"}]])
+    with pytest.raises(RequestError, match="index 9"):
+        llm.embed([fresh(901)] * 9 + [""])
+    with pytest.raises(RequestError, match="index 9"):
+        await threaded.embed([fresh(901)] * 9 + [""])
+    assert llm.generate(fresh(901))[0].num_cached_tokens == 0
+    assert (await last(threaded.generate(fresh(901)))).num_cached_tokens == 0
+    assert llm.generate(fresh(901))[0].num_cached_tokens == 64
 
 
 def test_abort_ends_running_and_waiting_prompts(llm):
@@ -299,6 +319,9 @@ def test_chat_takes_pictures_as_urls_and_from_pillow(tmp_path):
         )
         with pytest.raises(RequestError, match=r"messages\[0\].content\[0\] needs"):
             llm.chat(conversation({"type": "image_pil", "image_pil": "cat.jpg"}))
+        broken = {"type": "image_url", "image_url": {"url": data_url(b"no picture")}}
+        with pytest.raises(RequestError, match=r"index 5: messages\[0\].content\[0\]"):
+            llm.chat([conversation(parts[0])] * 5 + [conversation(broken)], ENDLESS)
     *turned, upright = (output.outputs[0].cumulative_logprob for output in outputs)
     assert len(set(turned)) == 1
     assert upright not in turned

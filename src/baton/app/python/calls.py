@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from baton.api.admission import Job
 from baton.api.answer import Answer, Piece
 from baton.api.chat import Chat
 from baton.api.completions import Completion
@@ -33,6 +34,7 @@ class Call(ABC, Generic[T]):
         self.request = request
         self.sequences = sequences
         self.task: asyncio.Task[None] | None = None
+        self.job: Job | None = None  # from when its batch is checked until it starts
         self.answer: Answer | None = None
         self.aborted = False
         self.unread: list[Piece] = []

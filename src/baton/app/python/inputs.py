@@ -1,9 +1,10 @@
 """Turns a Python caller's arguments into the server's requests, which check them."""
 
 import base64
+import contextlib
 import dataclasses
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -67,6 +68,26 @@ def each_params(params: Params, count: int) -> Sequence[SamplingParams | None]:
     if len(params) != count:
         raise RequestError(f"there are {count} prompts, but {len(params)} SamplingParams")
     return params
+
+
+@contextlib.contextmanager
+def naming_index(index: int, count: int) -> Iterator[None]:
+    """Adds to a `RequestError` which of a call's `count` prompts it is about."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"the prompt at index {index}: {error}",)
+        raise
+
+
+def each_request(make: Callable[..., R], *arguments: Sequence[Any]) -> list[R]:
+    """As `map`, but an error names its index."""
+    requests = []
+    for index, each in enumerate(zip(*arguments, strict=True)):
+        with naming_index(index, len(arguments[0])):
+            requests.append(make(*each))
+    return requests
 
 
 def output_kind(params: SamplingParams | None) -> RequestOutputKind:

@@ -6,7 +6,8 @@ import operator
 import os
 import random
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from baton.api.chat import Chat
@@ -19,7 +20,6 @@ from baton.app.python.outputs import EmbeddingRequestOutput, RequestOutput
 from baton.app.python.params import SamplingParams
 from baton.app.python.progress import progress
 from baton.app.python.runtime import Runtime
-from baton.protocol.errors import RequestError
 from baton.protocol.workers import WorkerStatus
 
 T = TypeVar("T")
@@ -66,7 +66,8 @@ class _Base:
     def _embed_calls(
         self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], request_id: str | None
     ) -> list[EmbedCall]:
-        requests = [inputs.embedding(prompt, options) for prompt in inputs.each_prompt(prompts)]
+        make = partial(inputs.embedding, options=options)
+        requests = inputs.each_request(make, inputs.each_prompt(prompts))
         return [EmbedCall(self._name(request_id), request, 1) for request in requests]
 
 
@@ -81,9 +82,7 @@ class LLM(_Base):
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """An output for each prompt, in order."""
-        each = inputs.each_prompt(prompts)
-        pairs = zip(each, inputs.each_params(sampling_params, len(each)), strict=True)
-        calls = [self._text_call(inputs.completion(p, params), params, None) for p, params in pairs]
+        calls = self._text_calls(inputs.completion, inputs.each_prompt(prompts), sampling_params)
         return self._whole(calls, use_tqdm)
 
     def chat(
@@ -94,9 +93,8 @@ class LLM(_Base):
         **options: Any,
     ) -> list[RequestOutput]:
         """An output for each conversation, in order."""
-        each = inputs.each_conversation(messages)
-        pairs = zip(each, inputs.each_params(sampling_params, len(each)), strict=True)
-        calls = [self._text_call(inputs.chat(m, p, options), p, None) for m, p in pairs]
+        make = partial(inputs.chat, options=options)
+        calls = self._text_calls(make, inputs.each_conversation(messages), sampling_params)
         return self._whole(calls, use_tqdm)
 
     def embed(
@@ -131,15 +129,14 @@ class LLM(_Base):
     def workers(self) -> list[WorkerStatus]:
         return self._runtime.run(self._runtime.deployment.workers())
 
+    def _text_calls(
+        self, make: Callable[..., Completion | Chat], prompts: list[Any], params: Params
+    ) -> list[TextCall]:
+        each = inputs.each_params(params, len(prompts))
+        requests = inputs.each_request(make, prompts, each)
+        return [self._text_call(*pair, None) for pair in zip(requests, each, strict=True)]
+
     def _whole(self, calls: Sequence[Call[T]], use_tqdm: bool) -> list[T]:
-        # These will wait their turn, and a bad one should not be found after hours of work.
-        for index in range(self._runner.seats, len(calls)):
-            try:
-                if not calls[index].has_media:  # which are fetched only once, in their turn
-                    calls[index].request.admit(self._runner.service.model)
-            except RequestError as error:
-                error.add_note(f"The prompt's index is {index}.")
-                raise
         with progress(len(calls), use_tqdm) as advance:
             return self._runtime.run(self._runner.whole(calls, advance))
 

@@ -6,18 +6,25 @@ A request runs to its end whether or not its outputs are read, so a paused strea
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from baton.api.admission import Job
 from baton.api.answer import Answer
-from baton.api.service import Service
+from baton.api.caller import Caller
+from baton.api.chat import Chat
+from baton.api.service import Service, new_id
 from baton.app.python.calls import Call, TextCall
+from baton.app.python.inputs import naming_index
 from baton.app.python.outputs import RequestOutput
 from baton.app.python.params import RequestOutputKind
 from baton.media.link import THREADS
 from baton.protocol.errors import RequestError
 
 T = TypeVar("T")
+
+# A batch keeps this much of the media that it has checked. The rest are read again in their turn.
+_KEPT_MEDIA_BYTES = 256 << 20
 
 
 class Runner:
@@ -36,7 +43,7 @@ class Runner:
         self._streams.add(call)
 
     async def whole(self, calls: Sequence[Call[T]], advance: Callable[[], None]) -> list[T]:
-        """If one fails, or this is cancelled, all are aborted."""
+        """None runs until all are checked. If one fails, or this is cancelled, all are aborted."""
 
         async def finish(call: Call[T]) -> T:
             await asyncio.wait([self._start(call)])
@@ -45,9 +52,12 @@ class Runner:
             advance()
             return output
 
+        checked = asyncio.Event()
         for call in calls:
-            self._start(call)
+            self._start(call, checked)
         try:
+            await self._check(calls)
+            checked.set()
             return await asyncio.gather(*map(finish, calls))
         finally:
             for call in calls:
@@ -66,7 +76,28 @@ class Runner:
             if ids is None or call.id in ids:
                 call.abort()
 
-    def _start(self, call: Call[Any]) -> asyncio.Task[None]:
+    async def _check(self, calls: Sequence[Call[Any]]) -> None:
+        """Raises the error of the first bad call. Each keeps its job, and is tokenised once."""
+        media_bytes = 0
+        for first in range(0, len(calls), THREADS):
+            group = [i for i in range(first, len(calls))[:THREADS] if not calls[i].aborted]
+            preparing = [self._patiently(self._prepare, calls[index]) for index in group]
+            jobs = await asyncio.gather(*preparing, return_exceptions=True)
+            for index, job in zip(group, jobs, strict=True):
+                if isinstance(job, BaseException):
+                    with naming_index(index, len(calls)):
+                        raise job
+                media_bytes += sum(map(len, job.payloads.values()))
+                if not job.payloads or media_bytes <= _KEPT_MEDIA_BYTES:
+                    calls[index].job = job
+
+    async def _prepare(self, call: Call[Any]) -> Job:
+        request, items = call.request, await self.service.read_media(call.request)
+        if isinstance(request, Chat):
+            return await asyncio.to_thread(request.admit, self.service.model, items)
+        return await asyncio.to_thread(request.admit, self.service.model)
+
+    def _start(self, call: Call[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
             del self._calls[call]
             call.news.set()
@@ -75,7 +106,7 @@ class Runner:
 
         if not call.task:
             self._calls[call] = None
-            call.task = asyncio.create_task(self._run(call))
+            call.task = asyncio.create_task(self._run(call, after))
             call.task.add_done_callback(ended)
             if call.aborted:
                 call.task.cancel()
@@ -86,25 +117,38 @@ class Runner:
             call.task.result()
         return call.read(self.service)
 
-    async def _admit(self, call: Call[Any]) -> Answer:
-        if not call.has_media:
+    async def _submit(self, call: Call[Any]) -> Answer:
+        if not (job := call.job):
             return await self.service.start(call.request)
+
+        async def admitted() -> Job:
+            return job
+
+        return await self.service.run(Answer, admitted(), new_id(call.request.prefix), Caller())
+
+    async def _patiently(self, step: Callable[[Call[Any]], Awaitable[T]], call: Call[Any]) -> T:
+        """Takes a step of admission, and waits for room if the call has media."""
+        if not call.has_media:
+            return await step(call)
         async with self._intake:
             while True:
                 try:
-                    return await self.service.start(call.request)
+                    return await step(call)
                 except RequestError as error:
                     if error.status != 429:  # seats do not count the bytes that media hold
                         raise
                     await asyncio.sleep(error.retry_after)
 
-    async def _run(self, call: Call[Any]) -> None:
+    async def _run(self, call: Call[Any], after: asyncio.Event | None) -> None:
+        if after:
+            await after.wait()
         with contextlib.ExitStack() as held:
             async with self._door:
                 for _ in range(min(call.sequences, self.seats)):
                     await self._free.acquire()
                     held.callback(self._free.release)
-            answer = call.answer = await self._admit(call)
+            answer = call.answer = await self._patiently(self._submit, call)
+            call.job = None
             held.callback(self.service.release, answer)
             while not answer.finished:
                 pieces = await answer.next()
