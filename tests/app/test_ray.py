@@ -16,7 +16,7 @@ import pytest
 from baton.cluster.ray_slices import Node, Slice, default_cpus, in_whole_ranks, lay_out, shortage
 from tests.support.ray_cluster import RayCluster, only_loopback, ray_environment
 from tests.support.server import BATON, SPLIT, Process, Server, events, is_gone
-from tests.support.tools import PROSE, eventually
+from tests.support.tools import PROSE, eventually, require_module
 
 RAY = ["--launcher", "ray"]
 SMALL = ["--kv-tokens", 16384]
@@ -315,6 +315,26 @@ def test_what_keeps_a_worker_from_starting_is_named(tiny, cluster):
 
 
 @pytest.mark.slow
+def test_a_cluster_with_a_token_is_joined_only_with_that_token(tiny, isolated, expected):
+    with RayCluster(token="a" * 64) as cluster:
+        cluster.add("head", "127.0.0.5", cpus=2)
+        with Server(tiny, *RAY, *SMALL, env=cluster.environment) as server:
+            assert text(server.complete(**ASK)) == expected[0]
+        for wrong in ({"RAY_AUTH_TOKEN": "b" * 64}, {"RAY_AUTH_MODE": "disabled"}):
+            assert "RAY_AUTH_TOKEN" in refusal(tiny, env=cluster.environment | wrong)
+
+
+def test_a_ray_without_token_authentication_is_refused(tiny, tmp_path):
+    require_module("ray")
+    (record := tmp_path / "ray-2.51.1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: ray\nVersion: 2.51.1\n")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with only_loopback():
+        said = refusal(tiny, env=os.environ | {"PYTHONPATH": path})
+    assert "needs Ray 2.52, the first with token authentication, and this is 2.51.1" in said
+
+
+@pytest.mark.slow
 def test_the_python_api_uses_the_cluster_that_its_caller_has_joined(tiny, cluster, expected):
     script = f"""
 import os, sys, ray
@@ -335,9 +355,10 @@ with LLM({str(tiny)!r}, launcher="ray", kv_tokens=4096) as llm:
 )
 def test_a_local_cluster_is_private_and_shares_its_fate(tiny, isolated, expected, victim, code):
     impatient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3"}
+    inherited = {"RAY_AUTH_MODE": "disabled"}  # as if left in the shell for another cluster
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(tiny, *RAY, *SMALL, env=ray_environment(folder) | impatient) as server,
+        Server(tiny, *RAY, *SMALL, env=ray_environment(folder) | impatient | inherited) as server,
     ):
         assert text(server.complete(**ASK)) == expected[0]
         started = processes(server)

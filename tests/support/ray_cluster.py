@@ -45,9 +45,11 @@ def ray_environment(folder):
 class RayCluster:
     """Each node has an address of its own, and its processes have its name in NODE."""
 
-    def __init__(self):
+    def __init__(self, token=None):
         self._folder = tempfile.TemporaryDirectory()  # Ray's sockets need a short path
         self.environment = ray_environment(self._folder.name) | {"RAY_AUTH_MODE": "disabled"}
+        if token:
+            self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tests.support.ray_cluster"],
             stdin=subprocess.PIPE,
@@ -99,7 +101,8 @@ def _serve():
     os.dup2(2, 1)
     import ray.cluster_utils
 
-    cluster = ray.cluster_utils.Cluster(enable_token_auth=False)  # or it writes to the home folder
+    # With no token given, authentication would write one to the home folder.
+    cluster = ray.cluster_utils.Cluster(enable_token_auth="RAY_AUTH_TOKEN" in os.environ)
     state, nodes, names = cluster.global_state, {}, {}
 
     def add(name, address, cpus, gpus, tpus):

@@ -227,7 +227,8 @@ class _Actor:
 def _local_environment() -> dict[str, str]:
     """A cluster of its own reports to nobody, stays on loopback, and lets no other user in."""
     private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    guarded = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+    guarded = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
     # Ray would start an idle Python for every core.
     lean = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-    return guarded | lean | os.environ | private
+    return lean | os.environ | private | guarded

@@ -22,7 +22,7 @@ _EXTRAS = {
         "opentelemetry.sdk": "opentelemetry-sdk",
         "opentelemetry.exporter.otlp.version": "opentelemetry-exporter-otlp",
     },
-    "ray": {"ray": "ray"},
+    "ray": {"ray": "ray>=2.52"},
     "torch": {"torch": "torch", "transformers": "transformers"},
 }
 
@@ -42,3 +42,17 @@ def require_extra(extra: str, user: str) -> None:
     """`user` is what needs it."""
     if missing := missing_packages(extra):
         raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")
+    if extra == "ray":
+        _check_ray_version(user)
+
+
+def _check_ray_version(user: str) -> None:
+    """An older Ray ignores its token settings, and lets anyone who can reach it run code."""
+    from importlib.metadata import version  # slow to import
+
+    installed = version("ray")
+    if tuple(map(int, installed.split(".")[:2])) < (2, 52):
+        raise SetupError(
+            f"{user} needs Ray 2.52, the first with token authentication, and this is "
+            f"{installed}: run `pip install 'ray>=2.52'` on every node"
+        )
