@@ -8,13 +8,18 @@ import pytest
 
 from baton import LLM, SetupError
 from baton.app.blueprint import Blueprint
+from baton.app.crew import Crew
 from baton.app.options import read_settings
 from baton.app.settings import Settings
 from baton.cluster import host
 from baton.models.folder import find_small_files
 from baton.models.rough import read_rough_config
 from baton.protocol import vllm_args
+from baton.protocol.errors import RequestError
+from baton.protocol.joining import join_request
+from baton.protocol.workers import Placement, WorkerSpec
 from baton.text.tokenizer import Tokenizer
+from baton.worker.vllm import launch
 
 SERVE = "serve m --engine vllm"
 ADOPT = "worker m --engine vllm --join http://127.0.0.1:1 --url http://127.0.0.1:2"
@@ -92,6 +97,15 @@ def test_arguments_reach_the_settings_untouched(run_line):
         (f"{SERVE} --vllm-command ''", "--vllm-command is empty"),
         (f"{SERVE} --passthrough --encode 1", "--passthrough cannot go with --encode"),
         (f"{SERVE} --passthrough --tool-call-parser hermes", "vLLM that needs --tool-call-parser"),
+        (f"{SERVE} -- --allowed-media-domains a", "put it before `--`"),
+        (f"{SERVE} --passthrough --allowed-media-domains a '*'", "cannot have '*'"),
+        (
+            f"{SERVE} --passthrough --allowed-media-domains a --cluster nats://[::1]:1",
+            "cannot bind",
+        ),
+        ("serve m --allowed-media-domains '*.a.test'", "takes whole host names"),
+        ("serve m --allowed-media-domains http://a.test", "takes whole host names"),
+        (f"{ADOPT} --data-ports 9100", "cannot go with --data-ports"),
         (f"{SERVE} --encode 1 --launcher ray", "--encoder-cache-dir"),
         (f"{ADOPT} -- --a", "cannot go with arguments after `--`"),
         (f"{ADOPT} --vllm-command other", "cannot go with --vllm-command"),
@@ -130,6 +144,30 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
     assert (spec.arguments, spec.connects) == ((*common, "--a", "b c", "--d", "e f"), True)
     spec = draw(passthrough=True, **options).vllm_spec("prefill", 1)
     assert spec.arguments == (*common, "--chat-template", "{{ 1 }}", "--a", "b c")
+
+
+@pytest.mark.parametrize(
+    ("options", "redirects"),
+    [
+        ({}, None),
+        ({"allowed_media_domains": ["a.test"]}, "0"),
+        ({"vllm_args": "--allowed-media-domains a.test"}, "0"),
+    ],
+)
+def test_a_server_with_a_list_of_media_hosts_follows_no_redirect(draw, options, redirects):
+    blueprint = draw(passthrough=True, **options)
+    vllm = blueprint.vllm_spec("both", 1)
+    assert vllm.arguments == ("--allowed-media-domains", "a.test") * bool(options)
+    spec = WorkerSpec("w", "both", "", "", (), "t", None, blueprint.limits, Placement(1), vllm=vllm)
+    variables = launch.environment(spec, launch.Ports(1, 2, 3, 4), {})
+    assert variables.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == redirects
+
+
+async def test_no_server_can_join_that_the_list_of_media_hosts_would_not_bind(draw):
+    crew = Crew(draw(passthrough=True, allowed_media_domains=["a.test"]))
+    with pytest.raises(RequestError, match="put the flag after `--`"):
+        crew.invite(join_request(crew.blueprint.network.token), [])
+    await crew.close()
 
 
 def test_an_adopted_server_needs_no_command(run_line, folder):

@@ -124,13 +124,41 @@ async def test_an_allowed_host_is_looked_up_once(site):
         "0x7f.0.0.1",
     ],
 )
-async def test_another_host_is_refused_before_any_connection_also_after_a_redirect(site, host):
+@pytest.mark.parametrize("allowed", [["media.test"], ["media.test", "*"]], ids=str)
+async def test_another_host_is_refused_before_any_connection_also_after_a_redirect(
+    site, host, allowed
+):
     with pytest.raises(RequestError, match="--allowed-media-domains"):
-        await site.fetch(site.url(host=host))
+        await site.fetch(site.url(host=host), allowed=allowed)
     assert site.connections == 0
     with pytest.raises(RequestError, match="--allowed-media-domains"):
-        await site.fetch(site.url(f"redirect?to={quote(site.url(host=host))}"))
+        await site.fetch(site.url(f"redirect?to={quote(site.url(host=host))}"), allowed=allowed)
     assert (site.connections, len(site.requests)) == (1, 1)
+
+
+async def test_a_list_shuts_out_public_hosts_unless_it_has_a_star(site, monkeypatch):
+    monkeypatch.setattr("baton.media.fetch.is_public", lambda _: True)  # this file's server too
+    for host in ("public.test", "127.0.0.1"):
+        for url in (site.url(host=host), site.url(f"redirect?to={site.url(host=host)}")):
+            site.lookups.clear()
+            with pytest.raises(RequestError, match=f"{host} is not among"):
+                await site.fetch(url)
+            assert host not in site.lookups
+            assert await site.fetch(url, allowed=["media.test", "*"]) == CONTENT
+            assert await site.fetch(url, allowed=[]) == CONTENT
+
+
+async def test_every_kind_of_url_is_counted_and_users_share_no_connection(site, tmp_path):
+    (file := tmp_path / "a").write_bytes(CONTENT)
+    fetcher = Fetcher(Limits(), ["media.test"], tmp_path, site)
+    for url in (site.url(), data_url(CONTENT), file.as_uri()):
+        pieces = []
+        assert await fetcher.fetch(url, pieces.append, "ann") == CONTENT
+        assert sum(pieces) == len(CONTENT)
+    for user, connections in [("ann", 1), ("bob", 2)]:
+        await fetcher.fetch(site.url(), user=user)
+        assert site.connections == connections
+    await fetcher.close()
 
 
 async def test_a_redirect_is_followed_without_the_first_hosts_password(site):

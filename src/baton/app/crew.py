@@ -18,6 +18,7 @@ from typing import Any
 from baton.app import roster
 from baton.app.blueprint import Blueprint
 from baton.app.pools import Pools
+from baton.app.vllm_settings import MEDIA_DOMAINS_ADVICE
 from baton.cluster.discovery import Polling
 from baton.cluster.launcher import Launcher
 from baton.cluster.processes import WORKER_COMMAND, ProcessLauncher
@@ -118,6 +119,8 @@ class Crew(Observer):
         if not hmac.compare_digest(request.proof.encode(), own.proof.encode()):
             advice = "" if settings.cluster_token else "; start the frontend with --cluster-token"
             raise RequestError(f"the cluster token is wrong{advice}", status=401)
+        if settings.passthrough and settings.allowed_media_domains:
+            raise RequestError(MEDIA_DOMAINS_ADVICE, status=409)
         frontends = [self.offer(), *siblings]
         if network.bind in (ANY_IPV4, ANY_IPV6) and not settings.advertise_host:
             ports = {each.name: split_address(each.address)[1] for each in frontends}

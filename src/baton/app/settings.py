@@ -140,6 +140,12 @@ class Settings:
             raise SetupError("an API key may not be empty, or start or end with a space")
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
+        for host in self.allowed_media_domains:
+            if host != "*" and not _is_host(_plain_host(host.strip())):
+                raise SetupError(
+                    "--allowed-media-domains takes whole host names or addresses, with no scheme "
+                    f"or port, and '*' for every public host; not {host!r}"
+                )
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
@@ -290,11 +296,18 @@ def _plain_host(host: str) -> str:
     return host
 
 
+def _is_host(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        ipaddress.IPv6Address(text)
+        return True
+    return bool(re.fullmatch(r"[\w.-]+", text))
+
+
 def _can_be_advertised(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return bool(re.fullmatch(r"[\w.-]+", host))
+        return _is_host(host)
     # An IPv6 link-local address needs the name of an interface, which differs from host to host.
     return not (address.is_unspecified or (address.version == 6 and address.is_link_local))
 

@@ -44,6 +44,11 @@ _RESERVED = {
     "uds": "Baton reaches each server on a port of its choosing",
     "headless": "Baton needs each server's HTTP API",
 }
+# Under --passthrough each server fetches media itself, and a frontend sets up only its own.
+MEDIA_DOMAINS_ADVICE = (
+    "with --passthrough, a frontend's --allowed-media-domains cannot bind the servers of workers "
+    "that join it; put the flag after `--` instead, for the frontend and for every `baton worker`"
+)
 _HAVE_DEFAULTS = ("max_num_seqs", "step_tokens")
 _ENDPOINT = re.compile(r"tcp://[^\s*]+:\d{1,5}|ipc://.+")
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -75,6 +80,11 @@ def check(settings: "Settings") -> None:
     for role in ("both", *POOL_ARGUMENTS):
         arguments = server_arguments(settings, role)
         parallel_sizes(arguments)
+        fetches_here = not (settings.passthrough or settings.join)
+        if fetches_here and vllm_args.given(arguments, "allowed_media_domains"):
+            raise SetupError(
+                f"vLLM fetches no media, so it needs no --allowed-media-domains; {_BEFORE}"
+            )
         for name, advice in _RESERVED.items():
             if vllm_args.given(arguments, name):
                 raise SetupError(f"{spell(name)} may not be among vLLM's arguments; {advice}")
@@ -131,6 +141,13 @@ def _check_passthrough(settings: "Settings") -> None:
         )
     if name := _first_set(settings, _NOT_PASSING):
         raise SetupError(f"with --passthrough, it is vLLM that needs {spell(name)}; {AFTER}")
+    if "*" in settings.allowed_media_domains:
+        raise SetupError(
+            "with --passthrough, --allowed-media-domains cannot have '*': vLLM fetches the media, "
+            "and cannot tell public hosts from private ones"
+        )
+    if settings.allowed_media_domains and settings.cluster:
+        raise SetupError(MEDIA_DOMAINS_ADVICE)
 
 
 def _check_adoption(settings: "Settings") -> None:

@@ -1,5 +1,7 @@
 """From a URL in a request to its bytes.
 
+- With a list of hosts, only those are fetched from, even private ones. `*` in it, or no list at
+  all, allows every public host.
 - A host is looked up once for a connection, and only addresses that passed are connected to.
 - Each redirect is checked as the first URL was, and may lead only to http(s).
 - Errors name a host at most. The rest of a URL may be a secret, or megabytes long.
@@ -7,13 +9,14 @@
 
 import asyncio
 import binascii
+import contextlib
 import io
 import ipaddress
 import os
 import re
 import socket
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
@@ -23,6 +26,9 @@ from yarl import URL
 
 from baton.media.limits import Limits
 from baton.protocol.errors import RequestError
+
+# Is told of each piece of a file before it is kept, by its size, and raises if there is no room.
+Hold = Callable[[int], None]
 
 _PIECE = 1 << 17  # characters that are decoded between two turns of the event loop
 _MAX_URL = 1 << 14
@@ -57,8 +63,16 @@ def is_public(text: str) -> bool:
 
 class _Guard(AbstractResolver):
     def __init__(self, allowed: Sequence[str], resolver: AbstractResolver | None) -> None:
-        self._allowed = {_canonical(host) for host in allowed}
+        self._allowed = {_canonical(host) for host in allowed if host != "*"}
+        self._allows_public = not allowed or "*" in allowed
         self._resolver = resolver
+
+    def check_name(self, host: str) -> None:
+        """Before any look-up, which would itself tell a stranger's name server something."""
+        if not self._allows_public and _canonical(host) not in self._allowed:
+            raise RequestError(
+                f"{host[:255]} is not among the server's --allowed-media-domains; send a data URL"
+            )
 
     def check(self, host: str, addresses: Iterable[str]) -> None:
         if _canonical(host) not in self._allowed and not all(map(is_public, addresses)):
@@ -89,11 +103,12 @@ class Fetcher:
         self._limits = limits
         self._guard = _Guard(allowed_domains, resolver)
         self._folder = local_folder.resolve() if local_folder else None
-        self._session: aiohttp.ClientSession | None = None  # it needs a running loop
+        # By user, since a connection that is already open would show where another has fetched.
+        self._sessions: dict[str, aiohttp.ClientSession] = {}
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str, hold: Hold = lambda _: None, user: str = "") -> bytes:
         if url[:5].lower() == "data:":
-            return await self._decode(url)
+            return await self._decode(url, hold)
         scheme = url[:16].lstrip().partition(":")[0].lower()
         if scheme not in ("http", "https", "file"):
             raise RequestError(
@@ -104,8 +119,11 @@ class Fetcher:
         try:
             async with asyncio.timeout(self._limits.fetch_seconds):
                 if scheme == "file":
-                    return await asyncio.to_thread(self._read, url.strip())
-                return await self._download(URL(url.strip()))
+                    path, size = await asyncio.to_thread(self._find, url.strip())
+                    self._limits.check_bytes(size)
+                    hold(size)
+                    return await asyncio.to_thread(_read, path, size)
+                return await self._download(URL(url.strip()), hold, self._client(user))
         except TimeoutError:
             raise RequestError(
                 f"it was not fetched within {self._limits.fetch_seconds:g} seconds; "
@@ -115,10 +133,10 @@ class Fetcher:
             raise RequestError("the URL, or one that it redirects to, is malformed") from None
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
 
-    async def _decode(self, url: str) -> bytes:
+    async def _decode(self, url: str, hold: Hold) -> bytes:
         """In pieces on the loop: a thread would hold the GIL for the whole of one call."""
         # A browser's recording has commas before this: "video/webm;codecs=vp8,opus;base64,".
         header = _BASE64.search(url, 0, 1024)
@@ -134,36 +152,41 @@ class Fetcher:
                     end = escape
                 text = rest + unquote_to_bytes(url[start:end]).translate(_URL_SAFE, b" \t\r\n")
                 whole = len(text) - len(text) % 4
-                decoded.write(binascii.a2b_base64(text[:whole], strict_mode=True))
-                self._limits.check_bytes(decoded.tell())
+                self._append(decoded, binascii.a2b_base64(text[:whole], strict_mode=True), hold)
                 rest, start = text[whole:], end
                 await asyncio.sleep(0)
-            decoded.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+            rest += b"=" * (-len(rest) % 4)
+            self._append(decoded, binascii.a2b_base64(rest, strict_mode=True), hold)
         except ValueError:
             raise RequestError(
                 "the data is not valid base64; in Python, use base64.b64encode(data).decode()"
             ) from None
-        self._limits.check_bytes(decoded.tell())
         return decoded.getvalue()
 
-    async def _download(self, url: URL) -> bytes:
+    def _append(self, file: io.BytesIO, piece: bytes, hold: Hold) -> None:
+        self._limits.check_bytes(file.tell() + len(piece))
+        hold(len(piece))
+        file.write(piece)
+
+    async def _download(self, url: URL, hold: Hold, client: aiohttp.ClientSession) -> bytes:
         for _ in range(1 + self._limits.redirects):
             host = url.raw_host
             if url.scheme not in ("http", "https") or not host:
                 raise RequestError("the URL, and any redirect, must be http(s) and name a host")
+            self._guard.check_name(host)
             if ":" in host or host.replace(".", "").isdigit():  # aiohttp looks these up nowhere
                 self._guard.check(host, [host])
             try:
-                async with self._client().get(url, allow_redirects=False) as response:
+                async with client.get(url, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
-                        return await self._body(response, host)
+                        return await self._body(response, host, hold)
                     url = url.join(URL(response.headers["Location"]))
             except (aiohttp.ClientError, OSError) as error:
                 raise RequestError(f"{host} {_failure(error)}; check the URL") from None
         raise RequestError(f"the URL redirects more than {self._limits.redirects} times")
 
-    def _client(self) -> aiohttp.ClientSession:
-        self._session = self._session or aiohttp.ClientSession(
+    def _client(self, user: str) -> aiohttp.ClientSession:
+        self._sessions[user] = self._sessions.get(user) or aiohttp.ClientSession(
             # No cap on connections, or one client's silent URLs would hold up everyone's.
             connector=aiohttp.TCPConnector(resolver=self._guard, use_dns_cache=False, limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -171,39 +194,47 @@ class Fetcher:
             timeout=aiohttp.ClientTimeout(),
             headers={"User-Agent": "baton-serve", "Accept-Encoding": "identity"},
         )
-        return self._session
+        return self._sessions[user]
 
-    async def _body(self, response: aiohttp.ClientResponse, host: str) -> bytes:
+    async def _body(self, response: aiohttp.ClientResponse, host: str, hold: Hold) -> bytes:
         if response.status != 200:
             raise RequestError(f"{host} answered with HTTP {response.status}; check the URL")
         self._limits.check_bytes(response.content_length or 0)
         body = io.BytesIO()
         async for chunk in response.content.iter_any():
-            self._limits.check_bytes(body.tell() + len(chunk))
-            body.write(chunk)
+            self._append(body, chunk, hold)
         return body.getvalue()
 
-    def _read(self, url: str) -> bytes:
+    def _find(self, url: str) -> tuple[Path, int]:
+        """A local file, and its size."""
         if self._folder is None:
             raise RequestError(
                 "file:// URLs are off; send a data URL, "
                 "or start the server with --allowed-local-media-path"
             )
-        # One answer for every cause, so that it tells nothing of what lies outside the folder.
-        refusal = RequestError("it is not a readable file inside --allowed-local-media-path")
         parts = urlsplit(url)
         try:
             path = Path(unquote(parts.path)).resolve(strict=True)
             if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):
-                raise refusal
-            with open(path, "rb", opener=_open_plainly) as file:
-                status = os.fstat(file.fileno())
-                if not stat.S_ISREG(status.st_mode):
-                    raise refusal
-                self._limits.check_bytes(status.st_size)
-                return file.read(status.st_size)
+                raise _unreadable()
+            status = path.lstat()
         except (OSError, RuntimeError):  # the second is a loop of links
-            raise refusal from None
+            raise _unreadable() from None
+        if not stat.S_ISREG(status.st_mode):
+            raise _unreadable()
+        return path, status.st_size
+
+
+def _read(path: Path, size: int) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb", opener=_open_plainly) as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # it may have been replaced meanwhile
+            return file.read(size)
+    raise _unreadable()
+
+
+def _unreadable() -> RequestError:
+    """One answer for every cause, so that it tells nothing of what lies outside the folder."""
+    return RequestError("it is not a readable file inside --allowed-local-media-path")
 
 
 def _open_plainly(path: str, flags: int) -> int:

@@ -1,19 +1,22 @@
 """From the media that a request names to items: checked, fetched, identified and prepared.
 
 An item is known by its content and never by its URL, which is fetched anew for each request.
+Requests share an item only if they have the same salt.
 """
 
 import asyncio
 import hashlib
 import json
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
 from baton.media.link import THREADS, Kind, Order, Ready
+from baton.media.quota import Holding, Quota
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Item, Modality
 
@@ -22,8 +25,8 @@ if TYPE_CHECKING:  # a text-only server does not load an HTTP client
     from baton.media.limits import Limits
 
 # Of all requests that are here at once. Each item holds a connection or a file, and then a payload.
-MAX_ITEMS = 256
-MAX_BYTES = 2 << 30
+MAX_ITEMS = 512
+MAX_BYTES = 2 << 30  # of files, counted as they arrive, and of payloads
 _MAX_OPTIONS = 4096  # characters
 _ENTRY_BYTES = 1024  # what an item costs the cache besides its parts
 
@@ -56,7 +59,8 @@ class _Visit:
 
     options: str
     salt: bytes
-    held: int = 0  # bytes
+    user: str
+    memory: Holding
     downloads: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)
     # It may not take every thread, so that its slow items hold up no other request.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS // 2))
@@ -92,7 +96,10 @@ class Intake:
         self._cache: OrderedDict[bytes, Item] = OrderedDict()
         self._cache_room = self._cache_bytes = cache_bytes
         self._flights: dict[bytes, _Flight] = {}
-        self._items = self._bytes = 0
+        self._items = Quota(max(MAX_ITEMS, 2 * limits.items))  # the largest request must fit
+        self._bytes = Quota(MAX_BYTES)
+        # A user's other items wait here, so that another user's need not queue behind them all.
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, THREADS))
 
     async def start(self) -> Ready:
         ready = await self._preparer.ready()
@@ -108,24 +115,29 @@ class Intake:
         self._cache_room = self._cache_bytes
 
     async def take(
-        self, attachments: Sequence[Attachment], options: Mapping[str, Any], salt: bytes = b""
+        self,
+        attachments: Sequence[Attachment],
+        options: Mapping[str, Any],
+        salt: bytes = b"",
+        *,
+        user: str = "",
     ) -> dict[str, Item]:
         """Each attachment's item, by its `param`. The first to fail ends the others."""
         if self._modalities is None:
             raise RequestError("the server's media processor has not started", status=503)
         self._check(attachments, self._modalities)
-        visit = _Visit(_canonical(options), salt)
-        if self._items and self._items + len(attachments) > MAX_ITEMS:
+        visit = _Visit(_canonical(options), salt, user, Holding(self._bytes, user))
+        places = Holding(self._items, user)
+        if not places.grow(len(attachments)):
             raise _busy()
-        self._items += len(attachments)
         tasks = [asyncio.create_task(self._take(each, visit)) for each in attachments]
         try:
             items = await asyncio.gather(*tasks)
         finally:
             for task in (*tasks, *visit.downloads.values()):
                 task.cancel()
-            self._items -= len(attachments)
-            self._bytes -= visit.held
+            places.release()
+            visit.memory.release()
         return {each.param: item for each, item in zip(attachments, items, strict=True)}
 
     def _check(self, attachments: Sequence[Attachment], taken: Sequence[Modality]) -> None:
@@ -147,7 +159,6 @@ class Intake:
         kind, detail = attachment.kind, attachment.detail
         try:
             data = await self._fetch(attachment.url, visit)
-            self._hold(visit, len(data))
             recipe = json.dumps([kind, detail, visit.options]).encode()
             key = await asyncio.to_thread(_digest, self._shaping, recipe, visit.salt, data)
             if item := self._cache.get(key):
@@ -155,8 +166,8 @@ class Intake:
                 return item
             async with visit.turns:
                 order = Order(kind, key, detail, visit.options)
-                item = self._cache.get(key) or await self._prepare(order, data)
-            self._hold(visit, len(item.payload) - len(data))
+                item = self._cache.get(key) or await self._prepare(order, data, visit.user)
+            self._hold(visit, len(item.payload))
             return item
         except RequestError as error:
             named = attachment.error(str(error), error.status)
@@ -164,25 +175,24 @@ class Intake:
             raise named from None
 
     async def _fetch(self, url: str, visit: _Visit) -> bytes:
+        fetch = partial(self._fetcher.fetch, url, partial(self._hold, visit), visit.user)
         if url[:5].lower() == "data:":  # too long to look up
-            return await self._fetcher.fetch(url)
+            return await fetch()
         if url not in visit.downloads:
-            visit.downloads[url] = asyncio.create_task(self._fetcher.fetch(url))
+            visit.downloads[url] = asyncio.create_task(fetch())
         return await visit.downloads[url]
 
     def _hold(self, visit: _Visit, count: int) -> None:
-        visit.held += count
-        self._bytes += count
-        if visit.held > MAX_BYTES:
-            message = f"the request's media take more than {MAX_BYTES:,} bytes; send fewer"
+        if visit.memory.amount + count > (most := self._bytes.most_for_a_request):
+            message = f"the request's media take more than {most:,} bytes; send fewer"
             raise RequestError(message, status=413)
-        if count > 0 and self._bytes > MAX_BYTES:
+        if not visit.memory.grow(count):
             raise _busy()
 
-    async def _prepare(self, order: Order, data: bytes) -> Item:
+    async def _prepare(self, order: Order, data: bytes, user: str) -> Item:
         """Once for all who ask meanwhile, and not at all if they leave before its turn."""
         if order.key not in self._flights:
-            task = asyncio.create_task(self._preparer.prepare(order, data))
+            task = asyncio.create_task(self._prepare_in_turn(order, data, user))
             self._flights[order.key] = _Flight(task)
         flight = self._flights[order.key]
         flight.waiting += 1
@@ -192,6 +202,10 @@ class Intake:
             flight.waiting -= 1
             if not flight.waiting:
                 self._flights.pop(order.key).task.cancel()
+
+    async def _prepare_in_turn(self, order: Order, data: bytes, user: str) -> Item:
+        async with self._turns[user]:
+            return await self._preparer.prepare(order, data)
 
     def _keep(self, item: Item) -> Item:
         if item.key not in self._cache and _size(item) <= self._cache_bytes:
