@@ -33,6 +33,11 @@ from tests.support.models import TINY, all_logits, family, load, write_model
         ({"rope_scaling": {"rope_type": "default", "mrope_section": [4, 4]}}, "mrope_section"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' needs factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
+        ({"rope_scaling": {"factor": 4.0}}, "needs a rope_type"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2, "attn_factor": 2}}, "attn_factor"),
+        ({"rope_theta": 5e5, "rope_parameters": {"rope_theta": 1e5}}, "rope_theta is 500000"),
+        ({"rope_traditional": True}, "rope_traditional"),
+        ({"logit_scale": 0.5}, "logit_scale"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "64"}, "hidden_size"),
     ],
@@ -59,13 +64,69 @@ def test_wrong_tensors_are_refused_by_name(edit, message, tmp_path):
     assert not list(tmp_path.glob("*.partial"))
 
 
-def test_a_tied_model_may_repeat_its_embedding_but_not_contradict_it(tmp_path):
-    def add_head(scale):
-        return lambda t: t.update({"lm_head.weight": scale * t["model.embed_tokens.weight"]})
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
-    assert load(write_model(tmp_path, tie_word_embeddings=True, edit=add_head(1)), tmp_path)
-    with pytest.raises(SetupError, match="lm_head"):
-        load(write_model(tmp_path, tie_word_embeddings=True, edit=add_head(2)), tmp_path)
+
+def test_a_saved_head_that_differs_from_a_tied_embedding_is_used(tmp_path):
+    def add_head(tensors):
+        tensors[HEAD] = tensors[EMBEDDING].copy()
+        tensors[HEAD][[700, 900]] = tensors[HEAD][[900, 700]]
+
+    plain = write_model(tmp_path / "plain", tie_word_embeddings=True)
+    swapped = write_model(tmp_path / "swapped", tie_word_embeddings=True, edit=add_head)
+    expected, found = (all_logits(load(f, tmp_path), [1, 2, 3]) for f in (plain, swapped))
+    expected[:, [700, 900]] = expected[:, [900, 700]]
+    assert np.array_equal(found, expected)
+
+
+LEFTOVERS = {
+    "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, "f4"),
+    "model.layers.0.self_attn.rotary_emb.cos_cached": np.ones((4, 16), "f4"),
+    "model.rotary_emb.sin_cached": np.ones((4, 16), "f4"),
+    "model.layers.1.mlp.up_proj._extra_state": np.zeros(0, "u1"),
+    "v_head.summary.weight": np.ones((1, 64), "f4"),
+    "value_head.weight": np.ones((1, 64), "f4"),
+}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda t: t.update({HEAD: t[EMBEDDING].copy()}),
+        lambda t: t.update({HEAD: t.pop(EMBEDDING)}),
+        lambda t: t.update(LEFTOVERS),
+        lambda t: t.update({f"_orig_mod.{name}": t.pop(name) for name in list(t)}),
+    ],
+    ids=["both names", "only the head", "leftovers", "compiled"],
+)
+def test_what_training_tools_save_gives_the_same_model(edit, tmp_path):
+    plain = write_model(tmp_path / "plain", tie_word_embeddings=True)
+    saved = write_model(tmp_path / "saved", tie_word_embeddings=True, edit=edit)
+    assert np.array_equal(*(all_logits(load(f, tmp_path), [1, 2, 3]) for f in (plain, saved)))
+    assert len({file.stat().st_size for file in tmp_path.glob("*.weights")}) == 1
+
+
+def test_the_digest_covers_every_value(tmp_path):
+    def nudge(tensors):
+        tensors[EMBEDDING][123, 45] += 1
+
+    folders = write_model(tmp_path / "a"), write_model(tmp_path / "b", edit=nudge)
+    assert Safetensors(folders[0]).digest != Safetensors(folders[1]).digest
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+def test_a_scaling_that_is_added_keeps_the_saved_base_frequency(tmp_path):
+    saved = {"rope_type": "default", "rope_theta": 100000}
+    rope = read_config(write_model(tmp_path, rope_parameters=saved, rope_scaling=YARN)).rope
+    assert (rope.theta, rope.kind, rope.factor) == (100000, "yarn", 4)
+
+
+def test_attn_factor_multiplies_the_amplitude_of_yarn(tmp_path):
+    scaling = YARN | {"attn_factor": 0.8782488562869419}  # as in DeepSeek-R1-0528-Qwen3-8B
+    config = read_config(write_model(tmp_path, rope_scaling=scaling, **family("Qwen3")))
+    assert config.rope.amplitude == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

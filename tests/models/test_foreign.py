@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -19,8 +20,10 @@ from baton.backends.torch.step import Piece, lay_out
 from baton.models.checkpoint import Safetensors
 from baton.models.config import parameter_count, read_config
 from baton.models.folder import find_folder
+from baton.models.foreign.skeleton import text_config
 from baton.models.loading import outline
 from baton.models.networks import builder
+from baton.models.rope_fields import gather_rope
 from baton.protocol.errors import SetupError
 from baton.protocol.sequence import Sampling
 from baton.protocol.shards import check_size
@@ -254,6 +257,37 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused_at_load(tmp_path
     monkeypatch.setattr(mlp, "forward", lambda _, x: 0.01 * x.cumsum(1))
     with pytest.raises(SetupError, match=r"GPT2LMHeadModel.*two chunks"):
         start(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3"])
+def test_a_saved_head_that_differs_from_a_tied_embedding_is_used(kind, tmp_path):
+    model = write(tmp_path, configure(kind, **GATED, tie_word_embeddings=False))
+    file = tmp_path / "model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    table = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = head = table.clone()
+    head[TOKENS[1:9]] = table[OTHER[:8]]
+    model.lm_head.weight.data = head
+    leftovers = {"v_head.summary.bias": torch.ones(1), "lm_head._extra_state": torch.ones(0).byte()}
+    safetensors.torch.save_file(tensors | leftovers, file)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"tie_word_embeddings": True}))
+    [outcome] = start(tmp_path).run([scoring(0, 30, [0])])
+    wanted = reference(model)[range(30), TOKENS[1:31]]
+    assert_close([each.chosen for each in outcome.scores], wanted)
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma3_text"])
+def test_an_added_scaling_keeps_the_saved_base_frequency(kind):
+    fields = configure(kind).to_dict()
+    nested = kind == "gemma3_text"
+    saved = fields["rope_parameters"]
+    (saved["full_attention"] if nested else saved)["rope_theta"] = 123456.0
+    fields["rope_scaling"] = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.5}
+    rope = text_config(gather_rope(fields, Path("config.json"))).rope_parameters
+    rope = rope["full_attention"] if nested else rope
+    assert (rope["rope_theta"], rope["rope_type"]) == (123456, "yarn")
+    assert rope["attention_factor"] == pytest.approx(0.5693, abs=1e-4)
 
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.3.w1.weight"

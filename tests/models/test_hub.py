@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,10 +18,15 @@ from tests.support.models import TINY
 
 # The hub's library reads its settings when it is imported, so each setting needs a process.
 FIND = """
-import json, sys
+import json, logging, sys
 from baton.models.config import parameter_count
 from baton.models.folder import find_folder
+from baton.protocol import progress
 from baton.protocol.errors import SetupError
+
+logging.basicConfig()
+logging.getLogger("baton").setLevel("INFO")
+progress.INTERVAL_SECONDS = 0
 
 def check(config):
     if parameter_count(config) > 1e9:
@@ -49,6 +55,7 @@ REPOS = {
         "model.safetensors.index.json": {"weight_map": {"x": "a.safetensors"}},
         "a.safetensors": "shard",
         "consolidated.safetensors": "copy",
+        "generation_config.json": {},
         "modules.json": MODULES,
         "1_Pooling/config.json": {"pooling_mode": "max"},
     },
@@ -149,6 +156,26 @@ def test_a_revision_chooses_the_weights(hub):
 
 def test_a_download_shows_its_progress(hub):
     assert "100%" in hub.shown
+
+
+def test_a_download_logs_its_progress_where_no_bar_is_drawn(hub, tmp_path):
+    _, shown = find(tmp_path, hub.server_port, "org/plain", TQDM_POSITION="0")
+    assert "downloading org/plain: 0.00 of 0.00 GB" in shown
+
+
+def test_the_small_files_that_a_cached_model_lacks_are_fetched(hub, tmp_path):
+    folder = Path(find(tmp_path, hub.server_port, "org/embedder")[0]["org/embedder"])
+    files = [
+        folder / n for n in ("generation_config.json", "modules.json", "1_Pooling/config.json")
+    ]
+    for file in files:
+        file.resolve().unlink()
+        file.unlink()
+    found, _ = find(tmp_path, hub.server_port, "org/embedder", HF_HUB_OFFLINE="1")
+    assert "does not hold all of it" in found["org/embedder"]
+    shutil.rmtree(folder.parents[1] / "trees")  # not every program saves the list of files
+    find(tmp_path, hub.server_port, "org/embedder")
+    assert all(file.exists() for file in files)
 
 
 def test_pooling_comes_with_the_model(hub):

@@ -11,7 +11,7 @@ from baton.models.folder import find_folder
 from baton.models.generation import read_defaults
 from baton.models.multimodal import FAMILIES
 from baton.protocol.errors import SetupError
-from tests.support.models import TINY, load, write_model
+from tests.support.models import TINY, all_logits, load, write_model
 
 LLAVA = {"model_type": "llava", "text_config": TINY}
 SIZES = {name: value for name, value in TINY.items() if isinstance(value, int)}
@@ -69,12 +69,25 @@ def test_axes_lie_in_sections_or_take_turns(tmp_path):
     assert config_of(tmp_path, QWEN3).rope.axes == (0, 1, 2, 0, 1, 2, 0, 0)
 
 
-def test_either_level_ties_the_embeddings_unless_a_head_is_saved(tmp_path):
+def test_either_level_ties_the_embeddings(tmp_path):
     tie = {"tie_word_embeddings": True}
     assert not config_of(tmp_path, LLAVA).tied
     assert config_of(tmp_path, LLAVA | tie).tied
     assert config_of(tmp_path, LLAVA | {"text_config": TINY | tie}).tied
-    assert not read_config(write_llava(tmp_path, text_config=TINY | tie)).tied
+
+
+@pytest.mark.parametrize("outer", [True, False])
+def test_a_saved_head_outweighs_a_tie_at_either_level(outer, tmp_path):
+    tie = {"tie_word_embeddings": True}
+    tied = write_llava(tmp_path / "tied", **tie if outer else {"text_config": TINY | tie})
+    folders = tied, write_llava(tmp_path / "untied")
+    assert np.array_equal(*(all_logits(load(folder, tmp_path), [1, 2]) for folder in folders))
+
+
+def test_a_scaling_at_the_top_reaches_the_language_model(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2.0}
+    rope = config_of(tmp_path, QWEN3 | {"rope_scaling": yarn}).rope
+    assert (rope.kind, rope.axes) == ("yarn", config_of(tmp_path, QWEN3).rope.axes)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +131,7 @@ def test_the_fingerprint_follows_the_tower_and_its_settings(tmp_path):
 
     first = fingerprint("first")
     assert fingerprint("copy") == first
-    tuned = fingerprint("tuned", {name: 2 * values for name, values in TOWER.items()})
+    tuned = fingerprint("tuned", {name: v + (v == 700) for name, v in TOWER.items()})
     for other in (tuned, fingerprint("deeper", vision_feature_layer=-1)):
         assert other.weights == first.weights
         assert other.tower != first.tower

@@ -34,10 +34,12 @@ from baton.cluster.ray_messages import Job, Share, carried
 from baton.models.checkpoint import Safetensors
 from baton.models.config import read_config
 from baton.models.folder import find_folder
+from baton.models.loading import outline
+from baton.models.snapshot import Snapshot
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.protocol.joining import ANY_HOST
-from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement, WorkerSpec
 
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from baton.app.crew import Crew
 
 log = logging.getLogger("baton.app.actors")  # this is also a worker's __main__
+_snapshots: list[Snapshot] = []  # held for as long as the worker runs
 
 
 class Wishes(Struct, frozen=True):
@@ -52,6 +55,8 @@ class Wishes(Struct, frozen=True):
 
     model: str
     revision: str | None
+    snapshot: str  # its name, which is the same on every node
+    fingerprint: Fingerprint
     cache_dir: str | None  # None: the node's default
     kv_tokens: int | None
     max_length: int
@@ -84,7 +89,9 @@ def ray_launcher(crew: "Crew") -> Launcher:
     wishes = Wishes(
         model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if settings.local_folder else blueprint.folder.name,
+        revision=None if settings.local_folder else blueprint.source.name,
+        snapshot=blueprint.snapshot.name,
+        fingerprint=blueprint.fingerprint,
         cache_dir=None
         if settings.cache_dir == default_cache_dir()
         else str(settings.cache_dir.absolute()),
@@ -161,11 +168,25 @@ def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
         require_extra("nixl", "--transfer nixl")
     if spec.encodes and spec.limits.embedding_blocks:
         require_extra("multimodal", "this model")
-    folder = find_folder(wishes.model, wishes.revision)
+    folder = _open_snapshot(wishes, spec)
     pages = 0 if spec.role == "encode" else _pages(wishes, share, spec, folder)
     if 0 < pages * PAGE_TOKENS < wishes.max_length:
         log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
     return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=pages))
+
+
+def _open_snapshot(wishes: Wishes, spec: WorkerSpec) -> Path:
+    """The node's first worker takes the snapshot, and later ones use it."""
+    _snapshots.append(snapshot := Snapshot(Path(spec.cache_dir), wishes.snapshot))
+    if not snapshot.is_filled:
+        source = find_folder(wishes.model, wishes.revision)
+        on_cpu = spec.backend == "torch" and not spec.placement.devices
+        snapshot.fill(source, weights=True, writable=not wishes.revision, copy_all=on_cpu)
+        found = outline(snapshot.folder, read_config(snapshot.folder), spec.quantization)
+        if reason := found.mismatch(wishes.fingerprint):
+            snapshot.close()  # so that the next try looks at the folder again
+            raise SetupError(f"{source} on this node cannot be served: {reason}")
+    return snapshot.folder
 
 
 def _devices(share: Share) -> Devices:

@@ -1,5 +1,8 @@
 """All that is decided and checked before a worker starts."""
 
+import contextlib
+from collections.abc import Iterator
+
 from baton.app.network import choose_network
 from baton.app.plans.baton import BatonPlan
 from baton.app.plans.vllm import VllmPlan
@@ -26,6 +29,8 @@ class Blueprint:
         self.topology = host.read_topology(_cpus(settings))
         self.vllm = VllmPlan(settings) if settings.engine == "vllm" else None
         self._plan = plan = self.vllm or BatonPlan(settings, self.topology)
+        # `source` is the model's own folder. `folder` is its snapshot, which every process reads.
+        self.source, self.snapshot, self.download = plan.source, plan.snapshot, plan.download
         self.folder, self.config, self.defaults = plan.folder, plan.config, plan.defaults
         self.fingerprint, self.arithmetic = plan.fingerprint, plan.arithmetic
         self.backend_of, self.limits_of = plan.backend_of, plan.limits_of
@@ -50,8 +55,17 @@ class Blueprint:
     def vllm_spec(self, role: Role, ranks: int) -> VllmSpec | None:
         return self.vllm.spec(role, ranks) if self.vllm else None
 
+    @contextlib.contextmanager
+    def naming_source(self) -> Iterator[None]:
+        """Makes an error in a file of the snapshot name the file that the user can change."""
+        try:
+            yield
+        except SetupError as error:
+            raise SetupError(str(error).replace(str(self.folder), str(self.source))) from error
+
     def close(self) -> None:
         """Once its workers have ended."""
+        self.snapshot.close()
         if self.vllm:
             self.vllm.close()
 

@@ -41,8 +41,10 @@ def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
 
 def _work(spec: WorkerSpec) -> None:
     if spec.vllm:
+        from baton.models.loading import check_can_start
         from baton.worker.vllm.worker import serve
 
+        check_can_start(spec)
         serve(spec, spec.vllm)
         return
     with (ranks := Ranks(spec)).running():

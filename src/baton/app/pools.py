@@ -16,6 +16,7 @@ from baton.cluster import host
 from baton.cluster.board import Board
 from baton.cluster.placement import choose_nodes, lend, share_by_rank, share_for_good
 from baton.cluster.supervisor import Seat, Supervisor
+from baton.models.loading import check_can_start
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.messages import Place
 from baton.protocol.workers import BackendName, Placement, Role, WorkerSpec
@@ -119,6 +120,8 @@ class Pools(Observer):
                 changed[seat] = suited[0].role
         pages = self._pages_for(added)
         if added:
+            for opening in set(added) if self._is_local else ():
+                check_can_start(self._spec(opening, pages, Placement(1), encodes=False))
             self._allot(list(map(self._need, added)))
             await self._supervisor.reserve([opening.ranks for opening in added])
         for seat in surplus:
@@ -239,36 +242,45 @@ class Pools(Observer):
     async def _add(self, openings: list[Opening], pages: int) -> None:
         if not openings:
             return
-        blueprint, settings = self._blueprint, self._blueprint.settings
         has_encoders = any(o.role == "encode" for o in openings) or bool(self._staying("encode"))
-        servers = {opening: blueprint.vllm_spec(*opening) for opening in openings}
+        others_encode = has_encoders or bool(self._blueprint.settings.join)
         placements = self._placements(list(map(self._need, openings)))
-        for (role, ranks), placement in zip(openings, placements, strict=True):
-            spec = WorkerSpec(
-                id="",
-                role=role,
-                folder=str(blueprint.folder),
-                cache_dir=str(settings.cache_dir),
-                frontends=(self._members.address,),
-                token=blueprint.network.token,
-                transfer=settings.transfer,
-                limits=blueprint.limits_of(role, pages),
-                placement=placement,
-                quantization=settings.quantization,
-                log_format=settings.log_format,
-                log_requests=settings.log_requests,
-                encodes=role == "encode"
-                or not (has_encoders or role == "decode" or bool(settings.join)),
-                bind_host=blueprint.network.bind,
-                advertise_host=blueprint.network.advertise,
-                data_ports=settings.data_port_range,
-                ranks=ranks,
-                vllm=servers[Opening(role, ranks)],
-                backend=blueprint.backend_of(role),
-                gpu_memory_utilization=settings.gpu_memory_utilization,
-                exact_pages=settings.kv_tokens is not None,
-            )
+        specs = []
+        for opening, placement in zip(openings, placements, strict=True):
+            encodes = opening.role == "encode" or not (others_encode or opening.role == "decode")
+            specs.append(self._spec(opening, pages, placement, encodes=encodes))
+        for spec in specs:
             await self._supervisor.start(spec)
+
+    def _spec(
+        self, opening: Opening, pages: int, placement: Placement, *, encodes: bool
+    ) -> WorkerSpec:
+        blueprint, settings = self._blueprint, self._blueprint.settings
+        role, ranks = opening
+        return WorkerSpec(
+            id="",
+            role=role,
+            folder=str(blueprint.folder),
+            cache_dir=str(settings.cache_dir),
+            frontends=(self._members.address,),
+            token=blueprint.network.token,
+            transfer=settings.transfer,
+            limits=blueprint.limits_of(role, pages),
+            placement=placement,
+            quantization=settings.quantization,
+            log_format=settings.log_format,
+            log_requests=settings.log_requests,
+            encodes=encodes,
+            bind_host=blueprint.network.bind,
+            advertise_host=blueprint.network.advertise,
+            data_ports=settings.data_port_range,
+            ranks=ranks,
+            vllm=blueprint.vllm_spec(role, ranks),
+            backend=blueprint.backend_of(role),
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            exact_pages=settings.kv_tokens is not None,
+            download=blueprint.download,
+        )
 
     def _share_cores(self, coming: list[_Need]) -> list[Placement]:
         """Places the CPU's workers that stay afresh, and returns what is left for those to come."""

@@ -12,7 +12,6 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -108,7 +107,8 @@ def follow(spec: WorkerSpec) -> None:
 
     from baton.backends.torch import backend
     from baton.models.config import read_config
+    from baton.models.loading import weights_folder
     from baton.models.networks import builder
 
-    config = read_config(folder := Path(spec.folder))
+    config = read_config(folder := weights_folder(spec))
     backend.follow(config, builder(folder, config), spec)

@@ -68,16 +68,8 @@ class Checkpoint(Protocol):
         """The same for every version of this checkpoint."""
 
     @property
-    def stamp(self) -> str:
-        """Changes whenever one of its files does."""
-
-    @property
-    def tower(self) -> str:
-        """A digest of the weights that encode media, which are not the back end's to read."""
-
-    @property
-    def sample(self) -> str:
-        """Tells it from other checkpoints without reading it all."""
+    def digest(self) -> str:
+        """Of every byte of the language model's tensors."""
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raises SetupError unless it holds exactly these tensors."""
@@ -87,3 +79,6 @@ class Checkpoint(Protocol):
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         """A tensor's bits, of which nothing has been read yet, and their type in safetensors."""
+
+    def confirm(self, name: str) -> None:
+        """Raises SetupError if the tensor's file was written to while it was being read."""

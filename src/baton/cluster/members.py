@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import zmq
+from msgspec.structs import replace
 
 from baton.cluster.control import Port
 from baton.protocol.messages import (
@@ -213,7 +214,10 @@ class Members:
         if (former := self._welcomed.get(link)) and former.id != hello.info.id:
             self.remove(former.id, "another worker has taken its link")
         self._forget(hello.info.id, "another incarnation has taken its place")
-        name = hello.info.id
+        name, fingerprint = hello.info.id, hello.info.fingerprint
+        if self.expected and not self.expected.checkpoint and fingerprint.checkpoint:
+            # A frontend without weights keeps to those of its first worker.
+            self.expected = replace(fingerprint, weights="")
         self._welcomed[link], self._links[name], self._pulses[name] = hello.info, link, _Pulse()
         self._send(link, [Welcome(self.incarnation)])
 
@@ -224,7 +228,7 @@ class Members:
             return reason
         if reason := self._mixing(hello.info):
             return reason
-        # One that has read all of the weights, if there is one.
+        # One that has packed weights, if there is one.
         peer = max(self._welcomed.values(), key=lambda info: info.fingerprint.weights, default=None)
         return hello.info.fingerprint.mismatch(peer.fingerprint) if peer else None
 

@@ -1,6 +1,5 @@
 """Reads config.json. Defaults are those of transformers."""
 
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from baton.models import multimodal
 from baton.models.checkpoint import HEAD, is_bare, tensor_names
 from baton.models.formats import refuse_quantized
+from baton.models.rope_fields import gather_rope, yarn_amplitude
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
 from baton.protocol.model import ModelConfig, Rope
@@ -144,6 +144,8 @@ _FIXED: dict[str, object] = {
     "hidden_act": "silu",
     "mlp_bias": False,
     "rope_interleaved": False,
+    "rope_traditional": False,
+    "logit_scale": 1.0,
     "partial_rotary_factor": 1.0,
     "use_mrope": False,
     "qk_layer_norms": False,
@@ -157,7 +159,7 @@ _FIXED: dict[str, object] = {
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    fields = multimodal.read_fields(folder)
+    fields = gather_rope(multimodal.read_fields(folder), path)
     kind, nesting = convert(fields, _Kind, path), multimodal.family_of(fields)
     if nesting and kind.architectures in (None, [nesting.architecture]):
         return _read_multimodal(folder, fields, nesting)
@@ -227,9 +229,7 @@ def _read_multimodal(
         depth += len((outer.vision_config or _Vision()).deepstack_visual_indexes)
     if depth > config.layers:
         raise SetupError(f"{path}: deepstack_visual_indexes must be fewer than the layers")
-    # Either level may tie them, but a saved head outweighs the inner one.
-    has_head = HEAD in map(multimodal.decoder_name, tensor_names(folder))
-    tied = outer.tie_word_embeddings or (config.tied and not has_head)
+    tied = outer.tie_word_embeddings or config.tied
     return replace(config, tied=tied, media_depth=depth)
 
 
@@ -312,6 +312,8 @@ def _read_rope(raw: _Llama, path: Path) -> Rope:
             raise SetupError(f"{path}: rope_type {kind!r} needs {field}")
         return value
 
+    if not (rope.rope_type or rope.type) and rope.factor not in (None, 1):
+        raise SetupError(f"{path}: the rotary factor {rope.factor} needs a rope_type")
     if kind == "default" or (kind == "mrope" and isinstance(rope, _GridRope)):
         return Rope(theta)
     if kind == "linear":
@@ -321,7 +323,8 @@ def _read_rope(raw: _Llama, path: Path) -> Rope:
         return Rope(theta, kind, *factors, original)
     if kind == "yarn":
         factors = needed("factor"), rope.beta_slow or 1.0, rope.beta_fast or 32.0
-        amplitude = rope.attention_factor or _yarn_amplitude(rope, needed("factor"))
+        usual = yarn_amplitude(needed("factor"), rope.mscale, rope.mscale_all_dim)
+        amplitude = rope.attention_factor or usual
         return Rope(theta, kind, *factors, original, amplitude, rope.truncate)
     raise SetupError(
         f"{path}: rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)"
@@ -339,10 +342,3 @@ def _read_axes(raw: _Llama, pairs: int, path: Path) -> tuple[int, ...]:
         # The axes take turns, and time has the pairs that height and width do not need.
         return tuple(i % 3 if i // 3 < section[i % 3] else 0 for i in range(pairs))
     return tuple(axis for axis, count in enumerate(section) for _ in range(count))
-
-
-def _yarn_amplitude(rope: _Rope, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
-    if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth

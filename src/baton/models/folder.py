@@ -1,18 +1,22 @@
 """Finds a model's folder, and downloads it if it is a hub id that is not cached."""
 
 import difflib
+import hashlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from baton.models.config import read_config
 from baton.models.formats import check_files, check_small_files, refuse_gguf_name
 from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
+from baton.models.tensor_files import stamp_of
 from baton.protocol.errors import SetupError
 from baton.protocol.files import INDEX, weight_files
 from baton.protocol.model import ModelConfig
+from baton.protocol.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +49,33 @@ def find_folder(model: str, revision: str | None = None, *, check: Check | None 
 
 
 def find_small_files(model: str, revision: str | None = None) -> Path:
-    """A folder with all that a frontend reads, for an engine that fetches its own weights."""
+    """A folder with all that a frontend reads. No weights are fetched."""
     if folder := _local(model, revision, check_small_files):
         return folder
     folder = _snapshot(model, revision)
-    if not (folder and all((folder / name).exists() for name in _TOKENIZER_FILES)):
+    if not (folder and (folder / "tokenizer.json").exists()):
         folder = _fetch(model, revision, _SMALL_FILES)
+    else:
+        _complete(model, folder, _SMALL_FILES)
+    _complete(model, folder, module_files(folder))
     check_small_files(model, [file.name for file in folder.glob("*")])
     return folder
+
+
+def small_files(folder: Path) -> list[Path]:
+    """Those of a model's files, other than weights, that Baton or a processor may read."""
+    found = [file for pattern in _SMALL_FILES for file in folder.glob(pattern)]
+    modules = [folder / name for name in module_files(folder)]
+    found += [file for file in modules if file.is_relative_to(folder) and ".." not in file.parts]
+    return sorted(file for file in found if file.is_file())
+
+
+def folder_stamp(folder: Path) -> str:
+    """Changes when one of the model's files is written or replaced."""
+    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    stamps = map(stamp_of, [*small_files(folder), *sorted(weights)])
+    written = [(stamp.size, stamp.written) for stamp in stamps if stamp]
+    return hashlib.sha256(repr(written).encode()).hexdigest()
 
 
 def _local(
@@ -82,21 +105,55 @@ def _snapshot(model: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _fetch(model: str, revision: str | None, names: list[str]) -> Path:
+def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -> Path:
     import huggingface_hub as hub
 
     with _explained(model, revision):
-        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=names))
+        folder = hub.snapshot_download(model, revision=revision, allow_patterns=names, **options)
+    return Path(folder)
+
+
+def _complete(model: str, folder: Path, names: list[str]) -> None:
+    """Fetches those of these files that the hub has and the cached folder lacks.
+
+    The hub's library keeps the list of a commit's files, so a whole folder needs no network.
+    """
+    if names:
+        _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=False))
+
+
+def _progress_bar(model: str, *, drawn: bool) -> type:
+    """The hub's bar. Where that is not drawn, as in a log file, lines are logged in its place."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *given: Any, **named: Any) -> None:
+            # A download has several bars. This one counts the bytes of the files.
+            self._is_logged = named.get("name") == "huggingface_hub.snapshot_download"
+            self._progress = Progress(f"downloading {model}", 0)
+            super().__init__(*given, **(named if drawn else named | {"disable": True}))  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            if self.disable and self._is_logged and n:
+                self._progress.total_bytes = self.total or 0
+                self._progress.add(int(n))
+
+    return Bar
 
 
 def _cached(model: str, revision: str | None) -> Path | None:
     if not (folder := _snapshot(model, revision)):
         return None
-    # The weights are fetched last, so a cached model that has them needs no network.
     whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
     if whole and family_of(read_fields(folder)):
         whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
-    return folder if whole else None
+    if not whole:
+        return None
+    # Another program may have cached only the files that it needed.
+    _complete(model, folder, _SMALL_FILES)
+    _complete(model, folder, module_files(folder))
+    return folder
 
 
 def _download(model: str, revision: str | None, check: Check | None) -> Path:
@@ -111,12 +168,10 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
     config = read_config(folder)
     if check:
         check(config)
-    if names := module_files(folder):
-        _fetch(model, folder.name, names)
+    _complete(model, folder, module_files(folder))
     log.info("downloading the weights of %s", model)
-    return _fetch(
-        model, folder.name, [str(file.relative_to(folder)) for file in weight_files(folder)]
-    )
+    names = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    return _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=True))
 
 
 @contextmanager

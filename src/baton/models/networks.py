@@ -17,5 +17,6 @@ def builder(folder: Path, config: ModelConfig) -> Build:
 
         return partial(Foreign, folder, config)
     frequencies = rotary.frequencies(config.rope, config.head_dim)
-    forward = partial(decoder.forward, config)
-    return partial(Decoder, config, forward, frequencies, Safetensors(folder))
+    checkpoint = Safetensors(folder)
+    forward = partial(decoder.forward, checkpoint.resolve_tie(config))
+    return partial(Decoder, config, forward, frequencies, checkpoint)

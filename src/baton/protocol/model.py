@@ -75,11 +75,12 @@ class ModelConfig(Struct, frozen=True):
 class Fingerprint(Struct, frozen=True):
     """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
 
-    weights: str  # of the language model; empty for whoever has not read all of it
+    weights: str  # of the packed weights; empty for whoever has none
     config: ModelConfig
     quantization: Quantization = "none"
     tower: str = ""  # the weights that encode media
-    checkpoint: str = ""  # a sample of the language model's weights, which needs no loading
+    checkpoint: str = ""  # of the language model's saved tensors; empty for a frontend without them
+    tokenizer: str = ""  # of tokenizer.json, by which a worker applies grammars
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
@@ -95,6 +96,11 @@ class Fingerprint(Struct, frozen=True):
 
     def mismatch(self, expected: "Fingerprint") -> str | None:
         """Names the first field that differs."""
+        if not expected.checkpoint:  # then all that comes from the tensors is unknown
+            config = replace(expected.config, generates=self.config.generates)
+            expected = replace(
+                expected, config=config, tower=self.tower, checkpoint=self.checkpoint
+            )
         for field in ("engine", *self.__struct_fields__):
             ours, theirs = getattr(self, field), getattr(expected, field)
             if ours != theirs and (field != "weights" or (ours and theirs)):
@@ -106,5 +112,7 @@ class Fingerprint(Struct, frozen=True):
                     field = f"the model differs: its {field}"
                 elif field in ("checkpoint", "tower"):
                     field = f"the model differs: the digest of its {field}'s weights"
+                elif field == "tokenizer":
+                    field = "the model differs: the digest of its tokenizer.json"
                 return f"{field} is {ours}, where the cluster has {theirs}"
         return None

@@ -67,6 +67,7 @@ class VllmSpec(Struct, frozen=True):
     passthrough: bool = False
     encoder_cache: str | None = None  # the folder in which encoders leave embeddings
     kv_bytes: int | None = None  # for each rank, on a CPU
+    stamp: str = ""  # of a local folder, as it was when the frontend started
 
 
 class Part(Struct, frozen=True):
@@ -102,6 +103,8 @@ class WorkerSpec(Struct, frozen=True):
     exact_pages: bool = False  # fewer than `limits.pages` is an error
     part: Part | None = None  # None: all of the slice is on this node
     rank: int = 0  # only rank 0 is a worker; the others follow it
+    # The model's id and commit on the hub, if `folder` has only the small files.
+    download: tuple[str, str] | None = None
 
 
 class Endpoint(Struct, frozen=True):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from baton.backends.backend import Backend
 from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.models.config import read_config
-from baton.models.loading import load_model, outline
+from baton.models.loading import load_model, outline, weights_folder
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import WorkerSpec
 from baton.transfer.arena import Arena
@@ -31,7 +31,7 @@ class Loaded:
 
 def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
     """`shared` is whether its pages may be pulled over shm."""
-    folder = Path(spec.folder)
+    folder = weights_folder(spec)
     config = read_config(folder)
     if spec.backend == "torch" and spec.role != "encode":
         return _load_torch(spec, outline(folder, config, spec.quantization), shared)
@@ -61,7 +61,7 @@ def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
         from baton.backends.torch.team import take_device
         from baton.media.tower import Tower
 
-        return Tower(Path(spec.folder), take_device(spec) if on_gpu else None)
+        return Tower(weights_folder(spec), take_device(spec) if on_gpu else None)
 
     on_gpu = spec.backend == "torch" and spec.placement.platform != "cpu"
     if on_gpu and spec.limits.embedding_blocks:
@@ -75,7 +75,7 @@ def _load_torch(spec: WorkerSpec, fingerprint: Fingerprint, shared: bool) -> Loa
     from baton.backends.torch.ferry import TorchFerry
     from baton.models.networks import builder
 
-    backend = TorchBackend(fingerprint, builder(Path(spec.folder), fingerprint.config), spec)
+    backend = TorchBackend(fingerprint, builder(weights_folder(spec), fingerprint.config), spec)
     store = Staging(
         TorchFerry(backend),
         backend.pages,

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import Protocol
 
+from baton.models.loading import check_can_start
 from baton.protocol.errors import SetupError
 from baton.protocol.messages import (
     Became,
@@ -51,14 +52,29 @@ class Presence:
         self.frontends = Frontends(lambda: Hello(spec.token, servant.describe()))
         self.journal = Journal(spec)
         self.role = spec.role
+        self._spec = spec
         self._servant = servant
+        self._signalled = False
         self._leaving: Leaving | None = None
 
     def leave(self) -> None:
         """Asks to be drained, and stops when it has been. A signal handler may call this."""
-        self._leaving = self._leaving or Leaving()
+        self._signalled = True
+
+    def _heed_signal(self) -> None:
+        """A worker that nothing could replace stays. Its keeper can still drain or end it."""
+        if not self._signalled:
+            return
+        self._signalled = False
+        try:
+            check_can_start(self._spec)
+        except SetupError as error:
+            log.error("not stopping, since no other worker could take over: %s", error)
+        else:
+            self._leaving = self._leaving or Leaving()
 
     def answer_heartbeat(self, peer: Peer, status: Status) -> None:
+        self._heed_signal()
         peer.link.send([status, self._leaving] if self._leaving else [status])
 
     def tell(self, news: Iterable[News]) -> None:
@@ -78,6 +94,7 @@ class Presence:
 
     def patrol(self, now: float) -> None:
         """To be called about twice a second, or more often."""
+        self._heed_signal()
         for peer in self.frontends.silent(now):
             if peer.guest:
                 self._part_with(peer, "it does not answer", now)

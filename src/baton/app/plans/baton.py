@@ -26,10 +26,11 @@ from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster import host
 from baton.cluster.placement import choose_nodes
-from baton.models.checkpoint import Safetensors
+from baton.models.checkpoint import Safetensors, has_weights
 from baton.models.config import parameter_count, read_config
-from baton.models.folder import find_folder
+from baton.models.folder import find_folder, find_small_files
 from baton.models.loading import outline
+from baton.models.snapshot import Snapshot
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import missing_packages, require_extra
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
@@ -47,10 +48,25 @@ class BatonPlan:
         self.isa = choose_isa()
         self._topology, self._first = topology, first_openings(settings)
         self.devices = choose_devices(settings)
-        self.folder = find_folder(settings.model, settings.revision, check=self._check)
-        self.config = read_config(self.folder)
-        self.defaults = choose_defaults(settings, self.folder)
+        if settings.roles:
+            self.source = find_folder(settings.model, settings.revision, check=self._check)
+        else:
+            self.source = find_small_files(settings.model, settings.revision)
+        self.config = read_config(self.source)
+        self.defaults = choose_defaults(settings, self.source)
         self._check_model(self.config)
+        with_weights = bool(settings.roles) or has_weights(self.source)
+        self.snapshot = Snapshot(settings.cache_dir)
+        self.snapshot.fill(
+            self.source,
+            weights=with_weights,
+            writable=bool(settings.local_folder),
+            copy_all=settings.launcher != "ray" and any(map(self._is_torch_on_cpu, settings.roles)),
+        )
+        self.folder = self.snapshot.folder
+        # A worker that is added later fetches the weights by itself.
+        is_fetched = not (with_weights or settings.local_folder)
+        self.download = (settings.model, self.source.name) if is_fetched else None
         self.fingerprint = outline(self.folder, self.config, settings.quantization)
 
         self.max_length = settings.max_model_len or self.config.max_positions
@@ -63,14 +79,17 @@ class BatonPlan:
         nodes = set(choose_nodes(topology, [], len(settings.roles)))
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
-        checkpoint, blocks, media_bytes = Safetensors(self.folder), 0, 0
+        parameters, tower_parameters, blocks, media_bytes = parameter_count(self.config), 0, 0, 0
+        if with_weights:
+            checkpoint = Safetensors(self.folder)
+            parameters, tower_parameters = checkpoint.parameters, checkpoint.tower_parameters
         if self.config.media_depth and not missing_packages("multimodal"):
             cache_bytes = int(settings.mm_cache_gb * 2**30)
             blocks = max(1, cache_bytes // self.config.embedding_block_bytes)
-            media_bytes = encoder_bytes(settings, checkpoint.tower_parameters, cache_bytes)
+            media_bytes = encoder_bytes(settings, tower_parameters, cache_bytes)
         elif settings.encode:
             raise SetupError(f"{settings.model} reads only text, so --encode has nothing to do")
-        self._free_bytes, self._parameters = host.free_memory() - media_bytes, checkpoint.parameters
+        self._free_bytes, self._parameters = host.free_memory() - media_bytes, parameters
         pages = self._pages(self.config, self._parameters, media_bytes)
         self.limits = Limits(
             pages,
@@ -88,6 +107,9 @@ class BatonPlan:
 
     def uses_devices(self, role: Role) -> bool:
         return bool(self.devices.names) and self.settings.asked_backend(role) == "torch"
+
+    def _is_torch_on_cpu(self, role: Role) -> bool:
+        return self.backend_of(role) == "torch" and not self.uses_devices(role)
 
     def limits_of(self, role: Role, pages: int) -> Limits:
         """`pages` is for a worker whose pool is in the host's memory."""

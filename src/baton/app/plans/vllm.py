@@ -16,8 +16,9 @@ from baton.app.slices import Opening
 from baton.cluster import host
 from baton.cluster.devices import Devices, find_devices
 from baton.models.config import parameter_count
-from baton.models.folder import find_small_files
+from baton.models.folder import find_small_files, folder_stamp
 from baton.models.rough import read_rough_config
+from baton.models.snapshot import Snapshot
 from baton.protocol import vllm_args
 from baton.protocol.errors import SetupError
 from baton.protocol.model import Fingerprint
@@ -29,7 +30,7 @@ _PATIENCE = 6
 
 
 class VllmPlan:
-    arithmetic = None
+    arithmetic = download = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -44,14 +45,19 @@ class VllmPlan:
         self._encoder_cache = _given_cache(settings, starts_here)
         self._temporary: str | None = None
         self.has_encoder_cache = bool(self._encoder_cache or settings.encode)
-        self.folder = find_small_files(settings.model, settings.revision)
-        self.config = config = read_rough_config(self.folder)
+        self.source = find_small_files(settings.model, settings.revision)
+        self.config = config = read_rough_config(self.source)
         if settings.encode and not config.media_depth:
             raise SetupError(
                 f"the config.json of {settings.model} names no token for media, "
                 "so --encode has nothing to do"
             )
-        self.defaults = choose_defaults(settings, self.folder)
+        self.defaults = choose_defaults(settings, self.source)
+        self.snapshot = Snapshot(settings.cache_dir)
+        self.snapshot.fill(self.source, weights=False)
+        self.folder = self.snapshot.folder
+        # vLLM reads the model's own folder, so no server may start once that has changed.
+        self._stamp = folder_stamp(self.source) if starts_here and settings.local_folder else ""
         self.fingerprint = Fingerprint("", config, engine="vllm")
         # These two stand in until a worker says what its server has.
         self.max_length = settings.max_model_len or config.max_positions
@@ -114,6 +120,7 @@ class VllmPlan:
             passthrough=settings.passthrough,
             encoder_cache=self._open_cache(),
             kv_bytes=-(-self._kv_bytes // (min(tensor, self.config.kv_heads) * pipeline)),
+            stamp=self._stamp,
         )
 
     def close(self) -> None:
@@ -127,7 +134,7 @@ class VllmPlan:
 
     def _weight_bytes(self) -> int:
         """By the config, unless the files are here and are larger, as a mixture of experts is."""
-        files = [file for file in self.folder.glob("*.safetensors") if file.exists()]
+        files = [file for file in self.source.glob("*.safetensors") if file.exists()]
         return max(2 * parameter_count(self.config), sum(file.stat().st_size for file in files))
 
 

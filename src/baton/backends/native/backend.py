@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton import _native
@@ -16,7 +17,7 @@ from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
 from baton.backends.outcomes import conclude
 from baton.protocol.errors import SetupError
-from baton.protocol.model import Fingerprint, ModelConfig, Quantization
+from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.steps import Chunk, Masks, Outcome, wanted_rows
 from baton.protocol.workers import Placement
 
@@ -51,7 +52,7 @@ class NativeBackend:
 
     def __init__(
         self,
-        config: ModelConfig,
+        outline: Fingerprint,
         forward: Callable[[Ops[Value]], Value],
         frequencies: NDArray[np.float32],
         checkpoint: Checkpoint,
@@ -59,9 +60,12 @@ class NativeBackend:
         pages: memoryview,
         placement: Placement,
         cache_dir: Path,
-        quantization: Quantization,
     ) -> None:
-        """`pages` is the memory of the KV pool, and `frequencies` are the rotary ones."""
+        """`pages` is the memory of the KV pool, and `frequencies` are the rotary ones.
+
+        `outline` is the fingerprint, less the digest of the packed weights.
+        """
+        config, quantization = outline.config, outline.quantization
         check_shapes(config)
         self.isa = choose_isa()
         self._frequencies = frequencies
@@ -83,9 +87,7 @@ class NativeBackend:
         self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
-        self.fingerprint = Fingerprint(
-            weights.digest, config, quantization, checkpoint.tower, checkpoint.sample
-        )
+        self.fingerprint = replace(outline, weights=weights.digest)
 
     def arrange(self, placement: Placement) -> None:
         """Sets its threads, which run where the calling thread may, and the cores to borrow."""

@@ -1,29 +1,36 @@
 """Packed weights on disk, written once and mapped by every worker on a NUMA node.
 
-A file holds each packed tensor in turn, aligned to a cache line, and ends with a SHA-256 of their
-content. Its name carries the format version and a key of the source files, so a file that is stale
-or of another version is never opened: the weights are packed again from their source.
+A file holds each packed tensor in turn, aligned to a cache line. It ends with a checksum: the
+128-bit XXH3 of the source's digest and all the bytes before it. Each worker verifies that as it
+maps the file, and packs the weights again if it fails. The file's name carries the format version
+and the source's digest, so a file that is stale or of another version is never opened.
 """
 
 import contextlib
+import fcntl
 import hashlib
+import logging
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from baton.backends.native.packing import Packed
 from baton.backends.ops import Checkpoint
 from baton.protocol.errors import SetupError
+from baton.protocol.progress import Progress
 
-FORMAT_VERSION = 1
-_DIGEST_BYTES = 32
-_HUGE_PAGE = 2 << 20
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+_DIGEST_BYTES = 16
+_BLOCK_BYTES = 16 << 20
 
 
 class PackedWeights(NamedTuple):
@@ -38,18 +45,22 @@ def load(
     size = offsets[-1] + _DIGEST_BYTES
     # The kernel keeps one copy of a file in memory, so each node needs a file of its own.
     family = f"{_short_hash(checkpoint.name + repr(tensors))}-node{node}"
-    path = cache_dir / f"{family}-{_short_hash(checkpoint.stamp)}.v{FORMAT_VERSION}.weights"
+    path = cache_dir / f"{family}-{_ending(checkpoint)}"
     try:
-        if not _is_whole(path, size):
+        if (data := _map_if_intact(path, size, checkpoint)) is None:
             from filelock import FileLock  # slow to import, and a second start does not need it
 
             cache_dir.mkdir(parents=True, exist_ok=True)
             with FileLock(cache_dir / f"{family}.lock"):
-                if not _is_whole(path, size):
-                    for stale in cache_dir.glob(f"{family}-*"):
-                        stale.unlink()
+                # Another worker may have packed it while this one waited.
+                if (data := _map_if_intact(path, size, checkpoint)) is None:
+                    if path.exists():
+                        log.warning("%s is damaged, so the weights are packed again", path)
+                    _remove_unmapped(cache_dir.glob(f"{family}-*"))
                     _write(path, checkpoint, tensors, offsets)
-        data = _map(path)
+                    data = _map_if_intact(path, size, checkpoint)
+        if data is None:
+            raise OSError(0, "the file does not read back as it was written")
     except OSError as error:
         raise SetupError(
             f"cannot keep {size / 1e9:.1f} GB of packed weights in {cache_dir}: "
@@ -61,28 +72,44 @@ def load(
     )
 
 
+def is_packed(checkpoint: Checkpoint, cache_dir: Path) -> bool:
+    return any(cache_dir.glob(f"*-{_ending(checkpoint)}"))
+
+
+def _ending(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.digest[:32]}.v{FORMAT_VERSION}.weights"
+
+
 def _short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
-def _is_whole(path: Path, size: int) -> bool:
-    return path.is_file() and path.stat().st_size == size
+def _remove_unmapped(paths: Iterable[Path]) -> None:
+    """A file that a worker has mapped stays, since that worker's replacement will need it."""
+    for path in paths:
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
 
 
 def _write(
     path: Path, checkpoint: Checkpoint, tensors: Sequence[Packed], offsets: list[int]
 ) -> None:
     partial = path.with_suffix(".partial")
-    digest = hashlib.sha256()
     try:
-        with partial.open("wb") as file:
+        # Private, since the source may be.
+        partial.touch(0o600, exist_ok=False)
+        with partial.open("r+b") as file:
             for tensor, start in zip(tensors, offsets, strict=False):
                 for offset, piece in tensor.pack(checkpoint):
-                    digest.update(piece.data)
                     file.seek(start + offset)
                     file.write(piece.data)
-            file.seek(offsets[-1])
-            file.write(digest.digest())
+            file.truncate(offsets[-1])
+            file.seek(0)
+            checksum = _checksum(
+                iter(lambda: file.read(_BLOCK_BYTES), b""), offsets[-1], checkpoint
+            )
+            file.write(checksum)
             file.flush()
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):
@@ -93,11 +120,25 @@ def _write(
         partial.unlink(missing_ok=True)
 
 
-def _map(path: Path) -> NDArray[np.uint8]:
+def _map_if_intact(path: Path, size: int, checkpoint: Checkpoint) -> NDArray[np.uint8] | None:
+    """The check also reads the file into memory, which the first request would otherwise do."""
+    if not path.is_file() or path.stat().st_size != size:
+        return None
     with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # held for as long as the mapping
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     data = np.frombuffer(mapping, np.uint8)
-    data[::_HUGE_PAGE].sum()  # reads it in now, in order, rather than in the first request
-    return data
+    body, stated = data[:-_DIGEST_BYTES].data, data[-_DIGEST_BYTES:].tobytes()
+    blocks = (body[at : at + _BLOCK_BYTES] for at in range(0, len(body), _BLOCK_BYTES))
+    return data if _checksum(blocks, len(body), checkpoint) == stated else None
+
+
+def _checksum(blocks: Iterable[Any], size: int, checkpoint: Checkpoint) -> bytes:
+    checksum = xxhash.xxh3_128(checkpoint.digest.encode())
+    progress = Progress("checking the packed weights", size)
+    for block in blocks:
+        checksum.update(block)
+        progress.add(len(block))
+    return checksum.digest()

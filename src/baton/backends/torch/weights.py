@@ -26,6 +26,7 @@ def read_stored(
         mapped = mapped[(*[slice(None)] * axis, slice(part.start, part.stop))]
     stored = torch.from_numpy(mapped).view(_TYPES[kind])
     shard = stored.to(rank.device, copy=True).contiguous()
+    checkpoint.confirm(name)
     if not all(extreme.isfinite() for extreme in shard.aminmax()):
         raise SetupError(f"{name} in {checkpoint.name} holds a NaN or an infinity")
     return shard

@@ -10,7 +10,8 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, Step, lay_out
 from baton.models.checkpoint import Safetensors
 from baton.models.foreign import skeleton, weights
-from baton.protocol.files import read_loose_json
+from baton.models.multimodal import read_fields
+from baton.models.rope_fields import gather_rope
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
 _TRIAL_TOKENS, _TRIAL_CUT = 12, 3
@@ -26,7 +27,7 @@ class Foreign:
         self._config, self._rank = config, rank
         self._step: Step | None = None
         self._layer = 0
-        fields = read_loose_json(folder / "config.json")
+        fields = gather_rope(read_fields(folder), folder / "config.json")
         with skeleton.judging(folder, fields), skeleton.building():
             # On a GPU, transformers picks a grouped product if the model has one.
             experts = "eager" if rank.device.type == "cpu" else None

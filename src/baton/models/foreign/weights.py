@@ -16,7 +16,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.weights import read_stored
-from baton.models.checkpoint import HEAD, Safetensors
+from baton.models.checkpoint import HEAD, Safetensors, is_leftover
 from baton.models.foreign import sharding
 from baton.models.foreign.sharding import Cut
 from baton.models.multimodal import decoder_name
@@ -24,8 +24,6 @@ from baton.protocol.errors import SetupError
 from baton.protocol.model import ModelConfig
 
 _EXPERT = re.compile(r"\.experts\.(\d+)?")
-# Older checkpoints store causal masks and rotary frequencies.
-_REDUNDANT = re.compile(r"\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 @dataclass
@@ -64,7 +62,7 @@ def load(
     _refuse(checkpoint, "lacks or has misshapen parts of", found.conversion_errors)
     model._finalize_model_loading(model, plan, found)
     _refuse(checkpoint, "lacks the tensor", found.missing_keys)
-    unused = [name for name in found.unexpected_keys if not _REDUNDANT.search(name)]
+    unused = [name for name in found.unexpected_keys if not is_leftover(name)]
     _refuse(checkpoint, "has a tensor that the model does not use:", unused)
 
 
