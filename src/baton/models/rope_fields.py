@@ -66,7 +66,11 @@ def _add(saved: Any, scaling: Fields) -> Fields:
 
 def _fold_attn_factor(rope: Fields, path: Path) -> Fields:
     """YaRN's `attn_factor` multiplies the usual amplitude, which `attention_factor` replaces."""
-    rest = {key: value for key, value in rope.items() if key != "attn_factor"}
+    rest = {
+        key: _fold_attn_factor(value, path) if isinstance(value, dict) else value  # by layer type
+        for key, value in rope.items()
+        if key != "attn_factor"
+    }
     if rope.get("attn_factor") is None or (_kind(rope) == "yarn" and rope.get("attention_factor")):
         return rest
     if _kind(rope) != "yarn":
