@@ -2,22 +2,13 @@
 
 import re
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.faults import HELD_AT, SabotagedServer
+from tests.support.faults import HELD_AT
 from tests.support.gateway import Gateway
-from tests.support.server import SPLIT
 from tests.support.tools import PROSE, eventually
 
 TOKENS = 128  # of the long answer, in a context of 256
-
-
-@pytest.fixture(scope="module")
-def server(tiny, tmp_path_factory):
-    faults = tmp_path_factory.mktemp("faults")
-    with SabotagedServer(tiny, faults, *SPLIT, "--max-model-len", 256) as server:
-        yield server
 
 
 def test_an_answer_carries_on_when_its_worker_is_drained(server, page):

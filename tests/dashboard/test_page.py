@@ -6,14 +6,14 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.gateway import Gateway
+from tests.dashboard.polls import await_refresh
 from tests.support.models import write_llama2_tokenizer, write_model
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE, eventually
 
 pytestmark = pytest.mark.slow
 
-KEY = "sesame"
+KEY, GUEST_KEY = "sesame", "barley"
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
@@ -22,16 +22,10 @@ def server(tmp_path_factory):
     folder = write_llama2_tokenizer(tmp_path_factory.mktemp("base"), chat_template=None)
     write_model(folder, eos_token_id=2)
     flags = [*SPLIT, "--api-server-count", 2, "--max-model-len", 512]
-    flags += ["--ttft-target", 0.001, "--gap-target", 60_000]
+    flags += ["--api-key", GUEST_KEY, "--ttft-target", 0.001, "--gap-target", 60_000]
     # The first name is the one that is shown, so it goes before the name that `Server` adds.
     with Server(f"--served-model-name={MARKUP}", *flags, folder, key=KEY) as server:
         yield server
-
-
-@pytest.fixture
-def gateway(server):
-    with Gateway(server.url) as gateway:
-        yield gateway
 
 
 def unlock(page, gateway, fragment=""):
@@ -40,11 +34,6 @@ def unlock(page, gateway, fragment=""):
     page.get_by_label("API key").fill(KEY)
     page.keyboard.press("Enter")
     expect(page.locator("#connection")).to_have_text("Live")
-
-
-def await_refresh(page):
-    for _ in range(2):  # the second is asked for only once the first has been drawn
-        page.wait_for_event("requestfinished", lambda sent: sent.url.endswith("/overview"))
 
 
 def test_the_key_is_asked_for_and_kept_only_in_the_tab(gateway, page):
@@ -65,6 +54,22 @@ def test_the_key_is_asked_for_and_kept_only_in_the_tab(gateway, page):
     other = page.context.new_page()
     other.goto(gateway.url)
     expect(other.get_by_label("API key")).to_be_visible()
+
+
+def test_a_key_that_is_not_the_operators_is_named_and_can_be_replaced(gateway, page):
+    page.excused += [401, 403]
+    error = page.locator("#key-error")
+    page.goto(gateway.url)
+    page.get_by_label("API key").fill(GUEST_KEY)
+    page.keyboard.press("Enter")
+    expect(error).to_contain_text("needs the operator's key")
+    expect(page.locator("#connection")).to_have_text("Key needed")
+    page.keyboard.type(KEY)
+    for _ in range(2):  # the refusal was of the former key, and later polls do not bring it back
+        page.wait_for_event("response", lambda reply: reply.url.endswith("/cluster"))
+    assert error.text_content() == ""
+    page.keyboard.press("Enter")
+    expect(page.locator(".card")).to_have_count(2)
 
 
 def test_markup_stays_text(gateway, page):
@@ -136,6 +141,8 @@ def test_the_keyboard_reaches_the_controls_and_keeps_its_place(server, gateway, 
     tab_to(role := page.get_by_label(f"Role of {worker}"))
     for key, pool in [("ArrowDown", "both"), ("ArrowUp", "decode")]:
         page.keyboard.press(key)
+        tab_to(page.get_by_role("button", name=f"Apply to {worker}"))
+        page.keyboard.press("Enter")
         expect(page.locator(f"[data-role={pool}] .card")).to_have_attribute("data-worker", worker)
         expect(role).to_be_focused()
         assert server.workers()[1]["role"] == pool
@@ -170,6 +177,7 @@ def test_it_recovers_from_an_outage_and_rests_while_hidden(gateway, page):
     gateway.is_cut = False
     expect(page.locator("#connection")).to_have_text("Live")
     expect(page.locator("#outage")).to_be_hidden()
+    assert page.locator("#control-error").text_content() == ""
 
     # A headless tab is always visible, so it is told otherwise, and its clock is run on.
     hide = """hidden => {

@@ -14,6 +14,7 @@ const STORIES = {
   chat: "Tell a long story about a relay team that runs around the world, one chapter for each country.",
   completion: "Chapter One\n\nThe relay team set out at dawn to run around the world.",
 };
+const IDLE = "Nothing is being answered";
 const INTRO =
   "Start a long answer, then drain the worker that is writing it. The answer carries on from the next token, and each stretch is marked with the worker that wrote it.";
 
@@ -27,28 +28,23 @@ export class Chat {
   #drained = null; // the role and the size of the pool that this box last drained from
   #log = byId("conversation");
   #end = 0; // where the log was last scrolled to, other than by its reader
-  #errors = byId("chat-error");
+  #errors;
 
-  constructor(controls, timeline) {
+  constructor(controls, timeline, errors) {
     this.#controls = controls;
     this.#timeline = timeline;
+    this.#errors = errors;
     const on = (id, kind, act) => byId(id).addEventListener(kind, act);
     on("ask", "submit", (event) => {
       event.preventDefault();
-      if (!this.#isFree) return;
-      this.#ask(byId("prompt").value, false);
-      byId("prompt").value = "";
+      if (this.#isFree) this.#send();
     });
     on("prompt", "keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       byId("ask").requestSubmit();
     });
-    on("story", "click", () => {
-      if (!this.#isFree) return;
-      this.#clear();
-      this.#ask(STORIES[this.#overview.task], true);
-    });
+    on("story", "click", () => this.#isFree && this.#ask(STORIES[this.#overview.task], true));
     on("stop", "click", () => this.#running?.abort());
     on("clear", "click", () => this.#running || this.#clear());
     on("drain-writer", "click", () => this.#drain());
@@ -89,8 +85,8 @@ export class Chat {
   #clear() {
     this.#messages = [];
     this.#log.replaceChildren(element("p", { class: "empty" }, INTRO));
-    write(this.#errors, "");
-    write(byId("chat-status"), "Nothing is being answered");
+    this.#errors.clear();
+    write(byId("chat-status"), IDLE);
     this.#drawShares([]);
   }
 
@@ -119,12 +115,25 @@ export class Chat {
     return ["v1/completions", { max_tokens: Math.min(MOST_TOKENS, max_model_len >> 1), ...body, prompt }];
   }
 
+  async #send() {
+    const box = byId("prompt");
+    const prompt = box.value;
+    box.value = "";
+    if (await this.#ask(prompt, false)) return;
+    box.value = box.value ? `${prompt}\n${box.value}` : prompt; // keeps what was typed meanwhile too
+  }
+
+  /** Returns false, with the conversation as it was, if it failed or was stopped before any text came. */
   async #ask(prompt, long) {
+    const before = { messages: this.#messages, nodes: [...this.#log.children] };
+    if (long) this.#clear();
     const answer = new Answer();
     const running = (this.#running = new AbortController());
     let id = null;
     let said = "";
+    let hasText = false;
     let ending = "Finished";
+    let failure = null;
     const follow = async () => {
       // The text matters more than its marks, and the next try may work.
       const legs = (await describe(id).catch(() => null))?.legs;
@@ -137,7 +146,7 @@ export class Chat {
     this.#log.querySelector(".empty")?.remove();
     this.#log.append(element("p", { class: "question" }, prompt), answer.node);
     this.#scrollToEnd();
-    write(this.#errors, "");
+    this.#errors.clear();
     write(byId("chat-status"), "Waiting for the first token");
     this.#drawShares([]);
     this.#drawButtons();
@@ -146,6 +155,7 @@ export class Chat {
         const { text, delta, token_ids } = event.choices[0] ?? {};
         const content = text ?? delta?.content ?? "";
         said += content;
+        hasText ||= Boolean(content || delta?.reasoning);
         this.#keepingEndInView(() => answer.add((delta?.reasoning ?? "") + content, token_ids?.length ?? 0));
         if (id === null) {
           this.#timeline.open((id = event.id));
@@ -154,14 +164,25 @@ export class Chat {
       }
     } catch (error) {
       ending = running.signal.aborted ? "Stopped" : "Failed";
-      if (ending === "Failed") write(this.#errors, `The answer failed: ${explain(error)}.`);
+      if (ending === "Failed") failure = error;
     }
     poll.stop();
     if (id !== null) await follow();
     if (said) this.#messages.push({ role: "user", content: prompt }, { role: "assistant", content: said });
-    write(byId("chat-status"), ending);
+    const isKept = hasText || ending === "Finished";
+    if (!isKept) {
+      this.#messages = before.messages;
+      this.#log.replaceChildren(...before.nodes);
+      this.#scrollToEnd();
+      if (failure) this.#errors.show(`Could not get an answer: ${explain(failure)}.`, failure);
+    } else if (failure) {
+      const mark = element("p", { class: "problem" }, `The answer broke off here: ${explain(failure)}.`);
+      this.#keepingEndInView(() => this.#log.append(mark));
+    }
+    write(byId("chat-status"), isKept ? ending : IDLE);
     this.#running = this.#writer = null;
     this.#drawButtons();
+    return isKept;
   }
 
   #noteWriter(legs) {

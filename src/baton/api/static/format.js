@@ -17,4 +17,6 @@ export const percent = (value) => (value == null ? NONE : `${Math.round(value)}%
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+export const ago = (seconds) => (seconds < 60 ? `${Math.floor(seconds)} s ago` : `${Math.floor(seconds / 60)} min ago`);
+
 export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString("en-GB");

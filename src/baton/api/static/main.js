@@ -1,65 +1,70 @@
 // Polls the server, hands what it says to each panel, and shows the state of the connection.
 
 import { Chat } from "./chat.js";
+import { Connection } from "./connection.js";
 import { Controls } from "./controls.js";
-import { byId, note, write } from "./dom.js";
+import { byId } from "./dom.js";
+import { ErrorLine } from "./errors.js";
 import { Health } from "./health.js";
 import { Poll } from "./polling.js";
 import { Requests } from "./requests.js";
-import { explain, get, hasKey, setKey } from "./server.js";
+import { getKey, survey } from "./server.js";
 import { Timeline } from "./timeline.js";
 import { Workers } from "./workers.js";
 
 const POLL_MS = 1000;
-const STATES = { live: "Live", locked: "Key needed", disconnected: "Disconnected" };
+const OVERDUE_MS = 3000;
 
 const poll = new Poll(refresh, POLL_MS);
+const connection = new Connection(poll.now);
 const controls = new Controls(poll.now);
+const controlErrors = new ErrorLine(byId("control-error"));
+const chatErrors = new ErrorLine(byId("chat-error"));
 const health = new Health();
-const workers = new Workers(controls);
+const workers = new Workers(controls, controlErrors);
 const timeline = new Timeline(poll.now);
 const requests = new Requests(poll.now);
-const chat = new Chat(controls, timeline);
+const chat = new Chat(controls, timeline, chatErrors);
 
 async function refresh() {
+  const [asked, key] = [performance.now(), getKey()];
+  const overdue = setTimeout(() => connection.state === "disconnected" || connection.silent(), OVERDUE_MS);
   let replies;
   try {
-    replies = await Promise.all([get("cluster/overview"), get("cluster"), requests.fetch()]);
+    replies = await Promise.all([survey(), requests.fetch()]);
   } catch (error) {
-    return enter(error.status === 401 ? "locked" : "disconnected", error);
+    if (key !== getKey()) return; // the failure says nothing of a key that was entered meanwhile
+    connection.failed(error);
+    return updateErrors(asked, []);
+  } finally {
+    clearTimeout(overdue);
   }
-  const [overview, cluster, latest] = replies;
-  enter("live");
-  write(byId("model"), overview.model);
-  document.title = `Baton: ${overview.model}`;
-  controls.update(overview, cluster.workers);
+  const [{ overview, workers: listed }, latest] = replies;
+  connection.answered(overview);
+  updateErrors(asked, listed);
+  controls.update(overview, listed);
   health.update(overview);
-  workers.update(overview, cluster.workers);
+  workers.update(overview, listed);
   requests.update(latest, overview.targets, timeline.id);
   chat.update(overview);
   await timeline.refresh();
 }
 
-function enter(state, error) {
-  const former = document.body.dataset.state;
-  document.body.dataset.state = state;
-  write(byId("connection"), STATES[state]);
-  const outage = state === "disconnected" && `Disconnected: ${explain(error)}. Trying again.`;
-  note(byId("outage"), outage || "");
-  if (state === "disconnected") return; // what was last known stays, dimmed
-  const locked = state === "locked";
-  byId("unlock").hidden = !locked;
-  document.querySelector("main").hidden = locked;
-  write(byId("key-error"), locked && hasKey() ? "The server did not accept this key." : "");
-  if (locked && former !== state) byId("key").focus();
+function updateErrors(asked, listed) {
+  const situation = JSON.stringify([connection.state, listed.map(({ id, role, state }) => [id, role, state])]);
+  for (const line of [controlErrors, chatErrors]) line.update({ asked, situation, isLive: connection.state === "live" });
 }
 
-byId("unlock").addEventListener("submit", (event) => {
+// A double click or a held key presses a button once. By the second press, another worker's button
+// or a dialog's may be in the same place.
+function ignoreRepeat(event) {
+  const isRepeat = event.detail > 1 || (event.repeat && event.key === "Enter");
+  if (!isRepeat || !event.target.closest("button")) return;
   event.preventDefault();
-  setKey(byId("key").value.trim());
-  byId("key").value = "";
-  poll.now();
-});
+  event.stopPropagation();
+}
+
+for (const kind of ["click", "keydown"]) document.addEventListener(kind, ignoreRepeat, { capture: true });
 
 document.querySelector(".skip").addEventListener("click", (event) => {
   event.preventDefault(); // the address names the request that is open

@@ -9,9 +9,13 @@ export class Requests {
   #rows = byId("request-rows");
   #shown = [];
   #search = "";
+  #isTouch = false; // a touch screen leaves `:hover` on whatever was tapped last
 
   constructor(changed) {
     byId("search").addEventListener("input", changed);
+    for (const kind of ["pointerdown", "pointermove"]) {
+      document.addEventListener(kind, (event) => (this.#isTouch = event.pointerType === "touch"));
+    }
   }
 
   async fetch() {
@@ -21,16 +25,27 @@ export class Requests {
 
   update({ search, requests }, targets, open) {
     // On a busy server, a row would be gone before it could be opened.
-    const held = search === this.#search && this.#rows.matches(":hover, :has(:focus-visible)");
+    const isPointedAt = !this.#isTouch && this.#rows.matches(":hover");
+    const held = search === this.#search && (isPointedAt || this.#rows.matches(":has(:focus-visible)"));
     const fresh = new Map(requests.map((request) => [request.id, request]));
     this.#shown = held ? this.#shown.map((request) => fresh.get(request.id) ?? request) : requests;
     this.#search = search;
     byId("requests-held").hidden = !held;
     const none = search ? "No recent request has this in its id." : "No requests yet. Send one from Try it.";
     note(byId("no-requests"), this.#shown.length ? "" : none);
-    const items = this.#shown.map((request) => ({ request, targets, open }));
-    list(this.#rows, items, ({ request }) => request.id, row);
+    const items = this.#shown.flatMap((request) => {
+      const item = { key: `request ${request.id}`, make: row, request, targets, open };
+      return request.reason ? [item, { ...item, key: `reason ${request.id}`, make: reasonRow }] : [item];
+    });
+    list(this.#rows, items, (item) => item.key, (item) => item.make(item));
   }
+}
+
+/** Why a request was refused or failed, under its row. */
+function reasonRow({ request: { id, reason } }) {
+  const text = element("p", { class: "reason" }, reason);
+  const node = element("tr", {}, element("td", { colspan: 8 }, text));
+  return { node, update: ({ open }) => node.setAttribute("aria-current", id === open) };
 }
 
 function row({ request: { id, arrived } }) {

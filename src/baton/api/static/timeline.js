@@ -48,6 +48,7 @@ export class Timeline {
 }
 
 function remark({ legs, summary }) {
+  if (summary.reason) return `${summary.outcome === "failed" ? "It failed" : "It was refused"}: ${summary.reason}`;
   if (legs.length > MOST_LEGS) return `These are the first ${MOST_LEGS} of its ${count(legs.length)} legs.`;
   if (legs.length) return "";
   return summary.outcome === "running" ? "It is waiting for a worker." : "It never reached a worker.";
