@@ -93,7 +93,7 @@ def test_markup_stays_text(gateway, page):
 
 def test_both_frontends_requests_are_listed_found_and_linked(server, gateway, page):
     ids = [server.complete(PROSE, max_tokens=4)["id"] for _ in range(24)]
-    server.refusal("/v1/completions", {"prompt": PROSE, "max_tokens": 10_000})
+    server.refusal("/v1/completions", {"prompt": PROSE * 20})
     unlock(page, gateway)
     rows = page.locator("#request-rows tr")
     expect(rows.first).to_contain_text("invalid 400")
