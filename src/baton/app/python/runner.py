@@ -80,7 +80,8 @@ class Runner:
         """Raises the error of the first bad call. Each keeps its job, and is tokenised once."""
         media_bytes = 0
         for first in range(0, len(calls), THREADS):
-            group = [i for i in range(first, len(calls))[:THREADS] if not calls[i].aborted]
+            indices = range(first, min(first + THREADS, len(calls)))
+            group = [index for index in indices if not calls[index].aborted]
             preparing = [self._patiently(self._prepare, calls[index]) for index in group]
             jobs = await asyncio.gather(*preparing, return_exceptions=True)
             for index, job in zip(group, jobs, strict=True):
@@ -92,7 +93,7 @@ class Runner:
                     calls[index].job = job
 
     async def _prepare(self, call: Call[Any]) -> Job:
-        request, items = call.request, await self.service.read_media(call.request)
+        request, items = call.request, await self.service.read_media(call.request, Caller())
         if isinstance(request, Chat):
             return await asyncio.to_thread(request.admit, self.service.model, items)
         return await asyncio.to_thread(request.admit, self.service.model)
