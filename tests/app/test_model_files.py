@@ -3,10 +3,19 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from baton.app.blueprint import Blueprint
+from baton.app.options import read_settings
 from baton.models.folder import small_files
+from baton.models.loading import check_can_start
+from baton.protocol.errors import SetupError
+from baton.protocol.workers import Placement, WorkerSpec
+from tests.app.test_media_faults import CHAT, body, said
+from tests.support.media_models import write_media_model
 from tests.support.models import write_llama2_tokenizer, write_model
 from tests.support.server import Joiner, Server
 from tests.support.tools import SMOL, eventually
@@ -61,6 +70,27 @@ def test_workers_that_start_after_an_overwrite_serve_the_first_model(model, back
         eventually(lambda: len(ready(server)) == 2, 120)
         server.call(f"/cluster/workers/{first['id']}/drain", {})
         assert answer(server) == expected
+
+
+def test_media_are_read_as_before_after_an_overwrite(tmp_path):
+    model = write_media_model(tmp_path / "model", "smolvlm")
+    with Server(model, *SMALL) as server:
+        expected = said(server.call(CHAT, body()))
+        for file in filter(Path.is_file, model.iterdir()):
+            file.write_bytes(b"")
+        restart(server, signal.SIGKILL)
+        assert said(server.call(CHAT, body())) == expected
+
+
+def test_no_vllm_server_starts_from_a_folder_that_has_changed(model):
+    blueprint = Blueprint(read_settings({"model": model, "engine": "vllm", "vllm_command": "true"}))
+    spec = WorkerSpec("w", "both", "", "", (), "", None, blueprint.limits, Placement(1))
+    spec = replace(spec, vllm=blueprint.vllm_spec("both", 1))
+    check_can_start(spec)
+    write_model(model, vocab_size=49200, seed=1)
+    with pytest.raises(SetupError, match="has changed since the server started"):
+        check_can_start(spec)
+    blueprint.close()
 
 
 def test_a_worker_that_could_not_be_replaced_is_kept(model, tmp_path):

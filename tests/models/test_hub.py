@@ -178,6 +178,16 @@ def test_the_small_files_that_a_cached_model_lacks_are_fetched(hub, tmp_path):
     assert all(file.exists() for file in files)
 
 
+def test_a_whole_model_with_no_list_of_files_starts_without_retries(hub, tmp_path):
+    expected, _ = find(tmp_path, hub.server_port, "org/plain")
+    shutil.rmtree(Path(expected["org/plain"]).parents[1] / "trees")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        found, shown = find(tmp_path, closed.getsockname()[1], "org/plain")
+    assert found == expected
+    assert "Retrying" not in shown
+
+
 def test_pooling_comes_with_the_model(hub):
     assert read_pooling(Path(hub.found["org/embedder"])).mode == "max"
 

@@ -38,6 +38,7 @@ _SMALL_FILES = [
     INDEX,
     *POOLING_FILES,
 ]
+_PROBE_SECONDS = 3.0
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
@@ -53,11 +54,11 @@ def find_small_files(model: str, revision: str | None = None) -> Path:
     if folder := _local(model, revision, check_small_files):
         return folder
     folder = _snapshot(model, revision)
-    if not (folder and (folder / "tokenizer.json").exists()):
-        folder = _fetch(model, revision, _SMALL_FILES)
+    if folder and (folder / "tokenizer.json").exists():
+        _complete(model, folder)
     else:
-        _complete(model, folder, _SMALL_FILES)
-    _complete(model, folder, module_files(folder))
+        folder = _fetch(model, revision, _SMALL_FILES)
+        _fetch_quietly(model, folder, module_files(folder))
     check_small_files(model, [file.name for file in folder.glob("*")])
     return folder
 
@@ -113,11 +114,27 @@ def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -
     return Path(folder)
 
 
-def _complete(model: str, folder: Path, names: list[str]) -> None:
-    """Fetches those of these files that the hub has and the cached folder lacks.
+def _complete(model: str, folder: Path) -> None:
+    """Fetches the small files that a cached model lacks, as when another program cached it.
 
-    The hub's library keeps the list of a commit's files, so a whole folder needs no network.
+    The hub's library saves the list of a commit's files, so a whole folder needs no network.
     """
+    import huggingface_hub as hub
+
+    try:
+        hub.get_cached_repo_tree(model, revision=folder.name)
+    except hub.errors.CachedRepoTreeNotFoundError:
+        try:  # one quick try, since a download would keep retrying on a host with no network
+            hub.model_info(model, revision=folder.name, timeout=_PROBE_SECONDS)
+        except Exception:  # those of the hub's HTTP client have nothing narrower in common
+            log.warning("the hub cannot be asked whether the cached %s lacks any files", model)
+            return
+    _fetch_quietly(model, folder, _SMALL_FILES)
+    _fetch_quietly(model, folder, module_files(folder))
+
+
+def _fetch_quietly(model: str, folder: Path, names: list[str]) -> None:
+    """Adds small files to a cached folder, from the same commit."""
     if names:
         _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=False))
 
@@ -150,9 +167,7 @@ def _cached(model: str, revision: str | None) -> Path | None:
         whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
     if not whole:
         return None
-    # Another program may have cached only the files that it needed.
-    _complete(model, folder, _SMALL_FILES)
-    _complete(model, folder, module_files(folder))
+    _complete(model, folder)
     return folder
 
 
@@ -168,7 +183,7 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
     config = read_config(folder)
     if check:
         check(config)
-    _complete(model, folder, module_files(folder))
+    _fetch_quietly(model, folder, module_files(folder))
     log.info("downloading the weights of %s", model)
     names = [str(file.relative_to(folder)) for file in weight_files(folder)]
     return _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=True))
