@@ -1,5 +1,6 @@
 """Clusters over IPv6: on loopback, and between hosts that have no IPv4 address."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -10,9 +11,13 @@ import pytest
 import zmq
 
 from baton import SetupError
+from baton.app.kv_events import KvEvents
 from baton.app.network import choose_network, listen
 from baton.app.settings import Settings
 from baton.protocol.addresses import is_loopback
+from baton.protocol.cache_events import Cleared
+from baton.protocol.messages import CacheEvents
+from baton.worker.vllm.subscriber import AllBlocksCleared, Subscriber
 from tests.support.broker import NatsServer
 from tests.support.hosts import hosts
 from tests.support.server import BATON, SPLIT, Joiner, Server
@@ -129,3 +134,28 @@ def test_three_hosts_with_only_ipv6(tiny, way):
         taker = stack.enter_context(Joiner(tiny, url, *flags, "decode", **on(second)))
         check_hand_off(server)
         assert pulls(taker) == [(holder, transfer)]
+
+
+@pytest.mark.slow
+def test_a_frontend_on_every_address_takes_a_worker_with_only_ipv4(tiny):
+    with hosts(2) as (front, other), other.entered():
+        flags = ["--host", "::", "--port", 8000, "--prefill", 1, "--split", "always"]
+        with Server(tiny, *flags, *SMALL, *TOKEN, key="k", **on(front)) as server:
+            server.url = f"http://{front.address}:8000"
+            with Joiner(tiny, server.url, "--role", "decode", *SMALL, *TOKEN, **on(other)) as taker:
+                server.wait_for(2, 120)
+                check_hand_off(server)
+                assert pulls(taker) == [(front.address, "tcp")]
+
+
+async def test_kv_events_are_followed_over_ipv6():
+    publisher, batches = KvEvents("[::1]:0"), asyncio.Queue()
+    publisher.cached("worker-0", CacheEvents(0, [Cleared()]))  # so only a replay can bring it
+    subscriber = Subscriber(publisher.address, publisher.replay_address, binds=False)
+    following = asyncio.create_task(subscriber.follow(batches.put_nowait))
+    try:
+        assert await asyncio.wait_for(batches.get(), 30) == [AllBlocksCleared()]
+    finally:
+        following.cancel()
+        await asyncio.wait([following])
+        publisher.close()
