@@ -154,7 +154,7 @@ def test_a_template_that_ignores_tools_gets_them_as_text(family):
     system, _, calls, results, _ = text.split("<|im_start|>")[1:]
     assert system.startswith("system\nBe brief.\n\n")
     assert json.dumps(GO) in system
-    assert HERMES.write([("go", '{"to":"é"}'), ("stop", "{}")]) in calls
+    assert HERMES.write([("go", '{"to": "é"}'), ("stop", "{}")]) in calls
     assert results == "user\nResult of go: went\n\nResult of stop: stopped<|im_end|>\n"
 
 

@@ -115,15 +115,12 @@ def test_a_typed_media_token_is_text_wherever_it_is(load, family):
     assert len(hostile.spans) == 2 * len(picture.item.stretches)
 
 
-def test_an_alias_moves_no_other_token(tmp_path):
-    write_llama2_tokenizer(tmp_path, special=["<image>", "<pad>"], add_bos_token=True)
-    plain = Tokenizer(tmp_path)
-    aliased = plain.with_aliases({"<unk>": "[U]", "<image>": "[I]"})  # the first is a vocabulary's
-    text = "a <unk> b<image>c <pad></s>"
-    given = text.replace("<unk>", "[U]").replace("<image>", "[I]")
-    expected = plain.encode(text, add_special_tokens=True)
-    assert aliased.encode(given, add_special_tokens=True) == expected
-    assert plain.token_id("<image>") not in aliased.encode(text, add_special_tokens=True)
+def test_a_completion_keeps_every_token_but_a_media_token(tmp_path):
+    write_llama2_tokenizer(tmp_path, special=["<image>", "<pad>"], metaspace=True)
+    tokenizer = Placeholders(Tokenizer(tmp_path), {}, ["<image>"]).tokenizer
+    ids = tokenizer.encode(text := "a<pad>b<image>c</s>", add_special_tokens=False)
+    assert [tokenizer.piece(i) for i in ids if i in tokenizer.added_ids] == ["<pad>", "</s>"]
+    assert tokenizer.decode(ids, keep_special=True) == text
 
 
 def test_a_part_that_the_template_leaves_out_is_named(load):

@@ -7,6 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
+from baton import LLM
 from baton.protocol.errors import RequestError, SetupError
 from baton.text import sandbox
 from baton.text.detokenizer import Detokenizer
@@ -15,6 +16,10 @@ from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
 from tests.support.tools import PROSE
 
+REPEAT = (
+    "{% set ns = namespace(x=START) %}{% for _ in range(60) %}{% set ns.x = STEP %}{% endfor %}"
+    "{% set _ = ns.x ~ '' %}"
+)
 CONVERSATION = [
     {"role": "user", "content": "Wie geht's? <b>{{ 1 + 1 }}</b> 🙂"},
     {"role": "assistant", "content": "Steps:\n\n1.  first"},
@@ -105,9 +110,39 @@ def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
         assert ChatTemplate(smol, ours, override).render([]) == "2" * 99
     path.write_text("\n")
     refused = {"./absent.jinja": "neither a file", "{% if %}": "invalid", str(path): "empty"}
+    saved = tmp_path / "chat_template.json"
+    saved.write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
+    refused |= dict.fromkeys([str(saved), saved.read_text()], "was given JSON")
     for override, message in refused.items():
         with pytest.raises(SetupError, match=message):
             ChatTemplate(smol, ours, override)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[-1].content }}",
+        "{% for part in messages[0].content %}{{ part.text }}{% endfor %}",
+        "{{ tools[0].function.name }}{{ messages[1].content }}",
+        "{{ needed.upper() }}{{ messages[0].content }}",
+    ],
+)
+def test_an_override_may_want_parts_tools_or_kwargs(smol, ours, source):
+    ChatTemplate(smol, ours, source).check_override({"needed": "yes"})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ .Prompt }}", "invalid"),  # Ollama's
+        ("User: {{ prompt }}", "writes 'User: '"),
+        ("{% for m in messages %}{{ m.text }}{% endfor %}", "does not write the user's message"),
+        ("{{ conversation[0].content }}", "'conversation' is undefined"),
+    ],
+)
+def test_a_server_does_not_start_with_an_override_that_lacks_the_message(tiny, source, message):
+    with pytest.raises(SetupError, match=message):
+        LLM(str(tiny), chat_template=source)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +152,20 @@ def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
         ("{% set all %}{% for _ in text %}{{ text }}{% endfor %}{% endset %}", "too much text"),
         ("{% for _ in text %}{% for _ in text %}{% endfor %}{% endfor %}", "too long"),
         ("{{ 2 ** n }}", "too large"),
+        (REPEAT.replace("START", "3").replace("STEP", "ns.x * ns.x"), "too large"),
+        *[
+            (REPEAT.replace("START", start).replace("STEP", step), "too much text")
+            for start, step in [
+                ("'x'", "ns.x ~ ns.x"),
+                ("'x'", "ns.x + ns.x"),
+                ("'x' | tojson | safe", "ns.x + ns.x"),
+                ("'x'", "[ns.x, ns.x] | join"),
+                ("'x'", "'{0}{0}'.format(ns.x)"),
+                ("'x'", "'%s%s' % (ns.x, ns.x)"),
+                ("[1]", "ns.x + ns.x"),
+                ("text", "[ns.x, ns.x]"),
+            ]
+        ],
         *[
             ("{% set _ = " + wide + " %}", "too much text")
             for wide in (
@@ -134,9 +183,21 @@ def test_an_override_is_a_file_or_a_template(smol, ours, tmp_path):
 def test_a_request_cannot_make_a_template_work_without_end(
     smol, ours, monkeypatch, source, message
 ):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1 if message == "too long" else 60)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 4 << 20)
     with pytest.raises(RequestError, match=message):
         ChatTemplate(smol, ours, source).render([], kwargs={"n": 10**12, "text": "x" * 100_000})
+
+
+@pytest.mark.parametrize("operator", "+~")
+def test_a_template_may_gather_a_long_conversation_in_one_variable(smol, ours, operator):
+    source = (
+        "{% set ns = namespace(x='') %}{% for m in messages %}"
+        "{% set ns.x = ns.x OP '<' OP m.content OP '>' %}{% endfor %}{{ ns.x }}"
+    )
+    template = ChatTemplate(smol, ours, source.replace("OP", operator))
+    messages = [{"role": "user", "content": "x" * 1000}] * 600  # the steps add up to 180 MB
+    assert template.render(messages) == f"<{'x' * 1000}>" * 600
 
 
 def test_metered_filters_and_methods_write_what_transformers_writes(smol, ours, theirs):

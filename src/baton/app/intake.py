@@ -45,9 +45,7 @@ def open_file_intake(settings: Settings, folder: Path, tokenizer: Tokenizer) -> 
     for modality, tokens in candidates.items():
         if tokens := [token for token in tokens if token in ids]:
             written = _probe(template, modality)
-            token = next(
-                (t for t in tokens if placeholders.hide(spellings[t]) in written), tokens[0]
-            )
+            token = next((t for t in tokens if spellings[t] in written), tokens[0])
             chosen[modality] = token, spellings[token]
     return Intake(
         _fetcher(settings),

@@ -10,6 +10,7 @@ from baton.text.dialect import Dialect
 from baton.text.placeholders import Placeholders
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
+from baton.text.traced import trust
 
 
 def read_model(blueprint: Blueprint) -> ServedModel:
@@ -24,7 +25,11 @@ def read_model(blueprint: Blueprint) -> ServedModel:
         hidden=blueprint.config.hidden,
         max_length=blueprint.max_length,
         generates=blueprint.config.generates,
-        template_kwargs=settings.default_chat_template_kwargs,
+        # The operator's values may hold control tokens, as the template itself may.
+        template_kwargs={
+            name: trust(value) if isinstance(value, str) else value
+            for name, value in settings.default_chat_template_kwargs.items()
+        },
     )
 
 
@@ -40,4 +45,6 @@ def _dialect(
 ) -> Dialect:
     settings = blueprint.settings
     template = ChatTemplate(blueprint.folder, tokenizer, settings.chat_template, placeholders)
+    if settings.chat_template is not None:
+        template.check_override(settings.default_chat_template_kwargs)
     return Dialect(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser)

@@ -4,6 +4,7 @@ from baton.protocol.errors import RequestError
 from baton.protocol.media import Modality
 from baton.text.conversation import Content, parts_of, text_of
 from baton.text.template import ChatTemplate
+from baton.text.traced import Traced, trust
 
 _Part = dict[str, str]
 
@@ -19,17 +20,17 @@ class ContentWriter:
         self._lists = "probe" in probe and "'type'" not in probe  # else it prints the list
         written = template.placeholders.written
         # Templates tell a part by its type or by its keys.
-        self._parts = {modality: {"type": modality, modality: ""} for modality in written}
+        self._parts = {modality: {"type": trust(modality), modality: ""} for modality in written}
         probes = {modality: self._probe(part) for modality, part in self._parts.items()}
         known = {modality for modality in written if written[modality] in probes[modality]}
         # A template may know pictures and not clips, as SmolVLM2's does. If it writes nothing
         # around a placeholder, then the one that it lacks can be given to it as text.
         if any(probes[each] == self._probe(_text(written[each])) for each in known):
-            self._parts |= {each: _text(written[each]) for each in written.keys() - known}
+            self._parts |= {each: _text(trust(written[each])) for each in written.keys() - known}
 
     def write(self, content: Content) -> str | list[_Part]:
         if not self._lists:
-            return content if isinstance(content, str) else text_of(content)
+            return text_of(content)
         parts = parts_of(content)
         return [_text(p) if isinstance(p, str) else self._parts[p.modality] for p in parts]
 
@@ -42,4 +43,4 @@ class ContentWriter:
 
 
 def _text(text: str) -> _Part:
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": Traced(text)}

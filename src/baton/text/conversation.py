@@ -1,11 +1,14 @@
 """A chat request, apart from the API that brought it and the model that will read it."""
 
+import json
+from itertools import groupby
 from typing import Any, Literal
 
 import msgspec
 
 from baton.protocol.media import Item, Modality
 from baton.text.grammars import Structure
+from baton.text.traced import Traced, concat
 
 
 class Function(msgspec.Struct):
@@ -35,18 +38,29 @@ def parts_of(content: Content) -> list[str | Medium]:
 
 
 def text_of(content: Content) -> str:
-    return "\n".join(part for part in parts_of(content) if isinstance(part, str))
+    if isinstance(content, str):
+        return Traced(content)
+    return Traced("\n").join(part for part in content if isinstance(part, str))
 
 
 def join(gap: str, *contents: Content) -> Content:
     """As `str.join`. Texts that come to touch are one part."""
-    parts = list(parts_of(contents[0]))
-    for content in contents[1:]:
-        rest = parts_of(content)
-        before = parts.pop() if isinstance(parts[-1], str) else ""
-        after, rest = (rest[0], rest[1:]) if isinstance(rest[0], str) else ("", rest)
-        parts += [f"{before}{gap}{after}", *rest]
+    runs: list[list[str | Medium]] = [[]]  # the texts of a run touch
+    for index, content in enumerate(contents):
+        first, *others = parts_of(content)
+        runs[-1] += [gap, first] if index else [first]
+        runs += ([part] for part in others)
+    parts: list[str | Medium] = []
+    for run in runs:
+        for is_text, group in groupby(run, lambda part: isinstance(part, str)):
+            alike: list[Any] = list(group)
+            parts += [concat(alike)] if is_text else alike
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
+def as_json(value: object) -> str:
+    """JSON as models write it: a space after each comma and colon, and no needless escapes."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 class Turn(msgspec.Struct):

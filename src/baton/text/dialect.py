@@ -28,6 +28,7 @@ from baton.text.prompt import Prompter
 from baton.text.reader import NAME, Reader
 from baton.text.template import ChatTemplate
 from baton.text.tokenizer import Tokenizer
+from baton.text.traced import is_trusted, plain
 
 CallFormat = Literal["auto", "hermes", "llama3_json", "mistral"]
 ReasoningFormat = Literal["auto", "think", "none"]
@@ -43,7 +44,7 @@ class Script:
     grammar: str | None
     markers: frozenset[int]  # special tokens whose spelling a reader must be shown
     reader: Callable[[], Reader]
-    source: str  # what is tokenised: the same, but with each item's text for its placeholder
+    source: str  # what is tokenised: the same, `Traced`, with each item's text for its placeholder
     items: tuple[Item, ...]  # in the prompt's order
     lacks_start: bool  # the tokeniser is to add its special tokens
 
@@ -58,7 +59,9 @@ class Dialect:
     ) -> None:
         self._tokenizer = tokenizer
         self._placeholders = template.placeholders
-        self._prompter = Prompter(template, _notations(tokenizer, calls), forced=calls != "auto")
+        self._prompter = Prompter(
+            tokenizer, template, _notations(tokenizer, calls), forced=calls != "auto"
+        )
         hinted = template.mentions(THINK, END_THINK) or tokenizer.token_id(END_THINK) is not None
         self._thinks = reasoning == "think" or (reasoning == "auto" and hinted)
 
@@ -81,28 +84,30 @@ class Dialect:
         grammar = reply_grammar(conversation, notation, thinking, ids)
         markers = frozenset(ids.values()) & self._tokenizer.special_ids
         if not (placeholders := self._placeholders):
-            return Script(text, grammar, markers, reader, text, (), lacks_start=False)
+            return Script(plain(text), grammar, markers, reader, text, (), lacks_start=False)
         media = conversation.media()
         source, items = placeholders.fill(text, media)
         if len(items) < len(media):
             raise self._left_out(conversation, placeholders)
         # A processor adds them, unless its template has written the first itself.
         start = self._tokenizer.special_tokens.get("bos_token")
-        lacks_start = not (start and text.startswith(start))
-        return Script(placeholders.show(text), grammar, markers, reader, source, items, lacks_start)
+        lacks_start = not (start and text.startswith(start) and is_trusted(text, 0, len(start)))
+        return Script(plain(text), grammar, markers, reader, source, items, lacks_start)
 
     def _left_out(self, conversation: Conversation, placeholders: Placeholders) -> RequestError:
         """Names a part that makes no difference to the prompt's count of placeholders."""
 
-        def count(medium: Medium, turns: list[Turn]) -> int:
-            text = self._prompter.write(replace(conversation, turns=turns))
-            return text.count(placeholders.written[medium.modality])
+        def count(turns: list[Turn]) -> int:
+            return len(
+                list(placeholders.find(self._prompter.write(replace(conversation, turns=turns))))
+            )
 
         def without(medium: Medium, turn: Turn) -> Turn:
             return replace(turn, content=["" if p is medium else p for p in parts_of(turn.content)])
 
         turns, media = conversation.turns, conversation.media()
-        dropped = (m for m in media if count(m, turns) == count(m, [without(m, t) for t in turns]))
+        written = count(turns)
+        dropped = (m for m in media if count([without(m, turn) for turn in turns]) == written)
         medium = next(dropped, media[-1])
         return RequestError(
             f"{medium.param}: the model's chat template leaves out this {medium.modality}; put it "

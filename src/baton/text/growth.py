@@ -1,11 +1,12 @@
 """The most that a template's filter or string method may add to its input, before it is called."""
 
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
+_ITEM = 8  # an item of a list takes the memory of this many characters
 _PERCENT_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #\d.*]*)")
-_BRACE_FIELD = re.compile(r":([^:}]*)")
+_BRACE_FIELD = re.compile(r"\{[^:{}]*:?([^:}]*)")
 
 
 def size(value: object) -> int:
@@ -36,7 +37,7 @@ def _replaced(text: object, old: object, new: object, *_: object, **__: object) 
 
 
 def _joined(items: object, d: object = "", *_: object, **__: object) -> int:
-    return size(items) * len(str(d))
+    return size(items) * len(str(d)) + of_sum(items if isinstance(items, list | tuple) else ())
 
 
 def _rounded(_: object, precision: int = 0, *__: object, **___: object) -> int:
@@ -49,7 +50,9 @@ def _fields(field: re.Pattern[str], form: object, values: list[Any]) -> int:
     written = sum(int(digits[:20]) for spec in specs for digits in re.findall(r"[1-9]\d*", spec))
     numbers = [int(v) for v in values if isinstance(v, int) or str(v).isdecimal()]
     passed = sum("*" in spec or "{" in spec for spec in specs)
-    return written + passed * max(map(abs, numbers), default=0)
+    longest = max((len(value) for value in values if isinstance(value, str)), default=0)
+    repeated = max(len(specs) - 1, 0) * longest  # any field may show the longest value
+    return written + passed * max(map(abs, numbers), default=0) + repeated
 
 
 def _percent(form: object, *args: object, **kwargs: object) -> int:
@@ -62,6 +65,16 @@ def _braces(form: object, *args: object, **kwargs: object) -> int:
 
 def _mapped(form: object, values: Mapping[str, object]) -> int:
     return _braces(form, *values.values())
+
+
+def of_sum(values: Iterable[object]) -> int:
+    """What joining adds to the largest value, so that a text built up in steps counts once."""
+    sizes = [
+        len(value) * (1 if isinstance(value, str) else _ITEM)
+        for value in values
+        if isinstance(value, str | list | tuple)
+    ]
+    return sum(sizes) - max(sizes, default=0)
 
 
 def of_operator(operator: str, left: Any, right: Any) -> int:

@@ -7,6 +7,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Literal
 
+from baton.text.traced import concat, trust
+
 THINK, END_THINK = "<think>", "</think>"
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 
@@ -37,15 +39,16 @@ class Notation:
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """Calls, each a name and its arguments' JSON, as the model would have written them."""
+        opener, closer = trust(self.opener), trust(self.closer)
         if self is MISTRAL_ARGS:
-            return "".join(self.opener + name + ARGS + arguments for name, arguments in calls)
+            return concat(opener + name + trust(ARGS) + arguments for name, arguments in calls)
         objects = [
             f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.key}": {arguments}}}'
             for name, arguments in calls
         ]
         if self is HERMES:
-            return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in objects)
-        return "; ".join(objects) if self is LLAMA else f"{self.opener}[{', '.join(objects)}]"
+            return trust("\n").join(opener + f"\n{call}\n" + closer for call in objects)
+        return "; ".join(objects) if self is LLAMA else opener + f"[{', '.join(objects)}]"
 
 
 HERMES = Notation("<tool_call>", "</tool_call>")

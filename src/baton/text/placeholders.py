@@ -1,19 +1,18 @@
 """Where media stand in a prompt.
 
-A media token comes only from the template or from an item. Both write it as an alias that no client
-knows, and the tokeniser reads only the alias as that token. So the usual spelling is ordinary text,
-wherever in a request it is typed and however it is pieced together.
+A media token comes only from the template or from an item. The same spelling is ordinary text
+wherever a client types it, in a completion's prompt too.
 """
 
 import re
-import secrets
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Item, Modality, Span
 from baton.text.conversation import Medium
 from baton.text.tokenizer import Tokenizer
+from baton.text.traced import Traced, concat, is_trusted, trust
 
 
 class Placeholders:
@@ -21,37 +20,29 @@ class Placeholders:
         self, tokenizer: Tokenizer, spellings: Mapping[Modality, str], reserved: Collection[str]
     ) -> None:
         """`spellings` are what a template writes for a part, and `reserved` the media tokens."""
-        tokens = {text for text in reserved if tokenizer.token_id(text) in tokenizer.added_ids}
-        plain = {text for text in spellings.values() if not any(t in text for t in tokens)}
-        secret = secrets.token_hex(8)
-        self._aliases = {text: f"\ue000{secret}{n}\ue001" for n, text in enumerate(tokens | plain)}
-        self._originals = {alias: text for text, alias in self._aliases.items()}
-        self._original, self._alias = _any_of(self._aliases), _any_of(self._originals)
-        self.written = {modality: self.hide(text) for modality, text in spellings.items()}
-        self._placeholder = _any_of(self.written.values())
-        self.tokenizer = tokenizer.with_aliases({text: self._aliases[text] for text in tokens})
+        self.written = dict(spellings)
+        self._placeholder = _any_of(spellings.values())
+        self.tokenizer = tokenizer.with_media_tokens(reserved)
 
-    def hide(self, text: str) -> str:
-        return self._original.sub(lambda found: self._aliases[found[0]], text)
+    def find(self, prompt: str) -> Iterator[re.Match[str]]:
+        """The placeholders that the template wrote."""
+        return (m for m in self._placeholder.finditer(prompt) if is_trusted(prompt, *m.span()))
 
-    def show(self, text: str) -> str:
-        return self._alias.sub(lambda found: self._originals[found[0]], text)
-
-    def fill(self, prompt: str, media: Sequence[Medium]) -> tuple[str, tuple[Item, ...]]:
+    def fill(self, prompt: str, media: Sequence[Medium]) -> tuple[Traced, tuple[Item, ...]]:
         """The prompt with each item's text for its placeholder, and the items in its order."""
         waiting: dict[str, deque[Medium]] = {text: deque() for text in self.written.values()}
         for medium in media:
             waiting[self.written[medium.modality]].append(medium)
         items: list[Item] = []
-
-        def take(found: re.Match[str]) -> str:
+        pieces, start = [], 0
+        for found in self.find(prompt):
             if not waiting[found[0]]:
-                message = f"the model's chat template writes {self.show(found[0])} for no part"
+                message = f"the model's chat template writes {found[0]} for no part"
                 raise RequestError(message, param="messages")
             items.append(waiting[found[0]].popleft().item)
-            return self.hide(items[-1].text)
-
-        return self._placeholder.sub(take, prompt), tuple(items)
+            pieces += [prompt[start : found.start()], trust(items[-1].text)]
+            start = found.end()
+        return concat([*pieces, prompt[start:]]), tuple(items)
 
 
 def find_spans(ids: Sequence[int], items: Sequence[Item]) -> tuple[Span, ...]:

@@ -1,18 +1,23 @@
 """A model's chat templates: where they are kept, and what they are given."""
 
+import contextlib
+import itertools
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import msgspec
 
 from baton.protocol.errors import RequestError, SetupError
 from baton.protocol.files import read_json, read_text
+from baton.text import cancel
 from baton.text.grammars import bounded
 from baton.text.placeholders import Placeholders
 from baton.text.sandbox import Sandbox, render
 from baton.text.tokenizer import Tokenizer
+from baton.text.traced import Traced, plain, trust
 
 MAX_KWARGS_BYTES = 256 << 10
 _RESERVED = {
@@ -49,10 +54,15 @@ def _read_override(override: str) -> str:
     if os.path.exists(path := os.path.expanduser(override)):  # noqa: PTH110, PTH111
         if not (source := read_text(Path(path))).strip():
             raise SetupError(f"--chat-template {override} is an empty file")
-        return source
-    if not re.search("{[{%]", override):
+    elif not re.search("{[{%]", source := override):
         raise SetupError(f"--chat-template {override} is neither a file nor a Jinja template")
-    return override
+    with contextlib.suppress(msgspec.DecodeError):
+        if "chat_template" in msgspec.json.decode(source, type=dict[str, Any]):
+            raise SetupError(
+                "--chat-template takes Jinja, and was given JSON; save the text of its "
+                '"chat_template" field in a file, and give that'
+            )
+    return source
 
 
 def _with_cut(content: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
@@ -71,18 +81,14 @@ class ChatTemplate:
         override: str | None = None,
         placeholders: Placeholders | None = None,
     ) -> None:
-        """With `placeholders`, it writes media tokens as their aliases."""
+        """`placeholders` are those of a multimodal model."""
         self.placeholders = placeholders
         if override is None:
             self._sources = _find_sources(folder, tokenizer, multimodal=bool(placeholders))
             origin = f"in {folder}"
         else:
             self._sources, origin = {"default": _read_override(override)}, "of --chat-template"
-        names = tokenizer.special_tokens
-        if placeholders:
-            names = {name: placeholders.hide(text) for name, text in names.items()}
-            self._sources = {name: placeholders.hide(text) for name, text in self._sources.items()}
-        sandbox = Sandbox(names)
+        sandbox = Sandbox({name: trust(text) for name, text in tokenizer.special_tokens.items()})
         self._reserved = _RESERVED | sandbox.globals.keys()
         try:
             self._templates = {name: sandbox.load(text) for name, text in self._sources.items()}
@@ -92,6 +98,31 @@ class ChatTemplate:
     def mentions(self, *texts: str) -> bool:
         return any(text in source for text in texts for source in self._sources.values())
 
+    def check_override(self, kwargs: dict[str, Any]) -> None:
+        """Refuses a template that does not write what the user says, as a text or as a part."""
+        said, problems = "probe_text", []
+        schema = {"type": "object", "properties": {}}
+        tool = {
+            "type": "function",
+            "function": {"name": "f", "description": "", "parameters": schema},
+        }
+        for content, system, tools in itertools.product(
+            [said, [{"type": "text", "text": said}]],
+            [[], [{"role": "system", "content": "Be brief."}]],
+            [None, [tool]],
+        ):
+            try:
+                text = self.render(
+                    [*system, {"role": "user", "content": content}], tools, kwargs=kwargs
+                )
+            except RequestError as error:
+                problems.append(str(error))
+                continue
+            if said in text.lower():
+                return
+            problems.append(f"for one message it writes {text[:200]!r}")
+        raise SetupError(f"--chat-template does not write the user's message: {problems[0]}")
+
     def render(
         self,
         messages: list[dict[str, Any]],
@@ -100,7 +131,7 @@ class ChatTemplate:
         kwargs: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-    ) -> str:
+    ) -> Traced:
         values = {"documents": None, **self._checked(kwargs or {}), "tools": tools}
         values |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
@@ -111,23 +142,22 @@ class ChatTemplate:
                 f"{param} needs a message, and add_generation_prompt set to false", param=param
             )
         marked = messages[-1] | {"content": _with_cut(messages[-1]["content"])}
-        text, cut, _ = self._render(values | {"messages": [*messages[:-1], marked]}).rpartition(
-            _CUT
-        )
-        if not cut:
+        text = self._render(values | {"messages": [*messages[:-1], marked]})
+        if (cut := text.rfind(_CUT)) < 0:
             raise RequestError(
                 "the model's chat template leaves out the final message", param=param
             )
-        return text
+        return text[:cut]
 
     def _checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         param = "chat_template_kwargs"
         if taken := sorted(self._reserved & kwargs.keys()):
             raise RequestError(f"{param} may not set {', '.join(taken)}", param=param)
-        bounded(kwargs, MAX_KWARGS_BYTES, param, param)
+        given = {name: plain(v) if isinstance(v, str) else v for name, v in kwargs.items()}
+        bounded(given, MAX_KWARGS_BYTES, param, param)
         return kwargs
 
-    def _render(self, values: dict[str, Any]) -> str:
+    def _render(self, values: dict[str, Any]) -> Traced:
         name = "tool_use" if values["tools"] and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RequestError(
@@ -138,7 +168,7 @@ class ChatTemplate:
         try:
             return render(self._templates[name], values)
         except Exception as error:  # a template is a program, and may fail in any way
-            why = self.placeholders.show(str(error)) if self.placeholders else error
+            cancel.check()
             raise RequestError(
-                f"the model's chat template refused the messages: {why}", param="messages"
+                f"the model's chat template refused the messages: {error}", param="messages"
             ) from error
