@@ -2,60 +2,93 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.api.admission import Job, ServedModel, admit_conversation
 from baton.api.answer import Answer
 from baton.api.chat_replies import ChatShape
-from baton.api.parts import Items, Part, attachments_of, read_content
-from baton.api.requests import MAX_MESSAGES, Alternatives, Generation, Unsupported, unsupported
+from baton.api.parts import Given, Items, attachments_of, read_content
+from baton.api.requests import MAX_MESSAGES, Alternatives, Generation, Unsupported
 from baton.media.intake import Attachment
 from baton.protocol.errors import RequestError
-from baton.text.conversation import Call, Conversation, Function, Turn
+from baton.text.conversation import Call, Conversation, Function, Turn, as_json
 
-Role = Literal["system", "developer", "user", "assistant", "tool"]
-ToolMode = Literal["none", "auto", "required"]
+Role = Literal[
+    "system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"
+]
+ToolMode = Literal["none", "auto", "required", "any"]
+Arguments = str | dict[str, Any] | None
+CallId = str | int | None
 UNFORCED = (None, "none", "auto")
+_SYNONYMS = {
+    "developer": "system",
+    "function": "tool",
+    "human": "user",
+    "ai": "assistant",
+    "model": "assistant",
+}
 
 
 class CalledFunction(Struct):
     name: str
-    arguments: str | None = None
+    arguments: Arguments = None
+
+    def call(self, call_id: CallId) -> Call:
+        arguments = self.arguments or "{}"
+        text = arguments if isinstance(arguments, str) else as_json(arguments)
+        return Call(read_id(call_id) or "", self.name, text)
 
 
 class PastCall(Struct):
     function: CalledFunction
-    id: str | None = None
+    id: CallId = None
 
 
 class Message(Struct):
     role: Role
-    content: str | list[Part] | None = None
+    content: Given | UnsetType = UNSET
     name: str | None = None
     tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
+    tool_call_id: CallId = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    function_call: Any = None
+    function_call: CalledFunction | None = None  # the older form of one call
 
     def turn(self, param: str, items: Items) -> Turn:
-        if self.function_call:
-            raise unsupported(f"{param}.function_call", "use tool_calls")
-        if self.content is None and self.role != "assistant":
+        role = _SYNONYMS.get(self.role, self.role)
+        # Such a message has its text under some other name, and must not be read as empty.
+        if self.content is UNSET and role != "assistant":
             raise RequestError(f"{param}.content is required", param=f"{param}.content")
-        calls = [
-            Call(call.id or "", call.function.name, call.function.arguments or "{}")
-            for call in self.tool_calls or ()
-        ]
-        role = "system" if self.role == "developer" else self.role
+        calls = [call.function.call(call.id) for call in self.tool_calls or ()]
+        if self.function_call and not calls:
+            calls = [self.function_call.call(None)]
+        if calls and role != "assistant":
+            raise RequestError(f"{param} has calls, so its role must be assistant", param=param)
         reasoning = self.reasoning or self.reasoning_content
-        content = read_content(self.content, f"{param}.content", items)
-        return Turn(role, content, self.name, calls, self.tool_call_id, reasoning)
+        content = read_content(self.given(), f"{param}.content", items)
+        return Turn(role, content, self.name, calls, read_id(self.tool_call_id), reasoning)
+
+    def given(self) -> Given:
+        return None if self.content is UNSET else self.content
 
 
 class Tool(Struct):
-    function: Function
+    """The function's fields are in `function`, as in chat, or beside `type`, as in responses."""
+
+    function: Function | None = None
     type: Literal["function"] | None = None
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.function is None and self.name is None:
+            raise ValueError("Object missing required field `function`")
+
+    def read(self) -> Function:
+        flat = Function(self.name or "", self.description, self.parameters, self.strict)
+        return self.function or flat
 
 
 class Chat(Generation, kw_only=True):
@@ -93,11 +126,10 @@ class Chat(Generation, kw_only=True):
                 "continue_final_message and add_generation_prompt cannot both be true",
                 param="continue_final_message",
             )
-        choice = self.tool_choice or "auto"
         return Conversation(
             turns=[each.turn(f"messages[{i}]", items) for i, each in enumerate(self.messages)],
-            functions=[tool.function for tool in self.tools or ()],
-            choice=choice.function if isinstance(choice, Tool) else choice,
+            functions=[tool.read() for tool in self.tools or ()],
+            choice=read_choice(self.tool_choice),
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=effort_kwargs(self.reasoning_effort)
             | (self.chat_template_kwargs or {}),
@@ -107,7 +139,7 @@ class Chat(Generation, kw_only=True):
         )
 
     def needs_grammar(self) -> bool:
-        strict = any(tool.function.strict for tool in self.tools or ())
+        strict = any(tool.read().strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
     def admit(self, model: ServedModel, items: Items | None = None) -> Job:
@@ -133,9 +165,18 @@ def attachments_in(messages: list[Message]) -> list[Attachment]:
     return [
         attachment
         for index, message in enumerate(messages)
-        if isinstance(message.content, list)
-        for attachment in attachments_of(message.content, f"messages[{index}].content")
+        for attachment in attachments_of(message.given(), f"messages[{index}].content")
     ]
+
+
+def read_id(given: CallId) -> str | None:
+    return None if given is None else str(given)
+
+
+def read_choice(choice: ToolMode | Tool | None) -> Literal["none", "auto", "required"] | Function:
+    if isinstance(choice, Tool):
+        return choice.read()
+    return "required" if choice == "any" else choice or "auto"
 
 
 def effort_kwargs(effort: str | None) -> dict[str, Any]:

@@ -86,8 +86,7 @@ def _as_chat(message: Json) -> list[Json]:
                 content, call = block.get("content") or "", block["tool_use_id"]
                 results.append({"role": "tool", "content": content, "tool_call_id": call})
             case "tool_use":
-                arguments = msgspec.json.encode(block["input"]).decode()
-                function = {"name": block["name"], "arguments": arguments}
+                function = {"name": block["name"], "arguments": block["input"]}
                 calls.append({"id": block["id"], "function": function})
             case "thinking":
                 reasoning += block["thinking"]
@@ -103,7 +102,7 @@ def _before_media(messages: list[Json]) -> list[Json]:
         field = "output" if "output" in message else "content"
         parts = message.get(field)
         for count, part in enumerate(parts if isinstance(parts, list) else []):
-            if part.get("type") not in _TEXTS:
+            if isinstance(part, dict) and part.get("type", "text") not in _TEXTS:
                 kept = [*message[field][:count], {"type": "text", "text": _CUT}]
                 return [*messages[:index], message | {field: kept}]
     return messages

@@ -1,8 +1,10 @@
 """The parts of a message's content, as chat completions and responses spell them."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from baton.api.requests import unsupported
@@ -10,7 +12,7 @@ from baton.media.intake import Attachment
 from baton.media.link import Kind
 from baton.protocol.errors import RequestError
 from baton.protocol.media import Item
-from baton.text.conversation import Content, Medium
+from baton.text.conversation import Content, Medium, as_json
 
 Detail = Literal["auto", "low", "high", "original"]
 # A request's items, by where it has them.
@@ -53,7 +55,7 @@ class Part(Struct):
         "input_audio",
         "file",
         "input_file",
-    ]
+    ] = "text"
     text: str | None = None
     refusal: str | None = None
     image_url: Url | str | None = None
@@ -79,8 +81,25 @@ class Part(Struct):
         return Attachment(kind, source, _DETAILS.get(detail), param)
 
 
-def attachments_of(content: str | list[Part] | None, param: str) -> Iterator[Attachment]:
-    for index, part in enumerate(content if isinstance(content, list) else ()):
+# Loose clients send one part without its list, a text as a part, and a tool's result as any JSON.
+Given = str | list[Part | str] | dict[str, Any] | bool | int | float | None
+
+
+def _as_parts(content: Given) -> list[Part]:
+    if isinstance(content, list):
+        return [Part(text=part) if isinstance(part, str) else part for part in content]
+    if isinstance(content, dict) and "type" in content:
+        with contextlib.suppress(msgspec.ValidationError):
+            part = msgspec.convert(content, Part)
+            if part.text is not None or (part.type in _MEDIA and _MEDIA[part.type][1] in content):
+                return [part]
+    if content is None:
+        return []
+    return [Part(text=content if isinstance(content, str) else as_json(content))]
+
+
+def attachments_of(content: Given, param: str) -> Iterator[Attachment]:
+    for index, part in enumerate(_as_parts(content)):
         if part.type in _MEDIA:
             yield part.attachment(f"{param}[{index}]")
         elif part.type in ("file", "input_file"):
@@ -89,10 +108,9 @@ def attachments_of(content: str | list[Part] | None, param: str) -> Iterator[Att
             raise RequestError(message, param=place, code="unsupported_parameter")
 
 
-def read_content(content: str | list[Part] | None, param: str, items: Items) -> Content:
-    if not isinstance(content, list):
-        return content or ""
-    parts = [_read(part, f"{param}[{index}]", items) for index, part in enumerate(content)] or [""]
+def read_content(content: Given, param: str, items: Items) -> Content:
+    given = _as_parts(content)
+    parts = [_read(part, f"{param}[{index}]", items) for index, part in enumerate(given)] or [""]
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
 
 

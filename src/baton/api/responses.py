@@ -2,12 +2,26 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import astuple
 
 from baton.api.admission import Job, ServedModel, admit_conversation
 from baton.api.answer import Answer
-from baton.api.chat import UNFORCED, ToolMode, effort_kwargs
-from baton.api.parts import Items, Part, attachments_of, read_content
+from baton.api.chat import (
+    UNFORCED,
+    Arguments,
+    CalledFunction,
+    CallId,
+    Message,
+    PastCall,
+    Role,
+    Tool,
+    ToolMode,
+    effort_kwargs,
+    read_choice,
+    read_id,
+)
+from baton.api.parts import Given, Items, attachments_of, read_content
 from baton.api.requests import (
     MAX_MESSAGES,
     Alternatives,
@@ -20,7 +34,7 @@ from baton.api.requests import (
 from baton.api.response_replies import ResponseShape
 from baton.media.intake import Attachment
 from baton.protocol.errors import RequestError
-from baton.text.conversation import Call, Content, Conversation, Function, Turn, text_of
+from baton.text.conversation import Content, Conversation, Turn, text_of
 from baton.text.grammars import Structure
 
 _STATE = "this server stores nothing, so send the whole conversation as input"
@@ -31,15 +45,21 @@ class Item(Struct):
     """Any kind of input item, since a message need not say that it is one."""
 
     type: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    call_id: str | None = None
+    role: Role | None = None
+    content: Given | UnsetType = UNSET
+    call_id: CallId = None
     name: str | None = None
-    arguments: str | None = None
-    output: str | list[Part] | None = None
+    arguments: Arguments = None
+    output: Given | UnsetType = UNSET
+    # A message may be one of a chat completion's.
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: CallId = None
+    function_call: CalledFunction | None = None
 
 
 class FunctionTool(Struct):
+    """A tool as a reply repeats it."""
+
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -82,8 +102,8 @@ class Respond(Generation, kw_only=True):
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: list[FunctionTool] | None = None
-    tool_choice: ToolMode | NamedFunction | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolMode | Tool | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -98,8 +118,9 @@ class Respond(Generation, kw_only=True):
     def attachments(self) -> list[Attachment]:
         found: list[Attachment] = []
         for index, item in enumerate(self.input if isinstance(self.input, list) else ()):
-            if field := _CONTENT_FIELDS.get(item.type or "message"):
-                found += attachments_of(getattr(item, field), f"input[{index}].{field}")
+            field = _CONTENT_FIELDS.get(item.type or "message")
+            if field and (content := getattr(item, field)) is not UNSET:
+                found += attachments_of(content, f"input[{index}].{field}")
         return found
 
     def limit(self) -> tuple[str, int | None]:
@@ -113,7 +134,7 @@ class Respond(Generation, kw_only=True):
         return super().structures() | ({"text.format": structure} if structure else {})
 
     def needs_grammar(self) -> bool:
-        strict = any(tool.strict for tool in self.tools or ())
+        strict = any(tool.read().strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
     def admit(self, model: ServedModel, items: Items | None = None) -> Job:
@@ -125,27 +146,27 @@ class Respond(Generation, kw_only=True):
         return admit_conversation(model, self, self.as_conversation(items or {}), "input", logprobs)
 
     def as_conversation(self, items: Items) -> Conversation:
-        choice = self.tool_choice or "auto"
         effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
         return Conversation(
             turns=self._turns(items),
-            functions=[
-                Function(t.name, t.description, t.parameters, t.strict) for t in self.tools or ()
-            ],
-            choice=Function(choice.name) if isinstance(choice, NamedFunction) else choice,
+            functions=[tool.read() for tool in self.tools or ()],
+            choice=read_choice(self.tool_choice),
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=effort | (self.chat_template_kwargs or {}),
         )
 
     def shape(self, model: ServedModel, answer: Answer) -> ResponseShape:
         sampling = answer.job.prompts[0][0].sampling
+        functions, choice = map(Tool.read, self.tools or ()), read_choice(self.tool_choice)
         repeated = {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tools": self.tools or [],
-            "tool_choice": self.tool_choice or "auto",
+            "tools": [FunctionTool("function", *astuple(function)) for function in functions],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else NamedFunction("function", choice.name),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": self.text
             if self.text and self.text.format
@@ -166,34 +187,45 @@ class Respond(Generation, kw_only=True):
 def _add_item(turns: list[Turn], item: Item, param: str, items: Items) -> None:
     """A model's reasoning, message and calls are items of their own, and one turn to a template."""
 
-    def needed(field: str) -> Any:
-        if (value := getattr(item, field)) is None:
-            raise RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
-        return value
+    def missing(field: str) -> RequestError:
+        return RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
 
-    def content(field: str = "content") -> Content:
-        return read_content(needed(field), f"{param}.{field}", items)
+    def content(field: str) -> Content:
+        if (given := getattr(item, field)) is UNSET:
+            raise missing(field)
+        return read_content(given, f"{param}.{field}", items)
 
-    def assistant_turn(*, after_content: bool) -> Turn:
-        last = turns[-1] if turns and turns[-1].role == "assistant" else None
-        if last is None or (not after_content and (last.content or last.calls)):
-            turns.append(Turn("assistant"))
-        return turns[-1]
-
+    last = turns[-1] if turns and turns[-1].role == "assistant" else None
     match item.type or "message":
-        case "message" if item.role == "assistant":
-            assistant_turn(after_content=False).content = content()
         case "message":
-            role = "system" if needed("role") == "developer" else needed("role")
-            turns.append(Turn(role, content()))
+            if item.role is None:
+                raise missing("role")
+            call_id = item.call_id if item.tool_call_id is None else item.tool_call_id
+            message = Message(
+                item.role,
+                item.content,
+                item.name,
+                item.tool_calls,
+                call_id,
+                function_call=item.function_call,
+            )
+            turn = message.turn(param, items)
+            if last and turn.role == "assistant" and not last.content:
+                last.content = turn.content
+                last.calls += turn.calls
+            else:
+                turns.append(turn)
         case "function_call":
-            call = Call(needed("call_id"), needed("name"), item.arguments or "{}")
-            assistant_turn(after_content=True).calls.append(call)
+            if item.name is None:
+                raise missing("name")
+            if not last:
+                turns.append(Turn("assistant"))
+            turns[-1].calls.append(CalledFunction(item.name, item.arguments).call(item.call_id))
         case "function_call_output":
-            turns.append(Turn("tool", content("output"), call_id=needed("call_id")))
+            turns.append(Turn("tool", content("output"), item.name, call_id=read_id(item.call_id)))
         case "reasoning":
             if item.content:
-                assistant_turn(after_content=False).reasoning = text_of(content())
+                turns.append(Turn("assistant", reasoning=text_of(content("content"))))
         case "item_reference":
             raise unsupported(f"{param}.type", _STATE)
         case _:

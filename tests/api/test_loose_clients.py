@@ -1,0 +1,98 @@
+"""What loose clients send is read as the conversation that a strict one would have sent."""
+
+import pytest
+
+from baton.api.chat import Chat
+from baton.api.parsing import convert
+from baton.api.responses import Respond
+from baton.protocol.errors import RequestError
+from baton.text.conversation import Function
+from baton.text.dialect import Dialect
+from baton.text.template import ChatTemplate
+from baton.text.tokenizer import Tokenizer
+from tests.support.clients import user
+
+ONE_SYSTEM_TURN = """{% for m in messages if m.role != 'system' or m is sameas messages[0] %}
+({{ m.role }}){{ m.content }}{% endfor %}"""
+CALLED = {"name": "f", "arguments": '{"to": "é"}'}
+ASKED = {"role": "assistant", "tool_calls": [{"id": "1", "function": CALLED}]}
+RESULT = {"role": "tool", "tool_call_id": "1", "content": '{"ok": true}'}
+AS_OBJECT = CALLED | {"arguments": {"to": "é"}}
+
+
+@pytest.fixture(scope="module")
+def prompt(smol):
+    tokenizer = Tokenizer(smol)
+    dialect = Dialect(tokenizer, ChatTemplate(smol, tokenizer, ONE_SYSTEM_TURN))
+    return lambda kind, **body: dialect.prepare(convert(body, kind).as_conversation({})).text
+
+
+@pytest.mark.parametrize(
+    ("loose", "strict"),
+    [
+        (
+            [
+                {"role": "assistant", "content": None, "function_call": CALLED},
+                {"role": "function", "name": "f", "content": RESULT["content"]},
+            ],
+            [ASKED, RESULT],
+        ),
+        (
+            [
+                {"role": "assistant", "tool_calls": [{"id": 1, "function": AS_OBJECT}]},
+                {"role": "tool", "tool_call_id": 1, "content": {"ok": True}},
+            ],
+            [ASKED, RESULT],
+        ),
+        ([ASKED, {"role": "tool", "content": None}], [ASKED, RESULT | {"content": ""}]),
+        ([ASKED, RESULT | {"content": 7}], [ASKED, RESULT | {"content": "7"}]),
+        ([user(None)], [user("")]),
+        ([user({"type": "text", "text": "a"})], [user("a")]),
+        ([user(["a", {"text": "b"}])], [user("a\nb")]),
+        (
+            [{"role": "human", "content": "a"}, {"role": "model", "content": "b"}],
+            [user("a"), {"role": "assistant", "content": "b"}],
+        ),
+    ],
+)
+def test_messages(prompt, loose, strict):
+    expected = prompt(Chat, messages=strict)
+    assert prompt(Chat, messages=loose) == prompt(Respond, input=loose) == expected
+
+
+def test_the_items_of_a_response(prompt):
+    items = [
+        {"type": "function_call", **AS_OBJECT},
+        {"role": "assistant", "content": "Wait."},
+        {"type": "function_call_output", "output": {"ok": True}},
+    ]
+    expected = prompt(Chat, messages=[ASKED | {"content": "Wait."}, RESULT])
+    assert prompt(Respond, input=items) == expected
+
+
+def test_instructions_and_a_developer_item_both_reach_the_model(prompt):
+    items = [{"role": "developer", "content": "Two."}, user("Hi")]
+    assert prompt(Respond, instructions="One.", input=items) == "(system)One.\n\nTwo.(user)Hi"
+
+
+@pytest.mark.parametrize(("kind", "field"), [(Chat, "messages"), (Respond, "input")])
+@pytest.mark.parametrize("tool", [{"name": "f"}, {"type": "function", "function": {"name": "f"}}])
+def test_a_tool_may_be_flat_or_nested(kind, field, tool):
+    for choice, meant in (tool, Function("f")), ("any", "required"):
+        body = {field: [user("Hi")], "tools": [tool], "tool_choice": choice}
+        conversation = convert(body, kind).as_conversation({})
+        assert (conversation.functions, conversation.choice) == ([Function("f")], meant)
+
+
+@pytest.mark.parametrize(
+    ("message", "param"),
+    [
+        ({"role": "user", "text": "Hi"}, "messages[0].content"),
+        (user([{"txt": "Hi"}]), "messages[0].content[0]"),
+        (user("Hi") | {"function_call": CALLED}, "messages[0]"),
+    ],
+)
+def test_a_message_whose_meaning_is_not_plain_is_refused(prompt, message, param):
+    with pytest.raises(RequestError) as caught:
+        prompt(Chat, messages=[message])
+    assert caught.value.param == param
