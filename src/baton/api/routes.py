@@ -176,12 +176,14 @@ class _Routes:
         return JsonResponse(Workers(list(await self._cluster.workers())))
 
     async def _legs(self, http: Request) -> Response:
-        if (record := await self._cluster.describe(http.path_params["id"])) is None:
+        name, user = http.path_params["id"], Caller.of(http).user
+        if (record := await self._cluster.describe(name, user)) is None:
             raise RequestError("no recent request has this id", status=404, param="id")
         return JsonResponse(record)
 
     async def _abort(self, http: Request) -> Response:
-        if not (aborted := await self._cluster.abort(http.path_params["id"])):
+        name, user = http.path_params["id"], Caller.of(http).user
+        if not (aborted := await self._cluster.abort(name, user)):
             raise RequestError("no running request has this id", status=404, param="id")
         return JsonResponse(Aborted(aborted))
 

@@ -53,11 +53,13 @@ class Deployment(Observer):
     def open_service(self) -> Service:
         """Reads the tokeniser, which is best done while the workers are loading."""
         blueprint, settings = self._blueprint, self._blueprint.settings
-        model = read_model(blueprint)
+        with blueprint.naming_source():
+            model = read_model(blueprint)
         if blueprint.config.media_depth and blueprint.vllm:
             from baton.app.intake import open_file_intake
 
-            self._intake = open_file_intake(settings, blueprint.folder, model.tokenizer)
+            with blueprint.naming_source():
+                self._intake = open_file_intake(settings, blueprint.folder, model.tokenizer)
         traces = None
         if settings.otlp_traces_endpoint:
             from baton.api.tracing import Traces
@@ -128,8 +130,9 @@ class Deployment(Observer):
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         """As `Crew.come_up`."""
         if self._intake and self._service:
-            ready = await self._intake.start()
-            self._service.open_media(with_media(self._service.model, self._blueprint, ready))
+            with self._blueprint.naming_source():
+                ready = await self._intake.start()
+                self._service.open_media(with_media(self._service.model, self._blueprint, ready))
         await self.crew.come_up(waiting)
 
     async def finish(self) -> None:
@@ -147,8 +150,8 @@ class Deployment(Observer):
     async def scale(self, sizes: Mapping[Role, int]) -> None:
         await self.crew.scale(sizes)
 
-    async def describe(self, response_id: str) -> RequestStatus | None:
-        return self.service.recent.describe(response_id)
+    async def describe(self, response_id: str, user: str) -> RequestStatus | None:
+        return self.service.recent.describe(response_id, user)
 
     async def search(self, text: str) -> list[RequestSummary]:
         return self.service.recent.search(text)
@@ -159,8 +162,8 @@ class Deployment(Observer):
             service.metrics.totals(), service.hand_offs.flows(), dict(self.crew.pools.sizes)
         )
 
-    async def abort(self, name: str) -> list[str]:
-        return self.service.abort(name)
+    async def abort(self, name: str, user: str) -> list[str]:
+        return self.service.abort(name, user)
 
     async def clear_caches(self) -> None:
         await self.service.clear_caches()

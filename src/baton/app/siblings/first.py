@@ -90,10 +90,10 @@ class FirstFrontend(Deployment):
         starting = None if self._all_listened.is_set() else "frontends are still starting"
         return await super().unready() or starting
 
-    async def describe(self, response_id: str) -> RequestStatus | None:
-        if own := await super().describe(response_id):
+    async def describe(self, response_id: str, user: str) -> RequestStatus | None:
+        if own := await super().describe(response_id, user):
             return own
-        question = asks.Describe(response_id)
+        question = asks.Describe(response_id, user)
         asking = [asyncio.create_task(_ask(s, question, RequestStatus | None)) for s in self._seats]
         silence = None
         try:
@@ -123,9 +123,11 @@ class FirstFrontend(Deployment):
         totals = sum((seat.totals for seat in self._seats), own.totals)  # ended siblings' too
         return Vitals(totals, [flow for each in [own, *others] for flow in each.flows], own.pools)
 
-    async def abort(self, name: str) -> list[str]:
-        own = await super().abort(name)
-        others = await asyncio.gather(*(_ask(s, asks.Abort(name), list[str]) for s in self._seats))
+    async def abort(self, name: str, user: str) -> list[str]:
+        own = await super().abort(name, user)
+        others = await asyncio.gather(
+            *(_ask(s, asks.Abort(name, user), list[str]) for s in self._seats)
+        )
         return own + [each for found in others for each in found or ()]
 
     async def clear_media(self) -> None:
@@ -191,13 +193,13 @@ class FirstFrontend(Deployment):
             case asks.Scale():
                 await self.scale(question.sizes)
             case asks.Describe():
-                return await self.describe(question.response_id)
+                return await self.describe(question.response_id, question.user)
             case asks.Search():
                 return await self.search(question.text)
             case asks.TakeVitals():
                 return await self.vitals()
             case asks.Abort():
-                return await self.abort(question.name)
+                return await self.abort(question.name, question.user)
             case asks.ClearCaches():
                 await self.clear_caches()
             case asks.ClearMedia():

@@ -94,6 +94,7 @@ class Scrape(_Question, frozen=True): ...
 
 class Describe(_Question, frozen=True):
     response_id: str
+    user: str
 
 
 class Search(_Question, frozen=True):
@@ -105,6 +106,7 @@ class TakeVitals(_Question, frozen=True): ...
 
 class Abort(_Question, frozen=True):
     name: str
+    user: str
 
 
 class ClearMedia(_Question, frozen=True): ...

@@ -59,9 +59,9 @@ class _WholeServer:
     async def scale(self, sizes: Mapping[Role, int]) -> None:
         await self._ask(asks.Scale(dict(sizes)))
 
-    async def describe(self, response_id: str) -> RequestStatus | None:
-        own = await self._own.describe(response_id)
-        return own or await self._ask(asks.Describe(response_id), RequestStatus | None)
+    async def describe(self, response_id: str, user: str) -> RequestStatus | None:
+        own = await self._own.describe(response_id, user)
+        return own or await self._ask(asks.Describe(response_id, user), RequestStatus | None)
 
     async def search(self, text: str) -> list[RequestSummary]:
         return list(await self._ask(asks.Search(text), list[RequestSummary]))
@@ -70,8 +70,8 @@ class _WholeServer:
         vitals: Vitals = await self._ask(asks.TakeVitals(), Vitals)
         return vitals
 
-    async def abort(self, name: str) -> list[str]:
-        return list(await self._ask(asks.Abort(name), list[str]))
+    async def abort(self, name: str, user: str) -> list[str]:
+        return list(await self._ask(asks.Abort(name, user), list[str]))
 
     async def clear_caches(self) -> None:
         await self._ask(asks.ClearCaches())
@@ -169,13 +169,13 @@ class _Sibling:
             case asks.Count():
                 return self._totals()
             case asks.Describe():
-                return await self._deployment.describe(question.response_id)
+                return await self._deployment.describe(question.response_id, question.user)
             case asks.Search():
                 return await self._deployment.search(question.text)
             case asks.TakeVitals():
                 return await self._deployment.vitals()
             case asks.Abort():
-                return await self._deployment.abort(question.name)
+                return await self._deployment.abort(question.name, question.user)
             case asks.ClearMedia():
                 await self._deployment.clear_media()
             case asks.Finish():
