@@ -222,7 +222,7 @@ def test_a_url_that_never_answers_holds_up_nobody(seer, site):
 
 def test_a_client_that_leaves_stops_the_fetching(seer, site):
     body = json.dumps({"messages": [user(image(f"{site.url}/silent"))]})
-    request = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    request = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with socket.create_connection(("127.0.0.1", urlsplit(seer.url).port)) as connection:
         connection.sendall(request.encode())
         eventually(lambda: site.asked)

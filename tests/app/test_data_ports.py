@@ -81,6 +81,8 @@ def test_a_range_that_is_too_small_is_refused_before_anything_starts(pools):
 def test_workers_and_their_replacements_listen_only_in_the_range(tiny):
     with Server(tiny, *SPLIT, *SMALL, "--data-ports", "9100-9101") as server:
         assert replace_prefill(server, signal.SIGKILL) == [9100, 9101]
+        assert replace_prefill(server, signal.SIGTERM) == [9100, 9101]  # its successor must wait
+        assert "has 2 port(s)" in server.refusal("/cluster/scale", {"decode": 2}, 409)["message"]
         with Joiner(tiny, server.url, *SMALL, "--data-ports", "9100-9101") as joiner:
             assert joiner.process.wait(120) == 1
             assert "every port of --data-ports 9100-9101 is in use" in joiner.log

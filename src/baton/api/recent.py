@@ -202,5 +202,5 @@ class RecentDepartures(Observer):
         """The latest first."""
         now = time.monotonic()
         return [
-            Departure(m.info.id, m.role, m.draining, round(now - at, 1)) for m, at in self._left
+            Departure(m.info.id, m.role, m.is_drained, round(now - at, 1)) for m, at in self._left
         ]

@@ -97,7 +97,8 @@ class Service:
         if isinstance(request, Generation) and request.truncate_prompt_tokens:
             raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
         salted = caller.salted(salt(request) if isinstance(request, Prompted) else b"")
-        return await self.intake.take(attachments, request.mm_processor_kwargs or {}, salted)
+        options = request.mm_processor_kwargs or {}
+        return await self.intake.take(attachments, options, salted, user=caller.user)
 
     async def start(self, request: Work, caller: Caller | None = None) -> Answer:
         """The caller must `release` the answer, however it ends."""

@@ -36,9 +36,9 @@ from baton.models.config import read_config
 from baton.models.folder import find_folder
 from baton.models.loading import outline
 from baton.models.snapshot import Snapshot
+from baton.protocol.addresses import ANY_IPV4, ANY_IPV6, zmq_endpoint
 from baton.protocol.errors import SetupError
 from baton.protocol.extras import require_extra
-from baton.protocol.joining import ANY_HOST
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement, WorkerSpec
@@ -136,8 +136,14 @@ def _listen(crew: "Crew", node_address: str) -> str:
     settings = crew.blueprint.settings
     if settings.advertise_host:
         return crew.offer().address
-    own = None if crew.blueprint.network.bind == ANY_HOST else own_address(node_address)
-    return f"tcp://{node_address}:{crew.members.listen(own or ANY_HOST, settings.cluster_port)}"
+    bind = crew.blueprint.network.bind
+    if bind not in (ANY_IPV4, ANY_IPV6):
+        bind = _bind_host(node_address)
+    return zmq_endpoint(node_address, crew.members.listen(bind, settings.cluster_port))
+
+
+def _bind_host(node_address: str) -> str:
+    return own_address(node_address) or (ANY_IPV6 if ":" in node_address else ANY_IPV4)
 
 
 def _cores(topology: host.Topology) -> int:
@@ -154,7 +160,7 @@ def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
         spec,
         cache_dir=wishes.cache_dir or str(default_cache_dir()),
         placement=Placement(threads, platform=platform, devices=devices),
-        bind_host=own_address(share.address) or ANY_HOST,
+        bind_host=_bind_host(share.address),
         advertise_host=share.address,
     )
     if spec.vllm:  # which fetches the model, and sizes its KV pool, by itself

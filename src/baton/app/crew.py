@@ -69,6 +69,7 @@ class Crew(Observer):
 
     async def start(self) -> None:
         settings = self.blueprint.settings
+        self.keep_running(self.dispatcher.watch())
         if settings.cluster_port:
             self.offer()  # a port that is taken is an error now, and not when somebody joins
         if settings.broker:

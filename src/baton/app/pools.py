@@ -174,7 +174,7 @@ class Pools(Observer):
                 await self._supervisor.start(replace(spec, placement=placement))
                 return
             except SetupError:
-                log.info("the successor of %s waits for its devices", seat.spec.id)
+                log.info("the successor of %s waits for its devices or port", seat.spec.id)
                 self._awaited.append(seat)
         await self._supervisor.outlast(seat)
         async with self._changing:
@@ -212,8 +212,9 @@ class Pools(Observer):
         return _Need(ranks, self._blueprint.backend_of(role), self._blueprint.uses_devices(role))
 
     def _allot(self, needs: list[_Need]) -> list[tuple[str, ...]]:
-        """A worker that is draining has its devices until it has exited."""
+        """A worker that is draining has its devices and its data port until it has exited."""
         seats = [*self._supervisor.seats, *self._awaited]
+        self._blueprint.settings.check_data_ports(len(seats) + len(needs))
         taken = {device for seat in seats for device in seat.spec.placement.devices}
         return self._devices.allot([need.ranks for need in needs if need.has_devices], taken)
 

@@ -2,12 +2,10 @@
 
 from msgspec import Struct
 
-from baton.protocol.addresses import ANY_IPV4
 from baton.protocol.credentials import derive
 from baton.protocol.model import PROTOCOL_VERSION
 
 JOIN_PATH = "/cluster/join"
-ANY_HOST = ANY_IPV4
 
 
 class Frontend(Struct, frozen=True):

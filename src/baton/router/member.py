@@ -72,6 +72,7 @@ class Member:
         self.fingerprint = info.fingerprint.digest()
         self.role = info.role
         self.draining = False
+        self.is_drained = False  # nothing needs it any more
         self.is_restarting = False  # it is draining, and a successor will take its place
         self.guests = 0  # if this frontend keeps it, how many others it serves
         self.others_streams = self.others_tokens = 0  # their load, as last reported

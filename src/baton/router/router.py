@@ -62,6 +62,7 @@ class Router:
     def take_actions(self) -> list[Action]:
         for member in [m for m in self._draining if not (m.legs or m.leases or m.guests)]:
             self._draining.remove(member)
+            member.is_drained = True
             self._actions.append(Drained(member.info.id))
         actions = self._actions.copy()
         self._actions.clear()

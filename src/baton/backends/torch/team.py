@@ -15,6 +15,7 @@ from torch import distributed
 
 from baton.backends.torch.rank import Rank, among_ranks
 from baton.backends.torch.shard import Order
+from baton.protocol.addresses import open_listener
 from baton.protocol.credentials import derive
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import WorkerSpec
@@ -72,7 +73,7 @@ class Team:
 
     def _meet(self, spec: WorkerSpec) -> None:
         host, port = _meeting(spec)
-        with socket.create_server((host, port)) as listener:
+        with open_listener(host, port) as listener:
             while len(self._links) < spec.ranks - 1:
                 link, _ = listener.accept()
                 if (number := _identify(link, spec)) and number not in self._links:
@@ -80,7 +81,7 @@ class Team:
                 else:
                     link.close()
         # Left to itself, the store would listen on every address.
-        listener = socket.create_server((host, 0))
+        listener = open_listener(host, 0)
         port = listener.getsockname()[1]
         store = _store(host, port, spec, is_master=True, master_listen_fd=listener.detach())
         for link in self._links.values():
