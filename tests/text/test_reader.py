@@ -55,6 +55,34 @@ def test_what_only_looks_like_a_call_is_content(notation):
         assert both_ways(text, "maybe", notation, NAMES) == ("", text, [])
 
 
+@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("thought", ["", "<think>a</think>\n\n"])
+def test_forced_calls_that_are_cut_anywhere_give_no_content(notation, thought):
+    text = thought + (LLAMA.opener if notation is LLAMA and thought else "") + notation.write(CALLS)
+    for end in range(len(text) + 1):
+        _, content, calls = both_ways(text[:end], "maybe", notation, NAMES, forced=True)
+        written = [(name, arguments, text.index(arguments)) for name, arguments in CALLS]
+        begun = [(name, arguments[: end - at]) for name, arguments, at in written if at < end]
+        assert (content, calls) == ("", begun), text[:end]
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_under_a_grammar_only_the_text_before_a_cut_call_is_content(notation):
+    said, opener = ("", "{") if notation is LLAMA else ("So:", notation.opener)
+    text = said + notation.write(CALLS)
+    for end in range(len(said + opener), len(text) + 1):
+        assert both_ways(text[:end], "never", notation, NAMES, enforced=True)[1] == said
+    answer = '{"name": "Ann'
+    options = {"enforced": True, "anywhere": False}
+    assert both_ways(answer, "never", notation, NAMES, **options) == ("", answer, [])
+
+
+def test_a_closing_tag_that_is_cut_is_not_content_even_without_a_grammar():
+    text = HERMES.write(CALLS[1:])
+    for end in range(text.index("}}"), len(text)):
+        assert both_ways(text[: end + 1], "never", HERMES, NAMES) == ("", "", CALLS[1:])
+
+
 def test_a_structured_answer_may_quote_a_call():
     text = "say " + HERMES.write(CALLS)
     assert both_ways(text, "never", HERMES, NAMES, anywhere=False) == ("", text, [])

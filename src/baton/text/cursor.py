@@ -54,6 +54,11 @@ class Cursor:
                 return False
         return True
 
+    def skip_unfinished(self, word: str) -> None:
+        """After `next_is(word)` has failed, skips the start of `word` if the text ends in it."""
+        if self.ended and word.startswith(self.text[self.at :].lstrip(" \t\r\n")):
+            self.at = len(self.text)
+
     def until(self, tag: str, blanks: str, emit: Emit) -> Step[bool]:
         """Emits up to the `blanks` before `tag`, or before the end. True if the tag is there."""
         while True:

@@ -3,6 +3,8 @@
 A call begins once a known function's name and the brace of its arguments have been read. It cannot
 be taken back, so from there on its arguments stream as written, well formed or not. Whatever fails
 before that point is content. Only tags, the blanks around them and surplus calls are dropped.
+
+Under a grammar, a call can fail only by being cut off, so its unfinished markup is dropped too.
 """
 
 import re
@@ -47,7 +49,11 @@ Delta = Reasoning | Content | CallStart | CallArguments
 
 
 class Reader:
-    """`names` are the functions that may be called; after content too, if `anywhere`."""
+    """`names` are the functions that may be called; after content too, if `anywhere`.
+
+    With `enforced`, a grammar allows nothing but calls once the first is opened. With `forced`, it
+    allows no content before them either.
+    """
 
     def __init__(
         self,
@@ -57,11 +63,15 @@ class Reader:
         *,
         parallel: bool = True,
         anywhere: bool = True,
+        enforced: bool = False,
+        forced: bool = False,
     ) -> None:
         self._notation = notation
         self._names = names
         self._parallel = parallel
         self._anywhere = anywhere
+        self._enforced = enforced
+        self._only_calls = forced  # whether the rest of the reply can have no content
         self._cursor = Cursor()
         self._deltas: list[Delta] = []
         self._calls = 0
@@ -114,12 +124,17 @@ class Reader:
     def _group(self) -> Step[bool]:
         """The calls under one opener."""
         cursor, notation = self._cursor, self._notation
-        if not (yield from cursor.next_is(notation.opener)) and notation is not LLAMA:
+        if (yield from cursor.next_is(notation.opener)):
+            self._only_calls |= self._enforced
+        elif notation is not LLAMA:
             return False
+        elif self._enforced and self._anywhere:  # free text, which may not begin with a brace
+            self._only_calls |= (yield from cursor.peek()) == "{"
         if notation is HERMES:
             if not (yield from self._object()):
                 return False
-            yield from cursor.next_is(notation.closer)
+            if not (yield from cursor.next_is(notation.closer)):
+                cursor.skip_unfinished(notation.closer)
             return True
         listed = yield from cursor.next_is("[")
         if not (yield from self._object()):
@@ -206,13 +221,14 @@ class Reader:
             self._deltas.append(Reasoning(text))
 
     def _content(self, text: str) -> None:
-        if text:
+        if text and not self._only_calls:
             self._deltas.append(Content(text))
 
     def _start(self, name: str) -> None:
         if self._parallel or not self._calls:
             self._deltas.append(CallStart(self._calls, self._notation.new_id(), name))
         self._calls += 1
+        self._only_calls |= self._enforced
 
     def _arguments(self, text: str) -> None:
         if text and (self._parallel or self._calls == 1):
