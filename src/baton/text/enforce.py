@@ -4,20 +4,23 @@ llguidance's lexer takes the longest match and never goes back. So two alternati
 with the same text must cut it into the same lexemes.
 """
 
+import functools
 import json
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
+from baton.protocol.errors import RequestError
 from baton.text.conversation import Conversation, Function
 from baton.text.grammars import (
-    Schema,
     compile_parts,
     compile_structure,
     copy_schema,
     literal,
+    relax_schemas,
     spacing,
     structure_part,
-    subschemas,
 )
 from baton.text.notation import (
     ARGS,
@@ -29,6 +32,7 @@ from baton.text.notation import (
     Notation,
     Thinking,
 )
+from baton.text.schemas import Schema, subschemas
 
 _ANY = "(?s:.*)"
 # As templates write the calls that models are trained on.
@@ -39,11 +43,48 @@ def reply_grammar(
     conversation: Conversation, notation: Notation, thinking: Thinking, ids: dict[str, int]
 ) -> str | None:
     """`ids` holds the tags that are tokens, which a grammar has to name as such."""
-    choice, structure = conversation.choice, conversation.structure
-    param = conversation.structure_param
+    choice = conversation.choice
     functions = [] if choice == "none" else conversation.functions
     if isinstance(choice, Function):
         functions = [function for function in functions if function.name == choice.name]
+    build = functools.partial(_grammar, conversation, notation, thinking, ids)
+    try:
+        return build(functions)
+    except RequestError as error:
+        if error.status != 400 or all(function.strict for function in functions):
+            raise
+
+    # A function that is not strict is held to as much of its schema as can be enforced.
+    loose = [function for function in functions if not function.strict]
+    schemas = [_arguments(function) for function in loose]
+
+    def build_with(parameters: list[Schema]) -> str | None:
+        changed = {f.name: replace(f, parameters=p) for f, p in zip(loose, parameters, strict=True)}
+        return build([changed.get(function.name, function) for function in functions])
+
+    # This raises if the fault lies elsewhere, as in a strict function.
+    unconstrained = build_with([{"type": "object"}] * len(loose))
+    schemas = relax_schemas(schemas, "tools")
+    for schema in schemas:  # or `_arguments` would close an object that has lost its `$ref`
+        schema.setdefault("additionalProperties", True)
+    for attempt in (schemas, list(map(_outline, schemas))):  # together they may be too complex
+        try:
+            return build_with(attempt)
+        except RequestError as error:
+            if error.status != 400:
+                raise
+    return unconstrained
+
+
+def _grammar(
+    conversation: Conversation,
+    notation: Notation,
+    thinking: Thinking,
+    ids: dict[str, int],
+    functions: list[Function],
+) -> str | None:
+    choice, structure = conversation.choice, conversation.structure
+    param = conversation.structure_param
     rules = _Rules(notation, ids)
     several = conversation.parallel and not isinstance(choice, Function)
     parts = []
@@ -145,6 +186,20 @@ class _Rules:
 def _without(tag: str) -> str:
     pattern = re.escape(tag).replace("/", r"\/")
     return f"~/{_ANY}{pattern}{_ANY}/"
+
+
+def _outline(schema: Schema) -> Schema:
+    """Only the names of a function's parameters, and which of them are required."""
+    outline = {"type": "object", "required": schema.get("required", [])}
+    if isinstance(listed := schema.get("properties"), dict):
+        is_closed = (
+            schema.get("additionalProperties") is False and "patternProperties" not in schema
+        )
+        outline |= {
+            "properties": dict.fromkeys(listed, True),
+            "additionalProperties": not is_closed,
+        }
+    return outline
 
 
 def _arguments(function: Function) -> Schema:

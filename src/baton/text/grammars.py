@@ -5,14 +5,13 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from llguidance import regex_to_lark
 
 from baton.protocol.errors import RequestError
+from baton.text.schemas import Schema, simplify, subschemas
 
 MAX_BYTES = 128 << 10  # of a schema, a grammar or a list of choices
 MAX_REGEX_BYTES = 16 << 10
@@ -21,13 +20,9 @@ MAX_CHOICES = 1024
 _BLANKS = r" |\n[ \t]{0,32}"
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_COMBINERS = ("allOf", "anyOf", "oneOf")
 _TRIAL_SECONDS = 30  # a trial bounds its own CPU time; this is for a machine that gives it none
 _trials = threading.Semaphore(4)  # each may take a core and a gigabyte
 
-Schema = dict[str, Any]
 Part = dict[str, Any]  # one of llguidance's `grammars`: a `lark_grammar` or a `json_schema`
 
 
@@ -51,12 +46,9 @@ def compile_structure(structure: Structure, param: str) -> str:
 
 def compile_parts(parts: list[Part], param: str, vocab: int = 0) -> str:
     """A grammar that starts at the first part, and may name token ids below `vocab`."""
-    try:
-        passed, text = _try(msgspec.json.encode([parts, vocab]))
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RequestError(
-            f"the server is too busy to check {param}", param=param, status=503
-        ) from error
+    passed, text = False, "it is too deep or too complex"
+    if verdict := _run("baton.text.trial", msgspec.json.encode([parts, vocab]), param):
+        passed, text = msgspec.json.decode(verdict, type=tuple[bool, str])
     if not passed:
         first, *rest = text.splitlines() or [""]
         # Rust quotes a bad regex over several lines, and then says what is wrong with it.
@@ -66,16 +58,26 @@ def compile_parts(parts: list[Part], param: str, vocab: int = 0) -> str:
     return text
 
 
+def relax_schemas(schemas: list[Schema], param: str) -> list[Schema]:
+    """The same schemas, without the keywords that cannot be enforced."""
+    output = _run("baton.text.relax", msgspec.json.encode(schemas), param)
+    return schemas if output is None else msgspec.json.decode(output, type=list[Schema])
+
+
 @functools.lru_cache(maxsize=128)
-def _try(job: bytes) -> tuple[bool, str]:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))]
-    with _trials:
-        done = subprocess.run(command, input=job, capture_output=True, timeout=_TRIAL_SECONDS)
-    if done.returncode < 0:
-        return False, "it is too deep or too complex"
-    if done.returncode:
-        raise OSError(done.stderr.decode(errors="replace"))
-    return msgspec.json.decode(done.stdout, type=tuple[bool, str])
+def _run(module: str, job: bytes, param: str) -> bytes | None:
+    """The output of a module that is run in a child process, or None if a signal ended it."""
+    command = [sys.executable, "-P", "-m", module]
+    try:
+        with _trials:
+            done = subprocess.run(command, input=job, capture_output=True, timeout=_TRIAL_SECONDS)
+        if done.returncode > 0:
+            raise OSError(done.stderr.decode(errors="replace"))
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RequestError(
+            f"the server is too busy to check {param}", param=param, status=503
+        ) from error
+    return None if done.returncode else done.stdout
 
 
 def structure_part(structure: Structure, param: str) -> Part:
@@ -130,6 +132,7 @@ def bounded(value: object, limit: int, what: str, param: str) -> bytes:
 
 
 def copy_schema(schema: Schema | str, param: str) -> Schema:
+    """A copy that is within the limits, and simplified for llguidance."""
     try:
         copy = msgspec.json.decode(bounded(schema, MAX_BYTES, "a schema", param), type=Schema)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -144,18 +147,5 @@ def copy_schema(schema: Schema | str, param: str) -> Schema:
         ]
     if level:
         raise RequestError("a schema may be nested 100 levels deep", param=param)
+    simplify(copy)
     return copy
-
-
-def subschemas(schema: object) -> Iterator[Schema]:
-    """A schema and those inside it. Data, as under `const` or `default`, is left out."""
-    if isinstance(schema, list):
-        for inner in schema:
-            yield from subschemas(inner)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in _SCHEMA_MAPS and isinstance(value, dict):
-                yield from subschemas(list(value.values()))
-            elif key in _SCHEMAS or key in _COMBINERS:
-                yield from subschemas(value)

@@ -2,7 +2,7 @@
 
 llguidance recurses through rules and `$ref`s without a bound, so a long chain of them overflows the
 stack and takes the process with it. A trial has less stack than a worker's threads, and little time
-and memory. This file is run as a script: grammars come on stdin, and a verdict goes to stdout.
+and memory. When this module is run, grammars come on stdin, and a verdict goes to stdout.
 """
 
 import contextlib
@@ -12,12 +12,32 @@ import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _LIMITS = {resource.RLIMIT_CPU: 3, resource.RLIMIT_AS: 1 << 30, resource.RLIMIT_CORE: 0}
-_STACK = 1 << 20
+STACK = 1 << 20
+_UNLIMITED = 1 << 40
+
+
+def parser_limits(vocab: int) -> LLParserLimits:
+    """For trials and workers alike.
+
+    llguidance's own limits on a step's work would end a valid reply half-way, as at an object with
+    500 optional properties. So they are raised, and CPU time is limited instead.
+    """
+    return LLParserLimits(
+        max_items_in_row=_UNLIMITED,
+        # The largest schemas need a fifth of this. It stops a rule that forces text without end.
+        step_max_items=1_000_000,
+        step_lexer_fuel=_UNLIMITED,
+        initial_lexer_fuel=10_000_000,
+        max_lexer_states=250_000 + 3 * vocab,  # one mask may add a state for each prefix of a token
+        precompute_large_lexemes=False,  # its cost depends on the vocabulary, which a trial lacks
+        verbose_errors=False,
+    )
 
 
 class _Bytes:
@@ -34,14 +54,13 @@ class _Bytes:
         return list(text)
 
 
-def _build(parts: list[dict[str, str]], vocab: int) -> str:
+def _build(parts: list[dict[str, Any]], vocab: int) -> str:
     for part in parts:
         if re.search(r"(?m)^[ \t]*root[ \t]*::=", part.get("lark_grammar", "")):
             part["lark_grammar"] = gbnf_to_lark(part["lark_grammar"])
     grammar = json.dumps({"grammars": parts})
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocab)), slices=[])
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits(vocab))
     matcher.compute_bitmask()
     if error := matcher.get_error():
         if error.startswith("NoExtension"):
@@ -52,15 +71,16 @@ def _build(parts: list[dict[str, str]], vocab: int) -> str:
     return grammar
 
 
-def _main() -> None:
+def try_grammar(parts: list[dict[str, Any]], vocab: int, stack: int = STACK) -> tuple[bool, str]:
+    """Whether it compiles, and the grammar or the error. This limits the process for good."""
     for kind, limit in _LIMITS.items():
         with contextlib.suppress(ValueError):  # it is lower already, or this system lacks it
             resource.setrlimit(kind, (limit, limit))
-    threading.stack_size(_STACK)
-    built = ThreadPoolExecutor().submit(_build, *json.load(sys.stdin.buffer))
+    threading.stack_size(stack)
+    built = ThreadPoolExecutor().submit(_build, parts, vocab)
     error = built.exception()
-    json.dump([False, str(error)] if error else [True, built.result()], sys.stdout)
+    return (False, str(error)) if error else (True, built.result())
 
 
 if __name__ == "__main__":
-    _main()
+    json.dump(try_grammar(*json.load(sys.stdin.buffer)), sys.stdout)
