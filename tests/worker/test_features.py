@@ -97,7 +97,8 @@ async def test_choices_that_share_a_prefill_are_those_that_would_not(tmp_path):
         assert computed == [75, 0, 1, 1]
 
 
-async def test_a_grammar_that_is_stuck_or_killed_holds_up_nobody_else(tmp_path):
+@pytest.mark.parametrize("killed", [True, pytest.param(False, marks=pytest.mark.slow)])
+async def test_a_grammar_process_that_is_stuck_or_killed_is_replaced(killed, tmp_path):
     async with running(tmp_path) as rig:
         worker = await rig.start(rig.build("a", "both"))
         expected, _ = await rig.generate(constrained())
@@ -110,8 +111,10 @@ async def test_a_grammar_that_is_stuck_or_killed_holds_up_nobody_else(tmp_path):
         gate.release(2000)
         plain, _ = await rig.generate(sequence(10, 200))
         assert (len(plain), len(stream.relays[0].output) < 20) == (200, True)
-        os.kill(process.pid, signal.SIGKILL)
+        if killed:
+            os.kill(process.pid, signal.SIGKILL)
         assert await answer(rig.frontend, stream) == expected
+        assert not process.is_running()
 
 
 async def test_a_grammar_that_cannot_be_followed_fails_alone(tmp_path):

@@ -1,6 +1,8 @@
 """Gets grammars' masks from the process of text/matchers.py, which starts when first needed.
 
-That process holds only derived state. If it ends, another is started and told everything again.
+That process holds only derived state. If it ends or is stuck, another is started and told
+everything again. Any grammar whose mask was awaited may have been the cause. So these suspects are
+asked for one at a time, and only one that goes on losing processes in its own turn is failed.
 """
 
 import contextlib
@@ -18,6 +20,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import msgspec
+import psutil
 
 from baton.engine.engine import Engine
 from baton.engine.slot import Slot
@@ -25,8 +28,13 @@ from baton.protocol.masks import Answer, Ask
 
 log = logging.getLogger(__name__)
 
-# How often the process may end while one mask is awaited, before that sequence is failed.
-_MAX_LOSSES = 3
+# How many processes may be lost in a suspect's own turns, before its sequence is failed.
+_MAX_LOSSES = 2
+# The process is stuck if it owes a mask and uses no CPU time for this long.
+_IDLE_SECONDS = 3
+# It is also stuck if it owes one mask for this long, however busy it is.
+_MASK_SECONDS = 60
+_CHECK_SECONDS = 0.5
 
 
 @dataclass
@@ -35,6 +43,7 @@ class _Followed:
     sent: int | None = None  # how many of the slot's tokens the process has
     quick: bool = False
     losses: int = 0
+    asked_at: float = 0.0
 
 
 class Masks:
@@ -50,18 +59,20 @@ class Masks:
         self._changing = changing
         self._start_thread = start_thread
         self._followed: dict[Slot, _Followed] = {}
-        self._awaited: dict[int, Slot] = {}
+        self._awaited: dict[int, Slot] = {}  # the oldest comes first
+        self._suspects: list[Slot] = []  # it is the first one's turn
+        self._closed = False
         self._keys = itertools.count()
         # Bounded by the slots, since each has at most one mask asked for.
         self._outbox: SimpleQueue[Ask | None] | None = None
 
     def ask(self, slot: Slot) -> None:
         followed = self._followed.setdefault(slot, _Followed(next(self._keys)))
-        if followed.key in self._awaited:
-            return  # it is asked for when that answer comes
+        if followed.key in self._awaited or slot in self._suspects[1:]:
+            return  # it is asked for when that answer comes, or in its turn
         grammar = slot.sampling.grammar if followed.sent is None else None
         tokens = slot.tokens[followed.sent or slot.prompt_length :]
-        followed.sent = len(slot.tokens)
+        followed.sent, followed.asked_at = len(slot.tokens), time.monotonic()
         self._awaited[followed.key] = slot
         if self._outbox is None:
             self._outbox = SimpleQueue()
@@ -73,12 +84,15 @@ class Masks:
             self._awaited.pop(followed.key, None)
             if self._outbox:
                 self._outbox.put(Ask(followed.key, None))
+            self._end_turn(slot)
 
     def is_due(self, slot: Slot) -> bool:
         """Whether its mask is still to come, and likely to come at once."""
         return slot.mask is None and slot in self._followed and self._followed[slot].quick
 
     def close(self) -> None:
+        self._closed = True
+        self._suspects.clear()
         self._followed.clear()
         self._awaited.clear()
         if self._outbox:
@@ -96,19 +110,43 @@ class Masks:
                 target=_write, args=(outbox, connection, process), daemon=True
             )
             writer.start()
+            ended = threading.Event()
+            self._start_thread("baton-masks-watch", self._kill_if_stuck, process, ended)
             with contextlib.suppress(EOFError, OSError):
                 while True:
                     answer = msgspec.msgpack.decode(connection.recv_bytes(), type=Answer)
                     with self._changing() as engine:
                         self._receive(engine, answer)
+            ended.set()
             outbox.put(None)
             writer.join()
         with self._changing() as engine:
             self._start_again(engine)
 
+    def _kill_if_stuck(self, process: "subprocess.Popen[bytes]", ended: threading.Event) -> None:
+        used, busy_at = 0.0, time.monotonic()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while not ended.wait(_CHECK_SECONDS) and not self._closed:
+                now = time.monotonic()
+                if (total := sum(psutil.Process(process.pid).cpu_times()[:2])) > used:
+                    used, busy_at = total, now
+                owed = now - self._owed_since(now)
+                if min(owed, now - busy_at) > _IDLE_SECONDS or owed > _MASK_SECONDS:
+                    log.warning("the process that runs grammars has owed a mask for %.0f s", owed)
+                    break
+        process.kill()
+
+    def _owed_since(self, now: float) -> float:
+        """When the oldest mask that is still awaited was asked for."""
+        if not self._awaited:  # an idle worker is not woken
+            return now
+        with self._changing():
+            return next((self._followed[slot].asked_at for slot in self._awaited.values()), now)
+
     def _receive(self, engine: Engine, answer: Answer) -> None:
         if (slot := self._awaited.pop(answer.key, None)) is None:
             return
+        self._end_turn(slot)
         if answer.error is not None:
             cause = answer.error.partition("\n")[0][:500]
             reason = f"its grammar could not be followed: {cause}"
@@ -128,13 +166,23 @@ class Masks:
             log.warning("the process that runs grammars has ended; starting another")
         for followed in self._followed.values():
             followed.sent, followed.quick = None, False
-        for slot in awaited.values():
-            self._followed[slot].losses += 1
-            if self._followed[slot].losses < _MAX_LOSSES:
-                self.ask(slot)
-            else:
-                reason = f"its grammar ended {_MAX_LOSSES} processes in a row"
-                engine.mask_failed(slot, reason, time.monotonic())
+        on_trial = next(iter(self._suspects), None)
+        self._suspects += [slot for slot in awaited.values() if slot not in self._suspects]
+        if on_trial:
+            self._followed[on_trial].losses += 1
+            if self._followed[on_trial].losses == _MAX_LOSSES:
+                self._suspects.remove(on_trial)
+                reason = f"its grammar ended {_MAX_LOSSES + 1} processes in a row"
+                engine.mask_failed(on_trial, reason, time.monotonic())
+        if self._suspects:
+            self.ask(self._suspects[0])
+
+    def _end_turn(self, slot: Slot) -> None:
+        """Takes a slot off the suspects, if it is one, and asks for the next."""
+        if slot in self._suspects:
+            self._suspects.remove(slot)
+            if self._suspects:
+                self.ask(self._suspects[0])
 
 
 def _write(
