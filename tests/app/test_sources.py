@@ -83,6 +83,20 @@ def test_the_help_gives_shapes_choices_and_defaults(read, run_line, capsys):
         ("engine: vllm\nvllm-args: [--seed, 1]", "--engine vllm -- --seed 1"),
         ("engine: vllm\nvllm_args: --a 'b c'", "--engine vllm -- --a 'b c'"),
         ("""media-limits: '{"items": 2}'""", "--media-limits.items 2"),
+        ("log-format: JSON\nquantization: Int8", "--log-format json --quantization int8"),
+        (
+            "override-generation-config: {min_p: 5e-2, top_k: '40', max_new_tokens: 1e3}",
+            """--override-generation-config '{"min_p":0.05,"top_k":40,"max_new_tokens":1000}'""",
+        ),
+        (
+            "mm-processor-kwargs: {size: {longest_edge: 1.5e3}, do_image_splitting: no}",
+            """--mm-processor-kwargs '{"size":{"longest_edge":1500},"do_image_splitting":false}'""",
+        ),
+        ("media-limits: {bytes: 1e6}", "--media-limits.bytes 1000000"),
+        (
+            "default-chat-template-kwargs: {build: 5e2}",
+            """--default-chat-template-kwargs '{"build": "5e2"}'""",
+        ),
     ],
 )
 def test_a_file_is_read_as_its_flags_are(read, config, text, flags):
@@ -117,6 +131,8 @@ def test_a_file_is_read_as_its_flags_are(read, config, text, flags):
         ("api-key: {secret}", "no nested value"),
         ("served-model-name: [a, b: c]", "no nested value"),
         ("prefil:", "try prefill"),
+        ("host: a\nport:\xa01\ncpus: 0", "line 2 has a no-break space"),
+        ("port:\xa01", "line 1 has a no-break space"),
         ("host: caf\udce9", "UTF-8"),
         pytest.param("#" * (2 << 20), "1 MiB", id="large"),
     ],

@@ -1,11 +1,13 @@
 """From flags or keywords, in Baton's spelling or vLLM's, to checked settings."""
 
+import contextlib
 import difflib
+import math
 import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -18,6 +20,8 @@ from baton.protocol.workers import BackendName
 _KINDS = get_type_hints(Settings, include_extras=True)
 del _KINDS["given"]
 _SHELL_WORDS = ("vllm_command", *POOL_ARGUMENTS.values())
+# No field of these takes text. YAML reads 5e-2 as text, and some tools quote every number.
+_WITHOUT_TEXT = ("override_generation_config", "mm_processor_kwargs")
 _ADVICE = {
     "generation_config": "--override-generation-config sets other defaults",
     "quantization": "give the original model, with --quantization int8 if memory is short",
@@ -55,6 +59,10 @@ def _read(name: str, value: Any) -> Any:
             [value] = map(msgspec.json.decode, value)
         if get_origin(kind) is dict and isinstance(value, str):
             value = msgspec.json.decode(value)
+        if name in _WITHOUT_TEXT:
+            value = _with_numbers(value)
+        if get_origin(kind) is Literal and isinstance(value, str):
+            value = value.lower()
         return msgspec.convert(value, kind, strict=False)
     except (TypeError, ValueError, msgspec.DecodeError) as error:
         if name.endswith("backend"):
@@ -67,3 +75,14 @@ def _read(name: str, value: Any) -> Any:
             wanted = "a whole number" if number[1] == "int" else "a number"
             raise SetupError(f"{spell(name)} takes {wanted}, not {value!r}") from None
         raise SetupError(f"{spell(name)}: {error}") from None
+
+
+def _with_numbers(value: Any) -> Any:
+    """The same value, with a number for each text that spells one, and an int if it is whole."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(each) for key, each in value.items()}
+    if isinstance(value, str | float):
+        with contextlib.suppress(ValueError):
+            if math.isfinite(number := float(value)):
+                return int(number) if number.is_integer() else number
+    return value

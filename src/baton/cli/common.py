@@ -17,7 +17,9 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 def flag(
     topic: str, text: str, low: int | None = None, high: int | None = None, shape: str | None = None
 ) -> Any:
-    return typer.Option(help=text, rich_help_panel=topic, min=low, max=high, metavar=shape)
+    return typer.Option(
+        help=text, rich_help_panel=topic, min=low, max=high, metavar=shape, case_sensitive=False
+    )
 
 
 # Of the commands that talk to a running server.

@@ -33,17 +33,27 @@ def read_config_file(path: Path) -> list[Entry]:
         if root is None or root.tag == _NULL:
             return []
         if not isinstance(root, yaml.MappingNode):
-            raise SetupError(f"--config {path} must have lines such as `max-model-len: 4096`")
+            raise SetupError(
+                f"--config {path} must have lines such as `max-model-len: 4096`{_advice(data)}"
+            )
         return [_entry(path, key, value) for key, value in root.value]
     except OSError as error:
         raise SetupError(f"--config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"{path}, line {line}: this is not valid YAML: {error.problem}") from None
+        problem = f"{error.problem}{_advice(data)}"
+        raise SetupError(f"{path}, line {line}: this is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(f"--config {path} must be text in UTF-8: {error.reason}") from None
     except (TypeError, ValueError) as error:
         raise SetupError(f"--config {path}: a nested value is not JSON's kind: {error}") from None
+
+
+def _advice(data: bytes) -> str:
+    """Text that is copied from a web page often has a space that only looks like one."""
+    before, found, _ = data.partition("\N{NO-BREAK SPACE}".encode())
+    line = before.count(b"\n") + 1
+    return f"; line {line} has a no-break space, so type a plain one there" if found else ""
 
 
 def _check_shape(data: bytes, path: Path) -> None:
