@@ -86,9 +86,17 @@ class Client:
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status == 401:  # the server's own advice is about headers, not flags
+        fault = (
+            "refuses this key"
+            if "Authorization" in response.request_info.headers
+            else "needs a key"
+        )
+        raise ClientError(
+            f"HTTP 401: {response.url.origin()} {fault}; give --api-key, or set BATON_API_KEY"
+        )
     if response.status != 200:
-        advice = "; give its key with --api-key" if response.status == 401 else ""
-        raise ClientError(f"HTTP {response.status}: {_message(await response.read())}{advice}")
+        raise ClientError(f"HTTP {response.status}: {_message(await response.read())}")
 
 
 def _message(body: bytes) -> str:

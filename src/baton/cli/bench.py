@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 from baton.cli.common import DEFAULT_URL, allow_many_connections, flag
+from baton.cli.sources import server_key
 from baton.protocol.errors import SetupError
 
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ def bench(
     json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
     plot: Annotated[Path | None, flag(_REPORT, "Draw to this .png, .svg or .pdf file.")] = None,
     model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
-    api_key: Annotated[str | None, flag(_SERVER, "Sent to every server.")] = None,
+    api_key: Annotated[
+        str | None, flag(_SERVER, "Sent to every server. Default: $BATON_API_KEY.")
+    ] = None,
 ) -> None:
     """Measure and compare OpenAI-compatible servers."""
     from rich.console import Console
@@ -84,7 +87,7 @@ def bench(
 
     allow_many_connections()
     servers = [_server(url) for url in urls or [DEFAULT_URL]]
-    targets = Targets(ttft_target, gap_target)
+    targets, api_key = Targets(ttft_target, gap_target), server_key(api_key)
     try:
         results = asyncio.run(
             compare(

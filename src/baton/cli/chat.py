@@ -11,7 +11,8 @@ from baton.cli.sources import server_key
 
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="Ask this and exit. Default: hold a conversation.")
+        str | None,
+        typer.Argument(help="Ask this, after any piped input, and exit. Default: converse."),
     ] = None,
     url: ServerUrl = DEFAULT_URL,
     system: Annotated[str | None, flag("Answers", "A system prompt.")] = None,

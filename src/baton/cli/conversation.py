@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from baton.bench.client import Client, ClientError
+from baton.cli.piped import read_piped
 
 # A model's output must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,6 +23,8 @@ def converse(
     try:
         body = options | {"model": asyncio.run(_model(connect))}
         if message is not None:
+            if (piped := read_piped()).strip():
+                message = f"{piped.rstrip()}\n\n{message}".rstrip()
             asyncio.run(_turn(connect, body, history, message))
             return
     except ClientError as error:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
 from baton.cli.sources import server_key
-from baton.cli.status import SILENCE_SECONDS, explain, table
+from baton.cli.status import SILENCE_SECONDS, table
 from baton.protocol.errors import SetupError
 from baton.protocol.workers import Role, WorkerStatus
 
@@ -45,4 +45,4 @@ def scale(
     try:
         print(table(asyncio.run(ask())))
     except ClientError as error:
-        raise SetupError(explain(error)) from error
+        raise SetupError(str(error)) from error

@@ -37,15 +37,10 @@ def status(
         reply = asyncio.run(ask())
         workers = msgspec.convert(reply["workers"], list[WorkerStatus])
     except ClientError as error:
-        sys.exit(f"baton: {explain(error)}")
+        sys.exit(f"baton: {error}")
     except (msgspec.ValidationError, LookupError, TypeError):
         sys.exit(f"baton: what answers at {url} lists no workers; is it a Baton server?")
     print(json.dumps(reply, indent=2) if as_json else table(workers))
-
-
-def explain(error: Exception) -> str:
-    advice = "; give --api-key, or set BATON_API_KEY" * str(error).startswith("HTTP 401")
-    return f"{error}{advice}"
 
 
 def table(workers: list[WorkerStatus]) -> str:
