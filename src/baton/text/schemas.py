@@ -81,7 +81,8 @@ def _constrains_nothing(schema: Schema, key: str) -> bool:
             parts = [schema, *subschemas(schema.get("allOf"))]
             is_spelt_out = any(part.get("pattern") for part in parts)
             return value in _FREE_FORMATS or (is_spelt_out and value not in _ENFORCED_FORMATS)
-    return False
+        case _:
+            return False
 
 
 def _allows_anything(schema: object) -> bool:
