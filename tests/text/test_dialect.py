@@ -57,6 +57,8 @@ def test_any_walk_under_required_gives_calls_that_fit_their_schemas(family, name
         text = model.wander(script.grammar, seed, script.markers, opening)
         _, content, calls = read(script.reader(), text)
         assert (content, bool(calls)) == ("", True), text
+        for end in range(len(text)):  # as max_tokens may cut it
+            assert read(script.reader(), [text[:end]])[1] == "", text[:end]
         for function, arguments in calls:
             jsonschema.validate(json.loads(arguments), SCHEMAS[function] or {"const": {}})
             called.append(function)

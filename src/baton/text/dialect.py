@@ -73,15 +73,17 @@ class Dialect:
             () if thinking == "never" else (THINK, END_THINK)
         )
         ids = {tag: token for tag in tags if (token := self._tokenizer.token_id(tag)) is not None}
+        grammar = reply_grammar(conversation, notation, thinking, ids)
         reader = functools.partial(
             Reader,
             thinking,
             notation,
             names,
             parallel=conversation.parallel,
+            enforced=grammar is not None,
+            forced=conversation.choice not in ("auto", "none"),
             anywhere=conversation.structure is None,  # a structure's strings may hold any text
         )
-        grammar = reply_grammar(conversation, notation, thinking, ids)
         markers = frozenset(ids.values()) & self._tokenizer.special_ids
         if not (placeholders := self._placeholders):
             return Script(plain(text), grammar, markers, reader, text, (), lacks_start=False)
