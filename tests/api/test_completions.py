@@ -171,6 +171,7 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
     assert (reply["tokens"], reply["token_strs"]) == (theirs.encode(text), theirs.tokenize(text))
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 32768)
     assert server.call("/detokenize", {"tokens": reply["tokens"]}) == {"prompt": text}
+    text = text.removesuffix("<|im_end|>")  # in a message, that would be text
     expected = theirs.apply_chat_template([user(text)], add_generation_prompt=True)["input_ids"]
     assert server.call("/tokenize", {"messages": [user(text)]})["tokens"] == expected
     assert server.refusal("/detokenize", {"tokens": [49200]})["param"] == "tokens"

@@ -206,7 +206,10 @@ def test_options_and_lengths_are_refused_with_advice(seer):
     body = {"messages": [user(image(CAT))]}
     error = seer.refusal(CHAT, body | {"mm_processor_kwargs": {"zoom": 2}})
     assert (error["param"], "zoom" in error["message"]) == ("mm_processor_kwargs", True)
-    error = seer.refusal(CHAT, body | {"max_tokens": 1025 - seer.call("/tokenize", body)["count"]})
+    reply = seer.call(CHAT, body | {"max_tokens": 32000, "ignore_eos": True})
+    assert reply["usage"]["total_tokens"] == 1024
+    assert reply["choices"][0]["finish_reason"] == "length"
+    error = seer.refusal(CHAT, body | {"min_tokens": 1025 - seer.call("/tokenize", body)["count"]})
     assert error["code"] == "context_length_exceeded"
     assert '"detail": "low"' in error["message"]
 
@@ -222,7 +225,7 @@ def test_a_url_that_never_answers_holds_up_nobody(seer, site):
 
 def test_a_client_that_leaves_stops_the_fetching(seer, site):
     body = json.dumps({"messages": [user(image(f"{site.url}/silent"))]})
-    request = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    request = f"POST {CHAT} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with socket.create_connection(("127.0.0.1", urlsplit(seer.url).port)) as connection:
         connection.sendall(request.encode())
         eventually(lambda: site.asked)

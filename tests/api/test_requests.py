@@ -60,7 +60,7 @@ def posted(server, body, headers=None):
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"content": "Hi"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
-        (CHAT, "messages", [{"role": "assistant", "function_call": {"name": "f"}}]),
+        (CHAT, "messages", [{"role": "assistant", "function_call": {"arguments": "{}"}}]),
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "response_format", {"type": "json_schema"}),
         (CHAT, "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}),
@@ -235,3 +235,9 @@ def test_defaults_come_from_generation_config(smol, tmp_path):
         reply = server.complete([5, 6])
         assert reply["choices"] == server.complete([5, 6], temperature=0, max_tokens=5)["choices"]
         assert reply["choices"] != server.complete([5, 6], top_k=-1, seed=1)["choices"]
+
+
+def test_a_number_or_a_switch_may_be_written_as_text(server):
+    reply = server.complete("12", max_tokens="8", top_p="5e-1", echo="true")
+    assert reply["usage"]["completion_tokens"] == 8
+    assert reply["choices"][0]["text"].startswith("12")

@@ -115,8 +115,9 @@ def test_a_worker_that_was_given_up_comes_back(tiny, expected):
             os.kill(worker["pid"], signal.SIGCONT)
             assert "".join(map(text, [first, *stream])) == expected[1]
         assert server.wait_for(1)[0]["pid"] == worker["pid"]
-        error = server.refusal("/v1/completions", ASK | {"max_tokens": 20000})
-        assert "no worker has more than 16384" in error["message"]
+        assert server.complete("a", max_tokens=20000, stop_token_ids=[5], logit_bias={5: 100})
+        error = server.refusal("/v1/completions", {"prompt": [5] * 20000})
+        assert "16384 tokens" in error["message"]
 
 
 async def test_a_proxy_s_errors_are_ridden_out_and_its_password_is_not_logged(monkeypatch, caplog):

@@ -137,6 +137,17 @@ def test_large_requests_fill_the_queue_only_for_other_large_ones():
     cluster.finish()
 
 
+def test_a_worker_that_cannot_preempt_keeps_seats_for_other_requests():
+    cluster = Counting(seats=16)
+    member = cluster.router.members["both"]
+    member.info = replace(member.info, abilities=member.info.abilities - {"share"})
+    cluster.ask("large", long_answers(1), n=32)
+    for _ in range(4):
+        cluster.advance()
+    assert len(member.legs) == 14
+    cluster.finish()
+
+
 def test_generated_tokens_count_as_load():
     cluster = Counting()
     [relay] = cluster.ask("r", [sequence(10, 60)])

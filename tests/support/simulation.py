@@ -101,7 +101,9 @@ def served(simulation, item):
 
 
 def worker_info(name, role, limits, costs=COSTS):
-    abilities = frozenset(["encode"] + ["reserve", "stream_pages", "recall"] * (role != "encode"))
+    abilities = frozenset(
+        ["encode"] + ["reserve", "stream_pages", "recall", "share"] * (role != "encode")
+    )
     endpoint = Endpoint("tcp", name, name)
     return WorkerInfo(
         name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint, costs

@@ -3,7 +3,6 @@
 All of it may take a while, and runs on a thread unless the request is small.
 """
 
-import dataclasses
 import secrets
 from collections.abc import Container, Mapping
 from collections.abc import Sequence as Items
@@ -77,11 +76,6 @@ class Job:
     repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
     unread_tokens: int = 0  # of the prompts as given, which no worker needs
     payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
-
-    def named(self, request: str) -> "Job":
-        """The same, with its response's id on every sequence."""
-        prompts = [[replace(each, request=request) for each in group] for group in self.prompts]
-        return dataclasses.replace(self, prompts=prompts)
 
 
 def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:

@@ -1,13 +1,15 @@
 """/v1/completions."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import ClassVar, Literal
 
 from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import astuple
 
 from baton.api.admission import Job, ServedModel, admit, read_prompt
 from baton.api.answer import Answer, Ending, Piece
-from baton.api.replies import ChunkShape, PromptLogprobs, Usage
+from baton.api.replies import LATER, ChunkShape, PromptLogprobs, Usage, in_parts
 from baton.api.requests import (
     Alternatives,
     Generation,
@@ -94,9 +96,12 @@ class CompletionShape(ChunkShape):
         super().__init__(model, answer, request)
         self._request = request
         self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
+        self._prompts = each_prompt(request.prompt, "prompt")
+        self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}  # the latest prompt's
 
-    def whole(self, choices: list[list[Piece]]) -> TextCompletion:
-        return TextCompletion(*self._head, list(map(self._choice, choices)), self._usage())
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+        reply = TextCompletion(*self._head, LATER, self._usage())
+        return in_parts(reply, map(self._choice, choices))
 
     def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> TextCompletion:
         return TextCompletion(*self._head, [self._choice([piece])] if piece else [], usage)
@@ -104,7 +109,12 @@ class CompletionShape(ChunkShape):
     def _choice(self, pieces: list[Piece]) -> TextChoice:
         first, last = pieces[0], pieces[-1]
         logprobs = None if self._request.logprobs is None else TextLogprobs()
-        text = self._echo(first.choice, logprobs) if self._request.echo and first.first else ""
+        text = ""
+        if self._request.echo and first.first:
+            number = first.choice // self.answer.choices_per_prompt
+            self._echo = {number: self._echo.get(number) or self._make_echo(number)}
+            text, echoed = self._echo[number]
+            logprobs = echoed and TextLogprobs(*map(list, astuple(echoed)))
         before = self._echoed.setdefault(first.choice, len(text))
         for piece in pieces:
             if logprobs and piece.token:
@@ -120,13 +130,11 @@ class CompletionShape(ChunkShape):
             self._prompt_logprobs(first),
         )
 
-    def _echo(self, choice: int, logprobs: TextLogprobs | None) -> str:
-        """The prompt's text. Its tokens go into `logprobs`."""
-        tokenizer, number = self._model.tokenizer, choice // self.answer.choices_per_prompt
-        ids, given = (
-            self.answer.prompt_of(choice),
-            each_prompt(self._request.prompt, "prompt")[number],
-        )
+    def _make_echo(self, number: int) -> tuple[str, TextLogprobs | None]:
+        """A prompt's text, and its tokens' logprobs if they were asked for."""
+        tokenizer, given = self._model.tokenizer, self._prompts[number]
+        ids = self.answer.job.prompts[number][0].prompt
+        logprobs = None if self._request.logprobs is None else TextLogprobs()
         shown = tokenizer.special_ids.intersection(ids)
         if isinstance(given, str):  # not those that the tokeniser added
             shown = frozenset(token for token in shown if tokenizer.spell(token) in given)
@@ -138,7 +146,7 @@ class CompletionShape(ChunkShape):
             for token, score, offset in zip(ids, scores, offsets, strict=False):
                 self._add(logprobs, token, score, offset)
         is_whole = isinstance(given, str) and not self._request.truncate_prompt_tokens
-        return str(given) if is_whole else "".join(texts)
+        return str(given) if is_whole else "".join(texts), logprobs
 
     def _spell(self, token: int) -> str:
         """Part of a character is spelt as OpenAI spells it, so that it is a key of its own."""

@@ -71,7 +71,7 @@ def convert(fields: dict[str, Any], kind: type[R]) -> R:
     # JSON has one kind of number, and sliders and spreadsheets give a `top_k` of 40.0.
     fields = {name: int(value) if _is_whole(value) else value for name, value in fields.items()}
     try:
-        request = msgspec.convert(fields, kind)
+        request = msgspec.convert(fields, kind, strict=False)  # so "8" is a number, too
     except msgspec.ValidationError as error:
         raise _naming_the_field(error) from error
     for name, neutral in kind.unsupported.items():

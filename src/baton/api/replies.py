@@ -69,7 +69,7 @@ def rank_logprobs(
     return [(token, score.chosen, score.rank), *alternatives]
 
 
-class Shape(ABC):  # noqa: B024
+class Shape(ABC):
     """How one request's answer is written."""
 
     def __init__(self, model: ServedModel, answer: Answer) -> None:
@@ -77,9 +77,9 @@ class Shape(ABC):  # noqa: B024
         self._model = model
         self._created = int(time.time())
 
+    @abstractmethod
     def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
         """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
-        yield encode(self.whole(choices))  # type: ignore[attr-defined]
 
 
 class StreamShape(Shape):

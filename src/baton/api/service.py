@@ -105,7 +105,7 @@ class Service:
         caller = caller or Caller()
         if request.request_id and not caller.request_id:
             caller = replace(caller, request_id=request.request_id)
-        return await self.run(Answer, self._admit(request, caller), new_id(request.prefix), caller)
+        return await self.run(Answer, self.admit(request, caller), new_id(request.prefix), caller)
 
     async def run(self, kind: type[A], admitting: Awaitable[Job], name: str, caller: Caller) -> A:
         """As `start`, for any job and any way to read its tokens."""
@@ -213,7 +213,7 @@ class Service:
             given = caller.request_id
             note(event, name, client_request_id=given and given[:_LOGGED_ID], **details)
 
-    async def _admit(self, request: Work, caller: Caller) -> Job:
+    async def admit(self, request: Work, caller: Caller) -> Job:
         self.model.check_name(request.model)
         items = await self.read_media(request, caller)
         admit: Callable[[], Job] = partial(request.admit, self.model)

@@ -95,11 +95,12 @@ class Deployment(Observer):
             lengths = [min(n, m.capacity) for m in members if (n := m.info.limits.max_length)]
         else:  # a worker on a GPU sizes its own pool
             on_gpus = [m.capacity for m in members if m.info.arithmetic == "torch-cuda"]
-            lengths = [self._blueprint.max_length, *on_gpus] if members else []
+            largest = self.dispatcher.router.largest_capacity
+            lengths = [self._blueprint.max_length, largest, *on_gpus] if members else []
         if self._service and lengths:
             length = min(*lengths, self._blueprint.settings.max_model_len or lengths[0])
             if length != self._service.model.max_length:
-                log.info("the context is %d tokens, which every worker can hold", length)
+                log.info("the context is %d tokens, which is what the workers can hold", length)
                 self._service.model = dataclasses.replace(self._service.model, max_length=length)
 
     async def close(self) -> None:

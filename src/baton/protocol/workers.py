@@ -19,6 +19,7 @@ Ability = Literal[
     "stream_pages",  # it lends pages under a lease, as they fill
     "hand_over",  # it lends a prompt's KV only whole, and leaves the first token to the taker
     "recall",  # see Sequence.history
+    "share",  # it preempts a large request for a small one; see engine/fairness.py
     "encode",
     "files",  # it is sent a sequence's media as they came, and can do without an encoder
     "forward",  # see Forward

@@ -59,6 +59,12 @@ class Router:
         self._ticked: float | None = None
         self._encoder_due = -math.inf
 
+    @property
+    def largest_capacity(self) -> int:
+        """In tokens, of any worker that is here or is being replaced."""
+        workers = [*self.members.values(), *self._gate.expected]
+        return max((member.capacity for member in workers), default=0)
+
     def take_actions(self) -> list[Action]:
         for member in [m for m in self._draining if not (m.legs or m.leases or m.guests)]:
             self._draining.remove(member)

@@ -41,7 +41,7 @@ class Window:
     def release(self, members: Collection[Member]) -> Iterator[tuple[Relay, Relay | None]]:
         """The sequences that may start now, each with the choice whose prefill it shares."""
         limits = [member.info.limits for member in members if member.capacity]
-        seats = max(1, sum(each.max_num_seqs for each in limits))
+        seats = max(1, sum(_seats(member) for member in members if member.capacity))
         tokens = max(1, _STEPS_AHEAD * sum(each.step_tokens for each in limits))
         while len(self._released) < seats:
             leader: Relay | None = None
@@ -59,3 +59,9 @@ class Window:
                     self._reading.add(relay)
                     self._reading_tokens += relay.prompt_length
                 yield relay, leader
+
+
+def _seats(member: Member) -> int:
+    """A worker that admits in order of arrival keeps an eighth of them for other requests."""
+    seats = member.info.limits.max_num_seqs
+    return seats if member.can("share") else seats - seats // 8

@@ -177,7 +177,8 @@ class Worker:
             return not self._stopping and self.engine.has_lease(lease)
 
     def describe(self) -> WorkerInfo:
-        abilities: list[Ability] = ["reserve", "stream_pages", "recall"] if self.backend else []
+        computing: list[Ability] = ["reserve", "stream_pages", "recall", "share"]
+        abilities = computing if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
             role=self._presence.role,

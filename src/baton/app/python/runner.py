@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from baton.api.admission import Job
 from baton.api.answer import Answer
 from baton.api.caller import Caller
-from baton.api.chat import Chat
 from baton.api.service import Service, new_id
 from baton.app.python.calls import Call, TextCall
 from baton.app.python.inputs import naming_index
@@ -93,10 +92,7 @@ class Runner:
                     calls[index].job = job
 
     async def _prepare(self, call: Call[Any]) -> Job:
-        request, items = call.request, await self.service.read_media(call.request, Caller())
-        if isinstance(request, Chat):
-            return await asyncio.to_thread(request.admit, self.service.model, items)
-        return await asyncio.to_thread(request.admit, self.service.model)
+        return await self.service.admit(call.request, Caller())
 
     def _start(self, call: Call[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
