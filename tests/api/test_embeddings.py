@@ -3,11 +3,12 @@
 import base64
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from baton.api.embeddings import Embed
+from baton.api.embeddings import Embed, Embeddings
 from baton.api.service import Service
 from baton.app.blueprint import Blueprint
 from baton.app.deployment import Deployment
@@ -47,6 +48,14 @@ def embed(server, input, **fields):
     return [item.embedding for item in reply.data]
 
 
+async def embed_in_process(deployment, model, input):
+    service, request = Service(model, deployment.dispatcher), Embed(input=input)
+    answer = await service.start(request)
+    body = b"".join(request.shape(model, answer).parts(await answer.whole()))
+    service.release(answer)
+    return msgspec.json.decode(body, type=Embeddings)
+
+
 def test_the_default_is_the_last_token_normalised_in_either_encoding(server, tiny):
     vectors = embed(server, TEXTS, encoding_format="float")
     for vector, states in zip(vectors, hidden_states(tiny), strict=True):
@@ -84,10 +93,7 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
         await deployment.come_up()
         for mode, pool in POOLINGS.items():
             model = replace(served, pooling=read_pooling(write_pooling(tmp_path, mode)))
-            service, request = Service(model, deployment.dispatcher), Embed(input=TEXTS)
-            answer = await service.start(request)
-            reply = request.shape(model, answer).whole(await answer.whole())
-            service.release(answer)
+            reply = await embed_in_process(deployment, model, TEXTS)
             assert reply.usage.prompt_tokens == sum(map(len, expected))
             for item, states in zip(reply.data, expected, strict=True):
                 assert_close(item.embedding, pool(states))
@@ -95,11 +101,7 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
         # "Alice" is the folder's default prompt, so this pools the token after it.
         prompts = {"prompts": {"query": "Alice"}, "default_prompt": "query"}
         pooling = Pooling("first", False, **prompts, include_prompt=False, dimensions=16)
-        model, request = replace(served, pooling=pooling), Embed(input=" was here")
-        service = Service(model, deployment.dispatcher)
-        answer = await service.start(request)
-        reply = request.shape(model, answer).whole(await answer.whole())
-        service.release(answer)
+        reply = await embed_in_process(deployment, replace(served, pooling=pooling), " was here")
         [states] = hidden_states(llama, ["Alice was here"])
         assert reply.usage.prompt_tokens == len(states)
         assert_close(reply.data[0].embedding, states[len(expected[1]), :16])

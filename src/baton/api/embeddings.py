@@ -154,9 +154,6 @@ class EmbeddingShape(Shape):
             for i, vector in enumerate(map(self._vector, range(count)))
         )
 
-    def whole(self, choices: list[list[Piece]]) -> Embeddings:
-        return Embeddings("", 0, "", list(self.embeddings()), EmbeddingUsage(0, 0))
-
     def _vector(self, index: int) -> NDArray[np.float32]:
         request, pooling = self._request, self._model.pooling
         count = len(self.answer.prompt_of(index))
@@ -165,9 +162,8 @@ class EmbeddingShape(Shape):
             "mean_sqrt_length": count**0.5,
             "weighted_mean": count * (count + 1) / 2,
         }
-        vector = np.frombuffer(self.answer.reduced[index])[
-            : request.dimensions or pooling.dimensions
-        ]
+        dimensions = request.dimensions or pooling.dimensions
+        vector = np.frombuffer(self.answer.reduced[index])[:dimensions]
         vector = vector / divisors.get(pooling.mode, 1)
         asked = [request.use_activation, request.normalize, pooling.normalize]
         if next(choice for choice in asked if choice is not None):

@@ -62,7 +62,7 @@ class EmbedCall(Call[EmbeddingRequestOutput]):
     def read(self, service: Service) -> EmbeddingRequestOutput:
         if not self.answer:
             raise RequestError("the request was aborted", status=409, code="aborted")
-        [data] = self.request.shape(service.model, self.answer).whole([self.unread]).data
+        [data] = self.request.shape(service.model, self.answer).embeddings()
         assert isinstance(data.embedding, list)
         ids = list(self.answer.prompt_of(0))
         return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
