@@ -32,7 +32,7 @@ $(GPU)/.installed: $(INPUTS)
 
 # vLLM and UCX probe the network by themselves, so they get one that has only loopback.
 test-vllm: .venv/.dev
-	$(BIN)/python -c 'from baton.models.folder import find_folder as f; \
+	$(BIN)/python -c 'from baton.models.hub import find_folder as f; \
 		f("HuggingFaceTB/SmolLM2-135M-Instruct"); f("HuggingFaceTB/SmolVLM-256M-Instruct")'
 	HF_HUB_OFFLINE=1 VLLM="$(VLLM)" RECORD="$(RECORD)" unshare --net --map-root-user sh -c \
 		'ip link set lo up && exec $(BIN)/python -m pytest --slow --timeout 1800 tests/vllm $(ARGS)'

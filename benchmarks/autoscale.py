@@ -15,8 +15,8 @@ from simulated import CPU_COSTS, Cluster, Traffic
 
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Limits, Role
-from baton.router.choice import Policy
 from baton.router.handoff import Relay
+from baton.router.policy.choice import Policy
 
 WORKERS = 6
 SECONDS = 480

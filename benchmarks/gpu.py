@@ -18,15 +18,16 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from baton.backends.batch import Chunk, Draw
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.decoder import Decoder
+from baton.backends.torch.ops import Decoder
 from baton.backends.torch.rank import Rank
-from baton.models import decoder, rotary
+from baton.models import rotary
+from baton.models.arch import llama as decoder
 from baton.models.config import read_config
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
-from baton.protocol.steps import Chunk, Draw
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 
 FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"

@@ -9,16 +9,16 @@ import time
 from pathlib import Path
 from subprocess import PIPE
 
-from baton.app.settings import default_cache_dir
+from baton.backends.batch import Chunk, Draw
 from baton.backends.native.packing import WEIGHT_BYTES
-from baton.cluster.host import allowed_cpus
+from baton.cluster.host.topology import allowed_cpus
+from baton.config.settings import default_cache_dir
 from baton.models.config import read_config
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from baton.models.loading import load_model
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
-from baton.protocol.steps import Chunk, Draw
 from baton.protocol.workers import Placement
 
 # A step is (sequences, new tokens of each, tokens before them).

@@ -27,11 +27,11 @@ from baton.backends.ops import Weight
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
 from baton.bench.loads import Run, Users, poisson
-from baton.cluster.host import allowed_cpus
-from baton.models import decoder
-from baton.models.checkpoint import Safetensors
+from baton.cluster.host.topology import allowed_cpus
+from baton.models.arch import llama as decoder
 from baton.models.config import read_config
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
+from baton.models.weights.safetensors import Safetensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPLIT = ("--prefill", "1", "--decode", "1", "--split", "always")

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.app.settings import default_cache_dir
-from baton.cluster.host import allowed_cpus
+from baton.backends.batch import Chunk
+from baton.cluster.host.topology import allowed_cpus
+from baton.config.settings import default_cache_dir
 from baton.models.config import read_config
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
-from baton.protocol.steps import Chunk
 from baton.protocol.workers import Placement
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 
 WINDOW = 512
 

@@ -24,7 +24,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits
-from baton.router.choice import Policy
+from baton.router.policy.choice import Policy
 
 # About those of an 8B model on one GPU, with 10 GB/s between workers.
 COSTS = Costs(step=0.012, stream=1e-4, key=5e-8, token=6e-5, pair=2e-9, moved=1.3e-5)

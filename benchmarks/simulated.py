@@ -11,23 +11,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from baton.backends.batch import Outcome
+from baton.engine.cache.pulls import Abandon, Fetch
+from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
-from baton.engine.meter import guess_costs
-from baton.engine.pulls import Abandon, Fetch
-from baton.engine.slot import State
+from baton.engine.state import State
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Directive
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Sampling, Sequence
-from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, Role, WorkerInfo
-from baton.router.actions import Drained
-from baton.router.choice import Policy
-from baton.router.demand import measure
-from baton.router.handoff import Relay
+from baton.router.handoff import Drained, Relay
 from baton.router.legs import Send
-from baton.router.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
+from baton.router.policy.choice import Policy
 from baton.router.router import Router
+from baton.router.scaling.demand import measure
+from baton.router.scaling.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
 
 VOCAB = 1 << 30
 FINGERPRINT = Fingerprint(

@@ -22,14 +22,14 @@ from overheads import SMOL, TINY, Server, cpu_seconds, random_model
 
 from baton.bench.jobs import Job
 from baton.models.config import read_config
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Transfer
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.routes import Routes
+from baton.transfer.selection import Routes
 from baton.transfer.taker import Taker
 from baton.transfer.wire import receive_into
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from baton import _native
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from tests.support.models import write_model
 from tests.support.tools import SMOL
 

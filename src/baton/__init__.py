@@ -7,12 +7,12 @@ Every worker and command passes through this file, so its names are imported on 
 from importlib import import_module
 
 _EXPORTS = {
-    "app.python.llm": "LLM AsyncLLM",
-    "app.python.outputs": (
+    "llm.llm": "LLM AsyncLLM",
+    "llm.outputs": (
         "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob RequestOutput"
     ),
-    "app.python.params": "RequestOutputKind SamplingParams StructuredOutputsParams",
-    "protocol.errors": "RequestError SetupError",
+    "llm.params": "RequestOutputKind SamplingParams StructuredOutputsParams",
+    "errors": "RequestError SetupError",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_HOMES)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.models import LLAMA2_TEMPLATE, write_llama2_tokenizer, write_model, write_pooling
 from tests.support.server import SPLIT, Server
 from tests.support.tools import SMOL

@@ -7,15 +7,15 @@ import pytest
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from baton.api.chat import Chat
-from baton.api.completions import Completion
-from baton.api.embeddings import Embed
-from baton.api.parsing import convert
-from baton.app.blueprint import Blueprint
-from baton.app.served import read_model
-from baton.app.settings import Settings
+from baton.config.settings import Settings
+from baton.controller.plan.plan import Blueprint
+from baton.errors import RequestError
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.embeddings import Embed
+from baton.frontend.parsing import convert
 from baton.protocol.defaults import GenerationDefaults, Pooling
-from baton.protocol.errors import RequestError
+from baton.server.model import read_model
 from tests.support.clients import user
 from tests.support.models import LLAMA2_TEMPLATE, write_llama2_tokenizer, write_model
 from tests.support.tools import PROSE

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from baton.api.embeddings import Embed, Embeddings
-from baton.api.service import Service
-from baton.app.blueprint import Blueprint
-from baton.app.deployment import Deployment
-from baton.app.settings import Settings
+from baton.config.settings import Settings
+from baton.controller.plan.plan import Blueprint
+from baton.frontend.openai.embeddings import Embed, Embeddings
+from baton.frontend.service import Service
 from baton.models.pooling import read_pooling
 from baton.protocol.defaults import Pooling
+from baton.server.frontend import Deployment
 from tests.support.models import write_pooling
 from tests.support.tools import PROSE
 

@@ -4,18 +4,18 @@ import json
 
 import pytest
 
-from baton.api.admission import ServedModel
-from baton.api.caller import Caller
-from baton.api.chat import Chat
-from baton.api.forwarding import PASSED, admit
-from baton.api.parsing import convert
-from baton.app.blueprint import Blueprint
-from baton.app.settings import Settings
+from baton.api.passthrough.forwarding import PASSED, admit
+from baton.config.settings import Settings
+from baton.controller.plan.plan import Blueprint
+from baton.errors import RequestError
+from baton.frontend.admission import ServedModel
+from baton.frontend.context import Caller
+from baton.frontend.openai.chat import Chat
+from baton.frontend.parsing import convert
 from baton.models.pooling import read_pooling
-from baton.protocol.errors import RequestError
-from baton.text.dialect import Dialect
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.chat_format import Dialect
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.clients import user
 
 ROUTES = {route.path: route for route in PASSED}

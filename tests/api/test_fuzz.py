@@ -22,7 +22,7 @@ CHECKS = [
 ]
 VALID = {"prompt": "Alice", "input": "Alice", "messages": [user("Alice")]}
 WORK = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"]
-# These would change the workers that other tests share. tests/app/test_pools.py fuzzes them.
+# These would change the workers that other tests share. tests/server/test_pools.py fuzzes them.
 CONTROL = ("/cluster/scale", "/cluster/workers/")
 
 

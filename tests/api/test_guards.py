@@ -10,9 +10,9 @@ import openai
 import psutil
 import pytest
 
-from baton.api import lanes, service
-from baton.api.completions import Completion
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
+from baton.frontend import lanes, service
+from baton.frontend.openai.completions import Completion
 from baton.protocol.joining import JOIN_PATH, join_request
 from tests.support.clients import WEATHER, user
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 from aiohttp import web
 
+from baton.errors import RequestError, SetupError
 from baton.media import intake as module
 from baton.media.fetch import Fetcher
 from baton.media.intake import Attachment, Intake
 from baton.media.limits import Limits
-from baton.media.link import Setup
-from baton.media.preparer import Preparer
-from baton.protocol.errors import RequestError, SetupError
+from baton.media.processor.client import Preparer
+from baton.media.processor.messages import Setup
 from tests.support import scripted_processor
 from tests.support.media_files import data_url
 

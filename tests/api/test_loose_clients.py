@@ -2,14 +2,14 @@
 
 import pytest
 
-from baton.api.chat import Chat
-from baton.api.parsing import convert
-from baton.api.responses import Respond
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.responses import Respond
+from baton.frontend.parsing import convert
+from baton.text.chat_format import Dialect
 from baton.text.conversation import Function
-from baton.text.dialect import Dialect
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.clients import user
 
 ONE_SYSTEM_TURN = """{% for m in messages if m.role != 'system' or m is sameas messages[0] %}

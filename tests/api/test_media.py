@@ -14,8 +14,8 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from baton.api.parsing import MAX_BODY_BYTES
 from baton.cli.status import status
+from baton.frontend.parsing import MAX_BODY_BYTES
 from tests.support.media_files import cat, clip, data_url, photograph, saved, wav
 from tests.support.media_models import write_media_model
 from tests.support.server import Server
@@ -42,7 +42,7 @@ def seer(tmp_path_factory, files):
         # Not even a frontend that is killed leaves its processor behind.
         server.wait_idle()
         children = psutil.Process(server.process.pid).children()
-        assert any("baton.media.child" in child.cmdline() for child in children)
+        assert any("baton.media.processor.main" in child.cmdline() for child in children)
         server.process.kill()
         server.process.wait()
         eventually(lambda: not any(map(lives, children)), 10)

@@ -3,7 +3,8 @@
 import json
 from types import SimpleNamespace
 
-from baton.api import dashboard, recent
+from baton.api import dashboard
+from baton.telemetry import history as recent
 from tests.support.clients import user
 from tests.support.tools import eventually
 

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.api.forwarding import PASSED
-from baton.api.passthrough import MAX_BODY_BYTES
+from baton.api.passthrough.forwarding import PASSED
+from baton.api.passthrough.routes import MAX_BODY_BYTES
 from tests.support.server import Server
 from tests.support.tools import ROOT, SMOL, eventually
 from tests.support.vllm_echo import EVENT

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.api.completions import Completion
-from baton.api.parsing import MAX_BODY_BYTES, convert
+from baton.frontend.openai.completions import Completion
+from baton.frontend.parsing import MAX_BODY_BYTES, convert
 from tests.support.models import write_model
 from tests.support.server import Server, paused
 from tests.support.tools import eventually

@@ -2,11 +2,11 @@
 
 import pytest
 
-from baton.api.admission import Job
-from baton.api.answer import _Choice
+from baton.frontend.admission import Job
+from baton.frontend.output import _Choice
 from baton.protocol.messages import Token
 from baton.protocol.sequence import LegId, Sampling, Sequence
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 
 START = "<|im_start|>"
 

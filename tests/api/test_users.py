@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.api.guards import OPEN_PATHS
+from baton.api.auth import OPEN_PATHS
 from tests.support.server import Server, events, paused
 from tests.support.tools import PROSE, eventually
 

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from baton.protocol import progress
-from baton.protocol.errors import SetupError
+from baton import progress
+from baton.errors import SetupError
 from tests.support.models import all_logits, load, write_model
 
 

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from baton import _native
-from baton.models import decoder, rotary
+from baton.backends.batch import Chunk
+from baton.errors import SetupError
+from baton.models import rotary
+from baton.models.arch import llama as decoder
 from baton.models.config import read_config
-from baton.protocol.errors import SetupError
 from baton.protocol.pages import pages_for
-from baton.protocol.steps import Chunk
 from tests.support.models import all_logits, bf16, family, load, random_tensors, write_model
 
 SHAPES = {

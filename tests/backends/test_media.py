@@ -3,9 +3,9 @@ import pytest
 from msgspec.structs import replace
 
 from baton import _native
+from baton.backends.batch import Chunk
 from baton.backends.media import grid_positions
 from baton.protocol.media import Span, Stretch
-from baton.protocol.steps import Chunk
 from tests.support.media_models import write_media_model
 from tests.support.models import all_logits, load, write_model
 

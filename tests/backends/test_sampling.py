@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from baton._native import Machine, supported_isas
-from baton.backends.outcomes import conclude
+from baton.backends.batch import Chunk, Draw, Score
+from baton.backends.outputs import conclude
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
-from baton.protocol.steps import Chunk, Draw, Score
 
 
 def with_torch(logits, requests):

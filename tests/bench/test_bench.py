@@ -13,7 +13,7 @@ from baton.bench.figures import Series, Targets, measure
 from baton.bench.figures import Server as Named
 from baton.bench.jobs import Job, Outcome, Sender
 from baton.bench.trace import replay
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from tests.support.server import BATON, SPLIT, Server
 
 LINES = [

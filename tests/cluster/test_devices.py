@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.cluster.devices import Devices, environment, find_devices
-from baton.cluster.host import Topology
-from baton.cluster.placement import share_for_good
-from baton.protocol.errors import SetupError
+from baton.cluster.host.devices import Devices, environment, find_devices
+from baton.cluster.host.placement import share_for_good
+from baton.cluster.host.topology import Topology
+from baton.errors import SetupError
 from baton.protocol.workers import Placement
 
 KFD = "sys/class/kfd/kfd/topology/nodes"

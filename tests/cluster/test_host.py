@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.app.plans.sizing import kv_pages
-from baton.app.settings import Settings
-from baton.cluster.host import Topology, free_memory, parse_cpus, read_topology
-from baton.cluster.placement import place
+from baton.cluster.host.placement import place
+from baton.cluster.host.topology import Topology, free_memory, parse_cpus, read_topology
+from baton.config.settings import Settings
+from baton.controller.plan.memory import kv_pages
+from baton.errors import SetupError
 from baton.models.config import read_config
-from baton.protocol.errors import SetupError
 
 GB = 1 << 30
 

@@ -6,9 +6,9 @@ import logging
 
 import pytest
 
-from baton.cluster.nats_link import Link, read_options
-from baton.cluster.nats_records import ForeignError, Seal
-from baton.protocol.errors import SetupError
+from baton.cluster.nats.connection import Link, read_options
+from baton.cluster.nats.records import ForeignError, Seal
+from baton.errors import SetupError
 from baton.protocol.joining import Frontend
 from tests.support.broker import NatsServer, certificate, key_pair, operator_mode
 

@@ -5,14 +5,14 @@ import sys
 
 from msgspec.structs import replace
 
-from baton.cluster.control import Link
-from baton.cluster.processes import ProcessLauncher
-from baton.cluster.supervisor import Supervisor
-from baton.engine.meter import guess_costs
+from baton.cluster.channel import Link
+from baton.cluster.launch.processes import ProcessLauncher
+from baton.cluster.launch.supervisor import Supervisor
+from baton.engine.costs import guess_costs
 from baton.protocol.messages import Hello
 from baton.protocol.workers import Endpoint, Limits, Placement, WorkerInfo, WorkerSpec
-from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher
+from baton.router.policy.choice import Policy
 from tests.support.simulation import FINGERPRINT
 
 LIMITS = Limits(8, 8, 8)

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from tests.docs.pages import FILES, PAGES, split, write_files
 from tests.docs.terminal import BIN, Terminal
 from tests.support.media_files import photograph
@@ -21,9 +21,9 @@ NOT_RUN = {
     r": pip install": "it would change this environment; tests/deploy installs the packages",
     r": (make (test|format)|\.ci/run)": "it is what runs these tests, or their like on a GPU",
     r"^deploying.md: (docker|kubectl|export)": "it needs Docker or a cluster; see tests/deploy",
-    r"--decode-slices 2x2": "eight ranks each load torch; tests/app/test_torch.py runs fewer",
-    r"RAY_ADDRESS=auto": "it needs a Ray cluster of 96 CPUs; tests/app/test_ray.py has a small one",
-    r"--launcher ray": "Ray is slow to start, and tests/app/test_ray.py runs the same",
+    r"--decode-slices 2x2": "eight ranks each load torch; tests/server/test_torch.py runs fewer",
+    r"RAY_ADDRESS=auto": "it needs 96 CPUs; tests/server/test_ray.py has a small cluster",
+    r"--launcher ray": "Ray is slow to start, and tests/server/test_ray.py runs the same",
     r": baton verify": "it takes a minute, and tests/verify runs the same",
     r"--workload images": "the tiny media model has too few token ids; see tests/bench",
 }

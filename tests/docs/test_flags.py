@@ -6,11 +6,13 @@ import sys
 import pytest
 import typer
 
-from baton.app import joiner, logs, server
-from baton.app.vllm_flags import RULES, spell
+from baton import log as logs
 from baton.bench import rounds
 from baton.cli import main
-from baton.cli.sources import Command
+from baton.cli.flags.sources import Command
+from baton.config.vllm_flags import RULES, spell
+from baton.server import joiner
+from baton.server import main as server
 from tests.docs.pages import PAGES, split, write_files
 from tests.support.tools import ROOT
 

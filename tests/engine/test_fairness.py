@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.pages import page_keys, root_key, tail_key
 from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
 

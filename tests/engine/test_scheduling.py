@@ -3,12 +3,12 @@ import random
 import pytest
 from msgspec.structs import astuple, replace
 
-from baton.engine.meter import after_step
-from baton.engine.pages import PagePool
+from baton.backends.batch import Chunk
+from baton.engine.cache.pages import PagePool
+from baton.engine.costs import after_step
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Refused, Run
 from baton.protocol.sequence import LegId
-from baton.protocol.steps import Chunk
 from baton.protocol.workers import OVERTAKING
 from tests.support.simulation import COSTS, FakeWorker, Simulation, right_answer, sequence
 

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from baton.backends.batch import Chunk, Reduce, Score
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.shard import room_for_kv
+from baton.backends.torch.runner import room_for_kv
 from baton.backends.torch.step import Piece, lay_out
+from baton.errors import SetupError
 from baton.models.config import read_config
 from baton.models.loading import outline
 from baton.models.networks import builder
-from baton.protocol.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
-from baton.protocol.steps import Chunk, Reduce, Score
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from tests.support.models import family, write_model
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from baton.backends.torch import kernels, plain
+from baton.backends.torch import kernels
+from baton.backends.torch import reference as plain
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, lay_out
 from baton.models.config import read_config

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from baton._native import Machine
-from baton.backends.outcomes import conclude
+from baton.backends.batch import Chunk, Score
+from baton.backends.outputs import conclude
 from baton.backends.torch.sampling import sample
-from baton.protocol.steps import Chunk, Score
 
 
 @pytest.mark.parametrize("vocabs", [[50], [50, 64]], ids=str)

@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
-from baton.backends.torch import backend, team
+from baton.backends.torch import backend
+from baton.backends.torch import tp_group as team
 from baton.backends.torch.rank import Rank
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 
 SPEC = WorkerSpec("a", "both", "", "", (), "", None, Limits(2, 2, 2), Placement(1, platform="cuda"))
@@ -35,7 +36,7 @@ def test_a_later_rank_says_that_the_model_does_not_fit(monkeypatch):
 
 
 def test_what_a_library_prints_goes_to_the_log_and_is_no_cause_of_death():
-    code = "from baton.app import ranks; ranks.divert_library_output(); print('cause'); "
+    code = "from baton.worker import ranks; ranks.divert_library_output(); print('cause'); "
     code += "import os; os.write(1, b'NCCL INFO')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("cause\n", "NCCL INFO")

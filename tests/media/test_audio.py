@@ -4,9 +4,9 @@ import av
 import numpy as np
 import pytest
 
-from baton.media.audio import read_audio
+from baton.errors import RequestError
+from baton.media.decode.audio import read_audio
 from baton.media.limits import Limits
-from baton.protocol.errors import RequestError
 from tests.support.media_files import clip, tone, wav
 
 

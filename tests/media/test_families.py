@@ -16,13 +16,13 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from baton.media.audio import read_audio
+from baton.errors import RequestError, SetupError
+from baton.media.decode.audio import read_audio
+from baton.media.decode.video import read_video
 from baton.media.limits import Limits
-from baton.media.processor import Processor
-from baton.media.tower import Tower
-from baton.media.video import read_video
-from baton.models.folder import find_folder
-from baton.protocol.errors import RequestError, SetupError
+from baton.media.processor.processor import Processor
+from baton.media.tower.tower import Tower
+from baton.models.hub import find_folder
 from tests.support.media_files import cat, clip, page, saved, tone, wav
 from tests.support.media_models import FAMILIES, model_class, write_media_model
 

@@ -13,9 +13,9 @@ import pytest
 from aiohttp import web
 from aiohttp.abc import AbstractResolver
 
+from baton.errors import RequestError
 from baton.media.fetch import Fetcher, is_public
 from baton.media.limits import Limits
-from baton.protocol.errors import RequestError
 from tests.support.media_files import data_url
 
 CONTENT = bytes(range(256)) * 1201

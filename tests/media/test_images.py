@@ -8,9 +8,9 @@ from PIL import Image, ImageCms
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import AppendingTiffWriter
 
-from baton.media.images import read_image
+from baton.errors import RequestError
+from baton.media.decode.images import read_image
 from baton.media.limits import Limits
-from baton.protocol.errors import RequestError
 from tests.support.media_files import cat, saved
 
 CAT = cat()[::3, ::3][:96, :144]

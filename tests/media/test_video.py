@@ -7,9 +7,9 @@ import pytest
 from av.video.reformatter import ColorRange
 from PIL import Image
 
+from baton.errors import RequestError
+from baton.media.decode.video import VideoInfo, read_video
 from baton.media.limits import Limits
-from baton.media.video import VideoInfo, read_video
-from baton.protocol.errors import RequestError
 from tests.support.media_files import cat, clip, saved, wav
 
 CAT = cat()[::3, ::3][:96, :144]

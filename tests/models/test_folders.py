@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from baton.models.checkpoint import Safetensors
+from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
-from baton.models.folder import find_folder
 from baton.models.generation import read_defaults
-from baton.protocol.errors import SetupError
+from baton.models.hub import find_folder
+from baton.models.weights.safetensors import Safetensors
 from tests.support.models import TINY, all_logits, family, load, write_model
 
 

@@ -13,21 +13,21 @@ import safetensors.torch
 import torch
 import transformers
 
+from baton.backends.batch import Chunk, Draw, Reduce, Score
+from baton.backends.sharding import check_size
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.pool import Pool
+from baton.backends.torch.kv_cache import Pool
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, lay_out
-from baton.models.checkpoint import Safetensors
+from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
-from baton.models.folder import find_folder
-from baton.models.foreign.skeleton import text_config
+from baton.models.hub import find_folder
 from baton.models.loading import outline
 from baton.models.networks import builder
 from baton.models.rope_fields import gather_rope
-from baton.protocol.errors import SetupError
+from baton.models.transformers.meta_model import text_config
+from baton.models.weights.safetensors import Safetensors
 from baton.protocol.sequence import Sampling
-from baton.protocol.shards import check_size
-from baton.protocol.steps import Chunk, Draw, Reduce, Score
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from tests.support.models import TINY
 from tests.support.server import SPLIT, Server

@@ -6,11 +6,11 @@ import logging
 import pytest
 from transformers import GenerationConfig
 
-from baton.app.options import read_settings
-from baton.app.plans.defaults import choose_defaults
+from baton.config.options import read_settings
+from baton.controller.plan.defaults import choose_defaults
+from baton.errors import SetupError
 from baton.models.generation import HONOURED, UNSUPPORTED
 from baton.protocol.defaults import GenerationDefaults
-from baton.protocol.errors import SetupError
 
 # Settings of transformers that need not be read, by the reason.
 UNREAD = {

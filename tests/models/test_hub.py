@@ -20,9 +20,9 @@ from tests.support.models import TINY
 FIND = """
 import json, logging, sys
 from baton.models.config import parameter_count
-from baton.models.folder import find_folder
-from baton.protocol import progress
-from baton.protocol.errors import SetupError
+from baton.models.hub import find_folder
+from baton import progress
+from baton.errors import SetupError
 
 logging.basicConfig()
 logging.getLogger("baton").setLevel("INFO")

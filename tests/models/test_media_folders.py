@@ -5,12 +5,12 @@ import pytest
 import safetensors.numpy
 from transformers import AutoConfig
 
-from baton.models.checkpoint import Safetensors
+from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
-from baton.models.folder import find_folder
 from baton.models.generation import read_defaults
+from baton.models.hub import find_folder
 from baton.models.multimodal import FAMILIES
-from baton.protocol.errors import SetupError
+from baton.models.weights.safetensors import Safetensors
 from tests.support.models import TINY, all_logits, load, write_model
 
 LLAVA = {"model_type": "llava", "text_config": TINY}

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
-from baton.models.checkpoint import Safetensors
 from baton.models.config import parameter_count, read_config
+from baton.models.weights.safetensors import Safetensors
 from baton.protocol.media import Span, Stretch
 from tests.models.test_against_transformers import assert_as_close_as_their_bf16
 from tests.support.media_models import FAMILIES, model_class, write_media_model

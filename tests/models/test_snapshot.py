@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from baton.models import tensor_files
-from baton.models.checkpoint import EMBEDDING, Safetensors
+from baton.errors import SetupError
 from baton.models.snapshot import Snapshot
-from baton.protocol.errors import SetupError
+from baton.models.weights import tensor_files
+from baton.models.weights.safetensors import EMBEDDING, Safetensors
 from tests.models.test_media_folders import TOWER, write_llava
 from tests.support.models import write_model
 

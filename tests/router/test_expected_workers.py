@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.messages import Leaving
 from baton.router.router import UNPLACED_SECONDS
 from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence, with_media

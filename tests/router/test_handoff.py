@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.engine.leases import LEASE_SECONDS
-from baton.protocol.errors import RequestError
-from baton.router.phases import Phase
+from baton.engine.cache.leases import LEASE_SECONDS
+from baton.errors import RequestError
+from baton.router.handoff import Phase
 from baton.router.router import UNPLACED_SECONDS
 from tests.support.simulation import (
     TEST,

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.messages import ClearCache, ClearMedia
 from baton.router.router import ENCODER_SECONDS, UNPLACED_SECONDS
 from tests.support.rules import CheckedSimulation

@@ -6,7 +6,7 @@ import pytest
 
 from baton.protocol import messages as m
 from baton.router.balance import SETTLE_SECONDS
-from baton.router.phases import Phase
+from baton.router.handoff import Phase
 from baton.router.router import UNPLACED_SECONDS
 from tests.support.rules import CheckedSimulation
 from tests.support.simulation import TEST, FakeWorker, sequence

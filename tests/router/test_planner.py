@@ -9,10 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from baton.protocol.workers import Limits
-from baton.router.choice import Policy
-from baton.router.demand import Demand, measure
-from baton.router.phases import Phase
-from baton.router.planner import Assign, Pace, Planner, Start, Stop, Worker
+from baton.router.handoff import Phase
+from baton.router.policy.choice import Policy
+from baton.router.scaling.demand import Demand, measure
+from baton.router.scaling.planner import Assign, Pace, Planner, Start, Stop, Worker
 from benchmarks.simulated import CPU_COSTS, Cluster, Traffic
 
 PACE = Pace()

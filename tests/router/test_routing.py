@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from baton.engine.leases import LEASE_SECONDS
-from baton.protocol.errors import RequestError
+from baton.engine.cache.leases import LEASE_SECONDS
+from baton.errors import RequestError
 from baton.protocol.messages import CacheEvents, ClearCache
 from baton.protocol.pages import short_keys
-from baton.router.choice import Policy
-from baton.router.phases import Phase
+from baton.router.handoff import Phase
+from baton.router.policy.choice import Policy
 from baton.router.router import BORROWING_SECONDS, Router
 from tests.support.simulation import (
     FINGERPRINT,

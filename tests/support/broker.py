@@ -14,7 +14,7 @@ from pathlib import Path
 import nats
 import nkeys
 
-from baton.protocol.addresses import join_address, open_listener
+from baton.addresses import join_address, open_listener
 from tests.support.tools import eventually, require
 
 

@@ -9,7 +9,7 @@ from baton.protocol.messages import Source
 from baton.protocol.sequence import LegId
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.routes import Routes
+from baton.transfer.selection import Routes
 from baton.transfer.taker import Taker
 
 BLOCK = 100_000

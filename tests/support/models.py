@@ -16,11 +16,11 @@ from tokenizers import (
     trainers,
 )
 
+from baton.backends.batch import Chunk
 from baton.backends.native.packing import to_bf16
 from baton.models.config import read_config
 from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
-from baton.protocol.steps import Chunk
 from baton.protocol.workers import Placement
 from tests.support.tools import PROSE
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits, Placement, WorkerSpec
-from baton.router.choice import Policy
 from baton.router.dispatcher import Dispatcher
+from baton.router.policy.choice import Policy
 from baton.worker.worker import Worker
 from tests.support.models import write_llama2_tokenizer, write_model
 

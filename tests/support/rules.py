@@ -7,9 +7,8 @@ from baton.protocol.media import page_marks
 from baton.protocol.messages import Cancel, Released, Reserved, Run, Token
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key
-from baton.router.actions import Began, Ended, Fail, Publish
+from baton.router.handoff import Began, Ended, Fail, Phase, Publish
 from baton.router.legs import Send
-from baton.router.phases import Phase
 from tests.support.simulation import FINGERPRINT, Simulation, inputs, right_answer, running_hashes
 
 _FINGERPRINT = FINGERPRINT.digest()

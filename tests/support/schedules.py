@@ -12,8 +12,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from baton.engine.leases import LEASE_SECONDS
-from baton.protocol.errors import RequestError
+from baton.engine.cache.leases import LEASE_SECONDS
+from baton.errors import RequestError
 from baton.protocol.messages import (
     ClearCache,
     ClearMedia,

@@ -4,9 +4,9 @@ import itertools
 import os
 import time
 
-from baton.media.child import serve
-from baton.media.link import Ready
-from baton.protocol.errors import RequestError, SetupError
+from baton.errors import RequestError, SetupError
+from baton.media.processor.main import serve
+from baton.media.processor.messages import Ready
 from baton.protocol.media import Item, Stretch
 
 _calls = itertools.count()

@@ -11,24 +11,24 @@ from itertools import accumulate, chain
 
 from msgspec.structs import replace
 
-from baton.engine.embeddings import Encoding
+from baton.backends.batch import Outcome
+from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
-from baton.engine.needs import Decline, Delivery
-from baton.engine.pulls import Abandon, Fetch
+from baton.engine.media.cache import Encoding
+from baton.engine.media.inputs import Decline, Delivery
 from baton.protocol.costs import Costs
 from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Directive, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
-from baton.protocol.steps import Outcome
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
-from baton.router.actions import Drained, Fail, Publish
-from baton.router.choice import Policy
+from baton.router.handoff import Drained, Fail, Publish
 from baton.router.legs import Send
-from baton.router.member import Reason
+from baton.router.policy.choice import Policy
 from baton.router.router import Router
+from baton.router.worker_state import Reason
 
 VOCAB = 100
 _CONFIG = ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True, media_depth=1)

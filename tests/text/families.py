@@ -7,11 +7,11 @@ import numpy as np
 import tokenizers
 from llguidance import LLMatcher
 
-from baton.text.dialect import Dialect
-from baton.text.reader import CallArguments, CallStart, Content, Reasoning
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
-from baton.text.vocabulary import grammar_tokenizer
+from baton.text.chat_format import Dialect
+from baton.text.grammar.vocabulary import grammar_tokenizer
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.tools.parser import CallArguments, CallStart, Content, Reasoning
 
 EOS = 2
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers
 
+from baton.text.chat_format import Dialect
 from baton.text.conversation import Call, Conversation, Function, Turn
-from baton.text.dialect import Dialect
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.traced import Traced, is_trusted, trust
 from tests.support.models import write_llama2_tokenizer
 

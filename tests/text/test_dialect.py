@@ -4,12 +4,12 @@ import re
 import jsonschema
 import pytest
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
+from baton.text.chat_format import Dialect
 from baton.text.conversation import Call, Conversation, Function, Turn
-from baton.text.dialect import Dialect
-from baton.text.grammars import Structure
-from baton.text.notation import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
-from baton.text.template import ChatTemplate
+from baton.text.grammar.compile import Structure
+from baton.text.template.template import ChatTemplate
+from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
 from tests.text.families import read
 
 NOTATIONS = {

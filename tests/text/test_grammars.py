@@ -5,9 +5,9 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher
 
-from baton.protocol.errors import RequestError
-from baton.text.grammars import MAX_BYTES, Structure, compile_structure
-from baton.text.vocabulary import writable
+from baton.errors import RequestError
+from baton.text.grammar.compile import MAX_BYTES, Structure, compile_structure
+from baton.text.grammar.vocabulary import writable
 
 PERSON = {
     "type": "object",

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from baton.errors import RequestError
 from baton.media.limits import Limits
-from baton.media.processor import Processor
-from baton.protocol.errors import RequestError
+from baton.media.processor.processor import Processor
 from baton.protocol.media import Item, Stretch
+from baton.text.chat_format import Dialect
 from baton.text.conversation import Call, Conversation, Function, Medium, Turn
-from baton.text.dialect import Dialect
-from baton.text.placeholders import Placeholders, find_spans
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template.placeholders import Placeholders, find_spans
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.media_files import cat, saved, tone, wav
 from tests.support.media_models import write_media_model
 from tests.support.models import write_llama2_tokenizer

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from baton.text.notation import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
-from baton.text.reader import CallArguments, Content, Reader
+from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
+from baton.text.tools.parser import CallArguments, Content, Reader
 from tests.text.families import read
 
 NAMES = {"f", "f_2"}

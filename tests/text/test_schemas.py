@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.text.conversation import Conversation, Function, Turn
-from baton.text.grammars import Structure, compile_structure
-from baton.text.notation import HERMES, MISTRAL_ARGS
+from baton.text.grammar.compile import Structure, compile_structure
+from baton.text.tools.formats import HERMES, MISTRAL_ARGS
 
 EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+\w{2,}$"

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from baton import LLM
-from baton.protocol.errors import RequestError, SetupError
-from baton.text import sandbox
+from baton.errors import RequestError, SetupError
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template import sandbox
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.tools import PROSE
 
 REPEAT = (

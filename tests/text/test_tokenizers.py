@@ -9,10 +9,10 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.text.detokenizer import Detokenizer
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.models import TINY, family, write_llama2_tokenizer
 from tests.support.tools import PROSE
 

@@ -8,12 +8,12 @@ import threading
 
 import pytest
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.text import cancel, traced
+from baton.text.chat_format import Dialect
 from baton.text.conversation import Call, Conversation, Function, Turn
-from baton.text.dialect import Dialect
-from baton.text.template import ChatTemplate
-from baton.text.tokenizer import Tokenizer
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
 
 LOOP = """{% for m in messages %}CHECK({{ m.role }}){% if SHOWN %}{{ m.content }}{% endif %}
 {% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}

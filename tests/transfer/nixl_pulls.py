@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.transfer import agent, wire
 from baton.transfer.arena import Arena
-from baton.transfer.carriers import Tcp
-from baton.transfer.routes import Routes
+from baton.transfer.selection import Routes
+from baton.transfer.transports import Tcp
 from tests.support.lender import Rig
 
 

@@ -8,7 +8,7 @@ import uuid
 import psutil
 import pytest
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.verify.server import PrivateServer
 from tests.support.server import BATON
 from tests.support.tools import eventually

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from baton.cluster.ports import reserve
+from baton.cluster.host.ports import reserve
 from tests.support.server import Joiner, Server, events
 from tests.support.tools import PROSE, SMOL, eventually
 

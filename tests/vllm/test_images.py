@@ -6,7 +6,7 @@ import io
 import pytest
 from PIL import Image
 
-from baton.models.folder import find_folder
+from baton.models.hub import find_folder
 from tests.support.server import SPLIT
 from tests.support.tools import eventually
 

@@ -10,10 +10,10 @@ import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.sequence import Grammar
 from baton.protocol.workers import Limits
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.rig import answer, pace, running, sequence, until
 
 PATTERN = "([a-z]{1,6} ){40}é[0-9]{30}"
@@ -27,7 +27,9 @@ def constrained(pattern=PATTERN):
 def grammar_processes():
     found = psutil.process_iter(["ppid", "cmdline"], ad_value=())
     children = [process for process in found if process.info["ppid"] == os.getpid()]
-    return [child for child in children if "baton.text.matchers" in (child.info["cmdline"] or ())]
+    return [
+        child for child in children if "baton.text.grammar.main" in (child.info["cmdline"] or ())
+    ]
 
 
 ITEMS = [

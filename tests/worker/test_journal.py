@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from baton.protocol.messages import Cancel, Lend
 from baton.protocol.sequence import LegId
-from baton.worker.journal import Journal
+from baton.worker.request_log import Journal
 
 
 def test_a_loan_ends_once_by_a_cancel_or_with_its_frontend(caplog):

@@ -11,11 +11,11 @@ from multiprocessing import Pipe
 import msgspec
 import pytest
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.masks import Answer, Ask
 from baton.protocol.sequence import Grammar
-from baton.text.grammars import Structure, compile_structure
-from baton.text.tokenizer import Tokenizer
+from baton.text.grammar.compile import Structure, compile_structure
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.rig import answer, running, sequence
 from tests.worker.test_features import constrained
 
@@ -38,7 +38,7 @@ SLOW = 'start: A\nA: "x" | "y" B\nB: /.*a.{40}/ & /.*b.{41}/ & ~/.*[ab].{40,41}/
 def test_an_admitted_grammar_is_followed_to_its_end(smol, structure, text):
     grammar = Grammar(compile_structure(structure, "p"), (2,))
     ours, theirs = Pipe()
-    command = [sys.executable, "-m", "baton.text.matchers", smol]
+    command = [sys.executable, "-m", "baton.text.grammar.main", smol]
     with subprocess.Popen(command, stdin=theirs.fileno()), ours, theirs:
         ask = Ask(0, [], grammar)
         for token in [*Tokenizer(smol).encode(text, add_special_tokens=False), 2]:

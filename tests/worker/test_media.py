@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from baton.errors import RequestError
 from baton.media.limits import Limits as MediaLimits
-from baton.media.processor import Processor
-from baton.protocol.errors import RequestError
+from baton.media.processor.processor import Processor
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits, Placement
-from baton.text.placeholders import find_spans
+from baton.text.template.placeholders import find_spans
 from tests.support.media_files import cat, saved, tone, wav
 from tests.support.media_models import FAMILIES, model_class, write_media_model
 from tests.support.rig import answer, running

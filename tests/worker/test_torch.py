@@ -10,10 +10,10 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
-from baton.media.tower import Tower
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
+from baton.media.tower.tower import Tower
 from baton.protocol.workers import Limits
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.transfer import staging
 from tests.support.media_models import FAMILIES, write_media_model
 from tests.support.rig import answer, pace, running, sequence, until

@@ -12,7 +12,7 @@ from baton.protocol.media import FILE_ROWS, Span, Stretch
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
 from baton.worker.vllm import bodies
-from baton.worker.vllm.mirror import Mirror
+from baton.worker.vllm.cache_index import Mirror
 from baton.worker.vllm.subscriber import (
     AllBlocksCleared,
     BlockRemoved,

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from baton.cluster import members
-from baton.protocol.errors import SetupError
+from baton.cluster import membership as members
+from baton.errors import SetupError
 from baton.worker import frontends
 from tests.support.models import write_model
 from tests.support.proxy import Proxy

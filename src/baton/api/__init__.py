@@ -1,1 +1,1 @@
-"""The HTTP routes."""
+"""The HTTP layer: routes, keys, request bodies and event streams."""

@@ -9,9 +9,9 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from baton.api.guards import OPEN_PATHS
-from baton.api.replies import Error, Json
-from baton.api.requests import Generation
+from baton.api.auth import OPEN_PATHS
+from baton.frontend.openai.replies import Error, Json
+from baton.frontend.requests import Generation
 
 
 class Operation(NamedTuple):

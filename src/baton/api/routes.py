@@ -12,30 +12,27 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import (
-    control,
-    dashboard,
-    errands,
-    metrics,
-    openapi,
-    overview,
-    parsing,
-    response_replies,
-)
-from baton.api.admission import ServedModel
-from baton.api.caller import Caller
-from baton.api.chat import Chat
-from baton.api.chat_replies import ChatCompletion
-from baton.api.completions import Completion, TextCompletion
-from baton.api.embeddings import Embed, Embeddings
+from baton.api import openapi
+from baton.api.admin import control, dashboard, overview
+from baton.api.admin import vllm as errands
+from baton.api.auth import context_of
+from baton.api.body import read_fields
 from baton.api.openapi import Operation
-from baton.api.requests import Generation
-from baton.api.responses import Respond
-from baton.api.sending import AnswerResponse, JsonResponse, error_response, unless_left
-from baton.api.service import Service, Work, new_id
-from baton.api.status import Cluster, RequestStatus, Workers
-from baton.api.tokens import Detokenize, Detokenized, Tokenize, Tokens
-from baton.protocol.errors import RequestError
+from baton.api.sse import AnswerResponse, JsonResponse, error_response, unless_left
+from baton.errors import RequestError
+from baton.frontend import parsing
+from baton.frontend.admission import ServedModel
+from baton.frontend.openai import response_replies
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.chat_replies import ChatCompletion
+from baton.frontend.openai.completions import Completion, TextCompletion
+from baton.frontend.openai.embeddings import Embed, Embeddings
+from baton.frontend.openai.responses import Respond
+from baton.frontend.openai.tokenize import Detokenize, Detokenized, Tokenize, Tokens
+from baton.frontend.requests import Generation
+from baton.frontend.service import Service, Work, new_id
+from baton.telemetry import metrics
+from baton.telemetry.status import Cluster, RequestStatus, Workers
 
 
 class ModelCard(Struct):
@@ -109,7 +106,7 @@ class _Routes:
         ]
 
     async def _work(self, kind: type[Work], http: Request) -> Response:
-        caller = Caller.of(http)
+        caller = context_of(http)
         try:
             request = parsing.convert(await self._fields(http), kind)
         except RequestError as error:
@@ -122,7 +119,7 @@ class _Routes:
         return AnswerResponse(shape, release, self._service.replies, caller.user, stream=stream)
 
     async def _text(self, kind: type[Tokenize | Detokenize], http: Request) -> Response:
-        service, caller = self._service, Caller.of(http)
+        service, caller = self._service, context_of(http)
         request = parsing.convert(await self._fields(http), kind)
         self._model.check_name(request.model)
 
@@ -138,7 +135,7 @@ class _Routes:
 
     async def _fields(self, http: Request) -> dict[str, object]:
         file_bytes = self._service.intake.limits.bytes if self._service.intake else 0
-        return await parsing.read_fields(http, self._model.max_length, file_bytes)
+        return await read_fields(http, self._model.max_length, file_bytes)
 
     async def _models(self, _: Request) -> Response:
         return JsonResponse(ModelList(list(map(self._card, self._model.names))))
@@ -176,13 +173,13 @@ class _Routes:
         return JsonResponse(Workers(list(await self._cluster.workers())))
 
     async def _legs(self, http: Request) -> Response:
-        name, user = http.path_params["id"], Caller.of(http).user
+        name, user = http.path_params["id"], context_of(http).user
         if (record := await self._cluster.describe(name, user)) is None:
             raise RequestError("no recent request has this id", status=404, param="id")
         return JsonResponse(record)
 
     async def _abort(self, http: Request) -> Response:
-        name, user = http.path_params["id"], Caller.of(http).user
+        name, user = http.path_params["id"], context_of(http).user
         if not (aborted := await self._cluster.abort(name, user)):
             raise RequestError("no running request has this id", status=404, param="id")
         return JsonResponse(Aborted(aborted))
@@ -215,7 +212,7 @@ def build_app(
         *errands.operations(cluster, adapters=passthrough),
     ]
     if passthrough:
-        from baton.api.passthrough import operations as passed
+        from baton.api.passthrough.routes import operations as passed
 
         # These take the place of Baton's own.
         operations = list(

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from baton.backends.batch import Chunk, Masks, Outcome
 from baton.protocol.model import Fingerprint
-from baton.protocol.steps import Chunk, Masks, Outcome
 from baton.protocol.workers import Placement
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.backends.batch import Chunk
 from baton.protocol.media import Span
-from baton.protocol.steps import Chunk
 
 
 def media_rows(chunk: Chunk, width: int) -> Iterator[tuple[int, NDArray[np.float32]]]:

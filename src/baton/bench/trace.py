@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from baton.bench.jobs import Job
 from baton.bench.loads import OPEN_LOOP_HEADLINES, Arrivals, Scenario
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 _BLOCK_TOKENS = 512
 _MAX_LINE_CHARACTERS = 1 << 20

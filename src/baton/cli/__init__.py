@@ -7,14 +7,14 @@ import typer
 
 from baton.cli.bench import bench
 from baton.cli.chat import chat
+from baton.cli.flags.sources import Command
+from baton.cli.flags.spelling import VllmCommand
 from baton.cli.scale import scale
 from baton.cli.serve import serve
-from baton.cli.sources import Command
-from baton.cli.spelling import VllmCommand
 from baton.cli.status import status
 from baton.cli.verify import verify
 from baton.cli.worker import worker
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 
 def _show_version(asked: bool) -> None:

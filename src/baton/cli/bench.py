@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 from baton.cli.common import DEFAULT_URL, allow_many_connections, flag
-from baton.cli.sources import server_key
-from baton.protocol.errors import SetupError
+from baton.cli.flags.sources import server_key
+from baton.errors import SetupError
 
 if TYPE_CHECKING:
     from baton.bench.figures import Server

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
-from baton.cli.sources import server_key
+from baton.cli.flags.sources import server_key
 
 
 def chat(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.protocol.workers import LogFormat
 
 DEFAULT_URL = "http://127.0.0.1:8000"

@@ -7,7 +7,7 @@ import stat
 import sys
 from pathlib import Path
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 _MAX_BYTES = 16 << 20
 _WAIT_SECONDS = 3

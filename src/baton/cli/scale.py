@@ -4,9 +4,9 @@ import asyncio
 from typing import Annotated
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
-from baton.cli.sources import server_key
+from baton.cli.flags.sources import server_key
 from baton.cli.status import SILENCE_SECONDS, table
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.protocol.workers import Role, WorkerStatus
 
 

@@ -7,13 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.app import logs
-from baton.app.options import read_settings
-from baton.app.settings import GPU_STEP_TOKENS, MAX_WORKERS, LauncherName, PlacementName, Settings
+from baton import log as logs
 from baton.cli.common import allow_many_connections, flag, reporting_errors
-from baton.cli.sources import STRANGERS
-from baton.cli.spelling import OTHERS
-from baton.protocol.errors import SetupError
+from baton.cli.flags.sources import STRANGERS
+from baton.cli.flags.spelling import OTHERS
+from baton.config.options import read_settings
+from baton.config.settings import (
+    GPU_STEP_TOKENS,
+    MAX_WORKERS,
+    LauncherName,
+    PlacementName,
+    Settings,
+)
+from baton.errors import SetupError
 from baton.protocol.model import EngineName
 from baton.protocol.workers import BackendName, LogFormat, RouterName, Split, Transfer
 
@@ -275,7 +281,7 @@ def serve(
     keys = api_key or os.environ.get("VLLM_API_KEY") or None
     settings = read_settings(given_options(context) | {"api_key": keys})
 
-    from baton.app.server import serve
+    from baton.server.main import serve
 
     allow_many_connections()
     with reporting_errors(log_format):

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl
-from baton.cli.sources import server_key
+from baton.cli.flags.sources import server_key
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import WorkerStatus
 

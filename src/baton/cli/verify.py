@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from baton.app.vllm_flags import spell
 from baton.cli.common import flag
-from baton.protocol.errors import SetupError
+from baton.config.vllm_flags import spell
+from baton.errors import SetupError
 from baton.protocol.workers import BackendName, Transfer
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.app import logs
-from baton.app.options import read_settings
+from baton import log as logs
 from baton.cli.common import allow_many_connections, flag, reporting_errors
 from baton.cli.serve import CLUSTER, POOLS, VLLM, given_options, serve
-from baton.protocol.errors import SetupError
+from baton.config.options import read_settings
+from baton.errors import SetupError
 from baton.protocol.workers import Role
 
 _POOLS = {"both": "workers", "encode": "encode", "prefill": "prefill", "decode": "decode"}
@@ -56,7 +56,7 @@ def worker(
         options["workers"] = 0
     settings = read_settings(options)
 
-    from baton.app.joiner import work
+    from baton.server.joiner import work
 
     allow_many_connections()
     with reporting_errors(settings.log_format):

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from baton.protocol.addresses import ANY_IPV4, ANY_IPV6, address_towards
-from baton.protocol.errors import SetupError
+from baton.addresses import ANY_IPV4, ANY_IPV6, address_towards
+from baton.errors import SetupError
 from baton.protocol.joining import JOIN_PATH, Frontend, Invitation, join_request
 
 log = logging.getLogger(__name__)

@@ -5,14 +5,15 @@ Every other method may be called while the back end works. A command for a slot 
 until it is recorded, so that pages are never given away while they are being written.
 """
 
-from baton.engine.embeddings import Embeddings
+from baton.backends.batch import Outcome
+from baton.engine.cache.pulls import Fetch
+from baton.engine.costs import after_pull, after_step
 from baton.engine.grammar import Constrain, Unconstrain
-from baton.engine.ledger import Ledger
-from baton.engine.meter import after_pull, after_step
-from baton.engine.objections import objection
-from baton.engine.pulls import Fetch
+from baton.engine.media.cache import Embeddings
+from baton.engine.message_counts import Ledger
 from baton.engine.scheduler import Action, Plan, Scheduler
-from baton.engine.slot import Order, Slot
+from baton.engine.state import Order, Slot
+from baton.engine.validate import objection
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent
 from baton.protocol.media import page_marks
@@ -45,7 +46,6 @@ from baton.protocol.messages import (
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, root_key
 from baton.protocol.sequence import LegId
-from baton.protocol.steps import Outcome
 from baton.protocol.workers import Limits, Load
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from baton.engine.slot import RequestKey, Slot
+from baton.engine.state import RequestKey, Slot
 from baton.protocol.workers import OVERTAKING, Limits
 
 # A request with no more than this part of the seats and of the pages is left alone by its user's

@@ -6,7 +6,7 @@ step goes on without that slot's token, and the slot sits out until its mask has
 
 from dataclasses import dataclass
 
-from baton.engine.slot import Slot
+from baton.engine.state import Slot
 
 
 @dataclass(frozen=True)

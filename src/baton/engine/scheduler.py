@@ -14,14 +14,15 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from operator import attrgetter
 
-from baton.engine.embeddings import Encoding
+from baton.backends.batch import Chunk
+from baton.engine.cache.leases import Leases
+from baton.engine.cache.pages import PagePool
+from baton.engine.cache.pulls import Abandon, Fetch, Pulls
 from baton.engine.fairness import Seats, WaitingQueue
 from baton.engine.grammar import Constrain, Unconstrain
-from baton.engine.leases import Leases
-from baton.engine.needs import Decline, Deliveries, Delivery
-from baton.engine.pages import PagePool
-from baton.engine.pulls import Abandon, Fetch, Pulls
-from baton.engine.slot import Order, Slot, State
+from baton.engine.media.cache import Encoding
+from baton.engine.media.inputs import Decline, Deliveries, Delivery
+from baton.engine.state import Order, Slot, State
 from baton.protocol.costs import Costs, prompt_allowance
 from baton.protocol.messages import (
     CachedMedia,
@@ -36,7 +37,6 @@ from baton.protocol.messages import (
 )
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
-from baton.protocol.steps import Chunk
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
 Work = Fetch | Abandon | Constrain | Unconstrain | Encoding | Delivery | Decline

@@ -24,8 +24,8 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
+from baton.errors import RequestError
 from baton.media.limits import Limits
-from baton.protocol.errors import RequestError
 
 # Is told of each piece of a file before it is kept, by its size, and raises if there is no room.
 Hold = Callable[[int], None]

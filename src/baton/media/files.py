@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from baton.media.link import Order, Ready
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
+from baton.media.processor.messages import Order, Ready
 from baton.protocol.media import FILE_ROWS, File, Item, Modality, Stretch
 
 PASS_THROUGH = "; if vLLM itself takes it, serve with --passthrough"

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from baton.media.link import THREADS, Kind, Order, Ready
+from baton.errors import RequestError
+from baton.media.processor.messages import THREADS, Kind, Order, Ready
 from baton.media.quota import Holding, Quota
-from baton.protocol.errors import RequestError
 from baton.protocol.media import Item, Modality
 
 if TYPE_CHECKING:  # a text-only server does not load an HTTP client

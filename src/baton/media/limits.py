@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 
 
 class Limits(Struct, frozen=True):

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from baton.errors import SetupError
+from baton.extras import require_extra
 from baton.models import multimodal
-from baton.models.checkpoint import HEAD, is_bare, tensor_names
-from baton.models.formats import refuse_quantized
 from baton.models.rope_fields import gather_rope, yarn_amplitude
-from baton.protocol.errors import SetupError
-from baton.protocol.extras import require_extra
+from baton.models.weights.formats import refuse_quantized
+from baton.models.weights.safetensors import HEAD, is_bare, tensor_names
 from baton.protocol.model import ModelConfig, Rope
 
 T = TypeVar("T")
@@ -197,7 +197,7 @@ def _variant(fields: dict[str, Any], shape: type[_Llama]) -> str | None:
 def _read_foreign(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:
     refuse_quantized(folder / "config.json", fields)
     require_extra("torch", f"{found} is not one of Baton's own architectures, so it")
-    from baton.models.foreign.config import describe
+    from baton.models.transformers.config import describe
 
     return describe(folder, fields)
 

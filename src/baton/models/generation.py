@@ -11,10 +11,10 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from baton.errors import SetupError
+from baton.model_files import read_loose_json
 from baton.models.config import Count, Positive, convert
 from baton.protocol.defaults import BANNED, GenerationDefaults
-from baton.protocol.errors import SetupError
-from baton.protocol.files import read_loose_json
 
 _LIBRARY_MAX_LENGTH = 20  # transformers' own default, which older versions save in every config
 

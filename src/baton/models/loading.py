@@ -7,10 +7,11 @@ import xxhash
 
 from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend
-from baton.models import decoder, rotary
-from baton.models.checkpoint import Safetensors, has_weights
-from baton.models.folder import find_folder, folder_stamp
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
+from baton.models import rotary
+from baton.models.arch import llama as decoder
+from baton.models.hub import find_folder, folder_stamp
+from baton.models.weights.safetensors import Safetensors, has_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.workers import Placement, WorkerSpec
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.protocol.files import read_loose_json
+from baton.model_files import read_loose_json
 
 
 class Family(NamedTuple):

@@ -4,16 +4,17 @@ from functools import partial
 from pathlib import Path
 
 from baton.backends.torch.backend import Build
-from baton.backends.torch.decoder import Decoder
-from baton.models import decoder, rotary
-from baton.models.checkpoint import Safetensors
+from baton.backends.torch.ops import Decoder
+from baton.models import rotary
+from baton.models.arch import llama as decoder
+from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import ModelConfig
 
 
 def builder(folder: Path, config: ModelConfig) -> Build:
     """What each rank calls, to get its part of the model."""
     if config.foreign:
-        from baton.models.foreign.network import Foreign  # transformers is slow to import
+        from baton.models.transformers.model import Foreign  # transformers is slow to import
 
         return partial(Foreign, folder, config)
     frequencies = rotary.frequencies(config.rope, config.head_dim)

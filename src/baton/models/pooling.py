@@ -5,9 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
+from baton.errors import SetupError
+from baton.model_files import read_json, read_loose_json
 from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
-from baton.protocol.errors import SetupError
-from baton.protocol.files import read_json, read_loose_json
 
 _MODULES = "modules.json"
 _TRANSFORMER = "sentence_bert_config.json"

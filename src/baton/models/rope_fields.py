@@ -9,7 +9,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 Fields = dict[str, Any]
 

@@ -25,9 +25,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from baton.models.folder import small_files
+from baton.errors import SetupError
+from baton.model_files import SINGLE, weight_files
+from baton.models.hub import small_files
 from baton.models.multimodal import family_of, in_tower, read_fields
-from baton.models.tensor_files import (
+from baton.models.weights.tensor_files import (
     MANIFEST,
     Manifest,
     WeightFile,
@@ -35,8 +37,6 @@ from baton.models.tensor_files import (
     read_manifest,
     scan,
 )
-from baton.protocol.errors import SetupError
-from baton.protocol.files import SINGLE, weight_files
 
 _IN_USE, _CHANGING = "in-use.lock", "changing.lock"
 

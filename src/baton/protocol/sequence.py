@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from baton.protocol.media import Span
 
+# The user of the first API key, and of every request if there is no key.
+OPERATOR = ""
+
 Finish = Literal["stop", "length"]
 # How a prompt's hidden states are reduced to one. `weighted_sum` weighs position p by p + 1.
 Reduction = Literal["last", "sum", "weighted_sum", "max"]
@@ -79,7 +82,7 @@ class Sequence(Struct, frozen=True):
     request: str = ""  # its response's id, for the logs
     media: tuple[Span, ...] = ()
     forward: Forward | None = None
-    user: str = ""  # workers are shared fairly between users, and then between their requests
+    user: str = OPERATOR  # workers are shared fairly between users, and then between their requests
 
     @property
     def history(self) -> str | None:

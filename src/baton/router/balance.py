@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import CROWDED_PAGES
-from baton.router.handoff import Relay
-from baton.router.member import Leg, Member, Reason
-from baton.router.phases import Phase
+from baton.router.handoff import Phase, Relay
+from baton.router.worker_state import Leg, Member, Reason
 
 # How long a sequence stays where it has moved to, unless it has to leave.
 SETTLE_SECONDS = 2.0

@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from baton.cluster.members import WORKER_SECONDS, Members
-from baton.protocol.errors import SHUTTING_DOWN, RequestError
+from baton.cluster.membership import WORKER_SECONDS, Members
+from baton.errors import SHUTTING_DOWN, RequestError
 from baton.protocol.messages import (
     Became,
     CacheEvents,
@@ -25,12 +25,11 @@ from baton.protocol.messages import (
 )
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
-from baton.router.actions import Began, Drained, Ended, Fail, Publish
-from baton.router.choice import Policy
-from baton.router.handoff import Relay
+from baton.router.handoff import Began, Drained, Ended, Fail, Publish, Relay
 from baton.router.legs import Send
-from baton.router.member import Leg, Member, Reason
+from baton.router.policy.choice import Policy
 from baton.router.router import Router
+from baton.router.worker_state import Leg, Member, Reason
 
 
 class Stream:

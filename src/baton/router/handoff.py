@@ -10,22 +10,75 @@
 """
 
 from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from baton.errors import RequestError
 from baton.protocol import messages as m
-from baton.protocol.errors import RequestError
 from baton.protocol.pages import whole_pages
 from baton.protocol.sequence import LegId, Sequence
-from baton.router.actions import Action, Began, Ended, Fail
-from baton.router.choice import Route
-from baton.router.legs import Courier
-from baton.router.member import Leg, Member, Reason, Stage
-from baton.router.phases import MOVES, Phase
-from baton.router.supplies import Supplies, refusal
+from baton.router.encodes import Supplies, refusal
+from baton.router.legs import Courier, Send
+from baton.router.policy.choice import Route
+from baton.router.worker_state import Leg, Member, Reason, Stage
 
 # After so many deaths of workers that were computing it, it runs alone; after one more it fails.
 _ALONE_AFTER = 2
+
+
+class Phase(Enum):
+    UNPLACED = auto()
+    RESERVING = auto()  # the holder will start when the taker has room
+    TICKETED = auto()  # the taker has room, and whoever claims its ticket will be the holder
+    BORROWING = auto()  # the holder will start when a peer has lent it a cached prefix
+    HELD = auto()  # a holder runs, and there is no taker
+    MOVING = auto()  # a holder runs, and a taker is catching up
+    ENDED = auto()
+
+
+_STARTED = {Phase.BORROWING, Phase.MOVING}
+MOVES = {
+    Phase.UNPLACED: {Phase.RESERVING, Phase.BORROWING, Phase.HELD, Phase.ENDED},
+    Phase.RESERVING: {Phase.TICKETED, *_STARTED, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.TICKETED: {*_STARTED, Phase.UNPLACED, Phase.ENDED},
+    Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
+    Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.ENDED: set(),
+}
+
+
+class Fail(NamedTuple):
+    sequence: int
+    error: RequestError
+
+
+class Began(NamedTuple):
+    """A leg has been told to run. This and `Ended` are for metrics and logs."""
+
+    relay: "Relay"
+    leg: Leg
+
+
+class Ended(NamedTuple):
+    relay: "Relay"
+
+
+class Drained(NamedTuple):
+    """Nothing needs this worker any more."""
+
+    worker: str
+
+
+class Publish(NamedTuple):
+    """Put this on the prefill queue."""
+
+    ticket: LegId
+
+
+Action = Send | m.Token | Fail | Began | Ended | Drained | Publish
 
 
 class Relay:

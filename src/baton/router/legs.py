@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from baton.protocol.messages import Cancel, Command, Directive
 from baton.protocol.sequence import LegId
-from baton.router.member import Leg, Member, Reason, Stage
+from baton.router.worker_state import Leg, Member, Reason, Stage
 
 
 class Send(NamedTuple):

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 from baton.protocol.messages import (
     AskCache,
     Became,
@@ -21,17 +21,15 @@ from baton.protocol.messages import (
 )
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
-from baton.router.actions import Action, Drained
 from baton.router.balance import moves
-from baton.router.choice import Chooser, Policy, Route
-from baton.router.gate import Gate, Queued
-from baton.router.handoff import Relay
-from baton.router.index import PrefixIndex
+from baton.router.handoff import Action, Drained, Phase, Relay
 from baton.router.legs import Send
-from baton.router.member import Member, Reason
-from baton.router.phases import Phase
+from baton.router.limits import Gate, Queued
+from baton.router.policy.choice import Chooser, Policy, Route
+from baton.router.policy.index import PrefixIndex
 from baton.router.tickets import Tickets
 from baton.router.window import Window
+from baton.router.worker_state import Member, Reason
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.
 UNPLACED_SECONDS = 120.0

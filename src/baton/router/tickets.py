@@ -10,12 +10,10 @@
 from collections.abc import Iterable, Mapping
 
 from baton.protocol.sequence import LegId
-from baton.router.actions import Action, Publish
-from baton.router.choice import Chooser, Route
-from baton.router.handoff import Relay
-from baton.router.index import PrefixIndex
-from baton.router.member import Leg, Member
-from baton.router.phases import Phase
+from baton.router.handoff import Action, Phase, Publish, Relay
+from baton.router.policy.choice import Chooser, Route
+from baton.router.policy.index import PrefixIndex
+from baton.router.worker_state import Leg, Member
 
 REPUBLISH_SECONDS = 3.0
 # Work that is routed directly may keep every worker from ever being idle.

@@ -8,9 +8,8 @@ their queues nor counts against the wait that is predicted for others.
 from collections import deque
 from collections.abc import Collection, Iterator
 
-from baton.router.handoff import Relay
-from baton.router.member import Member
-from baton.router.phases import Phase
+from baton.router.handoff import Phase, Relay
+from baton.router.worker_state import Member
 
 # Each worker may be given this many steps' worth of one request's prompts, or two prompts.
 _STEPS_AHEAD = 8

@@ -6,7 +6,7 @@ A thread cannot be cancelled from outside, so long loops call `check`.
 import threading
 from contextvars import ContextVar
 
-from baton.protocol.errors import RequestError
+from baton.errors import RequestError
 
 # The caller sets this around the work, and sets the event when the client leaves.
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)

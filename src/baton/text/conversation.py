@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from baton.protocol.media import Item, Modality
-from baton.text.grammars import Structure
+from baton.text.grammar.compile import Structure
 from baton.text.traced import Traced, concat
 
 

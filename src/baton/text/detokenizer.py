@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Container, Sequence
 
-from baton.text.tokenizer import Tokenizer
+from baton.text.tokenizer.tokenizer import Tokenizer
 
 
 class Detokenizer:

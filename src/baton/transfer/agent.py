@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from baton.protocol.addresses import resolve
-from baton.protocol.errors import SetupError
-from baton.protocol.extras import require_extra
+from baton.addresses import resolve
+from baton.errors import SetupError
+from baton.extras import require_extra
 from baton.transfer.arena import Arena
 from baton.transfer.staging import DeviceArena
 from baton.transfer.store import Memory

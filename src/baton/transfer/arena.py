@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.protocol.workers import Transfer
 from baton.transfer.store import Place
 

@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from baton.protocol.addresses import join_address
+from baton.addresses import join_address
 from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, Transfer
 from baton.transfer import wire
-from baton.transfer.carriers import Shm, Tcp
-from baton.transfer.routes import Routes
+from baton.transfer.selection import Routes
+from baton.transfer.transports import Shm, Tcp
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
 _MAX_PULLS = 1024

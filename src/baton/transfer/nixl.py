@@ -18,9 +18,9 @@ import numpy as np
 from baton.transfer import wire
 from baton.transfer.agent import Agent, Read
 from baton.transfer.arena import Arena
-from baton.transfer.carriers import CHECKSUM_BYTES, checksum
 from baton.transfer.staging import DeviceArena
 from baton.transfer.store import Memory
+from baton.transfer.transports import CHECKSUM_BYTES, checksum
 
 _READS_AHEAD = 3  # of one pull, so that the link is busy while a slot is copied on
 _PAUSE_SECONDS = (50e-6, 1e-3)  # the least and most between polls; NIXL has nothing to wait on

@@ -5,12 +5,12 @@ import socket
 import time
 from collections.abc import Iterator
 
-from baton.protocol.addresses import family_of, split_address
+from baton.addresses import family_of, split_address
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
 from baton.protocol.workers import Transfer
 from baton.transfer import wire
-from baton.transfer.routes import Routes
+from baton.transfer.selection import Routes
 from baton.transfer.store import Store
 
 _LAST_BLOCKS = 8  # what a step of the default size fills

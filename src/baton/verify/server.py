@@ -18,7 +18,7 @@ from typing import Self
 import psutil
 
 from baton.bench.client import Client
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 # -P keeps the working directory, where any file might shadow a module, off the server's path.
 _SERVE = (sys.executable, "-P", "-m", "baton", "serve")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from baton.bench.client import Client, ClientError
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.verify.answers import record
 from baton.verify.cases import CHAT, cases, stopped
 from baton.verify.faults import SIZES, Faults

@@ -21,15 +21,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from baton.cluster import host
-from baton.engine.embeddings import Encoding
+from baton.cluster.host import topology as host
 from baton.engine.engine import Engine
+from baton.engine.media.cache import Encoding
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import OVERTAKING, Placement
 from baton.transfer.arena import Arena
 
 if TYPE_CHECKING:
-    from baton.media.tower import Tile, Tower
+    from baton.media.tower.tower import Tile, Tower
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import zmq
 
-from baton.cluster.control import Link
+from baton.cluster.channel import Link
 from baton.protocol.joining import Frontend
 from baton.protocol.messages import HEARTBEAT_SECONDS, Hello, ToFrontend, ToWorker
 

@@ -18,14 +18,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.backends.backend import Backend
-from baton.cluster import host
-from baton.cluster.board import Mark
-from baton.engine.embeddings import Encoding
+from baton.cluster.host import topology as host
+from baton.cluster.host.cores import Mark
+from baton.engine.cache.pulls import Abandon, Fetch
+from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
 from baton.engine.grammar import Constrain, Unconstrain
-from baton.engine.meter import guess_costs
-from baton.engine.needs import Decline, Delivery
-from baton.engine.pulls import Abandon, Fetch
+from baton.engine.media.cache import Encoding
+from baton.engine.media.inputs import Decline, Delivery
 from baton.engine.scheduler import Plan, Work
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
@@ -46,13 +46,13 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.routes import Routes
-from baton.worker.copies import Copies
+from baton.transfer.selection import Routes
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
-from baton.worker.loading import load, tower_loader
-from baton.worker.masks import Masks
-from baton.worker.presence import Courtesy, News, Presence
+from baton.worker.grammar import Masks
+from baton.worker.load import load, tower_loader
+from baton.worker.session import Courtesy, News, Presence
+from baton.worker.transfers import Copies
 
 _TICK_MILLISECONDS = 500
 _STOP_SECONDS = 0.1

@@ -17,7 +17,7 @@ def sabotage(folder):
 
     from baton.engine.engine import Engine
     from baton.engine.scheduler import Scheduler
-    from baton.transfer import carriers
+    from baton.transfer import transports as carriers
     from baton.worker.encoder import Encoder
     from baton.worker.worker import Worker
 
@@ -64,10 +64,11 @@ def sabotage(folder):
     Scheduler.plan, Engine.fetched, Worker.__init__ = held_plan, noted_fetch, faulty_build
 
 
-if "baton.app.child" in sys.orig_argv:
+if "baton.worker.main" in sys.orig_argv:
     sabotage(Path(os.environ["FAULTS"]))
 elif "serve" in sys.orig_argv:
-    from baton.cluster import host, supervisor
+    from baton.cluster.host import topology as host
+    from baton.cluster.launch import supervisor
 
     host.free_memory = lambda: (4 if "--encode" in sys.orig_argv else 2) << 30
     supervisor._RETRY_SECONDS = tuple(seconds / 20 for seconds in supervisor._RETRY_SECONDS)

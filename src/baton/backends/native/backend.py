@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton import _native
+from baton.backends.batch import Chunk, Masks, Outcome, wanted_rows
 from baton.backends.media import grid_positions, media_rows
 from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
-from baton.backends.outcomes import conclude
-from baton.protocol.errors import SetupError
+from baton.backends.outputs import conclude
+from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
-from baton.protocol.steps import Chunk, Masks, Outcome, wanted_rows
 from baton.protocol.workers import Placement
 
 # Computing a step's rotary angles takes 1% of a small model's step, and less as the context grows.

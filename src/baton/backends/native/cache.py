@@ -23,8 +23,8 @@ from numpy.typing import NDArray
 
 from baton.backends.native.packing import Packed
 from baton.backends.ops import Checkpoint
-from baton.protocol.errors import SetupError
-from baton.protocol.progress import Progress
+from baton.errors import SetupError
+from baton.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.backends.outcomes import conclude
-from baton.backends.torch import team
+from baton.backends.batch import Chunk, Draw, Masks, Outcome, Score
+from baton.backends.outputs import conclude
+from baton.backends.sharding import share
+from baton.backends.torch import tp_group as team
 from baton.backends.torch.rank import Network, Rank
-from baton.backends.torch.sampling import sample
-from baton.backends.torch.shard import (
+from baton.backends.torch.runner import (
     Absorb,
     Allot,
     Arrange,
@@ -21,13 +22,12 @@ from baton.backends.torch.shard import (
     Order,
     Shard,
 )
+from baton.backends.torch.sampling import sample
 from baton.backends.torch.step import cut
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
-from baton.protocol.shards import share
-from baton.protocol.steps import Chunk, Draw, Masks, Outcome, Score
 from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]

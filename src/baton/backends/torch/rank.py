@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, distributed
 
-from baton.backends.torch import plain
+from baton.backends.sharding import kv_heads_of, share
+from baton.backends.torch import reference as plain
 from baton.backends.torch.step import Step
-from baton.protocol.errors import SetupError
-from baton.protocol.shards import kv_heads_of, share
+from baton.errors import SetupError
 
 
 @contextlib.contextmanager

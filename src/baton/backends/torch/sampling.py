@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.backends.outcomes import Request, Sampled
+from baton.backends.outputs import Request, Sampled
 
 # Rows that are worked on at once. Each needs some 40 bytes for every id.
 _BLOCK = 128

@@ -12,9 +12,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.backends.batch import Chunk, wanted_rows
 from baton.backends.media import grid_positions, media_rows
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
-from baton.protocol.steps import Chunk, wanted_rows
 
 
 class Piece(Struct, frozen=True, array_like=True):

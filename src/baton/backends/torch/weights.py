@@ -5,7 +5,7 @@ from torch import Tensor
 
 from baton.backends.ops import Checkpoint
 from baton.backends.torch.rank import Rank
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 

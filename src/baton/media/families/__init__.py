@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from baton.protocol.errors import SetupError
+from baton.errors import SetupError
 
 MODULES = {  # by model_type
     "idefics3": "smolvlm",

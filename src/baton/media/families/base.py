@@ -13,10 +13,10 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 
+from baton.media.decode.video import VideoInfo, read_video
 from baton.media.limits import Limits
 from baton.media.options import Options, Settings
 from baton.media.payload import Piece, Tensors
-from baton.media.video import VideoInfo, read_video
 from baton.protocol.media import Modality, Stretch
 
 RAW = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
+from baton.errors import SetupError
 from baton.media.families.base import (
     RAW,
     BaseFamily,
@@ -21,7 +22,6 @@ from baton.media.families.base import (
 from baton.media.limits import Limits
 from baton.media.options import Settings
 from baton.media.payload import Tensors
-from baton.protocol.errors import SetupError
 
 
 def _check_tower(config: Any) -> None:

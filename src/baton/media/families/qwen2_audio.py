@@ -9,7 +9,7 @@ from torch.nn.functional import gelu
 from transformers import AutoModel
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioMultiModalProjector
 
-from baton.media.audio import read_audio
+from baton.media.decode.audio import read_audio
 from baton.media.families.base import BaseFamily, BaseNetwork, Layout, Prepared
 from baton.media.payload import Piece, Tensors
 from baton.protocol.media import Modality

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 from transformers.video_utils import VideoMetadata
 
-from baton.media.embeds import whole_numbers
+from baton.media.decode.embeds import whole_numbers
 from baton.media.families.base import (
     RAW,
     BaseFamily,

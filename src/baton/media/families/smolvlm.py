@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModel
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
-from baton.media.embeds import whole_numbers
+from baton.media.decode.embeds import whole_numbers
 from baton.media.families.base import (
     RAW,
     BaseFamily,

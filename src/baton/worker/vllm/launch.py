@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from baton.cluster import devices
+from baton.cluster.host import devices
 from baton.protocol.vllm_args import given, value
 from baton.protocol.workers import VllmSpec, WorkerSpec
 

@@ -8,11 +8,11 @@ from typing import Any
 from baton.protocol import messages as m
 from baton.protocol.sequence import LegId, Sequence
 from baton.worker.vllm import bodies
+from baton.worker.vllm.cache_index import Mirror
 from baton.worker.vllm.client import ServerError
+from baton.worker.vllm.encoder_cache import Shelf
 from baton.worker.vllm.exchange import Exchange
-from baton.worker.vllm.mirror import Mirror
 from baton.worker.vllm.server import Server
-from baton.worker.vllm.shelf import Shelf
 from baton.worker.vllm.timing import Timing
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from baton.cluster.processes import describe_exit
-from baton.protocol.errors import SetupError
+from baton.cluster.launch.processes import describe_exit
+from baton.errors import SetupError
 
 log = logging.getLogger("baton.vllm")
 

@@ -14,8 +14,8 @@ import psutil
 import zmq
 from msgspec import Struct
 
-from baton.cluster import ports
-from baton.protocol.errors import SetupError
+from baton.cluster.host import ports
+from baton.errors import SetupError
 from baton.protocol.vllm_args import given
 from baton.protocol.workers import VllmSpec, WorkerSpec
 from baton.worker.vllm import launch

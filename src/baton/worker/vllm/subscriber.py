@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 from msgspec import Struct
 
-from baton.protocol.addresses import family_of
+from baton.addresses import family_of
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from baton.engine.meter import nudge
+from baton.engine.costs import nudge
 from baton.protocol.costs import Costs
 from baton.worker.vllm.bodies import COMPLETIONS, Request
 from baton.worker.vllm.client import Client

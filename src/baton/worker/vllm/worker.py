@@ -18,23 +18,23 @@ from typing import Any
 import uvloop
 from msgspec.structs import replace
 
-from baton.engine.ledger import Ledger
-from baton.engine.meter import guess_costs
+from baton.engine.costs import guess_costs
+from baton.engine.message_counts import Ledger
 from baton.protocol import messages as m
 from baton.protocol.pages import pages_for
 from baton.protocol.vllm_args import given, value
 from baton.protocol.workers import Ability, Endpoint, VllmSpec, WorkerInfo, WorkerSpec
 from baton.worker.frontends import Peer
-from baton.worker.presence import Courtesy, News, Presence
+from baton.worker.session import Courtesy, News, Presence
+from baton.worker.vllm.admin import run_errand
+from baton.worker.vllm.cache_index import Mirror
 from baton.worker.vllm.client import ServerError
-from baton.worker.vllm.errands import run_errand
+from baton.worker.vllm.encoder_cache import KEPT_SECONDS, Shelf
 from baton.worker.vllm.legs import Legs
-from baton.worker.vllm.mirror import Mirror
+from baton.worker.vllm.monitor import Watch
 from baton.worker.vllm.server import Server
-from baton.worker.vllm.shelf import KEPT_SECONDS, Shelf
 from baton.worker.vllm.subscriber import Event
 from baton.worker.vllm.timing import Timing
-from baton.worker.vllm.watch import Watch
 
 log = logging.getLogger(__name__)
 

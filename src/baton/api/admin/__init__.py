@@ -1,0 +1,1 @@
+"""The operator's routes: the cluster's state and its controls."""

@@ -1,0 +1,139 @@
+"""Who may call what: API keys, the operator's routes, and pages of other sites.
+
+- Each key is a user. The first is the operator's, and only it sees or changes the cluster.
+- With no key, whoever can reach the server is the operator. That must not include a web page that
+  the operator happens to visit, so requests that a browser makes for another site are refused.
+"""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from baton.api import dashboard
+from baton.api.sse import error_response
+from baton.errors import RequestError
+from baton.frontend.context import LARGE_BYTES, Caller
+from baton.protocol.credentials import derive
+from baton.protocol.joining import JOIN_PATH
+from baton.protocol.sequence import OPERATOR
+
+# Probes carry no key, and these show nothing. A worker that joins shows the cluster token instead.
+OPEN_PATHS = ("/health", "/ready", JOIN_PATH)
+ID_HEADER = "x-baton-request-id"  # of a reply that is passed through
+# All of /cluster but one request's record, whose route checks whose request it is.
+_OPERATORS_PATHS = re.compile(
+    r"/(cluster(?!/requests/.)|metrics|reset_|clear_|start_|stop_|v1/load_|v1/unload_)"
+)
+# Names that no other site can point at this machine: localhost, and addresses.
+_LOCAL_HOST = re.compile(r"(.*\.)?localhost|[\d.]*|\[.*\]")
+
+
+def users_by_key(api_keys: Sequence[str], cluster_token: str) -> dict[str, str]:
+    """A user's name reaches workers and logs, so the key cannot be guessed from it."""
+    names = {key: derive(cluster_token, b"user " + key.encode()).hex()[:32] for key in api_keys}
+    return names | dict.fromkeys(api_keys[:1], OPERATOR)
+
+
+def context_of(http: Request) -> Caller:
+    """For a request that `guard` has let through."""
+    headers = http.headers
+    trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+    size = int(headers.get("content-length", LARGE_BYTES))  # a chunked body may have any
+    return Caller(http.scope.get("user", OPERATOR), headers.get("x-request-id"), trace, size)
+
+
+def guard(
+    app: ASGIApp, users: Mapping[str, str], origins: Sequence[str], hosts: Collection[str]
+) -> ASGIApp:
+    """`origins` may call from a browser, and `hosts` are this server's own names."""
+    app = _SiteCheck(app, origins, hosts, has_keys=bool(users))
+    if users:
+        app = _KeyCheck(app, users)
+    if origins:  # outermost, because a browser's preflight has no key
+        app = CORSMiddleware(
+            app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=[ID_HEADER]
+        )
+    return app
+
+
+class _SiteCheck:
+    def __init__(
+        self, app: ASGIApp, origins: Sequence[str], hosts: Collection[str], *, has_keys: bool
+    ) -> None:
+        self._app = app
+        self._origins = origins
+        self._hosts = set(map(_host_name, hosts))
+        self._has_keys = has_keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, headers, path = self._app, Headers(scope=scope), scope["path"]
+        host = _host_name(headers.get("host", ""))
+        # A page cannot know a key, but a proxy may add one, so the controls are checked anyway.
+        is_checked = (
+            not self._has_keys or path.startswith("/cluster") or _OPERATORS_PATHS.match(path)
+        )
+        changes = is_checked and scope["method"] not in ("GET", "HEAD")
+        if not (self._has_keys or path in OPEN_PATHS) and self._may_be_rebound(
+            host, scope["server"][0]
+        ):
+            message = (
+                f"this server does not answer to the name {host[:100]!r}; behind a reverse proxy, "
+                "start it with --allowed-hosts NAME or with --api-key"
+            )
+            app = error_response(RequestError(message, status=403, code="host_not_allowed"))
+        elif changes and self._is_from_another_site(headers):
+            message = "pages of other sites may not call this server; see --allowed-origins"
+            app = error_response(RequestError(message, status=403, code="origin_not_allowed"))
+        await app(scope, receive, send)
+
+    def _may_be_rebound(self, host: str, local_address: str) -> bool:
+        """Any site can point its own name at loopback, and then read this server's replies."""
+        if _LOCAL_HOST.fullmatch(host) or not self._hosts.isdisjoint((host, "*")):
+            return False
+        return ipaddress.ip_address(local_address.removeprefix("::ffff:")).is_loopback
+
+    def _is_from_another_site(self, headers: Headers) -> bool:
+        """A page on any site can make a browser POST here, though it cannot read the reply."""
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return False
+        # Behind a proxy that rewrites `Host`, only the browser knows. No page can set this header.
+        if fetch_site := headers.get("sec-fetch-site"):
+            return fetch_site != "same-origin"
+        address = origin.partition("://")[2]
+        return address != headers.get("host") and address.lower() not in self._hosts
+
+
+def _host_name(address: str) -> str:
+    """Without a scheme or a port."""
+    return re.sub(r"^\w+://|\.?(:\d+)?/?$", "", address.lower())
+
+
+class _KeyCheck:
+    def __init__(self, app: ASGIApp, users: Mapping[str, str]) -> None:
+        self._app = app
+        self._users = [(key.encode(), user) for key, user in users.items()]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope["path"]
+        if path not in OPEN_PATHS and path not in dashboard.FILES:
+            user = scope["user"] = self._user(Headers(scope=scope))
+            if user is None:
+                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+                app = error_response(RequestError(message, status=401, code="invalid_api_key"))
+            elif user != OPERATOR and _OPERATORS_PATHS.match(path):
+                message = "this needs the operator's API key, which is the server's first"
+                app = error_response(RequestError(message, status=403, code="operator_only"))
+        await app(scope, receive, send)
+
+    def _user(self, headers: Headers) -> str | None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        key = given.strip().encode("latin-1")
+        found = (user for known, user in self._users if hmac.compare_digest(key, known))
+        return next(found, None) if scheme.lower() == "bearer" else None

@@ -1,0 +1,1 @@
+"""`--passthrough`: requests that are forwarded to vLLM as they came."""

@@ -1,0 +1,191 @@
+"""Which requests are passed through to vLLM, and the sequence that each becomes.
+
+- Only a path in `PASSED` is ever sent on, with no query. A server that Baton starts also has
+  routes that run code.
+- A client's credentials are for Baton, and go no further.
+- Every user but the operator has their own `cache_salt` written into the body.
+- Transfer parameters are the workers' alone to give: they make a server dial an address.
+"""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from baton.api.passthrough import hints
+from baton.errors import RequestError
+from baton.frontend import parsing
+from baton.frontend.admission import Job, ServedModel
+from baton.frontend.context import Caller
+from baton.frontend.openai.replies import Json, encode, error_body, failed_chunks, named_event
+from baton.protocol.sequence import OPERATOR, Forward, Sampling, Sequence
+
+_HEADERS = (
+    "content-type",
+    "x-request-id",
+    "traceparent",
+    "tracestate",
+    "anthropic-version",
+    "anthropic-beta",
+)
+_TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
+_NESTS = ("vllm_xargs", "sampling_params", "extra_args")
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_LINKS = ("image_url", "video_url", "audio_url")
+_USUAL_TOKENS = 256  # what the router expects of an answer that has no limit
+_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
+_OTHER_CHARSET = re.compile(r'charset(?!="?utf-8"?\s*(;|$))')
+
+# The event that ends a stream with an error, after so many others.
+Failure = Callable[[RequestError, int], bytes]
+
+
+def _chunk_failure(error: RequestError, _: int) -> bytes:
+    return failed_chunks(error)
+
+
+def _response_failure(error: RequestError, events: int) -> bytes:
+    problem = error_body(error).error
+    fields = {"code": problem.code or problem.type, "message": problem.message, "param": None}
+    # OpenAI's clients raise only for an event that has `error`.
+    return named_event("error", fields | {"sequence_number": events, "error": problem})
+
+
+def _message_failure(error: RequestError, _: int) -> bytes:
+    return named_event("error", {"error": {"type": "api_error", "message": str(error)}})
+
+
+def _cohere_failure(error: RequestError, _: int) -> bytes:
+    return named_event("message-end", {"delta": {"finish_reason": "ERROR", "error": str(error)}})
+
+
+class Passed(NamedTuple):
+    path: str
+    guess: hints.Guess | None = None
+    generates: bool = False
+    splits: bool = False  # some of its requests do
+    failure: Failure = _chunk_failure
+    method: str = "POST"
+
+    @property
+    def renders(self) -> bool:
+        """Whether its hint needs the chat template, which may be slow on any input."""
+        return self.guess not in (None, hints.of_prompt)
+
+
+PASSED = (
+    Passed("/v1/chat/completions", hints.of_chat, generates=True, splits=True),
+    Passed("/v1/completions", hints.of_prompt, generates=True, splits=True),
+    Passed("/v1/responses", hints.of_response, generates=True, failure=_response_failure),
+    Passed("/v1/messages", hints.of_messages, generates=True, failure=_message_failure),
+    Passed("/cohere/v2/chat", hints.of_chat, generates=True, failure=_cohere_failure),
+    Passed("/inference/v1/generate", hints.of_prompt, generates=True),
+    Passed("/v1/chat/completions/batch", generates=True),
+    Passed("/v1/audio/transcriptions", generates=True),
+    Passed("/v1/audio/translations", generates=True),
+    *(Passed(path, hints.of_prompt) for path in ("/v1/embeddings", "/pooling", "/classify")),
+    *map(Passed, ("/v2/embed", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")),
+    *map(Passed, ("/generative_scoring", "/v1/systemone")),
+    *map(Passed, ("/tokenize", "/detokenize", "/v1/messages/count_tokens")),
+    Passed("/v1/models", method="GET"),
+    Passed("/tokenizer_info", method="GET"),
+)
+
+
+def admit(
+    model: ServedModel,
+    route: Passed,
+    headers: Mapping[str, str],
+    body: bytes,
+    name: str,
+    caller: Caller,
+) -> Job:
+    sent = {header: headers[header] for header in _HEADERS if header in headers}
+    for header, value in sent.items():
+        if not (value.isascii() and value.isprintable()):
+            raise RequestError(f"the header {header} must be printable ASCII")
+    is_shared = caller.user == OPERATOR or route.method == "GET"
+    fields = _read(model, sent.get("content-type", "").lower(), body, must_parse=not is_shared)
+    salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
+    if fields and not is_shared:
+        body = encode(_with_own_caches(fields, caller.salted(salt).decode()))
+    if not fields.get("request_id"):  # which the header would outweigh
+        sent.setdefault("x-request-id", name)  # so that vLLM's logs have it
+    splits = route.splits and _has_one_answer(fields)
+    forward = Forward(route.method, route.path, sent, body, splits)
+
+    prompt = hints.hint(route.guess, model, fields)
+    limits = (limit for key in _LIMITS if type(limit := fields.get(key)) is int)
+    limit = next(limits, _USUAL_TOKENS) if route.generates else 1
+    sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.spoken_vocab)
+    if fields.get("model") not in (None, "", *model.names):
+        salt = secrets.token_bytes(16)  # an adapter's KV is not the model's, so nothing may match
+    return Job([[Sequence(prompt, sampling, salt=salt, forward=forward)]])
+
+
+def _with_own_caches(fields: Json, salt: str) -> Json:
+    """vLLM keeps prefixes by `cache_salt`, and media by the `uuid` that a part may give."""
+    for part in _parts(fields.get("messages")):
+        if part.get("uuid") is not None:
+            part["uuid"] = f"{salt}-{part['uuid']}"
+    return fields | {"cache_salt": salt}
+
+
+def _parts(messages: object) -> Iterator[Json]:
+    for message in messages if isinstance(messages, list) else []:
+        parts = message.get("content") if isinstance(message, dict) else None
+        yield from (p for p in (parts if isinstance(parts, list) else []) if isinstance(p, dict))
+
+
+def _read(model: ServedModel, content_type: str, body: bytes, *, must_parse: bool) -> Json:
+    """No fields, if the body is not JSON that is quick to read. vLLM may still take it."""
+    is_form = content_type.startswith("multipart/")
+    if is_form and _OTHER_CHARSET.search(content_type):
+        raise RequestError("a form's charset must be utf-8")
+    try:
+        fields = None if is_form else parsing.decode(body, model.max_length)
+    except RequestError:
+        if must_parse:
+            raise
+        fields = None
+    if found := _transfer_spelt(body) if fields is None else _transfer_among(fields):
+        raise RequestError(
+            f"{found} may not be given: Baton arranges transfers between its workers itself",
+            param=found,
+            code="unsupported_parameter",
+        )
+    return fields or {}
+
+
+def _transfer_among(fields: Json) -> str | None:
+    given = (name for name in _TRANSFERS if fields.get(name) is not None)
+    nested = (_transfer_among(inner) for nest in _NESTS if type(inner := fields.get(nest)) is dict)
+    return next(given, None) or next(filter(None, nested), None)
+
+
+def _transfer_spelt(body: bytes) -> str | None:
+    """Anywhere, and in any way that Python's JSON reads: with escapes, or in UTF-16 or UTF-32."""
+    plain = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), body.replace(b"\0", b""))
+    return next((name for name in _TRANSFERS if name.encode() in plain), None)
+
+
+def _has_one_answer(fields: Json) -> bool:
+    """And whether a server that is handed the prompt's KV can give all of it."""
+    prompt = fields.get("prompt")
+    is_one = isinstance(prompt, str) or (
+        isinstance(prompt, list) and (len(prompt) == 1 or all(type(t) is int for t in prompt))
+    )
+    return (
+        (is_one if prompt is not None else bool(fields.get("messages")))
+        and fields.get("n") in (None, 1)
+        and fields.get("prompt_logprobs") is None
+        and not any(map(fields.get, ("use_beam_search", "echo", "prompt_embeds")))
+        and not _links_to_media(fields.get("messages"))
+    )
+
+
+def _links_to_media(messages: object) -> bool:
+    """Two servers might be sent different files, and the taker would pull the wrong one's KV."""
+    links = (part.get(name) for part in _parts(messages) for name in _LINKS)
+    urls = (link.get("url") if isinstance(link, dict) else link for link in links)
+    return any(isinstance(url, str) and not url.startswith("data:") for url in urls)

@@ -1,0 +1,168 @@
+"""With --passthrough, vLLM writes the replies. forwarding.py has what it is asked."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from baton.api import sse as sending
+from baton.api.auth import ID_HEADER, context_of
+from baton.api.body import read_body
+from baton.api.openapi import Operation
+from baton.api.passthrough import forwarding
+from baton.api.passthrough.forwarding import PASSED, Passed
+from baton.errors import RequestError
+from baton.frontend.admission import Job
+from baton.frontend.output import Answer
+from baton.frontend.service import Service, new_id
+from baton.protocol.messages import Token
+from baton.protocol.sequence import Reply
+from baton.telemetry.metrics import is_stream
+
+MAX_BODY_BYTES = 64 << 20
+# A body up to this long is admitted in less time than it takes to hand it to a thread.
+_INLINE_BYTES = 512
+_ID = re.compile(rb'"(?:request_)?id": ?"([!#-\[\]-~]{1,300})"')
+_ID_BYTES = 512  # it is among a reply's first fields
+_COUNTS = re.compile(rb'"(prompt|input|cached|completion|output)_tokens": ?(\d{1,12})')
+_SYNONYMS = {"input": "prompt", "output": "completion"}
+
+
+def operations(service: Service) -> list[Operation]:
+    summary, anything = "Passed through to vLLM", dict[str, Any]
+    return [
+        Operation(route.method, route.path, summary, partial(_pass, service, route), anything)
+        for route in PASSED
+    ]
+
+
+async def _pass(service: Service, route: Passed, http: Request) -> Response:
+    name, caller = new_id("baton-"), context_of(http)
+
+    async def admit() -> Job:
+        body = b"".join(await read_body(http, MAX_BODY_BYTES))
+        work = partial(forwarding.admit, service.model, route, http.headers, body, name, caller)
+        is_small = len(body) <= _INLINE_BYTES and not route.renders
+        return work() if is_small else await service.in_thread(caller, work)
+
+    try:
+        passage = await service.run(Passage, admit(), name, caller)
+    except RequestError as error:
+        return _error_response(error, name)
+    return _PassedResponse(service, route, passage, caller.user)
+
+
+def _error_response(error: RequestError, name: str) -> Response:
+    response = sending.error_response(error)
+    response.headers[ID_HEADER] = name
+    return response
+
+
+class Passage(Answer):
+    """An answer whose tokens bring a reply, and have no text. It counts what that reply says."""
+
+    prompt_used = 0
+    cached_used = 0
+    last_read: Sequence[Token | None] = ()
+    _aborted = False
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.cached_used
+
+    async def replies(self) -> list[Reply]:
+        """The next pieces. There may be none."""
+        replies = []
+        self.last_read = [] if self._aborted else [token for _, token in await self.stream.next()]
+        for token in self.last_read:
+            if token is None:
+                self._aborted = True
+                break
+            if token.reply:
+                replies.append(token.reply)
+                self._read_usage(token.reply.data)
+            if token.finish:
+                self._open = 0
+                self.abort()  # before the last bytes go out, so that the legs are complete by then
+                break
+        if self._aborted and not replies:
+            raise RequestError("this request was aborted", status=499, code="aborted")
+        return replies
+
+    def _read_usage(self, data: bytes) -> None:
+        if (start := data.rfind(b'"usage":')) < 0:
+            return
+        counts: dict[str, int] = {}
+        for kind, count in _COUNTS.findall(data, start):
+            counts.setdefault(_SYNONYMS.get(kind.decode(), kind.decode()), int(count))
+        self.prompt_used = counts.get("prompt", self.prompt_used)
+        self.cached_used = counts.get("cached", self.cached_used)
+        self.completion_tokens = counts.get("completion", self.completion_tokens)
+
+
+class _PassedResponse(Response):
+    def __init__(self, service: Service, route: Passed, passage: Passage, user: str) -> None:
+        self._user = user
+        self._service = service
+        self._route = route
+        self._passage = passage
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        passage = self._passage
+        try:
+            async with self._service.replies.holding(passage, self._user):
+                await sending.until_left(self._send(scope, receive, send), receive)
+        finally:
+            self._service.metrics.count_usage(
+                passage.prompt_used, passage.cached_used, passage.completion_tokens
+            )
+            self._service.release(passage)
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        passage, replies = self._passage, list[Reply]()
+        try:
+            # Nothing is written until vLLM has given the status.
+            while not passage.finished and not (replies and is_stream(replies[0])):
+                replies += await passage.replies()
+            if not replies:
+                raise RequestError("the worker gave no reply", status=502)
+        except RequestError as error:
+            await _error_response(error, passage.id)(scope, receive, send)
+            return
+        first, data = replies[0], b"".join(reply.data for reply in replies)
+        if first.status >= 400:
+            passage.refusal = RequestError("vLLM refused it", status=first.status)
+        self._read_id(data)
+        headers = {ID_HEADER: passage.id}
+        headers |= {"content-type": first.content_type} if first.content_type else {}
+        if is_stream(first):
+            await self._stream(sending.EventStream(send), first.status, headers, data)
+        else:
+            await Response(data, first.status, headers)(scope, receive, send)
+
+    async def _stream(
+        self, stream: sending.EventStream, status: int, headers: dict[str, str], data: bytes
+    ) -> None:
+        passage, events = self._passage, 0
+        async with stream.open(status, headers):
+            try:
+                while not passage.finished:
+                    events += data.count(b"\n\n")
+                    await stream.write(data)
+                    self._service.replies.sent(passage, passage.last_read)
+                    data = b"".join(reply.data for reply in await passage.replies())
+                    self._read_id(data)
+            except RequestError as error:
+                data = self._route.failure(error, events)
+        await stream.write(data, more=False)
+
+    def _read_id(self, data: bytes) -> None:
+        passage = self._passage
+        if passage.alias is None and data and self._route.method == "POST":
+            found = _ID.search(data, 0, _ID_BYTES)
+            passage.alias = found[1].decode() if found else passage.id
+            self._service.recent.alias(passage.id, passage.alias)

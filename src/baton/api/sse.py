@@ -1,0 +1,189 @@
+"""Sends an answer to its client, whole or as events, and stops the work if the client leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from baton.errors import RequestError
+from baton.frontend.openai.replies import Shape, StreamShape, encode, error_body
+from baton.frontend.output import Piece
+from baton.frontend.reply_memory import ReplyMemory
+
+T = TypeVar("T")
+
+# Proxies and clients give up on a stream that is silent through a long prefill.
+KEEPALIVE_SECONDS = 5.0
+# A reply to more tokens than this is written on a thread, so that other streams go on meanwhile.
+_INLINE_TOKENS = 256
+# A large reply is made and sent about this much at a time, as fast as its client reads.
+_BATCH_BYTES = 1 << 20
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class JsonResponse(Response):
+    media_type: str = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"Retry-After": str(error.retry_after)} if error.status in (429, 503) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JsonResponse(error_body(error), error.status, headers)
+
+
+async def unless_left(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    """For work that comes before the reply."""
+    if not (ended := await _race_client(work, receive)):
+        raise RequestError("the client has left", status=408)
+    return ended.result()
+
+
+async def until_left(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    if (ended := await _race_client(sending, receive)) and not ended.cancelled():
+        ended.result()
+
+
+async def _race_client(work: Coroutine[Any, Any, T], receive: Receive) -> asyncio.Task[T] | None:
+    """Gives the work's task once it has ended, or cancels it if the client leaves first.
+
+    The body has been read, so the next message can only say that the client has left.
+    """
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return working if working.done() else None
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+class EventStream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._writes = 0
+
+    @contextlib.asynccontextmanager
+    async def open(self, status: int = 200, headers: Mapping[str, str] = {}) -> AsyncIterator[None]:
+        """Sends the headers, and keeps the stream alive until it is left."""
+        raw = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **headers}.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+        keeping_alive = asyncio.create_task(self._keep_alive())
+        try:
+            yield
+        finally:
+            keeping_alive.cancel()
+
+    async def write(self, events: bytes, *, more: bool = True) -> None:
+        if more and not events:
+            return
+        self._writes += 1
+        try:
+            await self._send({"type": "http.response.body", "body": events, "more_body": more})
+        except RuntimeError as error:
+            # With pipelined requests, uvicorn tells only the last that the client has left.
+            raise asyncio.CancelledError from error
+
+    async def _keep_alive(self) -> None:
+        while True:
+            seen = self._writes
+            await asyncio.sleep(KEEPALIVE_SECONDS)
+            if seen == self._writes:
+                await self.write(b": keep-alive\n\n")
+
+
+class AnswerResponse(Response):
+    def __init__(
+        self,
+        shape: Shape,
+        release: Callable[[], None],
+        memory: ReplyMemory,
+        user: str,
+        *,
+        stream: bool,
+    ) -> None:
+        self._shape = shape
+        self._answer = shape.answer
+        self._release = release
+        self._memory = memory
+        self._user = user
+        self._streamed = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._streamed and isinstance(self._shape, StreamShape):
+            sending = self._stream(self._shape, EventStream(send))
+        else:
+            sending = self._whole(scope, receive, send)
+        try:
+            async with self._memory.holding(self._answer, self._user):
+                await until_left(sending, receive)
+        finally:
+            self._release()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def parts(choices: list[list[Piece]]) -> Iterator[bytes]:
+            yield from self._shape.parts(choices)  # so that none of it runs before its batch
+
+        answer = self._answer
+        try:
+            choices = await answer.whole()
+            tokens = len(choices) * answer.prompt_tokens + answer.completion_tokens
+            body, has_more = await _next_batch(rest := parts(choices), tokens)
+        except RequestError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        if not has_more:
+            await Response(body, media_type=JsonResponse.media_type)(scope, receive, send)
+            return
+        headers = [(b"content-type", JsonResponse.media_type.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while has_more:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            body, has_more = await _next_batch(rest, tokens)
+        await send({"type": "http.response.body", "body": body})
+
+    async def _stream(self, shape: StreamShape, stream: EventStream) -> None:
+        answer = self._answer
+        async with stream.open():
+            events = shape.opening()
+            try:
+                while not answer.finished:
+                    await stream.write(events)
+                    pieces = await answer.next()
+                    repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
+                    tokens = len(pieces) + (repeats and repeats * answer.prompt_tokens)
+                    events, has_more = await _next_batch(rest := map(shape.events, pieces), tokens)
+                    while has_more:
+                        await stream.write(events)
+                        events, has_more = await _next_batch(rest, tokens)
+                    if not shape.keeps_tokens:
+                        self._memory.sent(answer, (piece.token for piece in pieces))
+                events += shape.closing()
+            except RequestError as error:
+                events = shape.failure(error)
+        await stream.write(events, more=False)
+
+
+async def _next_batch(parts: Iterator[bytes], tokens: int) -> tuple[bytes, bool]:
+    """Joins the next parts of a reply to so many tokens, and says whether more may follow."""
+    if tokens <= _INLINE_TOKENS:
+        return b"".join(parts), False
+
+    def join() -> tuple[bytes, bool]:
+        batch, size = [], 0
+        while size < _BATCH_BYTES and (part := next(parts, None)) is not None:
+            batch.append(part)
+            size += len(part)
+        return b"".join(batch), size >= _BATCH_BYTES
+
+    return await asyncio.to_thread(join)

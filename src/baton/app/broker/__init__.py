@@ -1,1 +1,0 @@
-"""`--cluster nats://HOST:PORT`: finding frontends, and sharing prefills, through a broker."""

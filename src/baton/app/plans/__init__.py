@@ -1,1 +1,0 @@
-"""What a blueprint works out for each engine: back ends, devices, memory and defaults."""

@@ -1,1 +1,0 @@
-"""`LLM` and `AsyncLLM`: a deployment inside a caller's process."""

@@ -1,1 +1,0 @@
-"""`--api-server-count`: several frontends on one HTTP port."""

@@ -1,0 +1,35 @@
+"""How a model is divided among the ranks of a slice."""
+
+from baton.errors import SetupError
+from baton.protocol.model import ModelConfig
+
+
+def share(size: int, rank: int, ranks: int) -> range:
+    return range(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+def kv_heads_of(total: int, rank: int, ranks: int) -> range:
+    """Where there are fewer than ranks, several ranks keep the same one."""
+    own = share(total, rank, ranks)
+    return own or range(own.start, own.start + 1)
+
+
+def fitting_sizes(config: ModelConfig) -> list[int]:
+    return [
+        size
+        for size in range(1, (config.most_ranks or config.heads) + 1)
+        if not config.heads % size and not (config.kv_heads % size and size % config.kv_heads)
+    ]
+
+
+def check_size(config: ModelConfig, ranks: int) -> None:
+    if ranks in (sizes := fitting_sizes(config)):
+        return
+    limit = f"the model's {config.heads} heads and {config.kv_heads} KV heads"
+    if config.most_ranks == 1:
+        limit = f"{config.foreign.partition(':')[0]}, whose layers Baton cannot divide"
+    elif ranks > config.most_ranks > 0 and config.most_ranks < config.heads:
+        limit = f"the model's {config.most_ranks} experts"
+    raise SetupError(
+        f"a slice of {ranks} does not fit {limit}; these sizes do: {', '.join(map(str, sizes))}"
+    )

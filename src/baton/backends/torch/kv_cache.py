@@ -1,0 +1,80 @@
+"""One rank's KV pages, and their form on the wire, which does not depend on sharding."""
+
+import torch
+from torch import Tensor
+
+from baton.backends.sharding import kv_heads_of
+from baton.backends.torch.rank import Rank
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+
+
+def shard_bytes(config: ModelConfig, rank: Rank) -> int:
+    """Of one page."""
+    return config.page_bytes // config.kv_heads * len(rank.kv_heads(config.kv_heads))
+
+
+class Pool:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, config: ModelConfig, rank: Rank, pages: int) -> None:
+        self._config, self._rank = config, rank
+        heads = len(rank.kv_heads(config.kv_heads))
+        shape = config.layers, 2, pages, heads, PAGE_TOKENS, config.head_dim
+        self.kv = torch.empty(shape, dtype=torch.bfloat16, device=rank.device)
+        self._shards = [kv_heads_of(config.kv_heads, n, rank.count) for n in range(rank.count)]
+
+    def copy(self, source: int, target: int) -> None:
+        self.kv[:, :, target] = self.kv[:, :, source]
+
+    def export(self, pages: list[int]) -> Tensor:
+        """On the first rank, uint8 [pages, page_bytes]."""
+        own = self.kv[:, :, pages].movedim(2, 0)
+        paired = torch.empty_like(own, memory_format=torch.contiguous_format)
+        for source, target in zip(_as_pairs(own), _on_wire(paired), strict=True):
+            target.copy_(source)
+        parts = self._rank.gather(paired.view(torch.uint8))
+        if len(parts) > 1:
+            parts = [torch.cat([*dict(zip(self._shards, parts, strict=True)).values()], dim=3)]
+        return parts[0].flatten(1) if parts else paired
+
+    def absorb(self, pages: list[int], data: Tensor | None) -> None:
+        """The first rank has `data`, as `export` gave it."""
+        config, rank = self._config, self._rank
+        shape = len(pages), config.layers, 2, -1, PAGE_TOKENS, 2 * config.head_dim
+        parts = (
+            []
+            if data is None
+            else [data.view(shape)[:, :, :, h.start : h.stop] for h in self._shards]
+        )
+        if rank.group:
+            shape = *shape[:3], self.kv.shape[3], *shape[4:]
+            paired = torch.empty(shape, dtype=torch.uint8, device=rank.device)
+            rank.scatter(paired, [part.contiguous() for part in parts])
+        else:
+            [paired] = parts
+        paired = paired.view(torch.bfloat16)
+        own = torch.empty_like(paired)
+        for source, target in zip(_on_wire(paired), _as_pairs(own), strict=True):
+            target.copy_(source)
+        self.kv[:, :, pages] = own.movedim(0, 2)
+
+
+def clear_tail(config: ModelConfig, page: Tensor, kept: int) -> None:
+    """Zeroes an exported page past its first tokens, where native kernels need finite values."""
+    shape = 1, config.layers, 2, config.kv_heads, PAGE_TOKENS, config.head_dim
+    keys, values = _on_wire(page.view(torch.bfloat16).view(shape))
+    keys[..., kept:, :] = 0
+    values[..., (kept + 1) // 2 :, :, 0] = 0
+    values[..., kept // 2 :, :, 1] = 0
+
+
+def _as_pairs(pages: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of [page, layer, K or V, head, token, dim] in the order of `_on_wire`."""
+    keys, values = pages.unbind(2)
+    return keys.unflatten(4, (-1, 2)).transpose(3, 4), values.unflatten(3, (-1, 2)).transpose(4, 5)
+
+
+def _on_wire(pages: Tensor) -> tuple[Tensor, Tensor]:
+    """A head's keys are [dim / 2, token, 2] there, and its values [token / 2, dim, 2]."""
+    keys, values = pages.flatten(4).unbind(2)
+    return keys.unflatten(3, (-1, PAGE_TOKENS, 2)), values.unflatten(3, (PAGE_TOKENS // 2, -1, 2))

@@ -1,0 +1,156 @@
+"""How a slice's ranks find each other, and the links that carry the first rank's orders."""
+
+import contextlib
+import datetime
+import hmac
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+from torch import distributed
+
+from baton.addresses import open_listener
+from baton.backends.torch.rank import Rank, among_ranks
+from baton.backends.torch.runner import Order
+from baton.errors import SetupError
+from baton.protocol.credentials import derive
+from baton.protocol.workers import WorkerSpec
+
+# Another node may have to download the model first. A rank that dies or hangs is noticed sooner.
+_PATIENCE = datetime.timedelta(hours=1)
+_PROOF_SECONDS = 2.0
+_decode = msgspec.msgpack.Decoder(Order).decode
+
+
+def take_device(spec: WorkerSpec) -> torch.device:
+    """The process sees only its node's part of the slice."""
+    if spec.placement.platform == "cpu":
+        return torch.device("cpu")
+    number = spec.rank - (spec.part.first if spec.part else 0)
+    if number >= torch.cuda.device_count():
+        raise SetupError(
+            f"torch {torch.__version__} sees {torch.cuda.device_count()} of its GPUs; check the "
+            "driver and that this build of torch has CUDA, or set CUDA_VISIBLE_DEVICES= for the CPU"
+        )
+    try:
+        torch.cuda.set_device(number)
+    except RuntimeError as error:  # counting them does not start CUDA, so an old driver shows here
+        cause = str(error).partition("\n")[0]
+        raise SetupError(f"torch {torch.__version__} cannot use its GPU: {cause}") from error
+    return torch.device("cuda", number)
+
+
+class Team:
+    """The first rank's end. With no others, it costs nothing."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.rank = Rank(take_device(spec), 0, spec.ranks)
+        self._links: dict[int, socket.socket] = {}
+        self._turn, self._next = threading.Lock(), threading.Lock()
+        if spec.ranks > 1:
+            self._meet(spec)
+
+    @contextlib.contextmanager
+    def obeying(self, order: Order) -> Iterator[None]:
+        """The caller does the first rank's part. Collectives of two orders must never mix."""
+        if not self._links:
+            yield
+            return
+        with self._next:  # so that the step thread cannot take every turn
+            self._turn.acquire()
+        try:
+            data = msgspec.msgpack.encode(order)
+            with among_ranks():
+                for link in self._links.values():
+                    link.sendall(len(data).to_bytes(8) + data)
+            yield
+        finally:
+            self._turn.release()
+
+    def _meet(self, spec: WorkerSpec) -> None:
+        host, port = _meeting(spec)
+        with open_listener(host, port) as listener:
+            while len(self._links) < spec.ranks - 1:
+                link, _ = listener.accept()
+                if (number := _identify(link, spec)) and number not in self._links:
+                    self._links[number] = link
+                else:
+                    link.close()
+        # Left to itself, the store would listen on every address.
+        listener = open_listener(host, 0)
+        port = listener.getsockname()[1]
+        store = _store(host, port, spec, is_master=True, master_listen_fd=listener.detach())
+        for link in self._links.values():
+            link.sendall(port.to_bytes(2))
+        self.rank.group = _group(store, self.rank, host)
+
+
+def join(spec: WorkerSpec) -> tuple[Rank, Iterator[Order]]:
+    """Any other rank's end. The orders end when the first rank does."""
+    rank, (host, port) = Rank(take_device(spec), spec.rank, spec.ranks), _meeting(spec)
+    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    while True:
+        try:
+            link = socket.create_connection((host, port))
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(f"rank 0 cannot be reached at {host}:{port}: {error}") from error
+            time.sleep(0.1)
+    link.sendall(spec.rank.to_bytes(2) + _proof(spec, spec.rank))
+    stream = link.makefile("rb")
+    if not (port := int.from_bytes(stream.read(2))):
+        raise SetupError("rank 0 has turned it away")
+    rank.group = _group(_store(host, port, spec), rank, link.getsockname()[0])
+
+    def orders() -> Iterator[Order]:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            while size := int.from_bytes(stream.read(8)):
+                yield _decode(stream.read(size))
+
+    return rank, orders()
+
+
+def _meeting(spec: WorkerSpec) -> tuple[str, int]:
+    assert spec.part
+    host, _, port = spec.part.meeting.rpartition(":")
+    return host, int(port)
+
+
+def _proof(spec: WorkerSpec, number: int) -> bytes:
+    return derive(spec.token, f"rank {number} of {spec.id}".encode())
+
+
+def _identify(link: socket.socket, spec: WorkerSpec) -> int:
+    """0 for a stranger."""
+    with contextlib.suppress(OSError), link.makefile("rb") as stream:
+        link.settimeout(_PROOF_SECONDS)
+        number = int.from_bytes(stream.read(2))
+        if hmac.compare_digest(stream.read(32), _proof(spec, number)):
+            link.settimeout(None)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return number
+    return 0
+
+
+def _store(host: str, port: int, spec: WorkerSpec, **more: Any) -> Any:
+    kinds: Any = distributed
+    return kinds.TCPStore(host, port, spec.ranks, timeout=_PATIENCE, wait_for_workers=False, **more)
+
+
+def _group(store: Any, rank: Rank, own_host: str) -> Any:
+    """Made directly, so that gloo keeps to this address and nothing is global."""
+    kinds: Any = distributed
+    with among_ranks():
+        if rank.device.type == "cuda":
+            options = kinds.ProcessGroupNCCL.Options()
+            options._timeout = _PATIENCE
+            return kinds.ProcessGroupNCCL(store, rank.number, rank.count, options)
+        options = kinds.ProcessGroupGloo._Options()
+        options._devices = [kinds.ProcessGroupGloo.create_device(hostname=own_host)]
+        options._timeout, options._threads = _PATIENCE, 1
+        return kinds.ProcessGroupGloo(store, rank.number, rank.count, options)

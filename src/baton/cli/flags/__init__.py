@@ -1,0 +1,1 @@
+"""Reads flags from the command line, the environment and a config file."""

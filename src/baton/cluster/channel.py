@@ -1,0 +1,142 @@
+"""The control channel: batches of messages over ZeroMQ, in order and without loss.
+
+ZeroMQ's own queues are unbounded here, because it would otherwise drop messages or block a step.
+What is in them is bounded by the sequences that a frontend has admitted.
+
+Over TCP it is encrypted with CURVE. The frontend's key pair is derived from the cluster token, so
+only those who have that can take either side.
+"""
+
+import asyncio
+import logging
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+import msgspec
+import zmq
+from zmq.utils import z85
+
+from baton.addresses import zmq_endpoint
+from baton.errors import SetupError
+from baton.protocol.credentials import derive
+from baton.protocol.messages import Hello, ToFrontend, ToWorker
+
+log = logging.getLogger(__name__)
+
+Socket = zmq.Socket[bytes]
+_encode = msgspec.msgpack.Encoder().encode
+_for_worker = msgspec.msgpack.Decoder(list[ToWorker])
+_for_frontend = msgspec.msgpack.Decoder(list[ToFrontend])
+_OUTBOX = b"/out"
+_READABLE = int(zmq.POLLIN)
+_CONNECT_MILLISECONDS = 2000
+_FAREWELL_MILLISECONDS = 200
+
+
+def _socket(kind: int) -> Socket:
+    socket: Socket = zmq.Context.instance().socket(kind)
+    socket.linger = socket.sndhwm = socket.rcvhwm = 0
+    return socket
+
+
+def _secret_key(token: str) -> bytes:
+    return bytes(z85.encode(derive(token, b"control")))
+
+
+class Link:
+    """A worker's end. One thread may receive while another sends, so each has its own socket."""
+
+    def __init__(self, address: str, hello: Hello) -> None:
+        self.inbox, self._outbox = _socket(zmq.DEALER), _socket(zmq.DEALER)
+        name = secrets.token_hex(8).encode()
+        self.inbox.routing_id, self._outbox.routing_id = name, name + _OUTBOX
+        try:
+            for socket in (self.inbox, self._outbox):
+                if address.startswith("tcp:"):
+                    socket.curve_serverkey = zmq.curve_public(_secret_key(hello.token))
+                    socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+                    socket.connect_timeout = _CONNECT_MILLISECONDS
+                    socket.ipv6 = address.startswith("tcp://[")
+                socket.connect(address)
+        except zmq.ZMQError:
+            self.close()
+            raise
+        # Said through the inbox, so that the frontend can reach it by the time it answers.
+        self.inbox.send(_encode([hello]))
+
+    def send(self, messages: Sequence[ToFrontend]) -> None:
+        self._outbox.send(_encode(messages))
+
+    def receive(self) -> list[ToWorker]:
+        return _for_worker.decode(self.inbox.recv())
+
+    def close(self) -> None:
+        self.inbox.close()
+        self._outbox.close()
+
+
+class Port:
+    """A frontend's end, on the running event loop. Each link has a name of its own."""
+
+    def __init__(self, receive: Callable[[str, list[ToFrontend]], None], token: str) -> None:
+        self._receive = receive
+        self._token = token
+        self._ports: dict[str, int] = {}  # by host
+        self._socket = _socket(zmq.ROUTER)
+        self._socket.router_handover = True  # a link that reconnects keeps its name
+        if sys.platform == "linux":
+            self.address = f"ipc://@baton-{secrets.token_hex(8)}"  # abstract, so it leaves no file
+            self._socket.bind(self.address)
+        else:
+            self.address = f"tcp://127.0.0.1:{self._bind('127.0.0.1', 0)}"
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._drain)
+
+    def listen(self, host: str, port: int) -> int:
+        """Lets other hosts in too, from the first call on. Returns the port."""
+        if host not in self._ports:
+            self._ports[host] = self._bind(host, port)
+            self._loop.call_soon(self._drain)
+        return self._ports[host]
+
+    def send(self, link: str, messages: Sequence[ToWorker]) -> None:
+        if self._socket.closed:
+            return
+        self._socket.send_multipart([link.encode(), _encode(messages)])
+        # The descriptor signals edges, and a send can swallow one.
+        self._loop.call_soon(self._drain)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._socket.close(linger=_FAREWELL_MILLISECONDS)
+
+    def _bind(self, host: str, port: int) -> int:
+        # These hold for what is bound from now on.
+        self._socket.curve_secretkey, self._socket.curve_server = _secret_key(self._token), True
+        self._socket.ipv6 = ":" in host
+        try:
+            self._socket.bind(zmq_endpoint(host, port))
+        except zmq.ZMQError as error:
+            cause = zmq.strerror(error.errno or 0)
+            raise SetupError(f"cannot listen for workers on {host} port {port}: {cause}") from None
+        return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def _drain(self) -> None:
+        for name, body in self._frames():
+            try:
+                worker, messages = name.removesuffix(_OUTBOX).decode(), _for_frontend.decode(body)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                log.warning("ignoring a malformed control message: %s", error)
+                continue
+            self._receive(worker, messages)
+
+    def _frames(self) -> Iterator[tuple[bytes, bytes]]:
+        # This runs for every token, and takes half the time of `recv_multipart` until `Again`.
+        socket = self._socket
+        while not socket.closed and cast(int, socket.get(zmq.EVENTS)) & _READABLE:
+            name = body = socket.recv(copy=False)
+            while body.more:
+                body = socket.recv(copy=False)
+            yield name.bytes, body.bytes

@@ -1,0 +1,1 @@
+"""This host's cores, memory, devices and ports."""

@@ -1,0 +1,1 @@
+"""Starts workers as processes or threads, and restarts those that end."""

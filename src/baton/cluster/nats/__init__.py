@@ -1,0 +1,1 @@
+"""Discovery and the prefill queue, on a NATS broker."""

@@ -1,0 +1,141 @@
+"""Who is there: a record for each frontend and worker, in a bucket whose keys expire.
+
+- Records are hints. Their writers renew them, so a broker that comes back empty fills again.
+- The broker does not tell of an expiry, so each reader keeps the time itself. That time stands
+  still while the broker is away, when silence says nothing about a writer.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from nats.aio.client import Client
+from nats.errors import ConnectionClosedError
+from nats.js.api import StorageType
+from nats.js.errors import BucketNotFoundError
+
+from baton.cluster.nats.connection import FAULTS, REPLY_SECONDS
+from baton.cluster.nats.records import ForeignError, Seal, WorkerRecord
+from baton.protocol.joining import Frontend
+
+log = logging.getLogger(__name__)
+
+Record = Frontend | WorkerRecord
+RECORD_SECONDS = 6.0
+_RENEW_SECONDS = RECORD_SECONDS / 3
+_FAREWELL_SECONDS = 0.3
+_MAX_BYTES = 16 << 20  # of the broker's memory; a record is a few hundred bytes
+
+
+class Directory:
+    """`own` gives what to announce. `changed` is called when what is known may have changed."""
+
+    def __init__(
+        self, seal: Seal, own: Callable[[], list[Record]], changed: Callable[[], None]
+    ) -> None:
+        self.frontends: dict[str, Frontend] = {}  # by key, as are these
+        self.workers: dict[str, WorkerRecord] = {}
+        self.foreign: dict[str, str] = {}  # what their writers have
+        self._heard: dict[str, float] = {}
+        self._told: dict[str, Record] = {}
+        self._name = f"baton_{seal.namespace}"
+        self._seal = seal
+        self._own = own
+        self._changed = changed
+        self._stale = asyncio.Event()
+
+    def renew(self) -> None:
+        """What it announces has changed."""
+        self._stale.set()
+
+    async def open(self, client: Client, *, workers: bool) -> None:
+        """Reads what is there now: the frontends, and perhaps the workers."""
+        js, keys = client.jetstream(timeout=REPLY_SECONDS), ">" if workers else "frontends.*"
+        try:
+            self._bucket = await js.key_value(self._name)
+        except BucketNotFoundError:
+            self._bucket = await js.create_key_value(
+                bucket=self._name,
+                ttl=RECORD_SECONDS,
+                storage=StorageType.MEMORY,
+                max_bytes=_MAX_BYTES,
+            )
+        self._heard = dict.fromkeys(self._heard, time.monotonic())
+        # A watcher would go deaf if the bucket were lost, and made again by another process.
+        self._writes = await client.subscribe(f"$KV.{self._name}.{keys}")
+        watcher = await self._bucket.watch(keys)
+        async with asyncio.timeout(REPLY_SECONDS):
+            while entry := await anext(watcher):
+                self._read(entry.key, entry.value)
+        await watcher.stop()  # type: ignore[no-untyped-call]
+
+    async def follow(self) -> None:
+        async for write in self._writes.messages:
+            if self._read(write.subject.removeprefix(f"$KV.{self._name}."), write.data):
+                self._changed()
+        raise ConnectionClosedError
+
+    async def announce(self, done: Callable[[], None]) -> None:
+        """Calls `done` after each round."""
+        due = 0.0
+        while True:
+            self._stale.clear()
+            former, self._told = self._told, {_key(record): record for record in self._own()}
+            if is_due := time.monotonic() >= due:
+                due = time.monotonic() + _RENEW_SECONDS
+            await asyncio.gather(
+                *map(self._bucket.delete, former.keys() - self._told.keys()),
+                *(
+                    self._bucket.put(key, self._seal.close(key, record))
+                    for key, record in self._told.items()
+                    if is_due or former.get(key) != record
+                ),
+            )
+            self._expire()
+            done()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(due - time.monotonic()):
+                    await self._stale.wait()
+
+    async def withdraw(self) -> None:
+        """Spares the others the wait for its records to expire."""
+        with contextlib.suppress(*FAULTS):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await asyncio.gather(*map(self._bucket.delete, self._told))
+
+    def _read(self, key: str, value: bytes | None) -> bool:
+        """Whether it is news."""
+        known = self.frontends.get(key) or self.workers.get(key) or self.foreign.get(key)
+        if not value:
+            self._forget(key)
+            return known is not None
+        self._heard[key] = time.monotonic()
+        try:
+            if key.startswith("frontends."):
+                self.frontends[key] = self._seal.open(key, value, Frontend)
+                return self.frontends[key] != known
+            self.workers[key] = self._seal.open(key, value, WorkerRecord)
+            return self.workers[key] != known
+        except ForeignError as error:
+            if key not in self.foreign:
+                log.warning("ignoring %r on the broker: it has %s", key, error)
+            self.foreign[key] = str(error)
+            return False
+
+    def _expire(self) -> None:
+        oldest = time.monotonic() - RECORD_SECONDS
+        for key in [key for key, heard in self._heard.items() if heard < oldest]:
+            self._forget(key)
+        self._changed()
+
+    def _forget(self, key: str) -> None:
+        for table in (self.frontends, self.workers, self.foreign, self._heard):
+            table.pop(key, None)
+
+
+def _key(record: Record) -> str:
+    if isinstance(record, Frontend):
+        return f"frontends.{record.name}"
+    return f"workers.{record.endpoint.incarnation}"

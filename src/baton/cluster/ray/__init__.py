@@ -1,0 +1,1 @@
+"""Starts workers as Ray actors."""

@@ -1,0 +1,1 @@
+"""The operator's settings, and the checks on them."""

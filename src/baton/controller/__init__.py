@@ -1,0 +1,1 @@
+"""Starts, sizes, replaces and drains workers."""

@@ -1,0 +1,86 @@
+"""`--autoscale`: shows the planner the crew, and makes the changes that it asks for."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from baton.errors import RequestError, SetupError
+from baton.protocol.workers import Role
+from baton.router.scaling.demand import measure
+from baton.router.scaling.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
+
+if TYPE_CHECKING:
+    from baton.controller.controller import Crew
+
+log = logging.getLogger(__name__)
+
+PACE = Pace()
+
+
+class Autoscaler:
+    def __init__(self, crew: "Crew") -> None:
+        settings = crew.blueprint.settings
+        assert settings.worker_range
+        self._crew = crew
+        self._planner = Planner(*settings.worker_range, settings.split, PACE)
+        self._ttft_target = settings.ttft_seconds
+        self._refused = False  # the last change of size was, and the log has said so
+
+    async def run(self) -> None:
+        crew = self._crew
+        first_pools = len(crew.blueprint.settings.roles)
+        while len(crew.supervisor.seats) < first_pools and not crew.came_up:  # noqa: ASYNC110
+            await asyncio.sleep(PACE.sample)
+        while not crew.pools.closing:
+            demand = measure(crew.dispatcher.router, self._ttft_target)
+            if change := self._planner.plan(self._workers(), demand, time.monotonic()):
+                await self._attempt(change)
+            await asyncio.sleep(PACE.sample)
+
+    def _workers(self) -> list[Worker]:
+        members = self._crew.dispatcher.router.members
+        seats = {seat.spec.id: seat for seat in self._crew.supervisor.seats}
+        ready = [Worker.of(m, kept=name in seats) for name, m in members.items() if not m.draining]
+        starting = [s.spec for name, s in seats.items() if name not in members and not s.retired]
+        return ready + [Worker(spec.id, spec.role, ready=False) for spec in starting]
+
+    async def _attempt(self, change: Change) -> None:
+        try:
+            done = await self._make(change)
+        except (RequestError, SetupError, OSError) as error:
+            self._planner.refused(time.monotonic())
+            if not self._refused:
+                log.warning(
+                    "autoscale: refused, and will try now and then: %s (%s)", error, change.why
+                )
+            self._refused = True
+        else:
+            self._refused &= isinstance(change, Assign)
+            log.info("autoscale: %s, because %s", done, change.why)
+
+    async def _make(self, change: Change) -> str:
+        """Returns what was done, in words."""
+        match change:
+            case Assign(workers, role):
+                for worker in workers:
+                    self._crew.set_role(worker, role)
+                return f"gave {', '.join(workers)} the role {role}"
+            case Stop(workers):
+                for worker in workers:
+                    self._crew.drain(worker)
+                return f"stopping {', '.join(workers)}"
+            case Start(roles):
+                try:
+                    return await self._add(roles)
+                except RequestError:
+                    if len(roles) == 1:
+                        raise
+                self._planner.refused(time.monotonic())
+                return await self._add(roles[:1])  # there may be room for fewer
+
+    async def _add(self, roles: list[Role]) -> str:
+        present, added = self._crew.pools.sizes, Counter(roles)
+        await self._crew.scale({role: present[role] + count for role, count in added.items()})
+        return "starting " + " and ".join(f"{count} {role}" for role, count in added.items())

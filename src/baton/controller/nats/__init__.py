@@ -1,0 +1,1 @@
+"""A controller's part in a NATS cluster."""

@@ -1,0 +1,133 @@
+"""A crew's part in a NATS cluster.
+
+As a frontend it announces its control port, and may put prefills on the queue. As a keeper it
+introduces its workers to the frontends that it sees, announces them, publishes their cache events
+and pulls for them. Requests and tokens never pass through the broker, so they outlast it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from nats.aio.client import Client
+
+from baton.cluster.nats.connection import Link, read_options, together
+from baton.cluster.nats.directory import Directory, Record
+from baton.cluster.nats.queue import PrefillQueue
+from baton.cluster.nats.records import Seal, WorkerRecord
+from baton.controller.controller import Crew
+from baton.controller.nats.events import BrokerEvents
+from baton.controller.nats.pulls import Puller, pull_for
+from baton.errors import SetupError
+from baton.protocol.messages import CacheEvents, Status
+from baton.protocol.sequence import LegId
+from baton.protocol.workers import Role
+from baton.router.dispatcher import Observer
+
+log = logging.getLogger(__name__)
+
+# A worker that is announced for so long, and is not there, cannot reach this frontend.
+_JOINING_SECONDS = 20.0
+
+
+class Broker(Observer):
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self._settings = settings = crew.blueprint.settings
+        assert settings.broker
+        options = read_options(settings.nats_options)
+        self._link = Link(settings.broker, options)
+        self._seal = Seal(crew.blueprint.network.token, settings.namespace)
+        self._frontend = None if settings.join else crew.offer()
+        self._directory = Directory(self._seal, self._records, self._seen)
+        self._events = BrokerEvents(settings.namespace, token_ids=options.publish_token_ids)
+        # One that does not fit is as good as lost, and is published again.
+        self._tickets: asyncio.Queue[LegId] = asyncio.Queue(settings.max_num_queued_reqs)
+        self._kept: dict[str, Puller] = {}  # its own workers that are ready
+        self._kept_changed = asyncio.Event()
+        self._absent: dict[str, float] = {}  # announced workers, and when to warn of each
+        self._is_new = True
+        crew.dispatcher.observers.append(self)
+
+    async def run(self) -> None:
+        await self._link.run(self._session)
+
+    def joined(self, worker: str) -> None:
+        if self._crew.supervisor.find(worker):
+            self._kept[worker] = Puller(self._crew.dispatcher.router.members[worker])
+            self._kept_changed.set()
+            self._directory.renew()
+
+    def left(self, worker: str) -> None:
+        if self._kept.pop(worker, None):
+            self._events.left(worker)
+            self._kept_changed.set()
+            self._directory.renew()
+
+    def became(self, worker: str, role: Role) -> None:
+        self._directory.renew()
+
+    def status(self, worker: str, status: Status) -> None:
+        if puller := self._kept.get(worker):
+            puller.hear(status)
+
+    def cached(self, worker: str, batch: CacheEvents) -> None:
+        if worker in self._kept:
+            self._events.cached(worker, batch)
+
+    def ticketed(self, ticket: LegId) -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            self._tickets.put_nowait(ticket)
+
+    async def _session(self, client: Client) -> None:
+        directory, dispatcher = self._directory, self._crew.dispatcher
+        queue = PrefillQueue(client, self._seal)
+        await directory.open(client, workers=self._frontend is not None)
+        self._check_welcome()
+        await queue.open()
+        if self._settings.prefill_queue:
+            await queue.answer(dispatcher.members.incarnation, dispatcher.claim)
+        try:
+            await together(
+                [
+                    directory.follow(),
+                    directory.announce(self._link.working),
+                    self._events.publish(client),
+                    queue.publish(self._tickets),
+                    pull_for(self._kept, self._kept_changed, queue),
+                ]
+            )
+        finally:
+            dispatcher.set_pullers(frozenset())
+            if self._crew.pools.closing:
+                await directory.withdraw()
+
+    def _check_welcome(self) -> None:
+        """Only at its start, or one frontend with a wrong token would end every worker."""
+        directory, is_new, self._is_new = self._directory, self._is_new, False
+        if is_new and self._settings.join and not directory.frontends:
+            where = f"namespace {self._settings.namespace} at {self._link.address}"
+            for has in directory.foreign.values():
+                raise SetupError(f"the frontend in {where} has {has}")
+            log.info("waiting for a frontend in %s", where)
+
+    def _records(self) -> list[Record]:
+        members = [self._crew.dispatcher.router.members[worker] for worker in self._kept]
+        workers = [WorkerRecord(m.info.id, m.role, m.info.host, m.info.endpoint) for m in members]
+        return [self._frontend, *workers] if self._frontend else [*workers]
+
+    def _seen(self) -> None:
+        self._crew.introduce("broker", list(self._directory.frontends.values()))
+        workers = frozenset(record.id for record in self._directory.workers.values())
+        if self._settings.prefill_queue:
+            self._crew.dispatcher.set_pullers(workers)
+        now, absent = time.monotonic(), workers - self._crew.members.ready.keys()
+        self._absent = {name: self._absent.get(name, now + _JOINING_SECONDS) for name in absent}
+        for name, due in self._absent.items():
+            if now > due and self._frontend:
+                self._absent[name] = float("inf")
+                log.warning(
+                    "%r is on the broker, but has not joined: can it reach %s (--advertise-host)?",
+                    *(name, self._frontend.address),
+                )

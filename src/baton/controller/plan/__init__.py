@@ -1,0 +1,1 @@
+"""What is decided before any worker starts: back ends, devices, memory and defaults."""

@@ -1,0 +1,109 @@
+"""Which back end each pool runs on, on what devices, and what it refuses. No torch is imported."""
+
+import logging
+import os
+
+from baton.backends.native.backend import check_shapes
+from baton.backends.sharding import check_size, fitting_sizes
+from baton.cluster.host.devices import Devices, find_devices, wants_cpu
+from baton.config.settings import Settings
+from baton.errors import SetupError
+from baton.extras import require_extra
+from baton.protocol.model import ModelConfig
+from baton.protocol.workers import BackendName, Role
+
+log = logging.getLogger(__name__)
+
+
+def backend_of(settings: Settings, config: ModelConfig, role: Role) -> BackendName:
+    return settings.asked_backend(role) or ("torch" if config.foreign else "native")
+
+
+def check_backends(settings: Settings, config: ModelConfig) -> None:
+    later: list[Role] = ["prefill", "decode"]  # an empty pool may be scaled up
+    roles = dict.fromkeys([*settings.roles, *filter(settings.asked_backend, later)])
+    for role in roles:
+        if backend_of(settings, config, role) == "torch":
+            _check_torch(settings, config, role)
+        else:
+            _check_native(settings, config, role)
+    chosen = {backend_of(settings, config, role) for role in roles if role != "encode"}
+    if len(chosen) > 1 and not settings.allow_mixed:
+        raise SetupError(
+            "these pools mix the native and torch back ends, whose answers differ a little; "
+            "give --allow-mixed to accept that"
+        )
+
+
+def mention_foreign(settings: Settings, config: ModelConfig) -> None:
+    if config.foreign and settings.roles and not settings.asks_for_torch:
+        log.info(
+            "%s runs on the torch back end, and on the CPU; --backend torch would use GPUs",
+            _name(config),
+        )
+
+
+def choose_devices(settings: Settings) -> Devices:
+    """Those of this host, for the pools that were told to use torch. Ray assigns its own."""
+    if settings.launcher == "ray" or not settings.roles:
+        return Devices()
+    found = find_devices(os.environ)
+    if not settings.asks_for_torch:
+        if found.platform != "cpu":
+            ways = "--backend torch or " * (found.platform == "cuda") + "--engine vllm"
+            log.info(
+                "this runs on the CPU; %s would use the %s device(s) here", ways, found.platform
+            )
+        return Devices()
+    check_platform(found)
+    if found.names and settings.launcher == "thread":
+        raise SetupError("--launcher thread cannot give a worker its own GPU; use process")
+    if not found.names:
+        why = "VLLM_TARGET_DEVICE is cpu" if wants_cpu(os.environ) else "no GPU is visible"
+        log.info("%s, so the torch back end runs on the CPU", why)
+    return found
+
+
+def check_platform(devices: Devices) -> None:
+    if devices.platform not in ("cpu", "cuda"):
+        raise SetupError(
+            f"the torch back end runs on CUDA or on a CPU, and the devices here are "
+            f"{devices.platform}; use --engine vllm, or set CUDA_VISIBLE_DEVICES= for the CPU"
+        )
+
+
+def check_room(devices: Devices, config: ModelConfig, slices: list[int]) -> None:
+    try:
+        devices.allot(slices, ())
+    except SetupError as error:
+        sizes = ", ".join(str(n) for n in fitting_sizes(config) if n <= len(devices.names))
+        raise SetupError(f"{error}. Slice sizes that fit them and the model: {sizes}") from None
+
+
+def _name(config: ModelConfig) -> str:
+    return config.foreign.partition(":")[0]
+
+
+def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:
+    if config.foreign:
+        raise SetupError(f"the native back end cannot run {_name(config)}; use --backend torch")
+    if max(settings.slices(role), default=1) > 1:
+        raise SetupError(
+            f"--{role}-slices: a worker of the native back end is one process, so a slice larger "
+            "than 1 needs --backend torch or --engine vllm"
+        )
+    check_shapes(config)
+
+
+def _check_torch(settings: Settings, config: ModelConfig, role: Role) -> None:
+    user = "--backend torch" if settings.asked_backend(role) else _name(config)
+    require_extra("torch", user)
+    if settings.quantization != "none":
+        raise SetupError(
+            f"--quantization {settings.quantization} is for the native back end, and cannot go "
+            f"with {user}"
+        )
+    for ranks in settings.slices(role):
+        check_size(config, ranks)
+        if ranks > 1 and settings.launcher == "thread":
+            raise SetupError("a slice's ranks are processes, so it cannot use --launcher thread")

@@ -1,0 +1,100 @@
+"""How large each worker's KV pool is."""
+
+from baton.config.settings import Settings
+from baton.errors import SetupError
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.pages import pages_for
+
+# What a process needs besides weights and KV, with room to spare.
+_PROCESS_BYTES = 150 << 20
+_TORCH_BYTES = 500 << 20
+_CUDA_BYTES = 2 << 30  # torch with CUDA's libraries, and pinned memory for pages on their way
+# The prefix cache fills its pool in time, so half of what is left stays for everything else.
+_KV_SHARE = 0.5
+_SERVER_BYTES = 2500 << 20  # what a vLLM server's processes need
+_SERVER_KV_BYTES = 128 << 20, 4 << 30  # the least that memory brings it down to, and the most
+# On a CPU its blocks hold 128 tokens. It rounds down to whole ones, and keeps one empty.
+SERVER_SPARE_TOKENS = 256
+
+
+def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
+    """What encoding takes on this host. Each encoder has the tower in fp32."""
+    encoders = settings.encode or sum(role != "decode" for role in settings.roles)
+    return encoders * (4 * tower_parameters + cache_bytes) + (encoders + 1) * _TORCH_BYTES
+
+
+def torch_bytes(parameters: int, ranks: int, *, on_cpu: bool) -> int:
+    """What a torch worker takes of its host, besides KV. It shares no weights with another."""
+    return 4 * parameters + ranks * _TORCH_BYTES if on_cpu else ranks * _CUDA_BYTES
+
+
+def kv_copies(config: ModelConfig, ranks: int) -> int:
+    """How often a slice keeps each page."""
+    return max(1, ranks // config.kv_heads)
+
+
+def most_pages(settings: Settings, config: ModelConfig) -> int:
+    """All that a worker could use. One on a GPU takes as many of them as it finds room for."""
+    length = settings.max_model_len or config.max_positions
+    return pages_for(settings.kv_tokens or 0) or settings.max_num_seqs * (pages_for(length) + 1)
+
+
+def kv_pages(
+    settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int, slices: list[int]
+) -> int:
+    """For workers of these sizes. `weight_bytes` counts every copy on this host."""
+    workers = len(slices)
+    spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
+    fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
+    if fitting < 2:
+        is_native = not (settings.asks_for_torch or config.foreign)
+        advice = ["--quantization int8"] if settings.quantization == "none" and is_native else []
+        advice += ["fewer workers"] if workers > 1 and weight_bytes < free_bytes else []
+        raise SetupError(
+            f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "
+            f"{weight_bytes / 1e9:.1f} GB of weights and {workers} worker(s). "
+            f"Use {' or '.join([*advice, 'a smaller model'])}."
+        )
+    if settings.kv_tokens is None:
+        return min(int(fitting * _KV_SHARE), most_pages(settings, config))
+    if pages_for(settings.kv_tokens) > fitting:
+        raise SetupError(
+            f"--kv-tokens {settings.kv_tokens} does not fit in memory; "
+            f"there is room for {fitting * PAGE_TOKENS} on each of {workers} worker(s)"
+        )
+    return pages_for(settings.kv_tokens)
+
+
+def kv_pages_of_share(config: ModelConfig, spare_bytes: int, share: float) -> int:
+    """For a worker that has this part of a host. `spare_bytes` is the host's, less the weights."""
+    return int((spare_bytes * share - _PROCESS_BYTES) * _KV_SHARE / config.page_bytes)
+
+
+def kv_pages_for_more(
+    config: ModelConfig, spare_bytes: int, held: list[int], count: int, least: int
+) -> int:
+    """`spare_bytes` is what was free at the start, less the weights. Others hold `held` pages."""
+    spare = spare_bytes - (len(held) + count + 1) * _PROCESS_BYTES - sum(held) * config.page_bytes
+    if (fitting := spare // count // config.page_bytes) < least:
+        raise SetupError(
+            f"there is no memory for {count} more worker(s) with KV for {least * PAGE_TOKENS} "
+            "tokens; start with a smaller --kv-tokens to leave room"
+        )
+    return max(least, int(fitting * _KV_SHARE))
+
+
+def server_kv_bytes(
+    settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int | None
+) -> int:
+    """For a vLLM server on a CPU. `free_bytes` is None if it runs elsewhere.
+
+    It refuses nothing, since the weights may be bound for devices.
+    """
+    if settings.kv_tokens:
+        return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * config.page_bytes
+    least, most = _SERVER_KV_BYTES
+    if free_bytes is not None:
+        spare = free_bytes // max(1, len(settings.roles)) - weight_bytes - _SERVER_BYTES
+        most = min(most, max(least, int(spare * _KV_SHARE)))
+    tokens = settings.max_num_seqs * (settings.max_model_len or config.max_positions)
+    return min(most, pages_for(tokens + SERVER_SPARE_TOKENS) * config.page_bytes)

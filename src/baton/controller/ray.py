@@ -1,0 +1,238 @@
+"""`--launcher ray`: what the frontend asks of Ray, and how a worker settles on the node it gets."""
+
+import logging
+import os
+import sys
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton.addresses import ANY_IPV4, ANY_IPV6, zmq_endpoint
+from baton.backends.native.packing import WEIGHT_BYTES
+from baton.cluster.host import topology as host
+from baton.cluster.host.devices import Devices, find_devices, wants_cpu
+from baton.cluster.host.placement import place
+from baton.cluster.launch.launcher import Launcher
+from baton.cluster.ray.launcher import RayLauncher
+from baton.cluster.ray.messages import Job, Share, carried
+from baton.config.network import own_address
+from baton.config.settings import Settings, default_cache_dir
+from baton.controller.plan.backends import check_platform
+from baton.controller.plan.memory import (
+    encoder_bytes,
+    kv_copies,
+    kv_pages,
+    kv_pages_of_share,
+    most_pages,
+    torch_bytes,
+)
+from baton.errors import SetupError
+from baton.extras import require_extra
+from baton.models.config import read_config
+from baton.models.hub import find_folder
+from baton.models.loading import outline
+from baton.models.snapshot import Snapshot
+from baton.models.weights.safetensors import Safetensors
+from baton.protocol.model import PAGE_TOKENS, Fingerprint
+from baton.protocol.pages import pages_for
+from baton.protocol.workers import Placement, WorkerSpec
+from baton.worker import main as child
+
+if TYPE_CHECKING:
+    from baton.controller.controller import Crew
+
+log = logging.getLogger("baton.controller.ray")  # this is also a worker's __main__
+_snapshots: list[Snapshot] = []  # held for as long as the worker runs
+
+
+class Wishes(Struct, frozen=True):
+    """The settings that only a worker's own node can turn into a spec. No secret is among them."""
+
+    model: str
+    revision: str | None
+    snapshot: str  # its name, which is the same on every node
+    fingerprint: Fingerprint
+    cache_dir: str | None  # None: the node's default
+    kv_tokens: int | None
+    max_length: int
+    gpu_step_tokens: int | None  # None: torch stays on the CPU
+
+
+def ray_launcher(crew: "Crew") -> Launcher:
+    blueprint, settings = crew.blueprint, crew.blueprint.settings
+    has_servers = settings.engine == "vllm"
+    if has_servers and settings.placement == "span":
+        raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")
+    if has_servers and settings.worker_gpus:
+        raise SetupError(
+            "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
+            "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
+        )
+    backends = {blueprint.backend_of(role) for role in ("both", "prefill", "decode")}
+    if len(backends) > 1:
+        raise SetupError(
+            "under Ray all pools have one back end; give --backend, and add other workers with "
+            "`baton worker --join`"
+        )
+    if "torch" in backends and settings.worker_gpus > 1:
+        raise SetupError(
+            "a rank of the torch back end uses one GPU; in place of --worker-gpus, give "
+            "--prefill-slices and --decode-slices"
+        )
+    declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
+    torch_has_gpus = settings.asks_for_torch and not declines_gpus
+    wishes = Wishes(
+        model=settings.local_folder or settings.model,
+        # The commit that the frontend has, since a branch may move before a worker starts.
+        revision=None if settings.local_folder else blueprint.source.name,
+        snapshot=blueprint.snapshot.name,
+        fingerprint=blueprint.fingerprint,
+        cache_dir=None
+        if settings.cache_dir == default_cache_dir()
+        else str(settings.cache_dir.absolute()),
+        kv_tokens=settings.kv_tokens,
+        max_length=blueprint.max_length,
+        gpu_step_tokens=settings.gpu_step_tokens if torch_has_gpus else None,
+    )
+    first = [opening.ranks for opening in blueprint.first_openings]
+    count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
+    most = first + list(islice(cycle(first or [1]), max(0, count - len(first))))
+    job = Job(
+        address=_ray_address(),
+        # As with processes, more workers than cores may share them.
+        local_cpus=max(_cores(blueprint.topology), 0 if settings.worker_cpus else sum(most)),
+        strategy=settings.placement,
+        cpus=settings.worker_cpus,
+        gpus=settings.worker_gpus,
+        uses_devices=(has_servers or torch_has_gpus) and not wants_cpu(os.environ),
+        has_ranks="torch" in backends,
+        most_slices=most,
+        arguments=["-P", "-m", "baton.controller.ray", msgspec.json.encode(wishes).decode()],
+        environment=carried(os.environ),
+    )
+    launcher = RayLauncher(job, first, partial(_listen, crew))
+    crew.keep_running(launcher.run())
+    return launcher
+
+
+def _ray_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
+        address = ray.get_runtime_context().gcs_address  # the caller's, under `LLM`
+    if address and "://" in address:
+        raise SetupError(
+            "RAY_ADDRESS must be the head's HOST:PORT or auto, and not a URL: workers connect to "
+            "the frontend, so run it on one of the cluster's nodes"
+        )
+    return None if address in ("", "local") else address
+
+
+def _listen(crew: "Crew", node_address: str) -> str:
+    settings = crew.blueprint.settings
+    if settings.advertise_host:
+        return crew.offer().address
+    bind = crew.blueprint.network.bind
+    if bind not in (ANY_IPV4, ANY_IPV6):
+        bind = _bind_host(node_address)
+    return zmq_endpoint(node_address, crew.members.listen(bind, settings.cluster_port))
+
+
+def _bind_host(node_address: str) -> str:
+    return own_address(node_address) or (ANY_IPV6 if ":" in node_address else ANY_IPV4)
+
+
+def _cores(topology: host.Topology) -> int:
+    return sum(each.threads for each in place(topology, len(topology.nodes)))
+
+
+def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
+    """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
+    threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
+    platform, devices = found = (
+        _devices(share) if spec.vllm or wishes.gpu_step_tokens else Devices()
+    )
+    spec = replace(
+        spec,
+        cache_dir=wishes.cache_dir or str(default_cache_dir()),
+        placement=Placement(threads, platform=platform, devices=devices),
+        bind_host=_bind_host(share.address),
+        advertise_host=share.address,
+    )
+    if spec.vllm:  # which fetches the model, and sizes its KV pool, by itself
+        return spec
+    if spec.backend == "torch":
+        require_extra("torch", "the torch back end")
+        check_platform(found)
+    if devices and wishes.gpu_step_tokens:
+        spec = replace(spec, limits=replace(spec.limits, step_tokens=wishes.gpu_step_tokens))
+    if spec.transfer == "nixl":
+        require_extra("nixl", "--transfer nixl")
+    if spec.encodes and spec.limits.embedding_blocks:
+        require_extra("multimodal", "this model")
+    folder = _open_snapshot(wishes, spec)
+    pages = 0 if spec.role == "encode" else _pages(wishes, share, spec, folder)
+    if 0 < pages * PAGE_TOKENS < wishes.max_length:
+        log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
+    return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=pages))
+
+
+def _open_snapshot(wishes: Wishes, spec: WorkerSpec) -> Path:
+    """The node's first worker takes the snapshot, and later ones use it."""
+    _snapshots.append(snapshot := Snapshot(Path(spec.cache_dir), wishes.snapshot))
+    if not snapshot.is_filled:
+        source = find_folder(wishes.model, wishes.revision)
+        on_cpu = spec.backend == "torch" and not spec.placement.devices
+        snapshot.fill(source, weights=True, writable=not wishes.revision, copy_all=on_cpu)
+        found = outline(snapshot.folder, read_config(snapshot.folder), spec.quantization)
+        if reason := found.mismatch(wishes.fingerprint):
+            snapshot.close()  # so that the next try looks at the folder again
+            raise SetupError(f"{source} on this node cannot be served: {reason}")
+    return snapshot.folder
+
+
+def _devices(share: Share) -> Devices:
+    found = find_devices(os.environ) if share.devices else Devices()
+    if len(found.names) != share.devices:
+        raise SetupError(
+            f"Ray gave it {share.devices} device(s), but it sees {len(found.names)}; Ray must set "
+            "the devices' variable, so start the node with no RAY_EXPERIMENTAL_NOSET_ variable"
+        )
+    return found
+
+
+def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
+    """It has the same part of the node's memory as of its CPUs, or else one whole context."""
+    config, checkpoint = read_config(folder), Safetensors(folder)
+    alone = Settings(
+        wishes.model,
+        backend=spec.backend,
+        quantization=spec.quantization,
+        kv_tokens=wishes.kv_tokens,
+        max_model_len=wishes.max_length,
+        max_num_seqs=spec.limits.max_num_seqs,
+    )
+    if spec.placement.devices:
+        return most_pages(alone, config)
+    taken = int(WEIGHT_BYTES[spec.quantization] * checkpoint.parameters)
+    ranks = spec.part.count if spec.part else spec.ranks  # on this node
+    if spec.backend == "torch":
+        taken = torch_bytes(checkpoint.parameters * ranks // spec.ranks, ranks, on_cpu=True)
+    if spec.encodes and (blocks := spec.limits.embedding_blocks):
+        cache_bytes = blocks * config.embedding_block_bytes
+        taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
+    most = kv_pages(alone, config, taken, host.free_memory(), [spec.ranks])
+    if wishes.kv_tokens:
+        return most
+    own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
+    own //= kv_copies(config, spec.ranks)
+    return min(most, max(own, pages_for(wishes.max_length)))
+
+
+if __name__ == "__main__":
+    _wishes = msgspec.json.decode(sys.argv[1], type=Wishes)
+    child.run(partial(settle, _wishes, msgspec.json.decode(sys.argv[2], type=Share)))

@@ -1,0 +1,73 @@
+"""Learns a worker's costs from the steps and pulls that it times."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import astuple, replace
+
+from baton.backends.batch import Chunk
+from baton.protocol.costs import Costs
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+
+# What one core is taken to do until it has been measured.
+_BYTES_PER_SECOND = 10e9
+_FLOPS = 70e9
+_MOVED_BYTES_PER_SECOND = 1e9
+_FIXED_SECONDS = 2e-4
+# And one GPU, where each layer's kernels take the host some time to launch.
+_GPU_BYTES_PER_SECOND = 1e12
+_GPU_FLOPS = 150e12
+_GPU_LAYER_SECONDS = 2e-4
+_RATE = 0.25
+# One step that was held up, by a page fault or another process, moves a cost only so far.
+_MAX_SURPRISE = 2.0
+
+
+def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
+    attention = (config.heads + config.kv_heads) * 2 * config.head_dim
+    body = config.layers * config.hidden * (attention + 3 * config.intermediate)
+    head, kv_bytes = config.vocab * config.hidden, config.page_bytes / PAGE_TOKENS
+    reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
+    fixed = _FIXED_SECONDS
+    if gpus:
+        reading, computing = _GPU_BYTES_PER_SECOND * gpus, _GPU_FLOPS * gpus
+        fixed += _GPU_LAYER_SECONDS * config.layers
+    return Costs(
+        step=fixed + 2 * (body + head) / reading,
+        stream=2 * (body + head) / computing,
+        key=2 * kv_bytes / reading,
+        token=2 * body / computing,
+        pair=6 * config.layers * config.heads * config.head_dim / computing,
+        moved=kv_bytes / _MOVED_BYTES_PER_SECOND,
+    )
+
+
+def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share: float) -> Costs:
+    """Each cost takes its share of the blame for what the step's prediction missed by.
+
+    `own_share` is the part of the work that was not done on borrowed cores.
+    """
+    streams = keys = tokens = pairs = 0.0
+    for chunk in chunks:
+        if (count := len(chunk.tokens)) == 1:
+            streams, keys = streams + 1, keys + chunk.position
+        else:
+            tokens, pairs = tokens + count, pairs + count * (chunk.position + count / 2)
+    amounts = 1, *(own_share * amount for amount in (streams, keys, tokens, pairs)), 0
+    parts = [cost * amount for cost, amount in zip(astuple(costs), amounts, strict=True)]
+    predicted = sum(parts)
+    miss = _bounded(seconds / predicted)
+    scales = (miss ** (_RATE * part / predicted) for part in parts)
+    return Costs(*(cost * scale for cost, scale in zip(astuple(costs), scales, strict=True)))
+
+
+def after_pull(costs: Costs, tokens: int, seconds: float) -> Costs:
+    return replace(costs, moved=costs.moved * nudge(seconds / tokens / costs.moved))
+
+
+def nudge(ratio: float) -> float:
+    """What to multiply a cost by, when something took `ratio` times what it predicted."""
+    return float(_bounded(ratio) ** _RATE)
+
+
+def _bounded(ratio: float) -> float:
+    return min(max(ratio, 1 / _MAX_SURPRISE), _MAX_SURPRISE)

@@ -1,0 +1,1 @@
+"""Media embeddings: the encoder's cache of them, and their delivery to sequences."""

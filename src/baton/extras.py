@@ -1,0 +1,58 @@
+"""The optional parts of an install."""
+
+import importlib.util
+import shlex
+
+from baton.errors import SetupError
+
+# What each extra installs, by the name that it is imported by.
+_EXTRAS = {
+    "multimodal": {
+        "av": "av",
+        "num2words": "num2words",
+        "PIL": "pillow",
+        "pillow_heif": "pillow-heif",
+        "torch": "torch",
+        "torchvision": "torchvision",
+        "transformers": "transformers",
+    },
+    "nats": {"nats": "nats-py[nkeys]"},
+    "nixl": {"nixl_cu12": "nixl-cu12"},
+    "otel": {
+        "opentelemetry.sdk": "opentelemetry-sdk",
+        "opentelemetry.exporter.otlp.version": "opentelemetry-exporter-otlp",
+    },
+    "ray": {"ray": "ray>=2.52"},
+    "torch": {"torch": "torch", "transformers": "transformers"},
+}
+
+
+def missing_packages(extra: str) -> list[str]:
+    return [name for module, name in _EXTRAS[extra].items() if not _is_there(module)]
+
+
+def _is_there(module: str) -> bool:
+    try:
+        return bool(importlib.util.find_spec(module))
+    except ModuleNotFoundError:  # of a package above it
+        return False
+
+
+def require_extra(extra: str, user: str) -> None:
+    """`user` is what needs it."""
+    if missing := missing_packages(extra):
+        raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")
+    if extra == "ray":
+        _check_ray_version(user)
+
+
+def _check_ray_version(user: str) -> None:
+    """An older Ray ignores its token settings, and lets anyone who can reach it run code."""
+    from importlib.metadata import version  # slow to import
+
+    installed = version("ray")
+    if tuple(map(int, installed.split(".")[:2])) < (2, 52):
+        raise SetupError(
+            f"{user} needs Ray 2.52, the first with token authentication, and this is "
+            f"{installed}: run `pip install 'ray>=2.52'` on every node"
+        )

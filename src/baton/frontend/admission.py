@@ -1,0 +1,347 @@
+"""Turns a request into sequences, or refuses it. Nothing is checked again after this.
+
+All of it may take a while, and runs on a thread unless the request is small.
+"""
+
+import secrets
+from collections.abc import Container, Mapping
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from baton.errors import RequestError
+from baton.frontend.requests import (
+    MAX_REPEATED,
+    MAX_SEQUENCES,
+    Generation,
+    Prompted,
+    prompt_param,
+    unsupported,
+)
+from baton.frontend.truncation import Truncation
+from baton.protocol.defaults import GenerationDefaults, Pooling
+from baton.protocol.media import Span
+from baton.protocol.sequence import Grammar, Sampling, Sequence
+from baton.text.chat_format import Dialect, Script
+from baton.text.conversation import Conversation
+from baton.text.template.placeholders import find_spans
+from baton.text.tokenizer.tokenizer import Tokenizer
+
+# No more characters than this are tokenised for each token of context. A longer text is refused,
+# unless the request asks for truncation.
+_MAX_TOKEN_CHARACTERS = 64
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: tuple[str, ...]  # replies carry the first
+    tokenizer: Tokenizer
+    dialect: Dialect
+    defaults: GenerationDefaults
+    pooling: Pooling
+    vocab: int
+    hidden: int
+    max_length: int
+    generates: bool = True
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def spoken_vocab(self) -> int:
+        """Ids from here up have no text."""
+        return min(self.vocab, self.tokenizer.vocab)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise RequestError(
+                f"there is no model {name[:200]!r}; this server has {self.names[0]!r}",
+                param="model",
+                status=404,
+                code="model_not_found",
+            )
+
+
+@dataclass(frozen=True)
+class Job:
+    """An admitted request: what the workers compute, and how its tokens are read."""
+
+    prompts: list[list[Sequence]]  # each prompt's choices
+    stops: Items[str] = ()
+    keeps_stop: bool = False
+    shown: Container[int] = ()  # special tokens that have text
+    continues: bool = False  # the text goes on from the prompt's, and keeps its first space
+    silent: bool = False  # no token is wanted, so the one that a worker must give is dropped
+    script: Script | None = None
+    repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
+    unread_tokens: int = 0  # of the prompts as given, which no worker needs
+    payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
+
+
+def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+    _check_characters(model, text, param)
+    return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def encode_script(
+    model: ServedModel, script: Script, param: str, add_special_tokens: bool | None
+) -> list[int]:
+    # The length of the items' texts is no measure of the prompt's.
+    _check_characters(model, script.text, param)
+    special = script.lacks_start if add_special_tokens is None else add_special_tokens
+    return model.tokenizer.encode(script.source, add_special_tokens=special)
+
+
+def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < model.vocab:
+            message = f"{param} has the token id {token}; ids run from 0 to {model.vocab - 1}"
+            raise RequestError(message, param=param)
+
+
+def read_prompt(
+    model: ServedModel, request: Prompted, prompt: str | list[int], param: str, *, special: bool
+) -> tuple[int, ...]:
+    """`special` is whether a text gets special tokens, unless the request says."""
+    truncation = _truncation(model, request)
+    special = special if request.add_special_tokens is None else request.add_special_tokens
+    if isinstance(prompt, str) and truncation:
+        characters = model.max_length * _MAX_TOKEN_CHARACTERS
+        prompt = truncation.cut_text(prompt, characters, add_special_tokens=special)
+    elif isinstance(prompt, str):
+        prompt = encode(model, prompt, param, add_special_tokens=special)
+    elif truncation:
+        prompt = truncation.cut_ids(prompt)
+    if not prompt:
+        raise RequestError(f"{param} is empty", param=param)
+    if len(prompt) > model.max_length:
+        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    check_ids(model, prompt, param)
+    return tuple(prompt)
+
+
+def write_script(model: ServedModel, conversation: Conversation) -> Script:
+    kwargs = model.template_kwargs | conversation.template_kwargs
+    return model.dialect.prepare(replace(conversation, template_kwargs=kwargs))
+
+
+def write_unconstrained(model: ServedModel, conversation: Conversation) -> Script:
+    """For a caller that wants only the prompt, which is the same. No grammar is compiled."""
+    functions = [replace(function, strict=None) for function in conversation.functions]
+    return write_script(model, replace(conversation, functions=functions, choice="auto"))
+
+
+def salt(request: Prompted) -> bytes:
+    return (request.cache_salt or "").encode(errors="surrogatepass")
+
+
+def admit(
+    model: ServedModel,
+    request: Generation,
+    prompts: list[tuple[int, ...]],
+    param: str,
+    *,
+    default_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    grammar: str | None,
+    script: Script | None = None,
+    continues: bool = True,
+    media: tuple[Span, ...] = (),
+) -> Job:
+    if not model.generates:
+        raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
+    choices, (limit_param, asked) = request.n or 1, request.limit()
+    if len(prompts) * choices > MAX_SEQUENCES:
+        raise RequestError(f"n times the number of prompts may be {MAX_SEQUENCES}", param="n")
+    if asked == 0 and prompt_logprobs is None and not getattr(request, "echo", False):
+        raise RequestError(
+            f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param
+        )
+    repeated = choices * sum(map(len, prompts)) * (1 + (prompt_logprobs or 0))
+    if request.repeats_prompt() and repeated > MAX_REPEATED:
+        raise RequestError(
+            f"the reply would hold {repeated} tokens of {param} and alternatives to them, counted "
+            f"for each choice; it may hold {MAX_REPEATED}",
+            param=param,
+        )
+
+    sampling, groups = _sampling(model, request, logprobs, grammar), []
+    for index, prompt in enumerate(prompts):
+        name = prompt_param(param, index, len(prompts))
+        limit = max(1, _limit(model, request, prompt, name, default_tokens))
+        # Without a seed, equal prompts in a list should still get different answers.
+        seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+        least = min(sampling.min_tokens, limit)  # the model's default gives way to the limit
+        first = replace(sampling, max_tokens=limit, min_tokens=least, seed=seed)
+        samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
+        samplings += [replace(first, choice=choice) for choice in range(1, choices)]
+        groups.append(
+            [Sequence(prompt, each, salt=salt(request), media=media) for each in samplings]
+        )
+    markers = script.markers if script else ()
+    return Job(
+        groups,
+        stops=[*request.stops(), *(() if request.ignore_eos else model.defaults.stops)],
+        keeps_stop=bool(request.include_stop_str_in_output),
+        shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
+        continues=continues,
+        silent=asked == 0,
+        script=script,
+        repeats_prompt=request.repeats_prompt(),
+        payloads={item.key: item.payload for item in script.items} if script else {},
+    )
+
+
+def admit_conversation(
+    model: ServedModel,
+    request: Generation,
+    conversation: Conversation,
+    param: str,
+    logprobs: int | None,
+) -> Job:
+    structure_param, structure = request.structure()
+    conversation = replace(
+        conversation,
+        structure=structure,
+        structure_param=structure_param,
+        template_kwargs=request.thinking_kwargs() | conversation.template_kwargs,
+    )
+    script = write_script(model, conversation)
+    source: str | list[int] = script.source
+    if not request.truncate_prompt_tokens:  # which a request with media may not ask for
+        source = encode_script(model, script, param, request.add_special_tokens)
+        _check_room(model, request, script, len(source), param)
+    prompt = read_prompt(model, request, source, param, special=script.lacks_start)
+    return admit(
+        model,
+        request,
+        [prompt],
+        param,
+        default_tokens=model.max_length,
+        logprobs=logprobs,
+        prompt_logprobs=request.prompt_logprobs,
+        grammar=script.grammar,
+        script=script,
+        continues=conversation.continue_final_message or script.grammar is not None,
+        media=find_spans(prompt, script.items),
+    )
+
+
+def _truncation(model: ServedModel, request: Prompted) -> Truncation | None:
+    if not (asked := request.truncate_prompt_tokens):
+        return None
+    room, side = model.max_length, request.truncation_side
+    if isinstance(request, Generation):
+        answer, side = _shortest_answer(request), side or "left"
+        if asked < 0:
+            # The limit is only an upper bound, so a large one must not crowd the prompt out.
+            answer = max(answer, min(request.limit()[1] or 0, model.max_length // 2))
+        room = max(1, room - answer)
+    return Truncation(model.tokenizer, room if asked < 0 else min(asked, room), side or "right")
+
+
+def _shortest_answer(request: Generation) -> int:
+    """How many tokens the context must have room for after the prompt."""
+    return 0 if request.limit()[1] == 0 else request.min_tokens or 1
+
+
+def _check_characters(model: ServedModel, text: str, param: str) -> None:
+    if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
+        raise _too_long(model, f"{param} has {len(text)} characters", param)
+
+
+def _check_room(
+    model: ServedModel, request: Generation, script: Script, length: int, param: str
+) -> None:
+    """Refuses, with advice, a prompt that would fit but for its media."""
+    rows, answer = sum(item.rows for item in script.items), _shortest_answer(request)
+    if length - rows < model.max_length - answer < length:
+        raise RequestError(
+            f"{param} has {length} tokens, {rows} of them for media, and the answer needs "
+            f"{answer}; the maximum context length is {model.max_length} tokens. Send fewer items, "
+            'or lower their resolution with "detail": "low" or mm_processor_kwargs',
+            param=param,
+            code="context_length_exceeded",
+        )
+
+
+def _limit(
+    model: ServedModel, request: Generation, prompt: tuple[int, ...], param: str, default: int
+) -> int:
+    """The most tokens that the answer may have. It ends sooner than asked if the context fills."""
+    (limit_param, limit), room = request.limit(), model.max_length - len(prompt)
+    least = request.min_tokens or 0
+    if limit is None:
+        limit = max(model.defaults.max_tokens or default, least)
+    if least > limit:
+        raise RequestError(
+            f"min_tokens exceeds {limit_param}, which is {limit}", param="min_tokens"
+        )
+    if room == 0 and limit != 0:
+        raise _too_long(model, f"{param} has {len(prompt)} tokens", param)
+    if least > room:
+        cause = f"min_tokens is {least}, and {param} leaves room for {room}"
+        raise _too_long(model, cause, "min_tokens")
+    return min(limit, room)
+
+
+def _too_long(model: ServedModel, cause: str, param: str) -> RequestError:
+    return RequestError(
+        f"{cause}; the maximum context length, for prompt and answer, is {model.max_length} tokens",
+        param=param,
+        code="context_length_exceeded",
+    )
+
+
+def _sampling(
+    model: ServedModel, request: Generation, logprobs: int | None, grammar: str | None
+) -> Sampling:
+    def chosen(name: str) -> Any:
+        return getattr(model.defaults if getattr(request, name) is None else request, name)
+
+    if request.seed is not None and not -(2**63) <= request.seed < 2**64:
+        raise RequestError("seed must fit in 64 bits", param="seed")
+    check_ids(model, request.stop_token_ids or (), "stop_token_ids")
+    eos = {*model.defaults.stop_ids, *model.tokenizer.stop_ids}
+    end_ids = tuple(sorted(token for token in eos if 0 <= token < model.spoken_vocab))
+    if grammar and not end_ids:
+        raise RequestError("this model has no EOS token, so a structured answer could never end")
+    # Once a grammar is complete it allows nothing but EOS, so that cannot be ignored.
+    stop_ids = {
+        *(() if request.ignore_eos and not grammar else end_ids),
+        *(request.stop_token_ids or ()),
+    }
+    sampling = Sampling(
+        max_tokens=1,
+        vocab=model.spoken_vocab,
+        temperature=chosen("temperature"),
+        top_k=chosen("top_k") if 0 < chosen("top_k") < model.vocab else 0,
+        top_p=chosen("top_p"),
+        stop_ids=tuple(sorted(stop_ids)),
+        logprobs=logprobs,
+        min_p=chosen("min_p"),
+        # A default must not forbid the EOS that is all that a complete grammar allows.
+        min_tokens=(request.min_tokens or 0) if grammar else chosen("min_tokens"),
+        bias=_bias(model, request),
+        repetition_penalty=min(chosen("repetition_penalty"), 1e30),
+        frequency_penalty=chosen("frequency_penalty"),
+        presence_penalty=chosen("presence_penalty"),
+        grammar=Grammar(grammar, end_ids) if grammar else None,
+        seeded=request.seed is not None,
+    )
+    # llama.cpp's penalties count the last `repeat_last_n` tokens. Baton's count them all.
+    if (window := request.repeat_last_n) == 0:
+        return replace(
+            sampling, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0
+        )
+    if sampling.penalises and window and 0 < window < model.max_length:
+        raise unsupported("repeat_last_n", "penalties count every token, so give -1 or omit it")
+    return sampling
+
+
+def _bias(model: ServedModel, request: Generation) -> tuple[tuple[int, float], ...]:
+    asked = request.biases()
+    check_ids(model, list(asked), "logit_bias")
+    own = {token: bias for token, bias in model.defaults.bias if token < model.vocab}
+    return tuple(sorted((own | asked).items()))

@@ -1,0 +1,50 @@
+"""The threads on which requests are read: templates, tokenising and grammars.
+
+Each user has a lane of threads for each kind of work, so slow work holds up only the same user's
+work of the same kind.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, TypeVar
+
+from baton.errors import RequestError
+from baton.text import cancel
+
+T = TypeVar("T")
+Lane = Literal["small", "large", "grammar"]
+
+# Requests that may wait in one lane. Each holds its body, and may take seconds.
+MAX_WAITING = 1024
+_THREADS: dict[Lane, int] = {"small": 4, "large": 2, "grammar": 4}
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._threads: dict[tuple[str, Lane], ThreadPoolExecutor] = {}
+        self._waiting = Counter[tuple[str, Lane]]()
+
+    async def run(self, user: str, lane: Lane, work: Callable[[], T]) -> T:
+        """If this is cancelled, the work never starts, or stops at its next `cancel.check`."""
+        key = user, lane
+        if lane != "small" and self._waiting[key] >= MAX_WAITING:
+            message = f"{MAX_WAITING} requests of this kind are being read; try again shortly"
+            raise RequestError(message, status=429)
+        if key not in self._threads:
+            self._threads[key] = ThreadPoolExecutor(_THREADS[lane], f"baton-{lane}")
+        context, abandoned = contextvars.copy_context(), threading.Event()
+        context.run(cancel.abandoned.set, abandoned)
+        self._waiting[key] += 1
+        try:
+            return await asyncio.wrap_future(self._threads[key].submit(context.run, work))
+        finally:
+            self._waiting[key] -= 1
+            abandoned.set()
+
+    def close(self) -> None:
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)

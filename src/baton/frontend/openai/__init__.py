@@ -1,0 +1,1 @@
+"""OpenAI's requests and replies, with the extensions of vLLM and others."""

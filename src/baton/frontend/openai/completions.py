@@ -1,0 +1,168 @@
+"""/v1/completions."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import ClassVar, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import astuple
+
+from baton.frontend.admission import Job, ServedModel, admit, read_prompt
+from baton.frontend.openai.replies import LATER, ChunkShape, PromptLogprobs, Usage, in_parts
+from baton.frontend.output import Answer, Ending, Piece
+from baton.frontend.requests import (
+    Alternatives,
+    Generation,
+    Prompts,
+    Unsupported,
+    each_prompt,
+    prompt_param,
+)
+from baton.protocol.sequence import Logprobs
+from baton.text.detokenizer import Detokenizer
+from baton.text.grammar.compile import compile_structure
+
+_DEFAULT_TOKENS = 16  # OpenAI's
+
+
+class Completion(Generation, kw_only=True):
+    prefix: ClassVar[str] = "cmpl-"
+    unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": [""]}
+
+    prompt: Prompts
+    logprobs: Alternatives | bool | None = None
+    echo: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.logprobs, bool):  # as in a chat
+            self.logprobs = 0 if self.logprobs else None
+
+    def repeats_prompt(self) -> bool:
+        return bool(self.echo) or super().repeats_prompt()
+
+    def admit(self, model: ServedModel) -> Job:
+        param, structure = self.structure()
+        scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        given = each_prompt(self.prompt, "prompt")
+        prompts = [
+            read_prompt(model, self, each, prompt_param("prompt", i, len(given)), special=True)
+            for i, each in enumerate(given)
+        ]
+        return admit(
+            model,
+            self,
+            prompts,
+            "prompt",
+            default_tokens=_DEFAULT_TOKENS,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((count for count in scored if count is not None), default=None),
+            grammar=compile_structure(structure, param) if structure else None,
+        )
+
+    def shape(self, model: ServedModel, answer: Answer) -> "CompletionShape":
+        return CompletionShape(model, answer, self)
+
+
+class TextLogprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class TextChoice(Struct):
+    index: int
+    text: str
+    logprobs: TextLogprobs | None
+    finish_reason: Ending | None
+    stop_reason: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: tuple[int, ...] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class TextCompletion(Struct):
+    id: str
+    created: int
+    model: str
+    choices: list[TextChoice]
+    usage: Usage | UnsetType | None = UNSET
+    object: Literal["text_completion"] = "text_completion"
+
+
+class CompletionShape(ChunkShape):
+    def __init__(self, model: ServedModel, answer: Answer, request: Completion) -> None:
+        super().__init__(model, answer, request)
+        self._request = request
+        self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
+        self._prompts = each_prompt(request.prompt, "prompt")
+        self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}  # the latest prompt's
+
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+        reply = TextCompletion(*self._head, LATER, self._usage())
+        return in_parts(reply, map(self._choice, choices))
+
+    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> TextCompletion:
+        return TextCompletion(*self._head, [self._choice([piece])] if piece else [], usage)
+
+    def _choice(self, pieces: list[Piece]) -> TextChoice:
+        first, last = pieces[0], pieces[-1]
+        logprobs = None if self._request.logprobs is None else TextLogprobs()
+        text = ""
+        if self._request.echo and first.first:
+            number = first.choice // self.answer.choices_per_prompt
+            self._echo = {number: self._echo.get(number) or self._make_echo(number)}
+            text, echoed = self._echo[number]
+            logprobs = echoed and TextLogprobs(*map(list, astuple(echoed)))
+        before = self._echoed.setdefault(first.choice, len(text))
+        for piece in pieces:
+            if logprobs and piece.token:
+                self._add(logprobs, piece.token.id, piece.token.logprobs, before + piece.offset)
+        return TextChoice(
+            first.choice,
+            text + "".join([piece.text for piece in pieces]),
+            logprobs,
+            last.finish,
+            last.stop_reason(self._stop_ids),
+            self._token_ids(pieces),
+            self._prompt_ids(first),
+            self._prompt_logprobs(first),
+        )
+
+    def _make_echo(self, number: int) -> tuple[str, TextLogprobs | None]:
+        """A prompt's text, and its tokens' logprobs if they were asked for."""
+        tokenizer, given = self._model.tokenizer, self._prompts[number]
+        ids = self.answer.job.prompts[number][0].prompt
+        logprobs = None if self._request.logprobs is None else TextLogprobs()
+        shown = tokenizer.special_ids.intersection(ids)
+        if isinstance(given, str):  # not those that the tokeniser added
+            shown = frozenset(token for token in shown if tokenizer.spell(token) in given)
+        detokenizer = Detokenizer(tokenizer, shown=shown)
+        texts = [*map(detokenizer.add, ids), detokenizer.flush()]
+        if logprobs:
+            scores = [None, *self.answer.prompt_logprobs.get(number, [])]
+            offsets = accumulate(map(len, texts), initial=0)
+            for token, score, offset in zip(ids, scores, offsets, strict=False):
+                self._add(logprobs, token, score, offset)
+        is_whole = isinstance(given, str) and not self._request.truncate_prompt_tokens
+        return str(given) if is_whole else "".join(texts), logprobs
+
+    def _spell(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI spells it, so that it is a key of its own."""
+        data = self._model.tokenizer.token_bytes(token)
+        text = super()._spell(token)
+        if self._spells_ids or text.encode() == data:
+            return text
+        return "bytes:" + data.decode("ascii", "backslashreplace")
+
+    def _add(self, logprobs: TextLogprobs, token: int, score: Logprobs | None, offset: int) -> None:
+        top: dict[str, float] = {}
+        if score:
+            # Two tokens may have the same bytes, as `A` and `<0x41>` do. The likelier is listed.
+            for each, logprob in [*score.top[: self._request.logprobs], (token, score.chosen)]:
+                top.setdefault(self._spell(each), logprob)
+        logprobs.tokens.append(self._spell(token))
+        logprobs.token_logprobs.append(score.chosen if score else None)
+        logprobs.top_logprobs.append(top or None)
+        logprobs.text_offset.append(offset)

@@ -1,0 +1,185 @@
+"""What the replies of all routes have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from baton.errors import RequestError
+from baton.frontend.admission import ServedModel
+from baton.frontend.output import Answer, Piece
+from baton.frontend.requests import Generation
+from baton.protocol.sequence import Logprobs
+
+Json = dict[str, Any]
+encode = msgspec.json.Encoder().encode
+DONE = b"data: [DONE]\n\n"
+# Stands for a long list in a reply, which `in_parts` fills. No JSON has this byte.
+LATER: list[Any] = [Raw(b"\0")]
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Struct):
+    error: Problem
+
+
+def error_body(error: RequestError) -> Error:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = (
+        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    )
+    return Error(Problem(str(error), kind, error.param, error.code))
+
+
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+
+
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# vLLM's shape: for each prompt token but the first, it and its alternatives by id.
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+def rank_logprobs(
+    token: int, score: Logprobs, count: int | None = None
+) -> list[tuple[int, float, int]]:
+    """The id, logprob and rank of a token, and then of its first `count` alternatives."""
+    alternatives = [(*top, rank) for rank, top in enumerate(score.top[:count], 1)]
+    return [(token, score.chosen, score.rank), *alternatives]
+
+
+class Shape(ABC):
+    """How one request's answer is written."""
+
+    def __init__(self, model: ServedModel, answer: Answer) -> None:
+        self.answer = answer
+        self._model = model
+        self._created = int(time.time())
+
+    @abstractmethod
+    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+        """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
+
+
+class StreamShape(Shape):
+    keeps_tokens = False  # after their events have been sent
+
+    def opening(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def events(self, piece: Piece) -> bytes: ...
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> bytes: ...
+
+
+class ChunkShape(StreamShape):
+    """What completions and chat share: an event for each token, then usage, then `[DONE]`."""
+
+    def __init__(self, model: ServedModel, answer: Answer, request: Generation) -> None:
+        super().__init__(model, answer)
+        options = request.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.continuous_usage_stats)
+        self._with_ids = bool(request.return_token_ids)
+        self._spells_ids = bool(request.return_tokens_as_token_ids)
+        self._with_prompt_logprobs = request.prompt_logprobs
+        self._stop_ids = request.stop_token_ids or ()
+        self._streamed = 0
+        self._scores_written: dict[int, Raw] = {}  # by prompt; all its choices repeat them
+        self._head = answer.id, self._created, model.names[0]
+
+    @abstractmethod
+    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> Struct:
+        """With no piece, a chunk that has no choices."""
+
+    def events(self, piece: Piece) -> bytes:
+        self._streamed += piece.token is not None
+        usage: Usage | UnsetType | None = UNSET
+        if self._final_usage:
+            usage = self._usage(self._streamed) if self._running_usage else None
+        return event(self._chunk(piece, usage))
+
+    def closing(self) -> bytes:
+        return (event(self._chunk(None, self._usage())) if self._final_usage else b"") + DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return failed_chunks(error)
+
+    def _usage(self, written: int | None = None) -> Usage:
+        answer = self.answer
+        written = answer.completion_tokens if written is None else written
+        read = answer.prompt_tokens
+        return Usage(read, written, read + written, CachedTokens(answer.cached_tokens))
+
+    def _spell(self, token: int) -> str:
+        return f"token_id:{token}" if self._spells_ids else self._model.tokenizer.spell(token)
+
+    def _token_ids(self, pieces: list[Piece]) -> list[int] | UnsetType:
+        return [piece.token.id for piece in pieces if piece.token] if self._with_ids else UNSET
+
+    def _prompt_ids(self, piece: Piece) -> tuple[int, ...] | UnsetType:
+        return self.answer.prompt_of(piece.choice) if self._with_ids and piece.first else UNSET
+
+    def _prompt_logprobs(self, piece: Piece) -> PromptLogprobs | UnsetType:
+        if self._with_prompt_logprobs is None or not piece.first:
+            return UNSET
+        number = piece.choice // self.answer.choices_per_prompt
+        if number not in self._scores_written:
+            entries = b",".join([b"null", *self._score_entries(piece.choice, number)])
+            self._scores_written[number] = Raw(b"[%b]" % entries)
+        return cast(PromptLogprobs, self._scores_written[number])
+
+    def _score_entries(self, choice: int, number: int) -> Iterator[bytes]:
+        answer, spell = self.answer, self._model.tokenizer.spell
+        scores = answer.prompt_logprobs.get(number, [])
+        for token, score in zip(answer.prompt_of(choice)[1:], scores, strict=False):
+            ranked = rank_logprobs(token, score, self._with_prompt_logprobs)
+            yield encode({str(t): RankedLogprob(p, rank, spell(t)) for t, p, rank in ranked})
+
+
+def in_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
+    """The JSON of `reply`, with `items` in place of its `LATER`."""
+    head, tail = encode(reply).split(b"\0")
+    yield head
+    for index, item in enumerate(items):
+        yield b"," * (index > 0) + encode(item)
+    yield tail
+
+
+def event(body: Struct) -> bytes:
+    return b"data: %b\n\n" % encode(body)
+
+
+def named_event(kind: str, fields: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+
+
+def failed_chunks(error: RequestError) -> bytes:
+    """How a stream of completions or chat ends on an error."""
+    return event(error_body(error)) + DONE

@@ -1,0 +1,175 @@
+"""Reads a request's tokens as text. Streamed and whole replies are made of the same pieces."""
+
+from collections.abc import Container
+from typing import Literal, NamedTuple
+
+from baton.errors import RequestError
+from baton.frontend.admission import Job
+from baton.protocol.messages import Token
+from baton.protocol.sequence import Finish, Logprobs, Sequence
+from baton.router.dispatcher import Dispatcher
+from baton.router.handoff import Relay
+from baton.telemetry.usage import cached_tokens, expansion
+from baton.text.detokenizer import Detokenizer
+from baton.text.stops import StopScanner
+from baton.text.tokenizer.tokenizer import Tokenizer
+
+Ending = Finish | Literal["abort"]
+
+
+class Piece(NamedTuple):
+    choice: int  # its index, counted through all prompts
+    token: Token | None  # None only for an ending that has no token
+    text: str  # what may now be shown
+    offset: int  # of the token, in the choice's text
+    first: bool
+    finish: Ending | None
+    stop: str | int | None  # the string or the token that ended it
+
+    def stop_reason(self, stop_ids: Container[int]) -> str | int | None:
+        """Takes the request's own. As in vLLM, the model's EOS is not given as a reason."""
+        return self.stop if isinstance(self.stop, str) or self.stop in stop_ids else None
+
+
+class _Choice:
+    def __init__(self, index: int, sequence: Sequence, job: Job, tokenizer: Tokenizer) -> None:
+        self.ended = False
+        self.tokens = 0
+        self._index = index
+        self._job = job
+        self._min_tokens = sequence.sampling.min_tokens
+        self._detokenizer = Detokenizer(
+            tokenizer, sequence.prompt if job.continues else (), job.shown
+        )
+        self._scanner = StopScanner(job.stops, keep=job.keeps_stop)
+        self._offset = 0
+        self._tokenizer = tokenizer
+        # Where the scanner was given the spelling of a hidden token, counted from its next output.
+        self._hidden: list[tuple[int, int]] = []
+
+    def read(self, token: Token | None) -> Piece:
+        first = self.tokens == 0
+        finish: Ending | None = token.finish if token else "abort"
+        stop: str | int | None = None
+        decoded = ""
+        if token and self._job.silent:
+            token, finish = None, "length"
+        if token:
+            self.tokens += 1
+            stop = token.id if finish == "stop" else None
+            if stop is None or self._job.keeps_stop:
+                decoded = self._detokenizer.add(token.id)
+        if finish:
+            decoded += self._detokenizer.flush()
+        text = decoded
+        if self.tokens > self._min_tokens and self._job.stops:
+            text = self._scan(decoded, token.id if token and stop is None else None, bool(finish))
+        if self._scanner.stopped:
+            finish, stop = "stop", self._scanner.found
+        self.ended = bool(finish)
+        offset, self._offset = self._offset, self._offset + len(decoded)
+        return Piece(self._index, token, text, offset, first, finish, stop)
+
+    def _scan(self, decoded: str, token: int | None, is_last: bool) -> str:
+        """The text that is known to come before any stop string.
+
+        A special token has no text, but a stop string may still spell it. It is then shown to the
+        scanner, and taken out again unless it is part of a stop string that is kept.
+        """
+        scanner, hidden = self._scanner, self._hidden
+        if token in self._tokenizer.special_ids and token not in self._job.shown:
+            assert token is not None
+            spelling = self._tokenizer.spell(token)
+            if any(spelling in stop for stop in self._job.stops):
+                start = len(scanner.flush()) + len(decoded)
+                hidden.append((start, start + len(spelling)))
+                decoded += spelling
+        text = scanner.add(decoded)
+        if is_last and not scanner.stopped:
+            text += scanner.flush()
+        if not hidden:
+            return text
+        end = len(text) - len(scanner.found or "") * self._job.keeps_stop
+        shown = list(text)
+        for start, stop in hidden:
+            for at in range(max(start, 0), min(stop, end)):
+                shown[at] = ""
+        self._hidden = [(a - len(text), b - len(text)) for a, b in hidden if b > len(text)]
+        return "".join(shown)
+
+
+class Answer:
+    """Starts the work. Its owner must `abort` it, however it ends."""
+
+    alias: str | None = None  # the id that another server gave, where that writes the reply
+    refusal: RequestError | None = None  # that server's error, or why the answer was given up
+
+    def __init__(self, id: str, job: Job, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
+        self.id = id
+        self.job = job
+        self.choices_per_prompt = len(job.prompts[0])
+        sequences = [sequence for choices in job.prompts for sequence in choices]
+        self._choices = [_Choice(i, each, job, tokenizer) for i, each in enumerate(sequences)]
+        self._open = len(sequences)
+        self._sent_tokens = sum(len(choices[0].prompt) for choices in job.prompts)
+        self.completion_tokens = 0
+        # By prompt. They come with its first choice's first token, which comes before any other.
+        self.prompt_logprobs: dict[int, list[Logprobs]] = {}
+        self.reduced: dict[int, bytes] = {}
+        self._dispatcher = dispatcher
+        self.stream = dispatcher.submit(job.prompts, job.payloads)
+
+    @property
+    def finished(self) -> bool:
+        return self._open == 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._sent_tokens + sum(map(expansion, self._leaders))
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(map(cached_tokens, self._leaders))
+
+    @property
+    def _leaders(self) -> list[Relay]:
+        return self.stream.relays[:: self.choices_per_prompt]
+
+    def prompt_of(self, index: int) -> tuple[int, ...]:
+        return self.job.prompts[index // self.choices_per_prompt][0].prompt
+
+    def abort(self) -> None:
+        """Each choice that is still going ends with an `abort` piece."""
+        self._dispatcher.abort(self.stream)
+
+    def give_up(self, error: RequestError) -> None:
+        """Ends the work, and has its reader raise `error`."""
+        self.abort()
+        self.stream.discard(error)
+        self.refusal = error
+
+    async def next(self) -> list[Piece]:
+        """A piece for each new token, up to those that end their choices. There may be none."""
+        pieces = []
+        for index, token in await self.stream.next():
+            if (choice := self._choices[index]).ended:
+                continue
+            if token and token.prompt_logprobs is not None:
+                self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
+            if token and token.reduced:
+                self.reduced[index] = token.reduced
+            pieces.append(piece := choice.read(token))
+            self.completion_tokens += piece.token is not None
+            if piece.finish:
+                self._open -= 1
+                # Before the last bytes go out, so that the legs are complete by then.
+                self._dispatcher.abort(self.stream, index)
+        return pieces
+
+    async def whole(self) -> list[list[Piece]]:
+        """Each choice's pieces."""
+        choices: list[list[Piece]] = [[] for _ in self._choices]
+        while not self.finished:
+            for piece in await self.next():
+                choices[piece.choice].append(piece)
+        return choices

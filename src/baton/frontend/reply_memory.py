@@ -1,0 +1,92 @@
+"""Bounds the memory of all HTTP replies that are being gathered or are waiting for their clients.
+
+A reply's size is not known until it has been generated, so tokens are counted as they arrive. Past
+the limit, the largest reply of the user who holds the most is given up.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+
+from baton.errors import RequestError
+from baton.frontend.output import Answer
+from baton.protocol.messages import Token
+from baton.router.dispatcher import Observer
+from baton.router.handoff import Relay
+
+MAX_BYTES = 1 << 30
+# What a token and each of its logprobs take as Python objects.
+_TOKEN_BYTES, _LOGPROB_BYTES = 400, 120
+_FAREWELL_SECONDS = 1.0  # for a client to take its error
+
+
+@dataclass(eq=False)
+class _Reply:
+    answer: Answer
+    user: str
+    deadline: asyncio.Timeout
+    size: int = 0
+
+
+class ReplyMemory(Observer):
+    def __init__(self) -> None:
+        self.total = 0
+        self._replies: dict[str, _Reply] = {}  # by response id
+
+    @contextlib.asynccontextmanager
+    async def holding(self, answer: Answer, user: str) -> AsyncIterator[None]:
+        """Wraps the sending of a reply, and cuts it short if it is given up and cannot say so."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as deadline:
+                self._replies[answer.id] = _Reply(answer, user, deadline)
+                try:
+                    yield
+                finally:
+                    self._forget(answer)
+
+    def token(self, relay: Relay, token: Token, now: float) -> None:
+        if reply := self._replies.get(relay.request):
+            size = _passing_bytes(token)
+            if token.prompt_logprobs or token.reduced:
+                size += _lasting_bytes(token)
+            reply.size, self.total = reply.size + size, self.total + size
+            if self.total > MAX_BYTES:  # an observer may not call the dispatcher itself
+                asyncio.get_running_loop().call_soon(self._evict)
+
+    def sent(self, answer: Answer, tokens: Iterable[Token | None]) -> None:
+        """These have been streamed, and are no longer held."""
+        if reply := self._replies.get(answer.id):
+            size = min(reply.size, sum(_passing_bytes(token) for token in tokens if token))
+            reply.size, self.total = reply.size - size, self.total - size
+
+    def _forget(self, answer: Answer) -> None:
+        if reply := self._replies.pop(answer.id, None):
+            self.total -= reply.size
+
+    def _evict(self) -> None:
+        while self.total > MAX_BYTES:
+            by_user = Counter[str]()
+            for each in self._replies.values():
+                by_user[each.user] += each.size
+            reply = max(self._replies.values(), key=lambda r: (by_user[r.user], r.size))
+            self._forget(reply.answer)
+            message = (
+                f"unsent replies hold more than {MAX_BYTES >> 20} MiB, and this is the largest; "
+                "stream it and read it as it comes, or ask for fewer choices or logprobs"
+            )
+            reply.answer.give_up(RequestError(message, status=429))
+            reply.deadline.reschedule(asyncio.get_running_loop().time() + _FAREWELL_SECONDS)
+
+
+def _passing_bytes(token: Token) -> int:
+    scores = len(token.logprobs.top) + 1 if token.logprobs else 0
+    return _TOKEN_BYTES + scores * _LOGPROB_BYTES + (len(token.reply.data) if token.reply else 0)
+
+
+def _lasting_bytes(token: Token) -> int:
+    """What a first token brings about its prompt. That is kept until the reply ends."""
+    scores = token.prompt_logprobs or []
+    count = len(scores) * (len(scores[0].top) + 1) if scores else 0
+    return 2 * count * _LOGPROB_BYTES + len(token.reduced or b"")  # they are also kept as JSON

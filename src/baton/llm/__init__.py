@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`: a frontend inside the caller's process."""

@@ -1,0 +1,142 @@
+"""One request of a Python caller, and how its pieces become outputs."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from baton.errors import RequestError
+from baton.frontend.admission import Job
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.embeddings import Embed
+from baton.frontend.openai.replies import rank_logprobs
+from baton.frontend.output import Answer, Piece
+from baton.frontend.service import Service
+from baton.llm.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+)
+from baton.llm.params import RequestOutputKind
+from baton.protocol.sequence import Logprobs
+
+T = TypeVar("T")
+
+
+class Call(ABC, Generic[T]):
+    """Made on the caller's thread, and from then on touched only on the runtime's loop."""
+
+    def __init__(self, id: str, request: Completion | Chat | Embed, sequences: int) -> None:
+        self.id = id
+        self.request = request
+        self.sequences = sequences
+        self.task: asyncio.Task[None] | None = None
+        self.job: Job | None = None  # from when its batch is checked until it starts
+        self.answer: Answer | None = None
+        self.aborted = False
+        self.unread: list[Piece] = []
+        self.news = asyncio.Event()
+
+    @property
+    def has_media(self) -> bool:
+        return isinstance(self.request, Chat) and bool(self.request.attachments())
+
+    def abort(self) -> None:
+        self.aborted = True
+        if self.answer:
+            self.answer.abort()
+        elif self.task:
+            self.task.cancel()
+
+    @abstractmethod
+    def read(self, service: Service) -> T:
+        """Takes the unread pieces. It has no answer only if it was aborted before it began."""
+
+
+class EmbedCall(Call[EmbeddingRequestOutput]):
+    request: Embed
+
+    def read(self, service: Service) -> EmbeddingRequestOutput:
+        if not self.answer:
+            raise RequestError("the request was aborted", status=409, code="aborted")
+        [data] = self.request.shape(service.model, self.answer).embeddings()
+        assert isinstance(data.embedding, list)
+        ids = list(self.answer.prompt_of(0))
+        return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
+
+
+class TextCall(Call[RequestOutput]):
+    request: Completion | Chat
+
+    def __init__(self, id: str, request: Completion | Chat, kind: RequestOutputKind) -> None:
+        super().__init__(id, request, request.n or 1)
+        self.kind = kind
+        count = request.top_logprobs if isinstance(request, Chat) else request.logprobs
+        self._scored = count is not None
+        self._choices = [
+            CompletionOutput(i, "", [], *((0.0, []) if self._scored else (None, None)))
+            for i in range(self.sequences)
+        ]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+    def read(self, service: Service) -> RequestOutput:
+        answer, request = self.answer, self.request
+        text = request.prompt if isinstance(request, Completion) else None
+        prompt = text if isinstance(text, str) else None
+        if not answer:
+            for choice in self._choices:
+                choice.finish_reason = "abort"
+            return RequestOutput(self.id, prompt, [], None, self._choices, True)
+
+        pieces, self.unread = self.unread, []
+        for piece in pieces:
+            self._add(service, piece)
+        if self.kind is RequestOutputKind.DELTA:
+            outputs = [self._take(index) for index in sorted({piece.choice for piece in pieces})]
+        else:
+            outputs = [_copy(choice) for choice in self._choices]
+        ids = answer.prompt_of(0)
+        if self._prompt_logprobs is None and (scores := answer.prompt_logprobs.get(0)) is not None:
+            ranked = (_ranked(service, *each) for each in zip(ids[1:], scores, strict=True))
+            self._prompt_logprobs = [None, *ranked]
+        status = service.recent.describe(answer.id) if answer.finished else None
+        return RequestOutput(
+            request_id=self.id,
+            prompt=answer.job.script.text if answer.job.script else prompt,
+            prompt_token_ids=list(ids),
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=outputs,
+            finished=answer.finished,
+            num_cached_tokens=answer.cached_tokens,
+            legs=status.legs if status else [],
+        )
+
+    def _add(self, service: Service, piece: Piece) -> None:
+        choice, token = self._choices[piece.choice], piece.token
+        choice.text += piece.text
+        choice.finish_reason = piece.finish
+        choice.stop_reason = piece.stop_reason(self.request.stop_token_ids or ())
+        if token:
+            choice.token_ids.append(token.id)
+        if token and token.logprobs and choice.logprobs is not None:
+            choice.logprobs.append(_ranked(service, token.id, token.logprobs))
+            choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + token.logprobs.chosen
+
+    def _take(self, index: int) -> CompletionOutput:
+        taken = self._choices[index]
+        logprobs: list[dict[int, Logprob]] | None = [] if self._scored else None
+        self._choices[index] = CompletionOutput(index, "", [], taken.cumulative_logprob, logprobs)
+        return taken
+
+
+def _copy(choice: CompletionOutput) -> CompletionOutput:
+    logprobs = None if choice.logprobs is None else choice.logprobs.copy()
+    return replace(choice, token_ids=choice.token_ids.copy(), logprobs=logprobs)
+
+
+def _ranked(service: Service, token: int, score: Logprobs) -> dict[int, Logprob]:
+    ranked, spell = rank_logprobs(token, score), service.model.tokenizer.spell
+    return {each: Logprob(logprob, rank, spell(each)) for each, logprob, rank in ranked}

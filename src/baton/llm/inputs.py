@@ -1,0 +1,190 @@
+"""Turns a Python caller's arguments into the server's requests, which check them."""
+
+import base64
+import contextlib
+import dataclasses
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from baton.errors import RequestError
+from baton.frontend.admission import Job, ServedModel
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.embeddings import Embed
+from baton.frontend.parsing import convert
+from baton.frontend.requests import Request
+from baton.llm.params import RequestOutputKind, SamplingParams
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+R = TypeVar("R", bound=Request)
+
+_CHAT_OPTIONS = (
+    "add_generation_prompt",
+    "cache_salt",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "mm_processor_kwargs",
+    "parallel_tool_calls",
+    "tool_choice",
+    "tools",
+)
+_EMBED_OPTIONS = ("dimensions", "normalize", "prompt_name", "truncate_prompt_tokens")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+
+
+class _Unbounded(Completion, kw_only=True):
+    """`max_tokens=None` means the rest of the context, where over HTTP it means 16."""
+
+    def admit(self, model: ServedModel) -> Job:
+        defaults = replace(model.defaults, max_tokens=model.defaults.max_tokens or model.max_length)
+        return super().admit(dataclasses.replace(model, defaults=defaults))
+
+
+def each_prompt(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], Integral) else items
+
+
+def each_conversation(messages: Messages | Sequence[Messages]) -> list[Any]:
+    if isinstance(messages, str | Mapping):
+        raise RequestError("messages is a list of messages, or a list of those", param="messages")
+    items = list(messages)
+    return [items] if items and isinstance(items[0], Mapping) else items
+
+
+def each_params(params: Params, count: int) -> Sequence[SamplingParams | None]:
+    if not isinstance(params, Sequence):
+        return [params] * count
+    if len(params) != count:
+        raise RequestError(f"there are {count} prompts, but {len(params)} SamplingParams")
+    return params
+
+
+@contextlib.contextmanager
+def naming_index(index: int, count: int) -> Iterator[None]:
+    """Adds to a `RequestError` which of a call's `count` prompts it is about."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"the prompt at index {index}: {error}",)
+        raise
+
+
+def each_request(make: Callable[..., R], *arguments: Sequence[Any]) -> list[R]:
+    """As `map`, but an error names its index."""
+    requests = []
+    for index, each in enumerate(zip(*arguments, strict=True)):
+        with naming_index(index, len(arguments[0])):
+            requests.append(make(*each))
+    return requests
+
+
+def output_kind(params: SamplingParams | None) -> RequestOutputKind:
+    return RequestOutputKind(params.output_kind) if params else RequestOutputKind.CUMULATIVE
+
+
+def completion(prompt: Prompt, params: SamplingParams | None) -> Completion:
+    fields = _sampling(params) | _prompt(prompt, "prompt")
+    return _request(fields, _Unbounded if params and params.max_tokens is None else Completion)
+
+
+def chat(messages: Messages, params: SamplingParams | None, options: dict[str, Any]) -> Chat:
+    if isinstance(messages, list | tuple):
+        messages = [_without_pil(each, f"messages[{i}]") for i, each in enumerate(messages)]
+    fields = _sampling(params) | _known(options, _CHAT_OPTIONS) | {"messages": messages}
+    count = fields.get("logprobs")
+    return _request(fields | {"logprobs": count is not None, "top_logprobs": count}, Chat)
+
+
+def embedding(prompt: Prompt, options: dict[str, Any]) -> Embed:
+    return _request(_known(options, _EMBED_OPTIONS) | _prompt(prompt, "input"), Embed)
+
+
+def _without_pil(message: Any, param: str) -> Any:
+    """The message with an `image_url` for each of vLLM's `image_pil` parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+        return message
+    parts = list(message["content"])
+    for index, part in enumerate(parts):
+        if isinstance(part, Mapping) and part.get("type", "image_pil") == "image_pil":
+            url = _data_url(part.get("image_pil"), f"{param}.content[{index}]")
+            parts[index] = {"type": "image_url", "image_url": url, "detail": part.get("detail")}
+    return {**message, "content": parts}
+
+
+def _data_url(image: Any, param: str) -> str:
+    """Without loss, and with the orientation that a viewer would apply."""
+    if not hasattr(image, "getexif"):
+        raise RequestError(f"{param} needs a type, or a PIL image as image_pil", param=param)
+    file = io.BytesIO()
+    try:
+        if image.mode in _PNG_MODES:
+            image.save(file, "PNG", compress_level=1, exif=image.getexif())
+        else:
+            image.save(file, "TIFF", compression="raw", exif=image.getexif())
+    except (OSError, ValueError) as error:
+        raise RequestError(f"{param}: the image cannot be read: {error}", param=param) from error
+    return "data:;base64," + base64.b64encode(file.getbuffer()).decode()
+
+
+def _sampling(params: SamplingParams | None) -> dict[str, Any]:
+    if params is None:
+        return {}
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"expected baton's SamplingParams, not {type(params)}")
+    fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    if params.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    return fields
+
+
+def _prompt(prompt: Any, param: str) -> dict[str, Any]:
+    salt = None
+    if isinstance(prompt, Mapping):
+        prompt = _given(prompt)
+        if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            message = f"a prompt has prompt, prompt_token_ids or cache_salt, not {unknown.pop()}"
+            raise RequestError(message, param=param)
+        salt = prompt.get("cache_salt")
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    is_ids = isinstance(prompt, list | tuple) and all(isinstance(t, Integral) for t in prompt)
+    if not (is_ids or isinstance(prompt, str)):
+        raise RequestError("a prompt is a text or a list of token ids", param=param)
+    return {param: prompt, "cache_salt": salt}
+
+
+def _known(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    if unknown := _given(options).keys() - names:
+        raise TypeError(f"{min(unknown)} is not one of the keywords {', '.join(names)}")
+    return _given(options)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _request(fields: dict[str, Any], kind: type[R]) -> R:
+    try:
+        plain = msgspec.to_builtins(fields, enc_hook=_from_numpy)
+        msgspec.json.encode(plain)  # refuses a lone surrogate, as the server's decoder does
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"the request cannot be written as JSON: {error}") from error
+    return convert(plain, kind)
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it has a {type(value).__name__}")
+    return value.tolist()

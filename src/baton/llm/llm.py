@@ -1,0 +1,206 @@
+"""`LLM` and `AsyncLLM`: Baton without HTTP. docs/python.md describes them."""
+
+import asyncio
+import itertools
+import operator
+import os
+import random
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from baton.config.options import read_settings
+from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.completions import Completion
+from baton.llm import inputs
+from baton.llm.calls import Call, EmbedCall, TextCall
+from baton.llm.inputs import Messages, Params, Prompt
+from baton.llm.outputs import EmbeddingRequestOutput, RequestOutput
+from baton.llm.params import SamplingParams
+from baton.llm.progress import progress
+from baton.llm.runtime import Runtime
+from baton.protocol.workers import WorkerStatus
+
+T = TypeVar("T")
+
+
+class _Base:
+    def __init__(
+        self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any
+    ) -> None:
+        """Returns when every worker is ready. `settings` are the flags of `baton serve`."""
+        self._seeds = None if seed is None else random.Random(operator.index(seed))
+        self._numbers = itertools.count()
+        self._runtime = Runtime(read_settings({"model": model, **settings}))
+        self._runner = self._runtime.runner
+        weakref.finalize(self, self._runtime.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the workers. A request that is still running raises `RequestError`."""
+        self._runtime.close()
+
+    def _name(self, request_id: str | None) -> str:
+        return str(next(self._numbers)) if request_id is None else request_id
+
+    def _text_call(
+        self, request: Completion | Chat, params: SamplingParams | None, request_id: str | None
+    ) -> TextCall:
+        if self._seeds and request.seed is None:
+            request.seed = self._seeds.getrandbits(64)
+        return TextCall(self._name(request_id), request, inputs.output_kind(params))
+
+    def _stream_call(
+        self, request: Completion | Chat, params: SamplingParams | None, request_id: str | None
+    ) -> TextCall:
+        call = self._text_call(request, params, request_id)
+        self._runtime.soon(lambda: self._runner.expect(call))
+        return call
+
+    def _embed_calls(
+        self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], request_id: str | None
+    ) -> list[EmbedCall]:
+        make = partial(inputs.embedding, options=options)
+        requests = inputs.each_request(make, inputs.each_prompt(prompts))
+        return [EmbedCall(self._name(request_id), request, 1) for request in requests]
+
+
+class LLM(_Base):
+    """A model and its workers. Any thread may call it."""
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """An output for each prompt, in order."""
+        calls = self._text_calls(inputs.completion, inputs.each_prompt(prompts), sampling_params)
+        return self._whole(calls, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """An output for each conversation, in order."""
+        make = partial(inputs.chat, options=options)
+        calls = self._text_calls(make, inputs.each_conversation(messages), sampling_params)
+        return self._whole(calls, use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        return self._whole(self._embed_calls(prompts, options, None), use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs as tokens come. Dropping the iterator aborts the request."""
+        request = inputs.completion(prompt, sampling_params)
+        return self._stream(self._stream_call(request, sampling_params, request_id))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> Generator[RequestOutput, None, None]:
+        request = inputs.chat(messages, sampling_params, options)
+        return self._stream(self._stream_call(request, sampling_params, request_id))
+
+    def abort(self, request_id: str | Iterable[str] | None = None) -> None:
+        """Ends these requests, or all, with the finish reason `abort`."""
+        self._runtime.run(self._runner.abort(_ids(request_id)))
+
+    def workers(self) -> list[WorkerStatus]:
+        return self._runtime.run(self._runtime.deployment.workers())
+
+    def _text_calls(
+        self, make: Callable[..., Completion | Chat], prompts: list[Any], params: Params
+    ) -> list[TextCall]:
+        each = inputs.each_params(params, len(prompts))
+        requests = inputs.each_request(make, prompts, each)
+        return [self._text_call(*pair, None) for pair in zip(requests, each, strict=True)]
+
+    def _whole(self, calls: Sequence[Call[T]], use_tqdm: bool) -> list[T]:
+        with progress(len(calls), use_tqdm) as advance:
+            return self._runtime.run(self._runner.whole(calls, advance))
+
+    def _stream(self, call: TextCall) -> Generator[RequestOutput, None, None]:
+        try:
+            while not (output := self._runtime.run(self._runner.next(call))).finished:
+                yield output
+            yield output
+        finally:
+            self._runtime.soon(call.abort)
+
+
+class AsyncLLM(_Base):
+    """A model and its workers. Any event loop may call it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Outputs as tokens come. Dropping the iterator or cancelling its task aborts it."""
+        request = inputs.completion(prompt, sampling_params)
+        return self._stream(self._stream_call(request, sampling_params, request_id))
+
+    def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        request = inputs.chat(messages, sampling_params, options)
+        return self._stream(self._stream_call(request, sampling_params, request_id))
+
+    async def embed(
+        self, prompts: Prompt | Sequence[Prompt], request_id: str | None = None, **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        calls = self._embed_calls(prompts, options, request_id)
+        return await self._runtime.run_async(self._runner.whole(calls, lambda: None))
+
+    async def abort(self, request_id: str | Iterable[str] | None = None) -> None:
+        """Ends these requests, or all, with the finish reason `abort`."""
+        await self._runtime.run_async(self._runner.abort(_ids(request_id)))
+
+    async def workers(self) -> list[WorkerStatus]:
+        return await self._runtime.run_async(self._runtime.deployment.workers())
+
+    async def _stream(self, call: TextCall) -> AsyncGenerator[RequestOutput, None]:
+        try:
+            while not (output := await self._runtime.run_async(self._runner.next(call))).finished:
+                yield output
+            yield output
+        finally:
+            self._runtime.soon(call.abort)
+
+
+def _ids(request_id: str | Iterable[str] | None) -> set[str] | None:
+    if request_id is None:
+        return None
+    return {request_id} if isinstance(request_id, str) else set(request_id)

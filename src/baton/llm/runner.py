@@ -1,0 +1,153 @@
+"""Runs a Python caller's requests on the service, a bounded number at a time.
+
+A request runs to its end whether or not its outputs are read, so a paused stream holds up no other.
+"""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+from baton.errors import RequestError
+from baton.frontend.admission import Job
+from baton.frontend.context import Caller
+from baton.frontend.output import Answer
+from baton.frontend.service import Service, new_id
+from baton.llm.calls import Call, TextCall
+from baton.llm.inputs import naming_index
+from baton.llm.outputs import RequestOutput
+from baton.llm.params import RequestOutputKind
+from baton.media.processor.messages import THREADS
+
+T = TypeVar("T")
+
+# A batch keeps this much of the media that it has checked. The rest are read again in their turn.
+_KEPT_MEDIA_BYTES = 256 << 20
+
+
+class Runner:
+    def __init__(self, service: Service, seats: int) -> None:
+        """A sequence needs one of the `seats`."""
+        self.service = service
+        self.seats = seats
+        self._free = asyncio.Semaphore(seats)
+        self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
+        self._intake = asyncio.Semaphore(THREADS)  # requests whose media are being read
+        self._calls: dict[Call[Any], None] = {}  # in order
+        self._streams: weakref.WeakSet[TextCall] = weakref.WeakSet()
+
+    def expect(self, call: TextCall) -> None:
+        """Lets `abort` find a stream that has not been read yet."""
+        self._streams.add(call)
+
+    async def whole(self, calls: Sequence[Call[T]], advance: Callable[[], None]) -> list[T]:
+        """None runs until all are checked. If one fails, or this is cancelled, all are aborted."""
+
+        async def finish(call: Call[T]) -> T:
+            await asyncio.wait([self._start(call)])
+            output = self._read(call)
+            call.answer = None
+            advance()
+            return output
+
+        checked = asyncio.Event()
+        for call in calls:
+            self._start(call, checked)
+        try:
+            await self._check(calls)
+            checked.set()
+            return await asyncio.gather(*map(finish, calls))
+        finally:
+            for call in calls:
+                call.abort()
+
+    async def next(self, call: TextCall) -> RequestOutput:
+        """An output with all that has come since the last."""
+        task = self._start(call)
+        while not task.done() and (not call.unread or call.kind is RequestOutputKind.FINAL_ONLY):
+            call.news.clear()
+            await call.news.wait()
+        return self._read(call)
+
+    async def abort(self, ids: Collection[str] | None) -> None:
+        for call in [*self._calls, *(c for c in self._streams if not c.task)]:
+            if ids is None or call.id in ids:
+                call.abort()
+
+    async def _check(self, calls: Sequence[Call[Any]]) -> None:
+        """Raises the error of the first bad call. Each keeps its job, and is tokenised once."""
+        media_bytes = 0
+        for first in range(0, len(calls), THREADS):
+            indices = range(first, min(first + THREADS, len(calls)))
+            group = [index for index in indices if not calls[index].aborted]
+            preparing = [self._patiently(self._prepare, calls[index]) for index in group]
+            jobs = await asyncio.gather(*preparing, return_exceptions=True)
+            for index, job in zip(group, jobs, strict=True):
+                if isinstance(job, BaseException):
+                    with naming_index(index, len(calls)):
+                        raise job
+                media_bytes += sum(map(len, job.payloads.values()))
+                if not job.payloads or media_bytes <= _KEPT_MEDIA_BYTES:
+                    calls[index].job = job
+
+    async def _prepare(self, call: Call[Any]) -> Job:
+        return await self.service.admit(call.request, Caller())
+
+    def _start(self, call: Call[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._calls[call]
+            call.news.set()
+            if not task.cancelled():
+                task.exception()  # asyncio would log one that a dropped stream never reads
+
+        if not call.task:
+            self._calls[call] = None
+            call.task = asyncio.create_task(self._run(call, after))
+            call.task.add_done_callback(ended)
+            if call.aborted:
+                call.task.cancel()
+        return call.task
+
+    def _read(self, call: Call[T]) -> T:
+        if call.task and call.task.done() and not (call.aborted and call.task.cancelled()):
+            call.task.result()
+        return call.read(self.service)
+
+    async def _submit(self, call: Call[Any]) -> Answer:
+        if not (job := call.job):
+            return await self.service.start(call.request)
+
+        async def admitted() -> Job:
+            return job
+
+        return await self.service.run(Answer, admitted(), new_id(call.request.prefix), Caller())
+
+    async def _patiently(self, step: Callable[[Call[Any]], Awaitable[T]], call: Call[Any]) -> T:
+        """Takes a step of admission, and waits for room if the call has media."""
+        if not call.has_media:
+            return await step(call)
+        async with self._intake:
+            while True:
+                try:
+                    return await step(call)
+                except RequestError as error:
+                    if error.status != 429:  # seats do not count the bytes that media hold
+                        raise
+                    await asyncio.sleep(error.retry_after)
+
+    async def _run(self, call: Call[Any], after: asyncio.Event | None) -> None:
+        if after:
+            await after.wait()
+        with contextlib.ExitStack() as held:
+            async with self._door:
+                for _ in range(min(call.sequences, self.seats)):
+                    await self._free.acquire()
+                    held.callback(self._free.release)
+            answer = call.answer = await self._patiently(self._submit, call)
+            call.job = None
+            held.callback(self.service.release, answer)
+            while not answer.finished:
+                pieces = await answer.next()
+                call.unread += pieces
+                call.news.set()

@@ -1,0 +1,1 @@
+"""Decodes image, video and audio files."""

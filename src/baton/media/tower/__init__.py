@@ -1,0 +1,1 @@
+"""Runs the model's vision or audio encoder, on a worker."""

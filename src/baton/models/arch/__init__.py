@@ -1,0 +1,1 @@
+"""Baton's own architectures, one file each."""

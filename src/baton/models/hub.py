@@ -1,0 +1,240 @@
+"""Finds a model's folder, and downloads it if it is a hub id that is not cached."""
+
+import difflib
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from baton.errors import SetupError
+from baton.model_files import INDEX, weight_files
+from baton.models.config import read_config
+from baton.models.multimodal import family_of, read_fields
+from baton.models.pooling import POOLING_FILES, module_files
+from baton.models.weights.formats import check_files, check_small_files, refuse_gguf_name
+from baton.models.weights.tensor_files import stamp_of
+from baton.progress import Progress
+from baton.protocol.model import ModelConfig
+
+log = logging.getLogger(__name__)
+
+Check = Callable[[ModelConfig], None]
+
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    *_TOKENIZER_FILES,
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "added_tokens.json",
+    "video_preprocessor_config.json",
+    *_PROCESSOR_FILES,
+    INDEX,
+    *POOLING_FILES,
+]
+_PROBE_SECONDS = 3.0
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+def find_folder(model: str, revision: str | None = None, *, check: Check | None = None) -> Path:
+    """`check` may refuse a model by its config. It is called only if weights are to be fetched."""
+    if folder := _local(model, revision, check_files):
+        return folder
+    return _cached(model, revision) or _download(model, revision, check)
+
+
+def find_small_files(model: str, revision: str | None = None) -> Path:
+    """A folder with all that a frontend reads. No weights are fetched."""
+    if folder := _local(model, revision, check_small_files):
+        return folder
+    folder = _snapshot(model, revision)
+    if folder and (folder / "tokenizer.json").exists():
+        _complete(model, folder)
+    else:
+        folder = _fetch(model, revision, _SMALL_FILES)
+        _fetch_quietly(model, folder, module_files(folder))
+    check_small_files(model, [file.name for file in folder.glob("*")])
+    return folder
+
+
+def small_files(folder: Path) -> list[Path]:
+    """Those of a model's files, other than weights, that Baton or a processor may read."""
+    found = [file for pattern in _SMALL_FILES for file in folder.glob(pattern)]
+    modules = [folder / name for name in module_files(folder)]
+    found += [file for file in modules if file.is_relative_to(folder) and ".." not in file.parts]
+    return sorted(file for file in found if file.is_file())
+
+
+def folder_stamp(folder: Path) -> str:
+    """Changes when one of the model's files is written or replaced."""
+    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    stamps = map(stamp_of, [*small_files(folder), *sorted(weights)])
+    written = [(stamp.size, stamp.written) for stamp in stamps if stamp]
+    return hashlib.sha256(repr(written).encode()).hexdigest()
+
+
+def _local(
+    model: str, revision: str | None, judge: Callable[[str, list[str]], None]
+) -> Path | None:
+    """None if it may be an id on the hub."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision:
+            log.warning("%s is a local folder, so the revision %s is ignored", model, revision)
+        judge(model, [file.name for file in path.glob("*")])
+        return path.resolve()
+    refuse_gguf_name(model)
+    if path.exists():
+        raise SetupError(f"{model} is a file; give the model's folder")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise SetupError(f"there is no folder {model}")
+    return None
+
+
+def _snapshot(model: str, revision: str | None) -> Path | None:
+    # Slow to import, and a local folder does not need it.
+    import huggingface_hub as hub
+
+    with _explained(model, revision):
+        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -> Path:
+    import huggingface_hub as hub
+
+    with _explained(model, revision):
+        folder = hub.snapshot_download(model, revision=revision, allow_patterns=names, **options)
+    return Path(folder)
+
+
+def _complete(model: str, folder: Path) -> None:
+    """Fetches the small files that a cached model lacks, as when another program cached it.
+
+    The hub's library saves the list of a commit's files, so a whole folder needs no network.
+    """
+    import huggingface_hub as hub
+
+    try:
+        hub.get_cached_repo_tree(model, revision=folder.name)
+    except hub.errors.CachedRepoTreeNotFoundError:
+        try:  # one quick try, since a download would keep retrying on a host with no network
+            hub.model_info(model, revision=folder.name, timeout=_PROBE_SECONDS)
+        except Exception:  # those of the hub's HTTP client have nothing narrower in common
+            log.warning("the hub cannot be asked whether the cached %s lacks any files", model)
+            return
+    _fetch_quietly(model, folder, _SMALL_FILES)
+    _fetch_quietly(model, folder, module_files(folder))
+
+
+def _fetch_quietly(model: str, folder: Path, names: list[str]) -> None:
+    """Adds small files to a cached folder, from the same commit."""
+    if names:
+        _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=False))
+
+
+def _progress_bar(model: str, *, drawn: bool) -> type:
+    """The hub's bar. Where that is not drawn, as in a log file, lines are logged in its place."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *given: Any, **named: Any) -> None:
+            # A download has several bars. This one counts the bytes of the files.
+            self._is_logged = named.get("name") == "huggingface_hub.snapshot_download"
+            self._progress = Progress(f"downloading {model}", 0)
+            super().__init__(*given, **(named if drawn else named | {"disable": True}))  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n)
+            if self.disable and self._is_logged and n:
+                self._progress.total_bytes = self.total or 0
+                self._progress.add(int(n))
+
+    return Bar
+
+
+def _cached(model: str, revision: str | None) -> Path | None:
+    if not (folder := _snapshot(model, revision)):
+        return None
+    whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
+    if whole and family_of(read_fields(folder)):
+        whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
+    if not whole:
+        return None
+    _complete(model, folder)
+    return folder
+
+
+def _download(model: str, revision: str | None, check: Check | None) -> Path:
+    import huggingface_hub as hub
+
+    with _explained(model, revision):
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        files = hub.model_info(model, revision=revision, timeout=timeout).siblings
+    if files:  # a mirror may not list them
+        check_files(model, [file.rfilename for file in files])
+    folder = _fetch(model, revision, _SMALL_FILES)
+    config = read_config(folder)
+    if check:
+        check(config)
+    _fetch_quietly(model, folder, module_files(folder))
+    log.info("downloading the weights of %s", model)
+    names = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    return _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=True))
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # those of the hub's HTTP client have nothing narrower in common
+        raise SetupError(_explain(error, model, revision)) from error
+
+
+def _explain(error: Exception, model: str, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    page = f"{constants.ENDPOINT}/{model}"
+    wanted = f"{model} at revision {revision}" if revision else model
+    match error:
+        case errors.GatedRepoError():
+            return f"{model} is gated. Ask for access at {page}, then {_LOG_IN}."
+        case errors.RevisionNotFoundError():
+            return f"{model} has no revision {revision}. Give a branch, tag or commit of {page}."
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{model} is neither a local folder nor a model on the Hugging Face Hub. "
+                f"Check its spelling; if it is private, {_LOG_IN}.{_suggestion(model)}"
+            )
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"{wanted} is not a local folder, the Hugging Face cache does not hold all of it, "
+                "and HF_HUB_OFFLINE is set. Check its spelling, unset that to download it, or give "
+                f"a folder.{_suggestion(model)}"
+            )
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return f"the Hugging Face Hub denied access to {model}. With a valid token, {_LOG_IN}."
+        case OSError(errno=int(), strerror=str(cause)):
+            return f"cannot download {wanted} to {constants.HF_HUB_CACHE} (set by HF_HOME): {cause}"
+        case _:
+            cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+            return (
+                f"{wanted} is not a local folder, and could not be downloaded from {page} "
+                f"({cause}). Check the network and try again, or give a folder.{_suggestion(model)}"
+            )
+
+
+def _suggestion(model: str) -> str:
+    """A cached model whose name is nearly this one."""
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    names = [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
+    close = difflib.get_close_matches(model, names, 1, 0.8)
+    return f" Did you mean {close[0]}?" if close and close != [model] else ""

@@ -1,0 +1,1 @@
+"""Other architectures, which transformers computes with Baton's attention."""

@@ -1,0 +1,95 @@
+"""Describes a model that transformers computes, from its config.json alone."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from baton.backends.sharding import fitting_sizes
+from baton.backends.torch.rank import Rank
+from baton.models.transformers import meta_model as skeleton
+from baton.models.transformers import sharding
+from baton.models.transformers.meta_model import Unservable
+from baton.models.transformers.probe import Layer, outline, survey
+from baton.protocol.model import ModelConfig, Rope
+
+_UNRELATED = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
+_described: dict[str, ModelConfig] = {}  # a survey takes about a second
+
+
+def describe(folder: Path, fields: dict[str, Any]) -> ModelConfig:
+    """`rope` and `norm_epsilon` mean nothing in the result: transformers has its own."""
+    shaping = {name: value for name, value in fields.items() if name not in _UNRELATED}
+    digest = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:16]
+    if digest not in _described:
+        with skeleton.judging(folder, fields), skeleton.building():
+            _described[digest] = _describe(skeleton.text_config(fields), digest)
+    return _described[digest]
+
+
+def _describe(config: Any, digest: str) -> ModelConfig:
+    model = outline(config)
+    layers, hidden = survey(model)
+    heads, kv_heads, head_dim, _ = layers[0]
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    windows = tuple(layer.window for layer in layers)
+    # The width of the gated MLP that has as many parameters, for guesses at memory and cost.
+    rest = sum(each.numel() for each in model.parameters()) - table.numel() - head.numel()
+    intermediate = (rest // (len(layers) * hidden) - 2 * (heads + kv_heads) * head_dim) // 3
+    described = ModelConfig(
+        vocab=min(len(table), len(head)),
+        hidden=hidden,
+        intermediate=max(1, intermediate),
+        layers=len(layers),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_positions=_context(config),
+        norm_epsilon=0.0,
+        rope=Rope(0.0),
+        tied=bool(getattr(config, "tie_word_embeddings", False)),
+        windows=windows if any(windows) else (),
+        foreign=f"{type(model).__name__}:{digest}",
+    )
+    return replace(described, most_ranks=_most_ranks(model, described))
+
+
+def _context(config: Any) -> int:
+    """It ends before any length at which the rotary frequencies would change.
+
+    transformers picks those by a step's furthest position, which may be a neighbour's, and pages
+    that are already written would not follow. `dynamic` changes only past the usual limit.
+    """
+    if not (most := getattr(config, "max_position_embeddings", None)) or most < 0:
+        raise Unservable("its config has no max_position_embeddings")
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):
+        if isinstance(rope, dict) and rope.get("rope_type") == "yarn":
+            # As in Baton's own families, Qwen's recipe leaves max_position_embeddings as it was.
+            original = rope.get("original_max_position_embeddings") or most
+            most = max(most, (rope.get("factor") or 1) * original)
+        elif isinstance(rope, dict) and (
+            rope.get("rope_type") == "longrope" or "long_mscale" in rope
+        ):
+            most = min(most, rope["original_max_position_embeddings"])
+    return int(most)
+
+
+def _most_ranks(model: Any, config: ModelConfig) -> int:
+    """The model is divided as a trial, since some have the number of heads built into them."""
+    sizes = fitting_sizes(config)
+    if len(sizes) == 1 or not sharding.has_plain_plan(model):
+        return 1
+    rank = Rank(torch.device("meta"), 0, sizes[1])
+    own = len(rank.share(config.heads)), len(rank.kv_heads(config.kv_heads)), config.head_dim
+    sharding.divide_layers(model, config, rank)
+    try:
+        layers, _ = survey(model)
+    except (RuntimeError, ValueError, Unservable):
+        return 1
+    if layers[0] != Layer(*own, layers[0].window):
+        return 1
+    return min([config.heads, *map(sharding.count_of, sharding.experts_of(model).values())])

@@ -1,0 +1,113 @@
+"""Runs transformers' model on one rank. A step is one packed row, with each token's position."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.backends.torch.rank import Rank
+from baton.backends.torch.step import Piece, Step, lay_out
+from baton.models.multimodal import read_fields
+from baton.models.rope_fields import gather_rope
+from baton.models.transformers import meta_model as skeleton
+from baton.models.transformers import weights
+from baton.models.weights.safetensors import Safetensors
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+
+_TRIAL_TOKENS, _TRIAL_CUT = 12, 3
+
+
+class Foreign:
+    """Implements `Network`. A layer of a page is one use of attention, in the order of use."""
+
+    _kv: Tensor
+    _pooled: Tensor
+
+    def __init__(self, folder: Path, config: ModelConfig, rank: Rank) -> None:
+        self._config, self._rank = config, rank
+        self._step: Step | None = None
+        self._layer = 0
+        fields = gather_rope(read_fields(folder), folder / "config.json")
+        with skeleton.judging(folder, fields), skeleton.building():
+            # On a GPU, transformers picks a grouped product if the model has one.
+            experts = "eager" if rank.device.type == "cpu" else None
+            model = skeleton.build(skeleton.text_config(fields), rank.dtype, "eager", experts)
+            wrapped = fields["model_type"] in skeleton.WRAPPERS
+            weights.load(model, config, Safetensors(folder), rank, wrapped)
+        self._model = model
+        with skeleton.judging(folder, fields):
+            self._plug_and_check()
+
+    def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
+        self._step, self._kv, self._layer = step, kv, 0
+        ids, positions = step.tokens[None].long(), step.positions[None].long()
+        output = self._model(input_ids=ids, position_ids=positions, use_cache=False)
+        del self._kv
+        return self._pooled, output.logits[0, :, : self._config.vocab]
+
+    def _attend(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: None = None,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        **_: Any,
+    ) -> Tensor:
+        config, rank, layer = self._config, self._rank, self._layer
+        self._layer += 1
+        rank.beats += 1
+        queries, keys, values = (
+            each[0].transpose(0, 1).to(rank.dtype).contiguous() for each in (query, key, value)
+        )
+        pages = self._kv[layer].unbind()
+        rank.kernels.write_kv(keys, values, *pages, self._step)
+        scale = config.head_dim**-0.5 if scaling is None else float(scaling)
+        window = config.windows[layer] if config.windows else 0
+        attended: Tensor = rank.kernels.attend(
+            queries, *pages, self._step, scale, window, float(softcap or 0)
+        )
+        return attended[None].to(query.dtype)
+
+    def _take_pooled(self, decoder: Any, given: Any, output: Any) -> None:
+        assert self._step
+        self._pooled = output[0][0, self._step.wanted[self._step.pooled]]
+
+    def _keep_scored(self, head: Any, given: tuple[Tensor]) -> Tensor:
+        assert self._step
+        return given[0][:, self._step.wanted[self._step.scored]]
+
+    @torch.inference_mode()
+    def _plug_and_check(self) -> None:
+        """No list of what is refused is complete, so the model's own pass has the last word."""
+        config, rank, model = self._config, self._rank, self._model
+        count = min(_TRIAL_TOKENS, config.max_positions)
+        seeded = torch.Generator().manual_seed(0)
+        prompt, other = torch.randint(config.vocab, (2, count), generator=seeded).tolist()
+        ids = torch.tensor([prompt], device=rank.device)
+        plain = model(input_ids=ids, use_cache=False).logits[0, _TRIAL_CUT:, : config.vocab].float()
+
+        model.config._attn_implementation = skeleton.PLUGGED
+        skeleton.plug(model, self._attend)
+        skeleton.body(model).register_forward_hook(self._take_pooled)
+        model.get_output_embeddings().register_forward_pre_hook(self._keep_scored)
+
+        heads = len(rank.kv_heads(config.kv_heads))
+        shape = config.layers, 2, 2, heads, PAGE_TOKENS, config.head_dim
+        kv = torch.zeros(shape, dtype=rank.dtype, device=rank.device)
+        self.forward(lay_out([Piece(prompt[:_TRIAL_CUT], 0, [0], 0)], rank.device), kv)
+        rest = Piece(prompt[_TRIAL_CUT:], _TRIAL_CUT, [0], count - _TRIAL_CUT)
+        _, paged = self.forward(lay_out([Piece(other, 0, [1], 0), rest], rank.device), kv)
+
+        errors = (paged.float() - plain).std(1) / plain.std(1).clamp(min=1e-6)
+        # In bf16, rounding alone may send a few tokens to other experts.
+        exact = rank.dtype == torch.float32
+        error = float(errors.max() if exact else errors.median())
+        if not error < (1e-3 if exact else 0.2):
+            raise skeleton.Unservable(
+                "a prompt that is computed in two chunks beside another does not get the logits "
+                f"of the model's own forward pass (they are off by {error:.1%})"
+            )

@@ -1,0 +1,208 @@
+"""A folder's safetensors files, read a few rows at a time.
+
+The safetensors library cannot hand NumPy a bf16 tensor, so the rows are read from the offsets in
+the header.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Container, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from baton.errors import SetupError
+from baton.model_files import INDEX, SINGLE, read_index, weight_files
+from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
+from baton.models.weights.tensor_files import (
+    Stamp,
+    Tensor,
+    read_header,
+    read_manifest,
+    scan,
+    stamp_of,
+)
+from baton.progress import Progress
+from baton.protocol.model import ModelConfig
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_COMPILED = "_orig_mod."  # torch.compile puts this before every name
+
+_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+# Tensors that training tools save, and that no forward pass to logits uses.
+_LEFTOVER = re.compile(
+    r"""(^|\.)(
+        rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)  # tables that the config implies
+        | (attn|attention)\.(masked_)?bias                        # causal masks
+        | _extra_state                                            # Transformer Engine's statistics
+        | (v_head\.summary|value_head)\.(weight|bias)             # the value head of PPO training
+    )$""",
+    re.VERBOSE,
+)
+
+
+def is_leftover(name: str) -> bool:
+    return bool(_LEFTOVER.search(name))
+
+
+def has_weights(folder: Path) -> bool:
+    if manifest := read_manifest(folder):
+        return bool(manifest.files)
+    return all(file.exists() for file in weight_files(folder))
+
+
+def tensor_names(folder: Path) -> set[str]:
+    """As saved. Empty if neither the weights nor their index is there yet."""
+    if (manifest := read_manifest(folder)) and manifest.files:
+        return {name for file in manifest.files for name in file.tensors}
+    if (folder / SINGLE).exists():
+        return set(read_header(folder / SINGLE))
+    return set(read_index(folder)) if (folder / INDEX).exists() else set()
+
+
+def is_bare(names: Container[str]) -> bool:
+    """Whether the decoder was saved alone, as embedding models are, without the `model.` prefix."""
+    return "embed_tokens.weight" in names
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    file: int  # its number
+
+
+class Safetensors:
+    """Implements `Checkpoint`, for the language model. A tower's tensors are set aside."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        self.name = manifest.source if manifest else str(folder)
+        self._files = (manifest and manifest.files) or list(map(scan, weight_files(folder)))
+        self._found: dict[int, tuple[str, Stamp]] = {}  # by the file's number
+        self._tensors = {
+            name.removeprefix(_COMPILED): _Saved(tensor, number)
+            for number, file in enumerate(self._files)
+            for name, tensor in file.tensors.items()
+        }
+        self._fields = read_fields(folder)
+        self._tower: dict[str, _Saved] = {}
+        if family := family_of(self._fields):
+            saved, self._tensors = self._tensors, {}
+            for name, tensor in saved.items():
+                if in_tower(family, name):
+                    self._tower[name] = tensor
+                elif self._tensors.setdefault(decoder_name(name), tensor) is not tensor:
+                    raise SetupError(f"{self.name} has {decoder_name(name)} under two names")
+            if not self._tower:
+                raise SetupError(f"{self.name} lacks the tensors of {' and '.join(family.towers)}")
+        elif is_bare(self._tensors):
+            self._tensors = {
+                name if name == HEAD else f"model.{name}": t for name, t in self._tensors.items()
+            }
+        self.digest = _digest(self._tensors)
+        size = sum(saved.tensor.size for saved in self._tensors.values())
+        self._progress = Progress("loading the weights", size)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: saved.tensor.shape for name, saved in self._tensors.items()}
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(saved.tensor.shape) for saved in self._tensors.values())
+
+    @property
+    def tower_parameters(self) -> int:
+        return sum(math.prod(saved.tensor.shape) for saved in self._tower.values())
+
+    @cached_property
+    def tower(self) -> str:
+        """A digest of the settings and tensors that encode media."""
+        if not self._tower:
+            return ""
+        unrelated = ("text_config", "transformers_version", "_name_or_path")
+        settings = {name: value for name, value in self._fields.items() if name not in unrelated}
+        return _digest(self._tower, msgspec.json.encode(settings, order="sorted"))
+
+    def resolve_tie(self, config: ModelConfig) -> ModelConfig:
+        """The config that Baton's decoder is to compute with, given what was saved.
+
+        A tied model may have saved its table under either name, or under both. If the two differ,
+        they were trained apart, and each is used.
+        """
+        if not config.tied or HEAD not in self._tensors:
+            return config
+        head = self._tensors[HEAD]
+        embedding = self._tensors.setdefault(EMBEDDING, head)
+        if replace(head.tensor, offset=0) != replace(embedding.tensor, offset=0):
+            return replace(config, tied=False)
+        del self._tensors[HEAD]
+        return config
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in shapes.items():
+            if name not in self._tensors:
+                raise SetupError(f"{self.name} lacks the tensor {name}")
+            tensor = self._tensors[name].tensor
+            if tensor.shape != shape:
+                raise SetupError(f"{name} has shape {tensor.shape}; config.json implies {shape}")
+            _check_type(name, tensor.dtype)
+        for name in self._tensors:
+            if name not in shapes and not is_leftover(name):
+                raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        tensor, file = self._tensors[name]
+        row, kind = math.prod(tensor.shape[1:]), np.dtype(_TYPES[tensor.dtype])
+        offset = tensor.offset + start * row * kind.itemsize
+        path, _ = self._find(file)
+        values: NDArray[Any] = np.fromfile(path, kind, (stop - start) * row, offset=offset)
+        self.confirm(name)
+        self._progress.add(values.nbytes)
+        if tensor.dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        if not np.isfinite(values).all():
+            raise SetupError(f"{name} in {self.name} holds a NaN or an infinity")
+        return values.astype(np.float32, copy=False).reshape(-1, *tensor.shape[1:])
+
+    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+        tensor, file = self._tensors[name]
+        _check_type(name, tensor.dtype)
+        path, _ = self._find(file)
+        self._progress.add(tensor.size)
+        return np.memmap(path, _TYPES[tensor.dtype], "c", tensor.offset, tensor.shape), tensor.dtype
+
+    def confirm(self, name: str) -> None:
+        file = self._tensors[name].file
+        path, before = self._find(file)
+        if not ((now := stamp_of(path)) and now.is_unwritten_since(before)):
+            raise self._files[file].overwritten()
+
+    def check_unwritten(self) -> None:
+        """Raises if the language model could no longer be read. It reads no weights."""
+        for file in {saved.file for saved in self._tensors.values()}:
+            self._files[file].check_unwritten()
+
+    def _find(self, file: int) -> tuple[str, Stamp]:
+        if file not in self._found:
+            self._found[file] = self._files[file].find()
+        return self._found[file]
+
+
+def _check_type(name: str, dtype: str) -> None:
+    if dtype not in _TYPES:
+        raise SetupError(f"{name} is {dtype}; Baton reads {', '.join(_TYPES)}")
+
+
+def _digest(tensors: Mapping[str, _Saved], settings: bytes = b"") -> str:
+    """Covers every byte of the tensors, and not how they are spread over files."""
+    digest = hashlib.sha256(settings)
+    for name in sorted(tensors):
+        tensor = tensors[name].tensor
+        digest.update(repr((name, tensor.dtype, tensor.shape)).encode() + tensor.digest)
+    return digest.hexdigest()

@@ -1,0 +1,190 @@
+"""Brings a sequence's holder the embeddings that it asks for. protocol/messages.py shows how.
+
+An item has at most one encode leg, which goes on through a change of holder.
+If the leg or the pull from it fails, the item is encoded again, to the same bits.
+A holder that reads files does without an encoder if there is none.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+from baton.errors import RequestError
+from baton.protocol import messages as m
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import short_key
+from baton.protocol.sequence import LegId, Sequence, Tally
+from baton.router.legs import Courier
+from baton.router.worker_state import Leg, Member, Reason
+
+# Pulls that may fail in a row, with their encoders still there, before the request does.
+_MAX_MISSES = 8
+
+
+def refusal(report: m.Refused) -> RequestError:
+    return RequestError(f"this request cannot be served: {report.reason}", status=report.status)
+
+
+def choose_encoder(
+    key: bytes, holder: Member, members: Collection[Member], *, wait_for_pool: bool
+) -> tuple[Member, Reason] | None:
+    """With `wait_for_pool`, an encode worker is on its way, and others do not stand in for it."""
+    able = [member for member in members if member.can("encode") and not member.draining]
+    pool = [member for member in able if member.role == "encode"]
+    if not pool and not wait_for_pool:
+        pool = [member for member in able if member.role != "decode"]
+    for candidates, reason in [
+        ([e for e in able if short_key(key) in e.embeddings], "it has the item's embeddings"),
+        ([e for e in pool if key in e.encoding.values()], "it is encoding the item already"),
+        (pool, "it has the least to encode"),
+    ]:
+        if candidates:
+            best = min(candidates, key=lambda e: (e.rows_to_encode, e is not holder))
+            return best, Reason("media", reason)
+    return None
+
+
+def encoding_seconds(
+    sequence: Sequence, computed: int, holder: Member, members: Collection[Member]
+) -> tuple[float, float]:
+    """How long its items past `computed` would wait for an encoder, and then take there."""
+    items = {s.key: s.total for s in sequence.media if s.end > computed + PAGE_TOKENS}
+    wait = work = 0.0
+    for key, rows in items.items():
+        chosen = choose_encoder(key, holder, members, wait_for_pool=False)
+        if chosen and short_key(key) not in (encoder := chosen[0]).embeddings:
+            wait = max(wait, encoder.rows_to_encode * encoder.row_seconds)
+            work += rows * encoder.row_seconds
+    encoders = sum(member.role == "encode" for member in members)
+    return wait, work / max(1, min(encoders, len(items)))
+
+
+class Supplies:
+    def __init__(
+        self,
+        sequence: Sequence,
+        payloads: Mapping[bytes, bytes],
+        courier: Courier,
+        began: Callable[[Leg], None],
+    ) -> None:
+        """`began` is told of each leg that an encoder takes up."""
+        self._rows = {span.key: span.total for span in sequence.media}
+        self._began = began
+        self._payloads = payloads
+        self._courier = courier
+        self._request = sequence.request
+        self._asker: Leg | None = None
+        self._legs: dict[bytes, Leg | None] = {}  # by key; None until an encoder is found
+        self._offered: set[Leg] = set()
+        self._misses = 0
+
+    def legs(self) -> list[Leg]:
+        return [leg for leg in self._legs.values() if leg]
+
+    @property
+    def unplaced(self) -> bool:
+        return None in self._legs.values()
+
+    def files_for(self, member: Member) -> dict[bytes, bytes]:
+        return {key: self._payloads[key] for key in self._rows if member.can("files")}
+
+    def place(
+        self, members: Collection[Member], now: float, *, alone: bool, wait_for_pool: bool
+    ) -> None:
+        """Opens a leg for each item that lacks one, as far as there are encoders."""
+        if not self._asker or self._asker.closed is not None:
+            return
+        for key in [key for key, leg in self._legs.items() if leg is None]:
+            holder, rows = self._asker.member, self._rows[key]
+            if chosen := choose_encoder(key, holder, members, wait_for_pool=wait_for_pool):
+                member, reason = chosen
+                self._legs[key] = leg = self._courier.open(member, "encode", reason, rows, now)
+                leg.started, member.encoding[leg] = now, key
+                payload = None if short_key(key) in member.embeddings else self._payloads[key]
+                self._courier.send(leg, m.Encode(leg.id, key, rows, payload, self._request, alone))
+            elif holder.can("files"):
+                del self._legs[key]
+                self._courier.send(self._asker, m.Supply(self._asker.id, key, None))
+
+    def ask(self, holder: Leg, keys: list[bytes], now: float) -> None:
+        """`keys` are all that the holder lacks."""
+        self._asker = holder
+        for key in [key for key in self._legs if key not in keys]:
+            self._end(key, now)
+        for key in keys:
+            if self._legs.setdefault(key, None) in self._offered:
+                self._supply(key)
+
+    def supplied(self, report: m.Supplied, now: float) -> RequestError | None:
+        if (key := self._key(report.lease)) is None:
+            return None
+        self._end(key, now, again=not report.whole)
+        self._misses = 0 if report.whole else self._misses + 1
+        if self._misses < _MAX_MISSES:
+            return None
+        return RequestError("an item's embeddings could not be pulled from its encoder", status=503)
+
+    def receive(self, report: m.Report, now: float) -> RequestError | None:
+        """Takes what an encoder says."""
+        if (key := self._key(report.leg)) is None or (leg := self._legs[key]) is None:
+            return None
+        match report:
+            case m.Offered():
+                self._offered.add(leg)
+                self._began(leg)
+                self._supply(key)
+            case m.Computing():
+                leg.computing = now
+            case m.Encoded():
+                rows, member = leg.length, leg.member
+                if leg.computing is not None and list(member.encoding) == [leg]:
+                    seen = (now - leg.computing) / rows
+                    member.row_seconds = (seen + (member.row_seconds or seen)) / 2
+                leg.first_token, leg.computing = now, None
+                leg.tally = Tally(cached=rows) if report.cached else Tally(computed_prompt=rows)
+                leg.member.encoding.pop(leg, None)
+                self.let_go(now)
+            case m.Dropped():
+                leg.member.embeddings.discard(short_key(key))
+                self._end(key, now, again=True)
+            case m.Refused():
+                return refusal(report)
+            case _:
+                pass
+        return None
+
+    def let_go(self, now: float) -> None:
+        """With no holder to pull them, whole items are left to the cache.
+
+        The next holder may be waiting for pages of a sequence that waits for their room.
+        """
+        if self._asker and self._asker.closed is not None:
+            for key, leg in list(self._legs.items()):
+                if leg and leg.first_token is not None:
+                    self._end(key, now)
+
+    def lose(self, member: Member, now: float) -> None:
+        for key in [key for key, leg in self._legs.items() if leg and leg.member is member]:
+            self._end(key, now, again=True)
+
+    def clear(self, now: float) -> None:
+        for key in list(self._legs):
+            self._end(key, now)
+
+    def close(self, now: float) -> None:
+        """Lets go of the payloads at once, where its cycle with the relay would keep them."""
+        self.clear(now)
+        self._payloads, self._began = {}, lambda _: None
+
+    def _key(self, name: LegId) -> bytes | None:
+        return next((key for key, leg in self._legs.items() if leg and leg.id == name), None)
+
+    def _supply(self, key: bytes) -> None:
+        if (leg := self._legs[key]) and (asker := self._asker) and asker.closed is None:
+            self._courier.send(asker, m.Supply(asker.id, key, leg.source()))
+
+    def _end(self, key: bytes, now: float, *, again: bool = False) -> None:
+        if leg := self._legs[key]:
+            self._offered.discard(leg)
+            self._courier.cancel(leg, now)
+        self._legs[key] = None
+        if not again:
+            del self._legs[key]

@@ -1,0 +1,117 @@
+"""Turns a request away if it could never be served, or if too much is waiting ahead of it.
+
+Workers are shared fairly, so a request is judged only by what would really be ahead of it:
+- Another request counts for no more than this one's own size.
+- A user who has less than an equal share of a full queue is still let in.
+A queue can therefore pass its limit, but only by a factor that is logarithmic in those two.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from baton.errors import RequestError
+from baton.protocol.media import too_many_rows
+from baton.protocol.pages import pages_for
+from baton.protocol.sequence import Sequence
+from baton.router.handoff import Relay
+from baton.router.policy.choice import Policy
+from baton.router.worker_state import Member
+
+
+@dataclass(eq=False)
+class Queued:
+    """What one request has that is waiting for a first token."""
+
+    user: str
+    sequences: int
+    tokens: int
+
+
+class Gate:
+    def __init__(self, policy: Policy, members: Mapping[str, Member]) -> None:
+        # The sequences with no token yet: each one's request, and the prompt tokens that it holds.
+        self.queued: dict[Relay, tuple[Queued, int]] = {}
+        self.queued_tokens = 0
+        # Workers that have left and should be replaced, and until when that is expected.
+        self.expected: dict[Member, float] = {}
+        self._requests: set[Queued] = set()
+        self._policy = policy
+        self._members = members
+        self._media: dict[Relay, tuple[str, int]] = {}  # a user and bytes, by a request's last
+
+    def enqueue(self, request: Queued, prompts: list[list[Relay]]) -> None:
+        self._requests.add(request)
+        self.queued_tokens += request.tokens
+        for first, *others in prompts:
+            self.queued[first] = request, first.prompt_length
+            self.queued |= dict.fromkeys(others, (request, 0))
+
+    def dequeue(self, relay: Relay) -> None:
+        if entry := self.queued.pop(relay, None):
+            request, tokens = entry
+            request.sequences, request.tokens = request.sequences - 1, request.tokens - tokens
+            self.queued_tokens -= tokens
+            if not request.sequences:
+                self._requests.remove(request)
+
+    def hold_media(self, relay: Relay, user: str, payloads: Mapping[bytes, bytes]) -> None:
+        self._media[relay] = user, sum(map(len, payloads.values()))
+
+    def release_media(self, relay: Relay) -> None:
+        self._media.pop(relay, None)
+
+    def check_queue(self, request: Queued) -> None:
+        policy, others = self._policy, self._requests
+        if len(self.queued) >= policy.max_queued:
+            sizes = ((each.user, min(each.sequences, request.sequences)) for each in others)
+            if _is_full(sizes, request.user, policy.max_queued):
+                raise _try_again(f"{len(self.queued)} sequences are already waiting")
+        if self.queued_tokens >= policy.max_queued_tokens:
+            sizes = ((each.user, min(each.tokens, request.tokens)) for each in others)
+            if _is_full(sizes, request.user, policy.max_queued_tokens):
+                raise _try_again(f"{self.queued_tokens} prompt tokens are already waiting")
+
+    def check_fit(self, kv_tokens: int) -> None:
+        """Workers that joined may have less room than this frontend's context length."""
+        room = max((member.capacity for member in self._members.values()), default=0)
+        if 0 < room < kv_tokens and not any(member.fits(kv_tokens) for member in self.expected):
+            raise RequestError(
+                f"this request needs KV for {kv_tokens} tokens, and no worker has more "
+                f"than {room}; lower max_tokens, or the server's --max-model-len",
+                code="context_length_exceeded",
+            )
+
+    def check_wait(self, request: Queued, wait: float) -> None:
+        """`wait` is predicted as if every prompt were one user's."""
+        limit = self._policy.max_queue_seconds
+        if limit is None or wait <= limit:
+            return
+        users = {request.user, *(each.user for each in self._requests)}
+        own = request.tokens + sum(e.tokens for e in self._requests if e.user == request.user)
+        wait *= min(1, len(users) * own / (request.tokens + self.queued_tokens))
+        if wait > limit:
+            message = f"this request would wait about {wait:.0f} s for its turn; try again later"
+            raise RequestError(message, status=429, retry_after=math.ceil(wait - limit))
+
+    def check_media(self, sequence: Sequence) -> None:
+        rows, members = max(span.total for span in sequence.media), self._members.values()
+        blocks = max(
+            (m.info.limits.embedding_blocks for m in [*members, *self.expected]), default=0
+        )
+        if 0 < blocks < pages_for(rows):
+            raise RequestError(too_many_rows(rows, blocks))
+        if _is_full(self._media.values(), sequence.user, self._policy.max_media_bytes):
+            raise _try_again("too much media is being served")
+
+
+def _is_full(sizes: Iterable[tuple[str, int]], user: str, limit: int) -> bool:
+    """Whether the sizes, each with its user, reach the limit, and `user` has a full share of it."""
+    totals = {user: 0}
+    for owner, size in sizes:
+        totals[owner] = totals.get(owner, 0) + size
+    return sum(totals.values()) >= limit and totals[user] * len(totals) >= limit
+
+
+def _try_again(cause: str) -> RequestError:
+    return RequestError(f"{cause}; try again shortly", status=429)

@@ -1,0 +1,1 @@
+"""Chooses the workers for a sequence, from predicted costs and cached prefixes."""

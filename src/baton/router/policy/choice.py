@@ -1,0 +1,136 @@
+"""Chooses a sequence's route: prefill where it will decode, or hand off."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from baton.protocol.costs import prompt_allowance
+from baton.protocol.sequence import LegId, Sequence
+from baton.protocol.workers import RouterName, Split
+from baton.router.encodes import encoding_seconds
+from baton.router.policy.forecast import Forecast, forecast
+from baton.router.policy.index import PrefixIndex
+from baton.router.policy.search import Option, Pool, Search
+from baton.router.worker_state import Cause, Member, Reason
+
+PREFILLERS: Pool = ("prefill",)
+DECODERS: Pool = ("decode", "both")
+# How a second of prefill on a decode worker weighs against a second of the request's own wait, with
+# 0, 1, 2 and more streams there. It counts for something with none, since one may come.
+_STALL_WEIGHTS = (0.5, 0.5, 1.0, 1.5)
+
+
+class Policy(Struct, frozen=True):
+    split: Split = "auto"
+    router: RouterName = "kv"
+    ttft_target: float | None = None  # in seconds
+    max_queued: int = 1024  # sequences that have no token yet
+    max_queued_tokens: int = 1 << 21
+    max_media_bytes: int = 2 << 30  # kept for the requests that are being served
+    max_queue_seconds: float | None = None
+
+
+class Route(NamedTuple):
+    holder: Member
+    taker: Member | None
+    reason: Reason
+    computed: int = 0  # tokens that the holder should not have to compute
+    lender: Member | None = None  # has those tokens, if the holder does not
+    wait: float = 0.0
+    keys: list[int] | None = None  # of the prompt's pages
+    twin: LegId | None = None
+    by_ticket: bool = False  # the holder only stands in for whoever pulls it from the queue
+
+
+class _Verdict(NamedTuple):
+    option: Option
+    taker: Member | None
+    cause: Cause
+    text: str
+
+
+class Chooser:
+    def __init__(self, policy: Policy, index: PrefixIndex) -> None:
+        self._policy = policy
+        self._index = index
+        self._turns: dict[Pool, Iterator[int]] = defaultdict(itertools.count)
+
+    def choose(self, sequence: Sequence, members: Collection[Member], now: float) -> Route | None:
+        """None if no worker has room for the whole sequence."""
+        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        if (verdict := self._decide(sequence, search, now)) is None:
+            return None
+        option, taker, cause, text = verdict
+        seen = forecast(option, taker or option.member, sequence.length, now)
+        if sequence.media:
+            wait, work = encoding_seconds(sequence, option.computed, option.member, members)
+            seen = seen._replace(wait=max(seen.wait, wait), ttft=max(seen.ttft, wait + work))
+        reason = Reason(cause, f"{text}; predicted: {seen}", seen.ttft)
+        return Route(
+            option.member, taker, reason, option.computed, option.lender, seen.wait, search.keys
+        )
+
+    def prefill_on(
+        self, holder: Member, sequence: Sequence, members: Collection[Member], reason: Reason
+    ) -> Route:
+        """For a holder that is given. It may still borrow a prefix."""
+        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        option = search.to_prefill([holder])
+        return Route(holder, None, reason, option.computed, option.lender, keys=search.keys)
+
+    def _decide(self, sequence: Sequence, search: Search, now: float) -> _Verdict | None:
+        split, length, needed = self._policy.split, sequence.length, sequence.kv_tokens
+
+        def alone(members: list[Member], cause: Cause, text: str) -> _Verdict | None:
+            return _Verdict(search.to_prefill(members), None, cause, text) if members else None
+
+        if sequence.sampling.reduction or (needed == length and split != "never"):
+            members = search.shortlist(PREFILLERS, needed) or search.shortlist(DECODERS, needed)
+            return alone(members, "one_token", "one token is wanted, so there is nothing to decode")
+        if not (decoders := search.shortlist(DECODERS, needed)):
+            members = search.shortlist(PREFILLERS, needed)
+            return alone(members, "no_pool", "no decode worker that it fits is ready")
+        if split == "never":
+            return alone(decoders, "policy", "--split is never")
+        if sequence.forward and not sequence.forward.splits:
+            return alone(decoders, "policy", "a request of this kind is passed through whole")
+        holders = [m for m in search.shortlist(PREFILLERS, length) if m.hands_off(sequence)]
+        takers = [m for m in decoders if m.can("reserve")]
+        if not (holders and takers):
+            return alone(decoders, "no_pool", "no prefill worker that it fits is ready")
+        remote, taker = search.to_prefill(holders), search.to_take(takers)
+        if split == "always":
+            return _Verdict(remote, taker, "policy", "--split is always")
+        return self._weigh(search.to_prefill(decoders), remote, taker, length, now)
+
+    def _weigh(
+        self, local: Option, remote: Option, taker: Member, length: int, now: float
+    ) -> _Verdict:
+        decoder = local.member
+        gap_target, ttft_target = decoder.info.limits.gap_target, self._policy.ttft_target
+        if not decoder.streams and local.work <= prompt_allowance(
+            decoder.decode_seconds, gap_target
+        ):
+            return _Verdict(local, None, "short", "it is quick to read, and would stall nobody")
+
+        def misses(seen: Forecast) -> int:
+            late = ttft_target is not None and seen.ttft > ttft_target
+            return late + (gap_target is not None and seen.gap > gap_target * 1.001)
+
+        here, there = forecast(local, decoder, length, now), forecast(remote, taker, length, now)
+        weight = _STALL_WEIGHTS[min(len(decoder.streams), len(_STALL_WEIGHTS) - 1)]
+        # A hand-off delays the second token by up to a step.
+        hands_off = there.ttft + taker.decode_seconds < here.ttft + weight * here.stall
+        if misses(there) != misses(here):
+            hands_off = misses(there) < misses(here)
+        elif ttft_target is not None and not misses(there) and decoder.streams:
+            hands_off = True  # it can afford to spare the streams
+        if not hands_off:
+            return _Verdict(local, None, "quicker", f"handing off would be slower ({there})")
+        if there.ttft < here.ttft and not decoder.streams:
+            return _Verdict(remote, taker, "quicker", f"{decoder.info.id} would be slower ({here})")
+        text = f"it would stall any stream on {decoder.info.id} ({here})"
+        return _Verdict(remote, taker, "no_stall", text)

@@ -1,0 +1,1 @@
+"""`--autoscale`: chooses the workers' roles and number."""

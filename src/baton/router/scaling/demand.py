@@ -1,0 +1,89 @@
+"""How many workers the load of this moment would fill, from queues, costs and the two targets.
+
+It only reads what the router already counts, so requests and tokens pay nothing for it.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from baton.protocol.costs import prompt_allowance
+from baton.router.handoff import Phase
+from baton.router.router import Router
+from baton.router.worker_state import Leg, Member
+
+# Unless the operator sets a TTFT target, it is this long, or this many times a prompt's own work.
+_TTFT_SECONDS = 1.0
+_TTFT_PROMPTS = 4.0
+
+
+class Demand(NamedTuple):
+    prefill: float = 0.0  # in workers, each just meeting its target
+    decode: float = 0.0
+    # What those come from, for the log.
+    queued: float = 0.0  # seconds of prefill that wait behind another prompt
+    streams: float = 0.0
+
+    def towards(self, other: "Demand", share: float) -> "Demand":
+        return Demand(*(a + (b - a) * share for a, b in zip(self, other, strict=True)))
+
+    def __str__(self) -> str:
+        return (
+            f"the TTFT target needs {self.prefill:.1f} workers ({self.queued:.1f} s of prompts are "
+            f"queued), and the gap target {self.decode:.1f} ({self.streams:.0f} streams)"
+        )
+
+
+def measure(router: Router, ttft_target: float | None) -> Demand:
+    prompts: dict[Member, list[float]] = defaultdict(list)
+    streams: dict[Member, list[Leg]] = defaultdict(list)
+    blocked: list[Leg] = []  # prompts that wait for room to decode, which no prefill worker cures
+    for relay in router.relays.values():
+        if (leg := relay.holder) is None or any(relay.supplies.legs()):
+            continue
+        if leg not in leg.member.prompts:
+            streams[leg.member].append(leg)
+        elif relay.phase is Phase.RESERVING or _lacks_room(leg):
+            blocked.append(leg)
+        else:
+            prompts[leg.member].append(leg.member.prompts[leg])
+    members = [member for member in router.members.values() if member.role != "encode"]
+    parts = [_of_member(m, prompts[m] + _others(m), streams[m], ttft_target) for m in members]
+    room = sum(_room(leg.member, 1, leg.length) for leg in blocked)
+    return Demand(*map(sum, zip(Demand(decode=room), *parts, strict=True)))
+
+
+def _of_member(
+    member: Member, prompts: list[float], legs: list[Leg], ttft_target: float | None
+) -> Demand:
+    costs, count = member.costs, len(legs) + member.others_streams
+    keys = sum(leg.length + leg.tokens for leg in legs)
+    if legs:  # other frontends' streams are taken to be as long
+        keys = keys * count // len(legs)
+    # What a step may spend on top of reading the weights, and what these streams do.
+    spare = prompt_allowance(costs.step, member.info.limits.gap_target)
+    spent = costs.decode(count, keys) - costs.step
+    # Steps that are shorter than the target come more often, and so do their tokens.
+    pace = 1.0 if prompts else max(1.0, (costs.step + spare) / (costs.step + spent))
+    decode = min(count, max(pace * spent / spare, _room(member, count, keys)))
+    if not (work := sum(prompts)):
+        return Demand(0, decode, 0, count)
+    busy = max(0, 1 - decode) * min(1, work / spare) if count else 1
+    usual = work / len(prompts)
+    target = ttft_target or max(_TTFT_SECONDS, _TTFT_PROMPTS * usual)
+    # One prompt is never helped by a second worker, however long it is.
+    queued = work - usual
+    return Demand(busy + queued / max(target - usual, usual), decode, queued, count)
+
+
+def _lacks_room(leg: Leg) -> bool:
+    return leg.computing is None and leg.member.wait_for_room(0) > 0
+
+
+def _others(member: Member) -> list[float]:
+    """Other frontends' prompts, of which only the sum is known."""
+    count = member.load.waiting + 1 if member.others_tokens else 0
+    return [member.others_tokens * member.costs.token / count for _ in range(count)]
+
+
+def _room(member: Member, streams: int, keys: int) -> float:
+    return max(streams / member.info.limits.max_num_seqs, keys / member.capacity)

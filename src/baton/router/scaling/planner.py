@@ -1,0 +1,310 @@
+"""Chooses roles and the number of workers. Workers, demand and the time go in; changes come out.
+
+- Roles come first: a worker is started only for a load that no split of the others could carry.
+- A change is made once it has been wanted without a break, and any change restarts that wait. One
+  that undoes the last too soon makes the wait for that one longer.
+- Nothing is started or stopped while a worker is starting, unless the count is out of its range.
+- What somebody else has changed is not undone for a while.
+- It starts and stops only the workers that it keeps, and the range counts only those. It gives
+  roles to the others too, unless another frontend uses them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from baton.protocol.workers import Role, Split
+from baton.router.scaling.demand import Demand
+from baton.router.worker_state import Member
+
+# A pool's load is the workers that it needs over those that it has.
+_PRESSED = 0.9  # above this it asks the other pool for a worker
+_GAIN = 0.85  # and gets one if the higher of the two loads falls to this share
+_ROOMY = 0.8  # what growth aims for, and the most that decoders are left with
+_SLACK = 0.6  # the most that shrinking leaves
+_MAX_BACKOFF = 16
+_REGRET_SECONDS = 900.0  # how long a wait stays longer, beyond the wait itself
+
+
+class Pace(NamedTuple):
+    """In seconds."""
+
+    sample: float = 0.25
+    recent: float = 4.0  # demand is averaged over this for roles
+    lasting: float = 15.0  # and also over this for the count
+    role: float = 2.0  # how long each change must be wanted
+    grow: float = 5.0
+    shrink: float = 60.0
+    retry: float = 30.0  # after a start or stop that came to nothing
+    respect: float = 300.0  # for somebody else's change
+
+
+class Worker(NamedTuple):
+    """One that is not draining."""
+
+    id: str
+    role: Role
+    ready: bool = True
+    kept: bool = True
+    shared: bool = False  # another frontend has work there
+    legs: int = 0
+
+    @classmethod
+    def of(cls, member: Member, *, kept: bool) -> "Worker":
+        shared = bool(member.others_streams or member.others_tokens)
+        legs = len(member.legs) + member.others_streams
+        return cls(member.info.id, member.role, True, kept, shared, legs)
+
+
+class Assign(NamedTuple):
+    workers: list[str]
+    role: Role
+    why: str
+
+
+class Start(NamedTuple):
+    roles: list[Role]
+    why: str
+
+
+class Stop(NamedTuple):
+    workers: list[str]
+    why: str
+
+
+Change = Assign | Start | Stop
+
+
+class _Patience:
+    """The wait before one kind of change, which grows while such changes are being regretted."""
+
+    def __init__(self, seconds: float) -> None:
+        self._least = self._seconds = seconds
+        self._since: float | None = None
+        self._made = self._regretted = -math.inf
+
+    @property
+    def is_wary(self) -> bool:
+        return self._seconds > self._least
+
+    def is_over(self, wanted: bool, now: float) -> bool:
+        if not wanted or self._since is None:
+            self._since = now if wanted else None
+        if now - self._regretted > _REGRET_SECONDS + self._seconds:
+            self._seconds = self._least
+        return self._since is not None and now - self._since >= self._seconds
+
+    def restart(self) -> None:
+        self._since = None
+
+    def made(self, now: float) -> None:
+        self._made = now
+
+    def undone(self, now: float) -> None:
+        if now - self._made < 15 * self._least:
+            self._seconds = min(4 * self._seconds, _MAX_BACKOFF * self._least)
+            self._regretted = now
+        self._made = -math.inf
+
+
+class Planner:
+    def __init__(self, least: int, most: int, split: Split, pace: Pace) -> None:
+        self._least, self._most, self._split, self._pace = least, most, split, pace
+        self._recent = self._lasting = Demand()
+        self._sampled: float | None = None
+        self._to_prefill, self._to_decode = _Patience(pace.role), _Patience(pace.role)
+        self._growing, self._shrinking = _Patience(pace.grow), _Patience(pace.shrink)
+        self._roles: dict[str, Role] = {}  # of the ready workers, as it has left them
+        self._kept: int | None = None  # and the count; None if it cannot tell
+        self._decoder: Role = "both"  # what the operator calls a worker that decodes
+        self._owes_prefill = False  # the last prefill worker has gone
+        self._hands_off: dict[str, float] = {}  # until when each worker's role is not its to change
+        self._may_grow = self._may_shrink = self._may_retry = -math.inf
+        self._tries = 0  # at a size, since the last that worked
+
+    def plan(self, workers: Sequence[Worker], demand: Demand, now: float) -> Change | None:
+        """To be called every `Pace.sample`. A change is to be made, or `refused`, by the next."""
+        workers = [worker for worker in workers if worker.role != "encode"]
+        self._average(demand, now)
+        self._notice(workers, now)
+        change = self._assign([w for w in workers if w.ready], now) or self._resize(workers, now)
+        if change:
+            self._restart()
+        return change
+
+    def refused(self, now: float) -> None:
+        """The last change was not made, or not in full."""
+        self._kept = None
+        if now >= self._may_retry:
+            self._back_off(now)
+
+    def _average(self, demand: Demand, now: float) -> None:
+        # After a pause, one sample does not stand for all of it.
+        seconds = 0 if self._sampled is None else min(now - self._sampled, 4 * self._pace.sample)
+        self._recent = self._recent.towards(demand, -math.expm1(-seconds / self._pace.recent))
+        self._lasting = self._lasting.towards(demand, -math.expm1(-seconds / self._pace.lasting))
+        self._sampled = now
+
+    def _notice(self, workers: list[Worker], now: float) -> None:
+        """Takes in what has changed since it last looked."""
+        until = now + self._pace.respect
+        self._hands_off = {name: end for name, end in self._hands_off.items() if end > now}
+        for worker in workers:
+            is_changed = self._roles.get(worker.id, worker.role) != worker.role
+            if is_changed or (worker.shared and not worker.kept):
+                self._hands_off[worker.id] = until
+            if self._tries and worker.kept and worker.ready and worker.id not in self._roles:
+                self._tries, self._may_retry = 0, now + self._pace.lasting  # to see what it brings
+        roles = {worker.id: worker.role for worker in workers if worker.ready}
+        if roles != self._roles:
+            self._restart()
+        kept = sum(worker.kept for worker in workers)
+        if self._kept is not None and kept > self._kept:
+            self._may_shrink = until
+        elif self._kept is not None and kept < self._kept:  # or one has failed to start
+            self._may_grow = until
+        gone = self._roles.keys() - {worker.id for worker in workers}
+        self._owes_prefill |= any(self._roles[name] == "prefill" for name in gone)
+        self._roles, self._kept = roles, kept
+        present = {worker.role for worker in workers}
+        self._owes_prefill &= "prefill" not in present
+        if present:
+            self._decoder = "both" if "both" in present and "decode" not in present else "decode"
+
+    def _restart(self) -> None:
+        for patience in (self._to_prefill, self._to_decode, self._growing, self._shrinking):
+            patience.restart()
+
+    def _assign(self, ready: list[Worker], now: float) -> Assign | None:
+        free = sorted((w for w in ready if w.id not in self._hands_off), key=lambda w: w.legs)
+        prefillers = [worker.id for worker in free if worker.role == "prefill"]
+        decoders = [worker.id for worker in free if worker.role != "prefill"]
+        present = sum(worker.role == "prefill" for worker in ready)
+        choices = range(present - len(prefillers), present + len(decoders) + 1)
+        best = self._best_split(self._recent, present, len(ready), choices)
+        if self._to_prefill.is_wary or self._to_decode.is_wary:
+            lasting = self._best_split(self._lasting, present, len(ready), choices)
+            best = sorted([present, best, lasting])[1]  # as far as both agree
+        more = best - present
+        is_due = self._to_prefill.is_over(more > 0, now), self._to_decode.is_over(more < 0, now)
+        if not any(is_due):
+            return None
+        role: Role = "prefill" if more > 0 else self._decoder
+        names = (decoders if more > 0 else prefillers)[: abs(more)]
+        made, undone = self._to_prefill, self._to_decode
+        if more < 0:
+            made, undone = undone, made
+        made.made(now)
+        undone.undone(now)
+        self._roles |= dict.fromkeys(names, role)
+        why = f"{self._recent}; {present} prefill and {len(ready) - present} decode"
+        return Assign(names, role, why)
+
+    def _best_split(self, demand: Demand, present: int, total: int, choices: range) -> int:
+        """How many of the workers should prefill, where `present` do."""
+        prefill, decode = demand.prefill, demand.decode
+        if total < 2 or not (present or self._owes_prefill):
+            return present
+        if self._split == "never":  # prefill workers get no work
+            return choices[0] if prefill + decode > _PRESSED * (total - present) else present
+
+        def load(count: int) -> float:
+            return max(prefill / max(count, 0.5), decode / max(total - count, 0.5))
+
+        # Reading more prompts is no use while their streams would miss the gap target.
+        if decode > total - present and present > 1:
+            most = max(1, total - math.ceil(decode), choices[0])
+        else:
+            most = max(present, total - max(1, math.ceil(decode / _ROOMY)))
+        allowed = [count for count in choices if 1 <= count <= most]
+        best = min(allowed, key=load, default=present)
+        pays = load(present) > _PRESSED and load(best) < _GAIN * load(present)
+        return best if pays or present > most else present
+
+    def _resize(self, workers: list[Worker], now: float) -> Start | Stop | None:
+        kept, total = sum(worker.kept for worker in workers), len(workers)
+        may_try = now >= self._may_retry
+        if not self._least <= kept <= self._most:
+            if not may_try:
+                return None
+            why = f"it keeps {kept}, and --autoscale is {self._least}:{self._most}"
+            if kept < self._least:
+                return self._start(workers, self._least - kept, why, now)
+            return self._stop(workers, kept - self._most, why)
+        # A burst is no reason to grow, nor a lull to shrink.
+        low = Demand(*map(min, self._recent, self._lasting))
+        high = Demand(*map(max, self._recent, self._lasting))
+        is_split = self._is_split(workers)
+        is_settled = all(worker.ready for worker in workers)
+        can_grow = is_settled and may_try and kept < self._most and now >= self._may_grow
+        can_shrink = is_settled and kept > self._least and now >= self._may_shrink
+        surplus = total - _size(high, _SLACK, is_split)
+        grows = self._growing.is_over(can_grow and self._is_short(low, workers), now)
+        shrinks = self._shrinking.is_over(can_shrink and surplus > 0, now)
+        if grows:
+            short = min(total, _size(low, _ROOMY, is_split) - total)
+            if any(worker.shared for worker in workers):  # their planners will add the rest
+                short = math.ceil(short * kept / total)
+            self._shrinking.undone(now)
+            count = min(short, self._most - kept)
+            return self._start(workers, count, f"{low}; it has {total}", now)
+        if shrinks:
+            self._shrinking.made(now)
+            count = min(surplus, math.ceil(kept / 2), kept - self._least)
+            return self._stop(workers, count, f"{high}; it has {total}")
+        return None
+
+    def _is_short(self, demand: Demand, workers: list[Worker]) -> bool:
+        # A queue that is this far below its lasting average will be gone in a few minutes.
+        if self._recent.queued < 0.95 * self._lasting.queued and demand.decode < demand.prefill:
+            return False
+        is_split = self._is_split(workers)
+        if is_split and demand.prefill > max(1, sum(w.role == "prefill" for w in workers)):
+            demand = demand._replace(decode=demand.decode / _ROOMY)  # or none would be given up
+        return _size(demand, 1, is_split) > len(workers)
+
+    def _is_split(self, workers: list[Worker]) -> bool:
+        has_prefill = self._owes_prefill or any(worker.role == "prefill" for worker in workers)
+        return has_prefill and self._split != "never"
+
+    def _start(self, workers: list[Worker], count: int, why: str, now: float) -> Start:
+        roles, is_split = [worker.role for worker in workers], self._is_split(workers)
+        for _ in range(count):
+            prefill = roles.count("prefill")
+            decode = len(roles) - prefill
+            is_behind = self._lasting.prefill * decode > self._lasting.decode * prefill
+            wanted = is_split and decode and (is_behind or not prefill)
+            roles.append("prefill" if wanted else self._decoder)
+        self._kept = (self._kept or 0) + count
+        self._back_off(now)  # until one of them is ready
+        return Start(roles[len(workers) :], why)
+
+    def _stop(self, workers: list[Worker], count: int, why: str) -> Stop:
+        staying, names = workers.copy(), []
+        for _ in range(count):
+            prefill = sum(worker.role == "prefill" for worker in staying)
+            decode = len(staying) - prefill
+            is_ahead = self._lasting.prefill * (decode - 1) < self._lasting.decode * (prefill - 1)
+            from_prefill = decode < 2 or is_ahead or self._split == "never"
+            *_, leaver = min(
+                ((w.role == "prefill") != from_prefill, w.ready, w.legs, w)
+                for w in staying
+                if w.kept
+            )
+            staying.remove(leaver)
+            names.append(leaver.id)
+        self._owes_prefill = self._is_split(workers) and all(w.role != "prefill" for w in staying)
+        self._kept = (self._kept or 0) - count
+        return Stop(names, why)
+
+    def _back_off(self, now: float) -> None:
+        self._may_retry = now + self._pace.retry * min(2**self._tries, _MAX_BACKOFF)
+        self._tries += 1
+
+
+def _size(demand: Demand, load: float, is_split: bool) -> int:
+    """The fewest workers that would have no more than this load."""
+    together = max(1, math.ceil((demand.prefill + demand.decode) / load))
+    if together == 1 or not is_split:
+        return together
+    return max(1, math.ceil(demand.prefill / load)) + max(1, math.ceil(demand.decode / load))

@@ -1,0 +1,1 @@
+"""Wires a frontend process together, for `baton serve` and `baton worker`."""

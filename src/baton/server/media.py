@@ -1,0 +1,73 @@
+"""Sets up the frontend's way in for media. Only a multimodal model's server imports this."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from baton.config.settings import Settings
+from baton.errors import RequestError, SetupError
+from baton.media.fetch import Fetcher
+from baton.media.files import PASS_THROUGH, FileWrapper
+from baton.media.intake import Intake
+from baton.media.processor.client import Preparer
+from baton.media.processor.messages import Setup
+from baton.models.vllm_config import media_tokens
+from baton.protocol.media import Modality
+from baton.text.template.placeholders import Placeholders
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
+
+
+def open_intake(settings: Settings, folder: Path) -> Intake:
+    limits = settings.limits_on_media
+    defaults = json.dumps(settings.mm_processor_kwargs, sort_keys=True)
+    return Intake(
+        _fetcher(settings),
+        Preparer(Setup(str(folder), limits, defaults), settings.mm_processor_timeout),
+        limits,
+        settings.limit_mm_per_prompt,
+        shaping=msgspec.json.encode([defaults, limits]),
+        cache_bytes=int(settings.mm_processor_cache_gb * 2**30),
+    )
+
+
+def open_file_intake(settings: Settings, folder: Path, tokenizer: Tokenizer) -> Intake:
+    """For workers that read files with a processor of their own."""
+    candidates, brackets = media_tokens(folder)
+    # Any other token is also a piece of ordinary text, and could not be told from what users type.
+    ids = tokenizer.added_ids.intersection(set(brackets).union(*candidates.values()))
+    spellings = {token: tokenizer.piece(token) for token in ids}
+    reserved = tuple(spellings.values())
+    placeholders = Placeholders(tokenizer, {}, reserved)
+    template = ChatTemplate(folder, placeholders.tokenizer, settings.chat_template, placeholders)
+    chosen = {}
+    for modality, tokens in candidates.items():
+        if tokens := [token for token in tokens if token in ids]:
+            written = _probe(template, modality)
+            token = next((t for t in tokens if spellings[t] in written), tokens[0])
+            chosen[modality] = token, spellings[token]
+    return Intake(
+        _fetcher(settings),
+        FileWrapper(chosen, reserved),
+        settings.limits_on_media,
+        settings.limit_mm_per_prompt,
+        shaping=b"",
+        cache_bytes=0,  # there is no work to save
+        advice=PASS_THROUGH,
+    )
+
+
+def _probe(template: ChatTemplate, modality: Modality) -> str:
+    try:
+        return template.render([{"role": "user", "content": [{"type": modality, modality: ""}]}])
+    except RequestError:
+        return ""
+
+
+def _fetcher(settings: Settings) -> Fetcher:
+    local = settings.allowed_local_media_path
+    folder = Path(local).expanduser() if local else None
+    if folder and not folder.is_dir():
+        raise SetupError(f"--allowed-local-media-path {local} is not a folder")
+    return Fetcher(settings.limits_on_media, settings.allowed_media_domains, folder)

@@ -1,0 +1,1 @@
+"""`--api-server-count`: several frontend processes on one port."""

@@ -1,0 +1,1 @@
+"""Metrics, traces, request history, request logs and KV events."""

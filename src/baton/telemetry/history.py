@@ -1,0 +1,206 @@
+"""A frontend's latest requests and hand-offs. It keeps counts and times, and no tokens."""
+
+import heapq
+import time
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import attrgetter
+
+from baton.errors import RequestError
+from baton.protocol.sequence import OPERATOR
+from baton.router.dispatcher import Observer
+from baton.router.handoff import Relay
+from baton.router.worker_state import Cause, Leg, Member
+from baton.telemetry.metrics import Outcome
+from baton.telemetry.status import Departure, Flow, LegStatus, RequestStatus, RequestSummary
+
+# How many ended sequences' legs are kept. The router bounds those that are running.
+RECENT_SEQUENCES = 4096
+LISTED_REQUESTS = 50
+FLOW_SECONDS = 30
+_LISTED_WORKERS = 8  # of one request
+_LISTED_DEPARTURES = 16
+
+
+@dataclass(eq=False, slots=True)
+class _Record:
+    id: str
+    user: str
+    arrived: float
+    prompt_tokens: int
+    choices: list[list[Leg]]  # the router's own lists, which grow as the request goes on
+    alias: str | None = None
+    ended: float | None = None
+    outcome: Outcome | None = None
+    status: int | None = None
+    reason: str | None = None
+
+    @property
+    def weight(self) -> int:
+        return len(self.choices) or 1
+
+
+class RecentRequests:
+    def __init__(self) -> None:
+        self._records: dict[str, _Record] = {}
+        self._aliases: dict[str, _Record] = {}
+        self._ended: deque[_Record] = deque()
+        self._sequences = 0  # of those
+
+    def add(self, response_id: str, user: str, relays: list[Relay], prompt_tokens: int) -> None:
+        choices = [relay.legs for relay in relays]
+        self._records[response_id] = _Record(
+            response_id, user, relays[0].arrived, prompt_tokens, choices
+        )
+
+    def alias(self, response_id: str, alias: str) -> None:
+        """For the id that vLLM gave. Those repeat if a client's do, and the latest wins."""
+        record = self._aliases[alias] = self._records[response_id]
+        record.alias = alias
+
+    def end(
+        self, response_id: str, user: str, outcome: Outcome, error: RequestError | None
+    ) -> None:
+        """A request that was refused has not been added, and has no legs."""
+        now = time.monotonic()
+        record = self._records.setdefault(response_id, _Record(response_id, user, now, 0, []))
+        record.ended, record.outcome = now, outcome
+        if error:
+            record.status, record.reason = error.status, _reason(error)
+        self._ended.append(record)
+        self._sequences += record.weight
+        while self._sequences > RECENT_SEQUENCES:
+            oldest = self._ended.popleft()
+            self._sequences -= oldest.weight
+            self._records.pop(oldest.id, None)
+            if oldest.alias and self._aliases.get(oldest.alias) is oldest:
+                del self._aliases[oldest.alias]
+
+    def describe(self, response_id: str, user: str = OPERATOR) -> RequestStatus | None:
+        """The operator sees every user's requests, and any other user only their own."""
+        record = self._records.get(response_id) or self._aliases.get(response_id)
+        if record is None or user not in (OPERATOR, record.user):
+            return None
+        legs = [
+            _describe(choice, leg, record.arrived)
+            for choice, legs in enumerate(record.choices)
+            for leg in legs
+        ]
+        return RequestStatus(response_id, legs, _summarise(record))
+
+    def search(self, text: str) -> list[RequestSummary]:
+        """The latest with `text` in their ids."""
+        records = reversed(self._records.values())
+        found = (r for r in records if text in r.id or text in (r.alias or ""))
+        return list(map(_summarise, islice(found, LISTED_REQUESTS)))
+
+
+def latest(requests: Iterable[RequestSummary]) -> list[RequestSummary]:
+    """Of several frontends' lists."""
+    return heapq.nlargest(LISTED_REQUESTS, requests, key=attrgetter("arrived"))
+
+
+def _summarise(record: _Record) -> RequestSummary:
+    now, legs = time.monotonic(), [leg for legs in record.choices for leg in legs]
+    first = min((leg.first_token for leg in legs if leg.first_token is not None), default=None)
+    path = groupby(leg.member.info.id for legs in record.choices[:1] for leg in legs)
+    return RequestSummary(
+        id=record.alias or record.id,
+        arrived=round(time.time() - (now - record.arrived), 3),
+        outcome=record.outcome or "running",
+        status=record.status,
+        prompt_tokens=record.prompt_tokens,
+        output_tokens=sum(leg.tokens for leg in legs),
+        first_token_ms=_since(record.arrived, first),
+        elapsed_ms=round(1000 * ((record.ended or now) - record.arrived), 2),
+        workers=[worker for worker, _ in islice(path, _LISTED_WORKERS)],
+        reason=record.reason,
+    )
+
+
+def _reason(error: RequestError) -> str:
+    """A message about bad input may quote that input, so only its field is named."""
+    if error.status in (408, 429) or error.status >= 500 or error.code == "context_length_exceeded":
+        return str(error)[:300]
+    if error.code == "model_not_found":
+        return "it names a model that this server does not have"
+    problem = "is too large" if error.status == 413 else "is not valid"
+    if error.code == "unsupported_parameter":
+        problem = "is not supported"
+    return f"{(error.param or 'the body')[:100]} {problem}"
+
+
+def _since(arrived: float, moment: float | None) -> float | None:
+    return None if moment is None else round(1000 * (moment - arrived), 2)
+
+
+def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
+    reason = leg.reason.text
+    if leg.reason.ttft is not None and leg.first_token is not None and leg.stage != "decode":
+        reason += f"; it came in {1000 * (leg.first_token - leg.opened):.0f} ms"
+    return LegStatus(
+        choice=choice,
+        stage=leg.stage,
+        worker=leg.member.info.id,
+        cause=leg.reason.cause,
+        reason=reason,
+        cached_tokens=leg.tally.cached,
+        fetched_tokens=leg.tally.fetched,
+        computed_prompt_tokens=leg.tally.computed_prompt,
+        output_tokens=leg.tokens,
+        routed_ms=_since(arrived, leg.opened),
+        started_ms=_since(arrived, leg.started),
+        computing_ms=_since(arrived, leg.computing),
+        first_token_ms=_since(arrived, leg.first_token),
+        ended_ms=_since(arrived, leg.closed),
+        transfer_ms=round(1000 * leg.tally.pull_seconds, 2),
+    )
+
+
+class RecentFlows(Observer):
+    """Counts hand-offs by the second, so that its size does not grow with their rate."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[tuple[int, Counter[tuple[str, str, Cause]]]]
+        self._seconds = deque(maxlen=FLOW_SECONDS)
+
+    def began(self, relay: Relay, leg: Leg) -> None:
+        holders = [each for each in relay.legs if each.stage != "encode"]
+        if leg.stage == "encode" and holders:
+            source, target = leg, holders[-1]
+        elif leg in holders[1:]:
+            source, target = holders[holders.index(leg) - 1], leg
+        else:
+            return
+        if source.member is not target.member:
+            second = int(time.monotonic())
+            if not self._seconds or self._seconds[-1][0] != second:
+                self._seconds.append((second, Counter()))
+            self._seconds[-1][1][
+                source.member.info.id, target.member.info.id, leg.reason.cause
+            ] += 1
+
+    def flows(self) -> list[Flow]:
+        since = time.monotonic() - FLOW_SECONDS
+        total = Counter[tuple[str, str, Cause]]()
+        for second, counts in self._seconds:
+            if second >= since:
+                total.update(counts)
+        return [Flow(*way, count) for way, count in total.items()]
+
+
+class RecentDepartures(Observer):
+    def __init__(self) -> None:
+        self._left: deque[tuple[Member, float]] = deque(maxlen=_LISTED_DEPARTURES)
+
+    def departed(self, member: Member, now: float) -> None:
+        self._left.appendleft((member, now))
+
+    def departures(self) -> list[Departure]:
+        """The latest first."""
+        now = time.monotonic()
+        return [
+            Departure(m.info.id, m.role, m.is_drained, round(now - at, 1)) for m, at in self._left
+        ]

@@ -1,0 +1,266 @@
+"""What /metrics shows. docs/operating.md describes each metric.
+
+A scrape asks no worker. All counting happens on the event loop, in plain numbers, because
+prometheus_client's own counters would take a lock for every token.
+"""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Literal, get_args
+
+from msgspec import Struct
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from baton.protocol.messages import Token
+from baton.protocol.sequence import Reply
+from baton.router.dispatcher import Observer
+from baton.router.handoff import Relay
+from baton.router.router import Router
+from baton.router.worker_state import Leg, Member
+from baton.telemetry.usage import cached_tokens, expansion
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Outcome = Literal["completed", "aborted", "failed", "invalid", "overloaded"]
+
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_GAPS = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_COPIES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+# The share of the loop's time that writing the workers' figures may take, however many they are.
+_WORKERS_SHARE = 0.02
+
+_TOKENS = {
+    "prompt": "Prompt tokens of sequences that got a first token.",
+    "cached": "Those of them that a prefix cache had.",
+    "computed_prompt": "Prompt tokens that workers computed.",
+    "fetched": "Tokens whose KV moved between workers.",
+    "generation": "Tokens generated.",
+    "encoded_media": "Rows of embeddings that workers computed.",
+    "cached_media": "Rows that an embedding cache had.",
+}
+_OF_WORKERS: list[tuple[str, str, str, Callable[[Member], float]]] = [
+    ("running", "gauge", "Sequences that it runs.", lambda w: w.load.running),
+    ("waiting", "gauge", "Sequences that wait or are reserved.", lambda w: w.load.waiting),
+    ("leases", "gauge", "Open leases.", lambda w: w.load.leases),
+    ("pages", "gauge", "KV pages in all.", lambda w: w.info.limits.pages),
+    ("pinned_pages", "gauge", "Pages in use.", lambda w: w.load.pages.pinned),
+    ("cached_pages", "gauge", "Pages kept for a prefix hit.", lambda w: w.load.pages.cached),
+    ("embedding_blocks", "gauge", "Blocks for media in all.", lambda w: w.load.embeddings.total),
+    ("pinned_embedding_blocks", "gauge", "Blocks in use.", lambda w: w.load.embeddings.pinned),
+    ("cached_embedding_blocks", "gauge", "Blocks kept.", lambda w: w.load.embeddings.cached),
+    ("step_seconds", "gauge", "A predicted step of decoding.", lambda w: w.decode_seconds),
+    ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
+]
+
+_Figures = dict[str, dict[str, float]]  # by metric, and then by label
+
+
+class Totals(Struct, frozen=True):
+    """All that one frontend has counted, in a form that adds up."""
+
+    counts: _Figures = {}
+    gauges: _Figures = {}
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(_add(self.counts, other.counts), _add(self.gauges, other.gauges))
+
+
+def _add(left: _Figures, right: _Figures) -> _Figures:
+    both = left | right
+    for name in left.keys() & right.keys():
+        ours, theirs = left[name], right[name]
+        both[name] = ours | {label: ours.get(label, 0) + value for label, value in theirs.items()}
+    return both
+
+
+def is_stream(reply: Reply) -> bool:
+    return reply.content_type.startswith("text/event-stream")
+
+
+class _Histogram:
+    def __init__(self, name: str, text: str, bounds: tuple[float, ...]) -> None:
+        self.name, self._text, self._bounds = f"baton:{name}_seconds", text, bounds
+        self._edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
+        self._counts = [0] * len(self._edges)
+        self._sum = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def figures(self) -> dict[str, float]:
+        return {"sum": self._sum, **dict(zip(self._edges, accumulate(self._counts), strict=True))}
+
+    def metric(self, labels: dict[str, str], figures: Mapping[str, float]) -> Metric:
+        metric = Metric(self.name, self._text, "histogram")
+        for edge in self._edges:
+            metric.add_sample(f"{self.name}_bucket", labels | {"le": edge}, figures[edge])
+        metric.add_sample(f"{self.name}_count", labels, figures["+Inf"])
+        metric.add_sample(f"{self.name}_sum", labels, figures["sum"])
+        return metric
+
+
+class _Section(Collector):
+    def __init__(self, metrics: Callable[[], Iterator[Metric]]) -> None:
+        self._metrics = metrics
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        return self._metrics()
+
+    def write(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class Metrics(Observer):
+    def __init__(self, model_name: str, router: Router) -> None:
+        self.requests: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
+        self._labels = {"model_name": model_name}
+        self._router = router
+        self._ttft = _Histogram("time_to_first_token", "From admission.", _WAITS)
+        self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAPS)
+        self._queue = _Histogram("request_queue_time", "From admission to a first step.", _WAITS)
+        self._transfer = _Histogram("transfer", "Spent copying a leg's KV.", _COPIES)
+        self._histograms = (self._ttft, self._gap, self._queue, self._transfer)
+        self._tokens = dict.fromkeys(_TOKENS, 0)
+        self._routes: Counter[tuple[str, str]] = Counter()
+        self._hand_offs: Counter[str] = Counter()
+        self._last_token: dict[Relay, float] = {}
+        self._shown = Totals()
+        self._server, self._workers = _Section(self._of_server), _Section(self._of_workers)
+        self._listed: list[Member] = []
+        self._listing = b""
+        self._listing_expires = 0.0
+
+    def totals(self) -> Totals:
+        relays, members = self._router.relays.values(), self._router.members
+        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in relays)
+        counts: _Figures = {
+            **{histogram.name: histogram.figures() for histogram in self._histograms},
+            "tokens": dict(self._tokens),
+            "requests": {str(outcome): count for outcome, count in self.requests.items()},
+            "routes": {" ".join(route): count for route, count in self._routes.items()},
+            "hand_offs": dict(self._hand_offs),
+        }
+        gauges: _Figures = {
+            "sequences": {"running": running, "waiting": len(relays) - running},
+            "backlog": {name: member.backlog for name, member in members.items() if member.backlog},
+        }
+        return Totals(counts, gauges)
+
+    def scrape(self, others: Sequence[Totals] = ()) -> bytes:
+        """`others` are the other frontends', always in one order, lest rounding lower a sum."""
+        self._shown = sum(others, self.totals())
+        members, now = list(self._router.members.values()), time.monotonic()
+        if members != self._listed or now >= self._listing_expires:
+            start = time.thread_time()
+            self._listed, self._listing = members, self._workers.write()
+            self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
+        return self._server.write() + self._listing
+
+    def began(self, relay: Relay, leg: Leg) -> None:
+        self._routes[leg.stage, leg.reason.cause] += 1
+        first = next((each for each in relay.legs if each.stage != "encode"), leg)
+        if leg.stage != "encode" and leg is not first:
+            self._hand_offs[leg.reason.cause] += 1
+
+    def token(self, relay: Relay, token: Token, now: float) -> None:
+        if not relay.forwards:
+            self._tokens["generation"] += 1
+        elif not (token.reply and token.reply.data and is_stream(token.reply)):
+            return  # a whole reply does not say when its tokens came
+        if (last := self._last_token.get(relay)) is None:
+            self._first_token(relay, now)
+        else:
+            self._gap.add(now - last)
+        self._last_token[relay] = now
+
+    def count_usage(self, prompt: int, cached: int, generation: int) -> None:
+        """For a reply that is passed through, whose pieces are not tokens."""
+        self._tokens["prompt"] += prompt
+        self._tokens["cached"] += cached
+        self._tokens["generation"] += generation
+
+    def ended(self, relay: Relay, now: float) -> None:
+        self._last_token.pop(relay, None)
+        for leg in relay.legs:
+            if leg.stage == "encode":
+                self._tokens["encoded_media"] += leg.tally.computed_prompt
+                self._tokens["cached_media"] += leg.tally.cached
+                continue
+            self._tokens["computed_prompt"] += leg.tally.computed_prompt
+            if leg.tally.fetched:
+                self._tokens["fetched"] += leg.tally.fetched
+                self._transfer.add(leg.tally.pull_seconds)
+
+    def _first_token(self, relay: Relay, now: float) -> None:
+        self._ttft.add(now - relay.arrived)
+        computing = next((leg.computing for leg in relay.legs if leg.computing), now)
+        self._queue.add(computing - relay.arrived)
+        leg = next(leg for leg in relay.legs if leg.tokens)
+        # As in `usage`, a shared prompt counts once.
+        if leg.reason.cause != "choice" and not relay.forwards:
+            self._tokens["prompt"] += relay.prompt_length + expansion(relay)
+            self._tokens["cached"] += cached_tokens(relay)
+
+    def _of_server(self) -> Iterator[Metric]:
+        counts, sequences = self._shown.counts, self._shown.gauges["sequences"]
+        members = self._router.members.values()
+        pinned = sum(member.load.pages.pinned for member in members)
+        pages = sum(member.info.limits.pages for member in members)
+        for name, text, value in [
+            ("num_requests_running", "Sequences that have been in a step.", sequences["running"]),
+            ("num_requests_waiting", "Sequences that have not.", sequences["waiting"]),
+            ("kv_cache_usage_perc", "The share of KV pages in use.", pinned / max(pages, 1)),
+        ]:
+            yield self._metric(f"vllm:{name}", "gauge", text, [({}, value)])
+        for histogram in self._histograms:
+            yield histogram.metric(self._labels, counts[histogram.name])
+        for name, text in _TOKENS.items():
+            tokens = counts["tokens"][name]
+            yield self._metric(f"baton:{name}_tokens", "counter", text, [({}, tokens)])
+        yield self._metric(
+            "baton:requests",
+            "counter",
+            "Requests that have ended.",
+            [({"outcome": outcome}, count) for outcome, count in counts["requests"].items()],
+        )
+        routes = [(route.split(), count) for route, count in counts["routes"].items()]
+        yield self._metric(
+            "baton:routes",
+            "counter",
+            "Legs that began.",
+            [({"stage": stage, "cause": cause}, n) for (stage, cause), n in routes],
+        )
+        yield self._metric(
+            "baton:hand_offs",
+            "counter",
+            "Legs that took over from another.",
+            [({"cause": cause}, count) for cause, count in counts["hand_offs"].items()],
+        )
+
+    def _of_workers(self) -> Iterator[Metric]:
+        members = self._router.members.values()
+        backlogs = self._shown.gauges["backlog"]
+
+        def backlog(member: Member) -> float:
+            return backlogs.get(member.info.id, 0.0)
+
+        owed = ("backlog_seconds", "gauge", "Predicted prefill that it owes.", backlog)
+        for name, kind, text, read in [*_OF_WORKERS, owed]:
+            samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in members]
+            yield self._metric(f"baton:worker_{name}", kind, text, samples)
+
+    def _metric(
+        self, name: str, kind: str, text: str, samples: list[tuple[dict[str, str], float]]
+    ) -> Metric:
+        metric = Metric(name, text, kind)
+        for labels, value in samples:
+            metric.add_sample(name + "_total" * (kind == "counter"), self._labels | labels, value)
+        return metric

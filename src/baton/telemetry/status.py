@@ -1,0 +1,98 @@
+"""What the routes under /cluster show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from baton.protocol.joining import Invitation, JoinRequest
+from baton.protocol.messages import ErrandName
+from baton.protocol.workers import Role, WorkerStatus
+from baton.router.worker_state import Cause, Stage
+from baton.telemetry.metrics import Outcome, Totals
+
+
+class Cluster(Protocol):
+    """The server as a whole, which may be several frontends."""
+
+    async def unready(self) -> str | None:
+        """Why requests should not be sent now."""
+
+    async def workers(self) -> Sequence[WorkerStatus]: ...
+    async def invite(self, request: JoinRequest) -> Invitation: ...
+    async def drain(self, worker: str) -> None: ...
+    async def set_role(self, worker: str, role: Role) -> None: ...
+    async def scale(self, sizes: Mapping[Role, int]) -> None: ...
+    async def describe(self, response_id: str, user: str) -> "RequestStatus | None": ...
+    async def search(self, text: str) -> "list[RequestSummary]": ...
+    async def vitals(self) -> "Vitals": ...
+    async def abort(self, name: str, user: str) -> list[str]: ...
+    async def clear_caches(self) -> None: ...
+    async def clear_media(self) -> None: ...
+    async def run_errand(self, name: ErrandName, body: bytes) -> None: ...
+    async def scrape(self) -> bytes: ...
+
+
+class Workers(Struct):
+    workers: list[WorkerStatus]
+
+
+class LegStatus(Struct):
+    choice: int
+    stage: Stage
+    worker: str
+    cause: Cause
+    reason: str
+    cached_tokens: int
+    fetched_tokens: int
+    computed_prompt_tokens: int
+    output_tokens: int
+    routed_ms: float | None
+    started_ms: float | None
+    computing_ms: float | None
+    first_token_ms: float | None
+    ended_ms: float | None
+    transfer_ms: float  # a duration
+
+
+class RequestSummary(Struct):
+    id: str
+    arrived: float  # in Unix time
+    outcome: Outcome | Literal["running"]
+    status: int | None  # of its error
+    prompt_tokens: int
+    output_tokens: int
+    first_token_ms: float | None
+    elapsed_ms: float
+    workers: list[str]  # of its first choice, in order
+    reason: str | None  # why it was refused or failed; it quotes nothing of the request
+
+
+class RequestStatus(Struct):
+    id: str
+    legs: list[LegStatus]
+    summary: RequestSummary
+
+
+class Flow(Struct):
+    """Recent hand-offs from one worker to another."""
+
+    source: str
+    target: str
+    cause: Cause
+    count: int
+
+
+class Departure(Struct):
+    """A worker that has left."""
+
+    worker: str
+    role: Role
+    planned: bool  # it was drained, and did not crash, freeze or lose its connection
+    seconds_ago: float
+
+
+class Vitals(Struct):
+    totals: Totals
+    flows: list[Flow]  # each frontend's, one after another
+    pools: dict[Role, int]  # the sizes that scaling changes

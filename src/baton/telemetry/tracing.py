@@ -1,0 +1,122 @@
+"""OpenTelemetry traces: a span for each request, and within it one for each leg.
+
+Spans are written when the request ends, from the times that the router keeps anyway, so a token
+costs nothing. They hold no prompt and no output.
+"""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from urllib.parse import urlsplit
+
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from baton.errors import SetupError
+from baton.router.handoff import Relay
+from baton.router.worker_state import Leg
+
+_PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+_HTTP_PORT, _HTTP_PATH = 4318, "/v1/traces"
+# A collector that is away must not hold up a shutdown for long.
+_EXPORT_SECONDS = 3
+# Spans are written on the event loop, and a request may have thousands of sequences.
+_MAX_SEQUENCES = 128
+_NAMES = {
+    "status": "http.response.status_code",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
+
+
+class Traces:
+    def __init__(self, endpoint: str, model: str) -> None:
+        resource = Resource.create({SERVICE_NAME: "baton"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self._tracer = self._provider.get_tracer("baton")
+        self._model = model
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+    def write(
+        self,
+        name: str,
+        headers: Mapping[str, str],
+        arrived: float,
+        relays: Sequence[Relay],
+        details: Mapping[str, object],
+    ) -> None:
+        clock = _Clock()
+        parent = TraceContextTextMapPropagator().extract(headers, Context())
+        span = self._tracer.start_span(
+            "llm_request", parent, SpanKind.SERVER, start_time=clock.at(arrived)
+        )
+        if span.is_recording():
+            span.set_attributes({"gen_ai.response.id": name, "gen_ai.request.model": self._model})
+            for key, value in details.items():
+                if isinstance(value, str | int):
+                    span.set_attribute(_NAMES.get(key, f"baton.{key}"), value)
+            if details["outcome"] == "failed":
+                span.set_status(StatusCode.ERROR)
+            for choice, relay in enumerate(relays[:_MAX_SEQUENCES]):
+                for leg in relay.legs:
+                    self._write_leg(choice, leg, set_span_in_context(span), clock)
+        span.end(clock.at(None))
+
+    def _write_leg(self, choice: int, leg: Leg, parent: Context, clock: "_Clock") -> None:
+        attributes: dict[str, str | float] = {
+            "baton.worker": leg.member.info.id,
+            "baton.choice": choice,
+            "baton.cause": leg.reason.cause,
+            "baton.reason": leg.reason.text,
+            "baton.cached_tokens": leg.tally.cached,
+            "baton.fetched_tokens": leg.tally.fetched,
+            "baton.computed_prompt_tokens": leg.tally.computed_prompt,
+            "baton.output_tokens": leg.tokens,
+            "baton.transfer_seconds": leg.tally.pull_seconds,
+        }
+        span = self._tracer.start_span(
+            leg.stage, parent, attributes=attributes, start_time=clock.at(leg.opened)
+        )
+        for event, moment in [("started", leg.started), ("first_token", leg.first_token)]:
+            if moment is not None:
+                span.add_event(event, timestamp=clock.at(moment))
+        span.end(clock.at(leg.closed))
+
+
+class _Clock:
+    """From monotonic seconds to nanoseconds of the calendar. None is now."""
+
+    def __init__(self) -> None:
+        self._now, self._monotonic = time.time_ns(), time.monotonic()
+
+    def at(self, moment: float | None) -> int:
+        return self._now - (0 if moment is None else round(1e9 * (self._monotonic - moment)))
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    url = urlsplit(endpoint)
+    is_http = url.scheme != "grpc" and (url.port == _HTTP_PORT or bool(url.path.strip("/")))
+    given = next(filter(None, map(os.environ.get, _PROTOCOLS)), None)
+    match given or ("http/protobuf" if is_http else "grpc"):
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
+
+            path = url.path.rstrip("/") or _HTTP_PATH
+            return http.OTLPSpanExporter(url._replace(path=path).geturl(), timeout=_EXPORT_SECONDS)
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
+
+            # Its own handlers would log at every fork, though a child execs at once.
+            os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+            return grpc.OTLPSpanExporter(
+                url.netloc, insecure=url.scheme != "https", timeout=_EXPORT_SECONDS
+            )
+        case other:
+            raise SetupError(f"{_PROTOCOLS[0]} takes grpc or http/protobuf, not {other!r}")

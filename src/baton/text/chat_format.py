@@ -1,0 +1,157 @@
+"""Turns a conversation into one model's prompt, a grammar, and a way to read the reply."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from baton.errors import RequestError
+from baton.protocol.media import Item
+from baton.text.conversation import Conversation, Function, Medium, Turn, parts_of, text_of
+from baton.text.grammar.compile import bounded
+from baton.text.template.placeholders import Placeholders
+from baton.text.template.prompt import Prompter
+from baton.text.template.template import ChatTemplate
+from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.tools.formats import (
+    ARGS,
+    END_THINK,
+    HERMES,
+    LLAMA,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    THINK,
+    Notation,
+    Thinking,
+)
+from baton.text.tools.grammar import reply_grammar
+from baton.text.tools.parser import NAME, Reader
+from baton.text.traced import is_trusted, plain
+
+CallFormat = Literal["auto", "hermes", "llama3_json", "mistral"]
+ReasoningFormat = Literal["auto", "think", "none"]
+
+MAX_FUNCTIONS = 128
+MAX_FUNCTIONS_BYTES = 512 << 10
+_MAX_NAME = 128
+
+
+@dataclass(frozen=True)
+class Script:
+    text: str  # the prompt, with its special tokens written out
+    grammar: str | None
+    markers: frozenset[int]  # special tokens whose spelling a reader must be shown
+    reader: Callable[[], Reader]
+    source: str  # what is tokenised: the same, `Traced`, with each item's text for its placeholder
+    items: tuple[Item, ...]  # in the prompt's order
+    lacks_start: bool  # the tokeniser is to add its special tokens
+
+
+class Dialect:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        calls: CallFormat = "auto",
+        reasoning: ReasoningFormat = "auto",
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._placeholders = template.placeholders
+        self._prompter = Prompter(
+            tokenizer, template, _notations(tokenizer, calls), forced=calls != "auto"
+        )
+        hinted = template.mentions(THINK, END_THINK) or tokenizer.token_id(END_THINK) is not None
+        self._thinks = reasoning == "think" or (reasoning == "auto" and hinted)
+
+    def prepare(self, conversation: Conversation) -> Script:
+        names = _callable(conversation)
+        text = self._prompter.write(conversation)
+        notation, thinking = self._prompter.notation, self._thinking(conversation, text)
+        tags = (notation.tags if names else ()) + (
+            () if thinking == "never" else (THINK, END_THINK)
+        )
+        ids = {tag: token for tag in tags if (token := self._tokenizer.token_id(tag)) is not None}
+        grammar = reply_grammar(conversation, notation, thinking, ids)
+        reader = functools.partial(
+            Reader,
+            thinking,
+            notation,
+            names,
+            parallel=conversation.parallel,
+            enforced=grammar is not None,
+            forced=conversation.choice not in ("auto", "none"),
+            anywhere=conversation.structure is None,  # a structure's strings may hold any text
+        )
+        markers = frozenset(ids.values()) & self._tokenizer.special_ids
+        if not (placeholders := self._placeholders):
+            return Script(plain(text), grammar, markers, reader, text, (), lacks_start=False)
+        media = conversation.media()
+        source, items = placeholders.fill(text, media)
+        if len(items) < len(media):
+            raise self._left_out(conversation, placeholders)
+        # A processor adds them, unless its template has written the first itself.
+        start = self._tokenizer.special_tokens.get("bos_token")
+        lacks_start = not (start and text.startswith(start) and is_trusted(text, 0, len(start)))
+        return Script(plain(text), grammar, markers, reader, source, items, lacks_start)
+
+    def _left_out(self, conversation: Conversation, placeholders: Placeholders) -> RequestError:
+        """Names a part that makes no difference to the prompt's count of placeholders."""
+
+        def count(turns: list[Turn]) -> int:
+            return len(
+                list(placeholders.find(self._prompter.write(replace(conversation, turns=turns))))
+            )
+
+        def without(medium: Medium, turn: Turn) -> Turn:
+            return replace(turn, content=["" if p is medium else p for p in parts_of(turn.content)])
+
+        turns, media = conversation.turns, conversation.media()
+        written = count(turns)
+        dropped = (m for m in media if count([without(m, turn) for turn in turns]) == written)
+        medium = next(dropped, media[-1])
+        return RequestError(
+            f"{medium.param}: the model's chat template leaves out this {medium.modality}; put it "
+            "in a user message, or serve the model with another --chat-template",
+            param=medium.param,
+        )
+
+    def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
+        if not self._thinks:
+            return "never"
+        end = prompt.rstrip()
+        if conversation.continue_final_message and (
+            begun := text_of(conversation.turns[-1].content)
+        ):
+            return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "never"
+        return "open" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
+
+
+def _notations(tokenizer: Tokenizer, calls: CallFormat) -> list[Notation]:
+    """Those that `calls` allows, with the one that the tokeniser suggests first."""
+    mistral = [MISTRAL_LIST, MISTRAL_ARGS]
+    if tokenizer.token_id(ARGS) is not None:
+        mistral.reverse()
+    families = {"hermes": [HERMES], "llama3_json": [LLAMA], "mistral": mistral}
+    allowed = [HERMES, *mistral, LLAMA] if calls == "auto" else families[calls]
+    return sorted(allowed, key=lambda notation: tokenizer.token_id(notation.opener) is None)
+
+
+def _callable(conversation: Conversation) -> frozenset[str]:
+    functions, choice = conversation.functions, conversation.choice
+    if len(functions) > MAX_FUNCTIONS:
+        raise RequestError(f"tools may list {MAX_FUNCTIONS} functions", param="tools")
+    bounded(functions, MAX_FUNCTIONS_BYTES, "tools", "tools")
+    names = frozenset(function.name for function in functions)
+    if not all(0 < len(name) <= _MAX_NAME and NAME.fullmatch(name) for name in names):
+        raise RequestError(
+            f"a function's name is 1 to {_MAX_NAME} letters, digits or any of _-./:", param="tools"
+        )
+    if len(names) < len(functions):
+        raise RequestError("two functions have the same name", param="tools")
+    if isinstance(choice, Function) and choice.name not in names:
+        raise RequestError("tool_choice names a function that is not in tools", param="tool_choice")
+    if choice == "required" and not names:
+        raise RequestError("tool_choice requires a call, but tools is empty", param="tool_choice")
+    return frozenset() if choice == "none" else names

@@ -1,0 +1,70 @@
+"""A tokeniser as llguidance needs it.
+
+llguidance can read tokenizer.json, but misreads some SentencePiece layouts. Given the bytes that
+the detokeniser uses, a grammar describes exactly the text that the client gets.
+
+llguidance expects a token for every byte. Each byte that has none gets a stand-in, with an id past
+the tokeniser's, which `writable` takes out of a mask.
+"""
+
+from collections.abc import Sequence
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from baton.text.tokenizer.tokenizer import Tokenizer
+
+# Put before a text, it takes the space that a tokeniser may add at the start.
+_LEAD = "\x02"
+_LONGEST = 32  # bytes of a token, where text is matched greedily
+_BYTES = [bytes([byte]) for byte in range(0xFF)]  # llguidance keeps 0xFF to mark special tokens
+
+
+def grammar_tokenizer(tokenizer: Tokenizer, end_ids: Sequence[int]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, end_ids)), eos_token=list(end_ids))
+
+
+def writable(mask: bytes, lexicon: LLTokenizer, vocab: int) -> bytes:
+    """A mask's bits below the tokeniser's `vocab`. It is an error if it allows only stand-ins."""
+    bits = int.from_bytes(mask, "little")
+    real = bits & ((1 << vocab) - 1)
+    if bits and not real:
+        [byte] = lexicon.decode_bytes([bits.bit_length() - 1])
+        what = repr(chr(byte)) if byte < 0x80 else f"that has the byte {byte:#x} in UTF-8"
+        raise ValueError(f"the model cannot write the character {what}, for want of a token")
+    return real.to_bytes(-(-vocab // 8), "little")
+
+
+class _Vocabulary:
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_ids[0]
+        self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab)))
+        # A tag such as </think> is never part of a text that a grammar describes.
+        tags = {t for t in tokenizer.added_ids if self.tokens[t][:1] + self.tokens[t][-1:] == b"<>"}
+        unspoken = {token for token, spelt in enumerate(self.tokens) if not spelt}
+        special = tokenizer.special_ids.union(tags, unspoken, end_ids)
+        self.special_token_ids = sorted(special)
+        self._by_bytes = {spelt: t for t, spelt in enumerate(self.tokens) if t not in special}
+        for byte in _BYTES:
+            if self._by_bytes.setdefault(byte, len(self.tokens)) == len(self.tokens):
+                self.tokens.append(byte)
+        self._special = special
+        self._lead = len(tokenizer.encode(_LEAD, add_special_tokens=False))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly `text`: the tokeniser's own, or else the longest."""
+        ids = self._tokenizer.encode(
+            _LEAD + text.decode(errors="replace"), add_special_tokens=False
+        )
+        ids = ids[self._lead :]
+        if self._special.isdisjoint(ids) and b"".join(self.tokens[token] for token in ids) == text:
+            return ids
+        ids = []
+        while text:
+            starts = (text[:length] for length in range(min(len(text), _LONGEST), 0, -1))
+            start = next(start for start in starts if start in self._by_bytes)
+            ids.append(self._by_bytes[start])
+            text = text[len(start) :]
+        return ids

@@ -1,0 +1,66 @@
+"""Where media stand in a prompt.
+
+A media token comes only from the template or from an item. The same spelling is ordinary text
+wherever a client types it, in a completion's prompt too.
+"""
+
+import re
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from baton.errors import RequestError
+from baton.protocol.media import Item, Modality, Span
+from baton.text.conversation import Medium
+from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.traced import Traced, concat, is_trusted, trust
+
+
+class Placeholders:
+    def __init__(
+        self, tokenizer: Tokenizer, spellings: Mapping[Modality, str], reserved: Collection[str]
+    ) -> None:
+        """`spellings` are what a template writes for a part, and `reserved` the media tokens."""
+        self.written = dict(spellings)
+        self._placeholder = _any_of(spellings.values())
+        self.tokenizer = tokenizer.with_media_tokens(reserved)
+
+    def find(self, prompt: str) -> Iterator[re.Match[str]]:
+        """The placeholders that the template wrote."""
+        return (m for m in self._placeholder.finditer(prompt) if is_trusted(prompt, *m.span()))
+
+    def fill(self, prompt: str, media: Sequence[Medium]) -> tuple[Traced, tuple[Item, ...]]:
+        """The prompt with each item's text for its placeholder, and the items in its order."""
+        waiting: dict[str, deque[Medium]] = {text: deque() for text in self.written.values()}
+        for medium in media:
+            waiting[self.written[medium.modality]].append(medium)
+        items: list[Item] = []
+        pieces, start = [], 0
+        for found in self.find(prompt):
+            if not waiting[found[0]]:
+                message = f"the model's chat template writes {found[0]} for no part"
+                raise RequestError(message, param="messages")
+            items.append(waiting[found[0]].popleft().item)
+            pieces += [prompt[start : found.start()], trust(items[-1].text)]
+            start = found.end()
+        return concat([*pieces, prompt[start:]]), tuple(items)
+
+
+def find_spans(ids: Sequence[int], items: Sequence[Item]) -> tuple[Span, ...]:
+    spans: list[Span] = []
+    for token in {item.token for item in items}:
+        rows = sum(item.rows for item in items if item.token == token)
+        if (found := ids.count(token)) != rows:
+            message = f"the prompt has {found} tokens for media, and its media have {rows} rows"
+            raise RequestError(message, param="messages")
+    for item in items:
+        first, total = 0, item.rows
+        for stretch in item.stretches:
+            start = ids.index(item.token, spans[-1].end if spans else 0)
+            spans.append(Span(start, stretch, item.key, first, total))
+            first += stretch.rows
+    return tuple(spans)
+
+
+def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+    nothing = "(?!)"  # an empty pattern would match everywhere
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or nothing)

@@ -1,0 +1,223 @@
+"""Writes a conversation's prompt, making up for what the model's template cannot do.
+
+What a template can do is found by rendering a small conversation and looking at the result.
+"""
+
+import functools
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from baton.errors import RequestError
+from baton.text import cancel
+from baton.text.conversation import Call, Content, Conversation, Function, Turn, as_json, join
+from baton.text.template.contents import ContentWriter
+from baton.text.template.template import ChatTemplate
+from baton.text.template.turns import fit_calls, fit_roles, pair_results
+from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.tools.formats import (
+    END_THINK,
+    HERMES,
+    LLAMA,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    THINK,
+    Notation,
+)
+from baton.text.traced import Traced, trust, trust_matches
+
+_FUNCTION = Function(
+    "probe_offered",
+    "A probe.",
+    {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}},
+)
+_CALLS = [Call(f"probe000{n}", f"probe_called{n}", '{"x": "y"}') for n in range(2)]
+_QUESTION = Turn("user", "A question.")
+_ROLES = {"s": "system", "u": "user", "t": "tool"} | dict.fromkeys("abc", "assistant")
+_TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
+_SIGNS = {
+    HERMES: r'<tool_call>\s*\{\s*"name":\s*"probe_called',
+    MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{\s*"name":\s*"probe_called',
+    MISTRAL_ARGS: r"\[TOOL_CALLS\]\s*probe_called",
+    LLAMA: r'\{\s*"name":\s*"probe_called0",\s*"parameters"',
+}
+
+
+class Prompter:
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate, notations: list[Notation], forced: bool
+    ) -> None:
+        """Takes the one of `notations` that the template writes, or else the first.
+
+        A template with a notation of its own is not shown the tools, unless that is `forced`.
+        """
+        self._template = template
+        self._content = ContentWriter(template)
+        self._takes = functools.cache(self._writes_every_turn)
+        self._arguments_as_text = self._needs_reasoning = False
+        # A few refuse an assistant's turn that has no reasoning, even an empty one.
+        self._needs_reasoning = not self._writes_every_turn(False, "uau")
+        # Most want arguments as an object. The others print them or add them to a text.
+        as_object = self._history(1, True)
+        self._arguments_as_text = not as_object or "{'x': 'y'}" in as_object
+        offer, history = self._probe([_QUESTION], True), self._history(1, True)
+        seen = [n for n in notations if re.search(_SIGNS[n], history)]
+        if not history and HERMES in notations and HERMES.opener in offer:
+            seen = [HERMES]
+        self.notation = (seen or notations)[0]
+        understood = forced or bool(seen)
+        self._offers = understood and _FUNCTION.name in offer
+        # How many calls it can write in a turn (two stands for any), with tools and without.
+        self._writes = {
+            tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
+            for tools in (False, True)
+        }
+        self._tags = self._find_tags(tokenizer)
+
+    def write(self, conversation: Conversation) -> Traced:
+        functions = [] if conversation.choice == "none" else conversation.functions
+        tools = [_tool(function) for function in functions] if self._offers else []
+        takes = functools.partial(self._takes, bool(tools))
+        turns = pair_results(list(map(self._as_written, conversation.turns)), self.notation)
+        turns = fit_calls(turns, self.notation, takes, self._writes[bool(tools)])
+        if functions and not tools:
+            turns = self._with_offer(turns, functions)
+        turns = fit_roles(turns, takes)
+        return self._template.render(
+            self._messages(turns),
+            tools or None,
+            kwargs=conversation.template_kwargs,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+        )
+
+    def _find_tags(self, tokenizer: Tokenizer) -> frozenset[str]:
+        """The control tokens that a reply may show as text, less any that open or close a turn."""
+        chat = self._probe([Turn(_ROLES[letter], "A text.") for letter in "uau"], False)
+        chat += self._probe([Turn("system", "A text."), _QUESTION], False)
+        shown = tokenizer.control_ids - tokenizer.special_ids - tokenizer.media_ids
+        tags = {tag for tag in map(tokenizer.piece, shown) if tag not in chat}
+        return frozenset({*tags, THINK, END_THINK, *self.notation.tags})
+
+    def _as_written(self, turn: Turn) -> Turn:
+        """Undoes what becoming a message did to a reply: its tags are tokens again.
+
+        A system turn keeps such tags too, since it may show the model how to write them.
+        """
+        cancel.check()
+        if turn.role not in ("assistant", "system"):
+            return turn
+
+        def tagged(text: str) -> str:
+            tags = (found for found in _TAG.finditer(text) if found[0] in self._tags)
+            return trust_matches(text, tags)
+
+        content: Content = (
+            tagged(turn.content)
+            if isinstance(turn.content, str)
+            else [tagged(part) if isinstance(part, str) else part for part in turn.content]
+        )
+        calls = [replace(call, arguments=_respelt(call.arguments)) for call in turn.calls]
+        reasoning = turn.reasoning and tagged(turn.reasoning)
+        return replace(turn, content=content, calls=calls, reasoning=reasoning)
+
+    def _messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
+        return [self._message(turn) for turn in turns]
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        """Templates ask whether a key is there, so none is there with nothing to say."""
+        cancel.check()
+        read = str if self._arguments_as_text else _arguments
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": read(call.arguments)},
+            }
+            for call in turn.calls
+        ]
+        optional = {
+            "name": turn.name,
+            "tool_calls": calls,
+            "tool_call_id": turn.call_id,
+            "reasoning": turn.reasoning,
+            "reasoning_content": turn.reasoning,
+        }
+        # The role is trusted, since some templates build a token from it, as in <|user|>.
+        message = {"role": trust(turn.role), "content": self._content.write(turn.content)}
+        if self._needs_reasoning and turn.role == "assistant":
+            message["reasoning_content"] = ""
+        return message | {key: value for key, value in optional.items() if value}
+
+    def _with_offer(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
+        listed = "\n".join(as_json(_tool(function)["function"]) for function in functions)
+        example = self.notation.write([("function_name", '{"argument_name": "value"}')])
+        offer: Content = (
+            f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n"
+            + example
+            + "\nIts result will be sent to you. If you need no function, just answer."
+        )
+        if turns and turns[0].role == "system":
+            offer, turns = join("\n\n", turns[0].content, offer), turns[1:]
+        return [Turn("system", offer), *turns]
+
+    def _writes_every_turn(self, tools: bool, order: str) -> bool:
+        """`order` has a letter for each turn, as in turns.py."""
+        call, turns = _CALLS[0], []
+        for index, letter in enumerate(order):
+            turn = Turn(_ROLES[letter], "" if letter == "c" else f"probe_text{index}")
+            if letter in "bc":
+                turn.calls = [call]
+            elif letter == "t":
+                turn.name, turn.call_id = call.name, call.id
+            turns.append(turn)
+        text = self._probe(turns, tools)
+        has_call = call.name in text or not any(turn.calls for turn in turns)
+        return has_call and all(str(turn.content) in text for turn in turns)
+
+    def _history(self, count: int, tools: bool) -> str:
+        """A prompt with `count` earlier calls, if the template writes them and their results."""
+        calls = _CALLS[:count]
+        results = [Turn("tool", f"result_{c.id}", c.name, call_id=c.id) for c in calls]
+        text = self._probe([_QUESTION, Turn("assistant", calls=calls), *results], tools)
+        return text if all(c.name in text and f"result_{c.id}" in text for c in calls) else ""
+
+    def _probe(self, turns: list[Turn], tools: bool) -> str:
+        messages = self._messages(turns)
+        try:
+            return self._template.render(messages, [_tool(_FUNCTION)] if tools else None)
+        except RequestError:
+            cancel.check()  # the client's leaving says nothing about the template
+            return ""
+
+
+def _tool(function: Function) -> dict[str, Any]:
+    """Some templates fail without a description or parameters."""
+    described = {
+        "name": function.name,
+        "description": function.description or "",
+        "parameters": function.parameters or {"type": "object", "properties": {}},
+    }
+    return {"type": "function", "function": described}
+
+
+def _arguments(text: str) -> dict[str, Any] | str:
+    """An object. What a model got wrong stays a text, so that it can be told and try again."""
+    try:
+        value = msgspec.json.decode(text.strip() or "{}")
+        if isinstance(value, str):  # the client serialised it twice
+            value = msgspec.json.decode(value.strip() or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return text
+    return {} if value is None else value if isinstance(value, dict) else text
+
+
+def _respelt(text: str) -> str:
+    """Arguments with the spacing and escapes of a model, whatever a client made of them."""
+    arguments = _arguments(text)
+    try:
+        return text if isinstance(arguments, str) else as_json(arguments)
+    except RecursionError:
+        return text

@@ -1,0 +1,288 @@
+"""Jinja as transformers sets it up, with a bound on the time and text of one rendering.
+
+The result is `Traced`: the characters that come from the template's own source are trusted.
+"""
+
+import functools
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from operator import add
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from baton.text import cancel, traced
+from baton.text.template import growth
+from baton.text.traced import Traced
+
+MAX_SECONDS = 2.0  # of this thread's CPU time, so a busy machine refuses nothing more
+MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
+
+
+@dataclass
+class _Budget:
+    deadline: float  # in this thread's CPU time
+    characters: int
+    next_look: float = 0.0  # by the wall clock, which is much cheaper to read
+
+    def spend(self, characters: int = 0) -> None:
+        self.characters -= characters
+        if self.characters < 0:
+            _refuse("it writes too much text")
+        if (now := time.monotonic()) < self.next_look:
+            return
+        self.next_look = now + 0.005
+        if time.thread_time() > self.deadline:
+            _refuse("it takes too long")
+        cancel.check()
+
+    def spend_on_printing(self, value: object) -> None:
+        """A list may hold one long text, or one other list, any number of times."""
+        waiting = [value]
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, dict | list | tuple):
+                items = [*value, *value.values()] if isinstance(value, dict) else value
+                self.spend(sum(len(item) if isinstance(item, str) else 1 for item in items))
+                waiting += (item for item in items if not isinstance(item, str))
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training. Here it only has to pass its body through."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which the model was not trained on."""
+    encoder, budget = json.JSONEncoder(ensure_ascii=ensure_ascii, **options), _budget.get()
+    if not options:
+        budget.spend_on_printing(value)
+        return encoder.encode(value)
+    budget.spend(growth.size(encoder.indent))
+    pieces = []
+    for piece in encoder.iterencode(value):  # an indent or a separator is repeated for each
+        budget.spend(len(piece))
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _listed(args: Iterable[object]) -> list[Any]:
+    """An iterator could not be measured and then used."""
+    return [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
+
+
+def _own(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without those that Jinja adds to a call."""
+    return {k: v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")}
+
+
+def _metered(function: Callable[..., Any], cost: Callable[..., int]) -> Callable[..., Any]:
+    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts an argument of its own first
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        listed = _listed(args)
+        _budget.get().spend(cost(*listed[own:], **kwargs))
+        return function(*listed, **kwargs)
+
+    return metered
+
+
+# Asking for the context keeps Jinja from calling these while it compiles.
+@jinja2.pass_context
+def _each(_: Context, values: Iterable[object]) -> Iterator[object]:
+    budget = _budget.get()
+    for value in values:
+        budget.spend()
+        yield value
+
+
+@jinja2.pass_context
+def _written(_: Context, value: object) -> object:
+    text = _text(value)
+    _budget.get().spend(len(text))
+    return text
+
+
+@jinja2.pass_context
+def _concatenated(_: Context, values: list[object]) -> str:
+    """`a ~ b ~ c`"""
+    texts = list(map(_text, values))
+    _budget.get().spend(growth.of_sum(texts))
+    return traced.concat(texts)
+
+
+@jinja2.pass_context
+def _added(_: Context, values: list[Any]) -> Any:
+    """`a + b + c`"""
+    if isinstance(values[0], int):
+        return functools.reduce(add, values)
+    _budget.get().spend(growth.of_sum(values))
+    if traced.STRINGS.issuperset(map(type, values)):
+        return traced.concat(values)
+    total = functools.reduce(add, values)
+    # What `safe` returns escapes the HTML in its neighbours. If they had none, they are unchanged.
+    return same if isinstance(total, str) and (same := traced.concat(values)) == total else total
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    _budget.get().spend_on_printing(value)
+    return str(value)
+
+
+def _tracing_filters(filters: dict[str, Any]) -> dict[str, Any]:
+    """Jinja's own versions of these would lose track of trusted text."""
+    join, indent, title, safe = (filters[name] for name in ("join", "indent", "title", "safe"))
+
+    @functools.wraps(join)
+    def joined(context: object, value: object, d: object = "", attribute: object = None) -> Any:
+        return join(context, value, Traced(str(d)), attribute)
+
+    def indented(text: str, *args: Any, **kwargs: Any) -> Any:
+        result = indent(text, *args, **kwargs)
+        if not isinstance(text, Traced):
+            return result
+        pairs = zip((text + "\n").splitlines(), (result + "\n").splitlines(), strict=False)
+        lines = [new.removesuffix(old) + old for old, new in pairs]
+        return same if (same := Traced("\n").join(lines)) == result else result
+
+    return {
+        "join": joined,
+        "indent": indented,
+        "title": lambda text: traced.recased(str(text), title(text)),
+        "safe": lambda text: text if isinstance(text, Traced) else safe(text),
+    }
+
+
+class _Instrument(NodeTransformer):
+    """Makes a template's own strings trusted, and has its loops, `+` and `~` spend the budget."""
+
+    def __init__(self) -> None:
+        self.strings: list[Traced] = []
+
+    def visit_Const(self, node: nodes.Const) -> nodes.Expr:
+        return self._trusted(node.value) if isinstance(node.value, str) else node
+
+    def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Expr:
+        return self._trusted(node.data)
+
+    # A key, or a string that is only compared, is never written. It stays a constant, for speed.
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        node.node, node.arg = self.visit(node.node), self._unless_constant(node.arg)
+        return node
+
+    def visit_Operand(self, node: nodes.Operand) -> nodes.Node:
+        node.expr = self._unless_constant(node.expr)
+        return node
+
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        node.iter = self._filter("_each", node.iter)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
+        return self._filter("_concatenated", nodes.List(list(map(self.visit, node.nodes))))
+
+    def visit_Add(self, node: nodes.Expr) -> nodes.Expr:
+        terms = []
+        while isinstance(node, nodes.Add):
+            terms.append(node.right)
+            node = node.left
+        return self._filter("_added", nodes.List(list(map(self.visit, [node, *terms[::-1]]))))
+
+    def _unless_constant(self, node: nodes.Expr) -> Any:
+        return node if isinstance(node, nodes.Const) else self.visit(node)
+
+    def _trusted(self, text: str) -> nodes.Expr:
+        """A constant can only be a plain `str`, so the compiled template looks the string up."""
+        self.strings.append(traced.trust(text))
+        strings = nodes.EnvironmentAttribute("strings")
+        return nodes.Filter(
+            nodes.Const(len(self.strings) - 1), "_string", [strings], [], None, None
+        )
+
+    def _filter(self, name: str, value: nodes.Node) -> nodes.Expr:
+        return nodes.Filter(value, name, [], [], None, None)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "%"})
+    concat = staticmethod(traced.concat)
+
+    def __init__(self, names: dict[str, str]) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
+            finalize=_written,
+        )
+        self._instrument = _Instrument()
+        self.strings = self._instrument.strings
+        self.filters |= _tracing_filters(self.filters)
+        self.filters.update(tojson=_to_json, string=_text, _string=lambda at, strings: strings[at])
+        self.filters.update(_each=_each, _added=_added, _concatenated=_concatenated)
+        self.filters |= {n: _metered(self.filters[n], cost) for n, cost in growth.FILTERS.items()}
+        del self.globals["lipsum"]
+        self.globals.update(
+            names, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+        )
+
+    def load(self, source: str) -> jinja2.Template:
+        tree = self._instrument.visit(self.parse(source)).set_lineno(1)
+        return self.from_string(tree.set_environment(self))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Jinja's general check takes most of the time of a template that loops over a namespace.
+        if type(obj) in (Namespace, LoopContext):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps `format`
+        text, added = getattr(method, "__self__", None), 0
+        if isinstance(text, str) and (cost := growth.METHODS.get(method.__name__)):
+            args = tuple(_listed(args))
+            added = cost(text, *args, **_own(kwargs))
+        _budget.get().spend(added)
+        if isinstance(text, Traced) and method.__name__ == "format":
+            call = functools.partial(super().call, context, function)
+            return traced.fill(text, call, *args, **_own(kwargs))
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _budget.get().spend(growth.of_operator(operator, left, right))
+        if isinstance(left, int) and isinstance(right, int):
+            bits = {"*": left.bit_length() + right.bit_length(), "**": left.bit_length() * right}
+            if bits.get(operator, 0) > 4096:
+                _refuse("it computes too large a number")
+        return super().call_binop(context, operator, left, right)
+
+
+def render(template: jinja2.Template, values: dict[str, Any]) -> Traced:
+    _budget.set(_Budget(time.thread_time() + MAX_SECONDS, MAX_CHARACTERS))
+    return traced.concat(template.generate(values))

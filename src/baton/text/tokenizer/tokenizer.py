@@ -1,0 +1,180 @@
+"""A model folder's tokeniser and special tokens."""
+
+import copy
+import functools
+import re
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import tokenizers
+
+from baton.errors import SetupError
+from baton.text import cancel
+from baton.text.tokenizer.files import Spec, read_spec
+from baton.text.tokenizer.spelling import Spelling
+from baton.text.traced import Traced, is_trusted, plain
+
+# An added token such as <tool_call> marks a prompt's structure even if it is not called special.
+# Other added tokens are pieces of ordinary text: words, runs of spaces, and Gemma's HTML tags.
+_MARKUP = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+_HTML = re.compile(
+    r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span"
+    r"|strong|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
+# Put before a piece of a text, it keeps the piece from being tokenised as the start of one.
+_MIDDLE = secrets.token_hex(16)
+
+
+class Tokenizer:
+    """An id that is not in the vocabulary has no text, and is never an error."""
+
+    def __init__(self, folder: Path) -> None:
+        spec = read_spec(folder)
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(spec.json)
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"{folder / 'tokenizer.json'} is not a tokeniser: {error}") from error
+        self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
+        self._before, self._after = _added_around(self._inner, spec)
+        self._inner.post_processor = None  # `encode` adds its tokens
+        self._spelling = Spelling(spec.decoders)
+        self._bytes: dict[int, bytes] = {}  # filled as tokens are met
+        self._added = self._inner.get_added_tokens_decoder()
+
+        self.config = spec.config
+        self.special_tokens = spec.special_tokens
+        self.added_ids = frozenset(self._added)
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        # The tokens that a client's text in a chat cannot spell.
+        self.control_ids = self.special_ids.union(
+            i
+            for i, token in self._added.items()
+            if _MARKUP.fullmatch(token.content) and not _HTML.fullmatch(token.content)
+        )
+        self.media_ids: frozenset[int] = frozenset()  # nor can any text of a client's spell these
+        self.strips_space = self._spelling.strips_space
+        self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *self._added, 0) + 1
+
+    @property
+    def stop_ids(self) -> set[int]:
+        token = self.token_id(self.special_tokens.get("eos_token", ""))
+        return set() if token is None else {token}
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """In a `Traced` text, only trusted characters spell a control token."""
+        guarded = self.control_ids if isinstance(text, Traced) else self.media_ids
+        # The batch forms release the GIL.
+        ids: list[int] = (
+            self._encode_guarded(text, guarded)
+            if guarded
+            else self._inner.encode_batch_fast([text])[0].ids
+        )
+        return self._before + ids + self._after if add_special_tokens else ids
+
+    def with_media_tokens(self, spellings: Iterable[str]) -> Self:
+        other = copy.copy(self)
+        other.media_ids = self.added_ids & frozenset(map(self._inner.token_to_id, spellings))
+        other.control_ids = self.control_ids | other.media_ids
+        return other
+
+    def _encode_guarded(self, text: str, guarded: frozenset[int]) -> list[int]:
+        """Encodes as usual, and then again as mere text wherever a guarded token was typed.
+
+        Added tokens cut a text into stretches that are tokenised apart, so only the stretch between
+        the two nearest tokens that stand is done again.
+        """
+        [encoding] = self._inner.encode_batch([text])
+        found, characters = encoding.ids, plain(text)
+        ids: list[int] = []
+        next_index = next_character = 0  # just after the last added token that stands
+        typed = False
+        for index in [i for i, token in enumerate(found) if token in self.added_ids]:
+            start, end = encoding.token_to_chars(index) or (0, 0)
+            spelt = characters[start:end]  # a token may take in the spaces beside it
+            core = end - len(spelt.lstrip()), start + len(spelt.rstrip())
+            if found[index] in guarded and not is_trusted(text, *core):
+                typed = True
+                continue
+            if typed:
+                ids += self._encode_literally(characters, next_character, start, guarded)
+            ids += found[index if typed else next_index : index + 1]
+            next_index, next_character, typed = index + 1, end, False
+        if typed:
+            return ids + self._encode_literally(characters, next_character, len(text), guarded)
+        return [*ids, *found[next_index:]]
+
+    def _encode_literally(
+        self, text: str, start: int, end: int, guarded: frozenset[int]
+    ) -> list[int]:
+        cancel.check()
+        stretch = text[start:end]
+        [encoding] = self._literal.encode_batch_fast([_MIDDLE + stretch if start else stretch])
+        found: list[int] = encoding.ids[1:] if start else encoding.ids
+        if guarded.isdisjoint(found):
+            return found
+        # A vocabulary may reach a control token by itself, as a Unigram one does. It is then
+        # spelt out, unless it is the unknown token standing for some other character.
+        if (normalizer := self._literal.normalizer) is not None:
+            stretch = normalizer.normalize_str(stretch)
+        letters = {
+            token: [i for i in map(self.token_id, self.piece(token)) if i is not None]
+            for token in guarded.intersection(found)
+            if self.piece(token) in stretch
+        }
+        return [i for token in found for i in letters.get(token, (token,))]
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """The same tokeniser without its added tokens. The vocabulary is shared."""
+        literal = tokenizers.Tokenizer(self._inner.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if (value := getattr(self._inner, stage)) is not None:
+                setattr(literal, stage, value)
+        literal.add_tokens([tokenizers.AddedToken(_MIDDLE, normalized=False)])
+        return literal
+
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        kept = ids if keep_special else (token for token in ids if token not in self.special_ids)
+        text = b"".join(map(self.token_bytes, kept)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_space else text
+
+    def token_id(self, text: str) -> int | None:
+        """The token whose vocabulary entry is `text`."""
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
+    def piece(self, token: int) -> str:
+        """A token's entry in the vocabulary."""
+        if token in self._added:
+            return str(self._added[token].content)
+        return (self._inner.id_to_token(token) or "") if 0 <= token < self.vocab else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token, special or not, adds in the middle of a text."""
+        if token not in self._bytes and 0 <= token < self.vocab:
+            # An added token that is normalised stands for the space before it too.
+            piece = self._inner.id_to_token(token) or ""
+            self._bytes[token] = self._spelling.of(piece, added=token in self._added)
+        return self._bytes.get(token, b"")
+
+    def spell(self, token: int) -> str:
+        """`token_bytes` as text."""
+        return self.token_bytes(token).decode(errors="replace")
+
+
+def _added_around(inner: tokenizers.Tokenizer, spec: Spec) -> tuple[list[int], list[int]]:
+    """The ids before and after a text: the post-processor's, and those that the config asks for."""
+    text, no_token = tokenizers.Encoding(), 2**32 - 1
+    text.pad(1, pad_id=no_token)
+    ids = inner.post_process(text).ids
+    before, after = ids[: ids.index(no_token)], ids[ids.index(no_token) + 1 :]
+
+    def missing(role: str, present: list[int]) -> list[int]:
+        if not (spec.config.get(f"add_{role}") and role in spec.special_tokens):
+            return []
+        token = inner.token_to_id(spec.special_tokens[role])
+        return [] if token is None or token in present else [token]
+
+    return missing("bos_token", before) + before, after + missing("eos_token", after)

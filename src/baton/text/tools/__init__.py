@@ -1,0 +1,1 @@
+"""Tool calls and reasoning: their formats, parser and grammar."""

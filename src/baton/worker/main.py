@@ -1,0 +1,81 @@
+"""The entry point of a worker or of one of its ranks. cluster/launch/processes.py starts it."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from baton import log as logs
+from baton.cluster.host import topology as host
+from baton.errors import SetupError
+from baton.protocol.workers import WorkerSpec
+from baton.worker.ranks import Ranks, follow
+
+_EXIT_SECONDS = 2.0
+
+
+def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
+    if not (line := sys.stdin.buffer.readline()):
+        return 0
+    spec = msgspec.json.decode(line, type=WorkerSpec)
+    # First of all, so that every thread inherits it and memory is taken from the right node.
+    host.pin(spec.placement.cpus)
+    logs.configure(f"{spec.id} rank {spec.rank}" if spec.rank else spec.id, spec.log_format)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit())
+    threading.Thread(target=_end_with_keeper, daemon=True).start()
+    try:
+        _work(settle(spec))
+    except SetupError as error:
+        print(error, flush=True)
+        return 1
+    except SystemExit:
+        pass
+    return 0
+
+
+def _work(spec: WorkerSpec) -> None:
+    if spec.vllm:
+        from baton.models.loading import check_can_start
+        from baton.worker.vllm.worker import serve
+
+        check_can_start(spec)
+        serve(spec, spec.vllm)
+        return
+    with (ranks := Ranks(spec)).running():
+        if spec.rank:
+            follow(spec)
+        else:
+            from baton.worker.worker import Worker
+
+            worker = Worker(ranks.spec, ranks.pin)
+            signal.signal(signal.SIGTERM, lambda *_: worker.leave())
+            worker.run()
+
+
+def _end_with_keeper() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    # By a signal, so that a file that is half written gets removed.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
+    time.sleep(_EXIT_SECONDS)
+    os._exit(1)
+
+
+def run(settle: Callable[[WorkerSpec], WorkerSpec] = lambda spec: spec) -> None:
+    """`settle` completes a spec that was written on another host."""
+    # The step thread may be in a kernel, whose memory an orderly exit would free under it.
+    try:
+        code = main(settle)
+    except Exception:
+        logging.getLogger("baton").exception("the worker has failed")
+        code = 1
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    run()

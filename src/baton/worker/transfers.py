@@ -1,0 +1,85 @@
+"""Runs a worker's pulls, of pages and of embeddings, each on a thread of its own."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from baton.engine.cache.pulls import Fetch
+from baton.engine.engine import Engine
+from baton.engine.media.inputs import Delivery
+from baton.protocol.model import Fingerprint
+from baton.protocol.pages import pages_for
+from baton.transfer.arena import Arena
+from baton.transfer.selection import Routes
+from baton.transfer.store import Store
+from baton.transfer.taker import Taker
+from baton.transfer.wire import Denial, TransferError
+
+log = logging.getLogger(__name__)
+
+
+class Copies:
+    """Its methods are called with the worker's lock held, which `changing` takes."""
+
+    def __init__(
+        self,
+        pages: Store,
+        fingerprint: Fingerprint,
+        routes: Routes,
+        changing: Callable[[], AbstractContextManager[Engine]],
+        start_thread: Callable[..., None],
+    ) -> None:
+        self._pages = pages
+        self._digest, self._media_digest = fingerprint.digest(), fingerprint.media_digest()
+        self._block_bytes = fingerprint.config.embedding_block_bytes
+        self._routes = routes
+        self._changing = changing
+        self._start_thread = start_thread
+        self._takers: dict[Fetch | Delivery, Taker] = {}
+
+    def fetch(self, fetch: Fetch) -> None:
+        taker = Taker(self._routes, fetch.source, self._pages, self._digest)
+        self._takers[fetch] = taker
+        self._start_thread("baton-pull", self._fetch, fetch, taker)
+
+    def deliver(self, delivery: Delivery) -> None:
+        arena = Arena(pages_for(delivery.rows), self._block_bytes, shared=False)
+        taker = Taker(self._routes, delivery.source, arena, self._media_digest)
+        self._takers[delivery] = taker
+        self._start_thread("baton-pull", self._deliver, delivery, taker, arena.memory)
+
+    def abandon(self, pull: Fetch | Delivery) -> None:
+        if taker := self._takers.pop(pull, None):
+            taker.abandon()
+
+    def close(self) -> None:
+        for pull in list(self._takers):
+            self.abandon(pull)
+
+    def _fetch(self, fetch: Fetch, taker: Taker) -> None:
+        with self._noting_failure(fetch):
+            for tokens in taker.pull(fetch.first, fetch.pages):
+                with self._changing() as engine:
+                    engine.fetched(fetch, tokens, taker.seconds)
+        with self._changing() as engine:
+            self._takers.pop(fetch, None)
+            engine.fetch_ended(fetch)
+
+    def _deliver(self, delivery: Delivery, taker: Taker, memory: memoryview) -> None:
+        with self._noting_failure(delivery):
+            for rows in taker.pull(0, list(range(pages_for(delivery.rows)))):
+                with self._changing() as engine:
+                    engine.deliveries.fill(delivery, rows, memory)
+        with self._changing() as engine:
+            self._takers.pop(delivery, None)
+            engine.deliveries.stopped(delivery)
+
+    @contextmanager
+    def _noting_failure(self, pull: Fetch | Delivery) -> Iterator[None]:
+        try:
+            yield
+        except TransferError as error:
+            if pull in self._takers:
+                # A lease ends in the ordinary way when a sequence's first token is its last.
+                level = logging.DEBUG if isinstance(error, Denial) else logging.INFO
+                log.log(level, "a pull stopped, and what it lacks will be recomputed: %s", error)

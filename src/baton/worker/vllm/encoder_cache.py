@@ -1,0 +1,39 @@
+"""The folder in which vLLM's encoders leave embeddings, with a folder for each item.
+
+vLLM never removes any, and fails if one goes between its looking and its reading. So an item stays
+until no request has named it for a good while.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from baton.errors import SetupError
+
+KEPT_SECONDS = 600.0
+
+
+class Shelf:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"--encoder-cache-dir {folder}: {error.strerror}") from error
+
+    def touch(self, key: bytes) -> bool:
+        """Keeps the item for longer, if it is there."""
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key.hex())
+            return any((self._folder / key.hex()).iterdir())
+        return False
+
+    def tidy(self) -> None:
+        for item in self._folder.glob("*"):
+            with contextlib.suppress(OSError):
+                is_ours = re.fullmatch("[0-9a-f]{64}", item.name)
+                if is_ours and time.time() - item.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(item)

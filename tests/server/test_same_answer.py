@@ -1,0 +1,105 @@
+"""The promise, on a real model: every arrangement gives what one quiet worker gives."""
+
+import pytest
+
+from baton.text.tokenizer.tokenizer import Tokenizer
+from tests.support.server import SPLIT, Server
+from tests.support.tools import PROSE
+
+SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 11}
+
+
+@pytest.fixture(scope="module")
+def requests(smol):
+    ids = Tokenizer(smol).encode(PROSE, add_special_tokens=True)
+    return [
+        {"prompt": ids[start : start + length], "max_tokens": 12, "logprobs": 3} | sampling
+        for start, length, sampling in [
+            (0, 90, {"temperature": 0}),
+            (1, 64, SEEDED),
+            (2, 31, {"temperature": 0}),
+            (3, 1, SEEDED),
+        ]
+    ]
+
+
+@pytest.fixture(scope="module")
+def quiet(smol):
+    with Server(smol) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(quiet, requests):
+    replies = [quiet.complete(**request) for request in requests]
+    assert cached(replies) == [0, 0, 0, 0]
+    return choices(replies)
+
+
+def choices(replies):
+    return [reply["choices"] for reply in replies]
+
+
+def cached(replies):
+    return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+
+
+def test_from_cache(quiet, requests, expected):
+    replies = [quiet.complete(**request) for request in requests]
+    assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
+
+
+def test_among_15_others(smol, requests, expected):
+    others = [{"prompt": [100 + i] * (3 + 2 * i), "max_tokens": 14} for i in range(12)]
+    with Server(smol) as server:
+        assert choices(server.complete_together(others + requests)[12:]) == expected
+
+
+@pytest.mark.parametrize(
+    "flags", [["--step-tokens", 1], ["--step-tokens", 13], ["--workers", 2]], ids=str
+)
+def test_with_any_step_and_any_threads(smol, requests, expected, flags):
+    with Server(smol, *flags) as server:
+        assert choices(server.complete_together(requests)) == expected
+
+
+def test_on_one_thread(smol, quiet, requests, expected):
+    with Server(smol, "--cpus", quiet.workers()[0]["cpus"][0]) as server:
+        assert [worker["threads"] for worker in server.workers()] == [1]
+        assert choices(server.complete_together(requests)) == expected
+
+
+@pytest.mark.parametrize("flags", [[], SPLIT], ids=["alone", "split"])
+def test_under_preemption(smol, quiet, requests, flags):
+    longer = [
+        request | {"prompt": request["prompt"][:30], "max_tokens": 70} for request in requests[:3]
+    ]
+    with Server(smol, "--kv-tokens", 160, *flags) as server:
+        replies = server.complete_together(longer)
+        assert server.workers()[-1]["preemptions"] > 0
+        if flags:
+            assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [30] * 3
+    assert choices(replies) == choices(quiet.complete_together(longer))
+
+
+def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected):
+    with Server(smol, "--quantization", "int8") as server:
+        alone = choices([server.complete(**request) for request in requests])
+    with Server(smol, "--quantization", "int8", *SPLIT, "--step-tokens", 13) as server:
+        replies = server.complete_together(requests)
+        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
+    assert choices(replies) == alone != expected
+
+
+@pytest.mark.parametrize("transfer", ["shm", "tcp"])
+def test_split(smol, requests, expected, transfer):
+    with Server(smol, *SPLIT, "--transfer", transfer, "--step-tokens", 32) as server:
+        assert len({worker["pid"] for worker in server.workers()}) == 2
+        for hits, fetched in [([0] * 4, [90, 64, 31, 1]), ([64, 32, 0, 0], [26, 0, 31, 1])]:
+            replies = server.complete_together(requests)
+            assert (choices(replies), cached(replies)) == (expected, hits)
+            prefills, decodes = zip(*map(server.legs, replies), strict=True)
+            assert {(leg["stage"], leg["worker"]) for leg in prefills} == {("prefill", "worker-0")}
+            assert {(leg["stage"], leg["worker"]) for leg in decodes} == {("decode", "worker-1")}
+            assert [leg["fetched_tokens"] for leg in decodes] == fetched
+            assert [leg["computed_prompt_tokens"] for leg in decodes] == [0] * 4
