@@ -15,8 +15,8 @@ from simulated import CPU_COSTS, Cluster, Traffic
 
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Limits, Role
-from baton.router.handoff import Relay
-from baton.router.policy.choice import Policy
+from baton.router.handoff import RoutedSequence
+from baton.router.policy.choice import RoutingOptions
 
 WORKERS = 6
 SECONDS = 480
@@ -35,10 +35,10 @@ def swinging(period: int, seed: int, load: float) -> list[tuple[float, Sequence]
     return arrivals
 
 
-def is_good(relay: Relay) -> bool:
-    first = next(leg.first_token for leg in relay.legs if leg.tokens)
-    gap = (relay.progressed - first) / (len(relay.output) - 1)
-    return first - relay.arrived <= TTFT and gap <= 1.1 * GAP
+def is_good(seq: RoutedSequence) -> bool:
+    first = next(leg.first_token for leg in seq.legs if leg.tokens)
+    gap = (seq.progressed - first) / (len(seq.output) - 1)
+    return first - seq.arrived <= TTFT and gap <= 1.1 * GAP
 
 
 def pools(prefill: int) -> list[Role]:
@@ -68,7 +68,7 @@ def main() -> None:
     ]
     print(*(f"{name:>8}" for name in names))
     for split, period, seed in itertools.product(options.splits, options.periods, options.seeds):
-        policy = Policy(split=split, ttft_target=TTFT)
+        policy = RoutingOptions(split=split, ttft_target=TTFT)
         arrivals = swinging(period, seed, options.load)
         layouts = [*map(pools, range(1, WORKERS)), ["both"] * WORKERS, pools(WORKERS // 2)]
         clusters = [Cluster(roles, CPU_COSTS, LIMITS, policy) for roles in layouts]

@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from baton.backends.batch import Chunk, Draw
+from baton.backends.batch import Chunk, SampleRequest
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.ops import Decoder
+from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.models import rotary
-from baton.models.arch import llama as decoder
+from baton.models.arch import llama
 from baton.models.config import read_config
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
@@ -52,7 +52,7 @@ class RandomWeights:
         return weight.normal_(float(len(shape) == 1), shape[-1] ** -0.5)
 
 
-def llama(size: str) -> ModelConfig:
+def llama_config(size: str) -> ModelConfig:
     fields = dict(zip(FIELDS.split(), SIZES[size], strict=True))
     fields |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     fields |= {"num_key_value_heads": fields["num_attention_heads"] // 4}
@@ -69,8 +69,10 @@ def load(config: ModelConfig, platform: str, steps: list[tuple[int, int, int]]) 
     spec = WorkerSpec("", "both", "", "", (), "", None, limits, placement, exact_pages=True)
     spec = replace(spec, gpu_memory_utilization=1.0)  # or a GPU of 24 GB would be refused
     frequencies = rotary.frequencies(config.rope, config.head_dim)
-    forward = partial(decoder.forward, config)
-    build = partial(Decoder, config, forward, frequencies, RandomWeights(), read=RandomWeights.read)
+    forward = partial(llama.forward, config)
+    build = partial(
+        TorchOps, config, forward, frequencies, RandomWeights(), read=RandomWeights.read
+    )
     return TorchBackend(Fingerprint("", config, "none", "", ""), build, spec)
 
 
@@ -104,7 +106,7 @@ def time_step(backend: TorchBackend, step: tuple[int, int, int], budget: int, ro
         for start in range(0, before, budget):
             stop = min(start + budget, before)
             backend.run([Chunk(tokens[start:stop], start, pages[: pages_for(stop)])])
-        draw = Draw(Sampling(1, vocab), tokens, len(tokens))
+        draw = SampleRequest(Sampling(1, vocab), tokens, len(tokens))
         chunks.append(Chunk(tokens[before:], before, pages, draw))
     return seconds(lambda: backend.run(chunks), rounds)
 
@@ -141,7 +143,7 @@ def main() -> None:
         f"{peak / 1e12:.1f} TFLOP/s ({'given' if given.peak else 'measured'})\n\n"
         "| sequences | new tokens | before | ms | tokens/s | share | target |\n" + "|---" * 7 + "|"
     )
-    config, steps = llama(given.size), STEPS[given.size]
+    config, steps = llama_config(given.size), STEPS[given.size]
     backend, budget = load(config, given.device, steps), max(new for _, new, _ in steps)
     for count, new, before in steps:
         took = time_step(backend, (count, new, before), budget, given.rounds)

@@ -28,7 +28,7 @@ from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
 from baton.bench.loads import Run, Users, poisson
 from baton.cluster.host.topology import allowed_cpus
-from baton.models.arch import llama as decoder
+from baton.models.arch import llama
 from baton.models.config import read_config
 from baton.models.hub import find_folder
 from baton.models.weights.safetensors import Safetensors
@@ -106,7 +106,7 @@ def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
         def __getattr__(self, _: str):
             return lambda *values, **_: shapes.update(v for v in values if isinstance(v, Weight))
 
-    decoder.forward(read_config(folder), Listing())
+    llama.forward(read_config(folder), Listing())
     return shapes
 
 

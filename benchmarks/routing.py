@@ -24,7 +24,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 
 # About those of an 8B model on one GPU, with 10 GB/s between workers.
 COSTS = Costs(step=0.012, stream=1e-4, key=5e-8, token=6e-5, pair=2e-9, moved=1.3e-5)
@@ -44,7 +44,7 @@ def make_cluster(options: argparse.Namespace) -> Cluster:
         COSTS.moved * shrink,
     )
     limits = Limits(KV_TOKENS // shrink // PAGE_TOKENS, STEP_TOKENS // shrink, 256)
-    policy = Policy(router=options.router, max_queued_tokens=1 << 40)
+    policy = RoutingOptions(router=options.router, max_queued_tokens=1 << 40)
     return Cluster(["both"] * options.workers, costs, limits, policy, pulls=not options.no_pulls)
 
 
@@ -94,9 +94,9 @@ def main() -> None:
 
     def submit(make: Callable[[], Sequence]) -> None:
         sequence, start = make(), time.thread_time()
-        [relay] = cluster.router.submit([[sequence]], cluster.now)
+        [seq] = cluster.router.submit([[sequence]], cluster.now)
         decisions.append(time.thread_time() - start)
-        requests.append(relay.legs)
+        requests.append(seq.legs)
 
     for (moment, *_), make in zip(arrivals, makers, strict=True):
         cluster.at(moment, partial(submit, make))
@@ -104,20 +104,20 @@ def main() -> None:
         cluster.at(second, partial(cluster.router.tick, second))
     gc.disable()  # or a decision would be charged for collecting among all the simulated workers
     cluster.run()
-    assert not cluster.router.relays
+    assert not cluster.router.seqs
 
     pages = options.workers * KV_TOKENS // options.shrink // PAGE_TOKENS
     pooled, total = pooled_hits(makers, pages)
     legs = [first for first, *_ in requests]
-    computed = sum(leg.tally.computed_prompt for leg in legs)
-    pulled = sum(leg.tally.fetched for leg in legs)
+    computed = sum(leg.counts.computed_prompt for leg in legs)
+    pulled = sum(leg.counts.fetched for leg in legs)
     loads, decisions = list(cluster.computed.values()), sorted(decisions)
     print(f"one pooled cache hits {pooled / total:.1%} of prompt tokens")
     print(f"hits: {(total - computed) / pooled:.1%} of that, and {pulled / pooled:.1%} were pulled")
     print(
         f"busiest worker: {max(loads) / statistics.mean(loads):.2f} times the mean tokens computed"
     )
-    counts = Counter(leg.member for leg in legs).values()
+    counts = Counter(leg.worker for leg in legs).values()
     print(f"and {max(counts) * options.workers / len(legs):.2f} times the mean number of requests")
     print(f"mean TTFT: {statistics.mean(leg.first_token - leg.opened for leg in legs):.2f} s")
     ranks = {"median": len(decisions) // 2, "p99": len(decisions) * 99 // 100}

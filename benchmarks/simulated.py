@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from baton.backends.batch import Outcome
+from baton.backends.batch import StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
-from baton.engine.state import State
+from baton.engine.state import SequenceStatus
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Directive
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Endpoint, Limits, Role, WorkerInfo
-from baton.router.handoff import Drained, Relay
+from baton.router.handoff import Drained, RoutedSequence
 from baton.router.legs import Send
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.router.router import Router
 from baton.router.scaling.demand import measure
 from baton.router.scaling.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
@@ -60,7 +60,7 @@ class Cluster:
         roles: Iterable[Role],
         costs: Costs,
         limits: Limits,
-        policy: Policy,
+        policy: RoutingOptions,
         *,
         pulls: bool = True,
     ) -> None:
@@ -93,20 +93,20 @@ class Cluster:
                     elif isinstance(action, Drained):
                         self.router.lose(action.worker, self.now)
 
-    def serve(self, arrivals: list[tuple[float, Sequence]]) -> list[Relay]:
+    def serve(self, arrivals: list[tuple[float, Sequence]]) -> list[RoutedSequence]:
         """Runs until every one of them has ended."""
-        relays: list[Relay] = []
+        seqs: list[RoutedSequence] = []
 
         def submit(sequence: Sequence) -> None:
-            relays.extend(self.router.submit([[sequence]], self.now))
+            seqs.extend(self.router.submit([[sequence]], self.now))
 
         for moment, sequence in arrivals:
             self.at(moment, partial(submit, sequence))
         for second in range(int(arrivals[-1][0])):
             self.at(second, partial(self.router.tick, second))
         self.run()
-        assert all(len(r.output) == r.sequence().sampling.max_tokens for r in relays)
-        return relays
+        assert all(len(r.output) == r.sequence().sampling.max_tokens for r in seqs)
+        return seqs
 
     def autoscale(self, least: int, most: int, seconds: float, start_seconds: float = 0) -> None:
         """Has a planner run for the first `seconds`."""
@@ -116,7 +116,7 @@ class Cluster:
 
     def _plan(self, planner: Planner, start_seconds: float) -> None:
         router = self.router
-        workers = [Worker.of(m, kept=True) for m in router.members.values() if not m.draining]
+        workers = [Worker.of(m, kept=True) for m in router.workers.values() if not m.draining]
         workers += [Worker(name, role, ready=False) for name, role in self._starting.items()]
         if change := planner.plan(workers, measure(router, self.policy.ttft_target), self.now):
             self.changes.append((self.now, change))
@@ -169,7 +169,7 @@ class Cluster:
                 self.router.receive(worker, action, self.now)
 
     def _finish_step(self, worker: str, plan: dict) -> None:
-        outcomes = [Outcome(0 if chunk.draw else None) for chunk in plan.values()]
+        outcomes = [StepOutput(0 if chunk.draw else None) for chunk in plan.values()]
         self._busy.remove(worker)
         self.engines[worker].record(plan, outcomes, self.now)
         self._attend(worker)
@@ -178,7 +178,7 @@ class Cluster:
         """Copies what the holder has by now, and comes back for the rest."""
         holder = fetch.source.endpoint.address
         lease = self.engines[holder].read_lease(fetch.source.lease, 0, self.now)
-        if not lease or fetch.slot.state is not State.RESERVED:
+        if not lease or fetch.seq.status is not SequenceStatus.RESERVED:
             self.at(self.now, partial(self._finish_pull, worker, fetch, copied, True))
         elif (filled := min(lease.filled, fetch.tokens)) > copied or lease.final:
             moment = self.now + self.costs.moved * max(0, filled - copied)

@@ -29,7 +29,7 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import Transfer
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.taker import Taker
 from baton.transfer.wire import receive_into
 
@@ -47,10 +47,12 @@ class Lender:
         return True
 
 
-def _side(transfer: Transfer, page_bytes: int, name: str) -> tuple[Arena, Routes]:
+def _side(transfer: Transfer, page_bytes: int, name: str) -> tuple[Arena, Transports]:
     arena = Arena(PAGES, page_bytes, shared=transfer == "shm")
     np.frombuffer(arena.memory, np.uint8).fill(ord(name[0]))
-    return arena, Routes(transfer, {b"": arena}, token="t", incarnation=name, bind_host=LOOPBACK)
+    return arena, Transports(
+        transfer, {b"": arena}, token="t", incarnation=name, bind_host=LOOPBACK
+    )
 
 
 def _hold(transfer: Transfer, page_bytes: int, pipe: Connection) -> None:

@@ -8,11 +8,11 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from baton.config.settings import Settings
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.completions import Completion
-from baton.frontend.openai.embeddings import Embed
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.completions import CompletionRequest
+from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.server.model import read_model
@@ -23,7 +23,7 @@ from tests.support.tools import PROSE
 BOS, EOS, CONTEXT = 1, 2, 768
 # Longer than the character limit, and different throughout.
 BOOK = " ".join(f"{number}. {PROSE}" for number in range(200_000 // len(PROSE)))
-GREETINGS = {Completion: {"prompt": "Hi"}, Chat: {"messages": [user("Hi")]}}
+GREETINGS = {CompletionRequest: {"prompt": "Hi"}, ChatRequest: {"messages": [user("Hi")]}}
 PROMPTS = {"query": "Question: ", "passage": "Text: "}
 
 
@@ -38,7 +38,7 @@ def model(tmp_path_factory):
     inner.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
     inner.save(str(folder / "tokenizer.json"))
     write_model(folder, eos_token_id=EOS)
-    return read_model(Blueprint(Settings(str(folder), max_model_len=CONTEXT)))
+    return read_model(LaunchPlan(Settings(str(folder), max_model_len=CONTEXT)))
 
 
 def admit(model, kind, **fields):
@@ -58,7 +58,9 @@ def encode(model, text, special=True):
 
 
 @pytest.mark.parametrize("text", [PROSE, BOOK], ids=["short", "long"])
-@pytest.mark.parametrize(("kind", "field"), [(Completion, "prompt"), (Embed, "input")])
+@pytest.mark.parametrize(
+    ("kind", "field"), [(CompletionRequest, "prompt"), (EmbeddingRequest, "input")]
+)
 def test_truncation_keeps_bos_and_eos(model, kind, field, text):
     def cut(side, given=text, **fields):
         fields |= {field: given, "truncate_prompt_tokens": 20, "truncation_side": side}
@@ -73,29 +75,31 @@ def test_truncation_keeps_bos_and_eos(model, kind, field, text):
 @pytest.mark.parametrize("text", [PROSE, BOOK], ids=["short", "long"])
 def test_a_truncated_chat_keeps_the_bos_of_its_template(model, text):
     whole = encode(model, f"<s>[INST] {text} [/INST]", special=False)
-    cut = admit(model, Chat, messages=[user(text)], truncate_prompt_tokens=20)
+    cut = admit(model, ChatRequest, messages=[user(text)], truncate_prompt_tokens=20)
     assert cut.prompt == (BOS, *whole[-19:])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_rescues_a_text_that_fills_the_body(model, side):
     text = BOOK * (15_000_000 // len(BOOK))
-    assert "characters" in str(refusal(model, Embed, input=text))
+    assert "characters" in str(refusal(model, EmbeddingRequest, input=text))
     fields = {"truncate_prompt_tokens": -1, "truncation_side": side}
-    cut = admit(model, Embed, input=text, **fields).prompt
-    assert (cut, len(cut)) == (admit(model, Embed, input=BOOK, **fields).prompt, CONTEXT)
-    assert len(admit(model, Chat, messages=[user(text)], **fields).prompt) == CONTEXT - 1
+    cut = admit(model, EmbeddingRequest, input=text, **fields).prompt
+    assert (cut, len(cut)) == (admit(model, EmbeddingRequest, input=BOOK, **fields).prompt, CONTEXT)
+    assert len(admit(model, ChatRequest, messages=[user(text)], **fields).prompt) == CONTEXT - 1
 
 
 def test_truncation_reads_as_much_of_a_text_as_a_long_context_needs(model):
     ids = encode(model, BOOK, special=False)
     kept = len(ids) // 2
-    cut = admit(replace(model, max_length=kept + 2), Embed, input=BOOK, truncate_prompt_tokens=-1)
+    cut = admit(
+        replace(model, max_length=kept + 2), EmbeddingRequest, input=BOOK, truncate_prompt_tokens=-1
+    )
     assert cut.prompt == (BOS, *ids[:kept], EOS)
 
 
 def test_truncation_to_nothing_but_special_tokens_is_refused(model):
-    error = refusal(model, Embed, input=PROSE, truncate_prompt_tokens=2)
+    error = refusal(model, EmbeddingRequest, input=PROSE, truncate_prompt_tokens=2)
     assert error.param == "truncate_prompt_tokens"
 
 
@@ -110,23 +114,25 @@ def test_truncation_to_nothing_but_special_tokens_is_refused(model):
     ],
 )
 def test_a_truncated_prompt_and_its_answer_share_the_context(model, kept, fields, prompt, answer):
-    cut = admit(model, Completion, prompt=BOOK, truncate_prompt_tokens=kept, **fields)
+    cut = admit(model, CompletionRequest, prompt=BOOK, truncate_prompt_tokens=kept, **fields)
     assert (len(cut.prompt), cut.sampling.max_tokens) == (prompt, answer)
 
 
 def test_each_prompt_of_a_list_has_its_own_limit(model):
-    job = convert({"prompt": [[5], [5] * 700], "max_tokens": 10**30}, Completion).admit(model)
+    job = convert({"prompt": [[5], [5] * 700], "max_tokens": 10**30}, CompletionRequest).admit(
+        model
+    )
     assert [sequence.final_length for [sequence] in job.prompts] == [CONTEXT, CONTEXT]
 
 
 @pytest.mark.parametrize("bad", [[], [-1], [5] * (CONTEXT + 1)], ids=["empty", "id", "long"])
 def test_a_bad_prompt_in_a_list_is_named_by_its_index(model, bad):
-    assert refusal(model, Completion, prompt=[[5], [6], bad]).param == "prompt[2]"
-    assert refusal(model, Embed, input=[[5], bad, [6]]).param == "input[1]"
+    assert refusal(model, CompletionRequest, prompt=[[5], [6], bad]).param == "prompt[2]"
+    assert refusal(model, EmbeddingRequest, input=[[5], bad, [6]]).param == "input[1]"
 
 
 def test_a_prompt_that_leaves_no_room_is_named_by_its_index(model):
-    assert refusal(model, Completion, prompt=[[5], [5] * CONTEXT]).param == "prompt[1]"
+    assert refusal(model, CompletionRequest, prompt=[[5], [5] * CONTEXT]).param == "prompt[1]"
 
 
 @pytest.mark.parametrize(
@@ -141,15 +147,17 @@ def test_a_prompt_that_leaves_no_room_is_named_by_its_index(model):
 )
 def test_a_folders_prompt_goes_before_an_input(model, fields, text):
     model = replace(model, pooling=Pooling(prompts=PROMPTS, default_prompt="query"))
-    assert admit(model, Embed, input="Alice", **fields).prompt == encode(model, text)
+    assert admit(model, EmbeddingRequest, input="Alice", **fields).prompt == encode(model, text)
 
 
 def test_a_prompt_that_cannot_be_added_is_refused(model):
-    assert admit(model, Embed, input=[5], input_type="passage").prompt == (5,)  # it has no prompts
+    assert admit(model, EmbeddingRequest, input=[5], input_type="passage").prompt == (
+        5,
+    )  # it has no prompts
     model = replace(model, pooling=Pooling(prompts=PROMPTS, default_prompt="query"))
-    assert "passage" in str(refusal(model, Embed, input="Alice", input_type="title"))
-    assert refusal(model, Embed, input=[5], prompt_name="query").param == "prompt_name"
-    assert admit(model, Embed, input=[5]).prompt == (5,)
+    assert "passage" in str(refusal(model, EmbeddingRequest, input="Alice", input_type="title"))
+    assert refusal(model, EmbeddingRequest, input=[5], prompt_name="query").param == "prompt_name"
+    assert admit(model, EmbeddingRequest, input=[5]).prompt == (5,)
 
 
 def test_a_prompt_may_be_left_out_of_the_pooling(model):
@@ -158,19 +166,21 @@ def test_a_prompt_may_be_left_out_of_the_pooling(model):
 
     fields = {"input": " Alice was here", "prompt_name": "a"}
     whole, prefix = encode(model, "Text: Alice was here"), encode(model, "Text:")[:-1]
-    assert admit(pooled_by("last"), Embed, **fields).prompt == whole
-    assert admit(pooled_by("first"), Embed, **fields).prompt == whole[: len(prefix) + 1]
-    assert "include_prompt" in str(refusal(pooled_by("mean"), Embed, **fields))
-    assert admit(pooled_by("mean"), Embed, input="Alice").prompt == encode(model, "Alice")
+    assert admit(pooled_by("last"), EmbeddingRequest, **fields).prompt == whole
+    assert admit(pooled_by("first"), EmbeddingRequest, **fields).prompt == whole[: len(prefix) + 1]
+    assert "include_prompt" in str(refusal(pooled_by("mean"), EmbeddingRequest, **fields))
+    assert admit(pooled_by("mean"), EmbeddingRequest, input="Alice").prompt == encode(
+        model, "Alice"
+    )
 
 
 def test_max_seq_length_bounds_an_input_and_not_a_completion(model):
     model, ids = replace(model, pooling=Pooling(max_length=16)), encode(model, PROSE)
-    assert "max_seq_length is 16" in str(refusal(model, Embed, input=PROSE))
+    assert "max_seq_length is 16" in str(refusal(model, EmbeddingRequest, input=PROSE))
     for kept in (-1, 100):
-        cut = admit(model, Embed, input=PROSE, truncate_prompt_tokens=kept)
+        cut = admit(model, EmbeddingRequest, input=PROSE, truncate_prompt_tokens=kept)
         assert cut.prompt == (*ids[:15], EOS)
-    assert admit(model, Completion, prompt=PROSE).prompt == ids
+    assert admit(model, CompletionRequest, prompt=PROSE).prompt == ids
 
 
 @pytest.mark.parametrize("kind", GREETINGS)
@@ -230,16 +240,21 @@ def test_other_servers_fields_that_cannot_be_followed_are_named(model, kind, fie
 
 
 def test_a_seed_of_minus_one_is_random(model):
-    assert len({admit(model, Completion, prompt="Hi", seed=-1).sampling.seed for _ in "ab"}) == 2
+    assert (
+        len({admit(model, CompletionRequest, prompt="Hi", seed=-1).sampling.seed for _ in "ab"})
+        == 2
+    )
 
 
 def test_a_completions_logprobs_may_be_a_switch(model):
-    asked = [admit(model, Completion, prompt="Hi", logprobs=on) for on in (True, False)]
+    asked = [admit(model, CompletionRequest, prompt="Hi", logprobs=on) for on in (True, False)]
     assert repr([each.sampling.logprobs for each in asked]) == "[0, None]"
 
 
 def test_ollamas_think_reaches_the_template(model):
-    prompts = [admit(model, Chat, **GREETINGS[Chat], think=on).prompt for on in (True, False)]
+    prompts = [
+        admit(model, ChatRequest, **GREETINGS[ChatRequest], think=on).prompt for on in (True, False)
+    ]
     assert ["Think:" in model.tokenizer.decode(each) for each in prompts] == [True, False]
 
 
@@ -247,12 +262,12 @@ def test_a_models_defaults_give_way_to_the_request(model):
     own = {"presence_penalty": 1.5, "min_tokens": 8, "stops": ("END",)}
     bias = ((7, -100.0), (8, -100.0), (10**6, -100.0))
     model = replace(model, defaults=GenerationDefaults(0.0, 0, 1.0, None, (EOS,), **own, bias=bias))
-    plain = admit(model, Completion, prompt="Hi").sampling
+    plain = admit(model, CompletionRequest, prompt="Hi").sampling
     assert (plain.temperature, plain.presence_penalty, plain.min_tokens) == (0, 1.5, 8)
     assert plain.bias == bias[:2]
 
     fields = {"temperature": 1, "presence_penalty": 0, "max_tokens": 3, "logit_bias": {"8": 1}}
-    job = convert({"prompt": "Hi", "stop": "."} | fields, Completion).admit(model)
+    job = convert({"prompt": "Hi", "stop": "."} | fields, CompletionRequest).admit(model)
     asked = job.prompts[0][0].sampling
     assert (asked.temperature, asked.presence_penalty, asked.min_tokens) == (1, 0, 3)
     assert (asked.bias, job.stops) == (((7, -100), (8, 1)), [".", "END"])

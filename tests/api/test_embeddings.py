@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from baton.config.settings import Settings
-from baton.controller.plan.plan import Blueprint
-from baton.frontend.openai.embeddings import Embed, Embeddings
+from baton.controller.plan.plan import LaunchPlan
+from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.service import Service
 from baton.models.pooling import read_pooling
 from baton.protocol.defaults import Pooling
-from baton.server.frontend import Deployment
+from baton.server.frontend import Frontend
 from tests.support.models import write_pooling
 from tests.support.tools import PROSE
 
@@ -48,10 +48,10 @@ def embed(server, input, **fields):
     return [item.embedding for item in reply.data]
 
 
-async def embed_in_process(deployment, model, input):
-    service, request = Service(model, deployment.dispatcher), Embed(input=input)
+async def embed_in_process(frontend, model, input):
+    service, request = Service(model, frontend.dispatcher), EmbeddingRequest(input=input)
     answer = await service.start(request)
-    body = b"".join(request.shape(model, answer).parts(await answer.whole()))
+    body = b"".join(request.writer(model, answer).parts(await answer.whole()))
     service.release(answer)
     return msgspec.json.decode(body, type=Embeddings)
 
@@ -86,14 +86,14 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
         hidden_states(llama),
         Settings(str(llama), prefill=1, decode=1, split="always"),
     )
-    deployment = Deployment(Blueprint(settings))
+    frontend = Frontend(LaunchPlan(settings))
     try:
-        await deployment.start()
-        served = deployment.open_service().model
-        await deployment.come_up()
+        await frontend.start()
+        served = frontend.open_service().model
+        await frontend.come_up()
         for mode, pool in POOLINGS.items():
             model = replace(served, pooling=read_pooling(write_pooling(tmp_path, mode)))
-            reply = await embed_in_process(deployment, model, TEXTS)
+            reply = await embed_in_process(frontend, model, TEXTS)
             assert reply.usage.prompt_tokens == sum(map(len, expected))
             for item, states in zip(reply.data, expected, strict=True):
                 assert_close(item.embedding, pool(states))
@@ -101,9 +101,9 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
         # "Alice" is the folder's default prompt, so this pools the token after it.
         prompts = {"prompts": {"query": "Alice"}, "default_prompt": "query"}
         pooling = Pooling("first", False, **prompts, include_prompt=False, dimensions=16)
-        reply = await embed_in_process(deployment, replace(served, pooling=pooling), " was here")
+        reply = await embed_in_process(frontend, replace(served, pooling=pooling), " was here")
         [states] = hidden_states(llama, ["Alice was here"])
         assert reply.usage.prompt_tokens == len(states)
         assert_close(reply.data[0].embedding, states[len(expected[1]), :16])
     finally:
-        await deployment.close()
+        await frontend.close()

@@ -6,14 +6,14 @@ import pytest
 
 from baton.api.passthrough.forwarding import PASSED, admit
 from baton.config.settings import Settings
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.frontend.admission import ServedModel
-from baton.frontend.context import Caller
-from baton.frontend.openai.chat import Chat
+from baton.frontend.context import RequestContext
+from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.parsing import convert
 from baton.models.pooling import read_pooling
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.clients import user
@@ -27,16 +27,16 @@ FORM = {"content-type": "multipart/form-data; boundary=b"}
 @pytest.fixture(scope="module")
 def model(smol):
     tokenizer = Tokenizer(smol)
-    dialect = Dialect(tokenizer, ChatTemplate(smol, tokenizer))
-    defaults, pooling = Blueprint(Settings(str(smol))).defaults, read_pooling(smol)
-    return ServedModel(("m",), tokenizer, dialect, defaults, pooling, tokenizer.vocab, 8, 512)
+    chat_format = ChatFormat(tokenizer, ChatTemplate(smol, tokenizer))
+    defaults, pooling = LaunchPlan(Settings(str(smol))).defaults, read_pooling(smol)
+    return ServedModel(("m",), tokenizer, chat_format, defaults, pooling, tokenizer.vocab, 8, 512)
 
 
 @pytest.fixture
 def sequence(model):
     def sequence(path, body, headers=None):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        [[only]] = admit(model, ROUTES[path], headers or {}, body, "name", Caller()).prompts
+        [[only]] = admit(model, ROUTES[path], headers or {}, body, "name", RequestContext()).prompts
         assert only.forward.body == body
         assert 1 < only.final_length <= model.max_length
         return only
@@ -73,7 +73,7 @@ def test_each_way_to_ask_gives_the_prompt_that_baton_would_compute(model, sequen
         ],
         "tools": [{"name": "f", "input_schema": schema}],
     }
-    prompt = convert(chat, Chat).admit(model).prompts[0][0].prompt
+    prompt = convert(chat, ChatRequest).admit(model).prompts[0][0].prompt
     for path, body in [(CHAT, chat), ("/v1/responses", response), ("/v1/messages", message)]:
         assert sequence(path, body | {"bad_words": ["a"], "top_p": 7}).prompt == prompt, path
 
@@ -144,7 +144,7 @@ def test_transfer_parameters_are_refused_however_they_are_written(sequence, name
 
 def test_vllm_keeps_each_users_prefixes_and_media_apart(model):
     def sent(user_name, body):
-        job = admit(model, ROUTES[CHAT], {}, body, "name", Caller(user_name))
+        job = admit(model, ROUTES[CHAT], {}, body, "name", RequestContext(user_name))
         return json.loads(job.prompts[0][0].forward.body)
 
     picture = {"type": "image_url", "image_url": None, "uuid": "cat"}

@@ -12,7 +12,7 @@ import pytest
 
 from baton.errors import RequestError
 from baton.frontend import lanes, service
-from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.completions import CompletionRequest
 from baton.protocol.joining import JOIN_PATH, join_request
 from tests.support.clients import WEATHER, user
 
@@ -104,7 +104,7 @@ def test_each_limit_is_named_and_costs_little(server, route, fields, limit):
 async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
     done = threading.Event()
 
-    class Slow(Completion):
+    class Slow(CompletionRequest):
         def admit(self, _):
             done.wait(30)
             raise RequestError("too complex")

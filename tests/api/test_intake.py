@@ -13,7 +13,7 @@ from baton.media import intake as module
 from baton.media.fetch import Fetcher
 from baton.media.intake import Attachment, Intake
 from baton.media.limits import Limits
-from baton.media.processor.client import Preparer
+from baton.media.processor.client import ProcessorClient
 from baton.media.processor.messages import Setup
 from tests.support import scripted_processor
 from tests.support.media_files import data_url
@@ -25,9 +25,9 @@ async def start():
 
     async def start(folder="", seconds=30.0, cache_bytes=1 << 26):
         command, limits = [sys.executable, scripted_processor.__file__], Limits()
-        preparer = Preparer(Setup(folder, limits, "{}"), seconds, command)
+        processor = ProcessorClient(Setup(folder, limits, "{}"), seconds, command)
         fetcher = Fetcher(limits, ["127.0.0.1"], None)
-        opened.append(Intake(fetcher, preparer, limits, {}, b"", cache_bytes))
+        opened.append(Intake(fetcher, processor, limits, {}, b"", cache_bytes))
         await opened[-1].start()
         return opened[-1]
 

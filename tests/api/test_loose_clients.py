@@ -3,10 +3,10 @@
 import pytest
 
 from baton.errors import RequestError
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.responses import Respond
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.parsing import convert
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Function
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -23,8 +23,8 @@ AS_OBJECT = CALLED | {"arguments": {"to": "é"}}
 @pytest.fixture(scope="module")
 def prompt(smol):
     tokenizer = Tokenizer(smol)
-    dialect = Dialect(tokenizer, ChatTemplate(smol, tokenizer, ONE_SYSTEM_TURN))
-    return lambda kind, **body: dialect.prepare(convert(body, kind).as_conversation({})).text
+    chat_format = ChatFormat(tokenizer, ChatTemplate(smol, tokenizer, ONE_SYSTEM_TURN))
+    return lambda kind, **body: chat_format.prepare(convert(body, kind).as_conversation({})).text
 
 
 @pytest.mark.parametrize(
@@ -56,8 +56,8 @@ def prompt(smol):
     ],
 )
 def test_messages(prompt, loose, strict):
-    expected = prompt(Chat, messages=strict)
-    assert prompt(Chat, messages=loose) == prompt(Respond, input=loose) == expected
+    expected = prompt(ChatRequest, messages=strict)
+    assert prompt(ChatRequest, messages=loose) == prompt(ResponsesRequest, input=loose) == expected
 
 
 def test_the_items_of_a_response(prompt):
@@ -66,16 +66,20 @@ def test_the_items_of_a_response(prompt):
         {"role": "assistant", "content": "Wait."},
         {"type": "function_call_output", "output": {"ok": True}},
     ]
-    expected = prompt(Chat, messages=[ASKED | {"content": "Wait."}, RESULT])
-    assert prompt(Respond, input=items) == expected
+    expected = prompt(ChatRequest, messages=[ASKED | {"content": "Wait."}, RESULT])
+    assert prompt(ResponsesRequest, input=items) == expected
 
 
 def test_instructions_and_a_developer_item_both_reach_the_model(prompt):
     items = [{"role": "developer", "content": "Two."}, user("Hi")]
-    assert prompt(Respond, instructions="One.", input=items) == "(system)One.\n\nTwo.(user)Hi"
+    assert (
+        prompt(ResponsesRequest, instructions="One.", input=items) == "(system)One.\n\nTwo.(user)Hi"
+    )
 
 
-@pytest.mark.parametrize(("kind", "field"), [(Chat, "messages"), (Respond, "input")])
+@pytest.mark.parametrize(
+    ("kind", "field"), [(ChatRequest, "messages"), (ResponsesRequest, "input")]
+)
 @pytest.mark.parametrize("tool", [{"name": "f"}, {"type": "function", "function": {"name": "f"}}])
 def test_a_tool_may_be_flat_or_nested(kind, field, tool):
     for choice, meant in (tool, Function("f")), ("any", "required"):
@@ -94,5 +98,5 @@ def test_a_tool_may_be_flat_or_nested(kind, field, tool):
 )
 def test_a_message_whose_meaning_is_not_plain_is_refused(prompt, message, param):
     with pytest.raises(RequestError) as caught:
-        prompt(Chat, messages=[message])
+        prompt(ChatRequest, messages=[message])
     assert caught.value.param == param

@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 from baton.api import dashboard
-from baton.telemetry import history as recent
+from baton.telemetry import history
 from tests.support.clients import user
 from tests.support.tools import eventually
 
@@ -61,13 +61,13 @@ def test_a_request_is_counted_and_listed_without_its_text(server):
 
 
 def test_a_running_request_outlasts_any_number_of_quicker_ones():
-    requests, relays = recent.RecentRequests(), [SimpleNamespace(arrived=0.0, legs=[])]
-    requests.add("slow", "", relays, 1)
-    for number in range(recent.RECENT_SEQUENCES + 1):
-        requests.add(name := f"quick-{number}", "", relays, 1)
+    requests, seqs = history.RecentRequests(), [SimpleNamespace(arrived=0.0, legs=[])]
+    requests.add("slow", "", seqs, 1)
+    for number in range(history.RECENT_SEQUENCES + 1):
+        requests.add(name := f"quick-{number}", "", seqs, 1)
         requests.alias(name, f"vllm-{number}")
         requests.end(name, "", "completed", None)
     assert requests.describe("slow").summary.outcome == "running"
     assert requests.describe("quick-0") is requests.describe("vllm-0") is None
     assert requests.describe("quick-1").summary.id == requests.describe("vllm-1").id == "vllm-1"
-    assert len(requests.search("")) == recent.LISTED_REQUESTS
+    assert len(requests.search("")) == history.LISTED_REQUESTS

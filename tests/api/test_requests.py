@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.parsing import MAX_BODY_BYTES, convert
 from tests.support.models import write_model
 from tests.support.server import Server, paused
@@ -90,7 +90,7 @@ def test_a_body_that_is_not_a_json_object_gets_a_400(server, body):
 
 
 def test_a_whole_number_may_be_written_with_a_point():
-    request = convert({"prompt": "a", "top_k": 40.0, "temperature": 1.0}, Completion)
+    request = convert({"prompt": "a", "top_k": 40.0, "temperature": 1.0}, CompletionRequest)
     assert repr((request.top_k, request.temperature)) == "(40, 1.0)"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.frontend.admission import Job
+from baton.frontend.admission import AdmittedRequest
 from baton.frontend.output import _Choice
 from baton.protocol.messages import Token
 from baton.protocol.sequence import LegId, Sampling, Sequence
@@ -25,7 +25,7 @@ START = "<|im_start|>"
 )
 def test_each_way_to_meet_one(smol, written, stop, keep, text, stopped):
     tokenizer, sequence = Tokenizer(smol), Sequence((5,), Sampling(99, 99))
-    choice = _Choice(0, sequence, Job([[sequence]], [stop], keep), tokenizer)
+    choice = _Choice(0, sequence, AdmittedRequest([[sequence]], [stop], keep), tokenizer)
     ids, pieces = tokenizer.encode(written, add_special_tokens=False), []
     for position, token in enumerate(ids, 1):
         if not choice.ended:

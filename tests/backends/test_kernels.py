@@ -8,7 +8,7 @@ from baton import _native
 from baton.backends.batch import Chunk
 from baton.errors import SetupError
 from baton.models import rotary
-from baton.models.arch import llama as decoder
+from baton.models.arch import llama
 from baton.models.config import read_config
 from baton.protocol.pages import pages_for
 from tests.support.models import all_logits, bf16, family, load, random_tensors, write_model
@@ -84,7 +84,7 @@ def some_tokens(count, seed=0):
 def test_the_kernels_agree_with_numpy(isa, shape, tmp_path):
     folder = write_model(tmp_path, num_hidden_layers=1, **SHAPES[shape])
     config, tokens = read_config(folder), some_tokens(300)
-    expected = decoder.forward(config, PlainOps(config, tokens))
+    expected = llama.forward(config, PlainOps(config, tokens))
     error = all_logits(load(folder, tmp_path), tokens) - expected
     # What is left is attention's bf16 weights, and the roundings that they tip.
     assert error.std() < 0.005 * expected.std()
@@ -115,7 +115,7 @@ def test_the_int8_kernels_agree_with_numpy(isa, shape, tmp_path):
     ops = PlainInt8Ops(read_config(folder), some_tokens(50))
     silence(ops.tensors)
     ours = all_logits(load(folder, tmp_path, quantization="int8"), ops.tokens)
-    error = np.abs(ours - decoder.forward(ops.config, ops)).max(axis=1)
+    error = np.abs(ours - llama.forward(ops.config, ops)).max(axis=1)
     assert np.quantile(error, 0.8) < 1e-4
     assert error.max() < 0.1
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from baton._native import Machine, supported_isas
-from baton.backends.batch import Chunk, Draw, Score
+from baton.backends.batch import Chunk, LogprobsRequest, SampleRequest
 from baton.backends.outputs import conclude
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
@@ -29,7 +29,9 @@ def draw(request):
         sampling = Sampling(1, **{"vocab": len(logits)} | fields)
         rows = np.tile(np.array(logits, np.float32), (count, 1))
         histories = [[*prompt, *output]] if prompt else map(range, range(count))
-        chunks = [Chunk([], 0, [], Draw(sampling, tokens, len(prompt))) for tokens in histories]
+        chunks = [
+            Chunk([], 0, [], SampleRequest(sampling, tokens, len(prompt))) for tokens in histories
+        ]
         return conclude(partial(sample, rows), chunks, rows, masks)
 
     return draw
@@ -157,11 +159,11 @@ def test_torch_draws_what_the_native_back_end_does_in_a_batch_of_all_sorts():
         "stop_ids": [(), tuple(range(0, width, 2))],
         "grammar": [None, None, Grammar("", ())],
     }
-    chunks = [Chunk([], 0, [], score=Score([3, 4, 5], 2, 650))]
+    chunks = [Chunk([], 0, [], score=LogprobsRequest([3, 4, 5], 2, 650))]
     for _ in range(600):
         sampling = Sampling(1, **{name: c[rng.integers(len(c))] for name, c in choices.items()})
         history = rng.integers(width, size=rng.integers(100, 300)).tolist()
-        chunks.append(Chunk([], 0, [], Draw(sampling, history, 100)))
+        chunks.append(Chunk([], 0, [], SampleRequest(sampling, history, 100)))
     masks = {
         n: rng.bytes(88) for n, chunk in enumerate(chunks[1:], 1) if chunk.draw.sampling.grammar
     }

@@ -6,10 +6,10 @@ import logging
 
 import pytest
 
-from baton.cluster.nats.connection import Link, read_options
+from baton.cluster.nats.connection import NatsConnection, read_options
 from baton.cluster.nats.records import ForeignError, Seal
 from baton.errors import SetupError
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import FrontendAddress
 from tests.support.broker import NatsServer, certificate, key_pair, operator_mode
 
 SECRET = "s3cr/et@"
@@ -31,7 +31,7 @@ async def attempt(url, **options):
         raise Reached("reached")
 
     with pytest.raises((Reached, SetupError)) as caught:
-        await asyncio.wait_for(Link(url, read_options(options)).run(session), 20)
+        await asyncio.wait_for(NatsConnection(url, read_options(options)).run(session), 20)
     assert "s3cr" not in str(caught.value)
     return str(caught.value)
 
@@ -97,7 +97,7 @@ async def test_a_refusal_after_it_has_worked_is_only_a_warning(caplog):
 
     caplog.set_level(logging.INFO)
     with NatsServer() as broker:
-        link = Link(broker.url, read_options({}))
+        link = NatsConnection(broker.url, read_options({}))
         running = asyncio.create_task(link.run(session))
         for config, said, times in [(USER, "connected", 1), ("", "refused the credentials", 1)]:
             await until(lambda: caplog.text.count(said) == times)  # noqa: B023
@@ -126,14 +126,14 @@ async def test_a_refusal_after_it_has_worked_is_only_a_warning(caplog):
 )
 def test_bad_options_are_refused_before_connecting(options, said):
     with pytest.raises(SetupError, match=said) as caught:
-        Link("nats://127.0.0.1:1", read_options(options))
+        NatsConnection("nats://127.0.0.1:1", read_options(options))
     assert "s3cr" not in str(caught.value)
 
 
 def test_a_record_is_read_only_in_its_place_and_with_its_token_and_version():
-    seal, record = Seal("a" * 16, "one"), Frontend("name", "tcp://127.0.0.1:1")
+    seal, record = Seal("a" * 16, "one"), FrontendAddress("name", "tcp://127.0.0.1:1")
     data = seal.close("here", record)
-    assert seal.open("here", data, Frontend) == record
+    assert seal.open("here", data, FrontendAddress) == record
     for reader, place, changed, said in [
         (Seal("b" * 16, "one"), "here", data, "another cluster token"),
         (Seal("a" * 16, "two"), "here", data, "another cluster token"),
@@ -143,4 +143,4 @@ def test_a_record_is_read_only_in_its_place_and_with_its_token_and_version():
         (seal, "here", b"\xff", "cannot be read"),
     ]:
         with pytest.raises(ForeignError, match=said):
-            reader.open(place, changed, Frontend)
+            reader.open(place, changed, FrontendAddress)

@@ -5,14 +5,14 @@ import sys
 
 from msgspec.structs import replace
 
-from baton.cluster.channel import Link
+from baton.cluster.channel import ControlClient
 from baton.cluster.launch.processes import ProcessLauncher
 from baton.cluster.launch.supervisor import Supervisor
 from baton.engine.costs import guess_costs
 from baton.protocol.messages import Hello
 from baton.protocol.workers import Endpoint, Limits, Placement, WorkerInfo, WorkerSpec
 from baton.router.dispatcher import Dispatcher
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from tests.support.simulation import FINGERPRINT
 
 LIMITS = Limits(8, 8, 8)
@@ -25,10 +25,10 @@ INFO = WorkerInfo(
 
 def test_a_link_that_greets_under_two_names_does_not_end_the_heartbeats():
     async def scenario():
-        dispatcher = Dispatcher("token", Policy(), 0.5)
-        members = dispatcher.members
+        dispatcher = Dispatcher("token", RoutingOptions(), 0.5)
+        members = dispatcher.membership
         removals = [members.follow(name).removed for name in "ab"]
-        link = Link(members.address, Hello("token", INFO))
+        link = ControlClient(members.address, Hello("token", INFO))
         await asyncio.to_thread(link.receive)
         link.send([Hello("token", replace(INFO, id="b"))])
         await asyncio.wait_for(asyncio.gather(*removals), 20)
@@ -41,14 +41,14 @@ def test_a_link_that_greets_under_two_names_does_not_end_the_heartbeats():
 
 def test_a_launcher_that_breaks_is_a_failure_and_leaves_no_seat():
     async def scenario():
-        dispatcher = Dispatcher("token", Policy())
-        dispatcher.members.ready["other"] = INFO  # so that a replacement is tried
+        dispatcher = Dispatcher("token", RoutingOptions())
+        dispatcher.membership.ready["other"] = INFO  # so that a replacement is tried
         command = [sys.executable, "-c", ""]
-        supervisor = Supervisor(ProcessLauncher(command), dispatcher.members)
+        supervisor = Supervisor(ProcessLauncher(command), dispatcher.membership)
         await supervisor.start(WorkerSpec("", "both", "", "", (), "", None, LIMITS, Placement(1)))
         command.append("\0")  # which Popen refuses with a ValueError
-        await asyncio.wait_for(supervisor.outlast(supervisor.seats[0]), 20)
-        assert not supervisor.seats
+        await asyncio.wait_for(supervisor.outlast(supervisor.children[0]), 20)
+        assert not supervisor.children
         assert "null byte" in str(supervisor.failures[0])
         dispatcher.close()
 

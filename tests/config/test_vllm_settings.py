@@ -10,8 +10,8 @@ from baton import LLM, SetupError
 from baton.cluster.host import topology as host
 from baton.config.options import read_settings
 from baton.config.settings import Settings
-from baton.controller.controller import Crew
-from baton.controller.plan.plan import Blueprint
+from baton.controller.controller import Controller
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.models.hub import find_small_files
 from baton.models.vllm_config import read_rough_config
@@ -40,7 +40,7 @@ def folder(tmp_path, smol):
 def draw(folder, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 64 << 30)
     common = {"model": folder, "engine": "vllm", "vllm_command": sys.executable}
-    return lambda **options: Blueprint(read_settings(common | options))
+    return lambda **options: LaunchPlan(read_settings(common | options))
 
 
 @pytest.mark.parametrize(
@@ -155,35 +155,35 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
     ],
 )
 def test_a_server_with_a_list_of_media_hosts_follows_no_redirect(draw, options, redirects):
-    blueprint = draw(passthrough=True, **options)
-    vllm = blueprint.vllm_spec("both", 1)
+    plan = draw(passthrough=True, **options)
+    vllm = plan.vllm_spec("both", 1)
     assert vllm.arguments == ("--allowed-media-domains", "a.test") * bool(options)
-    spec = WorkerSpec("w", "both", "", "", (), "t", None, blueprint.limits, Placement(1), vllm=vllm)
+    spec = WorkerSpec("w", "both", "", "", (), "t", None, plan.limits, Placement(1), vllm=vllm)
     variables = launch.environment(spec, launch.Ports(1, 2, 3, 4), {})
     assert variables.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == redirects
 
 
 async def test_no_server_can_join_that_the_list_of_media_hosts_would_not_bind(draw):
-    crew = Crew(draw(passthrough=True, allowed_media_domains=["a.test"]))
+    controller = Controller(draw(passthrough=True, allowed_media_domains=["a.test"]))
     with pytest.raises(RequestError, match="put the flag after `--`"):
-        crew.invite(join_request(crew.blueprint.network.token), [])
-    await crew.close()
+        controller.invite(join_request(controller.plan.network.token), [])
+    await controller.close()
 
 
 def test_an_adopted_server_needs_no_command(run_line, folder):
     events = "tcp://127.0.0.1:3,tcp://127.0.0.1:4"
     line = f"{ADOPT} --role decode --vllm-events {events} --served-model-name a b"
-    spec = Blueprint(run_line(line.replace(" m ", f" {folder} "))).vllm_spec("decode", 1)
+    spec = LaunchPlan(run_line(line.replace(" m ", f" {folder} "))).vllm_spec("decode", 1)
     assert (spec.url, ",".join(spec.events), spec.names) == (ADOPT.split()[-1], events, ("a", "b"))
 
 
 def test_a_slice_must_agree_with_its_pool_s_arguments(draw):
-    blueprint = draw(vllm_args="-dp 2", decode_args="-tp 2 -pp 3")
-    assert [blueprint.default_ranks(role) for role in ("prefill", "decode")] == [2, 12]
-    assert blueprint.vllm_spec("prefill", 4).arguments == ("-dp", "2")
+    plan = draw(vllm_args="-dp 2", decode_args="-tp 2 -pp 3")
+    assert [plan.default_ranks(role) for role in ("prefill", "decode")] == [2, 12]
+    assert plan.vllm_spec("prefill", 4).arguments == ("-dp", "2")
     for role, ranks in [("prefill", 3), ("decode", 24)]:
         with pytest.raises(SetupError, match=f"{role} slice of {ranks} disagrees"):
-            blueprint.vllm_spec(role, ranks)
+            plan.vllm_spec(role, ranks)
 
 
 def test_kv_is_sized_by_the_flag_or_else_by_memory_and_need(draw, monkeypatch):
@@ -205,14 +205,14 @@ def test_encoders_get_a_private_folder_that_does_not_outlive_them(draw, folder, 
     with pytest.raises(SetupError, match="nothing to do"):
         draw(encode=1)
     (folder / "config.json").write_text(json.dumps({"image_token_id": 3, "text_config": GPT2}))
-    blueprint = draw(encode=1)
-    [cache] = {blueprint.vllm_spec(role, 1).encoder_cache for role in ("encode", "both")}
+    plan = draw(encode=1)
+    [cache] = {plan.vllm_spec(role, 1).encoder_cache for role in ("encode", "both")}
     assert Path(cache).stat().st_mode & 0o777 == 0o700
-    blueprint.close()
+    plan.close()
     assert not Path(cache).exists()
-    blueprint = draw(encode=1, encoder_cache_dir=tmp_path / "shared")
-    blueprint.close()
-    assert blueprint.vllm_spec("both", 1).encoder_cache == str(tmp_path / "shared")
+    plan = draw(encode=1, encoder_cache_dir=tmp_path / "shared")
+    plan.close()
+    assert plan.vllm_spec("both", 1).encoder_cache == str(tmp_path / "shared")
     assert (tmp_path / "shared").is_dir()
 
 

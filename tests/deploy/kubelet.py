@@ -44,9 +44,9 @@ class Cluster:
         self.saboteur = Saboteur(folder)
         self._numbers = itertools.count()
 
-    def start(self, deployment, host):
-        template = self.manifest.of("Deployment")[deployment]["spec"]["template"]
-        return Pod(self, f"{deployment}-{next(self._numbers)}", template, host)
+    def start(self, frontend, host):
+        template = self.manifest.of("Deployment")[frontend]["spec"]["template"]
+        return Pod(self, f"{frontend}-{next(self._numbers)}", template, host)
 
     def publish(self, pod):
         """Gives the pod's address to the Services that would have it now, and names them."""

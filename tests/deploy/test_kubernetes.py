@@ -20,19 +20,19 @@ def test_manifests_fit_the_schemas(name, version):
 
 
 def test_the_schemas_would_notice_a_misspelt_field():
-    deployment = Manifest("single.yaml").of("Deployment")["baton"]
-    deployment["spec"]["template"]["spec"]["containers"][0]["readynessProbe"] = {}
+    frontend = Manifest("single.yaml").of("Deployment")["baton"]
+    frontend["spec"]["template"]["spec"]["containers"][0]["readynessProbe"] = {}
     with pytest.raises(kubernetes_validate.ValidationError, match="readynessProbe"):
-        kubernetes_validate.validate(deployment, "1.37", strict=True)
+        kubernetes_validate.validate(frontend, "1.37", strict=True)
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_pods_fit_the_image_and_have_time_to_drain(name):
     manifest = Manifest(name)
     drain = float(manifest.of("ConfigMap")["baton"]["data"]["BATON_SHUTDOWN_TIMEOUT"])
-    for deployment in manifest.of("Deployment").values():
-        template = deployment["spec"]["template"]
-        assert deployment["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
+    for frontend in manifest.of("Deployment").values():
+        template = frontend["spec"]["template"]
+        assert frontend["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
         pod = template["spec"]
         [container] = pod["containers"]
         hook = container.get("lifecycle")
@@ -87,22 +87,22 @@ def test_pools_join_a_frontend_and_any_pod_can_be_replaced_in_mid_answer(tiny, t
         node, *others = stack.enter_context(hosts(5))
         stack.enter_context(node.entered())
 
-        def start(deployment, place):
-            return stack.enter_context(cluster.start(deployment, others[place]))
+        def start(frontend, place):
+            return stack.enter_context(cluster.start(frontend, others[place]))
 
-        frontend, prefill = start("baton-frontend", 0), start("baton-prefill", 1)
-        frontend.wait_for("startupProbe")
+        address, prefill = start("baton-frontend", 0), start("baton-prefill", 1)
+        address.wait_for("startupProbe")
         assert not prefill.passes("startupProbe")
-        assert cluster.publish(frontend) == {"baton-join"}
+        assert cluster.publish(address) == {"baton-join"}
         prefill.wait_for("startupProbe")
-        assert frontend.passes("livenessProbe")
-        assert not frontend.passes("readinessProbe")
-        assert not frontend.succeeds(image.command("HEALTHCHECK"))
+        assert address.passes("livenessProbe")
+        assert not address.passes("readinessProbe")
+        assert not address.succeeds(image.command("HEALTHCHECK"))
 
         decode = start("baton-decode", 2)
-        frontend.wait_for("readinessProbe")
-        assert cluster.publish(frontend) == {"baton", "baton-join"}
-        client = Client(frontend)
+        address.wait_for("readinessProbe")
+        assert cluster.publish(address) == {"baton", "baton-join"}
+        client = Client(address)
         expected = client.complete(**LONG)["choices"][0]["text"]
 
         # A rolling update: the old pod goes once the new one has passed its probe.
@@ -127,7 +127,7 @@ def test_pools_join_a_frontend_and_any_pod_can_be_replaced_in_mid_answer(tiny, t
         assert taken["fetched_tokens"] > 0  # it was drained, and not lost
         decodes[ended[0]["host"]].wait_for_exit()
 
-        assert stream_through_the_end_of(cluster, frontend) == expected
+        assert stream_through_the_end_of(cluster, address) == expected
         cluster.names.write_text("127.0.0.1 localhost\n")
         successor = start("baton-frontend", 0)
         successor.wait_for("startupProbe")

@@ -22,9 +22,9 @@ class Counting(Simulation):
             return replace(item, sampling=sampling, request=name, user=user, salt=user.encode())
 
         groups = [[choice(item, index) for index in range(n)] for item in prompts]
-        relays = self.router.submit(groups, self.now)
-        self.asked |= zip(relays, (item for group in groups for item in group), strict=True)
-        return relays
+        seqs = self.router.submit(groups, self.now)
+        self.asked |= zip(seqs, (item for group in groups for item in group), strict=True)
+        return seqs
 
     def advance(self):
         """One step on every worker."""
@@ -47,9 +47,9 @@ class Counting(Simulation):
         self._collect_from(worker)  # an audit for each message would take minutes here
 
     def finish(self):
-        self.steps_until(lambda: not self.router.relays)
+        self.steps_until(lambda: not self.router.seqs)
         super().finish()
-        assert all(relay.output == right_answer(item) for relay, item in self.asked.items())
+        assert all(seq.output == right_answer(item) for seq, item in self.asked.items())
 
 
 def inputs(count, length=12):
@@ -69,13 +69,13 @@ TOPOLOGIES = [("both",), ("prefill", "decode")]
 @pytest.mark.parametrize("large", LARGE)
 def test_a_chat_waits_three_steps_at_most_beside_a_large_request(large, roles, user):
     cluster, (prompts, n) = Counting(roles), LARGE[large]
-    relays = cluster.ask("large", prompts, n=n)
+    seqs = cluster.ask("large", prompts, n=n)
     for number, tokens in enumerate([1, 2, 1, 2]):
         for _ in range(3):
             cluster.advance()
         [chat] = cluster.ask(f"chat-{number}", [sequence(31, tokens, start=50 + number)], user)
         assert cluster.steps_until(lambda: chat.output) <= 3  # noqa: B023
-        assert not all(len(relay.output) == prompts[0].sampling.max_tokens for relay in relays)
+        assert not all(len(seq.output) == prompts[0].sampling.max_tokens for seq in seqs)
     cluster.finish()
 
 
@@ -103,9 +103,9 @@ def test_users_take_turns_with_their_prompts():
 
 def test_a_large_request_ends_though_small_ones_never_stop_coming():
     cluster, number = Counting(step_tokens=64, seats=8), 0
-    relays = cluster.ask("large", long_answers(4, tokens=6), n=8)
-    while any(relay.number in cluster.router.relays for relay in relays):
-        while len(cluster.router.relays) < 48:
+    seqs = cluster.ask("large", long_answers(4, tokens=6), n=8)
+    while any(seq.number in cluster.router.seqs for seq in seqs):
+        while len(cluster.router.seqs) < 48:
             cluster.ask(f"small-{(number := number + 1)}", [sequence(8, 4, start=number)])
         cluster.advance()
         assert number < 3000
@@ -114,14 +114,14 @@ def test_a_large_request_ends_though_small_ones_never_stop_coming():
 
 def test_streams_beyond_the_steps_tokens_take_turns():
     cluster = Counting(step_tokens=8, seats=32)
-    relays = [cluster.ask(f"r{n}", [item])[0] for n, item in enumerate(long_answers(20, 2, 200))]
-    cluster.steps_until(lambda: all(relay.output for relay in relays))
+    seqs = [cluster.ask(f"r{n}", [item])[0] for n, item in enumerate(long_answers(20, 2, 200))]
+    cluster.steps_until(lambda: all(seq.output for seq in seqs))
     for _ in range(5):
-        before = [len(relay.output) for relay in relays]
+        before = [len(seq.output) for seq in seqs]
         for _ in range(3):
             cluster.advance()
-        assert sum(len(relay.output) for relay in relays) == sum(before) + 3 * 8
-        assert all(len(relay.output) > had for relay, had in zip(relays, before, strict=True))
+        assert sum(len(seq.output) for seq in seqs) == sum(before) + 3 * 8
+        assert all(len(seq.output) > had for seq, had in zip(seqs, before, strict=True))
     cluster.finish()
 
 
@@ -139,7 +139,7 @@ def test_large_requests_fill_the_queue_only_for_other_large_ones():
 
 def test_a_worker_that_cannot_preempt_keeps_seats_for_other_requests():
     cluster = Counting(seats=16)
-    member = cluster.router.members["both"]
+    member = cluster.router.workers["both"]
     member.info = replace(member.info, abilities=member.info.abilities - {"share"})
     cluster.ask("large", long_answers(1), n=32)
     for _ in range(4):
@@ -150,9 +150,9 @@ def test_a_worker_that_cannot_preempt_keeps_seats_for_other_requests():
 
 def test_generated_tokens_count_as_load():
     cluster = Counting()
-    [relay] = cluster.ask("r", [sequence(10, 60)])
-    cluster.steps_until(lambda: len(relay.output) == 50)
-    assert cluster.router.members["both"].keys == 60
+    [seq] = cluster.ask("r", [sequence(10, 60)])
+    cluster.steps_until(lambda: len(seq.output) == 50)
+    assert cluster.router.workers["both"].keys == 60
     cluster.finish()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from baton.backends.batch import Chunk, Reduce, Score
+from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import room_for_kv
@@ -41,7 +41,7 @@ def load(folder, platform, pages=32, **fields):
 
 def chunk(start, stop, first_page=0, **fields):
     pages = [first_page + n for n in range(pages_for(stop))]
-    fields = fields or {"score": Score(TOKENS[start + 1 : stop + 1], 0, 1000)}
+    fields = fields or {"score": LogprobsRequest(TOKENS[start + 1 : stop + 1], 0, 1000)}
     return Chunk(TOKENS[start:stop], start, pages, **fields)
 
 
@@ -75,7 +75,7 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
 
 def test_hidden_states_are_pooled(device, model):
     def pooled(platform):
-        chunks = [chunk(0, 5, 8), chunk(0, 50, reduce=Reduce("sum", 50, b""))]
+        chunks = [chunk(0, 5, 8), chunk(0, 50, reduce=PoolRequest("sum", 50, b""))]
         return np.frombuffer(load(model, platform).run(chunks)[1].reduced) / 50
 
     assert_near(pooled(device.type), pooled("cpu"), device)
@@ -85,9 +85,9 @@ def test_pages_go_to_the_cpu_and_come_back(device, model):
     here, there = load(model, device.type), load(model, "cpu")
     expected = logprobs(there, chunk(0, 100, 16))[70:]
     here.run([chunk(0, 70, score=None)])
-    there.absorb([4, 5, 6], sent := here.export([0, 1, 2]).cpu())
+    there.write_pages([4, 5, 6], sent := here.read_pages([0, 1, 2]).cpu())
     assert_near(logprobs(there, chunk(70, 100, 4)), expected, device)
-    here.absorb([8, 9, 10], sent.to(device))
+    here.write_pages([8, 9, 10], sent.to(device))
     assert logprobs(here, chunk(70, 100, 8)) == logprobs(here, chunk(70, 100))
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from baton.backends.torch import kernels
-from baton.backends.torch import reference as plain
+from baton.backends.torch import kernels, reference
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, lay_out
 from baton.models.config import read_config
@@ -25,14 +24,14 @@ MIXED = [(1, 1), (70, 70), (1, 32), (1, 33), (2, 129), (37, 200), (1, 600)]
 def test_rms_norm(device, dtype, rows, width):
     x = normal(device, rows, width + 8, dtype=dtype)[:, :width] * 0.01
     scale = normal(device, width, seed=1, dtype=dtype)
-    assert_close(kernels.rms_norm(x, scale, 1e-5), plain.rms_norm(x, scale, 1e-5))
+    assert_close(kernels.rms_norm(x, scale, 1e-5), reference.rms_norm(x, scale, 1e-5))
 
 
 @both_types
 @pytest.mark.parametrize(("rows", "width"), [(3, 112), (2, 2500), (1, 37), (0, 64)])
 def test_silu_mul(device, dtype, rows, width):
     both = normal(device, rows, 2 * width, dtype=dtype) * 4
-    assert_close(kernels.silu_mul(both), plain.silu_mul(both))
+    assert_close(kernels.silu_mul(both), reference.silu_mul(both))
 
 
 @both_types
@@ -44,7 +43,7 @@ def test_rotate_changes_queries_and_keys_and_nothing_else(device, dtype, normed,
     scales = [normal(device, dim, seed=seed, dtype=dtype) for seed in (2, 3)]
     found, expected = (projected(device, 3, *shape, dtype) for _ in range(2))
     kernels.rotate(*found[:2], turns, (*scales, 0.1) if normed else None)
-    plain.rotate(*expected[:2], turns, (*scales, 0.1) if normed else None)
+    reference.rotate(*expected[:2], turns, (*scales, 0.1) if normed else None)
     assert_close(found, expected)
 
 
@@ -54,7 +53,7 @@ def test_write_kv_fills_its_slots_and_no_others(device, dtype, kv_heads, dim):
     _, keys, values = projected(device, 7, 2, kv_heads, dim, dtype)
     found, expected = (paged(device, [(1, 1), (5, 35), (1, 64)], kv_heads, dim) for _ in range(2))
     kernels.write_kv(keys, values, *found)
-    plain.write_kv(keys, values, *expected)
+    reference.write_kv(keys, values, *expected)
     assert_close(found[:2], expected[:2], rtol=0, atol=0, equal_nan=True)
 
 
@@ -62,7 +61,7 @@ def check_attention(queries, *arguments):
     found = kernels.attend(queries, *arguments)
     assert found.is_contiguous()
     # The kernel rounds each weight to bf16, which is 2 ** -9 of a value as large as 4.
-    assert_close(found, plain.attend(queries, *arguments), atol=8e-3, rtol=8e-3)
+    assert_close(found, reference.attend(queries, *arguments), atol=8e-3, rtol=8e-3)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +133,7 @@ def test_a_whole_decoder(device, tmp_path, fields):
         kv = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
         return torch.cat([network.forward(lay_out(step, device), kv)[1] for step in steps]).float()
 
-    found, expected = logits(kernels), logits(plain)
+    found, expected = logits(kernels), logits(reference)
     assert (found - expected).norm(dim=1).max() < 0.04 * expected.norm(dim=1).min()
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton._native import Machine
-from baton.backends.batch import Chunk, Score
+from baton.backends.batch import Chunk, LogprobsRequest
 from baton.backends.outputs import conclude
 from baton.backends.torch.sampling import sample
 
@@ -15,7 +15,7 @@ from baton.backends.torch.sampling import sample
 @pytest.mark.parametrize("vocabs", [[50], [50, 64]], ids=str)
 def test_a_prompt_may_hold_ids_that_the_tokeniser_lacks(device, vocabs):
     """Qwen's embedding table has such rows."""
-    chunks = [Chunk([], 0, [], score=Score([3, 50, 63], 2, vocab)) for vocab in vocabs]
+    chunks = [Chunk([], 0, [], score=LogprobsRequest([3, 50, 63], 2, vocab)) for vocab in vocabs]
     logits = np.random.default_rng(0).normal(0, 2, (3 * len(vocabs), 64)).round().astype("f4")
 
     def scores(sampler):

@@ -6,8 +6,7 @@ import sys
 import pytest
 import torch
 
-from baton.backends.torch import backend
-from baton.backends.torch import tp_group as team
+from baton.backends.torch import backend, tp_group
 from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
 from baton.protocol.workers import Limits, Placement, WorkerSpec
@@ -26,11 +25,11 @@ def test_a_gpu_that_is_counted_but_cannot_be_used_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", raising(RuntimeError("the driver is too old")))
     with pytest.raises(SetupError, match="cannot use its GPU: the driver is too old"):
-        team.take_device(SPEC)
+        tp_group.take_device(SPEC)
 
 
 def test_a_later_rank_says_that_the_model_does_not_fit(monkeypatch):
-    monkeypatch.setattr(team, "join", lambda _: (Rank(torch.device("cpu"), 1, 2), iter(())))
+    monkeypatch.setattr(tp_group, "join", lambda _: (Rank(torch.device("cpu"), 1, 2), iter(())))
     with pytest.raises(SetupError, match="use a larger slice"):
         backend.follow(None, raising(torch.OutOfMemoryError("CUDA out of memory")), SPEC)
 

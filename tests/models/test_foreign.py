@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 import transformers
 
-from baton.backends.batch import Chunk, Draw, Reduce, Score
+from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
 from baton.backends.sharding import check_size
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.kv_cache import Pool
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, lay_out
 from baton.errors import SetupError
@@ -94,7 +94,10 @@ def start(folder):
 
 def scoring(first, end, pages):
     return Chunk(
-        TOKENS[first:end], first, pages, score=Score(TOKENS[first + 1 : end + 1], 0, VOCAB)
+        TOKENS[first:end],
+        first,
+        pages,
+        score=LogprobsRequest(TOKENS[first + 1 : end + 1], 0, VOCAB),
     )
 
 
@@ -121,10 +124,10 @@ def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
 
 def test_an_embedding_is_pooled_beside_a_draw(tmp_path):
     model = write(tmp_path, configure("gemma2"))
-    draw = Draw(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
+    draw = SampleRequest(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
     pooled, drawn = start(tmp_path).run(
         [
-            Chunk(TOKENS, 0, [0, 1, 2], reduce=Reduce("sum", 80, b"")),
+            Chunk(TOKENS, 0, [0, 1, 2], reduce=PoolRequest("sum", 80, b"")),
             Chunk(OTHER, 0, [3, 4, 5], draw),
         ]
     )
@@ -166,7 +169,7 @@ def run_slice(folder, count):
         network = builder(folder, config)(rank)
         step = lay_out([Piece(TOKENS, 0, [0, 1, 2], len(TOKENS))], rank.device)
         with torch.inference_mode():
-            _, logits = network.forward(step, Pool(config, rank, 3).kv.float())
+            _, logits = network.forward(step, KVCache(config, rank, 3).kv.float())
         return logits.log_softmax(1), network._model.num_parameters()
 
     with ThreadPoolExecutor(count) as threads:

@@ -18,18 +18,18 @@ def without_the_large_worker(how):
     else:
         simulation.router.receive("large", Leaving(for_good=how == "drain"), simulation.now)
     simulation.run()
-    assert list(simulation.router.members) == ["small"]
+    assert list(simulation.router.workers) == ["small"]
     return simulation
 
 
 @pytest.mark.parametrize("how", ["crash", "restart"])
 def test_a_request_that_fits_only_a_restarting_worker_waits_for_it(how):
     simulation = without_the_large_worker(how)
-    relay = simulation.submit(LONG)
+    seq = simulation.submit(LONG)
     simulation.tick(10)
     simulation.join(FakeWorker("successor", "both", pages=64))
     simulation.finish()
-    assert relay.output == right_answer(LONG)
+    assert seq.output == right_answer(LONG)
 
 
 @pytest.mark.parametrize(("how", "seconds"), [("drain", 0), ("crash", UNPLACED_SECONDS + 1)])
@@ -44,13 +44,13 @@ def test_it_is_refused_if_that_worker_is_not_coming_back(how, seconds):
 def test_a_picture_waits_only_for_an_encoder_that_is_starting(starting):
     simulation, item = Simulation(FakeWorker("d", "decode")), with_media(sequence(80), (1, 3, 40))
     simulation.starting = starting
-    relay = simulation.submit(item)
+    seq = simulation.submit(item)
     simulation.run()
     simulation.tick()
     if starting == ["encode"]:
         simulation.join(FakeWorker("e", "encode"))
     simulation.finish()
     if starting == ["encode"]:
-        assert relay.output == right_answer(item)
+        assert seq.output == right_answer(item)
     else:
-        assert (relay.error.status, "no worker can encode" in str(relay.error)) == (503, True)
+        assert (seq.error.status, "no worker can encode" in str(seq.error)) == (503, True)

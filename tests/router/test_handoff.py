@@ -22,31 +22,31 @@ def pair(prefill_pages=64, decode_pages=64, **options):
     return Simulation(a, b, **options), a, b
 
 
-def route(relay):
-    return [(leg.stage, leg.member.info.id) for leg in relay.legs]
+def route(seq):
+    return [(leg.stage, leg.worker.info.id) for leg in seq.legs]
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 33, 47, 48, 49, 95, 96, 97])
 def test_every_prompt_token_is_computed_once_and_fetched_once(length):
-    relay = served(pair(seed=length)[0], sequence(length))
-    assert route(relay) == [("prefill", "a"), ("decode", "b")]
-    tallies = [(leg.tally.computed_prompt, leg.tally.fetched) for leg in relay.legs]
+    seq = served(pair(seed=length)[0], sequence(length))
+    assert route(seq) == [("prefill", "a"), ("decode", "b")]
+    tallies = [(leg.counts.computed_prompt, leg.counts.fetched) for leg in seq.legs]
     assert tallies == [(length, 0), (0, length)]
 
 
 def test_pages_move_while_the_prefill_is_still_running():
     simulation, _, _ = pair()
-    relay = simulation.submit(sequence(1000))
+    seq = simulation.submit(sequence(1000))
     assert simulation.run(lambda: simulation.pages_moved >= 10)
-    assert not relay.output
+    assert not seq.output
     simulation.finish()
 
 
 def test_the_first_token_does_not_wait_for_the_transfer():
     simulation, _, b = pair()
-    relay = simulation.submit(sequence(100))
+    seq = simulation.submit(sequence(100))
     simulation.run(frozen=[(simulation.pull, b)])
-    assert (len(relay.output), simulation.pages_moved) == (1, 0)
+    assert (len(seq.output), simulation.pages_moved) == (1, 0)
     simulation.finish()
 
 
@@ -55,8 +55,12 @@ def test_only_what_the_taker_lacks_moves(held, moved):
     simulation, _, _ = pair()
     served(simulation, sequence(held + 1, 2))
     simulation.pages_moved = 0
-    tally = served(simulation, sequence(128)).legs[1].tally
-    assert (simulation.pages_moved, tally.fetched, tally.computed_prompt) == (moved, 128 - held, 0)
+    counts = served(simulation, sequence(128)).legs[1].counts
+    assert (simulation.pages_moved, counts.fetched, counts.computed_prompt) == (
+        moved,
+        128 - held,
+        0,
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -71,9 +75,9 @@ def test_a_first_token_that_ends_the_sequence_ends_it_once(seed):
 @pytest.mark.parametrize("moves", range(0, 60))
 def test_leaving_at_any_moment_stops_both_workers_within_a_step(moves):
     simulation, a, b = pair(seed=moves)
-    relay, countdown = simulation.submit(sequence(200, 500)), iter(range(moves))
+    seq, countdown = simulation.submit(sequence(200, 500)), iter(range(moves))
     simulation.run(lambda: next(countdown, None) is None)
-    simulation.router.abort(relay.number, 0)
+    simulation.router.abort(seq.number, 0)
     simulation.run(frozen=[(simulation.step, a), (simulation.step, b)])
     for worker in (a, b):
         simulation.step(worker)  # the one that was under way
@@ -84,7 +88,7 @@ def test_leaving_at_any_moment_stops_both_workers_within_a_step(moves):
 @pytest.mark.parametrize("turns", [0, 1, 2], ids=["before", "before the copy", "after the copy"])
 def test_pages_pulled_from_an_expired_lease_are_discarded(turns):
     simulation, a, b = pair(prefill_pages=4)
-    relay, frozen = simulation.submit(item := sequence(100)), [(simulation.pull, b)]
+    seq, frozen = simulation.submit(item := sequence(100)), [(simulation.pull, b)]
     simulation.run(frozen=frozen)
     for _ in range(turns):
         simulation.pull(b)
@@ -93,8 +97,8 @@ def test_pages_pulled_from_an_expired_lease_are_discarded(turns):
     simulation.run(frozen=frozen)
     assert other.output, "the lease's pages have been used again"
     simulation.finish()
-    assert relay.output == right_answer(item)
-    assert (relay.legs[1].tally.fetched, relay.legs[1].tally.computed_prompt) == (0, 100)
+    assert seq.output == right_answer(item)
+    assert (seq.legs[1].counts.fetched, seq.legs[1].counts.computed_prompt) == (0, 100)
 
 
 def test_an_aborted_pull_keeps_its_pages_until_it_stops_writing():
@@ -113,29 +117,29 @@ def test_an_aborted_pull_keeps_its_pages_until_it_stops_writing():
 def test_a_failed_copy_is_recomputed_and_never_cached():
     simulation, _, b = pair()
     simulation.fail_copies = 1
-    relay = simulation.submit(item := sequence(100))
+    seq = simulation.submit(item := sequence(100))
     simulation.run(frozen=[(simulation.step, b)])
     assert simulation.pages_moved
-    assert b.engine._scheduler.pool.find([b.engine._slots[relay.legs[1].id].key(0)]) == []
+    assert b.engine._scheduler.pool.find([b.engine._slots[seq.legs[1].id].key(0)]) == []
     simulation.finish()
-    assert (relay.output, relay.legs[1].tally.computed_prompt) == (right_answer(item), 100)
+    assert (seq.output, seq.legs[1].counts.computed_prompt) == (right_answer(item), 100)
 
 
 def test_prefill_waits_while_decode_is_full_and_the_queue_has_a_bound():
     simulation, a, b = pair(decode_pages=4, max_queued=20)
     items = [sequence(100, start=start) for start in range(21)]
-    relays = [simulation.submit(items[0])]
-    simulation.run(lambda: relays[0].output)
-    relays += [simulation.submit(item) for item in items[1:]]
+    seqs = [simulation.submit(items[0])]
+    simulation.run(lambda: seqs[0].output)
+    seqs += [simulation.submit(item) for item in items[1:]]
     with pytest.raises(RequestError) as refusal:
         simulation.submit(sequence(5))
     assert refusal.value.status == 429
     simulation.run(frozen=[(simulation.step, b)])
-    assert [relay.phase for relay in relays[1:]] == [Phase.RESERVING] * 20
+    assert [seq.phase for seq in seqs[1:]] == [Phase.RESERVING] * 20
     assert a.engine.load().waiting == 0
     simulation.finish()
-    assert [relay.output for relay in relays] == [right_answer(item) for item in items]
-    assert all(relay.legs[1].tally.fetched == 100 for relay in relays)
+    assert [seq.output for seq in seqs] == [right_answer(item) for item in items]
+    assert all(seq.legs[1].counts.fetched == 100 for seq in seqs)
 
 
 def test_a_reservation_is_revoked_before_a_running_sequence_is_preempted():
@@ -146,59 +150,59 @@ def test_a_reservation_is_revoked_before_a_running_sequence_is_preempted():
     assert simulation.run(lambda: b.engine.load().preemptions, frozen=[(simulation.pull, b)])
     simulation.finish()
     assert (running.output, pulling.output) == (right_answer(first), right_answer(second))
-    assert running.legs[1].tally.computed_prompt == 0
-    assert pulling.legs[1].tally.fetched == 120
+    assert running.legs[1].counts.computed_prompt == 0
+    assert pulling.legs[1].counts.fetched == 120
 
 
 def test_a_holder_that_is_preempted_mid_pull_breaks_its_lease():
     a, b = FakeWorker("a", "both", pages=6), FakeWorker("b", "decode")
     simulation, items = Simulation(a), [sequence(40, 140, start=start) for start in range(2)]
-    relays = [simulation.submit(item) for item in items]
-    simulation.run(lambda: relays[1].output)
+    seqs = [simulation.submit(item) for item in items]
+    simulation.run(lambda: seqs[1].output)
     simulation.join(b)
-    assert relays[1].phase is Phase.MOVING
+    assert seqs[1].phase is Phase.MOVING
     assert simulation.run(lambda: b.pulls)
     simulation.pull(b)  # now about to copy
     assert simulation.run(lambda: a.engine.load().preemptions, frozen=[(simulation.pull, b)])
     simulation.finish()
-    assert [relay.output for relay in relays] == [right_answer(item) for item in items]
-    assert relays[1].legs[1].tally.fetched == 0
+    assert [seq.output for seq in seqs] == [right_answer(item) for item in items]
+    assert seqs[1].legs[1].counts.fetched == 0
 
 
 @pytest.mark.parametrize(
     ("prefill_pages", "decode_pages", "worker"), [(2, 64, "b"), (64, 2, "a")], ids=str
 )
 def test_a_prompt_is_served_where_it_fits(prefill_pages, decode_pages, worker):
-    relay = served(pair(prefill_pages, decode_pages)[0], sequence(200))
-    assert route(relay) == [("both", worker)]
+    seq = served(pair(prefill_pages, decode_pages)[0], sequence(200))
+    assert route(seq) == [("both", worker)]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_decoding_sequence_moves_there_and_back_with_its_pages(seed):
     simulation = Simulation(FakeWorker("a", "both"), FakeWorker("b", "both"), seed=seed)
-    relay = simulation.submit(item := sequence(50 + seed, 200))
+    seq = simulation.submit(item := sequence(50 + seed, 200))
     for target in "ba":
-        assert simulation.run(lambda: relay.legs[-1].tokens > 20)
-        assert simulation.router.move(relay.number, target, TEST, 0)
-        assert simulation.run(lambda: relay.phase is Phase.HELD)
+        assert simulation.run(lambda: seq.legs[-1].tokens > 20)
+        assert simulation.router.move(seq.number, target, TEST, 0)
+        assert simulation.run(lambda: seq.phase is Phase.HELD)
     simulation.finish()
-    assert relay.output == right_answer(item)
-    assert route(relay) == [("both", "a"), ("decode", "b"), ("decode", "a")]
+    assert seq.output == right_answer(item)
+    assert route(seq) == [("both", "a"), ("decode", "b"), ("decode", "a")]
     known = len(item.prompt) - 1
-    for before, leg in zip(relay.legs, relay.legs[1:], strict=False):
+    for before, leg in zip(seq.legs, seq.legs[1:], strict=False):
         known += before.tokens
-        assert leg.tally.cached + leg.tally.fetched == known
+        assert leg.counts.cached + leg.counts.fetched == known
 
 
 def test_a_gap_in_the_output_resumes_under_a_new_epoch():
     worker = FakeWorker("w", "both")
     simulation = Simulation(worker)
-    relay = simulation.submit(item := sequence(10, 30))
+    seq = simulation.submit(item := sequence(10, 30))
     simulation.run(lambda: len(worker.outbox) > 5, frozen=[(simulation.report, worker)])
     worker.outbox.append(replace(worker.outbox[3], id=0))  # late, and from the old epoch by then
     del worker.outbox[3]
     simulation.finish()
-    assert (relay.output, len(relay.legs)) == (right_answer(item), 2)
+    assert (seq.output, len(seq.legs)) == (right_answer(item), 2)
 
 
 def test_deaths_count_against_what_was_being_computed_and_not_against_the_queue():
@@ -219,7 +223,7 @@ def test_a_burst_spreads():
     simulation = Simulation(*(FakeWorker(name, "both") for name in "abc"))
     for _ in range(9):
         simulation.submit(sequence(10))
-    assert [len(member.legs) for member in simulation.router.members.values()] == [3, 3, 3]
+    assert [len(member.legs) for member in simulation.router.workers.values()] == [3, 3, 3]
     simulation.finish()
 
 
@@ -227,8 +231,8 @@ def test_a_burst_spreads():
     ("split", "length", "legs"), [("never", 500, 1), ("auto", 20, 1), ("auto", 500, 2)]
 )
 def test_split_decides_whether_to_hand_off(split, length, legs):
-    relay = served(pair(split=split)[0], sequence(length))
-    assert (len(relay.legs), relay.legs[-1].member.info.id) == (legs, "b")
+    seq = served(pair(split=split)[0], sequence(length))
+    assert (len(seq.legs), seq.legs[-1].worker.info.id) == (legs, "b")
 
 
 def test_a_request_waits_for_a_worker_but_not_for_ever():
@@ -247,17 +251,17 @@ def test_a_request_waits_for_a_worker_but_not_for_ever():
 @pytest.mark.parametrize("length", [1, 20, 32, 33, 100])
 def test_choices_share_one_prefill(split, length):
     simulation, item = pair(split=split)[0], sequence(length, 40)
-    relays = simulation.router.submit([[item] * 4], 0)
+    seqs = simulation.router.submit([[item] * 4], 0)
     simulation.finish()
-    assert [relay.output for relay in relays] == [right_answer(item)] * 4
-    computed = [sum(leg.tally.computed_prompt for leg in relay.legs) for relay in relays]
+    assert [seq.output for seq in seqs] == [right_answer(item)] * 4
+    computed = [sum(leg.counts.computed_prompt for leg in seq.legs) for seq in seqs]
     assert computed == [length, 1, 1, 1]
 
 
 def test_the_other_choices_go_on_when_the_first_is_aborted():
     simulation, item = pair()[0], sequence(100)
     first, second, third = simulation.router.submit([[item] * 3], 0)
-    for relay in (second, first):
-        simulation.router.abort(relay.number, 0)
+    for seq in (second, first):
+        simulation.router.abort(seq.number, 0)
     simulation.finish()
     assert (second.legs, third.output) == ([], right_answer(item))

@@ -21,9 +21,9 @@ def question(picture=1, rows=60, last=0):
 
 
 def serve(sim, item):
-    relay = sim.submit(item)
+    seq = sim.submit(item)
     sim.finish()
-    return [(leg.stage, leg.member.info.id) for leg in relay.legs]
+    return [(leg.stage, leg.worker.info.id) for leg in seq.legs]
 
 
 def test_a_picture_passes_through_three_workers():
@@ -76,9 +76,9 @@ def test_cached_embeddings_are_found_where_they_are_and_made_again_once_gone():
     assert (first.rows_encoded, second.rows_encoded) == (60, 60)
 
     worker.inbox.append(ClearCache())
-    relay = sim.submit(question())
-    sim.run(lambda: relay.supplies.legs())
-    encoder = sim.workers[relay.supplies.legs()[0].member.info.id]
+    seq = sim.submit(question())
+    sim.run(lambda: seq.encodes.legs())
+    encoder = sim.workers[seq.encodes.legs()[0].worker.info.id]
     encoder.inbox.appendleft(ClearMedia())  # after the router has counted on it
     sim.finish()
     assert first.rows_encoded + second.rows_encoded == 180
@@ -90,7 +90,7 @@ def test_the_cache_is_bounded_and_what_can_never_fit_is_refused():
         sim.submit(question(picture))
     sim.finish()
     assert encoder.engine.load().embeddings.cached == 4
-    assert len(sim.router.members["encode0"].embeddings) == 2
+    assert len(sim.router.workers["encode0"].embeddings) == 2
 
     with pytest.raises(RequestError, match="--mm-cache-gb"):
         sim.submit(question(rows=130))
@@ -109,17 +109,17 @@ def test_pictures_that_wait_for_an_encoder_hold_up_no_text():
 
 def test_a_prompt_asks_for_a_few_items_at_a_time():
     sim, encoder, _ = cluster("encode", "both")
-    relay = sim.submit(with_media(sequence(200), *((n, 6 * n, 4) for n in range(30))))
+    seq = sim.submit(with_media(sequence(200), *((n, 6 * n, 4) for n in range(30))))
     sim.run(frozen=[(sim.encode, encoder)])
-    assert len(relay.supplies.legs()) == 8
+    assert len(seq.encodes.legs()) == 8
     sim.finish()
     assert encoder.rows_encoded == 120
 
 
 def test_the_encoders_backlog_counts_as_waiting():
     sim, encoder, _ = cluster("encode", "both", max_queue_seconds=15)
-    relay = sim.submit(question())
-    sim.run(lambda: any(leg.computing is not None for leg in relay.supplies.legs()))
+    seq = sim.submit(question())
+    sim.run(lambda: any(leg.computing is not None for leg in seq.encodes.legs()))
     sim.now += 10
     sim.finish()
     for picture in (2, 3):
@@ -131,13 +131,13 @@ def test_the_encoders_backlog_counts_as_waiting():
 
 def test_a_dead_encoder_s_replacement_is_awaited_but_not_for_ever():
     sim, encoder, worker = cluster("encode", "both")
-    relay = sim.submit(question())
+    seq = sim.submit(question())
     sim.run(lambda: encoder.rows_encoded)
     sim.tick(UNPLACED_SECONDS + 1)
     sim.kill(encoder)
     sim.tick()
     sim.run()
-    assert (worker.rows_encoded, relay.output) == (0, [])
+    assert (worker.rows_encoded, seq.output) == (0, [])
     sim.tick(ENCODER_SECONDS)
     sim.finish()
     assert worker.rows_encoded == 60
@@ -152,9 +152,9 @@ def test_a_drained_encoder_is_not_waited_for():
 
 def test_encoding_outlives_the_worker_that_asked_for_it():
     sim, encoder, *_ = cluster("encode", "both", "both")
-    relay = sim.submit(question())
+    seq = sim.submit(question())
     sim.run(lambda: encoder.rows_encoded)
-    sim.kill(sim.workers[relay.holder.member.info.id])
+    sim.kill(sim.workers[seq.holder.worker.info.id])
     sim.finish()
     assert encoder.rows_encoded == 60
 
@@ -176,7 +176,7 @@ def test_an_item_that_kills_encoders_is_failed_alone():
     poison, innocent = sim.submit(question(1)), sim.submit(question(2))
 
     def is_fatal():
-        return any(leg.computing is not None for leg in poison.supplies.legs())
+        return any(leg.computing is not None for leg in poison.encodes.legs())
 
     for number in range(3):
         assert sim.run(is_fatal)
@@ -188,11 +188,11 @@ def test_an_item_that_kills_encoders_is_failed_alone():
 
 def test_with_no_worker_to_encode_a_request_fails_at_its_deadline():
     sim = Simulation(FakeWorker("d", "decode"))
-    relay = sim.submit(question())
+    seq = sim.submit(question())
     sim.run()
     sim.tick(UNPLACED_SECONDS + 1)
     sim.finish()
-    assert relay.error.status == 503
+    assert seq.error.status == 503
 
 
 def test_the_media_that_a_frontend_keeps_is_bounded():

@@ -13,17 +13,17 @@ from tests.support.simulation import TEST, FakeWorker, sequence
 
 
 def streams(simulation, count, length=70, max_tokens=60):
-    relays = [simulation.submit(sequence(length, max_tokens, start=i)) for i in range(count)]
-    assert simulation.run(lambda: all(len(relay.output) > 1 for relay in relays))
-    return relays
+    seqs = [simulation.submit(sequence(length, max_tokens, start=i)) for i in range(count)]
+    assert simulation.run(lambda: all(len(seq.output) > 1 for seq in seqs))
+    return seqs
 
 
-def workers(relay):
-    return "".join(leg.member.info.id for leg in relay.legs)
+def workers(seq):
+    return "".join(leg.worker.info.id for leg in seq.legs)
 
 
-def recomputed(relay):
-    return sum(leg.tally.computed_prompt for leg in relay.legs[1:])
+def recomputed(seq):
+    return sum(leg.counts.computed_prompt for leg in seq.legs[1:])
 
 
 def all_answered(simulation):
@@ -33,7 +33,7 @@ def all_answered(simulation):
 
 def run_with_ticks(simulation):
     """Time passes so quickly that every sequence is soon free to move again."""
-    while simulation.router.relays:
+    while simulation.router.seqs:
         simulation.tick(SETTLE_SECONDS + 1)
         countdown = iter(range(100))
         simulation.run(lambda countdown=countdown: next(countdown, None) is None)
@@ -42,23 +42,23 @@ def run_with_ticks(simulation):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_drain_moves_streams_with_their_pages(seed):
     simulation = CheckedSimulation(a := FakeWorker("a", "both"), FakeWorker("b", "both"), seed=seed)
-    relays = [relay for relay in streams(simulation, 4) if workers(relay) == "a"]
+    seqs = [seq for seq in streams(simulation, 4) if workers(seq) == "a"]
     a.outbox.append(m.Leaving())
     assert simulation.run(lambda: simulation.drained)
-    assert [relay.phase for relay in relays] == [Phase.HELD] * 2
+    assert [seq.phase for seq in seqs] == [Phase.HELD] * 2
     assert all_answered(simulation)
-    for relay in relays:
-        before, after = relay.legs
-        assert (after.reason.cause, after.tally.fetched) == ("drain", 69 + before.tokens)
+    for seq in seqs:
+        before, after = seq.legs
+        assert (after.reason.cause, after.counts.fetched) == ("drain", 69 + before.tokens)
 
 
 def test_a_drain_places_queued_work_again():
     a, b = FakeWorker("a", "both", max_num_seqs=1), FakeWorker("b", "both")
     simulation = CheckedSimulation(a, b)
-    relays = [simulation.submit(sequence(70, start=start)) for start in range(6)]
-    simulation.run(lambda: relays[0].output)
+    seqs = [simulation.submit(sequence(70, start=start)) for start in range(6)]
+    simulation.run(lambda: seqs[0].output)
     simulation.router.drain("a", 0)
-    assert [workers(relay) for relay in relays[1:]] == ["b"] * 5
+    assert [workers(seq) for seq in seqs[1:]] == ["b"] * 5
     assert all_answered(simulation)
     assert simulation.drained == [a]
 
@@ -66,22 +66,22 @@ def test_a_drain_places_queued_work_again():
 def test_a_drain_waits_for_its_leases():
     a, b = FakeWorker("a", "prefill"), FakeWorker("b", "decode")
     simulation = CheckedSimulation(a, b)
-    relay, frozen = simulation.submit(sequence(100)), [(simulation.pull, b)]
+    seq, frozen = simulation.submit(sequence(100)), [(simulation.pull, b)]
     simulation.run(frozen=frozen)
     simulation.router.drain("a", 0)
     simulation.run(frozen=frozen)
     assert (a.engine.load().leases, simulation.drained) == (1, [])
     assert all_answered(simulation)
-    assert (simulation.drained, relay.legs[1].tally.fetched) == ([a], 100)
+    assert (simulation.drained, seq.legs[1].counts.fetched) == ([a], 100)
 
 
 def test_a_drain_with_nowhere_to_go_finishes_its_streams_and_takes_no_more():
     simulation = CheckedSimulation(a := FakeWorker("a", "both"))
-    relays = streams(simulation, 2)
+    seqs = streams(simulation, 2)
     simulation.router.drain("a", 0)
     late = simulation.submit(sequence(5))
     simulation.run()
-    assert [(workers(relay), len(relay.output)) for relay in relays] == [("a", 60)] * 2
+    assert [(workers(seq), len(seq.output)) for seq in seqs] == [("a", 60)] * 2
     assert (simulation.drained, late.phase) == ([a], Phase.UNPLACED)
     simulation.join(FakeWorker("b", "both"))
     assert all_answered(simulation)
@@ -89,43 +89,43 @@ def test_a_drain_with_nowhere_to_go_finishes_its_streams_and_takes_no_more():
 
 def test_a_stream_on_its_way_to_a_draining_worker_stays_where_it_is():
     simulation = CheckedSimulation(FakeWorker("a", "both"), b := FakeWorker("b", "both"))
-    (relay,) = streams(simulation, 1)
-    assert simulation.router.move(relay.number, "b", TEST, 0)
+    (seq,) = streams(simulation, 1)
+    assert simulation.router.move(seq.number, "b", TEST, 0)
     simulation.router.drain("b", 0)
     assert all_answered(simulation)
-    assert (workers(relay), simulation.drained) == ("a", [b])
+    assert (workers(seq), simulation.drained) == ("a", [b])
 
 
 def test_swapped_roles_move_the_streams_and_route_what_follows():
     simulation = CheckedSimulation(FakeWorker("a", "prefill"), FakeWorker("b", "decode"))
-    relays = streams(simulation, 3)
+    seqs = streams(simulation, 3)
     simulation.router.set_role("b", "prefill", 0)
     simulation.router.set_role("a", "decode", 0)
     late = simulation.submit(sequence(70, start=9))
     assert all_answered(simulation)
-    assert [(workers(relay), recomputed(relay)) for relay in relays] == [("aba", 0)] * 3
+    assert [(workers(seq), recomputed(seq)) for seq in seqs] == [("aba", 0)] * 3
     assert workers(late) == "ba"
 
 
 def test_streams_stay_on_a_prefill_worker_until_there_is_one_to_decode():
     simulation = CheckedSimulation(FakeWorker("a", "both"))
-    (relay,) = streams(simulation, 1)
+    (seq,) = streams(simulation, 1)
     simulation.router.set_role("a", "prefill", 0)
-    assert simulation.run(lambda: len(relay.output) > 10)
+    assert simulation.run(lambda: len(seq.output) > 10)
     simulation.join(FakeWorker("b", "decode"))
     assert all_answered(simulation)
-    assert (workers(relay), relay.legs[1].reason.cause) == ("ab", "role")
+    assert (workers(seq), seq.legs[1].reason.cause) == ("ab", "role")
 
 
 def test_a_joiner_takes_its_share_at_once_and_nothing_bounces():
     simulation = CheckedSimulation(FakeWorker("a", "both", 128), FakeWorker("b", "both", 128))
-    relays = streams(simulation, 9, 10, 200)
+    seqs = streams(simulation, 9, 10, 200)
     simulation.join(FakeWorker("c", "both", 128))
-    assert simulation.run(lambda: all(relay.phase is Phase.HELD for relay in relays))
-    assert Counter(workers(relay)[-1] for relay in relays) == dict.fromkeys("abc", 3)
+    assert simulation.run(lambda: all(seq.phase is Phase.HELD for seq in seqs))
+    assert Counter(workers(seq)[-1] for seq in seqs) == dict.fromkeys("abc", 3)
     run_with_ticks(simulation)
     assert all_answered(simulation)
-    assert sorted(len(relay.legs) for relay in relays) == [1] * 6 + [2] * 3
+    assert sorted(len(seq.legs) for seq in seqs) == [1] * 6 + [2] * 3
 
 
 def test_a_sequence_moves_rather_than_being_preempted():
@@ -143,11 +143,11 @@ def test_a_sequence_moves_rather_than_being_preempted():
 
 def test_two_nearly_full_workers_do_not_pass_a_sequence_back_and_forth():
     simulation = CheckedSimulation(a := FakeWorker("a", "both", 8), FakeWorker("b", "both", 8))
-    relays = streams(simulation, 4, 40, 120)
+    seqs = streams(simulation, 4, 40, 120)
     run_with_ticks(simulation)
     assert all_answered(simulation)
     assert a.engine.load().preemptions
-    assert max(len(relay.legs) for relay in relays) <= 2
+    assert max(len(seq.legs) for seq in seqs) <= 2
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -158,7 +158,7 @@ def test_a_request_that_kills_workers_is_failed_alone(positions, roles, seed):
     simulation = CheckedSimulation(
         *(FakeWorker(f"w{i}", r) for i, r in enumerate(roles)), seed=seed
     )
-    relays = [simulation.submit(sequence(40, 12, start=start)) for start in range(5)]
+    seqs = [simulation.submit(sequence(40, 12, start=start)) for start in range(5)]
     poisons = dict(zip(simulation.random.sample(range(5), 2), positions, strict=False))
 
     def dying():
@@ -178,17 +178,17 @@ def test_a_request_that_kills_workers_is_failed_alone(positions, roles, seed):
         simulation.run(frozen=[(simulation.step, each) for each in simulation.workers.values()])
     simulation.finish()
     assert deaths <= 3 * len(poisons)
-    assert {relay.number for relay in relays if relay.error} == poisons.keys()
+    assert {seq.number for seq in seqs if seq.error} == poisons.keys()
 
 
 def test_streams_wait_when_every_worker_dies():
     simulation = CheckedSimulation(a := FakeWorker("a", "prefill"), b := FakeWorker("b", "decode"))
-    relays = streams(simulation, 3)
+    seqs = streams(simulation, 3)
     simulation.kill(b)
     simulation.kill(a)
     simulation.tick(UNPLACED_SECONDS - 1)
     simulation.run()
-    assert [relay.phase for relay in relays] == [Phase.UNPLACED] * 3
+    assert [seq.phase for seq in seqs] == [Phase.UNPLACED] * 3
     simulation.join(FakeWorker("c", "decode"))
     assert all_answered(simulation)
 
@@ -196,11 +196,11 @@ def test_streams_wait_when_every_worker_dies():
 def test_a_crash_continues_from_a_peer_s_cached_pages():
     a, b = FakeWorker("a", "prefill"), FakeWorker("b", "decode")
     simulation = CheckedSimulation(a, b, split="always")
-    (relay,) = streams(simulation, 1, 320)
+    (seq,) = streams(simulation, 1, 320)
     simulation.join(FakeWorker("c", "decode"))
     simulation.kill(b)
     assert all_answered(simulation)
-    assert (workers(relay), relay.legs[2].tally.cached, recomputed(relay)) == ("abac", 320, 0)
+    assert (workers(seq), seq.legs[2].counts.cached, recomputed(seq)) == ("abac", 320, 0)
 
 
 def lose_first(simulation, kind):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from baton.protocol.workers import Limits
 from baton.router.handoff import Phase
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.router.scaling.demand import Demand, measure
 from baton.router.scaling.planner import Assign, Pace, Planner, Start, Stop, Worker
 from benchmarks.simulated import CPU_COSTS, Cluster, Traffic
@@ -20,7 +20,7 @@ IDLE = Demand()
 LIMITS = Limits(pages=2048, step_tokens=256, max_num_seqs=256)
 
 
-def crew(**sizes):
+def controller(**sizes):
     return [Worker(f"{role}{n}", role) for role, size in sizes.items() for n in range(size)]
 
 
@@ -77,7 +77,7 @@ class Pool:
 
 
 def test_roles_change_first_and_the_count_only_when_no_split_will_do():
-    pool = Pool(crew(prefill=1, decode=5), 6, 12)
+    pool = Pool(controller(prefill=1, decode=5), 6, 12)
     changes = pool.run(Demand(3.5, 0.7, queued=9), 120)
     assert all(isinstance(change, Assign) for change in changes)
     assert pool.roles["prefill"] >= 4
@@ -91,13 +91,13 @@ def test_roles_change_first_and_the_count_only_when_no_split_will_do():
 @pytest.mark.parametrize("prefill", [0, 0.3, 0.95, 2.05, 4])
 @pytest.mark.parametrize("decode", [0, 0.6, 1, 2.9, 9])
 def test_noise_around_a_steady_load_changes_nothing(prefill, decode):
-    pool = Pool(crew(prefill=2, decode=2), 1, 8)
+    pool = Pool(controller(prefill=2, decode=2), 1, 8)
     pool.run(Demand(prefill, decode), 300, noise=0.5)
     assert pool.run(Demand(prefill, decode), 600, noise=0.5) == []
 
 
 def test_a_load_that_flickers_is_followed_less_and_less():
-    pool = Pool(crew(prefill=2, decode=2), 4, 4)
+    pool = Pool(controller(prefill=2, decode=2), 4, 4)
     halves = itertools.cycle([Demand(2.9, 0.2), Demand(0.2, 2.9)])
     changes = [pool.run(demand, 10) for demand in itertools.islice(halves, 30)]
     assert any(changes[:4])
@@ -105,7 +105,7 @@ def test_a_load_that_flickers_is_followed_less_and_less():
 
 
 def test_a_short_burst_or_a_worker_that_is_slow_to_start_adds_no_more():
-    pool = Pool(crew(both=2), 2, 16, start_seconds=200)
+    pool = Pool(controller(both=2), 2, 16, start_seconds=200)
     assert pool.run(Demand(6, 0), 3) + pool.run(IDLE, 60) == []
     assert [type(change) for change in pool.run(Demand(3.1, 0), 200)] == [Start]
     pool.run(Demand(3.1, 0), 600)
@@ -114,7 +114,7 @@ def test_a_short_burst_or_a_worker_that_is_slow_to_start_adds_no_more():
 
 
 def test_it_goes_from_the_most_to_the_least_and_gets_its_split_back():
-    pool = Pool(crew(encode=2, prefill=1, decode=1), 1, 6)
+    pool = Pool(controller(encode=2, prefill=1, decode=1), 1, 6)
     pool.run(Demand(50, 50), 120)
     assert pool.roles.total() == 2 + 6
     pool.run(IDLE, 600)
@@ -125,9 +125,9 @@ def test_it_goes_from_the_most_to_the_least_and_gets_its_split_back():
 
 
 def test_workers_that_do_both_keep_doing_so_and_get_that_role_back():
-    pool = Pool(crew(both=3), 3, 3)
+    pool = Pool(controller(both=3), 3, 3)
     assert pool.run(Demand(9, 0.1), 60) == []
-    pool = Pool(crew(prefill=1, both=3), 4, 4)
+    pool = Pool(controller(prefill=1, both=3), 4, 4)
     pool.run(Demand(9, 0.1), 60)
     assert pool.roles == {"prefill": 3, "both": 1}
     pool.run(Demand(0.1, 9), 60)
@@ -135,7 +135,7 @@ def test_workers_that_do_both_keep_doing_so_and_get_that_role_back():
 
 
 def test_prefill_workers_that_can_get_no_work_are_made_to_decode():
-    pool = Pool(crew(prefill=2, decode=1), 3, 6, split="never")
+    pool = Pool(controller(prefill=2, decode=1), 3, 6, split="never")
     pool.run(Demand(1.5, 0.5), 120)
     assert pool.roles == {"decode": 3}
 
@@ -150,14 +150,14 @@ def test_prefill_workers_that_can_get_no_work_are_made_to_decode():
     ],
 )
 def test_a_count_outside_the_range_is_put_right_at_once(sizes, wanted):
-    pool = Pool(crew(**sizes), 2, 2)
+    pool = Pool(controller(**sizes), 2, 2)
     pool.run(IDLE, PACE.sample)
     assert pool.roles == wanted
 
 
 @pytest.mark.parametrize("least", [1, 3])
 def test_what_is_refused_is_tried_ever_more_rarely(least):
-    pool = Pool(crew(both=1), least, 3)
+    pool = Pool(controller(both=1), least, 3)
     pool.refuses = True
     assert 3 <= len(pool.run(Demand(9, 0), 1000)) <= 6
     pool.refuses = False
@@ -166,20 +166,20 @@ def test_what_is_refused_is_tried_ever_more_rarely(least):
 
 
 def test_an_operators_changes_stand_for_a_while():
-    pool = Pool(crew(prefill=2, decode=1), 3, 3)
+    pool = Pool(controller(prefill=2, decode=1), 3, 3)
     pool.run(Demand(1.7, 0.1), 60)
     pool.put("prefill0", role="decode")
     pool.run(Demand(1.7, 0.1), 60)
     assert [w.id for w in pool.workers.values() if w.role == "decode"] == ["prefill0"]
 
-    pool = Pool(crew(both=1), 1, 4)
+    pool = Pool(controller(both=1), 1, 4)
     pool.run(IDLE, 60)
     pool.put("added")
     assert pool.run(IDLE, PACE.respect) == []
     pool.run(IDLE, 2 * PACE.shrink)
     assert pool.roles == {"both": 1}
 
-    pool = Pool(crew(both=4), 1, 4)
+    pool = Pool(controller(both=4), 1, 4)
     pool.run(Demand(9, 0), 60)
     del pool.workers["both0"]
     assert pool.run(Demand(9, 0), PACE.respect) == []
@@ -189,8 +189,8 @@ def test_an_operators_changes_stand_for_a_while():
 
 @pytest.mark.parametrize(("shared", "prefill"), [(False, 3), (True, 1)])
 def test_joined_workers_are_never_stopped_and_get_roles_only_from_a_sole_frontend(shared, prefill):
-    joined = [worker._replace(kept=False, shared=shared) for worker in crew(decode=3)]
-    pool = Pool(crew(prefill=1) + joined, 1, 1)
+    joined = [worker._replace(kept=False, shared=shared) for worker in controller(decode=3)]
+    pool = Pool(controller(prefill=1) + joined, 1, 1)
     pool.run(Demand(9, 0.1), 60)
     pool.run(IDLE, 600)
     assert pool.roles == {"prefill": prefill, "decode": 4 - prefill}
@@ -200,7 +200,7 @@ def test_two_planners_on_one_pool_settle():
     workers = [
         worker._replace(id=worker.id + mark, shared=True)
         for mark in "ab"
-        for worker in crew(prefill=1, decode=2)
+        for worker in controller(prefill=1, decode=2)
     ]
     pool = Pool(workers, 1, 8, start_seconds=30, marks="ab")
     assert {change.role for change in pool.run(Demand(3.4, 1.4), 300, noise=0.3)} == {"prefill"}
@@ -212,7 +212,7 @@ def test_two_planners_on_one_pool_settle():
 
 def demand_of(traffic, *, limits=LIMITS, ttft_target=None):
     """A moment after twelve such requests came at once."""
-    cluster = Cluster(["prefill", "decode"], CPU_COSTS, limits, Policy(split="always"))
+    cluster = Cluster(["prefill", "decode"], CPU_COSTS, limits, RoutingOptions(split="always"))
     arrivals = [(0, each) for _, each in traffic.draw(random.Random(0), 0, 99)[:12]]
     seen = []
     cluster.at(3, lambda: seen.append(measure(cluster.router, ttft_target)))
@@ -238,12 +238,12 @@ def test_prompts_that_wait_for_kv_ask_for_decoders():
 
 
 def test_tickets_on_the_prefill_queue_ask_for_prefill_workers():
-    cluster = Cluster(["prefill", "decode"], CPU_COSTS, LIMITS, Policy(split="always"))
+    cluster = Cluster(["prefill", "decode"], CPU_COSTS, LIMITS, RoutingOptions(split="always"))
     cluster.router.set_pullers(frozenset(["0"]), 0)
     for _, sequence in Traffic(1, 512, 4).draw(random.Random(0), 0, 12):
         cluster.at(0, partial(cluster.router.submit, [[sequence]], 0))
     cluster.run()
-    assert {relay.phase for relay in cluster.router.relays.values()} == {Phase.TICKETED}
+    assert {seq.phase for seq in cluster.router.seqs.values()} == {Phase.TICKETED}
     demand = measure(cluster.router, None)
     assert demand.prefill > 2
     assert demand.decode == 0
@@ -251,24 +251,24 @@ def test_tickets_on_the_prefill_queue_ask_for_prefill_workers():
 
 @pytest.mark.parametrize(("roles", "start_seconds"), [(["both"], 90), (["prefill", "decode"], 2)])
 def test_with_no_targets_it_grows_settles_and_goes_back(roles, start_seconds):
-    cluster = Cluster(roles, CPU_COSTS, LIMITS, Policy())
+    cluster = Cluster(roles, CPU_COSTS, LIMITS, RoutingOptions())
     cluster.autoscale(1, 12, 1800, start_seconds)
-    relays = cluster.serve(Traffic(0.8, 400, 24).draw(random.Random(1), 0, 1200))
+    seqs = cluster.serve(Traffic(0.8, 400, 24).draw(random.Random(1), 0, 1200))
     assert len([moment for moment, _ in cluster.changes if 700 < moment < 1200]) <= 2
-    waits = sorted(r.legs[0].first_token - r.arrived for r in relays if r.arrived > 700)
+    waits = sorted(r.legs[0].first_token - r.arrived for r in seqs if r.arrived > 700)
     assert waits[len(waits) * 9 // 10] < 4 * CPU_COSTS.prefill(0, 400)
-    assert len(cluster.router.members) == 1
+    assert len(cluster.router.workers) == 1
 
 
 @pytest.mark.parametrize("split", ["auto", "always"])
 def test_roles_follow_a_load_that_swings(split):
     rng, seen = random.Random(0), []
-    cluster = Cluster(["prefill", "decode"] * 2, CPU_COSTS, LIMITS, Policy(split=split))
+    cluster = Cluster(["prefill", "decode"] * 2, CPU_COSTS, LIMITS, RoutingOptions(split=split))
     cluster.autoscale(4, 4, 180)
     arrivals = []
     for half, traffic in enumerate([Traffic(0.9, 512, 8), Traffic(1.9, 16, 128)]):
         arrivals += traffic.draw(rng, 90 * half, 90 * half + 90)
-        members = cluster.router.members.values()
+        members = cluster.router.workers.values()
         cluster.at(
             90 * half + 89, lambda m=members: seen.append(sum(e.role == "prefill" for e in m))
         )
@@ -277,7 +277,7 @@ def test_roles_follow_a_load_that_swings(split):
 
 
 def test_the_last_prefill_worker_s_place_is_filled_again():
-    pool = Pool(crew(prefill=1, decode=1), 2, 3)
+    pool = Pool(controller(prefill=1, decode=1), 2, 3)
     pool.run(IDLE, 5)
     del pool.workers["prefill0"]
     pool.run(IDLE, 5)

@@ -11,7 +11,7 @@ from baton.errors import RequestError
 from baton.protocol.messages import CacheEvents, ClearCache
 from baton.protocol.pages import short_keys
 from baton.router.handoff import Phase
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.router.router import BORROWING_SECONDS, Router
 from tests.support.simulation import (
     FINGERPRINT,
@@ -36,19 +36,19 @@ def next_turn(item, more=40):
     return replace(item, prompt=(*item.prompt, *right_answer(item), *[7] * more))
 
 
-def workers(relay):
-    return [leg.member.info.id for leg in relay.legs]
+def workers(seq):
+    return [leg.worker.info.id for leg in seq.legs]
 
 
 def indexed(simulation, item):
     index = simulation.router.index
     found = index.find(short_keys(FINGERPRINT.digest(), b"", item.prompt))
-    return {member.info.id: tokens for tokens, bits in found for member in index.members(bits)}
+    return {member.info.id: tokens for tokens, bits in found for member in index.workers(bits)}
 
 
 def streaming(simulation, count):
-    relays = [simulation.submit(sequence(5, 2000, start=start)) for start in range(count)]
-    simulation.run(lambda: all(len(relay.output) > 1 for relay in relays))
+    seqs = [simulation.submit(sequence(5, 2000, start=start)) for start in range(count)]
+    simulation.run(lambda: all(len(seq.output) > 1 for seq in seqs))
 
 
 @pytest.mark.parametrize("router", ["kv", "least-loaded", "round-robin"])
@@ -56,7 +56,7 @@ def test_a_burst_between_two_reports_spreads(router):
     simulation = pool(4, router=router)
     for start in range(12):
         simulation.submit(sequence(100, start=start))
-    assert [len(member.legs) for member in simulation.router.members.values()] == [3] * 4
+    assert [len(member.legs) for member in simulation.router.workers.values()] == [3] * 4
     simulation.finish()
 
 
@@ -76,37 +76,37 @@ def test_one_long_system_prompt_makes_no_hot_spot(warm):
     items = [replace(sequence(0, 30), prompt=(*system, *[user] * 50)) for user in range(25)]
     if warm:
         served(simulation, items[-1])
-    relays = [simulation.submit(item) for item in items[:24]]
+    seqs = [simulation.submit(item) for item in items[:24]]
     simulation.finish()
-    assert max(Counter(workers(relay)[0] for relay in relays).values()) <= 8
-    assert [relay.output for relay in relays] == [right_answer(item) for item in items[:24]]
-    computed = sum(relay.legs[0].tally.computed_prompt for relay in relays)
+    assert max(Counter(workers(seq)[0] for seq in seqs).values()) <= 8
+    assert [seq.output for seq in seqs] == [right_answer(item) for item in items[:24]]
+    computed = sum(seq.legs[0].counts.computed_prompt for seq in seqs)
     assert computed < 24 * 50 + 1600 * (1 if warm else 5)
 
 
 def test_prompts_that_share_a_document_go_where_it_is_being_read():
     simulation = pool(2)
     for start in (0, 1, 0, 0, 1, 1):
-        simulation.submit(sequence(3000 + len(simulation.router.relays), 2, start=start))
-    relays = list(simulation.router.relays.values())
+        simulation.submit(sequence(3000 + len(simulation.router.seqs), 2, start=start))
+    seqs = list(simulation.router.seqs.values())
     simulation.finish()
-    assert sum(relay.legs[0].tally.computed_prompt for relay in relays) < 2 * 3000 + 6 * 64
+    assert sum(seq.legs[0].counts.computed_prompt for seq in seqs) < 2 * 3000 + 6 * 64
 
 
 def test_the_prefill_worker_pulls_the_answer_that_the_decode_worker_wrote():
     simulation, _, _ = pair(split="always")
     served(simulation, first := sequence(64, 321))
     prefill, decode = served(simulation, next_turn(first)).legs
-    assert (prefill.tally.cached, prefill.tally.fetched, prefill.cached_tokens) == (64, 320, 384)
-    assert (prefill.tally.computed_prompt, decode.tally.computed_prompt) == (41, 0)
+    assert (prefill.counts.cached, prefill.counts.fetched, prefill.cached_tokens) == (64, 320, 384)
+    assert (prefill.counts.computed_prompt, decode.counts.computed_prompt) == (41, 0)
 
 
 def test_pages_are_recomputed_where_that_beats_a_slow_link():
     simulation, _, _ = pair(split="always")
     served(simulation, first := sequence(64, 321))
-    member = simulation.router.members["prefill"]
+    member = simulation.router.workers["prefill"]
     member.costs = replace(member.costs, moved=member.costs.token)
-    assert served(simulation, next_turn(first)).legs[0].tally.fetched == 0
+    assert served(simulation, next_turn(first)).legs[0].counts.fetched == 0
 
 
 @pytest.mark.parametrize("fault", ["dies", "is silent", "has evicted them", "loses the lease"])
@@ -114,8 +114,8 @@ def test_a_lender_that_fails_costs_only_time(fault):
     a, b = FakeWorker("a", "prefill"), FakeWorker("b", "decode")
     simulation = Simulation(a, b)
     served(simulation, first := sequence(64, 321))
-    relay = simulation.submit(item := replace(next_turn(first), sampling=sequence(1, 1).sampling))
-    assert relay.phase is Phase.BORROWING
+    seq = simulation.submit(item := replace(next_turn(first), sampling=sequence(1, 1).sampling))
+    assert seq.phase is Phase.BORROWING
     if fault == "dies":
         simulation.kill(b)
     elif fault == "is silent":
@@ -126,7 +126,7 @@ def test_a_lender_that_fails_costs_only_time(fault):
         simulation.run(lambda: a.pulls)
         b.engine.expire(LEASE_SECONDS + 1)
     simulation.finish()
-    assert (relay.output, relay.legs[0].tally.fetched) == (right_answer(item), 0)
+    assert (seq.output, seq.legs[0].counts.fetched) == (right_answer(item), 0)
 
 
 @pytest.mark.parametrize("noticed_by", ["the next event", "the next status"])
@@ -134,12 +134,12 @@ def test_the_index_is_rebuilt_after_a_lost_event(noticed_by):
     simulation = pool(1)
     [worker] = simulation.workers.values()
     served(simulation, sequence(5))
-    relay = simulation.submit(item := sequence(100, start=1))
+    seq = simulation.submit(item := sequence(100, start=1))
     simulation.run(frozen=[(simulation.report, worker)])
     for lost in [message for message in worker.outbox if isinstance(message, CacheEvents)]:
         worker.outbox.remove(lost)
     simulation.finish()
-    assert (relay.output, indexed(simulation, item)) == (right_answer(item), {})
+    assert (seq.output, indexed(simulation, item)) == (right_answer(item), {})
     if noticed_by == "the next event":
         simulation.submit(sequence(40, start=2))
     else:
@@ -151,7 +151,7 @@ def test_the_index_is_rebuilt_after_a_lost_event(noticed_by):
 def test_a_frontend_that_restarts_learns_every_cache():
     simulation = pool(3)
     [holder] = workers(served(simulation, item := sequence(200)))
-    simulation.router = Router("another", Policy())
+    simulation.router = Router("another", RoutingOptions())
     for worker in simulation.workers.values():
         simulation.router.join(worker.info, 0)
     simulation.finish()
@@ -199,8 +199,8 @@ def test_auto_reads_a_short_prompt_in_place_and_hands_a_long_one_off():
 def test_a_backlog_spills_onto_decode_unless_a_target_says_otherwise(targets, in_place):
     simulation, _, _ = pair(**targets)
     streaming(simulation, 1)
-    relays = [simulation.submit(sequence(1000, start=start)) for start in range(10, 18)]
-    assert sum(relay.phase is Phase.HELD for relay in relays) in in_place
+    seqs = [simulation.submit(sequence(1000, start=start)) for start in range(10, 18)]
+    assert sum(seq.phase is Phase.HELD for seq in seqs) in in_place
     simulation.finish()
 
 
@@ -236,5 +236,5 @@ def test_a_request_is_refused_whole_if_any_of_its_prompts_fits_no_worker(lengths
     simulation = pool(2)
     with pytest.raises(RequestError, match="no worker has more than 8192"):
         simulation.router.submit([[sequence(length)] for length in lengths], simulation.now)
-    assert not simulation.router.relays
+    assert not simulation.router.seqs
     simulation.finish()

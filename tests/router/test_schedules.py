@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from baton.engine.engine import Engine
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
 
 SEEDS = range(300)
@@ -22,8 +22,12 @@ STATES = [
     *(f"lost {name}" for name in ("Reserve", "Offer", "Lend", "Pull", "Release", "Run", "Cancel")),
     *(f"lost {name}" for name in ("Reserved", "Offered", "CaughtUp", "Released", "Token")),
     *(f"lost {name}" for name in ("Computing", "Count", "Counted", "CacheEvents", "Status")),
-    *(f"{fate} {kind}" for fate in ("lost", "late", "doubled") for kind in ("ticket", "claim")),
-    *(f"claim {fate}" for fate in ("granted", "repeated", "cancelled", "refused")),
+    *(
+        f"{lifecycle} {kind}"
+        for lifecycle in ("lost", "late", "doubled")
+        for kind in ("ticket", "claim")
+    ),
+    *(f"claim {lifecycle}" for lifecycle in ("granted", "repeated", "cancelled", "refused")),
     *("ticket published again", "ticket after a death", "broker lost with tickets"),
 ]
 
@@ -55,7 +59,7 @@ def test_a_seed_replays_in_any_process():
     ("owner", "method", "check", "without", "symptom"),
     [
         (
-            Relay,
+            RoutedSequence,
             "receive",
             "report.leg == self._holder.id",
             "report.leg.epoch <= self._holder.id.epoch",

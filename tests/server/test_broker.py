@@ -16,7 +16,7 @@ from baton.cluster.nats.directory import RECORD_SECONDS, Directory
 from baton.cluster.nats.records import Claim, Seal, WorkerRecord
 from baton.controller.nats.events import BrokerEvents
 from baton.protocol.cache_events import Removed, Stored
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import FrontendAddress
 from baton.protocol.messages import CacheEvents
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint
@@ -353,7 +353,7 @@ def test_cache_events_have_token_ids_if_asked_and_clear_after_a_loss(cluster):
 def test_a_reader_outlasts_its_bucket(cluster):
     spy, seal = cluster.spy(), Seal(SECRET, "default")
     reader = Directory(seal, list, lambda: None)
-    writer = Directory(seal, lambda: [Frontend("new", "tcp://127.0.0.1:1")], lambda: None)
+    writer = Directory(seal, lambda: [FrontendAddress("new", "tcp://127.0.0.1:1")], lambda: None)
     spy.run(reader.open(spy.client, workers=False))
     spy.start(reader.follow())
     spy.run(spy.js.delete_key_value("baton_default"))

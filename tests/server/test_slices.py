@@ -11,9 +11,9 @@ from baton.cluster.host.devices import Devices
 from baton.cluster.host.topology import Topology
 from baton.config.options import read_settings
 from baton.config.settings import Settings
-from baton.controller.controller import Crew
+from baton.controller.controller import Controller
 from baton.controller.plan import backends
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 
 
@@ -90,20 +90,20 @@ def serving(tiny, monkeypatch):
     async def serve(devices, **given):
         host = Host()
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(devices))
-        monkeypatch.setattr(Crew, "_choose_launcher", lambda _: host)
+        monkeypatch.setattr(Controller, "_choose_launcher", lambda _: host)
         if not any("backend" in name for name in given):
             given |= {"engine": "vllm", "vllm_command": sys.executable}
-        blueprint = Blueprint(read_settings({"model": tiny, **given}))
-        blueprint.topology = Topology({0: list(range(6))})
-        crew = Crew(blueprint)
+        plan = LaunchPlan(read_settings({"model": tiny, **given}))
+        plan.topology = Topology({0: list(range(6))})
+        controller = Controller(plan)
         try:
-            await crew.start()
+            await controller.start()
             await settle()
-            yield crew, host
+            yield controller, host
         finally:
             for worker in host.workers:
                 worker.exited.set()
-            await crew.close()
+            await controller.close()
 
     return serve
 
@@ -115,49 +115,51 @@ async def test_too_few_devices_are_an_error_at_the_start(serving):
 
 
 async def test_a_replacement_keeps_its_devices(serving):
-    async with serving("4567", prefill_slices="1", decode_slices="2") as (crew, host):
-        crew.members._fates["worker-1"].ready.set_result(None)
+    async with serving("4567", prefill_slices="1", decode_slices="2") as (controller, host):
+        controller.membership._lifecycles["worker-1"].ready.set_result(None)
         await host.exit(1)
         assert host.slices == ["4", "67", "67"]
         assert [worker.spec.ranks for worker in host.workers] == [1, 2, 2]
 
 
 async def test_scaling_takes_free_devices_and_not_those_of_a_draining_worker(serving):
-    async with serving("012345", prefill_slices="1,1", decode_slices="2") as (crew, host):
-        await crew.scale({"decode": 2})
+    async with serving("012345", prefill_slices="1,1", decode_slices="2") as (controller, host):
+        await controller.scale({"decode": 2})
         assert host.slices == ["0", "1", "23", "45"]
-        await crew.scale({"decode": 1})
+        await controller.scale({"decode": 1})
         with pytest.raises(RequestError, match=r"need 1 cuda device\(s\), and 0 of the 6") as error:
-            await crew.scale({"prefill": 3, "decode": 0})  # a slice of 2 cannot fill that place
+            await controller.scale(
+                {"prefill": 3, "decode": 0}
+            )  # a slice of 2 cannot fill that place
         assert error.value.status == 409
-        assert crew.pools.sizes == {"prefill": 2, "decode": 1}
+        assert controller.pools.sizes == {"prefill": 2, "decode": 1}
         await host.exit(2)
-        await crew.scale({"prefill": 3})
+        await controller.scale({"prefill": 3})
         assert host.slices[4:] == ["2"]
 
 
 async def test_a_successor_waits_for_devices_only_if_none_are_free(serving):
-    async with serving("012", workers=2) as (crew, host):
+    async with serving("012", workers=2) as (controller, host):
         for worker in ("worker-0", "worker-1"):
-            crew.pools.leaving(worker, for_good=False)
+            controller.pools.leaving(worker, for_good=False)
         await settle()
-        await crew.scale({"both": 2})  # the one that waits counts
+        await controller.scale({"both": 2})  # the one that waits counts
         assert host.slices == ["0", "1", "2"]
         await host.exit(1)
         assert host.slices == ["0", "1", "2", "1"]
 
-        crew.pools.leaving("worker-2", for_good=False)
+        controller.pools.leaving("worker-2", for_good=False)
         await settle()
-        await crew.scale({"both": 1})
+        await controller.scale({"both": 1})
         await host.exit(2)
         assert len(host.workers) == 4
-        assert crew.pools.sizes == {"both": 1}
+        assert controller.pools.sizes == {"both": 1}
 
 
 async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
-    async with serving("", prefill_slices="1", decode_slices="2") as (crew, _):
-        await crew.scale({"prefill": 2})
-        placements = [seat.spec.placement for seat in crew.supervisor.seats]
+    async with serving("", prefill_slices="1", decode_slices="2") as (controller, _):
+        await controller.scale({"prefill": 2})
+        placements = [seat.spec.placement for seat in controller.supervisor.children]
         assert [each.cpus for each in placements] == [(0, 1), (2, 3, 4, 5), (0,)]
         assert not any(each.board or each.borrowed or each.devices for each in placements)
 
@@ -180,21 +182,21 @@ async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
 def test_what_a_back_end_cannot_do_is_refused(tiny, monkeypatch, devices, given, cause):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
     with pytest.raises(SetupError, match=cause):
-        Blueprint(read_settings({"model": tiny, **given}))
+        LaunchPlan(read_settings({"model": tiny, **given}))
 
 
 def test_other_accelerators_are_left_to_vllm(tiny, monkeypatch):
     monkeypatch.setattr(backends, "find_devices", lambda _: Devices("rocm", ("0",)))
     with pytest.raises(SetupError, match="the devices here are rocm; use --engine vllm"):
-        Blueprint(Settings(str(tiny), backend="torch"))
+        LaunchPlan(Settings(str(tiny), backend="torch"))
 
 
 def test_torch_on_a_cpu_needs_memory_for_each_rank(tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("baton.cluster.host.topology.free_memory", lambda: 2 << 30)
-    assert Blueprint(Settings(str(tiny), backend="torch", decode_slices="2")).limits.pages
+    assert LaunchPlan(Settings(str(tiny), backend="torch", decode_slices="2")).limits.pages
     with pytest.raises(SetupError, match="of memory is free, which is too little"):
-        Blueprint(Settings(str(tiny), backend="torch", decode_slices="4"))
+        LaunchPlan(Settings(str(tiny), backend="torch", decode_slices="4"))
 
 
 async def test_gpus_are_used_only_when_torch_is_asked_for(serving, caplog):
@@ -206,23 +208,25 @@ async def test_gpus_are_used_only_when_torch_is_asked_for(serving, caplog):
 
 async def test_torch_workers_get_their_own_gpus_and_size_their_own_pools(serving):
     given = {"prefill_slices": "1", "decode_slices": "2", "gpu_memory_utilization": 0.5}
-    async with serving("34567", backend="torch", max_model_len=64, **given) as (crew, host):
-        await crew.scale({"prefill": 2})
+    async with serving("34567", backend="torch", max_model_len=64, **given) as (controller, host):
+        await controller.scale({"prefill": 2})
         assert host.slices == ["3", "56", "4"]
         for spec in (worker.spec for worker in host.workers):
             assert (spec.placement.platform, spec.placement.cpus) == ("cuda", ())
             assert (spec.gpu_memory_utilization, spec.exact_pages) == (0.5, False)
             assert (spec.limits.step_tokens, spec.limits.pages) == (2048, 256 * 3)
-        listed = [(each.backend, each.ranks, each.devices) for each in await crew.workers()]
+        listed = [(each.backend, each.ranks, each.devices) for each in await controller.workers()]
         assert listed[1] == ("torch", 2, ("5", "6"))
         with pytest.raises(RequestError, match=r"need 2 cuda device\(s\), and 1 of the 5"):
-            await crew.scale({"decode": 2})
+            await controller.scale({"decode": 2})
 
 
 async def test_pools_that_are_mixed_keep_their_own_back_ends(serving):
     given = {"prefill": 1, "decode": 2, "allow_mixed": True, "kv_tokens": 640}
-    async with serving("78", prefill_backend="torch", **given) as (crew, host):
-        await crew.scale({"prefill": 2, "decode": 1})  # a native worker cannot fill that place
+    async with serving("78", prefill_backend="torch", **given) as (controller, host):
+        await controller.scale(
+            {"prefill": 2, "decode": 1}
+        )  # a native worker cannot fill that place
         specs = [worker.spec for worker in host.workers]
         assert host.slices == ["7", "", "", "8"]
         assert [spec.backend for spec in specs] == ["torch", "native", "native", "torch"]

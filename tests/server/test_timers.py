@@ -3,21 +3,21 @@
 import pytest
 
 from baton.config.settings import Settings
-from baton.controller.plan.plan import Blueprint
-from baton.server.frontend import Deployment
+from baton.controller.plan.plan import LaunchPlan
+from baton.server.frontend import Frontend
 
 
 @pytest.mark.parametrize("broken", ["deadlines", "heartbeats"])
 async def test_a_fault_in_a_timer_ends_the_server(tiny, broken):
-    deployment = Deployment(Blueprint(Settings(str(tiny), launcher="thread", kv_tokens=1024)))
+    frontend = Frontend(LaunchPlan(Settings(str(tiny), launcher="thread", kv_tokens=1024)))
     try:
-        await deployment.start()
-        await deployment.come_up()
+        await frontend.start()
+        await frontend.come_up()
         if broken == "deadlines":
-            deployment.dispatcher.starting = None
+            frontend.dispatcher.starting = None
         else:
-            deployment.crew.members._pulses["nobody"] = None
+            frontend.controller.membership._liveness["nobody"] = None
         with pytest.raises((TypeError, AttributeError), match="NoneType"):
-            await deployment.watch()
+            await frontend.watch()
     finally:
-        await deployment.close()
+        await frontend.close()

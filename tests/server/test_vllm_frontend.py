@@ -11,17 +11,17 @@ import pytest
 from msgspec.structs import replace
 
 from baton.config.options import read_settings
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.parsing import convert
 from baton.models.hub import find_small_files
 from baton.protocol.media import FILE_ROWS, File
 from baton.protocol.messages import Token
-from baton.protocol.sequence import Tally
+from baton.protocol.sequence import TokenCounts
 from baton.protocol.workers import Limits
-from baton.server.frontend import Deployment
+from baton.server.frontend import Frontend
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.simulation import worker_info
 
@@ -38,18 +38,18 @@ async def deploy(monkeypatch):
 
     async def deploy(model, **options):
         settings = read_settings({"model": model, "engine": "vllm", "workers": 0, **options})
-        deployments.append(deployment := Deployment(Blueprint(settings)))
-        monkeypatch.setattr(deployment.crew.members, "send", lambda *_: None)
-        await deployment.start()
-        deployment.open_service()
-        join(deployment, "first", max_length=1000)
-        await deployment.come_up()
-        return deployment
+        deployments.append(frontend := Frontend(LaunchPlan(settings)))
+        monkeypatch.setattr(frontend.controller.membership, "send", lambda *_: None)
+        await frontend.start()
+        frontend.open_service()
+        join(frontend, "first", max_length=1000)
+        await frontend.come_up()
+        return frontend
 
     yield deploy
-    for deployment in deployments:
-        deployment.crew.members.ready.clear()
-        await deployment.close()
+    for frontend in deployments:
+        frontend.controller.membership.ready.clear()
+        await frontend.close()
 
 
 @pytest.fixture
@@ -63,30 +63,30 @@ def write(tmp_path, smol):
     return write
 
 
-def join(deployment, name, role="both", pages=64, max_length=None):
+def join(frontend, name, role="both", pages=64, max_length=None):
     info = worker_info(name, role, Limits(pages, 64, 8, max_length=max_length))
     info = replace(info, abilities=frozenset(["reserve", "hand_over", "files"]))
-    deployment.crew.members.ready[name] = info
-    deployment.dispatcher.joined(info)
+    frontend.controller.membership.ready[name] = info
+    frontend.dispatcher.joined(info)
 
 
-async def chat(deployment, *parts, **fields):
+async def chat(frontend, *parts, **fields):
     parts = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
-    request = convert({"messages": [{"role": "user", "content": parts}], **fields}, Chat)
-    answer = await deployment.service.start(request)
-    deployment.service.release(answer)
+    request = convert({"messages": [{"role": "user", "content": parts}], **fields}, ChatRequest)
+    answer = await frontend.service.start(request)
+    frontend.service.release(answer)
     return answer.job
 
 
 async def test_the_context_follows_the_workers(deploy, write):
-    deployment = await deploy(write(), chat_template="{{ messages[0].content }}")
-    assert deployment.service.model.max_length == 1000
-    join(deployment, "encoder", "encode", pages=0, max_length=10)
-    join(deployment, "small", pages=8, max_length=1000)
-    [[sequence]] = (await chat(deployment, "Hi")).prompts
+    frontend = await deploy(write(), chat_template="{{ messages[0].content }}")
+    assert frontend.service.model.max_length == 1000
+    join(frontend, "encoder", "encode", pages=0, max_length=10)
+    join(frontend, "small", pages=8, max_length=1000)
+    [[sequence]] = (await chat(frontend, "Hi")).prompts
     assert len(sequence.prompt) + sequence.sampling.max_tokens == 256
-    deployment.dispatcher.left("small")
-    assert deployment.service.model.max_length == 1000
+    frontend.dispatcher.left("small")
+    assert frontend.service.model.max_length == 1000
     assert (await deploy(write(), max_model_len=600)).service.model.max_length == 600
 
 
@@ -104,49 +104,49 @@ async def test_a_picture_travels_as_its_file_and_a_typed_placeholder_stays_text(
 async def test_the_placeholder_is_the_one_that_the_template_writes(deploy, write, smol, written):
     ids = {text: Tokenizer(smol).token_id(text) for text in ("<filename>", "<reponame>")}
     folder = write(image_token_index=ids["<filename>"], boi_token_index=ids["<reponame>"])
-    deployment = await deploy(folder, chat_template=PARTS.replace("SIGN", written))
-    [[sequence]] = (await chat(deployment, "".join(ids), PICTURE)).prompts
+    frontend = await deploy(folder, chat_template=PARTS.replace("SIGN", written))
+    [[sequence]] = (await chat(frontend, "".join(ids), PICTURE)).prompts
     assert [token for token in sequence.prompt if token in ids.values()] == [
         ids[written]
     ] * FILE_ROWS
 
 
 async def test_what_only_vllm_s_own_frontend_takes_is_refused_with_advice(deploy, write):
-    deployment = await deploy(write(image_token_id=3), chat_template=PARTS)
+    frontend = await deploy(write(image_token_id=3), chat_template=PARTS)
     for parts, fields in [
         ([PICTURE], {"mm_processor_kwargs": {"size": 1}}),
         ([{"type": "image_embeds", "image_embeds": "AAAA"}], {}),
         ([{"type": "video_url", "video_url": URL}], {}),
     ]:
         with pytest.raises(RequestError, match="--passthrough"):
-            await chat(deployment, *parts, **fields)
+            await chat(frontend, *parts, **fields)
     with pytest.raises(RequestError, match="32 media items in all"):
-        await chat(deployment, *[PICTURE] * 33)
+        await chat(frontend, *[PICTURE] * 33)
     with pytest.raises(RequestError, match="--encoder-cache-dir"):
-        await deployment.scale({"encode": 1})
+        await frontend.scale({"encode": 1})
 
 
 @pytest.mark.parametrize(
     "fields", [{}, {"image_token_id": 1000}], ids=["none", "an ordinary token"]
 )
 async def test_a_model_with_no_placeholder_takes_text_alone(deploy, write, fields):
-    deployment = await deploy(write(**fields), chat_template="{{ messages[0].content }}")
-    assert (await chat(deployment, "Hi")).script.text == "Hi"
+    frontend = await deploy(write(**fields), chat_template="{{ messages[0].content }}")
+    assert (await chat(frontend, "Hi")).script.text == "Hi"
     with pytest.raises(RequestError, match=r"no image.*--passthrough"):
-        await chat(deployment, PICTURE)
+        await chat(frontend, PICTURE)
 
 
 @pytest.mark.parametrize("expansion", [800, -2])
 async def test_usage_is_as_the_workers_counted(deploy, write, expansion):
-    deployment = await deploy(write())
-    answer = await deployment.service.start(Completion(prompt=[1, 2, 3], max_tokens=2))
-    [leg] = answer.stream.relays[0].legs
-    unspoken = Token(leg.id, 3, 49999, tally=Tally(cached=1, expansion=expansion))
-    word = Token(leg.id, 4, deployment.service.model.tokenizer.token_id("a"), "length")
-    deployment.dispatcher.reported("first", [unspoken, word])
+    frontend = await deploy(write())
+    answer = await frontend.service.start(CompletionRequest(prompt=[1, 2, 3], max_tokens=2))
+    [leg] = answer.stream.seqs[0].legs
+    unspoken = Token(leg.id, 3, 49999, counts=TokenCounts(cached=1, expansion=expansion))
+    word = Token(leg.id, 4, frontend.service.model.tokenizer.token_id("a"), "length")
+    frontend.dispatcher.reported("first", [unspoken, word])
     assert [piece.text for piece in (await answer.whole())[0]] == ["", "a"]
     assert (answer.prompt_tokens, answer.cached_tokens) == (3 + expansion, 1)
-    counted = deployment.service.metrics.totals().counts["tokens"]
+    counted = frontend.service.metrics.totals().counts["tokens"]
     assert (counted["prompt"], counted["cached"]) == (3 + expansion, 1)
 
 

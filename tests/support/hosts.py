@@ -110,8 +110,8 @@ class Host(Namespace):
         port, stop = self._port, threading.Event()
         with self._switch.entered():
             taps = [_tap(f"{port}{side}") for side in "ab"]
-        relay = threading.Thread(target=_relay, args=[*taps, seconds, stop])
-        relay.start()
+        seq = threading.Thread(target=_relay, args=[*taps, seconds, stop])
+        seq.start()
         try:
             self._switch.ip(
                 f"link add {port}lan up type bridge",
@@ -122,7 +122,7 @@ class Host(Namespace):
             yield
         finally:
             stop.set()
-            relay.join()
+            seq.join()
             for tap in taps:
                 os.close(tap)
             self._switch.ip(f"link set {port} master lan", f"link delete {port}lan")

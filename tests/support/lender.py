@@ -9,7 +9,7 @@ from baton.protocol.messages import Source
 from baton.protocol.sequence import LegId
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.taker import Taker
 
 BLOCK = 100_000
@@ -24,7 +24,7 @@ class Rig:
         self.source.memory[:] = random.Random(0).randbytes(8 * block_bytes)
         self.blocks, self.step, self.confirmations = [5, 2, 7], 1, float("inf")
         self.lending, self.taking = (
-            Routes(kind, {b"f": arena}, token="t", incarnation=name, bind_host=host)
+            Transports(kind, {b"f": arena}, token="t", incarnation=name, bind_host=host)
             for kind, arena, name in [(transfer, self.source, incarnation), (own, self.target, "j")]
         )
         self.holder = Holder(self.lending, self, host)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from baton.router.dispatcher import Dispatcher
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.worker.worker import Worker
 from tests.support.models import write_llama2_tokenizer, write_model
 
@@ -38,11 +38,11 @@ class Rig:
     def __init__(self, folder):
         self.folder = write_model(folder, tokenizer=write_llama2_tokenizer(folder / "text"))
         self.workers, self.runs = [], []
-        self.frontends = [Dispatcher("token", Policy("always")) for _ in range(2)]
+        self.frontends = [Dispatcher("token", RoutingOptions("always")) for _ in range(2)]
         self.frontend = self.frontends[0]
 
     def build(self, name, role, transfer="tcp", **changes):
-        addresses = tuple(frontend.members.address for frontend in self.frontends)
+        addresses = tuple(frontend.membership.address for frontend in self.frontends)
         limits, folder = Limits(256, 64, 8), str(self.folder)
         spec = WorkerSpec(
             name, role, folder, folder, addresses, "token", transfer, limits, Placement(1)
@@ -52,12 +52,14 @@ class Rig:
     async def start(self, worker):
         self.workers.append(worker)
         self.runs.append(asyncio.create_task(asyncio.to_thread(worker.run)))
-        await until(lambda: all(len(f.members.ready) == len(self.workers) for f in self.frontends))
+        await until(
+            lambda: all(len(f.membership.ready) == len(self.workers) for f in self.frontends)
+        )
         return worker
 
     async def generate(self, item):
         stream = self.frontend.submit([[item]])
-        return await answer(self.frontend, stream), stream.relays[0].legs
+        return await answer(self.frontend, stream), stream.seqs[0].legs
 
 
 @contextlib.asynccontextmanager

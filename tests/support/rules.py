@@ -26,15 +26,15 @@ class CheckedSimulation(Simulation):
         super().__init__(*workers, **options)
 
     def submit_choices(self, items):
-        relays = super().submit_choices(items)
-        for relay, item in zip(relays, items, strict=True):
-            self.items[relay.number], self.answers[relay.number] = item, right_answer(item)
-            tokens = [*item.prompt, *self.answers[relay.number]]
+        seqs = super().submit_choices(items)
+        for seq, item in zip(seqs, items, strict=True):
+            self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
+            tokens = [*item.prompt, *self.answers[seq.number]]
             state = running_hashes(inputs(tokens, 0, item.media), item.salt)
             keys = page_keys(root_key(_FINGERPRINT, item.salt), tokens, page_marks(item.media))
             for page, key in enumerate(keys):
                 self._contents[key] = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-        return relays
+        return seqs
 
     def abort(self, number):
         self.aborted.add(number)
@@ -42,7 +42,7 @@ class CheckedSimulation(Simulation):
 
     def fence(self, worker):
         """The router gives it up. The worker does not know."""
-        if member := self.router.members.get(worker.info.id):
+        if member := self.router.workers.get(worker.info.id):
             self._deaths.update(
                 {leg.id.sequence for leg in member.legs if leg.computing is not None}
             )
@@ -66,10 +66,10 @@ class CheckedSimulation(Simulation):
 
     def claim(self, worker):
         ticket, name = worker.claims.popleft(), worker.info.id
-        was_over = ticket.sequence not in self.router.relays
+        was_over = ticket.sequence not in self.router.seqs
         if self.router.claim(ticket, name, self.now):
             assert ticket not in self._granted, "a ticket is granted twice"
-            assert self.router.relays[ticket.sequence].holder.member.info.id == name
+            assert self.router.seqs[ticket.sequence].holder.worker.info.id == name
             self._granted.add(ticket)
             self.seen["claim granted"] += 1
         elif ticket in self._granted:
@@ -82,10 +82,10 @@ class CheckedSimulation(Simulation):
         was_computing = bool(worker.plan)
         moved = super().step(worker)
         if not was_computing:
-            for slot, chunk in worker.plan.items():
-                assert not slot.alone or len(worker.plan) == 1, "a suspect has company"
+            for seq, chunk in worker.plan.items():
+                assert not seq.isolated or len(worker.plan) == 1, "a suspect has company"
                 if chunk.borrowed is not None:
-                    self.seen["tail" if slot.copied else "twin's page"] += 1
+                    self.seen["tail" if seq.copied else "twin's page"] += 1
         return moved
 
     def _stop(self, leg):
@@ -109,11 +109,11 @@ class CheckedSimulation(Simulation):
             case Send(command=Run(leg=leg) as run):
                 assert leg.sequence not in self._holders, "a sequence has two holders"
                 self._holders[leg.sequence] = leg
-                self.seen["alone"] += run.alone
+                self.seen["alone"] += run.isolated
             case Send(command=Cancel(leg=leg)):
                 self._stop(leg)
             case Publish(ticket=ticket):
-                taker = self.router.relays[ticket.sequence]._taker
+                taker = self.router.seqs[ticket.sequence]._taker
                 assert taker.id in self._reserved, "a ticket comes before the reservation"
                 self.seen["ticket published again"] += ticket in self._published
                 self.seen["ticket after a death"] += bool(self._deaths[ticket.sequence])
@@ -125,10 +125,10 @@ class CheckedSimulation(Simulation):
                 assert error.status == 500, error
                 assert self._deaths[number] >= 3, "a sequence is failed before its third death"
                 self.seen["failed"] += 1
-            case Ended(relay=relay):
-                assert relay.number not in self.ended, "a sequence has two endings"
-                self.ended.add(relay.number)
-                self.seen["fetched"] += any(leg.tally.fetched for leg in relay.legs)
+            case Ended(seq=seq):
+                assert seq.number not in self.ended, "a sequence has two endings"
+                self.ended.add(seq.number)
+                self.seen["fetched"] += any(leg.counts.fetched for leg in seq.legs)
 
     def _check_token(self, number, token):
         item, answer, count = self.items[number], self.answers[number], len(self.output[number])
@@ -145,18 +145,18 @@ class CheckedSimulation(Simulation):
 
     def _check_loads(self):
         router = self.router
-        legs = {member: set() for member in router.members.values()}
+        legs = {member: set() for member in router.workers.values()}
         leases, queued = set(), []
-        for relay in router.relays.values():
-            assert (relay.holder is None) == (relay.phase is Phase.UNPLACED)
-            for leg in (relay.holder, relay._taker, relay._lender, *relay.supplies.legs()):
+        for seq in router.seqs.values():
+            assert (seq.holder is None) == (seq.phase is Phase.UNPLACED)
+            for leg in (seq.holder, seq._taker, seq._lender, *seq.encodes.legs()):
                 if leg:
-                    (legs[leg.member] if leg.closed is None else leases).add(leg)
-            if not relay.output:
-                queued.append(relay)
-        assert queued == list(router._gate.queued)
-        assert router._gate.queued_tokens == sum(
-            tokens for _, tokens in router._gate.queued.values()
+                    (legs[leg.worker] if leg.closed is None else leases).add(leg)
+            if not seq.output:
+                queued.append(seq)
+        assert queued == list(router._limits.queued)
+        assert router._limits.queued_tokens == sum(
+            tokens for _, tokens in router._limits.queued.values()
         )
         for member, own in legs.items():
             streams = {leg for leg in own if leg.stage in ("decode", "both")}

@@ -70,12 +70,12 @@ class Schedule(CheckedSimulation):
                 self.submit(sequence(length, 24, start=start))
             self.run(lambda: sum(map(len, self.output.values())) > 2 * len(self.items))
         for self._turn in range(_TURNS):
-            if len(self.router.relays) < 2 or rng.random() < 0.08:
+            if len(self.router.seqs) < 2 or rng.random() < 0.08:
                 self.request()
                 self._collect_from_router()
-            if not self.router.members:
+            if not self.router.workers:
                 self.add_worker()
-            worker = self.workers[rng.choice(list(self.router.members))]
+            worker = self.workers[rng.choice(list(self.router.workers))]
             rng.choices(list(FAULTS), self._weights)[0](self, worker)
             self._collect_from_router()
             if self._queues:
@@ -98,7 +98,7 @@ class Schedule(CheckedSimulation):
             box.append(ticket)
         for worker in self.workers.values():
             worker.asleep = False
-        members = self.router.members.values()
+        members = self.router.workers.values()
         staying = [self.workers[m.info.id] for m in members if not m.draining and m.capacity]
         if self._media:
             self.add_worker("encode")
@@ -106,7 +106,7 @@ class Schedule(CheckedSimulation):
             self.add_worker(pages=_ROOMY)
         self.tick(1 + REPUBLISH_SECONDS * self._queues)
         self.run()
-        for worker in [w for name, w in self.workers.items() if name not in self.router.members]:
+        for worker in [w for name, w in self.workers.items() if name not in self.router.workers]:
             self.kill(worker)
         self.finish()
         assert not any(member.draining for member in members), "a drain never ends"
@@ -147,7 +147,7 @@ class Schedule(CheckedSimulation):
                 [replace(item, sampling=replace(item.sampling, choice=i)) for i in choices]
             )
         except RequestError:
-            if any(member.fits(item.kv_tokens) for member in self.router.members.values()):
+            if any(member.fits(item.kv_tokens) for member in self.router.workers.values()):
                 raise
             self.seen["too long"] += 1
 
@@ -179,10 +179,10 @@ class Schedule(CheckedSimulation):
     def _goes_astray(self, kind, box, again):
         """The broker keeps no order, so what is late or doubled is put in `again` on some turn."""
         if self.random.random() < self._mishaps:
-            fate = self.random.choice(["lost", "late", "doubled"])
-            self.seen[f"{fate} {kind}"] += 1
-            ticket = box[0] if fate == "doubled" else box.popleft()
-            if fate != "lost":
+            lifecycle = self.random.choice(["lost", "late", "doubled"])
+            self.seen[f"{lifecycle} {kind}"] += 1
+            ticket = box[0] if lifecycle == "doubled" else box.popleft()
+            if lifecycle != "lost":
                 self._overdue.append((again, ticket))
 
     def _disturb_queue(self):
@@ -203,22 +203,21 @@ class Schedule(CheckedSimulation):
     def step(self, worker):
         if plan := worker.plan:
             self.seen["late mask"] += any(
-                slot.sampling.grammar and chunk.draw and not slot.mask
-                for slot, chunk in plan.items()
+                seq.sampling.grammar and chunk.draw and not seq.mask for seq, chunk in plan.items()
             )
-            self.seen["step after fencing"] += worker.info.id not in self.router.members
+            self.seen["step after fencing"] += worker.info.id not in self.router.workers
         return super().step(worker)
 
     def _hold_up(self, move, worker):
         self._late[move, worker] = self._turn + self.random.randint(1, 8)
 
     def _leave(self, _):
-        if self.router.relays:
-            self.abort(self.random.choice(list(self.router.relays)))
+        if self.router.seqs:
+            self.abort(self.random.choice(list(self.router.seqs)))
             self.seen["aborted"] += 1
 
     def _hand_off(self, worker):
-        for number in self.random.sample(list(self.router.relays), len(self.router.relays)):
+        for number in self.random.sample(list(self.router.seqs), len(self.router.seqs)):
             if self.router.move(number, worker.info.id, TEST, self.now):
                 return
 
@@ -228,7 +227,7 @@ class Schedule(CheckedSimulation):
             self.add_worker(worker.info.role)
 
     def _crash_under_load(self, _):
-        name = max(self.router.members, key=lambda name: len(self.router.members[name].prompts))
+        name = max(self.router.workers, key=lambda name: len(self.router.workers[name].prompts))
         self._crash(self.workers[name])
 
     def _freeze(self, worker):
@@ -236,7 +235,7 @@ class Schedule(CheckedSimulation):
         sleeper = next((each for each in self.workers.values() if each.asleep), None)
         if sleeper is None:
             worker.asleep = True
-        elif sleeper.info.id in self.router.members and self.random.random() < 0.8:
+        elif sleeper.info.id in self.router.workers and self.random.random() < 0.8:
             self.fence(sleeper)
             self.add_worker(sleeper.info.role)
         else:
@@ -253,7 +252,7 @@ class Schedule(CheckedSimulation):
             self.router.set_role(worker.info.id, self.random.choice(ROLES), self.now)
 
     def _grow(self, _):
-        if len(self.router.members) < 5:
+        if len(self.router.workers) < 5:
             self.add_worker()
 
     def _clear_cache(self, worker):

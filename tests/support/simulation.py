@@ -11,12 +11,12 @@ from itertools import accumulate, chain
 
 from msgspec.structs import replace
 
-from baton.backends.batch import Outcome
+from baton.backends.batch import StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.engine import Engine
-from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
-from baton.engine.media.inputs import Decline, Delivery
+from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.protocol.costs import Costs
 from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Directive, Token
@@ -26,7 +26,7 @@ from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
 from baton.router.handoff import Drained, Fail, Publish
 from baton.router.legs import Send
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.router.router import Router
 from baton.router.worker_state import Reason
 
@@ -94,10 +94,10 @@ def right_answer(sequence):
 
 
 def served(simulation, item):
-    relay = simulation.submit(item)
+    seq = simulation.submit(item)
     simulation.finish()
-    assert relay.output == right_answer(item)
-    return relay
+    assert seq.output == right_answer(item)
+    return seq
 
 
 def worker_info(name, role, limits, costs=COSTS):
@@ -133,24 +133,24 @@ class FakeWorker:
         held = load.running, load.waiting, load.leases, load.pages.pinned, load.embeddings.pinned
         return not any(held)
 
-    def compute(self, slot, chunk):
-        if chunk.borrowed is not None:
+    def compute(self, seq, chunk):
+        if chunk.copy_from is not None:
             page = chunk.pages[chunk.position // PAGE_TOKENS]
-            self.memory[page] = self.memory[chunk.borrowed].copy()
+            self.memory[page] = self.memory[chunk.copy_from].copy()
         state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
-        last = state[-1] if state else int.from_bytes(slot.salt, "little")
+        last = state[-1] if state else int.from_bytes(seq.salt, "little")
         values = inputs(
             chunk.tokens, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
         )
         for position, token in enumerate(values, chunk.position):
             state.append(last := hash((last, token)))
             self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
-        can_draw = chunk.draw and (slot.mask or not slot.sampling.grammar)
-        token = draw(state, slot.sampling, slot.mask) if can_draw else None
+        can_draw = chunk.draw and (seq.mask or not seq.sampling.grammar)
+        token = draw(state, seq.sampling, seq.mask) if can_draw else None
         if not chunk.score:
-            return Outcome(token)
+            return StepOutput(token)
         rows = range(len(state) - bool(chunk.draw))[-len(chunk.score.targets) :]
-        return Outcome(token, scores=[Logprobs(state[row], [], 1) for row in rows])
+        return StepOutput(token, scores=[Logprobs(state[row], [], 1) for row in rows])
 
 
 class Simulation:
@@ -158,7 +158,7 @@ class Simulation:
 
     def __init__(self, *workers, seed=0, split="always", **policy):
         self.random = random.Random(seed)
-        self.router = Router("frontend", Policy(split, **policy))
+        self.router = Router("frontend", RoutingOptions(split, **policy))
         self.now = 0.0
         self.workers = {}
         self.output = defaultdict(list)
@@ -178,7 +178,7 @@ class Simulation:
 
     def kill(self, worker):
         del self.workers[worker.info.id]
-        if worker.info.id in self.router.members:
+        if worker.info.id in self.router.workers:
             self.router.lose(worker.info.id, self.now)
 
     def tick(self, seconds=1.0):
@@ -232,11 +232,11 @@ class Simulation:
     def finish(self):
         """Runs to the end, and checks that nothing is left."""
         self.run()
-        assert not self.router.relays, [relay.phase for relay in self.router.relays.values()]
+        assert not self.router.seqs, [seq.phase for seq in self.router.seqs.values()]
         for worker in self.workers.values():
             worker.engine.audit()
             assert worker.is_empty(), worker.engine.load()
-            member = self.router.members[worker.info.id]
+            member = self.router.workers[worker.info.id]
             assert not any(
                 [member.legs, member.streams, member.keys, member.backlog, member.leases]
             )
@@ -260,7 +260,7 @@ class Simulation:
 
     def take_ticket(self, worker):
         """As its keeper would, for an idle prefill worker."""
-        member, load = self.router.members.get(worker.info.id), worker.engine.load()
+        member, load = self.router.workers.get(worker.info.id), worker.engine.load()
         is_busy = load.running or load.waiting or worker.claims or worker.inbox
         if is_busy or (member or worker.info).role != "prefill":
             return False
@@ -273,7 +273,7 @@ class Simulation:
 
     def step(self, worker):
         if plan := worker.plan:
-            outcomes = [worker.compute(slot, chunk) for slot, chunk in plan.items()]
+            outcomes = [worker.compute(seq, chunk) for seq, chunk in plan.items()]
             worker.plan = {}
             worker.engine.record(plan, outcomes, self.now)
             return True
@@ -282,8 +282,8 @@ class Simulation:
         return self._collect_from(worker) or bool(worker.plan)
 
     def mask(self, worker):
-        slot = self.random.choice(list(worker.masks))
-        worker.engine.masked(slot, worker.masks.pop(slot))
+        seq = self.random.choice(list(worker.masks))
+        worker.engine.masked(seq, worker.masks.pop(seq))
         return True
 
     def encode(self, worker):
@@ -294,7 +294,7 @@ class Simulation:
         elif not item.started:
             embeddings.start(item)
         else:
-            assert not item.alone or len(worker.encodings) == 1, "a suspect has company"
+            assert not item.isolated or len(worker.encodings) == 1, "a suspect has company"
             for row in range(item.filled, end := min(item.rows, item.filled + 24)):
                 block = worker.blocks[item.blocks[row // PAGE_TOKENS]]
                 block[row % PAGE_TOKENS] = embedding(item.payload, row)
@@ -307,8 +307,8 @@ class Simulation:
             moved = next(worker.pulls[fetch], None)
             if moved is None:
                 del worker.pulls[fetch]
-                if isinstance(fetch, Delivery):
-                    worker.engine.deliveries.stopped(fetch)
+                if isinstance(fetch, EmbeddingFetch):
+                    worker.engine.encoder_inputs.stopped(fetch)
                 else:
                     worker.engine.fetch_ended(fetch)
             if moved is not False:
@@ -318,7 +318,7 @@ class Simulation:
     def _copy(self, taker, fetch):
         """Follows transfer/wire.py, and yields wherever another thread could get in."""
         name, lease = fetch.source.endpoint.address, fetch.source.lease
-        if is_media := isinstance(fetch, Delivery):
+        if is_media := isinstance(fetch, EmbeddingFetch):
             first, targets, rows = 0, range(pages_for(fetch.rows)), []
         else:
             first, targets = fetch.first, fetch.pages
@@ -348,7 +348,7 @@ class Simulation:
             if broken or name not in self.workers or not holder.engine.has_lease(lease):
                 return
             if pairs and is_media:
-                taker.engine.deliveries.fill(fetch, extent.filled, rows)
+                taker.engine.encoder_inputs.fill(fetch, extent.filled, rows)
             elif pairs:
                 taker.engine.fetched(fetch, extent.filled)
             if extent.final:
@@ -358,18 +358,18 @@ class Simulation:
     def _collect_from(self, worker):
         actions = worker.engine.take_actions()
         for action in actions:
-            if isinstance(action, Fetch | Delivery):
+            if isinstance(action, Fetch | EmbeddingFetch):
                 worker.pulls[action] = self._copy(worker, action)
             elif isinstance(action, Abandon):
                 worker.abandoned.add(action.fetch)
-            elif isinstance(action, Decline):
+            elif isinstance(action, AbandonEmbeddings):
                 worker.abandoned.add(action.delivery)
             elif isinstance(action, Encoding):
                 worker.encodings.append(action)
-            elif isinstance(action, Constrain):
-                worker.masks[action.slot] = mask_after(len(action.slot.tokens))
-            elif isinstance(action, Unconstrain):
-                worker.masks.pop(action.slot, None)
+            elif isinstance(action, ComputeMask):
+                worker.masks[action.seq] = mask_after(len(action.seq.tokens))
+            elif isinstance(action, DropGrammar):
+                worker.masks.pop(action.seq, None)
             else:
                 worker.outbox.append(action)
         return bool(actions)

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from llguidance import LLMatcher
 
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.grammar.vocabulary import grammar_tokenizer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ class Family:
         self.template = ChatTemplate(
             smol, Tokenizer(smol) if not source else self.tokenizer, source
         )
-        self.dialect = Dialect(self.tokenizer, self.template)
+        self.chat_format = ChatFormat(self.tokenizer, self.template)
         self.lexicon = grammar_tokenizer(self.tokenizer, [EOS])
         self.endings = [EOS, *range(49152, self.tokenizer.vocab), *self.encode(*'"}],_')]
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers
 
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Turn
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -47,8 +47,8 @@ def ours(folder):
 def write(folder, ours):
     def write(turns, source=TEMPLATE, **fields):
         """The prompt's text, its ids, and its control tokens."""
-        dialect = Dialect(ours, ChatTemplate(folder, ours, source))
-        script = dialect.prepare(Conversation(turns=turns, **fields))
+        chat_format = ChatFormat(ours, ChatTemplate(folder, ours, source))
+        script = chat_format.prepare(Conversation(turns=turns, **fields))
         ids = ours.encode(script.source, add_special_tokens=False)
         assert ours.decode(ids, keep_special=True) == script.text
         return script.text, ids, [ours.piece(i) for i in ids if i in ours.control_ids]

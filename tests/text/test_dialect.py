@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from baton.errors import RequestError
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Turn
 from baton.text.grammar.compile import Structure
 from baton.text.template.template import ChatTemplate
@@ -45,7 +45,7 @@ LOOP = [
 
 
 def prepare(model, turns=ASK, functions=FUNCTIONS, **fields):
-    return model.dialect.prepare(Conversation(turns=turns, functions=functions, **fields))
+    return model.chat_format.prepare(Conversation(turns=turns, functions=functions, **fields))
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
@@ -55,10 +55,10 @@ def test_any_walk_under_required_gives_calls_that_fit_their_schemas(family, name
     for seed in range(12):
         opening = "<think>a</think>" if name == "untagged" else ""
         text = model.wander(script.grammar, seed, script.markers, opening)
-        _, content, calls = read(script.reader(), text)
+        _, content, calls = read(script.parser(), text)
         assert (content, bool(calls)) == ("", True), text
         for end in range(len(text)):  # as max_tokens may cut it
-            assert read(script.reader(), [text[:end]])[1] == "", text[:end]
+            assert read(script.parser(), [text[:end]])[1] == "", text[:end]
         for function, arguments in calls:
             jsonschema.validate(json.loads(arguments), SCHEMAS[function] or {"const": {}})
             called.append(function)
@@ -76,23 +76,23 @@ def test_a_named_or_unparallel_call_comes_once(family, choice, parallel):
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_strict_functions_leave_text_free_and_hold_calls_to_their_schemas(family, name):
-    model, notation = family(name), NOTATIONS[name]
+    model, call_format = family(name), NOTATIONS[name]
     grammar = prepare(model, functions=[*FUNCTIONS, Function("s", strict=True)]).grammar
-    before = "So: " + (LLAMA.opener if notation is LLAMA else "")
-    for text in ("", "a < b [1] {c}\n", notation.write(GOOD), before + notation.write(GOOD)):
+    before = "So: " + (LLAMA.opener if call_format is LLAMA else "")
+    for text in ("", "a < b [1] {c}\n", call_format.write(GOOD), before + call_format.write(GOOD)):
         assert model.allows(grammar, text), text
-    for text in (notation.write(BAD), before + notation.write(BAD)):
+    for text in (call_format.write(BAD), before + call_format.write(BAD)):
         assert not model.allows(grammar, text), text
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
 def test_tools_with_a_structure_allow_either(family, name):
-    model, notation = family(name), NOTATIONS[name]
+    model, call_format = family(name), NOTATIONS[name]
     script = prepare(model, structure=PERSON)
     for text in ('{"name": "Ann"}', '{"name": "go", "age": 3}', '{\n  "name":"<tool_call"\n}'):
         assert model.allows(script.grammar, text), text
-        assert read(script.reader(), text) == ("", text, [])
-    assert model.allows(script.grammar, notation.write(GOOD))
+        assert read(script.parser(), text) == ("", text, [])
+    assert model.allows(script.grammar, call_format.write(GOOD))
     assert not model.allows(script.grammar, "Hello")
 
 
@@ -120,7 +120,7 @@ def test_a_model_may_think_before_a_structure_as_its_template_leaves_it(
     for thought in {*allowed, "Hm.</think>\n\n", ""}:
         assert model.allows(script.grammar, thought + " yes") == (thought in allowed)
         if thought in allowed:
-            assert read(script.reader(), thought + " yes") == ("Hm." if thought else "", " yes", [])
+            assert read(script.parser(), thought + " yes") == ("Hm." if thought else "", " yes", [])
 
 
 def test_plain_chat_and_auto_need_no_grammar(family):
@@ -163,11 +163,15 @@ def test_a_template_that_ignores_tools_gets_them_as_text(family):
 def test_flags_overrule_what_is_detected_and_no_system_turn_is_needed(family, smol):
     source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
     tokenizer = family("qwen").tokenizer
-    dialect = Dialect(tokenizer, ChatTemplate(smol, tokenizer, source), "llama3_json", "none")
-    script = dialect.prepare(Conversation(turns=[Turn("system", "Hi"), *ASK], functions=FUNCTIONS))
+    chat_format = ChatFormat(
+        tokenizer, ChatTemplate(smol, tokenizer, source), "llama3_json", "none"
+    )
+    script = chat_format.prepare(
+        Conversation(turns=[Turn("system", "Hi"), *ASK], functions=FUNCTIONS)
+    )
     assert re.search(r'^Hi.*go_up.*"function_name", "parameters".*Go\.$', script.text, re.DOTALL)
-    assert read(script.reader(), LLAMA.write(GOOD)) == ("", "", GOOD)
-    assert read(script.reader(), "<think>") == ("", "<think>", [])
+    assert read(script.parser(), LLAMA.write(GOOD)) == ("", "", GOOD)
+    assert read(script.parser(), "<think>") == ("", "<think>", [])
 
 
 def test_a_continued_message_may_be_inside_its_reasoning(family):
@@ -175,7 +179,7 @@ def test_a_continued_message_may_be_inside_its_reasoning(family):
     flags = {"add_generation_prompt": False, "continue_final_message": True}
     script = prepare(family("qwen"), turns, [], **flags)
     assert script.text == "(user)Go.(end)(assistant)<think>So "
-    assert read(script.reader(), "a</think>b") == ("a", "b", [])
+    assert read(script.parser(), "a</think>b") == ("a", "b", [])
 
 
 @pytest.mark.parametrize(

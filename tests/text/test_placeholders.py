@@ -12,7 +12,7 @@ from baton.errors import RequestError
 from baton.media.limits import Limits
 from baton.media.processor.processor import Processor
 from baton.protocol.media import Item, Stretch
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Medium, Turn
 from baton.text.template.placeholders import Placeholders, find_spans
 from baton.text.template.template import ChatTemplate
@@ -38,8 +38,8 @@ def write(model, turns, template=None, **fields):
     processor = model.processor
     marks = Placeholders(Tokenizer(model.folder), processor.placeholders, processor.reserved)
     tokenizer = marks.tokenizer
-    dialect = Dialect(tokenizer, ChatTemplate(model.folder, tokenizer, template, marks))
-    script = dialect.prepare(Conversation(turns=turns, **fields))
+    chat_format = ChatFormat(tokenizer, ChatTemplate(model.folder, tokenizer, template, marks))
+    script = chat_format.prepare(Conversation(turns=turns, **fields))
     ids = tokenizer.encode(script.source, add_special_tokens=script.lacks_start)
     return SimpleNamespace(
         ids=ids,

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
-from baton.text.tools.parser import CallArguments, Content, Reader
+from baton.text.tools.parser import CallArguments, Content, OutputParser
 from tests.text.families import read
 
 NAMES = {"f", "f_2"}
@@ -14,16 +14,16 @@ CALLS = [("f", ARGUMENTS), ("f_2", "{}")]
 
 
 def both_ways(text, *args, **options):
-    whole = read(Reader(*args, **options), [text])
-    assert read(Reader(*args, **options), text) == whole
+    whole = read(OutputParser(*args, **options), [text])
+    assert read(OutputParser(*args, **options), text) == whole
     return whole
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_calls_are_read_as_they_are_written(notation):
-    text = f"<think>\nHm.\n\nSo.\n</think>\n\n{notation.write(CALLS)}\n"
-    assert both_ways(text, "maybe", notation, NAMES) == ("Hm.\n\nSo.", "", CALLS)
-    assert both_ways(text, "maybe", notation, NAMES, parallel=False)[1:] == ("", CALLS[:1])
+def test_calls_are_read_as_they_are_written(call_format):
+    text = f"<think>\nHm.\n\nSo.\n</think>\n\n{call_format.write(CALLS)}\n"
+    assert both_ways(text, "maybe", call_format, NAMES) == ("Hm.\n\nSo.", "", CALLS)
+    assert both_ways(text, "maybe", call_format, NAMES, parallel=False)[1:] == ("", CALLS[:1])
 
 
 @pytest.mark.parametrize(
@@ -42,39 +42,48 @@ def test_calls_are_read_as_they_are_written(notation):
         (MISTRAL_ARGS, "[TOOL_CALLS]f{}", "", "{}"),
     ],
 )
-def test_calls_are_read_as_models_vary_them(notation, text, content, arguments):
-    assert both_ways(text, "never", notation, NAMES) == ("", content, [("f", arguments)])
+def test_calls_are_read_as_models_vary_them(call_format, text, content, arguments):
+    assert both_ways(text, "never", call_format, NAMES) == ("", content, [("f", arguments)])
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_what_only_looks_like_a_call_is_content(notation):
-    good = notation.write([("f", "{}")])
+def test_what_only_looks_like_a_call_is_content(call_format):
+    good = call_format.write([("f", "{}")])
     cut = [good[:end] for end in range(good.index("{}"))]
     others = ['{"name": "f"}', '{"name": "f", "age": 3}', "[1, 2]", " a <b \n"]
-    for text in [notation.write([("g", "{}")]), notation.write([("f", "nope")]), *cut, *others]:
-        assert both_ways(text, "maybe", notation, NAMES) == ("", text, [])
+    for text in [
+        call_format.write([("g", "{}")]),
+        call_format.write([("f", "nope")]),
+        *cut,
+        *others,
+    ]:
+        assert both_ways(text, "maybe", call_format, NAMES) == ("", text, [])
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
 @pytest.mark.parametrize("thought", ["", "<think>a</think>\n\n"])
-def test_forced_calls_that_are_cut_anywhere_give_no_content(notation, thought):
-    text = thought + (LLAMA.opener if notation is LLAMA and thought else "") + notation.write(CALLS)
+def test_forced_calls_that_are_cut_anywhere_give_no_content(call_format, thought):
+    text = (
+        thought
+        + (LLAMA.opener if call_format is LLAMA and thought else "")
+        + call_format.write(CALLS)
+    )
     for end in range(len(text) + 1):
-        _, content, calls = both_ways(text[:end], "maybe", notation, NAMES, forced=True)
+        _, content, calls = both_ways(text[:end], "maybe", call_format, NAMES, forced=True)
         written = [(name, arguments, text.index(arguments)) for name, arguments in CALLS]
         begun = [(name, arguments[: end - at]) for name, arguments, at in written if at < end]
         assert (content, calls) == ("", begun), text[:end]
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_under_a_grammar_only_the_text_before_a_cut_call_is_content(notation):
-    said, opener = ("", "{") if notation is LLAMA else ("So:", notation.opener)
-    text = said + notation.write(CALLS)
+def test_under_a_grammar_only_the_text_before_a_cut_call_is_content(call_format):
+    said, opener = ("", "{") if call_format is LLAMA else ("So:", call_format.opener)
+    text = said + call_format.write(CALLS)
     for end in range(len(said + opener), len(text) + 1):
-        assert both_ways(text[:end], "never", notation, NAMES, enforced=True)[1] == said
+        assert both_ways(text[:end], "never", call_format, NAMES, enforced=True)[1] == said
     answer = '{"name": "Ann'
     options = {"enforced": True, "anywhere": False}
-    assert both_ways(answer, "never", notation, NAMES, **options) == ("", answer, [])
+    assert both_ways(answer, "never", call_format, NAMES, **options) == ("", answer, [])
 
 
 def test_a_closing_tag_that_is_cut_is_not_content_even_without_a_grammar():
@@ -104,28 +113,31 @@ def test_reasoning_is_split_from_content(thinking, text, reasoning, content):
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_text_and_arguments_are_passed_on_as_they_come(notation):
-    assert Reader().add(" <tool_call> ") == [Content(" <tool_call> ")]
+def test_text_and_arguments_are_passed_on_as_they_come(call_format):
+    assert OutputParser().add(" <tool_call> ") == [Content(" <tool_call> ")]
     for text in ("Hello", '{"name": "Ann",', '{"age": 3'):
-        assert Reader("maybe", notation, NAMES).add(text) == [Content(text)]
-    reader = Reader("maybe", notation, NAMES)
-    start, first = reader.add(notation.write([("f", '{"a": "CUT')]).partition("CUT")[0])
+        assert OutputParser("maybe", call_format, NAMES).add(text) == [Content(text)]
+    reader = OutputParser("maybe", call_format, NAMES)
+    start, first = reader.add(call_format.write([("f", '{"a": "CUT')]).partition("CUT")[0])
     assert [first, *reader.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]
-    assert re.fullmatch("[a-z0-9]{9}" if notation.short_ids else r"call_\w{24}", start.id)
+    assert re.fullmatch("[a-z0-9]{9}" if call_format.short_ids else r"call_\w{24}", start.id)
 
 
 @pytest.mark.parametrize("notation", NOTATIONS)
-def test_a_damaged_reply_reads_the_same_however_it_is_cut_and_loses_no_word(notation):
+def test_a_damaged_reply_reads_the_same_however_it_is_cut_and_loses_no_word(call_format):
     rng = random.Random(0)
-    sound = f"<think>\na\n</think>\n\n{notation.write(CALLS)} b {notation.write(CALLS[1:])}"
-    scraps = [*notation.tags, "</think>", *'{}[]<"\\,; \n', "Ω", "Ω", "Ω", "Ω"]
+    sound = f"<think>\na\n</think>\n\n{call_format.write(CALLS)} b {call_format.write(CALLS[1:])}"
+    scraps = [*call_format.tags, "</think>", *'{}[]<"\\,; \n', "Ω", "Ω", "Ω", "Ω"]
     for _ in range(1000):
         text = sound
         for _ in range(rng.randrange(5)):
             at = rng.randrange(len(text) + 1)
             text = text[:at] + rng.choice(scraps) + text[at + rng.choice([0, 0, 1, 9, 999]) :]
         cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randrange(99))), len(text)]
-        settings = rng.choice(["never", "maybe", "open"]), notation, NAMES
-        whole = read(Reader(*settings), [text])
-        assert read(Reader(*settings), map(text.__getitem__, map(slice, cuts, cuts[1:]))) == whole
+        settings = rng.choice(["never", "maybe", "open"]), call_format, NAMES
+        whole = read(OutputParser(*settings), [text])
+        assert (
+            read(OutputParser(*settings), map(text.__getitem__, map(slice, cuts, cuts[1:])))
+            == whole
+        )
         assert str(whole).count("Ω") == text.count("Ω"), text

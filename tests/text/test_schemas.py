@@ -24,11 +24,11 @@ def required(family, *functions):
     conversation = Conversation(
         turns=[Turn("user", "Go.")], functions=list(functions), choice="required"
     )
-    return family.dialect.prepare(conversation).grammar
+    return family.chat_format.prepare(conversation).grammar
 
 
-def allows(family, grammar, arguments, name="f", notation=HERMES):
-    return family.allows(grammar, notation.write([(name, json.dumps(arguments))]))
+def allows(family, grammar, arguments, name="f", call_format=HERMES):
+    return family.allows(grammar, call_format.write([(name, json.dumps(arguments))]))
 
 
 @pytest.mark.parametrize(

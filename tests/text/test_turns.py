@@ -10,7 +10,7 @@ import pytest
 
 from baton.errors import RequestError
 from baton.text import cancel, traced
-from baton.text.chat_format import Dialect
+from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Turn
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -49,7 +49,9 @@ ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "t
 @pytest.fixture(scope="module")
 def write(smol):
     tokenizer = Tokenizer(smol)
-    load = functools.cache(lambda source: Dialect(tokenizer, ChatTemplate(smol, tokenizer, source)))
+    load = functools.cache(
+        lambda source: ChatFormat(tokenizer, ChatTemplate(smol, tokenizer, source))
+    )
     return lambda source, turns: load(source).prepare(Conversation(turns=turns)).text
 
 
@@ -110,7 +112,7 @@ def test_calls_without_ids_of_their_own_pair_with_their_results(family, call_id)
     calls = [Call(call_id, name, "{}") for name in "fg"]
     results = [Turn("tool", text, call_id=call_id or None) for text in "12"]
     turns = [Turn("user", "Go."), Turn("assistant", calls=calls), *results]
-    text = family("llama").dialect.prepare(Conversation(turns=turns)).text
+    text = family("llama").chat_format.prepare(Conversation(turns=turns)).text
     assert re.findall(r'"name": "(\w)"[^(]*\(tool\)(\d)', text) == [("f", "1"), ("g", "2")]
 
 
@@ -133,12 +135,12 @@ def test_work_stops_once_the_client_has_left(family):
     chat = Conversation(turns=conversation("ssuct"), functions=[Function("f")])
     token = cancel.abandoned.set(left)
     try:
-        expected = model.dialect.prepare(chat).text
+        expected = model.chat_format.prepare(chat).text
         left.set()
-        for work in lambda: model.dialect.prepare(chat), lambda: model.template.render([{}]):
+        for work in lambda: model.chat_format.prepare(chat), lambda: model.template.render([{}]):
             with pytest.raises(RequestError) as caught:
                 work()
             assert caught.value.status == 408
     finally:
         cancel.abandoned.reset(token)
-    assert model.dialect.prepare(chat).text == expected
+    assert model.chat_format.prepare(chat).text == expected

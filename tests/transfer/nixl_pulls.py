@@ -11,7 +11,7 @@ import pytest
 from baton.errors import SetupError
 from baton.transfer import agent, wire
 from baton.transfer.arena import Arena
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.transports import Tcp
 from tests.support.lender import Rig
 
@@ -98,7 +98,7 @@ def test_it_listens_on_loopback_and_costs_nothing_while_idle(rig):
     pull(rig)
     process, arena = psutil.Process(), Arena(1024, 1 << 20, shared=False)
     resident = process.memory_info().rss
-    routes = Routes("nixl", {b"f": arena}, token="t", incarnation="k", bind_host="127.0.0.1")
+    routes = Transports("nixl", {b"f": arena}, token="t", incarnation="k", bind_host="127.0.0.1")
     assert process.memory_info().rss - resident < len(arena.memory) / 10
     assert {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"} == {
         "127.0.0.1"

@@ -51,20 +51,20 @@ async def test_the_answer_survives_a_prefill_elsewhere_and_a_move(tmp_path):
         await rig.start(rig.build("p", "prefill", limits=Limits(256, 13, 8)))
         gate = pace(first)
         streams = [rig.frontend.submit([[item]]) for item in ITEMS]
-        relays = [stream.relays[0] for stream in streams]
-        while any(len(relay.output) < 10 for relay in relays):
+        seqs = [stream.seqs[0] for stream in streams]
+        while any(len(seq.output) < 10 for seq in seqs):
             gate.release()
             await asyncio.sleep(0.02)
         await rig.start(rig.build("b", "both"))
         rig.frontend.drain("a")
-        while any(len(relay.legs) < 3 for relay in relays):
+        while any(len(seq.legs) < 3 for seq in seqs):
             gate.release()
             await asyncio.sleep(0.005)
         gate.release(100)
         assert [await answer(rig.frontend, stream) for stream in streams] == expected
-        for relay in relays:
-            assert [leg.member.info.id for leg in relay.legs] == ["p", "a", "b"]
-            assert [leg.tally.computed_prompt for leg in relay.legs[1:]] == [0, 0]
+        for seq in seqs:
+            assert [leg.worker.info.id for leg in seq.legs] == ["p", "a", "b"]
+            assert [leg.counts.computed_prompt for leg in seq.legs[1:]] == [0, 0]
     await until(lambda: not grammar_processes())
 
 
@@ -78,7 +78,7 @@ async def test_pooling_does_not_depend_on_chunks_or_the_cache(reduction, tmp_pat
         await rig.start(rig.build("p", "prefill", limits=Limits(256, 13, 8)))
         for hits in (0, 128 if reduction == "last" else 0):
             found, [leg] = await rig.generate(item)
-            assert (found, leg.member.info.id, leg.tally.cached) == (expected, "p", hits)
+            assert (found, leg.worker.info.id, leg.counts.cached) == (expected, "p", hits)
 
 
 async def test_choices_that_share_a_prefill_are_those_that_would_not(tmp_path):
@@ -93,9 +93,9 @@ async def test_choices_that_share_a_prefill_are_those_that_would_not(tmp_path):
         gate.release()
         await until(lambda: len(rig.workers[0].engine._slots) == 3)
         gate.release(500)
-        await until(lambda: all(len(relay.output) == 400 for relay in stream.relays))
-        assert [relay.output for relay in stream.relays] == apart
-        computed = [leg.tally.computed_prompt for relay in stream.relays for leg in relay.legs]
+        await until(lambda: all(len(seq.output) == 400 for seq in stream.seqs))
+        assert [seq.output for seq in stream.seqs] == apart
+        computed = [leg.counts.computed_prompt for seq in stream.seqs for leg in seq.legs]
         assert computed == [75, 0, 1, 1]
 
 
@@ -105,14 +105,14 @@ async def test_a_grammar_process_that_is_stuck_or_killed_is_replaced(killed, tmp
         worker = await rig.start(rig.build("a", "both"))
         expected, _ = await rig.generate(constrained())
         gate, stream = pace(worker), rig.frontend.submit([[constrained()]])
-        while len(stream.relays[0].output) < 5:
+        while len(stream.seqs[0].output) < 5:
             gate.release()
             await asyncio.sleep(0.005)
         [process] = grammar_processes()
         process.suspend()
         gate.release(2000)
         plain, _ = await rig.generate(sequence(10, 200))
-        assert (len(plain), len(stream.relays[0].output) < 20) == (200, True)
+        assert (len(plain), len(stream.seqs[0].output) < 20) == (200, True)
         if killed:
             os.kill(process.pid, signal.SIGKILL)
         assert await answer(rig.frontend, stream) == expected

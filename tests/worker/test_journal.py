@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 from baton.protocol.messages import Cancel, Lend
 from baton.protocol.sequence import LegId
-from baton.worker.request_log import Journal
+from baton.worker.request_log import RequestLogger
 
 
 def test_a_loan_ends_once_by_a_cancel_or_with_its_frontend(caplog):
     caplog.set_level(logging.INFO, "baton")
-    journal = Journal(SimpleNamespace(id="w", log_requests=True))
+    journal = RequestLogger(SimpleNamespace(id="w", log_requests=True))
     for frontend in ("living", "silent"):
         journal.heard(Lend(LegId(frontend, 0, 1), (1, 2), b"", f"of-{frontend}"))
     for _ in range(2):

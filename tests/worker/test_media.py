@@ -54,7 +54,7 @@ async def start(rig, folder, role, transfer="tcp", step_tokens=64, threads=1):
 
 async def generate(rig, sequence, payloads):
     stream = rig.frontend.submit([[sequence]], payloads)
-    return await answer(rig.frontend, stream), [leg.member.info.id for leg in stream.relays[0].legs]
+    return await answer(rig.frontend, stream), [leg.worker.info.id for leg in stream.seqs[0].legs]
 
 
 def reference(folder, family, inputs, output, vocab, dtype):

@@ -33,7 +33,7 @@ def small_slots(monkeypatch):
 
 async def start(rig, name, role, backend="torch", transfer="tcp", **changes):
     for frontend in rig.frontends:
-        frontend.members.allows_mixed = True
+        frontend.membership.allows_mixed = True
     worker = rig.build(name, role, transfer, backend=backend, **changes)
     if worker.backend and backend == "torch":
         pool(worker).fill_(torch.nan)  # as memory that was never written may be
@@ -64,7 +64,7 @@ async def hand_off(folder, holder, taker, transfer):
         await start(rig, "d", "decode", taker, transfer)
         for length in (333, 10):
             tokens, (_, leg) = await rig.generate(item := sequence(length, 5))
-            assert (leg.tally.fetched, leg.tally.computed_prompt) == (length, 0)
+            assert (leg.counts.fetched, leg.counts.computed_prompt) == (length, 0)
             check(rig, item, tokens)
 
 
@@ -80,32 +80,32 @@ async def test_a_sequence_changes_hands_while_it_decodes(holder, taker, tmp_path
     async with running(tmp_path / "rig") as rig:
         gate = pace(await start(rig, "a", "both", holder, "shm"))
         stream = rig.frontend.submit([[item := sequence(70, 120)]])
-        [relay] = stream.relays
+        [seq] = stream.seqs
         await start(rig, "b", "both", taker, "shm")
         gate.release(20)
-        await until(lambda: len(relay.output) == 19)
-        assert rig.frontend.move(relay, "b", TEST)
-        while len(relay.legs) < 2:
+        await until(lambda: len(seq.output) == 19)
+        assert rig.frontend.move(seq, "b", TEST)
+        while len(seq.legs) < 2:
             gate.release()
             await asyncio.sleep(0.02)
         gate.release(10)
         check(rig, item, await answer(rig.frontend, stream))
-        first, second = relay.legs
-        assert (second.tally.fetched, second.tally.computed_prompt) == (70 + first.tokens - 1, 0)
+        first, second = seq.legs
+        assert (second.counts.fetched, second.counts.computed_prompt) == (70 + first.tokens - 1, 0)
 
 
 async def test_an_abandoned_pull_keeps_its_pages_until_it_has_stopped_writing(tmp_path):
     async with running(tmp_path) as rig:
         await start(rig, "p", "prefill")
         taker = await start(rig, "d", "decode")
-        absorb, written, woken = taker.backend.absorb, [], threading.Event()
+        absorb, written, woken = taker.backend.write_pages, [], threading.Event()
 
         def slowly(pages, data):
             written.extend(pages)
             woken.wait(30)
             absorb(pages, data)
 
-        taker.backend.absorb = slowly
+        taker.backend.write_pages = slowly
         stream = rig.frontend.submit([[sequence(200, 5)]])
         await until(lambda: written)
         rig.frontend.abort(stream)
@@ -150,7 +150,7 @@ async def test_pooling_scores_choices_and_grammars(tmp_path):
         while any(len(tokens) < 12 for tokens in answers):
             for choice, token in await stream.next():
                 answers[choice].append((token.id, token.logprobs))
-        assert len({tuple(relay.output) for relay in stream.relays}) == 3
+        assert len({tuple(seq.output) for seq in stream.seqs}) == 3
         for item, tokens in zip(choices, answers, strict=True):
             check(rig, item, tokens)
 

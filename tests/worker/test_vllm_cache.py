@@ -12,7 +12,7 @@ from baton.protocol.media import FILE_ROWS, Span, Stretch
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sampling, Sequence
 from baton.worker.vllm import bodies
-from baton.worker.vllm.cache_index import Mirror
+from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.subscriber import (
     AllBlocksCleared,
     BlockRemoved,
@@ -37,7 +37,7 @@ def blocks(size, first=0, last=None, **fields):
 
 @pytest.mark.parametrize("size", [1, 16, 32, 48, 160])
 def test_blocks_of_any_size_give_the_routers_own_keys(size):
-    mirror = Mirror(ROOT)
+    mirror = CacheIndex(ROOT)
     mirror.apply(0, [blocks(size, 0, 1), blocks(size, 1)])
     keys = short_keys(ROOT, b"", TOKENS)
     assert [(e.key, e.parent) for e in mirror.events] == list(
@@ -49,7 +49,7 @@ def test_blocks_of_any_size_give_the_routers_own_keys(size):
 
 
 def test_a_page_stays_until_no_rank_has_it():
-    mirror = Mirror(ROOT)
+    mirror = CacheIndex(ROOT)
     mirror.apply(0, [blocks(32, 0, 2)])
     mirror.apply(1, [blocks(32, 0, 3)])
     assert mirror.find(asking()) == (96, 1)
@@ -59,7 +59,7 @@ def test_a_page_stays_until_no_rank_has_it():
 
 
 def test_salts_adapters_offloaded_blocks_and_orphans_are_kept_apart():
-    mirror = Mirror(ROOT)
+    mirror = CacheIndex(ROOT)
     for others in ({"lora_name": "a"}, {"medium": "CPU"}, {"first": 1}):
         mirror.apply(0, [blocks(32, **others)])
     mirror.apply(0, [blocks(32, group_idx=1, kv_cache_spec_kind="sliding_window")])
@@ -71,7 +71,7 @@ def test_salts_adapters_offloaded_blocks_and_orphans_are_kept_apart():
 
 
 def test_a_salt_is_known_by_the_spelling_that_vllm_was_given():
-    mirror, salted = Mirror(ROOT), asking(salt=b"ann@example.com/1")
+    mirror, salted = CacheIndex(ROOT), asking(salt=b"ann@example.com/1")
     mirror.expect(salted)
     sent = bodies.to_read(salted, {}).fields["cache_salt"]
     assert sent.isalnum()
@@ -83,7 +83,7 @@ def test_a_prompts_pictures_are_cached_for_as_long_as_their_blocks():
     def showing(key):
         return asking(media=(Span(40, Stretch(FILE_ROWS), key, 0, FILE_ROWS),))
 
-    mirror, key = Mirror(ROOT), b"k" * 32
+    mirror, key = CacheIndex(ROOT), b"k" * 32
     mirror.expect(showing(key))
     mirror.apply(0, [blocks(32, 0, 4, extra_keys=[None, *[[[key.hex(), 0]]] * 2, None])])
     assert mirror.find(showing(key))[0] == 96

@@ -20,14 +20,14 @@ async def test_a_sequence_changes_hands_while_it_decodes(transfer, tmp_path):
         gate, stream = pace(first), rig.frontend.submit([[item]])
         await rig.start(rig.build("b", "both", transfer))
         gate.release(20)
-        await until(lambda: len(stream.relays[0].output) == 20)
-        assert rig.frontend.move(stream.relays[0], "b", TEST)
-        while len(stream.relays[0].legs) < 2:
+        await until(lambda: len(stream.seqs[0].output) == 20)
+        assert rig.frontend.move(stream.seqs[0], "b", TEST)
+        while len(stream.seqs[0].legs) < 2:
             gate.release()
             await asyncio.sleep(0.005)
         assert await answer(rig.frontend, stream) == expected
-        holder, taker = stream.relays[0].legs
-        assert (taker.tally.fetched, taker.tally.computed_prompt) == (70 + holder.tokens - 1, 0)
+        holder, taker = stream.seqs[0].legs
+        assert (taker.counts.fetched, taker.counts.computed_prompt) == (70 + holder.tokens - 1, 0)
 
 
 async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
@@ -35,20 +35,20 @@ async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
         first = await rig.start(rig.build("a", "both"))
         expected, _ = await rig.generate(item := sequence(70, 60))
         sleeper, stream = pace(first), rig.frontend.submit([[item]])
-        gate, [relay] = pace(await rig.start(rig.build("b", "both"))), stream.relays
+        gate, [seq] = pace(await rig.start(rig.build("b", "both"))), stream.seqs
         sleeper.release(20)
-        await until(lambda: len(relay.output) == 20)
-        port = rig.frontend.members._port
+        await until(lambda: len(seq.output) == 20)
+        port = rig.frontend.membership._port
         send, deaf = port.send, first._holder.endpoint.incarnation  # to its dismissal too
         port.send = lambda worker, messages: worker == deaf or send(worker, messages)
-        rig.frontend.members.remove("a", "it was silent")
+        rig.frontend.membership.remove("a", "it was silent")
         sleeper.release(100)
         await until(lambda: not first.engine._slots)
-        await rig.frontend.members.loads()
-        assert len(relay.output) == 20
+        await rig.frontend.membership.loads()
+        assert len(seq.output) == 20
         gate.release(100)
         assert await answer(rig.frontend, stream) == expected
-        assert [leg.tokens for leg in relay.legs if leg.tokens] == [20, 40]
+        assert [leg.tokens for leg in seq.legs if leg.tokens] == [20, 40]
 
 
 async def test_pages_stream_during_the_prefill(tmp_path):
@@ -58,7 +58,7 @@ async def test_pages_stream_during_the_prefill(tmp_path):
         stream = rig.frontend.submit([[sequence(200, 2)]])
         gate.release(2)
         await until(lambda: [slot.fetched for slot in taker.engine._slots.values()] == [128])
-        assert not stream.relays[0].output
+        assert not stream.seqs[0].output
         gate.release(2)
         await answer(rig.frontend, stream)
 
@@ -73,9 +73,13 @@ async def test_a_damaged_transfer_is_recomputed(fault, tmp_path):
             expected, _ = await rig.generate(sequence(150, 10))
             await rig.start(rig.build("b", "decode"))
             damaged, (_, taker) = await rig.generate(sequence(150, 10))
-            assert (damaged, taker.tally.fetched, taker.tally.computed_prompt) == (expected, 0, 150)
+            assert (damaged, taker.counts.fetched, taker.counts.computed_prompt) == (
+                expected,
+                0,
+                150,
+            )
             again, (_, taker) = await rig.generate(sequence(150, 10))
-            assert (again, taker.tally.cached) == (expected, 128)
+            assert (again, taker.counts.cached) == (expected, 128)
 
 
 async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkeypatch):
@@ -89,8 +93,8 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         silent.submit([[sequence(5, 8000)]])
         silent.submit([[sequence(6, 8000)]])
         kept = living.submit([[sequence(40, 20)]])
-        silent.members.heartbeats.cancel()
-        silent.members._port.send = lambda *_: None
+        silent.membership.heartbeats.cancel()
+        silent.membership._port.send = lambda *_: None
         await until(lambda: len(worker.engine._slots) == 3)
         await until(lambda: worker.engine._deferred)
         gate.release(100)
@@ -114,4 +118,4 @@ async def test_a_worker_that_differs_is_refused_by_name(field, tmp_path):
             backend.arithmetic = "other"
         with pytest.raises(SetupError, match=f"{field} is"):
             await asyncio.to_thread(stranger.run)
-        assert list(rig.frontend.members.ready) == ["a"]
+        assert list(rig.frontend.membership.ready) == ["a"]

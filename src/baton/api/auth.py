@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton.api import dashboard
 from baton.api.sse import error_response
 from baton.errors import RequestError
-from baton.frontend.context import LARGE_BYTES, Caller
+from baton.frontend.context import LARGE_BYTES, RequestContext
 from baton.protocol.credentials import derive
 from baton.protocol.joining import JOIN_PATH
 from baton.protocol.sequence import OPERATOR
@@ -40,12 +40,14 @@ def users_by_key(api_keys: Sequence[str], cluster_token: str) -> dict[str, str]:
     return names | dict.fromkeys(api_keys[:1], OPERATOR)
 
 
-def context_of(http: Request) -> Caller:
+def context_of(http: Request) -> RequestContext:
     """For a request that `guard` has let through."""
     headers = http.headers
     trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
     size = int(headers.get("content-length", LARGE_BYTES))  # a chunked body may have any
-    return Caller(http.scope.get("user", OPERATOR), headers.get("x-request-id"), trace, size)
+    return RequestContext(
+        http.scope.get("user", OPERATOR), headers.get("x-request-id"), trace, size
+    )
 
 
 def guard(

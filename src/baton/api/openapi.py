@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from baton.api.auth import OPEN_PATHS
 from baton.frontend.openai.replies import Error, Json
-from baton.frontend.requests import Generation
+from baton.frontend.requests import GenerationRequest
 
 
 class Operation(NamedTuple):
@@ -38,7 +38,7 @@ def describe(operations: Sequence[Operation]) -> Json:
     for op in operations:
         path = op.path.replace(":path}", "}")
         replies = {op.media_type: content[op.reply]["application/json"]}
-        if op.request and issubclass(op.request, Generation):
+        if op.request and issubclass(op.request, GenerationRequest):
             replies["text/event-stream"] = {}
         entry: Json = {
             "summary": op.summary,

@@ -12,25 +12,24 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from baton.api import openapi
-from baton.api.admin import control, dashboard, overview
-from baton.api.admin import vllm as errands
+from baton.api import dashboard, openapi
+from baton.api.admin import control, overview, vllm
 from baton.api.auth import context_of
 from baton.api.body import read_fields
 from baton.api.openapi import Operation
-from baton.api.sse import AnswerResponse, JsonResponse, error_response, unless_left
+from baton.api.sse import JsonResponse, OutputResponse, error_response, unless_left
 from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.admission import ServedModel
 from baton.frontend.openai import response_replies
-from baton.frontend.openai.chat import Chat
+from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.chat_replies import ChatCompletion
-from baton.frontend.openai.completions import Completion, TextCompletion
-from baton.frontend.openai.embeddings import Embed, Embeddings
-from baton.frontend.openai.responses import Respond
-from baton.frontend.openai.tokenize import Detokenize, Detokenized, Tokenize, Tokens
-from baton.frontend.requests import Generation
-from baton.frontend.service import Service, Work, new_id
+from baton.frontend.openai.completions import CompletionRequest, TextCompletion
+from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
+from baton.frontend.openai.responses import ResponsesRequest
+from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
+from baton.frontend.requests import GenerationRequest
+from baton.frontend.service import AnyRequest, Service, new_id
 from baton.telemetry import metrics
 from baton.telemetry.status import Cluster, RequestStatus, Workers
 
@@ -75,15 +74,20 @@ class _Routes:
         return self._service.model
 
     def operations(self) -> list[Operation]:
-        work: list[tuple[str, str, type[Work], type]] = [
-            ("/v1/completions", "Continue a text", Completion, TextCompletion),
-            ("/v1/chat/completions", "Answer a conversation", Chat, ChatCompletion),
-            ("/v1/responses", "Answer, keeping no state", Respond, response_replies.Response),
-            ("/v1/embeddings", "Embed texts", Embed, Embeddings),
+        work: list[tuple[str, str, type[AnyRequest], type]] = [
+            ("/v1/completions", "Continue a text", CompletionRequest, TextCompletion),
+            ("/v1/chat/completions", "Answer a conversation", ChatRequest, ChatCompletion),
+            (
+                "/v1/responses",
+                "Answer, keeping no state",
+                ResponsesRequest,
+                response_replies.Response,
+            ),
+            ("/v1/embeddings", "Embed texts", EmbeddingRequest, Embeddings),
         ]
-        text: list[tuple[str, str, type[Tokenize | Detokenize], type]] = [
-            ("/tokenize", "Token ids of a text or a conversation", Tokenize, Tokens),
-            ("/detokenize", "The text of token ids", Detokenize, Detokenized),
+        text: list[tuple[str, str, type[TokenizeRequest | DetokenizeRequest], type]] = [
+            ("/tokenize", "Token ids of a text or a conversation", TokenizeRequest, Tokens),
+            ("/detokenize", "The text of token ids", DetokenizeRequest, Detokenized),
         ]
         request = "/cluster/requests/{id:path}"
         return [
@@ -105,31 +109,36 @@ class _Routes:
             Operation("POST", "/reset_mm_cache", "Forget cached media", self._reset_media, Reset),
         ]
 
-    async def _work(self, kind: type[Work], http: Request) -> Response:
-        caller = context_of(http)
+    async def _work(self, kind: type[AnyRequest], http: Request) -> Response:
+        context = context_of(http)
         try:
             request = parsing.convert(await self._fields(http), kind)
         except RequestError as error:
-            self._service.refused(error, new_id(kind.prefix), caller)
+            self._service.refused(error, new_id(kind.prefix), context)
             raise
-        starting = self._service.start(request, caller)
+        starting = self._service.start(request, context)
         answer = await unless_left(starting, http.receive)
-        stream = isinstance(request, Generation) and bool(request.stream)
-        shape, release = request.shape(self._model, answer), partial(self._service.release, answer)
-        return AnswerResponse(shape, release, self._service.replies, caller.user, stream=stream)
+        stream = isinstance(request, GenerationRequest) and bool(request.stream)
+        writer, release = (
+            request.writer(self._model, answer),
+            partial(self._service.release, answer),
+        )
+        return OutputResponse(writer, release, self._service.replies, context.user, stream=stream)
 
-    async def _text(self, kind: type[Tokenize | Detokenize], http: Request) -> Response:
-        service, caller = self._service, context_of(http)
+    async def _text(
+        self, kind: type[TokenizeRequest | DetokenizeRequest], http: Request
+    ) -> Response:
+        service, context = self._service, context_of(http)
         request = parsing.convert(await self._fields(http), kind)
         self._model.check_name(request.model)
 
         async def reply() -> Response:
-            if isinstance(request, Detokenize):
+            if isinstance(request, DetokenizeRequest):
                 work: Callable[[], Struct] = partial(request.reply, self._model)
             else:
-                items = await service.read_media(request, caller)
+                items = await service.read_media(request, context)
                 work = partial(request.reply, self._model, items)
-            return await service.in_thread(caller, lambda: JsonResponse(work()))
+            return await service.in_thread(context, lambda: JsonResponse(work()))
 
         return await unless_left(reply(), http.receive)
 
@@ -209,7 +218,7 @@ def build_app(
         *_Routes(service, cluster, created).operations(),
         *control.operations(cluster),
         *overview.operations(service, cluster, targets, passthrough=passthrough),
-        *errands.operations(cluster, adapters=passthrough),
+        *vllm.operations(cluster, adapters=passthrough),
     ]
     if passthrough:
         from baton.api.passthrough.routes import operations as passed

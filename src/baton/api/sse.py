@@ -9,8 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.errors import RequestError
-from baton.frontend.openai.replies import Shape, StreamShape, encode, error_body
-from baton.frontend.output import Piece
+from baton.frontend.openai.replies import ResponseWriter, StreamWriter, encode, error_body
+from baton.frontend.output import Delta
 from baton.frontend.reply_memory import ReplyMemory
 
 T = TypeVar("T")
@@ -102,26 +102,26 @@ class EventStream:
                 await self.write(b": keep-alive\n\n")
 
 
-class AnswerResponse(Response):
+class OutputResponse(Response):
     def __init__(
         self,
-        shape: Shape,
+        writer: ResponseWriter,
         release: Callable[[], None],
         memory: ReplyMemory,
         user: str,
         *,
         stream: bool,
     ) -> None:
-        self._shape = shape
-        self._answer = shape.answer
+        self._writer = writer
+        self._answer = writer.answer
         self._release = release
         self._memory = memory
         self._user = user
         self._streamed = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._streamed and isinstance(self._shape, StreamShape):
-            sending = self._stream(self._shape, EventStream(send))
+        if self._streamed and isinstance(self._writer, StreamWriter):
+            sending = self._stream(self._writer, EventStream(send))
         else:
             sending = self._whole(scope, receive, send)
         try:
@@ -131,8 +131,8 @@ class AnswerResponse(Response):
             self._release()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def parts(choices: list[list[Piece]]) -> Iterator[bytes]:
-            yield from self._shape.parts(choices)  # so that none of it runs before its batch
+        def parts(choices: list[list[Delta]]) -> Iterator[bytes]:
+            yield from self._writer.parts(choices)  # so that none of it runs before its batch
 
         answer = self._answer
         try:
@@ -152,25 +152,27 @@ class AnswerResponse(Response):
             body, has_more = await _next_batch(rest, tokens)
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, shape: StreamShape, stream: EventStream) -> None:
+    async def _stream(self, writer: StreamWriter, stream: EventStream) -> None:
         answer = self._answer
         async with stream.open():
-            events = shape.opening()
+            events = writer.opening()
             try:
                 while not answer.finished:
                     await stream.write(events)
-                    pieces = await answer.next()
-                    repeats = answer.job.repeats_prompt and sum(piece.first for piece in pieces)
-                    tokens = len(pieces) + (repeats and repeats * answer.prompt_tokens)
-                    events, has_more = await _next_batch(rest := map(shape.events, pieces), tokens)
+                    deltas = await answer.next()
+                    repeats = answer.admitted.repeats_prompt and sum(
+                        delta.first for delta in deltas
+                    )
+                    tokens = len(deltas) + (repeats and repeats * answer.prompt_tokens)
+                    events, has_more = await _next_batch(rest := map(writer.events, deltas), tokens)
                     while has_more:
                         await stream.write(events)
                         events, has_more = await _next_batch(rest, tokens)
-                    if not shape.keeps_tokens:
-                        self._memory.sent(answer, (piece.token for piece in pieces))
-                events += shape.closing()
+                    if not writer.keeps_tokens:
+                        self._memory.sent(answer, (delta.token for delta in deltas))
+                events += writer.closing()
             except RequestError as error:
-                events = shape.failure(error)
+                events = writer.failure(error)
         await stream.write(events, more=False)
 
 

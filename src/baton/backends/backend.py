@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from baton.backends.batch import Chunk, Masks, Outcome
+from baton.backends.batch import Chunk, Masks, StepOutput
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Placement
 
@@ -19,7 +19,7 @@ class Backend(Protocol):
     @property
     def fingerprint(self) -> Fingerprint: ...
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
+    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
         """One step. Its KV is in its pages when this returns."""
 
     def arrange(self, placement: Placement) -> None: ...

@@ -8,7 +8,7 @@ from baton.protocol.media import Span
 from baton.protocol.sequence import Logprobs, Reduction, Sampling
 
 
-class Draw(Struct, frozen=True, gc=False):
+class SampleRequest(Struct, frozen=True, gc=False):
     """Asks for a token to follow `tokens`."""
 
     sampling: Sampling
@@ -16,7 +16,7 @@ class Draw(Struct, frozen=True, gc=False):
     prompt_length: int
 
 
-class Score(Struct, frozen=True):
+class LogprobsRequest(Struct, frozen=True):
     """Asks for the logprobs of tokens that are known. Each follows one row."""
 
     targets: list[int]
@@ -24,7 +24,7 @@ class Score(Struct, frozen=True):
     vocab: int
 
 
-class Reduce(Struct, frozen=True):
+class PoolRequest(Struct, frozen=True):
     """Asks for the last `rows` hidden states to be folded into those before them."""
 
     reduction: Reduction
@@ -41,10 +41,10 @@ class Chunk(Struct, frozen=True, gc=False):
     tokens: list[int]
     position: int
     pages: list[int]  # from the sequence's first token to the chunk's last
-    draw: Draw | None = None
-    score: Score | None = None
-    reduce: Reduce | None = None
-    borrowed: int | None = None  # a page to be copied to that of its first token beforehand
+    draw: SampleRequest | None = None
+    score: LogprobsRequest | None = None
+    reduce: PoolRequest | None = None
+    copy_from: int | None = None  # a page to be copied to that of its first token beforehand
     media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
     # By key, those of the items that it has rows of. They may be longer than the item.
     embeddings: Mapping[bytes, memoryview] | None = None
@@ -56,7 +56,7 @@ def wanted_rows(chunk: Chunk) -> int:
     return (len(chunk.score.targets) if chunk.score else 0) + (chunk.draw is not None)
 
 
-class Outcome(Struct, frozen=True, gc=False):
+class StepOutput(Struct, frozen=True, gc=False):
     token: int | None = None  # None if none was asked for, or its grammar's mask was not ready
     logprobs: Logprobs | None = None
     scores: list[Logprobs] | None = None

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.backends.batch import Chunk, Draw, Outcome, Reduce, Score
+from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest, StepOutput
 from baton.protocol.sequence import Logprobs
 
-# A row of logits, and then the fields of `Draw` and of `Edits` in csrc/sample.h.
+# A row of logits, and then the fields of `SampleRequest` and of `Edits` in csrc/sample.h.
 Request = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
 # A token, its logprob, the likeliest tokens with theirs, and its rank.
 Sampled = tuple[int, float, list[tuple[int, float]], int]
-_NOTHING = Outcome()
+_NOTHING = StepOutput()
 
 
 def conclude(
@@ -22,9 +22,9 @@ def conclude(
     chunks: Sequence[Chunk],
     hidden: NDArray[np.float32],
     masks: Mapping[int, bytes],
-) -> list[Outcome]:
+) -> list[StepOutput]:
     requests: list[Request] = []
-    draws: list[Draw | None] = []
+    draws: list[SampleRequest | None] = []
     row = 0
     for number, chunk in enumerate(chunks):
         if chunk.score:
@@ -44,26 +44,28 @@ def conclude(
         outcome, scores = _NOTHING, None
         if chunk.score:
             scores = [Logprobs(*found[1:]) for found in islice(results, len(chunk.score.targets))]
-            outcome = Outcome(scores=scores)
+            outcome = StepOutput(scores=scores)
         if draw:
             found = next(results)
             logprobs = None if draw.sampling.logprobs is None else Logprobs(*found[1:])
-            outcome = Outcome(found[0], logprobs, scores)
+            outcome = StepOutput(found[0], logprobs, scores)
         if chunk.reduce:
             rows, hidden = np.split(hidden, [chunk.reduce.rows])
-            outcome = Outcome(reduced=_fold(chunk.reduce, rows, chunk.position + len(chunk.tokens)))
+            outcome = StepOutput(
+                reduced=_fold(chunk.reduce, rows, chunk.position + len(chunk.tokens))
+            )
         outcomes.append(outcome)
     return outcomes
 
 
-def _scoring(score: Score, first_row: int) -> list[Request]:
+def _scoring(score: LogprobsRequest, first_row: int) -> list[Request]:
     return [
         (row, (score.vocab, 0.0, 0, 1.0, 0, 0, 0, score.top, 0.0, target), None)
         for row, target in enumerate(score.targets, first_row)
     ]
 
 
-def _drawing(draw: Draw, row: int, mask: bytes) -> Request:
+def _drawing(draw: SampleRequest, row: int, mask: bytes) -> Request:
     s, position = draw.sampling, len(draw.tokens)
     top = -1 if s.logprobs is None else s.logprobs
     fields = s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, top, s.min_p, -1
@@ -75,7 +77,7 @@ def _drawing(draw: Draw, row: int, mask: bytes) -> Request:
     return row, fields, (s.bias, history, draw.prompt_length, *penalties, mask, banned)
 
 
-def _fold(reduce: Reduce, states: NDArray[np.float32], end: int) -> bytes:
+def _fold(reduce: PoolRequest, states: NDArray[np.float32], end: int) -> bytes:
     """Row by row, so that the bits do not depend on where the chunks were cut."""
     rows = states.astype(np.float64)
     if reduce.reduction == "weighted_sum":

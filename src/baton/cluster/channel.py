@@ -45,7 +45,7 @@ def _secret_key(token: str) -> bytes:
     return bytes(z85.encode(derive(token, b"control")))
 
 
-class Link:
+class ControlClient:
     """A worker's end. One thread may receive while another sends, so each has its own socket."""
 
     def __init__(self, address: str, hello: Hello) -> None:
@@ -77,7 +77,7 @@ class Link:
         self._outbox.close()
 
 
-class Port:
+class ControlServer:
     """A frontend's end, on the running event loop. Each link has a name of its own."""
 
     def __init__(self, receive: Callable[[str, list[ToFrontend]], None], token: str) -> None:

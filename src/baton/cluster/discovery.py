@@ -11,7 +11,7 @@ import msgspec
 
 from baton.addresses import ANY_IPV4, ANY_IPV6, address_towards
 from baton.errors import SetupError
-from baton.protocol.joining import JOIN_PATH, Frontend, Invitation, join_request
+from baton.protocol.joining import JOIN_PATH, FrontendAddress, Invitation, join_request
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _MAX_REPLY_BYTES = 1 << 20
 
 
 class Discovery(Protocol):
-    async def run(self, found: Callable[[list[Frontend]], None]) -> None:
+    async def run(self, found: Callable[[list[FrontendAddress]], None]) -> None:
         """Gives all the frontends, whenever they may have changed. They are only hints.
 
         It rides out an outage, and raises SetupError for what waiting cannot mend.
@@ -37,7 +37,7 @@ class Polling:
         self._has_worked = False
         self._body = msgspec.json.encode(join_request(token))
 
-    async def run(self, found: Callable[[list[Frontend]], None]) -> None:
+    async def run(self, found: Callable[[list[FrontendAddress]], None]) -> None:
         import aiohttp  # slow to import, and most servers never join another
 
         timeout, trouble = aiohttp.ClientTimeout(_REPLY_SECONDS), None
@@ -64,7 +64,7 @@ class Polling:
                         log.info("waiting for the frontend at %s: %s", self._shown, trouble)
                 await asyncio.sleep(_POLL_SECONDS)
 
-    def _read(self, status: int, body: bytes) -> list[Frontend]:
+    def _read(self, status: int, body: bytes) -> list[FrontendAddress]:
         try:
             if status != 200:
                 message = msgspec.json.decode(body)["error"]["message"]
@@ -73,7 +73,7 @@ class Polling:
         except (msgspec.DecodeError, LookupError, TypeError):
             raise SetupError(f"{self._shown} is not a Baton frontend (HTTP {status})") from None
 
-    async def _locate(self, frontend: Frontend) -> Frontend:
+    async def _locate(self, frontend: FrontendAddress) -> FrontendAddress:
         """A frontend that listens on every address is dialled at the host in the URL."""
         host, address = urlsplit(self._url).hostname or "", frontend.address
         wildcard = f"//{ANY_IPV4}:"
@@ -81,4 +81,4 @@ class Polling:
             wildcard = f"//[{ANY_IPV6}]:"
             if ":" in (await asyncio.to_thread(address_towards, host) or host):
                 host = f"[{host}]"
-        return Frontend(frontend.name, address.replace(wildcard, f"//{host}:"))
+        return FrontendAddress(frontend.name, address.replace(wildcard, f"//{host}:"))

@@ -12,22 +12,21 @@ from typing import NamedTuple, Protocol
 import zmq
 from msgspec.structs import replace
 
-from baton.cluster.channel import Port
+from baton.cluster.channel import ControlServer
 from baton.protocol.messages import (
     HEARTBEAT_SECONDS,
+    AdminAction,
+    AdminRequest,
+    AdminResult,
     Answer,
     AskLoad,
     Command,
     Directive,
     Dismissed,
-    Errand,
-    ErrandName,
-    ErrandRun,
     Heartbeat,
     Hello,
     LoadReport,
     Notice,
-    Order,
     Question,
     Ready,
     Rejected,
@@ -36,6 +35,7 @@ from baton.protocol.messages import (
     ToFrontend,
     ToWorker,
     Welcome,
+    WorkerCommand,
 )
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Load, WorkerInfo
@@ -43,19 +43,19 @@ from baton.protocol.workers import Load, WorkerInfo
 log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 1.0
-_ERRAND_SECONDS = 600.0  # a profile takes minutes to write
+_ADMIN_SECONDS = 600.0  # a profile takes minutes to write
 # A worker that is frozen or stuck is noticed within this long, which is at least so many beats.
 WORKER_SECONDS = 5.0
 _BEATS = 10
 
 
-class Fate(NamedTuple):
+class Lifecycle(NamedTuple):
     ready: asyncio.Future[None]
     removed: asyncio.Future[str]  # why
 
 
 @dataclass
-class _Pulse:
+class _Liveness:
     missed: int = 0  # beats since it was last seen idle or getting on with a step
     progress: int | None = None
     answers: bool = False
@@ -72,7 +72,7 @@ class Listener(Protocol):
     def reported(self, worker: str, reports: list[Report | Notice]) -> None: ...
 
 
-class Members:
+class Membership:
     def __init__(self, listener: Listener, token: str, timeout: float) -> None:
         self.incarnation = secrets.token_hex(8)
         self.ready: dict[str, WorkerInfo] = {}  # by id
@@ -85,12 +85,12 @@ class Members:
         self._token = token
         self._welcomed: dict[str, WorkerInfo] = {}  # by link
         self._timeout = timeout
-        self._pulses: dict[str, _Pulse] = {}  # of those that are welcome
-        self._fates: dict[str, Fate] = {}
+        self._liveness: dict[str, _Liveness] = {}  # of those that are welcome
+        self._lifecycles: dict[str, Lifecycle] = {}
         self._loads: dict[str, Load] = {}
         self._questions: dict[tuple[str, int], asyncio.Future[Answer | None]] = {}
         self._numbers = itertools.count()
-        self._port = Port(self._receive, token)
+        self._port = ControlServer(self._receive, token)
         self.address, self.listen = self._port.address, self._port.listen
         # It ends only on a fault of the frontend's own, after which no worker would be watched.
         self.heartbeats = asyncio.create_task(self._beat())
@@ -98,25 +98,25 @@ class Members:
     def close(self) -> None:
         self.heartbeats.cancel()
         for worker, link in self._links.items():
-            if worker not in self._fates:  # its own workers end with it anyway
+            if worker not in self._lifecycles:  # its own workers end with it anyway
                 self._send(link, [Dismissed("the frontend has stopped")])
         self._port.close()
 
-    def send(self, worker: str, commands: Sequence[Command | Directive | Order]) -> None:
+    def send(self, worker: str, commands: Sequence[Command | Directive | WorkerCommand]) -> None:
         if info := self.ready.get(worker):
             self._send(self._links[info.id], commands)
 
-    def follow(self, worker: str) -> Fate:
+    def follow(self, worker: str) -> Lifecycle:
         """To be asked before the worker says hello."""
         loop = asyncio.get_running_loop()
-        self._fates[worker] = Fate(loop.create_future(), loop.create_future())
-        return self._fates[worker]
+        self._lifecycles[worker] = Lifecycle(loop.create_future(), loop.create_future())
+        return self._lifecycles[worker]
 
     def remove(self, worker: str, reason: str) -> None:
         """Fences the worker: nothing more is heard from it, even if it is still there."""
         self._forget(worker, reason)
-        if fate := self._fates.pop(worker, None):
-            fate.removed.set_result(reason)
+        if lifecycle := self._lifecycles.pop(worker, None):
+            lifecycle.removed.set_result(reason)
 
     async def loads(self) -> dict[str, Load]:
         """Asks every ready worker. One that is slow to answer keeps its last answer."""
@@ -124,9 +124,13 @@ class Members:
         self._loads = {worker: self._loads.get(worker, Load()) for worker in self.ready}
         return self._loads
 
-    async def send_on_errand(self, worker: str, name: ErrandName, body: bytes) -> ErrandRun:
-        answer = await self._ask(worker, Errand(next(self._numbers), name, body), _ERRAND_SECONDS)
-        return answer if isinstance(answer, ErrandRun) else ErrandRun(0, 503, "it did not answer")
+    async def ask_admin_action(self, worker: str, name: AdminAction, body: bytes) -> AdminResult:
+        answer = await self._ask(
+            worker, AdminRequest(next(self._numbers), name, body), _ADMIN_SECONDS
+        )
+        return (
+            answer if isinstance(answer, AdminResult) else AdminResult(0, 503, "it did not answer")
+        )
 
     async def _ask_load(self, worker: str) -> None:
         answer = await self._ask(worker, AskLoad(next(self._numbers)), _LOAD_SECONDS)
@@ -155,7 +159,7 @@ class Members:
 
     def _forget(self, worker: str, reason: str) -> None:
         if link := self._links.pop(worker, None):
-            del self._welcomed[link], self._pulses[worker]
+            del self._welcomed[link], self._liveness[worker]
             self._send(link, [Dismissed(reason)])
         for (asked, _), answer in self._questions.items():
             if asked == worker and not answer.done():
@@ -169,16 +173,16 @@ class Members:
         interval = min(HEARTBEAT_SECONDS, self._timeout / _BEATS)
         while True:
             await asyncio.sleep(interval)
-            for worker, pulse in list(self._pulses.items()):
-                pulse.missed += 1
+            for worker, liveness in list(self._liveness.items()):
+                liveness.missed += 1
                 # The beat that it answered last may have been up to two before it stopped.
-                if (pulse.missed + 2) * interval > self._timeout * 1.001:
-                    fault = "its step made no progress" if pulse.answers else "it was silent"
-                    fault += f" for {pulse.missed * interval:.1f} s"
-                    if worker not in self._fates:  # or its supervisor says so
+                if (liveness.missed + 2) * interval > self._timeout * 1.001:
+                    fault = "its step made no progress" if liveness.answers else "it was silent"
+                    fault += f" for {liveness.missed * interval:.1f} s"
+                    if worker not in self._lifecycles:  # or its supervisor says so
                         log.warning("giving %r up: %s", worker, fault)
                     self.remove(worker, fault)
-                pulse.answers = False
+                liveness.answers = False
             for link in self._welcomed:
                 self._send(link, [Heartbeat()])
 
@@ -192,16 +196,16 @@ class Members:
                 continue
             elif isinstance(message, Ready):
                 self.ready[info.id] = info
-                if (fate := self._fates.get(info.id)) and not fate.ready.done():
-                    fate.ready.set_result(None)
+                if (lifecycle := self._lifecycles.get(info.id)) and not lifecycle.ready.done():
+                    lifecycle.ready.set_result(None)
                 self._listener.joined(info)
                 self.changed.set()
             elif isinstance(message, Answer):
                 if (answer := self._questions.get((info.id, message.number))) and not answer.done():
                     answer.set_result(message)
             else:
-                if isinstance(message, Status) and info.id in self._pulses:
-                    self._pulses[info.id].feel(message)
+                if isinstance(message, Status) and info.id in self._liveness:
+                    self._liveness[info.id].feel(message)
                 reports.append(message)
         if info and reports:
             self._listener.reported(info.id, reports)
@@ -218,7 +222,11 @@ class Members:
         if self.expected and not self.expected.checkpoint and fingerprint.checkpoint:
             # A frontend without weights keeps to those of its first worker.
             self.expected = replace(fingerprint, weights="")
-        self._welcomed[link], self._links[name], self._pulses[name] = hello.info, link, _Pulse()
+        self._welcomed[link], self._links[name], self._liveness[name] = (
+            hello.info,
+            link,
+            _Liveness(),
+        )
         self._send(link, [Welcome(self.incarnation)])
 
     def _objection(self, hello: Hello) -> str | None:

@@ -16,18 +16,18 @@ MAX_RANKS = 1024
 _SHAPE = re.compile(r"\d{1,4}(x\d{1,4}){0,2}", re.ASCII)
 
 
-class Opening(NamedTuple):
+class WorkerShape(NamedTuple):
     """A place in a pool that is to be filled."""
 
     role: Role
     ranks: int
 
 
-def first_openings(
+def initial_shapes(
     settings: "Settings", default_ranks: Callable[[Role], int] = lambda _: 1
-) -> list[Opening]:
+) -> list[WorkerShape]:
     return [
-        Opening(role, ranks)
+        WorkerShape(role, ranks)
         for role, count in Counter(settings.roles).items()
         for ranks in settings.slices(role) or [default_ranks(role)] * count
     ]

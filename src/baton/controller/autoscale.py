@@ -12,7 +12,7 @@ from baton.router.scaling.demand import measure
 from baton.router.scaling.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
 
 if TYPE_CHECKING:
-    from baton.controller.controller import Crew
+    from baton.controller.controller import Controller
 
 log = logging.getLogger(__name__)
 
@@ -20,30 +20,32 @@ PACE = Pace()
 
 
 class Autoscaler:
-    def __init__(self, crew: "Crew") -> None:
-        settings = crew.blueprint.settings
+    def __init__(self, controller: "Controller") -> None:
+        settings = controller.plan.settings
         assert settings.worker_range
-        self._crew = crew
+        self._controller = controller
         self._planner = Planner(*settings.worker_range, settings.split, PACE)
         self._ttft_target = settings.ttft_seconds
         self._refused = False  # the last change of size was, and the log has said so
 
     async def run(self) -> None:
-        crew = self._crew
-        first_pools = len(crew.blueprint.settings.roles)
-        while len(crew.supervisor.seats) < first_pools and not crew.came_up:  # noqa: ASYNC110
+        controller = self._controller
+        first_pools = len(controller.plan.settings.roles)
+        while len(controller.supervisor.children) < first_pools and not controller.came_up:  # noqa: ASYNC110
             await asyncio.sleep(PACE.sample)
-        while not crew.pools.closing:
-            demand = measure(crew.dispatcher.router, self._ttft_target)
+        while not controller.pools.closing:
+            demand = measure(controller.dispatcher.router, self._ttft_target)
             if change := self._planner.plan(self._workers(), demand, time.monotonic()):
                 await self._attempt(change)
             await asyncio.sleep(PACE.sample)
 
     def _workers(self) -> list[Worker]:
-        members = self._crew.dispatcher.router.members
-        seats = {seat.spec.id: seat for seat in self._crew.supervisor.seats}
-        ready = [Worker.of(m, kept=name in seats) for name, m in members.items() if not m.draining]
-        starting = [s.spec for name, s in seats.items() if name not in members and not s.retired]
+        workers = self._controller.dispatcher.router.workers
+        children = {child.spec.id: child for child in self._controller.supervisor.children}
+        ready = [
+            Worker.of(m, kept=name in children) for name, m in workers.items() if not m.draining
+        ]
+        starting = [s.spec for name, s in children.items() if name not in workers and not s.retired]
         return ready + [Worker(spec.id, spec.role, ready=False) for spec in starting]
 
     async def _attempt(self, change: Change) -> None:
@@ -65,11 +67,11 @@ class Autoscaler:
         match change:
             case Assign(workers, role):
                 for worker in workers:
-                    self._crew.set_role(worker, role)
+                    self._controller.set_role(worker, role)
                 return f"gave {', '.join(workers)} the role {role}"
             case Stop(workers):
                 for worker in workers:
-                    self._crew.drain(worker)
+                    self._controller.drain(worker)
                 return f"stopping {', '.join(workers)}"
             case Start(roles):
                 try:
@@ -81,6 +83,6 @@ class Autoscaler:
                 return await self._add(roles[:1])  # there may be room for fewer
 
     async def _add(self, roles: list[Role]) -> str:
-        present, added = self._crew.pools.sizes, Counter(roles)
-        await self._crew.scale({role: present[role] + count for role, count in added.items()})
+        present, added = self._controller.pools.sizes, Counter(roles)
+        await self._controller.scale({role: present[role] + count for role, count in added.items()})
         return "starting " + " and ".join(f"{count} {role}" for role, count in added.items())

@@ -23,25 +23,25 @@ from baton.cluster.launch.supervisor import Supervisor
 from baton.cluster.launch.threads import ThreadLauncher
 from baton.config.vllm_settings import MEDIA_DOMAINS_ADVICE
 from baton.controller import status as roster
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.controller.pools import Pools
 from baton.errors import RequestError, SetupError
-from baton.protocol.joining import Frontend, Invitation, JoinRequest, join_request
-from baton.protocol.messages import Introduce
+from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest, join_request
+from baton.protocol.messages import AttachFrontends
 from baton.protocol.workers import Load, Role, WorkerStatus
 from baton.router.dispatcher import Dispatcher, Observer
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 
 log = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 10.0
 
 
-class Crew(Observer):
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.blueprint = blueprint
-        settings = blueprint.settings
-        policy = Policy(
+class Controller(Observer):
+    def __init__(self, plan: LaunchPlan) -> None:
+        self.plan = plan
+        settings = plan.settings
+        policy = RoutingOptions(
             split=settings.split,
             router=settings.router,
             ttft_target=settings.ttft_seconds,
@@ -49,26 +49,26 @@ class Crew(Observer):
             max_queued_tokens=settings.max_num_queued_tokens,
             max_queue_seconds=settings.max_queue_seconds,
         )
-        self.dispatcher = Dispatcher(blueprint.network.token, policy, settings.worker_timeout)
-        self.members = self.dispatcher.members
-        self.members.expected = blueprint.fingerprint
-        self.members.arithmetic = blueprint.arithmetic
-        self.members.allows_mixed = settings.allow_mixed
+        self.dispatcher = Dispatcher(plan.network.token, policy, settings.worker_timeout)
+        self.membership = self.dispatcher.membership
+        self.membership.expected = plan.fingerprint
+        self.membership.arithmetic = plan.arithmetic
+        self.membership.allows_mixed = settings.allow_mixed
         # Workers that other frontends may meet need ids that no other host's have.
         is_shared = settings.join or settings.cluster
         prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
         self._refusers: set[str] = set()  # their addresses
         self._tasks: list[asyncio.Task[None]] = []
         self._launcher = self._choose_launcher()
-        self.supervisor = Supervisor(self._launcher, self.members, prefix)
-        self.pools = Pools(blueprint, self.dispatcher, self.supervisor)
+        self.supervisor = Supervisor(self._launcher, self.membership, prefix)
+        self.pools = Pools(plan, self.dispatcher, self.supervisor)
         self.dispatcher.observers += [self.pools, self]
         self.came_up = False
-        self._frontends: dict[str, list[Frontend]] = {}  # by who told of them
+        self._frontends: dict[str, list[FrontendAddress]] = {}  # by who told of them
         self._failure: BaseException | None = None
 
     async def start(self) -> None:
-        settings = self.blueprint.settings
+        settings = self.plan.settings
         self.keep_running(self.dispatcher.watch())
         if settings.cluster_port:
             self.offer()  # a port that is taken is an error now, and not when somebody joins
@@ -77,7 +77,7 @@ class Crew(Observer):
 
             self.keep_running(Broker(self).run())
         elif settings.join:
-            polling = Polling(settings.join, self.blueprint.network.token)
+            polling = Polling(settings.join, self.plan.network.token)
             self.keep_running(polling.run(partial(self.introduce, "join")))
         if settings.autoscale:
             from baton.controller.autoscale import Autoscaler
@@ -93,23 +93,23 @@ class Crew(Observer):
         await asyncio.gather(self.supervisor.close(), *self._tasks, return_exceptions=True)
         self.pools.close()
         await self._launcher.close()
-        self.blueprint.close()
+        self.plan.close()
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Until `close`. If it raises, so do `come_up` and `watch`."""
         self._tasks.append(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
 
-    def offer(self) -> Frontend:
+    def offer(self) -> FrontendAddress:
         """Opens the control port for workers of other processes, if it is not open yet."""
-        network, settings = self.blueprint.network, self.blueprint.settings
-        port = self.members.listen(network.bind, settings.cluster_port)
+        network, settings = self.plan.network, self.plan.settings
+        port = self.membership.listen(network.bind, settings.cluster_port)
         address = zmq_endpoint(network.advertise, port, ipv6=network.ipv6)
-        return Frontend(self.members.incarnation, address)
+        return FrontendAddress(self.membership.incarnation, address)
 
-    def invite(self, request: JoinRequest, siblings: list[Frontend]) -> Invitation:
+    def invite(self, request: JoinRequest, replicas: list[FrontendAddress]) -> Invitation:
         """Checks a joining host's token, and lists the frontends that its workers are to serve."""
-        network, settings = self.blueprint.network, self.blueprint.settings
+        network, settings = self.plan.network, self.plan.settings
         own = join_request(network.token)
         if request.protocol_version != own.protocol_version:
             raise RequestError(
@@ -122,46 +122,48 @@ class Crew(Observer):
             raise RequestError(f"the cluster token is wrong{advice}", status=401)
         if settings.passthrough and settings.allowed_media_domains:
             raise RequestError(MEDIA_DOMAINS_ADVICE, status=409)
-        frontends = [self.offer(), *siblings]
+        frontends = [self.offer(), *replicas]
         if network.bind in (ANY_IPV4, ANY_IPV6) and not settings.advertise_host:
             ports = {each.name: split_address(each.address)[1] for each in frontends}
-            frontends = [Frontend(n, zmq_endpoint(network.bind, port)) for n, port in ports.items()]
+            frontends = [
+                FrontendAddress(n, zmq_endpoint(network.bind, port)) for n, port in ports.items()
+            ]
         return Invitation(frontends)
 
-    def introduce(self, source: str, frontends: list[Frontend]) -> None:
+    def introduce(self, source: str, frontends: list[FrontendAddress]) -> None:
         """Has its own workers serve these too, in place of those that `source` gave before."""
-        others = [each for each in frontends if each.name != self.members.incarnation]
+        others = [each for each in frontends if each.name != self.membership.incarnation]
         if self._frontends.get(source, []) != others:
             self._frontends[source] = others
-            for seat in self.supervisor.seats:
-                self.joined(seat.spec.id)
+            for child in self.supervisor.children:
+                self.joined(child.spec.id)
 
     def joined(self, worker: str) -> None:
-        if any(seat.spec.id == worker for seat in self.supervisor.seats):
+        if any(child.spec.id == worker for child in self.supervisor.children):
             frontends = [each for told in self._frontends.values() for each in told]
-            self.members.send(worker, [Introduce(frontends)])
+            self.membership.send(worker, [AttachFrontends(frontends)])
         else:
-            info = self.members.ready[worker]
+            info = self.membership.ready[worker]
             log.info("%r (%s) has joined from %r", worker, info.role, info.host)
 
     def left(self, worker: str) -> None:
-        if all(seat.spec.id != worker for seat in self.supervisor.seats):
+        if all(child.spec.id != worker for child in self.supervisor.children):
             log.info("%r has left", worker)
 
-    def turned_away(self, worker: str, address: str, reason: str) -> None:
-        message = f"the frontend at {address} refused {worker}: {reason}"
+    def attach_refused(self, worker_id: str, address: str, reason: str) -> None:
+        message = f"the frontend at {address} refused {worker_id}: {reason}"
         listed = {each.address for told in self._frontends.values() for each in told}
         self._refusers = self._refusers & listed | {address}
-        is_needed = any(member.guests for member in self.dispatcher.router.members.values())
-        if self.blueprint.settings.join and listed <= self._refusers and not is_needed:
+        is_needed = any(worker.guests for worker in self.dispatcher.router.workers.values())
+        if self.plan.settings.join and listed <= self._refusers and not is_needed:
             self._fail(SetupError(message))
         else:
             log.warning("%s", message)
 
     @property
     def serves(self) -> bool:
-        members = self.dispatcher.router.members.values()
-        return any(member.capacity and not member.draining for member in members)
+        workers = self.dispatcher.router.workers.values()
+        return any(worker.capacity and not worker.draining for worker in workers)
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         """Returns when every worker is ready, and raises if one cannot be.
@@ -171,7 +173,9 @@ class Crew(Observer):
         told, loop = ("", 0.0), asyncio.get_running_loop()
         while not self.supervisor.failures:
             awaited = self.awaited()
-            if not awaited and all(s.spec.id in self.members.ready for s in self.supervisor.seats):
+            if not awaited and all(
+                s.spec.id in self.membership.ready for s in self.supervisor.children
+            ):
                 self.came_up = True
                 return
             if awaited and (awaited != told[0] or loop.time() - told[1] >= _REMINDER_SECONDS):
@@ -182,9 +186,9 @@ class Crew(Observer):
 
     def awaited(self) -> str:
         """Who is missing besides its own workers, in words."""
-        settings, members = self.blueprint.settings, self.dispatcher.router.members
-        roles = {seat.spec.id: seat.spec.role for seat in self.supervisor.seats}
-        roles |= {name: member.role for name, member in members.items()}
+        settings, workers = self.plan.settings, self.dispatcher.router.workers
+        roles = {child.spec.id: child.spec.role for child in self.supervisor.children}
+        roles |= {name: worker.role for name, worker in workers.items()}
         present = Counter[str](roles.values()) + Counter(any=len(roles))
         missing = Counter(settings.fewest_workers) - present
         if not (missing or settings.join) and present["encode"] == len(roles):
@@ -197,8 +201,8 @@ class Crew(Observer):
 
         In `baton worker` it returns once all have been drained.
         """
-        while self.supervisor.seats or self.members.ready or not self.supervisor.failures:
-            if self.blueprint.settings.join and self.pools.is_empty:
+        while self.supervisor.children or self.membership.ready or not self.supervisor.failures:
+            if self.plan.settings.join and self.pools.is_empty:
                 return
             await self._next_change()
         raise self.supervisor.failures[-1]
@@ -208,19 +212,19 @@ class Crew(Observer):
         self.pools.closing = True
         self.dispatcher.refuse_more()
         router = self.dispatcher.router
-        while router.relays:  # noqa: ASYNC110 (too rare to be worth an event)
+        while router.seqs:  # noqa: ASYNC110 (too rare to be worth an event)
             await asyncio.sleep(0.02)
-        if any(member.guests for member in router.members.values()):
+        if any(worker.guests for worker in router.workers.values()):
             self.pools.retire_all()
-            while self.supervisor.seats:  # noqa: ASYNC110
+            while self.supervisor.children:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
 
     async def workers(self) -> list[WorkerStatus]:
-        loads, members = await self.members.loads(), self.dispatcher.router.members
-        seats = {seat.spec.id: seat for seat in self.supervisor.seats if not seat.vacant}
-        names = dict.fromkeys([*seats, *(name for name in loads if name in members)])
-        status = partial(roster.status_of, self.blueprint, is_local=self._launcher.is_local)
-        return [status(n, seats.get(n), members.get(n), loads.get(n, Load())) for n in names]
+        loads, workers = await self.membership.loads(), self.dispatcher.router.workers
+        children = {child.spec.id: child for child in self.supervisor.children if not child.vacant}
+        names = dict.fromkeys([*children, *(name for name in loads if name in workers)])
+        status = partial(roster.status_of, self.plan, is_local=self._launcher.is_local)
+        return [status(n, children.get(n), workers.get(n), loads.get(n, Load())) for n in names]
 
     async def log_workers(self) -> None:
         for worker in await self.workers():
@@ -230,8 +234,8 @@ class Crew(Observer):
         roles = self._staying(worker)
         if [name for name, role in roles.items() if role != "encode"] == [worker]:
             raise RequestError(f"{worker} is the last worker; add another first", status=409)
-        if seat := self.supervisor.find(worker):
-            self.pools.retire(seat)
+        if child := self.supervisor.find(worker):
+            self.pools.retire(child)
         else:
             self.dispatcher.drain(worker)
 
@@ -241,26 +245,26 @@ class Crew(Observer):
         if (role == "encode") != (former == "encode"):
             message = "an encode worker holds other weights than the rest; use /cluster/scale"
             raise RequestError(message, status=409, param="role")
-        self.pools.became(worker, role)
+        self.pools.role_changed(worker, role)
         self.dispatcher.set_role(worker, role)
         log.info("%s now has the role %s", worker, role)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
-        if sizes.get("encode") and (vllm := self.blueprint.vllm) and not vllm.has_encoder_cache:
+        if sizes.get("encode") and (vllm := self.plan.vllm) and not vllm.has_encoder_cache:
             message = "the servers have no encoder cache; start with --encoder-cache-dir"
             raise RequestError(message, status=409, param="encode")
         await self.pools.scale(sizes)
 
     def _staying(self, known: str) -> dict[str, Role]:
         """The role of each worker that is not draining. Raises if there is none called `known`."""
-        members, seats = self.dispatcher.router.members, self.supervisor.seats
-        if known not in members and not self.supervisor.find(known):
+        workers, children = self.dispatcher.router.workers, self.supervisor.children
+        if known not in workers and not self.supervisor.find(known):
             raise RequestError("no worker has this id", status=404, param="id")
-        roles = {name: member.role for name, member in members.items() if not member.draining}
-        return roles | {seat.spec.id: seat.spec.role for seat in seats if not seat.retired}
+        roles = {name: worker.role for name, worker in workers.items() if not worker.draining}
+        return roles | {child.spec.id: child.spec.role for child in children if not child.retired}
 
     def _choose_launcher(self) -> Launcher:
-        match self.blueprint.settings.launcher:
+        match self.plan.settings.launcher:
             case "process":
                 return ProcessLauncher(WORKER_COMMAND)
             case "thread":
@@ -278,12 +282,12 @@ class Crew(Observer):
 
     def _fail(self, error: BaseException | None) -> None:
         self._failure = self._failure or error
-        self.members.changed.set()
+        self.membership.changed.set()
 
     async def _next_change(self, seconds: float | None = None) -> None:
         if not self._failure:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.members.changed.wait(), seconds)
-        self.members.changed.clear()
+                await asyncio.wait_for(self.membership.changed.wait(), seconds)
+        self.membership.changed.clear()
         if self._failure:
             raise self._failure

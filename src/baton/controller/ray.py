@@ -44,13 +44,13 @@ from baton.protocol.workers import Placement, WorkerSpec
 from baton.worker import main as child
 
 if TYPE_CHECKING:
-    from baton.controller.controller import Crew
+    from baton.controller.controller import Controller
 
 log = logging.getLogger("baton.controller.ray")  # this is also a worker's __main__
 _snapshots: list[Snapshot] = []  # held for as long as the worker runs
 
 
-class Wishes(Struct, frozen=True):
+class RayWorkerOptions(Struct, frozen=True):
     """The settings that only a worker's own node can turn into a spec. No secret is among them."""
 
     model: str
@@ -63,8 +63,8 @@ class Wishes(Struct, frozen=True):
     gpu_step_tokens: int | None  # None: torch stays on the CPU
 
 
-def ray_launcher(crew: "Crew") -> Launcher:
-    blueprint, settings = crew.blueprint, crew.blueprint.settings
+def ray_launcher(controller: "Controller") -> Launcher:
+    plan, settings = controller.plan, controller.plan.settings
     has_servers = settings.engine == "vllm"
     if has_servers and settings.placement == "span":
         raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")
@@ -73,7 +73,7 @@ def ray_launcher(crew: "Crew") -> Launcher:
             "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
             "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
         )
-    backends = {blueprint.backend_of(role) for role in ("both", "prefill", "decode")}
+    backends = {plan.backend_of(role) for role in ("both", "prefill", "decode")}
     if len(backends) > 1:
         raise SetupError(
             "under Ray all pools have one back end; give --backend, and add other workers with "
@@ -86,37 +86,37 @@ def ray_launcher(crew: "Crew") -> Launcher:
         )
     declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
     torch_has_gpus = settings.asks_for_torch and not declines_gpus
-    wishes = Wishes(
+    options = RayWorkerOptions(
         model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if settings.local_folder else blueprint.source.name,
-        snapshot=blueprint.snapshot.name,
-        fingerprint=blueprint.fingerprint,
+        revision=None if settings.local_folder else plan.source.name,
+        snapshot=plan.snapshot.name,
+        fingerprint=plan.fingerprint,
         cache_dir=None
         if settings.cache_dir == default_cache_dir()
         else str(settings.cache_dir.absolute()),
         kv_tokens=settings.kv_tokens,
-        max_length=blueprint.max_length,
+        max_length=plan.max_length,
         gpu_step_tokens=settings.gpu_step_tokens if torch_has_gpus else None,
     )
-    first = [opening.ranks for opening in blueprint.first_openings]
+    first = [shape.ranks for shape in plan.initial_shapes]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
     most = first + list(islice(cycle(first or [1]), max(0, count - len(first))))
     job = Job(
         address=_ray_address(),
         # As with processes, more workers than cores may share them.
-        local_cpus=max(_cores(blueprint.topology), 0 if settings.worker_cpus else sum(most)),
+        local_cpus=max(_cores(plan.topology), 0 if settings.worker_cpus else sum(most)),
         strategy=settings.placement,
         cpus=settings.worker_cpus,
         gpus=settings.worker_gpus,
         uses_devices=(has_servers or torch_has_gpus) and not wants_cpu(os.environ),
         has_ranks="torch" in backends,
         most_slices=most,
-        arguments=["-P", "-m", "baton.controller.ray", msgspec.json.encode(wishes).decode()],
+        arguments=["-P", "-m", "baton.controller.ray", msgspec.json.encode(options).decode()],
         environment=carried(os.environ),
     )
-    launcher = RayLauncher(job, first, partial(_listen, crew))
-    crew.keep_running(launcher.run())
+    launcher = RayLauncher(job, first, partial(_listen, controller))
+    controller.keep_running(launcher.run())
     return launcher
 
 
@@ -132,14 +132,14 @@ def _ray_address() -> str | None:
     return None if address in ("", "local") else address
 
 
-def _listen(crew: "Crew", node_address: str) -> str:
-    settings = crew.blueprint.settings
+def _listen(controller: "Controller", node_address: str) -> str:
+    settings = controller.plan.settings
     if settings.advertise_host:
-        return crew.offer().address
-    bind = crew.blueprint.network.bind
+        return controller.offer().address
+    bind = controller.plan.network.bind
     if bind not in (ANY_IPV4, ANY_IPV6):
         bind = _bind_host(node_address)
-    return zmq_endpoint(node_address, crew.members.listen(bind, settings.cluster_port))
+    return zmq_endpoint(node_address, controller.membership.listen(bind, settings.cluster_port))
 
 
 def _bind_host(node_address: str) -> str:
@@ -150,15 +150,15 @@ def _cores(topology: host.Topology) -> int:
     return sum(each.threads for each in place(topology, len(topology.nodes)))
 
 
-def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
+def settle(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> WorkerSpec:
     """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
     threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
     platform, devices = found = (
-        _devices(share) if spec.vllm or wishes.gpu_step_tokens else Devices()
+        _devices(share) if spec.vllm or options.gpu_step_tokens else Devices()
     )
     spec = replace(
         spec,
-        cache_dir=wishes.cache_dir or str(default_cache_dir()),
+        cache_dir=options.cache_dir or str(default_cache_dir()),
         placement=Placement(threads, platform=platform, devices=devices),
         bind_host=_bind_host(share.address),
         advertise_host=share.address,
@@ -168,28 +168,28 @@ def settle(wishes: Wishes, share: Share, spec: WorkerSpec) -> WorkerSpec:
     if spec.backend == "torch":
         require_extra("torch", "the torch back end")
         check_platform(found)
-    if devices and wishes.gpu_step_tokens:
-        spec = replace(spec, limits=replace(spec.limits, step_tokens=wishes.gpu_step_tokens))
+    if devices and options.gpu_step_tokens:
+        spec = replace(spec, limits=replace(spec.limits, step_tokens=options.gpu_step_tokens))
     if spec.transfer == "nixl":
         require_extra("nixl", "--transfer nixl")
     if spec.encodes and spec.limits.embedding_blocks:
         require_extra("multimodal", "this model")
-    folder = _open_snapshot(wishes, spec)
-    pages = 0 if spec.role == "encode" else _pages(wishes, share, spec, folder)
-    if 0 < pages * PAGE_TOKENS < wishes.max_length:
+    folder = _open_snapshot(options, spec)
+    pages = 0 if spec.role == "encode" else _pages(options, share, spec, folder)
+    if 0 < pages * PAGE_TOKENS < options.max_length:
         log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
     return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=pages))
 
 
-def _open_snapshot(wishes: Wishes, spec: WorkerSpec) -> Path:
+def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
     """The node's first worker takes the snapshot, and later ones use it."""
-    _snapshots.append(snapshot := Snapshot(Path(spec.cache_dir), wishes.snapshot))
+    _snapshots.append(snapshot := Snapshot(Path(spec.cache_dir), options.snapshot))
     if not snapshot.is_filled:
-        source = find_folder(wishes.model, wishes.revision)
+        source = find_folder(options.model, options.revision)
         on_cpu = spec.backend == "torch" and not spec.placement.devices
-        snapshot.fill(source, weights=True, writable=not wishes.revision, copy_all=on_cpu)
+        snapshot.fill(source, weights=True, writable=not options.revision, copy_all=on_cpu)
         found = outline(snapshot.folder, read_config(snapshot.folder), spec.quantization)
-        if reason := found.mismatch(wishes.fingerprint):
+        if reason := found.mismatch(options.fingerprint):
             snapshot.close()  # so that the next try looks at the folder again
             raise SetupError(f"{source} on this node cannot be served: {reason}")
     return snapshot.folder
@@ -205,15 +205,15 @@ def _devices(share: Share) -> Devices:
     return found
 
 
-def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
+def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Path) -> int:
     """It has the same part of the node's memory as of its CPUs, or else one whole context."""
     config, checkpoint = read_config(folder), Safetensors(folder)
     alone = Settings(
-        wishes.model,
+        options.model,
         backend=spec.backend,
         quantization=spec.quantization,
-        kv_tokens=wishes.kv_tokens,
-        max_model_len=wishes.max_length,
+        kv_tokens=options.kv_tokens,
+        max_model_len=options.max_length,
         max_num_seqs=spec.limits.max_num_seqs,
     )
     if spec.placement.devices:
@@ -226,13 +226,13 @@ def _pages(wishes: Wishes, share: Share, spec: WorkerSpec, folder: Path) -> int:
         cache_bytes = blocks * config.embedding_block_bytes
         taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
     most = kv_pages(alone, config, taken, host.free_memory(), [spec.ranks])
-    if wishes.kv_tokens:
+    if options.kv_tokens:
         return most
     own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
     own //= kv_copies(config, spec.ranks)
-    return min(most, max(own, pages_for(wishes.max_length)))
+    return min(most, max(own, pages_for(options.max_length)))
 
 
 if __name__ == "__main__":
-    _wishes = msgspec.json.decode(sys.argv[1], type=Wishes)
-    child.run(partial(settle, _wishes, msgspec.json.decode(sys.argv[2], type=Share)))
+    _options = msgspec.json.decode(sys.argv[1], type=RayWorkerOptions)
+    child.run(partial(settle, _options, msgspec.json.decode(sys.argv[2], type=Share)))

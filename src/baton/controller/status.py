@@ -4,54 +4,54 @@ import socket
 
 from msgspec.structs import asdict
 
-from baton.cluster.launch.supervisor import Seat
-from baton.controller.plan.plan import Blueprint
+from baton.cluster.launch.supervisor import SupervisedWorker
+from baton.controller.plan.plan import LaunchPlan
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Load, WorkerStatus
-from baton.router.worker_state import Member
+from baton.router.worker_state import WorkerState
 
 
 def status_of(
-    blueprint: Blueprint,
+    plan: LaunchPlan,
     name: str,
-    seat: Seat | None,
-    member: Member | None,
+    child: SupervisedWorker | None,
+    worker: WorkerState | None,
     load: Load,
     *,
     is_local: bool,
 ) -> WorkerStatus:
     """It has a seat if this process keeps it, and is a member once it is ready."""
-    placed = seat.spec.placement if seat and is_local else None
-    if member:
-        info = member.info
+    placed = child.spec.placement if child and is_local else None
+    if worker:
+        info = worker.info
         return WorkerStatus(
             id=name,
-            role=seat.spec.role if seat else member.role,
-            state="draining" if member.draining or (seat and seat.retired) else "ready",
+            role=child.spec.role if child else worker.role,
+            state="draining" if worker.draining or (child and child.retired) else "ready",
             pid=info.pid,
             host=info.host,
             backend=info.backend,
             isa=info.isa,
             cpus=placed.cpus if placed else info.cpus,
-            threads=placed.threads if placed else member.threads,
-            ranks=seat.spec.ranks if seat else info.ranks,
+            threads=placed.threads if placed else worker.threads,
+            ranks=child.spec.ranks if child else info.ranks,
             devices=placed.devices if placed else info.devices,
             url=info.url,
             **asdict(load),
         )
-    assert seat
-    backend, isa = blueprint.label(seat.spec)
+    assert child
+    backend, isa = plan.label(child.spec)
     return WorkerStatus(
         id=name,
-        role=seat.spec.role,
-        state="draining" if seat.retired else "starting",
-        pid=seat.handle.pid,
+        role=child.spec.role,
+        state="draining" if child.retired else "starting",
+        pid=child.handle.pid,
         host=socket.gethostname() if is_local else "",
         backend=backend,
         isa=isa,
         cpus=placed.cpus if placed else (),
         threads=placed.threads if placed else 0,
-        ranks=seat.spec.ranks,
+        ranks=child.spec.ranks,
         devices=placed.devices if placed else (),
         url="",
         **asdict(load),

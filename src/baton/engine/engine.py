@@ -5,15 +5,15 @@ Every other method may be called while the back end works. A command for a slot 
 until it is recorded, so that pages are never given away while they are being written.
 """
 
-from baton.backends.batch import Outcome
+from baton.backends.batch import StepOutput
 from baton.engine.cache.pulls import Fetch
 from baton.engine.costs import after_pull, after_step
-from baton.engine.grammar import Constrain, Unconstrain
-from baton.engine.media.cache import Embeddings
-from baton.engine.message_counts import Ledger
+from baton.engine.grammar import ComputeMask, DropGrammar
+from baton.engine.media.cache import EncoderCache
+from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
-from baton.engine.state import Order, Slot
-from baton.engine.validate import objection
+from baton.engine.state import Mode, SequenceState
+from baton.engine.validate import refusal_reason
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent
 from baton.protocol.media import page_marks
@@ -56,12 +56,12 @@ class Engine:
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         self._scheduler = Scheduler(limits, costs, self._actions)
-        self.embeddings = Embeddings(limits.embedding_blocks, self._actions)
-        self.deliveries = self._scheduler.deliveries
-        self._slots: dict[LegId, Slot] = {}
+        self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
+        self.encoder_inputs = self._scheduler.encoder_inputs
+        self._seqs: dict[LegId, SequenceState] = {}
         self._in_step: Plan = {}
         self._deferred: list[Command] = []
-        self._ledger = Ledger()
+        self._message_counts = MessageCounts()
         self._batches = 0  # of cache events
         self._tells_all = False  # in the next one
         self._prefills = 0
@@ -78,7 +78,7 @@ class Engine:
         if self.embeddings.changed:
             self.embeddings.changed = False
             actions.insert(0, CachedMedia(self.embeddings.short_keys()))
-        return [*actions, *self._ledger.said(actions)]
+        return [*actions, *self._message_counts.said(actions)]
 
     def direct(self, directive: Directive, now: float = 0.0) -> None:
         match directive:
@@ -90,66 +90,66 @@ class Engine:
             case ClearCache():
                 self._scheduler.pool.forget()
             case Count():
-                if not self._ledger.check(directive):
+                if not self._message_counts.check(directive):
                     self.drop_frontend(directive.frontend, now)
 
     def handle(self, command: Command, now: float) -> None:
-        self._ledger.heard(command)
-        self._obey(command, now)
+        self._message_counts.heard(command)
+        self._apply(command, now)
 
     def plan(self) -> Plan:
         self._in_step = self._scheduler.plan()
         return self._in_step
 
-    def record(self, plan: Plan, outcomes: list[Outcome], now: float) -> None:
+    def record(self, plan: Plan, outcomes: list[StepOutput], now: float) -> None:
         self._in_step = {}
-        for (slot, chunk), outcome in zip(plan.items(), outcomes, strict=True):
+        for (seq, chunk), outcome in zip(plan.items(), outcomes, strict=True):
             end = chunk.position + len(chunk.tokens)
             if chunk.draw and outcome.token is None:
                 end -= 1
-                slot.mask_is_late = slot.mask is None
+                seq.mask_is_late = seq.mask is None
             if chunk.score or chunk.reduce:
-                slot.gathered = end
-                slot.scores += outcome.scores or []
-                slot.reduced = outcome.reduced or b""
-            if chunk.position < slot.prompt_length:
-                slot.computed_prompt += min(end, slot.prompt_length) - chunk.position
-            self._scheduler.advance(slot, end)
-            if end == len(slot.tokens):
-                self._emit(slot, outcome, now)
+                seq.gathered = end
+                seq.scores += outcome.scores or []
+                seq.reduced = outcome.reduced or b""
+            if chunk.position < seq.prompt_length:
+                seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
+            self._scheduler.advance(seq, end)
+            if end == len(seq.tokens):
+                self._emit(seq, outcome, now)
         deferred, self._deferred = self._deferred, []
         for command in deferred:
-            self._obey(command, now)
+            self._apply(command, now)
 
     def timed(self, plan: Plan, seconds: float, own_share: float) -> None:
         """A step took so long, with this share of its work done on the worker's own cores."""
         self._scheduler.costs = after_step(self.costs, plan.values(), seconds, own_share)
 
-    def masked(self, slot: Slot, mask: bytes) -> None:
-        """Answers the slot's latest `Constrain`."""
-        slot.mask, slot.mask_is_late = mask, False
-        if slot.order is Order.RESERVE:
-            self._scheduler.proceed(slot)
+    def masked(self, seq: SequenceState, mask: bytes) -> None:
+        """Answers the slot's latest `ComputeMask`."""
+        seq.mask, seq.mask_is_late = mask, False
+        if seq.mode is Mode.RESERVE:
+            self._scheduler.proceed(seq)
 
-    def mask_failed(self, slot: Slot, reason: str, now: float) -> None:
-        self._actions.append(Refused(slot.leg, reason))
-        self._obey(Cancel(slot.leg), now)
+    def mask_failed(self, seq: SequenceState, reason: str, now: float) -> None:
+        self._actions.append(Refused(seq.leg, reason))
+        self._apply(Cancel(seq.leg), now)
 
     def fetched(self, fetch: Fetch, tokens: int, seconds: float = 0.0) -> None:
         """The holder has confirmed the fetch's pages up to `tokens`. Copying took `seconds`."""
         if self._scheduler.pulls.is_wanted(fetch):
-            slot = fetch.slot
-            tokens = max(slot.computed, min(tokens, fetch.tokens))
-            slot.fetched += tokens - slot.computed
-            slot.pull_seconds += seconds
-            if seconds and tokens - slot.computed >= PAGE_TOKENS:
-                self._scheduler.costs = after_pull(self.costs, tokens - slot.computed, seconds)
-            self._scheduler.advance(slot, tokens)
+            seq = fetch.seq
+            tokens = max(seq.computed, min(tokens, fetch.tokens))
+            seq.fetched += tokens - seq.computed
+            seq.pull_seconds += seconds
+            if seconds and tokens - seq.computed >= PAGE_TOKENS:
+                self._scheduler.costs = after_pull(self.costs, tokens - seq.computed, seconds)
+            self._scheduler.advance(seq, tokens)
 
     def fetch_ended(self, fetch: Fetch) -> None:
         """The fetch has stopped writing, whether or not it was complete."""
         self._scheduler.pulls.end(fetch)
-        self._scheduler.proceed(fetch.slot)
+        self._scheduler.proceed(fetch.seq)
         self._scheduler.admit_takers()
 
     def read_lease(self, lease: LegId, first: int, now: float) -> Extent | None:
@@ -165,9 +165,9 @@ class Engine:
         self.embeddings.expire(now)
 
     def drop_frontend(self, frontend: str, now: float) -> None:
-        for leg in dict.fromkeys([*self._slots, *self._leases()]):
+        for leg in dict.fromkeys([*self._seqs, *self._leases()]):
             if leg.frontend == frontend:
-                self._obey(Cancel(leg), now)
+                self._apply(Cancel(leg), now)
                 self._actions.append(Dropped(leg))
 
     def forget_frontend(self, frontend: str, now: float) -> None:
@@ -176,14 +176,14 @@ class Engine:
         self._actions[:] = [
             a for a in self._actions if not (isinstance(a, Report) and a.leg.frontend == frontend)
         ]
-        self._ledger.forget(frontend)
+        self._message_counts.forget(frontend)
 
     def others(self, frontend: str) -> tuple[int, int]:
         """How many sequences other frontends have here, and their tokens yet to be computed."""
-        slots = [slot for leg, slot in self._slots.items() if leg.frontend != frontend]
-        running = (slot for slot in slots if slot.order is not Order.RESERVE)
-        tokens = sum(len(slot.tokens) - slot.computed - 1 for slot in running)
-        return sum(slot.order is not Order.HAND_OFF for slot in slots), max(0, tokens)
+        seqs = [seq for leg, seq in self._seqs.items() if leg.frontend != frontend]
+        running = (seq for seq in seqs if seq.mode is not Mode.RESERVE)
+        tokens = sum(len(seq.tokens) - seq.computed - 1 for seq in running)
+        return sum(seq.mode is not Mode.HAND_OFF for seq in seqs), max(0, tokens)
 
     def load(self) -> Load:
         scheduler = self._scheduler
@@ -203,28 +203,28 @@ class Engine:
     def audit(self) -> None:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
-        assert sorted(map(id, listed)) == sorted(map(id, self._slots.values()))
-        held = [page for slot in listed for page in slot.pages + slot.copied]
+        assert sorted(map(id, listed)) == sorted(map(id, self._seqs.values()))
+        held = [page for seq in listed for page in seq.pages + seq.copied]
         scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
         self.embeddings.audit()
-        assert listed or not self.deliveries
+        assert listed or not self.encoder_inputs
 
     def _leases(self) -> list[LegId]:
         return self._scheduler.leases.legs() + self.embeddings.legs()
 
-    def _obey(self, command: Command, now: float) -> None:
-        slot = self._slots.get(command.leg)
-        if slot in self._in_step:
+    def _apply(self, command: Command, now: float) -> None:
+        seq = self._seqs.get(command.leg)
+        if seq in self._in_step:
             self._deferred.append(command)
             return
         match command:
             case Reserve() | Run():
-                self._accept(command, slot)
+                self._accept(command, seq)
             case Cancel():
                 self._scheduler.leases.end(command.leg)
                 self.embeddings.end(command.leg)
-                if slot:
-                    self._end(slot)
+                if seq:
+                    self._end(seq)
             case Lend():
                 root = root_key(self._fingerprint, command.salt)
                 keys = page_keys(root, command.tokens, page_marks(command.media))
@@ -234,15 +234,15 @@ class Engine:
                 self._actions.append(Offered(command.leg))
             case Encode():
                 self.embeddings.open(command, now)
-            case Supply() if slot:
-                self.deliveries.supply(slot, command)
-            case Offer() if slot:
-                self._scheduler.offer(slot)
-            case Pull() if slot and slot.order is Order.RESERVE:
-                slot.source, slot.pull_to = command.source, command.tokens
-                self._scheduler.proceed(slot)
-            case Release() if slot:
-                self._release(slot, now)
+            case Supply() if seq:
+                self.encoder_inputs.supply(seq, command)
+            case Offer() if seq:
+                self._scheduler.offer(seq)
+            case Pull() if seq and seq.mode is Mode.RESERVE:
+                seq.source, seq.pull_to = command.source, command.tokens
+                self._scheduler.proceed(seq)
+            case Release() if seq:
+                self._release(seq, now)
             case Offer() | Pull() | Release() | Supply():
                 pass
         self._scheduler.admit_takers()
@@ -254,78 +254,84 @@ class Engine:
         self._batches += 1
         return CacheEvents(self._batches - 1, events, everything)
 
-    def _accept(self, command: Reserve | Run, slot: Slot | None) -> None:
+    def _accept(self, command: Reserve | Run, seq: SequenceState | None) -> None:
         leg, sequence = command.leg, command.sequence
-        if slot and (isinstance(command, Reserve) or slot.order is not Order.RESERVE):
+        if seq and (isinstance(command, Reserve) or seq.mode is not Mode.RESERVE):
             return
         hand_off = isinstance(command, Run) and command.hand_off
-        if reason := objection(sequence, self._config, self._capacity, hand_off=hand_off):
+        if reason := refusal_reason(sequence, self._config, self._capacity, hand_off=hand_off):
             self._actions.append(Refused(leg, reason))
-            if slot:
-                self._end(slot)
+            if seq:
+                self._end(seq)
             return
-        if is_new := slot is None:
+        if is_new := seq is None:
             prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
-            slot = Slot(leg, prompt, len(prompt), sequence.sampling, Order.RESERVE, keys)
-            slot.salt, slot.request, slot.user = sequence.salt, sequence.request, sequence.user
-            slot.media, slot.marks = sequence.media, page_marks(sequence.media)
-            self._slots[leg] = slot
-        assert slot
-        slot.tokens[slot.prompt_length :] = sequence.output
+            seq = SequenceState(leg, prompt, len(prompt), sequence.sampling, Mode.RESERVE, keys)
+            seq.salt, seq.request, seq.user = sequence.salt, sequence.request, sequence.user
+            seq.media, seq.marks = sequence.media, page_marks(sequence.media)
+            self._seqs[leg] = seq
+        assert seq
+        seq.tokens[seq.prompt_length :] = sequence.output
         if isinstance(command, Run):
-            slot.order = Order.HAND_OFF if command.hand_off else Order.RUN
-            slot.source, slot.pull_to = command.source, sequence.length - 1
-            slot.alone = command.alone
+            seq.mode = Mode.HAND_OFF if command.hand_off else Mode.RUN
+            seq.source, seq.pull_to = command.source, sequence.length - 1
+            seq.isolated = command.isolated
             self._prefills += command.hand_off
             # The holder is lost, and may be frozen with its end of the pull open.
-            if command.source is None and (abandon := self._scheduler.pulls.cut_short(slot)):
+            if command.source is None and (abandon := self._scheduler.pulls.cut_short(seq)):
                 self._actions.append(abandon)
-            if (twin := command.twin and self._slots.get(command.twin)) and twin.begins(slot):
-                slot.twin = twin
-            self._constrain(slot)
-            self._scheduler.proceed(slot)
+            if (fork_of := command.fork_of and self._seqs.get(command.fork_of)) and fork_of.begins(
+                seq
+            ):
+                seq.fork_of = fork_of
+            self._constrain(seq)
+            self._scheduler.proceed(seq)
         else:
-            self._constrain(slot)  # so that its grammar is compiled before anybody waits for it
+            self._constrain(seq)  # so that its grammar is compiled before anybody waits for it
         if is_new:
-            self._scheduler.enqueue(slot)
+            self._scheduler.enqueue(seq)
 
-    def _constrain(self, slot: Slot) -> None:
-        if slot.sampling.grammar:
-            slot.mask = None
-            self._actions.append(Constrain(slot))
+    def _constrain(self, seq: SequenceState) -> None:
+        if seq.sampling.grammar:
+            seq.mask = None
+            self._actions.append(ComputeMask(seq))
 
-    def _emit(self, slot: Slot, outcome: Outcome, now: float) -> None:
-        scores = slot.scores if slot.sampling.prompt_logprobs is not None and slot.gathers else None
-        slot.tokens.append(token := outcome.token or 0)
-        slot.alone = False
-        finish, tally = slot.finish(), slot.new_tally()
+    def _emit(self, seq: SequenceState, outcome: StepOutput, now: float) -> None:
+        scores = (
+            seq.scores
+            if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
+            else None
+        )
+        seq.tokens.append(token := outcome.token or 0)
+        seq.isolated = False
+        finish, counts = seq.finish(), seq.new_counts()
         self._actions.append(
             Token(
-                slot.leg,
-                slot.computed,
+                seq.leg,
+                seq.computed,
                 token,
                 finish,
                 outcome.logprobs,
-                tally,
+                counts,
                 scores,
                 outcome.reduced,
             )
         )
         if finish:
-            self._scheduler.leases.end(slot.leg)
-            self._end(slot)
-        elif slot.order is Order.HAND_OFF:
-            self._release(slot, now)
+            self._scheduler.leases.end(seq.leg)
+            self._end(seq)
+        elif seq.mode is Mode.HAND_OFF:
+            self._release(seq, now)
         else:
-            self._constrain(slot)
+            self._constrain(seq)
 
-    def _release(self, slot: Slot, now: float) -> None:
-        self._scheduler.leases.inherit(slot, now)
-        self._actions.append(Released(slot.leg, len(slot.tokens)))
-        self._end(slot)
+    def _release(self, seq: SequenceState, now: float) -> None:
+        self._scheduler.leases.inherit(seq, now)
+        self._actions.append(Released(seq.leg, len(seq.tokens)))
+        self._end(seq)
 
-    def _end(self, slot: Slot) -> None:
-        self._scheduler.end(slot)
-        del self._slots[slot.leg]
-        if slot.sampling.grammar:
-            self._actions.append(Unconstrain(slot))
+    def _end(self, seq: SequenceState) -> None:
+        self._scheduler.end(seq)
+        del self._seqs[seq.leg]
+        if seq.sampling.grammar:
+            self._actions.append(DropGrammar(seq))

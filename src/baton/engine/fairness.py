@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from baton.engine.state import RequestKey, Slot
+from baton.engine.state import RequestKey, SequenceState
 from baton.protocol.workers import OVERTAKING, Limits
 
 # A request with no more than this part of the seats and of the pages is left alone by its user's
 # other requests. Otherwise a few choices would run one after another on a busy worker.
 _MODEST_SHARE = 1 / 8
-_TURN = attrgetter("turn")
+_PRIORITY = attrgetter("turn")
 
 
 class WaitingQueue:
@@ -27,10 +27,12 @@ class WaitingQueue:
 
     def __init__(self) -> None:
         self.clock = 0  # tokens computed here so far
-        self._queues: dict[str, deque[Slot]] = {}  # by user, and then by turn; none is empty
+        self._queues: dict[
+            str, deque[SequenceState]
+        ] = {}  # by user, and then by turn; none is empty
         self._led_at: dict[str, int] = {}  # when each user's prompts last went first
-        self._last_turns: dict[RequestKey, float] = {}
-        self._slot_counts = Counter[RequestKey]()  # waiting or not
+        self._last_priorities: dict[RequestKey, float] = {}
+        self._seq_counts = Counter[RequestKey]()  # waiting or not
 
     def __bool__(self) -> bool:
         return bool(self._queues)
@@ -38,90 +40,90 @@ class WaitingQueue:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def __iter__(self) -> Iterator[Slot]:
+    def __iter__(self) -> Iterator[SequenceState]:
         return chain.from_iterable(sorted(self._queues.values(), key=lambda q: self.rank(q[0])))
 
-    def first(self) -> Slot:
+    def first(self) -> SequenceState:
         return min((queue[0] for queue in self._queues.values()), key=self.rank)
 
-    def rank(self, slot: Slot) -> tuple[int, float]:
+    def rank(self, seq: SequenceState) -> tuple[int, float]:
         """The lowest goes first, whether it is waiting or has begun."""
-        return self._led_at.get(slot.user, -1), slot.turn
+        return self._led_at.get(seq.user, -1), seq.priority
 
-    def led(self, slot: Slot) -> None:
+    def led(self, seq: SequenceState) -> None:
         """The slot's prompt went first in this step, so its user goes last in the next."""
-        self._led_at[slot.user] = self.clock
+        self._led_at[seq.user] = self.clock
 
-    def add(self, slot: Slot, tokens: int) -> None:
+    def add(self, seq: SequenceState, tokens: int) -> None:
         """Takes a new slot, which has so many tokens to compute."""
-        key = slot.request_key
-        slot.turn = max(self.clock, self._last_turns.get(key, 0)) + OVERTAKING * tokens
-        self._last_turns[key] = slot.turn
-        self._slot_counts[key] += 1
-        bisect.insort(self._queues.setdefault(slot.user, deque()), slot, key=_TURN)
+        key = seq.request_key
+        seq.priority = max(self.clock, self._last_priorities.get(key, 0)) + OVERTAKING * tokens
+        self._last_priorities[key] = seq.priority
+        self._seq_counts[key] += 1
+        bisect.insort(self._queues.setdefault(seq.user, deque()), seq, key=_PRIORITY)
 
-    def put_first(self, slot: Slot) -> None:
+    def put_first(self, seq: SequenceState) -> None:
         """Among its user's."""
-        if queue := self._queues.setdefault(slot.user, deque()):
-            slot.turn = min(slot.turn, queue[0].turn)
-        queue.appendleft(slot)
+        if queue := self._queues.setdefault(seq.user, deque()):
+            seq.priority = min(seq.priority, queue[0].priority)
+        queue.appendleft(seq)
 
-    def remove(self, slot: Slot) -> None:
-        self._queues[slot.user].remove(slot)
-        if not self._queues[slot.user]:
-            del self._queues[slot.user]
+    def remove(self, seq: SequenceState) -> None:
+        self._queues[seq.user].remove(seq)
+        if not self._queues[seq.user]:
+            del self._queues[seq.user]
 
-    def ended(self, slot: Slot) -> None:
-        key = slot.request_key
-        self._slot_counts[key] -= 1
-        if not self._slot_counts[key]:
-            del self._slot_counts[key], self._last_turns[key]
+    def ended(self, seq: SequenceState) -> None:
+        key = seq.request_key
+        self._seq_counts[key] -= 1
+        if not self._seq_counts[key]:
+            del self._seq_counts[key], self._last_priorities[key]
 
 
-class Seats:
+class SlotShares:
     """Who holds a worker's seats at one moment, to choose who gives one up."""
 
-    def __init__(self, slots: Iterable[Slot], limits: Limits) -> None:
-        """Of equals, the last of `slots` goes first."""
+    def __init__(self, seqs: Iterable[SequenceState], limits: Limits) -> None:
+        """Of equals, the last of `seqs` goes first."""
         self._limits = limits
-        self._order = {slot: index for index, slot in enumerate(slots)}
-        self._counts = Counter(slot.user for slot in self._order)
-        self._requests: dict[str, dict[RequestKey, list[Slot]]] = {}
-        for slot in self._order:
-            self._requests.setdefault(slot.user, {}).setdefault(slot.request_key, []).append(slot)
+        self._order = {seq: index for index, seq in enumerate(seqs)}
+        self._counts = Counter(seq.user for seq in self._order)
+        self._requests: dict[str, dict[RequestKey, list[SequenceState]]] = {}
+        for seq in self._order:
+            self._requests.setdefault(seq.user, {}).setdefault(seq.request_key, []).append(seq)
         self._largest = {user: self._find_largest(user) for user in self._requests}
 
-    def most_privileged(self) -> Slot:
+    def most_privileged(self) -> SequenceState:
         """The newest slot of the largest request of the user who has the most."""
         user = max(self._largest, key=lambda u: (self._counts[u], self._size(self._largest[u])))
         return self._largest[user][-1]
 
-    def owes(self, newcomer: Slot) -> Slot | None:
+    def owes(self, newcomer: SequenceState) -> SequenceState | None:
         """The slot that should give its seat up for `newcomer`, if any should."""
         if len(self._largest) > (newcomer.user in self._largest):
-            slot = self.most_privileged()
-            if self._counts[slot.user] >= self._counts[newcomer.user] + 2:
-                return slot
+            seq = self.most_privileged()
+            if self._counts[seq.user] >= self._counts[newcomer.user] + 2:
+                return seq
         largest = self._largest.get(newcomer.user, [])
         own = self._requests.get(newcomer.user, {}).get(newcomer.request_key, [])
         return (
             largest[-1] if len(largest) >= len(own) + 2 and not self._is_modest(largest) else None
         )
 
-    def vacate(self, slot: Slot) -> None:
+    def vacate(self, seq: SequenceState) -> None:
         """Takes what `owes` gave, whose user always keeps another."""
-        self._counts[slot.user] -= 1
-        self._requests[slot.user][slot.request_key].remove(slot)
-        self._largest[slot.user] = self._find_largest(slot.user)
+        self._counts[seq.user] -= 1
+        self._requests[seq.user][seq.request_key].remove(seq)
+        self._largest[seq.user] = self._find_largest(seq.user)
 
-    def _find_largest(self, user: str) -> list[Slot]:
+    def _find_largest(self, user: str) -> list[SequenceState]:
         return max(filter(None, self._requests[user].values()), key=self._size)
 
-    def _size(self, slots: list[Slot]) -> tuple[int, int]:
-        return len(slots), self._order[slots[-1]]
+    def _size(self, seqs: list[SequenceState]) -> tuple[int, int]:
+        return len(seqs), self._order[seqs[-1]]
 
-    def _is_modest(self, slots: list[Slot]) -> bool:
+    def _is_modest(self, seqs: list[SequenceState]) -> bool:
         return (
-            len(slots) <= _MODEST_SHARE * self._limits.max_num_seqs
-            and sum(len(slot.pages) for slot in slots) <= _MODEST_SHARE * self._limits.pages
+            len(seqs) <= _MODEST_SHARE * self._limits.max_num_seqs
+            and sum(len(seq.pages) for seq in seqs) <= _MODEST_SHARE * self._limits.pages
         )

@@ -6,18 +6,18 @@ step goes on without that slot's token, and the slot sits out until its mask has
 
 from dataclasses import dataclass
 
-from baton.engine.state import Slot
+from baton.engine.state import SequenceState
 
 
 @dataclass(frozen=True)
-class Constrain:
+class ComputeMask:
     """Asks the worker what the slot's grammar allows after the tokens that it has now."""
 
-    slot: Slot
+    seq: SequenceState
 
 
 @dataclass(frozen=True)
-class Unconstrain:
+class DropGrammar:
     """The slot has ended, and its grammar's state can go."""
 
-    slot: Slot
+    seq: SequenceState

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from baton.protocol.messages import Command, Count, Counted, Report
 
 
-class Ledger:
+class MessageCounts:
     def __init__(self) -> None:
         self._commands: Counter[str] = Counter()
         self._reports: Counter[str] = Counter()

@@ -18,11 +18,11 @@ from baton.backends.batch import Chunk
 from baton.engine.cache.leases import Leases
 from baton.engine.cache.pages import PagePool
 from baton.engine.cache.pulls import Abandon, Fetch, Pulls
-from baton.engine.fairness import Seats, WaitingQueue
-from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.fairness import SlotShares, WaitingQueue
+from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
-from baton.engine.media.inputs import Decline, Deliveries, Delivery
-from baton.engine.state import Order, Slot, State
+from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch, EncoderInputs
+from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.protocol.costs import Costs, prompt_allowance
 from baton.protocol.messages import (
     CachedMedia,
@@ -30,7 +30,7 @@ from baton.protocol.messages import (
     CaughtUp,
     Computing,
     Counted,
-    Crowded,
+    LowOnPages,
     Offered,
     Report,
     Reserved,
@@ -39,9 +39,9 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
-Work = Fetch | Abandon | Constrain | Unconstrain | Encoding | Delivery | Decline
+Work = Fetch | Abandon | ComputeMask | DropGrammar | Encoding | EmbeddingFetch | AbandonEmbeddings
 Action = Report | CacheEvents | CachedMedia | Counted | Work
-Plan = dict[Slot, Chunk]
+Plan = dict[SequenceState, Chunk]
 
 # Prompt logprobs need a row of logits for each token, which is up to a megabyte.
 _SCORED_ROWS = 256
@@ -57,41 +57,44 @@ class Scheduler:
         self.pool = PagePool(limits.pages)
         self.leases = Leases(self.pool)
         self.pulls = Pulls(self.pool)
-        self.deliveries = Deliveries(actions)
+        self.encoder_inputs = EncoderInputs(actions)
         self.waiting = WaitingQueue()  # bounded by what the frontends admit
-        self.reserved: dict[Slot, None] = {}
-        self.running: dict[Slot, None] = {}  # oldest first
+        self.reserved: dict[SequenceState, None] = {}
+        self.running: dict[SequenceState, None] = {}  # oldest first
         self.preemptions = 0
         self._actions = actions
 
     def plan(self) -> Plan:
         plan: Plan = {}
         budget = self.limits.step_tokens
-        for slot in list(self.running):
-            if slot.state is State.RUNNING and len(slot.tokens) > len(slot.pages) * PAGE_TOKENS:
-                self._grow(slot)
+        for seq in list(self.running):
+            if (
+                seq.status is SequenceStatus.RUNNING
+                and len(seq.tokens) > len(seq.pages) * PAGE_TOKENS
+            ):
+                self._grow(seq)
         if not self.running:
             self._make_way()
         if self.waiting:
             self._share_room()
         if self.pool.available < CROWDED_PAGES * len(self.running):
             self._ask_for_room()
-        if any(slot.alone and self._schedule(slot, budget, plan) for slot in self.running):
+        if any(seq.isolated and self._schedule(seq, budget, plan) for seq in self.running):
             return plan
-        streams = [slot for slot in self.running if slot.decodes]
+        streams = [seq for seq in self.running if seq.decodes]
         if len(streams) == len(self.running) <= budget and not self.waiting:  # as in most steps
-            for slot in streams:
-                self._schedule(slot, 1, plan)
+            for seq in streams:
+                self._schedule(seq, 1, plan)
         else:
             self._plan_with_prompts(streams, plan)
         self.waiting.clock += sum(len(chunk.tokens) for chunk in plan.values())
         return plan
 
-    def enqueue(self, slot: Slot) -> None:
-        uncached = len(slot.tokens) - PAGE_TOKENS * len(self.pool.find(slot.reusable_keys()))
-        if slot.media:  # a tail may cover its last page
-            slot.awaits_media = slot.media[-1].end > len(slot.tokens) - uncached + PAGE_TOKENS
-        self.waiting.add(slot, uncached)
+    def enqueue(self, seq: SequenceState) -> None:
+        uncached = len(seq.tokens) - PAGE_TOKENS * len(self.pool.find(seq.reusable_keys()))
+        if seq.media:  # a tail may cover its last page
+            seq.awaits_media = seq.media[-1].end > len(seq.tokens) - uncached + PAGE_TOKENS
+        self.waiting.add(seq, uncached)
 
     def admit_takers(self) -> None:
         """Admits slots that need no step yet.
@@ -101,80 +104,80 @@ class Scheduler:
         while self.waiting and self._is_taker(self.waiting.first()) and self._admit_next():
             pass
 
-    def advance(self, slot: Slot, computed: int) -> None:
+    def advance(self, seq: SequenceState, computed: int) -> None:
         """Notes that the slot's KV is now complete up to `computed`."""
-        for page in range(slot.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
-            if self.pool.publish(slot.pages[page], slot.key(page)):
-                self.pool.events.append(slot.stored(page))
-            self._publish_tail(slot, page, computed)
-        slot.computed = computed
-        if slot.copied:
-            self.pool.release([slot.copied.pop()])
+        for page in range(seq.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
+            if self.pool.publish(seq.pages[page], seq.key(page)):
+                self.pool.events.append(seq.stored(page))
+            self._publish_tail(seq, page, computed)
+        seq.computed = computed
+        if seq.copied:
+            self.pool.release([seq.copied.pop()])
 
-    def proceed(self, slot: Slot) -> None:
+    def proceed(self, seq: SequenceState) -> None:
         """Takes a reserved slot as far as it can go: pull what is missing, and then run."""
-        if slot.state is not State.RESERVED or slot in self.pulls:
+        if seq.status is not SequenceStatus.RESERVED or seq in self.pulls:
             return
-        missing = pages_for(len(slot.tokens)) - len(slot.pages)
+        missing = pages_for(len(seq.tokens)) - len(seq.pages)
         # Requeued, it finds its full pages again in the prefix cache.
-        if slot.computed > slot.reusable or missing > self.pool.available:
-            self._requeue(slot)
+        if seq.computed > seq.reusable or missing > self.pool.available:
+            self._requeue(seq)
             return
-        slot.pages += self.pool.allocate(missing)
-        if fetch := self.pulls.start(slot):
+        seq.pages += self.pool.allocate(missing)
+        if fetch := self.pulls.start(seq):
             self._actions.append(fetch)
-        elif slot.order is not Order.RESERVE:
-            slot.source = None
-            del self.reserved[slot]
-            slot.move(State.RUNNING)
-            self.running[slot] = None
-            if slot.order is Order.HAND_OFF and not slot.offered:
-                self.offer(slot)
-        elif slot.source and (slot.mask or not slot.sampling.grammar):
-            self._actions.append(CaughtUp(slot.leg))
+        elif seq.mode is not Mode.RESERVE:
+            seq.source = None
+            del self.reserved[seq]
+            seq.move(SequenceStatus.RUNNING)
+            self.running[seq] = None
+            if seq.mode is Mode.HAND_OFF and not seq.offered:
+                self.offer(seq)
+        elif seq.source and (seq.mask or not seq.sampling.grammar):
+            self._actions.append(CaughtUp(seq.leg))
 
-    def offer(self, slot: Slot) -> None:
+    def offer(self, seq: SequenceState) -> None:
         """Opens the slot's one lease. A slot that is not running has nothing to lend."""
-        if slot.state is State.RUNNING and not slot.offered:
-            slot.offered = True
-            self.leases.open(slot)
-        self._actions.append(Offered(slot.leg))
+        if seq.status is SequenceStatus.RUNNING and not seq.offered:
+            seq.offered = True
+            self.leases.open(seq)
+        self._actions.append(Offered(seq.leg))
 
-    def end(self, slot: Slot) -> None:
-        if slot.state is State.WAITING:
-            self.waiting.remove(slot)
-        self.waiting.ended(slot)
-        self._evict(slot, State.ENDED)
+    def end(self, seq: SequenceState) -> None:
+        if seq.status is SequenceStatus.WAITING:
+            self.waiting.remove(seq)
+        self.waiting.ended(seq)
+        self._evict(seq, SequenceStatus.ENDED)
 
     @staticmethod
-    def _is_taker(slot: Slot) -> bool:
-        return slot.order is Order.RESERVE or slot.source is not None
+    def _is_taker(seq: SequenceState) -> bool:
+        return seq.mode is Mode.RESERVE or seq.source is not None
 
-    def _plan_with_prompts(self, streams: list[Slot], plan: Plan) -> None:
+    def _plan_with_prompts(self, streams: list[SequenceState], plan: Plan) -> None:
         budget = self.limits.step_tokens
         kept = min(budget - 1, max(1, budget // 4))  # for prompts
         if take_turns := len(streams) > budget - kept:
             streams.sort(key=_STEPPED)
         unplanned = iter(streams)
-        while budget > kept and (slot := next(unplanned, None)):
-            budget -= self._schedule(slot, 1, plan)
+        while budget > kept and (seq := next(unplanned, None)):
+            budget -= self._schedule(seq, 1, plan)
         budget = self._plan_prompts(budget, plan)
-        while budget > 0 and (slot := next(unplanned, None)):
-            budget -= self._schedule(slot, 1, plan)
-        for slot in plan if take_turns else ():
-            slot.stepped = self.waiting.clock + 1
+        while budget > 0 and (seq := next(unplanned, None)):
+            budget -= self._schedule(seq, 1, plan)
+        for seq in plan if take_turns else ():
+            seq.stepped = self.waiting.clock + 1
 
     def _plan_prompts(self, budget: int, plan: Plan) -> int:
         """Returns what is left of the budget."""
         seconds, leader = math.inf, None
         # A stream that is moving here should not find a long step in its way.
-        if plan or any(len(slot.tokens) > slot.prompt_length for slot in self.reserved):
-            decoding = self.costs.decode(len(plan), sum(slot.computed for slot in plan))
+        if plan or any(len(seq.tokens) > seq.prompt_length for seq in self.reserved):
+            decoding = self.costs.decode(len(plan), sum(seq.computed for seq in plan))
             seconds = prompt_allowance(decoding, self.limits.gap_target)
         prompts = self._prompts()
         while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
             self._skip_cached(prompt)
-            if prompt.alone:  # it has just been admitted, and gets this step or the next
+            if prompt.isolated:  # it has just been admitted, and gets this step or the next
                 if not plan:
                     self._schedule(prompt, budget, plan)
                 return 0 if plan else self._plan_prompts(budget, plan)
@@ -189,11 +192,11 @@ class Scheduler:
     def _share_room(self) -> None:
         """If the worker is full, preempts those who have too much for those who have too little."""
         while self.waiting and not self.pulls.freeing and self._is_full_for(self.waiting.first()):
-            seats = Seats([*self.running, *self.reserved], self.limits)
-            newcomer = next(filter(seats.owes, self.waiting), None)
+            slots = SlotShares([*self.running, *self.reserved], self.limits)
+            newcomer = next(filter(slots.owes, self.waiting), None)
             if newcomer is None or (newcomer.awaits_media and self._enough_await_media()):
                 return
-            if (victims := self._victims(newcomer, seats)) is None:
+            if (victims := self._victims(newcomer, slots)) is None:
                 return
             for victim in victims:
                 self.preemptions += 1
@@ -201,197 +204,195 @@ class Scheduler:
             if not self._admit(newcomer):
                 return
 
-    def _is_full_for(self, slot: Slot) -> bool:
+    def _is_full_for(self, seq: SequenceState) -> bool:
         """At a glance: it ignores the pages that the slot would share with others."""
-        seated = len(self.running) + len(self.reserved)
-        needed = pages_for(len(slot.tokens)) + seated
-        return seated >= self.limits.max_num_seqs or needed > self.pool.available
+        admitted = len(self.running) + len(self.reserved)
+        needed = pages_for(len(seq.tokens)) + admitted
+        return admitted >= self.limits.max_num_seqs or needed > self.pool.available
 
-    def _victims(self, newcomer: Slot, seats: Seats) -> list[Slot] | None:
+    def _victims(self, newcomer: SequenceState, slots: SlotShares) -> list[SequenceState] | None:
         """Those whose preemption makes room for `newcomer`. None if all that is owed would not."""
         hits = self.pool.find(newcomer.reusable_keys())
         needed = pages_for(len(newcomer.tokens)) - len(hits) + self.pool.unpinned(hits)
-        seated, victims, holds = (
+        admitted, victims, holds = (
             len(self.running) + len(self.reserved),
-            list[Slot](),
+            list[SequenceState](),
             Counter[int](),
         )
-        while seated >= self.limits.max_num_seqs or needed + seated > self.pool.available + len(
+        while admitted >= self.limits.max_num_seqs or needed + admitted > self.pool.available + len(
             self.pool.freed_by(holds).difference(hits)
         ):
-            if (victim := seats.owes(newcomer)) is None:
+            if (victim := slots.owes(newcomer)) is None:
                 return None
-            seats.vacate(victim)
+            slots.vacate(victim)
             victims.append(victim)
             holds.update(victim.pages)
-            seated -= 1
+            admitted -= 1
         return victims
 
     def _ask_for_room(self) -> None:
-        staying = [slot for slot in self.running if not slot.crowded]
+        staying = [seq for seq in self.running if not seq.crowded]
         spare = self.pool.available + sum(len(s.pages) for s in self.running if s.crowded)
         while len(staying) > 1 and spare < CROWDED_PAGES * len(staying):
             (newest := staying.pop()).crowded = True
             spare += len(newest.pages)
-            self._actions.append(Crowded(newest.leg))
+            self._actions.append(LowOnPages(newest.leg))
 
-    def _prompts(self) -> Iterator[Slot]:
+    def _prompts(self) -> Iterator[SequenceState]:
         """The slots with more to compute than decoding, in order. Those that wait are admitted."""
         waiting, rank = self.waiting, self.waiting.rank
-        begun = deque(sorted((s for s in self.running if not (s.decodes or s.alone)), key=rank))
+        begun = deque(sorted((s for s in self.running if not (s.decodes or s.isolated)), key=rank))
         while begun or waiting:
             is_next = waiting and not (begun and rank(begun[0]) <= rank(waiting.first()))
             if is_next and (admitted := self._admit_next()):
-                if admitted.state is State.RUNNING:
+                if admitted.status is SequenceStatus.RUNNING:
                     yield admitted
             elif begun:
                 yield begun.popleft()
             else:
                 return
 
-    def _skip_cached(self, slot: Slot) -> None:
+    def _skip_cached(self, seq: SequenceState) -> None:
         """Takes the pages that another slot has computed since this one was admitted."""
-        first = slot.computed // PAGE_TOKENS
-        if hits := self.pool.find(slot.reusable_keys(first)):
+        first = seq.computed // PAGE_TOKENS
+        if hits := self.pool.find(seq.reusable_keys(first)):
             end = first + len(hits)
             self.pool.hold(hits)
-            self.pool.release(slot.pages[first:end])
-            slot.pages[first:end] = hits
-            slot.computed = end * PAGE_TOKENS
+            self.pool.release(seq.pages[first:end])
+            seq.pages[first:end] = hits
+            seq.computed = end * PAGE_TOKENS
 
-    def _schedule(self, slot: Slot, budget: int, plan: Plan) -> int:
-        borrowed = self._borrow(slot, plan) if slot.twin and budget > 0 else None
+    def _schedule(self, seq: SequenceState, budget: int, plan: Plan) -> int:
+        copy_from = self._borrow(seq, plan) if seq.fork_of and budget > 0 else None
         embeddings = None
-        if slot.media and budget > 0:
-            borrowed = self._borrow_tail(slot) if borrowed is None else borrowed
-            budget = min(budget, self.deliveries.reach(slot) - slot.computed)
-            embeddings = self.deliveries.embeddings(slot)
-        if slot.sampling.prompt_logprobs is not None and slot.gathers:
+        if seq.media and budget > 0:
+            copy_from = self._borrow_tail(seq) if copy_from is None else copy_from
+            budget = min(budget, self.encoder_inputs.reach(seq) - seq.computed)
+            embeddings = self.encoder_inputs.embeddings(seq)
+        if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs:
             scored = sum(len(chunk.score.targets) for chunk in plan.values() if chunk.score)
             budget = min(budget, _SCORED_ROWS - scored)
-        start = slot.computed
-        end = min(
-            len(slot.tokens) - slot.mask_is_late, start + budget, len(slot.pages) * PAGE_TOKENS
-        )
+        start = seq.computed
+        end = min(len(seq.tokens) - seq.mask_is_late, start + budget, len(seq.pages) * PAGE_TOKENS)
         if end > start:
-            if not (slot.announced and slot.decodes):
-                slot.announced = True
-                self._actions.append(Computing(slot.leg, start))
-            plan[slot] = slot.chunk(end, borrowed, embeddings)
+            if not (seq.announced and seq.decodes):
+                seq.announced = True
+                self._actions.append(Computing(seq.leg, start))
+            plan[seq] = seq.chunk(end, copy_from, embeddings)
         return max(0, end - start)
 
     @staticmethod
-    def _borrow(slot: Slot, plan: Plan) -> int | None:
+    def _borrow(seq: SequenceState, plan: Plan) -> int | None:
         """The twin's copy of the prompt's last page, which the prefix cache cannot supply.
 
         The twin must be in this step, so that the page stays its own until it has been copied.
         """
-        twin, slot.twin = slot.twin, None
-        shared = len(slot.tokens) - 1
-        if twin not in plan or twin.computed < shared or slot.reusable != shared:
+        fork_of, seq.fork_of = seq.fork_of, None
+        shared = len(seq.tokens) - 1
+        if fork_of not in plan or fork_of.computed < shared or seq.reusable != shared:
             return None
-        if not slot.computed == whole_pages(shared) < shared:
+        if not seq.computed == whole_pages(shared) < shared:
             return None
-        if slot.media and slot.media[-1].end > shared:  # that token could not be computed at once
+        if seq.media and seq.media[-1].end > shared:  # that token could not be computed at once
             return None
-        slot.computed = shared
-        return twin.pages[shared // PAGE_TOKENS]
+        seq.computed = shared
+        return fork_of.pages[shared // PAGE_TOKENS]
 
-    def _borrow_tail(self, slot: Slot) -> int | None:
+    def _borrow_tail(self, seq: SequenceState) -> int | None:
         """A cached page that takes the slot past the end of an item, and on to some text."""
-        number, offset = divmod(slot.computed, PAGE_TOKENS)
-        if offset or slot.gathers or not (tail := slot.tail(number, slot.reusable)):
+        number, offset = divmod(seq.computed, PAGE_TOKENS)
+        if offset or seq.needs_prompt_outputs or not (tail := seq.tail(number, seq.reusable)):
             return None
         end, page = tail[0], self.pool.find_tail(tail[1])
         # The copy is made in a step, so there must be a token that can be computed at once.
-        is_stuck = end + slot.mask_is_late == len(slot.tokens)
-        if page is None or is_stuck or any(span.start == end for span in slot.media):
+        is_stuck = end + seq.mask_is_late == len(seq.tokens)
+        if page is None or is_stuck or any(span.start == end for span in seq.media):
             return None
         self.pool.hold([page])
-        slot.copied.append(page)
-        if slot.hits == slot.computed:
-            slot.hits = end
-        slot.computed = end
+        seq.copied.append(page)
+        if seq.hits == seq.computed:
+            seq.hits = end
+        seq.computed = end
         return page
 
-    def _publish_tail(self, slot: Slot, page: int, computed: int) -> None:
-        if slot.media and (tail := slot.tail(page, computed)):
-            self.pool.publish_tail(slot.pages[page], tail[1])
+    def _publish_tail(self, seq: SequenceState, page: int, computed: int) -> None:
+        if seq.media and (tail := seq.tail(page, computed)):
+            self.pool.publish_tail(seq.pages[page], tail[1])
 
-    def _admit_next(self) -> Slot | None:
-        slot: Slot | None = self.waiting.first()
-        if slot and slot.awaits_media and self._enough_await_media():
-            slot = next((other for other in self.waiting if not other.awaits_media), None)
-        return slot if slot and self._admit(slot) else None
+    def _admit_next(self) -> SequenceState | None:
+        seq: SequenceState | None = self.waiting.first()
+        if seq and seq.awaits_media and self._enough_await_media():
+            seq = next((other for other in self.waiting if not other.awaits_media), None)
+        return seq if seq and self._admit(seq) else None
 
-    def _admit(self, slot: Slot) -> bool:
-        seated = len(self.running) + len(self.reserved)
-        if seated >= self.limits.max_num_seqs:
+    def _admit(self, seq: SequenceState) -> bool:
+        admitted = len(self.running) + len(self.reserved)
+        if admitted >= self.limits.max_num_seqs:
             return False
-        hits = self.pool.find(slot.reusable_keys())
-        fresh = pages_for(len(slot.tokens)) - len(hits)
+        hits = self.pool.find(seq.reusable_keys())
+        fresh = pages_for(len(seq.tokens)) - len(hits)
         # A spare page for each seated slot keeps a newcomer from being preempted straight away.
-        while fresh + self.pool.unpinned(hits) + seated > self.pool.available:
+        while fresh + self.pool.unpinned(hits) + admitted > self.pool.available:
             # Or two workers could each be full of what they have lent to the other.
             if not self.leases.revoke_one(only_from_cache=True):
                 return False
-        self.waiting.remove(slot)
+        self.waiting.remove(seq)
         self.pool.hold(hits)
-        slot.pages = hits + self.pool.allocate(fresh)
-        slot.computed = len(hits) * PAGE_TOKENS
-        slot.move(State.RESERVED)
-        self.reserved[slot] = None
-        if slot.hits is None:
-            slot.hits = slot.computed
-            if slot.order is Order.RESERVE:
-                self._actions.append(Reserved(slot.leg))
-        self.proceed(slot)
+        seq.pages = hits + self.pool.allocate(fresh)
+        seq.computed = len(hits) * PAGE_TOKENS
+        seq.move(SequenceStatus.RESERVED)
+        self.reserved[seq] = None
+        if seq.hits is None:
+            seq.hits = seq.computed
+            if seq.mode is Mode.RESERVE:
+                self._actions.append(Reserved(seq.leg))
+        self.proceed(seq)
         return True
 
     def _enough_await_media(self) -> bool:
-        seated = [*self.running, *self.reserved]
-        idle = [s for s in seated if s.awaits_media and s.computed < s.media[-1].end]
-        seats = max(1, min(_AWAITING, self.limits.max_num_seqs // 2))
-        return len(idle) >= seats or 2 * sum(len(s.pages) for s in idle) > self.limits.pages
+        admitted = [*self.running, *self.reserved]
+        idle = [s for s in admitted if s.awaits_media and s.computed < s.media[-1].end]
+        slots = max(1, min(_AWAITING, self.limits.max_num_seqs // 2))
+        return len(idle) >= slots or 2 * sum(len(s.pages) for s in idle) > self.limits.pages
 
     def _make_way(self) -> None:
         """With nothing to compute, a slot that could run goes ahead of reservations.
 
         Otherwise two workers could each be full of reservations that wait on the other.
         """
-        slot = next((slot for slot in self.waiting if slot.order is not Order.RESERVE), None)
-        if slot is None or any(other.order is not Order.RESERVE for other in self.reserved):
+        seq = next((seq for seq in self.waiting if seq.mode is not Mode.RESERVE), None)
+        if seq is None or any(other.mode is not Mode.RESERVE for other in self.reserved):
             return
-        while not self._admit(slot) and self.reserved and not self.pulls.freeing:
+        while not self._admit(seq) and self.reserved and not self.pulls.freeing:
             self._requeue(next(reversed(self.reserved)))
 
-    def _grow(self, slot: Slot) -> None:
+    def _grow(self, seq: SequenceState) -> None:
         while not self.pool.available:
             if self.pulls.freeing:
                 return
             if self.leases.revoke_one():
                 continue
-            victim = Seats(self.reserved or self.running, self.limits).most_privileged()
+            victim = SlotShares(self.reserved or self.running, self.limits).most_privileged()
             self.preemptions += 1
             self._requeue(victim)
-            if victim is slot:
+            if victim is seq:
                 return
-        slot.pages += self.pool.allocate(1)
+        seq.pages += self.pool.allocate(1)
 
-    def _requeue(self, slot: Slot) -> None:
-        self.leases.end(slot.leg)
-        self._evict(slot, State.WAITING)
-        self.waiting.put_first(slot)
+    def _requeue(self, seq: SequenceState) -> None:
+        self.leases.end(seq.leg)
+        self._evict(seq, SequenceStatus.WAITING)
+        self.waiting.put_first(seq)
 
-    def _evict(self, slot: Slot, state: State) -> None:
-        slot.move(state)
-        self.reserved.pop(slot, None)
-        self.running.pop(slot, None)
-        if abandon := self.pulls.abandon(slot):
+    def _evict(self, seq: SequenceState, status: SequenceStatus) -> None:
+        seq.move(status)
+        self.reserved.pop(seq, None)
+        self.running.pop(seq, None)
+        if abandon := self.pulls.abandon(seq):
             self._actions.append(abandon)
-        elif slot.computed % PAGE_TOKENS:
-            self._publish_tail(slot, slot.computed // PAGE_TOKENS, slot.computed)
-        self.deliveries.forget(slot)
-        self.pool.release(slot.pages)
-        slot.pages = []
-        slot.computed = 0
+        elif seq.computed % PAGE_TOKENS:
+            self._publish_tail(seq, seq.computed // PAGE_TOKENS, seq.computed)
+        self.encoder_inputs.forget(seq)
+        self.pool.release(seq.pages)
+        seq.pages = []
+        seq.computed = 0

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from baton.backends.batch import Chunk, Draw, Reduce, Score
+from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
 from baton.protocol.cache_events import Stored
 from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
-from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Tally
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, TokenCounts
 
 RequestKey = str | LegId
 
 
-class State(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()  # holds no pages
     RESERVED = auto()  # holds pages, and is waiting for a pull or for the word to run
     RUNNING = auto()
@@ -23,14 +23,14 @@ class State(Enum):
 
 
 _MOVES = {
-    State.WAITING: {State.RESERVED, State.ENDED},
-    State.RESERVED: {State.RUNNING, State.WAITING, State.ENDED},
-    State.RUNNING: {State.WAITING, State.ENDED},
-    State.ENDED: set(),
+    SequenceStatus.WAITING: {SequenceStatus.RESERVED, SequenceStatus.ENDED},
+    SequenceStatus.RESERVED: {SequenceStatus.RUNNING, SequenceStatus.WAITING, SequenceStatus.ENDED},
+    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.ENDED},
+    SequenceStatus.ENDED: set(),
 }
 
 
-class Order(Enum):
+class Mode(Enum):
     """What the frontend last asked for."""
 
     RESERVE = auto()
@@ -39,12 +39,12 @@ class Order(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class SequenceState:
     leg: LegId
     tokens: list[int]
     prompt_length: int
     sampling: Sampling
-    order: Order
+    mode: Mode
     keys: list[bytes]  # the root, and then each page's key as far as they have been needed
     salt: bytes = b""
     request: str = ""
@@ -53,15 +53,15 @@ class Slot:
     marks: Mapping[int, bytes] | None = None  # of its pages
     awaits_media: bool = False  # when it came, its cached pages did not cover its media
     copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
-    turn: float = 0  # prompts are served in this order
+    priority: float = 0  # prompts are served in this order
     stepped: int = 0  # when it last decoded in a step that had no room for every stream
-    state: State = State.WAITING
+    status: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
     announced: bool = False
     offered: bool = False
     crowded: bool = False  # its frontend has been asked to move it
-    alone: bool = False
+    isolated: bool = False
     source: Source | None = None
     pull_to: int = 0  # how many tokens the source can supply
     pull_failed: bool = False
@@ -69,8 +69,8 @@ class Slot:
     fetched: int = 0
     computed_prompt: int = 0
     pull_seconds: float = 0.0
-    reported: Tally | None = None
-    twin: "Slot | None" = None
+    reported: TokenCounts | None = None
+    fork_of: "SequenceState | None" = None
     # What has been gathered from the prompt's first `gathered` rows, for the first token to carry.
     gathered: int = 0
     scores: list[Logprobs] = field(default_factory=list)
@@ -78,18 +78,18 @@ class Slot:
     mask: bytes | None = None  # what its grammar allows next
     mask_is_late: bool = False  # a step has had to go on without it
 
-    def move(self, state: State) -> None:
-        if state not in _MOVES[self.state]:
-            raise ValueError(f"{self.leg} cannot go from {self.state.name} to {state.name}")
-        self.state = state
+    def move(self, status: SequenceStatus) -> None:
+        if status not in _MOVES[self.status]:
+            raise ValueError(f"{self.leg} cannot go from {self.status.name} to {status.name}")
+        self.status = status
 
     @property
     def request_key(self) -> RequestKey:
         return self.request or self.leg
 
     @property
-    def gathers(self) -> bool:
-        return len(self.tokens) == self.prompt_length and self.sampling.gathers
+    def needs_prompt_outputs(self) -> bool:
+        return len(self.tokens) == self.prompt_length and self.sampling.needs_prompt_outputs
 
     @property
     def decodes(self) -> bool:
@@ -98,29 +98,29 @@ class Slot:
     @property
     def reusable(self) -> int:
         """How many tokens may come from a cache or a peer: none whose output is owed."""
-        if self.order is Order.RESERVE:
+        if self.mode is Mode.RESERVE:
             return len(self.tokens)
-        return self.gathered if self.gathers else len(self.tokens) - 1
+        return self.gathered if self.needs_prompt_outputs else len(self.tokens) - 1
 
     def chunk(
-        self, end: int, borrowed: int | None, embeddings: Mapping[bytes, memoryview] | None
+        self, end: int, copy_from: int | None, embeddings: Mapping[bytes, memoryview] | None
     ) -> Chunk:
         """The tokens from `computed` to `end`, and what is asked of them."""
         s, tokens, start = self.sampling, self.tokens, self.computed
         draw = score = reduce = None
         owed = max(start, self.reusable)
         if s.reduction:
-            reduce = Reduce(s.reduction, end - owed, self.reduced) if end > owed else None
+            reduce = PoolRequest(s.reduction, end - owed, self.reduced) if end > owed else None
         else:
-            draw = Draw(s, tokens, self.prompt_length) if end == len(tokens) else None
+            draw = SampleRequest(s, tokens, self.prompt_length) if end == len(tokens) else None
             if s.prompt_logprobs is not None and (targets := tokens[owed + 1 : end + 1]):
-                score = Score(targets, s.prompt_logprobs, s.vocab)
+                score = LogprobsRequest(targets, s.prompt_logprobs, s.vocab)
         pages = self.pages[: pages_for(end)]
         return Chunk(
-            tokens[start:end], start, pages, draw, score, reduce, borrowed, self.media, embeddings
+            tokens[start:end], start, pages, draw, score, reduce, copy_from, self.media, embeddings
         )
 
-    def begins(self, other: "Slot") -> bool:
+    def begins(self, other: "SequenceState") -> bool:
         """Whether its KV begins with all of the other's."""
         is_alike = self.keys[0] == other.keys[0] and self.media == other.media
         return is_alike and self.tokens[: len(other.tokens)] == other.tokens
@@ -163,9 +163,9 @@ class Slot:
             return "length"
         return None
 
-    def new_tally(self) -> Tally | None:
-        tally = Tally(self.hits or 0, self.fetched, self.computed_prompt, self.pull_seconds)
-        if tally == self.reported:
+    def new_counts(self) -> TokenCounts | None:
+        counts = TokenCounts(self.hits or 0, self.fetched, self.computed_prompt, self.pull_seconds)
+        if counts == self.reported:
             return None
-        self.reported = tally
-        return tally
+        self.reported = counts
+        return counts

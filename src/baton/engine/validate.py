@@ -6,7 +6,7 @@ from baton.protocol.model import ModelConfig
 from baton.protocol.sequence import Sampling, Sequence
 
 
-def objection(
+def refusal_reason(
     sequence: Sequence, config: ModelConfig, capacity: int, *, hand_off: bool
 ) -> str | None:
     """`capacity` is the worker's KV, in tokens."""

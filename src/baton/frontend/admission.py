@@ -15,8 +15,8 @@ from baton.errors import RequestError
 from baton.frontend.requests import (
     MAX_REPEATED,
     MAX_SEQUENCES,
-    Generation,
-    Prompted,
+    GenerationRequest,
+    PromptRequest,
     prompt_param,
     unsupported,
 )
@@ -24,7 +24,7 @@ from baton.frontend.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.media import Span
 from baton.protocol.sequence import Grammar, Sampling, Sequence
-from baton.text.chat_format import Dialect, Script
+from baton.text.chat_format import ChatFormat, RenderedPrompt
 from baton.text.conversation import Conversation
 from baton.text.template.placeholders import find_spans
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ _MAX_TOKEN_CHARACTERS = 64
 class ServedModel:
     names: tuple[str, ...]  # replies carry the first
     tokenizer: Tokenizer
-    dialect: Dialect
+    chat_format: ChatFormat
     defaults: GenerationDefaults
     pooling: Pooling
     vocab: int
@@ -63,7 +63,7 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
-class Job:
+class AdmittedRequest:
     """An admitted request: what the workers compute, and how its tokens are read."""
 
     prompts: list[list[Sequence]]  # each prompt's choices
@@ -72,7 +72,7 @@ class Job:
     shown: Container[int] = ()  # special tokens that have text
     continues: bool = False  # the text goes on from the prompt's, and keeps its first space
     silent: bool = False  # no token is wanted, so the one that a worker must give is dropped
-    script: Script | None = None
+    rendered: RenderedPrompt | None = None
     repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
     unread_tokens: int = 0  # of the prompts as given, which no worker needs
     payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
@@ -83,13 +83,13 @@ def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: boo
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def encode_script(
-    model: ServedModel, script: Script, param: str, add_special_tokens: bool | None
+def encode_rendered(
+    model: ServedModel, rendered: RenderedPrompt, param: str, add_special_tokens: bool | None
 ) -> list[int]:
     # The length of the items' texts is no measure of the prompt's.
-    _check_characters(model, script.text, param)
-    special = script.lacks_start if add_special_tokens is None else add_special_tokens
-    return model.tokenizer.encode(script.source, add_special_tokens=special)
+    _check_characters(model, rendered.text, param)
+    special = rendered.lacks_start if add_special_tokens is None else add_special_tokens
+    return model.tokenizer.encode(rendered.source, add_special_tokens=special)
 
 
 def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
@@ -100,7 +100,12 @@ def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
 
 
 def read_prompt(
-    model: ServedModel, request: Prompted, prompt: str | list[int], param: str, *, special: bool
+    model: ServedModel,
+    request: PromptRequest,
+    prompt: str | list[int],
+    param: str,
+    *,
+    special: bool,
 ) -> tuple[int, ...]:
     """`special` is whether a text gets special tokens, unless the request says."""
     truncation = _truncation(model, request)
@@ -120,24 +125,24 @@ def read_prompt(
     return tuple(prompt)
 
 
-def write_script(model: ServedModel, conversation: Conversation) -> Script:
+def render_prompt(model: ServedModel, conversation: Conversation) -> RenderedPrompt:
     kwargs = model.template_kwargs | conversation.template_kwargs
-    return model.dialect.prepare(replace(conversation, template_kwargs=kwargs))
+    return model.chat_format.prepare(replace(conversation, template_kwargs=kwargs))
 
 
-def write_unconstrained(model: ServedModel, conversation: Conversation) -> Script:
+def render_unconstrained(model: ServedModel, conversation: Conversation) -> RenderedPrompt:
     """For a caller that wants only the prompt, which is the same. No grammar is compiled."""
     functions = [replace(function, strict=None) for function in conversation.functions]
-    return write_script(model, replace(conversation, functions=functions, choice="auto"))
+    return render_prompt(model, replace(conversation, functions=functions, choice="auto"))
 
 
-def salt(request: Prompted) -> bytes:
+def salt(request: PromptRequest) -> bytes:
     return (request.cache_salt or "").encode(errors="surrogatepass")
 
 
 def admit(
     model: ServedModel,
-    request: Generation,
+    request: GenerationRequest,
     prompts: list[tuple[int, ...]],
     param: str,
     *,
@@ -145,10 +150,10 @@ def admit(
     logprobs: int | None,
     prompt_logprobs: int | None,
     grammar: str | None,
-    script: Script | None = None,
+    rendered: RenderedPrompt | None = None,
     continues: bool = True,
     media: tuple[Span, ...] = (),
-) -> Job:
+) -> AdmittedRequest:
     if not model.generates:
         raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
     choices, (limit_param, asked) = request.n or 1, request.limit()
@@ -179,27 +184,27 @@ def admit(
         groups.append(
             [Sequence(prompt, each, salt=salt(request), media=media) for each in samplings]
         )
-    markers = script.markers if script else ()
-    return Job(
+    markers = rendered.markers if rendered else ()
+    return AdmittedRequest(
         groups,
         stops=[*request.stops(), *(() if request.ignore_eos else model.defaults.stops)],
         keeps_stop=bool(request.include_stop_str_in_output),
         shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
         continues=continues,
         silent=asked == 0,
-        script=script,
+        rendered=rendered,
         repeats_prompt=request.repeats_prompt(),
-        payloads={item.key: item.payload for item in script.items} if script else {},
+        payloads={item.key: item.payload for item in rendered.items} if rendered else {},
     )
 
 
 def admit_conversation(
     model: ServedModel,
-    request: Generation,
+    request: GenerationRequest,
     conversation: Conversation,
     param: str,
     logprobs: int | None,
-) -> Job:
+) -> AdmittedRequest:
     structure_param, structure = request.structure()
     conversation = replace(
         conversation,
@@ -207,12 +212,12 @@ def admit_conversation(
         structure_param=structure_param,
         template_kwargs=request.thinking_kwargs() | conversation.template_kwargs,
     )
-    script = write_script(model, conversation)
-    source: str | list[int] = script.source
+    rendered = render_prompt(model, conversation)
+    source: str | list[int] = rendered.source
     if not request.truncate_prompt_tokens:  # which a request with media may not ask for
-        source = encode_script(model, script, param, request.add_special_tokens)
-        _check_room(model, request, script, len(source), param)
-    prompt = read_prompt(model, request, source, param, special=script.lacks_start)
+        source = encode_rendered(model, rendered, param, request.add_special_tokens)
+        _check_room(model, request, rendered, len(source), param)
+    prompt = read_prompt(model, request, source, param, special=rendered.lacks_start)
     return admit(
         model,
         request,
@@ -221,18 +226,18 @@ def admit_conversation(
         default_tokens=model.max_length,
         logprobs=logprobs,
         prompt_logprobs=request.prompt_logprobs,
-        grammar=script.grammar,
-        script=script,
-        continues=conversation.continue_final_message or script.grammar is not None,
-        media=find_spans(prompt, script.items),
+        grammar=rendered.grammar,
+        rendered=rendered,
+        continues=conversation.continue_final_message or rendered.grammar is not None,
+        media=find_spans(prompt, rendered.items),
     )
 
 
-def _truncation(model: ServedModel, request: Prompted) -> Truncation | None:
+def _truncation(model: ServedModel, request: PromptRequest) -> Truncation | None:
     if not (asked := request.truncate_prompt_tokens):
         return None
     room, side = model.max_length, request.truncation_side
-    if isinstance(request, Generation):
+    if isinstance(request, GenerationRequest):
         answer, side = _shortest_answer(request), side or "left"
         if asked < 0:
             # The limit is only an upper bound, so a large one must not crowd the prompt out.
@@ -241,7 +246,7 @@ def _truncation(model: ServedModel, request: Prompted) -> Truncation | None:
     return Truncation(model.tokenizer, room if asked < 0 else min(asked, room), side or "right")
 
 
-def _shortest_answer(request: Generation) -> int:
+def _shortest_answer(request: GenerationRequest) -> int:
     """How many tokens the context must have room for after the prompt."""
     return 0 if request.limit()[1] == 0 else request.min_tokens or 1
 
@@ -252,10 +257,14 @@ def _check_characters(model: ServedModel, text: str, param: str) -> None:
 
 
 def _check_room(
-    model: ServedModel, request: Generation, script: Script, length: int, param: str
+    model: ServedModel,
+    request: GenerationRequest,
+    rendered: RenderedPrompt,
+    length: int,
+    param: str,
 ) -> None:
     """Refuses, with advice, a prompt that would fit but for its media."""
-    rows, answer = sum(item.rows for item in script.items), _shortest_answer(request)
+    rows, answer = sum(item.rows for item in rendered.items), _shortest_answer(request)
     if length - rows < model.max_length - answer < length:
         raise RequestError(
             f"{param} has {length} tokens, {rows} of them for media, and the answer needs "
@@ -267,7 +276,11 @@ def _check_room(
 
 
 def _limit(
-    model: ServedModel, request: Generation, prompt: tuple[int, ...], param: str, default: int
+    model: ServedModel,
+    request: GenerationRequest,
+    prompt: tuple[int, ...],
+    param: str,
+    default: int,
 ) -> int:
     """The most tokens that the answer may have. It ends sooner than asked if the context fills."""
     (limit_param, limit), room = request.limit(), model.max_length - len(prompt)
@@ -295,7 +308,7 @@ def _too_long(model: ServedModel, cause: str, param: str) -> RequestError:
 
 
 def _sampling(
-    model: ServedModel, request: Generation, logprobs: int | None, grammar: str | None
+    model: ServedModel, request: GenerationRequest, logprobs: int | None, grammar: str | None
 ) -> Sampling:
     def chosen(name: str) -> Any:
         return getattr(model.defaults if getattr(request, name) is None else request, name)
@@ -340,7 +353,7 @@ def _sampling(
     return sampling
 
 
-def _bias(model: ServedModel, request: Generation) -> tuple[tuple[int, float], ...]:
+def _bias(model: ServedModel, request: GenerationRequest) -> tuple[tuple[int, float], ...]:
     asked = request.biases()
     check_ids(model, list(asked), "logit_bias")
     own = {token: bias for token, bias in model.defaults.bias if token < model.vocab}

@@ -11,7 +11,7 @@ LARGE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
-class Caller:
+class RequestContext:
     user: str = OPERATOR  # each API key is one
     request_id: str | None = None  # the client's own name for the request
     trace: Mapping[str, str] = field(default_factory=dict)

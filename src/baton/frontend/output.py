@@ -4,11 +4,11 @@ from collections.abc import Container
 from typing import Literal, NamedTuple
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job
+from baton.frontend.admission import AdmittedRequest
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Finish, Logprobs, Sequence
 from baton.router.dispatcher import Dispatcher
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 from baton.telemetry.usage import cached_tokens, expansion
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
@@ -17,7 +17,7 @@ from baton.text.tokenizer.tokenizer import Tokenizer
 Ending = Finish | Literal["abort"]
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     choice: int  # its index, counted through all prompts
     token: Token | None  # None only for an ending that has no token
     text: str  # what may now be shown
@@ -32,22 +32,24 @@ class Piece(NamedTuple):
 
 
 class _Choice:
-    def __init__(self, index: int, sequence: Sequence, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, index: int, sequence: Sequence, admitted: AdmittedRequest, tokenizer: Tokenizer
+    ) -> None:
         self.ended = False
         self.tokens = 0
         self._index = index
-        self._job = job
+        self._job = admitted
         self._min_tokens = sequence.sampling.min_tokens
         self._detokenizer = Detokenizer(
-            tokenizer, sequence.prompt if job.continues else (), job.shown
+            tokenizer, sequence.prompt if admitted.continues else (), admitted.shown
         )
-        self._scanner = StopScanner(job.stops, keep=job.keeps_stop)
+        self._scanner = StopScanner(admitted.stops, keep=admitted.keeps_stop)
         self._offset = 0
         self._tokenizer = tokenizer
         # Where the scanner was given the spelling of a hidden token, counted from its next output.
         self._hidden: list[tuple[int, int]] = []
 
-    def read(self, token: Token | None) -> Piece:
+    def read(self, token: Token | None) -> Delta:
         first = self.tokens == 0
         finish: Ending | None = token.finish if token else "abort"
         stop: str | int | None = None
@@ -68,7 +70,7 @@ class _Choice:
             finish, stop = "stop", self._scanner.found
         self.ended = bool(finish)
         offset, self._offset = self._offset, self._offset + len(decoded)
-        return Piece(self._index, token, text, offset, first, finish, stop)
+        return Delta(self._index, token, text, offset, first, finish, stop)
 
     def _scan(self, decoded: str, token: int | None, is_last: bool) -> str:
         """The text that is known to come before any stop string.
@@ -98,26 +100,28 @@ class _Choice:
         return "".join(shown)
 
 
-class Answer:
+class OutputProcessor:
     """Starts the work. Its owner must `abort` it, however it ends."""
 
     alias: str | None = None  # the id that another server gave, where that writes the reply
     refusal: RequestError | None = None  # that server's error, or why the answer was given up
 
-    def __init__(self, id: str, job: Job, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, id: str, admitted: AdmittedRequest, tokenizer: Tokenizer, dispatcher: Dispatcher
+    ) -> None:
         self.id = id
-        self.job = job
-        self.choices_per_prompt = len(job.prompts[0])
-        sequences = [sequence for choices in job.prompts for sequence in choices]
-        self._choices = [_Choice(i, each, job, tokenizer) for i, each in enumerate(sequences)]
+        self.admitted = admitted
+        self.choices_per_prompt = len(admitted.prompts[0])
+        sequences = [sequence for choices in admitted.prompts for sequence in choices]
+        self._choices = [_Choice(i, each, admitted, tokenizer) for i, each in enumerate(sequences)]
         self._open = len(sequences)
-        self._sent_tokens = sum(len(choices[0].prompt) for choices in job.prompts)
+        self._sent_tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
         self.completion_tokens = 0
         # By prompt. They come with its first choice's first token, which comes before any other.
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
         self.reduced: dict[int, bytes] = {}
         self._dispatcher = dispatcher
-        self.stream = dispatcher.submit(job.prompts, job.payloads)
+        self.stream = dispatcher.submit(admitted.prompts, admitted.payloads)
 
     @property
     def finished(self) -> bool:
@@ -132,11 +136,11 @@ class Answer:
         return sum(map(cached_tokens, self._leaders))
 
     @property
-    def _leaders(self) -> list[Relay]:
-        return self.stream.relays[:: self.choices_per_prompt]
+    def _leaders(self) -> list[RoutedSequence]:
+        return self.stream.seqs[:: self.choices_per_prompt]
 
     def prompt_of(self, index: int) -> tuple[int, ...]:
-        return self.job.prompts[index // self.choices_per_prompt][0].prompt
+        return self.admitted.prompts[index // self.choices_per_prompt][0].prompt
 
     def abort(self) -> None:
         """Each choice that is still going ends with an `abort` piece."""
@@ -148,9 +152,9 @@ class Answer:
         self.stream.discard(error)
         self.refusal = error
 
-    async def next(self) -> list[Piece]:
+    async def next(self) -> list[Delta]:
         """A piece for each new token, up to those that end their choices. There may be none."""
-        pieces = []
+        deltas = []
         for index, token in await self.stream.next():
             if (choice := self._choices[index]).ended:
                 continue
@@ -158,18 +162,18 @@ class Answer:
                 self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
             if token and token.reduced:
                 self.reduced[index] = token.reduced
-            pieces.append(piece := choice.read(token))
-            self.completion_tokens += piece.token is not None
-            if piece.finish:
+            deltas.append(delta := choice.read(token))
+            self.completion_tokens += delta.token is not None
+            if delta.finish:
                 self._open -= 1
                 # Before the last bytes go out, so that the legs are complete by then.
                 self._dispatcher.abort(self.stream, index)
-        return pieces
+        return deltas
 
-    async def whole(self) -> list[list[Piece]]:
+    async def whole(self) -> list[list[Delta]]:
         """Each choice's pieces."""
-        choices: list[list[Piece]] = [[] for _ in self._choices]
+        choices: list[list[Delta]] = [[] for _ in self._choices]
         while not self.finished:
-            for piece in await self.next():
-                choices[piece.choice].append(piece)
+            for delta in await self.next():
+                choices[delta.choice].append(delta)
         return choices

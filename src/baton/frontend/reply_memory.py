@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 
 from baton.errors import RequestError
-from baton.frontend.output import Answer
+from baton.frontend.output import OutputProcessor
 from baton.protocol.messages import Token
 from baton.router.dispatcher import Observer
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 
 MAX_BYTES = 1 << 30
 # What a token and each of its logprobs take as Python objects.
@@ -24,7 +24,7 @@ _FAREWELL_SECONDS = 1.0  # for a client to take its error
 
 @dataclass(eq=False)
 class _Reply:
-    answer: Answer
+    answer: OutputProcessor
     user: str
     deadline: asyncio.Timeout
     size: int = 0
@@ -36,7 +36,7 @@ class ReplyMemory(Observer):
         self._replies: dict[str, _Reply] = {}  # by response id
 
     @contextlib.asynccontextmanager
-    async def holding(self, answer: Answer, user: str) -> AsyncIterator[None]:
+    async def holding(self, answer: OutputProcessor, user: str) -> AsyncIterator[None]:
         """Wraps the sending of a reply, and cuts it short if it is given up and cannot say so."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
@@ -46,8 +46,8 @@ class ReplyMemory(Observer):
                 finally:
                     self._forget(answer)
 
-    def token(self, relay: Relay, token: Token, now: float) -> None:
-        if reply := self._replies.get(relay.request):
+    def token(self, seq: RoutedSequence, token: Token, now: float) -> None:
+        if reply := self._replies.get(seq.request):
             size = _passing_bytes(token)
             if token.prompt_logprobs or token.reduced:
                 size += _lasting_bytes(token)
@@ -55,13 +55,13 @@ class ReplyMemory(Observer):
             if self.total > MAX_BYTES:  # an observer may not call the dispatcher itself
                 asyncio.get_running_loop().call_soon(self._evict)
 
-    def sent(self, answer: Answer, tokens: Iterable[Token | None]) -> None:
+    def sent(self, answer: OutputProcessor, tokens: Iterable[Token | None]) -> None:
         """These have been streamed, and are no longer held."""
         if reply := self._replies.get(answer.id):
             size = min(reply.size, sum(_passing_bytes(token) for token in tokens if token))
             reply.size, self.total = reply.size - size, self.total - size
 
-    def _forget(self, answer: Answer) -> None:
+    def _forget(self, answer: OutputProcessor) -> None:
         if reply := self._replies.pop(answer.id, None):
             self.total -= reply.size
 

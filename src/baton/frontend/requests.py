@@ -55,7 +55,7 @@ class Request(Struct, kw_only=True):
     model: str | None = None
 
 
-class Prompted(Request, kw_only=True):
+class PromptRequest(Request, kw_only=True):
     """A request that workers compute."""
 
     request_id: Name | None = None
@@ -92,7 +92,7 @@ class ResponseFormat(Struct):
         return Structure(json=schema)
 
 
-class Generation(Prompted, kw_only=True):
+class GenerationRequest(PromptRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = VLLM | LLAMA_CPP | OLLAMA | {"moderation": []}
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
@@ -153,7 +153,9 @@ class Generation(Prompted, kw_only=True):
         for name in _OLLAMA_OPTIONS:
             if getattr(self, name) is None and options.get(name) is not None:
                 try:
-                    checked = msgspec.convert({name: options[name]}, Generation, strict=False)
+                    checked = msgspec.convert(
+                        {name: options[name]}, GenerationRequest, strict=False
+                    )
                 except msgspec.ValidationError as error:
                     param = f"options.{name}"
                     raise RequestError(f"{param}: {error}", param=param) from error

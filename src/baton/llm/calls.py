@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.completions import Completion
-from baton.frontend.openai.embeddings import Embed
+from baton.frontend.admission import AdmittedRequest
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.completions import CompletionRequest
+from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.replies import rank_logprobs
-from baton.frontend.output import Answer, Piece
+from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.service import Service
 from baton.llm.outputs import (
     CompletionOutput,
@@ -29,20 +29,24 @@ T = TypeVar("T")
 class Call(ABC, Generic[T]):
     """Made on the caller's thread, and from then on touched only on the runtime's loop."""
 
-    def __init__(self, id: str, request: Completion | Chat | Embed, sequences: int) -> None:
+    def __init__(
+        self, id: str, request: CompletionRequest | ChatRequest | EmbeddingRequest, sequences: int
+    ) -> None:
         self.id = id
         self.request = request
         self.sequences = sequences
         self.task: asyncio.Task[None] | None = None
-        self.job: Job | None = None  # from when its batch is checked until it starts
-        self.answer: Answer | None = None
+        self.admitted: AdmittedRequest | None = (
+            None  # from when its batch is checked until it starts
+        )
+        self.answer: OutputProcessor | None = None
         self.aborted = False
-        self.unread: list[Piece] = []
+        self.unread: list[Delta] = []
         self.news = asyncio.Event()
 
     @property
     def has_media(self) -> bool:
-        return isinstance(self.request, Chat) and bool(self.request.attachments())
+        return isinstance(self.request, ChatRequest) and bool(self.request.attachments())
 
     def abort(self) -> None:
         self.aborted = True
@@ -57,24 +61,26 @@ class Call(ABC, Generic[T]):
 
 
 class EmbedCall(Call[EmbeddingRequestOutput]):
-    request: Embed
+    request: EmbeddingRequest
 
     def read(self, service: Service) -> EmbeddingRequestOutput:
         if not self.answer:
             raise RequestError("the request was aborted", status=409, code="aborted")
-        [data] = self.request.shape(service.model, self.answer).embeddings()
+        [data] = self.request.writer(service.model, self.answer).embeddings()
         assert isinstance(data.embedding, list)
         ids = list(self.answer.prompt_of(0))
         return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
 
 
 class TextCall(Call[RequestOutput]):
-    request: Completion | Chat
+    request: CompletionRequest | ChatRequest
 
-    def __init__(self, id: str, request: Completion | Chat, kind: RequestOutputKind) -> None:
+    def __init__(
+        self, id: str, request: CompletionRequest | ChatRequest, kind: RequestOutputKind
+    ) -> None:
         super().__init__(id, request, request.n or 1)
         self.kind = kind
-        count = request.top_logprobs if isinstance(request, Chat) else request.logprobs
+        count = request.top_logprobs if isinstance(request, ChatRequest) else request.logprobs
         self._scored = count is not None
         self._choices = [
             CompletionOutput(i, "", [], *((0.0, []) if self._scored else (None, None)))
@@ -84,18 +90,18 @@ class TextCall(Call[RequestOutput]):
 
     def read(self, service: Service) -> RequestOutput:
         answer, request = self.answer, self.request
-        text = request.prompt if isinstance(request, Completion) else None
+        text = request.prompt if isinstance(request, CompletionRequest) else None
         prompt = text if isinstance(text, str) else None
         if not answer:
             for choice in self._choices:
                 choice.finish_reason = "abort"
             return RequestOutput(self.id, prompt, [], None, self._choices, True)
 
-        pieces, self.unread = self.unread, []
-        for piece in pieces:
-            self._add(service, piece)
+        deltas, self.unread = self.unread, []
+        for delta in deltas:
+            self._add(service, delta)
         if self.kind is RequestOutputKind.DELTA:
-            outputs = [self._take(index) for index in sorted({piece.choice for piece in pieces})]
+            outputs = [self._take(index) for index in sorted({delta.choice for delta in deltas})]
         else:
             outputs = [_copy(choice) for choice in self._choices]
         ids = answer.prompt_of(0)
@@ -105,7 +111,7 @@ class TextCall(Call[RequestOutput]):
         status = service.recent.describe(answer.id) if answer.finished else None
         return RequestOutput(
             request_id=self.id,
-            prompt=answer.job.script.text if answer.job.script else prompt,
+            prompt=answer.admitted.rendered.text if answer.admitted.rendered else prompt,
             prompt_token_ids=list(ids),
             prompt_logprobs=self._prompt_logprobs,
             outputs=outputs,
@@ -114,11 +120,11 @@ class TextCall(Call[RequestOutput]):
             legs=status.legs if status else [],
         )
 
-    def _add(self, service: Service, piece: Piece) -> None:
-        choice, token = self._choices[piece.choice], piece.token
-        choice.text += piece.text
-        choice.finish_reason = piece.finish
-        choice.stop_reason = piece.stop_reason(self.request.stop_token_ids or ())
+    def _add(self, service: Service, delta: Delta) -> None:
+        choice, token = self._choices[delta.choice], delta.token
+        choice.text += delta.text
+        choice.finish_reason = delta.finish
+        choice.stop_reason = delta.stop_reason(self.request.stop_token_ids or ())
         if token:
             choice.token_ids.append(token.id)
         if token and token.logprobs and choice.logprobs is not None:

@@ -12,10 +12,10 @@ import msgspec
 from msgspec.structs import replace
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job, ServedModel
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.completions import Completion
-from baton.frontend.openai.embeddings import Embed
+from baton.frontend.admission import AdmittedRequest, ServedModel
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.completions import CompletionRequest
+from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
 from baton.frontend.requests import Request
 from baton.llm.params import RequestOutputKind, SamplingParams
@@ -40,10 +40,10 @@ _EMBED_OPTIONS = ("dimensions", "normalize", "prompt_name", "truncate_prompt_tok
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-class _Unbounded(Completion, kw_only=True):
+class _Unbounded(CompletionRequest, kw_only=True):
     """`max_tokens=None` means the rest of the context, where over HTTP it means 16."""
 
-    def admit(self, model: ServedModel) -> Job:
+    def admit(self, model: ServedModel) -> AdmittedRequest:
         defaults = replace(model.defaults, max_tokens=model.defaults.max_tokens or model.max_length)
         return super().admit(dataclasses.replace(model, defaults=defaults))
 
@@ -94,21 +94,23 @@ def output_kind(params: SamplingParams | None) -> RequestOutputKind:
     return RequestOutputKind(params.output_kind) if params else RequestOutputKind.CUMULATIVE
 
 
-def completion(prompt: Prompt, params: SamplingParams | None) -> Completion:
+def completion(prompt: Prompt, params: SamplingParams | None) -> CompletionRequest:
     fields = _sampling(params) | _prompt(prompt, "prompt")
-    return _request(fields, _Unbounded if params and params.max_tokens is None else Completion)
+    return _request(
+        fields, _Unbounded if params and params.max_tokens is None else CompletionRequest
+    )
 
 
-def chat(messages: Messages, params: SamplingParams | None, options: dict[str, Any]) -> Chat:
+def chat(messages: Messages, params: SamplingParams | None, options: dict[str, Any]) -> ChatRequest:
     if isinstance(messages, list | tuple):
         messages = [_without_pil(each, f"messages[{i}]") for i, each in enumerate(messages)]
     fields = _sampling(params) | _known(options, _CHAT_OPTIONS) | {"messages": messages}
     count = fields.get("logprobs")
-    return _request(fields | {"logprobs": count is not None, "top_logprobs": count}, Chat)
+    return _request(fields | {"logprobs": count is not None, "top_logprobs": count}, ChatRequest)
 
 
-def embedding(prompt: Prompt, options: dict[str, Any]) -> Embed:
-    return _request(_known(options, _EMBED_OPTIONS) | _prompt(prompt, "input"), Embed)
+def embedding(prompt: Prompt, options: dict[str, Any]) -> EmbeddingRequest:
+    return _request(_known(options, _EMBED_OPTIONS) | _prompt(prompt, "input"), EmbeddingRequest)
 
 
 def _without_pil(message: Any, param: str) -> Any:

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from baton.config.options import read_settings
-from baton.frontend.openai.chat import Chat
-from baton.frontend.openai.completions import Completion
+from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.completions import CompletionRequest
 from baton.llm import inputs
 from baton.llm.calls import Call, EmbedCall, TextCall
 from baton.llm.inputs import Messages, Params, Prompt
@@ -50,14 +50,20 @@ class _Base:
         return str(next(self._numbers)) if request_id is None else request_id
 
     def _text_call(
-        self, request: Completion | Chat, params: SamplingParams | None, request_id: str | None
+        self,
+        request: CompletionRequest | ChatRequest,
+        params: SamplingParams | None,
+        request_id: str | None,
     ) -> TextCall:
         if self._seeds and request.seed is None:
             request.seed = self._seeds.getrandbits(64)
         return TextCall(self._name(request_id), request, inputs.output_kind(params))
 
     def _stream_call(
-        self, request: Completion | Chat, params: SamplingParams | None, request_id: str | None
+        self,
+        request: CompletionRequest | ChatRequest,
+        params: SamplingParams | None,
+        request_id: str | None,
     ) -> TextCall:
         call = self._text_call(request, params, request_id)
         self._runtime.soon(lambda: self._runner.expect(call))
@@ -127,10 +133,13 @@ class LLM(_Base):
         self._runtime.run(self._runner.abort(_ids(request_id)))
 
     def workers(self) -> list[WorkerStatus]:
-        return self._runtime.run(self._runtime.deployment.workers())
+        return self._runtime.run(self._runtime.frontend.workers())
 
     def _text_calls(
-        self, make: Callable[..., Completion | Chat], prompts: list[Any], params: Params
+        self,
+        make: Callable[..., CompletionRequest | ChatRequest],
+        prompts: list[Any],
+        params: Params,
     ) -> list[TextCall]:
         each = inputs.each_params(params, len(prompts))
         requests = inputs.each_request(make, prompts, each)
@@ -189,7 +198,7 @@ class AsyncLLM(_Base):
         await self._runtime.run_async(self._runner.abort(_ids(request_id)))
 
     async def workers(self) -> list[WorkerStatus]:
-        return await self._runtime.run_async(self._runtime.deployment.workers())
+        return await self._runtime.run_async(self._runtime.frontend.workers())
 
     async def _stream(self, call: TextCall) -> AsyncGenerator[RequestOutput, None]:
         try:

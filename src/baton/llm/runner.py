@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job
-from baton.frontend.context import Caller
-from baton.frontend.output import Answer
+from baton.frontend.admission import AdmittedRequest
+from baton.frontend.context import RequestContext
+from baton.frontend.output import OutputProcessor
 from baton.frontend.service import Service, new_id
 from baton.llm.calls import Call, TextCall
 from baton.llm.inputs import naming_index
@@ -27,11 +27,11 @@ _KEPT_MEDIA_BYTES = 256 << 20
 
 
 class Runner:
-    def __init__(self, service: Service, seats: int) -> None:
-        """A sequence needs one of the `seats`."""
+    def __init__(self, service: Service, slots: int) -> None:
+        """A sequence needs one of the `slots`."""
         self.service = service
-        self.seats = seats
-        self._free = asyncio.Semaphore(seats)
+        self.slots = slots
+        self._free = asyncio.Semaphore(slots)
         self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
         self._intake = asyncio.Semaphore(THREADS)  # requests whose media are being read
         self._calls: dict[Call[Any], None] = {}  # in order
@@ -83,16 +83,16 @@ class Runner:
             group = [index for index in indices if not calls[index].aborted]
             preparing = [self._patiently(self._prepare, calls[index]) for index in group]
             jobs = await asyncio.gather(*preparing, return_exceptions=True)
-            for index, job in zip(group, jobs, strict=True):
-                if isinstance(job, BaseException):
+            for index, admitted in zip(group, jobs, strict=True):
+                if isinstance(admitted, BaseException):
                     with naming_index(index, len(calls)):
-                        raise job
-                media_bytes += sum(map(len, job.payloads.values()))
-                if not job.payloads or media_bytes <= _KEPT_MEDIA_BYTES:
-                    calls[index].job = job
+                        raise admitted
+                media_bytes += sum(map(len, admitted.payloads.values()))
+                if not admitted.payloads or media_bytes <= _KEPT_MEDIA_BYTES:
+                    calls[index].admitted = admitted
 
-    async def _prepare(self, call: Call[Any]) -> Job:
-        return await self.service.admit(call.request, Caller())
+    async def _prepare(self, call: Call[Any]) -> AdmittedRequest:
+        return await self.service.admit(call.request, RequestContext())
 
     def _start(self, call: Call[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
@@ -114,14 +114,16 @@ class Runner:
             call.task.result()
         return call.read(self.service)
 
-    async def _submit(self, call: Call[Any]) -> Answer:
-        if not (job := call.job):
+    async def _submit(self, call: Call[Any]) -> OutputProcessor:
+        if not (admitted := call.admitted):
             return await self.service.start(call.request)
 
-        async def admitted() -> Job:
-            return job
+        async def joined() -> AdmittedRequest:
+            return admitted
 
-        return await self.service.run(Answer, admitted(), new_id(call.request.prefix), Caller())
+        return await self.service.run(
+            OutputProcessor, joined(), new_id(call.request.prefix), RequestContext()
+        )
 
     async def _patiently(self, step: Callable[[Call[Any]], Awaitable[T]], call: Call[Any]) -> T:
         """Takes a step of admission, and waits for room if the call has media."""
@@ -141,13 +143,13 @@ class Runner:
             await after.wait()
         with contextlib.ExitStack() as held:
             async with self._door:
-                for _ in range(min(call.sequences, self.seats)):
+                for _ in range(min(call.sequences, self.slots)):
                     await self._free.acquire()
                     held.callback(self._free.release)
             answer = call.answer = await self._patiently(self._submit, call)
-            call.job = None
+            call.admitted = None
             held.callback(self.service.release, answer)
             while not answer.finished:
-                pieces = await answer.next()
-                call.unread += pieces
+                deltas = await answer.next()
+                call.unread += deltas
                 call.news.set()

@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from baton.config.settings import MAX_WORKERS, Settings
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.llm.runner import Runner
-from baton.server.frontend import Deployment
+from baton.server.frontend import Frontend
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +30,14 @@ _open: set["Runtime"] = set()
 
 
 class Runtime:
-    deployment: Deployment
+    frontend: Frontend
     runner: Runner
 
     def __init__(self, settings: Settings) -> None:
         """Returns when every worker is ready."""
         _check_without_http(settings)
         # The runner limits what is in flight, and a caller would rather wait than be refused.
-        blueprint = Blueprint(
-            replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None)
-        )
+        plan = LaunchPlan(replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None))
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
         self._stopping = asyncio.Event()
         self._came_up: Future[None] = Future()
@@ -48,7 +46,7 @@ class Runtime:
         self._reason = "this LLM is closed"
         self._ended = threading.Event()
         self._thread = threading.Thread(
-            target=self._main, args=[blueprint], name="baton-frontend", daemon=True
+            target=self._main, args=[plan], name="baton-frontend", daemon=True
         )
         _open.add(self)
         self._thread.start()
@@ -101,9 +99,9 @@ class Runtime:
     def _refusal(self) -> RequestError:
         return RequestError(self._reason, status=503)
 
-    def _main(self, blueprint: Blueprint) -> None:
+    def _main(self, plan: LaunchPlan) -> None:
         try:
-            self._loop.run_until_complete(self._live(blueprint))
+            self._loop.run_until_complete(self._live(plan))
         except BaseException as error:
             if not self._came_up.done():
                 self._came_up.set_exception(error)
@@ -114,9 +112,9 @@ class Runtime:
             _open.discard(self)
             self._ended.set()
 
-    async def _live(self, blueprint: Blueprint) -> None:
-        self.deployment = Deployment(blueprint)
-        serving = asyncio.create_task(self._serve(blueprint.settings))
+    async def _live(self, plan: LaunchPlan) -> None:
+        self.frontend = Frontend(plan)
+        serving = asyncio.create_task(self._serve(plan.settings))
         serving.add_done_callback(lambda _: self._stopping.set())
         await self._stopping.wait()
         error = serving.exception() if serving.done() else None
@@ -125,7 +123,7 @@ class Runtime:
         with self._lock:
             self._accepting = False
         serving.cancel()
-        await self.deployment.close()
+        await self.frontend.close()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()
@@ -134,14 +132,14 @@ class Runtime:
             raise error
 
     async def _serve(self, settings: Settings) -> None:
-        await self.deployment.start()
+        await self.frontend.start()
         # Enough to fill every worker, and never so many that the router refuses one.
         most = MAX_WORKERS if settings.broker or settings.autoscale else len(settings.roles)
-        seats = min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
-        self.runner = Runner(self.deployment.open_service(), seats)
-        await self.deployment.come_up(partial(log.warning, "waiting for workers to join: %s"))
+        slots = min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
+        self.runner = Runner(self.frontend.open_service(), slots)
+        await self.frontend.come_up(partial(log.warning, "waiting for workers to join: %s"))
         self._came_up.set_result(None)
-        await self.deployment.watch()
+        await self.frontend.watch()
 
 
 def _check_without_http(settings: Settings) -> None:

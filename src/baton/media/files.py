@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from baton.errors import RequestError
-from baton.media.processor.messages import Order, Ready
+from baton.media.processor.messages import ProcessRequest, Ready
 from baton.protocol.media import FILE_ROWS, File, Item, Modality, Stretch
 
 PASS_THROUGH = "; if vLLM itself takes it, serve with --passthrough"
@@ -23,7 +23,7 @@ class FileWrapper:
         spellings = {modality: text for modality, (_, text) in self._placeholders.items()}
         return Ready(spellings, self._reserved)
 
-    async def prepare(self, order: Order, data: bytes) -> Item:
+    async def prepare(self, order: ProcessRequest, data: bytes) -> Item:
         if order.kind == "image_embeds":
             raise _unsupported("image_embeds", None)
         if order.options != "{}":

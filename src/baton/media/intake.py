@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from baton.errors import RequestError
-from baton.media.processor.messages import THREADS, Kind, Order, Ready
+from baton.media.processor.messages import THREADS, Kind, ProcessRequest, Ready
 from baton.media.quota import Holding, Quota
 from baton.protocol.media import Item, Modality
 
@@ -49,7 +49,7 @@ class Preparing(Protocol):
     """Makes items of files."""
 
     async def ready(self) -> Ready: ...
-    async def prepare(self, order: Order, data: bytes) -> Item: ...
+    async def prepare(self, order: ProcessRequest, data: bytes) -> Item: ...
     async def close(self) -> None: ...
 
 
@@ -76,7 +76,7 @@ class Intake:
     def __init__(
         self,
         fetcher: "Fetcher",
-        preparer: Preparing,
+        processor: Preparing,
         limits: "Limits",
         counts: Mapping[Modality, int],
         shaping: bytes,
@@ -89,7 +89,7 @@ class Intake:
         """
         self._advice = advice
         self.limits = limits
-        self._fetcher, self._preparer = fetcher, preparer
+        self._fetcher, self._processor = fetcher, processor
         self._counts = counts
         self._shaping = shaping
         self._modalities: Sequence[Modality] | None = None
@@ -102,12 +102,12 @@ class Intake:
         self._turns: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, THREADS))
 
     async def start(self) -> Ready:
-        ready = await self._preparer.ready()
+        ready = await self._processor.ready()
         self._modalities = list(ready.placeholders)
         return ready
 
     async def close(self) -> None:
-        await self._preparer.close()
+        await self._processor.close()
         await self._fetcher.close()
 
     def clear(self) -> None:
@@ -165,7 +165,7 @@ class Intake:
                 self._cache.move_to_end(key)
                 return item
             async with visit.turns:
-                order = Order(kind, key, detail, visit.options)
+                order = ProcessRequest(kind, key, detail, visit.options)
                 item = self._cache.get(key) or await self._prepare(order, data, visit.user)
             self._hold(visit, len(item.payload))
             return item
@@ -189,7 +189,7 @@ class Intake:
         if not visit.memory.grow(count):
             raise _busy()
 
-    async def _prepare(self, order: Order, data: bytes, user: str) -> Item:
+    async def _prepare(self, order: ProcessRequest, data: bytes, user: str) -> Item:
         """Once for all who ask meanwhile, and not at all if they leave before its turn."""
         if order.key not in self._flights:
             task = asyncio.create_task(self._prepare_in_turn(order, data, user))
@@ -203,9 +203,9 @@ class Intake:
             if not flight.waiting:
                 self._flights.pop(order.key).task.cancel()
 
-    async def _prepare_in_turn(self, order: Order, data: bytes, user: str) -> Item:
+    async def _prepare_in_turn(self, order: ProcessRequest, data: bytes, user: str) -> Item:
         async with self._turns[user]:
-            return await self._preparer.prepare(order, data)
+            return await self._processor.prepare(order, data)
 
     def _keep(self, item: Item) -> Item:
         if item.key not in self._cache and _size(item) <= self._cache_bytes:

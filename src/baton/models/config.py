@@ -166,14 +166,14 @@ def read_config(folder: Path) -> ModelConfig:
     family, shape = _FAMILIES.get(kind.model_type, ("", None))
     found = f"{', '.join(kind.architectures or ['a model'])} (model_type {kind.model_type!r})"
     if not shape:
-        return _read_foreign(folder, fields, found)
+        return _read_for_transformers(folder, fields, found)
     if kind.architectures not in (None, [f"{family}ForCausalLM"], [f"{family}Model"]):
         raise SetupError(
             f"{path} describes {found}; Baton serves {family}ForCausalLM and {family}Model"
         )
     if variant := _variant(fields, shape):
         _refuse_changed(fields, _FIXED.keys() - {"hidden_act", "mlp_bias"}, path)
-        return _read_foreign(folder, fields, f"{found} with {variant}")
+        return _read_for_transformers(folder, fields, f"{found} with {variant}")
     config = _read_decoder(fields, shape, path)
     names = tensor_names(folder)
     bare = kind.architectures == [f"{family}Model"] or is_bare(names)
@@ -194,7 +194,7 @@ def _variant(fields: dict[str, Any], shape: type[_Llama]) -> str | None:
             return None
 
 
-def _read_foreign(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:
+def _read_for_transformers(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:
     refuse_quantized(folder / "config.json", fields)
     require_extra("torch", f"{found} is not one of Baton's own architectures, so it")
     from baton.models.transformers.config import describe

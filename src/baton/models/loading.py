@@ -9,7 +9,7 @@ from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend
 from baton.errors import SetupError
 from baton.models import rotary
-from baton.models.arch import llama as decoder
+from baton.models.arch import llama
 from baton.models.hub import find_folder, folder_stamp
 from baton.models.weights.safetensors import Safetensors, has_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
@@ -60,7 +60,7 @@ def load_model(
     checkpoint = Safetensors(folder)
     return NativeBackend(
         outline(folder, config, quantization),
-        partial(decoder.forward, checkpoint.resolve_tie(config)),
+        partial(llama.forward, checkpoint.resolve_tie(config)),
         rotary.frequencies(config.rope, config.head_dim),
         checkpoint,
         pages=pages,

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 
 from baton.backends.torch.backend import Build
-from baton.backends.torch.ops import Decoder
+from baton.backends.torch.ops import TorchOps
 from baton.models import rotary
-from baton.models.arch import llama as decoder
+from baton.models.arch import llama
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import ModelConfig
 
@@ -14,10 +14,12 @@ from baton.protocol.model import ModelConfig
 def builder(folder: Path, config: ModelConfig) -> Build:
     """What each rank calls, to get its part of the model."""
     if config.foreign:
-        from baton.models.transformers.model import Foreign  # transformers is slow to import
+        from baton.models.transformers.model import (
+            TransformersModel,
+        )  # transformers is slow to import
 
-        return partial(Foreign, folder, config)
+        return partial(TransformersModel, folder, config)
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     checkpoint = Safetensors(folder)
-    forward = partial(decoder.forward, checkpoint.resolve_tie(config))
-    return partial(Decoder, config, forward, frequencies, checkpoint)
+    forward = partial(llama.forward, checkpoint.resolve_tie(config))
+    return partial(TorchOps, config, forward, frequencies, checkpoint)

@@ -8,7 +8,7 @@ from baton.protocol.model import PROTOCOL_VERSION
 JOIN_PATH = "/cluster/join"
 
 
-class Frontend(Struct, frozen=True):
+class FrontendAddress(Struct, frozen=True):
     name: str  # its incarnation
     address: str  # of its control port; at 0.0.0.0 or [::], wherever the frontend was reached
 
@@ -19,7 +19,7 @@ class JoinRequest(Struct, frozen=True):
 
 
 class Invitation(Struct, frozen=True):
-    frontends: list[Frontend]
+    frontends: list[FrontendAddress]
 
 
 def join_request(token: str) -> JoinRequest:

@@ -28,13 +28,13 @@ from msgspec import Struct
 
 from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import FrontendAddress
 from baton.protocol.media import Span
-from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Sequence, Tally
+from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Sequence, TokenCounts
 from baton.protocol.workers import Endpoint, Load, Placement, Role, WorkerInfo
 
 HEARTBEAT_SECONDS = 1.0  # at the longest
-ErrandName = Literal[
+AdminAction = Literal[
     "reset_prefix_cache",
     "reset_mm_cache",
     "start_profile",
@@ -69,8 +69,10 @@ class Run(_Message, frozen=True):
     sequence: Sequence
     source: Source | None = None
     hand_off: bool = False  # offer the pages as they fill, and release after one token
-    twin: LegId | None = None  # another choice with this prompt, whose last page it may copy
-    alone: bool = False  # it may be what kills workers, so no other shares its steps until a token
+    fork_of: LegId | None = None  # another choice with this prompt, whose last page it may copy
+    isolated: bool = (
+        False  # it may be what kills workers, so no other shares its steps until a token
+    )
     files: dict[bytes, bytes] = {}  # as in Reserve, unless they came with that
 
 
@@ -98,7 +100,7 @@ class Encode(_Message, frozen=True):
     rows: int
     payload: bytes | None  # None if they should be cached; if they are not, the answer is Dropped
     request: str = ""
-    alone: bool = False  # it may be what kills workers, so no other is encoded meanwhile
+    isolated: bool = False  # it may be what kills workers, so no other is encoded meanwhile
 
 
 class Supply(_Message, frozen=True):
@@ -152,7 +154,7 @@ class Offered(_Message, frozen=True):
     leg: LegId
 
 
-class Needs(_Message, frozen=True):
+class NeedEmbeddings(_Message, frozen=True):
     """All the items whose embeddings the leg lacks."""
 
     leg: LegId
@@ -182,7 +184,7 @@ class Released(_Message, frozen=True):
     leg: LegId
     length: int
     handover: bytes = b""  # what a taker needs to pull from a holder that can only "hand_over"
-    tally: Tally | None = None
+    counts: TokenCounts | None = None
 
 
 class Dropped(_Message, frozen=True):
@@ -191,7 +193,7 @@ class Dropped(_Message, frozen=True):
     leg: LegId
 
 
-class Crowded(_Message, frozen=True):
+class LowOnPages(_Message, frozen=True):
     """Pages are running out, and this leg would be the one to be preempted."""
 
     leg: LegId
@@ -203,7 +205,7 @@ class Token(_Message, frozen=True, gc=False, omit_defaults=True):
     id: int
     finish: Finish | None = None
     logprobs: Logprobs | None = None
-    tally: Tally | None = None  # sent when it has changed
+    counts: TokenCounts | None = None  # sent when it has changed
     prompt_logprobs: list[Logprobs] | None = None  # of each prompt token but the first
     reduced: bytes | None = None  # the prompt's hidden states as one, in float64
     reply: Reply | None = None  # for a Forward, whose ids have no meaning
@@ -239,15 +241,15 @@ class LoadReport(_Message, frozen=True):
     load: Load
 
 
-class Errand(_Message, frozen=True):
-    """For a worker that runs "errands": have its server do this. The answer is `ErrandRun`."""
+class AdminRequest(_Message, frozen=True):
+    """For a worker that runs "errands": have its server do this. The answer is `AdminResult`."""
 
     number: int
-    name: ErrandName
+    name: AdminAction
     body: bytes = b""  # JSON
 
 
-class ErrandRun(_Message, frozen=True):
+class AdminResult(_Message, frozen=True):
     number: int
     status: int = 200
     problem: str = ""
@@ -282,19 +284,19 @@ class SetRole(_Message, frozen=True):
     role: Role
 
 
-class Became(_Message, frozen=True):
+class RoleChanged(_Message, frozen=True):
     """Told to every frontend, since any may have changed the worker's role."""
 
     role: Role
 
 
-class Introduce(_Message, frozen=True):
+class AttachFrontends(_Message, frozen=True):
     """From a worker's keeper: the other frontends that it should serve."""
 
-    frontends: list[Frontend]
+    frontends: list[FrontendAddress]
 
 
-class TurnedAway(_Message, frozen=True):
+class AttachRefused(_Message, frozen=True):
     """To its keeper: one of those has rejected it."""
 
     address: str
@@ -307,7 +309,7 @@ class Dismissed(_Message, frozen=True):
     reason: str
 
 
-class Place(_Message, frozen=True):
+class SetPlacement(_Message, frozen=True):
     """Run on these cores from the next step on."""
 
     placement: Placement
@@ -354,13 +356,17 @@ class ClearCache(_Message, frozen=True):
 
 
 Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply
-_OnPages = Reserved | Offered | CaughtUp | Released | Crowded
-Report = Token | Computing | Refused | Dropped | _OnPages | Needs | Encoded | Supplied
+_OnPages = Reserved | Offered | CaughtUp | Released | LowOnPages
+Report = Token | Computing | Refused | Dropped | _OnPages | NeedEmbeddings | Encoded | Supplied
 # What is about no one leg.
 Directive = AskCache | ClearCache | ClearMedia | Count
-Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | Became | TurnedAway
-Order = Place | Leave | SetRole | Introduce  # to the worker, and not to its engine
-Question = AskLoad | Errand
-Answer = LoadReport | ErrandRun
-ToWorker = Command | Directive | Order | Question | Dismissed | Welcome | Rejected | Heartbeat
+Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | RoleChanged | AttachRefused
+WorkerCommand = (
+    SetPlacement | Leave | SetRole | AttachFrontends
+)  # to the worker, and not to its engine
+Question = AskLoad | AdminRequest
+Answer = LoadReport | AdminResult
+ToWorker = (
+    Command | Directive | WorkerCommand | Question | Dismissed | Welcome | Rejected | Heartbeat
+)
 ToFrontend = Report | Notice | Answer | Hello | Ready

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]

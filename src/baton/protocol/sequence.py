@@ -42,7 +42,7 @@ class Sampling(Struct, frozen=True):
     seeded: bool = False  # the client chose the seed
 
     @property
-    def gathers(self) -> bool:
+    def needs_prompt_outputs(self) -> bool:
         """Whether it needs the output of every prompt token, and not only that of the last."""
         return self.prompt_logprobs is not None or self.reduction not in (None, "last")
 
@@ -97,8 +97,8 @@ class Sequence(Struct, frozen=True):
         return None
 
     @property
-    def gathers(self) -> bool:
-        return self.sampling.gathers and not self.output
+    def needs_prompt_outputs(self) -> bool:
+        return self.sampling.needs_prompt_outputs and not self.output
 
     @property
     def length(self) -> int:
@@ -128,7 +128,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     rank: int  # of the chosen token, from 1
 
 
-class Tally(Struct, frozen=True, array_like=True):
+class TokenCounts(Struct, frozen=True, array_like=True):
     """Where a leg's KV came from, in tokens."""
 
     cached: int = 0

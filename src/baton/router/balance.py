@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import CROWDED_PAGES
-from baton.router.handoff import Phase, Relay
-from baton.router.worker_state import Leg, Member, Reason
+from baton.router.handoff import Phase, RoutedSequence
+from baton.router.worker_state import Leg, Reason, WorkerState
 
 # How long a sequence stays where it has moved to, unless it has to leave.
 SETTLE_SECONDS = 2.0
@@ -22,64 +22,62 @@ _BY_RANK = attrgetter("rank")
 
 
 class Move(NamedTuple):
-    relay: Relay
-    to: Member
+    seq: RoutedSequence
+    to: WorkerState
     reason: Reason
 
 
 def moves(
-    members: Collection[Member], relays: Iterable[Relay], now: float, *, evenly: bool
+    workers: Collection[WorkerState], seqs: Iterable[RoutedSequence], now: float, *, evenly: bool
 ) -> Iterator[Move]:
     """Each is to be started before the next is asked for.
 
     With `evenly`, as when a worker has joined, streams are shared to within one. Otherwise only
     large differences are worth a move.
     """
-    staying = [member for member in members if not member.draining and member.can("reserve")]
-    decoders = [member for member in staying if member.role != "prefill"]
-    streams = {member: len(member.streams) for member in members}
-    movable: list[tuple[Relay, Leg]] = []
-    for relay in relays:
-        if (leg := relay.holder) and leg.stage != "prefill":
-            if relay.phase is Phase.MOVING:
-                streams[leg.member] -= 1
-            elif leg.tokens and relay.can_leave(leg.member):
-                movable.append((relay, leg))
+    staying = [worker for worker in workers if not worker.draining and worker.can("reserve")]
+    decoders = [worker for worker in staying if worker.role != "prefill"]
+    streams = {worker: len(worker.streams) for worker in workers}
+    movable: list[tuple[RoutedSequence, Leg]] = []
+    for seq in seqs:
+        if (leg := seq.holder) and leg.stage != "prefill":
+            if seq.phase is Phase.MOVING:
+                streams[leg.worker] -= 1
+            elif leg.tokens and seq.can_leave(leg.worker):
+                movable.append((seq, leg))
 
-    for relay, leg in reversed(movable):  # the newest have the fewest pages, and the longest to go
-        source, name = leg.member, leg.member.info.id
-        to: Member | None = None
+    for seq, leg in reversed(movable):  # the newest have the fewest pages, and the longest to go
+        source, name = leg.worker, leg.worker.info.id
+        to: WorkerState | None = None
         if source.draining:
             reason = Reason("drain", f"{name} is draining")
-            to = _least_loaded(decoders, relay) or _least_loaded(staying, relay)
+            to = _least_loaded(decoders, seq) or _least_loaded(staying, seq)
         elif source.role == "prefill":
             reason = Reason("role", f"{name} is a prefill worker, and a decode worker is ready")
-            to = _least_loaded(decoders, relay)
+            to = _least_loaded(decoders, seq)
         elif not source.can("stream_pages"):
             continue  # all of its context would be computed again
         elif leg.crowded:
             reason = Reason("memory", f"{name} was running out of pages")
-            to = _least_loaded(
-                [m for m in decoders if m is not source and _has_room(m, leg)], relay
-            )
+            to = _least_loaded([m for m in decoders if m is not source and _has_room(m, leg)], seq)
         elif evenly or now - leg.opened > SETTLE_SECONDS:
             fewest = min(decoders, key=streams.__getitem__, default=source)
             margin = 2 if evenly else max(3, streams[source] // 2)
             pays = evenly or source.decode_seconds > _SLOWER * fewest.decode_seconds
             if streams[source] - streams[fewest] >= margin and pays and _has_room(fewest, leg):
                 text = f"{name} had {streams[source]} streams, and this one {streams[fewest]}"
-                reason, to = Reason("balance", text), _least_loaded([fewest], relay)
+                reason, to = Reason("balance", text), _least_loaded([fewest], seq)
         if to:
             streams[source], streams[to] = streams[source] - 1, streams[to] + 1
-            yield Move(relay, to, reason)
+            yield Move(seq, to, reason)
 
 
-def _least_loaded(members: list[Member], relay: Relay) -> Member | None:
-    return min((m for m in members if m.fits(relay.kv_tokens)), key=_BY_RANK, default=None)
+def _least_loaded(workers: list[WorkerState], seq: RoutedSequence) -> WorkerState | None:
+    return min((m for m in workers if m.fits(seq.kv_tokens)), key=_BY_RANK, default=None)
 
 
-def _has_room(member: Member, leg: Leg) -> bool:
+def _has_room(worker: WorkerState, leg: Leg) -> bool:
     """With twice the spare pages at which it would call itself crowded."""
-    needed = sum(each.length + each.tokens + PAGE_TOKENS for each in (leg, *member.legs))
-    spare = 2 * CROWDED_PAGES * PAGE_TOKENS * (len(member.streams) + 1)
-    return member.fits(needed + spare) and len(member.legs) < member.info.limits.max_num_seqs
+    needed = sum(each.length + each.tokens + PAGE_TOKENS for each in (leg, *worker.legs))
+    spare = 2 * CROWDED_PAGES * PAGE_TOKENS * (len(worker.streams) + 1)
+    return worker.fits(needed + spare) and len(worker.legs) < worker.info.limits.max_num_seqs

@@ -4,39 +4,39 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from baton.cluster.membership import WORKER_SECONDS, Members
+from baton.cluster.membership import WORKER_SECONDS, Membership
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.protocol.messages import (
-    Became,
+    AdminAction,
+    AttachRefused,
     CacheEvents,
     ClearCache,
     ClearMedia,
     Command,
     Directive,
-    ErrandName,
     Leave,
     Leaving,
     Notice,
     Report,
+    RoleChanged,
     SetRole,
     Status,
     Token,
-    TurnedAway,
 )
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
-from baton.router.handoff import Began, Drained, Ended, Fail, Publish, Relay
+from baton.router.handoff import Began, Drained, Ended, Fail, Publish, RoutedSequence
 from baton.router.legs import Send
-from baton.router.policy.choice import Policy
+from baton.router.policy.choice import RoutingOptions
 from baton.router.router import Router
-from baton.router.worker_state import Leg, Member, Reason
+from baton.router.worker_state import Leg, Reason, WorkerState
 
 
 class Stream:
     """A request's tokens. A reader that falls behind costs at most the answers' own length."""
 
-    def __init__(self, relays: list[Relay]) -> None:
-        self.relays = relays
+    def __init__(self, seqs: list[RoutedSequence]) -> None:
+        self.seqs = seqs
         self._tokens: list[tuple[int, Token | None]] = []
         self._error: RequestError | None = None
         self._news = asyncio.Event()
@@ -52,7 +52,7 @@ class Stream:
         return tokens
 
     def add(self, number: int, token: Token | None) -> None:
-        self._tokens.append((number - self.relays[0].number, token))
+        self._tokens.append((number - self.seqs[0].number, token))
         self._news.set()
 
     def discard(self, error: RequestError) -> None:
@@ -68,24 +68,26 @@ class Stream:
 class Observer:
     """Is told what happens, for metrics, logs and the like. It must not hold the loop up."""
 
-    def began(self, relay: Relay, leg: Leg) -> None: ...
-    def token(self, relay: Relay, token: Token, now: float) -> None: ...
-    def ended(self, relay: Relay, now: float) -> None: ...
+    def began(self, seq: RoutedSequence, leg: Leg) -> None: ...
+    def token(self, seq: RoutedSequence, token: Token, now: float) -> None: ...
+    def ended(self, seq: RoutedSequence, now: float) -> None: ...
     def cached(self, worker: str, batch: CacheEvents) -> None: ...
     def status(self, worker: str, status: Status) -> None: ...
     def ticketed(self, ticket: LegId) -> None: ...
     def joined(self, worker: str) -> None: ...
-    def became(self, worker: str, role: Role) -> None: ...
-    def turned_away(self, worker: str, address: str, reason: str) -> None: ...
+    def role_changed(self, worker: str, role: Role) -> None: ...
+    def attach_refused(self, worker: str, address: str, reason: str) -> None: ...
     def leaving(self, worker: str, for_good: bool) -> None: ...
     def left(self, worker: str) -> None: ...
-    def departed(self, member: Member, now: float) -> None: ...
+    def departed(self, worker: WorkerState, now: float) -> None: ...
 
 
 class Dispatcher:
-    def __init__(self, token: str, policy: Policy, worker_timeout: float = WORKER_SECONDS) -> None:
-        self.members = Members(self, token, worker_timeout)
-        self.router = Router(self.members.incarnation, policy)
+    def __init__(
+        self, token: str, policy: RoutingOptions, worker_timeout: float = WORKER_SECONDS
+    ) -> None:
+        self.membership = Membership(self, token, worker_timeout)
+        self.router = Router(self.membership.incarnation, policy)
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
@@ -94,7 +96,7 @@ class Dispatcher:
 
     async def watch(self) -> None:
         """Raises what ends the deadline or heartbeat task. Without them, waits would be endless."""
-        tasks = [self._ticking, self.members.heartbeats]
+        tasks = [self._ticking, self.membership.heartbeats]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()
@@ -107,7 +109,7 @@ class Dispatcher:
         self._ticking.cancel()
         self.router.fail_all(SHUTTING_DOWN, time.monotonic())
         self._act()
-        self.members.close()
+        self.membership.close()
 
     def submit(
         self, prompts: Iterable[Iterable[Sequence]], payloads: Mapping[bytes, bytes] = {}
@@ -116,21 +118,21 @@ class Dispatcher:
         if self._closed:
             raise RequestError(SHUTTING_DOWN, status=503)
         stream = Stream(self.router.submit(prompts, time.monotonic(), payloads))
-        self._streams |= {relay.number: stream for relay in stream.relays}
+        self._streams |= {seq.number: stream for seq in stream.seqs}
         self._act()
         return stream
 
     def abort(self, stream: Stream, index: int | None = None) -> None:
         """Ends one of the stream's sequences, or all, unless they have ended already."""
         # Last first, so that no choice is started by the end of the one that it follows.
-        for relay in reversed(stream.relays) if index is None else [stream.relays[index]]:
-            if self._streams.pop(relay.number, None):
-                self.router.abort(relay.number, time.monotonic())
-                stream.add(relay.number, None)
+        for seq in reversed(stream.seqs) if index is None else [stream.seqs[index]]:
+            if self._streams.pop(seq.number, None):
+                self.router.abort(seq.number, time.monotonic())
+                stream.add(seq.number, None)
         self._act()
 
-    def move(self, relay: Relay, worker: str, reason: Reason) -> bool:
-        moving = self.router.move(relay.number, worker, reason, time.monotonic())
+    def move(self, seq: RoutedSequence, worker: str, reason: Reason) -> bool:
+        moving = self.router.move(seq.number, worker, reason, time.monotonic())
         self._act()
         return moving
 
@@ -144,12 +146,12 @@ class Dispatcher:
         self._act()
 
     def drain(self, worker: str) -> None:
-        self.members.send(worker, [Leave()])
+        self.membership.send(worker, [Leave()])
         self.router.drain(worker, time.monotonic())
         self._act()
 
     def set_role(self, worker: str, role: Role) -> None:
-        self.members.send(worker, [SetRole(role)])
+        self.membership.send(worker, [SetRole(role)])
         self.router.set_role(worker, role, time.monotonic())
         self._act()
 
@@ -159,25 +161,27 @@ class Dispatcher:
     async def clear_embeddings(self) -> None:
         await self._direct_all(ClearMedia(), "reset_mm_cache")
 
-    async def run_errand(self, name: ErrandName, body: bytes = b"") -> None:
+    async def run_admin_action(self, name: AdminAction, body: bytes = b"") -> None:
         """On every worker that runs errands. One that fails does not hold the others back."""
-        if not (workers := self._errand_runners()):
+        if not (workers := self._admin_workers()):
             raise RequestError(f"no worker that can {name} is ready", status=409)
-        runs = await asyncio.gather(*(self.members.send_on_errand(w, name, body) for w in workers))
+        runs = await asyncio.gather(
+            *(self.membership.ask_admin_action(w, name, body) for w in workers)
+        )
         if failed := [(w, run) for w, run in zip(workers, runs, strict=True) if run.problem]:
             problems = "; ".join(f"{worker}: {run.problem}" for worker, run in failed)
             raise RequestError(f"{name} failed on {problems}", status=failed[0][1].status)
 
-    def _errand_runners(self) -> list[str]:
-        return [name for name, member in self.router.members.items() if member.can("errands")]
+    def _admin_workers(self) -> list[str]:
+        return [name for name, worker in self.router.workers.items() if worker.can("errands")]
 
-    async def _direct_all(self, directive: Directive, errand: ErrandName) -> None:
+    async def _direct_all(self, directive: Directive, errand: AdminAction) -> None:
         """Returns once every worker has, or has had a second to."""
-        if self._errand_runners():
-            await self.run_errand(errand)
-        for worker in self.members.ready:
-            self.members.send(worker, [directive])
-        await self.members.loads()
+        if self._admin_workers():
+            await self.run_admin_action(errand)
+        for worker in self.membership.ready:
+            self.membership.send(worker, [directive])
+        await self.membership.loads()
 
     def joined(self, info: WorkerInfo) -> None:
         self.router.join(info, time.monotonic())
@@ -185,12 +189,12 @@ class Dispatcher:
         for observer in self.observers:
             observer.joined(info.id)
 
-    def left(self, worker: str) -> None:
-        member, now = self.router.members[worker], time.monotonic()
-        self.router.lose(worker, now)
+    def left(self, worker_id: str) -> None:
+        worker, now = self.router.workers[worker_id], time.monotonic()
+        self.router.lose(worker_id, now)
         for observer in self.observers:
-            observer.departed(member, now)
-            observer.left(worker)
+            observer.departed(worker, now)
+            observer.left(worker_id)
         self._act()
 
     def reported(self, worker: str, reports: list[Report | Notice]) -> None:
@@ -208,12 +212,12 @@ class Dispatcher:
             elif isinstance(report, Leaving):
                 for observer in self.observers:
                     observer.leaving(worker, report.for_good)
-            elif isinstance(report, Became):
+            elif isinstance(report, RoleChanged):
                 for observer in self.observers:
-                    observer.became(worker, report.role)
-            elif isinstance(report, TurnedAway):
+                    observer.role_changed(worker, report.role)
+            elif isinstance(report, AttachRefused):
                 for observer in self.observers:
-                    observer.turned_away(worker, report.address, report.reason)
+                    observer.attach_refused(worker, report.address, report.reason)
         self._act()
 
     async def _tick(self) -> None:
@@ -231,7 +235,7 @@ class Dispatcher:
                     stream = self._streams[number := action.leg.sequence]
                     stream.add(number, action)
                     for observer in self.observers:
-                        observer.token(stream.relays[number - stream.relays[0].number], action, now)
+                        observer.token(stream.seqs[number - stream.seqs[0].number], action, now)
                 case Send():
                     commands.setdefault(action.worker, []).append(action.command)
                 case Fail():
@@ -243,11 +247,11 @@ class Dispatcher:
                         observer.ticketed(action.ticket)
                 case Began():
                     for observer in self.observers:
-                        observer.began(action.relay, action.leg)
+                        observer.began(action.seq, action.leg)
                 case Ended():
                     for observer in self.observers:
-                        observer.ended(action.relay, now)
+                        observer.ended(action.seq, now)
         for worker, batch in commands.items():
-            self.members.send(worker, batch)
+            self.membership.send(worker, batch)
         for worker in drained:
-            self.members.remove(worker, "it has been drained")
+            self.membership.remove(worker, "it has been drained")

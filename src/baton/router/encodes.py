@@ -11,9 +11,9 @@ from baton.errors import RequestError
 from baton.protocol import messages as m
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_key
-from baton.protocol.sequence import LegId, Sequence, Tally
-from baton.router.legs import Courier
-from baton.router.worker_state import Leg, Member, Reason
+from baton.protocol.sequence import LegId, Sequence, TokenCounts
+from baton.router.legs import Legs
+from baton.router.worker_state import Leg, Reason, WorkerState
 
 # Pulls that may fail in a row, with their encoders still there, before the request does.
 _MAX_MISSES = 8
@@ -24,13 +24,13 @@ def refusal(report: m.Refused) -> RequestError:
 
 
 def choose_encoder(
-    key: bytes, holder: Member, members: Collection[Member], *, wait_for_pool: bool
-) -> tuple[Member, Reason] | None:
+    key: bytes, holder: WorkerState, workers: Collection[WorkerState], *, wait_for_pool: bool
+) -> tuple[WorkerState, Reason] | None:
     """With `wait_for_pool`, an encode worker is on its way, and others do not stand in for it."""
-    able = [member for member in members if member.can("encode") and not member.draining]
-    pool = [member for member in able if member.role == "encode"]
+    able = [worker for worker in workers if worker.can("encode") and not worker.draining]
+    pool = [worker for worker in able if worker.role == "encode"]
     if not pool and not wait_for_pool:
-        pool = [member for member in able if member.role != "decode"]
+        pool = [worker for worker in able if worker.role != "decode"]
     for candidates, reason in [
         ([e for e in able if short_key(key) in e.embeddings], "it has the item's embeddings"),
         ([e for e in pool if key in e.encoding.values()], "it is encoding the item already"),
@@ -43,33 +43,33 @@ def choose_encoder(
 
 
 def encoding_seconds(
-    sequence: Sequence, computed: int, holder: Member, members: Collection[Member]
+    sequence: Sequence, computed: int, holder: WorkerState, workers: Collection[WorkerState]
 ) -> tuple[float, float]:
     """How long its items past `computed` would wait for an encoder, and then take there."""
     items = {s.key: s.total for s in sequence.media if s.end > computed + PAGE_TOKENS}
     wait = work = 0.0
     for key, rows in items.items():
-        chosen = choose_encoder(key, holder, members, wait_for_pool=False)
+        chosen = choose_encoder(key, holder, workers, wait_for_pool=False)
         if chosen and short_key(key) not in (encoder := chosen[0]).embeddings:
             wait = max(wait, encoder.rows_to_encode * encoder.row_seconds)
             work += rows * encoder.row_seconds
-    encoders = sum(member.role == "encode" for member in members)
+    encoders = sum(worker.role == "encode" for worker in workers)
     return wait, work / max(1, min(encoders, len(items)))
 
 
-class Supplies:
+class EncodeLegs:
     def __init__(
         self,
         sequence: Sequence,
         payloads: Mapping[bytes, bytes],
-        courier: Courier,
+        courier: Legs,
         began: Callable[[Leg], None],
     ) -> None:
         """`began` is told of each leg that an encoder takes up."""
         self._rows = {span.key: span.total for span in sequence.media}
         self._began = began
         self._payloads = payloads
-        self._courier = courier
+        self._all_legs = courier
         self._request = sequence.request
         self._asker: Leg | None = None
         self._legs: dict[bytes, Leg | None] = {}  # by key; None until an encoder is found
@@ -83,26 +83,28 @@ class Supplies:
     def unplaced(self) -> bool:
         return None in self._legs.values()
 
-    def files_for(self, member: Member) -> dict[bytes, bytes]:
-        return {key: self._payloads[key] for key in self._rows if member.can("files")}
+    def files_for(self, worker: WorkerState) -> dict[bytes, bytes]:
+        return {key: self._payloads[key] for key in self._rows if worker.can("files")}
 
     def place(
-        self, members: Collection[Member], now: float, *, alone: bool, wait_for_pool: bool
+        self, workers: Collection[WorkerState], now: float, *, isolated: bool, wait_for_pool: bool
     ) -> None:
         """Opens a leg for each item that lacks one, as far as there are encoders."""
         if not self._asker or self._asker.closed is not None:
             return
         for key in [key for key, leg in self._legs.items() if leg is None]:
-            holder, rows = self._asker.member, self._rows[key]
-            if chosen := choose_encoder(key, holder, members, wait_for_pool=wait_for_pool):
-                member, reason = chosen
-                self._legs[key] = leg = self._courier.open(member, "encode", reason, rows, now)
-                leg.started, member.encoding[leg] = now, key
-                payload = None if short_key(key) in member.embeddings else self._payloads[key]
-                self._courier.send(leg, m.Encode(leg.id, key, rows, payload, self._request, alone))
+            holder, rows = self._asker.worker, self._rows[key]
+            if chosen := choose_encoder(key, holder, workers, wait_for_pool=wait_for_pool):
+                worker, reason = chosen
+                self._legs[key] = leg = self._all_legs.open(worker, "encode", reason, rows, now)
+                leg.started, worker.encoding[leg] = now, key
+                payload = None if short_key(key) in worker.embeddings else self._payloads[key]
+                self._all_legs.send(
+                    leg, m.Encode(leg.id, key, rows, payload, self._request, isolated)
+                )
             elif holder.can("files"):
                 del self._legs[key]
-                self._courier.send(self._asker, m.Supply(self._asker.id, key, None))
+                self._all_legs.send(self._asker, m.Supply(self._asker.id, key, None))
 
     def ask(self, holder: Leg, keys: list[bytes], now: float) -> None:
         """`keys` are all that the holder lacks."""
@@ -134,16 +136,18 @@ class Supplies:
             case m.Computing():
                 leg.computing = now
             case m.Encoded():
-                rows, member = leg.length, leg.member
-                if leg.computing is not None and list(member.encoding) == [leg]:
+                rows, worker = leg.length, leg.worker
+                if leg.computing is not None and list(worker.encoding) == [leg]:
                     seen = (now - leg.computing) / rows
-                    member.row_seconds = (seen + (member.row_seconds or seen)) / 2
+                    worker.row_seconds = (seen + (worker.row_seconds or seen)) / 2
                 leg.first_token, leg.computing = now, None
-                leg.tally = Tally(cached=rows) if report.cached else Tally(computed_prompt=rows)
-                leg.member.encoding.pop(leg, None)
+                leg.counts = (
+                    TokenCounts(cached=rows) if report.cached else TokenCounts(computed_prompt=rows)
+                )
+                leg.worker.encoding.pop(leg, None)
                 self.let_go(now)
             case m.Dropped():
-                leg.member.embeddings.discard(short_key(key))
+                leg.worker.embeddings.discard(short_key(key))
                 self._end(key, now, again=True)
             case m.Refused():
                 return refusal(report)
@@ -161,8 +165,8 @@ class Supplies:
                 if leg and leg.first_token is not None:
                     self._end(key, now)
 
-    def lose(self, member: Member, now: float) -> None:
-        for key in [key for key, leg in self._legs.items() if leg and leg.member is member]:
+    def lose(self, worker: WorkerState, now: float) -> None:
+        for key in [key for key, leg in self._legs.items() if leg and leg.worker is worker]:
             self._end(key, now, again=True)
 
     def clear(self, now: float) -> None:
@@ -179,12 +183,12 @@ class Supplies:
 
     def _supply(self, key: bytes) -> None:
         if (leg := self._legs[key]) and (asker := self._asker) and asker.closed is None:
-            self._courier.send(asker, m.Supply(asker.id, key, leg.source()))
+            self._all_legs.send(asker, m.Supply(asker.id, key, leg.source()))
 
     def _end(self, key: bytes, now: float, *, again: bool = False) -> None:
         if leg := self._legs[key]:
             self._offered.discard(leg)
-            self._courier.cancel(leg, now)
+            self._all_legs.cancel(leg, now)
         self._legs[key] = None
         if not again:
             del self._legs[key]

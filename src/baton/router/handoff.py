@@ -19,13 +19,13 @@ from baton.errors import RequestError
 from baton.protocol import messages as m
 from baton.protocol.pages import whole_pages
 from baton.protocol.sequence import LegId, Sequence
-from baton.router.encodes import Supplies, refusal
-from baton.router.legs import Courier, Send
+from baton.router.encodes import EncodeLegs, refusal
+from baton.router.legs import Legs, Send
 from baton.router.policy.choice import Route
-from baton.router.worker_state import Leg, Member, Reason, Stage
+from baton.router.worker_state import Leg, Reason, Stage, WorkerState
 
 # After so many deaths of workers that were computing it, it runs alone; after one more it fails.
-_ALONE_AFTER = 2
+_ISOLATE_AFTER = 2
 
 
 class Phase(Enum):
@@ -58,12 +58,12 @@ class Fail(NamedTuple):
 class Began(NamedTuple):
     """A leg has been told to run. This and `Ended` are for metrics and logs."""
 
-    relay: "Relay"
+    seq: "RoutedSequence"
     leg: Leg
 
 
 class Ended(NamedTuple):
-    relay: "Relay"
+    seq: "RoutedSequence"
 
 
 class Drained(NamedTuple):
@@ -81,7 +81,7 @@ class Publish(NamedTuple):
 Action = Send | m.Token | Fail | Began | Ended | Drained | Publish
 
 
-class Relay:
+class RoutedSequence:
     def __init__(
         self,
         frontend: str,
@@ -104,14 +104,16 @@ class Relay:
         self.error: RequestError | None = None
         self._sequence = sequence
         self._actions = actions
-        self._courier = Courier(frontend, number, actions)
-        self.supplies = Supplies(sequence, payloads, self._courier, self._encoding)
+        self._all_legs = Legs(frontend, number, actions)
+        self.encodes = EncodeLegs(sequence, payloads, self._all_legs, self._encoding)
         self._losses = 0  # since the last token
         self._holder: Leg | None = None
         self._taker: Leg | None = None
         # A lease that the holder may still need: the last holder's, or one on a peer's cache.
         self._lender: Leg | None = None
-        self._loan: tuple[Member, int] | None = None  # the peer to ask, and for how many tokens
+        self._loan: tuple[WorkerState, int] | None = (
+            None  # the peer to ask, and for how many tokens
+        )
         self._by_ticket = False  # as it was last placed
 
     def sequence(self) -> Sequence:
@@ -139,33 +141,33 @@ class Relay:
             and not holder.tokens
         )
 
-    def can_leave(self, member: Member) -> bool:
-        return not (self.output and self._sequence.history) or member.can("recall")
+    def can_leave(self, worker: WorkerState) -> bool:
+        return not (self.output and self._sequence.history) or worker.can("recall")
 
-    def uses(self, member: Member) -> bool:
-        return any(leg and leg.member is member for leg in (self._holder, self._taker))
+    def uses(self, worker: WorkerState) -> bool:
+        return any(leg and leg.worker is worker for leg in (self._holder, self._taker))
 
-    def runs_alone_on(self, member: Member) -> bool:
-        return self._losses >= _ALONE_AFTER and self._computes_on(member)
+    def runs_isolated_on(self, worker: WorkerState) -> bool:
+        return self._losses >= _ISOLATE_AFTER and self._computes_on(worker)
 
     def find_encoders(
-        self, members: Collection[Member], now: float, *, wait_for_pool: bool
+        self, workers: Collection[WorkerState], now: float, *, wait_for_pool: bool
     ) -> None:
-        alone = self._losses >= _ALONE_AFTER
-        self.supplies.place(members, now, alone=alone, wait_for_pool=wait_for_pool)
+        isolated = self._losses >= _ISOLATE_AFTER
+        self.encodes.place(workers, now, isolated=isolated, wait_for_pool=wait_for_pool)
 
     def unplace(self, now: float) -> None:
         """Takes back a sequence that `is_queued`, as if it had never been placed."""
         if self.legs and self.legs[-1] is self._holder:
             self.legs.pop()
-        self._courier.cancel(self._taker, now)
+        self._all_legs.cancel(self._taker, now)
         self._taker = None
         self._replace_holder(now)
 
-    def avoid(self, member: Member, now: float) -> None:
-        """Calls off a move to `member`, if the holder can go on decoding."""
+    def avoid(self, worker: WorkerState, now: float) -> None:
+        """Calls off a move to `worker`, if the holder can go on decoding."""
         holder, taker = self._holder, self._taker
-        if holder and taker and taker.member is member and holder.stage != "prefill":
+        if holder and taker and taker.worker is worker and holder.stage != "prefill":
             self._lose_taker(now)
 
     def place(self, route: Route, now: float) -> Leg:
@@ -177,13 +179,13 @@ class Relay:
             self._reserve(route.taker, route.reason, now)
             self._enter(Phase.RESERVING, now)
         else:
-            self._start(holder, now, route.twin)
+            self._start(holder, now, route.fork_of)
         return holder
 
     def redeem(self, route: Route, now: float) -> Leg:
         """Starts a ticketed prefill on the route's holder. The taker stays."""
         assert self._holder
-        self._courier.close(self._holder, now)  # its worker has never heard of it
+        self._all_legs.close(self._holder, now)  # its worker has never heard of it
         self._start(holder := self._hold(route, "prefill", now), now)
         return holder
 
@@ -193,14 +195,14 @@ class Relay:
         if self._holder and self.phase is Phase.BORROWING:
             self._start(self._holder, now)
 
-    def move(self, member: Member, reason: Reason, now: float) -> bool:
-        """Starts a hand-off to `member`, if the sequence is free to move there."""
+    def move(self, worker: WorkerState, reason: Reason, now: float) -> bool:
+        """Starts a hand-off to `worker`, if the sequence is free to move there."""
         holder = self._holder
-        if self.phase is not Phase.HELD or not holder or holder.member is member:
+        if self.phase is not Phase.HELD or not holder or holder.worker is worker:
             return False
-        if not member.fits(self.kv_tokens) or not self.can_leave(holder.member):
+        if not worker.fits(self.kv_tokens) or not self.can_leave(holder.worker):
             return False
-        self._reserve(member, reason, now)
+        self._reserve(worker, reason, now)
         self._enter(Phase.MOVING, now)
         return True
 
@@ -211,29 +213,29 @@ class Relay:
             self._from_taker(self._holder, self._taker, report, now)
         elif self._holder and self._lender and report == m.Offered(self._lender.id):
             self._borrow(self._holder, now)
-        elif error := self.supplies.receive(report, now):
+        elif error := self.encodes.receive(report, now):
             self.fail(error, now)
 
-    def lose(self, member: Member, now: float, *, blamed: bool) -> None:
-        """Goes on without its legs on `member`. With `blamed`, it may be what ended that worker."""
-        self._losses += blamed and self._computes_on(member)
-        if self._losses > _ALONE_AFTER:
+    def lose(self, worker: WorkerState, now: float, *, blamed: bool) -> None:
+        """Goes on without its legs on `worker`. With `blamed`, it may be what ended that worker."""
+        self._losses += blamed and self._computes_on(worker)
+        if self._losses > _ISOLATE_AFTER:
             message = f"{self._losses} workers in a row ended while computing this request"
             self.fail(RequestError(message, status=500), now)
             return
-        if any(leg.member is member for leg in self.supplies.legs()):
-            self.supplies.lose(member, now)
+        if any(leg.worker is worker for leg in self.encodes.legs()):
+            self.encodes.lose(worker, now)
             self.progressed = now
-        if self._loan and self._loan[0] is member:
+        if self._loan and self._loan[0] is worker:
             self._loan = None
-        if self._taker and self._taker.member is member:
+        if self._taker and self._taker.worker is worker:
             self._lose_taker(now)
-        if self._holder and self._holder.member is member:
+        if self._holder and self._holder.worker is worker:
             if self._by_ticket and self._holder.stage == "prefill" and not self._holder.tokens:
-                self._courier.cancel(self._taker, now)
+                self._all_legs.cancel(self._taker, now)
                 self._taker = None
             self._replace_holder(now)
-        if self._lender and self._lender.member is member:
+        if self._lender and self._lender.worker is worker:
             self.stop_borrowing(now)
 
     def fail(self, error: RequestError, now: float) -> None:
@@ -243,9 +245,9 @@ class Relay:
 
     def end(self, now: float) -> None:
         for leg in (self._taker, self._holder, self._lender):
-            self._courier.cancel(leg, now)
+            self._all_legs.cancel(leg, now)
         self._holder = self._taker = self._lender = None
-        self.supplies.close(now)
+        self.encodes.close(now)
         self._enter(Phase.ENDED, now)
         self._actions.append(Ended(self))
 
@@ -253,9 +255,9 @@ class Relay:
         self.legs.insert(-1, leg)  # before the holder's, which waits for it
         self._actions.append(Began(self, leg))
 
-    def _computes_on(self, member: Member) -> bool:
-        legs = self._holder, *self.supplies.legs()
-        return any(leg and leg.member is member and leg.computing is not None for leg in legs)
+    def _computes_on(self, worker: WorkerState) -> bool:
+        legs = self._holder, *self.encodes.legs()
+        return any(leg and leg.worker is worker and leg.computing is not None for leg in legs)
 
     def _from_holder(self, holder: Leg, report: m.Report, now: float) -> None:
         length = self.prompt_length + len(self.output)
@@ -270,24 +272,24 @@ class Relay:
                 if not (self._lender and self._lender.handover):  # which is pulled only now
                     self._return_loan(now)
                 if not holder.tokens:
-                    holder.member.expect(holder, report.position)
+                    holder.worker.expect(holder, report.position)
             case m.Offered() if self._taker:
                 # A running holder lends only full pages. The rest follows its release.
                 tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
-                self._courier.send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
+                self._all_legs.send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
             case m.Released():
-                holder.handover, holder.tally = report.handover, report.tally or holder.tally
+                holder.handover, holder.counts = report.handover, report.counts or holder.counts
                 self._replace_holder(now, lends=report.length == length)
             case m.Dropped():
                 self._replace_holder(now)
-            case m.Needs():
+            case m.NeedEmbeddings():
                 self.progressed = now
-                self.supplies.ask(holder, report.keys, now)
+                self.encodes.ask(holder, report.keys, now)
             case m.Supplied():
                 self.progressed = now
-                if error := self.supplies.supplied(report, now):
+                if error := self.encodes.supplied(report, now):
                     self.fail(error, now)
-            case m.Crowded():
+            case m.LowOnPages():
                 holder.crowded = True
             case m.Refused():
                 self.fail(refusal(report), now)
@@ -301,13 +303,13 @@ class Relay:
             case m.Reserved() if self.phase is Phase.RESERVING:
                 self._start(holder, now)
             case m.Reserved():
-                self._courier.send(holder, m.Offer(holder.id))
+                self._all_legs.send(holder, m.Offer(holder.id))
             case m.CaughtUp() if holder.stage != "prefill":
-                self._courier.send(holder, m.Release(holder.id))
+                self._all_legs.send(holder, m.Release(holder.id))
             case m.Refused() if self.phase is Phase.RESERVING:
-                self._courier.cancel(taker, now)
+                self._all_legs.cancel(taker, now)
                 self._taker, holder.stage = None, "both"
-                holder.member.open(holder)
+                holder.worker.open(holder)
                 self._start(holder, now)
             case m.Refused() | m.Dropped():
                 self._lose_taker(now)
@@ -318,34 +320,34 @@ class Relay:
         self.output.append(token.id)
         self._actions.append(token)
         self.progressed, self._losses = now, 0
-        holder.member.generated(holder)
-        if token.tally:
-            holder.tally = token.tally
+        holder.worker.generated(holder)
+        if token.counts:
+            holder.counts = token.counts
         if holder.first_token is None:
             holder.first_token = now
-            holder.member.prefilled(holder)
-            self.supplies.clear(now)
+            holder.worker.prefilled(holder)
+            self.encodes.clear(now)
             self._return_loan(now)
         if token.finish:
-            self._courier.close(holder, now)
+            self._all_legs.close(holder, now)
             self._holder = None
             self.end(now)
 
     def _replace_holder(self, now: float, *, lends: bool = False) -> None:
-        if self._holder and not self.can_leave(self._holder.member):
-            lost, what = self._holder.member.info.id, self._sequence.history
+        if self._holder and not self.can_leave(self._holder.worker):
+            lost, what = self._holder.worker.info.id, self._sequence.history
             message = f"{lost} was lost, and no other can continue {what}; send the request again"
             self.fail(RequestError(message, status=503, code="cannot_continue"), now)
             return
         former, self._holder, self._taker = self._holder, self._taker, None
         self._return_loan(now)
         if former and self._holder and lends:
-            self._courier.close(former, now)
+            self._all_legs.close(former, now)
             self._lender = former
-            former.member.leases.add(former)
+            former.worker.leases.add(former)
         else:
-            self._courier.cancel(former, now)
-        self.supplies.let_go(now)
+            self._all_legs.cancel(former, now)
+        self.encodes.let_go(now)
         if self._holder:
             if not lends:
                 self._holder.reason = Reason(
@@ -355,15 +357,17 @@ class Relay:
         self._enter(Phase.HELD if self._holder else Phase.UNPLACED, now)
 
     def _lose_taker(self, now: float) -> None:
-        self._courier.cancel(self._taker, now)
+        self._all_legs.cancel(self._taker, now)
         self._taker = None
         if self.phase in (Phase.RESERVING, Phase.TICKETED, Phase.BORROWING):
             self._replace_holder(now)
         else:
             self._enter(Phase.HELD, now)
 
-    def _open(self, member: Member, stage: Stage, reason: Reason, now: float) -> Leg:
-        return self._courier.open(member, stage, reason, self.prompt_length + len(self.output), now)
+    def _open(self, worker: WorkerState, stage: Stage, reason: Reason, now: float) -> Leg:
+        return self._all_legs.open(
+            worker, stage, reason, self.prompt_length + len(self.output), now
+        )
 
     def _hold(self, route: Route, stage: Stage, now: float) -> Leg:
         self._holder = self._open(route.holder, stage, route.reason, now)
@@ -371,16 +375,16 @@ class Relay:
         self._loan = (route.lender, route.computed) if route.lender else None
         return self._holder
 
-    def _start(self, holder: Leg, now: float, twin: LegId | None = None) -> None:
+    def _start(self, holder: Leg, now: float, fork_of: LegId | None = None) -> None:
         if self._loan:
-            (member, count), self._loan, sequence = self._loan, None, self.sequence()
-            self._lender = self._open(member, "prefill", holder.reason, now)
+            (worker, count), self._loan, sequence = self._loan, None, self.sequence()
+            self._lender = self._open(worker, "prefill", holder.reason, now)
             tokens = (sequence.prompt + sequence.output)[:count]
             lend = m.Lend(self._lender.id, tokens, sequence.salt, self.request, sequence.media)
-            self._courier.send(self._lender, lend)
+            self._all_legs.send(self._lender, lend)
             self._enter(Phase.BORROWING, now)
         else:
-            self._run(holder, now, twin)
+            self._run(holder, now, fork_of)
             self._enter(Phase.MOVING if self._taker else Phase.HELD, now)
 
     def _borrow(self, holder: Leg, now: float) -> None:
@@ -389,29 +393,29 @@ class Relay:
             self._start(holder, now)
 
     def _return_loan(self, now: float) -> None:
-        self._courier.cancel(self._lender, now)
+        self._all_legs.cancel(self._lender, now)
         self._lender = None
 
-    def _reserve(self, member: Member, reason: Reason, now: float) -> None:
-        self._taker = self._open(member, "decode", reason, now)
-        files = self.supplies.files_for(member)
-        self._courier.send(self._taker, m.Reserve(self._taker.id, self.sequence(), files))
+    def _reserve(self, worker: WorkerState, reason: Reason, now: float) -> None:
+        self._taker = self._open(worker, "decode", reason, now)
+        files = self.encodes.files_for(worker)
+        self._all_legs.send(self._taker, m.Reserve(self._taker.id, self.sequence(), files))
 
-    def _run(self, leg: Leg, now: float, twin: LegId | None = None) -> None:
+    def _run(self, leg: Leg, now: float, fork_of: LegId | None = None) -> None:
         leg.started = now
         self.legs.append(leg)
         self._actions.append(Began(self, leg))
         source = self._lender.source() if self._lender else None
-        self._courier.send(
+        self._all_legs.send(
             leg,
             m.Run(
                 leg.id,
                 self.sequence(),
                 source,
                 self._taker is not None,
-                twin,
-                self._losses >= _ALONE_AFTER,
-                {} if leg.stage == "decode" else self.supplies.files_for(leg.member),
+                fork_of,
+                self._losses >= _ISOLATE_AFTER,
+                {} if leg.stage == "decode" else self.encodes.files_for(leg.worker),
             ),
         )
 

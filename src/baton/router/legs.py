@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from baton.protocol.messages import Cancel, Command, Directive
 from baton.protocol.sequence import LegId
-from baton.router.worker_state import Leg, Member, Reason, Stage
+from baton.router.worker_state import Leg, Reason, Stage, WorkerState
 
 
 class Send(NamedTuple):
@@ -16,31 +16,33 @@ class Outbox(Protocol):
     def append(self, action: Send, /) -> None: ...
 
 
-class Courier:
+class Legs:
     def __init__(self, frontend: str, sequence: int, actions: Outbox) -> None:
         self._frontend = frontend
         self._sequence = sequence
         self._actions = actions
         self._epoch = 0
 
-    def open(self, member: Member, stage: Stage, reason: Reason, length: int, now: float) -> Leg:
+    def open(
+        self, worker: WorkerState, stage: Stage, reason: Reason, length: int, now: float
+    ) -> Leg:
         self._epoch += 1
         name = LegId(self._frontend, self._sequence, self._epoch)
-        member.open(leg := Leg(name, member, stage, reason, now, length))
+        worker.open(leg := Leg(name, worker, stage, reason, now, length))
         return leg
 
     def send(self, leg: Leg, command: Command) -> None:
-        leg.member.commands += 1
-        self._actions.append(Send(leg.member.info.id, command))
+        leg.worker.commands += 1
+        self._actions.append(Send(leg.worker.info.id, command))
 
     def close(self, leg: Leg, now: float) -> None:
         """For a leg whose worker knows that it has ended."""
         if leg.closed is None:
             leg.closed = now
-            leg.member.close(leg)
+            leg.worker.close(leg)
 
     def cancel(self, leg: Leg | None, now: float) -> None:
         if leg:
             self.close(leg, now)
-            leg.member.leases.discard(leg)
+            leg.worker.leases.discard(leg)
             self.send(leg, Cancel(leg.id))

@@ -14,9 +14,9 @@ from baton.errors import RequestError
 from baton.protocol.media import too_many_rows
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sequence
-from baton.router.handoff import Relay
-from baton.router.policy.choice import Policy
-from baton.router.worker_state import Member
+from baton.router.handoff import RoutedSequence
+from baton.router.policy.choice import RoutingOptions
+from baton.router.worker_state import WorkerState
 
 
 @dataclass(eq=False)
@@ -28,38 +28,40 @@ class Queued:
     tokens: int
 
 
-class Gate:
-    def __init__(self, policy: Policy, members: Mapping[str, Member]) -> None:
+class AdmissionLimits:
+    def __init__(self, policy: RoutingOptions, workers: Mapping[str, WorkerState]) -> None:
         # The sequences with no token yet: each one's request, and the prompt tokens that it holds.
-        self.queued: dict[Relay, tuple[Queued, int]] = {}
+        self.queued: dict[RoutedSequence, tuple[Queued, int]] = {}
         self.queued_tokens = 0
         # Workers that have left and should be replaced, and until when that is expected.
-        self.expected: dict[Member, float] = {}
+        self.expected: dict[WorkerState, float] = {}
         self._requests: set[Queued] = set()
         self._policy = policy
-        self._members = members
-        self._media: dict[Relay, tuple[str, int]] = {}  # a user and bytes, by a request's last
+        self._workers = workers
+        self._media: dict[
+            RoutedSequence, tuple[str, int]
+        ] = {}  # a user and bytes, by a request's last
 
-    def enqueue(self, request: Queued, prompts: list[list[Relay]]) -> None:
+    def enqueue(self, request: Queued, prompts: list[list[RoutedSequence]]) -> None:
         self._requests.add(request)
         self.queued_tokens += request.tokens
         for first, *others in prompts:
             self.queued[first] = request, first.prompt_length
             self.queued |= dict.fromkeys(others, (request, 0))
 
-    def dequeue(self, relay: Relay) -> None:
-        if entry := self.queued.pop(relay, None):
+    def dequeue(self, seq: RoutedSequence) -> None:
+        if entry := self.queued.pop(seq, None):
             request, tokens = entry
             request.sequences, request.tokens = request.sequences - 1, request.tokens - tokens
             self.queued_tokens -= tokens
             if not request.sequences:
                 self._requests.remove(request)
 
-    def hold_media(self, relay: Relay, user: str, payloads: Mapping[bytes, bytes]) -> None:
-        self._media[relay] = user, sum(map(len, payloads.values()))
+    def hold_media(self, seq: RoutedSequence, user: str, payloads: Mapping[bytes, bytes]) -> None:
+        self._media[seq] = user, sum(map(len, payloads.values()))
 
-    def release_media(self, relay: Relay) -> None:
-        self._media.pop(relay, None)
+    def release_media(self, seq: RoutedSequence) -> None:
+        self._media.pop(seq, None)
 
     def check_queue(self, request: Queued) -> None:
         policy, others = self._policy, self._requests
@@ -74,8 +76,8 @@ class Gate:
 
     def check_fit(self, kv_tokens: int) -> None:
         """Workers that joined may have less room than this frontend's context length."""
-        room = max((member.capacity for member in self._members.values()), default=0)
-        if 0 < room < kv_tokens and not any(member.fits(kv_tokens) for member in self.expected):
+        room = max((worker.capacity for worker in self._workers.values()), default=0)
+        if 0 < room < kv_tokens and not any(worker.fits(kv_tokens) for worker in self.expected):
             raise RequestError(
                 f"this request needs KV for {kv_tokens} tokens, and no worker has more "
                 f"than {room}; lower max_tokens, or the server's --max-model-len",
@@ -95,9 +97,9 @@ class Gate:
             raise RequestError(message, status=429, retry_after=math.ceil(wait - limit))
 
     def check_media(self, sequence: Sequence) -> None:
-        rows, members = max(span.total for span in sequence.media), self._members.values()
+        rows, workers = max(span.total for span in sequence.media), self._workers.values()
         blocks = max(
-            (m.info.limits.embedding_blocks for m in [*members, *self.expected]), default=0
+            (m.info.limits.embedding_blocks for m in [*workers, *self.expected]), default=0
         )
         if 0 < blocks < pages_for(rows):
             raise RequestError(too_many_rows(rows, blocks))

@@ -10,10 +10,10 @@
 from collections.abc import Iterable, Mapping
 
 from baton.protocol.sequence import LegId
-from baton.router.handoff import Action, Phase, Publish, Relay
-from baton.router.policy.choice import Chooser, Route
+from baton.router.handoff import Action, Phase, Publish, RoutedSequence
+from baton.router.policy.choice import Route, RoutingPolicy
 from baton.router.policy.index import PrefixIndex
-from baton.router.worker_state import Leg, Member
+from baton.router.worker_state import Leg, WorkerState
 
 REPUBLISH_SECONDS = 3.0
 # Work that is routed directly may keep every worker from ever being idle.
@@ -23,79 +23,83 @@ UNCLAIMED_SECONDS = 15.0
 class Tickets:
     def __init__(
         self,
-        members: Mapping[str, Member],
-        chooser: Chooser,
+        workers: Mapping[str, WorkerState],
+        chooser: RoutingPolicy,
         index: PrefixIndex,
         actions: list[Action],
     ) -> None:
         self._pullers: frozenset[str] = frozenset()
         self._former: set[str] = set()  # members that have been among them
-        self._members = members
+        self._workers = workers
         self._chooser = chooser
         self._index = index
         self._actions = actions
         self._published: dict[Leg, float] = {}  # when last, by stand-in
 
-    def set_pullers(self, workers: frozenset[str], relays: Iterable[Relay], now: float) -> None:
+    def set_pullers(
+        self, workers: frozenset[str], seqs: Iterable[RoutedSequence], now: float
+    ) -> None:
         if workers != self._pullers:
-            self._former = self._members.keys() & (self._former | self._pullers)
+            self._former = self._workers.keys() & (self._former | self._pullers)
             self._pullers = workers
-            self.review(relays, now)
+            self.review(seqs, now)
 
     def mark(self, route: Route) -> Route:
         if route.taker and self._stands_in(route.holder):
             return route._replace(by_ticket=True)
         return route
 
-    def follow(self, relay: Relay, now: float) -> None:
+    def follow(self, seq: RoutedSequence, now: float) -> None:
         """Does what is due for a sequence that is ticketed."""
-        leg = relay.holder
+        leg = seq.holder
         assert leg
-        if not self._stands_in(leg.member):
-            self._redeem(relay, leg, leg.member, "the prefill queue was out of reach", now)
-        elif now - relay.progressed >= UNCLAIMED_SECONDS:
-            self._redeem(relay, leg, leg.member, "no worker claimed its ticket", now)
+        if not self._stands_in(leg.worker):
+            self._redeem(seq, leg, leg.worker, "the prefill queue was out of reach", now)
+        elif now - seq.progressed >= UNCLAIMED_SECONDS:
+            self._redeem(seq, leg, leg.worker, "no worker claimed its ticket", now)
         elif leg not in self._published or now - self._published[leg] >= REPUBLISH_SECONDS:
             self._published[leg] = now
             self._actions.append(Publish(leg.id))
 
-    def review(self, relays: Iterable[Relay], now: float) -> None:
+    def review(self, seqs: Iterable[RoutedSequence], now: float) -> None:
         self._published = {leg: at for leg, at in self._published.items() if leg.closed is None}
-        for relay in relays:
-            if relay.phase is Phase.TICKETED:
-                self.follow(relay, now)
+        for seq in seqs:
+            if seq.phase is Phase.TICKETED:
+                self.follow(seq, now)
 
-    def claim(self, relay: Relay, ticket: LegId, worker: str, now: float) -> bool:
-        leg = relay.holder
-        if not (leg and leg.id == ticket and relay.phase is Phase.TICKETED):
+    def claim(self, seq: RoutedSequence, ticket: LegId, worker_id: str, now: float) -> bool:
+        leg = seq.holder
+        if not (leg and leg.id == ticket and seq.phase is Phase.TICKETED):
             return False
-        member = self._members.get(worker)
-        if member and _can_prefill(member, leg.length):
-            self._redeem(relay, leg, member, "it was pulled from the prefill queue", now)
+        worker = self._workers.get(worker_id)
+        if worker and _can_prefill(worker, leg.length):
+            self._redeem(seq, leg, worker, "it was pulled from the prefill queue", now)
             return True
         # Back on the queue, it would go to the same idle worker again.
-        self._redeem(relay, leg, leg.member, "the worker that pulled it could not serve it", now)
+        self._redeem(seq, leg, leg.worker, "the worker that pulled it could not serve it", now)
         return False
 
-    def _stands_in(self, member: Member) -> bool:
+    def _stands_in(self, worker: WorkerState) -> bool:
         """A worker that has never pulled gets its share directly.
 
         One that has stopped may be dead and not yet missed, so its share is left to any who pull.
         """
-        if member.info.id in self._former and member.info.id not in self._pullers:
-            others = (m for name, m in self._members.items() if name in self._pullers)
+        if worker.info.id in self._former and worker.info.id not in self._pullers:
+            others = (m for name, m in self._workers.items() if name in self._pullers)
             return any(_can_prefill(other, 1) for other in others)
-        return member.info.id in self._pullers
+        return worker.info.id in self._pullers
 
-    def _redeem(self, relay: Relay, stand_in: Leg, member: Member, why: str, now: float) -> None:
-        sequence = relay.sequence()
+    def _redeem(
+        self, seq: RoutedSequence, stand_in: Leg, worker: WorkerState, why: str, now: float
+    ) -> None:
+        sequence = seq.sequence()
         reason = stand_in.reason._replace(text=f"{why}; {stand_in.reason.text}")
-        stand_in.member.prefilled(stand_in)  # or its own prompt would look like a prefix to come
-        route = self._chooser.prefill_on(member, sequence, self._members.values(), reason)
-        self._index.expect(route.keys or [], sequence.prompt, relay.redeem(route, now))
+        stand_in.worker.prefilled(stand_in)  # or its own prompt would look like a prefix to come
+        route = self._chooser.prefill_on(worker, sequence, self._workers.values(), reason)
+        self._index.expect(route.keys or [], sequence.prompt, seq.redeem(route, now))
 
 
-def _can_prefill(member: Member, tokens: int) -> bool:
-    lends = member.can("stream_pages") or member.can("hand_over")
-    is_prefiller = member.role == "prefill" and lends
-    return is_prefiller and member.fits(tokens) and not member.draining
+def _can_prefill(worker: WorkerState, tokens: int) -> bool:
+    lends = worker.can("stream_pages") or worker.can("hand_over")
+    is_prefiller = worker.role == "prefill" and lends
+    return is_prefiller and worker.fits(tokens) and not worker.draining

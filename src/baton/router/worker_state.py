@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.sequence import LegId, Sequence, Tally
+from baton.protocol.sequence import LegId, Sequence, TokenCounts
 from baton.protocol.workers import Ability, Load, WorkerInfo
 
 Stage = Literal["encode", "prefill", "decode", "both"]
@@ -42,7 +42,7 @@ class Reason(NamedTuple):
 @dataclass(eq=False)
 class Leg:
     id: LegId
-    member: "Member"
+    worker: "WorkerState"
     stage: Stage
     reason: Reason
     opened: float
@@ -55,17 +55,17 @@ class Leg:
     crowded: bool = False  # its worker has asked for it to be moved
     tokens: int = 0
     handover: bytes = b""
-    tally: Tally = field(default_factory=Tally)
+    counts: TokenCounts = field(default_factory=TokenCounts)
 
     @property
     def cached_tokens(self) -> int:
-        return self.tally.cached + self.tally.fetched * self.borrows
+        return self.counts.cached + self.counts.fetched * self.borrows
 
     def source(self) -> Source:
-        return Source(self.member.info.endpoint, self.id, self.handover)
+        return Source(self.worker.info.endpoint, self.id, self.handover)
 
 
-class Member:
+class WorkerState:
     def __init__(self, info: WorkerInfo, bit: int) -> None:
         self.info = info
         self.bit = bit
@@ -83,7 +83,7 @@ class Member:
         self.capacity = info.limits.pages * PAGE_TOKENS
         self.costs = info.costs
         self.load = Load()  # as last reported
-        self.neighbours: list[Member] = []  # whose cores it borrows while they are idle
+        self.neighbours: list[WorkerState] = []  # whose cores it borrows while they are idle
         self.legs: set[Leg] = set()
         self.streams: set[Leg] = set()  # those that decode here, or will
         self.keys = 0  # their tokens, those generated here included
@@ -103,7 +103,7 @@ class Member:
         if self.can("stream_pages"):
             return True
         # Prompt logprobs come with the first token, which is then the taker's.
-        return self.can("hand_over") and not sequence.gathers
+        return self.can("hand_over") and not sequence.needs_prompt_outputs
 
     def fits(self, tokens: int) -> bool:
         return tokens <= self.capacity
@@ -115,8 +115,8 @@ class Member:
     @property
     def decode_seconds(self) -> float:
         """Of one step."""
-        seated = min(len(self.streams) + self.others_streams, self.info.limits.max_num_seqs)
-        return self.costs.decode(seated, min(self.keys, self.capacity))
+        running = min(len(self.streams) + self.others_streams, self.info.limits.max_num_seqs)
+        return self.costs.decode(running, min(self.keys, self.capacity))
 
     def wait_for_room(self, tokens: int) -> float:
         crowd = (

@@ -5,61 +5,61 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from baton.controller.controller import Crew
-from baton.controller.plan.plan import Blueprint
+from baton.controller.controller import Controller
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SHUTTING_DOWN
 from baton.frontend.service import Service
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
-from baton.protocol.joining import Frontend, Invitation, JoinRequest
-from baton.protocol.messages import ErrandName
+from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
+from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
 from baton.router.dispatcher import Observer
 from baton.server.model import read_model, with_media
 from baton.telemetry.kv_events import KvEvents
-from baton.telemetry.status import RequestStatus, RequestSummary, Vitals
+from baton.telemetry.status import RequestStatus, RequestSummary, Stats
 
 log = logging.getLogger(__name__)
 
 
-class Deployment(Observer):
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
-        settings = blueprint.settings
+class Frontend(Observer):
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._plan = plan
+        settings = plan.settings
         self._kv_events = (
             KvEvents(settings.kv_events, settings.kv_events_replay, settings.kv_events_topic)
             if settings.kv_events
             else None
         )
-        self.crew = crew = Crew(blueprint)
-        self.dispatcher = crew.dispatcher
-        self.watch = crew.watch
+        self.controller = controller = Controller(plan)
+        self.dispatcher = controller.dispatcher
+        self.watch = controller.watch
         self.dispatcher.observers.append(self)
         self.dispatcher.starting = self._starting_roles
         if self._kv_events:
             self.dispatcher.observers.append(self._kv_events)
-        self.siblings: list[Frontend] = []  # the other frontends on its HTTP port
+        self.replicas: list[FrontendAddress] = []  # the other frontends on its HTTP port
         self.created = int(time.time())
         self._service: Service | None = None
         self._intake: Intake | None = None
 
     async def start(self) -> None:
-        if self._blueprint.config.media_depth and not self._blueprint.vllm:
+        if self._plan.config.media_depth and not self._plan.vllm:
             from baton.server.media import open_intake
 
-            self._intake = open_intake(self._blueprint.settings, self._blueprint.folder)
-        await self.crew.start()
+            self._intake = open_intake(self._plan.settings, self._plan.folder)
+        await self.controller.start()
 
     def open_service(self) -> Service:
         """Reads the tokeniser, which is best done while the workers are loading."""
-        blueprint, settings = self._blueprint, self._blueprint.settings
-        with blueprint.naming_source():
-            model = read_model(blueprint)
-        if blueprint.config.media_depth and blueprint.vllm:
+        plan, settings = self._plan, self._plan.settings
+        with plan.naming_source():
+            model = read_model(plan)
+        if plan.config.media_depth and plan.vllm:
             from baton.server.media import open_file_intake
 
-            with blueprint.naming_source():
-                self._intake = open_file_intake(settings, blueprint.folder, model.tokenizer)
+            with plan.naming_source():
+                self._intake = open_file_intake(settings, plan.folder, model.tokenizer)
         traces = None
         if settings.otlp_traces_endpoint:
             from baton.telemetry.tracing import Traces
@@ -69,7 +69,7 @@ class Deployment(Observer):
             model,
             self.dispatcher,
             self._intake,
-            media_advice=PASS_THROUGH if blueprint.vllm else "",
+            media_advice=PASS_THROUGH if plan.vllm else "",
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
             traces=traces,
@@ -84,27 +84,31 @@ class Deployment(Observer):
         self._follow_length()
 
     def _starting_roles(self) -> list[Role]:
-        crew = self.crew
-        own = [s.spec.role for s in crew.supervisor.seats if s.spec.id not in crew.members.ready]
-        return own if crew.came_up else ["both"]  # any kind may be about to join
+        controller = self.controller
+        own = [
+            s.spec.role
+            for s in controller.supervisor.children
+            if s.spec.id not in controller.membership.ready
+        ]
+        return own if controller.came_up else ["both"]  # any kind may be about to join
 
     def _follow_length(self) -> None:
         """Workers with limits of their own know better than config.json what will fit."""
-        members = [each for each in self.dispatcher.router.members.values() if each.capacity]
-        if self._blueprint.vllm:
-            lengths = [min(n, m.capacity) for m in members if (n := m.info.limits.max_length)]
+        workers = [each for each in self.dispatcher.router.workers.values() if each.capacity]
+        if self._plan.vllm:
+            lengths = [min(n, m.capacity) for m in workers if (n := m.info.limits.max_length)]
         else:  # a worker on a GPU sizes its own pool
-            on_gpus = [m.capacity for m in members if m.info.arithmetic == "torch-cuda"]
+            on_gpus = [m.capacity for m in workers if m.info.arithmetic == "torch-cuda"]
             largest = self.dispatcher.router.largest_capacity
-            lengths = [self._blueprint.max_length, largest, *on_gpus] if members else []
+            lengths = [self._plan.max_length, largest, *on_gpus] if workers else []
         if self._service and lengths:
-            length = min(*lengths, self._blueprint.settings.max_model_len or lengths[0])
+            length = min(*lengths, self._plan.settings.max_model_len or lengths[0])
             if length != self._service.model.max_length:
                 log.info("the context is %d tokens, which is what the workers can hold", length)
                 self._service.model = dataclasses.replace(self._service.model, max_length=length)
 
     async def close(self) -> None:
-        await self.crew.close()
+        await self.controller.close()
         if self._intake:
             await self._intake.close()
         if self._service:
@@ -118,38 +122,38 @@ class Deployment(Observer):
         return self._service
 
     async def unready(self) -> str | None:
-        crew = self.crew
-        if crew.pools.closing:
+        controller = self.controller
+        if controller.pools.closing:
             return SHUTTING_DOWN
-        if crew.came_up and crew.serves:
+        if controller.came_up and controller.serves:
             return None
-        awaited = crew.awaited()
+        awaited = controller.awaited()
         return (
             f"waiting for workers to join: {awaited}" if awaited else "workers are still starting"
         )
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
-        """As `Crew.come_up`."""
+        """As `Controller.come_up`."""
         if self._intake and self._service:
-            with self._blueprint.naming_source():
+            with self._plan.naming_source():
                 ready = await self._intake.start()
-                self._service.open_media(with_media(self._service.model, self._blueprint, ready))
-        await self.crew.come_up(waiting)
+                self._service.open_media(with_media(self._service.model, self._plan, ready))
+        await self.controller.come_up(waiting)
 
     async def finish(self) -> None:
-        await self.crew.finish()
+        await self.controller.finish()
 
     async def workers(self) -> list[WorkerStatus]:
-        return await self.crew.workers()
+        return await self.controller.workers()
 
     async def drain(self, worker: str) -> None:
-        self.crew.drain(worker)
+        self.controller.drain(worker)
 
     async def set_role(self, worker: str, role: Role) -> None:
-        self.crew.set_role(worker, role)
+        self.controller.set_role(worker, role)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
-        await self.crew.scale(sizes)
+        await self.controller.scale(sizes)
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
         return self.service.recent.describe(response_id, user)
@@ -157,10 +161,10 @@ class Deployment(Observer):
     async def search(self, text: str) -> list[RequestSummary]:
         return self.service.recent.search(text)
 
-    async def vitals(self) -> Vitals:
+    async def stats(self) -> Stats:
         service = self.service
-        return Vitals(
-            service.metrics.totals(), service.hand_offs.flows(), dict(self.crew.pools.sizes)
+        return Stats(
+            service.metrics.totals(), service.hand_offs.flows(), dict(self.controller.pools.sizes)
         )
 
     async def abort(self, name: str, user: str) -> list[str]:
@@ -172,11 +176,11 @@ class Deployment(Observer):
     async def clear_media(self) -> None:
         await self.service.clear_media()
 
-    async def run_errand(self, name: ErrandName, body: bytes) -> None:
-        await self.dispatcher.run_errand(name, body)
+    async def run_admin_action(self, name: AdminAction, body: bytes) -> None:
+        await self.dispatcher.run_admin_action(name, body)
 
     async def scrape(self) -> bytes:
         return self.service.metrics.scrape()
 
     async def invite(self, request: JoinRequest) -> Invitation:
-        return self.crew.invite(request, self.siblings)
+        return self.controller.invite(request, self.replicas)

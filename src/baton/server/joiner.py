@@ -7,24 +7,24 @@ import logging
 import uvloop
 
 from baton.config.settings import Settings
-from baton.controller.controller import Crew
-from baton.controller.plan.plan import Blueprint
+from baton.controller.controller import Controller
+from baton.controller.plan.plan import LaunchPlan
 from baton.server.signals import Signals
 
 log = logging.getLogger(__name__)
 
 
 def work(settings: Settings) -> None:
-    uvloop.run(_work(Blueprint(settings)))
+    uvloop.run(_work(LaunchPlan(settings)))
 
 
-async def _work(blueprint: Blueprint) -> None:
+async def _work(plan: LaunchPlan) -> None:
     signals = Signals()
     async with contextlib.AsyncExitStack() as stack:
-        crew = Crew(blueprint)
-        stack.push_async_callback(crew.close)
-        ending = signals.wind_down(crew.finish, blueprint.settings.shutdown_timeout)
-        tasks = [asyncio.create_task(_watch(crew)), asyncio.create_task(ending)]
+        controller = Controller(plan)
+        stack.push_async_callback(controller.close)
+        ending = signals.wind_down(controller.finish, plan.settings.shutdown_timeout)
+        tasks = [asyncio.create_task(_watch(controller)), asyncio.create_task(ending)]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
@@ -32,10 +32,10 @@ async def _work(blueprint: Blueprint) -> None:
         task.result()
 
 
-async def _watch(crew: Crew) -> None:
-    await crew.start()
-    await crew.come_up()
-    await crew.log_workers()
-    log.info("other workers reach this host at %s", crew.blueprint.network.advertise)
-    await crew.watch()
+async def _watch(controller: Controller) -> None:
+    await controller.start()
+    await controller.come_up()
+    await controller.log_workers()
+    log.info("other workers reach this host at %s", controller.plan.network.advertise)
+    await controller.watch()
     log.info("every worker has been drained")

@@ -19,10 +19,10 @@ from baton.api.connection import Connection
 from baton.api.routes import build_app
 from baton.config.network import listen
 from baton.config.settings import Settings
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.frontend.service import Service
-from baton.server.frontend import Deployment
+from baton.server.frontend import Frontend
 from baton.server.signals import Signals
 from baton.telemetry.status import Cluster
 
@@ -61,20 +61,20 @@ class HttpServer(uvicorn.Server):
 
 def serve(settings: Settings) -> None:
     if settings.api_server_count > 1:
-        _check_siblings(settings)
+        _check_replicas(settings)
     with listen(settings.host, settings.port) as listener:  # before any download
         warn_if_open(listener.getsockname()[0], settings)
-    blueprint = Blueprint(settings)
+    plan = LaunchPlan(settings)
     listener = listen(settings.host, settings.port)
     if settings.api_server_count > 1:
         with listener:  # it has shown that no other server would share the port
             port = listener.getsockname()[1]
         listener = listen(settings.host, port, shared=True)
     with listener:
-        uvloop.run(_serve(blueprint, listener))
+        uvloop.run(_serve(plan, listener))
 
 
-def _check_siblings(settings: Settings) -> None:
+def _check_replicas(settings: Settings) -> None:
     if settings.cluster_port + settings.api_server_count > 65536:
         raise SetupError("the frontends' control ports count up from --cluster-port; lower it")
     has_nodes = settings.launcher == "ray" and os.environ.get("RAY_ADDRESS", "") not in (
@@ -92,24 +92,22 @@ def warn_if_open(address: str, settings: Settings) -> None:
         log.warning("anyone who can reach %s can use this server; set --api-key", address)
 
 
-async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
+async def _serve(plan: LaunchPlan, listener: socket.socket) -> None:
     signals = Signals()
-    settings = dataclasses.replace(blueprint.settings, cluster_token=blueprint.network.token)
+    settings = dataclasses.replace(plan.settings, cluster_token=plan.network.token)
     async with contextlib.AsyncExitStack() as stack:
         if settings.api_server_count > 1:
-            from baton.server.replicas.primary import FirstFrontend
+            from baton.server.replicas.primary import PrimaryFrontend
 
-            deployment: Deployment = FirstFrontend(blueprint, *listener.getsockname()[:2])
+            frontend: Frontend = PrimaryFrontend(plan, *listener.getsockname()[:2])
         else:
-            deployment = Deployment(blueprint)
-        stack.push_async_callback(deployment.close)
-        await deployment.start()
-        server = HttpServer(deployment.open_service(), deployment, settings, deployment.created)
+            frontend = Frontend(plan)
+        stack.push_async_callback(frontend.close)
+        await frontend.start()
+        server = HttpServer(frontend.open_service(), frontend, settings, frontend.created)
         serving = asyncio.create_task(server.serve([listener]))
-        watching = asyncio.create_task(_watch(deployment, blueprint, listener))
-        waiting = asyncio.create_task(
-            signals.wind_down(deployment.finish, settings.shutdown_timeout)
-        )
+        watching = asyncio.create_task(_watch(frontend, plan, listener))
+        waiting = asyncio.create_task(signals.wind_down(frontend.finish, settings.shutdown_timeout))
         done, _ = await asyncio.wait(
             [serving, watching, waiting], return_when=asyncio.FIRST_COMPLETED
         )
@@ -121,11 +119,11 @@ async def _serve(blueprint: Blueprint, listener: socket.socket) -> None:
         task.result()
 
 
-async def _watch(deployment: Deployment, blueprint: Blueprint, listener: socket.socket) -> None:
+async def _watch(frontend: Frontend, plan: LaunchPlan, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    await deployment.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
+    await frontend.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
     gc.freeze()  # a full collection over all that start-up made would stall every stream
-    await deployment.crew.log_workers()
-    log.info("serving %s at %s", blueprint.settings.model, url)
-    await deployment.watch()
+    await frontend.controller.log_workers()
+    log.info("serving %s at %s", plan.settings.model, url)
+    await frontend.watch()

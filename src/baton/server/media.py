@@ -10,7 +10,7 @@ from baton.errors import RequestError, SetupError
 from baton.media.fetch import Fetcher
 from baton.media.files import PASS_THROUGH, FileWrapper
 from baton.media.intake import Intake
-from baton.media.processor.client import Preparer
+from baton.media.processor.client import ProcessorClient
 from baton.media.processor.messages import Setup
 from baton.models.vllm_config import media_tokens
 from baton.protocol.media import Modality
@@ -24,7 +24,7 @@ def open_intake(settings: Settings, folder: Path) -> Intake:
     defaults = json.dumps(settings.mm_processor_kwargs, sort_keys=True)
     return Intake(
         _fetcher(settings),
-        Preparer(Setup(str(folder), limits, defaults), settings.mm_processor_timeout),
+        ProcessorClient(Setup(str(folder), limits, defaults), settings.mm_processor_timeout),
         limits,
         settings.limit_mm_per_prompt,
         shaping=msgspec.json.encode([defaults, limits]),

@@ -11,8 +11,8 @@ from operator import attrgetter
 from baton.errors import RequestError
 from baton.protocol.sequence import OPERATOR
 from baton.router.dispatcher import Observer
-from baton.router.handoff import Relay
-from baton.router.worker_state import Cause, Leg, Member
+from baton.router.handoff import RoutedSequence
+from baton.router.worker_state import Cause, Leg, WorkerState
 from baton.telemetry.metrics import Outcome
 from baton.telemetry.status import Departure, Flow, LegStatus, RequestStatus, RequestSummary
 
@@ -49,10 +49,12 @@ class RecentRequests:
         self._ended: deque[_Record] = deque()
         self._sequences = 0  # of those
 
-    def add(self, response_id: str, user: str, relays: list[Relay], prompt_tokens: int) -> None:
-        choices = [relay.legs for relay in relays]
+    def add(
+        self, response_id: str, user: str, seqs: list[RoutedSequence], prompt_tokens: int
+    ) -> None:
+        choices = [seq.legs for seq in seqs]
         self._records[response_id] = _Record(
-            response_id, user, relays[0].arrived, prompt_tokens, choices
+            response_id, user, seqs[0].arrived, prompt_tokens, choices
         )
 
     def alias(self, response_id: str, alias: str) -> None:
@@ -105,7 +107,7 @@ def latest(requests: Iterable[RequestSummary]) -> list[RequestSummary]:
 def _summarise(record: _Record) -> RequestSummary:
     now, legs = time.monotonic(), [leg for legs in record.choices for leg in legs]
     first = min((leg.first_token for leg in legs if leg.first_token is not None), default=None)
-    path = groupby(leg.member.info.id for legs in record.choices[:1] for leg in legs)
+    path = groupby(leg.worker.info.id for legs in record.choices[:1] for leg in legs)
     return RequestSummary(
         id=record.alias or record.id,
         arrived=round(time.time() - (now - record.arrived), 3),
@@ -143,19 +145,19 @@ def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
     return LegStatus(
         choice=choice,
         stage=leg.stage,
-        worker=leg.member.info.id,
+        worker=leg.worker.info.id,
         cause=leg.reason.cause,
         reason=reason,
-        cached_tokens=leg.tally.cached,
-        fetched_tokens=leg.tally.fetched,
-        computed_prompt_tokens=leg.tally.computed_prompt,
+        cached_tokens=leg.counts.cached,
+        fetched_tokens=leg.counts.fetched,
+        computed_prompt_tokens=leg.counts.computed_prompt,
         output_tokens=leg.tokens,
         routed_ms=_since(arrived, leg.opened),
         started_ms=_since(arrived, leg.started),
         computing_ms=_since(arrived, leg.computing),
         first_token_ms=_since(arrived, leg.first_token),
         ended_ms=_since(arrived, leg.closed),
-        transfer_ms=round(1000 * leg.tally.pull_seconds, 2),
+        transfer_ms=round(1000 * leg.counts.pull_seconds, 2),
     )
 
 
@@ -166,20 +168,20 @@ class RecentFlows(Observer):
         self._seconds: deque[tuple[int, Counter[tuple[str, str, Cause]]]]
         self._seconds = deque(maxlen=FLOW_SECONDS)
 
-    def began(self, relay: Relay, leg: Leg) -> None:
-        holders = [each for each in relay.legs if each.stage != "encode"]
+    def began(self, seq: RoutedSequence, leg: Leg) -> None:
+        holders = [each for each in seq.legs if each.stage != "encode"]
         if leg.stage == "encode" and holders:
             source, target = leg, holders[-1]
         elif leg in holders[1:]:
             source, target = holders[holders.index(leg) - 1], leg
         else:
             return
-        if source.member is not target.member:
+        if source.worker is not target.worker:
             second = int(time.monotonic())
             if not self._seconds or self._seconds[-1][0] != second:
                 self._seconds.append((second, Counter()))
             self._seconds[-1][1][
-                source.member.info.id, target.member.info.id, leg.reason.cause
+                source.worker.info.id, target.worker.info.id, leg.reason.cause
             ] += 1
 
     def flows(self) -> list[Flow]:
@@ -193,10 +195,10 @@ class RecentFlows(Observer):
 
 class RecentDepartures(Observer):
     def __init__(self) -> None:
-        self._left: deque[tuple[Member, float]] = deque(maxlen=_LISTED_DEPARTURES)
+        self._left: deque[tuple[WorkerState, float]] = deque(maxlen=_LISTED_DEPARTURES)
 
-    def departed(self, member: Member, now: float) -> None:
-        self._left.appendleft((member, now))
+    def departed(self, worker: WorkerState, now: float) -> None:
+        self._left.appendleft((worker, now))
 
     def departures(self) -> list[Departure]:
         """The latest first."""

@@ -19,9 +19,9 @@ from prometheus_client.registry import Collector
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Reply
 from baton.router.dispatcher import Observer
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 from baton.router.router import Router
-from baton.router.worker_state import Leg, Member
+from baton.router.worker_state import Leg, WorkerState
 from baton.telemetry.usage import cached_tokens, expansion
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,7 +43,7 @@ _TOKENS = {
     "encoded_media": "Rows of embeddings that workers computed.",
     "cached_media": "Rows that an embedding cache had.",
 }
-_OF_WORKERS: list[tuple[str, str, str, Callable[[Member], float]]] = [
+_OF_WORKERS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
     ("running", "gauge", "Sequences that it runs.", lambda w: w.load.running),
     ("waiting", "gauge", "Sequences that wait or are reserved.", lambda w: w.load.waiting),
     ("leases", "gauge", "Open leases.", lambda w: w.load.leases),
@@ -131,16 +131,16 @@ class Metrics(Observer):
         self._tokens = dict.fromkeys(_TOKENS, 0)
         self._routes: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[str] = Counter()
-        self._last_token: dict[Relay, float] = {}
+        self._last_token: dict[RoutedSequence, float] = {}
         self._shown = Totals()
         self._server, self._workers = _Section(self._of_server), _Section(self._of_workers)
-        self._listed: list[Member] = []
+        self._listed: list[WorkerState] = []
         self._listing = b""
         self._listing_expires = 0.0
 
     def totals(self) -> Totals:
-        relays, members = self._router.relays.values(), self._router.members
-        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in relays)
+        seqs, workers = self._router.seqs.values(), self._router.workers
+        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in seqs)
         counts: _Figures = {
             **{histogram.name: histogram.figures() for histogram in self._histograms},
             "tokens": dict(self._tokens),
@@ -149,37 +149,37 @@ class Metrics(Observer):
             "hand_offs": dict(self._hand_offs),
         }
         gauges: _Figures = {
-            "sequences": {"running": running, "waiting": len(relays) - running},
-            "backlog": {name: member.backlog for name, member in members.items() if member.backlog},
+            "sequences": {"running": running, "waiting": len(seqs) - running},
+            "backlog": {name: worker.backlog for name, worker in workers.items() if worker.backlog},
         }
         return Totals(counts, gauges)
 
     def scrape(self, others: Sequence[Totals] = ()) -> bytes:
         """`others` are the other frontends', always in one order, lest rounding lower a sum."""
         self._shown = sum(others, self.totals())
-        members, now = list(self._router.members.values()), time.monotonic()
-        if members != self._listed or now >= self._listing_expires:
+        workers, now = list(self._router.workers.values()), time.monotonic()
+        if workers != self._listed or now >= self._listing_expires:
             start = time.thread_time()
-            self._listed, self._listing = members, self._workers.write()
+            self._listed, self._listing = workers, self._workers.write()
             self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
         return self._server.write() + self._listing
 
-    def began(self, relay: Relay, leg: Leg) -> None:
+    def began(self, seq: RoutedSequence, leg: Leg) -> None:
         self._routes[leg.stage, leg.reason.cause] += 1
-        first = next((each for each in relay.legs if each.stage != "encode"), leg)
+        first = next((each for each in seq.legs if each.stage != "encode"), leg)
         if leg.stage != "encode" and leg is not first:
             self._hand_offs[leg.reason.cause] += 1
 
-    def token(self, relay: Relay, token: Token, now: float) -> None:
-        if not relay.forwards:
+    def token(self, seq: RoutedSequence, token: Token, now: float) -> None:
+        if not seq.forwards:
             self._tokens["generation"] += 1
         elif not (token.reply and token.reply.data and is_stream(token.reply)):
             return  # a whole reply does not say when its tokens came
-        if (last := self._last_token.get(relay)) is None:
-            self._first_token(relay, now)
+        if (last := self._last_token.get(seq)) is None:
+            self._first_token(seq, now)
         else:
             self._gap.add(now - last)
-        self._last_token[relay] = now
+        self._last_token[seq] = now
 
     def count_usage(self, prompt: int, cached: int, generation: int) -> None:
         """For a reply that is passed through, whose pieces are not tokens."""
@@ -187,33 +187,33 @@ class Metrics(Observer):
         self._tokens["cached"] += cached
         self._tokens["generation"] += generation
 
-    def ended(self, relay: Relay, now: float) -> None:
-        self._last_token.pop(relay, None)
-        for leg in relay.legs:
+    def ended(self, seq: RoutedSequence, now: float) -> None:
+        self._last_token.pop(seq, None)
+        for leg in seq.legs:
             if leg.stage == "encode":
-                self._tokens["encoded_media"] += leg.tally.computed_prompt
-                self._tokens["cached_media"] += leg.tally.cached
+                self._tokens["encoded_media"] += leg.counts.computed_prompt
+                self._tokens["cached_media"] += leg.counts.cached
                 continue
-            self._tokens["computed_prompt"] += leg.tally.computed_prompt
-            if leg.tally.fetched:
-                self._tokens["fetched"] += leg.tally.fetched
-                self._transfer.add(leg.tally.pull_seconds)
+            self._tokens["computed_prompt"] += leg.counts.computed_prompt
+            if leg.counts.fetched:
+                self._tokens["fetched"] += leg.counts.fetched
+                self._transfer.add(leg.counts.pull_seconds)
 
-    def _first_token(self, relay: Relay, now: float) -> None:
-        self._ttft.add(now - relay.arrived)
-        computing = next((leg.computing for leg in relay.legs if leg.computing), now)
-        self._queue.add(computing - relay.arrived)
-        leg = next(leg for leg in relay.legs if leg.tokens)
+    def _first_token(self, seq: RoutedSequence, now: float) -> None:
+        self._ttft.add(now - seq.arrived)
+        computing = next((leg.computing for leg in seq.legs if leg.computing), now)
+        self._queue.add(computing - seq.arrived)
+        leg = next(leg for leg in seq.legs if leg.tokens)
         # As in `usage`, a shared prompt counts once.
-        if leg.reason.cause != "choice" and not relay.forwards:
-            self._tokens["prompt"] += relay.prompt_length + expansion(relay)
-            self._tokens["cached"] += cached_tokens(relay)
+        if leg.reason.cause != "choice" and not seq.forwards:
+            self._tokens["prompt"] += seq.prompt_length + expansion(seq)
+            self._tokens["cached"] += cached_tokens(seq)
 
     def _of_server(self) -> Iterator[Metric]:
         counts, sequences = self._shown.counts, self._shown.gauges["sequences"]
-        members = self._router.members.values()
-        pinned = sum(member.load.pages.pinned for member in members)
-        pages = sum(member.info.limits.pages for member in members)
+        workers = self._router.workers.values()
+        pinned = sum(worker.load.pages.pinned for worker in workers)
+        pages = sum(worker.info.limits.pages for worker in workers)
         for name, text, value in [
             ("num_requests_running", "Sequences that have been in a step.", sequences["running"]),
             ("num_requests_waiting", "Sequences that have not.", sequences["waiting"]),
@@ -246,15 +246,15 @@ class Metrics(Observer):
         )
 
     def _of_workers(self) -> Iterator[Metric]:
-        members = self._router.members.values()
+        workers = self._router.workers.values()
         backlogs = self._shown.gauges["backlog"]
 
-        def backlog(member: Member) -> float:
-            return backlogs.get(member.info.id, 0.0)
+        def backlog(worker: WorkerState) -> float:
+            return backlogs.get(worker.info.id, 0.0)
 
         owed = ("backlog_seconds", "gauge", "Predicted prefill that it owes.", backlog)
         for name, kind, text, read in [*_OF_WORKERS, owed]:
-            samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in members]
+            samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in workers]
             yield self._metric(f"baton:worker_{name}", kind, text, samples)
 
     def _metric(

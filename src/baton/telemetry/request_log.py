@@ -2,16 +2,16 @@
 
 from baton.log import note
 from baton.router.dispatcher import Observer
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 from baton.router.worker_state import Leg
 
 
-class Journal(Observer):
-    def began(self, relay: Relay, leg: Leg) -> None:
+class LegLogger(Observer):
+    def began(self, seq: RoutedSequence, leg: Leg) -> None:
         note(
             "leg_routed",
-            relay.request,
-            worker=leg.member.info.id,
+            seq.request,
+            worker=leg.worker.info.id,
             sequence=leg.id.sequence,
             epoch=leg.id.epoch,
             stage=leg.stage,

@@ -17,7 +17,7 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.errors import SetupError
-from baton.router.handoff import Relay
+from baton.router.handoff import RoutedSequence
 from baton.router.worker_state import Leg
 
 _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
@@ -49,7 +49,7 @@ class Traces:
         name: str,
         headers: Mapping[str, str],
         arrived: float,
-        relays: Sequence[Relay],
+        seqs: Sequence[RoutedSequence],
         details: Mapping[str, object],
     ) -> None:
         clock = _Clock()
@@ -64,22 +64,22 @@ class Traces:
                     span.set_attribute(_NAMES.get(key, f"baton.{key}"), value)
             if details["outcome"] == "failed":
                 span.set_status(StatusCode.ERROR)
-            for choice, relay in enumerate(relays[:_MAX_SEQUENCES]):
-                for leg in relay.legs:
+            for choice, seq in enumerate(seqs[:_MAX_SEQUENCES]):
+                for leg in seq.legs:
                     self._write_leg(choice, leg, set_span_in_context(span), clock)
         span.end(clock.at(None))
 
     def _write_leg(self, choice: int, leg: Leg, parent: Context, clock: "_Clock") -> None:
         attributes: dict[str, str | float] = {
-            "baton.worker": leg.member.info.id,
+            "baton.worker": leg.worker.info.id,
             "baton.choice": choice,
             "baton.cause": leg.reason.cause,
             "baton.reason": leg.reason.text,
-            "baton.cached_tokens": leg.tally.cached,
-            "baton.fetched_tokens": leg.tally.fetched,
-            "baton.computed_prompt_tokens": leg.tally.computed_prompt,
+            "baton.cached_tokens": leg.counts.cached,
+            "baton.fetched_tokens": leg.counts.fetched,
+            "baton.computed_prompt_tokens": leg.counts.computed_prompt,
             "baton.output_tokens": leg.tokens,
-            "baton.transfer_seconds": leg.tally.pull_seconds,
+            "baton.transfer_seconds": leg.counts.pull_seconds,
         }
         span = self._tracer.start_span(
             leg.stage, parent, attributes=attributes, start_time=clock.at(leg.opened)

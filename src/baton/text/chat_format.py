@@ -12,7 +12,7 @@ from baton.protocol.media import Item
 from baton.text.conversation import Conversation, Function, Medium, Turn, parts_of, text_of
 from baton.text.grammar.compile import bounded
 from baton.text.template.placeholders import Placeholders
-from baton.text.template.prompt import Prompter
+from baton.text.template.prompt import PromptRenderer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.tools.formats import (
@@ -23,11 +23,11 @@ from baton.text.tools.formats import (
     MISTRAL_ARGS,
     MISTRAL_LIST,
     THINK,
-    Notation,
     Thinking,
+    ToolCallFormat,
 )
 from baton.text.tools.grammar import reply_grammar
-from baton.text.tools.parser import NAME, Reader
+from baton.text.tools.parser import NAME, OutputParser
 from baton.text.traced import is_trusted, plain
 
 CallFormat = Literal["auto", "hermes", "llama3_json", "mistral"]
@@ -39,17 +39,17 @@ _MAX_NAME = 128
 
 
 @dataclass(frozen=True)
-class Script:
+class RenderedPrompt:
     text: str  # the prompt, with its special tokens written out
     grammar: str | None
     markers: frozenset[int]  # special tokens whose spelling a reader must be shown
-    reader: Callable[[], Reader]
+    parser: Callable[[], OutputParser]
     source: str  # what is tokenised: the same, `Traced`, with each item's text for its placeholder
     items: tuple[Item, ...]  # in the prompt's order
     lacks_start: bool  # the tokeniser is to add its special tokens
 
 
-class Dialect:
+class ChatFormat:
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -59,25 +59,25 @@ class Dialect:
     ) -> None:
         self._tokenizer = tokenizer
         self._placeholders = template.placeholders
-        self._prompter = Prompter(
-            tokenizer, template, _notations(tokenizer, calls), forced=calls != "auto"
+        self._prompter = PromptRenderer(
+            tokenizer, template, _call_formats(tokenizer, calls), forced=calls != "auto"
         )
         hinted = template.mentions(THINK, END_THINK) or tokenizer.token_id(END_THINK) is not None
         self._thinks = reasoning == "think" or (reasoning == "auto" and hinted)
 
-    def prepare(self, conversation: Conversation) -> Script:
+    def prepare(self, conversation: Conversation) -> RenderedPrompt:
         names = _callable(conversation)
         text = self._prompter.write(conversation)
-        notation, thinking = self._prompter.notation, self._thinking(conversation, text)
-        tags = (notation.tags if names else ()) + (
+        call_format, thinking = self._prompter.call_format, self._thinking(conversation, text)
+        tags = (call_format.tags if names else ()) + (
             () if thinking == "never" else (THINK, END_THINK)
         )
         ids = {tag: token for tag in tags if (token := self._tokenizer.token_id(tag)) is not None}
-        grammar = reply_grammar(conversation, notation, thinking, ids)
+        grammar = reply_grammar(conversation, call_format, thinking, ids)
         reader = functools.partial(
-            Reader,
+            OutputParser,
             thinking,
-            notation,
+            call_format,
             names,
             parallel=conversation.parallel,
             enforced=grammar is not None,
@@ -86,7 +86,9 @@ class Dialect:
         )
         markers = frozenset(ids.values()) & self._tokenizer.special_ids
         if not (placeholders := self._placeholders):
-            return Script(plain(text), grammar, markers, reader, text, (), lacks_start=False)
+            return RenderedPrompt(
+                plain(text), grammar, markers, reader, text, (), lacks_start=False
+            )
         media = conversation.media()
         source, items = placeholders.fill(text, media)
         if len(items) < len(media):
@@ -94,7 +96,7 @@ class Dialect:
         # A processor adds them, unless its template has written the first itself.
         start = self._tokenizer.special_tokens.get("bos_token")
         lacks_start = not (start and text.startswith(start) and is_trusted(text, 0, len(start)))
-        return Script(plain(text), grammar, markers, reader, source, items, lacks_start)
+        return RenderedPrompt(plain(text), grammar, markers, reader, source, items, lacks_start)
 
     def _left_out(self, conversation: Conversation, placeholders: Placeholders) -> RequestError:
         """Names a part that makes no difference to the prompt's count of placeholders."""
@@ -128,14 +130,14 @@ class Dialect:
         return "open" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
 
 
-def _notations(tokenizer: Tokenizer, calls: CallFormat) -> list[Notation]:
+def _call_formats(tokenizer: Tokenizer, calls: CallFormat) -> list[ToolCallFormat]:
     """Those that `calls` allows, with the one that the tokeniser suggests first."""
     mistral = [MISTRAL_LIST, MISTRAL_ARGS]
     if tokenizer.token_id(ARGS) is not None:
         mistral.reverse()
     families = {"hermes": [HERMES], "llama3_json": [LLAMA], "mistral": mistral}
     allowed = [HERMES, *mistral, LLAMA] if calls == "auto" else families[calls]
-    return sorted(allowed, key=lambda notation: tokenizer.token_id(notation.opener) is None)
+    return sorted(allowed, key=lambda call_format: tokenizer.token_id(call_format.opener) is None)
 
 
 def _callable(conversation: Conversation) -> frozenset[str]:

@@ -63,7 +63,7 @@ class Agent:
         self._staging = Arena(_SLOTS, self.slot_bytes, shared=False)
         # A slot's number stands for one in each.
         self._on_device = {
-            arena: DeviceArena(_SLOTS, self.slot_bytes, arena.ferry)
+            arena: DeviceArena(_SLOTS, self.slot_bytes, arena.copier)
             for arena in arenas
             if isinstance(arena, DeviceArena)
         }

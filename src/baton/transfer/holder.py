@@ -19,7 +19,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, Transfer
 from baton.transfer import wire
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.transports import Shm, Tcp
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
@@ -38,7 +38,7 @@ class Lender(Protocol):
 class Holder:
     def __init__(
         self,
-        routes: Routes,
+        routes: Transports,
         lender: Lender,
         advertise_host: str,
         guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
@@ -136,7 +136,7 @@ class Holder:
 
     def _lend(self, connection: socket.socket, opening: wire.Open) -> str:
         store, lease = self._routes.stores[opening.fingerprint], opening.lease
-        carrier = self._routes.carriers[opening.transfer]
+        transport = self._routes.carriers[opening.transfer]
         while True:
             want = wire.receive(connection, wire.Want)
             extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
@@ -146,8 +146,8 @@ class Holder:
             with store.lending(wanted, rows, opening.transfer, connection) as (memory, blocks):
                 wire.send(connection, _as_lent(extent, want.first, blocks))
                 if blocks:
-                    carrier.send(connection, memory, blocks)
-                    if not carrier.pushes:
+                    transport.send(connection, memory, blocks)
+                    if not transport.pushes:
                         wire.receive(connection, wire.Confirm)
                     if not self._lender.has_lease(lease):
                         return "the lease ended during the copy"

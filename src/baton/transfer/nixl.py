@@ -76,7 +76,7 @@ class Nixl:
                         at = next(places) * size
                         target = arena.memory[at : at + size]
                         if isinstance(arena, DeviceArena):
-                            arena.ferry.copy(target, landed)
+                            arena.copier.copy(target, landed)
                         else:
                             # Unlike an assignment to the view, this copies without the GIL.
                             np.copyto(np.frombuffer(target, np.uint8), landed)

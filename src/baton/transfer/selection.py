@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from baton.protocol.workers import Endpoint, Transfer
 from baton.transfer.store import Store
-from baton.transfer.transports import Carrier, Shm, Tcp
+from baton.transfer.transports import Shm, Tcp, Transport
 
 if TYPE_CHECKING:
     from baton.transfer.nixl import Nixl
@@ -24,7 +24,7 @@ _OFFERS: dict[Transfer | None, tuple[Transfer, ...]] = {
 }
 
 
-class Routes:
+class Transports:
     def __init__(
         self,
         transfer: Transfer | None,
@@ -42,7 +42,7 @@ class Routes:
         self.incarnation = incarnation
         self.bind_host = bind_host
         self.data_ports = data_ports
-        self.carriers: dict[Transfer, Carrier[Any]] = {"shm": Shm(), "tcp": Tcp()}
+        self.carriers: dict[Transfer, Transport[Any]] = {"shm": Shm(), "tcp": Tcp()}
         self._nixl: Nixl | None = None
         if transfer == "nixl":
             from baton.transfer import nixl

@@ -24,7 +24,7 @@ _SLOT_BYTES = 64 << 20  # a slice may get to move only one between two steps
 _PATIENCE_SECONDS = 2.0
 
 
-class Ferry(Protocol):
+class PageCopier(Protocol):
     """A back end's side. Memory is a slice of what `allot` gave, or of what `pin` was given.
 
     Any thread may call, and a copy has ended when its call returns.
@@ -37,9 +37,9 @@ class Ferry(Protocol):
     def allot(self, size: int) -> tuple[Any, int]:
         """Bytes on the device, and their address."""
 
-    def export(self, pages: list[int], tokens: int, target: Any) -> None: ...
+    def read_pages(self, pages: list[int], tokens: int, target: Any) -> None: ...
 
-    def absorb(self, pages: list[int], source: Any) -> None: ...
+    def write_pages(self, pages: list[int], source: Any) -> None: ...
 
     def copy(self, target: Any, source: Any) -> None: ...
 
@@ -47,10 +47,10 @@ class Ferry(Protocol):
 class DeviceArena:
     """Equal blocks on a back end's device, which only NIXL can reach."""
 
-    def __init__(self, blocks: int, block_bytes: int, ferry: Ferry) -> None:
+    def __init__(self, blocks: int, block_bytes: int, copier: PageCopier) -> None:
         self.block_bytes, self.size = block_bytes, blocks * block_bytes
-        self.ferry, self.gpu = ferry, ferry.gpu
-        self.memory, self.start = ferry.allot(self.size)
+        self.copier, self.gpu = copier, copier.gpu
+        self.memory, self.start = copier.allot(self.size)
 
 
 class _Slots:
@@ -97,16 +97,16 @@ class _Slots:
 
 class Staging:
     def __init__(
-        self, ferry: Ferry, pages: int, page_bytes: int, *, shared: bool, direct: bool
+        self, copier: PageCopier, pages: int, page_bytes: int, *, shared: bool, direct: bool
     ) -> None:
         """`direct` adds slots on the device, for NIXL."""
         self.batch = max(1, min(pages, _SLOT_BYTES // page_bytes))
-        self._ferry = ferry
+        self._copier = copier
         self._out, self._in = _Slots(range(_SLOTS)), _Slots(range(_SLOTS, 2 * _SLOTS))
         blocks = 2 * _SLOTS * self.batch
         self._host = Arena(blocks, page_bytes, shared=shared)
-        ferry.pin(self._host.memory)
-        self.exposed = DeviceArena(blocks, page_bytes, ferry) if direct else self._host
+        copier.pin(self._host.memory)
+        self.exposed = DeviceArena(blocks, page_bytes, copier) if direct else self._host
 
     def expect(self, targets: list[int]) -> None:
         pass
@@ -123,7 +123,7 @@ class Staging:
                 yield self._host, []
                 return
             place, memory = self._place(slot, len(pages), transfer)
-            self._ferry.export(pages, min(filled, len(pages) * PAGE_TOKENS), memory)
+            self._copier.read_pages(pages, min(filled, len(pages) * PAGE_TOKENS), memory)
             with self._out.waiting_on(connection):
                 yield place
 
@@ -137,7 +137,7 @@ class Staging:
             place, memory = self._place(slot, len(targets), transfer)
             with self._in.waiting_on(connection):
                 yield place
-            self._ferry.absorb(targets, memory)
+            self._copier.write_pages(targets, memory)
 
     def close(self) -> None:
         self._host.close()

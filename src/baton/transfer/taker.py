@@ -10,7 +10,7 @@ from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
 from baton.protocol.workers import Transfer
 from baton.transfer import wire
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.store import Store
 
 _LAST_BLOCKS = 8  # what a step of the default size fills
@@ -19,7 +19,9 @@ _LAST_BLOCKS = 8  # what a step of the default size fills
 class Taker:
     """One pull. `abandon` may be called from any thread."""
 
-    def __init__(self, routes: Routes, source: Source, store: Store, fingerprint: bytes) -> None:
+    def __init__(
+        self, routes: Transports, source: Source, store: Store, fingerprint: bytes
+    ) -> None:
         self.seconds = 0.0  # that the latest copy took
         self._routes = routes
         self._peer = source.endpoint
@@ -72,7 +74,7 @@ class Taker:
     def _copy(
         self, connection: socket.socket, transfer: Transfer, first: int, targets: list[int]
     ) -> Iterator[int]:
-        carrier, store = self._routes.carriers[transfer], self._store
+        transport, store = self._routes.carriers[transfer], self._store
         proof = wire.proof(self._routes.token, *self._subject)
         opening = wire.Open(proof, *self._subject, transfer)
         wire.send(connection, opening, wire.Want(first, min(len(targets), store.batch)))
@@ -86,12 +88,12 @@ class Taker:
             now, first = targets[:count], first + count
             targets = [] if extent.final else targets[count:]
             more = [wire.Want(first, min(len(targets), store.batch))] if targets else []
-            if carrier.pushes or not count:
+            if transport.pushes or not count:
                 wire.send(connection, *more)
             if count:
                 with store.landing(now, transfer, connection) as (memory, places):
-                    carrier.receive(connection, memory, extent.blocks, places)
-                    if not carrier.pushes:
+                    transport.receive(connection, memory, extent.blocks, places)
+                    if not transport.pushes:
                         wire.send(connection, wire.Confirm(), *more)
                     wire.receive(connection, wire.Intact)
                 self.seconds = time.perf_counter() - start

@@ -26,7 +26,7 @@ def checksum(block: memoryview) -> bytes:
     return xxhash.xxh3_64_digest(block)
 
 
-class Carrier(Protocol[M_contra]):
+class Transport(Protocol[M_contra]):
     pushes: bool  # the copy out of the holder's memory has ended when `send` returns
 
     def send(self, connection: socket.socket, arena: M_contra, blocks: list[int]) -> None: ...

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import zmq
 
-from baton.cluster.channel import Link
-from baton.protocol.joining import Frontend
+from baton.cluster.channel import ControlClient
+from baton.protocol.joining import FrontendAddress
 from baton.protocol.messages import HEARTBEAT_SECONDS, Hello, ToFrontend, ToWorker
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 
 @dataclass(eq=False)
 class Peer:
-    link: Link
+    link: ControlClient
     heard: float
-    guest: Frontend | None  # None for a keeper
+    guest: FrontendAddress | None  # None for a keeper
     name: str | None = None  # its incarnation, once it has welcomed the worker
 
 
@@ -39,8 +39,8 @@ class Frontends:
         self._hello = hello
         self._poller = zmq.Poller()
         self._peers: dict[zmq.Socket[bytes], Peer] = {}
-        self._listed: Sequence[Frontend] = ()
-        self._shunned: set[Frontend] = set()
+        self._listed: Sequence[FrontendAddress] = ()
+        self._shunned: set[FrontendAddress] = set()
         self._attendant: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
 
     @property
@@ -51,8 +51,8 @@ class Frontends:
     def guests(self) -> int:
         return sum(peer.guest is not None for peer in self.welcomed.values())
 
-    def dial(self, address: str, now: float, guest: Frontend | None = None) -> None:
-        link = Link(address, self._hello())
+    def dial(self, address: str, now: float, guest: FrontendAddress | None = None) -> None:
+        link = ControlClient(address, self._hello())
         self._peers[link.inbox] = Peer(link, now, guest)
         self._poller.register(link.inbox, zmq.POLLIN)
         if self._attendant:
@@ -87,7 +87,7 @@ class Frontends:
         for peer in self.welcomed.values():
             peer.link.send([message])
 
-    def introduce(self, frontends: Sequence[Frontend]) -> None:
+    def introduce(self, frontends: Sequence[FrontendAddress]) -> None:
         self._listed = frontends
         self._shunned.intersection_update(frontends)
 

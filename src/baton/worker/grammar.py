@@ -23,7 +23,7 @@ import msgspec
 import psutil
 
 from baton.engine.engine import Engine
-from baton.engine.state import Slot
+from baton.engine.state import SequenceState
 from baton.protocol.masks import Answer, Ask
 
 log = logging.getLogger(__name__)
@@ -58,37 +58,37 @@ class Masks:
         self._folder = folder
         self._changing = changing
         self._start_thread = start_thread
-        self._followed: dict[Slot, _Followed] = {}
-        self._awaited: dict[int, Slot] = {}  # the oldest comes first
-        self._suspects: list[Slot] = []  # it is the first one's turn
+        self._followed: dict[SequenceState, _Followed] = {}
+        self._awaited: dict[int, SequenceState] = {}  # the oldest comes first
+        self._suspects: list[SequenceState] = []  # it is the first one's turn
         self._closed = False
         self._keys = itertools.count()
         # Bounded by the slots, since each has at most one mask asked for.
         self._outbox: SimpleQueue[Ask | None] | None = None
 
-    def ask(self, slot: Slot) -> None:
-        followed = self._followed.setdefault(slot, _Followed(next(self._keys)))
-        if followed.key in self._awaited or slot in self._suspects[1:]:
+    def ask(self, seq: SequenceState) -> None:
+        followed = self._followed.setdefault(seq, _Followed(next(self._keys)))
+        if followed.key in self._awaited or seq in self._suspects[1:]:
             return  # it is asked for when that answer comes, or in its turn
-        grammar = slot.sampling.grammar if followed.sent is None else None
-        tokens = slot.tokens[followed.sent or slot.prompt_length :]
-        followed.sent, followed.asked_at = len(slot.tokens), time.monotonic()
-        self._awaited[followed.key] = slot
+        grammar = seq.sampling.grammar if followed.sent is None else None
+        tokens = seq.tokens[followed.sent or seq.prompt_length :]
+        followed.sent, followed.asked_at = len(seq.tokens), time.monotonic()
+        self._awaited[followed.key] = seq
         if self._outbox is None:
             self._outbox = SimpleQueue()
             self._start_thread("baton-masks", self._run_process, self._outbox)
         self._outbox.put(Ask(followed.key, tokens, grammar))
 
-    def forget(self, slot: Slot) -> None:
-        if followed := self._followed.pop(slot, None):
+    def forget(self, seq: SequenceState) -> None:
+        if followed := self._followed.pop(seq, None):
             self._awaited.pop(followed.key, None)
             if self._outbox:
                 self._outbox.put(Ask(followed.key, None))
-            self._end_turn(slot)
+            self._end_turn(seq)
 
-    def is_due(self, slot: Slot) -> bool:
+    def is_due(self, seq: SequenceState) -> bool:
         """Whether its mask is still to come, and likely to come at once."""
-        return slot.mask is None and slot in self._followed and self._followed[slot].quick
+        return seq.mask is None and seq in self._followed and self._followed[seq].quick
 
     def close(self) -> None:
         self._closed = True
@@ -141,23 +141,23 @@ class Masks:
         if not self._awaited:  # an idle worker is not woken
             return now
         with self._changing():
-            return next((self._followed[slot].asked_at for slot in self._awaited.values()), now)
+            return next((self._followed[seq].asked_at for seq in self._awaited.values()), now)
 
     def _receive(self, engine: Engine, answer: Answer) -> None:
-        if (slot := self._awaited.pop(answer.key, None)) is None:
+        if (seq := self._awaited.pop(answer.key, None)) is None:
             return
-        self._end_turn(slot)
+        self._end_turn(seq)
         if answer.error is not None:
             cause = answer.error.partition("\n")[0][:500]
             reason = f"its grammar could not be followed: {cause}"
-            engine.mask_failed(slot, reason, time.monotonic())
+            engine.mask_failed(seq, reason, time.monotonic())
             return
-        followed = self._followed[slot]
+        followed = self._followed[seq]
         followed.quick, followed.losses = answer.quick, 0
-        if followed.sent == len(slot.tokens):
-            engine.masked(slot, answer.mask.ljust(-(-slot.sampling.vocab // 8), b"\0"))
+        if followed.sent == len(seq.tokens):
+            engine.masked(seq, answer.mask.ljust(-(-seq.sampling.vocab // 8), b"\0"))
         else:
-            self.ask(slot)
+            self.ask(seq)
 
     def _start_again(self, engine: Engine) -> None:
         self._outbox = None
@@ -167,7 +167,7 @@ class Masks:
         for followed in self._followed.values():
             followed.sent, followed.quick = None, False
         on_trial = next(iter(self._suspects), None)
-        self._suspects += [slot for slot in awaited.values() if slot not in self._suspects]
+        self._suspects += [seq for seq in awaited.values() if seq not in self._suspects]
         if on_trial:
             self._followed[on_trial].losses += 1
             if self._followed[on_trial].losses == _MAX_LOSSES:
@@ -177,10 +177,10 @@ class Masks:
         if self._suspects:
             self.ask(self._suspects[0])
 
-    def _end_turn(self, slot: Slot) -> None:
+    def _end_turn(self, seq: SequenceState) -> None:
         """Takes a slot off the suspects, if it is one, and asks for the next."""
-        if slot in self._suspects:
-            self._suspects.remove(slot)
+        if seq in self._suspects:
+            self._suspects.remove(seq)
             if self._suspects:
                 self.ask(self._suspects[0])
 

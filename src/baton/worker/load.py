@@ -72,12 +72,12 @@ def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
 
 def _load_torch(spec: WorkerSpec, fingerprint: Fingerprint, shared: bool) -> Loaded:
     from baton.backends.torch.backend import TorchBackend
-    from baton.backends.torch.page_copier import TorchFerry
+    from baton.backends.torch.page_copier import TorchPageCopier
     from baton.models.networks import builder
 
     backend = TorchBackend(fingerprint, builder(weights_folder(spec), fingerprint.config), spec)
     store = Staging(
-        TorchFerry(backend),
+        TorchPageCopier(backend),
         backend.pages,
         fingerprint.config.page_bytes,
         shared=shared,

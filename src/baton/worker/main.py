@@ -28,7 +28,7 @@ def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
     logs.configure(f"{spec.id} rank {spec.rank}" if spec.rank else spec.id, spec.log_format)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())
-    threading.Thread(target=_end_with_keeper, daemon=True).start()
+    threading.Thread(target=_end_with_owner, daemon=True).start()
     try:
         _work(settle(spec))
     except SetupError as error:
@@ -58,7 +58,7 @@ def _work(spec: WorkerSpec) -> None:
             worker.run()
 
 
-def _end_with_keeper() -> None:
+def _end_with_owner() -> None:
     os.read(sys.stdin.fileno(), 1)
     # By a signal, so that a file that is half written gets removed.
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)

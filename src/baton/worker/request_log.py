@@ -6,7 +6,7 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import WorkerSpec
 
 
-class Journal:
+class RequestLogger:
     def __init__(self, spec: WorkerSpec) -> None:
         self._worker = spec.id
         self._enabled = spec.log_requests

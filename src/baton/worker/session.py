@@ -7,35 +7,35 @@ from typing import Protocol
 from baton.errors import SetupError
 from baton.models.loading import check_can_start
 from baton.protocol.messages import (
-    Became,
+    AttachFrontends,
+    AttachRefused,
     CachedMedia,
     CacheEvents,
     Counted,
     Dismissed,
     Hello,
-    Introduce,
     Leave,
     Leaving,
     Ready,
     Rejected,
     Report,
+    RoleChanged,
     SetRole,
     Status,
     ToFrontend,
-    TurnedAway,
     Welcome,
 )
 from baton.protocol.workers import WorkerInfo, WorkerSpec
 from baton.worker.frontends import Frontends, Peer
-from baton.worker.request_log import Journal
+from baton.worker.request_log import RequestLogger
 
 log = logging.getLogger(__name__)
 
-Courtesy = Welcome | Rejected | Introduce | SetRole | Leave | Dismissed
+SessionMessage = Welcome | Rejected | AttachFrontends | SetRole | Leave | Dismissed
 News = Report | Counted | CacheEvents | CachedMedia
 
 
-class Servant(Protocol):
+class WorkerHooks(Protocol):
     def describe(self) -> WorkerInfo: ...
     def tell_status(self) -> None: ...
     def stop(self) -> None: ...
@@ -47,10 +47,10 @@ class Servant(Protocol):
         """Gives up its legs, and keeps nothing of it."""
 
 
-class Presence:
-    def __init__(self, spec: WorkerSpec, servant: Servant) -> None:
+class Sessions:
+    def __init__(self, spec: WorkerSpec, servant: WorkerHooks) -> None:
         self.frontends = Frontends(lambda: Hello(spec.token, servant.describe()))
-        self.journal = Journal(spec)
+        self.journal = RequestLogger(spec)
         self.role = spec.role
         self._spec = spec
         self._servant = servant
@@ -106,23 +106,23 @@ class Presence:
         elif not self.frontends.welcomed:
             self._servant.stop()
 
-    def handle(self, peer: Peer, message: Courtesy, now: float) -> None:
+    def handle(self, peer: Peer, message: SessionMessage, now: float) -> None:
         match message:
             case Welcome():
                 self._servant.forget_frontend(message.frontend, now)
                 self.frontends.welcome(peer, message.frontend)
-                peer.link.send([Ready(), *[Became(self.role)] * bool(peer.guest)])
+                peer.link.send([Ready(), *[RoleChanged(self.role)] * bool(peer.guest)])
             case Rejected() if peer.guest:
                 self.frontends.hang_up(peer, for_good=True)
                 for keeper in self.frontends.keepers:
-                    keeper.link.send([TurnedAway(peer.guest.address, message.reason)])
+                    keeper.link.send([AttachRefused(peer.guest.address, message.reason)])
             case Rejected():
                 raise SetupError(f"the frontend refused it: {message.reason}")
-            case Introduce():
+            case AttachFrontends():
                 self.frontends.introduce(message.frontends)
             case SetRole():
                 self.role = message.role
-                self.frontends.broadcast(Became(message.role))
+                self.frontends.broadcast(RoleChanged(message.role))
             case Leave():
                 self._leaving = self._leaving or Leaving(for_good=True)
                 self._servant.tell_status()

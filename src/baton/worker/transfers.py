@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 from baton.engine.cache.pulls import Fetch
 from baton.engine.engine import Engine
-from baton.engine.media.inputs import Delivery
+from baton.engine.media.inputs import EmbeddingFetch
 from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
 from baton.transfer.arena import Arena
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.transfer.store import Store
 from baton.transfer.taker import Taker
 from baton.transfer.wire import Denial, TransferError
@@ -18,14 +18,14 @@ from baton.transfer.wire import Denial, TransferError
 log = logging.getLogger(__name__)
 
 
-class Copies:
+class Transfers:
     """Its methods are called with the worker's lock held, which `changing` takes."""
 
     def __init__(
         self,
         pages: Store,
         fingerprint: Fingerprint,
-        routes: Routes,
+        routes: Transports,
         changing: Callable[[], AbstractContextManager[Engine]],
         start_thread: Callable[..., None],
     ) -> None:
@@ -35,20 +35,20 @@ class Copies:
         self._routes = routes
         self._changing = changing
         self._start_thread = start_thread
-        self._takers: dict[Fetch | Delivery, Taker] = {}
+        self._takers: dict[Fetch | EmbeddingFetch, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
         taker = Taker(self._routes, fetch.source, self._pages, self._digest)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
 
-    def deliver(self, delivery: Delivery) -> None:
+    def deliver(self, delivery: EmbeddingFetch) -> None:
         arena = Arena(pages_for(delivery.rows), self._block_bytes, shared=False)
         taker = Taker(self._routes, delivery.source, arena, self._media_digest)
         self._takers[delivery] = taker
         self._start_thread("baton-pull", self._deliver, delivery, taker, arena.memory)
 
-    def abandon(self, pull: Fetch | Delivery) -> None:
+    def abandon(self, pull: Fetch | EmbeddingFetch) -> None:
         if taker := self._takers.pop(pull, None):
             taker.abandon()
 
@@ -65,17 +65,17 @@ class Copies:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)
 
-    def _deliver(self, delivery: Delivery, taker: Taker, memory: memoryview) -> None:
+    def _deliver(self, delivery: EmbeddingFetch, taker: Taker, memory: memoryview) -> None:
         with self._noting_failure(delivery):
             for rows in taker.pull(0, list(range(pages_for(delivery.rows)))):
                 with self._changing() as engine:
-                    engine.deliveries.fill(delivery, rows, memory)
+                    engine.encoder_inputs.fill(delivery, rows, memory)
         with self._changing() as engine:
             self._takers.pop(delivery, None)
-            engine.deliveries.stopped(delivery)
+            engine.encoder_inputs.stopped(delivery)
 
     @contextmanager
-    def _noting_failure(self, pull: Fetch | Delivery) -> Iterator[None]:
+    def _noting_failure(self, pull: Fetch | EmbeddingFetch) -> Iterator[None]:
         try:
             yield
         except TransferError as error:

@@ -19,26 +19,26 @@ from msgspec.structs import replace
 
 from baton.backends.backend import Backend
 from baton.cluster.host import topology as host
-from baton.cluster.host.cores import Mark
+from baton.cluster.host.cores import CoreMark
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
-from baton.engine.grammar import Constrain, Unconstrain
+from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
-from baton.engine.media.inputs import Decline, Delivery
+from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.engine.scheduler import Plan, Work
 from baton.protocol.lease import Extent
 from baton.protocol.messages import (
+    AdminRequest,
+    AdminResult,
     AskCache,
     AskLoad,
     ClearCache,
     ClearMedia,
     Count,
-    Errand,
-    ErrandRun,
     Heartbeat,
     LoadReport,
-    Place,
+    SetPlacement,
     Status,
     ToWorker,
 )
@@ -46,13 +46,13 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
-from baton.transfer.selection import Routes
+from baton.transfer.selection import Transports
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
 from baton.worker.load import load, tower_loader
-from baton.worker.session import Courtesy, News, Presence
-from baton.worker.transfers import Copies
+from baton.worker.session import News, SessionMessage, Sessions
+from baton.worker.transfers import Transfers
 
 _TICK_MILLISECONDS = 500
 _STOP_SECONDS = 0.1
@@ -82,11 +82,11 @@ class Worker:
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
-        self._presence = Presence(spec, self)
-        self._frontends = self._presence.frontends
+        self._sessions = Sessions(spec, self)
+        self._frontends = self._sessions.frontends
         self._stores = {fingerprint.digest(): loaded.store}
         self._encoder: Encoder | None = None
-        self._mark: Mark | None = None  # on its cores, if it has no back end to make one
+        self._mark: CoreMark | None = None  # on its cores, if it has no back end to make one
         if blocks := spec.limits.embedding_blocks:
             arena = Arena(blocks, config.embedding_block_bytes, shared=shared)
             self._stores[fingerprint.media_digest()] = arena
@@ -101,7 +101,7 @@ class Worker:
         self._step: int | None = None  # the number of the one under way
         self._stopping = False
         self._failure: BaseException | None = None
-        self._routes = Routes(
+        self._routes = Transports(
             spec.transfer,
             self._stores,
             token=spec.token,
@@ -109,7 +109,7 @@ class Worker:
             bind_host=spec.bind_host,
             data_ports=spec.data_ports,
         )
-        self._copies = Copies(
+        self._copies = Transfers(
             loaded.store, fingerprint, self._routes, self._changing, self._start_thread
         )
         self._holder = Holder(self._routes, self, spec.advertise_host, self._guard)
@@ -145,7 +145,7 @@ class Worker:
             self._lock.release()
 
     def leave(self) -> None:
-        self._presence.leave()
+        self._sessions.leave()
 
     def drop_frontend(self, frontend: str, now: float) -> None:
         self.engine.drop_frontend(frontend, now)
@@ -158,7 +158,7 @@ class Worker:
         for thread in self._threads.copy():
             thread.join()
         # These refer back to the worker, whose memory would then wait for a collection.
-        del self._holder, self._masks, self._copies, self._encoder, self._frontends, self._presence
+        del self._holder, self._masks, self._copies, self._encoder, self._frontends, self._sessions
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
@@ -181,7 +181,7 @@ class Worker:
         abilities = computing if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
-            role=self._presence.role,
+            role=self._sessions.role,
             pid=os.getpid(),
             host=self._host,
             backend=self._spec.backend,
@@ -251,7 +251,7 @@ class Worker:
             self._mark = None
         if self._mark is None:
             self._pin(self._placement.cpus)
-            self._mark = Mark(self._placement)
+            self._mark = CoreMark(self._placement)
         self._mark.set(self._encoder is not None and self._encoder.is_busy)
 
     def tell_status(self) -> None:
@@ -261,13 +261,13 @@ class Worker:
                 peer.link.send([self._for(peer, status)])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
-        slots = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
-        if not slots:
+        seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
+        if not seqs:
             return {}
         with self._lock:
             due = self._masks.is_due
-            self._work.wait_for(lambda: not any(map(due, slots.values())), _MASK_SECONDS)
-            return {number: slot.mask for number, slot in slots.items() if slot.mask}
+            self._work.wait_for(lambda: not any(map(due, seqs.values())), _MASK_SECONDS)
+            return {number: seq.mask for number, seq in seqs.items() if seq.mask}
 
     def _control_loop(self) -> None:
         frontends = self._frontends
@@ -277,15 +277,15 @@ class Worker:
                 for peer in readable:
                     for message in frontends.receive(peer, now):
                         self._handle(peer, message, now)
-                self._presence.patrol(now)
+                self._sessions.patrol(now)
                 engine.expire(now)
                 if not self.backend:
                     self._mark_cores()
                     self.tell_status()
 
     def _handle(self, peer: Peer, message: ToWorker, now: float) -> None:
-        if isinstance(message, Courtesy):
-            self._presence.handle(peer, message, now)
+        if isinstance(message, SessionMessage):
+            self._sessions.handle(peer, message, now)
             return
         match message:
             case AskLoad():
@@ -293,17 +293,17 @@ class Worker:
                 peer.link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                self._presence.answer_heartbeat(peer, self._for(peer, self._current_status()))
+                self._sessions.answer_heartbeat(peer, self._for(peer, self._current_status()))
             case AskCache() | ClearCache() | ClearMedia() | Count():
                 self.engine.direct(message, now)
-            case Place():
+            case SetPlacement():
                 self._placement = message.placement
                 if self._encoder:
                     self._encoder.arrange(message.placement)
-            case Errand():
-                peer.link.send([ErrandRun(message.number, 409, "it runs no errands")])
+            case AdminRequest():
+                peer.link.send([AdminResult(message.number, 409, "it runs no errands")])
             case _:
-                self._presence.journal.heard(message)
+                self._sessions.journal.heard(message)
                 self.engine.handle(message, now)
 
     @contextmanager
@@ -323,7 +323,7 @@ class Worker:
                 news.append(action)
             else:
                 self._start(action)
-        self._presence.tell(news)
+        self._sessions.tell(news)
         self._pages.notify_all()
 
     def _start(self, work: Work) -> None:
@@ -332,14 +332,14 @@ class Worker:
                 self._copies.fetch(work)
             case Abandon():
                 self._copies.abandon(work.fetch)
-            case Delivery():
+            case EmbeddingFetch():
                 self._copies.deliver(work)
-            case Decline():
+            case AbandonEmbeddings():
                 self._copies.abandon(work.delivery)
-            case Constrain():
-                self._masks.ask(work.slot)
-            case Unconstrain():
-                self._masks.forget(work.slot)
+            case ComputeMask():
+                self._masks.ask(work.seq)
+            case DropGrammar():
+                self._masks.forget(work.seq)
             case Encoding():
                 assert self._encoder
                 self._encoder.begin(work)

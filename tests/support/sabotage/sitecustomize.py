@@ -17,12 +17,12 @@ def sabotage(folder):
 
     from baton.engine.engine import Engine
     from baton.engine.scheduler import Scheduler
-    from baton.transfer import transports as carriers
+    from baton.transfer import transports
     from baton.worker.encoder import Encoder
     from baton.worker.worker import Worker
 
     if (address := folder / "address").exists():
-        carriers.secrets = SimpleNamespace(token_hex=lambda _: address.read_text())
+        transports.secrets = SimpleNamespace(token_hex=lambda _: address.read_text())
 
     plan, fetched, build = Scheduler.plan, Engine.fetched, Worker.__init__
 

@@ -14,7 +14,7 @@ from baton.api.sse import JsonResponse
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.frontend import parsing
 from baton.frontend.admission import ServedModel
-from baton.frontend.openai.tokenize import Tokenize
+from baton.frontend.openai.tokenize import TokenizeRequest
 from baton.frontend.service import Service
 from baton.protocol.workers import Role
 from baton.router.worker_state import Cause
@@ -69,8 +69,8 @@ def operations(
         model = service.model
         if not known or known[0] is not model:
             known = model, await asyncio.to_thread(_task, model)
-        vitals, unready = await asyncio.gather(cluster.vitals(), cluster.unready())
-        counts = vitals.totals.counts
+        stats, unready = await asyncio.gather(cluster.stats(), cluster.unready())
+        counts = stats.totals.counts
         return JsonResponse(
             Overview(
                 model=model.names[0],
@@ -78,13 +78,13 @@ def operations(
                 task=known[1],
                 passthrough=passthrough,
                 targets=targets,
-                pools=vitals.pools,
+                pools=stats.pools,
                 ttft=_histogram(counts["baton:time_to_first_token_seconds"]),
                 gap=_histogram(counts["baton:inter_token_latency_seconds"]),
                 tokens={name: int(count) for name, count in counts["tokens"].items()},
                 requests={name: int(count) for name, count in counts["requests"].items()},
                 flow_seconds=FLOW_SECONDS,
-                flows=_busiest(vitals.flows),
+                flows=_busiest(stats.flows),
                 departures=service.departures.departures(),
                 unready=unready,
                 closing=unready == SHUTTING_DOWN,
@@ -105,7 +105,9 @@ def operations(
 def _task(model: ServedModel) -> Task:
     if not model.generates:
         return "embedding"
-    greeting = parsing.convert({"messages": [{"role": "user", "content": "Hello"}]}, Tokenize)
+    greeting = parsing.convert(
+        {"messages": [{"role": "user", "content": "Hello"}]}, TokenizeRequest
+    )
     try:
         greeting.reply(model, {})
     except RequestError:

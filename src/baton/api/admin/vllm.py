@@ -11,7 +11,7 @@ from baton.api.openapi import Operation
 from baton.api.sse import JsonResponse
 from baton.frontend import parsing
 from baton.frontend.requests import Request
-from baton.protocol.messages import ErrandName
+from baton.protocol.messages import AdminAction
 from baton.telemetry.status import Cluster
 
 MAX_BODY_BYTES = 16 << 10
@@ -30,14 +30,14 @@ class Done(Struct):
 
 
 def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
-    async def run(name: ErrandName, kind: type[Request] | None, http: HttpRequest) -> Response:
+    async def run(name: AdminAction, kind: type[Request] | None, http: HttpRequest) -> Response:
         body = b"".join(await read_body(http, MAX_BODY_BYTES))
         if body or kind:  # it goes on as it came, with the fields that only vLLM knows
             parsing.convert(parsing.decode(body), kind or Request)
-        await cluster.run_errand(name, body)
+        await cluster.run_admin_action(name, body)
         return JsonResponse(Done())
 
-    errands: list[tuple[str, ErrandName, str, type[Request] | None]] = [
+    errands: list[tuple[str, AdminAction, str, type[Request] | None]] = [
         ("/", "start_profile", "Start every vLLM server's profiler", None),
         ("/", "stop_profile", "Stop every vLLM server's profiler", None),
     ]

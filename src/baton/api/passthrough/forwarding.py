@@ -15,8 +15,8 @@ from typing import NamedTuple
 from baton.api.passthrough import hints
 from baton.errors import RequestError
 from baton.frontend import parsing
-from baton.frontend.admission import Job, ServedModel
-from baton.frontend.context import Caller
+from baton.frontend.admission import AdmittedRequest, ServedModel
+from baton.frontend.context import RequestContext
 from baton.frontend.openai.replies import Json, encode, error_body, failed_chunks, named_event
 from baton.protocol.sequence import OPERATOR, Forward, Sampling, Sequence
 
@@ -59,7 +59,7 @@ def _cohere_failure(error: RequestError, _: int) -> bytes:
     return named_event("message-end", {"delta": {"finish_reason": "ERROR", "error": str(error)}})
 
 
-class Passed(NamedTuple):
+class ForwardedRoute(NamedTuple):
     path: str
     guess: hints.Guess | None = None
     generates: bool = False
@@ -74,41 +74,46 @@ class Passed(NamedTuple):
 
 
 PASSED = (
-    Passed("/v1/chat/completions", hints.of_chat, generates=True, splits=True),
-    Passed("/v1/completions", hints.of_prompt, generates=True, splits=True),
-    Passed("/v1/responses", hints.of_response, generates=True, failure=_response_failure),
-    Passed("/v1/messages", hints.of_messages, generates=True, failure=_message_failure),
-    Passed("/cohere/v2/chat", hints.of_chat, generates=True, failure=_cohere_failure),
-    Passed("/inference/v1/generate", hints.of_prompt, generates=True),
-    Passed("/v1/chat/completions/batch", generates=True),
-    Passed("/v1/audio/transcriptions", generates=True),
-    Passed("/v1/audio/translations", generates=True),
-    *(Passed(path, hints.of_prompt) for path in ("/v1/embeddings", "/pooling", "/classify")),
-    *map(Passed, ("/v2/embed", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")),
-    *map(Passed, ("/generative_scoring", "/v1/systemone")),
-    *map(Passed, ("/tokenize", "/detokenize", "/v1/messages/count_tokens")),
-    Passed("/v1/models", method="GET"),
-    Passed("/tokenizer_info", method="GET"),
+    ForwardedRoute("/v1/chat/completions", hints.of_chat, generates=True, splits=True),
+    ForwardedRoute("/v1/completions", hints.of_prompt, generates=True, splits=True),
+    ForwardedRoute("/v1/responses", hints.of_response, generates=True, failure=_response_failure),
+    ForwardedRoute("/v1/messages", hints.of_messages, generates=True, failure=_message_failure),
+    ForwardedRoute("/cohere/v2/chat", hints.of_chat, generates=True, failure=_cohere_failure),
+    ForwardedRoute("/inference/v1/generate", hints.of_prompt, generates=True),
+    ForwardedRoute("/v1/chat/completions/batch", generates=True),
+    ForwardedRoute("/v1/audio/transcriptions", generates=True),
+    ForwardedRoute("/v1/audio/translations", generates=True),
+    *(
+        ForwardedRoute(path, hints.of_prompt)
+        for path in ("/v1/embeddings", "/pooling", "/classify")
+    ),
+    *map(
+        ForwardedRoute, ("/v2/embed", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+    ),
+    *map(ForwardedRoute, ("/generative_scoring", "/v1/systemone")),
+    *map(ForwardedRoute, ("/tokenize", "/detokenize", "/v1/messages/count_tokens")),
+    ForwardedRoute("/v1/models", method="GET"),
+    ForwardedRoute("/tokenizer_info", method="GET"),
 )
 
 
 def admit(
     model: ServedModel,
-    route: Passed,
+    route: ForwardedRoute,
     headers: Mapping[str, str],
     body: bytes,
     name: str,
-    caller: Caller,
-) -> Job:
+    context: RequestContext,
+) -> AdmittedRequest:
     sent = {header: headers[header] for header in _HEADERS if header in headers}
     for header, value in sent.items():
         if not (value.isascii() and value.isprintable()):
             raise RequestError(f"the header {header} must be printable ASCII")
-    is_shared = caller.user == OPERATOR or route.method == "GET"
+    is_shared = context.user == OPERATOR or route.method == "GET"
     fields = _read(model, sent.get("content-type", "").lower(), body, must_parse=not is_shared)
     salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
     if fields and not is_shared:
-        body = encode(_with_own_caches(fields, caller.salted(salt).decode()))
+        body = encode(_with_own_caches(fields, context.salted(salt).decode()))
     if not fields.get("request_id"):  # which the header would outweigh
         sent.setdefault("x-request-id", name)  # so that vLLM's logs have it
     splits = route.splits and _has_one_answer(fields)
@@ -120,7 +125,7 @@ def admit(
     sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.spoken_vocab)
     if fields.get("model") not in (None, "", *model.names):
         salt = secrets.token_bytes(16)  # an adapter's KV is not the model's, so nothing may match
-    return Job([[Sequence(prompt, sampling, salt=salt, forward=forward)]])
+    return AdmittedRequest([[Sequence(prompt, sampling, salt=salt, forward=forward)]])
 
 
 def _with_own_caches(fields: Json, salt: str) -> Json:

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from baton.frontend.admission import ServedModel, check_ids, encode, write_unconstrained
-from baton.frontend.openai.chat import Chat
+from baton.frontend.admission import ServedModel, check_ids, encode, render_unconstrained
+from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.replies import Json
-from baton.frontend.openai.responses import Respond
+from baton.frontend.openai.responses import ResponsesRequest
 from baton.text.conversation import Conversation
 
 Guess = Callable[[ServedModel, Json], list[int]]
@@ -52,14 +52,14 @@ def of_prompt(model: ServedModel, fields: Json) -> list[int]:
 
 def of_chat(model: ServedModel, fields: Json) -> list[int]:
     kept = {name: fields.get(name) for name in _CHAT_FIELDS}
-    chat = msgspec.convert(kept | {"messages": _before_media(fields["messages"])}, Chat)
+    chat = msgspec.convert(kept | {"messages": _before_media(fields["messages"])}, ChatRequest)
     return _of_conversation(model, chat.as_conversation({}))
 
 
 def of_response(model: ServedModel, fields: Json) -> list[int]:
     kept, items = {name: fields.get(name) for name in _RESPONSE_FIELDS}, fields["input"]
     kept["input"] = items if isinstance(items, str) else _before_media(items)
-    return _of_conversation(model, msgspec.convert(kept, Respond).as_conversation({}))
+    return _of_conversation(model, msgspec.convert(kept, ResponsesRequest).as_conversation({}))
 
 
 def of_messages(model: ServedModel, fields: Json) -> list[int]:
@@ -109,6 +109,6 @@ def _before_media(messages: list[Json]) -> list[Json]:
 
 
 def _of_conversation(model: ServedModel, conversation: Conversation) -> list[int]:
-    script = write_unconstrained(model, conversation)
-    text = script.source.partition(_CUT)[0]
-    return encode(model, text, "messages", add_special_tokens=script.lacks_start)
+    rendered = render_unconstrained(model, conversation)
+    text = rendered.source.partition(_CUT)[0]
+    return encode(model, text, "messages", add_special_tokens=rendered.lacks_start)

@@ -9,15 +9,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton.api import sse as sending
+from baton.api import sse
 from baton.api.auth import ID_HEADER, context_of
 from baton.api.body import read_body
 from baton.api.openapi import Operation
 from baton.api.passthrough import forwarding
-from baton.api.passthrough.forwarding import PASSED, Passed
+from baton.api.passthrough.forwarding import PASSED, ForwardedRoute
 from baton.errors import RequestError
-from baton.frontend.admission import Job
-from baton.frontend.output import Answer
+from baton.frontend.admission import AdmittedRequest
+from baton.frontend.output import OutputProcessor
 from baton.frontend.service import Service, new_id
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Reply
@@ -40,29 +40,29 @@ def operations(service: Service) -> list[Operation]:
     ]
 
 
-async def _pass(service: Service, route: Passed, http: Request) -> Response:
-    name, caller = new_id("baton-"), context_of(http)
+async def _pass(service: Service, route: ForwardedRoute, http: Request) -> Response:
+    name, context = new_id("baton-"), context_of(http)
 
-    async def admit() -> Job:
+    async def admit() -> AdmittedRequest:
         body = b"".join(await read_body(http, MAX_BODY_BYTES))
-        work = partial(forwarding.admit, service.model, route, http.headers, body, name, caller)
+        work = partial(forwarding.admit, service.model, route, http.headers, body, name, context)
         is_small = len(body) <= _INLINE_BYTES and not route.renders
-        return work() if is_small else await service.in_thread(caller, work)
+        return work() if is_small else await service.in_thread(context, work)
 
     try:
-        passage = await service.run(Passage, admit(), name, caller)
+        passage = await service.run(ForwardedOutput, admit(), name, context)
     except RequestError as error:
         return _error_response(error, name)
-    return _PassedResponse(service, route, passage, caller.user)
+    return _PassedResponse(service, route, passage, context.user)
 
 
 def _error_response(error: RequestError, name: str) -> Response:
-    response = sending.error_response(error)
+    response = sse.error_response(error)
     response.headers[ID_HEADER] = name
     return response
 
 
-class Passage(Answer):
+class ForwardedOutput(OutputProcessor):
     """An answer whose tokens bring a reply, and have no text. It counts what that reply says."""
 
     prompt_used = 0
@@ -105,7 +105,9 @@ class Passage(Answer):
 
 
 class _PassedResponse(Response):
-    def __init__(self, service: Service, route: Passed, passage: Passage, user: str) -> None:
+    def __init__(
+        self, service: Service, route: ForwardedRoute, passage: ForwardedOutput, user: str
+    ) -> None:
         self._user = user
         self._service = service
         self._route = route
@@ -115,7 +117,7 @@ class _PassedResponse(Response):
         passage = self._passage
         try:
             async with self._service.replies.holding(passage, self._user):
-                await sending.until_left(self._send(scope, receive, send), receive)
+                await sse.until_left(self._send(scope, receive, send), receive)
         finally:
             self._service.metrics.count_usage(
                 passage.prompt_used, passage.cached_used, passage.completion_tokens
@@ -140,12 +142,12 @@ class _PassedResponse(Response):
         headers = {ID_HEADER: passage.id}
         headers |= {"content-type": first.content_type} if first.content_type else {}
         if is_stream(first):
-            await self._stream(sending.EventStream(send), first.status, headers, data)
+            await self._stream(sse.EventStream(send), first.status, headers, data)
         else:
             await Response(data, first.status, headers)(scope, receive, send)
 
     async def _stream(
-        self, stream: sending.EventStream, status: int, headers: dict[str, str], data: bytes
+        self, stream: sse.EventStream, status: int, headers: dict[str, str], data: bytes
     ) -> None:
         passage, events = self._passage, 0
         async with stream.open(status, headers):

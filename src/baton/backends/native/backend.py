@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton import _native
-from baton.backends.batch import Chunk, Masks, Outcome, wanted_rows
+from baton.backends.batch import Chunk, Masks, StepOutput, wanted_rows
 from baton.backends.media import grid_positions, media_rows
 from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
@@ -107,11 +107,11 @@ class NativeBackend:
     def own_share(self) -> float:
         return self._machine.own_share()
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
+    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
         for chunk in chunks:
-            if chunk.borrowed is not None:
+            if chunk.copy_from is not None:
                 page = chunk.pages[chunk.position // _native.PAGE_TOKENS]
-                self._pool[page] = self._pool[chunk.borrowed]
+                self._pool[page] = self._pool[chunk.copy_from]
         logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
         sample = partial(self._machine.sample, logits)
         return conclude(sample, chunks, self._machine.rows(self._pooled), masks())

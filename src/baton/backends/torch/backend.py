@@ -7,20 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.backends.batch import Chunk, Draw, Masks, Outcome, Score
+from baton.backends.batch import Chunk, LogprobsRequest, Masks, SampleRequest, StepOutput
 from baton.backends.outputs import conclude
 from baton.backends.sharding import share
-from baton.backends.torch import tp_group as team
+from baton.backends.torch import tp_group
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.runner import (
-    Absorb,
-    Allot,
-    Arrange,
+    AllocateCache,
     Compute,
-    Export,
     Measure,
-    Order,
-    Shard,
+    ModelRunner,
+    RankCommand,
+    ReadPages,
+    SetThreads,
+    WritePages,
 )
 from baton.backends.torch.sampling import sample
 from baton.backends.torch.step import cut
@@ -43,8 +43,8 @@ class TorchBackend:
     def __init__(self, fingerprint: Fingerprint, build: Build, spec: WorkerSpec) -> None:
         self.fingerprint = fingerprint
         self._config, self._spec = fingerprint.config, spec
-        self._team = team.Team(spec)
-        self._rank = self._team.rank
+        self._group = tp_group.TPGroup(spec)
+        self._rank = self._group.rank
         self.device = self._rank.device
         self.isa = self.device.type
         self.arithmetic = f"torch-{self.isa}"
@@ -52,36 +52,36 @@ class TorchBackend:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
         with _fitting(spec):
-            self._shard = Shard(self._config, self._rank, build(self._rank))
+            self._runner = ModelRunner(self._config, self._rank, build(self._rank))
             self.pages = self._size_pool()
             self._allot(self.pages)
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[Outcome]:
-        order = Compute([cut(chunk, self._config) for chunk in chunks])
+    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
+        command = Compute([cut(chunk, self._config) for chunk in chunks])
         # Each thread starts with the count that was set last, which may be a tower's.
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         with self._on_device():
-            with self._team.obeying(order):
-                hidden, logits = self._shard.compute(order.pieces)
+            with self._group.broadcast(command):
+                hidden, logits = self._runner.compute(command.pieces)
             if self.device.type == "cuda":
                 # Pages may be lent once this returns, and the masks have had the step's time.
                 torch.cuda.current_stream().synchronize()
             states = hidden.float().cpu().numpy()
             return conclude(partial(sample, logits), chunks, states, masks())
 
-    def export(self, pages: list[int]) -> Tensor:
+    def read_pages(self, pages: list[int]) -> Tensor:
         """uint8 [pages, page_bytes] on `device`, by the current stream. Any thread may ask."""
-        with self._team.obeying(Export(pages)):
-            return self._shard.pool.export(pages)
+        with self._group.broadcast(ReadPages(pages)):
+            return self._runner.pool.read_pages(pages)
 
-    def absorb(self, pages: list[int], data: Tensor) -> None:
+    def write_pages(self, pages: list[int], data: Tensor) -> None:
         """The reverse. The caller waits for its stream before it counts the pages as there."""
-        with self._team.obeying(Absorb(pages)):
-            self._shard.pool.absorb(pages, data)
+        with self._group.broadcast(WritePages(pages)):
+            self._runner.pool.write_pages(pages, data)
 
     def arrange(self, placement: Placement) -> None:
-        with self._team.obeying(Arrange(placement.threads)):
+        with self._group.broadcast(SetThreads(placement.threads)):
             _take_threads(placement.threads, self._spec)
         self._threads = torch.get_num_threads()
 
@@ -100,8 +100,8 @@ class TorchBackend:
         return torch.cuda.device(self.device) if is_gpu else contextlib.nullcontext()
 
     def _allot(self, pages: int) -> None:
-        with self._team.obeying(Allot(pages)):
-            self._shard.allot(pages)
+        with self._group.broadcast(AllocateCache(pages)):
+            self._runner.allot(pages)
 
     def _size_pool(self) -> int:
         """Trial steps load the weights, compile the kernels, and show what a step needs at most."""
@@ -118,8 +118,8 @@ class TorchBackend:
         for prompt, streams in [(tokens, 0), (2, seats), *smaller]:
             self.run(_trial(self._config, prompt, streams))
         spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
-        with self._team.obeying(order := Measure(spec.gpu_memory_utilization, spare)):
-            fitting = self._shard.measure(order)
+        with self._group.broadcast(command := Measure(spec.gpu_memory_utilization, spare)):
+            fitting = self._runner.measure(command)
         if fitting < (most if spec.exact_pages else 2):
             raise SetupError(
                 f"there is room for {max(0, fitting) * PAGE_TOKENS} tokens of KV at "
@@ -131,9 +131,9 @@ class TorchBackend:
 
 def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
     """Any rank but the first, until that ends."""
-    rank, orders = team.join(spec)
+    rank, commands = tp_group.join(spec)
     with _fitting(spec):
-        _obey(Shard(config, rank, build(rank)), orders, spec)
+        _obey(ModelRunner(config, rank, build(rank)), commands, spec)
 
 
 @contextlib.contextmanager
@@ -148,23 +148,23 @@ def _fitting(spec: WorkerSpec) -> Iterator[None]:
         ) from error
 
 
-def _obey(shard: Shard, orders: Iterator[Order], spec: WorkerSpec) -> None:
-    for order in orders:
-        match order:
+def _obey(shard: ModelRunner, commands: Iterator[RankCommand], spec: WorkerSpec) -> None:
+    for command in commands:
+        match command:
             case Compute():
-                shard.compute(order.pieces)
-            case Export():
-                shard.pool.export(order.pages)
-            case Absorb():
-                shard.pool.absorb(order.pages, None)
+                shard.compute(command.pieces)
+            case ReadPages():
+                shard.pool.read_pages(command.pages)
+            case WritePages():
+                shard.pool.write_pages(command.pages, None)
             case Measure():
-                shard.measure(order)
-            case Allot():
-                shard.allot(order.pages)
-            case Arrange() if spec.part and spec.part.first:  # another node's cores are its own
+                shard.measure(command)
+            case AllocateCache():
+                shard.allot(command.pages)
+            case SetThreads() if spec.part and spec.part.first:  # another node's cores are its own
                 _take_threads(spec.placement.threads, spec)
-            case Arrange():
-                _take_threads(order.threads, spec)
+            case SetThreads():
+                _take_threads(command.threads, spec)
 
 
 def _take_threads(threads: int, spec: WorkerSpec) -> None:
@@ -175,8 +175,8 @@ def _take_threads(threads: int, spec: WorkerSpec) -> None:
 def _trial(config: ModelConfig, prompt: int, streams: int) -> list[Chunk]:
     """A prompt and some streams, with all that they could ask of sampling."""
     sampling = Sampling(1, config.vocab, 1.0, top_p=0.9, logprobs=1, repetition_penalty=1.1)
-    draw = Draw(sampling, [0], 1) if config.generates else None
-    score = Score([0] * prompt, 1, config.vocab) if config.generates else None
+    draw = SampleRequest(sampling, [0], 1) if config.generates else None
+    score = LogprobsRequest([0] * prompt, 1, config.vocab) if config.generates else None
     pages = list(range(pages_for(prompt)))
     chunks = [Chunk([0], 0, [len(pages) + n], draw) for n in range(streams)]
     return [*chunks, *[Chunk([0] * prompt, 0, pages, score=score)] * bool(prompt)]

@@ -13,7 +13,7 @@ def shard_bytes(config: ModelConfig, rank: Rank) -> int:
     return config.page_bytes // config.kv_heads * len(rank.kv_heads(config.kv_heads))
 
 
-class Pool:
+class KVCache:
     """Every rank must make the same calls in the same order."""
 
     def __init__(self, config: ModelConfig, rank: Rank, pages: int) -> None:
@@ -26,7 +26,7 @@ class Pool:
     def copy(self, source: int, target: int) -> None:
         self.kv[:, :, target] = self.kv[:, :, source]
 
-    def export(self, pages: list[int]) -> Tensor:
+    def read_pages(self, pages: list[int]) -> Tensor:
         """On the first rank, uint8 [pages, page_bytes]."""
         own = self.kv[:, :, pages].movedim(2, 0)
         paired = torch.empty_like(own, memory_format=torch.contiguous_format)
@@ -37,7 +37,7 @@ class Pool:
             parts = [torch.cat([*dict(zip(self._shards, parts, strict=True)).values()], dim=3)]
         return parts[0].flatten(1) if parts else paired
 
-    def absorb(self, pages: list[int], data: Tensor | None) -> None:
+    def write_pages(self, pages: list[int], data: Tensor | None) -> None:
         """The first rank has `data`, as `export` gave it."""
         config, rank = self._config, self._rank
         shape = len(pages), config.layers, 2, -1, PAGE_TOKENS, 2 * config.head_dim

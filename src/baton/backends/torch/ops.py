@@ -40,7 +40,7 @@ class _Census:
                 self._note(each)
 
 
-class Decoder:
+class TorchOps:
     """Implements `Network` and `Ops`. Each weight is loaded when the first step comes to it."""
 
     _step: Step

@@ -28,7 +28,7 @@ class _Lane:
             yield
 
 
-class TorchFerry:
+class TorchPageCopier:
     """Any thread may call, and a copy has ended when its call returns."""
 
     def __init__(self, backend: TorchBackend) -> None:
@@ -51,17 +51,17 @@ class TorchFerry:
         memory = torch.empty(size, dtype=torch.uint8, device=self._backend.device)
         return memory, memory.data_ptr()
 
-    def export(self, pages: list[int], tokens: int, target: memoryview | Tensor) -> None:
+    def read_pages(self, pages: list[int], tokens: int, target: memoryview | Tensor) -> None:
         with self._out.taken():
-            data = self._backend.export(pages)
+            data = self._backend.read_pages(pages)
             if kept := tokens % PAGE_TOKENS:
                 clear_tail(self._backend.fingerprint.config, data[-1], kept)
             _tensor(target).copy_(data.flatten(), non_blocking=True)
 
-    def absorb(self, pages: list[int], source: memoryview | Tensor) -> None:
+    def write_pages(self, pages: list[int], source: memoryview | Tensor) -> None:
         with self._in.taken():
             data = _tensor(source).to(self._backend.device, non_blocking=True)
-            self._backend.absorb(pages, data.view(len(pages), -1))
+            self._backend.write_pages(pages, data.view(len(pages), -1))
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         with self._within.taken():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from baton.backends.sharding import kv_heads_of, share
-from baton.backends.torch import reference as plain
+from baton.backends.torch import reference
 from baton.backends.torch.step import Step
 from baton.errors import SetupError
 
@@ -32,12 +32,12 @@ class Rank:
     count: int = 1
     group: Any = None  # of gloo or NCCL, if there are others
     dtype: torch.dtype = field(init=False)  # of weights and activations
-    kernels: ModuleType = field(init=False)  # with the functions of `plain`
+    kernels: ModuleType = field(init=False)  # with the functions of `reference`
     beats: int = 0  # a network adds to this in every layer, as a sign of progress
 
     def __post_init__(self) -> None:
         # Few CPUs multiply bf16 quickly.
-        self.dtype, self.kernels = torch.float32, plain
+        self.dtype, self.kernels = torch.float32, reference
         if self.device.type == "cuda":
             if torch.cuda.get_device_capability(self.device) < (8, 0):
                 name = torch.cuda.get_device_name(self.device)

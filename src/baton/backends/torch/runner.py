@@ -4,46 +4,46 @@ import torch
 from msgspec import Struct
 from torch import Tensor, distributed
 
-from baton.backends.torch.kv_cache import Pool, shard_bytes
+from baton.backends.torch.kv_cache import KVCache, shard_bytes
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.step import Piece, lay_out
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
 
-class _Order(Struct, frozen=True, tag=True, array_like=True):
+class _RankCommand(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Compute(_Order, frozen=True):
+class Compute(_RankCommand, frozen=True):
     pieces: list[Piece]
 
 
-class Export(_Order, frozen=True):
+class ReadPages(_RankCommand, frozen=True):
     pages: list[int]
 
 
-class Absorb(_Order, frozen=True):
+class WritePages(_RankCommand, frozen=True):
     pages: list[int]
 
 
-class Measure(_Order, frozen=True):
+class Measure(_RankCommand, frozen=True):
     """How many pages would fit on every rank, beside all that the steps so far have needed?"""
 
     utilization: float
     spare_bytes: int
 
 
-class Allot(_Order, frozen=True):
+class AllocateCache(_RankCommand, frozen=True):
     pages: int
 
 
-class Arrange(_Order, frozen=True):
+class SetThreads(_RankCommand, frozen=True):
     """The threads of the first rank's node, for its ranks to share."""
 
     threads: int
 
 
-Order = Compute | Export | Absorb | Measure | Allot | Arrange
+RankCommand = Compute | ReadPages | WritePages | Measure | AllocateCache | SetThreads
 
 
 def room_for_kv(total: int, free: int, reserved: int, peak: int, utilization: float) -> int:
@@ -54,18 +54,18 @@ def room_for_kv(total: int, free: int, reserved: int, peak: int, utilization: fl
     return int(total * utilization) - (total - free - reserved) - peak
 
 
-class Shard:
+class ModelRunner:
     def __init__(self, config: ModelConfig, rank: Rank, network: Network) -> None:
         self.rank = rank
         self._config = config
         self._network = network
-        self.pool = Pool(config, rank, 0)
+        self.pool = KVCache(config, rank, 0)
 
     @torch.inference_mode()
     def compute(self, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
         for piece in pieces:
-            if piece.borrowed is not None:
-                self.pool.copy(piece.borrowed, piece.pages[piece.position // PAGE_TOKENS])
+            if piece.copy_from is not None:
+                self.pool.copy(piece.copy_from, piece.pages[piece.position // PAGE_TOKENS])
         return self._network.forward(lay_out(pieces, self.rank.device), self.pool.kv)
 
     def allot(self, pages: int) -> None:
@@ -73,14 +73,14 @@ class Shard:
         if self.rank.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        self.pool = Pool(self._config, self.rank, pages)
+        self.pool = KVCache(self._config, self.rank, pages)
 
-    def measure(self, order: Measure) -> int:
+    def measure(self, command: Measure) -> int:
         """Only on GPUs."""
         free, total = torch.cuda.mem_get_info()
         reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
-        room = room_for_kv(total, free, reserved, peak - self.pool.kv.nbytes, order.utilization)
-        pages = (room - order.spare_bytes) // shard_bytes(self._config, self.rank)
+        room = room_for_kv(total, free, reserved, peak - self.pool.kv.nbytes, command.utilization)
+        pages = (room - command.spare_bytes) // shard_bytes(self._config, self.rank)
         least = torch.tensor([pages], device=self.rank.device)
         if self.rank.group:
             options = distributed.AllreduceOptions()

@@ -25,7 +25,7 @@ class Piece(Struct, frozen=True, array_like=True):
     pages: list[int]
     wanted: int  # how many of its last rows' outputs somebody needs
     pooled: bool = False  # as hidden states, and not as logits
-    borrowed: int | None = None
+    copy_from: int | None = None
     media: list[tuple[int, int, bytes]] = []  # a first row, a count, and their embeddings
     grid: bytes = b""  # int64 [3][tokens], where rotary positions follow an image's grid
 
@@ -36,7 +36,7 @@ def cut(chunk: Chunk, config: ModelConfig) -> Piece:
     grid = grid_positions(chunk).tobytes() if chunk.media and config.rope.axes else b""
     wanted, pooled = wanted_rows(chunk), chunk.reduce is not None
     return Piece(
-        chunk.tokens, chunk.position, chunk.pages, wanted, pooled, chunk.borrowed, media, grid
+        chunk.tokens, chunk.position, chunk.pages, wanted, pooled, chunk.copy_from, media, grid
     )
 
 

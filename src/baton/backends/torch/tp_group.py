@@ -15,7 +15,7 @@ from torch import distributed
 
 from baton.addresses import open_listener
 from baton.backends.torch.rank import Rank, among_ranks
-from baton.backends.torch.runner import Order
+from baton.backends.torch.runner import RankCommand
 from baton.errors import SetupError
 from baton.protocol.credentials import derive
 from baton.protocol.workers import WorkerSpec
@@ -23,7 +23,7 @@ from baton.protocol.workers import WorkerSpec
 # Another node may have to download the model first. A rank that dies or hangs is noticed sooner.
 _PATIENCE = datetime.timedelta(hours=1)
 _PROOF_SECONDS = 2.0
-_decode = msgspec.msgpack.Decoder(Order).decode
+_decode = msgspec.msgpack.Decoder(RankCommand).decode
 
 
 def take_device(spec: WorkerSpec) -> torch.device:
@@ -44,7 +44,7 @@ def take_device(spec: WorkerSpec) -> torch.device:
     return torch.device("cuda", number)
 
 
-class Team:
+class TPGroup:
     """The first rank's end. With no others, it costs nothing."""
 
     def __init__(self, spec: WorkerSpec) -> None:
@@ -55,7 +55,7 @@ class Team:
             self._meet(spec)
 
     @contextlib.contextmanager
-    def obeying(self, order: Order) -> Iterator[None]:
+    def broadcast(self, command: RankCommand) -> Iterator[None]:
         """The caller does the first rank's part. Collectives of two orders must never mix."""
         if not self._links:
             yield
@@ -63,7 +63,7 @@ class Team:
         with self._next:  # so that the step thread cannot take every turn
             self._turn.acquire()
         try:
-            data = msgspec.msgpack.encode(order)
+            data = msgspec.msgpack.encode(command)
             with among_ranks():
                 for link in self._links.values():
                     link.sendall(len(data).to_bytes(8) + data)
@@ -89,7 +89,7 @@ class Team:
         self.rank.group = _group(store, self.rank, host)
 
 
-def join(spec: WorkerSpec) -> tuple[Rank, Iterator[Order]]:
+def join(spec: WorkerSpec) -> tuple[Rank, Iterator[RankCommand]]:
     """Any other rank's end. The orders end when the first rank does."""
     rank, (host, port) = Rank(take_device(spec), spec.rank, spec.ranks), _meeting(spec)
     deadline = time.monotonic() + _PATIENCE.total_seconds()
@@ -107,12 +107,12 @@ def join(spec: WorkerSpec) -> tuple[Rank, Iterator[Order]]:
         raise SetupError("rank 0 has turned it away")
     rank.group = _group(_store(host, port, spec), rank, link.getsockname()[0])
 
-    def orders() -> Iterator[Order]:
+    def commands() -> Iterator[RankCommand]:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             while size := int.from_bytes(stream.read(8)):
                 yield _decode(stream.read(size))
 
-    return rank, orders()
+    return rank, commands()
 
 
 def _meeting(spec: WorkerSpec) -> tuple[str, int]:

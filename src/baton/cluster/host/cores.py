@@ -10,7 +10,7 @@ from baton._native import CORE_WORDS, mark_cores
 from baton.protocol.workers import Placement
 
 
-class Board:
+class CoreTable:
     """An anonymous file, which workers open through /proc. Off Linux there is none."""
 
     def __init__(self, cpus: set[int]) -> None:
@@ -26,7 +26,7 @@ class Board:
             self.path = None
 
 
-class Mark:
+class CoreMark:
     """For work that is not the kernels', which mark their own. It lasts 2 s unless set again."""
 
     def __init__(self, placement: Placement) -> None:

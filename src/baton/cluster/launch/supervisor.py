@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton.cluster.launch.launcher import Handle, Launcher
-from baton.cluster.membership import Members
+from baton.cluster.membership import Membership
 from baton.errors import SetupError
 from baton.protocol.workers import WorkerSpec
 
@@ -24,7 +24,7 @@ _RETRY_SECONDS = (0.0, 1.0, 4.0)
 
 
 @dataclass(eq=False)
-class Seat:
+class SupervisedWorker:
     """A place in a pool, which one worker after another fills."""
 
     spec: WorkerSpec  # of the latest
@@ -34,97 +34,97 @@ class Seat:
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, members: Members, prefix: str = "worker") -> None:
-        self.seats: list[Seat] = []
+    def __init__(self, launcher: Launcher, membership: Membership, prefix: str = "worker") -> None:
+        self.children: list[SupervisedWorker] = []
         self.failures: list[SetupError] = []  # of the seats that it has given up on
         self.reserve = launcher.reserve
         self._launcher = launcher
-        self._members = members
+        self._membership = membership
         self._prefix = prefix  # of its workers' ids
         self._numbers = itertools.count()
-        self._tasks: dict[Seat, asyncio.Task[None]] = {}
+        self._tasks: dict[SupervisedWorker, asyncio.Task[None]] = {}
         self._has_served = False
 
-    def find(self, worker: str) -> Seat | None:
-        return next((s for s in self.seats if s.spec.id == worker and not s.vacant), None)
+    def find(self, worker: str) -> SupervisedWorker | None:
+        return next((s for s in self.children if s.spec.id == worker and not s.vacant), None)
 
     async def start(self, spec: WorkerSpec) -> None:
         """Returns once the worker exists. Each gets a new id in place of the spec's."""
         spec = self._named(spec)
-        self.seats.append(seat := Seat(spec, await self._launcher.start(spec)))
-        self._tasks[seat] = asyncio.create_task(self._keep(seat))
+        self.children.append(child := SupervisedWorker(spec, await self._launcher.start(spec)))
+        self._tasks[child] = asyncio.create_task(self._keep(child))
 
-    async def outlast(self, seat: Seat) -> None:
+    async def outlast(self, child: SupervisedWorker) -> None:
         """Returns when the last worker of a retired seat has exited."""
-        if keeping := self._tasks.get(seat):
+        if keeping := self._tasks.get(child):
             await asyncio.wait([keeping])
 
     async def close(self) -> None:
-        seats, tasks = self.seats.copy(), list(self._tasks.values())
+        children, tasks = self.children.copy(), list(self._tasks.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(_end(seat.handle) for seat in seats))
-        self.seats.clear()
+        await asyncio.gather(*(_end(child.handle) for child in children))
+        self.children.clear()
 
     def _named(self, spec: WorkerSpec) -> WorkerSpec:
         return replace(spec, id=f"{self._prefix}-{next(self._numbers)}")
 
-    async def _keep(self, seat: Seat) -> None:
+    async def _keep(self, child: SupervisedWorker) -> None:
         """Keeps the seat filled. However that ends, the seat is removed and a failure is told."""
         try:
-            how = await self._refill(seat)
+            how = await self._refill(child)
         except Exception as error:
-            log.exception("%s can no longer be supervised", seat.spec.id)
+            log.exception("%s can no longer be supervised", child.spec.id)
             how = repr(error)
-            seat.handle.kill()
-        if not seat.retired:
-            self.failures.append(SetupError(f"{seat.spec.id} could not start: {how}"))
-            if self._members.ready:
+            child.handle.kill()
+        if not child.retired:
+            self.failures.append(SetupError(f"{child.spec.id} could not start: {how}"))
+            if self._membership.ready:
                 log.error("%s", self.failures[-1])
-        self.seats.remove(seat)
-        del self._tasks[seat]
-        self._members.changed.set()
+        self.children.remove(child)
+        del self._tasks[child]
+        self._membership.changed.set()
 
     def give_up(self, failure: SetupError) -> None:
         """Records that a worker which was due could not be started."""
         log.error("%s", failure)
         self.failures.append(failure)
-        self._members.changed.set()
+        self._membership.changed.set()
 
-    async def _refill(self, seat: Seat) -> str:
+    async def _refill(self, child: SupervisedWorker) -> str:
         """Replaces workers until the seat is retired or out of tries. Gives how the last ended."""
         # No retries until some worker has shown that this model can be served at all.
-        retries = list(_RETRY_SECONDS[1:] if self._has_served or self._members.ready else ())
+        retries = list(_RETRY_SECONDS[1:] if self._has_served or self._membership.ready else ())
         while True:
-            was_ready, how = await self._outlive(seat)
-            seat.vacant = True
-            self._members.changed.set()
+            was_ready, how = await self._outlive(child)
+            child.vacant = True
+            self._membership.changed.set()
             if was_ready:
                 retries, self._has_served = list(_RETRY_SECONDS), True
-            if seat.retired or not retries:
+            if child.retired or not retries:
                 break
-            name, role = seat.spec.id, seat.spec.role
+            name, role = child.spec.id, child.spec.role
             log.warning("%s (%s) has ended: %s. Starting another.", name, role, how)
             await asyncio.sleep(retries.pop(0))
-            if seat.retired:
+            if child.retired:
                 break
-            seat.spec = self._named(seat.spec)
+            child.spec = self._named(child.spec)
             try:
-                seat.handle, seat.vacant = await self._launcher.start(seat.spec), False
+                child.handle, child.vacant = await self._launcher.start(child.spec), False
             except (OSError, SetupError) as error:
                 # The last handle has ended, so this counts as a failed try.
-                log.warning("%s could not be launched: %s", seat.spec.id, error)
+                log.warning("%s could not be launched: %s", child.spec.id, error)
         return how
 
-    async def _outlive(self, seat: Seat) -> tuple[bool, str]:
+    async def _outlive(self, child: SupervisedWorker) -> tuple[bool, str]:
         """Returns when the worker is gone: whether it was ever ready, and how it ended."""
-        name, handle = seat.spec.id, seat.handle
-        fate = self._members.follow(name)
+        name, handle = child.spec.id, child.handle
+        lifecycle = self._membership.follow(name)
         ending = asyncio.ensure_future(handle.wait())
         try:
             stages: list[tuple[asyncio.Future[Any], float | None]]
-            stages = [(fate.ready, START_SECONDS), (fate.removed, None)]
+            stages = [(lifecycle.ready, START_SECONDS), (lifecycle.removed, None)]
             for awaited, seconds in stages:
                 await asyncio.wait(
                     [ending, awaited], timeout=seconds, return_when="FIRST_COMPLETED"
@@ -134,12 +134,12 @@ class Supervisor:
             exited = ending.done()
         finally:
             ending.cancel()
-        self._members.remove(name, f"it was not ready within {START_SECONDS:.0f} s")
-        seat.vacant = not seat.retired  # one that was drained is listed until it has exited
-        if not exited and not seat.retired:
+        self._membership.remove(name, f"it was not ready within {START_SECONDS:.0f} s")
+        child.vacant = not child.retired  # one that was drained is listed until it has exited
+        if not exited and not child.retired:
             handle.kill()
         how = await _end(handle)
-        return fate.ready.done(), how if exited else fate.removed.result()
+        return lifecycle.ready.done(), how if exited else lifecycle.removed.result()
 
 
 async def _end(handle: Handle) -> str:

@@ -35,7 +35,7 @@ _CLOSE_SECONDS = 0.5
 _NO_JETSTREAM = (None, 10076, 10039)
 
 
-class Options(Struct, frozen=True):
+class NatsOptions(Struct, frozen=True):
     """`--nats-options`."""
 
     creds: str | None = None  # a file, as are the next four
@@ -49,18 +49,18 @@ class Options(Struct, frozen=True):
     publish_token_ids: bool = False  # in KV events
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
-    names = Options.__struct_fields__
+def read_options(given: Mapping[str, Any]) -> NatsOptions:
+    names = NatsOptions.__struct_fields__
     if unknown := given.keys() - names:
         raise SetupError(f"--nats-options takes {', '.join(names)}, not {min(unknown)}")
     try:
-        return msgspec.convert(given, Options)
+        return msgspec.convert(given, NatsOptions)
     except msgspec.ValidationError as error:
         raise SetupError(f"--nats-options: {error}") from None
 
 
-class Link:
-    def __init__(self, url: str, options: Options) -> None:
+class NatsConnection:
+    def __init__(self, url: str, options: NatsOptions) -> None:
         parts = urlsplit(url)
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # with no secret
         self._arguments = _credentials(url, options)
@@ -173,7 +173,7 @@ def _refusal(error: Exception) -> str | None:
     return None
 
 
-def _credentials(url: str, options: Options) -> dict[str, Any]:
+def _credentials(url: str, options: NatsOptions) -> dict[str, Any]:
     parts = urlsplit(url)
     if (options.user is None) != (options.password is None):
         raise SetupError("--nats-options needs both a user and a password, or neither")
@@ -215,7 +215,7 @@ def _check_seed(name: str, seed: str) -> None:
         raise SetupError(f"--nats-options: the {name} file is not one that nsc writes") from None
 
 
-def _tls(options: Options) -> ssl.SSLContext:
+def _tls(options: NatsOptions) -> ssl.SSLContext:
     if options.key and not options.cert:
         raise SetupError("--nats-options has a key, and needs its cert too")
     ca, cert, key = (p and Path(p).expanduser() for p in (options.ca, options.cert, options.key))

@@ -18,11 +18,11 @@ from nats.js.errors import BucketNotFoundError
 
 from baton.cluster.nats.connection import FAULTS, REPLY_SECONDS
 from baton.cluster.nats.records import ForeignError, Seal, WorkerRecord
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import FrontendAddress
 
 log = logging.getLogger(__name__)
 
-Record = Frontend | WorkerRecord
+Record = FrontendAddress | WorkerRecord
 RECORD_SECONDS = 6.0
 _RENEW_SECONDS = RECORD_SECONDS / 3
 _FAREWELL_SECONDS = 0.3
@@ -35,7 +35,7 @@ class Directory:
     def __init__(
         self, seal: Seal, own: Callable[[], list[Record]], changed: Callable[[], None]
     ) -> None:
-        self.frontends: dict[str, Frontend] = {}  # by key, as are these
+        self.frontends: dict[str, FrontendAddress] = {}  # by key, as are these
         self.workers: dict[str, WorkerRecord] = {}
         self.foreign: dict[str, str] = {}  # what their writers have
         self._heard: dict[str, float] = {}
@@ -114,7 +114,7 @@ class Directory:
         self._heard[key] = time.monotonic()
         try:
             if key.startswith("frontends."):
-                self.frontends[key] = self._seal.open(key, value, Frontend)
+                self.frontends[key] = self._seal.open(key, value, FrontendAddress)
                 return self.frontends[key] != known
             self.workers[key] = self._seal.open(key, value, WorkerRecord)
             return self.workers[key] != known
@@ -136,6 +136,6 @@ class Directory:
 
 
 def _key(record: Record) -> str:
-    if isinstance(record, Frontend):
+    if isinstance(record, FrontendAddress):
         return f"frontends.{record.name}"
     return f"workers.{record.endpoint.incarnation}"

@@ -202,7 +202,7 @@ class Driver:
         if spec.rank == 0:
             self._running[spec.id] = actor
             self._tell(Started(spec.id, pid))
-        relay = asyncio.create_task(self._relay_log(actor))
+        seq = asyncio.create_task(self._relay_log(actor))
         try:
             how: str = await actor.wait.remote()
             return how
@@ -213,8 +213,8 @@ class Driver:
             with contextlib.suppress(RayError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_SECONDS):
                     await actor.kill.remote()
-                    await relay
-            relay.cancel()
+                    await seq
+            seq.cancel()
 
     async def _relay_log(self, actor: Any) -> None:
         """Ray's own forwarding would add prefixes to lines of JSON, and lose the last ones."""

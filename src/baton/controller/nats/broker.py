@@ -12,11 +12,11 @@ import time
 
 from nats.aio.client import Client
 
-from baton.cluster.nats.connection import Link, read_options, together
+from baton.cluster.nats.connection import NatsConnection, read_options, together
 from baton.cluster.nats.directory import Directory, Record
 from baton.cluster.nats.queue import PrefillQueue
 from baton.cluster.nats.records import Seal, WorkerRecord
-from baton.controller.controller import Crew
+from baton.controller.controller import Controller
 from baton.controller.nats.events import BrokerEvents
 from baton.controller.nats.pulls import Puller, pull_for
 from baton.errors import SetupError
@@ -32,14 +32,14 @@ _JOINING_SECONDS = 20.0
 
 
 class Broker(Observer):
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
-        self._settings = settings = crew.blueprint.settings
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._settings = settings = controller.plan.settings
         assert settings.broker
         options = read_options(settings.nats_options)
-        self._link = Link(settings.broker, options)
-        self._seal = Seal(crew.blueprint.network.token, settings.namespace)
-        self._frontend = None if settings.join else crew.offer()
+        self._link = NatsConnection(settings.broker, options)
+        self._seal = Seal(controller.plan.network.token, settings.namespace)
+        self._frontend = None if settings.join else controller.offer()
         self._directory = Directory(self._seal, self._records, self._seen)
         self._events = BrokerEvents(settings.namespace, token_ids=options.publish_token_ids)
         # One that does not fit is as good as lost, and is published again.
@@ -48,14 +48,14 @@ class Broker(Observer):
         self._kept_changed = asyncio.Event()
         self._absent: dict[str, float] = {}  # announced workers, and when to warn of each
         self._is_new = True
-        crew.dispatcher.observers.append(self)
+        controller.dispatcher.observers.append(self)
 
     async def run(self) -> None:
         await self._link.run(self._session)
 
     def joined(self, worker: str) -> None:
-        if self._crew.supervisor.find(worker):
-            self._kept[worker] = Puller(self._crew.dispatcher.router.members[worker])
+        if self._controller.supervisor.find(worker):
+            self._kept[worker] = Puller(self._controller.dispatcher.router.workers[worker])
             self._kept_changed.set()
             self._directory.renew()
 
@@ -65,7 +65,7 @@ class Broker(Observer):
             self._kept_changed.set()
             self._directory.renew()
 
-    def became(self, worker: str, role: Role) -> None:
+    def role_changed(self, worker: str, role: Role) -> None:
         self._directory.renew()
 
     def status(self, worker: str, status: Status) -> None:
@@ -81,13 +81,13 @@ class Broker(Observer):
             self._tickets.put_nowait(ticket)
 
     async def _session(self, client: Client) -> None:
-        directory, dispatcher = self._directory, self._crew.dispatcher
+        directory, dispatcher = self._directory, self._controller.dispatcher
         queue = PrefillQueue(client, self._seal)
         await directory.open(client, workers=self._frontend is not None)
         self._check_welcome()
         await queue.open()
         if self._settings.prefill_queue:
-            await queue.answer(dispatcher.members.incarnation, dispatcher.claim)
+            await queue.answer(dispatcher.membership.incarnation, dispatcher.claim)
         try:
             await together(
                 [
@@ -100,7 +100,7 @@ class Broker(Observer):
             )
         finally:
             dispatcher.set_pullers(frozenset())
-            if self._crew.pools.closing:
+            if self._controller.pools.closing:
                 await directory.withdraw()
 
     def _check_welcome(self) -> None:
@@ -113,16 +113,16 @@ class Broker(Observer):
             log.info("waiting for a frontend in %s", where)
 
     def _records(self) -> list[Record]:
-        members = [self._crew.dispatcher.router.members[worker] for worker in self._kept]
-        workers = [WorkerRecord(m.info.id, m.role, m.info.host, m.info.endpoint) for m in members]
-        return [self._frontend, *workers] if self._frontend else [*workers]
+        workers = [self._controller.dispatcher.router.workers[worker] for worker in self._kept]
+        listed = [WorkerRecord(m.info.id, m.role, m.info.host, m.info.endpoint) for m in workers]
+        return [self._frontend, *listed] if self._frontend else [*listed]
 
     def _seen(self) -> None:
-        self._crew.introduce("broker", list(self._directory.frontends.values()))
+        self._controller.introduce("broker", list(self._directory.frontends.values()))
         workers = frozenset(record.id for record in self._directory.workers.values())
         if self._settings.prefill_queue:
-            self._crew.dispatcher.set_pullers(workers)
-        now, absent = time.monotonic(), workers - self._crew.members.ready.keys()
+            self._controller.dispatcher.set_pullers(workers)
+        now, absent = time.monotonic(), workers - self._controller.membership.ready.keys()
         self._absent = {name: self._absent.get(name, now + _JOINING_SECONDS) for name in absent}
         for name, due in self._absent.items():
             if now > due and self._frontend:

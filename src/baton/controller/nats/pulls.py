@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from baton.cluster.nats.connection import cancel
 from baton.cluster.nats.queue import PrefillQueue
 from baton.protocol.messages import Status
-from baton.router.worker_state import Member
+from baton.router.worker_state import WorkerState
 
 # A job that was granted may be cancelled before its worker hears of it.
 _ARRIVAL_SECONDS = 1.0
@@ -16,8 +16,8 @@ _ARRIVAL_SECONDS = 1.0
 class Puller:
     """For one worker."""
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, worker: WorkerState) -> None:
+        self._member = worker
         self._prefills = 0
         self._news = asyncio.Event()
 
@@ -42,9 +42,9 @@ class Puller:
             await queue.unsubscribe(source)
 
     def _is_idle(self) -> bool:
-        member = self._member
-        is_busy = member.load.running or member.load.waiting
-        return member.role == "prefill" and not (is_busy or member.draining)
+        worker = self._member
+        is_busy = worker.load.running or worker.load.waiting
+        return worker.role == "prefill" and not (is_busy or worker.draining)
 
     async def _next_status(self) -> None:
         self._news.clear()

@@ -35,7 +35,7 @@ def check_backends(settings: Settings, config: ModelConfig) -> None:
         )
 
 
-def mention_foreign(settings: Settings, config: ModelConfig) -> None:
+def mention_transformers(settings: Settings, config: ModelConfig) -> None:
     if config.foreign and settings.roles and not settings.asks_for_torch:
         log.info(
             "%s runs on the torch back end, and on the CPU; --backend torch would use GPUs",

@@ -9,13 +9,13 @@ from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
-from baton.config.slices import Opening, first_openings
+from baton.config.slices import WorkerShape, initial_shapes
 from baton.controller.plan.backends import (
     backend_of,
     check_backends,
     check_room,
     choose_devices,
-    mention_foreign,
+    mention_transformers,
 )
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.memory import (
@@ -46,7 +46,7 @@ class BatonPlan:
         if settings.transfer == "nixl":
             require_extra("nixl", "--transfer nixl")
         self.isa = choose_isa()
-        self._topology, self._first = topology, first_openings(settings)
+        self._topology, self._first = topology, initial_shapes(settings)
         self.devices = choose_devices(settings)
         if settings.roles:
             self.source = find_folder(settings.model, settings.revision, check=self._check)
@@ -75,7 +75,7 @@ class BatonPlan:
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {self.config.max_positions} positions"
             )
-        mention_foreign(settings, self.config)
+        mention_transformers(settings, self.config)
         nodes = set(choose_nodes(topology, [], len(settings.roles)))
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
@@ -129,7 +129,7 @@ class BatonPlan:
             return f"torch-{self.devices.platform if self.uses_devices(role) else 'cpu'}"
         return None
 
-    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
+    def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
         config, settings, topology = self.config, self.settings, self._topology
         slices = self._in_memory(added)
         if not slices:
@@ -169,16 +169,16 @@ class BatonPlan:
         taken = self._weight_bytes(parameters, natives, self._torches(config, self._first))
         return kv_pages(settings, config, taken + media_bytes, host.free_memory(), slices)
 
-    def _in_memory(self, openings: list[Opening]) -> list[int]:
+    def _in_memory(self, shapes: list[WorkerShape]) -> list[int]:
         """The sizes of those whose KV is in the host's memory."""
         return [
-            ranks for role, ranks in openings if not (role == "encode" or self.uses_devices(role))
+            ranks for role, ranks in shapes if not (role == "encode" or self.uses_devices(role))
         ]
 
-    def _torches(self, config: ModelConfig, openings: list[Opening]) -> list[tuple[int, bool]]:
+    def _torches(self, config: ModelConfig, shapes: list[WorkerShape]) -> list[tuple[int, bool]]:
         return [
             (ranks, self.uses_devices(role))
-            for role, ranks in openings
+            for role, ranks in shapes
             if role != "encode" and backend_of(self.settings, config, role) == "torch"
         ]
 

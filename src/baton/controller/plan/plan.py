@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from baton.cluster.host import topology as host
 from baton.config.network import choose_network
 from baton.config.settings import Settings
-from baton.config.slices import Opening, first_openings
+from baton.config.slices import WorkerShape, initial_shapes
 from baton.controller.plan.baton import BatonPlan
 from baton.controller.plan.vllm import VllmPlan
 from baton.errors import SetupError
@@ -14,7 +14,7 @@ from baton.extras import require_extra
 from baton.protocol.workers import Role, VllmSpec, WorkerSpec
 
 
-class Blueprint:
+class LaunchPlan:
     """What depends on the engine is worked out by that engine's plan."""
 
     def __init__(self, settings: Settings) -> None:
@@ -35,10 +35,10 @@ class Blueprint:
         self.fingerprint, self.arithmetic = plan.fingerprint, plan.arithmetic
         self.backend_of, self.limits_of = plan.backend_of, plan.limits_of
         self.devices, self.uses_devices = plan.devices, plan.uses_devices
-        self.first_openings = first_openings(settings, self.default_ranks)
+        self.initial_shapes = initial_shapes(settings, self.default_ranks)
         self.limits, self.max_length = plan.limits, plan.max_length
 
-    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
+    def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
         """For each of the added workers whose pool is in the host's memory."""
         return self._plan.pages_for_more(held, added)
 

@@ -12,7 +12,7 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.devices import Devices, find_devices
 from baton.config import vllm_settings
 from baton.config.settings import Settings
-from baton.config.slices import Opening
+from baton.config.slices import WorkerShape
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.memory import SERVER_SPARE_TOKENS, server_kv_bytes
 from baton.errors import SetupError
@@ -83,7 +83,7 @@ class VllmPlan:
     def limits_of(self, role: Role, pages: int) -> Limits:
         return replace(self.limits, pages=0 if role == "encode" else pages)
 
-    def pages_for_more(self, held: list[WorkerSpec], added: list[Opening]) -> int:
+    def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
         """It is each server that finds out whether it fits."""
         return self.limits.pages
 

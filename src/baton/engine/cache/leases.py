@@ -8,7 +8,7 @@ never opens again, so one that is still here after a copy was unbroken throughou
 from dataclasses import dataclass
 
 from baton.engine.cache.pages import PagePool
-from baton.engine.state import Slot
+from baton.engine.state import SequenceState
 from baton.protocol.lease import Extent
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
@@ -31,7 +31,7 @@ class _Left:
 class Leases:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._live: dict[LegId, Slot] = {}
+        self._live: dict[LegId, SequenceState] = {}
         self._left: dict[LegId, _Left] = {}
 
     def __contains__(self, leg: LegId) -> bool:
@@ -43,14 +43,14 @@ class Leases:
     def held_pages(self) -> list[int]:
         return [page for left in self._left.values() for page in left.pages]
 
-    def open(self, slot: Slot) -> None:
-        self._live[slot.leg] = slot
+    def open(self, seq: SequenceState) -> None:
+        self._live[seq.leg] = seq
 
-    def inherit(self, slot: Slot, now: float) -> None:
-        if self._live.pop(slot.leg, None):
-            pages = slot.pages[: pages_for(slot.computed)]
+    def inherit(self, seq: SequenceState, now: float) -> None:
+        if self._live.pop(seq.leg, None):
+            pages = seq.pages[: pages_for(seq.computed)]
             self._pool.hold(pages)
-            self._left[slot.leg] = _Left(pages, slot.computed, now + LEASE_SECONDS, False)
+            self._left[seq.leg] = _Left(pages, seq.computed, now + LEASE_SECONDS, False)
 
     def lend_cached(self, leg: LegId, pages: list[int], now: float) -> None:
         if leg not in self:
@@ -62,9 +62,9 @@ class Leases:
         if left := self._left.get(leg):
             left.deadline, left.was_read = now + LEASE_SECONDS, True
             return Extent(left.pages[first:], left.tokens, final=True)
-        if slot := self._live.get(leg):
-            filled = whole_pages(slot.computed)
-            return Extent(slot.pages[first : pages_for(filled)], filled, final=False)
+        if seq := self._live.get(leg):
+            filled = whole_pages(seq.computed)
+            return Extent(seq.pages[first : pages_for(filled)], filled, final=False)
         return None
 
     def end(self, leg: LegId) -> None:

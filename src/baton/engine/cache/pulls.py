@@ -7,7 +7,7 @@ not used again until it has stopped.
 from dataclasses import dataclass
 
 from baton.engine.cache.pages import PagePool
-from baton.engine.state import Slot
+from baton.engine.state import SequenceState
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
@@ -17,7 +17,7 @@ from baton.protocol.pages import pages_for, whole_pages
 class Fetch:
     """Asks the worker to copy a lease's pages, from its page `first` on, into `pages`."""
 
-    slot: Slot
+    seq: SequenceState
     source: Source
     first: int
     pages: list[int]
@@ -34,11 +34,11 @@ class Abandon:
 class Pulls:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._active: dict[Slot, Fetch] = {}
+        self._active: dict[SequenceState, Fetch] = {}
         self._abandoned: set[Fetch] = set()
 
-    def __contains__(self, slot: Slot) -> bool:
-        return slot in self._active
+    def __contains__(self, seq: SequenceState) -> bool:
+        return seq in self._active
 
     @property
     def freeing(self) -> bool:
@@ -51,26 +51,26 @@ class Pulls:
     def is_wanted(self, fetch: Fetch) -> bool:
         return fetch not in self._abandoned
 
-    def start(self, slot: Slot) -> Fetch | None:
+    def start(self, seq: SequenceState) -> Fetch | None:
         """A fetch of what the slot lacks and its source has, if there is any."""
-        tokens = min(slot.pull_to, slot.reusable)
-        if slot.source is None or slot.pull_failed or slot.computed >= tokens:
+        tokens = min(seq.pull_to, seq.reusable)
+        if seq.source is None or seq.pull_failed or seq.computed >= tokens:
             return None
         # A part-filled page is overwritten whole, so it no longer counts.
-        slot.fetched -= slot.computed % PAGE_TOKENS
-        slot.computed = whole_pages(slot.computed)
-        first = slot.computed // PAGE_TOKENS
-        fetch = Fetch(slot, slot.source, first, slot.pages[first : pages_for(tokens)], tokens)
+        seq.fetched -= seq.computed % PAGE_TOKENS
+        seq.computed = whole_pages(seq.computed)
+        first = seq.computed // PAGE_TOKENS
+        fetch = Fetch(seq, seq.source, first, seq.pages[first : pages_for(tokens)], tokens)
         self._pool.hold(fetch.pages)
-        self._active[slot] = fetch
+        self._active[seq] = fetch
         return fetch
 
-    def cut_short(self, slot: Slot) -> Abandon | None:
+    def cut_short(self, seq: SequenceState) -> Abandon | None:
         """What it has copied by the time it stops still counts."""
-        return Abandon(self._active[slot]) if slot in self._active else None
+        return Abandon(self._active[seq]) if seq in self._active else None
 
-    def abandon(self, slot: Slot) -> Abandon | None:
-        if (fetch := self._active.pop(slot, None)) is None:
+    def abandon(self, seq: SequenceState) -> Abandon | None:
+        if (fetch := self._active.pop(seq, None)) is None:
             return None
         self._abandoned.add(fetch)
         return Abandon(fetch)
@@ -78,6 +78,6 @@ class Pulls:
     def end(self, fetch: Fetch) -> None:
         self._pool.release(fetch.pages)
         if self.is_wanted(fetch):
-            del self._active[fetch.slot]
-            fetch.slot.pull_failed = fetch.slot.computed < fetch.tokens
+            del self._active[fetch.seq]
+            fetch.seq.pull_failed = fetch.seq.computed < fetch.tokens
         self._abandoned.discard(fetch)

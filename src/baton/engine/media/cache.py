@@ -25,7 +25,7 @@ class Encoding:
     key: bytes
     rows: int
     payload: bytes
-    alone: bool
+    isolated: bool
     blocks: list[int] = field(default_factory=list)
     filled: int = 0  # rows
     started: bool = False
@@ -37,7 +37,7 @@ class Outbox(Protocol):
     def append(self, action: Report | Encoding, /) -> None: ...
 
 
-class Embeddings:
+class EncoderCache:
     def __init__(self, blocks: int, actions: Outbox) -> None:
         self.changed = False  # whether `short_keys` has, since its owner last cleared this
         self._total = blocks
@@ -80,7 +80,7 @@ class Embeddings:
             if command.payload is None:
                 self._actions.append(Dropped(leg))
                 return
-            item = Encoding(command.key, command.rows, command.payload, command.alone)
+            item = Encoding(command.key, command.rows, command.payload, command.isolated)
             self._findable[item.key], self._waiting[item] = item, None
         self._findable.move_to_end(item.key)
         self._leases[leg], item.deadlines[leg] = item, now + LEASE_SECONDS
@@ -165,7 +165,7 @@ class Embeddings:
 
     def _admit(self) -> None:
         while item := next(iter(self._waiting), None):
-            if any(item.alone or other.alone for other in self._writing):
+            if any(item.isolated or other.isolated for other in self._writing):
                 return
             needed, evictable = pages_for(item.rows), self._evictable()
             if needed > len(self._free) + sum(len(other.blocks) for other in evictable):

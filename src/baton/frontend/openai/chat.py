@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job, ServedModel, admit_conversation
-from baton.frontend.openai.chat_replies import ChatShape
+from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
+from baton.frontend.openai.chat_replies import ChatWriter
 from baton.frontend.openai.content import Given, Items, attachments_of, read_content
-from baton.frontend.output import Answer
-from baton.frontend.requests import MAX_MESSAGES, Alternatives, Generation, Unsupported
+from baton.frontend.output import OutputProcessor
+from baton.frontend.requests import MAX_MESSAGES, Alternatives, GenerationRequest, Unsupported
 from baton.media.intake import Attachment
 from baton.text.conversation import Call, Conversation, Function, Turn, as_json
 
@@ -91,9 +91,9 @@ class Tool(Struct):
         return self.function or flat
 
 
-class Chat(Generation, kw_only=True):
+class ChatRequest(GenerationRequest, kw_only=True):
     prefix: ClassVar[str] = "chatcmpl-"
-    unsupported: ClassVar[Unsupported] = Generation.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "audio": [],
         "chat_template": [],
         "documents": [[]],
@@ -142,15 +142,15 @@ class Chat(Generation, kw_only=True):
         strict = any(tool.read().strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
-    def admit(self, model: ServedModel, items: Items | None = None) -> Job:
+    def admit(self, model: ServedModel, items: Items | None = None) -> AdmittedRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         conversation = self.as_conversation(items or {})
         return admit_conversation(model, self, conversation, "messages", logprobs)
 
-    def shape(self, model: ServedModel, answer: Answer) -> ChatShape:
-        return ChatShape(
+    def writer(self, model: ServedModel, answer: OutputProcessor) -> ChatWriter:
+        return ChatWriter(
             model,
             answer,
             self,

@@ -7,12 +7,12 @@ from typing import ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple
 
-from baton.frontend.admission import Job, ServedModel, admit, read_prompt
-from baton.frontend.openai.replies import LATER, ChunkShape, PromptLogprobs, Usage, in_parts
-from baton.frontend.output import Answer, Ending, Piece
+from baton.frontend.admission import AdmittedRequest, ServedModel, admit, read_prompt
+from baton.frontend.openai.replies import LATER, ChunkWriter, PromptLogprobs, Usage, in_parts
+from baton.frontend.output import Delta, Ending, OutputProcessor
 from baton.frontend.requests import (
     Alternatives,
-    Generation,
+    GenerationRequest,
     Prompts,
     Unsupported,
     each_prompt,
@@ -25,9 +25,9 @@ from baton.text.grammar.compile import compile_structure
 _DEFAULT_TOKENS = 16  # OpenAI's
 
 
-class Completion(Generation, kw_only=True):
+class CompletionRequest(GenerationRequest, kw_only=True):
     prefix: ClassVar[str] = "cmpl-"
-    unsupported: ClassVar[Unsupported] = Generation.unsupported | {"suffix": [""]}
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {"suffix": [""]}
 
     prompt: Prompts
     logprobs: Alternatives | bool | None = None
@@ -41,7 +41,7 @@ class Completion(Generation, kw_only=True):
     def repeats_prompt(self) -> bool:
         return bool(self.echo) or super().repeats_prompt()
 
-    def admit(self, model: ServedModel) -> Job:
+    def admit(self, model: ServedModel) -> AdmittedRequest:
         param, structure = self.structure()
         scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
         given = each_prompt(self.prompt, "prompt")
@@ -60,8 +60,8 @@ class Completion(Generation, kw_only=True):
             grammar=compile_structure(structure, param) if structure else None,
         )
 
-    def shape(self, model: ServedModel, answer: Answer) -> "CompletionShape":
-        return CompletionShape(model, answer, self)
+    def writer(self, model: ServedModel, answer: OutputProcessor) -> "CompletionWriter":
+        return CompletionWriter(model, answer, self)
 
 
 class TextLogprobs(Struct):
@@ -91,23 +91,25 @@ class TextCompletion(Struct):
     object: Literal["text_completion"] = "text_completion"
 
 
-class CompletionShape(ChunkShape):
-    def __init__(self, model: ServedModel, answer: Answer, request: Completion) -> None:
+class CompletionWriter(ChunkWriter):
+    def __init__(
+        self, model: ServedModel, answer: OutputProcessor, request: CompletionRequest
+    ) -> None:
         super().__init__(model, answer, request)
         self._request = request
         self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
         self._prompts = each_prompt(request.prompt, "prompt")
         self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}  # the latest prompt's
 
-    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         reply = TextCompletion(*self._head, LATER, self._usage())
         return in_parts(reply, map(self._choice, choices))
 
-    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> TextCompletion:
-        return TextCompletion(*self._head, [self._choice([piece])] if piece else [], usage)
+    def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> TextCompletion:
+        return TextCompletion(*self._head, [self._choice([delta])] if delta else [], usage)
 
-    def _choice(self, pieces: list[Piece]) -> TextChoice:
-        first, last = pieces[0], pieces[-1]
+    def _choice(self, deltas: list[Delta]) -> TextChoice:
+        first, last = deltas[0], deltas[-1]
         logprobs = None if self._request.logprobs is None else TextLogprobs()
         text = ""
         if self._request.echo and first.first:
@@ -116,16 +118,16 @@ class CompletionShape(ChunkShape):
             text, echoed = self._echo[number]
             logprobs = echoed and TextLogprobs(*map(list, astuple(echoed)))
         before = self._echoed.setdefault(first.choice, len(text))
-        for piece in pieces:
-            if logprobs and piece.token:
-                self._add(logprobs, piece.token.id, piece.token.logprobs, before + piece.offset)
+        for delta in deltas:
+            if logprobs and delta.token:
+                self._add(logprobs, delta.token.id, delta.token.logprobs, before + delta.offset)
         return TextChoice(
             first.choice,
-            text + "".join([piece.text for piece in pieces]),
+            text + "".join([delta.text for delta in deltas]),
             logprobs,
             last.finish,
             last.stop_reason(self._stop_ids),
-            self._token_ids(pieces),
+            self._token_ids(deltas),
             self._prompt_ids(first),
             self._prompt_logprobs(first),
         )
@@ -133,7 +135,7 @@ class CompletionShape(ChunkShape):
     def _make_echo(self, number: int) -> tuple[str, TextLogprobs | None]:
         """A prompt's text, and its tokens' logprobs if they were asked for."""
         tokenizer, given = self._model.tokenizer, self._prompts[number]
-        ids = self.answer.job.prompts[number][0].prompt
+        ids = self.answer.admitted.prompts[number][0].prompt
         logprobs = None if self._request.logprobs is None else TextLogprobs()
         shown = tokenizer.special_ids.intersection(ids)
         if isinstance(given, str):  # not those that the tokeniser added

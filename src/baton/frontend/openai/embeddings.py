@@ -10,10 +10,17 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job, ServedModel, read_prompt, salt
-from baton.frontend.openai.replies import LATER, Shape, in_parts
-from baton.frontend.output import Answer, Piece
-from baton.frontend.requests import Name, Prompted, Prompts, Unsupported, each_prompt, prompt_param
+from baton.frontend.admission import AdmittedRequest, ServedModel, read_prompt, salt
+from baton.frontend.openai.replies import LATER, ResponseWriter, in_parts
+from baton.frontend.output import Delta, OutputProcessor
+from baton.frontend.requests import (
+    Name,
+    PromptRequest,
+    Prompts,
+    Unsupported,
+    each_prompt,
+    prompt_param,
+)
 from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
 from baton.protocol.sequence import Reduction, Sampling, Sequence
 
@@ -28,7 +35,7 @@ _REDUCTIONS: dict[PoolingMode, Reduction] = {
 }
 
 
-class Embed(Prompted, kw_only=True):
+class EmbeddingRequest(PromptRequest, kw_only=True):
     prefix: ClassVar[str] = "embd-"
     unsupported: ClassVar[Unsupported] = {
         "embed_dtype": ["float32"],
@@ -45,7 +52,7 @@ class Embed(Prompted, kw_only=True):
     prompt_name: Name | None = None  # one of the folder's prompts; "" is none
     input_type: Name | None = None  # vLLM's name for `prompt_name`
 
-    def admit(self, model: ServedModel) -> Job:
+    def admit(self, model: ServedModel) -> AdmittedRequest:
         pooling = model.pooling
         if pooling.refusal:
             raise RequestError(pooling.refusal, param="model")
@@ -62,7 +69,7 @@ class Embed(Prompted, kw_only=True):
             needed = ids[: unpooled[prefix] + 1] if pooling.mode == "first" else ids
             sequences.append([Sequence(needed, sampling, salt=salt(self))])
             unread += len(ids) - len(needed)
-        return Job(sequences, silent=True, unread_tokens=unread)
+        return AdmittedRequest(sequences, silent=True, unread_tokens=unread)
 
     def _prefix(self, pooling: Pooling, given: str | list[int]) -> str:
         """The text of the folder's prompt that goes before an input. Token ids get none."""
@@ -109,8 +116,8 @@ class Embed(Prompted, kw_only=True):
             )
         return ids
 
-    def shape(self, model: ServedModel, answer: Answer) -> "EmbeddingShape":
-        return EmbeddingShape(model, answer, self)
+    def writer(self, model: ServedModel, answer: OutputProcessor) -> "EmbeddingWriter":
+        return EmbeddingWriter(model, answer, self)
 
 
 class Embedding(Struct):
@@ -133,20 +140,25 @@ class Embeddings(Struct):
     object: Literal["list"] = "list"
 
 
-class EmbeddingShape(Shape):
-    def __init__(self, model: ServedModel, answer: Answer, request: Embed) -> None:
+class EmbeddingWriter(ResponseWriter):
+    def __init__(
+        self, model: ServedModel, answer: OutputProcessor, request: EmbeddingRequest
+    ) -> None:
         super().__init__(model, answer)
         self._request = request
 
-    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         answer = self.answer
-        tokens = answer.prompt_tokens + answer.job.unread_tokens
+        tokens = answer.prompt_tokens + answer.admitted.unread_tokens
         usage = EmbeddingUsage(tokens, tokens)
         reply = Embeddings(answer.id, self._created, self._model.names[0], LATER, usage)
         return in_parts(reply, self.embeddings())
 
     def embeddings(self) -> Iterator[Embedding]:
-        count, as_text = len(self.answer.job.prompts), self._request.encoding_format == "base64"
+        count, as_text = (
+            len(self.answer.admitted.prompts),
+            self._request.encoding_format == "base64",
+        )
         if len(self.answer.reduced) < count:
             raise RequestError("the request was aborted", status=409, code="aborted")
         return (

@@ -10,8 +10,8 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 
 from baton.errors import RequestError
 from baton.frontend.admission import ServedModel
-from baton.frontend.output import Answer, Piece
-from baton.frontend.requests import Generation
+from baton.frontend.output import Delta, OutputProcessor
+from baton.frontend.requests import GenerationRequest
 from baton.protocol.sequence import Logprobs
 
 Json = dict[str, Any]
@@ -69,27 +69,27 @@ def rank_logprobs(
     return [(token, score.chosen, score.rank), *alternatives]
 
 
-class Shape(ABC):
+class ResponseWriter(ABC):
     """How one request's answer is written."""
 
-    def __init__(self, model: ServedModel, answer: Answer) -> None:
+    def __init__(self, model: ServedModel, answer: OutputProcessor) -> None:
         self.answer = answer
         self._model = model
         self._created = int(time.time())
 
     @abstractmethod
-    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
 
 
-class StreamShape(Shape):
+class StreamWriter(ResponseWriter):
     keeps_tokens = False  # after their events have been sent
 
     def opening(self) -> bytes:
         return b""
 
     @abstractmethod
-    def events(self, piece: Piece) -> bytes: ...
+    def events(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def closing(self) -> bytes: ...
@@ -98,10 +98,12 @@ class StreamShape(Shape):
     def failure(self, error: RequestError) -> bytes: ...
 
 
-class ChunkShape(StreamShape):
+class ChunkWriter(StreamWriter):
     """What completions and chat share: an event for each token, then usage, then `[DONE]`."""
 
-    def __init__(self, model: ServedModel, answer: Answer, request: Generation) -> None:
+    def __init__(
+        self, model: ServedModel, answer: OutputProcessor, request: GenerationRequest
+    ) -> None:
         super().__init__(model, answer)
         options = request.stream_options
         self._final_usage = bool(options and options.include_usage)
@@ -115,15 +117,15 @@ class ChunkShape(StreamShape):
         self._head = answer.id, self._created, model.names[0]
 
     @abstractmethod
-    def _chunk(self, piece: Piece | None, usage: Usage | UnsetType | None) -> Struct:
+    def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> Struct:
         """With no piece, a chunk that has no choices."""
 
-    def events(self, piece: Piece) -> bytes:
-        self._streamed += piece.token is not None
+    def events(self, delta: Delta) -> bytes:
+        self._streamed += delta.token is not None
         usage: Usage | UnsetType | None = UNSET
         if self._final_usage:
             usage = self._usage(self._streamed) if self._running_usage else None
-        return event(self._chunk(piece, usage))
+        return event(self._chunk(delta, usage))
 
     def closing(self) -> bytes:
         return (event(self._chunk(None, self._usage())) if self._final_usage else b"") + DONE
@@ -140,18 +142,18 @@ class ChunkShape(StreamShape):
     def _spell(self, token: int) -> str:
         return f"token_id:{token}" if self._spells_ids else self._model.tokenizer.spell(token)
 
-    def _token_ids(self, pieces: list[Piece]) -> list[int] | UnsetType:
-        return [piece.token.id for piece in pieces if piece.token] if self._with_ids else UNSET
+    def _token_ids(self, deltas: list[Delta]) -> list[int] | UnsetType:
+        return [delta.token.id for delta in deltas if delta.token] if self._with_ids else UNSET
 
-    def _prompt_ids(self, piece: Piece) -> tuple[int, ...] | UnsetType:
-        return self.answer.prompt_of(piece.choice) if self._with_ids and piece.first else UNSET
+    def _prompt_ids(self, delta: Delta) -> tuple[int, ...] | UnsetType:
+        return self.answer.prompt_of(delta.choice) if self._with_ids and delta.first else UNSET
 
-    def _prompt_logprobs(self, piece: Piece) -> PromptLogprobs | UnsetType:
-        if self._with_prompt_logprobs is None or not piece.first:
+    def _prompt_logprobs(self, delta: Delta) -> PromptLogprobs | UnsetType:
+        if self._with_prompt_logprobs is None or not delta.first:
             return UNSET
-        number = piece.choice // self.answer.choices_per_prompt
+        number = delta.choice // self.answer.choices_per_prompt
         if number not in self._scores_written:
-            entries = b",".join([b"null", *self._score_entries(piece.choice, number)])
+            entries = b",".join([b"null", *self._score_entries(delta.choice, number)])
             self._scores_written[number] = Raw(b"[%b]" % entries)
         return cast(PromptLogprobs, self._scores_written[number])
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 from baton.errors import RequestError
 from baton.frontend.admission import ServedModel
 from baton.frontend.openai.chat_replies import TokenLogprob, token_logprob
-from baton.frontend.openai.replies import CachedTokens, Json, StreamShape, encode, named_event
-from baton.frontend.output import Answer, Ending, Piece
-from baton.text.tools.parser import CallArguments, CallStart, Content, Delta, Reasoning
+from baton.frontend.openai.replies import CachedTokens, Json, StreamWriter, encode, named_event
+from baton.frontend.output import Delta, Ending, OutputProcessor
+from baton.text.tools.parser import CallArguments, CallStart, Content, ParsedDelta, Reasoning
 
 _Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -91,13 +91,13 @@ class Response(Struct, kw_only=True):
     metadata: dict[str, str]
 
 
-class ResponseShape(StreamShape):
+class ResponsesWriter(StreamWriter):
     keeps_tokens = True  # the last event repeats the whole answer
 
-    def __init__(self, model: ServedModel, answer: Answer, repeated: Json) -> None:
+    def __init__(self, model: ServedModel, answer: OutputProcessor, repeated: Json) -> None:
         super().__init__(model, answer)
-        assert answer.job.script
-        self._reader = answer.job.script.reader()
+        assert answer.admitted.rendered
+        self._reader = answer.admitted.rendered.parser()
         self._response = Response(
             id=answer.id, created_at=self._created, model=model.names[0], **repeated
         )
@@ -107,9 +107,9 @@ class ResponseShape(StreamShape):
         self._numbers = itertools.count()
         self._events: list[bytes] | None = None  # None unless it is streamed
 
-    def parts(self, choices: list[list[Piece]]) -> Iterator[bytes]:
-        for piece in choices[0]:
-            self._read(piece)
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
+        for delta in choices[0]:
+            self._read(delta)
         yield encode(self._response)
 
     def opening(self) -> bytes:
@@ -118,8 +118,8 @@ class ResponseShape(StreamShape):
             self._say(kind, response=self._response)
         return self._take_events()
 
-    def events(self, piece: Piece) -> bytes:
-        self._read(piece)
+    def events(self, delta: Delta) -> bytes:
+        self._read(delta)
         return self._take_events()
 
     def closing(self) -> bytes:
@@ -134,18 +134,18 @@ class ResponseShape(StreamShape):
         self._say("failed", response=self._response)
         return self._take_events()
 
-    def _read(self, piece: Piece) -> None:
-        if token := piece.token:
+    def _read(self, delta: Delta) -> None:
+        if token := delta.token:
             self._tokens += 1
             if token.logprobs:
                 tokenizer = self._model.tokenizer
                 self._unshown.append(token_logprob(token, tokenizer, tokenizer.spell))
-        for delta in self._reader.add(piece.text) + (self._reader.flush() if piece.finish else []):
-            self._add(delta)
-        if piece.finish:
-            self._finish(piece.finish)
+        for parsed in self._reader.add(delta.text) + (self._reader.flush() if delta.finish else []):
+            self._add(parsed)
+        if delta.finish:
+            self._finish(delta.finish)
 
-    def _add(self, delta: Delta) -> None:
+    def _add(self, delta: ParsedDelta) -> None:
         logprobs, self._unshown = self._unshown, []
         match delta:
             case Content():

@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
 from baton.errors import RequestError
-from baton.frontend.admission import Job, ServedModel, admit_conversation
+from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
 from baton.frontend.openai.chat import (
     UNFORCED,
     Arguments,
@@ -22,12 +22,12 @@ from baton.frontend.openai.chat import (
     read_id,
 )
 from baton.frontend.openai.content import Given, Items, attachments_of, read_content
-from baton.frontend.openai.response_replies import ResponseShape
-from baton.frontend.output import Answer
+from baton.frontend.openai.response_replies import ResponsesWriter
+from baton.frontend.output import OutputProcessor
 from baton.frontend.requests import (
     MAX_MESSAGES,
     Alternatives,
-    Generation,
+    GenerationRequest,
     ResponseFormat,
     Schema,
     Unsupported,
@@ -87,9 +87,9 @@ class ReasoningOptions(Struct):
     effort: str | None = None
 
 
-class Respond(Generation, kw_only=True):
+class ResponsesRequest(GenerationRequest, kw_only=True):
     prefix: ClassVar[str] = "resp_"
-    unsupported: ClassVar[Unsupported] = Generation.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "background": [False],
         "context_management": [[]],
         "include_reasoning": [True],
@@ -137,7 +137,7 @@ class Respond(Generation, kw_only=True):
         strict = any(tool.read().strict for tool in self.tools or ())
         return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
 
-    def admit(self, model: ServedModel, items: Items | None = None) -> Job:
+    def admit(self, model: ServedModel, items: Items | None = None) -> AdmittedRequest:
         for param in ("previous_response_id", "conversation"):
             if getattr(self, param):
                 raise unsupported(param, _STATE)
@@ -155,8 +155,8 @@ class Respond(Generation, kw_only=True):
             template_kwargs=effort | (self.chat_template_kwargs or {}),
         )
 
-    def shape(self, model: ServedModel, answer: Answer) -> ResponseShape:
-        sampling = answer.job.prompts[0][0].sampling
+    def writer(self, model: ServedModel, answer: OutputProcessor) -> ResponsesWriter:
+        sampling = answer.admitted.prompts[0][0].sampling
         functions, choice = map(Tool.read, self.tools or ()), read_choice(self.tool_choice)
         repeated = {
             "instructions": self.instructions,
@@ -173,7 +173,7 @@ class Respond(Generation, kw_only=True):
             else TextOptions(TextFormat("text")),
             "metadata": self.metadata or {},
         }
-        return ResponseShape(model, answer, repeated)
+        return ResponsesWriter(model, answer, repeated)
 
     def _turns(self, items: Items) -> list[Turn]:
         turns = [Turn("system", self.instructions)] if self.instructions else []

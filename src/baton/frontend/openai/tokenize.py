@@ -9,10 +9,10 @@ from baton.frontend.admission import (
     ServedModel,
     check_ids,
     encode,
-    encode_script,
-    write_unconstrained,
+    encode_rendered,
+    render_unconstrained,
 )
-from baton.frontend.openai.chat import Chat, Message, Tool, attachments_in
+from baton.frontend.openai.chat import ChatRequest, Message, Tool, attachments_in
 from baton.frontend.openai.content import Items
 from baton.frontend.requests import MAX_MESSAGES, Request, Unsupported
 from baton.media.intake import Attachment
@@ -25,7 +25,7 @@ class Tokens(Struct):
     token_strs: list[str] | None
 
 
-class Tokenize(Request, kw_only=True):
+class TokenizeRequest(Request, kw_only=True):
     unsupported: ClassVar[Unsupported] = {"chat_template": []}
 
     prompt: str | None = None
@@ -45,27 +45,27 @@ class Tokenize(Request, kw_only=True):
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
         if self.messages:
-            chat = Chat(
+            chat = ChatRequest(
                 messages=self.messages,
                 tools=self.tools,
                 chat_template_kwargs=self.chat_template_kwargs,
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
             )
-            script = write_unconstrained(model, chat.as_conversation(items))
-            ids = encode_script(model, script, "messages", self.add_special_tokens)
+            rendered = render_unconstrained(model, chat.as_conversation(items))
+            ids = encode_rendered(model, rendered, "messages", self.add_special_tokens)
         else:
             special = self.add_special_tokens is not False
             ids = encode(model, self.prompt or "", "prompt", add_special_tokens=special)
-        pieces = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None
-        return Tokens(len(ids), model.max_length, ids, pieces)
+        deltas = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None
+        return Tokens(len(ids), model.max_length, ids, deltas)
 
 
 class Detokenized(Struct):
     prompt: str
 
 
-class Detokenize(Request, kw_only=True):
+class DetokenizeRequest(Request, kw_only=True):
     tokens: list[int]
 
     def reply(self, model: ServedModel) -> Detokenized:

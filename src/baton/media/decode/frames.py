@@ -30,7 +30,7 @@ _TO_BT709 = np.array(
 )
 
 
-class Screen:
+class FrameFormat:
     """The first frame sets its shape. A call's recording may change resolution later."""
 
     def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from baton.errors import RequestError
 from baton.media.decode.containers import check_whole, damaged, decoder_options, opened
-from baton.media.decode.frames import Screen
+from baton.media.decode.frames import FrameFormat
 from baton.media.limits import Limits
 
 _ADVICE = "send an MP4, MOV, WebM, MKV, AVI or GIF file"
@@ -64,7 +64,7 @@ def read_video(
     with opened(data, limits, _ADVICE) as container:
         stream = _stream(container, limits)
         survey = _survey(container, stream, limits)
-        screen = Screen(survey.first, float(stream.sample_aspect_ratio or 1))
+        screen = FrameFormat(survey.first, float(stream.sample_aspect_ratio or 1))
     limits.check_pixels(screen.width, screen.height)
     count = len(survey.times)
     # Rounded, since samplers take the floor of products of these.

@@ -24,8 +24,8 @@ from baton.errors import RequestError, SetupError
 from baton.media.processor.messages import (
     THREADS,
     Link,
-    Order,
     Prepared,
+    ProcessRequest,
     Ready,
     Refused,
     Setup,
@@ -71,7 +71,7 @@ class _Process:
         self._listener = threading.Thread(target=self._listen, name="baton-media", daemon=True)
         self._listener.start()
 
-    def give(self, order: Order, data: bytes, seconds: float) -> asyncio.Future[_Outcome]:
+    def give(self, order: ProcessRequest, data: bytes, seconds: float) -> asyncio.Future[_Outcome]:
         outcome: asyncio.Future[_Outcome] = self._loop.create_future()
         number = next(self._numbers)
         self._orders[number] = outcome, self._loop.call_later(seconds, self._expire, number)
@@ -127,7 +127,7 @@ class _Process:
         self._link.close()
 
 
-class Preparer:
+class ProcessorClient:
     def __init__(self, setup: Setup, seconds: float, command: Sequence[str] = _COMMAND) -> None:
         """Starts the process. `seconds` is the deadline of an item, from when it is begun."""
         self._setup, self._seconds, self._command = setup, seconds, command
@@ -142,7 +142,7 @@ class Preparer:
             raise SetupError(started.message)
         return started
 
-    async def prepare(self, order: Order, data: bytes) -> Item:
+    async def prepare(self, order: ProcessRequest, data: bytes) -> Item:
         alone = False
         while True:
             match await self._try(order, data, THREADS if alone else 1):
@@ -171,7 +171,7 @@ class Preparer:
             self._process = _Process(self._command, self._setup, self._restart)
         return not self._closed
 
-    async def _try(self, order: Order, data: bytes, threads: int) -> _Outcome:
+    async def _try(self, order: ProcessRequest, data: bytes, threads: int) -> _Outcome:
         with contextlib.ExitStack() as held:
             async with self._door:
                 for _ in range(threads):

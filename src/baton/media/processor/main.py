@@ -20,8 +20,8 @@ from baton.media.processor.messages import (
     THREADS,
     Kind,
     Link,
-    Order,
     Prepared,
+    ProcessRequest,
     Ready,
     Refused,
     Setup,
@@ -34,7 +34,7 @@ _NICENESS = 10
 
 
 def serve(load: Callable[[Setup], tuple[Ready, Prepare]]) -> None:
-    link: Link[Any] = Link(socket.socket(fileno=os.dup(sys.stdin.fileno())), Setup | Order)
+    link: Link[Any] = Link(socket.socket(fileno=os.dup(sys.stdin.fileno())), Setup | ProcessRequest)
     frames: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()  # the frontend sends THREADS at most
 
     def listen() -> None:
@@ -63,7 +63,9 @@ def serve(load: Callable[[Setup], tuple[Ready, Prepare]]) -> None:
     work()
 
 
-def _answer(prepare: Prepare, order: Order, data: bytes) -> tuple[Prepared | Refused, bytes]:
+def _answer(
+    prepare: Prepare, order: ProcessRequest, data: bytes
+) -> tuple[Prepared | Refused, bytes]:
     try:
         item = prepare(order.kind, data, order.key, order.detail, json.loads(order.options))
     except RequestError as error:

@@ -28,7 +28,7 @@ class Setup(Struct, frozen=True, tag=True):
     defaults: str  # JSON, as are an order's options
 
 
-class Order(Struct, frozen=True, tag=True):
+class ProcessRequest(Struct, frozen=True, tag=True):
     """The file follows it."""
 
     kind: Kind

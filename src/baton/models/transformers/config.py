@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from baton.backends.sharding import fitting_sizes
 from baton.backends.torch.rank import Rank
-from baton.models.transformers import meta_model as skeleton
-from baton.models.transformers import sharding
+from baton.models.transformers import meta_model, sharding
 from baton.models.transformers.meta_model import Unservable
 from baton.models.transformers.probe import Layer, outline, survey
 from baton.protocol.model import ModelConfig, Rope
@@ -25,8 +24,8 @@ def describe(folder: Path, fields: dict[str, Any]) -> ModelConfig:
     shaping = {name: value for name, value in fields.items() if name not in _UNRELATED}
     digest = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:16]
     if digest not in _described:
-        with skeleton.judging(folder, fields), skeleton.building():
-            _described[digest] = _describe(skeleton.text_config(fields), digest)
+        with meta_model.judging(folder, fields), meta_model.building():
+            _described[digest] = _describe(meta_model.text_config(fields), digest)
     return _described[digest]
 
 

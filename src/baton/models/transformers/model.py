@@ -10,15 +10,14 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Piece, Step, lay_out
 from baton.models.multimodal import read_fields
 from baton.models.rope_fields import gather_rope
-from baton.models.transformers import meta_model as skeleton
-from baton.models.transformers import weights
+from baton.models.transformers import meta_model, weights
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
 _TRIAL_TOKENS, _TRIAL_CUT = 12, 3
 
 
-class Foreign:
+class TransformersModel:
     """Implements `Network`. A layer of a page is one use of attention, in the order of use."""
 
     _kv: Tensor
@@ -29,14 +28,14 @@ class Foreign:
         self._step: Step | None = None
         self._layer = 0
         fields = gather_rope(read_fields(folder), folder / "config.json")
-        with skeleton.judging(folder, fields), skeleton.building():
+        with meta_model.judging(folder, fields), meta_model.building():
             # On a GPU, transformers picks a grouped product if the model has one.
             experts = "eager" if rank.device.type == "cpu" else None
-            model = skeleton.build(skeleton.text_config(fields), rank.dtype, "eager", experts)
-            wrapped = fields["model_type"] in skeleton.WRAPPERS
+            model = meta_model.build(meta_model.text_config(fields), rank.dtype, "eager", experts)
+            wrapped = fields["model_type"] in meta_model.WRAPPERS
             weights.load(model, config, Safetensors(folder), rank, wrapped)
         self._model = model
-        with skeleton.judging(folder, fields):
+        with meta_model.judging(folder, fields):
             self._plug_and_check()
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,9 +89,9 @@ class Foreign:
         ids = torch.tensor([prompt], device=rank.device)
         plain = model(input_ids=ids, use_cache=False).logits[0, _TRIAL_CUT:, : config.vocab].float()
 
-        model.config._attn_implementation = skeleton.PLUGGED
-        skeleton.plug(model, self._attend)
-        skeleton.body(model).register_forward_hook(self._take_pooled)
+        model.config._attn_implementation = meta_model.PLUGGED
+        meta_model.plug(model, self._attend)
+        meta_model.body(model).register_forward_hook(self._take_pooled)
         model.get_output_embeddings().register_forward_pre_hook(self._keep_scored)
 
         heads = len(rank.kv_heads(config.kv_heads))
@@ -107,7 +106,7 @@ class Foreign:
         exact = rank.dtype == torch.float32
         error = float(errors.max() if exact else errors.median())
         if not error < (1e-3 if exact else 0.2):
-            raise skeleton.Unservable(
+            raise meta_model.Unservable(
                 "a prompt that is computed in two chunks beside another does not get the logits "
                 f"of the model's own forward pass (they are off by {error:.1%})"
             )

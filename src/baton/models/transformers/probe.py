@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from baton.models.transformers import meta_model as skeleton
+from baton.models.transformers import meta_model
 from baton.models.transformers.meta_model import Unservable
 from baton.models.transformers.sharding import experts_of
 
@@ -54,7 +54,7 @@ def outline(config: Any) -> Any:
         raise Unservable("it has bidirectional attention (is_causal)")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unservable(f"it has layers of the type {', '.join(sorted(others))}")
-    model = skeleton.build(config, torch.bfloat16, "eager", "eager")
+    model = meta_model.build(config, torch.bfloat16, "eager", "eager")
     for module in model.modules():
         if isinstance(module, nn.Conv1d | nn.RNNBase) or _STATEFUL.search(type(module).__name__):
             raise Unservable(
@@ -62,7 +62,7 @@ def outline(config: Any) -> Any:
                 "state-space, linear-attention, convolution or recurrent layers"
             )
     if not model._can_set_attn_implementation():
-        raise Unservable(skeleton.NOT_PLUGGABLE)
+        raise Unservable(meta_model.NOT_PLUGGABLE)
     model.config._attn_implementation = _SURVEYED
     for experts in experts_of(model).values():
         experts.forward = lambda hidden, *_, **__: hidden  # which of them run depends on values
@@ -73,8 +73,8 @@ def survey(model: Any) -> tuple[list[Layer], int]:
     """Each use of attention in order, and the width of the last hidden states."""
     layers: list[Layer] = []
     widths: list[int] = []
-    skeleton.plug(model, lambda *given, **named: _note(layers, *given, **named))
-    hook = skeleton.body(model).register_forward_hook(
+    meta_model.plug(model, lambda *given, **named: _note(layers, *given, **named))
+    hook = meta_model.body(model).register_forward_hook(
         lambda _, __, output: widths.append(output[0].shape[-1])
     )
     ids = torch.zeros(1, _ROWS, dtype=torch.int64, device="meta")
@@ -82,7 +82,7 @@ def survey(model: Any) -> tuple[list[Layer], int]:
         model(input_ids=ids, position_ids=ids, use_cache=False)
     hook.remove()
     if not layers:
-        raise Unservable(skeleton.NOT_PLUGGABLE)
+        raise Unservable(meta_model.NOT_PLUGGABLE)
     if len({layer[:3] for layer in layers}) > 1:
         raise Unservable("its layers differ in the number or size of their heads")
     if mode.counted_rows:
@@ -151,5 +151,5 @@ def _note(
     return query.transpose(1, 2).contiguous()
 
 
-transformers.AttentionInterface.register(_SURVEYED, skeleton.dispatch)
+transformers.AttentionInterface.register(_SURVEYED, meta_model.dispatch)
 transformers.AttentionMaskInterface.register(_SURVEYED, _mask)

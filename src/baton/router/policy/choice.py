@@ -14,7 +14,7 @@ from baton.router.encodes import encoding_seconds
 from baton.router.policy.forecast import Forecast, forecast
 from baton.router.policy.index import PrefixIndex
 from baton.router.policy.search import Option, Pool, Search
-from baton.router.worker_state import Cause, Member, Reason
+from baton.router.worker_state import Cause, Reason, WorkerState
 
 PREFILLERS: Pool = ("prefill",)
 DECODERS: Pool = ("decode", "both")
@@ -23,7 +23,7 @@ DECODERS: Pool = ("decode", "both")
 _STALL_WEIGHTS = (0.5, 0.5, 1.0, 1.5)
 
 
-class Policy(Struct, frozen=True):
+class RoutingOptions(Struct, frozen=True):
     split: Split = "auto"
     router: RouterName = "kv"
     ttft_target: float | None = None  # in seconds
@@ -34,82 +34,90 @@ class Policy(Struct, frozen=True):
 
 
 class Route(NamedTuple):
-    holder: Member
-    taker: Member | None
+    holder: WorkerState
+    taker: WorkerState | None
     reason: Reason
     computed: int = 0  # tokens that the holder should not have to compute
-    lender: Member | None = None  # has those tokens, if the holder does not
+    lender: WorkerState | None = None  # has those tokens, if the holder does not
     wait: float = 0.0
     keys: list[int] | None = None  # of the prompt's pages
-    twin: LegId | None = None
+    fork_of: LegId | None = None
     by_ticket: bool = False  # the holder only stands in for whoever pulls it from the queue
 
 
 class _Verdict(NamedTuple):
     option: Option
-    taker: Member | None
+    taker: WorkerState | None
     cause: Cause
     text: str
 
 
-class Chooser:
-    def __init__(self, policy: Policy, index: PrefixIndex) -> None:
+class RoutingPolicy:
+    def __init__(self, policy: RoutingOptions, index: PrefixIndex) -> None:
         self._policy = policy
         self._index = index
         self._turns: dict[Pool, Iterator[int]] = defaultdict(itertools.count)
 
-    def choose(self, sequence: Sequence, members: Collection[Member], now: float) -> Route | None:
+    def choose(
+        self, sequence: Sequence, workers: Collection[WorkerState], now: float
+    ) -> Route | None:
         """None if no worker has room for the whole sequence."""
-        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        search = Search(sequence, workers, self._index, self._policy.router, self._turns)
         if (verdict := self._decide(sequence, search, now)) is None:
             return None
         option, taker, cause, text = verdict
-        seen = forecast(option, taker or option.member, sequence.length, now)
+        seen = forecast(option, taker or option.worker, sequence.length, now)
         if sequence.media:
-            wait, work = encoding_seconds(sequence, option.computed, option.member, members)
+            wait, work = encoding_seconds(sequence, option.computed, option.worker, workers)
             seen = seen._replace(wait=max(seen.wait, wait), ttft=max(seen.ttft, wait + work))
         reason = Reason(cause, f"{text}; predicted: {seen}", seen.ttft)
         return Route(
-            option.member, taker, reason, option.computed, option.lender, seen.wait, search.keys
+            option.worker, taker, reason, option.computed, option.lender, seen.wait, search.keys
         )
 
     def prefill_on(
-        self, holder: Member, sequence: Sequence, members: Collection[Member], reason: Reason
+        self,
+        holder: WorkerState,
+        sequence: Sequence,
+        workers: Collection[WorkerState],
+        reason: Reason,
     ) -> Route:
         """For a holder that is given. It may still borrow a prefix."""
-        search = Search(sequence, members, self._index, self._policy.router, self._turns)
+        search = Search(sequence, workers, self._index, self._policy.router, self._turns)
         option = search.to_prefill([holder])
         return Route(holder, None, reason, option.computed, option.lender, keys=search.keys)
 
     def _decide(self, sequence: Sequence, search: Search, now: float) -> _Verdict | None:
         split, length, needed = self._policy.split, sequence.length, sequence.kv_tokens
 
-        def alone(members: list[Member], cause: Cause, text: str) -> _Verdict | None:
-            return _Verdict(search.to_prefill(members), None, cause, text) if members else None
+        def isolated(workers: list[WorkerState], cause: Cause, text: str) -> _Verdict | None:
+            return _Verdict(search.to_prefill(workers), None, cause, text) if workers else None
 
         if sequence.sampling.reduction or (needed == length and split != "never"):
-            members = search.shortlist(PREFILLERS, needed) or search.shortlist(DECODERS, needed)
-            return alone(members, "one_token", "one token is wanted, so there is nothing to decode")
+            workers = search.shortlist(PREFILLERS, needed) or search.shortlist(DECODERS, needed)
+            return isolated(
+                workers, "one_token", "one token is wanted, so there is nothing to decode"
+            )
         if not (decoders := search.shortlist(DECODERS, needed)):
-            members = search.shortlist(PREFILLERS, needed)
-            return alone(members, "no_pool", "no decode worker that it fits is ready")
+            workers = search.shortlist(PREFILLERS, needed)
+            return isolated(workers, "no_pool", "no decode worker that it fits is ready")
         if split == "never":
-            return alone(decoders, "policy", "--split is never")
+            return isolated(decoders, "policy", "--split is never")
         if sequence.forward and not sequence.forward.splits:
-            return alone(decoders, "policy", "a request of this kind is passed through whole")
+            return isolated(decoders, "policy", "a request of this kind is passed through whole")
         holders = [m for m in search.shortlist(PREFILLERS, length) if m.hands_off(sequence)]
         takers = [m for m in decoders if m.can("reserve")]
         if not (holders and takers):
-            return alone(decoders, "no_pool", "no prefill worker that it fits is ready")
+            return isolated(decoders, "no_pool", "no prefill worker that it fits is ready")
         remote, taker = search.to_prefill(holders), search.to_take(takers)
         if split == "always":
             return _Verdict(remote, taker, "policy", "--split is always")
         return self._weigh(search.to_prefill(decoders), remote, taker, length, now)
 
     def _weigh(
-        self, local: Option, remote: Option, taker: Member, length: int, now: float
+        self, local: Option, remote: Option, taker: WorkerState, length: int, now: float
     ) -> _Verdict:
-        decoder = local.member
+        decoder = local.worker
         gap_target, ttft_target = decoder.info.limits.gap_target, self._policy.ttft_target
         if not decoder.streams and local.work <= prompt_allowance(
             decoder.decode_seconds, gap_target

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from baton.protocol.costs import prompt_allowance
 from baton.protocol.workers import OVERTAKING
 from baton.router.policy.search import Option
-from baton.router.worker_state import Member
+from baton.router.worker_state import WorkerState
 
 
 class Forecast(NamedTuple):
@@ -19,31 +19,31 @@ class Forecast(NamedTuple):
         return f"first token in {1000 * self.ttft:.0f} ms{stall}"
 
 
-def forecast(option: Option, decoder: Member, length: int, now: float) -> Forecast:
+def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> Forecast:
     """Prefill starts only when `decoder` has room."""
-    member, work = option.member, option.work
+    worker, work = option.worker, option.work
     # The worker takes short prompts first, unless a long one has waited its turn.
     turn = now + OVERTAKING * work
     ahead = sum(
         seconds
-        for leg, seconds in member.prompts.items()
+        for leg, seconds in worker.prompts.items()
         if leg.opened + OVERTAKING * seconds <= turn
     )
-    limits, decode = member.info.limits, member.decode_seconds
+    limits, decode = worker.info.limits, worker.decode_seconds
     # How long prompts get in one step, and how long that step is.
-    chunk = member.costs.prefill(0, limits.step_tokens)
-    if member.streams:
+    chunk = worker.costs.prefill(0, limits.step_tokens)
+    if worker.streams:
         chunk = min(chunk, prompt_allowance(decode, limits.gap_target))
-    speedup = _speedup(member)
+    speedup = _speedup(worker)
     slowdown = (1 + decode / chunk) / speedup
-    under_way = min(chunk, member.backlog - ahead) / 2
+    under_way = min(chunk, worker.backlog - ahead) / 2
     wait = (ahead + under_way) * slowdown + decoder.wait_for_room(length)
     ttft = wait + max(work * slowdown, (work + decode) / speedup)
     return Forecast(
-        wait, ttft, work / speedup, decode + min(work, chunk) if member.streams else 0.0
+        wait, ttft, work / speedup, decode + min(work, chunk) if worker.streams else 0.0
     )
 
 
-def _speedup(member: Member) -> float:
-    idle = [m for m in member.neighbours if not any(leg.started is not None for leg in m.legs)]
-    return 1 + sum(m.threads for m in idle) / member.threads
+def _speedup(worker: WorkerState) -> float:
+    idle = [m for m in worker.neighbours if not any(leg.started is not None for leg in m.legs)]
+    return 1 + sum(m.threads for m in idle) / worker.threads

@@ -14,7 +14,7 @@ from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, RouterName
 from baton.router.policy.index import PrefixIndex
-from baton.router.worker_state import Member
+from baton.router.worker_state import WorkerState
 
 _PREFIX_LENGTHS = 6
 # A pull takes the lender's time too, and then the pages take up room twice.
@@ -28,17 +28,17 @@ class Option(NamedTuple):
     """One worker's way to the end of the prompt."""
 
     score: float
-    member: Member
+    worker: WorkerState
     work: float  # in seconds
     computed: int  # tokens that it need not compute
-    lender: Member | None = None  # has those tokens, if the worker does not
+    lender: WorkerState | None = None  # has those tokens, if the worker does not
 
 
 class Search:
     def __init__(
         self,
         sequence: Sequence,
-        members: Collection[Member],
+        workers: Collection[WorkerState],
         index: PrefixIndex,
         router: RouterName,
         turns: dict[Pool, Iterator[int]],
@@ -46,10 +46,10 @@ class Search:
         """`turns` counts for round-robin."""
         self.keys: list[int] = []
         self._length = sequence.length
-        self._members, self._router, self._turns = members, router, turns
+        self._workers, self._router, self._turns = workers, router, turns
         tokens = sequence.prompt + sequence.output
-        fingerprint = next((m.fingerprint for m in members if m.role != "encode"), None)
-        if fingerprint and not sequence.gathers:
+        fingerprint = next((m.fingerprint for m in workers if m.role != "encode"), None)
+        if fingerprint and not sequence.needs_prompt_outputs:
             # Only a little further than anybody has, and never the page of the last token.
             marks = page_marks(sequence.media)
             self.keys = short_keys(fingerprint, sequence.salt, tokens, index.__contains__, marks)
@@ -57,22 +57,22 @@ class Search:
         self._prefixes = index.find(self.keys)
         coming, self._computer = index.find_coming(self.keys, tokens)
         self._coming = min(coming, self._length - 1)
-        self._groups: list[list[Member]] = []
+        self._groups: list[list[WorkerState]] = []
         if router == "kv":
-            self._groups = [index.members(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]
+            self._groups = [index.workers(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]
         lenders = self._groups[0] if self._groups else []
         lenders = [m for m in lenders if not m.draining and m.can("stream_pages")]
         self._lender = min(lenders, key=_BY_RANK, default=None)
 
-    def shortlist(self, pool: Pool, tokens: int) -> list[Member]:
+    def shortlist(self, pool: Pool, tokens: int) -> list[WorkerState]:
         """Workers that take new sequences, and have room for one of so many tokens."""
 
-        def eligible(members: Collection[Member]) -> list[Member]:
+        def eligible(workers: Collection[WorkerState]) -> list[WorkerState]:
             return [
-                m for m in members if m.role in pool and tokens <= m.capacity and not m.draining
+                m for m in workers if m.role in pool and tokens <= m.capacity and not m.draining
             ]
 
-        if not (everyone := eligible(self._members)):
+        if not (everyone := eligible(self._workers)):
             return []
         if self._router == "round-robin":
             return [everyone[next(self._turns[pool]) % len(everyone)]]
@@ -80,27 +80,27 @@ class Search:
         groups = [everyone, *map(eligible, [*self._groups, coming])]
         return list(dict.fromkeys(min(group, key=_BY_RANK) for group in groups if group))
 
-    def to_prefill(self, members: list[Member]) -> Option:
-        return min(map(self._option, members), key=attrgetter("score"))
+    def to_prefill(self, workers: list[WorkerState]) -> Option:
+        return min(map(self._option, workers), key=attrgetter("score"))
 
-    def to_take(self, members: list[Member]) -> Member:
-        return min(members, key=lambda m: m.rank + self._pull(m, self._length - self._held_by(m)))
+    def to_take(self, workers: list[WorkerState]) -> WorkerState:
+        return min(workers, key=lambda m: m.rank + self._pull(m, self._length - self._held_by(m)))
 
-    def _held_by(self, member: Member) -> int:
-        held = next((tokens for tokens, bits in self._prefixes if bits & member.bit), 0)
-        return max(held, self._coming) if member is self._computer else held
+    def _held_by(self, worker: WorkerState) -> int:
+        held = next((tokens for tokens, bits in self._prefixes if bits & worker.bit), 0)
+        return max(held, self._coming) if worker is self._computer else held
 
-    def _option(self, member: Member) -> Option:
-        held, lender = self._held_by(member), self._lender
-        work = member.costs.prefill(held, self._length)
+    def _option(self, worker: WorkerState) -> Option:
+        held, lender = self._held_by(worker), self._lender
+        work = worker.costs.prefill(held, self._length)
         if lender and (longest := self._prefixes[0][0]) > held:
-            rest = member.costs.prefill(longest, self._length)
-            pull = self._pull(member, longest - held)
+            rest = worker.costs.prefill(longest, self._length)
+            pull = self._pull(worker, longest - held)
             if rest + pull < work:
-                score = member.rank + rest + pull
-                return Option(score, member, rest + pull / _PULL_WEIGHT, longest, lender)
-        return Option(member.rank + work, member, work, held)
+                score = worker.rank + rest + pull
+                return Option(score, worker, rest + pull / _PULL_WEIGHT, longest, lender)
+        return Option(worker.rank + work, worker, work, held)
 
     @staticmethod
-    def _pull(member: Member, tokens: int) -> float:
-        return _PULL_WEIGHT * member.costs.moved * tokens
+    def _pull(worker: WorkerState, tokens: int) -> float:
+        return _PULL_WEIGHT * worker.costs.moved * tokens

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from baton.protocol.costs import prompt_allowance
 from baton.router.handoff import Phase
 from baton.router.router import Router
-from baton.router.worker_state import Leg, Member
+from baton.router.worker_state import Leg, WorkerState
 
 # Unless the operator sets a TTFT target, it is this long, or this many times a prompt's own work.
 _TTFT_SECONDS = 1.0
@@ -34,37 +34,37 @@ class Demand(NamedTuple):
 
 
 def measure(router: Router, ttft_target: float | None) -> Demand:
-    prompts: dict[Member, list[float]] = defaultdict(list)
-    streams: dict[Member, list[Leg]] = defaultdict(list)
+    prompts: dict[WorkerState, list[float]] = defaultdict(list)
+    streams: dict[WorkerState, list[Leg]] = defaultdict(list)
     blocked: list[Leg] = []  # prompts that wait for room to decode, which no prefill worker cures
-    for relay in router.relays.values():
-        if (leg := relay.holder) is None or any(relay.supplies.legs()):
+    for seq in router.seqs.values():
+        if (leg := seq.holder) is None or any(seq.encodes.legs()):
             continue
-        if leg not in leg.member.prompts:
-            streams[leg.member].append(leg)
-        elif relay.phase is Phase.RESERVING or _lacks_room(leg):
+        if leg not in leg.worker.prompts:
+            streams[leg.worker].append(leg)
+        elif seq.phase is Phase.RESERVING or _lacks_room(leg):
             blocked.append(leg)
         else:
-            prompts[leg.member].append(leg.member.prompts[leg])
-    members = [member for member in router.members.values() if member.role != "encode"]
-    parts = [_of_member(m, prompts[m] + _others(m), streams[m], ttft_target) for m in members]
-    room = sum(_room(leg.member, 1, leg.length) for leg in blocked)
+            prompts[leg.worker].append(leg.worker.prompts[leg])
+    workers = [worker for worker in router.workers.values() if worker.role != "encode"]
+    parts = [_of_member(m, prompts[m] + _others(m), streams[m], ttft_target) for m in workers]
+    room = sum(_room(leg.worker, 1, leg.length) for leg in blocked)
     return Demand(*map(sum, zip(Demand(decode=room), *parts, strict=True)))
 
 
 def _of_member(
-    member: Member, prompts: list[float], legs: list[Leg], ttft_target: float | None
+    worker: WorkerState, prompts: list[float], legs: list[Leg], ttft_target: float | None
 ) -> Demand:
-    costs, count = member.costs, len(legs) + member.others_streams
+    costs, count = worker.costs, len(legs) + worker.others_streams
     keys = sum(leg.length + leg.tokens for leg in legs)
     if legs:  # other frontends' streams are taken to be as long
         keys = keys * count // len(legs)
     # What a step may spend on top of reading the weights, and what these streams do.
-    spare = prompt_allowance(costs.step, member.info.limits.gap_target)
+    spare = prompt_allowance(costs.step, worker.info.limits.gap_target)
     spent = costs.decode(count, keys) - costs.step
     # Steps that are shorter than the target come more often, and so do their tokens.
     pace = 1.0 if prompts else max(1.0, (costs.step + spare) / (costs.step + spent))
-    decode = min(count, max(pace * spent / spare, _room(member, count, keys)))
+    decode = min(count, max(pace * spent / spare, _room(worker, count, keys)))
     if not (work := sum(prompts)):
         return Demand(0, decode, 0, count)
     busy = max(0, 1 - decode) * min(1, work / spare) if count else 1
@@ -76,14 +76,14 @@ def _of_member(
 
 
 def _lacks_room(leg: Leg) -> bool:
-    return leg.computing is None and leg.member.wait_for_room(0) > 0
+    return leg.computing is None and leg.worker.wait_for_room(0) > 0
 
 
-def _others(member: Member) -> list[float]:
+def _others(worker: WorkerState) -> list[float]:
     """Other frontends' prompts, of which only the sum is known."""
-    count = member.load.waiting + 1 if member.others_tokens else 0
-    return [member.others_tokens * member.costs.token / count for _ in range(count)]
+    count = worker.load.waiting + 1 if worker.others_tokens else 0
+    return [worker.others_tokens * worker.costs.token / count for _ in range(count)]
 
 
-def _room(member: Member, streams: int, keys: int) -> float:
-    return max(streams / member.info.limits.max_num_seqs, keys / member.capacity)
+def _room(worker: WorkerState, streams: int, keys: int) -> float:
+    return max(streams / worker.info.limits.max_num_seqs, keys / worker.capacity)

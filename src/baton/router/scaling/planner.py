@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from baton.protocol.workers import Role, Split
 from baton.router.scaling.demand import Demand
-from baton.router.worker_state import Member
+from baton.router.worker_state import WorkerState
 
 # A pool's load is the workers that it needs over those that it has.
 _PRESSED = 0.9  # above this it asks the other pool for a worker
@@ -50,10 +50,10 @@ class Worker(NamedTuple):
     legs: int = 0
 
     @classmethod
-    def of(cls, member: Member, *, kept: bool) -> "Worker":
-        shared = bool(member.others_streams or member.others_tokens)
-        legs = len(member.legs) + member.others_streams
-        return cls(member.info.id, member.role, True, kept, shared, legs)
+    def of(cls, worker: WorkerState, *, kept: bool) -> "Worker":
+        shared = bool(worker.others_streams or worker.others_tokens)
+        legs = len(worker.legs) + worker.others_streams
+        return cls(worker.info.id, worker.role, True, kept, shared, legs)
 
 
 class Assign(NamedTuple):

@@ -19,8 +19,8 @@ from msgspec import Raw, Struct
 from baton.config.network import Network
 from baton.config.settings import Settings
 from baton.errors import RequestError
-from baton.protocol.joining import Frontend, JoinRequest
-from baton.protocol.messages import ErrandName
+from baton.protocol.joining import FrontendAddress, JoinRequest
+from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role
 from baton.telemetry.metrics import Totals
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _MAX_LINE_BYTES = 1 << 28
 
 
-class Briefing(Struct, frozen=True):
+class ReplicaConfig(Struct, frozen=True):
     name: str
     settings: Settings
     network: Network
@@ -43,7 +43,7 @@ class Brief(_Question, frozen=True): ...
 
 
 class Started(_Question, frozen=True):
-    frontend: Frontend
+    frontend: FrontendAddress
 
 
 class Expected(_Question, frozen=True):
@@ -84,8 +84,8 @@ class Scale(_Question, frozen=True):
 class ClearCaches(_Question, frozen=True): ...
 
 
-class RunErrand(_Question, frozen=True):
-    name: ErrandName
+class RunAdminAction(_Question, frozen=True):
+    name: AdminAction
     body: bytes
 
 
@@ -101,7 +101,7 @@ class Search(_Question, frozen=True):
     text: str
 
 
-class TakeVitals(_Question, frozen=True): ...
+class GetStats(_Question, frozen=True): ...
 
 
 class Abort(_Question, frozen=True):
@@ -121,8 +121,8 @@ class Finish(_Question, frozen=True): ...
 _Life = Brief | Started | Expected | Listening | Ending
 _Control = Unready | ListWorkers | Invite | Drain | SetRole | Scale | ClearCaches | Scrape
 # A sibling answers these for itself, and the first for all.
-_Spread = Describe | Search | TakeVitals | Abort | ClearMedia
-ToFirst = _Life | _Control | _Spread | RunErrand
+_Spread = Describe | Search | GetStats | Abort | ClearMedia
+ToFirst = _Life | _Control | _Spread | RunAdminAction
 ToSibling = _Spread | Count | Finish
 
 

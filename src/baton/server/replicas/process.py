@@ -10,9 +10,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from baton.errors import RequestError, SetupError
-from baton.protocol.joining import Frontend
+from baton.protocol.joining import FrontendAddress
 from baton.server.replicas import link as asks
-from baton.server.replicas.link import Briefing, Link
+from baton.server.replicas.link import Link, ReplicaConfig
 from baton.telemetry.metrics import Totals
 
 log = logging.getLogger(__name__)
@@ -27,15 +27,15 @@ _EXIT_SECONDS = 5.0
 _RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 
 
-class Seat:
+class ReplicaProcess:
     def __init__(
         self,
-        briefing: Briefing,
-        answer: Callable[["Seat", asks.ToFirst], Awaitable[object]],
+        config: ReplicaConfig,
+        answer: Callable[["ReplicaProcess", asks.ToFirst], Awaitable[object]],
         vacated: Callable[[], None],
     ) -> None:
-        self.briefing = briefing
-        self.frontend: Frontend | None = None  # once it has started
+        self.config = config
+        self.frontend: FrontendAddress | None = None  # once it has started
         self.listens = False
         self.error: str | None = None  # its last words
         self.retired = False  # there will be no next
@@ -45,7 +45,7 @@ class Seat:
         self._earlier = self._latest = Totals()  # of those that have ended, and of this one
         self._is_late = False
         # Its streams may outlast a pause that would condemn a worker.
-        self._patience = max(3.0, 3 * briefing.settings.worker_timeout) / _BEAT_SECONDS
+        self._patience = max(3.0, 3 * config.settings.worker_timeout) / _BEAT_SECONDS
 
     @property
     def pid(self) -> int:
@@ -64,7 +64,7 @@ class Seat:
             await self._count(_COUNT_SECONDS)
 
     async def keep(self, may_retry: Callable[[], bool]) -> None:
-        name, failures = self.briefing.name, 0
+        name, failures = self.config.name, 0
         while not self.retired:
             began = time.monotonic()
             how = await self._outlive()

@@ -17,18 +17,18 @@ import uvloop
 
 from baton import log as logs
 from baton.config.network import listen
-from baton.controller.plan.plan import Blueprint
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.protocol.joining import Invitation, JoinRequest
-from baton.protocol.messages import ErrandName
+from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
-from baton.server.frontend import Deployment
+from baton.server.frontend import Frontend
 from baton.server.main import HttpServer
 from baton.server.replicas import link as asks
-from baton.server.replicas.link import Briefing, GoneError, Link
+from baton.server.replicas.link import GoneError, Link, ReplicaConfig
 from baton.server.signals import Signals
 from baton.telemetry.metrics import Totals
-from baton.telemetry.status import RequestStatus, RequestSummary, Vitals
+from baton.telemetry.status import RequestStatus, RequestSummary, Stats
 
 _ANSWER_SECONDS = 30.0
 # How long it waits for the rest of the first's workers, when it could serve without them.
@@ -36,7 +36,7 @@ _STRAGGLER_SECONDS = 10.0
 
 
 class _WholeServer:
-    def __init__(self, link: Link, own: Deployment) -> None:
+    def __init__(self, link: Link, own: Frontend) -> None:
         self._link = link
         self._own = own
 
@@ -66,9 +66,9 @@ class _WholeServer:
     async def search(self, text: str) -> list[RequestSummary]:
         return list(await self._ask(asks.Search(text), list[RequestSummary]))
 
-    async def vitals(self) -> Vitals:
-        vitals: Vitals = await self._ask(asks.TakeVitals(), Vitals)
-        return vitals
+    async def stats(self) -> Stats:
+        stats: Stats = await self._ask(asks.GetStats(), Stats)
+        return stats
 
     async def abort(self, name: str, user: str) -> list[str]:
         return list(await self._ask(asks.Abort(name, user), list[str]))
@@ -79,8 +79,10 @@ class _WholeServer:
     async def clear_media(self) -> None:
         await self._ask(asks.ClearMedia())
 
-    async def run_errand(self, name: ErrandName, body: bytes) -> None:
-        await self._link.ask(asks.RunErrand(name, body))  # it may take long, and has its deadline
+    async def run_admin_action(self, name: AdminAction, body: bytes) -> None:
+        await self._link.ask(
+            asks.RunAdminAction(name, body)
+        )  # it may take long, and has its deadline
 
     async def scrape(self) -> bytes:
         text: str = await self._ask(asks.Scrape(), str)
@@ -94,8 +96,8 @@ class _WholeServer:
             raise RequestError("the first frontend does not answer", status=503) from None
 
 
-class _Sibling:
-    _deployment: Deployment
+class _Replica:
+    _frontend: Frontend
     _server: HttpServer
 
     def __init__(self) -> None:
@@ -108,7 +110,7 @@ class _Sibling:
         error = None
         with contextlib.suppress(GoneError):
             try:
-                await self._live(await self._link.ask(asks.Brief(), Briefing))
+                await self._live(await self._link.ask(asks.Brief(), ReplicaConfig))
             except SetupError as failure:
                 error = str(failure)
             finally:
@@ -117,20 +119,20 @@ class _Sibling:
             await self._link.ask(asks.Ending(self._totals(), error))
         return int(error is not None)
 
-    async def _live(self, briefing: Briefing) -> None:
-        signals, settings = Signals(), briefing.settings
-        logs.configure(briefing.name, settings.log_format)
-        blueprint = Blueprint(settings)
-        blueprint.network = briefing.network
-        self._deployment = deployment = Deployment(blueprint)
+    async def _live(self, config: ReplicaConfig) -> None:
+        signals, settings = Signals(), config.settings
+        logs.configure(config.name, settings.log_format)
+        plan = LaunchPlan(settings)
+        plan.network = config.network
+        self._frontend = frontend = Frontend(plan)
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(deployment.close)
-            await deployment.start()
-            frontend, service = deployment.crew.offer(), deployment.open_service()
+            stack.push_async_callback(frontend.close)
+            await frontend.start()
+            address, service = frontend.controller.offer(), frontend.open_service()
             self._totals = service.metrics.totals
-            whole = _WholeServer(self._link, deployment)
-            self._server = HttpServer(service, whole, settings, briefing.created)
-            await self._link.ask(asks.Started(frontend))
+            whole = _WholeServer(self._link, frontend)
+            self._server = HttpServer(service, whole, settings, config.created)
+            await self._link.ask(asks.Started(address))
             tasks = [
                 asyncio.create_task(self._serve(settings.host, settings.port)),
                 asyncio.create_task(signals.wind_down(self._finish, settings.shutdown_timeout)),
@@ -145,39 +147,39 @@ class _Sibling:
             task.result()
 
     async def _serve(self, host: str, port: int) -> None:
-        deployment = self._deployment
-        await deployment.come_up()
+        frontend = self._frontend
+        await frontend.come_up()
         expected = set(await self._link.ask(asks.Expected(), list[str]))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while not expected <= deployment.crew.members.ready.keys():
+                while not expected <= frontend.controller.membership.ready.keys():
                     await asyncio.sleep(0.02)
                     expected = set(await self._link.ask(asks.Expected(), list[str]))
         gc.freeze()  # a full collection over all that start-up made would stall every stream
         self._serving = asyncio.create_task(self._server.serve([listen(host, port, shared=True)]))
         await self._link.ask(asks.Listening())
-        await deployment.watch()
+        await frontend.watch()
 
     async def _finish(self) -> None:
         if self._server.started:
             for listener in self._server.servers:  # new connections go to the others
                 listener.close()
-        await self._deployment.finish()
+        await self._frontend.finish()
 
     async def _answer(self, question: asks.ToSibling) -> object:
         match question:
             case asks.Count():
                 return self._totals()
             case asks.Describe():
-                return await self._deployment.describe(question.response_id, question.user)
+                return await self._frontend.describe(question.response_id, question.user)
             case asks.Search():
-                return await self._deployment.search(question.text)
-            case asks.TakeVitals():
-                return await self._deployment.vitals()
+                return await self._frontend.search(question.text)
+            case asks.GetStats():
+                return await self._frontend.stats()
             case asks.Abort():
-                return await self._deployment.abort(question.name, question.user)
+                return await self._frontend.abort(question.name, question.user)
             case asks.ClearMedia():
-                await self._deployment.clear_media()
+                await self._frontend.clear_media()
             case asks.Finish():
                 await self._finish()
         return None
@@ -187,7 +189,7 @@ def main() -> int:
     # The link comes as standard input, where this process's own children would keep it open.
     connection = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    return uvloop.run(_Sibling().run(connection))
+    return uvloop.run(_Replica().run(connection))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from baton.text.tools.formats import (
     MISTRAL_ARGS,
     MISTRAL_LIST,
     THINK,
-    Notation,
+    ToolCallFormat,
 )
 from baton.text.traced import Traced, trust, trust_matches
 
@@ -45,11 +45,15 @@ _SIGNS = {
 }
 
 
-class Prompter:
+class PromptRenderer:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, notations: list[Notation], forced: bool
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        call_formats: list[ToolCallFormat],
+        forced: bool,
     ) -> None:
-        """Takes the one of `notations` that the template writes, or else the first.
+        """Takes the one of `call_formats` that the template writes, or else the first.
 
         A template with a notation of its own is not shown the tools, unless that is `forced`.
         """
@@ -63,10 +67,10 @@ class Prompter:
         as_object = self._history(1, True)
         self._arguments_as_text = not as_object or "{'x': 'y'}" in as_object
         offer, history = self._probe([_QUESTION], True), self._history(1, True)
-        seen = [n for n in notations if re.search(_SIGNS[n], history)]
-        if not history and HERMES in notations and HERMES.opener in offer:
+        seen = [n for n in call_formats if re.search(_SIGNS[n], history)]
+        if not history and HERMES in call_formats and HERMES.opener in offer:
             seen = [HERMES]
-        self.notation = (seen or notations)[0]
+        self.call_format = (seen or call_formats)[0]
         understood = forced or bool(seen)
         self._offers = understood and _FUNCTION.name in offer
         # How many calls it can write in a turn (two stands for any), with tools and without.
@@ -80,8 +84,8 @@ class Prompter:
         functions = [] if conversation.choice == "none" else conversation.functions
         tools = [_tool(function) for function in functions] if self._offers else []
         takes = functools.partial(self._takes, bool(tools))
-        turns = pair_results(list(map(self._as_written, conversation.turns)), self.notation)
-        turns = fit_calls(turns, self.notation, takes, self._writes[bool(tools)])
+        turns = pair_results(list(map(self._as_written, conversation.turns)), self.call_format)
+        turns = fit_calls(turns, self.call_format, takes, self._writes[bool(tools)])
         if functions and not tools:
             turns = self._with_offer(turns, functions)
         turns = fit_roles(turns, takes)
@@ -99,7 +103,7 @@ class Prompter:
         chat += self._probe([Turn("system", "A text."), _QUESTION], False)
         shown = tokenizer.control_ids - tokenizer.special_ids - tokenizer.media_ids
         tags = {tag for tag in map(tokenizer.piece, shown) if tag not in chat}
-        return frozenset({*tags, THINK, END_THINK, *self.notation.tags})
+        return frozenset({*tags, THINK, END_THINK, *self.call_format.tags})
 
     def _as_written(self, turn: Turn) -> Turn:
         """Undoes what becoming a message did to a reply: its tags are tokens again.
@@ -153,7 +157,7 @@ class Prompter:
 
     def _with_offer(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
         listed = "\n".join(as_json(_tool(function)["function"]) for function in functions)
-        example = self.notation.write([("function_name", '{"argument_name": "value"}')])
+        example = self.call_format.write([("function_name", '{"argument_name": "value"}')])
         offer: Content = (
             f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n"
             + example

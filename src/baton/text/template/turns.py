@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from baton.text import cancel
 from baton.text.conversation import Call, Turn, join, parts_of
-from baton.text.tools.formats import Notation
+from baton.text.tools.formats import ToolCallFormat
 
 # Whether the template writes every turn of a conversation in this order.
 Takes = Callable[[str], bool]
 
 
-def pair_results(turns: list[Turn], notation: Notation) -> list[Turn]:
+def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
     """Gives each call an id in the template's form, and each result its call's id and name.
 
     A result with no id answers the first open call of its name, or else the first open call.
@@ -36,7 +36,7 @@ def pair_results(turns: list[Turn], notation: Notation) -> list[Turn]:
             for given in turn.calls:
                 unique = given.id and ("id", given.id) not in open_calls
                 call_id = given.id if unique else f"call_{index}_{len(calls)}"
-                calls.append(replace(given, id=notation.fit_id(call_id)))
+                calls.append(replace(given, id=call_format.fit_id(call_id)))
                 names[given.id] = given.name
                 for key in ("id", given.id), ("name", given.name), ("name", None):
                     open_calls[key].append(calls[-1])
@@ -49,14 +49,16 @@ def pair_results(turns: list[Turn], notation: Notation) -> list[Turn]:
                 call_id, name = queue[0].id, queue[0].name
                 answered.add(call_id)
             else:
-                call_id = notation.fit_id(turn.call_id or f"call_{index}")
+                call_id = call_format.fit_id(turn.call_id or f"call_{index}")
                 name = names.get(turn.call_id or "", "")
             turn = replace(turn, call_id=call_id, name=turn.name or name)
         paired.append(turn)
     return paired
 
 
-def fit_calls(turns: list[Turn], notation: Notation, takes: Takes, most: int) -> list[Turn]:
+def fit_calls(
+    turns: list[Turn], call_format: ToolCallFormat, takes: Takes, most: int
+) -> list[Turn]:
     """`most` is how many calls the template writes in a turn, where two stands for any number."""
     groups = list(_exchanges(_merge_runs(turns, takes)))
     fitted: list[Turn] = []
@@ -83,7 +85,7 @@ def fit_calls(turns: list[Turn], notation: Notation, takes: Takes, most: int) ->
         elif most and opening == "b" and takes("ubt"):
             opening = "c"
         if as_text := not (most and takes(f"u{opening}{rest}")):
-            fitted += _as_text(group, notation)
+            fitted += _as_text(group, call_format)
         else:
             fitted += group if most > 1 else _one_call_a_turn(group)
     return fitted
@@ -179,11 +181,11 @@ def _one_call_a_turn(exchange: list[Turn]) -> list[Turn]:
     return [*spread, *waiting.values()]
 
 
-def _as_text(exchange: list[Turn], notation: Notation) -> list[Turn]:
+def _as_text(exchange: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
     """Calls become what the assistant said, and their results one turn of the user's."""
     first, written = exchange[0], []
     if first.calls:
-        calls = notation.write([(call.name, call.arguments) for call in first.calls])
+        calls = call_format.write([(call.name, call.arguments) for call in first.calls])
         text = join("\n", first.content, calls) if first.content else calls
         written.append(replace(first, content=text, calls=[]))
     if results := [turn for turn in exchange if turn.role == "tool"]:

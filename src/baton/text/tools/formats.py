@@ -17,7 +17,7 @@ Thinking = Literal["never", "maybe", "open"]
 
 
 @dataclass(frozen=True)
-class Notation:
+class ToolCallFormat:
     opener: str
     closer: str = ""
     key: str = "arguments"
@@ -51,7 +51,7 @@ class Notation:
         return "; ".join(objects) if self is LLAMA else opener + f"[{', '.join(objects)}]"
 
 
-HERMES = Notation("<tool_call>", "</tool_call>")
-LLAMA = Notation("<|python_tag|>", key="parameters")  # the opener is optional
-MISTRAL_LIST = Notation("[TOOL_CALLS]", short_ids=True)
-MISTRAL_ARGS = Notation("[TOOL_CALLS]", inner_tags=(CALL_ID, ARGS), short_ids=True)
+HERMES = ToolCallFormat("<tool_call>", "</tool_call>")
+LLAMA = ToolCallFormat("<|python_tag|>", key="parameters")  # the opener is optional
+MISTRAL_LIST = ToolCallFormat("[TOOL_CALLS]", short_ids=True)
+MISTRAL_ARGS = ToolCallFormat("[TOOL_CALLS]", inner_tags=(CALL_ID, ARGS), short_ids=True)

@@ -30,8 +30,8 @@ from baton.text.tools.formats import (
     LLAMA,
     MISTRAL_ARGS,
     THINK,
-    Notation,
     Thinking,
+    ToolCallFormat,
 )
 
 _ANY = "(?s:.*)"
@@ -40,14 +40,14 @@ _CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 
 
 def reply_grammar(
-    conversation: Conversation, notation: Notation, thinking: Thinking, ids: dict[str, int]
+    conversation: Conversation, call_format: ToolCallFormat, thinking: Thinking, ids: dict[str, int]
 ) -> str | None:
     """`ids` holds the tags that are tokens, which a grammar has to name as such."""
     choice = conversation.choice
     functions = [] if choice == "none" else conversation.functions
     if isinstance(choice, Function):
         functions = [function for function in functions if function.name == choice.name]
-    build = functools.partial(_grammar, conversation, notation, thinking, ids)
+    build = functools.partial(_grammar, conversation, call_format, thinking, ids)
     try:
         return build(functions)
     except RequestError as error:
@@ -78,14 +78,14 @@ def reply_grammar(
 
 def _grammar(
     conversation: Conversation,
-    notation: Notation,
+    call_format: ToolCallFormat,
     thinking: Thinking,
     ids: dict[str, int],
     functions: list[Function],
 ) -> str | None:
     choice, structure = conversation.choice, conversation.structure
     param = conversation.structure_param
-    rules = _Rules(notation, ids)
+    rules = _Rules(call_format, ids)
     several = conversation.parallel and not isinstance(choice, Function)
     parts = []
     if choice not in ("auto", "none"):
@@ -97,7 +97,7 @@ def _grammar(
         parts.append({"name": "structure", **structure_part(structure, param)})
         answer = "@structure"
         if functions:
-            blanks = spacing(structure) if notation is LLAMA else _CALL_SPACING
+            blanks = spacing(structure) if call_format is LLAMA else _CALL_SPACING
             answer += " | " + rules.calls(functions, several, blanks)
     elif any(function.strict for function in functions):
         answer = rules.text_then(rules.calls(functions, several, _CALL_SPACING, opened=True))
@@ -111,9 +111,9 @@ def _grammar(
 class _Rules:
     """Each method returns a Lark expression, and adds the rules that it needs to `lines`."""
 
-    def __init__(self, notation: Notation, ids: dict[str, int]) -> None:
+    def __init__(self, call_format: ToolCallFormat, ids: dict[str, int]) -> None:
         self.lines: list[str] = []
-        self._notation = notation
+        self._call_format = call_format
         self._ids = ids
 
     def reasoning(self, thinking: Thinking) -> str:
@@ -126,16 +126,16 @@ class _Rules:
         self, functions: list[Function], several: bool, blanks: dict[str, Any], opened: bool = False
     ) -> str:
         """With `opened`, the first opener is left to the caller."""
-        notation = self._notation
+        call_format = self._call_format
         self.lines.append("call: " + " | ".join(self._call(f, blanks) for f in functions))
-        opener = self._tag(notation.opener)
-        if notation is HERMES:
-            self.lines.append(rf'closed: "\n"? call "\n"? {self._tag(notation.closer)}')
+        opener = self._tag(call_format.opener)
+        if call_format is HERMES:
+            self.lines.append(rf'closed: "\n"? call "\n"? {self._tag(call_format.closer)}')
             first, more, end = "closed", rf'"\n" {opener} closed', ""
-        elif notation is LLAMA:
+        elif call_format is LLAMA:
             first, more, end = "call", '"; " call', ""
-            opener = opener + "?" if notation.opener in self._ids else ""
-        elif notation is MISTRAL_ARGS:
+            opener = opener + "?" if call_format.opener in self._ids else ""
+        elif call_format is MISTRAL_ARGS:
             first, more, end = "call", f"{opener} call", ""
         else:
             first, more, end = '" "? "[" call', '", " call', '"]"'
@@ -143,8 +143,8 @@ class _Rules:
 
     def text_then(self, calls: str) -> str:
         """Free text, until the model opens a call."""
-        opener = self._notation.opener
-        if self._notation is not LLAMA:
+        opener = self._call_format.opener
+        if self._call_format is not LLAMA:
             return f"{self._through('text', opener)} {calls} | TEXT"
         # A call needs no opener, and its brace would lose to any text that began with one.
         self.lines.append(f"TEXT: /[^{{]{_ANY}/ & ~/\\s*\\{{{_ANY}/ & {_without(opener)}")
@@ -165,10 +165,10 @@ class _Rules:
 
     def _call(self, function: Function, blanks: dict[str, Any]) -> str:
         schema, head = _arguments(function), ""
-        if self._notation is MISTRAL_ARGS:
+        if self._call_format is MISTRAL_ARGS:
             head = f"{literal(function.name)} {self._tag(ARGS)} "
         else:
-            key = self._notation.key
+            key = self._call_format.key
             for inner in subschemas(schema):
                 if isinstance(ref := inner.get("$ref"), str) and ref[:2] in ("#", "#/"):
                     inner["$ref"] = f"#/properties/{key}{ref[1:]}"

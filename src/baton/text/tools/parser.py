@@ -22,8 +22,8 @@ from baton.text.tools.formats import (
     HERMES,
     LLAMA,
     THINK,
-    Notation,
     Thinking,
+    ToolCallFormat,
 )
 
 NAME = re.compile(r"[\w./:-]*")
@@ -54,10 +54,10 @@ class CallArguments:
     text: str
 
 
-Delta = Reasoning | Content | CallStart | CallArguments
+ParsedDelta = Reasoning | Content | CallStart | CallArguments
 
 
-class Reader:
+class OutputParser:
     """`names` are the functions that may be called; after content too, if `anywhere`.
 
     With `enforced`, a grammar allows nothing but calls once the first is opened. With `forced`, it
@@ -67,7 +67,7 @@ class Reader:
     def __init__(
         self,
         thinking: Thinking = "never",
-        notation: Notation = HERMES,
+        call_format: ToolCallFormat = HERMES,
         names: Collection[str] = (),
         *,
         parallel: bool = True,
@@ -75,18 +75,18 @@ class Reader:
         enforced: bool = False,
         forced: bool = False,
     ) -> None:
-        self._notation = notation
+        self._call_format = call_format
         self._names = names
         self._parallel = parallel
         self._anywhere = anywhere
         self._enforced = enforced
         self._only_calls = forced  # whether the rest of the reply can have no content
         self._cursor = Cursor()
-        self._deltas: list[Delta] = []
+        self._deltas: list[ParsedDelta] = []
         self._calls = 0
         self._steps = self._reply(thinking) if names or thinking != "never" else None
 
-    def add(self, text: str) -> list[Delta]:
+    def add(self, text: str) -> list[ParsedDelta]:
         if self._steps is None:
             return [Content(text)] if text else []
         self._cursor.text += text
@@ -94,7 +94,7 @@ class Reader:
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def flush(self) -> list[Delta]:
+    def flush(self) -> list[ParsedDelta]:
         self._cursor.ended = True
         return self.add("")
 
@@ -112,7 +112,7 @@ class Reader:
         yield from cursor.rest(self._content)
 
     def _answer(self) -> Step[None]:
-        cursor, opener = self._cursor, self._notation.opener
+        cursor, opener = self._cursor, self._call_format.opener
         while True:
             start = cursor.at
             if (yield from self._group()):
@@ -132,22 +132,22 @@ class Reader:
 
     def _group(self) -> Step[bool]:
         """The calls under one opener."""
-        cursor, notation = self._cursor, self._notation
-        if (yield from cursor.next_is(notation.opener)):
+        cursor, call_format = self._cursor, self._call_format
+        if (yield from cursor.next_is(call_format.opener)):
             self._only_calls |= self._enforced
-        elif notation is not LLAMA:
+        elif call_format is not LLAMA:
             return False
         elif self._enforced and self._anywhere:  # free text, which may not begin with a brace
             self._only_calls |= (yield from cursor.peek()) == "{"
-        if notation is HERMES:
+        if call_format is HERMES:
             if not (yield from self._object()):
                 return False
-            if not (yield from cursor.next_is(notation.closer)):
-                cursor.skip_unfinished(notation.closer)
+            if not (yield from cursor.next_is(call_format.closer)):
+                cursor.skip_unfinished(call_format.closer)
             return True
         listed = yield from cursor.next_is("[")
         if not (yield from self._object()):
-            return notation is not LLAMA and not listed and (yield from self._named())
+            return call_format is not LLAMA and not listed and (yield from self._named())
         while (yield from cursor.next_is(",")) or (yield from cursor.next_is(";")):
             if not (yield from self._object()):
                 break
@@ -218,7 +218,7 @@ class Reader:
         except (msgspec.DecodeError, RecursionError):
             return False
         # With no tag to mark it as a call, an object with only a name may well be an answer.
-        unmarked = self._notation is LLAMA and call.keys().isdisjoint(_ARGUMENT_KEYS)
+        unmarked = self._call_format is LLAMA and call.keys().isdisjoint(_ARGUMENT_KEYS)
         if name not in self._names or call.keys() - keys or unmarked:
             return False
         self._start(name)
@@ -235,7 +235,7 @@ class Reader:
 
     def _start(self, name: str) -> None:
         if self._parallel or not self._calls:
-            self._deltas.append(CallStart(self._calls, self._notation.new_id(), name))
+            self._deltas.append(CallStart(self._calls, self._call_format.new_id(), name))
         self._calls += 1
         self._only_calls |= self._enforced
 

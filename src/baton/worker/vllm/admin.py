@@ -2,13 +2,13 @@
 
 import msgspec
 
-from baton.protocol.messages import Errand, ErrandName, ErrandRun
+from baton.protocol.messages import AdminAction, AdminRequest, AdminResult
 from baton.worker.vllm.client import Client, ServerError
 
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
 _LORA = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 # Each one's route, and what a server must be started with to have it.
-_ROUTES: dict[ErrandName, tuple[str, str]] = {
+_ROUTES: dict[AdminAction, tuple[str, str]] = {
     "reset_prefix_cache": ("/reset_prefix_cache", _DEV_MODE),
     "reset_mm_cache": ("/reset_mm_cache", _DEV_MODE),
     "start_profile": ("/start_profile", "--profiler-config"),
@@ -18,14 +18,14 @@ _ROUTES: dict[ErrandName, tuple[str, str]] = {
 }
 
 
-async def run_errand(client: Client, errand: Errand) -> ErrandRun:
+async def run_admin_action(client: Client, errand: AdminRequest) -> AdminResult:
     path, needs = _ROUTES[errand.name]
     try:
         reply = await client.call("POST", path, errand.body)
     except ServerError as error:
         if error.status == 404 and str(error) == "Not Found":
-            return ErrandRun(errand.number, 409, f"its vLLM was not started with {needs}")
-        return ErrandRun(errand.number, error.status, str(error))
+            return AdminResult(errand.number, 409, f"its vLLM was not started with {needs}")
+        return AdminResult(errand.number, error.status, str(error))
     if reply.startswith(b"{") and msgspec.json.decode(reply).get("success") is False:
-        return ErrandRun(errand.number, 409, "its blocks are in use; try again when it is idle")
-    return ErrandRun(errand.number)
+        return AdminResult(errand.number, 409, "its blocks are in use; try again when it is idle")
+    return AdminResult(errand.number)

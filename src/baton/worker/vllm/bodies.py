@@ -58,10 +58,10 @@ def to_answer(sequence: Sequence, files: Mapping[bytes, bytes], max_length: int)
         settings["logit_bias"] = {str(token): bias for token, bias in sampling.bias}
     if sampling.grammar:
         settings["structured_outputs"] = {"grammar": lark(sampling.grammar)}
-    if sequence.gathers:
+    if sequence.needs_prompt_outputs:
         settings["prompt_logprobs"] = sampling.prompt_logprobs
     request = _request(sequence, files, settings)
-    if not sequence.gathers:
+    if not sequence.needs_prompt_outputs:
         # Where media make the prompt longer, that must be known even if the answer is cut short.
         options = {"include_usage": True, "continuous_usage_stats": bool(sequence.media)}
         request.fields.update(stream=True, stream_options=options)

@@ -47,7 +47,7 @@ def _note(noted: dict[str, T], name: str, value: T) -> None:
         del noted[next(iter(noted))]
 
 
-class Mirror:
+class CacheIndex:
     def __init__(self, fingerprint: bytes) -> None:
         self.events: list[CacheEvent] = []
         self.pages: Counter[int] = Counter()  # by short key, how many times the ranks have it
@@ -59,7 +59,7 @@ class Mirror:
 
     def find(self, sequence: Sequence) -> tuple[int, int | None]:
         """How many of its tokens are cached, and on which rank."""
-        if sequence.gathers or not self.pages:
+        if sequence.needs_prompt_outputs or not self.pages:
             return 0, None
         tokens, marks = (sequence.prompt + sequence.output)[:-1], page_marks(sequence.media)
         keys = short_keys(self._fingerprint, sequence.salt, tokens, self.pages.__contains__, marks)

@@ -16,7 +16,7 @@ from baton.errors import SetupError
 KEPT_SECONDS = 600.0
 
 
-class Shelf:
+class EncoderCacheDir:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         try:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.protocol import messages as m
-from baton.protocol.sequence import Forward, LegId, Reply, Sequence, Tally
+from baton.protocol.sequence import Forward, LegId, Reply, Sequence, TokenCounts
 from baton.worker.vllm import bodies, replies
 from baton.worker.vllm.client import JSON, ServerError, check, decode, events
 from baton.worker.vllm.server import Server
@@ -82,14 +82,14 @@ class Exchange:
     async def _hand_over(self) -> None:
         request = bodies.to_read(self.sequence, self.files)
         reply = decode(await self._post(request, bodies.TO_HAND_OVER), replies.Prefilled)
-        tally, handover = self._tally(reply.usage), b""
+        counts, handover = self._tally(reply.usage), b""
         self.first_token = time.monotonic()
         if reply.kv_transfer_params:
-            tokens = tally.cached + tally.computed_prompt
+            tokens = counts.cached + counts.computed_prompt
             handover = msgspec.json.encode(Handover(reply.kv_transfer_params, tokens))
         else:
             log.warning("vLLM kept no KV for the taker; start it with --kv-transfer-config")
-        self._say(m.Released(self._leg, self.length, handover, tally))
+        self._say(m.Released(self._leg, self.length, handover, counts))
 
     async def _answer(self) -> None:
         sequence, sampling = self.sequence, self.sequence.sampling
@@ -107,7 +107,7 @@ class Exchange:
                 tokens = choice.tokens(sampling.logprobs)
                 for number, (token, logprobs) in enumerate(tokens, 1):
                     made = m.Token(self._leg, self.length, token, logprobs=logprobs)
-                    if self.length == sequence.length and sequence.gathers:
+                    if self.length == sequence.length and sequence.needs_prompt_outputs:
                         scores = reply.prompt_logprobs(
                             sequence.prompt, sampling.prompt_logprobs or 0
                         )
@@ -119,7 +119,7 @@ class Exchange:
                     else:
                         self._emit(made, usage)
 
-        if sequence.gathers:
+        if sequence.needs_prompt_outputs:
             take(decode(await self._post(request, transfer), replies.Reply))
         else:
             opening = self._server.client.open(
@@ -156,12 +156,12 @@ class Exchange:
 
     def _emit(self, token: m.Token, usage: replies.Usage | None) -> None:
         if (is_first := self.length == self.sequence.length) or token.finish:
-            token = replace(token, tally=self._tally(usage))
+            token = replace(token, counts=self._tally(usage))
             self.first_token = time.monotonic() if is_first else self.first_token
         self.length += 1
         self._say(token)
 
-    def _tally(self, usage: replies.Usage | None) -> Tally:
+    def _tally(self, usage: replies.Usage | None) -> TokenCounts:
         """vLLM says what was cached only at the end, and then of the holder if there was one."""
         sequence, handover = self.sequence, self._handover
         known = handover.tokens if handover else sequence.length
@@ -170,10 +170,10 @@ class Exchange:
         is_past_media = sequence.media and self.cached > sequence.media[-1].start
         cached = min(max(0, self.cached + expansion * bool(is_past_media)), length - 1)
         if handover:
-            return Tally(cached, length - cached, expansion=expansion)
+            return TokenCounts(cached, length - cached, expansion=expansion)
         cached = cached if usage is None or usage.cached is None else usage.cached
         computed = max(0, length - len(sequence.output) - cached)
-        return Tally(cached, computed_prompt=computed, expansion=expansion)
+        return TokenCounts(cached, computed_prompt=computed, expansion=expansion)
 
     async def _post(self, request: bodies.Request, transfer: bodies.Json | None = None) -> bytes:
         body = request.body(transfer)

@@ -8,9 +8,9 @@ from typing import Any
 from baton.protocol import messages as m
 from baton.protocol.sequence import LegId, Sequence
 from baton.worker.vllm import bodies
-from baton.worker.vllm.cache_index import Mirror
+from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.client import ServerError
-from baton.worker.vllm.encoder_cache import Shelf
+from baton.worker.vllm.encoder_cache import EncoderCacheDir
 from baton.worker.vllm.exchange import Exchange
 from baton.worker.vllm.server import Server
 from baton.worker.vllm.timing import Timing
@@ -32,15 +32,20 @@ class Legs:
     def __init__(
         self,
         server: Server,
-        mirror: Mirror,
+        mirror: CacheIndex,
         timing: Timing,
-        shelf: Shelf | None,
+        shelf: EncoderCacheDir | None,
         say: Callable[[m.Report], None],
         spawn: Spawn,
     ) -> None:
         self.prefills = 0
         self.begun = 0  # requests to the server, so far
-        self._server, self._mirror, self._timing, self._shelf = server, mirror, timing, shelf
+        self._server, self._cache_index, self._timing, self._encoder_cache_dir = (
+            server,
+            mirror,
+            timing,
+            shelf,
+        )
         self._say, self._spawn = say, spawn
         self._legs: dict[LegId, _Leg] = {}
 
@@ -117,16 +122,18 @@ class Legs:
         exchange, sequence = leg.exchange, run.sequence
         assert exchange
         self._prepare(exchange)
-        if self._shelf and not handover:
+        if self._encoder_cache_dir and not handover:
             leg.lacking = {span.key for span in sequence.media if span.start >= exchange.cached}
             if leg.lacking:
-                self._say(m.Needs(run.leg, list(leg.lacking)))
+                self._say(m.NeedEmbeddings(run.leg, list(leg.lacking)))
                 await leg.supplied.wait()
         self._say(m.Computing(run.leg, sequence.length if handover else exchange.cached))
         was_alone, begun = len(self._legs) == 1, self.begun
         await exchange.run(hand_off=run.hand_off, handover=handover)
         del self._legs[run.leg]
-        is_plain = not (handover or sequence.media or sequence.forward or sequence.gathers)
+        is_plain = not (
+            handover or sequence.media or sequence.forward or sequence.needs_prompt_outputs
+        )
         if is_plain and was_alone and begun == self.begun and exchange.first_token:
             seconds = exchange.first_token - exchange.began
             self._timing.prefilled(exchange.cached, sequence.length, seconds)
@@ -141,18 +148,18 @@ class Legs:
     def _prepare(self, exchange: Exchange) -> None:
         sequence, ranks = exchange.sequence, self._server.ranks
         self.begun += 1
-        exchange.cached, number = self._mirror.find(sequence)
+        exchange.cached, number = self._cache_index.find(sequence)
         # vLLM shares requests out among its ranks by load alone.
         if len(ranks) > 1 and number in ranks and 2 * exchange.cached > sequence.length:
             is_free = ranks[number].waiting <= min(rank.waiting for rank in ranks.values())
             exchange.rank = number if is_free else None
-        self._mirror.expect(sequence)
+        self._cache_index.expect(sequence)
 
     async def _encode(self, order: m.Encode) -> None:
         name = order.leg
         assert order.payload  # it never claims to have an item
         self._say(m.Computing(name, 0))
-        cached = self._shelf is not None and self._shelf.touch(order.key)
+        cached = self._encoder_cache_dir is not None and self._encoder_cache_dir.touch(order.key)
         try:
             if not cached:
                 request = bodies.to_encode(order.key, order.payload)
@@ -178,6 +185,6 @@ def _unservable(sequence: Sequence) -> str | None:
         return f"a vLLM server takes {_MAX_BIASES} entries of logit_bias"
     if sampling.reduction:
         return "a vLLM server makes embeddings only with --passthrough"
-    if sequence.media and sequence.gathers:
+    if sequence.media and sequence.needs_prompt_outputs:
         return "a vLLM server gives prompt logprobs for media only with --passthrough"
     return None

@@ -17,7 +17,7 @@ _POLL_SECONDS = 2.0
 _FRESH_SECONDS = 0.1
 
 
-class Watch:
+class Monitor:
     def __init__(self, server: Server, legs: Legs, timing: Timing, patience: float) -> None:
         self.signs = 0  # of progress, so far
         self.strangers = 0  # requests that the server has from others than this worker

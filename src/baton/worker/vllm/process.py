@@ -78,14 +78,14 @@ class Process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(_STOP_SECONDS)
         # Python's resource trackers go last, since they remove the others' shared memory.
-        members = []
+        workers = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if process.pid != group and os.getpgid(process.pid) == group:
-                    members.append(process)
+                    workers.append(process)
                     if "resource_tracker" not in " ".join(process.cmdline()):
                         process.kill()
-        psutil.wait_procs(members, _TIDY_SECONDS)
+        psutil.wait_procs(workers, _TIDY_SECONDS)
         os.killpg(group, signal.SIGKILL)
 
     def _relay(self) -> None:

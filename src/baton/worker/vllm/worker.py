@@ -19,19 +19,19 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.engine.costs import guess_costs
-from baton.engine.message_counts import Ledger
+from baton.engine.message_counts import MessageCounts
 from baton.protocol import messages as m
 from baton.protocol.pages import pages_for
 from baton.protocol.vllm_args import given, value
 from baton.protocol.workers import Ability, Endpoint, VllmSpec, WorkerInfo, WorkerSpec
 from baton.worker.frontends import Peer
-from baton.worker.session import Courtesy, News, Presence
-from baton.worker.vllm.admin import run_errand
-from baton.worker.vllm.cache_index import Mirror
+from baton.worker.session import News, SessionMessage, Sessions
+from baton.worker.vllm.admin import run_admin_action
+from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.client import ServerError
-from baton.worker.vllm.encoder_cache import KEPT_SECONDS, Shelf
+from baton.worker.vllm.encoder_cache import KEPT_SECONDS, EncoderCacheDir
 from baton.worker.vllm.legs import Legs
-from baton.worker.vllm.monitor import Watch
+from baton.worker.vllm.monitor import Monitor
 from baton.worker.vllm.server import Server
 from baton.worker.vllm.subscriber import Event
 from baton.worker.vllm.timing import Timing
@@ -57,14 +57,18 @@ class VllmWorker:
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._presence = Presence(spec, self)
-        self._frontends = self._presence.frontends
-        self._ledger = Ledger()
-        self._mirror = Mirror(vllm.fingerprint.digest())
+        self._sessions = Sessions(spec, self)
+        self._frontends = self._sessions.frontends
+        self._message_counts = MessageCounts()
+        self._cache_index = CacheIndex(vllm.fingerprint.digest())
         self._timing = Timing(guess_costs(vllm.fingerprint.config, spec.placement.threads))
-        self._shelf = Shelf(vllm.encoder_cache) if vllm.encoder_cache else None
-        self._legs = Legs(server, self._mirror, self._timing, self._shelf, self._say, self._spawn)
-        self._watch = Watch(server, self._legs, self._timing, vllm.patience)
+        self._encoder_cache_dir = (
+            EncoderCacheDir(vllm.encoder_cache) if vllm.encoder_cache else None
+        )
+        self._legs = Legs(
+            server, self._cache_index, self._timing, self._encoder_cache_dir, self._say, self._spawn
+        )
+        self._watch = Monitor(server, self._legs, self._timing, vllm.patience)
         self._incarnation = secrets.token_hex(8)
         self._reports: list[m.Report] = []
         self._batches = 0  # of cache events
@@ -104,7 +108,7 @@ class VllmWorker:
         )
         return WorkerInfo(
             id=spec.id,
-            role=self._presence.role,
+            role=self._sessions.role,
             pid=server.pid,
             host=socket.gethostname(),
             backend="vllm",
@@ -131,7 +135,7 @@ class VllmWorker:
     def forget_frontend(self, frontend: str, now: float) -> None:
         self._legs.drop_frontend(frontend, says=False)
         self._reports = [report for report in self._reports if report.leg.frontend != frontend]
-        self._ledger.forget(frontend)
+        self._message_counts.forget(frontend)
 
     async def _come_up(self) -> None:
         server = self._server
@@ -143,19 +147,19 @@ class VllmWorker:
             except ServerError as error:  # a model that only embeds has no such route
                 await server.check_health()
                 log.info("its speed is a guess, since a trial request failed: %s", error)
-        elif self._shelf:
-            self._spawn(_tidy(self._shelf))
+        elif self._encoder_cache_dir:
+            self._spawn(_tidy(self._encoder_cache_dir))
         for rank, subscriber in server.subscribers.items():
             self._spawn(subscriber.follow(partial(self._mirrored, rank)))
         self._spawn(self._watch.run())
-        self._loop.add_signal_handler(signal.SIGTERM, self._presence.leave)
+        self._loop.add_signal_handler(signal.SIGTERM, self._sessions.leave)
         for address in self._spec.frontends:
             self._frontends.dial(address, time.monotonic())
         self._frontends.attend(self._loop, self._read)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             server.check_process()
-            self._presence.patrol(time.monotonic())
+            self._sessions.patrol(time.monotonic())
 
     def _read(self) -> None:
         try:
@@ -168,45 +172,45 @@ class VllmWorker:
             self._fail(error)
 
     def _handle(self, peer: Peer, message: m.ToWorker, now: float) -> None:
-        if isinstance(message, Courtesy):
-            self._presence.handle(peer, message, now)
+        if isinstance(message, SessionMessage):
+            self._sessions.handle(peer, message, now)
             return
         match message:
             case m.Heartbeat():
                 self._flush()
-                self._presence.answer_heartbeat(peer, self._status(peer))
-            case m.AskLoad() | m.Errand():
+                self._sessions.answer_heartbeat(peer, self._status(peer))
+            case m.AskLoad() | m.AdminRequest():
                 self._spawn(self._answer(peer.name or "", message))
             case m.Count():
-                if not self._ledger.check(message):
+                if not self._message_counts.check(message):
                     self.drop_frontend(message.frontend, now)
                 self._flush()
             case m.AskCache():
                 self._tells_all = True
                 self._flush()
-            case m.ClearCache() | m.ClearMedia() | m.Place():
+            case m.ClearCache() | m.ClearMedia() | m.SetPlacement():
                 pass  # its caches are reset by errands, and its cores are fixed
             case _:
-                self._presence.journal.heard(message)
-                self._ledger.heard(message)
+                self._sessions.journal.heard(message)
+                self._message_counts.heard(message)
                 self._legs.handle(message)
 
     async def _answer(self, frontend: str, question: m.Question) -> None:
         answer: m.Answer
-        if isinstance(question, m.Errand):
-            answer = await run_errand(self._server.client, question)
+        if isinstance(question, m.AdminRequest):
+            answer = await run_admin_action(self._server.client, question)
             if question.name == "reset_prefix_cache" and not answer.problem:
-                self._mirror.clear()  # the server says so only with its next step
+                self._cache_index.clear()  # the server says so only with its next step
                 self._flush()
         else:
             await self._watch.refresh()
-            answer = m.LoadReport(question.number, self._watch.load(len(self._mirror.pages)))
+            answer = m.LoadReport(question.number, self._watch.load(len(self._cache_index.pages)))
         self._frontends.send(frontend, [answer])
 
     def _status(self, peer: Peer) -> m.Status:
         others = [e for leg, e in self._legs.exchanges().items() if leg.frontend != peer.name]
         return m.Status(
-            self._watch.load(len(self._mirror.pages)),
+            self._watch.load(len(self._cache_index.pages)),
             self._timing.costs,
             self._batches,
             threads=self._spec.placement.threads,
@@ -217,7 +221,7 @@ class VllmWorker:
         )
 
     def _mirrored(self, rank: int, events: list[Event]) -> None:
-        self._mirror.apply(rank, events)
+        self._cache_index.apply(rank, events)
         self._flush()
 
     def _say(self, report: m.Report) -> None:
@@ -229,14 +233,14 @@ class VllmWorker:
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        news: list[News] = [*self._reports, *self._ledger.said(self._reports)]
+        news: list[News] = [*self._reports, *self._message_counts.said(self._reports)]
         self._reports, self._is_flushing = [], False
-        if self._mirror.events or self._tells_all:
-            everything = list(self._mirror.pages) if self._tells_all else None
-            news.insert(0, m.CacheEvents(self._batches, self._mirror.events, everything))
-            self._mirror.events, self._tells_all = [], False
+        if self._cache_index.events or self._tells_all:
+            everything = list(self._cache_index.pages) if self._tells_all else None
+            news.insert(0, m.CacheEvents(self._batches, self._cache_index.events, everything))
+            self._cache_index.events, self._tells_all = [], False
             self._batches += 1
-        self._presence.tell(news)
+        self._sessions.tell(news)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """A failure in any of these is the worker's."""
@@ -255,7 +259,7 @@ class VllmWorker:
             self._ended.set_exception(error)
 
 
-async def _tidy(shelf: Shelf) -> None:
+async def _tidy(shelf: EncoderCacheDir) -> None:
     while True:
         await asyncio.to_thread(shelf.tidy)
         await asyncio.sleep(KEPT_SECONDS / 10)
