@@ -22,7 +22,7 @@ from simulated import VOCAB, Cluster
 from baton.protocol.costs import Costs
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
-from baton.protocol.sequence import Sampling, Sequence
+from baton.protocol.sequence import Sampling, Scope, Sequence
 from baton.protocol.workers import Limits
 from baton.router.policy.choice import RoutingOptions
 
@@ -60,7 +60,7 @@ def pooled_hits(makers: list[Callable[[], Sequence]], pages: int) -> tuple[int, 
     hits = total = 0
     for make in makers:
         prompt, answer = (sequence := make()).prompt, (0,) * (sequence.sampling.max_tokens - 1)
-        keys = short_keys(b"", b"", prompt + answer)
+        keys = short_keys(b"", Scope(), prompt + answer)
         usable = keys[: (len(prompt) - 1) // PAGE_TOKENS]
         hits += PAGE_TOKENS * len(list(itertools.takewhile(cache.__contains__, usable)))
         total += len(prompt)

@@ -13,6 +13,7 @@ from baton.frontend.context import RequestContext
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.parsing import convert
 from baton.models.pooling import read_pooling
+from baton.protocol.sequence import Scope
 from baton.text.chat_format import ChatFormat
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -97,9 +98,8 @@ def test_the_router_is_told_a_length_that_fits_and_whose_cache_may_serve(sequenc
     assert sequence(TEXT, {"prompt": [5], "max_tokens": 9}).sampling.max_tokens == 9
     assert sequence("/v1/embeddings", {"input": "a", "max_tokens": 9}).sampling.max_tokens == 1
     salted = {"prompt": "a", "cache_salt": "s"}
-    salts = [sequence(TEXT, salted | {"model": name}).salt for name in ("m", "lora", "lora")]
-    assert salts[0] == b"s"
-    assert len(set(salts)) == 3
+    scopes = [sequence(TEXT, salted | {"model": name}).scope for name in ("m", "lora")]
+    assert scopes == [Scope(salt=b"s"), Scope(adapter="lora", salt=b"s")]
 
 
 def test_only_one_answer_to_one_prompt_splits(sequence):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from baton.errors import RequestError
 from baton.protocol.pages import page_keys, root_key, tail_key
+from baton.protocol.sequence import Scope
 from tests.support.simulation import FakeWorker, Simulation, right_answer, sequence
 
 
@@ -19,7 +20,9 @@ class Counting(Simulation):
     def ask(self, name, prompts, user="", n=1):
         def choice(item, index):
             sampling = replace(item.sampling, choice=index)
-            return replace(item, sampling=sampling, request=name, user=user, salt=user.encode())
+            return replace(
+                item, sampling=sampling, request=name, user=user, scope=Scope(salt=user.encode())
+            )
 
         groups = [[choice(item, index) for index in range(n)] for item in prompts]
         seqs = self.router.submit(groups, self.now)
@@ -158,7 +161,10 @@ def test_generated_tokens_count_as_load():
 
 def test_no_salt_makes_a_root_key_equal_a_pages_key():
     fingerprint, tokens = bytes(32), list(range(32))
-    root, packed = root_key(fingerprint, b""), b"".join(t.to_bytes(4, "little") for t in tokens)
-    assert root_key(fingerprint, packed) != page_keys(root, tokens)[0]
-    assert root_key(root, packed) != page_keys(root, tokens)[0]
-    assert root_key(root, b"\x20" + packed) != tail_key(root, tokens, b"")
+    root, packed = (
+        root_key(fingerprint, Scope(salt=b"")),
+        b"".join(t.to_bytes(4, "little") for t in tokens),
+    )
+    assert root_key(fingerprint, Scope(salt=packed)) != page_keys(root, tokens)[0]
+    assert root_key(root, Scope(salt=packed)) != page_keys(root, tokens)[0]
+    assert root_key(root, Scope(salt=b"\x20" + packed)) != tail_key(root, tokens, b"")

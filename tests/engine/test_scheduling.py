@@ -8,7 +8,7 @@ from baton.engine.cache.pages import PagePool
 from baton.engine.costs import after_step
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Refused, Run
-from baton.protocol.sequence import LegId
+from baton.protocol.sequence import LegId, Scope
 from baton.protocol.workers import OVERTAKING
 from tests.support.simulation import COSTS, FakeWorker, Simulation, right_answer, sequence
 
@@ -125,7 +125,7 @@ def test_a_silent_frontend_loses_its_own_legs_only():
 
 def test_pages_are_shared_only_under_one_salt():
     simulation, _ = isolated()
-    items = [replace(sequence(70), salt=salt) for salt in (b"", b"a", b"b", b"a")]
+    items = [replace(sequence(70), scope=Scope(salt=salt)) for salt in (b"", b"a", b"b", b"a")]
     assert [hits(simulation, item) for item in items] == [0, 0, 0, 64]
 
 
@@ -158,7 +158,9 @@ def test_short_prompts_without_end_do_not_starve_a_long_one():
     long, count = simulation.submit(sequence(500, 1)), 0
     while not long.output:
         while len(simulation.router.seqs) < 20:
-            simulation.submit(replace(sequence(30, 1), salt=b"%d" % (count := count + 1)))
+            simulation.submit(
+                replace(sequence(30, 1), scope=Scope(salt=b"%d" % (count := count + 1)))
+            )
         simulation.run(lambda: len(simulation.router.seqs) < 20)
         assert count * 30 < (OVERTAKING + 2) * 500
     assert count * 30 > 2 * 500

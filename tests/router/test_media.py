@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from baton.errors import RequestError
 from baton.protocol.messages import ClearCache, ClearMedia
+from baton.protocol.sequence import Scope
 from baton.router.router import ENCODER_SECONDS, UNPLACED_SECONDS
 from tests.support.rules import CheckedSimulation
 from tests.support.simulation import FakeWorker, Simulation, sequence, with_media
@@ -52,7 +53,7 @@ def test_the_items_of_a_request_spread_and_an_equal_one_is_encoded_once():
 def test_requests_that_come_together_share_one_encoding():
     sim, *workers = cluster("encode", "encode", "both", "both")
     for salt in b"abcd":
-        sim.submit(replace(question(), salt=bytes([salt])))
+        sim.submit(replace(question(), scope=Scope(salt=bytes([salt]))))
     sim.finish()
     assert sum(worker.rows_encoded for worker in workers) == 60
 

@@ -10,6 +10,7 @@ from baton.engine.cache.leases import LEASE_SECONDS
 from baton.errors import RequestError
 from baton.protocol.messages import CacheEvents, ClearCache
 from baton.protocol.pages import short_keys
+from baton.protocol.sequence import Scope
 from baton.router.handoff import Phase
 from baton.router.policy.choice import RoutingOptions
 from baton.router.router import BORROWING_SECONDS, Router
@@ -42,7 +43,7 @@ def workers(seq):
 
 def indexed(simulation, item):
     index = simulation.router.index
-    found = index.find(short_keys(FINGERPRINT.digest(), b"", item.prompt))
+    found = index.find(short_keys(FINGERPRINT.digest(), Scope(), item.prompt))
     return {member.info.id: tokens for tokens, bits in found for member in index.workers(bits)}
 
 

@@ -30,8 +30,8 @@ class CheckedSimulation(Simulation):
         for seq, item in zip(seqs, items, strict=True):
             self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
             tokens = [*item.prompt, *self.answers[seq.number]]
-            state = running_hashes(inputs(tokens, 0, item.media), item.salt)
-            keys = page_keys(root_key(_FINGERPRINT, item.salt), tokens, page_marks(item.media))
+            state = running_hashes(inputs(tokens, 0, item.media), item.scope.salt)
+            keys = page_keys(root_key(_FINGERPRINT, item.scope), tokens, page_marks(item.media))
             for page, key in enumerate(keys):
                 self._contents[key] = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
         return seqs
@@ -139,7 +139,7 @@ class CheckedSimulation(Simulation):
         if count == 1 and item.sampling.prompt_logprobs is not None:
             assert (
                 self.scores[number]
-                == running_hashes(inputs(item.prompt, 0, item.media), item.salt)[:-1]
+                == running_hashes(inputs(item.prompt, 0, item.media), item.scope.salt)[:-1]
             )
         self._deaths[number] = 0
 

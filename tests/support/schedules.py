@@ -25,7 +25,7 @@ from baton.protocol.messages import (
     Report,
     Run,
 )
-from baton.protocol.sequence import Grammar
+from baton.protocol.sequence import Grammar, Scope
 from baton.router.tickets import REPUBLISH_SECONDS
 from tests.support.rules import CheckedSimulation
 from tests.support.simulation import TEST, FakeWorker, right_answer, sequence, with_media
@@ -134,7 +134,9 @@ class Schedule(CheckedSimulation):
             grammar=Grammar("", ()) if rng.random() < 0.2 else None,
         )
         salt = rng.choice([b"", b"", b"", b"salt"])
-        item = replace(item, salt=salt, user=salt.decode(), request=f"r{len(self.items)}")
+        item = replace(
+            item, scope=Scope(salt=salt), user=salt.decode(), request=f"r{len(self.items)}"
+        )
         if rng.random() < self._media:
             spots = [(rng.randrange(2), 3, rng.choice([40, 60])), (rng.randrange(2), 64, 40)]
             item = with_media(item, *[spot for spot in spots if spot[1] + spot[2] < length])

@@ -83,7 +83,7 @@ def draw(state, sampling, mask):
 
 
 def right_answer(sequence):
-    state = running_hashes(inputs(sequence.prompt, 0, sequence.media), sequence.salt)
+    state = running_hashes(inputs(sequence.prompt, 0, sequence.media), sequence.scope.salt)
     output = []
     while len(output) < sequence.sampling.max_tokens:
         output.append(draw(state, sequence.sampling, mask_after(len(state))))
@@ -138,7 +138,7 @@ class FakeWorker:
             page = chunk.pages[chunk.position // PAGE_TOKENS]
             self.memory[page] = self.memory[chunk.copy_from].copy()
         state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
-        last = state[-1] if state else int.from_bytes(seq.salt, "little")
+        last = state[-1] if state else int.from_bytes(seq.scope.salt, "little")
         values = inputs(
             chunk.tokens, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
         )

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from baton.errors import RequestError
-from baton.protocol.sequence import Grammar
+from baton.protocol.sequence import Grammar, Scope
 from baton.protocol.workers import Limits
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.rig import answer, pace, running, sequence, until
@@ -89,7 +89,9 @@ async def test_choices_that_share_a_prefill_are_those_that_would_not(tmp_path):
         assert len(set(map(tuple, apart))) == 3
         await rig.start(rig.build("p", "prefill"))
         gate = pace(rig.workers[0])
-        stream = rig.frontend.submit([[replace(item, salt=b"new") for item in choices]])
+        stream = rig.frontend.submit(
+            [[replace(item, scope=Scope(salt=b"new")) for item in choices]]
+        )
         gate.release()
         await until(lambda: len(rig.workers[0].engine._slots) == 3)
         gate.release(500)

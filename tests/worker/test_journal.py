@@ -4,7 +4,7 @@ import logging
 from types import SimpleNamespace
 
 from baton.protocol.messages import Cancel, Lend
-from baton.protocol.sequence import LegId
+from baton.protocol.sequence import LegId, Scope
 from baton.worker.request_log import RequestLogger
 
 
@@ -12,7 +12,7 @@ def test_a_loan_ends_once_by_a_cancel_or_with_its_frontend(caplog):
     caplog.set_level(logging.INFO, "baton")
     journal = RequestLogger(SimpleNamespace(id="w", log_requests=True))
     for frontend in ("living", "silent"):
-        journal.heard(Lend(LegId(frontend, 0, 1), (1, 2), b"", f"of-{frontend}"))
+        journal.heard(Lend(LegId(frontend, 0, 1), (1, 2), Scope(), f"of-{frontend}"))
     for _ in range(2):
         journal.drop_frontend("silent")
         journal.heard(Cancel(LegId("living", 0, 1)))

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.errors import SetupError
 from baton.media.tower.tower import Tower
+from baton.protocol.sequence import Scope
 from baton.protocol.workers import Limits
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.transfer import staging
@@ -145,7 +146,7 @@ async def test_pooling_scores_choices_and_grammars(tmp_path):
         found, expected = [score.chosen for score in scores], exact_logprobs(rig, scored.prompt)
         np.testing.assert_allclose(found, expected, atol=TOLERANCE)
 
-        choices = [replace(sequence(75, 12, choice=n), salt=b"new") for n in range(3)]
+        choices = [replace(sequence(75, 12, choice=n), scope=Scope(salt=b"new")) for n in range(3)]
         stream, answers = rig.frontend.submit([choices]), [[], [], []]
         while any(len(tokens) < 12 for tokens in answers):
             for choice, token in await stream.next():

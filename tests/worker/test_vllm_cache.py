@@ -10,7 +10,7 @@ import zmq.asyncio
 from baton.protocol.cache_events import Removed, Stored
 from baton.protocol.media import FILE_ROWS, Span, Stretch
 from baton.protocol.pages import short_keys
-from baton.protocol.sequence import Sampling, Sequence
+from baton.protocol.sequence import Sampling, Scope, Sequence
 from baton.worker.vllm import bodies
 from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.subscriber import (
@@ -39,7 +39,7 @@ def blocks(size, first=0, last=None, **fields):
 def test_blocks_of_any_size_give_the_routers_own_keys(size):
     mirror = CacheIndex(ROOT)
     mirror.apply(0, [blocks(size, 0, 1), blocks(size, 1)])
-    keys = short_keys(ROOT, b"", TOKENS)
+    keys = short_keys(ROOT, Scope(), TOKENS)
     assert [(e.key, e.parent) for e in mirror.events] == list(
         zip(keys, [None, *keys], strict=False)
     )
@@ -67,11 +67,11 @@ def test_salts_adapters_offloaded_blocks_and_orphans_are_kept_apart():
     mirror.apply(0, [blocks(32, 0, 2, extra_keys=[["pepper"], None], group_idx=0)])
     mirror.apply(0, [BlockRemoved([0], group_idx=1), BlockRemoved([0], "CPU", 0)])
     assert mirror.find(asking()) == (0, None)
-    assert mirror.find(asking(salt=b"pepper")) == (64, 0)
+    assert mirror.find(asking(scope=Scope(salt=b"pepper"))) == (64, 0)
 
 
 def test_a_salt_is_known_by_the_spelling_that_vllm_was_given():
-    mirror, salted = CacheIndex(ROOT), asking(salt=b"ann@example.com/1")
+    mirror, salted = CacheIndex(ROOT), asking(scope=Scope(salt=b"ann@example.com/1"))
     mirror.expect(salted)
     sent = bodies.to_read(salted, {}).fields["cache_salt"]
     assert sent.isalnum()

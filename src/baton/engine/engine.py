@@ -226,7 +226,7 @@ class Engine:
                 if seq:
                     self._end(seq)
             case Lend():
-                root = root_key(self._fingerprint, command.salt)
+                root = root_key(self._fingerprint, command.scope)
                 keys = page_keys(root, command.tokens, page_marks(command.media))
                 self._scheduler.leases.lend_cached(
                     command.leg, self._scheduler.pool.find(keys), now
@@ -265,9 +265,9 @@ class Engine:
                 self._end(seq)
             return
         if is_new := seq is None:
-            prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.salt)]
+            prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.scope)]
             seq = SequenceState(leg, prompt, len(prompt), sequence.sampling, Mode.RESERVE, keys)
-            seq.salt, seq.request, seq.user = sequence.salt, sequence.request, sequence.user
+            seq.scope, seq.request, seq.user = sequence.scope, sequence.request, sequence.user
             seq.media, seq.marks = sequence.media, page_marks(sequence.media)
             self._seqs[leg] = seq
         assert seq

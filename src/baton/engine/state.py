@@ -10,7 +10,7 @@ from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
-from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, TokenCounts
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, TokenCounts
 
 RequestKey = str | LegId
 
@@ -46,7 +46,7 @@ class SequenceState:
     sampling: Sampling
     mode: Mode
     keys: list[bytes]  # the root, and then each page's key as far as they have been needed
-    salt: bytes = b""
+    scope: Scope = field(default_factory=Scope)
     request: str = ""
     user: str = ""
     media: tuple[Span, ...] = ()
@@ -152,7 +152,7 @@ class SequenceState:
         key, tokens = short_key(self.key(page)), tuple(self.tokens[start:end])
         media = tuple(span.key for span in self.media if span.start < end and start < span.end)
         if page == 0:
-            return Stored(key, None, tokens, self.salt, media)
+            return Stored(key, None, tokens, self.scope, media)
         return Stored(key, short_key(self.key(page - 1)), tokens, media=media)
 
     def finish(self) -> Finish | None:

@@ -16,6 +16,8 @@ def refusal_reason(
         return "there is nothing to compute"
     if min(tokens) < 0 or max(tokens) >= config.vocab or not 0 < sampling.vocab <= config.vocab:
         return "a token is outside the vocabulary"
+    if sequence.scope.model or sequence.scope.adapter:
+        return "this worker does not have its model or adapter"
     if not _in_range(sampling):
         return "a sampling parameter is out of range"
     if sequence.media and not (config.media_depth and _media_fit(sequence)):

@@ -23,7 +23,7 @@ from baton.frontend.requests import (
 from baton.frontend.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.media import Span
-from baton.protocol.sequence import Grammar, Sampling, Sequence
+from baton.protocol.sequence import Grammar, Sampling, Scope, Sequence
 from baton.text.chat_format import ChatFormat, RenderedPrompt
 from baton.text.conversation import Conversation
 from baton.text.template.placeholders import find_spans
@@ -136,8 +136,8 @@ def render_unconstrained(model: ServedModel, conversation: Conversation) -> Rend
     return render_prompt(model, replace(conversation, functions=functions, choice="auto"))
 
 
-def salt(request: PromptRequest) -> bytes:
-    return (request.cache_salt or "").encode(errors="surrogatepass")
+def scope(request: PromptRequest) -> Scope:
+    return Scope(salt=(request.cache_salt or "").encode(errors="surrogatepass"))
 
 
 def admit(
@@ -182,7 +182,7 @@ def admit(
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
         groups.append(
-            [Sequence(prompt, each, salt=salt(request), media=media) for each in samplings]
+            [Sequence(prompt, each, scope=scope(request), media=media) for each in samplings]
         )
     markers = rendered.markers if rendered else ()
     return AdmittedRequest(

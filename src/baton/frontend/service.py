@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from baton.errors import RequestError
-from baton.frontend.admission import AdmittedRequest, ServedModel, salt
+from baton.frontend.admission import AdmittedRequest, ServedModel, scope
 from baton.frontend.context import RequestContext
 from baton.frontend.lanes import Lanes
 from baton.frontend.openai.chat import ChatRequest
@@ -101,7 +101,7 @@ class Service:
             raise first.error(problem + self._media_advice)
         if isinstance(request, GenerationRequest) and request.truncate_prompt_tokens:
             raise unsupported("truncate_prompt_tokens", "it would cut through the request's media")
-        salted = context.salted(salt(request) if isinstance(request, PromptRequest) else b"")
+        salted = context.salted(scope(request).salt if isinstance(request, PromptRequest) else b"")
         options = request.mm_processor_kwargs or {}
         return await self.intake.take(attachments, options, salted, user=context.user)
 
@@ -247,10 +247,11 @@ class Service:
 
 def _owned(admitted: AdmittedRequest, name: str, context: RequestContext) -> AdmittedRequest:
     """The same job, with its response's id, its user and that user's salt on every sequence."""
-    salt = context.salted(admitted.prompts[0][0].salt)
+    asked = admitted.prompts[0][0].scope
+    own = msgspec.structs.replace(asked, salt=context.salted(asked.salt))
     prompts = [
         [
-            msgspec.structs.replace(each, request=name, user=context.user, salt=salt)
+            msgspec.structs.replace(each, request=name, user=context.user, scope=own)
             for each in group
         ]
         for group in admitted.prompts

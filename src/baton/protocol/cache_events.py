@@ -3,6 +3,8 @@ answer. A page is named by `short_key`."""
 
 from msgspec import Struct
 
+from baton.protocol.sequence import Scope
+
 
 class _Event(Struct, frozen=True, tag=True, array_like=True, gc=False):
     pass
@@ -12,7 +14,7 @@ class Stored(_Event, frozen=True):
     key: int
     parent: int | None  # None for a sequence's first page
     tokens: tuple[int, ...]
-    salt: bytes = b""  # of a first page
+    scope: Scope | None = None  # of a first page
     media: tuple[bytes, ...] = ()  # the keys of the items that it has rows of
 
 

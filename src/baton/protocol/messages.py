@@ -30,7 +30,7 @@ from baton.protocol.cache_events import CacheEvent
 from baton.protocol.costs import Costs
 from baton.protocol.joining import FrontendAddress
 from baton.protocol.media import Span
-from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Sequence, TokenCounts
+from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Scope, Sequence, TokenCounts
 from baton.protocol.workers import Endpoint, Load, Placement, Role, WorkerInfo
 
 HEARTBEAT_SECONDS = 1.0  # at the longest
@@ -87,7 +87,7 @@ class Lend(_Message, frozen=True):
 
     leg: LegId
     tokens: tuple[int, ...]
-    salt: bytes
+    scope: Scope
     request: str
     media: tuple[Span, ...] = ()
 

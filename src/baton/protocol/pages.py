@@ -7,7 +7,10 @@ import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
+import msgspec
+
 from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.sequence import Scope
 
 _PAGE_BYTES = 4 * PAGE_TOKENS
 _STRETCH = 32 * PAGE_TOKENS
@@ -22,9 +25,9 @@ def whole_pages(tokens: int) -> int:
     return tokens - tokens % PAGE_TOKENS
 
 
-def root_key(fingerprint: bytes, salt: bytes) -> bytes:
+def root_key(fingerprint: bytes, scope: Scope) -> bytes:
     """The parent of a sequence's first page."""
-    return hashlib.sha256(b"root" + fingerprint + salt).digest()
+    return hashlib.sha256(b"root" + fingerprint + msgspec.msgpack.encode(scope)).digest()
 
 
 def page_keys(
@@ -55,13 +58,13 @@ def short_key(key: bytes) -> int:
 
 def short_keys(
     fingerprint: bytes,
-    salt: bytes,
+    scope: Scope,
     tokens: Sequence[int],
     goes_on: Callable[[int], bool] = lambda _: True,
     marks: Mapping[int, bytes] | None = None,
 ) -> list[int]:
     """Hashes a stretch at a time, for as long as the latest key says that it `goes_on`."""
-    parent, found = root_key(fingerprint, salt), list[int]()
+    parent, found = root_key(fingerprint, scope), list[int]()
     for start in range(0, whole_pages(len(tokens)), _STRETCH):
         keys = page_keys(parent, tokens[start : start + _STRETCH], marks, start // PAGE_TOKENS)
         parent = keys[-1]

@@ -72,13 +72,21 @@ class Reply(Struct, frozen=True, array_like=True):
     data: bytes
 
 
+class Scope(Struct, frozen=True, array_like=True):
+    """What a sequence runs on, and whose it is. Only sequences of one scope share KV pages."""
+
+    model: str = ""  # empty for the server's first model
+    adapter: str = ""  # empty for none
+    salt: bytes = b""  # from the API key and `cache_salt`
+
+
 class Sequence(Struct, frozen=True):
     """All that is needed to continue an answer. Everything else is derived from it."""
 
     prompt: tuple[int, ...]
     sampling: Sampling
     output: tuple[int, ...] = ()
-    salt: bytes = b""  # only sequences with the same one share pages
+    scope: Scope = Scope()
     request: str = ""  # its response's id, for the logs
     media: tuple[Span, ...] = ()
     forward: Forward | None = None

@@ -380,7 +380,7 @@ class RoutedSequence:
             (worker, count), self._loan, sequence = self._loan, None, self.sequence()
             self._lender = self._open(worker, "prefill", holder.reason, now)
             tokens = (sequence.prompt + sequence.output)[:count]
-            lend = m.Lend(self._lender.id, tokens, sequence.salt, self.request, sequence.media)
+            lend = m.Lend(self._lender.id, tokens, sequence.scope, self.request, sequence.media)
             self._all_legs.send(self._lender, lend)
             self._enter(Phase.BORROWING, now)
         else:

@@ -111,7 +111,7 @@ def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
             case Stored():
                 if not (isinstance(last, Stored) and last.key == event.parent):
                     told.append(_no_blocks(event.parent))
-                salt = event.salt.decode(errors="replace")
+                salt = event.scope.salt.decode(errors="replace") if event.scope else ""
                 told[-1]["block_hashes"].append(event.key)
                 told[-1]["token_ids"] += event.tokens
                 extra = [key.hex() for key in event.media] + [salt] * bool(salt)

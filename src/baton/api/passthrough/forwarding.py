@@ -8,7 +8,6 @@
 """
 
 import re
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from baton.frontend import parsing
 from baton.frontend.admission import AdmittedRequest, ServedModel
 from baton.frontend.context import RequestContext
 from baton.frontend.openai.replies import Json, encode, error_body, failed_chunks, named_event
-from baton.protocol.sequence import OPERATOR, Forward, Sampling, Sequence
+from baton.protocol.sequence import OPERATOR, Forward, Sampling, Scope, Sequence
 
 _HEADERS = (
     "content-type",
@@ -123,9 +122,9 @@ def admit(
     limits = (limit for key in _LIMITS if type(limit := fields.get(key)) is int)
     limit = next(limits, _USUAL_TOKENS) if route.generates else 1
     sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.spoken_vocab)
-    if fields.get("model") not in (None, "", *model.names):
-        salt = secrets.token_bytes(16)  # an adapter's KV is not the model's, so nothing may match
-    return AdmittedRequest([[Sequence(prompt, sampling, salt=salt, forward=forward)]])
+    asked = fields.get("model")  # any but the model's own names is one of vLLM's adapters
+    scope = Scope(adapter="" if asked in (None, "", *model.names) else str(asked)[:1024], salt=salt)
+    return AdmittedRequest([[Sequence(prompt, sampling, scope=scope, forward=forward)]])
 
 
 def _with_own_caches(fields: Json, salt: str) -> Json:

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from baton.errors import RequestError
-from baton.frontend.admission import AdmittedRequest, ServedModel, read_prompt, salt
+from baton.frontend.admission import AdmittedRequest, ServedModel, read_prompt, scope
 from baton.frontend.openai.replies import LATER, ResponseWriter, in_parts
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.requests import (
@@ -67,7 +67,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
             param = prompt_param("input", index, len(given))
             ids = self._read(model, prefix + each if isinstance(each, str) else each, param)
             needed = ids[: unpooled[prefix] + 1] if pooling.mode == "first" else ids
-            sequences.append([Sequence(needed, sampling, salt=salt(self))])
+            sequences.append([Sequence(needed, sampling, scope=scope(self))])
             unread += len(ids) - len(needed)
         return AdmittedRequest(sequences, silent=True, unread_tokens=unread)
 

@@ -52,7 +52,7 @@ class Search:
         if fingerprint and not sequence.needs_prompt_outputs:
             # Only a little further than anybody has, and never the page of the last token.
             marks = page_marks(sequence.media)
-            self.keys = short_keys(fingerprint, sequence.salt, tokens, index.__contains__, marks)
+            self.keys = short_keys(fingerprint, sequence.scope, tokens, index.__contains__, marks)
             del self.keys[(self._length - 1) // PAGE_TOKENS :]
         self._prefixes = index.find(self.keys)
         coming, self._computer = index.find_coming(self.keys, tokens)

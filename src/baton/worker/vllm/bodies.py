@@ -110,7 +110,7 @@ def _request(
     sequence: Sequence, files: Mapping[bytes, bytes], settings: Json = _ONE_TOKEN
 ) -> Request:
     tokens = [*sequence.prompt, *sequence.output]
-    salt = {"cache_salt": spell_salt(sequence.salt)} if sequence.salt else {}
+    salt = {"cache_salt": spell_salt(sequence.scope.salt)} if sequence.scope.salt else {}
     if not sequence.media:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return Request(COMPLETIONS, {"prompt": tokens, **settings, **as_ids, **salt})

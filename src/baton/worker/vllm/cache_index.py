@@ -13,7 +13,7 @@ from baton.protocol.cache_events import CacheEvent, Removed, Stored
 from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key, short_key, short_keys, whole_pages
-from baton.protocol.sequence import Sequence
+from baton.protocol.sequence import Scope, Sequence
 from baton.worker.vllm.bodies import spell_salt
 from baton.worker.vllm.subscriber import AllBlocksCleared, BlockRemoved, BlockStored, Event, Hash
 
@@ -28,7 +28,7 @@ class _Block(NamedTuple):
     key: bytes  # of the last page that is whole by its end, or the root
     rest: list[int]  # the tokens after that page
     is_root: bool
-    salt: bytes
+    scope: Scope
     pages: list[int]
 
 
@@ -62,7 +62,7 @@ class CacheIndex:
         if sequence.needs_prompt_outputs or not self.pages:
             return 0, None
         tokens, marks = (sequence.prompt + sequence.output)[:-1], page_marks(sequence.media)
-        keys = short_keys(self._fingerprint, sequence.salt, tokens, self.pages.__contains__, marks)
+        keys = short_keys(self._fingerprint, sequence.scope, tokens, self.pages.__contains__, marks)
 
         def held(rank: _Rank) -> int:
             return next((n for n, key in enumerate(keys) if key not in rank.pages), len(keys))
@@ -72,19 +72,21 @@ class CacheIndex:
 
     def expect(self, sequence: Sequence) -> None:
         """Notes a prompt that the server is about to read."""
-        if sequence.salt:
-            _note(self._salts, spell_salt(sequence.salt), sequence.salt)
+        if salt := sequence.scope.salt:
+            _note(self._salts, spell_salt(salt), salt)
         if not sequence.media:
             return
         last = sequence.media[-1]
         tokens, item = sequence.prompt[: whole_pages(last.end)], last.key.hex()
-        root, marks = root_key(self._fingerprint, sequence.salt), page_marks(sequence.media)
+        root, marks = root_key(self._fingerprint, sequence.scope), page_marks(sequence.media)
         keys = [short_key(key) for key in page_keys(root, tokens, marks)]
         known: dict[int, Stored] = {}
         _note(self._prompts, item, known)
         for n, key in enumerate(keys):
             page = tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS]
-            known[key] = Stored(key, keys[n - 1] if n else None, page, b"" if n else sequence.salt)
+            known[key] = Stored(
+                key, keys[n - 1] if n else None, page, None if n else sequence.scope
+            )
         for rank in self._ranks.values():
             if item in rank.whole:
                 self._vouch(rank, item)
@@ -135,17 +137,17 @@ class CacheIndex:
 
     def _root(self, extra: list[Any]) -> _Block:
         spelling = next((each for each in extra if isinstance(each, str)), "")
-        salt = self._salts.get(spelling, spelling.encode())
-        return _Block(root_key(self._fingerprint, salt), [], True, salt, [])
+        scope = Scope(salt=self._salts.get(spelling, spelling.encode()))
+        return _Block(root_key(self._fingerprint, scope), [], True, scope, [])
 
     def _extend(self, rank: _Rank, parent: _Block, tokens: list[int]) -> _Block:
         tokens, last, is_root, pages = parent.rest + tokens, parent.key, parent.is_root, []
         for n, key in enumerate(page_keys(last, tokens)):
             page = tuple(tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS])
-            before, salt = (None, parent.salt) if is_root else (short_key(last), b"")
-            pages.append(self._hold(rank, Stored(short_key(key), before, page, salt)))
+            before, scope = (None, parent.scope) if is_root else (short_key(last), None)
+            pages.append(self._hold(rank, Stored(short_key(key), before, page, scope)))
             last, is_root = key, False
-        return _Block(last, tokens[whole_pages(len(tokens)) :], is_root, parent.salt, pages)
+        return _Block(last, tokens[whole_pages(len(tokens)) :], is_root, parent.scope, pages)
 
     def _vouch(self, rank: _Rank, item: str) -> None:
         held = rank.whole.setdefault(item, [])
