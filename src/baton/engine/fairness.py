@@ -19,7 +19,7 @@ from baton.protocol.workers import OVERTAKING, Limits
 # A request with no more than this part of the seats and of the pages is left alone by its user's
 # other requests. Otherwise a few choices would run one after another on a busy worker.
 _MODEST_SHARE = 1 / 8
-_PRIORITY = attrgetter("turn")
+_PRIORITY = attrgetter("priority")
 
 
 class WaitingQueue:
