@@ -95,6 +95,22 @@ def test_one_users_many_requests_do_not_keep_another_user_out(limit):
     cluster.finish()
 
 
+@pytest.mark.parametrize("users", ["aaa", "aab", "abc"])
+def test_a_prompt_that_waits_for_pages_holds_no_small_one_back(users):
+    cluster = Counting(pages=128)
+    [running] = cluster.ask("running", [sequence(2400, 200, start=1)], users[0])
+    cluster.steps_until(lambda: running.output)
+    [waiting] = cluster.ask("waiting", [sequence(2400, 2, start=2)], users[1])
+    for number in range(8):
+        [chat] = cluster.ask(f"chat-{number}", [sequence(20, 220, start=number)], users[2])
+        assert cluster.steps_until(lambda: chat.output) <= 3  # noqa: B023
+    cluster.steps_until(lambda: len(running.output) == 200)
+    # One user's short prompts go first by right, and so keep their pages until they end.
+    limit = 25 if users == "aaa" else 2
+    assert cluster.steps_until(lambda: waiting.holder.computing is not None) <= limit
+    cluster.finish()
+
+
 def test_users_take_turns_with_their_prompts():
     cluster = Counting(step_tokens=64)
     for number, item in enumerate(inputs(60, 64)):

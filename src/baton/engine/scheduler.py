@@ -77,6 +77,7 @@ class Scheduler:
             self._make_way()
         if self.waiting:
             self._share_room()
+            self._backfill()
         if self.pool.available < CROWDED_PAGES * len(self.running):
             self._ask_for_room()
         if any(seq.isolated and self._schedule(seq, budget, plan) for seq in self.running):
@@ -204,6 +205,36 @@ class Scheduler:
             if not self._admit(newcomer):
                 return
 
+    def _backfill(self) -> None:
+        """While the first in line lacks pages, lets much smaller ones use those that are free.
+
+        They are preempted as soon as that would let it in, so they never delay it.
+        """
+        if not self.waiting or self.pulls.freeing or not self._is_full_for(self.waiting.first()):
+            return
+        first = self.waiting.first()
+        passers = [seq for seq in [*self.running, *self.reserved] if seq.passed is first]
+        if self._would_fit(first, passers):
+            for seq in passers:
+                self.preemptions += 1
+                self._requeue(seq)
+            if passers:
+                self._admit(first)
+            return
+        longest = min(len(first.tokens) // 4, self.limits.pages * PAGE_TOKENS // 8)
+        for seq in [s for s in self.waiting if len(s.tokens) <= longest and not s.awaits_media]:
+            if not self._admit(seq):
+                return
+            seq.passed = first
+
+    def _would_fit(self, seq: SequenceState, victims: list[SequenceState]) -> bool:
+        hits = self.pool.find(seq.reusable_keys())
+        needed = pages_for(len(seq.tokens)) - len(hits) + self.pool.unpinned(hits)
+        freed = self.pool.freed_by(Counter(page for each in victims for page in each.pages))
+        admitted = len(self.running) + len(self.reserved) - len(victims)
+        room = self.pool.available + len(freed.difference(hits))
+        return admitted < self.limits.max_num_seqs and needed + admitted <= room
+
     def _is_full_for(self, seq: SequenceState) -> bool:
         """At a glance: it ignores the pages that the slot would share with others."""
         admitted = len(self.running) + len(self.reserved)
@@ -212,22 +243,12 @@ class Scheduler:
 
     def _victims(self, newcomer: SequenceState, slots: SlotShares) -> list[SequenceState] | None:
         """Those whose preemption makes room for `newcomer`. None if all that is owed would not."""
-        hits = self.pool.find(newcomer.reusable_keys())
-        needed = pages_for(len(newcomer.tokens)) - len(hits) + self.pool.unpinned(hits)
-        admitted, victims, holds = (
-            len(self.running) + len(self.reserved),
-            list[SequenceState](),
-            Counter[int](),
-        )
-        while admitted >= self.limits.max_num_seqs or needed + admitted > self.pool.available + len(
-            self.pool.freed_by(holds).difference(hits)
-        ):
+        victims: list[SequenceState] = []
+        while not self._would_fit(newcomer, victims):
             if (victim := slots.owes(newcomer)) is None:
                 return None
             slots.vacate(victim)
             victims.append(victim)
-            holds.update(victim.pages)
-            admitted -= 1
         return victims
 
     def _ask_for_room(self) -> None:
@@ -395,4 +416,4 @@ class Scheduler:
         self.encoder_inputs.forget(seq)
         self.pool.release(seq.pages)
         seq.pages = []
-        seq.computed = 0
+        seq.computed, seq.passed = 0, None

@@ -55,6 +55,7 @@ class SequenceState:
     copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
     priority: float = 0  # prompts are served in this order
     stepped: int = 0  # when it last decoded in a step that had no room for every stream
+    passed: "SequenceState | None" = None  # the larger one that it was admitted ahead of
     status: SequenceStatus = SequenceStatus.WAITING
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
