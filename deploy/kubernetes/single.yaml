@@ -33,7 +33,7 @@ spec:
     metadata:
       labels: {app: baton, component: server}
     spec:
-      enableServiceLinks: false # their variables would start with BATON_, as settings do
+      enableServiceLinks: false # link variables would start with BATON_, like settings
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 135
       securityContext:

@@ -34,16 +34,16 @@ kind: Deployment
 metadata:
   name: baton-frontend
 spec:
-  replicas: 1 # a worker follows the one frontend that answers it; several need NATS
+  replicas: 1 # a worker serves only the frontend that answers it; several frontends need NATS
   strategy:
-    type: Recreate # beside the old one, a new one would get no workers and never be ready
+    type: Recreate # while the old pod runs, a new pod would get no workers and never be ready
   selector:
     matchLabels: {app: baton, component: frontend}
   template:
     metadata:
       labels: {app: baton, component: frontend}
     spec:
-      enableServiceLinks: false # their variables would start with BATON_, as settings do
+      enableServiceLinks: false # link variables would start with BATON_, like settings
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 135
       securityContext:
@@ -109,7 +109,7 @@ spec:
     metadata:
       labels: {app: baton, component: prefill}
     spec:
-      enableServiceLinks: false # their variables would start with BATON_, as settings do
+      enableServiceLinks: false # link variables would start with BATON_, like settings
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 135
       securityContext:
@@ -168,7 +168,7 @@ spec:
     metadata:
       labels: {app: baton, component: decode}
     spec:
-      enableServiceLinks: false # their variables would start with BATON_, as settings do
+      enableServiceLinks: false # link variables would start with BATON_, like settings
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 135
       securityContext:
