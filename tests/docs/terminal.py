@@ -64,8 +64,8 @@ class Terminal:
         self._network = self._stack.enter_context(Namespace())
         temporary = self._stack.enter_context(tempfile.TemporaryDirectory())  # short, for sockets
         Path(temporary, ".curlrc").write_text("fail-with-body\nsilent\nshow-error\n")
-        withheld = re.compile(r"(BATON|VLLM|RAY|OTEL|MAKE).*|.*_proxy|MODEL|ARGS", re.IGNORECASE)
-        inherited = {name: text for name, text in os.environ.items() if not withheld.fullmatch(name)}
+        dropped = re.compile(r"(BATON|VLLM|RAY|OTEL|MAKE).*|.*_proxy|MODEL|ARGS", re.IGNORECASE)
+        inherited = {name: text for name, text in os.environ.items() if not dropped.fullmatch(name)}
         self._variables = {
             **inherited,
             **dict.fromkeys(["TMPDIR", "RAY_TMPDIR", "CURL_HOME"], temporary),
