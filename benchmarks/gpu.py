@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from baton.backends.batch import Chunk, SampleRequest
+from baton.backends.batch import Chunk, SampleRequest, make_batch
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
@@ -98,17 +98,19 @@ def measure_peaks(device: str, side: int, rounds: int) -> tuple[float, float]:
 
 def time_step(backend: TorchBackend, step: tuple[int, int, int], budget: int, rounds: int) -> float:
     """The tokens before it are computed first, since a GPU's speed depends on its data."""
-    (count, new, before), vocab = step, backend.fingerprint.config.vocab
+    config = backend.fingerprint.config
+    (count, new, before), vocab = step, config.vocab
     each, chunks = pages_for(before + new), []
     for number in range(count):
         tokens = torch.randint(vocab, (before + new,)).tolist()
         pages = list(range(number * each, (number + 1) * each))
         for start in range(0, before, budget):
             stop = min(start + budget, before)
-            backend.run([Chunk(tokens[start:stop], start, pages[: pages_for(stop)])])
-        draw = SampleRequest(Sampling(1, vocab), tokens, len(tokens))
+            chunk = Chunk(tokens[start:stop], start, pages[: pages_for(stop)])
+            backend.submit(make_batch([chunk], config)).result()
+        draw = SampleRequest(Sampling(1, vocab), len(tokens))
         chunks.append(Chunk(tokens[before:], before, pages, draw))
-    return seconds(lambda: backend.run(chunks), rounds)
+    return seconds(lambda: backend.submit(make_batch(chunks, config)).result(), rounds)
 
 
 def work_of(config: ModelConfig, count: int, new: int, before: int, size: int) -> tuple[int, int]:

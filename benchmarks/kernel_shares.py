@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from subprocess import PIPE
 
-from baton.backends.batch import Chunk, SampleRequest
+from baton.backends.batch import Chunk, SampleRequest, make_batch
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host.topology import allowed_cpus
 from baton.config.settings import default_cache_dir
@@ -90,7 +90,7 @@ def main() -> None:
     print(f"{backend.isa} on {options.threads} thread(s); peak {peaks.flops / 1e9:.0f} GFLOP/s")
 
     for sequences, new, before in steps:
-        size, draw = pages_for(before + new), SampleRequest(Sampling(1, config.vocab), [], 0)
+        size, draw = pages_for(before + new), SampleRequest(Sampling(1, config.vocab), 0)
         chunks = [
             Chunk(list(range(i, i + new)), before, list(range(i * size, (i + 1) * size)), draw)
             for i in range(sequences)
@@ -100,7 +100,7 @@ def main() -> None:
         while len(runs) < 3 or (len(runs) < 30 and sum(run["whole step"] for run in runs) < 3):
             bandwidths.append(peaks.bandwidth())
             earlier, start = backend.seconds(), time.perf_counter()
-            backend.run(chunks)
+            backend.submit(make_batch(chunks, config)).result()
             runs.append({"whole step": time.perf_counter() - start})
             runs[-1] |= {name: total - earlier[name] for name, total in backend.seconds().items()}
 

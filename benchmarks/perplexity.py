@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.backends.batch import Chunk
+from baton.backends.batch import Chunk, flatten
 from baton.cluster.host.topology import allowed_cpus
 from baton.config.settings import default_cache_dir
 from baton.models.config import read_config
@@ -42,7 +42,7 @@ def main(
         losses = []
         for start in starts:
             chunk = Chunk(ids[start : start + WINDOW], 0, pages, None)
-            logits = backend.logits([chunk], [WINDOW])[:, : config.vocab]
+            logits = backend.logits(flatten([chunk], config, [WINDOW]))[:, : config.vocab]
             logits -= logits.max(axis=1, keepdims=True)
             chosen = logits[np.arange(WINDOW), ids[start + 1 : start + WINDOW + 1]]
             losses.append(np.log(np.exp(logits).sum(axis=1)) - chosen)

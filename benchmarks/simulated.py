@@ -169,7 +169,7 @@ class Cluster:
                 self.router.receive(worker, action, self.now)
 
     def _finish_step(self, worker: str, plan: dict) -> None:
-        outcomes = [StepOutput(0 if chunk.draw else None) for chunk in plan.values()]
+        outcomes = [StepOutput((0,) if chunk.sample else ()) for chunk in plan.values()]
         self._busy.remove(worker)
         self.engines[worker].record(plan, outcomes, self.now)
         self._attend(worker)

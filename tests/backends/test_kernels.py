@@ -12,6 +12,7 @@ from baton.models.arch import llama
 from baton.models.config import read_config
 from baton.protocol.pages import pages_for
 from tests.support.models import all_logits, bf16, family, load, random_tensors, write_model
+from tests.support.steps import step_logits
 
 SHAPES = {
     "grouped": {},
@@ -151,7 +152,9 @@ def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, load_e
             wanted.append(rng.randint(0, min(2, end - done[i])))
             expected.append(alone[i][end - wanted[-1] : end])
             done[i] = end
-        assert np.array_equal(backend.logits(chunks, wanted)[:, :1000], np.concatenate(expected))
+        assert np.array_equal(
+            step_logits(backend, chunks, wanted)[:, :1000], np.concatenate(expected)
+        )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +169,7 @@ def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, load_e
 )
 def test_the_binding_refuses_what_is_out_of_bounds(chunk, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        load(write_model(tmp_path), tmp_path).logits([chunk], [0])
+        step_logits(load(write_model(tmp_path), tmp_path), [chunk], [0])
 
 
 def test_the_fastest_kernels_are_the_default_and_an_unknown_name_is_refused(tmp_path, monkeypatch):

@@ -3,11 +3,11 @@ import pytest
 from msgspec.structs import replace
 
 from baton import _native
-from baton.backends.batch import Chunk
-from baton.backends.media import grid_positions
+from baton.backends.batch import Chunk, grid_positions
 from baton.protocol.media import Span, Stretch
 from tests.support.media_models import write_media_model
 from tests.support.models import all_logits, load, write_model
+from tests.support.steps import step_logits
 
 WIDTH = 3 * 64
 GRID = Stretch(6, np.array([[0] * 6, [0, 0, 0, 1, 1, 1], [0, 1, 2] * 2], "<i4").tobytes(), 3)
@@ -44,7 +44,7 @@ def test_bits_do_not_depend_on_company(backend):
         replace(PROMPT, pages=[3]),
     ]
     expected = np.concatenate([text, both[19:], other[9:12], both])
-    assert np.array_equal(backend.logits(chunks, [20, 1, 3, 20]), expected)
+    assert np.array_equal(step_logits(backend, chunks, [20, 1, 3, 20]), expected)
     assert np.array_equal(text[:9], other[:9])
     assert not np.array_equal(text[9], other[9])
 
@@ -61,12 +61,12 @@ def test_bits_do_not_depend_on_company(backend):
 )
 def test_media_that_does_not_fit_is_refused(change, message, backend):
     with pytest.raises(ValueError, match=message):
-        backend.logits([replace(PROMPT, **change)], [1])
+        step_logits(backend, [replace(PROMPT, **change)], [1])
 
 
 def test_a_text_model_refuses_media(tmp_path):
     with pytest.raises(ValueError, match="takes no media"):
-        load(write_model(tmp_path), tmp_path).logits([PROMPT], [1])
+        step_logits(load(write_model(tmp_path), tmp_path), [PROMPT], [1])
 
 
 @pytest.mark.parametrize(
@@ -88,5 +88,5 @@ def test_wild_embeddings_spoil_neither_neighbours_nor_their_pages(value, backend
     alone = all_logits(backend, TOKENS[:5])
     wild = dict.fromkeys(EMBEDDINGS, memoryview(np.full((6, WIDTH), value, "f4").tobytes()))
     chunks = [replace(PROMPT, embeddings=wild), Chunk(TOKENS[:5], 0, [1], None)]
-    assert np.array_equal(backend.logits(chunks, [0, 5]), alone)
+    assert np.array_equal(step_logits(backend, chunks, [0, 5]), alone)
     assert np.array_equal(all_logits(backend, TOKENS[:5]), alone)

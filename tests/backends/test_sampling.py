@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from baton._native import Machine, supported_isas
-from baton.backends.batch import Chunk, LogprobsRequest, SampleRequest
-from baton.backends.outputs import conclude
+from baton.backends.batch import Chunk, LogprobsRequest
+from baton.backends.outputs import collect
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
+from tests.support.steps import sample_after
 
 
 def with_torch(logits, requests):
@@ -30,15 +31,15 @@ def draw(request):
         rows = np.tile(np.array(logits, np.float32), (count, 1))
         histories = [[*prompt, *output]] if prompt else map(range, range(count))
         chunks = [
-            Chunk([], 0, [], SampleRequest(sampling, tokens, len(prompt))) for tokens in histories
+            Chunk([], 0, [], sample_after(sampling, tokens, len(prompt))) for tokens in histories
         ]
-        return conclude(partial(sample, rows), chunks, rows, masks)
+        return collect(partial(sample, rows), chunks, rows, masks)
 
     return draw
 
 
 def tokens(samples):
-    return [sample.token for sample in samples]
+    return [sample.tokens[0] for sample in samples]
 
 
 @pytest.mark.parametrize(
@@ -83,8 +84,8 @@ def test_logprobs_are_those_of_the_raw_logits(draw):
     logits = np.random.default_rng(2).normal(0, 30, 1003).astype(np.float32)
     expected = logits - np.logaddexp.reduce(logits.astype(float))
     [sample] = draw(logits, temperature=2, top_k=5, logprobs=20)
-    assert sample.logprobs.chosen == pytest.approx(expected[sample.token], abs=1e-5)
-    assert sample.logprobs.top == [
+    assert sample.logprobs[0].chosen == pytest.approx(expected[sample.tokens[0]], abs=1e-5)
+    assert sample.logprobs[0].top == [
         (token, pytest.approx(expected[token], abs=1e-5)) for token in np.argsort(-logits)[:20]
     ]
 
@@ -122,10 +123,10 @@ def test_bias_and_penalties_follow_their_formulas(draw, seed):
         presence_penalty=presence,
         logprobs=0,
     )
-    assert outcome.token == expected.argmax()
+    assert outcome.tokens[0] == expected.argmax()
     raw = logits - np.logaddexp.reduce(logits)
-    assert outcome.logprobs.chosen == pytest.approx(raw[outcome.token], abs=1e-5)
-    assert outcome.logprobs.rank == 1 + (logits > logits[outcome.token]).sum()
+    assert outcome.logprobs[0].chosen == pytest.approx(raw[outcome.tokens[0]], abs=1e-5)
+    assert outcome.logprobs[0].rank == 1 + (logits > logits[outcome.tokens[0]]).sum()
 
 
 @pytest.mark.parametrize("fields", [{}, {"top_k": 3}, {"top_p": 0.99}], ids=str)
@@ -159,20 +160,23 @@ def test_torch_draws_what_the_native_back_end_does_in_a_batch_of_all_sorts():
         "stop_ids": [(), tuple(range(0, width, 2))],
         "grammar": [None, None, Grammar("", ())],
     }
-    chunks = [Chunk([], 0, [], score=LogprobsRequest([3, 4, 5], 2, 650))]
+    chunks = [Chunk([], 0, [], logprobs=LogprobsRequest([3, 4, 5], 2, 650))]
     for _ in range(600):
         sampling = Sampling(1, **{name: c[rng.integers(len(c))] for name, c in choices.items()})
         history = rng.integers(width, size=rng.integers(100, 300)).tolist()
-        chunks.append(Chunk([], 0, [], SampleRequest(sampling, history, 100)))
+        chunks.append(Chunk([], 0, [], sample_after(sampling, history, 100)))
     masks = {
-        n: rng.bytes(88) for n, chunk in enumerate(chunks[1:], 1) if chunk.draw.sampling.grammar
+        n: rng.bytes(88) for n, chunk in enumerate(chunks[1:], 1) if chunk.sample.sampling.grammar
     }
     logits = rng.normal(0, 3, (603, width)).round(1).astype(np.float32)
 
     def answers(sample):
-        outcomes = conclude(partial(sample, logits), chunks, logits, masks)
-        scores = [s for each in outcomes for s in each.scores or [each.logprobs] if s]
-        exact = [each.token for each in outcomes], [(s.rank, [t for t, _ in s.top]) for s in scores]
+        outcomes = collect(partial(sample, logits), chunks, logits, masks)
+        scores = [s for each in outcomes for s in each.prompt_logprobs or each.logprobs]
+        exact = (
+            [each.tokens for each in outcomes],
+            [(s.rank, [t for t, _ in s.top]) for s in scores],
+        )
         return exact, [p for s in scores for p in (s.chosen, *dict(s.top).values())]
 
     ours, theirs = answers(with_torch), answers(Machine("portable", 1, False).sample)

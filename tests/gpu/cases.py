@@ -2,9 +2,9 @@
 
 import torch
 
-from baton.backends.torch.step import Piece, lay_out
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
+from tests.support.steps import device_step
 
 
 def normal(device, *shape, seed=0, dtype=torch.bfloat16):
@@ -27,5 +27,5 @@ def paged(device, sequences, kv_heads, dim):
     for rows, length in sequences:
         pages = [free.pop() for _ in range(pages_for(length))]
         kv[:, pages[-1], :, (length - 1) % PAGE_TOKENS + 1 :] = torch.nan
-        pieces.append(Piece([0] * rows, length - rows, pages, 1))
-    return *kv.unbind(), lay_out(pieces, device)
+        pieces.append(([0] * rows, length - rows, pages, 1))
+    return *kv.unbind(), device_step(pieces, device)

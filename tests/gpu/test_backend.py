@@ -10,7 +10,6 @@ from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import room_for_kv
-from baton.backends.torch.step import Piece, lay_out
 from baton.errors import SetupError
 from baton.models.config import read_config
 from baton.models.loading import outline
@@ -19,6 +18,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from tests.support.models import family, write_model
+from tests.support.steps import device_step, run_step
 
 TOKENS = np.random.default_rng(0).integers(1000, size=301).tolist()
 
@@ -41,12 +41,14 @@ def load(folder, platform, pages=32, **fields):
 
 def chunk(start, stop, first_page=0, **fields):
     pages = [first_page + n for n in range(pages_for(stop))]
-    fields = fields or {"score": LogprobsRequest(TOKENS[start + 1 : stop + 1], 0, 1000)}
+    fields = fields or {"logprobs": LogprobsRequest(TOKENS[start + 1 : stop + 1], 0, 1000)}
     return Chunk(TOKENS[start:stop], start, pages, **fields)
 
 
 def logprobs(backend, *chunks):
-    return [each.chosen for outcome in backend.run(chunks) for each in outcome.scores]
+    return [
+        each.chosen for outcome in run_step(backend, chunks) for each in outcome.prompt_logprobs
+    ]
 
 
 def assert_near(found, expected, device):
@@ -65,7 +67,7 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
     folder = write_model(tmp_path, **fields)
     expected = logprobs(load(folder, "cpu"), chunk(0, 300))
     backend = load(folder, device.type)
-    backend.run([chunk(0, 100, score=None)])
+    run_step(backend, [chunk(0, 100, logprobs=None)])
     found = logprobs(backend, chunk(100, 290), chunk(0, 1, 16))
     for n in range(10):
         found += logprobs(backend, chunk(290 + n, 291 + n), chunk(1 + n, 2 + n, 16))
@@ -75,8 +77,8 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
 
 def test_hidden_states_are_pooled(device, model):
     def pooled(platform):
-        chunks = [chunk(0, 5, 8), chunk(0, 50, reduce=PoolRequest("sum", 50, b""))]
-        return np.frombuffer(load(model, platform).run(chunks)[1].reduced) / 50
+        chunks = [chunk(0, 5, 8), chunk(0, 50, pool=PoolRequest("sum", 50, b""))]
+        return np.frombuffer(load(model, platform).run(chunks)[1].pooled) / 50
 
     assert_near(pooled(device.type), pooled("cpu"), device)
 
@@ -84,7 +86,7 @@ def test_hidden_states_are_pooled(device, model):
 def test_pages_go_to_the_cpu_and_come_back(device, model):
     here, there = load(model, device.type), load(model, "cpu")
     expected = logprobs(there, chunk(0, 100, 16))[70:]
-    here.run([chunk(0, 70, score=None)])
+    run_step(here, [chunk(0, 70, logprobs=None)])
     there.write_pages([4, 5, 6], sent := here.read_pages([0, 1, 2]).cpu())
     assert_near(logprobs(there, chunk(70, 100, 4)), expected, device)
     here.write_pages([8, 9, 10], sent.to(device))
@@ -116,7 +118,7 @@ def test_a_forward_pass_never_waits_for_the_device(device, model):
     network = builder(model, config := read_config(model))(Rank(device))
     shape = config.layers, 2, 16, config.kv_heads, PAGE_TOKENS, config.head_dim
     kv = torch.zeros(shape, dtype=torch.bfloat16, device=device)
-    step = lay_out([Piece([1, 2], 0, [15], 1), Piece([3], 300, [*range(10)], 1)], device)
+    step = device_step([([1, 2], 0, [15], 1), ([3], 300, [*range(10)], 1)], device)
     _, expected = network.forward(step, kv)  # which loads the weights
     torch.cuda.set_sync_debug_mode("error")
     try:

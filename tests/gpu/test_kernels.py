@@ -6,12 +6,12 @@ from torch.testing import assert_close
 
 from baton.backends.torch import kernels, reference
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.step import Piece, lay_out
 from baton.models.config import read_config
 from baton.models.networks import builder
 from baton.protocol.model import PAGE_TOKENS
 from tests.gpu.cases import normal, paged, projected
 from tests.support.models import family, write_model
+from tests.support.steps import device_step
 
 pytestmark = pytest.mark.triton
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -104,7 +104,7 @@ def test_pages_beyond_the_reach_of_32_bits(device):
     far = 2**31 // (PAGE_TOKENS * 32)
     pool = torch.empty(far + 4, 1, PAGE_TOKENS, 32, dtype=torch.bfloat16, device=device)
     pages = pool[:-2], pool[2:]
-    step = lay_out([Piece([0] * 3, 0, [far], 1), Piece([0], 0, [far + 1], 1)], device)
+    step = device_step([([0] * 3, 0, [far], 1), ([0], 0, [far + 1], 1)], device)
     queries, keys, values = projected(device, 4, 2, 1, 32)
     kernels.write_kv(keys, values, *pages, step)
     assert torch.equal(pool[far, 0, :3], keys[:3, 0])
@@ -119,10 +119,10 @@ def test_pages_beyond_the_reach_of_32_bits(device):
 def test_a_whole_decoder(device, tmp_path, fields):
     config = read_config(write_model(tmp_path, **fields))
     steps = [
-        [Piece([*range(9)], 0, [2], 9)],
-        [Piece([5], 9, [2], 1), Piece([7, 8, 9], 0, [1], 0)],
-        [Piece([4, 4], 3, [1], 0)],
-        [Piece([6], 10, [2], 1), Piece([3], 5, [1], 1)],
+        [([*range(9)], 0, [2], 9)],
+        [([5], 9, [2], 1), ([7, 8, 9], 0, [1], 0)],
+        [([4, 4], 3, [1], 0)],
+        [([6], 10, [2], 1), ([3], 5, [1], 1)],
     ]
 
     def logits(chosen):
@@ -131,7 +131,9 @@ def test_a_whole_decoder(device, tmp_path, fields):
         network = builder(tmp_path, config)(rank)
         shape = config.layers, 2, 3, config.kv_heads, PAGE_TOKENS, config.head_dim
         kv = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
-        return torch.cat([network.forward(lay_out(step, device), kv)[1] for step in steps]).float()
+        return torch.cat(
+            [network.forward(device_step(step, device), kv)[1] for step in steps]
+        ).float()
 
     found, expected = logits(kernels), logits(reference)
     assert (found - expected).norm(dim=1).max() < 0.04 * expected.norm(dim=1).min()

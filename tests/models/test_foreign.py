@@ -13,12 +13,11 @@ import safetensors.torch
 import torch
 import transformers
 
-from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
+from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.sharding import check_size
 from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.step import Piece, lay_out
 from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
 from baton.models.hub import find_folder
@@ -31,6 +30,7 @@ from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from tests.support.models import TINY
 from tests.support.server import SPLIT, Server
+from tests.support.steps import device_step, run_step, sample_after
 
 VOCAB = 200
 SIZES = {
@@ -97,7 +97,7 @@ def scoring(first, end, pages):
         TOKENS[first:end],
         first,
         pages,
-        score=LogprobsRequest(TOKENS[first + 1 : end + 1], 0, VOCAB),
+        logprobs=LogprobsRequest(TOKENS[first + 1 : end + 1], 0, VOCAB),
     )
 
 
@@ -112,28 +112,33 @@ def assert_close(found, wanted):
 def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
     wanted = reference(write(tmp_path, configure(kind)))
     prefill, decode = start(tmp_path), start(tmp_path)
-    found = prefill.run([scoring(0, 37, [3, 1])])[0].scores
-    found += prefill.run([Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])[1].scores
-    decode.absorb([5, 2], prefill.export([3, 1]))
+    found = run_step(prefill, [scoring(0, 37, [3, 1])])[0].prompt_logprobs
+    found += run_step(prefill, [Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])[
+        1
+    ].prompt_logprobs
+    decode.write_pages([5, 2], prefill.read_pages([3, 1]))
     beats = decode.progress()
     for at in range(60, 79):
-        found += decode.run([scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])[0].scores
+        found += run_step(decode, [scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])[
+            0
+        ].prompt_logprobs
     assert_close([each.chosen for each in found], wanted[range(79), TOKENS[1:]])
     assert decode.progress() - beats == 19 * 2
 
 
 def test_an_embedding_is_pooled_beside_a_draw(tmp_path):
     model = write(tmp_path, configure("gemma2"))
-    draw = SampleRequest(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
-    pooled, drawn = start(tmp_path).run(
+    draw = sample_after(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
+    pooled, drawn = run_step(
+        start(tmp_path),
         [
-            Chunk(TOKENS, 0, [0, 1, 2], reduce=PoolRequest("sum", 80, b"")),
+            Chunk(TOKENS, 0, [0, 1, 2], pool=PoolRequest("sum", 80, b"")),
             Chunk(OTHER, 0, [3, 4, 5], draw),
-        ]
+        ],
     )
     states = model.model(torch.tensor([TOKENS])).last_hidden_state[0].detach()
-    assert_close(np.frombuffer(pooled.reduced) / 80, states.mean(0))
-    assert drawn.token == reference(model, OTHER)[-1].argmax()
+    assert_close(np.frombuffer(pooled.pooled) / 80, states.mean(0))
+    assert drawn.tokens[0] == reference(model, OTHER)[-1].argmax()
 
 
 def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
@@ -143,8 +148,8 @@ def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
         text_config=configure("gemma3_text"), vision_config=tower, mm_tokens_per_image=4
     )
     wanted = reference(write(tmp_path, config, transformers.AutoModelForImageTextToText))
-    [found] = start(tmp_path).run([scoring(0, 79, [0, 1, 2])])
-    assert_close([each.chosen for each in found.scores], wanted[range(79), TOKENS[1:]])
+    [found] = run_step(start(tmp_path), [scoring(0, 79, [0, 1, 2])])
+    assert_close([each.chosen for each in found.prompt_logprobs], wanted[range(79), TOKENS[1:]])
 
 
 class ThreadRank(Rank):
@@ -167,7 +172,7 @@ def run_slice(folder, count):
     def run(number):
         rank = ThreadRank(torch.device("cpu"), number, count, group)
         network = builder(folder, config)(rank)
-        step = lay_out([Piece(TOKENS, 0, [0, 1, 2], len(TOKENS))], rank.device)
+        step = device_step([(TOKENS, 0, [0, 1, 2], len(TOKENS))], rank.device)
         with torch.inference_mode():
             _, logits = network.forward(step, KVCache(config, rank, 3).kv.float())
         return logits.log_softmax(1), network._model.num_parameters()
@@ -275,9 +280,9 @@ def test_a_saved_head_that_differs_from_a_tied_embedding_is_used(kind, tmp_path)
     safetensors.torch.save_file(tensors | leftovers, file)
     fields = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(fields | {"tie_word_embeddings": True}))
-    [outcome] = start(tmp_path).run([scoring(0, 30, [0])])
+    [outcome] = run_step(start(tmp_path), [scoring(0, 30, [0])])
     wanted = reference(model)[range(30), TOKENS[1:31]]
-    assert_close([each.chosen for each in outcome.scores], wanted)
+    assert_close([each.chosen for each in outcome.prompt_logprobs], wanted)
 
 
 @pytest.mark.parametrize("kind", ["granite", "gemma3_text"])

@@ -22,6 +22,7 @@ from baton.models.config import read_config
 from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
+from tests.support.steps import step_logits
 from tests.support.tools import PROSE
 
 TINY = {
@@ -163,5 +164,5 @@ def all_logits(backend, tokens, chunk=None, media=(), embeddings=None):
         keys = {span.key for span in media if span.start < start + chunk and start < span.end}
         given = {key: embeddings[key] for key in keys} or None
         step = Chunk(part, start, pages, None, media=media, embeddings=given)
-        rows.append(backend.logits([step], [len(part)]).copy())
+        rows.append(step_logits(backend, [step], [len(part)]).copy())
     return np.concatenate(rows)[:, : backend.fingerprint.config.vocab]

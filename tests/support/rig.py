@@ -81,6 +81,6 @@ async def running(folder):
 
 def pace(worker):
     """Returns a gate that each of the worker's steps must pass."""
-    gate, run = threading.Semaphore(0), worker.backend.run
-    worker.backend.run = lambda *step: gate.acquire(timeout=30) and run(*step)
+    gate, run = threading.Semaphore(0), worker.backend.submit
+    worker.backend.submit = lambda *step: gate.acquire(timeout=30) and run(*step)
     return gate

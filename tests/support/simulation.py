@@ -145,12 +145,12 @@ class FakeWorker:
         for position, token in enumerate(values, chunk.position):
             state.append(last := hash((last, token)))
             self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
-        can_draw = chunk.draw and (seq.mask or not seq.sampling.grammar)
-        token = draw(state, seq.sampling, seq.mask) if can_draw else None
-        if not chunk.score:
-            return StepOutput(token)
-        rows = range(len(state) - bool(chunk.draw))[-len(chunk.score.targets) :]
-        return StepOutput(token, scores=[Logprobs(state[row], [], 1) for row in rows])
+        can_draw = chunk.sample and (seq.mask or not seq.sampling.grammar)
+        tokens = (draw(state, seq.sampling, seq.mask),) if can_draw else ()
+        if not chunk.logprobs:
+            return StepOutput(tokens)
+        rows = range(len(state) - bool(chunk.sample))[-len(chunk.logprobs.targets) :]
+        return StepOutput(tokens, prompt_logprobs=[Logprobs(state[row], [], 1) for row in rows])
 
 
 class Simulation:

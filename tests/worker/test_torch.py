@@ -42,7 +42,7 @@ async def start(rig, name, role, backend="torch", transfer="tcp", **changes):
 
 
 def pool(worker):
-    return worker.backend._shard.pool.kv
+    return worker.backend._runner.kv_cache.kv
 
 
 def exact_logprobs(rig, ids):
@@ -117,7 +117,7 @@ async def test_an_abandoned_pull_keeps_its_pages_until_it_has_stopped_writing(tm
         assert pool(taker).isfinite().any(0).any(0).flatten(1).any(1).sum() == len(written) == 1
 
 
-@pytest.mark.parametrize(("loser", "call"), [(0, "export"), (1, "absorb")])
+@pytest.mark.parametrize(("loser", "call"), [(0, "read_pages"), (1, "write_pages")])
 async def test_a_rank_that_is_lost_in_a_copy_ends_its_worker(loser, call, tmp_path):
     def lost(*_):
         raise SetupError("a rank of its slice was lost")

@@ -1,9 +1,9 @@
-"""What a worker asks of a back end."""
+"""The interface between a worker and the back end that computes its steps."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
-from baton.backends.batch import Chunk, Masks, StepOutput
+from baton.backends.batch import Batch
+from baton.backends.outputs import PendingStep
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Placement
 
@@ -11,7 +11,7 @@ from baton.protocol.workers import Placement
 class Backend(Protocol):
     @property
     def arithmetic(self) -> str:
-        """Its class. Only with --allow-mixed may a cluster have several."""
+        """Its arithmetic class. A cluster may have several only with --allow-mixed."""
 
     @property
     def isa(self) -> str: ...
@@ -19,16 +19,17 @@ class Backend(Protocol):
     @property
     def fingerprint(self) -> Fingerprint: ...
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
-        """One step. Its KV is in its pages when this returns."""
+    def submit(self, batch: Batch) -> PendingStep:
+        """Starts a step. A CPU computes it at once, and a GPU while the caller goes on."""
 
-    def arrange(self, placement: Placement) -> None: ...
+    def arrange(self, placement: Placement) -> None:
+        """Changes its threads, and the idle cores that it may borrow."""
 
     def progress(self) -> int:
-        """Grows while a step is computing. Any thread may ask."""
+        """A counter that grows while a step is computing. Any thread may read it."""
 
     def rest(self) -> None:
-        """Lets other workers use its cores, until its next step."""
+        """Lets other workers use its cores until its next step."""
 
     def own_share(self) -> float:
-        """Of the work since the last call, the share that was not done on borrowed cores."""
+        """The share of the work since the last call that was done on its own cores."""

@@ -1,23 +1,32 @@
-"""What a back end is asked in one step, and what it answers."""
+"""What a back end is given for one step, and what it returns.
 
-from collections.abc import Callable, Mapping
+The scheduler describes a step as one `Chunk` for each sequence. `make_batch` packs the chunks into
+the flat arrays that every back end, and every rank of a slice, computes from.
+"""
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from baton.protocol.media import Span
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.sequence import Logprobs, Reduction, Sampling
 
 
 class SampleRequest(Struct, frozen=True, gc=False):
-    """Asks for a token to follow `tokens`."""
+    """Asks for the token at `position` to be sampled."""
 
     sampling: Sampling
-    tokens: list[int]
-    prompt_length: int
+    position: int
+    prompt_length: int = 0
+    history: Sequence[int] = ()  # the tokens before it; needed only for penalties
 
 
 class LogprobsRequest(Struct, frozen=True):
-    """Asks for the logprobs of tokens that are known. Each follows one row."""
+    """Asks for the logprobs of known tokens, one for each of a chunk's last rows."""
 
     targets: list[int]
     top: int
@@ -25,43 +34,117 @@ class LogprobsRequest(Struct, frozen=True):
 
 
 class PoolRequest(Struct, frozen=True):
-    """Asks for the last `rows` hidden states to be folded into those before them."""
+    """Asks for the last `rows` hidden states to be pooled with those of earlier chunks."""
 
     reduction: Reduction
     rows: int
-    so_far: bytes  # in float64; empty at first
+    so_far: bytes  # in float64; empty for the first chunk
 
 
 class Chunk(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence, to be computed in one step.
 
-    What is asked is asked of its last rows: those of `score` and then that of `draw`.
+    Requests apply to its last rows: first the rows for `logprobs`, and then one for `sample`.
     """
 
     tokens: list[int]
     position: int
     pages: list[int]  # from the sequence's first token to the chunk's last
-    draw: SampleRequest | None = None
-    score: LogprobsRequest | None = None
-    reduce: PoolRequest | None = None
-    copy_from: int | None = None  # a page to be copied to that of its first token beforehand
+    sample: SampleRequest | None = None
+    logprobs: LogprobsRequest | None = None
+    pool: PoolRequest | None = None
+    copy_from: int | None = None  # a page to copy into the chunk's first page beforehand
     media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
-    # By key, those of the items that it has rows of. They may be longer than the item.
-    embeddings: Mapping[bytes, memoryview] | None = None
+    embeddings: Mapping[bytes, memoryview] | None = None  # by item; may be longer than the item
+
+    @property
+    def wanted_rows(self) -> int:
+        """How many of its last rows need an output."""
+        if self.pool:
+            return self.pool.rows
+        return (len(self.logprobs.targets) if self.logprobs else 0) + (self.sample is not None)
 
 
-def wanted_rows(chunk: Chunk) -> int:
-    if chunk.reduce:
-        return chunk.reduce.rows
-    return (len(chunk.score.targets) if chunk.score else 0) + (chunk.draw is not None)
+class ModelInput(Struct, frozen=True, array_like=True, gc=False):
+    """The input of one forward pass. The rows of all chunks are packed together."""
+
+    tokens: list[int]
+    # For each chunk: its first position, its rows, its wanted rows, and whether those are pooled.
+    chunks: list[tuple[int, int, int, bool]]
+    pages: list[int]  # each chunk's page table, one after another
+    copies: list[tuple[int, int]]  # source and target pages, copied before the pass
+    media: list[tuple[int, int, memoryview]]  # first row, row count and fp32 embeddings
+    grids: list[tuple[int, bytes]]  # first row, and rotary positions as int64 [3][rows]
+
+
+class Batch(NamedTuple):
+    inputs: ModelInput
+    chunks: Sequence[Chunk]  # for what they request; a slice's other ranks get only `inputs`
 
 
 class StepOutput(Struct, frozen=True, gc=False):
-    token: int | None = None  # None if none was asked for, or its grammar's mask was not ready
-    logprobs: Logprobs | None = None
-    scores: list[Logprobs] | None = None
-    reduced: bytes | None = None
+    """What one step gave one sequence."""
+
+    tokens: tuple[int, ...] = ()  # none if none was requested, or a grammar's mask was late
+    logprobs: tuple[Logprobs, ...] = ()  # one for each token, if they were requested
+    prompt_logprobs: list[Logprobs] | None = None
+    pooled: bytes | None = None
 
 
-# Called when a step's logits are ready. It gives the grammars' masks that are, by chunk number.
-Masks = Callable[[], Mapping[int, bytes]]
+def make_batch(chunks: Sequence[Chunk], config: ModelConfig) -> Batch:
+    return Batch(flatten(chunks, config, [chunk.wanted_rows for chunk in chunks]), chunks)
+
+
+def flatten(chunks: Sequence[Chunk], config: ModelConfig, wanted: Sequence[int]) -> ModelInput:
+    """`wanted` says how many of each chunk's last rows need an output."""
+    flat = ModelInput([], [], [], [], [], [])
+    for chunk, rows in zip(chunks, wanted, strict=True):
+        if chunk.copy_from is not None:
+            flat.copies.append((chunk.copy_from, chunk.pages[chunk.position // PAGE_TOKENS]))
+        if chunk.media:
+            _add_media(flat, chunk, config)
+        flat.tokens.extend(chunk.tokens)
+        flat.pages.extend(chunk.pages)
+        flat.chunks.append((chunk.position, len(chunk.tokens), rows, chunk.pool is not None))
+    return flat
+
+
+def _add_media(flat: ModelInput, chunk: Chunk, config: ModelConfig) -> None:
+    first_row, row_bytes = len(flat.tokens), 4 * config.media_width
+    for span in chunk.media:
+        if inside := _overlap(chunk, span):
+            start = (span.first + inside.start - span.start) * row_bytes
+            item = memoryview((chunk.embeddings or {}).get(span.key, b"")).cast("B")
+            rows = item[start : start + len(inside) * row_bytes]
+            if len(rows) < len(inside) * row_bytes:
+                raise ValueError("a chunk lacks the embeddings of its media, or has smaller ones")
+            flat.media.append((first_row + inside.start - chunk.position, len(inside), rows))
+    if config.rope.axes:
+        flat.grids.append((first_row, grid_positions(chunk).tobytes()))
+
+
+def grid_positions(chunk: Chunk) -> NDArray[np.int64]:
+    """Rotary positions as [time, height or width][token]. Text has the same on all three."""
+    plain = np.arange(chunk.position, chunk.position + len(chunk.tokens))
+    positions = np.empty((3, len(plain)), np.int64)
+    shift = done = 0
+    for span in chunk.media:
+        stretch = span.stretch
+        if not stretch.places:
+            continue
+        if inside := _overlap(chunk, span):
+            start, stop = inside.start - chunk.position, inside.stop - chunk.position
+            places = np.frombuffer(stretch.places, "<i4").reshape(3, stretch.rows)
+            positions[:, done:start] = plain[done:start] + shift
+            positions[:, start:stop] = places[:, plain[start:stop] - span.start]
+            positions[:, start:stop] += span.start + shift
+            done = stop
+        elif span.start > chunk.position:
+            break
+        shift += stretch.advance - stretch.rows
+    positions[:, done:] = plain[done:] + shift
+    return positions
+
+
+def _overlap(chunk: Chunk, span: Span) -> range:
+    return range(max(chunk.position, span.start), min(chunk.position + len(chunk.tokens), span.end))

@@ -1,8 +1,8 @@
-"""From a step's logits and hidden states to what each chunk asked for."""
+"""Turns a step's logits and hidden states into what each chunk requested."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,79 +10,93 @@ from numpy.typing import NDArray
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest, StepOutput
 from baton.protocol.sequence import Logprobs
 
-# A row of logits, and then the fields of `SampleRequest` and of `Edits` in csrc/sample.h.
-Request = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
-# A token, its logprob, the likeliest tokens with theirs, and its rank.
+# A row of logits, and then the fields of `Draw` and of `Edits` in csrc/sample.h.
+SamplerInput = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
+# A token, its logprob, the likeliest tokens with their logprobs, and its rank.
 Sampled = tuple[int, float, list[tuple[int, float]], int]
+Sampler = Callable[[list[SamplerInput]], list[Sampled]]
+# Gives the grammars' masks that are ready, by chunk number. It is called once the logits are.
+Masks = Callable[[], Mapping[int, bytes]]
 _NOTHING = StepOutput()
 
 
-def conclude(
-    sample: Callable[[list[Request]], list[Sampled]],
+class PendingStep(NamedTuple):
+    """A step that has been submitted. Collect it before submitting another."""
+
+    chunks: Sequence[Chunk]
+    wait: Callable[[], NDArray[np.float32]]  # for the forward pass; gives the rows to be pooled
+    sampler: Sampler
+
+    def result(self, masks: Masks = dict) -> list[StepOutput]:
+        """An output for each chunk. The step's KV is in its pages when this returns."""
+        hidden = self.wait()
+        return collect(self.sampler, self.chunks, hidden, masks())
+
+
+def collect(
+    sampler: Sampler,
     chunks: Sequence[Chunk],
     hidden: NDArray[np.float32],
     masks: Mapping[int, bytes],
 ) -> list[StepOutput]:
-    requests: list[Request] = []
-    draws: list[SampleRequest | None] = []
+    inputs: list[SamplerInput] = []
+    samples: list[SampleRequest | None] = []
     row = 0
     for number, chunk in enumerate(chunks):
-        if chunk.score:
-            requests += _scoring(chunk.score, row)
-            row += len(chunk.score.targets)
-        draw = chunk.draw
-        if draw and draw.sampling.grammar and number not in masks:
-            draw = None
-        if draw:
-            requests.append(_drawing(draw, row, masks.get(number, b"")))
-        draws.append(draw)
-        row += chunk.draw is not None
+        if chunk.logprobs:
+            inputs += _scoring(chunk.logprobs, row)
+            row += len(chunk.logprobs.targets)
+        sample = chunk.sample
+        if sample and sample.sampling.grammar and number not in masks:
+            sample = None
+        if sample:
+            inputs.append(_sampling(sample, row, masks.get(number, b"")))
+        samples.append(sample)
+        row += chunk.sample is not None
 
-    results = iter(sample(requests) if requests else ())
-    outcomes = []
-    for chunk, draw in zip(chunks, draws, strict=True):
-        outcome, scores = _NOTHING, None
-        if chunk.score:
-            scores = [Logprobs(*found[1:]) for found in islice(results, len(chunk.score.targets))]
-            outcome = StepOutput(scores=scores)
-        if draw:
+    results = iter(sampler(inputs) if inputs else ())
+    outputs = []
+    for chunk, sample in zip(chunks, samples, strict=True):
+        output, scores = _NOTHING, None
+        if chunk.logprobs:
+            scores = [Logprobs(*each[1:]) for each in islice(results, len(chunk.logprobs.targets))]
+            output = StepOutput(prompt_logprobs=scores)
+        if sample:
             found = next(results)
-            logprobs = None if draw.sampling.logprobs is None else Logprobs(*found[1:])
-            outcome = StepOutput(found[0], logprobs, scores)
-        if chunk.reduce:
-            rows, hidden = np.split(hidden, [chunk.reduce.rows])
-            outcome = StepOutput(
-                reduced=_fold(chunk.reduce, rows, chunk.position + len(chunk.tokens))
-            )
-        outcomes.append(outcome)
-    return outcomes
+            logprobs = () if sample.sampling.logprobs is None else (Logprobs(*found[1:]),)
+            output = StepOutput(found[:1], logprobs, scores)
+        if chunk.pool:
+            rows, hidden = np.split(hidden, [chunk.pool.rows])
+            output = StepOutput(pooled=_pool(chunk.pool, rows, chunk.position + len(chunk.tokens)))
+        outputs.append(output)
+    return outputs
 
 
-def _scoring(score: LogprobsRequest, first_row: int) -> list[Request]:
+def _scoring(score: LogprobsRequest, first_row: int) -> list[SamplerInput]:
     return [
         (row, (score.vocab, 0.0, 0, 1.0, 0, 0, 0, score.top, 0.0, target), None)
         for row, target in enumerate(score.targets, first_row)
     ]
 
 
-def _drawing(draw: SampleRequest, row: int, mask: bytes) -> Request:
-    s, position = draw.sampling, len(draw.tokens)
+def _sampling(sample: SampleRequest, row: int, mask: bytes) -> SamplerInput:
+    s, position = sample.sampling, sample.position
     top = -1 if s.logprobs is None else s.logprobs
     fields = s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, top, s.min_p, -1
-    banned = s.stop_ids if position - draw.prompt_length < s.min_tokens else ()
-    history = draw.tokens if s.penalises else ()
+    banned = s.stop_ids if position - sample.prompt_length < s.min_tokens else ()
+    history = sample.history if s.penalises else ()
     if not (s.bias or history or mask or banned):
         return row, fields, None
     penalties = s.repetition_penalty, s.frequency_penalty, s.presence_penalty
-    return row, fields, (s.bias, history, draw.prompt_length, *penalties, mask, banned)
+    return row, fields, (s.bias, history, sample.prompt_length, *penalties, mask, banned)
 
 
-def _fold(reduce: PoolRequest, states: NDArray[np.float32], end: int) -> bytes:
+def _pool(request: PoolRequest, states: NDArray[np.float32], end: int) -> bytes:
     """Row by row, so that the bits do not depend on where the chunks were cut."""
     rows = states.astype(np.float64)
-    if reduce.reduction == "weighted_sum":
+    if request.reduction == "weighted_sum":
         rows *= np.arange(end - len(rows) + 1, end + 1)[:, None]
-    if reduce.so_far:
-        rows = np.vstack([np.frombuffer(reduce.so_far), rows])
-    operation = np.maximum if reduce.reduction == "max" else np.add
+    if request.so_far:
+        rows = np.vstack([np.frombuffer(request.so_far), rows])
+    operation = np.maximum if request.reduction == "max" else np.add
     return bytes(operation.accumulate(rows)[-1])

@@ -101,22 +101,22 @@ class Engine:
         self._in_step = self._scheduler.plan()
         return self._in_step
 
-    def record(self, plan: Plan, outcomes: list[StepOutput], now: float) -> None:
+    def record(self, plan: Plan, outputs: list[StepOutput], now: float) -> None:
         self._in_step = {}
-        for (seq, chunk), outcome in zip(plan.items(), outcomes, strict=True):
+        for (seq, chunk), output in zip(plan.items(), outputs, strict=True):
             end = chunk.position + len(chunk.tokens)
-            if chunk.draw and outcome.token is None:
+            if chunk.sample and not output.tokens:  # its mask was late, so the last row runs again
                 end -= 1
                 seq.mask_is_late = seq.mask is None
-            if chunk.score or chunk.reduce:
+            if chunk.logprobs or chunk.pool:
                 seq.gathered = end
-                seq.scores += outcome.scores or []
-                seq.reduced = outcome.reduced or b""
+                seq.prompt_logprobs += output.prompt_logprobs or []
+                seq.pooled = output.pooled or b""
             if chunk.position < seq.prompt_length:
                 seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
             self._scheduler.advance(seq, end)
             if end == len(seq.tokens):
-                self._emit(seq, outcome, now)
+                self._emit(seq, output, now)
         deferred, self._deferred = self._deferred, []
         for command in deferred:
             self._apply(command, now)
@@ -296,31 +296,29 @@ class Engine:
             seq.mask = None
             self._actions.append(ComputeMask(seq))
 
-    def _emit(self, seq: SequenceState, outcome: StepOutput, now: float) -> None:
-        scores = (
-            seq.scores
-            if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
-            else None
-        )
-        seq.tokens.append(token := outcome.token or 0)
+    def _emit(self, seq: SequenceState, output: StepOutput, now: float) -> None:
+        """Reports a step's tokens, up to one that ends the sequence."""
         seq.isolated = False
-        finish, counts = seq.finish(), seq.new_counts()
-        self._actions.append(
-            Token(
+        # A pooled sequence samples nothing, and ends with a token that has no meaning.
+        for number, token in enumerate(output.tokens or (0,)):
+            is_scored = seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
+            seq.tokens.append(token)
+            report = Token(
                 seq.leg,
-                seq.computed,
+                len(seq.tokens) - 1,
                 token,
-                finish,
-                outcome.logprobs,
-                counts,
-                scores,
-                outcome.reduced,
+                finish := seq.finish(),
+                output.logprobs[number] if output.logprobs else None,
+                seq.new_counts(),
+                seq.prompt_logprobs if is_scored else None,
+                output.pooled,
             )
-        )
-        if finish:
-            self._scheduler.leases.end(seq.leg)
-            self._end(seq)
-        elif seq.mode is Mode.HAND_OFF:
+            self._actions.append(report)
+            if finish:
+                self._scheduler.leases.end(seq.leg)
+                self._end(seq)
+                return
+        if seq.mode is Mode.HAND_OFF:
             self._release(seq, now)
         else:
             self._constrain(seq)

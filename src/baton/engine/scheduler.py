@@ -291,7 +291,7 @@ class Scheduler:
             budget = min(budget, self.encoder_inputs.reach(seq) - seq.computed)
             embeddings = self.encoder_inputs.embeddings(seq)
         if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs:
-            scored = sum(len(chunk.score.targets) for chunk in plan.values() if chunk.score)
+            scored = sum(len(chunk.logprobs.targets) for chunk in plan.values() if chunk.logprobs)
             budget = min(budget, _SCORED_ROWS - scored)
         start = seq.computed
         end = min(len(seq.tokens) - seq.mask_is_late, start + budget, len(seq.pages) * PAGE_TOKENS)

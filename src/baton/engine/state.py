@@ -74,8 +74,8 @@ class SequenceState:
     fork_of: "SequenceState | None" = None
     # What has been gathered from the prompt's first `gathered` rows, for the first token to carry.
     gathered: int = 0
-    scores: list[Logprobs] = field(default_factory=list)
-    reduced: bytes = b""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    pooled: bytes = b""
     mask: bytes | None = None  # what its grammar allows next
     mask_is_late: bool = False  # a step has had to go on without it
 
@@ -108,17 +108,26 @@ class SequenceState:
     ) -> Chunk:
         """The tokens from `computed` to `end`, and what is asked of them."""
         s, tokens, start = self.sampling, self.tokens, self.computed
-        draw = score = reduce = None
+        sample = logprobs = pool = None
         owed = max(start, self.reusable)
         if s.reduction:
-            reduce = PoolRequest(s.reduction, end - owed, self.reduced) if end > owed else None
+            pool = PoolRequest(s.reduction, end - owed, self.pooled) if end > owed else None
         else:
-            draw = SampleRequest(s, tokens, self.prompt_length) if end == len(tokens) else None
+            if end == len(tokens):
+                sample = SampleRequest(s, end, self.prompt_length, tokens)
             if s.prompt_logprobs is not None and (targets := tokens[owed + 1 : end + 1]):
-                score = LogprobsRequest(targets, s.prompt_logprobs, s.vocab)
+                logprobs = LogprobsRequest(targets, s.prompt_logprobs, s.vocab)
         pages = self.pages[: pages_for(end)]
         return Chunk(
-            tokens[start:end], start, pages, draw, score, reduce, copy_from, self.media, embeddings
+            tokens[start:end],
+            start,
+            pages,
+            sample,
+            logprobs,
+            pool,
+            copy_from,
+            self.media,
+            embeddings,
         )
 
     def begins(self, other: "SequenceState") -> bool:

@@ -18,6 +18,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.backends.backend import Backend
+from baton.backends.batch import make_batch
 from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
 from baton.engine.cache.pulls import Abandon, Fetch
@@ -199,6 +200,7 @@ class Worker:
 
     def _step_loop(self, backend: Backend) -> None:
         told, placed, steps = 0.0, self._spec.placement, itertools.count()
+        config = backend.fingerprint.config
         while not self._stopping:
             if placed != self._placement:
                 placed = self._placement
@@ -215,11 +217,12 @@ class Worker:
                     self._work.wait(_TICK_MILLISECONDS / 1000)
                     continue
                 self._step = next(steps)
-            outcomes = backend.run(list(plan.values()), partial(self._ready_masks, plan))
+            pending = backend.submit(make_batch(list(plan.values()), config))
+            outputs = pending.result(partial(self._ready_masks, plan))
             with self._lock:
                 now, self._step = time.monotonic(), None
                 self.engine.timed(plan, now - start, backend.own_share())
-                self.engine.record(plan, outcomes, now)
+                self.engine.record(plan, outputs, now)
                 self._act()
 
     def _current_status(self) -> Status:
@@ -261,7 +264,7 @@ class Worker:
                 peer.link.send([self._for(peer, status)])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
-        seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.draw}
+        seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
         if not seqs:
             return {}
         with self._lock:

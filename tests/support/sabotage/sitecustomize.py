@@ -41,17 +41,17 @@ def sabotage(folder):
         build(self, *arguments)
         if self.backend is None:
             return
-        run = self.backend.run
+        run = self.backend.submit
 
-        def faulty_run(chunks, masks):
+        def faulty_run(batch):
             if (folder / f"stick-{os.getpid()}").exists():
                 time.sleep(3600)
-            if any(list(chunk.tokens[:3]) == [13, 13, 13] for chunk in chunks):
+            if any(list(chunk.tokens[:3]) == [13, 13, 13] for chunk in batch.chunks):
                 time.sleep(0.05)  # part of the way through the step
                 os.kill(os.getpid(), signal.SIGKILL)
-            return run(chunks, masks)
+            return run(batch)
 
-        self.backend.run = faulty_run
+        self.backend.submit = faulty_run
 
     def held_tile(self, task, tile, encode=Encoder._encode):
         while tile and (folder / "hold-tiles").exists():

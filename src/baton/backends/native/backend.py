@@ -1,4 +1,4 @@
-"""Runs a step's chunks on the native kernels."""
+"""The CPU back end: runs a batch on the C++ kernels in csrc/."""
 
 import contextlib
 import os
@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton import _native
-from baton.backends.batch import Chunk, Masks, StepOutput, wanted_rows
-from baton.backends.media import grid_positions, media_rows
+from baton.backends.batch import Batch, ModelInput
 from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops
-from baton.backends.outputs import conclude
+from baton.backends.outputs import PendingStep
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.workers import Placement
@@ -72,7 +71,6 @@ class NativeBackend:
         self._amplitude = config.rope.amplitude
         self._axes = np.array(config.rope.axes, np.intp)
         self._tabled = self._rotary(range(_TABLED_POSITIONS), [])
-        self._media_width = config.media_width
         self._machine = _native.Machine(self.isa, 1, quantization == "int8")
         self.arrange(placement)
         head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
@@ -90,7 +88,7 @@ class NativeBackend:
         self.fingerprint = replace(outline, weights=weights.digest)
 
     def arrange(self, placement: Placement) -> None:
-        """Sets its threads, which run where the calling thread may, and the cores to borrow."""
+        """The new threads inherit the calling thread's CPU affinity."""
         board = None
         if placement.board:
             with contextlib.suppress(OSError):  # without it, nothing is lent
@@ -107,40 +105,27 @@ class NativeBackend:
     def own_share(self) -> float:
         return self._machine.own_share()
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
-        for chunk in chunks:
-            if chunk.copy_from is not None:
-                page = chunk.pages[chunk.position // _native.PAGE_TOKENS]
-                self._pool[page] = self._pool[chunk.copy_from]
-        logits = self.logits(chunks, [wanted_rows(chunk) for chunk in chunks])
-        sample = partial(self._machine.sample, logits)
-        return conclude(sample, chunks, self._machine.rows(self._pooled), masks())
+    def submit(self, batch: Batch) -> PendingStep:
+        sampler = partial(self._machine.sample, self.logits(batch.inputs))
+        return PendingStep(batch.chunks, partial(self._machine.rows, self._pooled), sampler)
 
-    def logits(self, chunks: Sequence[Chunk], wanted: Sequence[int]) -> NDArray[np.float32]:
-        """Logits for the last `wanted[i]` tokens of each chunk, valid until the next call."""
-        tokens: list[int] = []
+    def logits(self, inputs: ModelInput) -> NDArray[np.float32]:
+        """Runs the forward pass. The wanted rows' logits are valid until the next call."""
+        for source, target in inputs.copies:
+            self._pool[target] = self._pool[source]
         positions: list[int] = []
-        pages: list[int] = []
-        shapes = []
-        media: list[tuple[int, NDArray[np.float32]]] = []
-        grids: list[tuple[int, NDArray[np.int64]]] = []
-        for chunk, rows in zip(chunks, wanted, strict=True):
-            if chunk.media:
-                row = len(tokens)
-                media += [(row + at, part) for at, part in media_rows(chunk, self._media_width)]
-                if self._axes.size:
-                    grids.append((row, grid_positions(chunk)))
-            tokens += chunk.tokens
-            positions += range(chunk.position, chunk.position + len(chunk.tokens))
-            pages += chunk.pages
-            shapes.append((chunk.position, len(chunk.tokens), rows, chunk.reduce is not None))
-        if grids or max(positions, default=0) >= _TABLED_POSITIONS:
-            rotary = self._rotary(positions, grids)
+        for first, count, _, _ in inputs.chunks:
+            positions += range(first, first + count)
+        if inputs.grids or max(positions, default=0) >= _TABLED_POSITIONS:
+            rotary = self._rotary(positions, inputs.grids)
         else:
             rotary = self._tabled.take(positions, 0)
-        return self._machine.run(
-            np.array(tokens, np.int32), rotary, shapes, np.array(pages, np.int32), media
-        )
+        media = [
+            (row, np.frombuffer(values, np.float32).reshape(count, -1))
+            for row, count, values in inputs.media
+        ]
+        tokens, pages = np.array(inputs.tokens, np.int32), np.array(inputs.pages, np.int32)
+        return self._machine.run(tokens, rotary, inputs.chunks, pages, media)
 
     def seconds(self) -> dict[str, float]:
         """The time spent so far in each kind of operation."""
@@ -150,14 +135,14 @@ class NativeBackend:
         return totals
 
     def _rotary(
-        self, positions: Sequence[int], grids: list[tuple[int, NDArray[np.int64]]]
+        self, positions: Sequence[int], grids: list[tuple[int, bytes]]
     ) -> NDArray[np.float32]:
-        """Each grid stands in for the positions from its row on."""
+        """Cosines and sines for each position. A grid replaces the positions of its rows."""
         # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
         # without reaching the fp32 result.
         angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
         for row, grid in grids:
-            by_pair = grid[self._axes].T.astype(np.float32)
+            by_pair = np.frombuffer(grid, np.int64).reshape(3, -1)[self._axes].T.astype(np.float32)
             angles[row : row + len(by_pair)] = by_pair * self._frequencies
         turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(turns * self._amplitude, np.float32)

@@ -1,14 +1,16 @@
-"""Runs a step's chunks with torch, on one device or on a slice of several."""
+"""The torch back end: runs a batch on one device, or on a slice of several."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.batch import Chunk, LogprobsRequest, Masks, SampleRequest, StepOutput
-from baton.backends.outputs import conclude
+from baton.backends.batch import Batch, Chunk, LogprobsRequest, SampleRequest, make_batch
+from baton.backends.outputs import PendingStep
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
 from baton.backends.torch.rank import Network, Rank
@@ -23,7 +25,6 @@ from baton.backends.torch.runner import (
     WritePages,
 )
 from baton.backends.torch.sampling import sample
-from baton.backends.torch.step import cut
 from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
@@ -31,7 +32,7 @@ from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
-# Of each GPU, for pages on their way in or out, and for the allocator's waste.
+# Kept free on each GPU, for pages in transit and for the allocator's fragmentation.
 _SPARE_BYTES = 3 << 29
 _TOWER_BYTES = 1 << 30  # for the activations of one tile
 _MAX_HEAD_DIM = 256  # wider tiles of attention do not fit a GPU's shared memory
@@ -51,45 +52,45 @@ class TorchBackend:
         if self.isa == "cuda" and (dim := self._config.head_dim) > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
-        with _fitting(spec):
+        with _explaining_oom(spec):
             self._runner = ModelRunner(self._config, self._rank, build(self._rank))
             self.pages = self._size_pool()
-            self._allot(self.pages)
+            self._allocate(self.pages)
 
-    def run(self, chunks: Sequence[Chunk], masks: Masks = dict) -> list[StepOutput]:
-        command = Compute([cut(chunk, self._config) for chunk in chunks])
-        # Each thread starts with the count that was set last, which may be a tower's.
+    def submit(self, batch: Batch) -> PendingStep:
+        # Each thread starts with the thread count that was set last, which may be a tower's.
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        with self._on_device():
-            with self._group.broadcast(command):
-                hidden, logits = self._runner.compute(command.pieces)
-            if self.device.type == "cuda":
-                # Pages may be lent once this returns, and the masks have had the step's time.
-                torch.cuda.current_stream().synchronize()
-            states = hidden.float().cpu().numpy()
-            return conclude(partial(sample, logits), chunks, states, masks())
+        with self._on_device(), self._group.broadcast(Compute(batch.inputs)):
+            hidden, logits = self._runner.compute(batch.inputs)
+
+        def wait() -> NDArray[np.float32]:
+            if self.device.type == "cuda":  # pages may be lent as soon as the step is collected
+                torch.cuda.current_stream(self.device).synchronize()
+            return hidden.float().cpu().numpy()
+
+        return PendingStep(batch.chunks, wait, partial(sample, logits))
 
     def read_pages(self, pages: list[int]) -> Tensor:
-        """uint8 [pages, page_bytes] on `device`, by the current stream. Any thread may ask."""
+        """Gives uint8 [pages, page_bytes] on `device`, using the current stream. Thread-safe."""
         with self._group.broadcast(ReadPages(pages)):
-            return self._runner.pool.read_pages(pages)
+            return self._runner.kv_cache.read_pages(pages)
 
     def write_pages(self, pages: list[int], data: Tensor) -> None:
-        """The reverse. The caller waits for its stream before it counts the pages as there."""
+        """The reverse of `read_pages`. The pages are valid once the caller's stream is done."""
         with self._group.broadcast(WritePages(pages)):
-            self._runner.pool.write_pages(pages, data)
+            self._runner.kv_cache.write_pages(pages, data)
 
     def arrange(self, placement: Placement) -> None:
         with self._group.broadcast(SetThreads(placement.threads)):
-            _take_threads(placement.threads, self._spec)
+            _set_threads(placement.threads, self._spec)
         self._threads = torch.get_num_threads()
 
     def progress(self) -> int:
         return self._rank.beats
 
     def rest(self) -> None:
-        """It lends no cores."""
+        """A torch worker lends no cores."""
 
     def own_share(self) -> float:
         return 1.0
@@ -99,24 +100,24 @@ class TorchBackend:
         is_gpu = self.device.type == "cuda"
         return torch.cuda.device(self.device) if is_gpu else contextlib.nullcontext()
 
-    def _allot(self, pages: int) -> None:
+    def _allocate(self, pages: int) -> None:
         with self._group.broadcast(AllocateCache(pages)):
-            self._runner.allot(pages)
+            self._runner.allocate(pages)
 
     def _size_pool(self) -> int:
         """Trial steps load the weights, compile the kernels, and show what a step needs at most."""
         spec, most = self._spec, self._spec.limits.pages
-        self._allot(2)
-        self.run(_trial(self._config, 2, 1))
+        self._allocate(2)
+        self.submit(_trial(self._config, 2, 1)).result()
         if self.device.type != "cuda":
             return most
         tokens = min(spec.limits.step_tokens, self._config.max_positions)
         seats = spec.limits.max_num_seqs
-        self._allot(pages_for(tokens) + seats)
+        self._allocate(pages_for(tokens) + seats)
         # A smaller batch may need more: for those, transformers copies each token's experts.
         smaller = [(0, seats >> n) for n in range(1, seats.bit_length())]
         for prompt, streams in [(tokens, 0), (2, seats), *smaller]:
-            self.run(_trial(self._config, prompt, streams))
+            self.submit(_trial(self._config, prompt, streams)).result()
         spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
         with self._group.broadcast(command := Measure(spec.gpu_memory_utilization, spare)):
             fitting = self._runner.measure(command)
@@ -130,15 +131,15 @@ class TorchBackend:
 
 
 def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
-    """Any rank but the first, until that ends."""
+    """Runs a rank other than rank 0, until rank 0 ends."""
     rank, commands = tp_group.join(spec)
-    with _fitting(spec):
-        _obey(ModelRunner(config, rank, build(rank)), commands, spec)
+    with _explaining_oom(spec):
+        _run_commands(ModelRunner(config, rank, build(rank)), commands, spec)
 
 
 @contextlib.contextmanager
-def _fitting(spec: WorkerSpec) -> Iterator[None]:
-    """Any rank may be the first to run out."""
+def _explaining_oom(spec: WorkerSpec) -> Iterator[None]:
+    """Explains running out of memory, which any rank may be the first to do."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -148,35 +149,36 @@ def _fitting(spec: WorkerSpec) -> Iterator[None]:
         ) from error
 
 
-def _obey(shard: ModelRunner, commands: Iterator[RankCommand], spec: WorkerSpec) -> None:
+def _run_commands(runner: ModelRunner, commands: Iterator[RankCommand], spec: WorkerSpec) -> None:
     for command in commands:
         match command:
             case Compute():
-                shard.compute(command.pieces)
+                runner.compute(command.inputs)
             case ReadPages():
-                shard.pool.read_pages(command.pages)
+                runner.kv_cache.read_pages(command.pages)
             case WritePages():
-                shard.pool.write_pages(command.pages, None)
+                runner.kv_cache.write_pages(command.pages, None)
             case Measure():
-                shard.measure(command)
+                runner.measure(command)
             case AllocateCache():
-                shard.allot(command.pages)
+                runner.allocate(command.pages)
             case SetThreads() if spec.part and spec.part.first:  # another node's cores are its own
-                _take_threads(spec.placement.threads, spec)
+                _set_threads(spec.placement.threads, spec)
             case SetThreads():
-                _take_threads(command.threads, spec)
+                _set_threads(command.threads, spec)
 
 
-def _take_threads(threads: int, spec: WorkerSpec) -> None:
+def _set_threads(threads: int, spec: WorkerSpec) -> None:
     first, count = (spec.part.first, spec.part.count) if spec.part else (0, 1)
     torch.set_num_threads(max(1, len(share(threads, spec.rank - first, count))))
 
 
-def _trial(config: ModelConfig, prompt: int, streams: int) -> list[Chunk]:
-    """A prompt and some streams, with all that they could ask of sampling."""
+def _trial(config: ModelConfig, prompt: int, streams: int) -> Batch:
+    """A batch of one prompt and some streams, which uses every feature of sampling."""
     sampling = Sampling(1, config.vocab, 1.0, top_p=0.9, logprobs=1, repetition_penalty=1.1)
-    draw = SampleRequest(sampling, [0], 1) if config.generates else None
+    draw = SampleRequest(sampling, 1, 1, [0]) if config.generates else None
     score = LogprobsRequest([0] * prompt, 1, config.vocab) if config.generates else None
     pages = list(range(pages_for(prompt)))
     chunks = [Chunk([0], 0, [len(pages) + n], draw) for n in range(streams)]
-    return [*chunks, *[Chunk([0] * prompt, 0, pages, score=score)] * bool(prompt)]
+    chunks += [Chunk([0] * prompt, 0, pages, logprobs=score)] * bool(prompt)
+    return make_batch(chunks, config)

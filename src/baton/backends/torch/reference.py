@@ -1,4 +1,4 @@
-"""The kernels in plain torch. A CPU runs these, and the Triton ones are tested against them.
+"""Reference kernels in plain torch. They run on CPUs, and Triton's are tested against them.
 
 Activations are fp32 or bf16, and arithmetic within a kernel is fp32. Heads are [rows, heads, dim],
 and may be views whose rows are further apart. A layer's keys or values are bf16
@@ -8,8 +8,9 @@ and may be views whose rows are further apart. A layer's keys or values are bf16
 import torch
 from torch import Tensor
 
-from baton.backends.torch.step import Run, Step
+from baton.backends.torch.step import SequenceRows, Step
 from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import pages_for
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
@@ -63,25 +64,25 @@ def attend(
     becomes softcap * tanh(s / softcap). What lies past a sequence's end may be anything, even NaN.
     """
     out = queries.new_empty(queries.shape)
-    for number, run in enumerate(step.runs):
-        first = max(0, run.length - run.rows + 1 - window) if window else 0
-        pages = step.table[number, first // PAGE_TOKENS : len(run.pages)]
-        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + run.length - first)
+    for number, seq in enumerate(step.sequences):
+        first = max(0, seq.length - seq.rows + 1 - window) if window else 0
+        pages = step.table[number, first // PAGE_TOKENS : pages_for(seq.length)]
+        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + seq.length - first)
         keys, values = (
             each[pages].transpose(0, 1).flatten(1, 2)[:, seen].float()
             for each in (key_pages, value_pages)
         )
-        rows = slice(run.first, run.first + run.rows)
+        rows = slice(seq.first, seq.first + seq.rows)
         own = queries[rows].float().transpose(0, 1)
-        visible = _visible(run, first, window, queries.device)
+        visible = _visible(seq, first, window, queries.device)
         out[rows] = _attend(own, keys, values, visible, scale, softcap).transpose(0, 1)
     return out
 
 
-def _visible(run: Run, first: int, window: int, device: torch.device) -> Tensor:
-    positions = torch.arange(first, run.length, device=device)
-    behind = positions[-run.rows :, None] - positions
-    return (behind >= 0) & (behind < (window or run.length))
+def _visible(seq: SequenceRows, first: int, window: int, device: torch.device) -> Tensor:
+    positions = torch.arange(first, seq.length, device=device)
+    behind = positions[-seq.rows :, None] - positions
+    return (behind >= 0) & (behind < (window or seq.length))
 
 
 def _attend(

@@ -1,13 +1,14 @@
-"""What every rank of a slice does, on the first rank's orders. All obey the same, in order."""
+"""One rank's model and KV cache, and the commands that rank 0 broadcasts to every rank."""
 
 import torch
 from msgspec import Struct
 from torch import Tensor, distributed
 
+from baton.backends.batch import ModelInput
 from baton.backends.torch.kv_cache import KVCache, shard_bytes
 from baton.backends.torch.rank import Network, Rank
-from baton.backends.torch.step import Piece, lay_out
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.backends.torch.step import to_device
+from baton.protocol.model import ModelConfig
 
 
 class _RankCommand(Struct, frozen=True, tag=True, array_like=True):
@@ -15,7 +16,7 @@ class _RankCommand(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Compute(_RankCommand, frozen=True):
-    pieces: list[Piece]
+    inputs: ModelInput
 
 
 class ReadPages(_RankCommand, frozen=True):
@@ -27,7 +28,7 @@ class WritePages(_RankCommand, frozen=True):
 
 
 class Measure(_RankCommand, frozen=True):
-    """How many pages would fit on every rank, beside all that the steps so far have needed?"""
+    """Asks how many pages would fit on every rank, beside the peak memory of the steps so far."""
 
     utilization: float
     spare_bytes: int
@@ -38,7 +39,7 @@ class AllocateCache(_RankCommand, frozen=True):
 
 
 class SetThreads(_RankCommand, frozen=True):
-    """The threads of the first rank's node, for its ranks to share."""
+    """The threads of rank 0's node, which the ranks there share."""
 
     threads: int
 
@@ -59,27 +60,28 @@ class ModelRunner:
         self.rank = rank
         self._config = config
         self._network = network
-        self.pool = KVCache(config, rank, 0)
+        self.kv_cache = KVCache(config, rank, 0)
 
     @torch.inference_mode()
-    def compute(self, pieces: list[Piece]) -> tuple[Tensor, Tensor]:
-        for piece in pieces:
-            if piece.copy_from is not None:
-                self.pool.copy(piece.copy_from, piece.pages[piece.position // PAGE_TOKENS])
-        return self._network.forward(lay_out(pieces, self.rank.device), self.pool.kv)
+    def compute(self, inputs: ModelInput) -> tuple[Tensor, Tensor]:
+        for source, target in inputs.copies:
+            self.kv_cache.copy(source, target)
+        return self._network.forward(to_device(inputs, self.rank.device), self.kv_cache.kv)
 
-    def allot(self, pages: int) -> None:
-        del self.pool
+    def allocate(self, pages: int) -> None:
+        del self.kv_cache
         if self.rank.device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        self.pool = KVCache(self._config, self.rank, pages)
+        self.kv_cache = KVCache(self._config, self.rank, pages)
 
     def measure(self, command: Measure) -> int:
-        """Only on GPUs."""
+        """The pages that fit on the fullest GPU."""
         free, total = torch.cuda.mem_get_info()
         reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
-        room = room_for_kv(total, free, reserved, peak - self.pool.kv.nbytes, command.utilization)
+        room = room_for_kv(
+            total, free, reserved, peak - self.kv_cache.kv.nbytes, command.utilization
+        )
         pages = (room - command.spare_bytes) // shard_bytes(self._config, self.rank)
         least = torch.tensor([pages], device=self.rank.device)
         if self.rank.group:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.backends.outputs import Request, Sampled
+from baton.backends.outputs import Sampled, SamplerInput
 
 # Rows that are worked on at once. Each needs some 40 bytes for every id.
 _BLOCK = 128
@@ -45,12 +45,12 @@ class _Edits(NamedTuple):
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
+def sample(logits: Tensor, requests: list[SamplerInput]) -> list[Sampled]:
     blocks = (requests[start : start + _BLOCK] for start in range(0, len(requests), _BLOCK))
     return [sampled for block in blocks for sampled in _sample(logits, block)]
 
 
-def _sample(logits: Tensor, requests: list[Request]) -> list[Sampled]:
+def _sample(logits: Tensor, requests: list[SamplerInput]) -> list[Sampled]:
     draws = [_Draw(*fields) for _, fields, _ in requests]
     edits = {n: _Edits(*fields) for n, (_, _, fields) in enumerate(requests) if fields}
     whole = _take(logits, [row for row, _, _ in requests])

@@ -1,6 +1,5 @@
-"""A step as every rank of a slice is told it, and as tensors on one rank's device."""
+"""A `ModelInput` as tensors on one rank's device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -8,52 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from msgspec import Struct
-from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.batch import Chunk, wanted_rows
-from baton.backends.media import grid_positions, media_rows
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.backends.batch import ModelInput
+from baton.protocol.model import PAGE_TOKENS
 
 
-class Piece(Struct, frozen=True, array_like=True):
-    """A chunk, without what only sampling needs."""
-
-    tokens: list[int]
-    position: int
-    pages: list[int]
-    wanted: int  # how many of its last rows' outputs somebody needs
-    pooled: bool = False  # as hidden states, and not as logits
-    copy_from: int | None = None
-    media: list[tuple[int, int, bytes]] = []  # a first row, a count, and their embeddings
-    grid: bytes = b""  # int64 [3][tokens], where rotary positions follow an image's grid
-
-
-def cut(chunk: Chunk, config: ModelConfig) -> Piece:
-    parts = media_rows(chunk, config.media_width)
-    media = [(row, len(part), part.tobytes()) for row, part in parts]
-    grid = grid_positions(chunk).tobytes() if chunk.media and config.rope.axes else b""
-    wanted, pooled = wanted_rows(chunk), chunk.reduce is not None
-    return Piece(
-        chunk.tokens, chunk.position, chunk.pages, wanted, pooled, chunk.copy_from, media, grid
-    )
-
-
-class Run(NamedTuple):
-    """One sequence's rows."""
+class SequenceRows(NamedTuple):
+    """Where one sequence is among a step's rows."""
 
     first: int
     rows: int
     length: int  # of its keys, which end with those of these rows
-    pages: list[int]
 
 
 @dataclass(frozen=True)
 class Step:
     """The rows of all sequences are packed together. Tensors are int32, and on the device."""
 
-    runs: list[Run]  # for each sequence, on the host
+    sequences: list[SequenceRows]  # on the host
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]: page * PAGE_TOKENS + the place in that page
@@ -71,37 +43,37 @@ class Step:
 
     @cached_property
     def most_rows(self) -> int:
-        return max(run.rows for run in self.runs)
+        return max(each.rows for each in self.sequences)
 
     @cached_property
     def decode_keys(self) -> tuple[int, int]:
-        """The most that any of `decodes` has, and how many they have together."""
-        lengths = [run.length for run in self.runs if run.rows == 1]
+        """The longest context among `decodes`, and the sum of their contexts."""
+        lengths = [each.length for each in self.sequences if each.rows == 1]
         return max(lengths, default=0), sum(lengths)
 
 
-def lay_out(pieces: Sequence[Piece], device: torch.device) -> Step:
-    """All but the media go to the device in one copy."""
-    starts = [0, *accumulate(len(piece.tokens) for piece in pieces)]
-    runs = [
-        Run(first, len(piece.tokens), piece.position + len(piece.tokens), piece.pages)
-        for first, piece in zip(starts, pieces, strict=False)
-    ]
-    table = np.zeros((len(runs), max(len(run.pages) for run in runs)), np.int32)
-    for row, run in zip(table, runs, strict=True):
-        row[: len(run.pages)] = run.pages
-    counts, lengths = np.diff(starts), np.array([run.length for run in runs])
-    owners = np.repeat(np.arange(len(runs)), counts)
-    from_end = np.array(starts[1:])[owners] - np.arange(starts[-1])
+def to_device(inputs: ModelInput, device: torch.device) -> Step:
+    """Everything but the media goes to the device in one copy."""
+    firsts, counts, wanted_counts, pools = np.array(inputs.chunks, np.int64).T
+    starts, lengths = np.cumsum([0, *counts]), firsts + counts
+    page_counts = -(-lengths // PAGE_TOKENS)
+    table = np.zeros((len(counts), page_counts.max()), np.int32)
+    table[np.arange(table.shape[1]) < page_counts[:, None]] = inputs.pages
+    owners = np.repeat(np.arange(len(counts)), counts)  # each row's sequence
+    from_end = starts[1:][owners] - np.arange(starts[-1])
     positions = lengths[owners] - from_end
-    wanted = np.flatnonzero(from_end <= np.array([piece.wanted for piece in pieces])[owners])
-    is_pooled = np.array([piece.pooled for piece in pieces])[owners[wanted]]
-    media_at, media = _media(pieces, runs)
+    wanted = np.flatnonzero(from_end <= wanted_counts[owners])
+    is_pooled = pools[owners[wanted]] > 0
+    grid = np.tile(positions, (3 * bool(inputs.grids), 1))
+    for row, data in inputs.grids:
+        places = np.frombuffer(data, np.int64).reshape(3, -1)
+        grid[:, row : row + places.shape[1]] = places
+    media_rows = [row + n for row, count, _ in inputs.media for n in range(count)]
     arrays = {
-        "tokens": np.array([token for piece in pieces for token in piece.tokens]),
+        "tokens": np.array(inputs.tokens),
         "positions": positions,
         "slots": table[owners, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS,
-        "starts": np.array(starts),
+        "starts": starts,
         "lengths": lengths,
         "table": table,
         "decodes": np.flatnonzero(counts == 1),
@@ -109,8 +81,8 @@ def lay_out(pieces: Sequence[Piece], device: torch.device) -> Step:
         "wanted": wanted,
         "pooled": np.flatnonzero(is_pooled),
         "scored": np.flatnonzero(~is_pooled),
-        "grid": _grid(pieces, runs, positions),
-        "media_rows": media_at,
+        "grid": grid,
+        "media_rows": np.array(media_rows, np.int64),
     }
     # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
     offsets = [0, *accumulate(-(-array.size // 4) * 4 for array in arrays.values())]
@@ -122,26 +94,9 @@ def lay_out(pieces: Sequence[Piece], device: torch.device) -> Step:
         name: whole[at : at + array.size].view(array.shape)
         for at, (name, array) in zip(offsets, arrays.items(), strict=False)
     }
-    return Step(runs, **tensors, media=None if media is None else media.to(device))
-
-
-def _grid(
-    pieces: Sequence[Piece], runs: list[Run], positions: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    grid = np.tile(positions, (3 * any(piece.grid for piece in pieces), 1))
-    for piece, run in zip(pieces, runs, strict=True):
-        if piece.grid:
-            places = np.frombuffer(piece.grid, np.int64).reshape(3, -1)
-            grid[:, run.first : run.first + run.rows] = places
-    return grid
-
-
-def _media(pieces: Sequence[Piece], runs: list[Run]) -> tuple[NDArray[np.int64], Tensor | None]:
-    rows: list[int] = []
-    values = bytearray()
-    for piece, run in zip(pieces, runs, strict=True):
-        for first, count, data in piece.media:
-            rows += range(run.first + first, run.first + first + count)
-            values += data
-    media = torch.frombuffer(values, dtype=torch.float32).view(len(rows), -1) if rows else None
-    return np.array(rows, np.int64), media
+    media = None
+    if media_rows:
+        values = bytearray().join(data for _, _, data in inputs.media)
+        media = torch.frombuffer(values, dtype=torch.float32).view(len(media_rows), -1).to(device)
+    sequences = list(map(SequenceRows, starts.tolist(), counts.tolist(), lengths.tolist()))
+    return Step(sequences, **tensors, media=media)

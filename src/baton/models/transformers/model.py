@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.backends.batch import Chunk, flatten
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.step import Piece, Step, lay_out
+from baton.backends.torch.step import Step, to_device
 from baton.models.multimodal import read_fields
 from baton.models.rope_fields import gather_rope
 from baton.models.transformers import meta_model, weights
@@ -97,9 +98,11 @@ class TransformersModel:
         heads = len(rank.kv_heads(config.kv_heads))
         shape = config.layers, 2, 2, heads, PAGE_TOKENS, config.head_dim
         kv = torch.zeros(shape, dtype=rank.dtype, device=rank.device)
-        self.forward(lay_out([Piece(prompt[:_TRIAL_CUT], 0, [0], 0)], rank.device), kv)
-        rest = Piece(prompt[_TRIAL_CUT:], _TRIAL_CUT, [0], count - _TRIAL_CUT)
-        _, paged = self.forward(lay_out([Piece(other, 0, [1], 0), rest], rank.device), kv)
+        first = flatten([Chunk(prompt[:_TRIAL_CUT], 0, [0])], config, [0])
+        self.forward(to_device(first, rank.device), kv)
+        chunks = [Chunk(other, 0, [1]), Chunk(prompt[_TRIAL_CUT:], _TRIAL_CUT, [0])]
+        rest = flatten(chunks, config, [0, count - _TRIAL_CUT])
+        _, paged = self.forward(to_device(rest, rank.device), kv)
 
         errors = (paged.float() - plain).std(1) / plain.std(1).clamp(min=1e-6)
         # In bf16, rounding alone may send a few tokens to other experts.

@@ -1,0 +1,24 @@
+"""Short ways to give a back end one step."""
+
+from baton.backends.batch import Chunk, SampleRequest, flatten, make_batch
+
+
+def sample_after(sampling, tokens, prompt_length):
+    return SampleRequest(sampling, len(tokens), prompt_length, tokens)
+
+
+def run_step(backend, chunks):
+    return backend.submit(make_batch(chunks, backend.fingerprint.config)).result()
+
+
+def step_logits(backend, chunks, wanted):
+    """Of the native back end, for the last `wanted[i]` rows of each chunk."""
+    return backend.logits(flatten(chunks, backend.fingerprint.config, wanted))
+
+
+def device_step(sequences, device):
+    """Each sequence is text: its tokens, first position, pages and count of wanted rows."""
+    from baton.backends.torch.step import to_device
+
+    chunks = [Chunk(*sequence[:3]) for sequence in sequences]
+    return to_device(flatten(chunks, None, [sequence[3] for sequence in sequences]), device)
