@@ -1,14 +1,16 @@
-"""A model folder's files: typed reading of its JSON, and where its weights are."""
+"""Reads the JSON files of a model's folder into types, and finds its weight files."""
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from baton.errors import SetupError
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -35,7 +37,7 @@ def read_json(path: Path, shape: type[T]) -> T:
 
 
 def read_loose_json(path: Path) -> dict[str, Any]:
-    """As transformers does, it takes Infinity and NaN."""
+    """Reads a JSON object that may hold Infinity and NaN, which transformers accepts."""
     try:
         fields = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -45,8 +47,16 @@ def read_loose_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def convert(fields: dict[str, Any], shape: type[T], path: Path) -> T:
+    """Checks the fields that were read from `path` against a type."""
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path}: {error}") from error
+
+
 def read_index(folder: Path) -> dict[str, str]:
-    """The file of each tensor, where the weights are in several."""
+    """Maps each tensor to its file, for weights that are saved in several files."""
     return read_json(folder / INDEX, _Index).weight_map
 
 

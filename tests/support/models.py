@@ -58,7 +58,7 @@ def random_tensors(config, seed=0):
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
     }
-    if config.qk_norm:
+    if config.options.get("qk_norm"):
         layer |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
     shapes = {f"model.layers.{i}.{n}": s for i in range(config.layers) for n, s in layer.items()}
     shapes |= {"model.embed_tokens": (config.vocab, hidden), "model.norm": (hidden,)}
@@ -68,7 +68,8 @@ def random_tensors(config, seed=0):
         f"{name}.weight": bf16(rng.normal(len(shape) == 1, 1.5 / np.sqrt(shape[-1]), shape))
         for name, shape in shapes.items()
     }
-    biased = ("q_proj", "k_proj", "v_proj") * config.qkv_bias + ("o_proj",) * config.output_bias
+    biased = ("q_proj", "k_proj", "v_proj") * config.options.get("qkv_bias", False)
+    biased += ("o_proj",) * config.options.get("output_bias", False)
     return tensors | {
         f"{name}.bias": bf16(rng.normal(0, 0.5, shape[0]))
         for name, shape in shapes.items()

@@ -4,18 +4,39 @@ A value is a matrix with a row for each token of the step. The rows of all seque
 together, and only `attention` knows which belong to which.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 V = TypeVar("V")
 
+# How a weight, [outputs, inputs], is divided among the ranks of a slice:
+# - whole: every rank has all of it.
+# - rows: each rank has some of the outputs, and keeps its part of the result.
+# - heads: as rows, but in whole heads. With fewer heads than ranks, some ranks have the same head.
+# - vocab: as rows, for the embedding table and the output layer. The ranks' results are joined.
+# - columns: each rank has the inputs that a `rows` or `heads` weight left it. `add_linear` sums the
+#   ranks' results.
+Split = Literal["whole", "rows", "heads", "vocab", "columns"]
 
-class Weight(NamedTuple):
+
+class Weight(Struct, frozen=True):
+    """A tensor of the checkpoint."""
+
     name: str
     shape: tuple[int, ...]
+    split: Split = "whole"
+
+    def __repr__(self) -> str:
+        """The packed weights' file is named by this text, and packing ignores the split."""
+        return f"Weight(name={self.name!r}, shape={self.shape})"
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.shape))
 
 
 class HeadNorms(NamedTuple):
@@ -31,12 +52,12 @@ class Ops(Protocol[V]):
         """Each token's row of the table."""
 
     def merge_media(self, x: V, depth: int) -> V:
-        """Rows of media take their hidden state of that depth: 0 replaces x, and others add."""
+        """Puts media embeddings into their rows. At depth 0 they replace x, and later they add."""
 
     def rms_norm(self, x: V, scale: Weight, epsilon: float) -> V: ...
 
     def linear(self, x: V, *weights: Weight, biases: Sequence[Weight] = ()) -> V:
-        """The products with each weight, side by side. There is a bias for each, or none."""
+        """Multiplies by each weight and concatenates the results. Give all the biases or none."""
 
     def add_linear(self, total: V, x: V, weight: Weight, biases: Sequence[Weight] = ()) -> V:
         """total + linear(x, weight)"""
@@ -54,10 +75,29 @@ class Ops(Protocol[V]):
         """
 
     def keep_wanted(self, x: V) -> V:
-        """The rows whose output somebody needs."""
+        """Keeps only the rows whose logits or hidden states are needed."""
 
     def take_pooled(self, x: V) -> V:
         """Sets aside the rows that are wanted as hidden states. The others go on to logits."""
+
+
+Forward = Callable[[Ops[Any]], Any]
+
+
+def trace_weights(forward: Forward) -> list[Weight]:
+    """Runs a forward pass without computing, and lists every use of a weight in order."""
+    weights: list[Weight] = []
+
+    def record(*arguments: object, **named: object) -> None:
+        for each in (*arguments, *named.values()):
+            if isinstance(each, Weight):
+                weights.append(each)
+            elif isinstance(each, tuple | list):
+                record(*each)
+
+    recorder: Any = SimpleNamespace(**dict.fromkeys(vars(Ops), record))
+    forward(recorder)
+    return weights
 
 
 class Checkpoint(Protocol):
@@ -65,20 +105,20 @@ class Checkpoint(Protocol):
 
     @property
     def name(self) -> str:
-        """The same for every version of this checkpoint."""
+        """Identifies the checkpoint, and stays the same when its files are saved again."""
 
     @property
     def digest(self) -> str:
-        """Of every byte of the language model's tensors."""
+        """Covers every byte of the language model's tensors."""
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raises SetupError unless it holds exactly these tensors."""
+        """Raises SetupError unless the checkpoint holds exactly these tensors."""
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        """A range of a tensor's first axis."""
+        """Reads a range of a tensor's first axis."""
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
-        """A tensor's bits, of which nothing has been read yet, and their type in safetensors."""
+        """Maps a tensor into memory without reading it. Also returns its safetensors dtype."""
 
     def confirm(self, name: str) -> None:
         """Raises SetupError if the tensor's file was written to while it was being read."""

@@ -17,7 +17,7 @@ def kv_heads_of(total: int, rank: int, ranks: int) -> range:
 def fitting_sizes(config: ModelConfig) -> list[int]:
     return [
         size
-        for size in range(1, (config.most_ranks or config.heads) + 1)
+        for size in range(1, (config.max_ranks or config.heads) + 1)
         if not config.heads % size and not (config.kv_heads % size and size % config.kv_heads)
     ]
 
@@ -26,10 +26,10 @@ def check_size(config: ModelConfig, ranks: int) -> None:
     if ranks in (sizes := fitting_sizes(config)):
         return
     limit = f"the model's {config.heads} heads and {config.kv_heads} KV heads"
-    if config.most_ranks == 1:
+    if config.max_ranks == 1:
         limit = f"{config.foreign.partition(':')[0]}, whose layers Baton cannot divide"
-    elif ranks > config.most_ranks > 0 and config.most_ranks < config.heads:
-        limit = f"the model's {config.most_ranks} experts"
+    elif ranks > config.max_ranks > 0 and config.max_ranks < config.heads:
+        limit = f"the model's {config.max_ranks} experts"
     raise SetupError(
         f"a slice of {ranks} does not fit {limit}; these sizes do: {', '.join(map(str, sizes))}"
     )

@@ -23,9 +23,8 @@ _MAX_SURPRISE = 2.0
 
 
 def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
-    attention = (config.heads + config.kv_heads) * 2 * config.head_dim
-    body = config.layers * config.hidden * (attention + 3 * config.intermediate)
-    head, kv_bytes = config.vocab * config.hidden, config.page_bytes / PAGE_TOKENS
+    body, head = config.layer_parameters, config.vocab * config.hidden
+    kv_bytes = config.page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
     fixed = _FIXED_SECONDS
     if gpus:

@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.errors import SetupError
-from baton.model_files import read_loose_json
-from baton.models.config import Count, Positive, convert
+from baton.model_files import Count, Positive, convert, read_loose_json
 from baton.protocol.defaults import BANNED, GenerationDefaults
 
 _LIBRARY_MAX_LENGTH = 20  # transformers' own default, which older versions save in every config

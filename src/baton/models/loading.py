@@ -1,6 +1,5 @@
 """Puts a folder's model on the native back end. networks.py is for the torch one."""
 
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -9,7 +8,7 @@ from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend
 from baton.errors import SetupError
 from baton.models import rotary
-from baton.models.arch import llama
+from baton.models.config import forward_of
 from baton.models.hub import find_folder, folder_stamp
 from baton.models.weights.safetensors import Safetensors, has_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
@@ -60,7 +59,7 @@ def load_model(
     checkpoint = Safetensors(folder)
     return NativeBackend(
         outline(folder, config, quantization),
-        partial(llama.forward, checkpoint.resolve_tie(config)),
+        forward_of(checkpoint.resolve_tie(config)),
         rotary.frequencies(config.rope, config.head_dim),
         checkpoint,
         pages=pages,

@@ -6,7 +6,7 @@ from pathlib import Path
 from baton.backends.torch.backend import Build
 from baton.backends.torch.ops import TorchOps
 from baton.models import rotary
-from baton.models.arch import llama
+from baton.models.config import forward_of
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import ModelConfig
 
@@ -21,5 +21,5 @@ def builder(folder: Path, config: ModelConfig) -> Build:
         return partial(TransformersModel, folder, config)
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     checkpoint = Safetensors(folder)
-    forward = partial(llama.forward, checkpoint.resolve_tie(config))
+    forward = forward_of(checkpoint.resolve_tie(config))
     return partial(TorchOps, config, forward, frequencies, checkpoint)

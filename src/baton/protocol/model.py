@@ -1,17 +1,19 @@
-"""What a model is, and whether two workers hold the same one."""
+"""Describes a model and its KV cache, and checks that two workers hold the same model."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, force_setattr, replace
 
 PROTOCOL_VERSION = 7
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
 EngineName = Literal["baton", "vllm"]
+Options = dict[str, bool | int | float | str]
 
 
 class Rope(Struct, frozen=True):
@@ -29,11 +31,36 @@ class Rope(Struct, frozen=True):
     original_positions: int = 0
     amplitude: float = 1.0  # multiplies the cosines and sines
     whole_pairs: bool = True  # yarn's ramp starts and ends on a pair of dimensions
-    # Where positions follow an image's grid: which of time, height and width turns each pair.
+    # For M-RoPE: the axis (0 time, 1 height, 2 width) that turns each pair of dimensions.
     axes: tuple[int, ...] = ()
 
 
+class FullAttention(Struct, frozen=True, tag=True):
+    """Layers whose queries see every earlier key."""
+
+    layers: tuple[int, ...]
+
+
+class SlidingWindow(Struct, frozen=True, tag=True):
+    """Layers whose queries see only the last `size` keys, their own included."""
+
+    layers: tuple[int, ...]
+    size: int
+
+
+# Layers that keep the same kind of state for a sequence.
+CacheGroup = FullAttention | SlidingWindow
+
+
+def attention_groups(windows: Sequence[int]) -> tuple[CacheGroup, ...]:
+    """Groups the layers by the size of their windows, where 0 means full attention."""
+    layers = {n: tuple(i for i, w in enumerate(windows) if w == n) for n in sorted(set(windows))}
+    return tuple(SlidingWindow(layers[n], n) if n else FullAttention(layers[n]) for n in layers)
+
+
 class ModelConfig(Struct, frozen=True):
+    """What the engine, the back ends and an architecture's forward pass know of a model."""
+
     vocab: int
     hidden: int
     intermediate: int
@@ -45,18 +72,31 @@ class ModelConfig(Struct, frozen=True):
     norm_epsilon: float
     rope: Rope
     tied: bool
-    qkv_bias: bool = False
-    output_bias: bool = False  # of attention's output projection
-    qk_norm: bool = False
-    windows: tuple[int, ...] = ()  # for each layer, how many keys a query sees; 0 or absent is all
-    generates: bool = True  # false if it has no output layer, and only embeds
+    architecture: str = ""  # a key of models.arch.ARCHITECTURES; empty if other code computes it
+    options: Options = {}  # settings that only this architecture's forward pass reads
+    cache: tuple[CacheGroup, ...] = ()  # if left out, every layer has full attention
+    generates: bool = True  # false if the model has no output layer, and only embeds
     # How many hidden states a row of media has: one in place of the token's embedding, and then
     # one to be added after each of the first layers. 0 for a model that reads only text.
     media_depth: int = 0
-    # Empty for Baton's own architectures. For one that transformers computes: its name, and a
-    # digest of the config that shapes its arithmetic.
+    # For a model that transformers computes: its class, a colon, and a digest of its config.
     foreign: str = ""
-    most_ranks: int = 0  # of a slice, where more than the heads limit it
+    max_ranks: int = 0  # the largest slice, or 0 if only the number of heads limits it
+    # The weights that a token is multiplied by in all the layers. It is counted from the forward
+    # pass if Baton has one. If left out, it is estimated as for a dense model with a gated MLP.
+    layer_parameters: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.cache:
+            force_setattr(self, "cache", attention_groups([0] * self.layers))
+        if not self.layer_parameters:
+            width = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate
+            force_setattr(self, "layer_parameters", self.layers * self.hidden * width)
+
+    def window(self, layer: int) -> int:
+        """How many keys a query of this layer sees, or 0 for all of them."""
+        group = next(group for group in self.cache if layer in group.layers)
+        return group.size if isinstance(group, SlidingWindow) else 0
 
     @property
     def media_width(self) -> int:
@@ -68,35 +108,36 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def page_bytes(self) -> int:
-        """Keys and values of every layer, in bf16."""
-        return self.layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
+        """All groups share one page, which holds bf16 keys and values in the layers' order."""
+        layers = sum(len(group.layers) for group in self.cache)
+        return layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that shapes a page besides its tokens. Workers that share pages must agree on it."""
+    """Everything but the tokens that decides a page's bytes. Workers must agree on it."""
 
-    weights: str  # of the packed weights; empty for whoever has none
+    weights: str  # a digest of the packed weights; empty in a process that has none
     config: ModelConfig
     quantization: Quantization = "none"
-    tower: str = ""  # the weights that encode media
-    checkpoint: str = ""  # of the language model's saved tensors; empty for a frontend without them
-    tokenizer: str = ""  # of tokenizer.json, by which a worker applies grammars
+    tower: str = ""  # a digest of the weights that encode media
+    checkpoint: str = ""  # a digest of the language model's tensors; empty if they are not here
+    tokenizer: str = ""  # a digest of tokenizer.json, which workers use for grammars
     kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
     engine: EngineName = "baton"
 
     def digest(self) -> bytes:
-        """Without `weights`, which not every back end has. The handshake compares those."""
+        """Leaves out `weights`, which not every back end has. The handshake compares that field."""
         return hashlib.sha256(msgspec.msgpack.encode(replace(self, weights=""))).digest()
 
     def media_digest(self) -> bytes:
-        """Of all that shapes an item's embeddings."""
+        """Covers everything that decides a media item's embeddings."""
         return hashlib.sha256(msgspec.msgpack.encode([self.tower, self.config])).digest()
 
     def mismatch(self, expected: "Fingerprint") -> str | None:
         """Names the first field that differs."""
-        if not expected.checkpoint:  # then all that comes from the tensors is unknown
+        if not expected.checkpoint:  # a frontend without the weights cannot know these fields
             config = replace(expected.config, generates=self.config.generates)
             expected = replace(
                 expected, config=config, tower=self.tower, checkpoint=self.checkpoint
@@ -105,10 +146,9 @@ class Fingerprint(Struct, frozen=True):
             ours, theirs = getattr(self, field), getattr(expected, field)
             if ours != theirs and (field != "weights" or (ours and theirs)):
                 if field == "config":
-                    field = next(
-                        f for f in ours.__struct_fields__ if getattr(ours, f) != getattr(theirs, f)
-                    )
-                    ours, theirs = getattr(ours, field), getattr(theirs, field)
+                    ours, theirs = asdict(ours), asdict(theirs)
+                    field = next(name for name in ours if ours[name] != theirs[name])
+                    ours, theirs = ours[field], theirs[field]
                     field = f"the model differs: its {field}"
                 elif field in ("checkpoint", "tower"):
                     field = f"the model differs: the digest of its {field}'s weights"

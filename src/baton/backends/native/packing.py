@@ -50,7 +50,7 @@ class Bias:
         return 4 * self.columns
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
-        values = np.concatenate([checkpoint.read(name, 0, rows) for name, (rows,) in self.parts])
+        values = np.concatenate([checkpoint.read(p.name, 0, p.shape[0]) for p in self.parts])
         yield 0, np.pad(values, (0, self.columns - len(values)))
 
     def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
@@ -100,13 +100,12 @@ class Matrix:
             return blocks.reshape(-1, self.depth)
         slab = np.zeros((stop - start, self.depth), np.float32)
         offset = 0
-        for name, (rows, _) in self.parts:
-            low, high = max(start, offset), min(stop, offset + rows)
+        for part in self.parts:
+            low, high = max(start, offset), min(stop, offset + part.shape[0])
             if low < high:
-                slab[low - start : high - start] = checkpoint.read(
-                    name, low - offset, high - offset
-                )
-            offset += rows
+                rows = checkpoint.read(part.name, low - offset, high - offset)
+                slab[low - start : high - start] = rows
+            offset += part.shape[0]
         return slab
 
 

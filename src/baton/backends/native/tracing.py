@@ -13,18 +13,16 @@ from baton.backends.native.packing import Bias, Matrix, Packed, Vector
 from baton.backends.ops import HeadNorms, Weight
 from baton.protocol.model import ModelConfig, Quantization
 
-Tensors = Mapping[Any, NDArray[Any]]  # by `Packed`; None, for a part that is absent, finds nothing
-
 
 @dataclass(frozen=True)
 class Value:
     buffer: int
-    write: int  # which write to the buffer this is; a later one ends its life
-    norm: tuple[Vector, float] | None = None  # left for the layer that reads it to apply
+    write: int  # counts the writes to the buffer; a later write makes this value invalid
+    norm: tuple[Vector, float] | None = None  # an RMSNorm that the next linear layer will apply
 
 
 class Trace:
-    """Implements `Ops`. It learns which tensors are needed, and then builds with them."""
+    """Implements `Ops`. It records tensors and steps, and `build` makes the program of them."""
 
     def __init__(
         self,
@@ -34,7 +32,7 @@ class Trace:
         quantization: Quantization,
     ) -> None:
         self.tensors: dict[Packed, None] = {}  # in order of first use
-        self.steps: list[tuple[str, Callable[[Tensors], None]]] = []
+        self.steps: list[tuple[str, partial[None]]] = []  # a label, and a call to the machine
         self.pooled = -1  # the buffer that `take_pooled` fills
         self._machine = machine
         self._pages = pages
@@ -47,22 +45,22 @@ class Trace:
 
     def build(self, tensors: Mapping[Packed, NDArray[Any]]) -> None:
         for _, step in self.steps:
-            step(tensors)
+            step.func(*(tensors[a] if isinstance(a, Packed) else a for a in step.args))
 
     def embed(self, table: Weight) -> Value:
         matrix = self._matrix((table,))
-        self._need(matrix)
         out = self._buffer("embed", matrix.depth)
-        self.steps.append(("embed", lambda tensors: self._machine.embed(tensors[matrix], out)))
+        self._add("embed", self._machine.embed, matrix, out)
         return self._write(out)
 
     def merge_media(self, x: Value, depth: int) -> Value:
         buffer = self._read(x)
-        self.steps.append(("merge_media", lambda _: self._machine.merge_media(buffer, depth)))
+        self._add("merge_media", self._machine.merge_media, buffer, depth)
         return self._write(buffer)
 
     def rms_norm(self, x: Value, scale: Weight, epsilon: float) -> Value:
         self._read(x)
+        self.tensors[Vector(scale)] = None
         return replace(x, norm=(Vector(scale), epsilon))
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
@@ -84,33 +82,23 @@ class Trace:
     ) -> Value:
         source, out = self._read(qkv), self._buffer("attention", self._heads * self._dim)
         arguments = (self._pages, layer, self._heads, source, out, wanted_only, window)
-        query, key = (Vector(norms.query), Vector(norms.key)) if norms else (None, None)
-        self._need(query, key)
-
-        def step(tensors: Tensors) -> None:
-            epsilon = norms.epsilon if norms else 0.0
-            self._machine.attention(*arguments, tensors.get(query), tensors.get(key), epsilon)
-
-        self.steps.append(("attention", step))
+        scales = (Vector(norms.query), Vector(norms.key)) if norms else (None, None)
+        epsilon = norms.epsilon if norms else 0.0
+        self._add("attention", self._machine.attention, *arguments, *scales, epsilon)
         self._write(source)  # rotated in place
         return self._write(out)
 
     def keep_wanted(self, x: Value) -> Value:
         buffer = self._read(x)
-        self.steps.append(("keep_wanted", lambda _: self._machine.keep_wanted(buffer)))
+        self._add("keep_wanted", self._machine.keep_wanted, buffer)
         return self._write(buffer)
 
     def take_pooled(self, x: Value) -> Value:
         if x.norm is None:
             raise ValueError("hidden states are pooled after the last norm")
         buffer, (norm, epsilon) = self._read(replace(x, norm=None)), x.norm
-        self._need(norm)
         self.pooled = self._buffer("pooled", norm.weight.shape[0])
-
-        def step(tensors: Tensors) -> None:
-            self._machine.take_pooled(buffer, tensors[norm], epsilon, self.pooled)
-
-        self.steps.append(("take_pooled", step))
+        self._add("take_pooled", self._machine.take_pooled, buffer, norm, epsilon, self.pooled)
         return replace(self._write(buffer), norm=x.norm)
 
     def _multiply(
@@ -119,17 +107,14 @@ class Trace:
         source = self._read(replace(x, norm=None))
         norm, epsilon = x.norm or (None, 0.0)
         bias = Bias(tuple(biases), matrix.columns) if biases else None
-        self._need(norm, matrix, bias)
-
-        def step(tensors: Tensors) -> None:
-            scale, offsets = tensors.get(norm), tensors.get(bias)
-            self._machine.linear(tensors[matrix], ending, source, out, scale, epsilon, offsets)
-
-        self.steps.append(("+".join(part.name.split(".")[-2] for part in matrix.parts), step))
+        label = "+".join(part.name.split(".")[-2] for part in matrix.parts)
+        self._add(label, self._machine.linear, matrix, ending, source, out, norm, epsilon, bias)
         return self._write(out)
 
-    def _need(self, *tensors: Packed | None) -> None:
-        self.tensors |= dict.fromkeys(filter(None, tensors))
+    def _add(self, label: str, operation: Callable[..., None], *arguments: object) -> None:
+        """Records a call for `build`, which replaces each `Packed` argument with its data."""
+        self.tensors |= dict.fromkeys(each for each in arguments if isinstance(each, Packed))
+        self.steps.append((label, partial(operation, *arguments)))
 
     def _buffer(self, kind: str, width: int) -> int:
         if (kind, width) not in self._buffers:

@@ -1,12 +1,11 @@
-"""Runs an architecture that is written in `Ops`, on one rank.
+"""Runs an architecture's forward pass with torch, on one rank of a slice.
 
-Heads, the inner width of the MLP and the vocabulary are divided among the ranks. The residual
-stream is whole on each, so a layer costs two sums over them.
+Each `Weight` says how it is split among the ranks. The residual stream is whole on every rank, so
+a Llama layer costs two all-reduces.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,34 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from baton.backends.ops import Checkpoint, HeadNorms, Ops, Weight
+from baton.backends.ops import Checkpoint, Forward, HeadNorms, Weight, trace_weights
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Step
 from baton.backends.torch.weights import read_shard
 from baton.protocol.model import ModelConfig
 
-Forward = Callable[[Ops[Any]], Any]
-
-
-class _Census:
-    """Stands in for `Ops`, and notes the weights that any of them is given."""
-
-    def __init__(self) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-
-    def __getattr__(self, _: str) -> Callable[..., None]:
-        return lambda *given, **named: self._note([*given, *named.values()])
-
-    def _note(self, given: object) -> None:
-        if isinstance(given, Weight):
-            self.shapes[given.name] = given.shape
-        elif isinstance(given, tuple | list):
-            for each in given:
-                self._note(each)
-
 
 class TorchOps:
-    """Implements `Network` and `Ops`. Each weight is loaded when the first step comes to it."""
+    """Implements `Network` and `Ops`. Each weight is loaded when a step first uses it."""
 
     _step: Step
     _kv: Tensor
@@ -57,21 +37,15 @@ class TorchOps:
         rank: Rank,
         read: Callable[..., Tensor] = read_shard,
     ) -> None:
-        census: Any = _Census()
-        forward(census)
-        checkpoint.require(census.shapes)
+        checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
         self._config, self._forward, self._rank = config, forward, rank
         self._read = partial(read, checkpoint)
         self._kernels = rank.kernels
         self._frequencies = torch.from_numpy(frequencies).to(rank.device)
         self._axes = torch.tensor(config.rope.axes, dtype=torch.int64, device=rank.device)
-        self._loaded: dict[object, Tensor] = {}
+        self._loaded: dict[tuple[Weight, ...], Tensor] = {}
         heads, kv_heads = rank.share(config.heads), rank.kv_heads(config.kv_heads)
         self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
-        self._qkv_rows = [
-            range(each.start * config.head_dim, each.stop * config.head_dim)
-            for each in (heads, kv_heads, kv_heads)
-        ]
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         self._step, self._kv = step, kv
@@ -83,12 +57,12 @@ class TorchOps:
         return self._pooled, logits
 
     def embed(self, table: Weight) -> Tensor:
-        rank, rows = self._rank, self._rows((table,))
-        if not rank.group:
+        rank, rows = self._rank, self._load(table)
+        if not rank.group or table.split == "whole":
             return rows[self._step.tokens]
         ids = self._step.tokens - rank.share(table.shape[0]).start
-        own = ids.clamp(0, len(rows) - 1)
-        return rank.add_up(rows[own] * (own == ids)[:, None])
+        local = ids.clamp(0, len(rows) - 1)
+        return rank.add_up(rows[local] * (local == ids)[:, None])
 
     def merge_media(self, x: Tensor, depth: int) -> Tensor:
         if (media := self._step.media) is not None:
@@ -100,31 +74,28 @@ class TorchOps:
         return x
 
     def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        normed: Tensor = self._kernels.rms_norm(x, self._whole(scale), epsilon)
+        normed: Tensor = self._kernels.rms_norm(x, self._load(scale), epsilon)
         return normed
 
     def linear(self, x: Tensor, *weights: Weight, biases: Sequence[Weight] = ()) -> Tensor:
-        """Three weights are those of queries, keys and values, and one is the output layer's."""
         self._rank.beats += 1
-        bias = self._rows(tuple(biases)) if biases else None
-        product = functional.linear(x, self._rows(weights), bias)
-        if len(weights) > 1:
-            return product
-        return self._rank.gather_columns(product, weights[0].shape[0])
+        bias = self._load(*biases) if biases else None
+        product = functional.linear(x, self._load(*weights), bias)
+        if weights[0].split == "vocab":
+            return self._rank.gather_columns(product, weights[0].shape[0])
+        return product
 
     def add_linear(
         self, total: Tensor, x: Tensor, weight: Weight, biases: Sequence[Weight] = ()
     ) -> Tensor:
-        rank = self._rank
-        rank.beats += 1
-        if (columns := self._loaded.get(weight)) is None:
-            part = rank.share(weight.shape[1])
-            columns = self._loaded[weight] = self._read(weight.name, rank, part, 1)
-        # The first rank alone brings what was there into the sum.
-        total.addmm_(x, columns.T, beta=int(rank.number == 0))
-        if biases and rank.number == 0:
-            total += self._whole(biases[0])
-        return rank.add_up(total)
+        self._rank.beats += 1
+        is_partial = weight.split == "columns"
+        # The sum over the ranks must count `total` and the bias once, so only rank 0 adds them.
+        adds_rest = self._rank.number == 0 or not is_partial
+        total.addmm_(x, self._load(weight).T, beta=int(adds_rest))
+        if biases and adds_rest:
+            total += self._load(*biases)
+        return self._rank.add_up(total) if is_partial else total
 
     def swiglu(self, x: Tensor, gate: Weight, up: Weight) -> Tensor:
         gated: Tensor = self._kernels.silu_mul(self.linear(x, gate, up))
@@ -135,7 +106,7 @@ class TorchOps:
     ) -> Tensor:
         step, dim, kernels = self._step, self._config.head_dim, self._kernels
         queries, keys, values = qkv.unflatten(1, (-1, dim)).split(self._head_counts, dim=1)
-        scales = norms and (self._whole(norms.query), self._whole(norms.key), norms.epsilon)
+        scales = norms and (self._load(norms.query), self._load(norms.key), norms.epsilon)
         kernels.rotate(queries, keys, self._turns, scales)
         pages = self._kv[layer].unbind()
         kernels.write_kv(keys, values, *pages, step)
@@ -149,21 +120,17 @@ class TorchOps:
         self._pooled = x[self._step.pooled]
         return x[self._step.scored] if len(self._pooled) else x
 
-    def _whole(self, weight: Weight) -> Tensor:
-        if (tensor := self._loaded.get(weight)) is None:
-            tensor = self._loaded[weight] = self._read(weight.name, self._rank)
-        return tensor
-
-    def _rows(self, weights: tuple[Weight, ...]) -> Tensor:
-        """This rank's rows of each, one after another."""
+    def _load(self, *weights: Weight) -> Tensor:
+        """This rank's shards of the weights, concatenated. They are read only once."""
         if (tensor := self._loaded.get(weights)) is None:
             rank = self._rank
-            parts = (
-                self._qkv_rows if len(weights) == 3 else [rank.share(w.shape[0]) for w in weights]
-            )
-            shards = [
-                self._read(weight.name, rank, part)
-                for weight, part in zip(weights, parts, strict=True)
-            ]
+            shards = [self._read(w.name, rank, *self._shard(w)).to(rank.dtype) for w in weights]
             tensor = self._loaded[weights] = torch.cat(shards) if len(shards) > 1 else shards[0]
         return tensor
+
+    def _shard(self, weight: Weight) -> tuple[range | None, int]:
+        """This rank's range of a weight, and the axis of that range."""
+        if weight.split == "heads":
+            return self._rank.head_rows(weight.shape[0], self._config.head_dim), 0
+        axis = int(weight.split == "columns")
+        return None if weight.split == "whole" else self._rank.share(weight.shape[axis]), axis

@@ -52,6 +52,11 @@ class Rank:
     def kv_heads(self, total: int) -> range:
         return kv_heads_of(total, self.number, self.count)
 
+    def head_rows(self, rows: int, head_dim: int) -> range:
+        """This rank's rows of a query, key or value projection."""
+        heads = self.kv_heads(rows // head_dim)
+        return range(heads.start * head_dim, heads.stop * head_dim)
+
     def add_up(self, x: Tensor) -> Tensor:
         """In place, over all ranks."""
         if self.group and x.numel():

@@ -13,14 +13,7 @@ _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 def read_shard(
     checkpoint: Checkpoint, name: str, rank: Rank, part: range | None = None, axis: int = 0
 ) -> Tensor:
-    """Only that `part` of the file is touched."""
-    return read_stored(checkpoint, name, rank, part, axis).to(rank.dtype)
-
-
-def read_stored(
-    checkpoint: Checkpoint, name: str, rank: Rank, part: range | None = None, axis: int = 0
-) -> Tensor:
-    """The same, in the type that it was saved in."""
+    """Reads only `part` of the tensor along `axis`, and keeps the dtype that it was saved in."""
     mapped, kind = checkpoint.mapped(name)
     if part is not None:
         mapped = mapped[(*[slice(None)] * axis, slice(part.start, part.stop))]

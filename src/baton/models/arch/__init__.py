@@ -1,1 +1,21 @@
-"""Baton's own architectures, one file each."""
+"""The architectures that Baton computes itself. Each has one file here and one line below."""
+
+import pkgutil
+from typing import cast
+
+from baton.models.arch.base import Architecture
+
+# By the `model_type` in config.json.
+ARCHITECTURES = {
+    "llama": "baton.models.arch.llama:Llama",
+    "mistral": "baton.models.arch.mistral:Mistral",
+    "qwen2": "baton.models.arch.qwen2:Qwen2",
+    "qwen3": "baton.models.arch.qwen3:Qwen3",
+    "qwen2_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
+    "qwen2_5_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
+    "qwen3_vl_text": "baton.models.arch.qwen3_vl:Qwen3VL",
+}
+
+
+def find_architecture(model_type: str) -> type[Architecture]:
+    return cast(type[Architecture], pkgutil.resolve_name(ARCHITECTURES[model_type]))

@@ -13,7 +13,7 @@ from baton.backends.torch.rank import Rank
 from baton.models.transformers import meta_model, sharding
 from baton.models.transformers.meta_model import Unservable
 from baton.models.transformers.probe import Layer, outline, survey
-from baton.protocol.model import ModelConfig, Rope
+from baton.protocol.model import ModelConfig, Rope, attention_groups
 
 _UNRELATED = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
 _described: dict[str, ModelConfig] = {}  # a survey takes about a second
@@ -34,7 +34,6 @@ def _describe(config: Any, digest: str) -> ModelConfig:
     layers, hidden = survey(model)
     heads, kv_heads, head_dim, _ = layers[0]
     table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    windows = tuple(layer.window for layer in layers)
     # The width of the gated MLP that has as many parameters, for guesses at memory and cost.
     rest = sum(each.numel() for each in model.parameters()) - table.numel() - head.numel()
     intermediate = (rest // (len(layers) * hidden) - 2 * (heads + kv_heads) * head_dim) // 3
@@ -50,10 +49,10 @@ def _describe(config: Any, digest: str) -> ModelConfig:
         norm_epsilon=0.0,
         rope=Rope(0.0),
         tied=bool(getattr(config, "tie_word_embeddings", False)),
-        windows=windows if any(windows) else (),
+        cache=attention_groups([layer.window for layer in layers]),
         foreign=f"{type(model).__name__}:{digest}",
     )
-    return replace(described, most_ranks=_most_ranks(model, described))
+    return replace(described, max_ranks=_max_ranks(model, described))
 
 
 def _context(config: Any) -> int:
@@ -77,7 +76,7 @@ def _context(config: Any) -> int:
     return int(most)
 
 
-def _most_ranks(model: Any, config: ModelConfig) -> int:
+def _max_ranks(model: Any, config: ModelConfig) -> int:
     """The model is divided as a trial, since some have the number of heads built into them."""
     sizes = fitting_sizes(config)
     if len(sizes) == 1 or not sharding.has_plain_plan(model):

@@ -66,9 +66,8 @@ class TransformersModel:
         pages = self._kv[layer].unbind()
         rank.kernels.write_kv(keys, values, *pages, self._step)
         scale = config.head_dim**-0.5 if scaling is None else float(scaling)
-        window = config.windows[layer] if config.windows else 0
         attended: Tensor = rank.kernels.attend(
-            queries, *pages, self._step, scale, window, float(softcap or 0)
+            queries, *pages, self._step, scale, config.window(layer), float(softcap or 0)
         )
         return attended[None].to(query.dtype)
 

@@ -57,7 +57,7 @@ def has_plain_plan(model: Any) -> bool:
 def divide_layers(model: Any, config: ModelConfig, rank: Rank) -> dict[str, Cut]:
     """Before the weights are loaded. Gives the cuts by the tensors' names in the base model."""
     heads, kv_heads = rank.share(config.heads), rank.kv_heads(config.kv_heads)
-    kv_rows = range(kv_heads.start * config.head_dim, kv_heads.stop * config.head_dim)
+    kv_rows = rank.head_rows(config.kv_heads * config.head_dim, config.head_dim)
     cuts = {}
     for name, (module, rule) in _planned(model).items():
         axis = int(rule == "rowwise")

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
 
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.weights import read_stored
+from baton.backends.torch.weights import read_shard
 from baton.errors import SetupError
 from baton.models.multimodal import decoder_name
 from baton.models.transformers import sharding
@@ -37,11 +37,11 @@ class _Unread:
 
     def __getitem__(self, _: Any) -> Tensor:
         if not self.cut:
-            return read_stored(self.checkpoint, self.name, self.rank)
+            return read_shard(self.checkpoint, self.name, self.rank)
         part, size, axis = self.cut
         if (shape := self.checkpoint.shapes[self.name])[axis : axis + 1] != (size,):
             raise SetupError(f"{self.name} has shape {shape}; config.json implies a side of {size}")
-        return read_stored(self.checkpoint, self.name, self.rank, part, axis)
+        return read_shard(self.checkpoint, self.name, self.rank, part, axis)
 
 
 def load(

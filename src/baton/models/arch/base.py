@@ -1,0 +1,37 @@
+"""The interface that each architecture implements. llama.py is the example to follow."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from baton.backends.ops import Ops, V
+from baton.protocol.model import ModelConfig
+
+
+class Architecture(Struct):
+    """A subclass's fields are read from config.json. Their defaults must be transformers'.
+
+    The subclass has the name of transformers' classes: `Llama` serves `LlamaForCausalLM` and
+    `LlamaModel`.
+    """
+
+    # Fields of config.json that change the arithmetic, each with the one value that is supported.
+    fixed: ClassVar[dict[str, object]] = {}
+    # Any other value of these fixed fields sends the model to transformers, and is not refused.
+    left_to_transformers: ClassVar[tuple[str, ...]] = ()
+    # False for a language model that is served only as part of a multimodal model.
+    standalone: ClassVar[bool] = True
+    # The values of required fields that a multimodal model's `text_config` may leave out.
+    nested_defaults: ClassVar[dict[str, int]] = {}
+
+    def model_config(self) -> ModelConfig:
+        """The model's sizes and cache groups, and in `options` whatever else `forward` reads.
+
+        Raises SetupError, naming the field, for a model that `forward` would compute wrongly.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def forward(config: ModelConfig, ops: Ops[V]) -> V:
+        """Computes a step's logits. Each `Weight` that it names says how a slice splits it."""
+        raise NotImplementedError
