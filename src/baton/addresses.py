@@ -1,7 +1,7 @@
-"""Hosts and ports, over IPv4 and IPv6.
+"""Parses, resolves and listens on addresses, over IPv4 and IPv6.
 
 A name stands for its IPv4 address if it has one, and otherwise for its IPv6 address. Both ends of
-a connection follow that rule, so a listener is dialled in the family that it listens in.
+a connection follow that rule, so a client connects in the family that the server listens in.
 """
 
 import contextlib
@@ -22,12 +22,12 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def zmq_endpoint(host: str, port: int, *, ipv6: bool = False) -> str:
-    """Brackets mark an IPv6 endpoint, even around a name, so dialling it needs no look-up first."""
+    """Brackets mark an IPv6 endpoint, even around a name, so a client needs no look-up first."""
     return f"tcp://[{host}]:{port}" if ipv6 else f"tcp://{join_address(host, port)}"
 
 
 def addresses_of(host: str) -> list[str]:
-    """The IPv4 addresses come first. Empty if the name is unknown."""
+    """A host's addresses, IPv4 first. Empty if the name is unknown."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

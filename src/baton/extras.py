@@ -1,11 +1,11 @@
-"""The optional parts of an install."""
+"""Checks that an optional extra is installed, and says how to install it if not."""
 
 import importlib.util
 import shlex
 
 from baton.errors import SetupError
 
-# What each extra installs, by the name that it is imported by.
+# For each extra: the modules to look for, and the package that provides each.
 _EXTRAS = {
     "multimodal": {
         "av": "av",
@@ -28,18 +28,18 @@ _EXTRAS = {
 
 
 def missing_packages(extra: str) -> list[str]:
-    return [name for module, name in _EXTRAS[extra].items() if not _is_there(module)]
+    return [name for module, name in _EXTRAS[extra].items() if not _is_installed(module)]
 
 
-def _is_there(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     try:
         return bool(importlib.util.find_spec(module))
-    except ModuleNotFoundError:  # of a package above it
+    except ModuleNotFoundError:  # a parent package is missing
         return False
 
 
 def require_extra(extra: str, user: str) -> None:
-    """`user` is what needs it."""
+    """Raises if the extra is missing. `user` names the flag or model that needs it."""
     if missing := missing_packages(extra):
         raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")
     if extra == "ray":

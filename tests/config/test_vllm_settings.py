@@ -131,7 +131,7 @@ def test_python_s_keywords_are_checked_alike(folder):
 
 def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
-    spec = draw(model="model").vllm_spec("both", 1)
+    spec = draw(model="model").engine.server_spec("both", 1)
     assert (spec.model, spec.names, spec.patience) == (str(folder), ("model",), 30)
     assert (spec.arguments, spec.connects, spec.encoder_cache) == ((), False, None)
     assert (spec.fingerprint.engine, spec.fingerprint.weights) == ("vllm", "")
@@ -140,9 +140,9 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
     options |= {"chat_template": "{{ 1 }}", "vllm_args": "--a 'b c'", "decode_args": ["--d", "e f"]}
     common = ("--max-num-seqs", "256", "--max-num-batched-tokens", "2048")
     common += ("--limit-mm-per-prompt", '{"image": 1}')
-    spec = draw(decode=1, **options).vllm_spec("decode", 1)
+    spec = draw(decode=1, **options).engine.server_spec("decode", 1)
     assert (spec.arguments, spec.connects) == ((*common, "--a", "b c", "--d", "e f"), True)
-    spec = draw(passthrough=True, **options).vllm_spec("prefill", 1)
+    spec = draw(passthrough=True, **options).engine.server_spec("prefill", 1)
     assert spec.arguments == (*common, "--chat-template", "{{ 1 }}", "--a", "b c")
 
 
@@ -156,7 +156,7 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
 )
 def test_a_server_with_a_list_of_media_hosts_follows_no_redirect(draw, options, redirects):
     plan = draw(passthrough=True, **options)
-    vllm = plan.vllm_spec("both", 1)
+    vllm = plan.engine.server_spec("both", 1)
     assert vllm.arguments == ("--allowed-media-domains", "a.test") * bool(options)
     spec = WorkerSpec("w", "both", "", "", (), "t", None, plan.limits, Placement(1), vllm=vllm)
     variables = launch.environment(spec, launch.Ports(1, 2, 3, 4), {})
@@ -173,22 +173,22 @@ async def test_no_server_can_join_that_the_list_of_media_hosts_would_not_bind(dr
 def test_an_adopted_server_needs_no_command(run_line, folder):
     events = "tcp://127.0.0.1:3,tcp://127.0.0.1:4"
     line = f"{ADOPT} --role decode --vllm-events {events} --served-model-name a b"
-    spec = LaunchPlan(run_line(line.replace(" m ", f" {folder} "))).vllm_spec("decode", 1)
+    spec = LaunchPlan(run_line(line.replace(" m ", f" {folder} "))).engine.server_spec("decode", 1)
     assert (spec.url, ",".join(spec.events), spec.names) == (ADOPT.split()[-1], events, ("a", "b"))
 
 
 def test_a_slice_must_agree_with_its_pool_s_arguments(draw):
     plan = draw(vllm_args="-dp 2", decode_args="-tp 2 -pp 3")
-    assert [plan.default_ranks(role) for role in ("prefill", "decode")] == [2, 12]
-    assert plan.vllm_spec("prefill", 4).arguments == ("-dp", "2")
+    assert [plan.engine.default_ranks(role) for role in ("prefill", "decode")] == [2, 12]
+    assert plan.engine.server_spec("prefill", 4).arguments == ("-dp", "2")
     for role, ranks in [("prefill", 3), ("decode", 24)]:
         with pytest.raises(SetupError, match=f"{role} slice of {ranks} disagrees"):
-            plan.vllm_spec(role, ranks)
+            plan.engine.server_spec(role, ranks)
 
 
 def test_kv_is_sized_by_the_flag_or_else_by_memory_and_need(draw, monkeypatch):
     def spec(ranks=1, **options):
-        return draw(**options).vllm_spec("both", ranks)
+        return draw(**options).engine.server_spec("both", ranks)
 
     token_bytes = 12 * 2 * 768 * 2
     assert spec().kv_bytes == 4 << 30
@@ -206,13 +206,13 @@ def test_encoders_get_a_private_folder_that_does_not_outlive_them(draw, folder, 
         draw(encode=1)
     (folder / "config.json").write_text(json.dumps({"image_token_id": 3, "text_config": GPT2}))
     plan = draw(encode=1)
-    [cache] = {plan.vllm_spec(role, 1).encoder_cache for role in ("encode", "both")}
+    [cache] = {plan.engine.server_spec(role, 1).encoder_cache for role in ("encode", "both")}
     assert Path(cache).stat().st_mode & 0o777 == 0o700
-    plan.close()
+    plan.engine.close()
     assert not Path(cache).exists()
     plan = draw(encode=1, encoder_cache_dir=tmp_path / "shared")
-    plan.close()
-    assert plan.vllm_spec("both", 1).encoder_cache == str(tmp_path / "shared")
+    plan.engine.close()
+    assert plan.engine.server_spec("both", 1).encoder_cache == str(tmp_path / "shared")
     assert (tmp_path / "shared").is_dir()
 
 

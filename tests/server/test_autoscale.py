@@ -101,10 +101,10 @@ def test_pools_outside_the_range_are_brought_into_it(tiny, expected, workers):
 def test_a_refusal_is_logged_once_however_often_it_is_tried(tiny, expected):
     patch = """
 import sys
-from baton.controller.controller import Crew
+from baton.controller.controller import Controller
 host.free_memory = lambda: 400 << 20
-scale = Crew.scale
-Crew.scale = lambda *arguments: print("tried", file=sys.stderr) or scale(*arguments)
+scale = Controller.scale
+Controller.scale = lambda *arguments: print("tried", file=sys.stderr) or scale(*arguments)
 """
     with Server(tiny, "--autoscale", "2:2", *SMALL, command=hasty(patch)) as server:
         eventually(lambda: server.log.count("tried\n") >= 4)

@@ -58,7 +58,7 @@ class Cluster(ExitStack):
         flags = ["--cluster", self.broker.url, "--workers", 0, "--split", "always", *COMMON, *flags]
         return self.enter_context(Server(model or self.model, *flags))
 
-    def keeper(self, *flags, url=None):
+    def owner(self, *flags, url=None):
         return self.enter_context(Joiner(self.model, url or self.broker.url, *COMMON, *flags))
 
     def spy(self):
@@ -84,7 +84,7 @@ def send(workers, number):
 def test_two_frontends_share_workers_and_one_may_be_killed(cluster, expected):
     spy = cluster.spy()
     batches = spy.listen("baton.default.kv.*")
-    cluster.keeper("--prefill", 1, "--decode", 1)
+    cluster.owner("--prefill", 1, "--decode", 1)
     first, second = cluster.frontend(), cluster.frontend()
     workers = first.wait_for(2)
     assert {w["pid"] for w in second.wait_for(2)} == {w["pid"] for w in workers}
@@ -131,7 +131,7 @@ def test_two_frontends_share_workers_and_one_may_be_killed(cluster, expected):
 
 def test_a_new_frontend_rebuilds_its_index_and_sees_the_others_changes(cluster, expected):
     first = cluster.frontend("--decode", 1)
-    cluster.keeper("--decode", 2)
+    cluster.owner("--decode", 2)
     first.wait_for(3)
     prompts = [PROSE[start:] for start in (0, 50, 100)]
     homes = [first.legs(r)[0]["worker"] for r in [first.complete(p) for p in prompts]]
@@ -157,25 +157,25 @@ def test_a_new_frontend_rebuilds_its_index_and_sees_the_others_changes(cluster, 
 
 
 def test_namespaces_and_tokens_keep_deployments_apart(cluster, smol, tmp_path):
-    keeper = cluster.keeper("--namespace", "a")
+    owner = cluster.owner("--namespace", "a")
     ours = cluster.frontend("--namespace", "a")
     others = cluster.frontend("--namespace", "b", "--workers", 1)
     [worker], [other] = ours.wait_for(1), others.wait_for(1)
     assert worker["pid"] != other["pid"]
 
     wrong = ["--namespace", "a", "--cluster-token", "x" * 16]
-    stranger = cluster.keeper(*wrong)
+    stranger = cluster.owner(*wrong)
     assert stranger.process.wait(60) == 1
     assert "another cluster token" in stranger.log
     # A frontend that is wrong gets no workers, and takes none from the rest.
     intruder = cluster.frontend(*wrong)
-    eventually(lambda: all("another cluster token" in p.log for p in (intruder, keeper, ours)))
+    eventually(lambda: all("another cluster token" in p.log for p in (intruder, owner, ours)))
     retrained = write_model(tmp_path, tokenizer=smol, vocab_size=49200, seed=1)
     mistaken = cluster.frontend("--namespace", "a", model=retrained)
-    eventually(lambda: "checkpoint's weights" in keeper.log)
+    eventually(lambda: "checkpoint's weights" in owner.log)
     assert ours.legs(ours.complete(**ASK))[0]["worker"] == worker["id"]
     assert [len(server.workers()) for server in (ours, others, intruder, mistaken)] == [1, 1, 0, 0]
-    assert keeper.process.poll() is None
+    assert owner.process.poll() is None
 
 
 @pytest.mark.slow
@@ -190,9 +190,9 @@ def test_the_broker_may_come_late_restart_empty_or_be_away(tiny, expected):
         return "pulled from the prefill queue" in server.legs(reply)[0]["reason"]
 
     with NatsServer(started=False) as broker, Cluster(tiny, broker) as cluster:
-        keeper = cluster.keeper("--prefill", 1, "--decode", 1)
+        owner = cluster.owner("--prefill", 1, "--decode", 1)
         server = cluster.frontend("--prefill-queue")
-        eventually(lambda: all("waiting for the broker" in p.log for p in (keeper, server)))
+        eventually(lambda: all("waiting for the broker" in p.log for p in (owner, server)))
         broker.start()
         workers = server.wait_for(2)
         eventually(is_queued)
@@ -226,7 +226,7 @@ def test_the_broker_may_come_late_restart_empty_or_be_away(tiny, expected):
 def test_idle_workers_pull_the_prefills_of_two_frontends_and_a_puller_may_die(cluster, expected):
     spy = cluster.spy()
     tickets, claims = spy.listen("baton.default.prefill"), spy.listen("baton.default.claims.*")
-    cluster.keeper("--prefill", 2)
+    cluster.owner("--prefill", 2)
     first = cluster.frontend("--prefill-queue", "--decode", 1)
     second = cluster.frontend("--prefill-queue", "--worker-timeout", 5)
     for server in (first, second):
@@ -259,9 +259,9 @@ def test_idle_workers_pull_the_prefills_of_two_frontends_and_a_puller_may_die(cl
 
 
 def test_a_ticket_is_granted_once_refused_if_cancelled_and_published_again(cluster, expected):
-    """The prefill worker joins over HTTP, and the test pulls in its keeper's place."""
+    """The prefill worker joins over HTTP, and the test pulls in its owner's place."""
     server, spy, seal = cluster.frontend("--prefill-queue"), cluster.spy(), Seal(SECRET, "default")
-    cluster.keeper("--prefill", 1, "--decode", 1, url=server.url)
+    cluster.owner("--prefill", 1, "--decode", 1, url=server.url)
     server.wait_for(2)
     name = with_role(server, "prefill")[0]["id"]
     assert "queue" not in server.legs(server.complete(**ASK))[0]["reason"]
@@ -316,7 +316,7 @@ def test_credentials_and_tls_pass_through_the_commands(tiny, expected, tmp_path)
             "has no JetStream": [*BATON, "worker", tiny, *COMMON, "--join", plain.url],
         }
         failed = {said: stack.enter_context(Process(flags)) for said, flags in failing.items()}
-        keeper = stack.enter_context(Joiner(tiny, url, *COMMON, "--nats-options", options))
+        owner = stack.enter_context(Joiner(tiny, url, *COMMON, "--nats-options", options))
         flags = ["--workers", 0, "--cluster", url.replace("//", "//me:s3cret@"), *trust, *COMMON]
         server = stack.enter_context(Server(tiny, *flags))
         server.wait_for(1)
@@ -324,7 +324,7 @@ def test_credentials_and_tls_pass_through_the_commands(tiny, expected, tmp_path)
         for said, process in failed.items():
             assert process.process.wait(60) == 1
             assert said in process.log
-        assert not any("s3cr" in process.log for process in (keeper, server, *failed.values()))
+        assert not any("s3cr" in process.log for process in (owner, server, *failed.values()))
 
 
 def test_cache_events_have_token_ids_if_asked_and_clear_after_a_loss(cluster):

@@ -85,12 +85,12 @@ def test_media_are_read_as_before_after_an_overwrite(tmp_path):
 def test_no_vllm_server_starts_from_a_folder_that_has_changed(model):
     plan = LaunchPlan(read_settings({"model": model, "engine": "vllm", "vllm_command": "true"}))
     spec = WorkerSpec("w", "both", "", "", (), "", None, plan.limits, Placement(1))
-    spec = replace(spec, vllm=plan.vllm_spec("both", 1))
+    spec = replace(spec, vllm=plan.engine.server_spec("both", 1))
     check_can_start(spec)
     write_model(model, vocab_size=49200, seed=1)
     with pytest.raises(SetupError, match="has changed since the server started"):
         check_can_start(spec)
-    plan.close()
+    plan.engine.close()
 
 
 def test_a_worker_that_could_not_be_replaced_is_kept(model, tmp_path):

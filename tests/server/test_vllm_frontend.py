@@ -34,11 +34,11 @@ PARTS = "{% for p in messages[0].content %}{{ p.text if p.type == 'text' else 'S
 
 @pytest.fixture
 async def deploy(monkeypatch):
-    deployments = []
+    frontends = []
 
     async def deploy(model, **options):
         settings = read_settings({"model": model, "engine": "vllm", "workers": 0, **options})
-        deployments.append(frontend := Frontend(LaunchPlan(settings)))
+        frontends.append(frontend := Frontend(LaunchPlan(settings)))
         monkeypatch.setattr(frontend.controller.membership, "send", lambda *_: None)
         await frontend.start()
         frontend.open_service()
@@ -47,7 +47,7 @@ async def deploy(monkeypatch):
         return frontend
 
     yield deploy
-    for frontend in deployments:
+    for frontend in frontends:
         frontend.controller.membership.ready.clear()
         await frontend.close()
 
@@ -75,7 +75,7 @@ async def chat(frontend, *parts, **fields):
     request = convert({"messages": [{"role": "user", "content": parts}], **fields}, ChatRequest)
     answer = await frontend.service.start(request)
     frontend.service.release(answer)
-    return answer.job
+    return answer.admitted
 
 
 async def test_the_context_follows_the_workers(deploy, write):
@@ -91,8 +91,8 @@ async def test_the_context_follows_the_workers(deploy, write):
 
 
 async def test_a_picture_travels_as_its_file_and_a_typed_placeholder_stays_text(deploy):
-    job = await chat(await deploy(VLM), PICTURE, "<image>", PICTURE)
-    [[sequence]], [payload] = job.prompts, job.payloads.values()
+    admitted = await chat(await deploy(VLM), PICTURE, "<image>", PICTURE)
+    [[sequence]], [payload] = admitted.prompts, admitted.payloads.values()
     assert msgspec.msgpack.decode(payload, type=File) == File("image", 49190, BYTES)
     token = Tokenizer(find_small_files(VLM)).token_id("<image>")
     spanned = [sequence.prompt[span.start : span.end] for span in sequence.media]
@@ -131,7 +131,7 @@ async def test_what_only_vllm_s_own_frontend_takes_is_refused_with_advice(deploy
 )
 async def test_a_model_with_no_placeholder_takes_text_alone(deploy, write, fields):
     frontend = await deploy(write(**fields), chat_template="{{ messages[0].content }}")
-    assert (await chat(frontend, "Hi")).script.text == "Hi"
+    assert (await chat(frontend, "Hi")).rendered.text == "Hi"
     with pytest.raises(RequestError, match=r"no image.*--passthrough"):
         await chat(frontend, PICTURE)
 

@@ -10,10 +10,9 @@ from baton.cli.chat import chat
 from baton.cli.flags.sources import Command
 from baton.cli.flags.spelling import VllmCommand
 from baton.cli.scale import scale
-from baton.cli.serve import serve
+from baton.cli.serve import serve, worker
 from baton.cli.status import status
 from baton.cli.verify import verify
-from baton.cli.worker import worker
 from baton.errors import SetupError
 
 
@@ -30,7 +29,7 @@ def _options(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
     ] = False,
 ) -> None:
-    """What may come before a command."""
+    """Declares the flags that may come before a command."""
 
 
 def main() -> None:

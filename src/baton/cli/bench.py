@@ -1,4 +1,4 @@
-"""`baton bench`: its flags, and what they ask for."""
+"""`baton bench`: turns its flags into loads, runs them, and prints the report."""
 
 import asyncio
 import importlib.util
@@ -49,7 +49,7 @@ def bench(
     ] = 0.0,
     length_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's lengths.", 0, 100)] = 1.0,
     time_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's times.", 0, 10**6)] = 1.0,
-    seed: Annotated[int, flag(_SHAPE, "Of the Poisson arrival times.", 0)] = 0,
+    seed: Annotated[int, flag(_SHAPE, "Seeds the Poisson arrival times.", 0)] = 0,
     ttft_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
     gap_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
     json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
@@ -127,7 +127,7 @@ def _numbers(name: str, text: str | None, kind: type[float]) -> list[float]:
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Before the run, so that its results are not lost after it."""
+    """Checks the output files before the run, so that a bad path does not lose the results."""
     for path in filter(None, (json, plot)):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise SetupError(f"cannot write {path}")

@@ -1,4 +1,4 @@
-"""A conversation in the terminal."""
+"""The loop of `baton chat`: reads messages, and streams the server's answers to the terminal."""
 
 import asyncio
 import contextlib

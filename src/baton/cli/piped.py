@@ -36,7 +36,7 @@ def read_piped() -> str:
 
 
 def _is_in_pipeline() -> bool:
-    """Whether stdin is the `|` of a shell, whose writer is worth waiting for however slow it is.
+    """Whether stdin comes from a shell's `|`. Such a writer is waited for, however slow it is.
 
     A shell keeps neither end of such a pipe. A parent that passes on its own stdin, or that opened
     a pipe and may never write to it, still holds an end.

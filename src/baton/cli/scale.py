@@ -20,7 +20,7 @@ def scale(
     url: ServerUrl = DEFAULT_URL,
     api_key: ServerKey = None,
 ) -> None:
-    """Resize a running server's pools. One that is not named keeps its size."""
+    """Resize a running server's pools. A pool that is not named keeps its size."""
     from baton.bench.client import Client, ClientError
     from baton.verify import pools
 

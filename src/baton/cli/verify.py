@@ -5,44 +5,37 @@ import shlex
 import signal
 import sys
 from collections.abc import Awaitable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from baton.cli.common import flag
+from baton.cli.flags.settings import setting_flags
 from baton.config.vllm_flags import spell
 from baton.errors import SetupError
-from baton.protocol.workers import BackendName, Transfer
+from baton.protocol.workers import BackendName
 
 if TYPE_CHECKING:
     from baton.verify.findings import Findings
 
 _RUN, _SERVE = "The run", "As for baton serve"
+_MODEL_FLAGS = ("revision", "chat_template", "quantization", "cache_dir")
+_WORKER_FLAGS = ("transfer", "step_tokens", "max_num_seqs", "worker_timeout", "cpus")
 
 
+@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, topic=_SERVE)
 def verify(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
     seconds: Annotated[
-        int, flag(_RUN, "How long to make faults. There is at least one of each kind.", 1)
+        int, flag(_RUN, "How long to inject faults. There is at least one of each kind.", 1)
     ] = 35,
-    seed: Annotated[int, flag(_RUN, "Of the requests, the faults and the disconnects.", 0)] = 0,
-    revision: Annotated[str | None, flag(_SERVE, "A branch, tag or commit on the hub.")] = None,
-    chat_template: Annotated[str | None, flag(_SERVE, "A Jinja file or text.")] = None,
+    seed: Annotated[int, flag(_RUN, "Seeds the requests, faults and disconnects.", 0)] = 0,
     backend: Annotated[
-        BackendName, flag(_SERVE, "Only native promises the same bits, which this compares.")
+        BackendName, flag(_SERVE, "Must be native: only its answers are the same bit for bit.")
     ] = "native",
-    quantization: Annotated[str | None, flag(_SERVE, "none or int8.", shape="NAME")] = None,
-    transfer: Annotated[Transfer | None, flag(_SERVE, "How KV pages move.")] = None,
     kv_tokens: Annotated[str, flag(_SERVE, "Each worker's KV capacity.", shape="N")] = "8192",
-    step_tokens: Annotated[str | None, flag(_SERVE, "A step's token budget.", shape="N")] = None,
-    max_num_seqs: Annotated[int | None, flag(_SERVE, "Sequences that run at once.", 1)] = None,
-    worker_timeout: Annotated[
-        float | None, flag(_SERVE, "A frozen worker is replaced within this.", shape="SECONDS")
-    ] = None,
-    cpus: Annotated[str | None, flag(_SERVE, "CPUs for the workers, such as 0-3,8.")] = None,
-    cache_dir: Annotated[Path | None, flag(_SERVE, "Where packed weights are kept.")] = None,
+    **_: Any,
 ) -> None:
     """Check that answers survive faults. It kills, freezes and drains its own workers."""
     from rich.console import Console
@@ -74,7 +67,7 @@ def verify(
         bar = progress.add_task("", total=1)
 
         def show(text: str, share: float | None) -> None:
-            # A bar that is full would stop its clock.
+            # rich stops the clock of a full bar.
             progress.update(bar, description=text, completed=min(share or 0, 0.99))
 
         try:
@@ -90,7 +83,7 @@ def verify(
 
 
 async def _until_signal(work: Awaitable["Findings"]) -> "Findings":
-    """Signals go through the loop, so that a second one cannot cut the clearing up short."""
+    """Handles signals on the event loop, so that a second signal cannot interrupt the cleanup."""
     task = asyncio.ensure_future(work)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup

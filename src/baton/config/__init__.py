@@ -1,1 +1,1 @@
-"""The operator's settings, and the checks on them."""
+"""Declares the settings (groups.py), reads them (options.py) and checks them (settings.py)."""

@@ -1,4 +1,4 @@
-"""Where the HTTP, control and data ports listen, and the token that the last two ask for."""
+"""Chooses the addresses to listen on, and the token that guards the control and data ports."""
 
 import contextlib
 import ipaddress
@@ -34,7 +34,7 @@ class Network(NamedTuple):
 
 
 def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    """The HTTP port. Only one user's processes can share it; the kernel deals connections out."""
+    """Opens the HTTP port. If `shared`, the kernel balances it among one user's processes."""
     try:
         return open_listener(host, port, reuse_port=shared)
     except OSError as error:
@@ -45,14 +45,14 @@ def choose_network(settings: Settings) -> Network:
     url, token = settings.join or settings.cluster, settings.cluster_token
     everywhere = settings.host in (ANY_IPV4, ANY_IPV6) and not settings.join
     if settings.launcher == "ray" and not (token or url):
-        token = secrets.token_hex(16)  # it goes to other hosts, so it is not the user's lasting one
+        token = secrets.token_hex(16)  # Ray sends it to other hosts, so never the stored token
         if not settings.advertise_host:
             return Network(token)
     if not (token or url or settings.advertise_host):
-        token = _own_token(settings.cache_dir)
+        token = _stored_token(settings.cache_dir)
         return Network(token, "::1", "::1", ipv6=True) if settings.host == "::1" else Network(token)
     host = settings.advertise_host
-    if url and not host:  # the URL's name may not exist until its server has started
+    if url and not host:  # the URL's host name may not resolve until its server has started
         host = address_towards(urlsplit(url).hostname or "") or _main_address()
     if not host or (is_loopback(host) and token and not (settings.advertise_host or settings.join)):
         host = _main_address() if everywhere else settings.host
@@ -63,9 +63,9 @@ def choose_network(settings: Settings) -> Network:
                 f"other hosts would reach this one at {host}, which needs a cluster token: give "
                 "every host the same --cluster-token, or set BATON_CLUSTER_TOKEN"
             )
-        token, everywhere = _own_token(settings.cache_dir), False
+        token, everywhere = _stored_token(settings.cache_dir), False
     elif host not in ("localhost", address) and is_loopback(host):
-        everywhere, address = True, None  # a host's own name is often loopback to itself alone
+        everywhere, address = True, None  # a host's name often resolves to loopback only locally
     ipv6 = ":" in (address or _main_address())
     wildcard = ANY_IPV6 if ipv6 or settings.host == ANY_IPV6 else ANY_IPV4
     own = None if everywhere else own_address(host)
@@ -73,7 +73,7 @@ def choose_network(settings: Settings) -> Network:
 
 
 def _main_address() -> str:
-    """That of an interface with a default route, or else of any. IPv4 comes first in each case."""
+    """This host's address. Prefers an interface with a default route, and then IPv4."""
     routed = _default_routes()
     found = [
         ((each.family, name) not in routed, each.family == socket.AF_INET6, each.address)
@@ -90,7 +90,7 @@ def _is_for_other_hosts(text: str) -> bool:
 
 
 def _default_routes() -> set[tuple[socket.AddressFamily, str]]:
-    """The family and interface of each."""
+    """The address family and interface of each default route."""
     routes = set()
     with contextlib.suppress(OSError):
         for name, target, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
@@ -103,15 +103,15 @@ def _default_routes() -> set[tuple[socket.AddressFamily, str]]:
 
 
 def own_address(host: str) -> str | None:
-    """None if it is not this machine's, as behind NAT."""
+    """The address of `host` if this machine can bind it. None if it cannot, as behind NAT."""
     with contextlib.suppress(OSError, UnicodeError), socket.socket(family_of(host)) as probe:
         probe.bind((host, 0))
         return str(probe.getsockname()[0])
     return None
 
 
-def _own_token(cache_dir: Path) -> str:
-    """One that only this user can read, so that on loopback none has to be given."""
+def _stored_token(cache_dir: Path) -> str:
+    """A token in a file that only this user can read, so that none need be given on loopback."""
     path, token = cache_dir / "cluster-token", secrets.token_hex(16)
     draft = path.with_name(f"cluster-token.{secrets.token_hex(8)}")
     with contextlib.suppress(OSError, UnicodeError):

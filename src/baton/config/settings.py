@@ -1,134 +1,50 @@
-"""What an operator can choose. docs/serving.md describes each setting."""
+"""`Settings`: all the groups as one flat object, with checks and derived values."""
 
 import contextlib
 import ipaddress
-import os
 import re
 import sys
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import Meta
 
-from baton.config import vllm_settings
-from baton.config.slices import read_slices
+from baton.config.groups import MAX_WORKERS, JoinGroup, ServeGroups, SharedGroups
+from baton.config.groups import default_cache_dir as default_cache_dir
+from baton.config.slices import WorkerShape, read_slices
 from baton.errors import SetupError
 from baton.media.limits import Limits
 from baton.protocol.credentials import MIN_TOKEN_LENGTH
-from baton.protocol.media import Modality
-from baton.protocol.model import EngineName, Quantization
-from baton.protocol.workers import BackendName, LogFormat, Role, RouterName, Split, Transfer
-from baton.text.chat_format import CallFormat, ReasoningFormat
+from baton.protocol.workers import BackendName, Role
 
-MAX_WORKERS = 256
-# A GPU reads a prompt in steps of fewer tokens at a fraction of its speed.
+# With fewer tokens in a step, a GPU prefills at a fraction of its speed.
 GPU_STEP_TOKENS = 2048
-
-LauncherName = Literal["process", "thread", "ray"]
-PlacementName = Literal["strict", "fill", "span"]
+# The setting that sizes each pool, in the order of the stages.
+POOL_SIZES: dict[Role, str] = {
+    "encode": "encode",
+    "prefill": "prefill",
+    "both": "workers",
+    "decode": "decode",
+}
 _BROKERS = ("nats", "tls")
-_Pool = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
-_Count = Annotated[int, Meta(ge=1)]
-_Time = Annotated[float, Meta(gt=0, le=1e9)]
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(JoinGroup, SharedGroups, ServeGroups):
+    """Make one from a user's input with `options.read_settings`, which checks more."""
+
     model: str
-    revision: str | None = None
-    served_model_name: tuple[str, ...] = ()
-    chat_template: str | None = None
-    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    generation_config: Literal["auto", "vllm"] = "auto"
-    override_generation_config: dict[str, Any] = field(default_factory=dict)
-    tool_call_parser: CallFormat = "auto"
-    reasoning_parser: ReasoningFormat = "auto"
-    allowed_media_domains: tuple[str, ...] = ()
-    allowed_local_media_path: str | None = None
-    limit_mm_per_prompt: dict[Modality, Annotated[int, Meta(ge=0)]] = field(default_factory=dict)
-    media_limits: dict[str, Annotated[float, Meta(ge=0, le=1e15)]] = field(default_factory=dict)
-    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
-    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=1e6)] = 0.5
-    mm_processor_timeout: _Time = 120.0
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    allowed_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()
-    enable_log_requests: bool = False
-    log_format: LogFormat = "text"
-    otlp_traces_endpoint: str | None = field(default=None, repr=False)
-    kv_events: str | None = None
-    kv_events_replay: str | None = None
-    kv_events_topic: str = ""
-    host: str = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
-    workers: _Pool | None = None
-    encode: _Pool = 0
-    prefill: _Pool = 0
-    decode: _Pool = 0
-    prefill_slices: str | None = None
-    decode_slices: str | None = None
-    backend: BackendName | None = None
-    prefill_backend: BackendName | None = None
-    decode_backend: BackendName | None = None
-    allow_mixed: bool = False
-    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
-    engine: EngineName = "baton"
-    vllm_command: str = "vllm"
-    vllm_args: tuple[str, ...] = field(default=(), repr=False)
-    encode_args: str = field(default="", repr=False)
-    prefill_args: str = field(default="", repr=False)
-    decode_args: str = field(default="", repr=False)
-    encoder_cache_dir: str | None = None
-    passthrough: bool = False
-    url: str | None = field(default=None, repr=False)  # only for `baton worker`, as is the next
-    vllm_events: str | None = None
-    launcher: LauncherName = "process"
-    placement: PlacementName = "strict"
-    worker_cpus: _Count | None = None
-    worker_gpus: Annotated[int, Meta(ge=0)] = 0
-    autoscale: str | None = None
-    join: str | None = field(default=None, repr=False)  # only for `baton worker`
-    cluster: str | None = field(default=None, repr=False)
-    namespace: str = "default"
-    nats_options: dict[str, Any] = field(default_factory=dict, repr=False)
-    prefill_queue: bool = False
-    cluster_token: str | None = field(default=None, repr=False)
-    cluster_port: Annotated[int, Meta(ge=0, le=65535)] = 0
-    data_ports: str | None = None
-    advertise_host: str | None = None
-    min_workers: str | int = 0
-    api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
-    router: RouterName = "kv"
-    split: Split = "auto"
-    ttft_target: _Time | None = None  # in ms
-    gap_target: _Time | None = None  # in ms
-    worker_timeout: Annotated[float, Meta(ge=0.1, le=1e9)] = 5.0
-    shutdown_timeout: Annotated[float, Meta(ge=0, le=1e9)] = 25.0
-    lend_cores: bool = True
-    transfer: Transfer | None = None
-    quantization: Quantization = "none"
-    step_tokens: _Count = 256
-    kv_tokens: _Count | None = None
-    max_model_len: Annotated[int, Meta(ge=2)] | None = None
-    max_num_seqs: _Count = 256
-    max_num_queued_reqs: _Count = 1024
-    max_num_queued_tokens: _Count = 1 << 21
-    max_queue_seconds: _Time | None = 600.0
-    mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6)] = 0.5
-    cpus: str | None = None
-    cache_dir: Path = field(default_factory=default_cache_dir)
-    # The names of those that were spelt out, even if with the default's value.
+    vllm_args: tuple[str, ...] = field(default=(), repr=False)  # the arguments after `--`
+    # The names of the settings that the user gave, even if with the default value.
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        self._take_pools_from_slices()
+        for role in ("prefill", "decode"):
+            if sizes := self.slices(role):
+                object.__setattr__(self, role, len(sizes))
         object.__setattr__(self, "host", _plain_host(self.host))
         if self.advertise_host:
             object.__setattr__(self, "advertise_host", _plain_host(self.advertise_host))
@@ -149,14 +65,9 @@ class Settings:
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
-        vllm_settings.check(self)
+        # Each of these properties parses a setting, and raises if it is malformed.
         _ = self.limits_on_media, self.fewest_workers, self.worker_range, self.data_port_range
         self.check_data_ports(max(len(self.roles), self.encode + (self.worker_range or (0, 0))[1]))
-
-    def _take_pools_from_slices(self) -> None:
-        for role in ("prefill", "decode"):
-            if sizes := self.slices(role):
-                object.__setattr__(self, role, len(sizes))
 
     def asked_backend(self, role: Role) -> BackendName | None:
         pools = {"prefill": self.prefill_backend, "decode": self.decode_backend}
@@ -167,12 +78,17 @@ class Settings:
         return "torch" in (self.backend, self.prefill_backend, self.decode_backend)
 
     def slices(self, role: Role) -> tuple[int, ...]:
-        """The size of each of a pool's first workers, if they were given."""
-        if role == "prefill" and self.prefill_slices is not None:
-            return read_slices(role, self.prefill_slices, self.prefill)
-        if role == "decode" and self.decode_slices is not None:
-            return read_slices(role, self.decode_slices, self.decode)
-        return ()
+        """The number of ranks of each of a pool's first workers. Empty if none were given."""
+        text = {"prefill": self.prefill_slices, "decode": self.decode_slices}.get(role)
+        return () if text is None else read_slices(role, text, getattr(self, role))
+
+    def initial_shapes(self, default_ranks: Callable[[Role], int]) -> list[WorkerShape]:
+        """The role and size of each worker that is started at launch."""
+        return [
+            WorkerShape(role, ranks)
+            for role, count in Counter(self.roles).items()
+            for ranks in self.slices(role) or [default_ranks(role)] * count
+        ]
 
     def _check_cluster(self) -> None:
         _check_url("--join", self.join, ("http", "https", *_BROKERS))
@@ -199,7 +115,7 @@ class Settings:
 
     @property
     def fewest_workers(self) -> dict[str, int]:
-        """By role, or under `any`."""
+        """--min-workers, by role. A bare number is under the key `any`."""
         fewest = {}
         for part in str(self.min_workers).split(","):
             found = re.fullmatch(r"(?:(encode|prefill|decode|both)[=:])?(\d{1,6})", part.strip())
@@ -210,7 +126,7 @@ class Settings:
 
     @property
     def worker_range(self) -> tuple[int, int] | None:
-        """What --autoscale allows."""
+        """The fewest and the most workers that --autoscale allows."""
         if self.autoscale is None:
             return None
         found = re.fullmatch(r"(\d{1,6}):(\d{1,6})", self.autoscale)
@@ -229,7 +145,7 @@ class Settings:
         return int(found[1]), int(found[2] or found[1])
 
     def check_data_ports(self, workers: int) -> None:
-        """Raises if so many workers would not each find a port. Ray's may be on several hosts."""
+        """Raises if --data-ports has too few ports. Under Ray, workers may not share a host."""
         if (ports := self.data_port_range) and self.launcher != "ray" and self.transfer != "shm":
             count = ports[1] - ports[0] + 1
             if count < workers:
@@ -278,19 +194,15 @@ class Settings:
 
     @property
     def roles(self) -> list[Role]:
-        """In the order of the stages. The first workers get any cores that are left over."""
-        both = int(not self.prefill and not self.decode) if self.workers is None else self.workers
-        pools: dict[Role, int] = {
-            "encode": self.encode,
-            "prefill": self.prefill,
-            "both": both,
-            "decode": self.decode,
-        }
-        return [role for role, count in pools.items() for _ in range(count)]
+        """The role of each worker that is started at launch. Leftover cores go to the first."""
+        sizes = {role: getattr(self, name) for role, name in POOL_SIZES.items()}
+        if self.workers is None:
+            sizes["both"] = int(not self.prefill and not self.decode)
+        return list(Counter(sizes).elements())
 
 
 def _plain_host(host: str) -> str:
-    """An IPv6 address loses its brackets, and gets its shortest spelling."""
+    """Gives an IPv6 address in its shortest form, without brackets. Other hosts are unchanged."""
     with contextlib.suppress(ValueError):
         return str(ipaddress.IPv6Address(host.removeprefix("[").removesuffix("]")))
     return host

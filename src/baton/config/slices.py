@@ -2,35 +2,20 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from baton.errors import SetupError
 from baton.protocol.workers import Role
-
-if TYPE_CHECKING:
-    from baton.config.settings import Settings
 
 MAX_RANKS = 1024
 _SHAPE = re.compile(r"\d{1,4}(x\d{1,4}){0,2}", re.ASCII)
 
 
 class WorkerShape(NamedTuple):
-    """A place in a pool that is to be filled."""
+    """The role and size of a worker that is to be started."""
 
     role: Role
     ranks: int
-
-
-def initial_shapes(
-    settings: "Settings", default_ranks: Callable[[Role], int] = lambda _: 1
-) -> list[WorkerShape]:
-    return [
-        WorkerShape(role, ranks)
-        for role, count in Counter(settings.roles).items()
-        for ranks in settings.slices(role) or [default_ranks(role)] * count
-    ]
 
 
 def read_slices(pool: str, text: str, workers: int) -> tuple[int, ...]:

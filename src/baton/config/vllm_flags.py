@@ -1,8 +1,8 @@
 """What vLLM's flags mean here, for `baton serve` and for `LLM(...)` alike.
 
-A flag is renamed, has no effect, or is accepted only with the values that describe what Baton does
-anyway. One that is not listed is refused, so nothing is ever ignored in silence. Under
-`--engine vllm` only those are taken that mean the same to both, and the rest go after `--`.
+Each listed flag is renamed, has no effect, or is accepted only with values that describe what Baton
+does anyway. An unlisted flag is refused, so nothing is ignored in silence. With `--engine vllm`,
+Baton takes only the flags that mean the same to both programs, and the rest go after `--`.
 """
 
 import contextlib
@@ -126,17 +126,17 @@ SHORT = {
     "-O": "optimization_level",
 }
 
-# vLLM's values for settings that Baton has too.
+# For settings that both programs have: vLLM's values, and what Baton calls them.
 _VALUES: dict[str, dict[str, str | None]] = {
     "launcher": {"mp": "process", "uni": "thread"},
     "max_model_len": {"auto": None, "-1": None},
     "reasoning_parser": {"deepseek_r1": "think", "qwen3": "think"},
     "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_json": "hermes"},
 }
-AFTER = "put it after `--` (in Python, in vllm_args)"
-# Under `--engine vllm`, these are left to the servers.
-SERVERS_OWN = {*RULES, "quantization", "gpu_memory_utilization"}
-SERVERS_OWN -= {"max_num_batched_tokens", "kv_events_config"}
+PUT_AFTER = "put it after `--` (in Python, in vllm_args)"
+# With `--engine vllm`, Baton refuses these, and they must be given to the servers.
+LEFT_TO_VLLM = {*RULES, "quantization", "gpu_memory_utilization"}
+LEFT_TO_VLLM -= {"max_num_batched_tokens", "kv_events_config"}
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 
 
@@ -157,12 +157,12 @@ def spell(name: str) -> str:
 
 
 def translate(options: dict[str, Any]) -> dict[str, Any]:
-    """The same options in Baton's terms. None means absent."""
+    """Gives the options Baton's names and values. An option whose value is None is left out."""
     ours: dict[str, Any] = {}
-    idle: list[str] = []
+    ignored: list[str] = []
     if (config := options.get("kv_events_config")) is not None:
         options = options | {"kv_events_config": None}
-        for name, value in _kv_events(config, idle).items():
+        for name, value in _kv_events(config, ignored).items():
             if options.get(name) is not None:
                 raise SetupError(f"give only one of {spell(name)} and --kv-events-config")
             options[name] = value
@@ -179,38 +179,42 @@ def translate(options: dict[str, Any]) -> dict[str, Any]:
         if rule.setting:
             ours[rule.setting] = _value(rule.setting, value)
         elif rule.only is None:
-            idle.append(spell(name) + (f" ({rule.advice})" if rule.advice else ""))
-        elif _read(value) in rule.only:
-            idle.append(spell(name))
+            ignored.append(spell(name) + (f" ({rule.advice})" if rule.advice else ""))
+        elif _decode_json(value) in rule.only:
+            ignored.append(spell(name))
         else:
             raise refusal(name, value)
-    if idle:
-        log.warning("these have no effect in Baton: %s", ", ".join(idle))
+    if ignored:
+        log.warning("these have no effect in Baton: %s", ", ".join(ignored))
     return {name: value for name, value in ours.items() if value is not None}
 
 
 def refusal(name: str, value: object = None) -> SetupError:
     rule = RULES[name]
     given = spell(f"no_{name}" if value is False else name)
-    if rule.only and not rule.switch:  # the value of any other might be a secret
+    if rule.only and not rule.switch:  # other flags' values may be secrets
         given += f" {value}"
     return SetupError(f"{given} is not supported; {rule.advice}")
 
 
 def misplaced(flag: str) -> SetupError:
-    return SetupError(f"with --engine vllm, Baton does not take {flag}; if it is vLLM's, {AFTER}")
+    return SetupError(
+        f"with --engine vllm, Baton does not take {flag}; if it is vLLM's, {PUT_AFTER}"
+    )
 
 
-def _kv_events(given: object, idle: list[str]) -> dict[str, str | None]:
+def _kv_events(given: object, ignored: list[str]) -> dict[str, str | None]:
     try:
-        config = msgspec.convert(_read(given), _KvEventsConfig, strict=False)
+        config = msgspec.convert(_decode_json(given), _KvEventsConfig, strict=False)
     except msgspec.ValidationError as error:
         raise SetupError(f"--kv-events-config: {error}") from None
     if not config.enable_kv_cache_events or config.publisher == "null":
-        idle.append("--kv-events-config (it needs enable_kv_cache_events, and the zmq publisher)")
+        ignored.append(
+            "--kv-events-config (it needs enable_kv_cache_events, and the zmq publisher)"
+        )
         return {}
     sizes = ("buffer_steps", "hwm", "max_queue_size")
-    idle += [f"--kv-events-config.{name}" for name in sizes if getattr(config, name) is not None]
+    ignored += [f"--kv-events-config.{name}" for name in sizes if getattr(config, name) is not None]
     endpoint = config.endpoint or "5557"
     # vLLM binds a wildcard, and connects to any other TCP address.
     connects = endpoint.startswith("tcp://") and "*" not in endpoint and "::" not in endpoint
@@ -221,7 +225,7 @@ def _kv_events(given: object, idle: list[str]) -> dict[str, str | None]:
     }
 
 
-def _read(value: object) -> object:
+def _decode_json(value: object) -> object:
     with contextlib.suppress(msgspec.DecodeError, UnicodeError):
         return msgspec.json.decode(value) if isinstance(value, str) else value
     return value

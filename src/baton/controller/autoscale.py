@@ -1,18 +1,15 @@
-"""`--autoscale`: shows the planner the crew, and makes the changes that it asks for."""
+"""`--autoscale`: reports workers and demand to the planner, and applies its changes."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from baton.controller.controller import Controller
 from baton.errors import RequestError, SetupError
 from baton.protocol.workers import Role
 from baton.router.scaling.demand import measure
 from baton.router.scaling.planner import Assign, Change, Pace, Planner, Start, Stop, Worker
-
-if TYPE_CHECKING:
-    from baton.controller.controller import Controller
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +17,13 @@ PACE = Pace()
 
 
 class Autoscaler:
-    def __init__(self, controller: "Controller") -> None:
+    def __init__(self, controller: Controller) -> None:
         settings = controller.plan.settings
         assert settings.worker_range
         self._controller = controller
         self._planner = Planner(*settings.worker_range, settings.split, PACE)
         self._ttft_target = settings.ttft_seconds
-        self._refused = False  # the last change of size was, and the log has said so
+        self._refused = False  # the last resize was refused, and that has been logged
 
     async def run(self) -> None:
         controller = self._controller
@@ -50,7 +47,7 @@ class Autoscaler:
 
     async def _attempt(self, change: Change) -> None:
         try:
-            done = await self._make(change)
+            done = await self._apply(change)
         except (RequestError, SetupError, OSError) as error:
             self._planner.refused(time.monotonic())
             if not self._refused:
@@ -62,8 +59,8 @@ class Autoscaler:
             self._refused &= isinstance(change, Assign)
             log.info("autoscale: %s, because %s", done, change.why)
 
-    async def _make(self, change: Change) -> str:
-        """Returns what was done, in words."""
+    async def _apply(self, change: Change) -> str:
+        """Applies the change, and describes it for the log."""
         match change:
             case Assign(workers, role):
                 for worker in workers:

@@ -1,7 +1,7 @@
-"""The workers that one process knows: those that it starts and keeps, and those that join it.
+"""`Controller`: tracks the workers that this process starts (and so owns), and those that join it.
 
-`baton serve` and `baton worker` each have one. Its router is a frontend to every worker. In
-`baton worker` that gets no requests, and serves to watch over the workers and to drain them.
+`baton serve` and `baton worker` each have one, with a router that is connected to every worker.
+In `baton worker` that router gets no requests, and only monitors and drains the workers.
 """
 
 import asyncio
@@ -12,19 +12,17 @@ import secrets
 import socket
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
-from functools import partial
 from typing import Any
 
 from baton.addresses import ANY_IPV4, ANY_IPV6, split_address, zmq_endpoint
-from baton.cluster.discovery import Polling
 from baton.cluster.launch.launcher import Launcher
 from baton.cluster.launch.processes import WORKER_COMMAND, ProcessLauncher
 from baton.cluster.launch.supervisor import Supervisor
 from baton.cluster.launch.threads import ThreadLauncher
 from baton.config.vllm_settings import MEDIA_DOMAINS_ADVICE
-from baton.controller import status as roster
 from baton.controller.plan.plan import LaunchPlan
 from baton.controller.pools import Pools
+from baton.controller.status import log_line, status_of
 from baton.errors import RequestError, SetupError
 from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest, join_request
 from baton.protocol.messages import AttachFrontends
@@ -51,38 +49,26 @@ class Controller(Observer):
         )
         self.dispatcher = Dispatcher(plan.network.token, policy, settings.worker_timeout)
         self.membership = self.dispatcher.membership
-        self.membership.expected = plan.fingerprint
-        self.membership.arithmetic = plan.arithmetic
+        self.membership.expected = plan.engine.fingerprint
+        self.membership.arithmetic = plan.engine.arithmetic
         self.membership.allows_mixed = settings.allow_mixed
-        # Workers that other frontends may meet need ids that no other host's have.
+        # Workers that may serve other frontends need ids that are unique across hosts.
         is_shared = settings.join or settings.cluster
         prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
-        self._refusers: set[str] = set()  # their addresses
+        self._refusers: set[str] = set()  # addresses of frontends that have refused our workers
         self._tasks: list[asyncio.Task[None]] = []
         self._launcher = self._choose_launcher()
         self.supervisor = Supervisor(self._launcher, self.membership, prefix)
         self.pools = Pools(plan, self.dispatcher, self.supervisor)
         self.dispatcher.observers += [self.pools, self]
         self.came_up = False
-        self._frontends: dict[str, list[FrontendAddress]] = {}  # by who told of them
+        self._frontends: dict[str, list[FrontendAddress]] = {}  # by the source that listed them
         self._failure: BaseException | None = None
 
     async def start(self) -> None:
-        settings = self.plan.settings
         self.keep_running(self.dispatcher.watch())
-        if settings.cluster_port:
-            self.offer()  # a port that is taken is an error now, and not when somebody joins
-        if settings.broker:
-            from baton.controller.nats.broker import Broker
-
-            self.keep_running(Broker(self).run())
-        elif settings.join:
-            polling = Polling(settings.join, self.plan.network.token)
-            self.keep_running(polling.run(partial(self.introduce, "join")))
-        if settings.autoscale:
-            from baton.controller.autoscale import Autoscaler
-
-            self.keep_running(Autoscaler(self).run())
+        if self.plan.settings.cluster_port:
+            self.offer()  # if the port is taken, fail now and not when a worker joins
         await self.pools.start()
 
     async def close(self) -> None:
@@ -93,10 +79,10 @@ class Controller(Observer):
         await asyncio.gather(self.supervisor.close(), *self._tasks, return_exceptions=True)
         self.pools.close()
         await self._launcher.close()
-        self.plan.close()
+        self.plan.engine.close()
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
-        """Until `close`. If it raises, so do `come_up` and `watch`."""
+        """Runs `work` until `close`. If it raises, `come_up` and `watch` raise its error."""
         self._tasks.append(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
 
@@ -131,7 +117,7 @@ class Controller(Observer):
         return Invitation(frontends)
 
     def introduce(self, source: str, frontends: list[FrontendAddress]) -> None:
-        """Has its own workers serve these too, in place of those that `source` gave before."""
+        """Tells our workers to serve these frontends too. Replaces the last list from `source`."""
         others = [each for each in frontends if each.name != self.membership.incarnation]
         if self._frontends.get(source, []) != others:
             self._frontends[source] = others
@@ -168,14 +154,12 @@ class Controller(Observer):
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         """Returns when every worker is ready, and raises if one cannot be.
 
-        `waiting` is told now and then who has yet to join.
+        `waiting` is called now and then with a description of the workers that have yet to join.
         """
         told, loop = ("", 0.0), asyncio.get_running_loop()
         while not self.supervisor.failures:
             awaited = self.awaited()
-            if not awaited and all(
-                s.spec.id in self.membership.ready for s in self.supervisor.children
-            ):
+            if not awaited and not self.starting_roles():
                 self.came_up = True
                 return
             if awaited and (awaited != told[0] or loop.time() - told[1] >= _REMINDER_SECONDS):
@@ -184,8 +168,13 @@ class Controller(Observer):
             await self._next_change(_REMINDER_SECONDS)
         raise self.supervisor.failures[-1]
 
+    def starting_roles(self) -> list[Role]:
+        """The role of each of our own workers that is not ready yet."""
+        specs = [child.spec for child in self.supervisor.children]
+        return [spec.role for spec in specs if spec.id not in self.membership.ready]
+
     def awaited(self) -> str:
-        """Who is missing besides its own workers, in words."""
+        """Describes the workers that must still join from elsewhere. Empty if there are none."""
         settings, workers = self.plan.settings, self.dispatcher.router.workers
         roles = {child.spec.id: child.spec.role for child in self.supervisor.children}
         roles |= {name: worker.role for name, worker in workers.items()}
@@ -199,7 +188,7 @@ class Controller(Observer):
     async def watch(self) -> None:
         """Raises when no worker is left and none is starting.
 
-        In `baton worker` it returns once all have been drained.
+        In `baton worker`, returns once all workers have been drained.
         """
         while self.supervisor.children or self.membership.ready or not self.supervisor.failures:
             if self.plan.settings.join and self.pools.is_empty:
@@ -208,7 +197,10 @@ class Controller(Observer):
         raise self.supervisor.failures[-1]
 
     async def finish(self) -> None:
-        """Takes no more requests, and returns when its own and its guests' are out of its hands."""
+        """Stops accepting requests, and waits for the running ones.
+
+        If other frontends use our workers, drains those workers too.
+        """
         self.pools.closing = True
         self.dispatcher.refuse_more()
         router = self.dispatcher.router
@@ -223,12 +215,15 @@ class Controller(Observer):
         loads, workers = await self.membership.loads(), self.dispatcher.router.workers
         children = {child.spec.id: child for child in self.supervisor.children if not child.vacant}
         names = dict.fromkeys([*children, *(name for name in loads if name in workers)])
-        status = partial(roster.status_of, self.plan, is_local=self._launcher.is_local)
-        return [status(n, children.get(n), workers.get(n), loads.get(n, Load())) for n in names]
+        engine, is_local = self.plan.engine, self._launcher.is_local
+        return [
+            status_of(engine, children.get(n), workers.get(n), loads.get(n, Load()), is_local)
+            for n in names
+        ]
 
     async def log_workers(self) -> None:
         for worker in await self.workers():
-            log.info("%s", roster.in_words(worker))
+            log.info("%s", log_line(worker))
 
     def drain(self, worker: str) -> None:
         roles = self._staying(worker)
@@ -250,9 +245,8 @@ class Controller(Observer):
         log.info("%s now has the role %s", worker, role)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
-        if sizes.get("encode") and (vllm := self.plan.vllm) and not vllm.has_encoder_cache:
-            message = "the servers have no encoder cache; start with --encoder-cache-dir"
-            raise RequestError(message, status=409, param="encode")
+        if sizes.get("encode") and (refusal := self.plan.engine.encoder_refusal):
+            raise RequestError(refusal, status=409, param="encode")
         await self.pools.scale(sizes)
 
     def _staying(self, known: str) -> dict[str, Role]:
@@ -268,13 +262,15 @@ class Controller(Observer):
             case "process":
                 return ProcessLauncher(WORKER_COMMAND)
             case "thread":
-                from baton.worker.worker import Worker  # which no other frontend needs
+                from baton.worker.worker import Worker  # no other launcher needs the engine
 
                 return ThreadLauncher(Worker)
             case "ray":
                 from baton.controller.ray import ray_launcher
 
-                return ray_launcher(self)
+                launcher = ray_launcher(self.plan, self.membership, self.offer)
+                self.keep_running(launcher.run())
+                return launcher
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():

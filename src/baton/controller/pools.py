@@ -1,4 +1,4 @@
-"""The workers that this process starts: their number, roles, cores, devices and memory."""
+"""Sizes the pools of workers that this process starts, and gives them cores, devices and KV."""
 
 import asyncio
 import logging
@@ -13,11 +13,10 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreTable
 from baton.cluster.host.placement import choose_nodes, lend, share_by_rank, share_for_good
 from baton.cluster.launch.supervisor import SupervisedWorker, Supervisor
-from baton.config.settings import MAX_WORKERS
+from baton.config.groups import MAX_WORKERS
 from baton.config.slices import WorkerShape
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
-from baton.models.loading import check_can_start
 from baton.protocol.messages import SetPlacement
 from baton.protocol.workers import BackendName, Placement, Role, WorkerSpec
 from baton.router.dispatcher import Dispatcher, Observer
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class _Need(NamedTuple):
-    """All that decides where a worker is placed."""
+    """The facts about a worker that decide where it is placed."""
 
     ranks: int
     backend: BackendName
@@ -40,26 +39,22 @@ class _Need(NamedTuple):
 class Pools(Observer):
     def __init__(self, plan: LaunchPlan, dispatcher: Dispatcher, supervisor: Supervisor) -> None:
         self.closing = False  # a worker that leaves now is not worth replacing
-        self._plan = plan
+        self._plan, self._engine = plan, plan.engine
         self._dispatcher = dispatcher
         self._membership = dispatcher.membership
         self._supervisor = supervisor
-        settings = plan.settings
-        self._is_local = settings.launcher != "ray"
-        # A server sizes its own KV pool, and cannot be moved to other cores.
-        self._has_servers = settings.engine == "vllm"
-        self._devices = plan.devices
-        self._awaited: list[
-            SupervisedWorker
-        ] = []  # retired seats, whose successors wait for their devices
-        self._board = CoreTable(host.allowed_cpus())
+        self._is_local = plan.settings.launcher != "ray"
+        self._devices = plan.engine.devices
+        # Retired workers whose replacements are waiting for their devices or data port.
+        self._awaited: list[SupervisedWorker] = []
+        self._core_table = CoreTable(host.allowed_cpus())
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._board.close()
+        self._core_table.close()
 
     async def start(self) -> None:
         await self._add(self._plan.initial_shapes, self._plan.limits.pages)
@@ -81,7 +76,7 @@ class Pools(Observer):
             self.retire(child)
 
     async def scale(self, sizes: Mapping[Role, int]) -> None:
-        """Pools that are not named keep their size. It does not wait for workers to come or go."""
+        """Resizes the named pools. Returns without waiting for workers to start or drain."""
         async with self._changing:
             if self.closing:
                 raise RequestError("the server is shutting down", status=503)
@@ -100,28 +95,28 @@ class Pools(Observer):
                 raise RequestError(str(error), status=409) from error
 
     async def _resize(self, fewer: Counter[Role], more: list[Role]) -> None:
-        """If it raises, nothing has changed."""
-        children = [*self._awaited, *sorted(self._staying(), key=self._worth)]
+        """Checks everything first, so that nothing has changed if it raises."""
+        children = [*self._awaited, *sorted(self._staying(), key=self._busyness)]
         surplus = [
             child
             for role, count in fewer.items()
             for child in [each for each in children if each.spec.role == role][:count]
         ]
-        added = [self._next_in(role) for role in more]
-        plan = self._plan
-        kinds = {o: (o.ranks, plan.vllm_spec(*o), plan.backend_of(o.role)) for o in added}
-        # A worker that one pool has too many of fills a place in another, with no reload.
+        added = [self._next_shape(role) for role in more]
+        drafts, kind = {shape: self._draft(shape) for shape in added}, self._engine.worker_kind
+        # A surplus worker moves to a pool that is growing, if it can do so without a restart.
         changed: dict[SupervisedWorker, Role] = {}
         for child in surplus:
-            kind = child.spec.ranks, child.spec.vllm, child.spec.backend
-            suited = [o for o in added if o.role != "encode" and kinds[o] == kind]
-            if suited and child.spec.role != "encode":
+            spec = child.spec
+            alike = [s for s in added if (s.ranks, kind(drafts[s])) == (spec.ranks, kind(spec))]
+            suited = [shape for shape in alike if "encode" not in (shape.role, spec.role)]
+            if suited:
                 added.remove(suited[0])
                 changed[child] = suited[0].role
         pages = self._pages_for(added)
         if added:
             for shape in set(added) if self._is_local else ():
-                check_can_start(self._spec(shape, pages, Placement(1), encodes=False))
+                self._engine.check_can_start(drafts[shape])
             self._allot(list(map(self._need, added)))
             await self._supervisor.reserve([shape.ranks for shape in added])
         for child in surplus:
@@ -134,12 +129,12 @@ class Pools(Observer):
                 self.retire(child)
         await self._add(added, pages)
 
-    def _next_in(self, role: Role) -> WorkerShape:
+    def _next_shape(self, role: Role) -> WorkerShape:
         given = self._plan.settings.slices(role)
-        return WorkerShape(role, given[-1] if given else self._plan.default_ranks(role))
+        return WorkerShape(role, given[-1] if given else self._engine.default_ranks(role))
 
     def joined(self, worker: str) -> None:
-        """What it was started with may have changed while it loaded."""
+        """Sends the worker its role and cores, which may have changed while it was loading."""
         if child := self._supervisor.find(worker):
             self._dispatcher.set_role(worker, child.spec.role)
             self._place(child)
@@ -147,15 +142,15 @@ class Pools(Observer):
                 self._dispatcher.drain(worker)
 
     def leaving(self, worker: str, for_good: bool) -> None:
-        """Its successor starts at once, so that its sequences have somewhere to go."""
+        """Starts a replacement at once, so that the worker's sequences have somewhere to go."""
         if (child := self._supervisor.find(worker)) and not child.retired:
             child.retired = True
             log.info("%s was asked to stop, and is draining", worker)
             if not (self.closing or for_good):
-                self._tasks.add(task := asyncio.create_task(self._succeed(child)))
-                task.add_done_callback(partial(self._succession_ended, worker))
+                self._tasks.add(task := asyncio.create_task(self._replace(child)))
+                task.add_done_callback(partial(self._replacement_ended, worker))
 
-    def _succession_ended(self, worker: str, task: asyncio.Task[None]) -> None:
+    def _replacement_ended(self, worker: str, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             failure = SetupError(f"the successor of {worker} could not start: {error!r}")
@@ -165,8 +160,8 @@ class Pools(Observer):
         if (child := self._supervisor.find(worker)) and child.retired:
             self._share_cores([])
 
-    async def _succeed(self, child: SupervisedWorker) -> None:
-        """Its cores may have gone to the others by now, so they are shared out again."""
+    async def _replace(self, child: SupervisedWorker) -> None:
+        """Starts a replacement. Other workers may have the old cores by now, so it reshares."""
         async with self._changing:
             spec = child.spec
             try:
@@ -189,7 +184,8 @@ class Pools(Observer):
             child for child in children if not child.retired and role in (None, child.spec.role)
         ]
 
-    def _worth(self, child: SupervisedWorker) -> int:
+    def _busyness(self, child: SupervisedWorker) -> int:
+        """The least busy worker is retired first. One that is still starting comes before all."""
         worker = self._dispatcher.router.workers.get(child.spec.id)
         return len(worker.legs) if worker else -1
 
@@ -207,14 +203,14 @@ class Pools(Observer):
         if not self._is_local:
             return self._plan.limits.pages
         held = [child.spec for child in self._staying() if child.spec.role != "encode"]
-        return self._plan.pages_for_more(held, shapes)
+        return self._engine.pages_for_more(held, shapes)
 
     def _need(self, shape: WorkerShape) -> _Need:
-        role, ranks = shape
-        return _Need(ranks, self._plan.backend_of(role), self._plan.uses_devices(role))
+        backend = self._draft(shape).backend
+        return _Need(shape.ranks, backend, self._engine.uses_devices(shape.role))
 
     def _allot(self, needs: list[_Need]) -> list[tuple[str, ...]]:
-        """A worker that is draining has its devices and its data port until it has exited."""
+        """Chooses devices. A draining worker keeps its devices and data port until it exits."""
         children = [*self._supervisor.children, *self._awaited]
         self._plan.settings.check_data_ports(len(children) + len(needs))
         taken = {device for child in children for device in child.spec.placement.devices}
@@ -223,7 +219,7 @@ class Pools(Observer):
     def _placements(self, needs: list[_Need]) -> list[Placement]:
         topology, settings = self._plan.topology, self._plan.settings
         devices = iter(self._allot(needs))
-        # A core that was chosen here might be far from the device, so the kernel chooses.
+        # A worker with devices is not pinned: a core chosen here might be far from its device.
         cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
 
         def unpinned(threads: int) -> Placement:
@@ -231,7 +227,7 @@ class Pools(Observer):
                 threads, cpus, platform=self._devices.platform, devices=next(devices, ())
             )
 
-        if not self._has_servers:
+        if self._engine.can_repin:
             shared = iter(self._share_cores([need for need in needs if not need.has_devices]))
             return [unpinned(need.ranks) if need.has_devices else next(shared) for need in needs]
         held = [child.spec for child in self._staying()]
@@ -251,43 +247,38 @@ class Pools(Observer):
         specs = []
         for shape, placement in zip(shapes, placements, strict=True):
             encodes = shape.role == "encode" or not (others_encode or shape.role == "decode")
-            specs.append(self._spec(shape, pages, placement, encodes=encodes))
+            specs.append(replace(self._draft(shape, pages), placement=placement, encodes=encodes))
         for spec in specs:
             await self._supervisor.start(spec)
 
-    def _spec(
-        self, shape: WorkerShape, pages: int, placement: Placement, *, encodes: bool
-    ) -> WorkerSpec:
+    def _draft(self, shape: WorkerShape, pages: int = 0) -> WorkerSpec:
+        """A new worker's spec, before it has an id or a placement."""
         plan, settings = self._plan, self._plan.settings
-        role, ranks = shape
-        return WorkerSpec(
+        spec = WorkerSpec(
             id="",
-            role=role,
+            role=shape.role,
             folder=str(plan.folder),
             cache_dir=str(settings.cache_dir),
             frontends=(self._membership.address,),
             token=plan.network.token,
             transfer=settings.transfer,
-            limits=plan.limits_of(role, pages),
-            placement=placement,
+            limits=replace(plan.limits, pages=0 if shape.role == "encode" else pages),
+            placement=Placement(1),
             quantization=settings.quantization,
             log_format=settings.log_format,
             log_requests=settings.log_requests,
-            encodes=encodes,
             bind_host=plan.network.bind,
             advertise_host=plan.network.advertise,
             data_ports=settings.data_port_range,
-            ranks=ranks,
-            vllm=plan.vllm_spec(role, ranks),
-            backend=plan.backend_of(role),
+            ranks=shape.ranks,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             exact_pages=settings.kv_tokens is not None,
-            download=plan.download,
         )
+        return self._engine.complete(spec)
 
     def _share_cores(self, coming: list[_Need]) -> list[Placement]:
-        """Places the CPU's workers that stay afresh, and returns what is left for those to come."""
-        if self._has_servers:
+        """Divides the cores anew among the CPU workers. Returns the placements of the new ones."""
+        if not self._engine.can_repin:
             return []
         topology = self._plan.topology
         children = [child for child in self._staying() if not child.spec.placement.devices]
@@ -295,10 +286,10 @@ class Pools(Observer):
         nodes = [child.spec.placement.node for child in children]
         nodes += choose_nodes(topology, nodes, len(coming))
         own = share_by_rank(topology, nodes, [need.ranks for need in needs])
-        board = self._board.path if self._plan.settings.lend_cores else None
-        # Only the native back end marks its cores as busy, or leaves another's in time.
+        table = self._core_table.path if self._plan.settings.lend_cores else None
+        # Only native workers lend cores: no others mark theirs as busy, or return borrowed ones.
         natives = [n for n, need in enumerate(needs) if need.backend == "native"]
-        lent = dict(zip(natives, lend([own[n] for n in natives], board), strict=True))
+        lent = dict(zip(natives, lend([own[n] for n in natives], table), strict=True))
         placements = [lent.get(n, placement) for n, placement in enumerate(own)]
         for child, placement in zip(children, placements, strict=False):
             child.spec = replace(child.spec, placement=placement)
@@ -306,5 +297,5 @@ class Pools(Observer):
         return placements[len(children) :]
 
     def _place(self, child: SupervisedWorker) -> None:
-        if self._is_local and not self._has_servers:
+        if self._is_local and self._engine.can_repin:
             self._membership.send(child.spec.id, [SetPlacement(child.spec.placement)])

@@ -1,12 +1,15 @@
-"""`--launcher ray`: what the frontend asks of Ray, and how a worker settles on the node it gets."""
+"""`--launcher ray`: the frontend's request to Ray, and a worker's setup on the node that it gets.
+
+On a node, this module is the worker's `__main__`.
+"""
 
 import logging
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
@@ -17,20 +20,15 @@ from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host import topology as host
 from baton.cluster.host.devices import Devices, find_devices, wants_cpu
 from baton.cluster.host.placement import place
-from baton.cluster.launch.launcher import Launcher
+from baton.cluster.membership import Membership
 from baton.cluster.ray.launcher import RayLauncher
 from baton.cluster.ray.messages import Job, Share, carried
+from baton.config.groups import default_cache_dir
 from baton.config.network import own_address
-from baton.config.settings import Settings, default_cache_dir
-from baton.controller.plan.backends import check_platform
-from baton.controller.plan.memory import (
-    encoder_bytes,
-    kv_copies,
-    kv_pages,
-    kv_pages_of_share,
-    most_pages,
-    torch_bytes,
-)
+from baton.config.settings import Settings
+from baton.controller.plan import memory
+from baton.controller.plan.backends import backend_of, check_platform
+from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.extras import require_extra
 from baton.models.config import read_config
@@ -38,66 +36,59 @@ from baton.models.hub import find_folder
 from baton.models.loading import outline
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import Safetensors
+from baton.protocol.joining import FrontendAddress
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.worker import main as child
 
-if TYPE_CHECKING:
-    from baton.controller.controller import Controller
-
-log = logging.getLogger("baton.controller.ray")  # this is also a worker's __main__
+log = logging.getLogger("baton.controller.ray")  # on a node, __name__ is __main__
 _snapshots: list[Snapshot] = []  # held for as long as the worker runs
 
 
 class RayWorkerOptions(Struct, frozen=True):
-    """The settings that only a worker's own node can turn into a spec. No secret is among them."""
+    """What a node needs to complete a worker's spec. It is on a command line, so has no secret."""
 
     model: str
     revision: str | None
-    snapshot: str  # its name, which is the same on every node
+    snapshot: str  # the snapshot's name, which is the same on every node
     fingerprint: Fingerprint
     cache_dir: str | None  # None: the node's default
     kv_tokens: int | None
     max_length: int
-    gpu_step_tokens: int | None  # None: torch stays on the CPU
+    gpu_step_tokens: int
+    wants_gpus: bool  # see EnginePlan for these two
+    loads_weights: bool
 
 
-def ray_launcher(controller: "Controller") -> Launcher:
-    plan, settings = controller.plan, controller.plan.settings
-    has_servers = settings.engine == "vllm"
-    if has_servers and settings.placement == "span":
-        raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")
-    if has_servers and settings.worker_gpus:
-        raise SetupError(
-            "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
-            "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
-        )
-    backends = {plan.backend_of(role) for role in ("both", "prefill", "decode")}
-    if len(backends) > 1:
-        raise SetupError(
-            "under Ray all pools have one back end; give --backend, and add other workers with "
-            "`baton worker --join`"
-        )
-    if "torch" in backends and settings.worker_gpus > 1:
-        raise SetupError(
-            "a rank of the torch back end uses one GPU; in place of --worker-gpus, give "
-            "--prefill-slices and --decode-slices"
-        )
-    declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
-    torch_has_gpus = settings.asks_for_torch and not declines_gpus
+def ray_launcher(
+    plan: LaunchPlan, membership: Membership, offer: Callable[[], FrontendAddress]
+) -> RayLauncher:
+    """`offer` opens the control port at --advertise-host. The caller runs the launcher."""
+    settings, engine = plan.settings, plan.engine
+    engine.check_ray()
+
+    def listen(node_address: str) -> str:
+        if settings.advertise_host:
+            return offer().address
+        bind = plan.network.bind
+        if bind not in (ANY_IPV4, ANY_IPV6):
+            bind = _bind_host(node_address)
+        return zmq_endpoint(node_address, membership.listen(bind, settings.cluster_port))
+
+    has_own_cache = settings.cache_dir != default_cache_dir()
     options = RayWorkerOptions(
         model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if settings.local_folder else plan.source.name,
-        snapshot=plan.snapshot.name,
-        fingerprint=plan.fingerprint,
-        cache_dir=None
-        if settings.cache_dir == default_cache_dir()
-        else str(settings.cache_dir.absolute()),
+        revision=None if settings.local_folder else engine.source.name,
+        snapshot=engine.snapshot.name,
+        fingerprint=engine.fingerprint,
+        cache_dir=str(settings.cache_dir.absolute()) if has_own_cache else None,
         kv_tokens=settings.kv_tokens,
         max_length=plan.max_length,
-        gpu_step_tokens=settings.gpu_step_tokens if torch_has_gpus else None,
+        gpu_step_tokens=settings.gpu_step_tokens,
+        wants_gpus=engine.wants_gpus,
+        loads_weights=engine.loads_weights,
     )
     first = [shape.ranks for shape in plan.initial_shapes]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
@@ -109,37 +100,25 @@ def ray_launcher(controller: "Controller") -> Launcher:
         strategy=settings.placement,
         cpus=settings.worker_cpus,
         gpus=settings.worker_gpus,
-        uses_devices=(has_servers or torch_has_gpus) and not wants_cpu(os.environ),
-        has_ranks="torch" in backends,
+        uses_devices=engine.wants_gpus and not wants_cpu(os.environ),
+        has_ranks=backend_of(settings, plan.config, "both") == "torch",
         most_slices=most,
         arguments=["-P", "-m", "baton.controller.ray", msgspec.json.encode(options).decode()],
         environment=carried(os.environ),
     )
-    launcher = RayLauncher(job, first, partial(_listen, controller))
-    controller.keep_running(launcher.run())
-    return launcher
+    return RayLauncher(job, first, listen)
 
 
 def _ray_address() -> str | None:
     address = os.environ.get("RAY_ADDRESS")
     if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
-        address = ray.get_runtime_context().gcs_address  # the caller's, under `LLM`
+        address = ray.get_runtime_context().gcs_address  # the Ray that `LLM`'s caller has started
     if address and "://" in address:
         raise SetupError(
             "RAY_ADDRESS must be the head's HOST:PORT or auto, and not a URL: workers connect to "
             "the frontend, so run it on one of the cluster's nodes"
         )
     return None if address in ("", "local") else address
-
-
-def _listen(controller: "Controller", node_address: str) -> str:
-    settings = controller.plan.settings
-    if settings.advertise_host:
-        return controller.offer().address
-    bind = controller.plan.network.bind
-    if bind not in (ANY_IPV4, ANY_IPV6):
-        bind = _bind_host(node_address)
-    return zmq_endpoint(node_address, controller.membership.listen(bind, settings.cluster_port))
 
 
 def _bind_host(node_address: str) -> str:
@@ -150,12 +129,10 @@ def _cores(topology: host.Topology) -> int:
     return sum(each.threads for each in place(topology, len(topology.nodes)))
 
 
-def settle(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> WorkerSpec:
-    """Runs in the worker's process. Ray only counts CPUs, so there are no cores to pin it to."""
+def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> WorkerSpec:
+    """Completes a spec on the worker's node. Ray only counts CPUs, so the worker is not pinned."""
     threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
-    platform, devices = found = (
-        _devices(share) if spec.vllm or options.gpu_step_tokens else Devices()
-    )
+    platform, devices = found = _devices(share) if options.wants_gpus else Devices()
     spec = replace(
         spec,
         cache_dir=options.cache_dir or str(default_cache_dir()),
@@ -163,12 +140,12 @@ def settle(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> WorkerS
         bind_host=_bind_host(share.address),
         advertise_host=share.address,
     )
-    if spec.vllm:  # which fetches the model, and sizes its KV pool, by itself
+    if not options.loads_weights:
         return spec
     if spec.backend == "torch":
         require_extra("torch", "the torch back end")
         check_platform(found)
-    if devices and options.gpu_step_tokens:
+    if devices:
         spec = replace(spec, limits=replace(spec.limits, step_tokens=options.gpu_step_tokens))
     if spec.transfer == "nixl":
         require_extra("nixl", "--transfer nixl")
@@ -206,9 +183,9 @@ def _devices(share: Share) -> Devices:
 
 
 def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Path) -> int:
-    """It has the same part of the node's memory as of its CPUs, or else one whole context."""
+    """A worker's share of the node's memory is its share of the CPUs, but at least one context."""
     config, checkpoint = read_config(folder), Safetensors(folder)
-    alone = Settings(
+    settings = Settings(
         options.model,
         backend=spec.backend,
         quantization=spec.quantization,
@@ -217,22 +194,22 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
         max_num_seqs=spec.limits.max_num_seqs,
     )
     if spec.placement.devices:
-        return most_pages(alone, config)
+        return memory.most_pages(settings, config)
     taken = int(WEIGHT_BYTES[spec.quantization] * checkpoint.parameters)
     ranks = spec.part.count if spec.part else spec.ranks  # on this node
     if spec.backend == "torch":
-        taken = torch_bytes(checkpoint.parameters * ranks // spec.ranks, ranks, on_cpu=True)
+        taken = memory.torch_bytes(checkpoint.parameters * ranks // spec.ranks, ranks, on_cpu=True)
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
-        taken += encoder_bytes(alone, checkpoint.tower_parameters, cache_bytes)
-    most = kv_pages(alone, config, taken, host.free_memory(), [spec.ranks])
+        taken += memory.encoder_bytes(settings, checkpoint.tower_parameters, cache_bytes)
+    most = memory.kv_pages(settings, config, taken, host.free_memory(), [spec.ranks])
     if options.kv_tokens:
         return most
-    own = kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
-    own //= kv_copies(config, spec.ranks)
+    own = memory.kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
+    own //= memory.kv_copies(config, spec.ranks)
     return min(most, max(own, pages_for(options.max_length)))
 
 
 if __name__ == "__main__":
     _options = msgspec.json.decode(sys.argv[1], type=RayWorkerOptions)
-    child.run(partial(settle, _options, msgspec.json.decode(sys.argv[2], type=Share)))
+    child.run(partial(complete_spec, _options, msgspec.json.decode(sys.argv[2], type=Share)))

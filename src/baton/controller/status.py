@@ -1,64 +1,45 @@
-"""A worker as /cluster and the log show it."""
+"""Describes a worker for `GET /cluster` and for the log."""
 
 import socket
+from typing import Any
 
 from msgspec.structs import asdict
 
 from baton.cluster.launch.supervisor import SupervisedWorker
-from baton.controller.plan.plan import LaunchPlan
+from baton.controller.plan.engine import EnginePlan
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Load, WorkerStatus
 from baton.router.worker_state import WorkerState
 
+_FROM_INFO = ("id", "pid", "host", "backend", "isa", "cpus", "ranks", "devices", "url")
+_FROM_PLACEMENT = ("cpus", "threads", "devices")
+
 
 def status_of(
-    plan: LaunchPlan,
-    name: str,
+    engine: EnginePlan,
     child: SupervisedWorker | None,
     worker: WorkerState | None,
     load: Load,
-    *,
     is_local: bool,
 ) -> WorkerStatus:
-    """It has a seat if this process keeps it, and is a member once it is ready."""
-    placed = child.spec.placement if child and is_local else None
+    """`child` is given if this process started the worker, and `worker` once it is ready."""
+    fields: dict[str, Any] = {"state": "starting", "cpus": (), "threads": 0}
     if worker:
-        info = worker.info
-        return WorkerStatus(
-            id=name,
-            role=child.spec.role if child else worker.role,
-            state="draining" if worker.draining or (child and child.retired) else "ready",
-            pid=info.pid,
-            host=info.host,
-            backend=info.backend,
-            isa=info.isa,
-            cpus=placed.cpus if placed else info.cpus,
-            threads=placed.threads if placed else worker.threads,
-            ranks=child.spec.ranks if child else info.ranks,
-            devices=placed.devices if placed else info.devices,
-            url=info.url,
-            **asdict(load),
-        )
-    assert child
-    backend, isa = plan.label(child.spec)
-    return WorkerStatus(
-        id=name,
-        role=child.spec.role,
-        state="draining" if child.retired else "starting",
-        pid=child.handle.pid,
-        host=socket.gethostname() if is_local else "",
-        backend=backend,
-        isa=isa,
-        cpus=placed.cpus if placed else (),
-        threads=placed.threads if placed else 0,
-        ranks=child.spec.ranks,
-        devices=placed.devices if placed else (),
-        url="",
-        **asdict(load),
-    )
+        fields |= {name: getattr(worker.info, name) for name in _FROM_INFO}
+        fields.update(state="ready", role=worker.role, threads=worker.threads)
+    elif child:
+        fields["backend"], fields["isa"] = engine.label(child.spec)
+        fields.update(pid=child.handle.pid, host=socket.gethostname() if is_local else "")
+    if child:  # the spec is more recent than what the worker has reported
+        fields.update(id=child.spec.id, role=child.spec.role, ranks=child.spec.ranks)
+        if is_local:
+            fields |= {name: getattr(child.spec.placement, name) for name in _FROM_PLACEMENT}
+    if (worker and worker.draining) or (child and child.retired):
+        fields["state"] = "draining"
+    return WorkerStatus(**fields, **asdict(load))
 
 
-def in_words(worker: WorkerStatus) -> str:
+def log_line(worker: WorkerStatus) -> str:
     if worker.url:
         engine = f"vLLM at {worker.url}"
     elif worker.backend == "torch":

@@ -1,6 +1,7 @@
-"""A deployment inside a caller's process, on an event loop and a thread of its own.
+"""Runs a frontend inside the caller's process, on its own thread and event loop.
 
-So it serves any thread or loop, a notebook's included, and a busy caller delays no heartbeat.
+Any thread or loop can therefore call it, including a notebook's, and a busy caller delays no
+heartbeat.
 """
 
 import asyncio
@@ -16,7 +17,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from baton.config.settings import MAX_WORKERS, Settings
+from baton.config.groups import MAX_WORKERS
+from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.llm.runner import Runner
@@ -57,7 +59,7 @@ class Runtime:
             raise
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Ctrl-C cancels the work."""
+        """Runs `work` on the frontend's loop, and waits for it. Ctrl-C cancels it."""
         future = self._submit(work)
         try:
             return future.result()
@@ -75,7 +77,7 @@ class Runtime:
             raise self._refusal() from None
 
     def soon(self, callback: Callable[[], None]) -> None:
-        """Takes no lock and does not wait, so a finaliser may call it."""
+        """Schedules a callback. It takes no lock and does not wait, so a finaliser may call it."""
         with contextlib.suppress(RuntimeError):  # the loop is closed
             self._loop.call_soon_threadsafe(callback)
 
@@ -85,11 +87,11 @@ class Runtime:
     def close(self) -> None:
         self.stop()
         if self._thread.is_alive():
-            self._ended.wait()  # a join that Ctrl-C interrupts would take the thread for dead
+            self._ended.wait()  # if Ctrl-C interrupted `join`, Python would mark the thread dead
             self._thread.join()
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._thread.is_alive():  # which it is not in a fork
+        if self._thread.is_alive():  # in a forked child, it is not
             with self._lock:
                 if self._accepting:
                     return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -101,7 +103,7 @@ class Runtime:
 
     def _main(self, plan: LaunchPlan) -> None:
         try:
-            self._loop.run_until_complete(self._live(plan))
+            self._loop.run_until_complete(self._run_until_stopped(plan))
         except BaseException as error:
             if not self._came_up.done():
                 self._came_up.set_exception(error)
@@ -112,7 +114,7 @@ class Runtime:
             _open.discard(self)
             self._ended.set()
 
-    async def _live(self, plan: LaunchPlan) -> None:
+    async def _run_until_stopped(self, plan: LaunchPlan) -> None:
         self.frontend = Frontend(plan)
         serving = asyncio.create_task(self._serve(plan.settings))
         serving.add_done_callback(lambda _: self._stopping.set())
@@ -143,7 +145,7 @@ class Runtime:
 
 
 def _check_without_http(settings: Settings) -> None:
-    """Workers can find a frontend that has no HTTP port only through a broker."""
+    """Refuses settings that need an HTTP port. Without one, workers join only via a broker."""
     if settings.api_server_count > 1:
         raise SetupError("api_server_count is for `baton serve`; an LLM has no HTTP port to share")
     if settings.passthrough:

@@ -1,4 +1,4 @@
-"""A frontend: a crew of workers, and the service that gives them requests."""
+"""`Frontend`: joins a controller, which has the workers, to the service that takes requests."""
 
 import dataclasses
 import logging
@@ -15,6 +15,7 @@ from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
 from baton.router.dispatcher import Observer
+from baton.server.background import start_background_tasks
 from baton.server.model import read_model, with_media
 from baton.telemetry.kv_events import KvEvents
 from baton.telemetry.status import RequestStatus, RequestSummary, Stats
@@ -38,24 +39,25 @@ class Frontend(Observer):
         self.dispatcher.starting = self._starting_roles
         if self._kv_events:
             self.dispatcher.observers.append(self._kv_events)
-        self.replicas: list[FrontendAddress] = []  # the other frontends on its HTTP port
+        self.replicas: list[FrontendAddress] = []  # the other frontends on this HTTP port
         self.created = int(time.time())
         self._service: Service | None = None
         self._intake: Intake | None = None
 
     async def start(self) -> None:
-        if self._plan.config.media_depth and not self._plan.vllm:
+        if self._plan.config.media_depth and self._plan.engine.decodes_media:
             from baton.server.media import open_intake
 
             self._intake = open_intake(self._plan.settings, self._plan.folder)
+        start_background_tasks(self.controller)
         await self.controller.start()
 
     def open_service(self) -> Service:
-        """Reads the tokeniser, which is best done while the workers are loading."""
+        """Reads the tokeniser and template. Call it after `start`, while the workers load."""
         plan, settings = self._plan, self._plan.settings
         with plan.naming_source():
             model = read_model(plan)
-        if plan.config.media_depth and plan.vllm:
+        if plan.config.media_depth and not plan.engine.decodes_media:
             from baton.server.media import open_file_intake
 
             with plan.naming_source():
@@ -69,38 +71,27 @@ class Frontend(Observer):
             model,
             self.dispatcher,
             self._intake,
-            media_advice=PASS_THROUGH if plan.vllm else "",
+            media_advice="" if plan.engine.decodes_media else PASS_THROUGH,
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
             traces=traces,
         )
-        self._follow_length()
+        self._update_max_length()
         return self._service
 
     def joined(self, worker: str) -> None:
-        self._follow_length()
+        self._update_max_length()
 
     def left(self, worker: str) -> None:
-        self._follow_length()
+        self._update_max_length()
 
     def _starting_roles(self) -> list[Role]:
-        controller = self.controller
-        own = [
-            s.spec.role
-            for s in controller.supervisor.children
-            if s.spec.id not in controller.membership.ready
-        ]
-        return own if controller.came_up else ["both"]  # any kind may be about to join
+        """Until the first workers are ready, a worker of any role may be about to join."""
+        return self.controller.starting_roles() if self.controller.came_up else ["both"]
 
-    def _follow_length(self) -> None:
-        """Workers with limits of their own know better than config.json what will fit."""
-        workers = [each for each in self.dispatcher.router.workers.values() if each.capacity]
-        if self._plan.vllm:
-            lengths = [min(n, m.capacity) for m in workers if (n := m.info.limits.max_length)]
-        else:  # a worker on a GPU sizes its own pool
-            on_gpus = [m.capacity for m in workers if m.info.arithmetic == "torch-cuda"]
-            largest = self.dispatcher.router.largest_capacity
-            lengths = [self._plan.max_length, largest, *on_gpus] if workers else []
+    def _update_max_length(self) -> None:
+        """Limits the context to what the workers can hold, which may differ from config.json."""
+        lengths = self._plan.engine.length_limits(self.dispatcher.router)
         if self._service and lengths:
             length = min(*lengths, self._plan.settings.max_model_len or lengths[0])
             if length != self._service.model.max_length:
@@ -133,7 +124,7 @@ class Frontend(Observer):
         )
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
-        """As `Controller.come_up`."""
+        """Returns when the media processor and every worker are ready. See `Controller.come_up`."""
         if self._intake and self._service:
             with self._plan.naming_source():
                 ready = await self._intake.start()

@@ -1,4 +1,4 @@
-"""`baton worker`: a crew with no HTTP server, whose workers serve other processes' frontends."""
+"""`baton worker`: a controller with no HTTP server, whose workers serve frontends elsewhere."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ import uvloop
 from baton.config.settings import Settings
 from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
+from baton.server.background import start_background_tasks
 from baton.server.signals import Signals
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ async def _work(plan: LaunchPlan) -> None:
 
 
 async def _watch(controller: Controller) -> None:
+    start_background_tasks(controller)
     await controller.start()
     await controller.come_up()
     await controller.log_workers()

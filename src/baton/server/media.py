@@ -1,4 +1,4 @@
-"""Sets up the frontend's way in for media. Only a multimodal model's server imports this."""
+"""Builds the frontend's media `Intake`. It is imported only for a multimodal model."""
 
 import json
 from pathlib import Path
@@ -33,9 +33,9 @@ def open_intake(settings: Settings, folder: Path) -> Intake:
 
 
 def open_file_intake(settings: Settings, folder: Path, tokenizer: Tokenizer) -> Intake:
-    """For workers that read files with a processor of their own."""
+    """An intake that passes files on undecoded, for workers that have their own processor."""
     candidates, brackets = media_tokens(folder)
-    # Any other token is also a piece of ordinary text, and could not be told from what users type.
+    # Only added tokens can mark media. Any other could not be told apart from what users type.
     ids = tokenizer.added_ids.intersection(set(brackets).union(*candidates.values()))
     spellings = {token: tokenizer.piece(token) for token in ids}
     reserved = tuple(spellings.values())

@@ -34,7 +34,7 @@ def read_model(plan: LaunchPlan) -> ServedModel:
 
 
 def with_media(model: ServedModel, plan: LaunchPlan, ready: Ready) -> ServedModel:
-    """The same model, once its processor has said how media are written in a prompt."""
+    """Adds to the model the media placeholders that its processor has reported."""
     placeholders = Placeholders(model.tokenizer, ready.placeholders, ready.reserved)
     chat_format = _chat_format(plan, placeholders.tokenizer, placeholders)
     return dataclasses.replace(model, tokenizer=placeholders.tokenizer, chat_format=chat_format)

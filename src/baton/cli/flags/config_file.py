@@ -15,14 +15,14 @@ _CLOSING = yaml.MappingEndEvent | yaml.SequenceEndEvent
 
 
 class Entry(NamedTuple):
-    place: str
+    place: str  # the file and line, for error messages
     key: str
     value: str | list[str] | None  # as it would be typed after its flag
-    has_json: bool  # made from a mapping, or from a list in a list
+    has_json: bool  # the value was a mapping or a nested list, and is now JSON text
 
 
 def read_config_file(path: Path) -> list[Entry]:
-    """A plain value stays text. YAML itself would make 128 of `2:8`, and 83 of the key `0123`."""
+    """Keeps plain values as text. YAML would read `2:8` as 128, and the API key `0123` as 83."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -39,18 +39,20 @@ def read_config_file(path: Path) -> list[Entry]:
         return [_entry(path, key, value) for key, value in root.value]
     except OSError as error:
         raise SetupError(f"--config {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
+    except yaml.MarkedYAMLError as error:  # its text quotes the line, which may hold a secret
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = f"{error.problem}{_advice(data)}"
         raise SetupError(f"{path}, line {line}: this is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(f"--config {path} must be text in UTF-8: {error.reason}") from None
     except (TypeError, ValueError) as error:
-        raise SetupError(f"--config {path}: a nested value is not JSON's kind: {error}") from None
+        raise SetupError(
+            f"--config {path}: a nested value cannot be written as JSON: {error}"
+        ) from None
 
 
 def _advice(data: bytes) -> str:
-    """Text that is copied from a web page often has a space that only looks like one."""
+    """Points out a no-break space, which text copied from a web page often has."""
     before, found, _ = data.partition("\N{NO-BREAK SPACE}".encode())
     line = before.count(b"\n") + 1
     return f"; line {line} has a no-break space, so type a plain one there" if found else ""

@@ -1,9 +1,11 @@
-"""A command's `--help`, by topic. typer's own tables cut long flags short in 80 columns."""
+"""Writes a command's `--help`, by topic. typer's own tables cut long flags short in 80 columns."""
 
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from typer.core import TyperCommand
+
+from baton.config.schema import SETTINGS, help_texts
 
 _SHAPES = {int: "N", float: "NUMBER", Path: "PATH"}
 
@@ -18,7 +20,7 @@ def write_help(command: TyperCommand, ctx: Any, formatter: Any) -> None:
         else:
             topic = getattr(param, "rich_help_panel", None) or "General"
             name = _spelling(param, kinds.get(param.name))
-        topics.setdefault(topic, []).append((name, _meaning(param)))
+        topics.setdefault(topic, []).append((name, _description(param)))
     command.format_usage(ctx, formatter)
     command.format_help_text(ctx, formatter)
     for topic in sorted(topics, key=lambda topic: topic != "Arguments"):
@@ -35,10 +37,12 @@ def _spelling(flag: Any, kind: Any) -> str:
     return f"{flag.opts[0]} {flag.metavar or shape}"
 
 
-def _meaning(param: Any) -> str:
-    text, default = str(param.help), param.default
+def _description(param: Any) -> str:
+    text, default = param.help, param.default
+    if text is None:  # the flag was made from a setting
+        text, default = help_texts()[param.name], SETTINGS[param.name].default
     if param.required:
         return f"{text} Required."
-    if "Default:" in text or type(default) not in (str, int, float):
-        return text
+    if "Default:" in text or default == "" or type(default) not in (str, int, float):
+        return str(text)
     return f"{text} Default: {format(default, 'g' if isinstance(default, float) else '')}."

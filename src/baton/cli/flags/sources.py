@@ -1,4 +1,8 @@
-"""Where a flag's value may come from: the command line, else a variable, else `--config`'s file."""
+"""Takes a flag's value from the command line, else a variable, else the `--config` file.
+
+Variables and the file reach typer as its `default_map`. typer's `envvar` would not do: it splits a
+list at spaces, leaves secrets in the environment, and takes Kubernetes's `BATON_PORT=tcp://...`.
+"""
 
 import contextlib
 import difflib
@@ -16,12 +20,12 @@ from baton.cli.flags.help import write_help
 from baton.errors import SetupError
 
 PREFIX = "BATON_"
-# Where the context keeps the variables that mean nothing.
-STRANGERS = "baton.strangers"
+# The key in `ctx.meta` of the `BATON_*` variables that match no flag.
+UNKNOWN_VARIABLES = "baton.unknown_variables"
 _NOT_FLAGS = ("BATON_ISA",)
 # Kubernetes sets these for each Service whose name starts with `baton`.
 _SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT)\w*=|_PORT_\d+_[A-Z]+\w*=|_PORT=\w+://)")
-_MISSPELT = 0.8  # how alike a variable and a flag must be for the one to be taken for a slip
+_MISSPELT = 0.8  # a variable that is this similar to a flag is reported as a misspelling
 
 
 class Given(NamedTuple):
@@ -31,7 +35,7 @@ class Given(NamedTuple):
 
 
 class Command(TyperCommand):
-    """Its variables have its own name in them, so that a server's never reach a client."""
+    """A command whose variables are `BATON_<COMMAND>_*`, so that a server's do not affect it."""
 
     has_own_prefix: ClassVar[bool] = True
 
@@ -48,22 +52,22 @@ class Command(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         write_help(self, ctx, formatter)
 
-    def other_names(self) -> Collection[str]:
-        """The flags that it takes without typer's knowing."""
+    def extra_names(self) -> Collection[str]:
+        """The flags that the command accepts but that are not declared to typer."""
         return ()
 
-    def take_others(self, ctx: Any, given: dict[str, Given]) -> None:
-        """Removes from `given` what is not for typer."""
+    def take_extras(self, ctx: Any, given: dict[str, Given]) -> None:
+        """Removes from `given` the values that typer is not to parse."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own = args[: args.index("--")] if "--" in args else args
-        if "--help" in own:  # which no bad file or variable may stand in the way of
+        if "--help" in own:  # a bad file or variable must not prevent the help
             return super().parse_args(ctx, args)
         given = dict(self._from_variables(ctx))
         variable = given.pop("config", None)
         if path := _config_among(own) or (variable and str(variable.value)):
             given = self._from_file(Path(path).expanduser()) | given
-        self.take_others(ctx, given)
+        self.take_extras(ctx, given)
         flags = {self._flags[name]: each for name, each in given.items()}
         if nested := [each.source for each in given.values() if each.has_json]:
             raise SetupError(f"{nested[0]} takes no nested value; quote text that has brackets")
@@ -80,8 +84,8 @@ class Command(TyperCommand):
             raise
 
     def _from_variables(self, ctx: Any) -> Iterator[tuple[str, Given]]:
-        """They leave the environment, since some are secrets and this process starts others."""
-        names = [*self._flags, *self.other_names(), "config"]
+        """Removes them from the environment too, so that child processes inherit no secrets."""
+        names = [*self._flags, *self.extra_names(), "config"]
         commands = ctx.parent.command.commands.values()
         elsewhere = {c._prefix + name.upper() for c in commands for name in (*c._flags, "config")}
         for variable in [each for each in os.environ if each.startswith(self._prefix)]:
@@ -97,12 +101,12 @@ class Command(TyperCommand):
             ):
                 raise SetupError(f"{variable} is no setting; try {self._prefix}{close[0].upper()}")
             else:
-                ctx.meta.setdefault(STRANGERS, []).append(variable)
+                ctx.meta.setdefault(UNKNOWN_VARIABLES, []).append(variable)
 
     def _from_file(self, path: Path) -> dict[str, Given]:
         from baton.cli.flags.config_file import read_config_file
 
-        names, given = [*self._flags, *self.other_names()], dict[str, Given]()
+        names, given = [*self._flags, *self.extra_names()], dict[str, Given]()
         for place, key, value, has_json in read_config_file(path):
             if (name := _plain(key)) not in names:
                 close = difflib.get_close_matches(name, list(self._flags), 1)
@@ -118,10 +122,10 @@ class Command(TyperCommand):
 
 
 def _config_flag(prefix: str) -> Any:
-    """For the help and the parser. No command is given its value."""
+    """Declares `--config` to typer's parser and help. Commands do not receive its value."""
     text = (
         f"A YAML file of these flags. Each also has a variable, {prefix}FLAG_NAME. "
-        "Variables outweigh the file, and flags outweigh both."
+        "Variables override the file, and flags override both."
     )
 
     def command(config: str | None = typer.Option(None, help=text, metavar="FILE")) -> None:
@@ -135,7 +139,7 @@ def _config_flag(prefix: str) -> Any:
 
 
 def server_key(given: str | None) -> str | None:
-    """A client with no key of its own uses the first of the server's."""
+    """The API key for a client: the one given, or else the first in the server's variable."""
     return given or next(iter(_as_list(os.environ.get(f"{PREFIX}API_KEY", ""))), None) or None
 
 
@@ -146,7 +150,7 @@ def as_text(given: Given) -> str:
 
 
 def _as_list(value: str | list[str]) -> list[str]:
-    """Text is a JSON list, or else one item."""
+    """Reads text as a JSON list if it is one, and otherwise as a single item."""
     if isinstance(value, list):
         return value
     with contextlib.suppress(msgspec.DecodeError, UnicodeError):

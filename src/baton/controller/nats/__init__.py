@@ -1,1 +1,1 @@
-"""A controller's part in a NATS cluster."""
+"""Connects a controller to a NATS cluster."""

@@ -1,8 +1,8 @@
-"""A crew's part in a NATS cluster.
+"""Connects a controller to a NATS broker.
 
-As a frontend it announces its control port, and may put prefills on the queue. As a keeper it
-introduces its workers to the frontends that it sees, announces them, publishes their cache events
-and pulls for them. Requests and tokens never pass through the broker, so they outlast it.
+A frontend announces its control port there, and may put prefills on the queue. A process that owns
+workers announces them, tells them which frontends it sees, publishes their cache events and pulls
+prefill jobs for them. Requests and tokens never pass through the broker, so they survive its loss.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from baton.router.dispatcher import Observer
 
 log = logging.getLogger(__name__)
 
-# A worker that is announced for so long, and is not there, cannot reach this frontend.
+# A worker that has been announced for this long without joining cannot reach this frontend.
 _JOINING_SECONDS = 20.0
 
 
@@ -37,43 +37,43 @@ class Broker(Observer):
         self._settings = settings = controller.plan.settings
         assert settings.broker
         options = read_options(settings.nats_options)
-        self._link = NatsConnection(settings.broker, options)
+        self._connection = NatsConnection(settings.broker, options)
         self._seal = Seal(controller.plan.network.token, settings.namespace)
         self._frontend = None if settings.join else controller.offer()
         self._directory = Directory(self._seal, self._records, self._seen)
         self._events = BrokerEvents(settings.namespace, token_ids=options.publish_token_ids)
-        # One that does not fit is as good as lost, and is published again.
+        # A ticket that does not fit is dropped. Like any lost ticket, it is published again later.
         self._tickets: asyncio.Queue[LegId] = asyncio.Queue(settings.max_num_queued_reqs)
-        self._kept: dict[str, Puller] = {}  # its own workers that are ready
-        self._kept_changed = asyncio.Event()
+        self._owned: dict[str, Puller] = {}  # our own workers that are ready
+        self._owned_changed = asyncio.Event()
         self._absent: dict[str, float] = {}  # announced workers, and when to warn of each
         self._is_new = True
         controller.dispatcher.observers.append(self)
 
     async def run(self) -> None:
-        await self._link.run(self._session)
+        await self._connection.run(self._session)
 
     def joined(self, worker: str) -> None:
         if self._controller.supervisor.find(worker):
-            self._kept[worker] = Puller(self._controller.dispatcher.router.workers[worker])
-            self._kept_changed.set()
+            self._owned[worker] = Puller(self._controller.dispatcher.router.workers[worker])
+            self._owned_changed.set()
             self._directory.renew()
 
     def left(self, worker: str) -> None:
-        if self._kept.pop(worker, None):
+        if self._owned.pop(worker, None):
             self._events.left(worker)
-            self._kept_changed.set()
+            self._owned_changed.set()
             self._directory.renew()
 
     def role_changed(self, worker: str, role: Role) -> None:
         self._directory.renew()
 
     def status(self, worker: str, status: Status) -> None:
-        if puller := self._kept.get(worker):
-            puller.hear(status)
+        if puller := self._owned.get(worker):
+            puller.update(status)
 
     def cached(self, worker: str, batch: CacheEvents) -> None:
-        if worker in self._kept:
+        if worker in self._owned:
             self._events.cached(worker, batch)
 
     def ticketed(self, ticket: LegId) -> None:
@@ -84,7 +84,7 @@ class Broker(Observer):
         directory, dispatcher = self._directory, self._controller.dispatcher
         queue = PrefillQueue(client, self._seal)
         await directory.open(client, workers=self._frontend is not None)
-        self._check_welcome()
+        self._check_frontends()
         await queue.open()
         if self._settings.prefill_queue:
             await queue.answer(dispatcher.membership.incarnation, dispatcher.claim)
@@ -92,10 +92,10 @@ class Broker(Observer):
             await together(
                 [
                     directory.follow(),
-                    directory.announce(self._link.working),
+                    directory.announce(self._connection.working),
                     self._events.publish(client),
                     queue.publish(self._tickets),
-                    pull_for(self._kept, self._kept_changed, queue),
+                    pull_for(self._owned, self._owned_changed, queue),
                 ]
             )
         finally:
@@ -103,17 +103,20 @@ class Broker(Observer):
             if self._controller.pools.closing:
                 await directory.withdraw()
 
-    def _check_welcome(self) -> None:
-        """Only at its start, or one frontend with a wrong token would end every worker."""
+    def _check_frontends(self) -> None:
+        """Raises if every frontend is incompatible, but only on the first connection.
+
+        Later, one frontend with a wrong token would otherwise end every worker.
+        """
         directory, is_new, self._is_new = self._directory, self._is_new, False
         if is_new and self._settings.join and not directory.frontends:
-            where = f"namespace {self._settings.namespace} at {self._link.address}"
+            where = f"namespace {self._settings.namespace} at {self._connection.address}"
             for has in directory.foreign.values():
                 raise SetupError(f"the frontend in {where} has {has}")
             log.info("waiting for a frontend in %s", where)
 
     def _records(self) -> list[Record]:
-        workers = [self._controller.dispatcher.router.workers[worker] for worker in self._kept]
+        workers = [self._controller.dispatcher.router.workers[worker] for worker in self._owned]
         listed = [WorkerRecord(m.info.id, m.role, m.info.host, m.info.endpoint) for m in workers]
         return [self._frontend, *listed] if self._frontend else [*listed]
 

@@ -1,7 +1,7 @@
-"""Publishes a keeper's workers' cache events on the broker, in vLLM's format.
+"""Publishes the cache events of this process's workers on the broker, in vLLM's format.
 
-A subscriber may miss a page, but never keeps one that is gone: whenever a worker's events were
-lost on the way to the broker, its next batch clears it. Frontends do not read these.
+A subscriber may miss a page, but never keeps one that is gone: if any of a worker's events were
+lost on the way to the broker, the next batch begins with `Cleared`. Frontends do not read these.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from baton.protocol.cache_events import CacheEvent, Cleared
 from baton.protocol.messages import CacheEvents
 from baton.telemetry.kv_events import translate
 
-_BATCH_EVENTS = 512  # which stay well within a broker's usual 1 MB
+_BATCH_EVENTS = 512  # keeps a message well within a broker's usual limit of 1 MB
 _WAITING_BATCHES = 1024  # for a slow broker; more are dropped
 
 
@@ -25,22 +25,22 @@ class BrokerEvents:
         self._namespace = namespace
         self._token_ids = token_ids
         self._outbox: asyncio.Queue[tuple[str, int, list[CacheEvent]]] | None = None
-        self._awaited: dict[str, int] = {}  # the number of each worker's next batch
-        self._numbers: Counter[str] = Counter()  # of what has been published for each
-        self._whole: set[str] = set()  # those of which nothing has been dropped since a clearing
+        self._expected: dict[str, int] = {}  # the number of each worker's next batch
+        self._numbers: Counter[str] = Counter()  # batches published for each worker
+        self._in_sync: set[str] = set()  # workers with no event lost since their last `Cleared`
 
     def cached(self, worker: str, batch: CacheEvents) -> None:
-        if self._awaited.get(worker) != batch.number:
-            self._whole.discard(worker)
-        self._awaited[worker] = batch.number + 1
+        if self._expected.get(worker) != batch.number:
+            self._in_sync.discard(worker)
+        self._expected[worker] = batch.number + 1
         for first in range(0, len(batch.events), _BATCH_EVENTS):
             self._send(worker, batch.events[first : first + _BATCH_EVENTS])
 
     def left(self, worker: str) -> None:
-        if self._awaited.pop(worker, None):
-            self._whole.discard(worker)
+        if self._expected.pop(worker, None):
+            self._in_sync.discard(worker)
             self._send(worker, [])
-            self._whole.discard(worker)
+            self._in_sync.discard(worker)
             del self._numbers[worker]
 
     async def publish(self, client: Client) -> None:
@@ -56,21 +56,21 @@ class BrokerEvents:
                 )
         finally:
             self._outbox = None
-            self._whole.clear()
+            self._in_sync.clear()
 
     def _send(self, worker: str, events: list[CacheEvent]) -> None:
         number = self._numbers[worker]
         self._numbers[worker] += 1
         if self._outbox is None or self._outbox.full():
-            self._whole.discard(worker)
+            self._in_sync.discard(worker)
             return
-        whole = worker in self._whole
-        self._outbox.put_nowait((worker, number, events if whole else [Cleared(), *events]))
-        self._whole.add(worker)
+        in_sync = worker in self._in_sync
+        self._outbox.put_nowait((worker, number, events if in_sync else [Cleared(), *events]))
+        self._in_sync.add(worker)
 
     def _encode(self, events: list[CacheEvent]) -> bytes:
-        told = translate(events)
-        for event in told:
-            if "token_ids" in event and not self._token_ids:  # they are prompts, and salts
+        translated = translate(events)
+        for event in translated:
+            if "token_ids" in event and not self._token_ids:  # these reveal prompts and salts
                 event |= {"token_ids": [], "extra_keys": None}
-        return msgspec.msgpack.encode([time.time(), told, 0])
+        return msgspec.msgpack.encode([time.time(), translated, 0])

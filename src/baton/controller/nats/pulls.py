@@ -1,4 +1,4 @@
-"""A keeper pulls from the prefill queue for its idle workers, so they need no broker themselves."""
+"""Pulls prefill jobs for this process's idle workers, so that workers need no broker connection."""
 
 import asyncio
 import contextlib
@@ -14,16 +14,16 @@ _ARRIVAL_SECONDS = 1.0
 
 
 class Puller:
-    """For one worker."""
+    """Pulls jobs for one worker whenever it is idle."""
 
     def __init__(self, worker: WorkerState) -> None:
-        self._member = worker
+        self._worker = worker
         self._prefills = 0
-        self._news = asyncio.Event()
+        self._updated = asyncio.Event()
 
-    def hear(self, status: Status) -> None:
+    def update(self, status: Status) -> None:
         self._prefills = status.prefills
-        self._news.set()
+        self._updated.set()
 
     async def run(self, queue: PrefillQueue) -> None:
         source = await queue.subscribe()
@@ -32,8 +32,8 @@ class Puller:
                 while not self._is_idle():
                     await self._next_status()
                 before = self._prefills
-                if await queue.pull(source, self._member.info.id, self._is_idle):
-                    # Until the job shows in its status, it only seems to be idle.
+                if await queue.pull(source, self._worker.info.id, self._is_idle):
+                    # The worker looks idle until the job shows in its status, so wait for that.
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_ARRIVAL_SECONDS):
                             while self._prefills == before:
@@ -42,19 +42,19 @@ class Puller:
             await queue.unsubscribe(source)
 
     def _is_idle(self) -> bool:
-        worker = self._member
+        worker = self._worker
         is_busy = worker.load.running or worker.load.waiting
         return worker.role == "prefill" and not (is_busy or worker.draining)
 
     async def _next_status(self) -> None:
-        self._news.clear()
-        await self._news.wait()
+        self._updated.clear()
+        await self._updated.wait()
 
 
 async def pull_for(
     pullers: Mapping[str, Puller], changed: asyncio.Event, queue: PrefillQueue
 ) -> None:
-    """Runs those that are in `pullers` at any time, and raises if one does."""
+    """Keeps a task running for each puller in `pullers`, as they change. Raises if one fails."""
     tasks: dict[Puller, asyncio.Task[None]] = {}
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Which back end each pool runs on, on what devices, and what it refuses. No torch is imported."""
+"""Chooses each pool's back end and devices, and refuses what they cannot run. Imports no torch."""
 
 import logging
 import os
@@ -44,7 +44,7 @@ def mention_transformers(settings: Settings, config: ModelConfig) -> None:
 
 
 def choose_devices(settings: Settings) -> Devices:
-    """Those of this host, for the pools that were told to use torch. Ray assigns its own."""
+    """This host's devices, if some pool was told to use torch. Under Ray, Ray assigns them."""
     if settings.launcher == "ray" or not settings.roles:
         return Devices()
     found = find_devices(os.environ)

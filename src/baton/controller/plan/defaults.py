@@ -1,4 +1,4 @@
-"""What a request gets for the sampling fields that it leaves out."""
+"""Chooses the defaults for the sampling fields that a request leaves out."""
 
 import logging
 from pathlib import Path
@@ -14,7 +14,7 @@ _FLAG = "--override-generation-config"
 
 
 def choose_defaults(settings: Settings, folder: Path) -> GenerationDefaults:
-    """The model's settings, with the flag's over them. A null in the flag drops a setting."""
+    """The model's defaults, overridden by the flag. A null in the flag drops the model's value."""
     config, overrides = read_generation_config(folder), settings.override_generation_config
     if unknown := overrides.keys() - {*HONOURED, *UNSUPPORTED}:
         raise SetupError(f"{_FLAG} takes {', '.join(HONOURED)}, not {min(unknown)}")

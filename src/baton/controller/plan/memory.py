@@ -1,40 +1,46 @@
-"""How large each worker's KV pool is."""
+"""Estimates workers' memory use, and sizes their KV pools from what is left."""
 
 from baton.config.settings import Settings
 from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits
 
 # What a process needs besides weights and KV, with room to spare.
 _PROCESS_BYTES = 150 << 20
 _TORCH_BYTES = 500 << 20
-_CUDA_BYTES = 2 << 30  # torch with CUDA's libraries, and pinned memory for pages on their way
-# The prefix cache fills its pool in time, so half of what is left stays for everything else.
+_CUDA_BYTES = 2 << 30  # torch with CUDA's libraries, and pinned memory for transfers
+# The prefix cache eventually fills any pool, so KV gets only half of the memory that is left.
 _KV_SHARE = 0.5
 _SERVER_BYTES = 2500 << 20  # what a vLLM server's processes need
-_SERVER_KV_BYTES = 128 << 20, 4 << 30  # the least that memory brings it down to, and the most
-# On a CPU its blocks hold 128 tokens. It rounds down to whole ones, and keeps one empty.
+_SERVER_KV_BYTES = 128 << 20, 4 << 30  # the least and the most KV that a server is given
+# On a CPU, vLLM's blocks hold 128 tokens. It rounds down to whole blocks, and keeps one empty.
 SERVER_SPARE_TOKENS = 256
 
 
+def limits(settings: Settings, pages: int, embedding_blocks: int = 0) -> Limits:
+    gap = settings.gap_seconds
+    return Limits(pages, settings.step_tokens, settings.max_num_seqs, gap, embedding_blocks)
+
+
 def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
-    """What encoding takes on this host. Each encoder has the tower in fp32."""
+    """The memory that encoding takes on this host. Each encoder holds the tower in fp32."""
     encoders = settings.encode or sum(role != "decode" for role in settings.roles)
     return encoders * (4 * tower_parameters + cache_bytes) + (encoders + 1) * _TORCH_BYTES
 
 
 def torch_bytes(parameters: int, ranks: int, *, on_cpu: bool) -> int:
-    """What a torch worker takes of its host, besides KV. It shares no weights with another."""
+    """The host memory that a torch worker takes, besides KV. Torch workers share no weights."""
     return 4 * parameters + ranks * _TORCH_BYTES if on_cpu else ranks * _CUDA_BYTES
 
 
 def kv_copies(config: ModelConfig, ranks: int) -> int:
-    """How often a slice keeps each page."""
+    """How many copies of each page a slice holds. Ranks beyond the KV heads duplicate them."""
     return max(1, ranks // config.kv_heads)
 
 
 def most_pages(settings: Settings, config: ModelConfig) -> int:
-    """All that a worker could use. One on a GPU takes as many of them as it finds room for."""
+    """The most pages that a worker could use. A worker on a GPU takes as many as fit."""
     length = settings.max_model_len or config.max_positions
     return pages_for(settings.kv_tokens or 0) or settings.max_num_seqs * (pages_for(length) + 1)
 
@@ -42,7 +48,7 @@ def most_pages(settings: Settings, config: ModelConfig) -> int:
 def kv_pages(
     settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int, slices: list[int]
 ) -> int:
-    """For workers of these sizes. `weight_bytes` counts every copy on this host."""
+    """Each worker's pages. `slices` has their ranks, and `weight_bytes` counts every copy."""
     workers = len(slices)
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
@@ -66,14 +72,17 @@ def kv_pages(
 
 
 def kv_pages_of_share(config: ModelConfig, spare_bytes: int, share: float) -> int:
-    """For a worker that has this part of a host. `spare_bytes` is the host's, less the weights."""
+    """The pages of a worker with this share of a host. `spare_bytes` excludes the weights."""
     return int((spare_bytes * share - _PROCESS_BYTES) * _KV_SHARE / config.page_bytes)
 
 
 def kv_pages_for_more(
     config: ModelConfig, spare_bytes: int, held: list[int], count: int, least: int
 ) -> int:
-    """`spare_bytes` is what was free at the start, less the weights. Others hold `held` pages."""
+    """The pages for each of `count` more workers, beside workers that have `held` pages.
+
+    `spare_bytes` is the memory that was free at launch, less the weights.
+    """
     spare = spare_bytes - (len(held) + count + 1) * _PROCESS_BYTES - sum(held) * config.page_bytes
     if (fitting := spare // count // config.page_bytes) < least:
         raise SetupError(
@@ -86,9 +95,9 @@ def kv_pages_for_more(
 def server_kv_bytes(
     settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int | None
 ) -> int:
-    """For a vLLM server on a CPU. `free_bytes` is None if it runs elsewhere.
+    """The size of a vLLM server's KV pool on a CPU. `free_bytes` is None for another host.
 
-    It refuses nothing, since the weights may be bound for devices.
+    This never refuses a model, since the weights may go to accelerators.
     """
     if settings.kv_tokens:
         return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * config.page_bytes

@@ -1,4 +1,4 @@
-"""The part of a blueprint that is particular to vLLM's servers. It reads no weights."""
+"""The `EnginePlan` for `--engine vllm`, where each worker runs a vLLM server. Reads no weights."""
 
 import math
 import os
@@ -13,27 +13,33 @@ from baton.cluster.host.devices import Devices, find_devices
 from baton.config import vllm_settings
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
+from baton.controller.plan import memory
 from baton.controller.plan.defaults import choose_defaults
-from baton.controller.plan.memory import SERVER_SPARE_TOKENS, server_kv_bytes
+from baton.controller.plan.engine import EnginePlan
 from baton.errors import SetupError
 from baton.models.config import parameter_count
 from baton.models.hub import find_small_files, folder_stamp
 from baton.models.snapshot import Snapshot
+from baton.models.stamp import check_unchanged
 from baton.models.vllm_config import read_rough_config
 from baton.protocol import vllm_args
 from baton.protocol.model import Fingerprint
 from baton.protocol.pages import pages_for
-from baton.protocol.workers import BackendName, Limits, Role, VllmSpec, WorkerSpec
+from baton.protocol.workers import Role, VllmSpec, WorkerSpec
+from baton.router.router import Router
 
-# In worker timeouts. One step of vLLM's may be far longer than one of Baton's.
+# A server may be silent for this many times --worker-timeout: vLLM's steps can be far longer.
 _PATIENCE = 6
 
 
-class VllmPlan:
-    arithmetic = download = None
+class VllmPlan(EnginePlan):
+    arithmetic = None
+    can_repin = decodes_media = loads_weights = False
+    wants_gpus = True
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._model = settings.local_folder or settings.model
         self._command = vllm_settings.command(settings)
         starts_here = not settings.url and settings.launcher != "ray"
         if starts_here and settings.roles and not shutil.which(self._command[0]):
@@ -44,7 +50,8 @@ class VllmPlan:
         self.devices = find_devices(os.environ) if starts_here else Devices()
         self._encoder_cache = _given_cache(settings, starts_here)
         self._temporary: str | None = None
-        self.has_encoder_cache = bool(self._encoder_cache or settings.encode)
+        refusal = "the servers have no encoder cache; start with --encoder-cache-dir"
+        self.encoder_refusal = None if self._encoder_cache or settings.encode else refusal
         self.source = find_small_files(settings.model, settings.revision)
         self.config = config = read_rough_config(self.source)
         if settings.encode and not config.media_depth:
@@ -55,43 +62,56 @@ class VllmPlan:
         self.defaults = choose_defaults(settings, self.source)
         self.snapshot = Snapshot(settings.cache_dir)
         self.snapshot.fill(self.source, weights=False)
-        self.folder = self.snapshot.folder
         # vLLM reads the model's own folder, so no server may start once that has changed.
         self._stamp = folder_stamp(self.source) if starts_here and settings.local_folder else ""
         self.fingerprint = Fingerprint("", config, engine="vllm")
-        # These two stand in until a worker says what its server has.
+        # `max_length` and `limits` are estimates, until a worker reports what its server has.
         self.max_length = settings.max_model_len or config.max_positions
+        self.replica_max_model_len = settings.max_model_len
         free_bytes = host.free_memory() if starts_here else None
-        # Sizes are worked out for two bytes a value.
+        # A page's size assumes two bytes a value, so float32 counts as heads twice as wide.
         is_wide = vllm_args.value(settings.vllm_args, "dtype") in ("float32", "float")
         sized = replace(config, head_dim=config.head_dim * (1 + is_wide))
-        self._kv_bytes = server_kv_bytes(settings, sized, self._weight_bytes(), free_bytes)
-        self.limits = Limits(
-            max(1, self._kv_bytes // sized.page_bytes),
-            settings.step_tokens,
-            settings.max_num_seqs,
-            settings.gap_seconds,
-        )
-
-    def backend_of(self, role: Role) -> BackendName:
-        """A server's worker pays it no heed."""
-        return "native"
-
-    def uses_devices(self, role: Role) -> bool:
-        return bool(self.devices.names)
-
-    def limits_of(self, role: Role, pages: int) -> Limits:
-        return replace(self.limits, pages=0 if role == "encode" else pages)
-
-    def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
-        """It is each server that finds out whether it fits."""
-        return self.limits.pages
+        self._kv_bytes = memory.server_kv_bytes(settings, sized, self._weight_bytes(), free_bytes)
+        self.limits = memory.limits(settings, max(1, self._kv_bytes // sized.page_bytes))
 
     def default_ranks(self, role: Role) -> int:
         arguments = vllm_settings.server_arguments(self._settings, role)
         return math.prod(vllm_settings.parallel_sizes(arguments))
 
-    def spec(self, role: Role, ranks: int) -> VllmSpec:
+    def uses_devices(self, role: Role) -> bool:
+        return bool(self.devices.names)
+
+    def complete(self, spec: WorkerSpec) -> WorkerSpec:
+        return replace(spec, vllm=self.server_spec(spec.role, spec.ranks))
+
+    def worker_kind(self, spec: WorkerSpec) -> object:
+        return spec.vllm
+
+    def label(self, spec: WorkerSpec) -> tuple[str, str]:
+        return "vllm", ""
+
+    def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
+        """Each server finds out for itself whether it fits."""
+        return self.limits.pages
+
+    def length_limits(self, router: Router) -> list[int]:
+        workers = [each for each in router.workers.values() if each.capacity]
+        return [min(n, each.capacity) for each in workers if (n := each.info.limits.max_length)]
+
+    def check_can_start(self, spec: WorkerSpec) -> None:
+        check_unchanged(self._model, self._stamp)
+
+    def check_ray(self) -> None:
+        if self._settings.placement == "span":
+            raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")
+        if self._settings.worker_gpus:
+            raise SetupError(
+                "a vLLM server gets a GPU for each rank; in place of --worker-gpus, give "
+                "--prefill-slices and --decode-slices, or vLLM's --tensor-parallel-size"
+            )
+
+    def server_spec(self, role: Role, ranks: int) -> VllmSpec:
         settings = self._settings
         arguments = vllm_settings.server_arguments(settings, role)
         tensor, pipeline, data = vllm_settings.parallel_sizes(arguments)
@@ -103,12 +123,12 @@ class VllmPlan:
                 f"{tensor} x {pipeline} x {data} (tensor x pipeline x data-parallel size)"
             )
         # vLLM would refuse to start with KV for less than a whole context.
-        is_short = self.limits.pages < pages_for(self.max_length + SERVER_SPARE_TOKENS)
+        is_short = self.limits.pages < pages_for(self.max_length + memory.SERVER_SPARE_TOKENS)
         if is_short and not vllm_args.given(arguments, "max_model_len"):
             arguments = ("--max-model-len", "auto", *arguments)
         is_split = {"prefill", "decode"} & set(settings.roles)
         return VllmSpec(
-            model=settings.local_folder or settings.model,
+            model=self._model,
             names=settings.model_names,
             fingerprint=self.fingerprint,
             patience=_PATIENCE * settings.worker_timeout,
@@ -124,16 +144,17 @@ class VllmPlan:
         )
 
     def close(self) -> None:
+        self.snapshot.close()
         if self._temporary:
             shutil.rmtree(self._temporary, ignore_errors=True)
 
     def _open_cache(self) -> str | None:
-        if self.has_encoder_cache and not self._encoder_cache:
+        if self._settings.encode and not self._encoder_cache:
             self._encoder_cache = self._temporary = tempfile.mkdtemp(prefix="baton-encoders-")
         return self._encoder_cache
 
     def _weight_bytes(self) -> int:
-        """By the config, unless the files are here and are larger, as a mixture of experts is."""
+        """An estimate from the config, or the files' size if larger (a mixture of experts)."""
         files = [file for file in self.source.glob("*.safetensors") if file.exists()]
         return max(2 * parameter_count(self.config), sum(file.stat().st_size for file in files))
 
