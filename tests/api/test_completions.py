@@ -199,3 +199,10 @@ def test_delete_answers_an_unstreamed_request_with_what_it_has(server):
         server.call("/cluster/requests/whole", method="DELETE")
     assert asked.result()["choices"][0]["finish_reason"] == "abort"
     assert 0 < asked.result()["usage"]["completion_tokens"] < 32000
+
+
+def test_a_stop_string_may_spell_a_special_token(server):
+    start = "<|im_start|>"
+    forced = {"logit_bias": {server.token(start): 100}, "max_tokens": 5}
+    [choice] = server.complete("a", stop=[start], **forced)["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", start)

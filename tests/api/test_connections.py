@@ -91,7 +91,7 @@ def test_a_huge_reply_is_never_held_whole(tiny, stream):
 
 @pytest.mark.slow
 def test_the_largest_unsent_reply_gives_way(tiny):
-    lower = "from baton.api import reply_memory as m; m.MAX_BYTES = 8 << 20; import baton.__main__"
+    lower = "import baton.frontend.reply_memory as m; m.MAX_BYTES = 8 << 20; import baton.__main__"
     large = {"messages": [user("a")], "n": 64, "max_tokens": 120, "ignore_eos": True}
     large |= {"logprobs": True, "top_logprobs": 20}
     with Server(tiny, command=[BATON[0], "-c", lower]) as server:

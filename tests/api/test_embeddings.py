@@ -50,9 +50,9 @@ def embed(server, input, **fields):
 
 async def embed_in_process(frontend, model, input):
     service, request = Service(model, frontend.dispatcher), EmbeddingRequest(input=input)
-    answer = await service.start(request)
-    body = b"".join(request.writer(model, answer).parts(await answer.whole()))
-    service.release(answer)
+    output = await service.start(request)
+    body = b"".join(request.writer(model, output).parts(await output.whole()))
+    service.release(output)
     return msgspec.json.decode(body, type=Embeddings)
 
 

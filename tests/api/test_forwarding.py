@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from baton.api.passthrough.forwarding import PASSED, admit
+from baton.api.passthrough.forwarding import FORWARDED_ROUTES, admit
 from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
@@ -19,7 +19,7 @@ from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.clients import user
 
-ROUTES = {route.path: route for route in PASSED}
+ROUTES = {route.path: route for route in FORWARDED_ROUTES}
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"type": "text", "text": "Hello"}
 FORM = {"content-type": "multipart/form-data; boundary=b"}
@@ -144,8 +144,8 @@ def test_transfer_parameters_are_refused_however_they_are_written(sequence, name
 
 def test_vllm_keeps_each_users_prefixes_and_media_apart(model):
     def sent(user_name, body):
-        job = admit(model, ROUTES[CHAT], {}, body, "name", RequestContext(user_name))
-        return json.loads(job.prompts[0][0].forward.body)
+        admitted = admit(model, ROUTES[CHAT], {}, body, "name", RequestContext(user_name))
+        return json.loads(admitted.prompts[0][0].forward.body)
 
     picture = {"type": "image_url", "image_url": None, "uuid": "cat"}
     asked = {"messages": [user([picture])], "cache_salt": "s", "top_k": 3}

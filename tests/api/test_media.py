@@ -14,8 +14,8 @@ import psutil
 import pytest
 import safetensors.numpy
 
+from baton.api.body import MAX_BODY_BYTES
 from baton.cli.status import status
-from baton.frontend.parsing import MAX_BODY_BYTES
 from tests.support.media_files import cat, clip, data_url, photograph, saved, wav
 from tests.support.media_models import write_media_model
 from tests.support.server import Server

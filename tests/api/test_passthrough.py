@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.api.passthrough.forwarding import PASSED
+from baton.api.passthrough.forwarding import FORWARDED_ROUTES
 from baton.api.passthrough.routes import MAX_BODY_BYTES
 from tests.support.server import Server
 from tests.support.tools import ROOT, SMOL, eventually
@@ -54,13 +54,13 @@ def test_every_listed_route_gets_the_body_and_no_credentials(front):
     body = b"--b\r\n\xff\x00"
     sent = {"content-type": "multipart/form-data; boundary=b", "traceparent": "00-1"}
     kept = {"cookie": "a", "x-api-key": "sesame", "x-data-parallel-rank": "1", **front.headers}
-    for path in (route.path for route in PASSED if route.method == "POST"):
+    for path in (route.path for route in FORWARDED_ROUTES if route.method == "POST"):
         reply = front.call(f"{path}?a=b", body, headers=sent | kept)
         assert (reply["path"], reply["body"].encode("latin-1")) == (path, body)
         assert sent.items() <= reply["headers"].items()
         assert not {name.lower() for name in kept} & reply["headers"].keys()
     assert front.call("/v1/models")["data"][0]["owned_by"] == "vllm"
-    assert {route.path for route in PASSED} < front.call("/openapi.json")["paths"].keys()
+    assert {route.path for route in FORWARDED_ROUTES} < front.call("/openapi.json")["paths"].keys()
 
 
 def test_batons_guards_hold(front):

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from baton.api.body import MAX_BODY_BYTES
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.parsing import MAX_BODY_BYTES, convert
+from baton.frontend.parsing import convert
 from tests.support.models import write_model
 from tests.support.server import Server, paused
 from tests.support.tools import eventually

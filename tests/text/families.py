@@ -11,7 +11,7 @@ from baton.text.chat_format import ChatFormat
 from baton.text.grammar.vocabulary import grammar_tokenizer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.parser import CallArguments, CallStart, Content, Reasoning
+from baton.text.tools.parser import CallArguments, CallStart, ContentDelta, ReasoningDelta
 
 EOS = 2
 
@@ -91,10 +91,10 @@ class Family:
         raise AssertionError(f"no end to {json.dumps(self.lexicon.decode_str(tokens))}")
 
 
-def read(reader, pieces):
+def read(parser, pieces):
     """A reply's reasoning, content and calls."""
-    texts, calls = {Reasoning: "", Content: ""}, []
-    for delta in [delta for piece in pieces for delta in reader.add(piece)] + reader.flush():
+    texts, calls = {ReasoningDelta: "", ContentDelta: ""}, []
+    for delta in [delta for piece in pieces for delta in parser.add(piece)] + parser.flush():
         if isinstance(delta, CallStart):
             assert delta.index == len(calls)
             calls.append((delta.name, ""))
@@ -103,4 +103,4 @@ def read(reader, pieces):
             calls[-1] = (calls[-1][0], calls[-1][1] + delta.text)
         else:
             texts[type(delta)] += delta.text
-    return texts[Reasoning], texts[Content], calls
+    return texts[ReasoningDelta], texts[ContentDelta], calls

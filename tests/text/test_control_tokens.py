@@ -48,10 +48,10 @@ def write(folder, ours):
     def write(turns, source=TEMPLATE, **fields):
         """The prompt's text, its ids, and its control tokens."""
         chat_format = ChatFormat(ours, ChatTemplate(folder, ours, source))
-        script = chat_format.prepare(Conversation(turns=turns, **fields))
-        ids = ours.encode(script.source, add_special_tokens=False)
-        assert ours.decode(ids, keep_special=True) == script.text
-        return script.text, ids, [ours.piece(i) for i in ids if i in ours.control_ids]
+        rendered = chat_format.prepare(Conversation(turns=turns, **fields))
+        ids = ours.encode(rendered.source, add_special_tokens=False)
+        assert ours.decode(ids, keep_special=True) == rendered.text
+        return rendered.text, ids, [ours.piece(i) for i in ids if i in ours.control_ids]
 
     return write
 

@@ -13,7 +13,7 @@ from baton.media.limits import Limits
 from baton.media.processor.processor import Processor
 from baton.protocol.media import Item, Stretch
 from baton.text.chat_format import ChatFormat
-from baton.text.conversation import Call, Conversation, Function, Medium, Turn
+from baton.text.conversation import Call, Conversation, Function, MediaPart, Turn
 from baton.text.template.placeholders import Placeholders, find_spans
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -39,19 +39,19 @@ def write(model, turns, template=None, **fields):
     marks = Placeholders(Tokenizer(model.folder), processor.placeholders, processor.reserved)
     tokenizer = marks.tokenizer
     chat_format = ChatFormat(tokenizer, ChatTemplate(model.folder, tokenizer, template, marks))
-    script = chat_format.prepare(Conversation(turns=turns, **fields))
-    ids = tokenizer.encode(script.source, add_special_tokens=script.lacks_start)
+    rendered = chat_format.prepare(Conversation(turns=turns, **fields))
+    ids = tokenizer.encode(rendered.source, add_special_tokens=rendered.lacks_start)
     return SimpleNamespace(
         ids=ids,
-        spans=find_spans(ids, script.items),
-        text=script.text,
+        spans=find_spans(ids, rendered.items),
+        text=rendered.text,
         decoded=tokenizer.decode(ids, keep_special=True),
     )
 
 
 def medium(model, name, kind="image", data=None):
     item = model.processor.prepare(kind, data or saved(cat()), name.encode(), None, {})
-    return Medium(kind, item, name)
+    return MediaPart(kind, item, name)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_vl", "qwen3_vl", "qwen2_audio"])
@@ -146,6 +146,6 @@ def test_a_processor_s_template_comes_first_and_need_not_know_clips(load, tmp_pa
     (model.folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     token = Tokenizer(model.folder).token_id("<image>")
     clip = Item(b"k", "1<image><image>2<image>", token, (Stretch(2), Stretch(1)), b"")
-    prompt = write(model, [Turn("user", ["See ", Medium("video", clip, "a")])])
+    prompt = write(model, [Turn("user", ["See ", MediaPart("video", clip, "a")])])
     assert (prompt.text, prompt.decoded) == ("See <video>!", f"See {clip.text}!")
     assert [(span.first, span.total) for span in prompt.spans] == [(0, 3), (2, 3)]

@@ -254,6 +254,6 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
             break
     scanner, shown = StopScanner(stops), ""
     for part in parts:
-        shown += "" if scanner.stopped else scanner.add(part)
+        shown += "" if scanner.found else scanner.add(part)
     assert shown + scanner.flush() == expected
-    assert scanner.stopped == any(stop in text for stop in stops)
+    assert bool(scanner.found) == any(stop in text for stop in stops)

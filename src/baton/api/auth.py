@@ -54,9 +54,7 @@ def guard(
     app: ASGIApp, users: Mapping[str, str], origins: Sequence[str], hosts: Collection[str]
 ) -> ASGIApp:
     """`origins` may call from a browser, and `hosts` are this server's own names."""
-    app = _SiteCheck(app, origins, hosts, has_keys=bool(users))
-    if users:
-        app = _KeyCheck(app, users)
+    app = _Guard(app, users, origins, hosts)
     if origins:  # outermost, because a browser's preflight has no key
         app = CORSMiddleware(
             app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=[ID_HEADER]
@@ -64,35 +62,54 @@ def guard(
     return app
 
 
-class _SiteCheck:
+class _Guard:
     def __init__(
-        self, app: ASGIApp, origins: Sequence[str], hosts: Collection[str], *, has_keys: bool
+        self, app: ASGIApp, users: Mapping[str, str], origins: Sequence[str], hosts: Collection[str]
     ) -> None:
         self._app = app
+        self._users = [(key.encode(), user) for key, user in users.items()]
         self._origins = origins
         self._hosts = set(map(_host_name, hosts))
-        self._has_keys = has_keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, headers, path = self._app, Headers(scope=scope), scope["path"]
-        host = _host_name(headers.get("host", ""))
+        app, headers = self._app, Headers(scope=scope)
+        try:
+            self._check_key(scope, headers)
+            self._check_site(scope, headers)
+        except RequestError as error:
+            app = error_response(error)
+        await app(scope, receive, send)
+
+    def _check_key(self, scope: Scope, headers: Headers) -> None:
+        """Also records the key's user in `scope`."""
+        if not self._users or (path := scope["path"]) in OPEN_PATHS or path in dashboard.FILES:
+            return
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        key = given.strip().encode("latin-1")
+        found = (user for known, user in self._users if hmac.compare_digest(key, known))
+        user = scope["user"] = next(found, None) if scheme.lower() == "bearer" else None
+        if user is None:
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            raise RequestError(message, status=401, code="invalid_api_key")
+        if user != OPERATOR and _OPERATORS_PATHS.match(path):
+            message = "this needs the operator's API key, which is the server's first"
+            raise RequestError(message, status=403, code="operator_only")
+
+    def _check_site(self, scope: Scope, headers: Headers) -> None:
+        path, host = scope["path"], _host_name(headers.get("host", ""))
         # A page cannot know a key, but a proxy may add one, so the controls are checked anyway.
-        is_checked = (
-            not self._has_keys or path.startswith("/cluster") or _OPERATORS_PATHS.match(path)
-        )
+        is_checked = not self._users or path.startswith("/cluster") or _OPERATORS_PATHS.match(path)
         changes = is_checked and scope["method"] not in ("GET", "HEAD")
-        if not (self._has_keys or path in OPEN_PATHS) and self._may_be_rebound(
-            host, scope["server"][0]
-        ):
+        needs_known_host = not self._users and path not in OPEN_PATHS
+        if needs_known_host and self._may_be_rebound(host, scope["server"][0]):
             message = (
                 f"this server does not answer to the name {host[:100]!r}; behind a reverse proxy, "
                 "start it with --allowed-hosts NAME or with --api-key"
             )
-            app = error_response(RequestError(message, status=403, code="host_not_allowed"))
-        elif changes and self._is_from_another_site(headers):
+            raise RequestError(message, status=403, code="host_not_allowed")
+        if changes and self._is_from_another_site(headers):
             message = "pages of other sites may not call this server; see --allowed-origins"
-            app = error_response(RequestError(message, status=403, code="origin_not_allowed"))
-        await app(scope, receive, send)
+            raise RequestError(message, status=403, code="origin_not_allowed")
 
     def _may_be_rebound(self, host: str, local_address: str) -> bool:
         """Any site can point its own name at loopback, and then read this server's replies."""
@@ -115,27 +132,3 @@ class _SiteCheck:
 def _host_name(address: str) -> str:
     """Without a scheme or a port."""
     return re.sub(r"^\w+://|\.?(:\d+)?/?$", "", address.lower())
-
-
-class _KeyCheck:
-    def __init__(self, app: ASGIApp, users: Mapping[str, str]) -> None:
-        self._app = app
-        self._users = [(key.encode(), user) for key, user in users.items()]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, path = self._app, scope["path"]
-        if path not in OPEN_PATHS and path not in dashboard.FILES:
-            user = scope["user"] = self._user(Headers(scope=scope))
-            if user is None:
-                message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-                app = error_response(RequestError(message, status=401, code="invalid_api_key"))
-            elif user != OPERATOR and _OPERATORS_PATHS.match(path):
-                message = "this needs the operator's API key, which is the server's first"
-                app = error_response(RequestError(message, status=403, code="operator_only"))
-        await app(scope, receive, send)
-
-    def _user(self, headers: Headers) -> str | None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        key = given.strip().encode("latin-1")
-        found = (user for known, user in self._users if hmac.compare_digest(key, known))
-        return next(found, None) if scheme.lower() == "bearer" else None

@@ -3,16 +3,16 @@
 static/uplot/ is uPlot 1.6.32 from npm, unchanged, with its MIT licence.
 """
 
-import hashlib
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.staticfiles import StaticFiles
 
 _FOLDER = Path(__file__).parent / "static"
-_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_STATIC = StaticFiles(directory=_FOLDER)
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
@@ -31,26 +31,15 @@ _HEADERS = {
 FILES = {"/": _FOLDER / "index.html"} | {
     f"/static/{file.relative_to(_FOLDER).as_posix()}": file
     for file in _FOLDER.rglob("*")
-    if file.suffix in _TYPES
+    if file.suffix in (".js", ".css", ".svg")
 }
 
 
 def routes() -> list[Route]:
-    return [_route(path, file) for path, file in FILES.items()]
+    return [Route(path, partial(_send, file)) for path, file in FILES.items()]
 
 
-def _route(path: str, file: Path) -> Route:
-    async def send(http: Request) -> Response:
-        content, tag = _read(file)
-        headers = _HEADERS | {"etag": tag}
-        if http.headers.get("if-none-match") == tag:
-            return Response(status_code=304, headers=headers)
-        return Response(content, headers=headers, media_type=_TYPES.get(file.suffix, "text/html"))
-
-    return Route(path, send)
-
-
-@cache
-def _read(file: Path) -> tuple[bytes, str]:
-    content = file.read_bytes()
-    return content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
+def _send(file: Path, http: Request) -> Response:
+    response = _STATIC.file_response(file, file.stat(), http.scope)
+    response.headers.update(_HEADERS)
+    return response

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response
 
 from baton.api.auth import OPEN_PATHS
-from baton.frontend.openai.replies import Error, Json
+from baton.frontend.openai.common import Error, Json
 from baton.frontend.requests import GenerationRequest
 
 
@@ -18,7 +17,7 @@ class Operation(NamedTuple):
     method: str
     path: str
     summary: str
-    handler: Callable[[Request], Awaitable[Response]]
+    handler: Callable[[Request], Awaitable[object]]  # returns a `Response`, or a value for JSON
     reply: Any
     request: Any = None
     media_type: str = "application/json"  # of the reply

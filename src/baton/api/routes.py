@@ -1,6 +1,6 @@
 """The HTTP routes."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Literal
@@ -13,25 +13,21 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.api import dashboard, openapi
-from baton.api.admin import control, overview, vllm
+from baton.api.admin import control, overview, status
 from baton.api.auth import context_of
 from baton.api.body import read_fields
 from baton.api.openapi import Operation
-from baton.api.sse import JsonResponse, OutputResponse, error_response, unless_left
+from baton.api.sse import JsonResponse, OutputResponse, error_response, unless_disconnected
 from baton.errors import RequestError
 from baton.frontend import parsing
-from baton.frontend.admission import ServedModel
-from baton.frontend.openai import response_replies
-from baton.frontend.openai.chat import ChatRequest
-from baton.frontend.openai.chat_replies import ChatCompletion
+from baton.frontend.openai.chat import ChatCompletion, ChatRequest
 from baton.frontend.openai.completions import CompletionRequest, TextCompletion
 from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
-from baton.frontend.openai.responses import ResponsesRequest
+from baton.frontend.openai.responses import ResponsesRequest, ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.requests import GenerationRequest
 from baton.frontend.service import AnyRequest, Service, new_id
-from baton.telemetry import metrics
-from baton.telemetry.status import Cluster, RequestStatus, Workers
+from baton.telemetry.status import Cluster
 
 
 class ModelCard(Struct):
@@ -55,155 +51,84 @@ class Version(Struct):
     version: str
 
 
-class Aborted(Struct):
-    aborted: list[str]
+def _inference_operations(service: Service) -> list[Operation]:
+    async def fields(http: Request) -> dict[str, object]:
+        file_bytes = service.intake.limits.bytes if service.intake else 0
+        return await read_fields(http, service.model.max_length, file_bytes)
 
-
-class Reset(Struct):
-    success: bool
-
-
-class _Routes:
-    def __init__(self, service: Service, cluster: Cluster, created: int) -> None:
-        self._service = service
-        self._cluster = cluster
-        self._created = created
-
-    @property
-    def _model(self) -> ServedModel:
-        return self._service.model
-
-    def operations(self) -> list[Operation]:
-        work: list[tuple[str, str, type[AnyRequest], type]] = [
-            ("/v1/completions", "Continue a text", CompletionRequest, TextCompletion),
-            ("/v1/chat/completions", "Answer a conversation", ChatRequest, ChatCompletion),
-            (
-                "/v1/responses",
-                "Answer, keeping no state",
-                ResponsesRequest,
-                response_replies.Response,
-            ),
-            ("/v1/embeddings", "Embed texts", EmbeddingRequest, Embeddings),
-        ]
-        text: list[tuple[str, str, type[TokenizeRequest | DetokenizeRequest], type]] = [
-            ("/tokenize", "Token ids of a text or a conversation", TokenizeRequest, Tokens),
-            ("/detokenize", "The text of token ids", DetokenizeRequest, Detokenized),
-        ]
-        request = "/cluster/requests/{id:path}"
-        return [
-            *(Operation("POST", p, s, partial(self._work, ask), to, ask) for p, s, ask, to in work),
-            *(Operation("POST", p, s, partial(self._text, ask), to, ask) for p, s, ask, to in text),
-            Operation("GET", "/v1/models", "The model, by each name", self._models, ModelList),
-            Operation("GET", "/v1/models/{name:path}", "The model", self._one_model, ModelCard),
-            Operation("GET", "/health", "The frontend lives", self._health, Status),
-            Operation("GET", "/ready", "Requests can be served", self._ready, Status),
-            Operation("GET", "/version", "Baton's version", self._version, Version),
-            Operation("GET", "/cluster", "The workers", self._workers, Workers),
-            Operation("GET", request, "A recent request's legs", self._legs, RequestStatus),
-            Operation("DELETE", request, "Abort a request", self._abort, Aborted),
-            Operation("GET", "/metrics", "For Prometheus", self._metrics, str, None, "text/plain"),
-            *(
-                Operation("POST", path, "Forget every cached prefix", self._reset, Reset)
-                for path in ("/reset_prefix_cache", "/clear_kv_blocks")
-            ),
-            Operation("POST", "/reset_mm_cache", "Forget cached media", self._reset_media, Reset),
-        ]
-
-    async def _work(self, kind: type[AnyRequest], http: Request) -> Response:
+    async def generate(kind: type[AnyRequest], http: Request) -> Response:
         context = context_of(http)
         try:
-            request = parsing.convert(await self._fields(http), kind)
+            request = parsing.convert(await fields(http), kind)
         except RequestError as error:
-            self._service.refused(error, new_id(kind.prefix), context)
+            service.refused(error, new_id(kind.prefix), context)
             raise
-        starting = self._service.start(request, context)
-        answer = await unless_left(starting, http.receive)
+        output = await unless_disconnected(service.start(request, context), http.receive)
         stream = isinstance(request, GenerationRequest) and bool(request.stream)
-        writer, release = (
-            request.writer(self._model, answer),
-            partial(self._service.release, answer),
-        )
-        return OutputResponse(writer, release, self._service.replies, context.user, stream=stream)
+        return OutputResponse(service, request.writer(service.model, output), stream=stream)
 
-    async def _text(
-        self, kind: type[TokenizeRequest | DetokenizeRequest], http: Request
-    ) -> Response:
-        service, context = self._service, context_of(http)
-        request = parsing.convert(await self._fields(http), kind)
-        self._model.check_name(request.model)
+    async def tokenize(kind: type[TokenizeRequest | DetokenizeRequest], http: Request) -> Response:
+        context, request = context_of(http), parsing.convert(await fields(http), kind)
+        service.model.check_name(request.model)
 
         async def reply() -> Response:
-            if isinstance(request, DetokenizeRequest):
-                work: Callable[[], Struct] = partial(request.reply, self._model)
-            else:
-                items = await service.read_media(request, context)
-                work = partial(request.reply, self._model, items)
+            work = partial(request.reply, service.model, await service.read_media(request, context))
             return await service.in_thread(context, lambda: JsonResponse(work()))
 
-        return await unless_left(reply(), http.receive)
+        return await unless_disconnected(reply(), http.receive)
 
-    async def _fields(self, http: Request) -> dict[str, object]:
-        file_bytes = self._service.intake.limits.bytes if self._service.intake else 0
-        return await read_fields(http, self._model.max_length, file_bytes)
+    routes: list[tuple[str, str, Callable[..., Awaitable[Response]], type, type]] = [
+        ("/v1/completions", "Continue a text", generate, CompletionRequest, TextCompletion),
+        ("/v1/chat/completions", "Answer a conversation", generate, ChatRequest, ChatCompletion),
+        ("/v1/responses", "Answer, storing nothing", generate, ResponsesRequest, ResponsesResponse),
+        ("/v1/embeddings", "Embed texts", generate, EmbeddingRequest, Embeddings),
+        ("/tokenize", "Token ids of a text or a conversation", tokenize, TokenizeRequest, Tokens),
+        ("/detokenize", "The text of token ids", tokenize, DetokenizeRequest, Detokenized),
+    ]
+    return [
+        Operation("POST", path, summary, partial(handler, request), reply, request)
+        for path, summary, handler, request, reply in routes
+    ]
 
-    async def _models(self, _: Request) -> Response:
-        return JsonResponse(ModelList(list(map(self._card, self._model.names))))
 
-    async def _one_model(self, http: Request) -> Response:
-        self._model.check_name(name := http.path_params["name"])
-        return JsonResponse(self._card(name)) if name else await self._models(http)
+def _info_operations(service: Service, cluster: Cluster, created: int) -> list[Operation]:
+    async def models(http: Request) -> ModelCard | ModelList:
+        model = service.model
+        model.check_name(name := http.path_params.get("name"))
+        card = partial(ModelCard, created=created, max_model_len=model.max_length)
+        return card(name) if name else ModelList(list(map(card, model.names)))
 
-    def _card(self, name: str) -> ModelCard:
-        return ModelCard(name, self._created, self._model.max_length)
+    async def health(_: Request) -> Status:
+        return Status("ok")
 
-    async def _health(self, _: Request) -> Response:
-        return JsonResponse(Status("ok"))
-
-    async def _ready(self, _: Request) -> Response:
-        if reason := await self._cluster.unready():
+    async def ready(_: Request) -> Status:
+        if reason := await cluster.unready():
             raise RequestError(reason, status=503)
-        return JsonResponse(Status("ready"))
+        return Status("ready")
 
-    async def _version(self, _: Request) -> Response:
-        return JsonResponse(Version(version("baton-serve")))
+    async def own_version(_: Request) -> Version:
+        return Version(version("baton-serve"))
 
-    async def _metrics(self, _: Request) -> Response:
-        return Response(await self._cluster.scrape(), media_type=metrics.CONTENT_TYPE)
+    return [
+        Operation("GET", "/v1/models", "The model, under each of its names", models, ModelList),
+        Operation("GET", "/v1/models/{name:path}", "The model", models, ModelCard),
+        Operation("GET", "/health", "The frontend is running", health, Status),
+        Operation("GET", "/ready", "Requests can be served", ready, Status),
+        Operation("GET", "/version", "Baton's version", own_version, Version),
+    ]
 
-    async def _reset(self, _: Request) -> Response:
-        await self._cluster.clear_caches()
-        return JsonResponse(Reset(success=True))
 
-    async def _reset_media(self, _: Request) -> Response:
-        await self._cluster.clear_media()
-        return JsonResponse(Reset(success=True))
-
-    async def _workers(self, _: Request) -> Response:
-        return JsonResponse(Workers(list(await self._cluster.workers())))
-
-    async def _legs(self, http: Request) -> Response:
-        name, user = http.path_params["id"], context_of(http).user
-        if (record := await self._cluster.describe(name, user)) is None:
-            raise RequestError("no recent request has this id", status=404, param="id")
-        return JsonResponse(record)
-
-    async def _abort(self, http: Request) -> Response:
-        name, user = http.path_params["id"], context_of(http).user
-        if not (aborted := await self._cluster.abort(name, user)):
-            raise RequestError("no running request has this id", status=404, param="id")
-        return JsonResponse(Aborted(aborted))
+async def _respond(handler: Callable[[Request], Awaitable[object]], http: Request) -> Response:
+    reply = await handler(http)
+    return reply if isinstance(reply, Response) else JsonResponse(reply)
 
 
 async def _on_error(_: Request, error: Exception) -> Response:
-    headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
-        headers |= error.headers or {}
-        error = RequestError(error.detail, status=error.status_code)
+        return error_response(RequestError(error.detail, status=error.status_code), error.headers)
     if not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    response = error_response(error)
-    response.headers.update(headers)
-    return response
+    return error_response(error)
 
 
 def build_app(
@@ -215,18 +140,18 @@ def build_app(
     passthrough: bool = False,
 ) -> Starlette:
     operations = [
-        *_Routes(service, cluster, created).operations(),
-        *control.operations(cluster),
+        *_inference_operations(service),
+        *_info_operations(service, cluster, created),
+        *status.operations(cluster),
+        *control.operations(cluster, adapters=passthrough),
         *overview.operations(service, cluster, targets, passthrough=passthrough),
-        *vllm.operations(cluster, adapters=passthrough),
     ]
     if passthrough:
-        from baton.api.passthrough.routes import operations as passed
+        from baton.api.passthrough.routes import operations as forwarded
 
-        # These take the place of Baton's own.
-        operations = list(
-            {(op.method, op.path): op for op in operations + passed(service)}.values()
-        )
+        # A forwarded route replaces Baton's route of the same path.
+        by_path = {(op.method, op.path): op for op in operations + forwarded(service)}
+        operations = list(by_path.values())
     description = cache(lambda: openapi.describe(operations))
 
     async def describe(_: Request) -> Response:
@@ -234,7 +159,10 @@ def build_app(
 
     return Starlette(
         routes=[
-            *(Route(op.path, op.handler, methods=[op.method]) for op in operations),
+            *(
+                Route(op.path, partial(_respond, op.handler), methods=[op.method])
+                for op in operations
+            ),
             Route("/openapi.json", describe),
             *dashboard.routes(),
         ],

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.errors import RequestError
-from baton.frontend.openai.replies import ResponseWriter, StreamWriter, encode, error_body
+from baton.frontend.openai.common import ResponseWriter, StreamWriter, error_body, to_json
 from baton.frontend.output import Delta
-from baton.frontend.reply_memory import ReplyMemory
+from baton.frontend.service import Service
 
 T = TypeVar("T")
 
@@ -32,29 +32,33 @@ class JsonResponse(Response):
     media_type: str = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return encode(content)
+        return to_json(content)
 
 
-def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": str(error.retry_after)} if error.status in (429, 503) else {}
+def error_response(error: RequestError, extra: Mapping[str, str] | None = None) -> Response:
+    headers = dict(extra or {})
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(error.retry_after)
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return JsonResponse(error_body(error), error.status, headers)
 
 
-async def unless_left(work: Coroutine[Any, Any, T], receive: Receive) -> T:
+async def unless_disconnected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
     """For work that comes before the reply."""
-    if not (ended := await _race_client(work, receive)):
+    if not (ended := await _race_disconnect(work, receive)):
         raise RequestError("the client has left", status=408)
     return ended.result()
 
 
-async def until_left(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
-    if (ended := await _race_client(sending, receive)) and not ended.cancelled():
+async def until_disconnected(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    if (ended := await _race_disconnect(sending, receive)) and not ended.cancelled():
         ended.result()
 
 
-async def _race_client(work: Coroutine[Any, Any, T], receive: Receive) -> asyncio.Task[T] | None:
+async def _race_disconnect(
+    work: Coroutine[Any, Any, T], receive: Receive
+) -> asyncio.Task[T] | None:
     """Gives the work's task once it has ended, or cancels it if the client leaves first.
 
     The body has been read, so the next message can only say that the client has left.
@@ -103,20 +107,11 @@ class EventStream:
 
 
 class OutputResponse(Response):
-    def __init__(
-        self,
-        writer: ResponseWriter,
-        release: Callable[[], None],
-        memory: ReplyMemory,
-        user: str,
-        *,
-        stream: bool,
-    ) -> None:
+    """Sends a request's output, and releases the request however the sending ends."""
+
+    def __init__(self, service: Service, writer: ResponseWriter[Any], *, stream: bool) -> None:
+        self._service = service
         self._writer = writer
-        self._answer = writer.answer
-        self._release = release
-        self._memory = memory
-        self._user = user
         self._streamed = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -124,20 +119,17 @@ class OutputResponse(Response):
             sending = self._stream(self._writer, EventStream(send))
         else:
             sending = self._whole(scope, receive, send)
-        try:
-            async with self._memory.holding(self._answer, self._user):
-                await until_left(sending, receive)
-        finally:
-            self._release()
+        async with self._service.sending(self._writer.output):
+            await until_disconnected(sending, receive)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def parts(choices: list[list[Delta]]) -> Iterator[bytes]:
             yield from self._writer.parts(choices)  # so that none of it runs before its batch
 
-        answer = self._answer
+        output = self._writer.output
         try:
-            choices = await answer.whole()
-            tokens = len(choices) * answer.prompt_tokens + answer.completion_tokens
+            choices = await output.whole()
+            tokens = len(choices) * output.prompt_tokens + output.completion_tokens
             body, has_more = await _next_batch(rest := parts(choices), tokens)
         except RequestError as error:
             await error_response(error)(scope, receive, send)
@@ -152,24 +144,23 @@ class OutputResponse(Response):
             body, has_more = await _next_batch(rest, tokens)
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, writer: StreamWriter, stream: EventStream) -> None:
-        answer = self._answer
+    async def _stream(self, writer: StreamWriter[Any], stream: EventStream) -> None:
+        output, memory = writer.output, self._service.replies
         async with stream.open():
             events = writer.opening()
             try:
-                while not answer.finished:
+                while not output.finished:
                     await stream.write(events)
-                    deltas = await answer.next()
-                    repeats = answer.admitted.repeats_prompt and sum(
-                        delta.first for delta in deltas
-                    )
-                    tokens = len(deltas) + (repeats and repeats * answer.prompt_tokens)
+                    deltas = await output.next()
+                    tokens = len(deltas)
+                    if output.admitted.repeats_prompt and (firsts := sum(d.first for d in deltas)):
+                        tokens += firsts * output.prompt_tokens
                     events, has_more = await _next_batch(rest := map(writer.events, deltas), tokens)
                     while has_more:
                         await stream.write(events)
                         events, has_more = await _next_batch(rest, tokens)
                     if not writer.keeps_tokens:
-                        self._memory.sent(answer, (delta.token for delta in deltas))
+                        memory.sent(output, (delta.token for delta in deltas))
                 events += writer.closing()
             except RequestError as error:
                 events = writer.failure(error)

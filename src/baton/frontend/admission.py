@@ -4,8 +4,7 @@ All of it may take a while, and runs on a thread unless the request is small.
 """
 
 import secrets
-from collections.abc import Container, Mapping
-from collections.abc import Sequence as Items
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +33,7 @@ from baton.text.tokenizer.tokenizer import Tokenizer
 _MAX_TOKEN_CHARACTERS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     names: tuple[str, ...]  # replies carry the first
     tokenizer: Tokenizer
@@ -48,7 +47,7 @@ class ServedModel:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def spoken_vocab(self) -> int:
+    def text_vocab(self) -> int:
         """Ids from here up have no text."""
         return min(self.vocab, self.tokenizer.vocab)
 
@@ -67,23 +66,23 @@ class AdmittedRequest:
     """An admitted request: what the workers compute, and how its tokens are read."""
 
     prompts: list[list[Sequence]]  # each prompt's choices
-    stops: Items[str] = ()
+    stops: list[str] = field(default_factory=list)
     keeps_stop: bool = False
     shown: Container[int] = ()  # special tokens that have text
     continues: bool = False  # the text goes on from the prompt's, and keeps its first space
-    silent: bool = False  # no token is wanted, so the one that a worker must give is dropped
+    drops_token: bool = False  # no token is wanted, so the one that a worker must give is dropped
     rendered: RenderedPrompt | None = None
     repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
     unread_tokens: int = 0  # of the prompts as given, which no worker needs
     payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
 
 
-def encode(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
     _check_characters(model, text, param)
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def encode_rendered(
+def tokenize_rendered(
     model: ServedModel, rendered: RenderedPrompt, param: str, add_special_tokens: bool | None
 ) -> list[int]:
     # The length of the items' texts is no measure of the prompt's.
@@ -92,7 +91,7 @@ def encode_rendered(
     return model.tokenizer.encode(rendered.source, add_special_tokens=special)
 
 
-def check_ids(model: ServedModel, ids: Items[int], param: str) -> None:
+def check_ids(model: ServedModel, ids: Collection[int], param: str) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < model.vocab:
             message = f"{param} has the token id {token}; ids run from 0 to {model.vocab - 1}"
@@ -114,7 +113,7 @@ def read_prompt(
         characters = model.max_length * _MAX_TOKEN_CHARACTERS
         prompt = truncation.cut_text(prompt, characters, add_special_tokens=special)
     elif isinstance(prompt, str):
-        prompt = encode(model, prompt, param, add_special_tokens=special)
+        prompt = tokenize(model, prompt, param, add_special_tokens=special)
     elif truncation:
         prompt = truncation.cut_ids(prompt)
     if not prompt:
@@ -140,7 +139,7 @@ def scope(request: PromptRequest) -> Scope:
     return Scope(salt=(request.cache_salt or "").encode(errors="surrogatepass"))
 
 
-def admit(
+def admit_prompts(
     model: ServedModel,
     request: GenerationRequest,
     prompts: list[tuple[int, ...]],
@@ -181,9 +180,7 @@ def admit(
         first = replace(sampling, max_tokens=limit, min_tokens=least, seed=seed)
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
-        groups.append(
-            [Sequence(prompt, each, scope=scope(request), media=media) for each in samplings]
-        )
+        groups.append([Sequence(prompt, s, scope=scope(request), media=media) for s in samplings])
     markers = rendered.markers if rendered else ()
     return AdmittedRequest(
         groups,
@@ -191,7 +188,7 @@ def admit(
         keeps_stop=bool(request.include_stop_str_in_output),
         shown=model.tokenizer.special_ids if request.skip_special_tokens is False else markers,
         continues=continues,
-        silent=asked == 0,
+        drops_token=asked == 0,
         rendered=rendered,
         repeats_prompt=request.repeats_prompt(),
         payloads={item.key: item.payload for item in rendered.items} if rendered else {},
@@ -215,10 +212,10 @@ def admit_conversation(
     rendered = render_prompt(model, conversation)
     source: str | list[int] = rendered.source
     if not request.truncate_prompt_tokens:  # which a request with media may not ask for
-        source = encode_rendered(model, rendered, param, request.add_special_tokens)
+        source = tokenize_rendered(model, rendered, param, request.add_special_tokens)
         _check_room(model, request, rendered, len(source), param)
     prompt = read_prompt(model, request, source, param, special=rendered.lacks_start)
-    return admit(
+    return admit_prompts(
         model,
         request,
         [prompt],
@@ -238,15 +235,15 @@ def _truncation(model: ServedModel, request: PromptRequest) -> Truncation | None
         return None
     room, side = model.max_length, request.truncation_side
     if isinstance(request, GenerationRequest):
-        answer, side = _shortest_answer(request), side or "left"
+        reserved, side = _min_output_tokens(request), side or "left"
         if asked < 0:
-            # The limit is only an upper bound, so a large one must not crowd the prompt out.
-            answer = max(answer, min(request.limit()[1] or 0, model.max_length // 2))
-        room = max(1, room - answer)
+            # max_tokens is only an upper bound, so a large one must not crowd the prompt out.
+            reserved = max(reserved, min(request.limit()[1] or 0, model.max_length // 2))
+        room = max(1, room - reserved)
     return Truncation(model.tokenizer, room if asked < 0 else min(asked, room), side or "right")
 
 
-def _shortest_answer(request: GenerationRequest) -> int:
+def _min_output_tokens(request: GenerationRequest) -> int:
     """How many tokens the context must have room for after the prompt."""
     return 0 if request.limit()[1] == 0 else request.min_tokens or 1
 
@@ -264,11 +261,11 @@ def _check_room(
     param: str,
 ) -> None:
     """Refuses, with advice, a prompt that would fit but for its media."""
-    rows, answer = sum(item.rows for item in rendered.items), _shortest_answer(request)
-    if length - rows < model.max_length - answer < length:
+    rows, needed = sum(item.rows for item in rendered.items), _min_output_tokens(request)
+    if length - rows < model.max_length - needed < length:
         raise RequestError(
             f"{param} has {length} tokens, {rows} of them for media, and the answer needs "
-            f"{answer}; the maximum context length is {model.max_length} tokens. Send fewer items, "
+            f"{needed}; the maximum context length is {model.max_length} tokens. Send fewer items, "
             'or lower their resolution with "detail": "low" or mm_processor_kwargs',
             param=param,
             code="context_length_exceeded",
@@ -317,7 +314,7 @@ def _sampling(
         raise RequestError("seed must fit in 64 bits", param="seed")
     check_ids(model, request.stop_token_ids or (), "stop_token_ids")
     eos = {*model.defaults.stop_ids, *model.tokenizer.stop_ids}
-    end_ids = tuple(sorted(token for token in eos if 0 <= token < model.spoken_vocab))
+    end_ids = tuple(sorted(token for token in eos if 0 <= token < model.text_vocab))
     if grammar and not end_ids:
         raise RequestError("this model has no EOS token, so a structured answer could never end")
     # Once a grammar is complete it allows nothing but EOS, so that cannot be ignored.
@@ -327,7 +324,7 @@ def _sampling(
     }
     sampling = Sampling(
         max_tokens=1,
-        vocab=model.spoken_vocab,
+        vocab=model.text_vocab,
         temperature=chosen("temperature"),
         top_k=chosen("top_k") if 0 < chosen("top_k") < model.vocab else 0,
         top_p=chosen("top_p"),
@@ -355,6 +352,6 @@ def _sampling(
 
 def _bias(model: ServedModel, request: GenerationRequest) -> tuple[tuple[int, float], ...]:
     asked = request.biases()
-    check_ids(model, list(asked), "logit_bias")
+    check_ids(model, asked, "logit_bias")
     own = {token: bias for token, bias in model.defaults.bias if token < model.vocab}
     return tuple(sorted((own | asked).items()))

@@ -14,7 +14,7 @@ from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
 from baton.text.tokenizer.tokenizer import Tokenizer
 
-Ending = Finish | Literal["abort"]
+FinishReason = Finish | Literal["abort"]
 
 
 class Delta(NamedTuple):
@@ -23,7 +23,7 @@ class Delta(NamedTuple):
     text: str  # what may now be shown
     offset: int  # of the token, in the choice's text
     first: bool
-    finish: Ending | None
+    finish: FinishReason | None
     stop: str | int | None  # the string or the token that ended it
 
     def stop_reason(self, stop_ids: Container[int]) -> str | int | None:
@@ -38,7 +38,7 @@ class _Choice:
         self.ended = False
         self.tokens = 0
         self._index = index
-        self._job = admitted
+        self._admitted = admitted
         self._min_tokens = sequence.sampling.min_tokens
         self._detokenizer = Detokenizer(
             tokenizer, sequence.prompt if admitted.continues else (), admitted.shown
@@ -51,22 +51,22 @@ class _Choice:
 
     def read(self, token: Token | None) -> Delta:
         first = self.tokens == 0
-        finish: Ending | None = token.finish if token else "abort"
+        finish: FinishReason | None = token.finish if token else "abort"
         stop: str | int | None = None
         decoded = ""
-        if token and self._job.silent:
+        if token and self._admitted.drops_token:
             token, finish = None, "length"
         if token:
             self.tokens += 1
             stop = token.id if finish == "stop" else None
-            if stop is None or self._job.keeps_stop:
+            if stop is None or self._admitted.keeps_stop:
                 decoded = self._detokenizer.add(token.id)
         if finish:
             decoded += self._detokenizer.flush()
         text = decoded
-        if self.tokens > self._min_tokens and self._job.stops:
+        if self.tokens > self._min_tokens and self._admitted.stops:
             text = self._scan(decoded, token.id if token and stop is None else None, bool(finish))
-        if self._scanner.stopped:
+        if self._scanner.found:
             finish, stop = "stop", self._scanner.found
         self.ended = bool(finish)
         offset, self._offset = self._offset, self._offset + len(decoded)
@@ -79,19 +79,19 @@ class _Choice:
         scanner, and taken out again unless it is part of a stop string that is kept.
         """
         scanner, hidden = self._scanner, self._hidden
-        if token in self._tokenizer.special_ids and token not in self._job.shown:
+        if token in self._tokenizer.special_ids and token not in self._admitted.shown:
             assert token is not None
             spelling = self._tokenizer.spell(token)
-            if any(spelling in stop for stop in self._job.stops):
+            if any(spelling in stop for stop in self._admitted.stops):
                 start = len(scanner.flush()) + len(decoded)
                 hidden.append((start, start + len(spelling)))
                 decoded += spelling
         text = scanner.add(decoded)
-        if is_last and not scanner.stopped:
+        if is_last and not scanner.found:
             text += scanner.flush()
         if not hidden:
             return text
-        end = len(text) - len(scanner.found or "") * self._job.keeps_stop
+        end = len(text) - len(scanner.found or "") * self._admitted.keeps_stop
         shown = list(text)
         for start, stop in hidden:
             for at in range(max(start, 0), min(stop, end)):
@@ -129,14 +129,14 @@ class OutputProcessor:
 
     @property
     def prompt_tokens(self) -> int:
-        return self._sent_tokens + sum(map(expansion, self._leaders))
+        return self._sent_tokens + sum(map(expansion, self._first_choices))
 
     @property
     def cached_tokens(self) -> int:
-        return sum(map(cached_tokens, self._leaders))
+        return sum(map(cached_tokens, self._first_choices))
 
     @property
-    def _leaders(self) -> list[RoutedSequence]:
+    def _first_choices(self) -> list[RoutedSequence]:
         return self.stream.seqs[:: self.choices_per_prompt]
 
     def prompt_of(self, index: int) -> tuple[int, ...]:
@@ -146,7 +146,7 @@ class OutputProcessor:
         """Each choice that is still going ends with an `abort` piece."""
         self._dispatcher.abort(self.stream)
 
-    def give_up(self, error: RequestError) -> None:
+    def fail(self, error: RequestError) -> None:
         """Ends the work, and has its reader raise `error`."""
         self.abort()
         self.stream.discard(error)

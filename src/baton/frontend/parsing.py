@@ -7,6 +7,7 @@ import msgspec
 
 from baton.errors import RequestError
 from baton.frontend.requests import Request, unsupported
+from baton.text.grammar.schemas import is_deeper_than
 
 MAX_DEPTH = 64
 _SPARE_VALUES = 100_000
@@ -29,7 +30,7 @@ def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
         raise too_deep from error
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
-    if sum(map(body.count, b"[{")) > MAX_DEPTH and _is_too_deep(fields):
+    if sum(map(body.count, b"[{")) > MAX_DEPTH and is_deeper_than(fields, MAX_DEPTH):
         raise too_deep
     return fields
 
@@ -40,7 +41,7 @@ def convert(fields: dict[str, Any], kind: type[R]) -> R:
     try:
         request = msgspec.convert(fields, kind, strict=False)  # so "8" is a number, too
     except msgspec.ValidationError as error:
-        raise _naming_the_field(error) from error
+        raise _field_error(error) from error
     for name, neutral in kind.unsupported.items():
         if fields.get(name) not in (None, *neutral):
             raise unsupported(name)
@@ -62,16 +63,7 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
 
 
-def _is_too_deep(fields: dict[str, Any]) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        values = (v for each in level for v in (each.values() if type(each) is dict else each))
-        if not (level := [value for value in values if type(value) in (dict, list)]):
-            return False
-    return True
-
-
-def _naming_the_field(error: msgspec.ValidationError) -> RequestError:
+def _field_error(error: msgspec.ValidationError) -> RequestError:
     problem, path = str(error), ""
     if located := re.fullmatch(r"(.*) - at `\$\.(.*)`", problem, re.DOTALL):
         problem, path = located.groups()

@@ -19,12 +19,12 @@ from baton.router.handoff import RoutedSequence
 MAX_BYTES = 1 << 30
 # What a token and each of its logprobs take as Python objects.
 _TOKEN_BYTES, _LOGPROB_BYTES = 400, 120
-_FAREWELL_SECONDS = 1.0  # for a client to take its error
+_GRACE_SECONDS = 1.0  # for a client to take its error
 
 
 @dataclass(eq=False)
 class _Reply:
-    answer: OutputProcessor
+    output: OutputProcessor
     user: str
     deadline: asyncio.Timeout
     size: int = 0
@@ -36,33 +36,33 @@ class ReplyMemory(Observer):
         self._replies: dict[str, _Reply] = {}  # by response id
 
     @contextlib.asynccontextmanager
-    async def holding(self, answer: OutputProcessor, user: str) -> AsyncIterator[None]:
+    async def holding(self, output: OutputProcessor, user: str) -> AsyncIterator[None]:
         """Wraps the sending of a reply, and cuts it short if it is given up and cannot say so."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
-                self._replies[answer.id] = _Reply(answer, user, deadline)
+                self._replies[output.id] = _Reply(output, user, deadline)
                 try:
                     yield
                 finally:
-                    self._forget(answer)
+                    self._forget(output)
 
     def token(self, seq: RoutedSequence, token: Token, now: float) -> None:
         if reply := self._replies.get(seq.request):
-            size = _passing_bytes(token)
+            size = _token_bytes(token)
             if token.prompt_logprobs or token.reduced:
-                size += _lasting_bytes(token)
+                size += _prompt_bytes(token)
             reply.size, self.total = reply.size + size, self.total + size
             if self.total > MAX_BYTES:  # an observer may not call the dispatcher itself
                 asyncio.get_running_loop().call_soon(self._evict)
 
-    def sent(self, answer: OutputProcessor, tokens: Iterable[Token | None]) -> None:
+    def sent(self, output: OutputProcessor, tokens: Iterable[Token | None]) -> None:
         """These have been streamed, and are no longer held."""
-        if reply := self._replies.get(answer.id):
-            size = min(reply.size, sum(_passing_bytes(token) for token in tokens if token))
+        if reply := self._replies.get(output.id):
+            size = min(reply.size, sum(_token_bytes(token) for token in tokens if token))
             reply.size, self.total = reply.size - size, self.total - size
 
-    def _forget(self, answer: OutputProcessor) -> None:
-        if reply := self._replies.pop(answer.id, None):
+    def _forget(self, output: OutputProcessor) -> None:
+        if reply := self._replies.pop(output.id, None):
             self.total -= reply.size
 
     def _evict(self) -> None:
@@ -71,21 +71,21 @@ class ReplyMemory(Observer):
             for each in self._replies.values():
                 by_user[each.user] += each.size
             reply = max(self._replies.values(), key=lambda r: (by_user[r.user], r.size))
-            self._forget(reply.answer)
+            self._forget(reply.output)
             message = (
                 f"unsent replies hold more than {MAX_BYTES >> 20} MiB, and this is the largest; "
                 "stream it and read it as it comes, or ask for fewer choices or logprobs"
             )
-            reply.answer.give_up(RequestError(message, status=429))
-            reply.deadline.reschedule(asyncio.get_running_loop().time() + _FAREWELL_SECONDS)
+            reply.output.fail(RequestError(message, status=429))
+            reply.deadline.reschedule(asyncio.get_running_loop().time() + _GRACE_SECONDS)
 
 
-def _passing_bytes(token: Token) -> int:
+def _token_bytes(token: Token) -> int:
     scores = len(token.logprobs.top) + 1 if token.logprobs else 0
     return _TOKEN_BYTES + scores * _LOGPROB_BYTES + (len(token.reply.data) if token.reply else 0)
 
 
-def _lasting_bytes(token: Token) -> int:
+def _prompt_bytes(token: Token) -> int:
     """What a first token brings about its prompt. That is kept until the reply ends."""
     scores = token.prompt_logprobs or []
     count = len(scores) * (len(scores[0].top) + 1) if scores else 0

@@ -1,10 +1,11 @@
 """Starts and tracks requests, for the HTTP routes and the Python classes alike."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -14,13 +15,13 @@ import msgspec
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, scope
 from baton.frontend.context import RequestContext
-from baton.frontend.lanes import Lanes
+from baton.frontend.executors import Executors
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.content import Items
+from baton.frontend.openai.content import MediaItems
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
-from baton.frontend.openai.tokenize import TokenizeRequest
+from baton.frontend.openai.tokenize import DetokenizeRequest, TokenizeRequest
 from baton.frontend.output import OutputProcessor
 from baton.frontend.reply_memory import ReplyMemory
 from baton.frontend.requests import GenerationRequest, PromptRequest, unsupported
@@ -67,18 +68,18 @@ class Service:
         self._model_known = asyncio.Event()
         self.recent = RecentRequests()
         self.metrics = Metrics(model.names[0], dispatcher.router)
-        dispatcher.observers += [self.metrics, LegLogger()] if log_requests else [self.metrics]
         self.hand_offs, self.departures = RecentFlows(), RecentDepartures()
-        dispatcher.observers += [self.hand_offs, self.departures]
         self.replies = ReplyMemory()
-        dispatcher.observers.append(self.replies)
+        dispatcher.observers += [self.metrics, self.hand_offs, self.departures, self.replies]
+        if log_requests:
+            dispatcher.observers.append(LegLogger())
         self._dispatcher = dispatcher
         self._log_requests = log_requests
         self._log_prompts = log_prompts
         self._traces = traces
         self._running: dict[OutputProcessor, RequestContext] = {}
         self._aborted: set[OutputProcessor] = set()  # those of them that were ended by name
-        self._lanes = Lanes()
+        self._executors = Executors()
 
     def open_media(self, model: ServedModel) -> None:
         """Takes the model as it is once its processor has said how media are written."""
@@ -86,14 +87,16 @@ class Service:
         self._model_known.set()
 
     async def read_media(
-        self, request: AnyRequest | TokenizeRequest, context: RequestContext
-    ) -> Items:
+        self, request: AnyRequest | TokenizeRequest | DetokenizeRequest, context: RequestContext
+    ) -> MediaItems:
         """To be awaited before any prompt is tokenised."""
+        if isinstance(request, DetokenizeRequest):
+            return {}
         if self.intake:
             await self._model_known.wait()
-        if isinstance(request, CompletionRequest | EmbeddingRequest) or not (
-            attachments := request.attachments()
-        ):
+        if isinstance(request, CompletionRequest | EmbeddingRequest):
+            return {}
+        if not (attachments := request.attachments()):
             return {}
         if not self.intake:
             first = attachments[0]
@@ -112,9 +115,21 @@ class Service:
         context = context or RequestContext()
         if request.request_id and not context.request_id:
             context = replace(context, request_id=request.request_id)
-        return await self.run(
-            OutputProcessor, self.admit(request, context), new_id(request.prefix), context
-        )
+        admitting = self.admit(request, context)
+        return await self.run(OutputProcessor, admitting, new_id(request.prefix), context)
+
+    async def admit(self, request: AnyRequest, context: RequestContext) -> AdmittedRequest:
+        """Reads the request's media and runs admission.py on it. No work is started yet."""
+        self.model.check_name(request.model)
+        items = await self.read_media(request, context)
+        admit = partial(request.admit, self.model)
+        if isinstance(request, ChatRequest | ResponsesRequest):
+            admit = partial(request.admit, self.model, items)
+        if isinstance(request, GenerationRequest) and request.needs_grammar():
+            return await self._executors.run(context.user, "grammar", admit)
+        if isinstance(request, CompletionRequest) and _is_short(request):
+            return admit()
+        return await self.in_thread(context, admit)
 
     async def run(
         self,
@@ -125,44 +140,53 @@ class Service:
     ) -> A:
         """As `start`, for any job and any way to read its tokens."""
         try:
-            admitted = _owned(await admitting, name, context)
+            admitted = _with_owner(await admitting, name, context)
             tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
-            self._note("request_admitted", name, context, prompt_tokens=tokens)
-            answer = kind(name, admitted, self.model.tokenizer, self._dispatcher)
+            self._log_event("request_admitted", name, context, prompt_tokens=tokens)
+            output = kind(name, admitted, self.model.tokenizer, self._dispatcher)
         except RequestError as error:
             self.refused(error, name, context)
             raise
         except asyncio.CancelledError:
             self._end("aborted", name, context)
             raise
-        self._running[answer] = context
-        self.recent.add(answer.id, context.user, answer.stream.seqs, tokens)
+        self._running[output] = context
+        self.recent.add(output.id, context.user, output.stream.seqs, tokens)
         if self._log_prompts:
             for choices in admitted.prompts:
                 text = self.model.tokenizer.decode(choices[0].prompt, keep_special=True)
-                log.info("%s: prompt %r", answer.id, text[:_LOGGED_CHARACTERS])
-        return answer
+                log.info("%s: prompt %r", output.id, text[:_LOGGED_CHARACTERS])
+        return output
 
-    def release(self, answer: OutputProcessor) -> None:
-        answer.abort()
-        if answer not in self._running:
+    @contextlib.asynccontextmanager
+    async def sending(self, output: OutputProcessor) -> AsyncIterator[None]:
+        """Wraps the sending of an HTTP reply: bounds its memory, and then releases it."""
+        try:
+            async with self.replies.holding(output, self._running[output].user):
+                yield
+        finally:
+            self.release(output)
+
+    def release(self, output: OutputProcessor) -> None:
+        output.abort()
+        if not (context := self._running.pop(output, None)):
             return
-        seqs = answer.stream.seqs
+        seqs = output.stream.seqs
         error = next((seq.error for seq in seqs if seq.error), None)
-        completed = answer.finished and answer not in self._aborted
-        self._aborted.discard(answer)
-        if answer.refusal:
-            self.refused(answer.refusal, answer.id, self._running.pop(answer))
+        completed = output.finished and output not in self._aborted
+        self._aborted.discard(output)
+        if output.refusal:
+            self.refused(output.refusal, output.id, context)
             return
         self._end(
             "failed" if error else "completed" if completed else "aborted",
-            answer.id,
-            self._running.pop(answer),
+            output.id,
+            context,
             seqs,
             error,
-            prompt_tokens=answer.prompt_tokens,
-            cached_tokens=answer.cached_tokens,
-            completion_tokens=answer.completion_tokens,
+            prompt_tokens=output.prompt_tokens,
+            cached_tokens=output.cached_tokens,
+            completion_tokens=output.completion_tokens,
             seconds=round(time.monotonic() - seqs[0].arrived, 4),
         )
 
@@ -174,7 +198,7 @@ class Service:
 
     def close(self) -> None:
         self._model_known.set()  # those who wait go on to be refused
-        self._lanes.close()
+        self._executors.close()
         if self._traces:
             self._traces.close()
 
@@ -188,7 +212,9 @@ class Service:
 
     async def in_thread(self, context: RequestContext, work: Callable[[], T]) -> T:
         """For work whose cost follows the request's size."""
-        return await self._lanes.run(context.user, "large" if context.is_large else "small", work)
+        return await self._executors.run(
+            context.user, "large" if context.is_large else "small", work
+        )
 
     def abort(self, name: str, user: str = OPERATOR) -> list[str]:
         """Ends the user's running requests that have this name, and gives their response ids.
@@ -196,8 +222,8 @@ class Service:
         The operator can also end another user's request, but only by its response id.
         """
 
-        def is_meant(answer: OutputProcessor, context: RequestContext) -> bool:
-            if name in (answer.id, answer.alias):
+        def is_meant(output: OutputProcessor, context: RequestContext) -> bool:
+            if name in (output.id, output.alias):
                 return user in (context.user, OPERATOR)
             return name == context.request_id and user == context.user
 
@@ -205,9 +231,9 @@ class Service:
             a for a, context in self._running.items() if is_meant(a, context) and not a.finished
         ]
         self._aborted.update(found)
-        for answer in found:
-            answer.abort()
-        return [answer.id for answer in found]
+        for output in found:
+            output.abort()
+        return [output.id for output in found]
 
     def _end(
         self,
@@ -221,42 +247,23 @@ class Service:
         self.metrics.requests[outcome] += 1
         self.recent.end(name, context.user, outcome, error)
         details = {"status": error.status if error else None} | details
-        self._note("request_ended", name, context, outcome=outcome, **details)
+        self._log_event("request_ended", name, context, outcome=outcome, **details)
         if self._traces:
-            self._traces.write(
-                name, context.trace, context.arrived, seqs, details | {"outcome": outcome}
-            )
+            details["outcome"] = outcome
+            self._traces.write(name, context.trace, context.arrived, seqs, details)
 
-    def _note(self, event: str, name: str, context: RequestContext, **details: object) -> None:
+    def _log_event(self, event: str, name: str, context: RequestContext, **details: object) -> None:
         if self._log_requests:
             given = context.request_id
             note(event, name, client_request_id=given and given[:_LOGGED_ID], **details)
 
-    async def admit(self, request: AnyRequest, context: RequestContext) -> AdmittedRequest:
-        self.model.check_name(request.model)
-        items = await self.read_media(request, context)
-        admit: Callable[[], AdmittedRequest] = partial(request.admit, self.model)
-        if isinstance(request, ChatRequest | ResponsesRequest):
-            admit = partial(request.admit, self.model, items)
-        if isinstance(request, GenerationRequest) and request.needs_grammar():
-            return await self._lanes.run(context.user, "grammar", admit)
-        if isinstance(request, CompletionRequest) and _is_short(request):
-            return admit()
-        return await self.in_thread(context, admit)
 
-
-def _owned(admitted: AdmittedRequest, name: str, context: RequestContext) -> AdmittedRequest:
+def _with_owner(admitted: AdmittedRequest, name: str, context: RequestContext) -> AdmittedRequest:
     """The same job, with its response's id, its user and that user's salt on every sequence."""
     asked = admitted.prompts[0][0].scope
-    own = msgspec.structs.replace(asked, salt=context.salted(asked.salt))
-    prompts = [
-        [
-            msgspec.structs.replace(each, request=name, user=context.user, scope=own)
-            for each in group
-        ]
-        for group in admitted.prompts
-    ]
-    return replace(admitted, prompts=prompts)
+    salted = msgspec.structs.replace(asked, salt=context.salted(asked.salt))
+    stamp = partial(msgspec.structs.replace, request=name, user=context.user, scope=salted)
+    return replace(admitted, prompts=[list(map(stamp, group)) for group in admitted.prompts])
 
 
 def new_id(prefix: str) -> str:

@@ -41,7 +41,7 @@ class Truncation(NamedTuple):
     def cut_ids(self, ids: list[int]) -> list[int]:
         if len(ids) <= self.tokens:
             return ids
-        before, after = added_tokens(self.tokenizer)
+        before, after = self.tokenizer.prefix_ids, self.tokenizer.suffix_ids
         before = before if ids[: len(before)] == before else []
         after = after if ids[len(ids) - len(after) :] == after else []
         room = self.tokens - len(before) - len(after)
@@ -53,11 +53,3 @@ class Truncation(NamedTuple):
             )
         text = ids[len(before) : len(ids) - len(after)]
         return before + (text[-room:] if self.side == "left" else text[:room]) + after
-
-
-def added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that the tokeniser puts before a text, and those that it puts after."""
-    bare = tokenizer.encode("a", add_special_tokens=False)
-    whole = tokenizer.encode("a", add_special_tokens=True)
-    start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
-    return whole[:start], whole[start + len(bare) :]

@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
 from baton.frontend.openai.chat import ChatRequest
+from baton.frontend.openai.common import rank_logprobs
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
-from baton.frontend.openai.replies import rank_logprobs
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.service import Service
 from baton.llm.outputs import (
@@ -24,25 +24,22 @@ from baton.llm.params import RequestOutputKind
 from baton.protocol.sequence import Logprobs
 
 T = TypeVar("T")
+TextRequest = CompletionRequest | ChatRequest
 
 
-class Call(ABC, Generic[T]):
+class BaseCall(ABC, Generic[T]):
     """Made on the caller's thread, and from then on touched only on the runtime's loop."""
 
-    def __init__(
-        self, id: str, request: CompletionRequest | ChatRequest | EmbeddingRequest, sequences: int
-    ) -> None:
+    def __init__(self, id: str, request: TextRequest | EmbeddingRequest, sequences: int) -> None:
         self.id = id
         self.request = request
         self.sequences = sequences
         self.task: asyncio.Task[None] | None = None
-        self.admitted: AdmittedRequest | None = (
-            None  # from when its batch is checked until it starts
-        )
-        self.answer: OutputProcessor | None = None
+        self.admitted: AdmittedRequest | None = None  # kept from its batch's check until it starts
+        self.output: OutputProcessor | None = None
         self.aborted = False
         self.unread: list[Delta] = []
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
 
     @property
     def has_media(self) -> bool:
@@ -50,8 +47,8 @@ class Call(ABC, Generic[T]):
 
     def abort(self) -> None:
         self.aborted = True
-        if self.answer:
-            self.answer.abort()
+        if self.output:
+            self.output.abort()
         elif self.task:
             self.task.cancel()
 
@@ -60,24 +57,22 @@ class Call(ABC, Generic[T]):
         """Takes the unread pieces. It has no answer only if it was aborted before it began."""
 
 
-class EmbedCall(Call[EmbeddingRequestOutput]):
+class EmbedCall(BaseCall[EmbeddingRequestOutput]):
     request: EmbeddingRequest
 
     def read(self, service: Service) -> EmbeddingRequestOutput:
-        if not self.answer:
+        if not self.output:
             raise RequestError("the request was aborted", status=409, code="aborted")
-        [data] = self.request.writer(service.model, self.answer).embeddings()
+        [data] = self.request.writer(service.model, self.output).embeddings()
         assert isinstance(data.embedding, list)
-        ids = list(self.answer.prompt_of(0))
+        ids = list(self.output.prompt_of(0))
         return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
 
 
-class TextCall(Call[RequestOutput]):
-    request: CompletionRequest | ChatRequest
+class TextCall(BaseCall[RequestOutput]):
+    request: TextRequest
 
-    def __init__(
-        self, id: str, request: CompletionRequest | ChatRequest, kind: RequestOutputKind
-    ) -> None:
+    def __init__(self, id: str, request: TextRequest, kind: RequestOutputKind) -> None:
         super().__init__(id, request, request.n or 1)
         self.kind = kind
         count = request.top_logprobs if isinstance(request, ChatRequest) else request.logprobs
@@ -89,10 +84,10 @@ class TextCall(Call[RequestOutput]):
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     def read(self, service: Service) -> RequestOutput:
-        answer, request = self.answer, self.request
+        output, request = self.output, self.request
         text = request.prompt if isinstance(request, CompletionRequest) else None
         prompt = text if isinstance(text, str) else None
-        if not answer:
+        if not output:
             for choice in self._choices:
                 choice.finish_reason = "abort"
             return RequestOutput(self.id, prompt, [], None, self._choices, True)
@@ -104,19 +99,19 @@ class TextCall(Call[RequestOutput]):
             outputs = [self._take(index) for index in sorted({delta.choice for delta in deltas})]
         else:
             outputs = [_copy(choice) for choice in self._choices]
-        ids = answer.prompt_of(0)
-        if self._prompt_logprobs is None and (scores := answer.prompt_logprobs.get(0)) is not None:
+        ids = output.prompt_of(0)
+        if self._prompt_logprobs is None and (scores := output.prompt_logprobs.get(0)) is not None:
             ranked = (_ranked(service, *each) for each in zip(ids[1:], scores, strict=True))
             self._prompt_logprobs = [None, *ranked]
-        status = service.recent.describe(answer.id) if answer.finished else None
+        status = service.recent.describe(output.id) if output.finished else None
         return RequestOutput(
             request_id=self.id,
-            prompt=answer.admitted.rendered.text if answer.admitted.rendered else prompt,
+            prompt=output.admitted.rendered.text if output.admitted.rendered else prompt,
             prompt_token_ids=list(ids),
             prompt_logprobs=self._prompt_logprobs,
             outputs=outputs,
-            finished=answer.finished,
-            num_cached_tokens=answer.cached_tokens,
+            finished=output.finished,
+            num_cached_tokens=output.cached_tokens,
             legs=status.legs if status else [],
         )
 

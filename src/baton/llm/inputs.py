@@ -18,7 +18,7 @@ from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
 from baton.frontend.requests import Request
-from baton.llm.params import RequestOutputKind, SamplingParams
+from baton.llm.params import SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -40,7 +40,7 @@ _EMBED_OPTIONS = ("dimensions", "normalize", "prompt_name", "truncate_prompt_tok
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-class _Unbounded(CompletionRequest, kw_only=True):
+class _UnlimitedCompletion(CompletionRequest, kw_only=True):
     """`max_tokens=None` means the rest of the context, where over HTTP it means 16."""
 
     def admit(self, model: ServedModel) -> AdmittedRequest:
@@ -90,14 +90,10 @@ def each_request(make: Callable[..., R], *arguments: Sequence[Any]) -> list[R]:
     return requests
 
 
-def output_kind(params: SamplingParams | None) -> RequestOutputKind:
-    return RequestOutputKind(params.output_kind) if params else RequestOutputKind.CUMULATIVE
-
-
 def completion(prompt: Prompt, params: SamplingParams | None) -> CompletionRequest:
     fields = _sampling(params) | _prompt(prompt, "prompt")
     return _request(
-        fields, _Unbounded if params and params.max_tokens is None else CompletionRequest
+        fields, _UnlimitedCompletion if params and params.max_tokens is None else CompletionRequest
     )
 
 

@@ -11,13 +11,11 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from baton.config.options import read_settings
-from baton.frontend.openai.chat import ChatRequest
-from baton.frontend.openai.completions import CompletionRequest
 from baton.llm import inputs
-from baton.llm.calls import Call, EmbedCall, TextCall
+from baton.llm.calls import BaseCall, EmbedCall, TextCall, TextRequest
 from baton.llm.inputs import Messages, Params, Prompt
 from baton.llm.outputs import EmbeddingRequestOutput, RequestOutput
-from baton.llm.params import SamplingParams
+from baton.llm.params import RequestOutputKind, SamplingParams
 from baton.llm.progress import progress
 from baton.llm.runtime import Runtime
 from baton.protocol.workers import WorkerStatus
@@ -50,23 +48,18 @@ class _Base:
         return str(next(self._numbers)) if request_id is None else request_id
 
     def _text_call(
-        self,
-        request: CompletionRequest | ChatRequest,
-        params: SamplingParams | None,
-        request_id: str | None,
+        self, request: TextRequest, params: SamplingParams | None, request_id: str | None
     ) -> TextCall:
         if self._seeds and request.seed is None:
             request.seed = self._seeds.getrandbits(64)
-        return TextCall(self._name(request_id), request, inputs.output_kind(params))
+        kind = RequestOutputKind(params.output_kind) if params else RequestOutputKind.CUMULATIVE
+        return TextCall(self._name(request_id), request, kind)
 
     def _stream_call(
-        self,
-        request: CompletionRequest | ChatRequest,
-        params: SamplingParams | None,
-        request_id: str | None,
+        self, request: TextRequest, params: SamplingParams | None, request_id: str | None
     ) -> TextCall:
         call = self._text_call(request, params, request_id)
-        self._runtime.soon(lambda: self._runner.expect(call))
+        self._runtime.soon(lambda: self._runner.register(call))
         return call
 
     def _embed_calls(
@@ -89,7 +82,7 @@ class LLM(_Base):
     ) -> list[RequestOutput]:
         """An output for each prompt, in order."""
         calls = self._text_calls(inputs.completion, inputs.each_prompt(prompts), sampling_params)
-        return self._whole(calls, use_tqdm)
+        return self._run_batch(calls, use_tqdm)
 
     def chat(
         self,
@@ -101,12 +94,12 @@ class LLM(_Base):
         """An output for each conversation, in order."""
         make = partial(inputs.chat, options=options)
         calls = self._text_calls(make, inputs.each_conversation(messages), sampling_params)
-        return self._whole(calls, use_tqdm)
+        return self._run_batch(calls, use_tqdm)
 
     def embed(
         self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, **options: Any
     ) -> list[EmbeddingRequestOutput]:
-        return self._whole(self._embed_calls(prompts, options, None), use_tqdm)
+        return self._run_batch(self._embed_calls(prompts, options, None), use_tqdm)
 
     def stream(
         self,
@@ -136,18 +129,15 @@ class LLM(_Base):
         return self._runtime.run(self._runtime.frontend.workers())
 
     def _text_calls(
-        self,
-        make: Callable[..., CompletionRequest | ChatRequest],
-        prompts: list[Any],
-        params: Params,
+        self, make: Callable[..., TextRequest], prompts: list[Any], params: Params
     ) -> list[TextCall]:
         each = inputs.each_params(params, len(prompts))
         requests = inputs.each_request(make, prompts, each)
         return [self._text_call(*pair, None) for pair in zip(requests, each, strict=True)]
 
-    def _whole(self, calls: Sequence[Call[T]], use_tqdm: bool) -> list[T]:
+    def _run_batch(self, calls: Sequence[BaseCall[T]], use_tqdm: bool) -> list[T]:
         with progress(len(calls), use_tqdm) as advance:
-            return self._runtime.run(self._runner.whole(calls, advance))
+            return self._runtime.run(self._runner.run_batch(calls, advance))
 
     def _stream(self, call: TextCall) -> Generator[RequestOutput, None, None]:
         try:
@@ -191,7 +181,7 @@ class AsyncLLM(_Base):
         self, prompts: Prompt | Sequence[Prompt], request_id: str | None = None, **options: Any
     ) -> list[EmbeddingRequestOutput]:
         calls = self._embed_calls(prompts, options, request_id)
-        return await self._runtime.run_async(self._runner.whole(calls, lambda: None))
+        return await self._runtime.run_async(self._runner.run_batch(calls, lambda: None))
 
     async def abort(self, request_id: str | Iterable[str] | None = None) -> None:
         """Ends these requests, or all, with the finish reason `abort`."""

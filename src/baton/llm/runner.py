@@ -14,7 +14,7 @@ from baton.frontend.admission import AdmittedRequest
 from baton.frontend.context import RequestContext
 from baton.frontend.output import OutputProcessor
 from baton.frontend.service import Service, new_id
-from baton.llm.calls import Call, TextCall
+from baton.llm.calls import BaseCall, TextCall
 from baton.llm.inputs import naming_index
 from baton.llm.outputs import RequestOutput
 from baton.llm.params import RequestOutputKind
@@ -32,24 +32,24 @@ class Runner:
         self.service = service
         self.slots = slots
         self._free = asyncio.Semaphore(slots)
-        self._door = asyncio.Lock()  # so that two requests never hold half of their seats each
+        self._slot_lock = asyncio.Lock()  # so that two requests never hold half of their seats each
         self._intake = asyncio.Semaphore(THREADS)  # requests whose media are being read
-        self._calls: dict[Call[Any], None] = {}  # in order
+        self._calls: dict[BaseCall[Any], None] = {}  # in order
         self._streams: weakref.WeakSet[TextCall] = weakref.WeakSet()
 
-    def expect(self, call: TextCall) -> None:
+    def register(self, call: TextCall) -> None:
         """Lets `abort` find a stream that has not been read yet."""
         self._streams.add(call)
 
-    async def whole(self, calls: Sequence[Call[T]], advance: Callable[[], None]) -> list[T]:
+    async def run_batch(self, calls: Sequence[BaseCall[T]], advance: Callable[[], None]) -> list[T]:
         """None runs until all are checked. If one fails, or this is cancelled, all are aborted."""
 
-        async def finish(call: Call[T]) -> T:
+        async def finish(call: BaseCall[T]) -> T:
             await asyncio.wait([self._start(call)])
-            output = self._read(call)
-            call.answer = None
+            result = self._read(call)
+            call.output = None
             advance()
-            return output
+            return result
 
         checked = asyncio.Event()
         for call in calls:
@@ -66,8 +66,8 @@ class Runner:
         """An output with all that has come since the last."""
         task = self._start(call)
         while not task.done() and (not call.unread or call.kind is RequestOutputKind.FINAL_ONLY):
-            call.news.clear()
-            await call.news.wait()
+            call.changed.clear()
+            await call.changed.wait()
         return self._read(call)
 
     async def abort(self, ids: Collection[str] | None) -> None:
@@ -75,15 +75,15 @@ class Runner:
             if ids is None or call.id in ids:
                 call.abort()
 
-    async def _check(self, calls: Sequence[Call[Any]]) -> None:
+    async def _check(self, calls: Sequence[BaseCall[Any]]) -> None:
         """Raises the error of the first bad call. Each keeps its job, and is tokenised once."""
         media_bytes = 0
         for first in range(0, len(calls), THREADS):
             indices = range(first, min(first + THREADS, len(calls)))
             group = [index for index in indices if not calls[index].aborted]
-            preparing = [self._patiently(self._prepare, calls[index]) for index in group]
-            jobs = await asyncio.gather(*preparing, return_exceptions=True)
-            for index, admitted in zip(group, jobs, strict=True):
+            preparing = [self._retry_if_busy(self._prepare, calls[index]) for index in group]
+            results = await asyncio.gather(*preparing, return_exceptions=True)
+            for index, admitted in zip(group, results, strict=True):
                 if isinstance(admitted, BaseException):
                     with naming_index(index, len(calls)):
                         raise admitted
@@ -91,13 +91,13 @@ class Runner:
                 if not admitted.payloads or media_bytes <= _KEPT_MEDIA_BYTES:
                     calls[index].admitted = admitted
 
-    async def _prepare(self, call: Call[Any]) -> AdmittedRequest:
+    async def _prepare(self, call: BaseCall[Any]) -> AdmittedRequest:
         return await self.service.admit(call.request, RequestContext())
 
-    def _start(self, call: Call[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
+    def _start(self, call: BaseCall[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
             del self._calls[call]
-            call.news.set()
+            call.changed.set()
             if not task.cancelled():
                 task.exception()  # asyncio would log one that a dropped stream never reads
 
@@ -109,23 +109,21 @@ class Runner:
                 call.task.cancel()
         return call.task
 
-    def _read(self, call: Call[T]) -> T:
+    def _read(self, call: BaseCall[T]) -> T:
         if call.task and call.task.done() and not (call.aborted and call.task.cancelled()):
             call.task.result()
         return call.read(self.service)
 
-    async def _submit(self, call: Call[Any]) -> OutputProcessor:
-        if not (admitted := call.admitted):
-            return await self.service.start(call.request)
+    async def _submit(self, call: BaseCall[Any]) -> OutputProcessor:
+        async def admit() -> AdmittedRequest:
+            return call.admitted or await self._prepare(call)
 
-        async def joined() -> AdmittedRequest:
-            return admitted
+        name = new_id(call.request.prefix)
+        return await self.service.run(OutputProcessor, admit(), name, RequestContext())
 
-        return await self.service.run(
-            OutputProcessor, joined(), new_id(call.request.prefix), RequestContext()
-        )
-
-    async def _patiently(self, step: Callable[[Call[Any]], Awaitable[T]], call: Call[Any]) -> T:
+    async def _retry_if_busy(
+        self, step: Callable[[BaseCall[Any]], Awaitable[T]], call: BaseCall[Any]
+    ) -> T:
         """Takes a step of admission, and waits for room if the call has media."""
         if not call.has_media:
             return await step(call)
@@ -138,18 +136,18 @@ class Runner:
                         raise
                     await asyncio.sleep(error.retry_after)
 
-    async def _run(self, call: Call[Any], after: asyncio.Event | None) -> None:
+    async def _run(self, call: BaseCall[Any], after: asyncio.Event | None) -> None:
         if after:
             await after.wait()
         with contextlib.ExitStack() as held:
-            async with self._door:
+            async with self._slot_lock:
                 for _ in range(min(call.sequences, self.slots)):
                     await self._free.acquire()
                     held.callback(self._free.release)
-            answer = call.answer = await self._patiently(self._submit, call)
+            output = call.output = await self._retry_if_busy(self._submit, call)
             call.admitted = None
-            held.callback(self.service.release, answer)
-            while not answer.finished:
-                deltas = await answer.next()
+            held.callback(self.service.release, output)
+            while not output.finished:
+                deltas = await output.next()
                 call.unread += deltas
-                call.news.set()
+                call.changed.set()

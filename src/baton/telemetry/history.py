@@ -180,9 +180,8 @@ class RecentFlows(Observer):
             second = int(time.monotonic())
             if not self._seconds or self._seconds[-1][0] != second:
                 self._seconds.append((second, Counter()))
-            self._seconds[-1][1][
-                source.worker.info.id, target.worker.info.id, leg.reason.cause
-            ] += 1
+            path = source.worker.info.id, target.worker.info.id, leg.reason.cause
+            self._seconds[-1][1][path] += 1
 
     def flows(self) -> list[Flow]:
         since = time.monotonic() - FLOW_SECONDS
@@ -190,7 +189,7 @@ class RecentFlows(Observer):
         for second, counts in self._seconds:
             if second >= since:
                 total.update(counts)
-        return [Flow(*way, count) for way, count in total.items()]
+        return [Flow(*path, count) for path, count in total.items()]
 
 
 class RecentDepartures(Observer):
@@ -204,5 +203,5 @@ class RecentDepartures(Observer):
         """The latest first."""
         now = time.monotonic()
         return [
-            Departure(m.info.id, m.role, m.is_drained, round(now - at, 1)) for m, at in self._left
+            Departure(w.info.id, w.role, w.is_drained, round(now - at, 1)) for w, at in self._left
         ]

@@ -41,7 +41,7 @@ class KvEvents(Observer):
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=KEPT_BATCHES)
         self._numbers = itertools.count()
         self._ranks: dict[str, int] = {}
-        self._awaited: dict[str, int] = {}  # the number of each worker's next batch
+        self._next_numbers: dict[str, int] = {}  # the number of each worker's next batch
         self._replaying: asyncio.Task[None] | None = None
         self._context = zmq.Context()
         self._context.linger = 0
@@ -51,9 +51,9 @@ class KvEvents(Observer):
         self._replayer = zmq.asyncio.Socket(self._context, zmq.ROUTER)
         self.replay_address: str | None = None
         try:
-            self.address = _attach(self._publisher, endpoint, "--kv-events")
-            if (replay := replay or _beside(endpoint)) != "none":
-                self.replay_address = _attach(self._replayer, replay, "--kv-events-replay")
+            self.address = _bind_or_connect(self._publisher, endpoint, "--kv-events")
+            if (replay := replay or _default_replay_endpoint(endpoint)) != "none":
+                self.replay_address = _bind_or_connect(self._replayer, replay, "--kv-events-replay")
                 self._replaying = asyncio.create_task(self._replay())
         except SetupError:
             self.close()
@@ -72,13 +72,13 @@ class KvEvents(Observer):
             taken = set(self._ranks.values())
             self._ranks[worker] = next(rank for rank in itertools.count() if rank not in taken)
             log.info("%s has rank %d in KV events", worker, self._ranks[worker])
-        missed = self._awaited.get(worker, batch.number) != batch.number
-        self._awaited[worker] = batch.number + 1
+        missed = self._next_numbers.get(worker, batch.number) != batch.number
+        self._next_numbers[worker] = batch.number + 1
         self._publish(self._ranks[worker], [Cleared(), *batch.events] if missed else batch.events)
 
     def left(self, worker: str) -> None:
         if worker in self._ranks:
-            del self._awaited[worker]
+            del self._next_numbers[worker]
             self._publish(self._ranks.pop(worker), [Cleared()])
 
     def _publish(self, rank: int, events: list[CacheEvent]) -> None:
@@ -104,29 +104,31 @@ class KvEvents(Observer):
 
 def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
     """A chain of stored pages is one event, and so is a run of removed ones."""
-    told: list[dict[str, Any]] = []
+    translated: list[dict[str, Any]] = []
     last: CacheEvent | None = None
     for event in events:
         match event:
             case Stored():
                 if not (isinstance(last, Stored) and last.key == event.parent):
-                    told.append(_no_blocks(event.parent))
+                    translated.append(_empty_stored_event(event.parent))
                 salt = event.scope.salt.decode(errors="replace") if event.scope else ""
-                told[-1]["block_hashes"].append(event.key)
-                told[-1]["token_ids"] += event.tokens
+                translated[-1]["block_hashes"].append(event.key)
+                translated[-1]["token_ids"] += event.tokens
                 extra = [key.hex() for key in event.media] + [salt] * bool(salt)
-                told[-1]["extra_keys"].append(extra or None)
+                translated[-1]["extra_keys"].append(extra or None)
             case Removed():
                 if not isinstance(last, Removed):
-                    told.append({"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM})
-                told[-1]["block_hashes"].append(event.key)
+                    translated.append(
+                        {"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM}
+                    )
+                translated[-1]["block_hashes"].append(event.key)
             case Cleared():
-                told.append({"type": "AllBlocksCleared"})
+                translated.append({"type": "AllBlocksCleared"})
         last = event
-    return told
+    return translated
 
 
-def _no_blocks(parent: int | None) -> dict[str, Any]:
+def _empty_stored_event(parent: int | None) -> dict[str, Any]:
     return {
         "type": "BlockStored",
         "block_hashes": [],
@@ -141,7 +143,7 @@ def _no_blocks(parent: int | None) -> dict[str, Any]:
     }
 
 
-def _beside(endpoint: str) -> str:
+def _default_replay_endpoint(endpoint: str) -> str:
     """Where replay is served unless the operator says."""
     if endpoint.startswith(">"):
         return "none"
@@ -150,7 +152,7 @@ def _beside(endpoint: str) -> str:
     return re.sub(r"\d+$", lambda port: str(int(port[0]) and int(port[0]) + 1), endpoint)
 
 
-def _attach(socket: zmq.Socket[Any], endpoint: str, flag: str) -> str:
+def _bind_or_connect(socket: zmq.Socket[Any], endpoint: str, flag: str) -> str:
     """Binds, or connects if the endpoint starts with `>`. Gives the address."""
     address = endpoint.removeprefix(">")
     if not address.startswith("ipc://"):

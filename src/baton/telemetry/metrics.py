@@ -8,12 +8,13 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, get_args
 
 from msgspec import Struct
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.metrics_core import Metric
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.protocol.messages import Token
@@ -28,9 +29,9 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Outcome = Literal["completed", "aborted", "failed", "invalid", "overloaded"]
 
-_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_GAPS = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
-_COPIES = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_GAP_BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_TRANSFER_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 # The share of the loop's time that writing the workers' figures may take, however many they are.
 _WORKERS_SHARE = 0.02
 
@@ -43,7 +44,13 @@ _TOKENS = {
     "encoded_media": "Rows of embeddings that workers computed.",
     "cached_media": "Rows that an embedding cache had.",
 }
-_OF_WORKERS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
+# Each one's name, help and labels. In `Totals`, its label values are joined by spaces.
+_LABELLED_COUNTERS = [
+    ("requests", "Requests that have ended.", ["outcome"]),
+    ("routes", "Legs that began.", ["stage", "cause"]),
+    ("hand_offs", "Legs that took over from another.", ["cause"]),
+]
+_WORKER_METRICS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
     ("running", "gauge", "Sequences that it runs.", lambda w: w.load.running),
     ("waiting", "gauge", "Sequences that wait or are reserved.", lambda w: w.load.waiting),
     ("leases", "gauge", "Open leases.", lambda w: w.load.leases),
@@ -57,20 +64,20 @@ _OF_WORKERS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
     ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
 ]
 
-_Figures = dict[str, dict[str, float]]  # by metric, and then by label
+_Values = dict[str, dict[str, float]]  # by metric, and then by label
 
 
 class Totals(Struct, frozen=True):
     """All that one frontend has counted, in a form that adds up."""
 
-    counts: _Figures = {}
-    gauges: _Figures = {}
+    counts: _Values = {}
+    gauges: _Values = {}
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(_add(self.counts, other.counts), _add(self.gauges, other.gauges))
 
 
-def _add(left: _Figures, right: _Figures) -> _Figures:
+def _add(left: _Values, right: _Values) -> _Values:
     both = left | right
     for name in left.keys() & right.keys():
         ours, theirs = left[name], right[name]
@@ -93,29 +100,24 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, seconds)] += 1
         self._sum += seconds
 
-    def figures(self) -> dict[str, float]:
+    def values(self) -> dict[str, float]:
         return {"sum": self._sum, **dict(zip(self._edges, accumulate(self._counts), strict=True))}
 
-    def metric(self, labels: dict[str, str], figures: Mapping[str, float]) -> Metric:
-        metric = Metric(self.name, self._text, "histogram")
-        for edge in self._edges:
-            metric.add_sample(f"{self.name}_bucket", labels | {"le": edge}, figures[edge])
-        metric.add_sample(f"{self.name}_count", labels, figures["+Inf"])
-        metric.add_sample(f"{self.name}_sum", labels, figures["sum"])
+    def metric(self, labels: dict[str, str], values: Mapping[str, float]) -> Metric:
+        metric = HistogramMetricFamily(self.name, self._text, labels=list(labels))
+        buckets = [(edge, values[edge]) for edge in self._edges]
+        metric.add_metric(list(labels.values()), buckets, values["sum"])
         return metric
 
 
-class _Section(Collector):
-    def __init__(self, metrics: Callable[[], Iterator[Metric]]) -> None:
-        self._metrics = metrics
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+@dataclass
+class _Collected(Collector):
+    """Metrics in the form that `generate_latest` takes."""
+
+    metrics: Iterator[Metric]
 
     def collect(self) -> Iterator[Metric]:
-        return self._metrics()
-
-    def write(self) -> bytes:
-        return generate_latest(self._registry)
+        return self.metrics
 
 
 class Metrics(Observer):
@@ -123,17 +125,17 @@ class Metrics(Observer):
         self.requests: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self._labels = {"model_name": model_name}
         self._router = router
-        self._ttft = _Histogram("time_to_first_token", "From admission.", _WAITS)
-        self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAPS)
-        self._queue = _Histogram("request_queue_time", "From admission to a first step.", _WAITS)
-        self._transfer = _Histogram("transfer", "Spent copying a leg's KV.", _COPIES)
+        self._ttft = _Histogram("time_to_first_token", "From admission.", _WAIT_BUCKETS)
+        self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAP_BUCKETS)
+        self._queue = _Histogram(
+            "request_queue_time", "From admission to a first step.", _WAIT_BUCKETS
+        )
+        self._transfer = _Histogram("transfer", "Spent copying a leg's KV.", _TRANSFER_BUCKETS)
         self._histograms = (self._ttft, self._gap, self._queue, self._transfer)
         self._tokens = dict.fromkeys(_TOKENS, 0)
         self._routes: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[str] = Counter()
         self._last_token: dict[RoutedSequence, float] = {}
-        self._shown = Totals()
-        self._server, self._workers = _Section(self._of_server), _Section(self._of_workers)
         self._listed: list[WorkerState] = []
         self._listing = b""
         self._listing_expires = 0.0
@@ -141,14 +143,14 @@ class Metrics(Observer):
     def totals(self) -> Totals:
         seqs, workers = self._router.seqs.values(), self._router.workers
         running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in seqs)
-        counts: _Figures = {
-            **{histogram.name: histogram.figures() for histogram in self._histograms},
+        counts: _Values = {
+            **{histogram.name: histogram.values() for histogram in self._histograms},
             "tokens": dict(self._tokens),
             "requests": {str(outcome): count for outcome, count in self.requests.items()},
             "routes": {" ".join(route): count for route, count in self._routes.items()},
             "hand_offs": dict(self._hand_offs),
         }
-        gauges: _Figures = {
+        gauges: _Values = {
             "sequences": {"running": running, "waiting": len(seqs) - running},
             "backlog": {name: worker.backlog for name, worker in workers.items() if worker.backlog},
         }
@@ -156,13 +158,14 @@ class Metrics(Observer):
 
     def scrape(self, others: Sequence[Totals] = ()) -> bytes:
         """`others` are the other frontends', always in one order, lest rounding lower a sum."""
-        self._shown = sum(others, self.totals())
+        totals = sum(others, self.totals())
         workers, now = list(self._router.workers.values()), time.monotonic()
         if workers != self._listed or now >= self._listing_expires:
             start = time.thread_time()
-            self._listed, self._listing = workers, self._workers.write()
+            self._listed = workers
+            self._listing = generate_latest(_Collected(self._worker_metrics(totals)))
             self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
-        return self._server.write() + self._listing
+        return generate_latest(_Collected(self._server_metrics(totals))) + self._listing
 
     def began(self, seq: RoutedSequence, leg: Leg) -> None:
         self._routes[leg.stage, leg.reason.cause] += 1
@@ -209,8 +212,8 @@ class Metrics(Observer):
             self._tokens["prompt"] += seq.prompt_length + expansion(seq)
             self._tokens["cached"] += cached_tokens(seq)
 
-    def _of_server(self) -> Iterator[Metric]:
-        counts, sequences = self._shown.counts, self._shown.gauges["sequences"]
+    def _server_metrics(self, totals: Totals) -> Iterator[Metric]:
+        counts, sequences = totals.counts, totals.gauges["sequences"]
         workers = self._router.workers.values()
         pinned = sum(worker.load.pages.pinned for worker in workers)
         pages = sum(worker.info.limits.pages for worker in workers)
@@ -225,35 +228,21 @@ class Metrics(Observer):
         for name, text in _TOKENS.items():
             tokens = counts["tokens"][name]
             yield self._metric(f"baton:{name}_tokens", "counter", text, [({}, tokens)])
-        yield self._metric(
-            "baton:requests",
-            "counter",
-            "Requests that have ended.",
-            [({"outcome": outcome}, count) for outcome, count in counts["requests"].items()],
-        )
-        routes = [(route.split(), count) for route, count in counts["routes"].items()]
-        yield self._metric(
-            "baton:routes",
-            "counter",
-            "Legs that began.",
-            [({"stage": stage, "cause": cause}, n) for (stage, cause), n in routes],
-        )
-        yield self._metric(
-            "baton:hand_offs",
-            "counter",
-            "Legs that took over from another.",
-            [({"cause": cause}, count) for cause, count in counts["hand_offs"].items()],
-        )
+        for name, text, labels in _LABELLED_COUNTERS:
+            samples = [
+                (dict(zip(labels, key.split(), strict=True)), count)
+                for key, count in counts[name].items()
+            ]
+            yield self._metric(f"baton:{name}", "counter", text, samples)
 
-    def _of_workers(self) -> Iterator[Metric]:
+    def _worker_metrics(self, totals: Totals) -> Iterator[Metric]:
         workers = self._router.workers.values()
-        backlogs = self._shown.gauges["backlog"]
 
         def backlog(worker: WorkerState) -> float:
-            return backlogs.get(worker.info.id, 0.0)
+            return totals.gauges["backlog"].get(worker.info.id, 0.0)
 
-        owed = ("backlog_seconds", "gauge", "Predicted prefill that it owes.", backlog)
-        for name, kind, text, read in [*_OF_WORKERS, owed]:
+        pending = ("backlog_seconds", "gauge", "Predicted time of its pending prefill.", backlog)
+        for name, kind, text, read in [*_WORKER_METRICS, pending]:
             samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in workers]
             yield self._metric(f"baton:worker_{name}", kind, text, samples)
 

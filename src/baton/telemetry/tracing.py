@@ -6,7 +6,7 @@ costs nothing. They hold no prompt and no output.
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
@@ -26,6 +26,8 @@ _HTTP_PORT, _HTTP_PATH = 4318, "/v1/traces"
 _EXPORT_SECONDS = 3
 # Spans are written on the event loop, and a request may have thousands of sequences.
 _MAX_SEQUENCES = 128
+# Converts monotonic seconds to Unix nanoseconds. None means now.
+_Clock = Callable[[float | None], int]
 _NAMES = {
     "status": "http.response.status_code",
     "prompt_tokens": "gen_ai.usage.input_tokens",
@@ -52,10 +54,14 @@ class Traces:
         seqs: Sequence[RoutedSequence],
         details: Mapping[str, object],
     ) -> None:
-        clock = _Clock()
+        now, monotonic = time.time_ns(), time.monotonic()
+
+        def clock(moment: float | None) -> int:
+            return now - (0 if moment is None else round(1e9 * (monotonic - moment)))
+
         parent = TraceContextTextMapPropagator().extract(headers, Context())
         span = self._tracer.start_span(
-            "llm_request", parent, SpanKind.SERVER, start_time=clock.at(arrived)
+            "llm_request", parent, SpanKind.SERVER, start_time=clock(arrived)
         )
         if span.is_recording():
             span.set_attributes({"gen_ai.response.id": name, "gen_ai.request.model": self._model})
@@ -67,9 +73,9 @@ class Traces:
             for choice, seq in enumerate(seqs[:_MAX_SEQUENCES]):
                 for leg in seq.legs:
                     self._write_leg(choice, leg, set_span_in_context(span), clock)
-        span.end(clock.at(None))
+        span.end(clock(None))
 
-    def _write_leg(self, choice: int, leg: Leg, parent: Context, clock: "_Clock") -> None:
+    def _write_leg(self, choice: int, leg: Leg, parent: Context, clock: _Clock) -> None:
         attributes: dict[str, str | float] = {
             "baton.worker": leg.worker.info.id,
             "baton.choice": choice,
@@ -82,22 +88,12 @@ class Traces:
             "baton.transfer_seconds": leg.counts.pull_seconds,
         }
         span = self._tracer.start_span(
-            leg.stage, parent, attributes=attributes, start_time=clock.at(leg.opened)
+            leg.stage, parent, attributes=attributes, start_time=clock(leg.opened)
         )
         for event, moment in [("started", leg.started), ("first_token", leg.first_token)]:
             if moment is not None:
-                span.add_event(event, timestamp=clock.at(moment))
-        span.end(clock.at(leg.closed))
-
-
-class _Clock:
-    """From monotonic seconds to nanoseconds of the calendar. None is now."""
-
-    def __init__(self) -> None:
-        self._now, self._monotonic = time.time_ns(), time.monotonic()
-
-    def at(self, moment: float | None) -> int:
-        return self._now - (0 if moment is None else round(1e9 * (self._monotonic - moment)))
+                span.add_event(event, timestamp=clock(moment))
+        span.end(clock(leg.closed))
 
 
 def _exporter(endpoint: str) -> SpanExporter:

@@ -8,8 +8,8 @@ _EMPTY = TokenCounts()
 
 def expansion(seq: RoutedSequence) -> int:
     """How many more tokens the model read than the frontend wrote. It may be negative."""
-    told = (leg.counts.expansion for leg in seq.legs if leg.stage != "encode")
-    return max(filter(None, told), default=0)
+    translated = (leg.counts.expansion for leg in seq.legs if leg.stage != "encode")
+    return max(filter(None, translated), default=0)
 
 
 def cached_tokens(seq: RoutedSequence) -> int:

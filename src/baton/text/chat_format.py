@@ -9,23 +9,13 @@ from msgspec.structs import replace
 
 from baton.errors import RequestError
 from baton.protocol.media import Item
-from baton.text.conversation import Conversation, Function, Medium, Turn, parts_of, text_of
+from baton.text.conversation import Conversation, Function, MediaPart, Turn, parts_of, text_of
 from baton.text.grammar.compile import bounded
 from baton.text.template.placeholders import Placeholders
 from baton.text.template.prompt import PromptRenderer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.formats import (
-    ARGS,
-    END_THINK,
-    HERMES,
-    LLAMA,
-    MISTRAL_ARGS,
-    MISTRAL_LIST,
-    THINK,
-    Thinking,
-    ToolCallFormat,
-)
+from baton.text.tools.formats import END_THINK, THINK, Thinking, allowed_formats
 from baton.text.tools.grammar import reply_grammar
 from baton.text.tools.parser import NAME, OutputParser
 from baton.text.traced import is_trusted, plain
@@ -45,8 +35,8 @@ class RenderedPrompt:
     markers: frozenset[int]  # special tokens whose spelling a reader must be shown
     parser: Callable[[], OutputParser]
     source: str  # what is tokenised: the same, `Traced`, with each item's text for its placeholder
-    items: tuple[Item, ...]  # in the prompt's order
-    lacks_start: bool  # the tokeniser is to add its special tokens
+    items: tuple[Item, ...] = ()  # in the prompt's order
+    lacks_start: bool = False  # the tokeniser is to add its special tokens
 
 
 class ChatFormat:
@@ -59,22 +49,20 @@ class ChatFormat:
     ) -> None:
         self._tokenizer = tokenizer
         self._placeholders = template.placeholders
-        self._prompter = PromptRenderer(
-            tokenizer, template, _call_formats(tokenizer, calls), forced=calls != "auto"
-        )
+        call_formats = allowed_formats(tokenizer, calls)
+        self._renderer = PromptRenderer(tokenizer, template, call_formats, forced=calls != "auto")
         hinted = template.mentions(THINK, END_THINK) or tokenizer.token_id(END_THINK) is not None
         self._thinks = reasoning == "think" or (reasoning == "auto" and hinted)
 
     def prepare(self, conversation: Conversation) -> RenderedPrompt:
-        names = _callable(conversation)
-        text = self._prompter.write(conversation)
-        call_format, thinking = self._prompter.call_format, self._thinking(conversation, text)
-        tags = (call_format.tags if names else ()) + (
-            () if thinking == "never" else (THINK, END_THINK)
-        )
+        names = _callable_names(conversation)
+        text = self._renderer.write(conversation)
+        call_format, thinking = self._renderer.call_format, self._thinking(conversation, text)
+        tags = call_format.tags if names else ()
+        tags += () if thinking == "never" else (THINK, END_THINK)
         ids = {tag: token for tag in tags if (token := self._tokenizer.token_id(tag)) is not None}
         grammar = reply_grammar(conversation, call_format, thinking, ids)
-        reader = functools.partial(
+        parser = functools.partial(
             OutputParser,
             thinking,
             call_format,
@@ -86,37 +74,38 @@ class ChatFormat:
         )
         markers = frozenset(ids.values()) & self._tokenizer.special_ids
         if not (placeholders := self._placeholders):
-            return RenderedPrompt(
-                plain(text), grammar, markers, reader, text, (), lacks_start=False
-            )
+            return RenderedPrompt(plain(text), grammar, markers, parser, source=text)
         media = conversation.media()
         source, items = placeholders.fill(text, media)
         if len(items) < len(media):
-            raise self._left_out(conversation, placeholders)
+            raise self._dropped_media_error(conversation, placeholders)
         # A processor adds them, unless its template has written the first itself.
         start = self._tokenizer.special_tokens.get("bos_token")
         lacks_start = not (start and text.startswith(start) and is_trusted(text, 0, len(start)))
-        return RenderedPrompt(plain(text), grammar, markers, reader, source, items, lacks_start)
+        return RenderedPrompt(plain(text), grammar, markers, parser, source, items, lacks_start)
 
-    def _left_out(self, conversation: Conversation, placeholders: Placeholders) -> RequestError:
+    def _dropped_media_error(
+        self, conversation: Conversation, placeholders: Placeholders
+    ) -> RequestError:
         """Names a part that makes no difference to the prompt's count of placeholders."""
 
         def count(turns: list[Turn]) -> int:
-            return len(
-                list(placeholders.find(self._prompter.write(replace(conversation, turns=turns))))
-            )
+            text = self._renderer.write(replace(conversation, turns=turns))
+            return len(list(placeholders.find(text)))
 
-        def without(medium: Medium, turn: Turn) -> Turn:
-            return replace(turn, content=["" if p is medium else p for p in parts_of(turn.content)])
+        def without(media_part: MediaPart, turn: Turn) -> Turn:
+            return replace(
+                turn, content=["" if p is media_part else p for p in parts_of(turn.content)]
+            )
 
         turns, media = conversation.turns, conversation.media()
         written = count(turns)
         dropped = (m for m in media if count([without(m, turn) for turn in turns]) == written)
-        medium = next(dropped, media[-1])
+        media_part = next(dropped, media[-1])
         return RequestError(
-            f"{medium.param}: the model's chat template leaves out this {medium.modality}; put it "
+            f"{media_part.param}: the model's chat template leaves out this {media_part.modality}; put it "
             "in a user message, or serve the model with another --chat-template",
-            param=medium.param,
+            param=media_part.param,
         )
 
     def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
@@ -130,17 +119,7 @@ class ChatFormat:
         return "open" if end.endswith(THINK) else "never" if end.endswith(END_THINK) else "maybe"
 
 
-def _call_formats(tokenizer: Tokenizer, calls: CallFormat) -> list[ToolCallFormat]:
-    """Those that `calls` allows, with the one that the tokeniser suggests first."""
-    mistral = [MISTRAL_LIST, MISTRAL_ARGS]
-    if tokenizer.token_id(ARGS) is not None:
-        mistral.reverse()
-    families = {"hermes": [HERMES], "llama3_json": [LLAMA], "mistral": mistral}
-    allowed = [HERMES, *mistral, LLAMA] if calls == "auto" else families[calls]
-    return sorted(allowed, key=lambda call_format: tokenizer.token_id(call_format.opener) is None)
-
-
-def _callable(conversation: Conversation) -> frozenset[str]:
+def _callable_names(conversation: Conversation) -> frozenset[str]:
     functions, choice = conversation.functions, conversation.choice
     if len(functions) > MAX_FUNCTIONS:
         raise RequestError(f"tools may list {MAX_FUNCTIONS} functions", param="tools")

@@ -24,16 +24,16 @@ class Call(msgspec.Struct):
     arguments: str
 
 
-class Medium(msgspec.Struct):
+class MediaPart(msgspec.Struct):
     modality: Modality
     item: Item
     param: str  # where the request has it
 
 
-Content = str | list[str | Medium]
+Content = str | list[str | MediaPart]
 
 
-def parts_of(content: Content) -> list[str | Medium]:
+def parts_of(content: Content) -> list[str | MediaPart]:
     return [content] if isinstance(content, str) else content
 
 
@@ -45,12 +45,12 @@ def text_of(content: Content) -> str:
 
 def join(gap: str, *contents: Content) -> Content:
     """As `str.join`. Texts that come to touch are one part."""
-    runs: list[list[str | Medium]] = [[]]  # the texts of a run touch
+    runs: list[list[str | MediaPart]] = [[]]  # the texts of a run touch
     for index, content in enumerate(contents):
         first, *others = parts_of(content)
         runs[-1] += [gap, first] if index else [first]
         runs += ([part] for part in others)
-    parts: list[str | Medium] = []
+    parts: list[str | MediaPart] = []
     for run in runs:
         for is_text, group in groupby(run, lambda part: isinstance(part, str)):
             alike: list[Any] = list(group)
@@ -83,6 +83,6 @@ class Conversation(msgspec.Struct, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def media(self) -> list[Medium]:
+    def media(self) -> list[MediaPart]:
         parts = (part for turn in self.turns for part in parts_of(turn.content))
-        return [part for part in parts if isinstance(part, Medium)]
+        return [part for part in parts if isinstance(part, MediaPart)]

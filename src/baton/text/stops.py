@@ -13,15 +13,11 @@ class StopScanner:
         # Where in `_held` each stop string may have begun. No place is tried again once it fails.
         self._starts = [0] * len(stops)
 
-    @property
-    def stopped(self) -> bool:
-        return self.found is not None
-
-    def add(self, piece: str) -> str:
+    def add(self, part: str) -> str:
         """The text that is now known to come before any stop string."""
         if not self._stops:
-            return piece
-        text, begun = self._held + piece, list(zip(self._stops, self._starts, strict=True))
+            return part
+        text, begun = self._held + part, list(zip(self._stops, self._starts, strict=True))
         # The first to be completed wins, however the text was cut into pieces.
         found = [
             (at + len(stop), at) for stop, start in begun if (at := text.find(stop, start)) >= 0

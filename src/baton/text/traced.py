@@ -56,19 +56,19 @@ class Traced(str):
         return Traced(new).join(self.split(old, count))
 
     def split(self, sep: str | None = None, maxsplit: Any = -1) -> list[str]:
-        return self._pieces(super().split(sep, maxsplit), len(sep or ""))
+        return self._traced_parts(super().split(sep, maxsplit), len(sep or ""))
 
     def rsplit(self, sep: str | None = None, maxsplit: Any = -1) -> list[str]:
-        return self._pieces(super().rsplit(sep, maxsplit), len(sep or ""))
+        return self._traced_parts(super().rsplit(sep, maxsplit), len(sep or ""))
 
     def splitlines(self, keepends: bool = False) -> list[str]:
-        return self._pieces(super().splitlines(keepends))
+        return self._traced_parts(super().splitlines(keepends))
 
     def partition(self, sep: str) -> Any:
-        return tuple(self._pieces(super().partition(sep)))
+        return tuple(self._traced_parts(super().partition(sep)))
 
     def rpartition(self, sep: str) -> Any:
-        return tuple(self._pieces(super().rpartition(sep)))
+        return tuple(self._traced_parts(super().rpartition(sep)))
 
     def lstrip(self, chars: str | None = None) -> "Traced":
         return self[len(self) - len(super().lstrip(chars)) :]
@@ -101,16 +101,16 @@ class Traced(str):
     def title(self) -> str:
         return recased(self, super().title())
 
-    def _pieces(self, pieces: Iterable[str], gap: int = 0) -> list[str]:
+    def _traced_parts(self, parts: Iterable[str], gap: int = 0) -> list[str]:
         """Traces substrings that come in order, at least `gap` characters apart."""
         if self._mask.count(_UNTRUSTED) == len(self):
-            return list(pieces)
+            return list(parts)
         found: list[str] = []
         start = 0
-        for piece in pieces:
-            start = self.find(piece, start)
-            found.append(Traced(piece, self._mask[start : start + len(piece)]))
-            start += len(piece) + gap
+        for part in parts:
+            start = self.find(part, start)
+            found.append(Traced(part, self._mask[start : start + len(part)]))
+            start += len(part) + gap
         return found
 
 

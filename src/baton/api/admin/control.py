@@ -1,23 +1,26 @@
 """The routes that change the workers. They answer at once, and /cluster shows the progress."""
 
-from typing import Annotated, ClassVar
+from functools import partial
+from typing import Annotated, get_args
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response
 
 from baton.api.body import read_body, read_fields
 from baton.api.openapi import Operation
-from baton.api.sse import JsonResponse
 from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.requests import Request
 from baton.protocol.joining import JOIN_PATH, Invitation, JoinRequest
+from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role
 from baton.telemetry.status import Cluster, Workers
 
 _MAX_JOIN_BYTES = 1024
+_MAX_ACTION_BYTES = 16 << 10
+# The pool that each field of `Scale` sizes. `workers` is the flag's name for `both`.
+_POOLS: dict[str, Role] = {role: role for role in get_args(Role)} | {"workers": "both"}
 _Size = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -26,50 +29,54 @@ class SetRole(Request, kw_only=True):
 
 
 class Scale(Request, kw_only=True):
-    pools: ClassVar[dict[str, Role]] = {
-        "encode": "encode",
-        "prefill": "prefill",
-        "decode": "decode",
-        "both": "both",
-        "workers": "both",
-    }
-
     encode: _Size | None = None
     prefill: _Size | None = None
     decode: _Size | None = None
     both: _Size | None = None
-    workers: _Size | None = None  # the flag's name for `both`
+    workers: _Size | None = None
 
 
-def operations(cluster: Cluster) -> list[Operation]:
-    async def workers() -> Response:
-        return JsonResponse(Workers(list(await cluster.workers())))
+class Adapter(Request, kw_only=True):
+    lora_name: str
 
-    async def drain(http: HttpRequest) -> Response:
+
+class NewAdapter(Adapter, kw_only=True):
+    lora_path: str  # a path on each vLLM server's host
+
+
+class Done(Struct):
+    success: bool = True
+
+
+def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
+    async def workers() -> Workers:
+        return Workers(list(await cluster.workers()))
+
+    async def drain(http: HttpRequest) -> Workers:
         await cluster.drain(http.path_params["id"])
         return await workers()
 
-    async def role(http: HttpRequest) -> Response:
+    async def role(http: HttpRequest) -> Workers:
         request = parsing.convert(await read_fields(http), SetRole)
         await cluster.set_role(http.path_params["id"], request.role)
         return await workers()
 
-    async def scale(http: HttpRequest) -> Response:
+    async def scale(http: HttpRequest) -> Workers:
         fields = await read_fields(http)
         request = parsing.convert(fields, Scale)
         # A pool that is misspelt must not pass for a change that was made.
-        if unknown := fields.keys() - Scale.pools.keys():
+        if unknown := fields.keys() - _POOLS.keys():
             name = min(unknown)[:100]
             message = f"there is no pool {name!r}: only encode, prefill, decode, both"
             raise RequestError(message, param=name)
-        given = [(pool, getattr(request, name)) for name, pool in Scale.pools.items()]
+        given = [(pool, getattr(request, name)) for name, pool in _POOLS.items()]
         sizes = [(pool, size) for pool, size in given if size is not None]
         if not sizes or len(dict(sizes)) < len(sizes):
             raise RequestError('give a size for one or more pools, once each: {"decode": 2}')
         await cluster.scale(dict(sizes))
         return await workers()
 
-    async def join(http: HttpRequest) -> Response:
+    async def join(http: HttpRequest) -> Invitation:
         # It needs no API key, so nobody may make it read much.
         if not 0 < int(http.headers.get("content-length", 0)) <= _MAX_JOIN_BYTES:
             raise RequestError(f"the body must have a length of 1 to {_MAX_JOIN_BYTES} bytes")
@@ -78,12 +85,43 @@ def operations(cluster: Cluster) -> list[Operation]:
             request = msgspec.json.decode(body, type=JoinRequest)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RequestError(f"this route is for `baton worker`: {error}") from None
-        return JsonResponse(await cluster.invite(request))
+        return await cluster.invite(request)
 
+    async def reset_pages(_: HttpRequest) -> Done:
+        await cluster.clear_caches()
+        return Done()
+
+    async def reset_media(_: HttpRequest) -> Done:
+        await cluster.clear_media()
+        return Done()
+
+    async def run_action(name: AdminAction, kind: type[Request] | None, http: HttpRequest) -> Done:
+        body = b"".join(await read_body(http, _MAX_ACTION_BYTES))
+        if body or kind:  # only checked: vLLM gets the original, with fields that Baton lacks
+            parsing.convert(parsing.decode(body), kind or Request)
+        await cluster.run_admin_action(name, body)
+        return Done()
+
+    actions: list[tuple[str, AdminAction, str, type[Request] | None]] = [
+        ("/", "start_profile", "Start every vLLM server's profiler", None),
+        ("/", "stop_profile", "Stop every vLLM server's profiler", None),
+    ]
+    if adapters:
+        actions += [
+            ("/v1/", "load_lora_adapter", "Load an adapter on every vLLM server", NewAdapter),
+            ("/v1/", "unload_lora_adapter", "Unload an adapter from every vLLM server", Adapter),
+        ]
     one = "/cluster/workers/{id}"
     return [
         Operation("POST", f"{one}/drain", "Move a worker's sequences, and end it", drain, Workers),
         Operation("POST", f"{one}/role", "Change a worker's role", role, Workers, SetRole),
         Operation("POST", "/cluster/scale", "Change the pools' sizes", scale, Workers, Scale),
         Operation("POST", JOIN_PATH, "Used by `baton worker`", join, Invitation),
+        Operation("POST", "/reset_prefix_cache", "Forget every cached prefix", reset_pages, Done),
+        Operation("POST", "/clear_kv_blocks", "Forget every cached prefix", reset_pages, Done),
+        Operation("POST", "/reset_mm_cache", "Forget cached media", reset_media, Done),
+        *(
+            Operation("POST", prefix + name, summary, partial(run_action, name, kind), Done, kind)
+            for prefix, name, summary, kind in actions
+        ),
     ]

@@ -3,23 +3,21 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
 from starlette.requests import Request
-from starlette.responses import Response
 
 from baton.api.openapi import Operation
-from baton.api.sse import JsonResponse
 from baton.errors import SHUTTING_DOWN, RequestError
-from baton.frontend import parsing
-from baton.frontend.admission import ServedModel
-from baton.frontend.openai.tokenize import TokenizeRequest
+from baton.frontend.admission import ServedModel, render_prompt
 from baton.frontend.service import Service
 from baton.protocol.workers import Role
 from baton.router.worker_state import Cause
 from baton.telemetry.history import FLOW_SECONDS
 from baton.telemetry.status import Cluster, Departure, Flow, RequestSummary
+from baton.text.conversation import Conversation, Turn
 
 Task = Literal["chat", "completion", "embedding"]
 
@@ -62,37 +60,31 @@ class Requests(Struct):
 def operations(
     service: Service, cluster: Cluster, targets: Targets, *, passthrough: bool
 ) -> list[Operation]:
-    known: tuple[ServedModel, Task] | None = None
-
-    async def overview(_: Request) -> Response:
-        nonlocal known
+    async def overview(_: Request) -> Overview:
         model = service.model
-        if not known or known[0] is not model:
-            known = model, await asyncio.to_thread(_task, model)
+        task = await asyncio.to_thread(_task, model)
         stats, unready = await asyncio.gather(cluster.stats(), cluster.unready())
         counts = stats.totals.counts
-        return JsonResponse(
-            Overview(
-                model=model.names[0],
-                max_model_len=model.max_length,
-                task=known[1],
-                passthrough=passthrough,
-                targets=targets,
-                pools=stats.pools,
-                ttft=_histogram(counts["baton:time_to_first_token_seconds"]),
-                gap=_histogram(counts["baton:inter_token_latency_seconds"]),
-                tokens={name: int(count) for name, count in counts["tokens"].items()},
-                requests={name: int(count) for name, count in counts["requests"].items()},
-                flow_seconds=FLOW_SECONDS,
-                flows=_busiest(stats.flows),
-                departures=service.departures.departures(),
-                unready=unready,
-                closing=unready == SHUTTING_DOWN,
-            )
+        return Overview(
+            model=model.names[0],
+            max_model_len=model.max_length,
+            task=task,
+            passthrough=passthrough,
+            targets=targets,
+            pools=stats.pools,
+            ttft=_histogram(counts["baton:time_to_first_token_seconds"]),
+            gap=_histogram(counts["baton:inter_token_latency_seconds"]),
+            tokens={name: int(count) for name, count in counts["tokens"].items()},
+            requests={name: int(count) for name, count in counts["requests"].items()},
+            flow_seconds=FLOW_SECONDS,
+            flows=_busiest(stats.flows),
+            departures=service.departures.departures(),
+            unready=unready,
+            closing=unready == SHUTTING_DOWN,
         )
 
-    async def requests(http: Request) -> Response:
-        return JsonResponse(Requests(await cluster.search(http.query_params.get("search", ""))))
+    async def requests(http: Request) -> Requests:
+        return Requests(await cluster.search(http.query_params.get("search", "")))
 
     return [
         Operation("GET", "/cluster/overview", "Targets, totals and hand-offs", overview, Overview),
@@ -102,14 +94,12 @@ def operations(
     ]
 
 
+@lru_cache(maxsize=1)
 def _task(model: ServedModel) -> Task:
     if not model.generates:
         return "embedding"
-    greeting = parsing.convert(
-        {"messages": [{"role": "user", "content": "Hello"}]}, TokenizeRequest
-    )
     try:
-        greeting.reply(model, {})
+        render_prompt(model, Conversation(turns=[Turn("user", "Hello")]))
     except RequestError:
         return "completion"
     return "chat"
@@ -125,4 +115,4 @@ def _busiest(flows: list[Flow]) -> list[Flow]:
     total = Counter[tuple[str, str, Cause]]()
     for flow in flows:
         total[flow.source, flow.target, flow.cause] += flow.count
-    return [Flow(*way, count) for way, count in total.most_common(_LISTED_FLOWS)]
+    return [Flow(*route, count) for route, count in total.most_common(_LISTED_FLOWS)]

@@ -1,6 +1,6 @@
 """Which requests are passed through to vLLM, and the sequence that each becomes.
 
-- Only a path in `PASSED` is ever sent on, with no query. A server that Baton starts also has
+- Only a path in `FORWARDED_ROUTES` is ever sent on, with no query. A server that Baton starts also has
   routes that run code.
 - A client's credentials are for Baton, and go no further.
 - Every user but the operator has their own `cache_salt` written into the body.
@@ -16,7 +16,7 @@ from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.admission import AdmittedRequest, ServedModel
 from baton.frontend.context import RequestContext
-from baton.frontend.openai.replies import Json, encode, error_body, failed_chunks, named_event
+from baton.frontend.openai.common import Json, error_body, error_events, named_event, to_json
 from baton.protocol.sequence import OPERATOR, Forward, Sampling, Scope, Sequence
 
 _HEADERS = (
@@ -28,10 +28,10 @@ _HEADERS = (
     "anthropic-beta",
 )
 _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
-_NESTS = ("vllm_xargs", "sampling_params", "extra_args")
+_NESTED_FIELDS = ("vllm_xargs", "sampling_params", "extra_args")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _LINKS = ("image_url", "video_url", "audio_url")
-_USUAL_TOKENS = 256  # what the router expects of an answer that has no limit
+_DEFAULT_OUTPUT_TOKENS = 256  # what the router expects of an answer that has no limit
 _ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _OTHER_CHARSET = re.compile(r'charset(?!="?utf-8"?\s*(;|$))')
 
@@ -40,7 +40,7 @@ Failure = Callable[[RequestError, int], bytes]
 
 
 def _chunk_failure(error: RequestError, _: int) -> bytes:
-    return failed_chunks(error)
+    return error_events(error)
 
 
 def _response_failure(error: RequestError, events: int) -> bytes:
@@ -72,7 +72,7 @@ class ForwardedRoute(NamedTuple):
         return self.guess not in (None, hints.of_prompt)
 
 
-PASSED = (
+FORWARDED_ROUTES = (
     ForwardedRoute("/v1/chat/completions", hints.of_chat, generates=True, splits=True),
     ForwardedRoute("/v1/completions", hints.of_prompt, generates=True, splits=True),
     ForwardedRoute("/v1/responses", hints.of_response, generates=True, failure=_response_failure),
@@ -112,22 +112,22 @@ def admit(
     fields = _read(model, sent.get("content-type", "").lower(), body, must_parse=not is_shared)
     salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
     if fields and not is_shared:
-        body = encode(_with_own_caches(fields, context.salted(salt).decode()))
+        body = to_json(_with_user_salt(fields, context.salted(salt).decode()))
     if not fields.get("request_id"):  # which the header would outweigh
         sent.setdefault("x-request-id", name)  # so that vLLM's logs have it
-    splits = route.splits and _has_one_answer(fields)
+    splits = route.splits and _can_split(fields)
     forward = Forward(route.method, route.path, sent, body, splits)
 
     prompt = hints.hint(route.guess, model, fields)
     limits = (limit for key in _LIMITS if type(limit := fields.get(key)) is int)
-    limit = next(limits, _USUAL_TOKENS) if route.generates else 1
-    sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.spoken_vocab)
+    limit = next(limits, _DEFAULT_OUTPUT_TOKENS) if route.generates else 1
+    sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.text_vocab)
     asked = fields.get("model")  # any but the model's own names is one of vLLM's adapters
     scope = Scope(adapter="" if asked in (None, "", *model.names) else str(asked)[:1024], salt=salt)
     return AdmittedRequest([[Sequence(prompt, sampling, scope=scope, forward=forward)]])
 
 
-def _with_own_caches(fields: Json, salt: str) -> Json:
+def _with_user_salt(fields: Json, salt: str) -> Json:
     """vLLM keeps prefixes by `cache_salt`, and media by the `uuid` that a part may give."""
     for part in _parts(fields.get("messages")):
         if part.get("uuid") is not None:
@@ -152,7 +152,7 @@ def _read(model: ServedModel, content_type: str, body: bytes, *, must_parse: boo
         if must_parse:
             raise
         fields = None
-    if found := _transfer_spelt(body) if fields is None else _transfer_among(fields):
+    if found := _transfer_in_bytes(body) if fields is None else _transfer_in_fields(fields):
         raise RequestError(
             f"{found} may not be given: Baton arranges transfers between its workers itself",
             param=found,
@@ -161,19 +161,23 @@ def _read(model: ServedModel, content_type: str, body: bytes, *, must_parse: boo
     return fields or {}
 
 
-def _transfer_among(fields: Json) -> str | None:
+def _transfer_in_fields(fields: Json) -> str | None:
     given = (name for name in _TRANSFERS if fields.get(name) is not None)
-    nested = (_transfer_among(inner) for nest in _NESTS if type(inner := fields.get(nest)) is dict)
+    nested = (
+        _transfer_in_fields(inner)
+        for nest in _NESTED_FIELDS
+        if type(inner := fields.get(nest)) is dict
+    )
     return next(given, None) or next(filter(None, nested), None)
 
 
-def _transfer_spelt(body: bytes) -> str | None:
+def _transfer_in_bytes(body: bytes) -> str | None:
     """Anywhere, and in any way that Python's JSON reads: with escapes, or in UTF-16 or UTF-32."""
     plain = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), body.replace(b"\0", b""))
     return next((name for name in _TRANSFERS if name.encode() in plain), None)
 
 
-def _has_one_answer(fields: Json) -> bool:
+def _can_split(fields: Json) -> bool:
     """And whether a server that is handed the prompt's KV can give all of it."""
     prompt = fields.get("prompt")
     is_one = isinstance(prompt, str) or (

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from baton.frontend.admission import ServedModel, check_ids, encode, render_unconstrained
+from baton.frontend.admission import ServedModel, check_ids, render_unconstrained, tokenize
 from baton.frontend.openai.chat import ChatRequest
-from baton.frontend.openai.replies import Json
+from baton.frontend.openai.common import Json
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.text.conversation import Conversation
 
@@ -47,7 +47,7 @@ def of_prompt(model: ServedModel, fields: Json) -> list[int]:
     if not isinstance(prompt, str):
         return msgspec.convert(prompt, list[int])
     special = fields.get("add_special_tokens") is not False
-    return encode(model, prompt, "prompt", add_special_tokens=special)
+    return tokenize(model, prompt, "prompt", add_special_tokens=special)
 
 
 def of_chat(model: ServedModel, fields: Json) -> list[int]:
@@ -111,4 +111,4 @@ def _before_media(messages: list[Json]) -> list[Json]:
 def _of_conversation(model: ServedModel, conversation: Conversation) -> list[int]:
     rendered = render_unconstrained(model, conversation)
     text = rendered.source.partition(_CUT)[0]
-    return encode(model, text, "messages", add_special_tokens=rendered.lacks_start)
+    return tokenize(model, text, "messages", add_special_tokens=rendered.lacks_start)

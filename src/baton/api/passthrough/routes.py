@@ -14,7 +14,7 @@ from baton.api.auth import ID_HEADER, context_of
 from baton.api.body import read_body
 from baton.api.openapi import Operation
 from baton.api.passthrough import forwarding
-from baton.api.passthrough.forwarding import PASSED, ForwardedRoute
+from baton.api.passthrough.forwarding import FORWARDED_ROUTES, ForwardedRoute
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
 from baton.frontend.output import OutputProcessor
@@ -35,12 +35,12 @@ _SYNONYMS = {"input": "prompt", "output": "completion"}
 def operations(service: Service) -> list[Operation]:
     summary, anything = "Passed through to vLLM", dict[str, Any]
     return [
-        Operation(route.method, route.path, summary, partial(_pass, service, route), anything)
-        for route in PASSED
+        Operation(route.method, route.path, summary, partial(_forward, service, route), anything)
+        for route in FORWARDED_ROUTES
     ]
 
 
-async def _pass(service: Service, route: ForwardedRoute, http: Request) -> Response:
+async def _forward(service: Service, route: ForwardedRoute, http: Request) -> Response:
     name, context = new_id("baton-"), context_of(http)
 
     async def admit() -> AdmittedRequest:
@@ -50,29 +50,23 @@ async def _pass(service: Service, route: ForwardedRoute, http: Request) -> Respo
         return work() if is_small else await service.in_thread(context, work)
 
     try:
-        passage = await service.run(ForwardedOutput, admit(), name, context)
+        output = await service.run(ForwardedOutput, admit(), name, context)
     except RequestError as error:
-        return _error_response(error, name)
-    return _PassedResponse(service, route, passage, context.user)
-
-
-def _error_response(error: RequestError, name: str) -> Response:
-    response = sse.error_response(error)
-    response.headers[ID_HEADER] = name
-    return response
+        return sse.error_response(error, {ID_HEADER: name})
+    return _ForwardedResponse(service, route, output)
 
 
 class ForwardedOutput(OutputProcessor):
     """An answer whose tokens bring a reply, and have no text. It counts what that reply says."""
 
-    prompt_used = 0
-    cached_used = 0
+    usage_prompt = 0
+    usage_cached = 0
     last_read: Sequence[Token | None] = ()
     _aborted = False
 
     @property
     def cached_tokens(self) -> int:
-        return self.cached_used
+        return self.usage_cached
 
     async def replies(self) -> list[Reply]:
         """The next pieces. There may be none."""
@@ -99,47 +93,42 @@ class ForwardedOutput(OutputProcessor):
         counts: dict[str, int] = {}
         for kind, count in _COUNTS.findall(data, start):
             counts.setdefault(_SYNONYMS.get(kind.decode(), kind.decode()), int(count))
-        self.prompt_used = counts.get("prompt", self.prompt_used)
-        self.cached_used = counts.get("cached", self.cached_used)
+        self.usage_prompt = counts.get("prompt", self.usage_prompt)
+        self.usage_cached = counts.get("cached", self.usage_cached)
         self.completion_tokens = counts.get("completion", self.completion_tokens)
 
 
-class _PassedResponse(Response):
-    def __init__(
-        self, service: Service, route: ForwardedRoute, passage: ForwardedOutput, user: str
-    ) -> None:
-        self._user = user
+class _ForwardedResponse(Response):
+    def __init__(self, service: Service, route: ForwardedRoute, output: ForwardedOutput) -> None:
         self._service = service
         self._route = route
-        self._passage = passage
+        self._output = output
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        passage = self._passage
+        output = self._output
         try:
-            async with self._service.replies.holding(passage, self._user):
-                await sse.until_left(self._send(scope, receive, send), receive)
+            async with self._service.sending(output):
+                await sse.until_disconnected(self._send(scope, receive, send), receive)
         finally:
-            self._service.metrics.count_usage(
-                passage.prompt_used, passage.cached_used, passage.completion_tokens
-            )
-            self._service.release(passage)
+            usage = output.usage_prompt, output.usage_cached, output.completion_tokens
+            self._service.metrics.count_usage(*usage)
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        passage, replies = self._passage, list[Reply]()
+        output, replies = self._output, list[Reply]()
         try:
             # Nothing is written until vLLM has given the status.
-            while not passage.finished and not (replies and is_stream(replies[0])):
-                replies += await passage.replies()
+            while not output.finished and not (replies and is_stream(replies[0])):
+                replies += await output.replies()
             if not replies:
                 raise RequestError("the worker gave no reply", status=502)
         except RequestError as error:
-            await _error_response(error, passage.id)(scope, receive, send)
+            await sse.error_response(error, {ID_HEADER: output.id})(scope, receive, send)
             return
         first, data = replies[0], b"".join(reply.data for reply in replies)
         if first.status >= 400:
-            passage.refusal = RequestError("vLLM refused it", status=first.status)
+            output.refusal = RequestError("vLLM refused it", status=first.status)
         self._read_id(data)
-        headers = {ID_HEADER: passage.id}
+        headers = {ID_HEADER: output.id}
         headers |= {"content-type": first.content_type} if first.content_type else {}
         if is_stream(first):
             await self._stream(sse.EventStream(send), first.status, headers, data)
@@ -149,22 +138,22 @@ class _PassedResponse(Response):
     async def _stream(
         self, stream: sse.EventStream, status: int, headers: dict[str, str], data: bytes
     ) -> None:
-        passage, events = self._passage, 0
+        output, events = self._output, 0
         async with stream.open(status, headers):
             try:
-                while not passage.finished:
+                while not output.finished:
                     events += data.count(b"\n\n")
                     await stream.write(data)
-                    self._service.replies.sent(passage, passage.last_read)
-                    data = b"".join(reply.data for reply in await passage.replies())
+                    self._service.replies.sent(output, output.last_read)
+                    data = b"".join(reply.data for reply in await output.replies())
                     self._read_id(data)
             except RequestError as error:
                 data = self._route.failure(error, events)
         await stream.write(data, more=False)
 
     def _read_id(self, data: bytes) -> None:
-        passage = self._passage
-        if passage.alias is None and data and self._route.method == "POST":
+        output = self._output
+        if output.alias is None and data and self._route.method == "POST":
             found = _ID.search(data, 0, _ID_BYTES)
-            passage.alias = found[1].decode() if found else passage.id
-            self._service.recent.alias(passage.id, passage.alias)
+            output.alias = found[1].decode() if found else output.id
+            self._service.recent.alias(output.id, output.alias)

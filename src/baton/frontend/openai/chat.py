@@ -1,17 +1,34 @@
 """What /v1/chat/completions is asked. chat_replies.py has what it answers."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
-from baton.frontend.openai.chat_replies import ChatWriter
-from baton.frontend.openai.content import Given, Items, attachments_of, read_content
-from baton.frontend.output import OutputProcessor
+from baton.frontend.openai.common import (
+    LAZY_LIST,
+    ChunkWriter,
+    PromptLogprobs,
+    Usage,
+    encode_in_parts,
+)
+from baton.frontend.openai.content import MediaItems, MessageContent, attachments_of, read_content
+from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import MAX_MESSAGES, Alternatives, GenerationRequest, Unsupported
 from baton.media.intake import Attachment
+from baton.protocol.messages import Token
 from baton.text.conversation import Call, Conversation, Function, Turn, as_json
+from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.tools.parser import (
+    CallArguments,
+    CallStart,
+    ContentDelta,
+    ParsedDelta,
+    ReasoningDelta,
+)
 
 Role = Literal[
     "system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"
@@ -19,7 +36,6 @@ Role = Literal[
 ToolMode = Literal["none", "auto", "required", "any"]
 Arguments = str | dict[str, Any] | None
 CallId = str | int | None
-UNFORCED = (None, "none", "auto")
 _SYNONYMS = {
     "developer": "system",
     "function": "tool",
@@ -39,22 +55,22 @@ class CalledFunction(Struct):
         return Call(read_id(call_id) or "", self.name, text)
 
 
-class PastCall(Struct):
+class PastToolCall(Struct):
     function: CalledFunction
     id: CallId = None
 
 
 class Message(Struct):
     role: Role
-    content: Given | UnsetType = UNSET
+    content: MessageContent | UnsetType = UNSET
     name: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
     tool_call_id: CallId = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     function_call: CalledFunction | None = None  # the older form of one call
 
-    def turn(self, param: str, items: Items) -> Turn:
+    def turn(self, param: str, items: MediaItems) -> Turn:
         role = _SYNONYMS.get(self.role, self.role)
         # Such a message has its text under some other name, and must not be read as empty.
         if self.content is UNSET and role != "assistant":
@@ -68,7 +84,7 @@ class Message(Struct):
         content = read_content(self.given(), f"{param}.content", items)
         return Turn(role, content, self.name, calls, read_id(self.tool_call_id), reasoning)
 
-    def given(self) -> Given:
+    def given(self) -> MessageContent:
         return None if self.content is UNSET else self.content
 
 
@@ -91,7 +107,38 @@ class Tool(Struct):
         return self.function or flat
 
 
-class ChatRequest(GenerationRequest, kw_only=True):
+class ConversationRequest(GenerationRequest, kw_only=True):
+    """The fields that /v1/chat/completions and /v1/responses share."""
+
+    top_logprobs: Alternatives | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolMode | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def needs_grammar(self) -> bool:
+        strict = any(tool.read().strict for tool in self.tools or ())
+        return strict or self.tool_choice not in (None, "none", "auto") or super().needs_grammar()
+
+    def choice(self) -> Literal["none", "auto", "required"] | Function:
+        if isinstance(choice := self.tool_choice, Tool):
+            return choice.read()
+        return "required" if choice == "any" else choice or "auto"
+
+    def _conversation(self, turns: list[Turn], effort: str | None) -> Conversation:
+        # Templates look for the reasoning effort under either of these names.
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Conversation(
+            turns=turns,
+            functions=[tool.read() for tool in self.tools or ()],
+            choice=self.choice(),
+            parallel=self.parallel_tool_calls is not False,
+            template_kwargs=(thinking if effort else {}) | (self.chat_template_kwargs or {}),
+        )
+
+
+class ChatRequest(ConversationRequest, kw_only=True):
     prefix: ClassVar[str] = "chatcmpl-"
     unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "audio": [],
@@ -106,59 +153,35 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
-    tools: list[Tool] | None = None
-    tool_choice: ToolMode | Tool | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
 
     def attachments(self) -> list[Attachment]:
         return attachments_in(self.messages)
 
-    def as_conversation(self, items: Items) -> Conversation:
+    def as_conversation(self, items: MediaItems) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot both be true",
                 param="continue_final_message",
             )
-        return Conversation(
-            turns=[each.turn(f"messages[{i}]", items) for i, each in enumerate(self.messages)],
-            functions=[tool.read() for tool in self.tools or ()],
-            choice=read_choice(self.tool_choice),
-            parallel=self.parallel_tool_calls is not False,
-            template_kwargs=effort_kwargs(self.reasoning_effort)
-            | (self.chat_template_kwargs or {}),
-            add_generation_prompt=self.add_generation_prompt is not False
-            and not self.continue_final_message,
-            continue_final_message=bool(self.continue_final_message),
-        )
+        turns = [each.turn(f"messages[{i}]", items) for i, each in enumerate(self.messages)]
+        conversation = self._conversation(turns, self.reasoning_effort)
+        conversation.continue_final_message = continues = bool(self.continue_final_message)
+        conversation.add_generation_prompt = not (continues or self.add_generation_prompt is False)
+        return conversation
 
-    def needs_grammar(self) -> bool:
-        strict = any(tool.read().strict for tool in self.tools or ())
-        return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
-
-    def admit(self, model: ServedModel, items: Items | None = None) -> AdmittedRequest:
+    def admit(self, model: ServedModel, items: MediaItems | None = None) -> AdmittedRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         conversation = self.as_conversation(items or {})
         return admit_conversation(model, self, conversation, "messages", logprobs)
 
-    def writer(self, model: ServedModel, answer: OutputProcessor) -> ChatWriter:
-        return ChatWriter(
-            model,
-            answer,
-            self,
-            logprobs=bool(self.logprobs),
-            tools=bool(self.tools),
-            named=isinstance(self.tool_choice, Tool),
-            reasoning=self.include_reasoning is not False,
-        )
+    def writer(self, model: ServedModel, output: OutputProcessor) -> "ChatWriter":
+        return ChatWriter(model, output, self)
 
 
 def attachments_in(messages: list[Message]) -> list[Attachment]:
@@ -173,12 +196,143 @@ def read_id(given: CallId) -> str | None:
     return None if given is None else str(given)
 
 
-def read_choice(choice: ToolMode | Tool | None) -> Literal["none", "auto", "required"] | Function:
-    if isinstance(choice, Tool):
-        return choice.read()
-    return "required" if choice == "any" else choice or "auto"
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
 
 
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """The names under which templates look for it."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class CallFunction(Struct):
+    name: str | UnsetType
+    arguments: str
+
+
+class ToolCall(Struct):
+    function: CallFunction
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class ChatMessage(Struct):
+    """A message, or what one event adds to it."""
+
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET  # the same, under the name that older clients read
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(Struct):
+    index: int
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
+    stop_reason: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+    message: ChatMessage | UnsetType = UNSET
+    delta: ChatMessage | UnsetType = UNSET
+
+
+class ChatCompletion(Struct):
+    id: str
+    created: int
+    model: str
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    choices: list[ChatChoice]
+    usage: Usage | UnsetType | None = UNSET
+    prompt_token_ids: tuple[int, ...] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+def token_logprob(token: Token, tokenizer: Tokenizer, spell: Callable[[int], str]) -> TokenLogprob:
+    assert token.logprobs
+    top = [Alternative(spell(t), p, list(tokenizer.token_bytes(t))) for t, p in token.logprobs.top]
+    data = list(tokenizer.token_bytes(token.id))
+    return TokenLogprob(spell(token.id), token.logprobs.chosen, data, top)
+
+
+class ChatWriter(ChunkWriter[ChatRequest]):
+    def __init__(self, model: ServedModel, output: OutputProcessor, request: ChatRequest) -> None:
+        super().__init__(model, output, request)
+        rendered = output.admitted.rendered
+        assert rendered
+        self._parsers = [rendered.parser() for _ in range(output.choices_per_prompt)]
+        self._callers: set[int] = set()  # the choices that have made a tool call
+
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
+        first = choices[0][0]
+        extras = self._usage(), self._prompt_ids(first), self._prompt_logprobs(first)
+        reply = ChatCompletion(*self._head, "chat.completion", LAZY_LIST, *extras)
+        return encode_in_parts(reply, map(self._whole_choice, choices))
+
+    def _whole_choice(self, deltas: list[Delta]) -> ChatChoice:
+        message, choice = self._read(deltas)
+        for call in message.tool_calls or ():
+            call.index = UNSET
+        if not message.content:
+            message.content = None if message.tool_calls else ""
+        choice.message = message
+        return choice
+
+    def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> ChatCompletion:
+        chunk = ChatCompletion(*self._head, "chat.completion.chunk", [], usage)
+        if delta:
+            message, choice = self._read([delta])
+            # With tools, some clients would take empty content for the start of a message.
+            if not (message.content or self._request.tools):
+                message.content = ""
+            choice.delta = message
+            chunk.choices.append(choice)
+            if delta.first and delta.choice == 0:
+                chunk.prompt_token_ids = self._prompt_ids(delta)
+                chunk.prompt_logprobs = self._prompt_logprobs(delta)
+        return chunk
+
+    def _read(self, deltas: list[Delta]) -> tuple[ChatMessage, ChatChoice]:
+        index, last = deltas[0].choice, deltas[-1]
+        parser = self._parsers[index]
+        parsed = [parsed for delta in deltas for parsed in parser.add(delta.text)]
+        message = self._join(parsed + parser.flush() if last.finish else parsed)
+        if deltas[0].first:
+            message.role = "assistant"
+        if message.tool_calls:
+            self._callers.add(index)
+        logprobs = None
+        if self._request.logprobs:
+            tokens, tokenizer = [p.token for p in deltas if p.token], self._model.tokenizer
+            logprobs = ChatLogprobs([token_logprob(t, tokenizer, self._spell) for t in tokens])
+        choice = ChatChoice(
+            index, logprobs, last.finish, last.stop_reason(self._stop_ids), self._token_ids(deltas)
+        )
+        if last.finish == "stop" and index in self._callers:
+            # As at OpenAI, a call of the function that `tool_choice` names ends with `stop`.
+            is_named = isinstance(self._request.tool_choice, Tool)
+            choice.finish_reason = "stop" if is_named else "tool_calls"
+        return message, choice
+
+    def _join(self, deltas: list[ParsedDelta]) -> ChatMessage:
+        content, reasoning = "", ""
+        calls: dict[int, ToolCall] = defaultdict(lambda: ToolCall(CallFunction(UNSET, "")))
+        for delta in deltas:
+            match delta:
+                case ContentDelta():
+                    content += delta.text
+                case ReasoningDelta():
+                    reasoning += delta.text
+                case CallStart():
+                    function = CallFunction(delta.name, "")
+                    calls[delta.index] = ToolCall(function, delta.index, delta.id, "function")
+                case CallArguments():
+                    calls[delta.index].index = delta.index
+                    calls[delta.index].function.arguments += delta.text
+        shown = reasoning if reasoning and self._request.include_reasoning is not False else UNSET
+        return ChatMessage(UNSET, content or UNSET, shown, shown, list(calls.values()) or UNSET)

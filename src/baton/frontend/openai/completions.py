@@ -7,9 +7,15 @@ from typing import ClassVar, Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple
 
-from baton.frontend.admission import AdmittedRequest, ServedModel, admit, read_prompt
-from baton.frontend.openai.replies import LATER, ChunkWriter, PromptLogprobs, Usage, in_parts
-from baton.frontend.output import Delta, Ending, OutputProcessor
+from baton.frontend.admission import AdmittedRequest, ServedModel, admit_prompts, read_prompt
+from baton.frontend.openai.common import (
+    LAZY_LIST,
+    ChunkWriter,
+    PromptLogprobs,
+    Usage,
+    encode_in_parts,
+)
+from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import (
     Alternatives,
     GenerationRequest,
@@ -49,7 +55,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             read_prompt(model, self, each, prompt_param("prompt", i, len(given)), special=True)
             for i, each in enumerate(given)
         ]
-        return admit(
+        return admit_prompts(
             model,
             self,
             prompts,
@@ -60,8 +66,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             grammar=compile_structure(structure, param) if structure else None,
         )
 
-    def writer(self, model: ServedModel, answer: OutputProcessor) -> "CompletionWriter":
-        return CompletionWriter(model, answer, self)
+    def writer(self, model: ServedModel, output: OutputProcessor) -> "CompletionWriter":
+        return CompletionWriter(model, output, self)
 
 
 class TextLogprobs(Struct):
@@ -75,7 +81,7 @@ class TextChoice(Struct):
     index: int
     text: str
     logprobs: TextLogprobs | None
-    finish_reason: Ending | None
+    finish_reason: FinishReason | None
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: tuple[int, ...] | UnsetType = UNSET
@@ -91,19 +97,18 @@ class TextCompletion(Struct):
     object: Literal["text_completion"] = "text_completion"
 
 
-class CompletionWriter(ChunkWriter):
+class CompletionWriter(ChunkWriter[CompletionRequest]):
     def __init__(
-        self, model: ServedModel, answer: OutputProcessor, request: CompletionRequest
+        self, model: ServedModel, output: OutputProcessor, request: CompletionRequest
     ) -> None:
-        super().__init__(model, answer, request)
-        self._request = request
+        super().__init__(model, output, request)
         self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
         self._prompts = each_prompt(request.prompt, "prompt")
         self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}  # the latest prompt's
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
-        reply = TextCompletion(*self._head, LATER, self._usage())
-        return in_parts(reply, map(self._choice, choices))
+        reply = TextCompletion(*self._head, LAZY_LIST, self._usage())
+        return encode_in_parts(reply, map(self._choice, choices))
 
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> TextCompletion:
         return TextCompletion(*self._head, [self._choice([delta])] if delta else [], usage)
@@ -113,7 +118,7 @@ class CompletionWriter(ChunkWriter):
         logprobs = None if self._request.logprobs is None else TextLogprobs()
         text = ""
         if self._request.echo and first.first:
-            number = first.choice // self.answer.choices_per_prompt
+            number = first.choice // self.output.choices_per_prompt
             self._echo = {number: self._echo.get(number) or self._make_echo(number)}
             text, echoed = self._echo[number]
             logprobs = echoed and TextLogprobs(*map(list, astuple(echoed)))
@@ -135,7 +140,7 @@ class CompletionWriter(ChunkWriter):
     def _make_echo(self, number: int) -> tuple[str, TextLogprobs | None]:
         """A prompt's text, and its tokens' logprobs if they were asked for."""
         tokenizer, given = self._model.tokenizer, self._prompts[number]
-        ids = self.answer.admitted.prompts[number][0].prompt
+        ids = self.output.admitted.prompts[number][0].prompt
         logprobs = None if self._request.logprobs is None else TextLogprobs()
         shown = tokenizer.special_ids.intersection(ids)
         if isinstance(given, str):  # not those that the tokeniser added
@@ -143,7 +148,7 @@ class CompletionWriter(ChunkWriter):
         detokenizer = Detokenizer(tokenizer, shown=shown)
         texts = [*map(detokenizer.add, ids), detokenizer.flush()]
         if logprobs:
-            scores = [None, *self.answer.prompt_logprobs.get(number, [])]
+            scores = [None, *self.output.prompt_logprobs.get(number, [])]
             offsets = accumulate(map(len, texts), initial=0)
             for token, score, offset in zip(ids, scores, offsets, strict=False):
                 self._add(logprobs, token, score, offset)
@@ -154,7 +159,7 @@ class CompletionWriter(ChunkWriter):
         """Part of a character is spelt as OpenAI spells it, so that it is a key of its own."""
         data = self._model.tokenizer.token_bytes(token)
         text = super()._spell(token)
-        if self._spells_ids or text.encode() == data:
+        if self._request.return_tokens_as_token_ids or text.encode() == data:
             return text
         return "bytes:" + data.decode("ascii", "backslashreplace")
 

@@ -12,11 +12,11 @@ from baton.frontend.requests import unsupported
 from baton.media.intake import Attachment
 from baton.media.processor.messages import Kind
 from baton.protocol.media import Item
-from baton.text.conversation import Content, Medium, as_json
+from baton.text.conversation import Content, MediaPart, as_json
 
 Detail = Literal["auto", "low", "high", "original"]
 # A request's items, by where it has them.
-Items = Mapping[str, Item]
+MediaItems = Mapping[str, Item]
 
 _DETAILS: dict[Detail | None, str] = {"low": "low", "high": "high", "original": "high"}
 # By a part's type, what it brings and in which field.
@@ -36,11 +36,11 @@ class Url(Struct):
     detail: Detail | None = None
 
 
-class Sound(Struct):
+class InputAudio(Struct):
     data: str  # base64; the format is read from the file itself
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: Literal[
         "text",
         "input_text",
@@ -62,7 +62,7 @@ class Part(Struct):
     image_embeds: str | None = None
     video_url: Url | str | None = None
     audio_url: Url | str | None = None
-    input_audio: Sound | None = None
+    input_audio: InputAudio | None = None
     detail: Detail | None = None
     file_id: str | None = None
 
@@ -75,30 +75,30 @@ class Part(Struct):
             raise RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
         if isinstance(source, Url):
             detail, source = source.detail or detail, source.url
-        elif isinstance(source, Sound) or kind == "image_embeds":
-            data = source.data if isinstance(source, Sound) else source
+        elif isinstance(source, InputAudio) or kind == "image_embeds":
+            data = source.data if isinstance(source, InputAudio) else source
             source = data if data.startswith("data:") else f"data:;base64,{data}"
         return Attachment(kind, source, _DETAILS.get(detail), param)
 
 
 # Loose clients send one part without its list, a text as a part, and a tool's result as any JSON.
-Given = str | list[Part | str] | dict[str, Any] | bool | int | float | None
+MessageContent = str | list[ContentPart | str] | dict[str, Any] | bool | int | float | None
 
 
-def _as_parts(content: Given) -> list[Part]:
+def _as_parts(content: MessageContent) -> list[ContentPart]:
     if isinstance(content, list):
-        return [Part(text=part) if isinstance(part, str) else part for part in content]
+        return [ContentPart(text=part) if isinstance(part, str) else part for part in content]
     if isinstance(content, dict) and "type" in content:
         with contextlib.suppress(msgspec.ValidationError):
-            part = msgspec.convert(content, Part)
+            part = msgspec.convert(content, ContentPart)
             if part.text is not None or (part.type in _MEDIA and _MEDIA[part.type][1] in content):
                 return [part]
     if content is None:
         return []
-    return [Part(text=content if isinstance(content, str) else as_json(content))]
+    return [ContentPart(text=content if isinstance(content, str) else as_json(content))]
 
 
-def attachments_of(content: Given, param: str) -> Iterator[Attachment]:
+def attachments_of(content: MessageContent, param: str) -> Iterator[Attachment]:
     for index, part in enumerate(_as_parts(content)):
         if part.type in _MEDIA:
             yield part.attachment(f"{param}[{index}]")
@@ -108,16 +108,16 @@ def attachments_of(content: Given, param: str) -> Iterator[Attachment]:
             raise RequestError(message, param=place, code="unsupported_parameter")
 
 
-def read_content(content: Given, param: str, items: Items) -> Content:
+def read_content(content: MessageContent, param: str, items: MediaItems) -> Content:
     given = _as_parts(content)
     parts = [_read(part, f"{param}[{index}]", items) for index, part in enumerate(given)] or [""]
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
 
 
-def _read(part: Part, param: str, items: Items) -> str | Medium:
+def _read(part: ContentPart, param: str, items: MediaItems) -> str | MediaPart:
     if param in items:
         kind = _MEDIA[part.type][0]
-        return Medium("image" if kind == "image_embeds" else kind, items[param], param)
+        return MediaPart("image" if kind == "image_embeds" else kind, items[param], param)
     if (text := part.refusal if part.type == "refusal" else part.text) is None:
         raise RequestError(f"{param} has no text", param=param)
     return text

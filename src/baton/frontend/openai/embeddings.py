@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, read_prompt, scope
-from baton.frontend.openai.replies import LATER, ResponseWriter, in_parts
+from baton.frontend.openai.common import LAZY_LIST, ResponseWriter, encode_in_parts
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.requests import (
     Name,
@@ -61,7 +61,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
         given = each_prompt(self.input, "input")
         prefixes = [self._prefix(pooling, each) for each in given]
         unpooled = {prefix: self._count_unpooled(model, prefix) for prefix in set(prefixes)}
-        sampling = Sampling(1, model.spoken_vocab, reduction=_REDUCTIONS[pooling.mode])
+        sampling = Sampling(1, model.text_vocab, reduction=_REDUCTIONS[pooling.mode])
         sequences, unread = [], 0
         for index, (prefix, each) in enumerate(zip(prefixes, given, strict=True)):
             param = prompt_param("input", index, len(given))
@@ -69,7 +69,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
             needed = ids[: unpooled[prefix] + 1] if pooling.mode == "first" else ids
             sequences.append([Sequence(needed, sampling, scope=scope(self))])
             unread += len(ids) - len(needed)
-        return AdmittedRequest(sequences, silent=True, unread_tokens=unread)
+        return AdmittedRequest(sequences, drops_token=True, unread_tokens=unread)
 
     def _prefix(self, pooling: Pooling, given: str | list[int]) -> str:
         """The text of the folder's prompt that goes before an input. Token ids get none."""
@@ -116,8 +116,8 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
             )
         return ids
 
-    def writer(self, model: ServedModel, answer: OutputProcessor) -> "EmbeddingWriter":
-        return EmbeddingWriter(model, answer, self)
+    def writer(self, model: ServedModel, output: OutputProcessor) -> "EmbeddingWriter":
+        return EmbeddingWriter(model, output, self)
 
 
 class Embedding(Struct):
@@ -140,26 +140,18 @@ class Embeddings(Struct):
     object: Literal["list"] = "list"
 
 
-class EmbeddingWriter(ResponseWriter):
-    def __init__(
-        self, model: ServedModel, answer: OutputProcessor, request: EmbeddingRequest
-    ) -> None:
-        super().__init__(model, answer)
-        self._request = request
-
+class EmbeddingWriter(ResponseWriter[EmbeddingRequest]):
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
-        answer = self.answer
-        tokens = answer.prompt_tokens + answer.admitted.unread_tokens
+        output = self.output
+        tokens = output.prompt_tokens + output.admitted.unread_tokens
         usage = EmbeddingUsage(tokens, tokens)
-        reply = Embeddings(answer.id, self._created, self._model.names[0], LATER, usage)
-        return in_parts(reply, self.embeddings())
+        reply = Embeddings(output.id, self._created, self._model.names[0], LAZY_LIST, usage)
+        return encode_in_parts(reply, self.embeddings())
 
     def embeddings(self) -> Iterator[Embedding]:
-        count, as_text = (
-            len(self.answer.admitted.prompts),
-            self._request.encoding_format == "base64",
-        )
-        if len(self.answer.reduced) < count:
+        count = len(self.output.admitted.prompts)
+        as_text = self._request.encoding_format == "base64"
+        if len(self.output.reduced) < count:
             raise RequestError("the request was aborted", status=409, code="aborted")
         return (
             Embedding(i, base64.b64encode(vector.data).decode() if as_text else vector.tolist())
@@ -168,14 +160,14 @@ class EmbeddingWriter(ResponseWriter):
 
     def _vector(self, index: int) -> NDArray[np.float32]:
         request, pooling = self._request, self._model.pooling
-        count = len(self.answer.prompt_of(index))
+        count = len(self.output.prompt_of(index))
         divisors = {
             "mean": count,
             "mean_sqrt_length": count**0.5,
             "weighted_mean": count * (count + 1) / 2,
         }
         dimensions = request.dimensions or pooling.dimensions
-        vector = np.frombuffer(self.answer.reduced[index])[:dimensions]
+        vector = np.frombuffer(self.output.reduced[index])[:dimensions]
         vector = vector / divisors.get(pooling.mode, 1)
         asked = [request.use_activation, request.normalize, pooling.normalize]
         if next(choice for choice in asked if choice is not None):

@@ -1,5 +1,8 @@
 """What /v1/responses is asked. It keeps no state. response_replies.py has what it answers."""
 
+import itertools
+import secrets
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -8,25 +11,22 @@ from msgspec.structs import astuple
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
 from baton.frontend.openai.chat import (
-    UNFORCED,
     Arguments,
     CalledFunction,
     CallId,
+    ConversationRequest,
     Message,
-    PastCall,
+    PastToolCall,
     Role,
-    Tool,
-    ToolMode,
-    effort_kwargs,
-    read_choice,
+    TokenLogprob,
     read_id,
+    token_logprob,
 )
-from baton.frontend.openai.content import Given, Items, attachments_of, read_content
-from baton.frontend.openai.response_replies import ResponsesWriter
-from baton.frontend.output import OutputProcessor
+from baton.frontend.openai.common import CachedTokens, Json, StreamWriter, named_event, to_json
+from baton.frontend.openai.content import MediaItems, MessageContent, attachments_of, read_content
+from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import (
     MAX_MESSAGES,
-    Alternatives,
     GenerationRequest,
     ResponseFormat,
     Schema,
@@ -34,41 +34,41 @@ from baton.frontend.requests import (
     unsupported,
 )
 from baton.media.intake import Attachment
-from baton.text.conversation import Content, Conversation, Turn, text_of
+from baton.text.conversation import Content, Conversation, Function, Turn, text_of
 from baton.text.grammar.compile import Structure
+from baton.text.tools.parser import (
+    CallArguments,
+    CallStart,
+    ContentDelta,
+    ParsedDelta,
+    ReasoningDelta,
+)
 
 _STATE = "this server stores nothing, so send the whole conversation as input"
 _CONTENT_FIELDS = {"message": "content", "function_call_output": "output"}  # that may hold media
 
 
-class Item(Struct):
+class InputItem(Struct):
     """Any kind of input item, since a message need not say that it is one."""
 
     type: str | None = None
     role: Role | None = None
-    content: Given | UnsetType = UNSET
+    content: MessageContent | UnsetType = UNSET
     call_id: CallId = None
     name: str | None = None
     arguments: Arguments = None
-    output: Given | UnsetType = UNSET
+    output: MessageContent | UnsetType = UNSET
     # A message may be one of a chat completion's.
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[PastToolCall] | None = None
     tool_call_id: CallId = None
     function_call: CalledFunction | None = None
 
 
-class FunctionTool(Struct):
+class FunctionTool(Function, tag="function"):
     """A tool as a reply repeats it."""
 
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
-
-class NamedFunction(Struct):
-    type: Literal["function"]
+class NamedFunction(Struct, tag="function"):
     name: str
 
 
@@ -87,7 +87,7 @@ class ReasoningOptions(Struct):
     effort: str | None = None
 
 
-class ResponsesRequest(GenerationRequest, kw_only=True):
+class ResponsesRequest(ConversationRequest, kw_only=True):
     prefix: ClassVar[str] = "resp_"
     unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {
         "background": [False],
@@ -99,21 +99,15 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         "prompt_logprobs": [],
     }
 
-    input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[InputItem], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: list[Tool] | None = None
-    tool_choice: ToolMode | Tool | None = None
-    parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: list[str] | None = None
-    top_logprobs: Alternatives | None = None
     metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     previous_response_id: Any = None
     conversation: Any = None
-    mm_processor_kwargs: dict[str, Any] | None = None
 
     def attachments(self) -> list[Attachment]:
         found: list[Attachment] = []
@@ -133,11 +127,7 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         structure = form and ResponseFormat(form.type, Schema(form.schema)).structure("text.format")
         return super().structures() | ({"text.format": structure} if structure else {})
 
-    def needs_grammar(self) -> bool:
-        strict = any(tool.read().strict for tool in self.tools or ())
-        return strict or self.tool_choice not in UNFORCED or super().needs_grammar()
-
-    def admit(self, model: ServedModel, items: Items | None = None) -> AdmittedRequest:
+    def admit(self, model: ServedModel, items: MediaItems | None = None) -> AdmittedRequest:
         for param in ("previous_response_id", "conversation"):
             if getattr(self, param):
                 raise unsupported(param, _STATE)
@@ -145,46 +135,20 @@ class ResponsesRequest(GenerationRequest, kw_only=True):
         logprobs = (self.top_logprobs or 0) if scored else None
         return admit_conversation(model, self, self.as_conversation(items or {}), "input", logprobs)
 
-    def as_conversation(self, items: Items) -> Conversation:
-        effort = effort_kwargs(self.reasoning.effort if self.reasoning else None)
-        return Conversation(
-            turns=self._turns(items),
-            functions=[tool.read() for tool in self.tools or ()],
-            choice=read_choice(self.tool_choice),
-            parallel=self.parallel_tool_calls is not False,
-            template_kwargs=effort | (self.chat_template_kwargs or {}),
-        )
-
-    def writer(self, model: ServedModel, answer: OutputProcessor) -> ResponsesWriter:
-        sampling = answer.admitted.prompts[0][0].sampling
-        functions, choice = map(Tool.read, self.tools or ()), read_choice(self.tool_choice)
-        repeated = {
-            "instructions": self.instructions,
-            "max_output_tokens": self.max_output_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "tools": [FunctionTool("function", *astuple(function)) for function in functions],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else NamedFunction("function", choice.name),
-            "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "text": self.text
-            if self.text and self.text.format
-            else TextOptions(TextFormat("text")),
-            "metadata": self.metadata or {},
-        }
-        return ResponsesWriter(model, answer, repeated)
-
-    def _turns(self, items: Items) -> list[Turn]:
+    def as_conversation(self, items: MediaItems) -> Conversation:
         turns = [Turn("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
-            return [*turns, Turn("user", self.input)]
-        for index, item in enumerate(self.input):
-            _add_item(turns, item, f"input[{index}]", items)
-        return turns
+            turns.append(Turn("user", self.input))
+        else:
+            for index, item in enumerate(self.input):
+                _add_item(turns, item, f"input[{index}]", items)
+        return self._conversation(turns, self.reasoning.effort if self.reasoning else None)
+
+    def writer(self, model: ServedModel, output: OutputProcessor) -> "ResponsesWriter":
+        return ResponsesWriter(model, output, self)
 
 
-def _add_item(turns: list[Turn], item: Item, param: str, items: Items) -> None:
+def _add_item(turns: list[Turn], item: InputItem, param: str, items: MediaItems) -> None:
     """A model's reasoning, message and calls are items of their own, and one turn to a template."""
 
     def missing(field: str) -> RequestError:
@@ -232,3 +196,231 @@ def _add_item(turns: list[Turn], item: Item, param: str, items: Items) -> None:
             raise unsupported(
                 f"{param}.type", "items are messages, function calls, their outputs and reasoning"
             )
+
+
+_Status = Literal["in_progress", "completed", "incomplete"]
+
+
+class OutputText(Struct, tag="output_text"):
+    text: str = ""
+    annotations: list[Json] = []
+    logprobs: list[TokenLogprob] = []
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str = ""
+
+
+class MessageItem(Struct, tag="message"):
+    id: str
+    content: list[OutputText] = []
+    role: Literal["assistant"] = "assistant"
+    status: _Status = "in_progress"
+
+
+class ReasoningItem(Struct, tag="reasoning"):
+    id: str
+    content: list[ReasoningText] = []
+    summary: list[Json] = []
+    status: _Status = "in_progress"
+
+
+class CallItem(Struct, tag="function_call"):
+    id: str
+    call_id: str
+    name: str
+    arguments: str = ""
+    status: _Status = "in_progress"
+
+
+OutputItem = MessageItem | ReasoningItem | CallItem
+
+
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
+class InputTokens(CachedTokens):
+    cache_write_tokens: int = 0
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    input_tokens_details: InputTokens
+    output_tokens: int
+    output_tokens_details: ReasoningTokens
+    total_tokens: int
+
+
+class ResponsesResponse(Struct, kw_only=True):
+    id: str
+    object: Literal["response"] = "response"
+    created_at: int
+    model: str
+    status: _Status | Literal["cancelled", "failed"] = "in_progress"
+    output: list[OutputItem] = []
+    usage: ResponseUsage | None = None
+    error: Json | None = None
+    incomplete_details: Json | None = None
+    store: bool = False
+    # These repeat the request.
+    instructions: str | None
+    max_output_tokens: int | None
+    temperature: float
+    top_p: float
+    tools: list[Any]
+    tool_choice: Any
+    parallel_tool_calls: bool
+    text: Any
+    metadata: dict[str, str]
+
+
+class ResponsesWriter(StreamWriter[ResponsesRequest]):
+    keeps_tokens = True  # the last event repeats the whole answer
+
+    def __init__(
+        self, model: ServedModel, output: OutputProcessor, request: ResponsesRequest
+    ) -> None:
+        super().__init__(model, output, request)
+        assert output.admitted.rendered
+        self._parser = output.admitted.rendered.parser()
+        sampling, choice = output.admitted.prompts[0][0].sampling, request.choice()
+        text = request.text
+        self._response = ResponsesResponse(
+            id=output.id,
+            created_at=self._created,
+            model=model.names[0],
+            instructions=request.instructions,
+            max_output_tokens=request.max_output_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            tools=[FunctionTool(*astuple(tool.read())) for tool in request.tools or ()],
+            tool_choice=choice if isinstance(choice, str) else NamedFunction(choice.name),
+            parallel_tool_calls=request.parallel_tool_calls is not False,
+            text=text if text and text.format else TextOptions(TextFormat("text")),
+            metadata=request.metadata or {},
+        )
+        self._item: OutputItem | None = None  # the last one, while it is open
+        self._pending_logprobs: list[TokenLogprob] = []  # of tokens whose text is still held back
+        self._tokens = self._reasoning_tokens = 0
+        self._numbers = itertools.count()
+        self._events: list[bytes] | None = None  # None unless it is streamed
+
+    def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
+        for delta in choices[0]:
+            self._read(delta)
+        yield to_json(self._response)
+
+    def opening(self) -> bytes:
+        self._events = []
+        for kind in ("created", "in_progress"):
+            self._emit(kind, response=self._response)
+        return self._take_events()
+
+    def events(self, delta: Delta) -> bytes:
+        self._read(delta)
+        return self._take_events()
+
+    def closing(self) -> bytes:
+        kind = "completed" if self._response.status == "completed" else "incomplete"
+        self._emit(kind, response=self._response)
+        return self._take_events()
+
+    def failure(self, error: RequestError) -> bytes:
+        self._response.status = "failed"
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        self._response.error = {"code": code, "message": str(error)}
+        self._emit("failed", response=self._response)
+        return self._take_events()
+
+    def _read(self, delta: Delta) -> None:
+        if token := delta.token:
+            self._tokens += 1
+            if token.logprobs:
+                tokenizer = self._model.tokenizer
+                self._pending_logprobs.append(token_logprob(token, tokenizer, tokenizer.spell))
+        for parsed in self._parser.add(delta.text) + (self._parser.flush() if delta.finish else []):
+            self._add(parsed)
+        if delta.finish:
+            self._finish(delta.finish)
+
+    def _add(self, delta: ParsedDelta) -> None:
+        logprobs, self._pending_logprobs = self._pending_logprobs, []
+        match delta:
+            case ContentDelta():
+                if not isinstance(item := self._item, MessageItem):
+                    self._open(item := MessageItem(f"msg_{secrets.token_hex(16)}"))
+                item.content[0].text += delta.text
+                item.content[0].logprobs += logprobs
+                self._emit_part_event("output_text.delta", delta=delta.text, logprobs=logprobs)
+            case ReasoningDelta():
+                if not isinstance(item := self._item, ReasoningItem):
+                    self._open(item := ReasoningItem(f"rs_{secrets.token_hex(16)}"))
+                item.content[0].text += delta.text
+                self._reasoning_tokens = self._tokens
+                self._emit_part_event("reasoning_text.delta", delta=delta.text)
+            case CallStart():
+                self._open(CallItem(f"fc_{secrets.token_hex(16)}", delta.id, delta.name))
+            case CallArguments():
+                assert isinstance(self._item, CallItem)
+                self._item.arguments += delta.text
+                self._emit_item_event("function_call_arguments.delta", delta=delta.text)
+
+    def _open(self, item: OutputItem) -> None:
+        self._close("completed")
+        self._item = item
+        self._response.output.append(item)
+        self._emit("output_item.added", output_index=len(self._response.output) - 1, item=item)
+        if isinstance(item, MessageItem):
+            item.content.append(OutputText())
+        elif isinstance(item, ReasoningItem):
+            item.content.append(ReasoningText())
+        if not isinstance(item, CallItem):
+            self._emit_part_event("content_part.added", part=item.content[0])
+
+    def _close(self, status: _Status) -> None:
+        if (item := self._item) is None:
+            return
+        item.status = status
+        if isinstance(item, CallItem):
+            self._emit_item_event(
+                "function_call_arguments.done", name=item.name, arguments=item.arguments
+            )
+        else:
+            part = item.content[0]
+            if isinstance(part, OutputText):
+                self._emit_part_event("output_text.done", text=part.text, logprobs=part.logprobs)
+            else:
+                self._emit_part_event("reasoning_text.done", text=part.text)
+            self._emit_part_event("content_part.done", part=part)
+        self._emit("output_item.done", output_index=len(self._response.output) - 1, item=item)
+        self._item = None
+
+    def _finish(self, ending: FinishReason) -> None:
+        response, read, written = self._response, self.output.prompt_tokens, self._tokens
+        if not response.output:
+            self._add(ContentDelta(""))
+        self._close("completed" if ending == "stop" else "incomplete")
+        response.status = "completed" if ending == "stop" else "cancelled"
+        if ending == "length":
+            response.status = "incomplete"
+            response.incomplete_details = {"reason": "max_output_tokens"}
+        cached = InputTokens(self.output.cached_tokens)
+        reasoned = ReasoningTokens(self._reasoning_tokens)
+        response.usage = ResponseUsage(read, cached, written, reasoned, read + written)
+
+    def _emit_part_event(self, kind: str, **fields: object) -> None:
+        self._emit_item_event(kind, content_index=0, **fields)
+
+    def _emit_item_event(self, kind: str, **fields: object) -> None:
+        items = self._response.output
+        self._emit(kind, item_id=items[-1].id, output_index=len(items) - 1, **fields)
+
+    def _emit(self, kind: str, **fields: object) -> None:
+        if self._events is not None:
+            numbered = {"sequence_number": next(self._numbers), **fields}
+            self._events.append(named_event(f"response.{kind}", numbered))
+
+    def _take_events(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events or ())

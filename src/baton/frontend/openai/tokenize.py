@@ -2,18 +2,18 @@
 
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, convert
 
 from baton.errors import RequestError
 from baton.frontend.admission import (
     ServedModel,
     check_ids,
-    encode,
-    encode_rendered,
     render_unconstrained,
+    tokenize,
+    tokenize_rendered,
 )
 from baton.frontend.openai.chat import ChatRequest, Message, Tool, attachments_in
-from baton.frontend.openai.content import Items
+from baton.frontend.openai.content import MediaItems
 from baton.frontend.requests import MAX_MESSAGES, Request, Unsupported
 from baton.media.intake import Attachment
 
@@ -41,24 +41,18 @@ class TokenizeRequest(Request, kw_only=True):
     def attachments(self) -> list[Attachment]:
         return attachments_in(self.messages or [])
 
-    def reply(self, model: ServedModel, items: Items) -> Tokens:
+    def reply(self, model: ServedModel, items: MediaItems) -> Tokens:
         if (self.prompt is None) == (self.messages is None):
             raise RequestError("give either prompt or messages", param="prompt")
         if self.messages:
-            chat = ChatRequest(
-                messages=self.messages,
-                tools=self.tools,
-                chat_template_kwargs=self.chat_template_kwargs,
-                add_generation_prompt=self.add_generation_prompt,
-                continue_final_message=self.continue_final_message,
-            )
+            chat = convert(self, ChatRequest, from_attributes=True)
             rendered = render_unconstrained(model, chat.as_conversation(items))
-            ids = encode_rendered(model, rendered, "messages", self.add_special_tokens)
+            ids = tokenize_rendered(model, rendered, "messages", self.add_special_tokens)
         else:
             special = self.add_special_tokens is not False
-            ids = encode(model, self.prompt or "", "prompt", add_special_tokens=special)
-        deltas = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None
-        return Tokens(len(ids), model.max_length, ids, deltas)
+            ids = tokenize(model, self.prompt or "", "prompt", add_special_tokens=special)
+        pieces = list(map(model.tokenizer.piece, ids)) if self.return_token_strs else None
+        return Tokens(len(ids), model.max_length, ids, pieces)
 
 
 class Detokenized(Struct):
@@ -68,6 +62,6 @@ class Detokenized(Struct):
 class DetokenizeRequest(Request, kw_only=True):
     tokens: list[int]
 
-    def reply(self, model: ServedModel) -> Detokenized:
+    def reply(self, model: ServedModel, _: MediaItems) -> Detokenized:
         check_ids(model, self.tokens, "tokens")
         return Detokenized(model.tokenizer.decode(self.tokens, keep_special=True))

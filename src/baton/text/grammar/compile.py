@@ -11,7 +11,7 @@ import msgspec
 from llguidance import regex_to_lark
 
 from baton.errors import RequestError
-from baton.text.grammar.schemas import Schema, simplify, subschemas
+from baton.text.grammar.schemas import Schema, is_deeper_than, simplify, subschemas
 
 MAX_BYTES = 128 << 10  # of a schema, a grammar or a list of choices
 MAX_REGEX_BYTES = 16 << 10
@@ -23,7 +23,7 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _TRIAL_SECONDS = 30  # a trial bounds its own CPU time; this is for a machine that gives it none
 _trials = threading.Semaphore(4)  # each may take a core and a gigabyte
 
-Part = dict[str, Any]  # one of llguidance's `grammars`: a `lark_grammar` or a `json_schema`
+GrammarPart = dict[str, Any]  # one of llguidance's `grammars`: a `lark_grammar` or a `json_schema`
 
 
 class Structure(msgspec.Struct):
@@ -44,7 +44,7 @@ def compile_structure(structure: Structure, param: str) -> str:
     return compile_parts([structure_part(structure, param)], param)
 
 
-def compile_parts(parts: list[Part], param: str, vocab: int = 0) -> str:
+def compile_parts(parts: list[GrammarPart], param: str, vocab: int = 0) -> str:
     """A grammar that starts at the first part, and may name token ids below `vocab`."""
     passed, text = False, "it is too deep or too complex"
     if verdict := _run("baton.text.grammar.trial", msgspec.json.encode([parts, vocab]), param):
@@ -65,12 +65,12 @@ def relax_schemas(schemas: list[Schema], param: str) -> list[Schema]:
 
 
 @functools.lru_cache(maxsize=128)
-def _run(module: str, job: bytes, param: str) -> bytes | None:
+def _run(module: str, stdin: bytes, param: str) -> bytes | None:
     """The output of a module that is run in a child process, or None if a signal ended it."""
     command = [sys.executable, "-P", "-m", module]
     try:
         with _trials:
-            done = subprocess.run(command, input=job, capture_output=True, timeout=_TRIAL_SECONDS)
+            done = subprocess.run(command, input=stdin, capture_output=True, timeout=_TRIAL_SECONDS)
         if done.returncode > 0:
             raise OSError(done.stderr.decode(errors="replace"))
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -80,7 +80,7 @@ def _run(module: str, job: bytes, param: str) -> bytes | None:
     return None if done.returncode else done.stdout
 
 
-def structure_part(structure: Structure, param: str) -> Part:
+def structure_part(structure: Structure, param: str) -> GrammarPart:
     if structure.structural_tag is not None:
         raise RequestError("structural_tag is not supported; use tools or a grammar", param=param)
     if sum(getattr(structure, kind) not in (None, False) for kind in _KINDS) != 1:
@@ -137,15 +137,7 @@ def copy_schema(schema: Schema | str, param: str) -> Schema:
         copy = msgspec.json.decode(bounded(schema, MAX_BYTES, "a schema", param), type=Schema)
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError(f"the schema is not a JSON object: {error}", param=param) from error
-    level: list[Any] = [copy]
-    for _ in range(100):  # llguidance reads 128 levels, and a grammar adds some
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, dict | list)
-        ]
-    if level:
+    if is_deeper_than(copy, 100):  # llguidance reads 128 levels, and a grammar adds some
         raise RequestError("a schema may be nested 100 levels deep", param=param)
     simplify(copy)
     return copy

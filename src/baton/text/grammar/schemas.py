@@ -36,6 +36,16 @@ def subschemas(schema: object) -> Iterator[Schema]:
                 yield from subschemas(value)
 
 
+def is_deeper_than(value: dict[str, Any], levels: int) -> bool:
+    """Whether decoded JSON nests objects and lists more than `levels` deep."""
+    level: list[Any] = [value]
+    for _ in range(levels):
+        inner = (v for each in level for v in (each.values() if type(each) is dict else each))
+        if not (level := [each for each in inner if type(each) in (dict, list)]):
+            return False
+    return True
+
+
 def simplify(schema: Schema) -> None:
     """Removes or respells keywords that llguidance would refuse. The meaning stays the same."""
     for inner in subschemas(schema):

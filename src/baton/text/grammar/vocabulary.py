@@ -23,12 +23,12 @@ def grammar_tokenizer(tokenizer: Tokenizer, end_ids: Sequence[int]) -> LLTokeniz
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, end_ids)), eos_token=list(end_ids))
 
 
-def writable(mask: bytes, lexicon: LLTokenizer, vocab: int) -> bytes:
+def writable(mask: bytes, ll_tokenizer: LLTokenizer, vocab: int) -> bytes:
     """A mask's bits below the tokeniser's `vocab`. It is an error if it allows only stand-ins."""
     bits = int.from_bytes(mask, "little")
     real = bits & ((1 << vocab) - 1)
     if bits and not real:
-        [byte] = lexicon.decode_bytes([bits.bit_length() - 1])
+        [byte] = ll_tokenizer.decode_bytes([bits.bit_length() - 1])
         what = repr(chr(byte)) if byte < 0x80 else f"that has the byte {byte:#x} in UTF-8"
         raise ValueError(f"the model cannot write the character {what}, for want of a token")
     return real.to_bytes(-(-vocab // 8), "little")
@@ -43,10 +43,10 @@ class _Vocabulary:
         self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab)))
         # A tag such as </think> is never part of a text that a grammar describes.
         tags = {t for t in tokenizer.added_ids if self.tokens[t][:1] + self.tokens[t][-1:] == b"<>"}
-        unspoken = {token for token, spelt in enumerate(self.tokens) if not spelt}
-        special = tokenizer.special_ids.union(tags, unspoken, end_ids)
+        textless = {token for token, spelling in enumerate(self.tokens) if not spelling}
+        special = tokenizer.special_ids.union(tags, textless, end_ids)
         self.special_token_ids = sorted(special)
-        self._by_bytes = {spelt: t for t, spelt in enumerate(self.tokens) if t not in special}
+        self._by_bytes = {spelling: t for t, spelling in enumerate(self.tokens) if t not in special}
         for byte in _BYTES:
             if self._by_bytes.setdefault(byte, len(self.tokens)) == len(self.tokens):
                 self.tokens.append(byte)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from baton.errors import RequestError
 from baton.protocol.media import Item, Modality, Span
-from baton.text.conversation import Medium
+from baton.text.conversation import MediaPart
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.traced import Traced, concat, is_trusted, trust
 
@@ -28,21 +28,21 @@ class Placeholders:
         """The placeholders that the template wrote."""
         return (m for m in self._placeholder.finditer(prompt) if is_trusted(prompt, *m.span()))
 
-    def fill(self, prompt: str, media: Sequence[Medium]) -> tuple[Traced, tuple[Item, ...]]:
+    def fill(self, prompt: str, media: Sequence[MediaPart]) -> tuple[Traced, tuple[Item, ...]]:
         """The prompt with each item's text for its placeholder, and the items in its order."""
-        waiting: dict[str, deque[Medium]] = {text: deque() for text in self.written.values()}
-        for medium in media:
-            waiting[self.written[medium.modality]].append(medium)
+        waiting: dict[str, deque[MediaPart]] = {text: deque() for text in self.written.values()}
+        for part in media:
+            waiting[self.written[part.modality]].append(part)
         items: list[Item] = []
-        pieces, start = [], 0
+        parts, start = [], 0
         for found in self.find(prompt):
             if not waiting[found[0]]:
                 message = f"the model's chat template writes {found[0]} for no part"
                 raise RequestError(message, param="messages")
             items.append(waiting[found[0]].popleft().item)
-            pieces += [prompt[start : found.start()], trust(items[-1].text)]
+            parts += [prompt[start : found.start()], trust(items[-1].text)]
             start = found.end()
-        return concat([*pieces, prompt[start:]]), tuple(items)
+        return concat([*parts, prompt[start:]]), tuple(items)
 
 
 def find_spans(ids: Sequence[int], items: Sequence[Item]) -> tuple[Span, ...]:

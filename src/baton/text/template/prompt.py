@@ -17,15 +17,7 @@ from baton.text.template.contents import ContentWriter
 from baton.text.template.template import ChatTemplate
 from baton.text.template.turns import fit_calls, fit_roles, pair_results
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.formats import (
-    END_THINK,
-    HERMES,
-    LLAMA,
-    MISTRAL_ARGS,
-    MISTRAL_LIST,
-    THINK,
-    ToolCallFormat,
-)
+from baton.text.tools.formats import END_THINK, HERMES, THINK, ToolCallFormat
 from baton.text.traced import Traced, trust, trust_matches
 
 _FUNCTION = Function(
@@ -37,12 +29,6 @@ _CALLS = [Call(f"probe000{n}", f"probe_called{n}", '{"x": "y"}') for n in range(
 _QUESTION = Turn("user", "A question.")
 _ROLES = {"s": "system", "u": "user", "t": "tool"} | dict.fromkeys("abc", "assistant")
 _TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
-_SIGNS = {
-    HERMES: r'<tool_call>\s*\{\s*"name":\s*"probe_called',
-    MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{\s*"name":\s*"probe_called',
-    MISTRAL_ARGS: r"\[TOOL_CALLS\]\s*probe_called",
-    LLAMA: r'\{\s*"name":\s*"probe_called0",\s*"parameters"',
-}
 
 
 class PromptRenderer:
@@ -59,7 +45,7 @@ class PromptRenderer:
         """
         self._template = template
         self._content = ContentWriter(template)
-        self._takes = functools.cache(self._writes_every_turn)
+        self._accepts = functools.cache(self._writes_every_turn)
         self._arguments_as_text = self._needs_reasoning = False
         # A few refuse an assistant's turn that has no reasoning, even an empty one.
         self._needs_reasoning = not self._writes_every_turn(False, "uau")
@@ -67,14 +53,15 @@ class PromptRenderer:
         as_object = self._history(1, True)
         self._arguments_as_text = not as_object or "{'x': 'y'}" in as_object
         offer, history = self._probe([_QUESTION], True), self._history(1, True)
-        seen = [n for n in call_formats if re.search(_SIGNS[n], history)]
+        called = _CALLS[0].name
+        seen = [f for f in call_formats if re.search(f.pattern.replace("NAME", called), history)]
         if not history and HERMES in call_formats and HERMES.opener in offer:
             seen = [HERMES]
         self.call_format = (seen or call_formats)[0]
         understood = forced or bool(seen)
-        self._offers = understood and _FUNCTION.name in offer
+        self._renders_tools = understood and _FUNCTION.name in offer
         # How many calls it can write in a turn (two stands for any), with tools and without.
-        self._writes = {
+        self._max_calls = {
             tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
             for tools in (False, True)
         }
@@ -82,13 +69,13 @@ class PromptRenderer:
 
     def write(self, conversation: Conversation) -> Traced:
         functions = [] if conversation.choice == "none" else conversation.functions
-        tools = [_tool(function) for function in functions] if self._offers else []
-        takes = functools.partial(self._takes, bool(tools))
-        turns = pair_results(list(map(self._as_written, conversation.turns)), self.call_format)
-        turns = fit_calls(turns, self.call_format, takes, self._writes[bool(tools)])
+        tools = [_tool(function) for function in functions] if self._renders_tools else []
+        accepts = functools.partial(self._accepts, bool(tools))
+        turns = pair_results(list(map(self._restore_tags, conversation.turns)), self.call_format)
+        turns = fit_calls(turns, self.call_format, accepts, self._max_calls[bool(tools)])
         if functions and not tools:
-            turns = self._with_offer(turns, functions)
-        turns = fit_roles(turns, takes)
+            turns = self._with_tool_instructions(turns, functions)
+        turns = fit_roles(turns, accepts)
         return self._template.render(
             self._messages(turns),
             tools or None,
@@ -105,7 +92,7 @@ class PromptRenderer:
         tags = {tag for tag in map(tokenizer.piece, shown) if tag not in chat}
         return frozenset({*tags, THINK, END_THINK, *self.call_format.tags})
 
-    def _as_written(self, turn: Turn) -> Turn:
+    def _restore_tags(self, turn: Turn) -> Turn:
         """Undoes what becoming a message did to a reply: its tags are tokens again.
 
         A system turn keeps such tags too, since it may show the model how to write them.
@@ -123,7 +110,9 @@ class PromptRenderer:
             if isinstance(turn.content, str)
             else [tagged(part) if isinstance(part, str) else part for part in turn.content]
         )
-        calls = [replace(call, arguments=_respelt(call.arguments)) for call in turn.calls]
+        calls = [
+            replace(call, arguments=_normalize_arguments(call.arguments)) for call in turn.calls
+        ]
         reasoning = turn.reasoning and tagged(turn.reasoning)
         return replace(turn, content=content, calls=calls, reasoning=reasoning)
 
@@ -155,7 +144,7 @@ class PromptRenderer:
             message["reasoning_content"] = ""
         return message | {key: value for key, value in optional.items() if value}
 
-    def _with_offer(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
+    def _with_tool_instructions(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
         listed = "\n".join(as_json(_tool(function)["function"]) for function in functions)
         example = self.call_format.write([("function_name", '{"argument_name": "value"}')])
         offer: Content = (
@@ -218,7 +207,7 @@ def _arguments(text: str) -> dict[str, Any] | str:
     return {} if value is None else value if isinstance(value, dict) else text
 
 
-def _respelt(text: str) -> str:
+def _normalize_arguments(text: str) -> str:
     """Arguments with the spacing and escapes of a model, whatever a client made of them."""
     arguments = _arguments(text)
     try:

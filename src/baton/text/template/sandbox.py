@@ -34,15 +34,15 @@ MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
 class _Budget:
     deadline: float  # in this thread's CPU time
     characters: int
-    next_look: float = 0.0  # by the wall clock, which is much cheaper to read
+    next_check: float = 0.0  # by the wall clock, which is much cheaper to read
 
     def spend(self, characters: int = 0) -> None:
         self.characters -= characters
         if self.characters < 0:
             _refuse("it writes too much text")
-        if (now := time.monotonic()) < self.next_look:
+        if (now := time.monotonic()) < self.next_check:
             return
-        self.next_look = now + 0.005
+        self.next_check = now + 0.005
         if time.thread_time() > self.deadline:
             _refuse("it takes too long")
         cancel.check()
@@ -82,11 +82,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
         budget.spend_on_printing(value)
         return encoder.encode(value)
     budget.spend(growth.size(encoder.indent))
-    pieces = []
-    for piece in encoder.iterencode(value):  # an indent or a separator is repeated for each
-        budget.spend(len(piece))
-        pieces.append(piece)
-    return "".join(pieces)
+    parts = []
+    for part in encoder.iterencode(value):  # an indent or a separator is repeated for each
+        budget.spend(len(part))
+        parts.append(part)
+    return "".join(parts)
 
 
 def _listed(args: Iterable[object]) -> list[Any]:
@@ -94,7 +94,7 @@ def _listed(args: Iterable[object]) -> list[Any]:
     return [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
 
 
-def _own(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _user_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Without those that Jinja adds to a call."""
     return {k: v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")}
 
@@ -267,11 +267,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         text, added = getattr(method, "__self__", None), 0
         if isinstance(text, str) and (cost := growth.METHODS.get(method.__name__)):
             args = tuple(_listed(args))
-            added = cost(text, *args, **_own(kwargs))
+            added = cost(text, *args, **_user_kwargs(kwargs))
         _budget.get().spend(added)
         if isinstance(text, Traced) and method.__name__ == "format":
             call = functools.partial(super().call, context, function)
-            return traced.fill(text, call, *args, **_own(kwargs))
+            return traced.fill(text, call, *args, **_user_kwargs(kwargs))
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

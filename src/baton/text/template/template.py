@@ -100,14 +100,14 @@ class ChatTemplate:
 
     def check_override(self, kwargs: dict[str, Any]) -> None:
         """Refuses a template that does not write what the user says, as a text or as a part."""
-        said, problems = "probe_text", []
+        probe, problems = "probe_text", []
         schema = {"type": "object", "properties": {}}
         tool = {
             "type": "function",
             "function": {"name": "f", "description": "", "parameters": schema},
         }
         for content, system, tools in itertools.product(
-            [said, [{"type": "text", "text": said}]],
+            [probe, [{"type": "text", "text": probe}]],
             [[], [{"role": "system", "content": "Be brief."}]],
             [None, [tool]],
         ):
@@ -118,7 +118,7 @@ class ChatTemplate:
             except RequestError as error:
                 problems.append(str(error))
                 continue
-            if said in text.lower():
+            if probe in text.lower():
                 return
             problems.append(f"for one message it writes {text[:200]!r}")
         raise SetupError(f"--chat-template does not write the user's message: {problems[0]}")

@@ -15,7 +15,7 @@ from baton.text.conversation import Call, Turn, join, parts_of
 from baton.text.tools.formats import ToolCallFormat
 
 # Whether the template writes every turn of a conversation in this order.
-Takes = Callable[[str], bool]
+Accepts = Callable[[str], bool]
 
 
 def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
@@ -57,10 +57,10 @@ def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
 
 
 def fit_calls(
-    turns: list[Turn], call_format: ToolCallFormat, takes: Takes, most: int
+    turns: list[Turn], call_format: ToolCallFormat, accepts: Accepts, max_calls: int
 ) -> list[Turn]:
-    """`most` is how many calls the template writes in a turn, where two stands for any number."""
-    groups = list(_exchanges(_merge_runs(turns, takes)))
+    """`max_calls` is how many calls the template writes in a turn, where two stands for any number."""
+    groups = list(_exchanges(_merge_runs(turns, accepts)))
     fitted: list[Turn] = []
     as_text = False
     for index, group in enumerate(groups):
@@ -78,51 +78,57 @@ def fit_calls(
         rest = results + {"": "", "assistant": "au"}.get(following, "u")
         opening = "b" if first.calls and _has_text(first) else "c" if first.calls else ""
         # Some templates write only the calls of a turn that has text too.
-        if most and opening == "b" and not takes("ubt") and takes("uactau") and takes(f"uac{rest}"):
+        if (
+            max_calls
+            and opening == "b"
+            and not accepts("ubt")
+            and accepts("uactau")
+            and accepts(f"uac{rest}")
+        ):
             fitted.append(replace(first, calls=[]))
             group, opening = [Turn("assistant", calls=first.calls), *group[1:]], "c"
         # Other templates drop that text once the call is answered, as they do reasoning.
-        elif most and opening == "b" and takes("ubt"):
+        elif max_calls and opening == "b" and accepts("ubt"):
             opening = "c"
-        if as_text := not (most and takes(f"u{opening}{rest}")):
+        if as_text := not (max_calls and accepts(f"u{opening}{rest}")):
             fitted += _as_text(group, call_format)
         else:
-            fitted += group if most > 1 else _one_call_a_turn(group)
+            fitted += group if max_calls > 1 else _one_call_a_turn(group)
     return fitted
 
 
-def fit_roles(turns: list[Turn], takes: Takes) -> list[Turn]:
-    fitted = _merge_runs(_fit_system_turns(turns, takes), takes)
+def fit_roles(turns: list[Turn], accepts: Accepts) -> list[Turn]:
+    fitted = _merge_runs(_fit_system_turns(turns, accepts), accepts)
     start = _count_leading_system_turns(fitted)
     if start < len(fitted) and fitted[start].role != "user":
         has_user = any(turn.role == "user" for turn in fitted)
         opening = "ct" if fitted[start].calls else fitted[start].role[0]
-        if not takes("s" * bool(start) + opening + "u" * has_user):
+        if not accepts("s" * bool(start) + opening + "u" * has_user):
             fitted.insert(start, Turn("user"))
     return fitted
 
 
-def _merge_runs(turns: list[Turn], takes: Takes) -> list[Turn]:
+def _merge_runs(turns: list[Turn], accepts: Accepts) -> list[Turn]:
     """Merges the user's or the assistant's consecutive turns, if the template wants no such."""
     merged: list[Turn] = []
     for role, group in groupby(turns, lambda turn: turn.role):
         run = list(group)
         order = {"user": "uauu", "assistant": "uactau" if run[-1].calls else "uaau"}.get(role)
-        merged += [_merge(run)] if len(run) > 1 and order and not takes(order) else run
+        merged += [_merge(run)] if len(run) > 1 and order and not accepts(order) else run
     return merged
 
 
-def _fit_system_turns(turns: list[Turn], takes: Takes) -> list[Turn]:
+def _fit_system_turns(turns: list[Turn], accepts: Accepts) -> list[Turn]:
     """A system turn that the template cannot take becomes part of the user's turn in its place."""
     count = _count_leading_system_turns(turns)
     leading, rest = turns[:count], turns[count:]
-    if count > 1 and not takes("ssu"):
+    if count > 1 and not accepts("ssu"):
         leading = [_merge(leading)]
     # Mistral's templates write the system turn only if the user's turn is the last.
     endings = {"assistant": "sua", "tool": "suct"}
-    keeps_first = not leading or takes(endings.get(rest[-1].role, "su") if rest else "s")
+    keeps_first = not leading or accepts(endings.get(rest[-1].role, "su") if rest else "s")
     has_late = any(turn.role == "system" for turn in rest)
-    keeps_late = not has_late or all(map(takes, ["suasu", "susu", "usau", "uaus"]))
+    keeps_late = not has_late or all(map(accepts, ["suasu", "susu", "usau", "uaus"]))
     if keeps_first and keeps_late:
         return leading + rest
     fitted, rest = (leading, rest) if keeps_first else ([], leading + rest)

@@ -37,14 +37,14 @@ class _File(Struct):
     decoder: Stage | None = None
 
 
-class Spec(NamedTuple):
+class TokenizerSpec(NamedTuple):
     json: str  # for the tokenizers library
     decoders: list[Stage]
     config: dict[str, Any]
     special_tokens: dict[str, str]  # by role, such as eos_token
 
 
-def read_spec(folder: Path) -> Spec:
+def read_spec(folder: Path) -> TokenizerSpec:
     file = read_json(folder / "tokenizer.json", _File)
     config = _optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
@@ -53,7 +53,7 @@ def read_spec(folder: Path) -> Spec:
         named = _add_tokens(file, config)
     except msgspec.ValidationError as error:
         raise SetupError(f"{folder}: a token in the tokeniser's config: {error}") from error
-    return Spec(msgspec.json.encode(file).decode(), _steps(file.decoder), config, named)
+    return TokenizerSpec(msgspec.json.encode(file).decode(), _steps(file.decoder), config, named)
 
 
 def _optional(path: Path) -> dict[str, Any]:

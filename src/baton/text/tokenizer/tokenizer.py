@@ -12,7 +12,7 @@ import tokenizers
 
 from baton.errors import SetupError
 from baton.text import cancel
-from baton.text.tokenizer.files import Spec, read_spec
+from baton.text.tokenizer.files import TokenizerSpec, read_spec
 from baton.text.tokenizer.spelling import Spelling
 from baton.text.traced import Traced, is_trusted, plain
 
@@ -37,7 +37,8 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{folder / 'tokenizer.json'} is not a tokeniser: {error}") from error
         self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
-        self._before, self._after = _added_around(self._inner, spec)
+        # The special tokens, such as BOS and EOS, that go before and after a text.
+        self.prefix_ids, self.suffix_ids = _added_around(self._inner, spec)
         self._inner.post_processor = None  # `encode` adds its tokens
         self._spelling = Spelling(spec.decoders)
         self._bytes: dict[int, bytes] = {}  # filled as tokens are met
@@ -71,7 +72,7 @@ class Tokenizer:
             if guarded
             else self._inner.encode_batch_fast([text])[0].ids
         )
-        return self._before + ids + self._after if add_special_tokens else ids
+        return self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
 
     def with_media_tokens(self, spellings: Iterable[str]) -> Self:
         other = copy.copy(self)
@@ -92,8 +93,8 @@ class Tokenizer:
         typed = False
         for index in [i for i, token in enumerate(found) if token in self.added_ids]:
             start, end = encoding.token_to_chars(index) or (0, 0)
-            spelt = characters[start:end]  # a token may take in the spaces beside it
-            core = end - len(spelt.lstrip()), start + len(spelt.rstrip())
+            spelling = characters[start:end]  # a token may take in the spaces beside it
+            core = end - len(spelling.lstrip()), start + len(spelling.rstrip())
             if found[index] in guarded and not is_trusted(text, *core):
                 typed = True
                 continue
@@ -164,7 +165,7 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
 
-def _added_around(inner: tokenizers.Tokenizer, spec: Spec) -> tuple[list[int], list[int]]:
+def _added_around(inner: tokenizers.Tokenizer, spec: TokenizerSpec) -> tuple[list[int], list[int]]:
     """The ids before and after a text: the post-processor's, and those that the config asks for."""
     text, no_token = tokenizers.Encoding(), 2**32 - 1
     text.pad(1, pad_id=no_token)

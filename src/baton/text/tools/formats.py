@@ -7,10 +7,11 @@ import secrets
 from dataclasses import dataclass
 from typing import Literal
 
+from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.traced import concat, trust
 
 THINK, END_THINK = "<think>", "</think>"
-CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
 # Where a reply starts: with no reasoning to come, free to open it, or inside it.
 Thinking = Literal["never", "maybe", "open"]
@@ -19,6 +20,7 @@ Thinking = Literal["never", "maybe", "open"]
 @dataclass(frozen=True)
 class ToolCallFormat:
     opener: str
+    pattern: str  # a regex that finds a call of the function NAME in a rendered prompt
     closer: str = ""
     key: str = "arguments"
     inner_tags: tuple[str, ...] = ()
@@ -51,7 +53,20 @@ class ToolCallFormat:
         return "; ".join(objects) if self is LLAMA else opener + f"[{', '.join(objects)}]"
 
 
-HERMES = ToolCallFormat("<tool_call>", "</tool_call>")
-LLAMA = ToolCallFormat("<|python_tag|>", key="parameters")  # the opener is optional
-MISTRAL_LIST = ToolCallFormat("[TOOL_CALLS]", short_ids=True)
-MISTRAL_ARGS = ToolCallFormat("[TOOL_CALLS]", inner_tags=(CALL_ID, ARGS), short_ids=True)
+HERMES = ToolCallFormat("<tool_call>", r'<tool_call>\s*\{\s*"name":\s*"NAME', "</tool_call>")
+# Llama's opener is optional.
+LLAMA = ToolCallFormat("<|python_tag|>", r'\{\s*"name":\s*"NAME",\s*"parameters"', key="parameters")
+MISTRAL_LIST = ToolCallFormat(_CALLS, r'\[TOOL_CALLS\]\s*\[\{\s*"name":\s*"NAME', short_ids=True)
+MISTRAL_ARGS = ToolCallFormat(
+    _CALLS, r"\[TOOL_CALLS\]\s*NAME", inner_tags=(CALL_ID, ARGS), short_ids=True
+)
+
+
+def allowed_formats(tokenizer: Tokenizer, calls: str) -> list[ToolCallFormat]:
+    """The formats that --tool-call-parser allows. Those whose opener is a token come first."""
+    mistral = [MISTRAL_LIST, MISTRAL_ARGS]
+    if tokenizer.token_id(ARGS) is not None:
+        mistral.reverse()
+    families = {"hermes": [HERMES], "llama3_json": [LLAMA], "mistral": mistral}
+    allowed = [HERMES, *mistral, LLAMA] if calls == "auto" else families[calls]
+    return sorted(allowed, key=lambda call_format: tokenizer.token_id(call_format.opener) is None)

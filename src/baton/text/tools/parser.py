@@ -9,7 +9,6 @@ Under a grammar, a call can fail only by being cut off, so its unfinished markup
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -31,30 +30,26 @@ _NEWLINES = re.compile(r"\n*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-@dataclass(frozen=True, slots=True)
-class Reasoning:
+class ReasoningDelta(msgspec.Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
+class ContentDelta(msgspec.Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class CallStart:
+class CallStart(msgspec.Struct, frozen=True):
     index: int
     id: str
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class CallArguments:
+class CallArguments(msgspec.Struct, frozen=True):
     index: int
     text: str
 
 
-ParsedDelta = Reasoning | Content | CallStart | CallArguments
+ParsedDelta = ReasoningDelta | ContentDelta | CallStart | CallArguments
 
 
 class OutputParser:
@@ -88,7 +83,7 @@ class OutputParser:
 
     def add(self, text: str) -> list[ParsedDelta]:
         if self._steps is None:
-            return [Content(text)] if text else []
+            return [ContentDelta(text)] if text else []
         self._cursor.text += text
         next(self._steps)
         deltas, self._deltas = self._deltas, []
@@ -208,10 +203,10 @@ class OutputParser:
         start = cursor.at
         if not (yield from cursor.next_is("{", '"')) or (yield from cursor.run(NAME)) not in keys:
             return False
-        cursor.at, pieces = start, list[str]()
-        yield from cursor.brackets(pieces.append)
+        cursor.at, parts = start, list[str]()
+        yield from cursor.brackets(parts.append)
         try:
-            call = msgspec.json.decode("".join(pieces), type=dict[str, msgspec.Raw])
+            call = msgspec.json.decode("".join(parts), type=dict[str, msgspec.Raw])
             name = msgspec.json.decode(call.get("name", b""), type=str)
             raw = call.get("arguments") or call.get("parameters") or b"{}"
             value: Any = msgspec.json.decode(raw, type=dict[str, Any] | str)
@@ -227,11 +222,11 @@ class OutputParser:
 
     def _reasoning(self, text: str) -> None:
         if text:
-            self._deltas.append(Reasoning(text))
+            self._deltas.append(ReasoningDelta(text))
 
     def _content(self, text: str) -> None:
         if text and not self._only_calls:
-            self._deltas.append(Content(text))
+            self._deltas.append(ContentDelta(text))
 
     def _start(self, name: str) -> None:
         if self._parallel or not self._calls:

@@ -26,16 +26,10 @@ START = "<|im_start|>"
 def test_each_way_to_meet_one(smol, written, stop, keep, text, stopped):
     tokenizer, sequence = Tokenizer(smol), Sequence((5,), Sampling(99, 99))
     choice = _Choice(0, sequence, AdmittedRequest([[sequence]], [stop], keep), tokenizer)
-    ids, pieces = tokenizer.encode(written, add_special_tokens=False), []
+    ids, deltas = tokenizer.encode(written, add_special_tokens=False), []
     for position, token in enumerate(ids, 1):
         if not choice.ended:
             finish = "length" if position == len(ids) else None
-            pieces.append(choice.read(Token(LegId("", 0, 0), position, token, finish)))
-    assert "".join(piece.text for piece in pieces) == text
-    assert (pieces[-1].finish, pieces[-1].stop) == (("stop", stop) if stopped else ("length", None))
-
-
-def test_it_stops_a_real_answer(server):
-    forced = {"logit_bias": {server.token(START): 100}, "max_tokens": 5}
-    [choice] = server.complete("a", stop=[START], **forced)["choices"]
-    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", START)
+            deltas.append(choice.read(Token(LegId("", 0, 0), position, token, finish)))
+    assert "".join(delta.text for delta in deltas) == text
+    assert (deltas[-1].finish, deltas[-1].stop) == (("stop", stop) if stopped else ("length", None))

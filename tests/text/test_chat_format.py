@@ -12,7 +12,7 @@ from baton.text.template.template import ChatTemplate
 from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
 from tests.text.families import read
 
-NOTATIONS = {
+CALL_FORMATS = {
     "smol": HERMES,
     "qwen": HERMES,
     "untagged": HERMES,
@@ -48,22 +48,22 @@ def prepare(model, turns=ASK, functions=FUNCTIONS, **fields):
     return model.chat_format.prepare(Conversation(turns=turns, functions=functions, **fields))
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_any_walk_under_required_gives_calls_that_fit_their_schemas(family, name):
     model, called = family(name), []
-    script = prepare(model, choice="required")
+    rendered = prepare(model, choice="required")
     for seed in range(12):
         opening = "<think>a</think>" if name == "untagged" else ""
-        text = model.wander(script.grammar, seed, script.markers, opening)
-        _, content, calls = read(script.parser(), text)
+        text = model.wander(rendered.grammar, seed, rendered.markers, opening)
+        _, content, calls = read(rendered.parser(), text)
         assert (content, bool(calls)) == ("", True), text
         for end in range(len(text)):  # as max_tokens may cut it
-            assert read(script.parser(), [text[:end]])[1] == "", text[:end]
+            assert read(rendered.parser(), [text[:end]])[1] == "", text[:end]
         for function, arguments in calls:
             jsonschema.validate(json.loads(arguments), SCHEMAS[function] or {"const": {}})
             called.append(function)
     assert set(called) == set(SCHEMAS)
-    assert model.allows(script.grammar, NOTATIONS[name].write(GOOD))
+    assert model.allows(rendered.grammar, CALL_FORMATS[name].write(GOOD))
 
 
 @pytest.mark.parametrize(("choice", "parallel"), [(Function("go_up"), True), ("required", False)])
@@ -74,9 +74,9 @@ def test_a_named_or_unparallel_call_comes_once(family, choice, parallel):
     assert model.allows(grammar, HERMES.write(GOOD[1:])) == (choice == "required")
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_functions_leave_text_free_and_hold_calls_to_their_schemas(family, name):
-    model, call_format = family(name), NOTATIONS[name]
+    model, call_format = family(name), CALL_FORMATS[name]
     grammar = prepare(model, functions=[*FUNCTIONS, Function("s", strict=True)]).grammar
     before = "So: " + (LLAMA.opener if call_format is LLAMA else "")
     for text in ("", "a < b [1] {c}\n", call_format.write(GOOD), before + call_format.write(GOOD)):
@@ -85,15 +85,15 @@ def test_strict_functions_leave_text_free_and_hold_calls_to_their_schemas(family
         assert not model.allows(grammar, text), text
 
 
-@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_tools_with_a_structure_allow_either(family, name):
-    model, call_format = family(name), NOTATIONS[name]
-    script = prepare(model, structure=PERSON)
+    model, call_format = family(name), CALL_FORMATS[name]
+    rendered = prepare(model, structure=PERSON)
     for text in ('{"name": "Ann"}', '{"name": "go", "age": 3}', '{\n  "name":"<tool_call"\n}'):
-        assert model.allows(script.grammar, text), text
-        assert read(script.parser(), text) == ("", text, [])
-    assert model.allows(script.grammar, call_format.write(GOOD))
-    assert not model.allows(script.grammar, "Hello")
+        assert model.allows(rendered.grammar, text), text
+        assert read(rendered.parser(), text) == ("", text, [])
+    assert model.allows(rendered.grammar, call_format.write(GOOD))
+    assert not model.allows(rendered.grammar, "Hello")
 
 
 def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced(family):
@@ -116,18 +116,22 @@ def test_a_model_may_think_before_a_structure_as_its_template_leaves_it(
     family, name, opening, allowed
 ):
     model, structure = family(name), Structure(choice=[" yes"])
-    script = prepare(model, ASK, [], structure=structure, template_kwargs={"opening": opening})
+    rendered = prepare(model, ASK, [], structure=structure, template_kwargs={"opening": opening})
     for thought in {*allowed, "Hm.</think>\n\n", ""}:
-        assert model.allows(script.grammar, thought + " yes") == (thought in allowed)
+        assert model.allows(rendered.grammar, thought + " yes") == (thought in allowed)
         if thought in allowed:
-            assert read(script.parser(), thought + " yes") == ("Hm." if thought else "", " yes", [])
+            assert read(rendered.parser(), thought + " yes") == (
+                "Hm." if thought else "",
+                " yes",
+                [],
+            )
 
 
 def test_plain_chat_and_auto_need_no_grammar(family):
-    for script in prepare(family("mistral"), choice="none"), prepare(family("mistral"), ASK, []):
-        assert (script.text, script.grammar, script.markers) == ("Go.", None, frozenset())
-    script = prepare(family("mistral"))
-    assert (script.grammar, script.markers) == (None, {49152})
+    for rendered in prepare(family("mistral"), choice="none"), prepare(family("mistral"), ASK, []):
+        assert (rendered.text, rendered.grammar, rendered.markers) == ("Go.", None, frozenset())
+    rendered = prepare(family("mistral"))
+    assert (rendered.grammar, rendered.markers) == (None, {49152})
 
 
 def test_a_template_gets_tools_and_arguments_as_objects(family):
@@ -166,20 +170,20 @@ def test_flags_overrule_what_is_detected_and_no_system_turn_is_needed(family, sm
     chat_format = ChatFormat(
         tokenizer, ChatTemplate(smol, tokenizer, source), "llama3_json", "none"
     )
-    script = chat_format.prepare(
+    rendered = chat_format.prepare(
         Conversation(turns=[Turn("system", "Hi"), *ASK], functions=FUNCTIONS)
     )
-    assert re.search(r'^Hi.*go_up.*"function_name", "parameters".*Go\.$', script.text, re.DOTALL)
-    assert read(script.parser(), LLAMA.write(GOOD)) == ("", "", GOOD)
-    assert read(script.parser(), "<think>") == ("", "<think>", [])
+    assert re.search(r'^Hi.*go_up.*"function_name", "parameters".*Go\.$', rendered.text, re.DOTALL)
+    assert read(rendered.parser(), LLAMA.write(GOOD)) == ("", "", GOOD)
+    assert read(rendered.parser(), "<think>") == ("", "<think>", [])
 
 
 def test_a_continued_message_may_be_inside_its_reasoning(family):
     turns = [*ASK, Turn("assistant", "<think>So ")]
     flags = {"add_generation_prompt": False, "continue_final_message": True}
-    script = prepare(family("qwen"), turns, [], **flags)
-    assert script.text == "(user)Go.(end)(assistant)<think>So "
-    assert read(script.parser(), "a</think>b") == ("a", "b", [])
+    rendered = prepare(family("qwen"), turns, [], **flags)
+    assert rendered.text == "(user)Go.(end)(assistant)<think>So "
+    assert read(rendered.parser(), "a</think>b") == ("a", "b", [])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -14,14 +14,16 @@ from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.requests import GenerationRequest
 from baton.protocol.sequence import Logprobs
 
+R = TypeVar("R")
+G = TypeVar("G", bound=GenerationRequest)
 Json = dict[str, Any]
-encode = msgspec.json.Encoder().encode
+to_json = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
-# Stands for a long list in a reply, which `in_parts` fills. No JSON has this byte.
-LATER: list[Any] = [Raw(b"\0")]
+# Stands for a long list in a reply, which `encode_in_parts` fills. No JSON has this byte.
+LAZY_LIST: list[Any] = [Raw(b"\0")]
 
 
-class Problem(Struct):
+class ErrorInfo(Struct):
     message: str
     type: str
     param: str | None
@@ -29,15 +31,13 @@ class Problem(Struct):
 
 
 class Error(Struct):
-    error: Problem
+    error: ErrorInfo
 
 
 def error_body(error: RequestError) -> Error:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    kind = (
-        "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
-    )
-    return Error(Problem(str(error), kind, error.param, error.code))
+    other = "server_error" if error.status >= 500 else "invalid_request_error"
+    return Error(ErrorInfo(str(error), kinds.get(error.status, other), error.param, error.code))
 
 
 class CachedTokens(Struct):
@@ -69,11 +69,12 @@ def rank_logprobs(
     return [(token, score.chosen, score.rank), *alternatives]
 
 
-class ResponseWriter(ABC):
+class ResponseWriter(ABC, Generic[R]):
     """How one request's answer is written."""
 
-    def __init__(self, model: ServedModel, answer: OutputProcessor) -> None:
-        self.answer = answer
+    def __init__(self, model: ServedModel, output: OutputProcessor, request: R) -> None:
+        self.output = output
+        self._request = request
         self._model = model
         self._created = int(time.time())
 
@@ -82,7 +83,7 @@ class ResponseWriter(ABC):
         """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
 
 
-class StreamWriter(ResponseWriter):
+class StreamWriter(ResponseWriter[G]):
     keeps_tokens = False  # after their events have been sent
 
     def opening(self) -> bytes:
@@ -98,23 +99,18 @@ class StreamWriter(ResponseWriter):
     def failure(self, error: RequestError) -> bytes: ...
 
 
-class ChunkWriter(StreamWriter):
+class ChunkWriter(StreamWriter[G]):
     """What completions and chat share: an event for each token, then usage, then `[DONE]`."""
 
-    def __init__(
-        self, model: ServedModel, answer: OutputProcessor, request: GenerationRequest
-    ) -> None:
-        super().__init__(model, answer)
+    def __init__(self, model: ServedModel, output: OutputProcessor, request: G) -> None:
+        super().__init__(model, output, request)
         options = request.stream_options
         self._final_usage = bool(options and options.include_usage)
         self._running_usage = bool(options and options.continuous_usage_stats)
-        self._with_ids = bool(request.return_token_ids)
-        self._spells_ids = bool(request.return_tokens_as_token_ids)
-        self._with_prompt_logprobs = request.prompt_logprobs
         self._stop_ids = request.stop_token_ids or ()
         self._streamed = 0
         self._scores_written: dict[int, Raw] = {}  # by prompt; all its choices repeat them
-        self._head = answer.id, self._created, model.names[0]
+        self._head = output.id, self._created, model.names[0]
 
     @abstractmethod
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> Struct:
@@ -131,57 +127,59 @@ class ChunkWriter(StreamWriter):
         return (event(self._chunk(None, self._usage())) if self._final_usage else b"") + DONE
 
     def failure(self, error: RequestError) -> bytes:
-        return failed_chunks(error)
+        return error_events(error)
 
     def _usage(self, written: int | None = None) -> Usage:
-        answer = self.answer
-        written = answer.completion_tokens if written is None else written
-        read = answer.prompt_tokens
-        return Usage(read, written, read + written, CachedTokens(answer.cached_tokens))
+        output = self.output
+        written = output.completion_tokens if written is None else written
+        read = output.prompt_tokens
+        return Usage(read, written, read + written, CachedTokens(output.cached_tokens))
 
     def _spell(self, token: int) -> str:
-        return f"token_id:{token}" if self._spells_ids else self._model.tokenizer.spell(token)
+        as_id = self._request.return_tokens_as_token_ids
+        return f"token_id:{token}" if as_id else self._model.tokenizer.spell(token)
 
     def _token_ids(self, deltas: list[Delta]) -> list[int] | UnsetType:
-        return [delta.token.id for delta in deltas if delta.token] if self._with_ids else UNSET
+        return [d.token.id for d in deltas if d.token] if self._request.return_token_ids else UNSET
 
     def _prompt_ids(self, delta: Delta) -> tuple[int, ...] | UnsetType:
-        return self.answer.prompt_of(delta.choice) if self._with_ids and delta.first else UNSET
+        wanted = self._request.return_token_ids and delta.first
+        return self.output.prompt_of(delta.choice) if wanted else UNSET
 
     def _prompt_logprobs(self, delta: Delta) -> PromptLogprobs | UnsetType:
-        if self._with_prompt_logprobs is None or not delta.first:
+        if self._request.prompt_logprobs is None or not delta.first:
             return UNSET
-        number = delta.choice // self.answer.choices_per_prompt
+        number = delta.choice // self.output.choices_per_prompt
         if number not in self._scores_written:
             entries = b",".join([b"null", *self._score_entries(delta.choice, number)])
             self._scores_written[number] = Raw(b"[%b]" % entries)
         return cast(PromptLogprobs, self._scores_written[number])
 
     def _score_entries(self, choice: int, number: int) -> Iterator[bytes]:
-        answer, spell = self.answer, self._model.tokenizer.spell
-        scores = answer.prompt_logprobs.get(number, [])
-        for token, score in zip(answer.prompt_of(choice)[1:], scores, strict=False):
-            ranked = rank_logprobs(token, score, self._with_prompt_logprobs)
-            yield encode({str(t): RankedLogprob(p, rank, spell(t)) for t, p, rank in ranked})
+        output, spell = self.output, self._model.tokenizer.spell
+        scores = output.prompt_logprobs.get(number, [])
+        for token, score in zip(output.prompt_of(choice)[1:], scores, strict=False):
+            ranked = rank_logprobs(token, score, self._request.prompt_logprobs)
+            yield to_json({str(t): RankedLogprob(p, rank, spell(t)) for t, p, rank in ranked})
 
 
-def in_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
-    """The JSON of `reply`, with `items` in place of its `LATER`."""
-    head, tail = encode(reply).split(b"\0")
+def encode_in_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
+    """The JSON of `reply`, with `items` in place of its `LAZY_LIST`."""
+    head, tail = to_json(reply).split(b"\0")
     yield head
     for index, item in enumerate(items):
-        yield b"," * (index > 0) + encode(item)
+        yield b"," * (index > 0) + to_json(item)
     yield tail
 
 
 def event(body: Struct) -> bytes:
-    return b"data: %b\n\n" % encode(body)
+    return b"data: %b\n\n" % to_json(body)
 
 
 def named_event(kind: str, fields: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json({"type": kind, **fields}))
 
 
-def failed_chunks(error: RequestError) -> bytes:
+def error_events(error: RequestError) -> bytes:
     """How a stream of completions or chat ends on an error."""
     return event(error_body(error)) + DONE

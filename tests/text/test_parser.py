@@ -4,11 +4,11 @@ import re
 import pytest
 
 from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
-from baton.text.tools.parser import CallArguments, Content, OutputParser
+from baton.text.tools.parser import CallArguments, ContentDelta, OutputParser
 from tests.text.families import read
 
 NAMES = {"f", "f_2"}
-NOTATIONS = [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS]
+CALL_FORMATS = [HERMES, LLAMA, MISTRAL_LIST, MISTRAL_ARGS]
 ARGUMENTS = r'{"a": ["}\\", "\"</tool_call>"], "b": {"é": 1}}'
 CALLS = [("f", ARGUMENTS), ("f_2", "{}")]
 
@@ -19,7 +19,7 @@ def both_ways(text, *args, **options):
     return whole
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_calls_are_read_as_they_are_written(call_format):
     text = f"<think>\nHm.\n\nSo.\n</think>\n\n{call_format.write(CALLS)}\n"
     assert both_ways(text, "maybe", call_format, NAMES) == ("Hm.\n\nSo.", "", CALLS)
@@ -27,7 +27,7 @@ def test_calls_are_read_as_they_are_written(call_format):
 
 
 @pytest.mark.parametrize(
-    ("notation", "text", "content", "arguments"),
+    ("call_format", "text", "content", "arguments"),
     [
         (HERMES, 'A\n<tool_call>{"name":"f","arguments":{}}</tool_call>\nB', "A\nB", "{}"),
         (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", '{"a": 1}'),
@@ -46,7 +46,7 @@ def test_calls_are_read_as_models_vary_them(call_format, text, content, argument
     assert both_ways(text, "never", call_format, NAMES) == ("", content, [("f", arguments)])
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_what_only_looks_like_a_call_is_content(call_format):
     good = call_format.write([("f", "{}")])
     cut = [good[:end] for end in range(good.index("{}"))]
@@ -60,7 +60,7 @@ def test_what_only_looks_like_a_call_is_content(call_format):
         assert both_ways(text, "maybe", call_format, NAMES) == ("", text, [])
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 @pytest.mark.parametrize("thought", ["", "<think>a</think>\n\n"])
 def test_forced_calls_that_are_cut_anywhere_give_no_content(call_format, thought):
     text = (
@@ -75,7 +75,7 @@ def test_forced_calls_that_are_cut_anywhere_give_no_content(call_format, thought
         assert (content, calls) == ("", begun), text[:end]
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_under_a_grammar_only_the_text_before_a_cut_call_is_content(call_format):
     said, opener = ("", "{") if call_format is LLAMA else ("So:", call_format.opener)
     text = said + call_format.write(CALLS)
@@ -112,18 +112,18 @@ def test_reasoning_is_split_from_content(thinking, text, reasoning, content):
     assert both_ways(text, thinking) == (reasoning, content, [])
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_text_and_arguments_are_passed_on_as_they_come(call_format):
-    assert OutputParser().add(" <tool_call> ") == [Content(" <tool_call> ")]
+    assert OutputParser().add(" <tool_call> ") == [ContentDelta(" <tool_call> ")]
     for text in ("Hello", '{"name": "Ann",', '{"age": 3'):
-        assert OutputParser("maybe", call_format, NAMES).add(text) == [Content(text)]
-    reader = OutputParser("maybe", call_format, NAMES)
-    start, first = reader.add(call_format.write([("f", '{"a": "CUT')]).partition("CUT")[0])
-    assert [first, *reader.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]
+        assert OutputParser("maybe", call_format, NAMES).add(text) == [ContentDelta(text)]
+    parser = OutputParser("maybe", call_format, NAMES)
+    start, first = parser.add(call_format.write([("f", '{"a": "CUT')]).partition("CUT")[0])
+    assert [first, *parser.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]
     assert re.fullmatch("[a-z0-9]{9}" if call_format.short_ids else r"call_\w{24}", start.id)
 
 
-@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_a_damaged_reply_reads_the_same_however_it_is_cut_and_loses_no_word(call_format):
     rng = random.Random(0)
     sound = f"<think>\na\n</think>\n\n{call_format.write(CALLS)} b {call_format.write(CALLS[1:])}"

@@ -16,26 +16,26 @@ from baton.errors import RequestError
 from baton.text import cancel
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "grammar"]
+WorkKind = Literal["small", "large", "grammar"]
 
 # Requests that may wait in one lane. Each holds its body, and may take seconds.
 MAX_WAITING = 1024
-_THREADS: dict[Lane, int] = {"small": 4, "large": 2, "grammar": 4}
+_THREADS: dict[WorkKind, int] = {"small": 4, "large": 2, "grammar": 4}
 
 
-class Lanes:
+class Executors:
     def __init__(self) -> None:
-        self._threads: dict[tuple[str, Lane], ThreadPoolExecutor] = {}
-        self._waiting = Counter[tuple[str, Lane]]()
+        self._threads: dict[tuple[str, WorkKind], ThreadPoolExecutor] = {}
+        self._waiting = Counter[tuple[str, WorkKind]]()
 
-    async def run(self, user: str, lane: Lane, work: Callable[[], T]) -> T:
+    async def run(self, user: str, kind: WorkKind, work: Callable[[], T]) -> T:
         """If this is cancelled, the work never starts, or stops at its next `cancel.check`."""
-        key = user, lane
-        if lane != "small" and self._waiting[key] >= MAX_WAITING:
+        key = user, kind
+        if kind != "small" and self._waiting[key] >= MAX_WAITING:
             message = f"{MAX_WAITING} requests of this kind are being read; try again shortly"
             raise RequestError(message, status=429)
         if key not in self._threads:
-            self._threads[key] = ThreadPoolExecutor(_THREADS[lane], f"baton-{lane}")
+            self._threads[key] = ThreadPoolExecutor(_THREADS[kind], f"baton-{kind}")
         context, abandoned = contextvars.copy_context(), threading.Event()
         context.run(cancel.abandoned.set, abandoned)
         self._waiting[key] += 1

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from baton.errors import RequestError
-from baton.frontend import lanes, service
+from baton.frontend import executors, service
 from baton.frontend.openai.completions import CompletionRequest
 from baton.protocol.joining import JOIN_PATH, join_request
 from tests.support.clients import WEATHER, user
@@ -109,7 +109,7 @@ async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
             done.wait(30)
             raise RequestError("too complex")
 
-    monkeypatch.setattr(lanes, "MAX_WAITING", 5)
+    monkeypatch.setattr(executors, "MAX_WAITING", 5)
     start = service.Service(
         SimpleNamespace(check_name=str, names=["m"]), SimpleNamespace(router=None, observers=[])
     ).start

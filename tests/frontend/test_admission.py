@@ -119,10 +119,10 @@ def test_a_truncated_prompt_and_its_answer_share_the_context(model, kept, fields
 
 
 def test_each_prompt_of_a_list_has_its_own_limit(model):
-    job = convert({"prompt": [[5], [5] * 700], "max_tokens": 10**30}, CompletionRequest).admit(
+    admitted = convert({"prompt": [[5], [5] * 700], "max_tokens": 10**30}, CompletionRequest).admit(
         model
     )
-    assert [sequence.final_length for [sequence] in job.prompts] == [CONTEXT, CONTEXT]
+    assert [sequence.final_length for [sequence] in admitted.prompts] == [CONTEXT, CONTEXT]
 
 
 @pytest.mark.parametrize("bad", [[], [-1], [5] * (CONTEXT + 1)], ids=["empty", "id", "long"])
@@ -267,7 +267,7 @@ def test_a_models_defaults_give_way_to_the_request(model):
     assert plain.bias == bias[:2]
 
     fields = {"temperature": 1, "presence_penalty": 0, "max_tokens": 3, "logit_bias": {"8": 1}}
-    job = convert({"prompt": "Hi", "stop": "."} | fields, CompletionRequest).admit(model)
-    asked = job.prompts[0][0].sampling
+    admitted = convert({"prompt": "Hi", "stop": "."} | fields, CompletionRequest).admit(model)
+    asked = admitted.prompts[0][0].sampling
     assert (asked.temperature, asked.presence_penalty, asked.min_tokens) == (1, 0, 3)
-    assert (asked.bias, job.stops) == (((7, -100), (8, 1)), [".", "END"])
+    assert (asked.bias, admitted.stops) == (((7, -100), (8, 1)), [".", "END"])
