@@ -1,1 +1,1 @@
-"""The HTTP layer: routes, keys, request bodies and event streams."""
+"""The HTTP layer. Start at routes.py; sse.py sends and streams the replies."""

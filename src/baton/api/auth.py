@@ -1,8 +1,9 @@
-"""Who may call what: API keys, the operator's routes, and pages of other sites.
+"""Access control: API keys, operator-only routes, and requests from other websites.
 
-- Each key is a user. The first is the operator's, and only it sees or changes the cluster.
-- With no key, whoever can reach the server is the operator. That must not include a web page that
-  the operator happens to visit, so requests that a browser makes for another site are refused.
+- Each API key is one user. The first key is the operator's, and only the operator can see or change
+  the cluster.
+- With no keys, anyone who can reach the server is the operator. A web page that the operator
+  happens to visit must not get that power, so cross-site browser requests are refused.
 """
 
 import hmac
@@ -23,10 +24,11 @@ from baton.protocol.credentials import derive
 from baton.protocol.joining import JOIN_PATH
 from baton.protocol.sequence import OPERATOR
 
-# Probes carry no key, and these show nothing. A worker that joins shows the cluster token instead.
+# These need no API key. Health probes carry none and reveal nothing, and a joining worker presents
+# the cluster token instead.
 OPEN_PATHS = ("/health", "/ready", JOIN_PATH)
-ID_HEADER = "x-baton-request-id"  # of a reply that is passed through
-# All of /cluster but one request's record, whose route checks whose request it is.
+ID_HEADER = "x-baton-request-id"  # gives Baton's request id on a reply from vLLM
+# This covers all of /cluster except /cluster/requests/ID, which checks the request's user itself.
 _OPERATORS_PATHS = re.compile(
     r"/(cluster(?!/requests/.)|metrics|reset_|clear_|start_|stop_|v1/load_|v1/unload_)"
 )
@@ -35,16 +37,16 @@ _LOCAL_HOST = re.compile(r"(.*\.)?localhost|[\d.]*|\[.*\]")
 
 
 def users_by_key(api_keys: Sequence[str], cluster_token: str) -> dict[str, str]:
-    """A user's name reaches workers and logs, so the key cannot be guessed from it."""
+    """Names each key's user. Names reach workers and logs, so they must not reveal the keys."""
     names = {key: derive(cluster_token, b"user " + key.encode()).hex()[:32] for key in api_keys}
     return names | dict.fromkeys(api_keys[:1], OPERATOR)
 
 
 def context_of(http: Request) -> RequestContext:
-    """For a request that `guard` has let through."""
+    """Reads the context of a request that `guard` has let through."""
     headers = http.headers
     trace = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    size = int(headers.get("content-length", LARGE_BYTES))  # a chunked body may have any
+    size = int(headers.get("content-length", LARGE_BYTES))  # a chunked body counts as large
     return RequestContext(
         http.scope.get("user", OPERATOR), headers.get("x-request-id"), trace, size
     )
@@ -53,7 +55,7 @@ def context_of(http: Request) -> RequestContext:
 def guard(
     app: ASGIApp, users: Mapping[str, str], origins: Sequence[str], hosts: Collection[str]
 ) -> ASGIApp:
-    """`origins` may call from a browser, and `hosts` are this server's own names."""
+    """Wraps `app` in the checks. `origins` may call from a browser; `hosts` name this server."""
     app = _Guard(app, users, origins, hosts)
     if origins:  # outermost, because a browser's preflight has no key
         app = CORSMiddleware(
@@ -97,7 +99,7 @@ class _Guard:
 
     def _check_site(self, scope: Scope, headers: Headers) -> None:
         path, host = scope["path"], _host_name(headers.get("host", ""))
-        # A page cannot know a key, but a proxy may add one, so the controls are checked anyway.
+        # A web page cannot know a key, but a proxy may add one, so admin routes are always checked.
         is_checked = not self._users or path.startswith("/cluster") or _OPERATORS_PATHS.match(path)
         changes = is_checked and scope["method"] not in ("GET", "HEAD")
         needs_known_host = not self._users and path not in OPEN_PATHS
@@ -112,17 +114,18 @@ class _Guard:
             raise RequestError(message, status=403, code="origin_not_allowed")
 
     def _may_be_rebound(self, host: str, local_address: str) -> bool:
-        """Any site can point its own name at loopback, and then read this server's replies."""
+        """Detects DNS rebinding, where a site points its name at loopback to read our replies."""
         if _LOCAL_HOST.fullmatch(host) or not self._hosts.isdisjoint((host, "*")):
             return False
         return ipaddress.ip_address(local_address.removeprefix("::ffff:")).is_loopback
 
     def _is_from_another_site(self, headers: Headers) -> bool:
-        """A page on any site can make a browser POST here, though it cannot read the reply."""
+        """Detects CSRF: any site's page can make a browser POST here, though not read the reply."""
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return False
-        # Behind a proxy that rewrites `Host`, only the browser knows. No page can set this header.
+        # Prefer the browser's verdict, since a proxy may rewrite `Host`. No page can set this
+        # header.
         if fetch_site := headers.get("sec-fetch-site"):
             return fetch_site != "same-origin"
         address = origin.partition("://")[2]
@@ -130,5 +133,5 @@ class _Guard:
 
 
 def _host_name(address: str) -> str:
-    """Without a scheme or a port."""
+    """The host in `address`, without its scheme or port."""
     return re.sub(r"^\w+://|\.?(:\d+)?/?$", "", address.lower())

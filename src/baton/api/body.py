@@ -11,14 +11,14 @@ from baton.frontend.parsing import decode
 
 MAX_BODY_BYTES = 16 << 20
 _BODY_SECONDS = 60.0
-# A larger body is read on a thread, which lets streams go on between its passes.
+# A larger body is decoded on a thread, so that streams go on between the decoder's passes.
 _INLINE_BYTES = 1 << 20
 
 
 async def read_fields(
     http: HttpRequest, context_tokens: int = 0, file_bytes: int = 0
 ) -> dict[str, Any]:
-    """The body may have files of `file_bytes` in all, as base64, besides its usual size."""
+    """Reads a JSON object. The size limit grows to fit `file_bytes` of files in base64."""
     parts = await read_body(http, MAX_BODY_BYTES + file_bytes * 4 // 3)
     if sum(map(len, parts)) <= _INLINE_BYTES:
         return decode(b"".join(parts), context_tokens)

@@ -1,6 +1,7 @@
-"""uvicorn's HTTP/1.1 connection, with the limits that it lacks.
+"""uvicorn's HTTP/1.1 connection, with limits that uvicorn lacks.
 
-- A request's head has a deadline and a size, so a silent or endless client holds nothing for long.
+- A request's headers have a deadline and a size limit, so a client that sends nothing, or never
+  stops, cannot hold a connection for long.
 - After an early reply, such as a 413, the rest of the body is read and dropped. Closing with unread
   data would reset the connection, and most clients would never see the reply.
 """
@@ -18,7 +19,7 @@ class Connection(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
     _head_bytes = 0
     _in_body = False
-    _closes_after_body = False  # the client asked for that, or speaks HTTP/1.0
+    _closes_after_body = False  # the client sent `Connection: close`, or speaks HTTP/1.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -50,7 +51,7 @@ class Connection(HttpToolsProtocol):
             self.shutdown()
 
     def _close_in(self, seconds: float) -> None:
-        """Unless a deadline is set already, which more bytes must not put off."""
+        """Sets a deadline for closing. An existing one stays, so more bytes cannot postpone it."""
         self._deadline = self._deadline or self.loop.call_later(seconds, self.transport.close)
 
     def _cancel_deadline(self) -> None:

@@ -27,7 +27,7 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
-# By path. No path of a request ever reaches the file system.
+# By URL path. Each file has a fixed route, so no path from a request reaches the file system.
 FILES = {"/": _FOLDER / "index.html"} | {
     f"/static/{file.relative_to(_FOLDER).as_posix()}": file
     for file in _FOLDER.rglob("*")

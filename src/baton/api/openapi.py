@@ -14,6 +14,8 @@ from baton.frontend.requests import GenerationRequest
 
 
 class Operation(NamedTuple):
+    """One route: what handles it, and how /openapi.json describes it."""
+
     method: str
     path: str
     summary: str
@@ -21,7 +23,7 @@ class Operation(NamedTuple):
     reply: Any
     request: Any = None
     media_type: str = "application/json"  # of the reply
-    query: tuple[str, ...] = ()  # its optional parameters
+    query: tuple[str, ...] = ()  # the names of optional query parameters
 
 
 def describe(operations: Sequence[Operation]) -> Json:

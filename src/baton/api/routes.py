@@ -1,4 +1,8 @@
-"""The HTTP routes."""
+"""Builds the HTTP app, and handles the inference routes.
+
+A request's body is parsed here. `Service.start` admits the request (frontend/admission.py) and
+submits it to the router, and `OutputResponse` (sse.py) sends the reply.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import cache, partial

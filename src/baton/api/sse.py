@@ -1,4 +1,4 @@
-"""Sends an answer to its client, whole or as events, and stops the work if the client leaves."""
+"""Sends a reply, whole or as server-sent events, and aborts the request if the client leaves."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ from baton.frontend.service import Service
 
 T = TypeVar("T")
 
-# Proxies and clients give up on a stream that is silent through a long prefill.
+# Proxies and clients close a stream that stays silent, as it would during a long prefill.
 KEEPALIVE_SECONDS = 5.0
-# A reply to more tokens than this is written on a thread, so that other streams go on meanwhile.
+# A reply of more tokens than this is serialised on a thread, so that other streams go on.
 _INLINE_TOKENS = 256
-# A large reply is made and sent about this much at a time, as fast as its client reads.
+# A large reply is serialised and sent in batches of about this size, as fast as its client reads.
 _BATCH_BYTES = 1 << 20
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -45,13 +45,17 @@ def error_response(error: RequestError, extra: Mapping[str, str] | None = None) 
 
 
 async def unless_disconnected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
-    """For work that comes before the reply."""
+    """Awaits work that comes before the reply.
+
+    If the client leaves, cancels it and raises a 408.
+    """
     if not (ended := await _race_disconnect(work, receive)):
         raise RequestError("the client has left", status=408)
     return ended.result()
 
 
 async def until_disconnected(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Awaits the sending of a reply. If the client leaves, cancels it and returns."""
     if (ended := await _race_disconnect(sending, receive)) and not ended.cancelled():
         ended.result()
 
@@ -59,9 +63,9 @@ async def until_disconnected(sending: Coroutine[Any, Any, None], receive: Receiv
 async def _race_disconnect(
     work: Coroutine[Any, Any, T], receive: Receive
 ) -> asyncio.Task[T] | None:
-    """Gives the work's task once it has ended, or cancels it if the client leaves first.
+    """Returns the work's finished task, or None if the client disconnects first.
 
-    The body has been read, so the next message can only say that the client has left.
+    The body has been read already, so the next ASGI message can only be a disconnect.
     """
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
@@ -79,7 +83,7 @@ class EventStream:
 
     @contextlib.asynccontextmanager
     async def open(self, status: int = 200, headers: Mapping[str, str] = {}) -> AsyncIterator[None]:
-        """Sends the headers, and keeps the stream alive until it is left."""
+        """Sends the headers, and then keep-alive comments while the block runs."""
         raw = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **headers}.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
         keeping_alive = asyncio.create_task(self._keep_alive())
@@ -95,7 +99,7 @@ class EventStream:
         try:
             await self._send({"type": "http.response.body", "body": events, "more_body": more})
         except RuntimeError as error:
-            # With pipelined requests, uvicorn tells only the last that the client has left.
+            # The client has left. With pipelined requests, uvicorn tells only the last one so.
             raise asyncio.CancelledError from error
 
     async def _keep_alive(self) -> None:
@@ -124,7 +128,8 @@ class OutputResponse(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         def parts(choices: list[list[Delta]]) -> Iterator[bytes]:
-            yield from self._writer.parts(choices)  # so that none of it runs before its batch
+            # A generator, so all of the work runs in `_next_batch`.
+            yield from self._writer.parts(choices)
 
         output = self._writer.output
         try:
@@ -168,7 +173,10 @@ class OutputResponse(Response):
 
 
 async def _next_batch(parts: Iterator[bytes], tokens: int) -> tuple[bytes, bool]:
-    """Joins the next parts of a reply to so many tokens, and says whether more may follow."""
+    """Joins the next parts of a reply, and says whether more may follow.
+
+    `tokens` is the reply's size, which decides whether the work is done on a thread.
+    """
     if tokens <= _INLINE_TOKENS:
         return b"".join(parts), False
 

@@ -1,6 +1,7 @@
-"""Turns a request into sequences, or refuses it. Nothing is checked again after this.
+"""Admission: turns a request into sequences, or refuses it. Nothing is validated after this.
 
-All of it may take a while, and runs on a thread unless the request is small.
+It renders the chat template, tokenises, checks the limits and fills in the sampling defaults. That
+can be slow, so `Service.admit` runs it on a thread unless the request is small.
 """
 
 import secrets
@@ -35,6 +36,8 @@ _MAX_TOKEN_CHARACTERS = 64
 
 @dataclass(frozen=True, eq=False)
 class ServedModel:
+    """What the frontend knows of the model that it serves."""
+
     names: tuple[str, ...]  # replies carry the first
     tokenizer: Tokenizer
     chat_format: ChatFormat
@@ -48,7 +51,7 @@ class ServedModel:
 
     @property
     def text_vocab(self) -> int:
-        """Ids from here up have no text."""
+        """The number of ids that have text. The model's vocabulary may be padded beyond it."""
         return min(self.vocab, self.tokenizer.vocab)
 
     def check_name(self, name: str | None) -> None:
@@ -63,18 +66,18 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class AdmittedRequest:
-    """An admitted request: what the workers compute, and how its tokens are read."""
+    """The sequences for the workers to compute, and how to turn their tokens into text."""
 
     prompts: list[list[Sequence]]  # each prompt's choices
     stops: list[str] = field(default_factory=list)
     keeps_stop: bool = False
-    shown: Container[int] = ()  # special tokens that have text
-    continues: bool = False  # the text goes on from the prompt's, and keeps its first space
-    drops_token: bool = False  # no token is wanted, so the one that a worker must give is dropped
+    shown: Container[int] = ()  # special tokens to include in the text
+    continues: bool = False  # the text continues the prompt, so it keeps its leading space
+    drops_token: bool = False  # the request wants no output, but a worker always returns one token
     rendered: RenderedPrompt | None = None
-    repeats_prompt: bool = False  # each choice's first piece brings its prompt into the reply
-    unread_tokens: int = 0  # of the prompts as given, which no worker needs
-    payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # of its media, by key
+    repeats_prompt: bool = False  # the reply repeats the prompt with each choice's first delta
+    unread_tokens: int = 0  # prompt tokens that `usage` counts, but that no worker is sent
+    payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # the processed media, by key
 
 
 def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -85,7 +88,7 @@ def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: b
 def tokenize_rendered(
     model: ServedModel, rendered: RenderedPrompt, param: str, add_special_tokens: bool | None
 ) -> list[int]:
-    # The length of the items' texts is no measure of the prompt's.
+    # Check the length before placeholders are expanded, which adds many characters per token.
     _check_characters(model, rendered.text, param)
     special = rendered.lacks_start if add_special_tokens is None else add_special_tokens
     return model.tokenizer.encode(rendered.source, add_special_tokens=special)
@@ -106,7 +109,7 @@ def read_prompt(
     *,
     special: bool,
 ) -> tuple[int, ...]:
-    """`special` is whether a text gets special tokens, unless the request says."""
+    """Tokenises, truncates and checks one prompt. `special` is `add_special_tokens`' default."""
     truncation = _truncation(model, request)
     special = special if request.add_special_tokens is None else request.add_special_tokens
     if isinstance(prompt, str) and truncation:
@@ -130,7 +133,7 @@ def render_prompt(model: ServedModel, conversation: Conversation) -> RenderedPro
 
 
 def render_unconstrained(model: ServedModel, conversation: Conversation) -> RenderedPrompt:
-    """For a caller that wants only the prompt, which is the same. No grammar is compiled."""
+    """Renders the same prompt as `render_prompt`, but skips compiling a grammar."""
     functions = [replace(function, strict=None) for function in conversation.functions]
     return render_prompt(model, replace(conversation, functions=functions, choice="auto"))
 
@@ -153,6 +156,7 @@ def admit_prompts(
     continues: bool = True,
     media: tuple[Span, ...] = (),
 ) -> AdmittedRequest:
+    """Makes a sequence for each choice of each prompt. Errors call the prompts `param`."""
     if not model.generates:
         raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
     choices, (limit_param, asked) = request.n or 1, request.limit()
@@ -202,6 +206,7 @@ def admit_conversation(
     param: str,
     logprobs: int | None,
 ) -> AdmittedRequest:
+    """Renders and tokenises a chat, and admits it as one prompt."""
     structure_param, structure = request.structure()
     conversation = replace(
         conversation,
@@ -211,7 +216,7 @@ def admit_conversation(
     )
     rendered = render_prompt(model, conversation)
     source: str | list[int] = rendered.source
-    if not request.truncate_prompt_tokens:  # which a request with media may not ask for
+    if not request.truncate_prompt_tokens:  # a request with media cannot ask for truncation
         source = tokenize_rendered(model, rendered, param, request.add_special_tokens)
         _check_room(model, request, rendered, len(source), param)
     prompt = read_prompt(model, request, source, param, special=rendered.lacks_start)
@@ -260,7 +265,7 @@ def _check_room(
     length: int,
     param: str,
 ) -> None:
-    """Refuses, with advice, a prompt that would fit but for its media."""
+    """If the prompt would fit without its media, refuses it with advice on shrinking them."""
     rows, needed = sum(item.rows for item in rendered.items), _min_output_tokens(request)
     if length - rows < model.max_length - needed < length:
         raise RequestError(
@@ -279,7 +284,7 @@ def _limit(
     param: str,
     default: int,
 ) -> int:
-    """The most tokens that the answer may have. It ends sooner than asked if the context fills."""
+    """The sequence's `max_tokens`: the request's limit, cut to the room left in the context."""
     (limit_param, limit), room = request.limit(), model.max_length - len(prompt)
     least = request.min_tokens or 0
     if limit is None:
@@ -331,7 +336,7 @@ def _sampling(
         stop_ids=tuple(sorted(stop_ids)),
         logprobs=logprobs,
         min_p=chosen("min_p"),
-        # A default must not forbid the EOS that is all that a complete grammar allows.
+        # A complete grammar allows only EOS, so the model's default must not forbid EOS.
         min_tokens=(request.min_tokens or 0) if grammar else chosen("min_tokens"),
         bias=_bias(model, request),
         repetition_penalty=min(chosen("repetition_penalty"), 1e30),

@@ -1,4 +1,4 @@
-"""Who sent a request, and what they say about it apart from what it asks for."""
+"""What is known of a request apart from its body: its user, id, trace headers and size."""
 
 import hashlib
 import time
@@ -12,8 +12,8 @@ LARGE_BYTES = 128 << 10
 
 @dataclass(frozen=True)
 class RequestContext:
-    user: str = OPERATOR  # each API key is one
-    request_id: str | None = None  # the client's own name for the request
+    user: str = OPERATOR  # each API key is one user
+    request_id: str | None = None  # the id that the client chose, if any
     trace: Mapping[str, str] = field(default_factory=dict)
     body_bytes: int = 0
     arrived: float = field(default_factory=time.monotonic)
@@ -23,7 +23,7 @@ class RequestContext:
         return self.body_bytes >= LARGE_BYTES
 
     def salted(self, salt: bytes) -> bytes:
-        """The cache salt for a request that asks for `salt`. No two users ever get the same."""
+        """Mixes the user into a request's cache salt, so that users never share cached pages."""
         if self.user == OPERATOR:
             return salt
         return hashlib.sha256(self.user.encode() + salt).hexdigest().encode()

@@ -1,7 +1,7 @@
-"""The threads on which requests are read: templates, tokenising and grammars.
+"""Thread pools for the slow parts of admission: chat templates, tokenising and grammars.
 
-Each user has a lane of threads for each kind of work, so slow work holds up only the same user's
-work of the same kind.
+Each user has a separate pool for each kind of work, so a slow request delays only the same user's
+requests of the same kind.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from baton.text import cancel
 T = TypeVar("T")
 WorkKind = Literal["small", "large", "grammar"]
 
-# Requests that may wait in one lane. Each holds its body, and may take seconds.
+# The most requests in one pool's queue. Each holds its body in memory, and may take seconds.
 MAX_WAITING = 1024
 _THREADS: dict[WorkKind, int] = {"small": 4, "large": 2, "grammar": 4}
 
@@ -29,10 +29,13 @@ class Executors:
         self._waiting = Counter[tuple[str, WorkKind]]()
 
     async def run(self, user: str, kind: WorkKind, work: Callable[[], T]) -> T:
-        """If this is cancelled, the work never starts, or stops at its next `cancel.check`."""
+        """Runs `work` on a thread.
+
+        If cancelled, it stops at its next `cancel.check`, or never runs.
+        """
         key = user, kind
         if kind != "small" and self._waiting[key] >= MAX_WAITING:
-            message = f"{MAX_WAITING} requests of this kind are being read; try again shortly"
+            message = f"{MAX_WAITING} large or structured requests are waiting; try again shortly"
             raise RequestError(message, status=429)
         if key not in self._threads:
             self._threads[key] = ThreadPoolExecutor(_THREADS[kind], f"baton-{kind}")

@@ -1,4 +1,8 @@
-"""Reads a request's tokens as text. Streamed and whole replies are made of the same pieces."""
+"""Turns a request's tokens into text: detokenises them and applies stop strings.
+
+`OutputProcessor.next` yields a `Delta` for each token. Streamed and whole replies are built from
+the same deltas, so they always agree. api/sse.py sends them.
+"""
 
 from collections.abc import Container
 from typing import Literal, NamedTuple
@@ -18,20 +22,24 @@ FinishReason = Finish | Literal["abort"]
 
 
 class Delta(NamedTuple):
-    choice: int  # its index, counted through all prompts
-    token: Token | None  # None only for an ending that has no token
-    text: str  # what may now be shown
+    """What one token adds to one choice."""
+
+    choice: int  # the choice's index, counted across all prompts
+    token: Token | None  # None if the choice ended without a token, as on an abort
+    text: str  # new text that is known not to be part of a stop string
     offset: int  # of the token, in the choice's text
     first: bool
     finish: FinishReason | None
-    stop: str | int | None  # the string or the token that ended it
+    stop: str | int | None  # the stop string or stop token that ended the choice
 
     def stop_reason(self, stop_ids: Container[int]) -> str | int | None:
-        """Takes the request's own. As in vLLM, the model's EOS is not given as a reason."""
+        """`stop_ids` are the request's. As in vLLM, the model's EOS is not reported as a reason."""
         return self.stop if isinstance(self.stop, str) or self.stop in stop_ids else None
 
 
 class _Choice:
+    """The detokeniser and stop-string state of one sequence."""
+
     def __init__(
         self, index: int, sequence: Sequence, admitted: AdmittedRequest, tokenizer: Tokenizer
     ) -> None:
@@ -46,7 +54,7 @@ class _Choice:
         self._scanner = StopScanner(admitted.stops, keep=admitted.keeps_stop)
         self._offset = 0
         self._tokenizer = tokenizer
-        # Where the scanner was given the spelling of a hidden token, counted from its next output.
+        # The ranges of hidden special tokens in the scanner's text, relative to its next output.
         self._hidden: list[tuple[int, int]] = []
 
     def read(self, token: Token | None) -> Delta:
@@ -73,10 +81,11 @@ class _Choice:
         return Delta(self._index, token, text, offset, first, finish, stop)
 
     def _scan(self, decoded: str, token: int | None, is_last: bool) -> str:
-        """The text that is known to come before any stop string.
+        """Returns the text that is known to come before any stop string.
 
-        A special token has no text, but a stop string may still spell it. It is then shown to the
-        scanner, and taken out again unless it is part of a stop string that is kept.
+        A special token has no text, but a stop string may contain its spelling. In that case the
+        spelling is given to the scanner, and removed from the result unless it is part of a stop
+        string that is kept.
         """
         scanner, hidden = self._scanner, self._hidden
         if token in self._tokenizer.special_ids and token not in self._admitted.shown:
@@ -101,10 +110,10 @@ class _Choice:
 
 
 class OutputProcessor:
-    """Starts the work. Its owner must `abort` it, however it ends."""
+    """Submits a request's sequences, and reads their tokens. Always call `abort` at the end."""
 
-    alias: str | None = None  # the id that another server gave, where that writes the reply
-    refusal: RequestError | None = None  # that server's error, or why the answer was given up
+    alias: str | None = None  # with --passthrough, the id that vLLM gave the request
+    refusal: RequestError | None = None  # vLLM's error, or the one given to `fail`
 
     def __init__(
         self, id: str, admitted: AdmittedRequest, tokenizer: Tokenizer, dispatcher: Dispatcher
@@ -117,7 +126,7 @@ class OutputProcessor:
         self._open = len(sequences)
         self._sent_tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
         self.completion_tokens = 0
-        # By prompt. They come with its first choice's first token, which comes before any other.
+        # By prompt. They arrive with the first token of its first choice, before any other token.
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
         self.reduced: dict[int, bytes] = {}
         self._dispatcher = dispatcher
@@ -143,17 +152,20 @@ class OutputProcessor:
         return self.admitted.prompts[index // self.choices_per_prompt][0].prompt
 
     def abort(self) -> None:
-        """Each choice that is still going ends with an `abort` piece."""
+        """Stops the work. Each unfinished choice gets a last delta, with the reason `abort`."""
         self._dispatcher.abort(self.stream)
 
     def fail(self, error: RequestError) -> None:
-        """Ends the work, and has its reader raise `error`."""
+        """Aborts the request, and makes `next` raise `error`."""
         self.abort()
         self.stream.discard(error)
         self.refusal = error
 
     async def next(self) -> list[Delta]:
-        """A piece for each new token, up to those that end their choices. There may be none."""
+        """Waits for tokens, and returns a delta for each.
+
+        Tokens after a choice's end are dropped.
+        """
         deltas = []
         for index, token in await self.stream.next():
             if (choice := self._choices[index]).ended:
@@ -166,12 +178,12 @@ class OutputProcessor:
             self.completion_tokens += delta.token is not None
             if delta.finish:
                 self._open -= 1
-                # Before the last bytes go out, so that the legs are complete by then.
+                # Close the sequence's legs before the client sees the end of the reply.
                 self._dispatcher.abort(self.stream, index)
         return deltas
 
     async def whole(self) -> list[list[Delta]]:
-        """Each choice's pieces."""
+        """Waits for the request to finish, and returns each choice's deltas."""
         choices: list[list[Delta]] = [[] for _ in self._choices]
         while not self.finished:
             for delta in await self.next():

@@ -1,4 +1,4 @@
-"""From JSON to a typed request. Fields that are not known are ignored."""
+"""Parses JSON into a typed request. Unknown fields are ignored."""
 
 import re
 from typing import Any, TypeVar
@@ -16,7 +16,8 @@ R = TypeVar("R", bound=Request)
 
 
 def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
-    # Decoding holds every stream up for as long as it takes, and that goes by the count of values.
+    # Decoding holds the GIL, which stalls every stream, for a time that grows with the number of
+    # values. So limit that number first.
     limit = _SPARE_VALUES + 2 * context_tokens
     if len(body) > limit and _has_more_values(body, limit):
         message = f"the body has more than {limit} commas and brackets outside its strings"
@@ -36,7 +37,7 @@ def decode(body: bytes, context_tokens: int = 0) -> dict[str, Any]:
 
 
 def convert(fields: dict[str, Any], kind: type[R]) -> R:
-    # JSON has one kind of number, and sliders and spreadsheets give a `top_k` of 40.0.
+    # Accept a whole float as an integer: sliders and spreadsheets send a `top_k` of 40.0.
     fields = {name: int(value) if _is_whole(value) else value for name, value in fields.items()}
     try:
         request = msgspec.convert(fields, kind, strict=False)  # so "8" is a number, too

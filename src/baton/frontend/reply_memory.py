@@ -1,7 +1,7 @@
-"""Bounds the memory of all HTTP replies that are being gathered or are waiting for their clients.
+"""Bounds the total memory of HTTP replies that have been generated but not yet sent.
 
-A reply's size is not known until it has been generated, so tokens are counted as they arrive. Past
-the limit, the largest reply of the user who holds the most is given up.
+A reply's size is unknown in advance, so tokens are counted as they arrive. Over the limit, the
+largest reply of the user who holds the most memory fails with a 429.
 """
 
 import asyncio
@@ -17,9 +17,9 @@ from baton.router.dispatcher import Observer
 from baton.router.handoff import RoutedSequence
 
 MAX_BYTES = 1 << 30
-# What a token and each of its logprobs take as Python objects.
+# The approximate size in Python objects of a token, and of each of its logprobs.
 _TOKEN_BYTES, _LOGPROB_BYTES = 400, 120
-_GRACE_SECONDS = 1.0  # for a client to take its error
+_GRACE_SECONDS = 1.0  # how long an evicted reply has to send its error
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class ReplyMemory(Observer):
 
     @contextlib.asynccontextmanager
     async def holding(self, output: OutputProcessor, user: str) -> AsyncIterator[None]:
-        """Wraps the sending of a reply, and cuts it short if it is given up and cannot say so."""
+        """Counts a reply while the block sends it. If it is evicted, the block gets a deadline."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
                 self._replies[output.id] = _Reply(output, user, deadline)
@@ -56,7 +56,7 @@ class ReplyMemory(Observer):
                 asyncio.get_running_loop().call_soon(self._evict)
 
     def sent(self, output: OutputProcessor, tokens: Iterable[Token | None]) -> None:
-        """These have been streamed, and are no longer held."""
+        """Stops counting tokens that have been streamed."""
         if reply := self._replies.get(output.id):
             size = min(reply.size, sum(_token_bytes(token) for token in tokens if token))
             reply.size, self.total = reply.size - size, self.total - size
@@ -86,7 +86,7 @@ def _token_bytes(token: Token) -> int:
 
 
 def _prompt_bytes(token: Token) -> int:
-    """What a first token brings about its prompt. That is kept until the reply ends."""
+    """The size of a token's prompt logprobs and embedding, which last until the reply ends."""
     scores = token.prompt_logprobs or []
     count = len(scores) * (len(scores[0].top) + 1) if scores else 0
     return 2 * count * _LOGPROB_BYTES + len(token.reduced or b"")  # they are also kept as JSON

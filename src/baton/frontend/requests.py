@@ -1,4 +1,4 @@
-"""The fields that several routes share, and their limits. `null` means absent."""
+"""The request fields that several routes share, and their limits. `null` means absent."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -27,7 +27,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
 # A text or token ids, or several of either.
 Prompts = str | list[int | str | list[int]]
-# Fields that would change the answer and are not supported, with the values that would not.
+# Unsupported fields that would change the output, each with the values that have no effect.
 Unsupported = dict[str, list[object]]
 
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
@@ -56,7 +56,7 @@ class Request(Struct, kw_only=True):
 
 
 class PromptRequest(Request, kw_only=True):
-    """A request that workers compute."""
+    """A request whose prompt runs on the workers, unlike /tokenize."""
 
     request_id: Name | None = None
     cache_salt: Name | None = None
@@ -118,20 +118,20 @@ class GenerationRequest(PromptRequest, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Structure | None = None
-    # What vLLM called `structured_outputs` before.
+    # vLLM's older names for `structured_outputs`.
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    # llama.cpp's.
+    # llama.cpp's fields.
     n_predict: _Limit | None = None
     repeat_penalty: _Factor | None = None
     repeat_last_n: Annotated[int, Meta(ge=-1)] | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | str | None = None
-    # Ollama's.
+    # Ollama's fields.
     num_predict: _Limit | None = None
     format: Literal["", "json"] | dict[str, Any] | None = None
     think: bool | str | None = None
@@ -142,11 +142,11 @@ class GenerationRequest(PromptRequest, kw_only=True):
             self._take_options(self.options)
         if self.repetition_penalty is None:
             self.repetition_penalty = self.repeat_penalty
-        if self.seed == -1:  # which asks for a random seed in vLLM, llama.cpp and Ollama
+        if self.seed == -1:  # in vLLM, llama.cpp and Ollama, -1 asks for a random seed
             self.seed = None
 
     def _take_options(self, options: dict[str, Any]) -> None:
-        """Fills the fields that are absent from Ollama's `options`."""
+        """Copies Ollama's `options` into the fields that the request left absent."""
         for name, neutral in LLAMA_CPP.items():
             if options.get(name) not in (None, *neutral):
                 raise unsupported(f"options.{name}")
@@ -190,7 +190,7 @@ class GenerationRequest(PromptRequest, kw_only=True):
         return {} if self.think is None else {"enable_thinking": self.think}
 
     def structures(self) -> dict[str, Structure]:
-        """What the answer must look like, by the field that says so."""
+        """Each structured-output constraint in the request, by the field that gave it."""
         found: dict[str, Structure | None] = {"structured_outputs": self.structured_outputs}
         if self.response_format:
             found["response_format"] = self.response_format.structure("response_format")
@@ -234,7 +234,7 @@ def each_prompt(prompts: Prompts, param: str) -> list[str | list[int]]:
 
 
 def prompt_param(param: str, index: int, count: int) -> str:
-    """What an error calls one of a request's `count` prompts."""
+    """The name by which an error refers to one of a request's `count` prompts."""
     return f"{param}[{index}]" if count > 1 else param
 
 

@@ -1,4 +1,4 @@
-"""Starts and tracks requests, for the HTTP routes and the Python classes alike."""
+"""Admits, starts, tracks and ends requests, for both the HTTP routes and the Python classes."""
 
 import asyncio
 import contextlib
@@ -61,7 +61,7 @@ class Service:
         log_prompts: bool = False,
         traces: "Traces | None" = None,
     ) -> None:
-        """With an `intake`, requests wait for `open_media`."""
+        """If there is a media `intake`, requests wait until `open_media` is called."""
         self.model = model
         self.intake = intake
         self._media_advice = media_advice
@@ -78,18 +78,18 @@ class Service:
         self._log_prompts = log_prompts
         self._traces = traces
         self._running: dict[OutputProcessor, RequestContext] = {}
-        self._aborted: set[OutputProcessor] = set()  # those of them that were ended by name
+        self._aborted: set[OutputProcessor] = set()  # the running requests that `abort` ended
         self._executors = Executors()
 
     def open_media(self, model: ServedModel) -> None:
-        """Takes the model as it is once its processor has said how media are written."""
+        """Lets requests in, once the media processor has added its placeholders to `model`."""
         self.model = model
         self._model_known.set()
 
     async def read_media(
         self, request: AnyRequest | TokenizeRequest | DetokenizeRequest, context: RequestContext
     ) -> MediaItems:
-        """To be awaited before any prompt is tokenised."""
+        """Fetches and processes the request's media. Await it before tokenising any prompt."""
         if isinstance(request, DetokenizeRequest):
             return {}
         if self.intake:
@@ -111,7 +111,7 @@ class Service:
     async def start(
         self, request: AnyRequest, context: RequestContext | None = None
     ) -> OutputProcessor:
-        """The caller must `release` the answer, however it ends."""
+        """Admits a request and submits it to the router. The caller must `release` the result."""
         context = context or RequestContext()
         if request.request_id and not context.request_id:
             context = replace(context, request_id=request.request_id)
@@ -138,7 +138,7 @@ class Service:
         name: str,
         context: RequestContext,
     ) -> A:
-        """As `start`, for any job and any way to read its tokens."""
+        """Like `start`, but the caller supplies the admission and the output's class."""
         try:
             admitted = _with_owner(await admitting, name, context)
             tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
@@ -168,6 +168,7 @@ class Service:
             self.release(output)
 
     def release(self, output: OutputProcessor) -> None:
+        """Stops any remaining work, and records how the request ended."""
         output.abort()
         if not (context := self._running.pop(output, None)):
             return
@@ -191,13 +192,13 @@ class Service:
         )
 
     def refused(self, error: RequestError, name: str, context: RequestContext) -> None:
-        """The error's message stays out of the log, since it may quote the request."""
+        """Records a refusal. The error's message is not logged, since it may quote the request."""
         outcome: Outcome = "invalid" if error.status < 500 else "failed"
         outcome = "overloaded" if error.status == 429 else outcome
         self._end(outcome, name, context, error=error)
 
     def close(self) -> None:
-        self._model_known.set()  # those who wait go on to be refused
+        self._model_known.set()  # wake the waiting requests, so that they are refused
         self._executors.close()
         if self._traces:
             self._traces.close()
@@ -211,15 +212,16 @@ class Service:
         await self._dispatcher.clear_embeddings()
 
     async def in_thread(self, context: RequestContext, work: Callable[[], T]) -> T:
-        """For work whose cost follows the request's size."""
+        """Runs work whose cost grows with the request's size, on one of the user's threads."""
         return await self._executors.run(
             context.user, "large" if context.is_large else "small", work
         )
 
     def abort(self, name: str, user: str = OPERATOR) -> list[str]:
-        """Ends the user's running requests that have this name, and gives their response ids.
+        """Aborts the user's running requests that have this id, and returns their response ids.
 
-        The operator can also end another user's request, but only by its response id.
+        `name` is a response id or a client's request id. The operator can also abort another user's
+        request, but only by its response id.
         """
 
         def is_meant(output: OutputProcessor, context: RequestContext) -> bool:
@@ -259,7 +261,7 @@ class Service:
 
 
 def _with_owner(admitted: AdmittedRequest, name: str, context: RequestContext) -> AdmittedRequest:
-    """The same job, with its response's id, its user and that user's salt on every sequence."""
+    """Stamps every sequence with the response id, the user and that user's cache salt."""
     asked = admitted.prompts[0][0].scope
     salted = msgspec.structs.replace(asked, salt=context.salted(asked.salt))
     stamp = partial(msgspec.structs.replace, request=name, user=context.user, scope=salted)

@@ -10,7 +10,7 @@ from baton.errors import RequestError
 from baton.text.tokenizer.tokenizer import Tokenizer
 
 _FIRST_WINDOW = 1 << 16  # characters; a text up to this long is tokenised whole
-_LARGEST_WINDOW = 1 << 20  # unless the caller allows more
+_LARGEST_WINDOW = 1 << 20  # the caller's `max_characters` may raise it
 # This much of the end that is cut is tokenised too, in case a template wrote BOS or EOS there.
 _EDGE_CHARACTERS = 64
 # Tokens near the place where a text was cut may differ from the whole text's, so this many more
@@ -21,10 +21,10 @@ _SPARE_TOKENS = 512
 class Truncation(NamedTuple):
     tokenizer: Tokenizer
     tokens: int  # how many to keep
-    side: Literal["left", "right"]  # the end that is cut
+    side: Literal["left", "right"]  # the end to cut off
 
     def cut_text(self, text: str, max_characters: int, *, add_special_tokens: bool) -> list[int]:
-        """Keeps fewer tokens if about `max_characters` of the text do not give enough."""
+        """Tokenises only about `max_characters` of the text, even if that gives too few tokens."""
         window, largest = _FIRST_WINDOW, max(max_characters, _LARGEST_WINDOW)
         while len(text) > window + _EDGE_CHARACTERS:
             start, end = window, _EDGE_CHARACTERS

@@ -1,6 +1,6 @@
-"""Fields of other servers' APIs that change the answer, and that Baton refuses by name.
+"""Fields of other servers' APIs that would change the output, and that Baton refuses by name.
 
-Each is listed with the values that ask for nothing, which clients often send and Baton accepts.
+Each is listed with the values that have no effect. Clients often send those, so Baton accepts them.
 """
 
 VLLM: dict[str, list[object]] = {
@@ -18,7 +18,7 @@ VLLM: dict[str, list[object]] = {
     "watermarking": [False],
 }
 
-# Fields that only tune one of these, such as `mirostat_tau` or `dry_base`, change nothing alone.
+# Fields such as `mirostat_tau` and `dry_base` only tune one of these, so they are ignored.
 LLAMA_CPP: dict[str, list[object]] = {
     "adaptive_target": [-1],
     "dry_multiplier": [0],

@@ -1,4 +1,4 @@
-"""One request of a Python caller, and how its pieces become outputs."""
+"""The state of one Python request, and how its deltas become vLLM-style outputs."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ TextRequest = CompletionRequest | ChatRequest
 
 
 class BaseCall(ABC, Generic[T]):
-    """Made on the caller's thread, and from then on touched only on the runtime's loop."""
+    """Created on the caller's thread. After that, only the runtime's event loop touches it."""
 
     def __init__(self, id: str, request: TextRequest | EmbeddingRequest, sequences: int) -> None:
         self.id = id
@@ -54,7 +54,7 @@ class BaseCall(ABC, Generic[T]):
 
     @abstractmethod
     def read(self, service: Service) -> T:
-        """Takes the unread pieces. It has no answer only if it was aborted before it began."""
+        """Builds a result from the unread deltas. `output` is None only after an early abort."""
 
 
 class EmbedCall(BaseCall[EmbeddingRequestOutput]):

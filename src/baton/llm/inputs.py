@@ -1,4 +1,4 @@
-"""Turns a Python caller's arguments into the server's requests, which check them."""
+"""Converts a Python caller's arguments to the server's request types, which validate them."""
 
 import base64
 import contextlib
@@ -41,7 +41,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class _UnlimitedCompletion(CompletionRequest, kw_only=True):
-    """`max_tokens=None` means the rest of the context, where over HTTP it means 16."""
+    """In Python, `max_tokens=None` means the rest of the context. Over HTTP it means 16."""
 
     def admit(self, model: ServedModel) -> AdmittedRequest:
         defaults = replace(model.defaults, max_tokens=model.defaults.max_tokens or model.max_length)
@@ -72,7 +72,7 @@ def each_params(params: Params, count: int) -> Sequence[SamplingParams | None]:
 
 @contextlib.contextmanager
 def naming_index(index: int, count: int) -> Iterator[None]:
-    """Adds to a `RequestError` which of a call's `count` prompts it is about."""
+    """If a call has several prompts, adds the prompt's index to any `RequestError`."""
     try:
         yield
     except RequestError as error:
@@ -110,7 +110,7 @@ def embedding(prompt: Prompt, options: dict[str, Any]) -> EmbeddingRequest:
 
 
 def _without_pil(message: Any, param: str) -> Any:
-    """The message with an `image_url` for each of vLLM's `image_pil` parts."""
+    """Replaces each of vLLM's `image_pil` parts in a message with an `image_url` part."""
     if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
         return message
     parts = list(message["content"])
@@ -122,7 +122,7 @@ def _without_pil(message: Any, param: str) -> Any:
 
 
 def _data_url(image: Any, param: str) -> str:
-    """Without loss, and with the orientation that a viewer would apply."""
+    """Encodes a PIL image losslessly, keeping its EXIF orientation."""
     if not hasattr(image, "getexif"):
         raise RequestError(f"{param} needs a type, or a PIL image as image_pil", param=param)
     file = io.BytesIO()

@@ -18,7 +18,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None  # for each token, it and its alternatives by id
+    logprobs: list[dict[int, Logprob]] | None  # for each token: it and its alternatives, by id
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 
@@ -35,7 +35,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
-    legs: list[LegStatus] = field(default_factory=list, repr=False)  # once it has finished
+    legs: list[LegStatus] = field(default_factory=list, repr=False)  # empty until finished
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""How a Python caller asks for sampling. The names and defaults are vLLM's."""
+"""The sampling parameters of the Python API. The names and defaults are vLLM's."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -10,14 +10,14 @@ StructuredOutputsParams = Structure
 
 
 class RequestOutputKind(Enum):
-    CUMULATIVE = 0  # each output of a stream has all so far
+    CUMULATIVE = 0  # each output of a stream repeats everything so far
     DELTA = 1  # only what is new
     FINAL_ONLY = 2
 
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """Checked when it is used, by the server's rules. None leaves a field to the model."""
+    """Validated when used, by the server's rules. None means the model's default."""
 
     n: int = 1
     temperature: float | None = 1.0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress(total: int, shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives a function that counts one prompt as done, from any thread."""
+    """Yields a function that counts one prompt as done. Any thread may call it."""
     if not shown or not total:
         yield lambda: None
         return

@@ -22,19 +22,21 @@ from baton.media.processor.messages import THREADS
 
 T = TypeVar("T")
 
-# A batch keeps this much of the media that it has checked. The rest are read again in their turn.
+# A batch keeps this much processed media from its check. The rest is processed again when its
+# request starts.
 _KEPT_MEDIA_BYTES = 256 << 20
 
 
 class Runner:
     def __init__(self, service: Service, slots: int) -> None:
-        """A sequence needs one of the `slots`."""
+        """At most `slots` sequences run at once."""
         self.service = service
         self.slots = slots
         self._free = asyncio.Semaphore(slots)
-        self._slot_lock = asyncio.Lock()  # so that two requests never hold half of their seats each
+        # So that two requests never deadlock, each with some slots.
+        self._slot_lock = asyncio.Lock()
         self._intake = asyncio.Semaphore(THREADS)  # requests whose media are being read
-        self._calls: dict[BaseCall[Any], None] = {}  # in order
+        self._calls: dict[BaseCall[Any], None] = {}  # an ordered set
         self._streams: weakref.WeakSet[TextCall] = weakref.WeakSet()
 
     def register(self, call: TextCall) -> None:
@@ -42,7 +44,7 @@ class Runner:
         self._streams.add(call)
 
     async def run_batch(self, calls: Sequence[BaseCall[T]], advance: Callable[[], None]) -> list[T]:
-        """None runs until all are checked. If one fails, or this is cancelled, all are aborted."""
+        """Checks every call, and then runs them. If one fails, or this is cancelled, aborts all."""
 
         async def finish(call: BaseCall[T]) -> T:
             await asyncio.wait([self._start(call)])
@@ -63,7 +65,7 @@ class Runner:
                 call.abort()
 
     async def next(self, call: TextCall) -> RequestOutput:
-        """An output with all that has come since the last."""
+        """Waits for new tokens, and returns the stream's next output."""
         task = self._start(call)
         while not task.done() and (not call.unread or call.kind is RequestOutputKind.FINAL_ONLY):
             call.changed.clear()
@@ -76,7 +78,10 @@ class Runner:
                 call.abort()
 
     async def _check(self, calls: Sequence[BaseCall[Any]]) -> None:
-        """Raises the error of the first bad call. Each keeps its job, and is tokenised once."""
+        """Admits each call, and keeps the result so it is tokenised once.
+
+        Raises the first error.
+        """
         media_bytes = 0
         for first in range(0, len(calls), THREADS):
             indices = range(first, min(first + THREADS, len(calls)))
@@ -99,7 +104,7 @@ class Runner:
             del self._calls[call]
             call.changed.set()
             if not task.cancelled():
-                task.exception()  # asyncio would log one that a dropped stream never reads
+                task.exception()  # mark it as seen, or asyncio logs it if the stream was dropped
 
         if not call.task:
             self._calls[call] = None
@@ -124,7 +129,7 @@ class Runner:
     async def _retry_if_busy(
         self, step: Callable[[BaseCall[Any]], Awaitable[T]], call: BaseCall[Any]
     ) -> T:
-        """Takes a step of admission, and waits for room if the call has media."""
+        """Runs a step of admission. A call with media retries until the intake has room."""
         if not call.has_media:
             return await step(call)
         async with self._intake:
@@ -132,7 +137,7 @@ class Runner:
                 try:
                     return await step(call)
                 except RequestError as error:
-                    if error.status != 429:  # seats do not count the bytes that media hold
+                    if error.status != 429:  # slots do not limit the bytes that media hold
                         raise
                     await asyncio.sleep(error.retry_after)
 

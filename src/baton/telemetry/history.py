@@ -1,4 +1,4 @@
-"""A frontend's latest requests and hand-offs. It keeps counts and times, and no tokens."""
+"""A frontend's recent requests, hand-offs and departed workers. It keeps no tokens or text."""
 
 import heapq
 import time
@@ -16,11 +16,11 @@ from baton.router.worker_state import Cause, Leg, WorkerState
 from baton.telemetry.metrics import Outcome
 from baton.telemetry.status import Departure, Flow, LegStatus, RequestStatus, RequestSummary
 
-# How many ended sequences' legs are kept. The router bounds those that are running.
+# How many finished sequences are remembered. The router bounds the number still running.
 RECENT_SEQUENCES = 4096
 LISTED_REQUESTS = 50
 FLOW_SECONDS = 30
-_LISTED_WORKERS = 8  # of one request
+_LISTED_WORKERS = 8  # in one request's summary
 _LISTED_DEPARTURES = 16
 
 
@@ -47,7 +47,7 @@ class RecentRequests:
         self._records: dict[str, _Record] = {}
         self._aliases: dict[str, _Record] = {}
         self._ended: deque[_Record] = deque()
-        self._sequences = 0  # of those
+        self._sequences = 0  # the number of sequences in `_ended`
 
     def add(
         self, response_id: str, user: str, seqs: list[RoutedSequence], prompt_tokens: int
@@ -58,14 +58,17 @@ class RecentRequests:
         )
 
     def alias(self, response_id: str, alias: str) -> None:
-        """For the id that vLLM gave. Those repeat if a client's do, and the latest wins."""
+        """Lets vLLM's id find the request. A client can make those ids repeat; the latest wins."""
         record = self._aliases[alias] = self._records[response_id]
         record.alias = alias
 
     def end(
         self, response_id: str, user: str, outcome: Outcome, error: RequestError | None
     ) -> None:
-        """A request that was refused has not been added, and has no legs."""
+        """Records how a request ended.
+
+        A refused request was never added, so it gets a new record.
+        """
         now = time.monotonic()
         record = self._records.setdefault(response_id, _Record(response_id, user, now, 0, []))
         record.ended, record.outcome = now, outcome
@@ -93,14 +96,14 @@ class RecentRequests:
         return RequestStatus(response_id, legs, _summarise(record))
 
     def search(self, text: str) -> list[RequestSummary]:
-        """The latest with `text` in their ids."""
+        """The latest requests whose ids contain `text`."""
         records = reversed(self._records.values())
         found = (r for r in records if text in r.id or text in (r.alias or ""))
         return list(map(_summarise, islice(found, LISTED_REQUESTS)))
 
 
 def latest(requests: Iterable[RequestSummary]) -> list[RequestSummary]:
-    """Of several frontends' lists."""
+    """Merges several frontends' lists, and keeps the latest requests."""
     return heapq.nlargest(LISTED_REQUESTS, requests, key=attrgetter("arrived"))
 
 
@@ -123,7 +126,7 @@ def _summarise(record: _Record) -> RequestSummary:
 
 
 def _reason(error: RequestError) -> str:
-    """A message about bad input may quote that input, so only its field is named."""
+    """Says why a request failed. For bad input it names only the field, and never quotes it."""
     if error.status in (408, 429) or error.status >= 500 or error.code == "context_length_exceeded":
         return str(error)[:300]
     if error.code == "model_not_found":
@@ -162,7 +165,7 @@ def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
 
 
 class RecentFlows(Observer):
-    """Counts hand-offs by the second, so that its size does not grow with their rate."""
+    """Counts hand-offs in one-second buckets, so that memory does not grow with their rate."""
 
     def __init__(self) -> None:
         self._seconds: deque[tuple[int, Counter[tuple[str, str, Cause]]]]
@@ -200,7 +203,7 @@ class RecentDepartures(Observer):
         self._left.appendleft((worker, now))
 
     def departures(self) -> list[Departure]:
-        """The latest first."""
+        """The workers that have left, latest first."""
         now = time.monotonic()
         return [
             Departure(w.info.id, w.role, w.is_drained, round(now - at, 1)) for w, at in self._left

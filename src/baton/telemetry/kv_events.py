@@ -1,9 +1,9 @@
 """Publishes the workers' cache events on ZeroMQ, in vLLM's format.
 
-- One socket and one run of numbers serve all workers. A batch's rank says whose it is.
-- A subscriber may miss a page, but never keeps one that is gone: whenever a worker's events were
-  lost, or the worker is, its rank is cleared.
-- Nothing here waits for a subscriber. One that falls behind sees a gap, and asks for a replay.
+- All workers share one socket and one series of batch numbers. A batch's rank names its worker.
+- A subscriber may miss a stored page, but never keeps one that is gone. If a worker leaves or some
+  of its events are lost, its rank is cleared.
+- Publishing never waits. A subscriber that falls behind sees a gap, and asks for a replay.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 KEPT_BATCHES = 10_000
 _MEDIUM = "CPU"
 _END = (-1).to_bytes(8, "big", signed=True)
-_REPLAY_BURST = 64  # batches, after which streams get a turn
+_REPLAY_BURST = 64  # a replay yields to the event loop after this many batches
 _PRIVATE = ("ipc://", "tcp://127.", "tcp://[::1]:")
 
 
@@ -103,7 +103,10 @@ class KvEvents(Observer):
 
 
 def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
-    """A chain of stored pages is one event, and so is a run of removed ones."""
+    """Converts events to vLLM's.
+
+    A chain of stored pages, or a run of removals, becomes one event.
+    """
     translated: list[dict[str, Any]] = []
     last: CacheEvent | None = None
     for event in events:
@@ -144,7 +147,7 @@ def _empty_stored_event(parent: int | None) -> dict[str, Any]:
 
 
 def _default_replay_endpoint(endpoint: str) -> str:
-    """Where replay is served unless the operator says."""
+    """The replay endpoint when --kv-events-replay is not given: the next port, or PATH-replay."""
     if endpoint.startswith(">"):
         return "none"
     if endpoint.startswith("ipc://"):
@@ -153,7 +156,7 @@ def _default_replay_endpoint(endpoint: str) -> str:
 
 
 def _bind_or_connect(socket: zmq.Socket[Any], endpoint: str, flag: str) -> str:
-    """Binds, or connects if the endpoint starts with `>`. Gives the address."""
+    """Binds, or connects if the endpoint starts with `>`. Returns the address."""
     address = endpoint.removeprefix(">")
     if not address.startswith("ipc://"):
         found = re.fullmatch(r"(?:tcp://)?(?:([^/]*):)?(\d{1,5})", address)

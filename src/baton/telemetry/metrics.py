@@ -1,7 +1,7 @@
-"""What /metrics shows. docs/operating.md describes each metric.
+"""The Prometheus metrics at /metrics. The manual describes each one.
 
-A scrape asks no worker. All counting happens on the event loop, in plain numbers, because
-prometheus_client's own counters would take a lock for every token.
+A scrape contacts no worker. Counting is done on the event loop in plain numbers, because
+prometheus_client's counters would take a lock for every token.
 """
 
 import time
@@ -32,17 +32,18 @@ Outcome = Literal["completed", "aborted", "failed", "invalid", "overloaded"]
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _GAP_BUCKETS = (0.0025, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 _TRANSFER_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-# The share of the loop's time that writing the workers' figures may take, however many they are.
+# The per-worker metrics are cached, so that rendering them takes at most this share of the event
+# loop's time, however many workers there are.
 _WORKERS_SHARE = 0.02
 
 _TOKENS = {
     "prompt": "Prompt tokens of sequences that got a first token.",
-    "cached": "Those of them that a prefix cache had.",
+    "cached": "Prompt tokens found in a prefix cache.",
     "computed_prompt": "Prompt tokens that workers computed.",
     "fetched": "Tokens whose KV moved between workers.",
     "generation": "Tokens generated.",
     "encoded_media": "Rows of embeddings that workers computed.",
-    "cached_media": "Rows that an embedding cache had.",
+    "cached_media": "Rows of embeddings found in a cache.",
 }
 # Each one's name, help and labels. In `Totals`, its label values are joined by spaces.
 _LABELLED_COUNTERS = [
@@ -51,7 +52,7 @@ _LABELLED_COUNTERS = [
     ("hand_offs", "Legs that took over from another.", ["cause"]),
 ]
 _WORKER_METRICS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
-    ("running", "gauge", "Sequences that it runs.", lambda w: w.load.running),
+    ("running", "gauge", "Sequences that the worker is running.", lambda w: w.load.running),
     ("waiting", "gauge", "Sequences that wait or are reserved.", lambda w: w.load.waiting),
     ("leases", "gauge", "Open leases.", lambda w: w.load.leases),
     ("pages", "gauge", "KV pages in all.", lambda w: w.info.limits.pages),
@@ -59,8 +60,8 @@ _WORKER_METRICS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
     ("cached_pages", "gauge", "Pages kept for a prefix hit.", lambda w: w.load.pages.cached),
     ("embedding_blocks", "gauge", "Blocks for media in all.", lambda w: w.load.embeddings.total),
     ("pinned_embedding_blocks", "gauge", "Blocks in use.", lambda w: w.load.embeddings.pinned),
-    ("cached_embedding_blocks", "gauge", "Blocks kept.", lambda w: w.load.embeddings.cached),
-    ("step_seconds", "gauge", "A predicted step of decoding.", lambda w: w.decode_seconds),
+    ("cached_embedding_blocks", "gauge", "Blocks cached.", lambda w: w.load.embeddings.cached),
+    ("step_seconds", "gauge", "Predicted time of a decode step.", lambda w: w.decode_seconds),
     ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
 ]
 
@@ -68,7 +69,7 @@ _Values = dict[str, dict[str, float]]  # by metric, and then by label
 
 
 class Totals(Struct, frozen=True):
-    """All that one frontend has counted, in a form that adds up."""
+    """One frontend's counts. The totals of several frontends can be added."""
 
     counts: _Values = {}
     gauges: _Values = {}
@@ -125,12 +126,14 @@ class Metrics(Observer):
         self.requests: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self._labels = {"model_name": model_name}
         self._router = router
-        self._ttft = _Histogram("time_to_first_token", "From admission.", _WAIT_BUCKETS)
+        self._ttft = _Histogram(
+            "time_to_first_token", "From admission to a first token.", _WAIT_BUCKETS
+        )
         self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAP_BUCKETS)
         self._queue = _Histogram(
             "request_queue_time", "From admission to a first step.", _WAIT_BUCKETS
         )
-        self._transfer = _Histogram("transfer", "Spent copying a leg's KV.", _TRANSFER_BUCKETS)
+        self._transfer = _Histogram("transfer", "Time spent copying a leg's KV.", _TRANSFER_BUCKETS)
         self._histograms = (self._ttft, self._gap, self._queue, self._transfer)
         self._tokens = dict.fromkeys(_TOKENS, 0)
         self._routes: Counter[tuple[str, str]] = Counter()
@@ -157,7 +160,10 @@ class Metrics(Observer):
         return Totals(counts, gauges)
 
     def scrape(self, others: Sequence[Totals] = ()) -> bytes:
-        """`others` are the other frontends', always in one order, lest rounding lower a sum."""
+        """Renders the metrics, adding the other frontends' totals.
+
+        Pass `others` in the same order each time, or float rounding could make a sum decrease.
+        """
         totals = sum(others, self.totals())
         workers, now = list(self._router.workers.values()), time.monotonic()
         if workers != self._listed or now >= self._listing_expires:
@@ -177,7 +183,7 @@ class Metrics(Observer):
         if not seq.forwards:
             self._tokens["generation"] += 1
         elif not (token.reply and token.reply.data and is_stream(token.reply)):
-            return  # a whole reply does not say when its tokens came
+            return  # an unstreamed reply from vLLM has no token times
         if (last := self._last_token.get(seq)) is None:
             self._first_token(seq, now)
         else:
@@ -185,7 +191,7 @@ class Metrics(Observer):
         self._last_token[seq] = now
 
     def count_usage(self, prompt: int, cached: int, generation: int) -> None:
-        """For a reply that is passed through, whose pieces are not tokens."""
+        """Counts a forwarded reply's tokens from its `usage`, since its chunks are not tokens."""
         self._tokens["prompt"] += prompt
         self._tokens["cached"] += cached
         self._tokens["generation"] += generation
@@ -218,8 +224,8 @@ class Metrics(Observer):
         pinned = sum(worker.load.pages.pinned for worker in workers)
         pages = sum(worker.info.limits.pages for worker in workers)
         for name, text, value in [
-            ("num_requests_running", "Sequences that have been in a step.", sequences["running"]),
-            ("num_requests_waiting", "Sequences that have not.", sequences["waiting"]),
+            ("num_requests_running", "Sequences that have started to run.", sequences["running"]),
+            ("num_requests_waiting", "Sequences waiting to start.", sequences["waiting"]),
             ("kv_cache_usage_perc", "The share of KV pages in use.", pinned / max(pages, 1)),
         ]:
             yield self._metric(f"vllm:{name}", "gauge", text, [({}, value)])

@@ -1,4 +1,4 @@
-"""What the routes under /cluster show."""
+"""The replies of the /cluster routes, and the `Cluster` interface that those routes call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
@@ -59,12 +59,12 @@ class RequestSummary(Struct):
     id: str
     arrived: float  # in Unix time
     outcome: Outcome | Literal["running"]
-    status: int | None  # of its error
+    status: int | None  # the HTTP status, if it ended with an error
     prompt_tokens: int
     output_tokens: int
     first_token_ms: float | None
     elapsed_ms: float
-    workers: list[str]  # of its first choice, in order
+    workers: list[str]  # the workers that ran its first choice, in order
     reason: str | None  # why it was refused or failed; it quotes nothing of the request
 
 
@@ -94,5 +94,5 @@ class Departure(Struct):
 
 class Stats(Struct):
     totals: Totals
-    flows: list[Flow]  # each frontend's, one after another
-    pools: dict[Role, int]  # the sizes that scaling changes
+    flows: list[Flow]  # all frontends' flows, not yet added up
+    pools: dict[Role, int]  # each pool's target size

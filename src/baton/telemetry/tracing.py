@@ -1,7 +1,7 @@
-"""OpenTelemetry traces: a span for each request, and within it one for each leg.
+"""OpenTelemetry traces: a span for each request, with a child span for each leg.
 
-Spans are written when the request ends, from the times that the router keeps anyway, so a token
-costs nothing. They hold no prompt and no output.
+Spans are written when the request ends, from times that the router records anyway, so tracing adds
+no cost per token. They contain no prompt or output.
 """
 
 import os
@@ -22,7 +22,7 @@ from baton.router.worker_state import Leg
 
 _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _HTTP_PORT, _HTTP_PATH = 4318, "/v1/traces"
-# A collector that is away must not hold up a shutdown for long.
+# An unreachable collector must not delay a shutdown for long.
 _EXPORT_SECONDS = 3
 # Spans are written on the event loop, and a request may have thousands of sequences.
 _MAX_SEQUENCES = 128
@@ -109,7 +109,7 @@ def _exporter(endpoint: str) -> SpanExporter:
         case "grpc":
             from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as grpc
 
-            # Its own handlers would log at every fork, though a child execs at once.
+            # gRPC's fork handlers would log at every fork, though Baton's children exec at once.
             os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
             return grpc.OTLPSpanExporter(
                 url.netloc, insecure=url.scheme != "https", timeout=_EXPORT_SECONDS

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Text processing: the tokeniser, chat templates, tool calls, grammars and stop strings."""

@@ -1,4 +1,4 @@
-"""Lets long work on a request's text stop once its client has left.
+"""Lets slow work on a request's text stop when the client disconnects.
 
 A thread cannot be cancelled from outside, so long loops call `check`.
 """
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from baton.errors import RequestError
 
-# The caller sets this around the work, and sets the event when the client leaves.
+# frontend/executors.py installs an event for each piece of work, and sets it on cancellation.
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 

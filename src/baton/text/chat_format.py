@@ -1,4 +1,4 @@
-"""Turns a conversation into one model's prompt, a grammar, and a way to read the reply."""
+"""Turns a conversation into a model's prompt, with a grammar and a parser for the reply."""
 
 import functools
 from collections.abc import Callable
@@ -32,11 +32,11 @@ _MAX_NAME = 128
 class RenderedPrompt:
     text: str  # the prompt, with its special tokens written out
     grammar: str | None
-    markers: frozenset[int]  # special tokens whose spelling a reader must be shown
+    markers: frozenset[int]  # special tokens that the parser needs to see as text
     parser: Callable[[], OutputParser]
-    source: str  # what is tokenised: the same, `Traced`, with each item's text for its placeholder
-    items: tuple[Item, ...] = ()  # in the prompt's order
-    lacks_start: bool = False  # the tokeniser is to add its special tokens
+    source: str  # the text to tokenise: `Traced`, with media placeholders expanded
+    items: tuple[Item, ...] = ()  # the media, in the prompt's order
+    lacks_start: bool = False  # whether the tokeniser should add BOS and the like
 
 
 class ChatFormat:
@@ -79,7 +79,7 @@ class ChatFormat:
         source, items = placeholders.fill(text, media)
         if len(items) < len(media):
             raise self._dropped_media_error(conversation, placeholders)
-        # A processor adds them, unless its template has written the first itself.
+        # transformers' processors add special tokens, unless the template has written BOS itself.
         start = self._tokenizer.special_tokens.get("bos_token")
         lacks_start = not (start and text.startswith(start) and is_trusted(text, 0, len(start)))
         return RenderedPrompt(plain(text), grammar, markers, parser, source, items, lacks_start)
@@ -87,7 +87,10 @@ class ChatFormat:
     def _dropped_media_error(
         self, conversation: Conversation, placeholders: Placeholders
     ) -> RequestError:
-        """Names a part that makes no difference to the prompt's count of placeholders."""
+        """The error for a template that drops a media part.
+
+        It names a part whose removal leaves the number of placeholders unchanged.
+        """
 
         def count(turns: list[Turn]) -> int:
             text = self._renderer.write(replace(conversation, turns=turns))
@@ -103,12 +106,13 @@ class ChatFormat:
         dropped = (m for m in media if count([without(m, turn) for turn in turns]) == written)
         media_part = next(dropped, media[-1])
         return RequestError(
-            f"{media_part.param}: the model's chat template leaves out this {media_part.modality}; put it "
-            "in a user message, or serve the model with another --chat-template",
+            f"{media_part.param}: the model's chat template leaves out this {media_part.modality}; "
+            "put it in a user message, or serve the model with another --chat-template",
             param=media_part.param,
         )
 
     def _thinking(self, conversation: Conversation, prompt: str) -> Thinking:
+        """Whether the reply starts inside a reasoning block, may open one, or has none."""
         if not self._thinks:
             return "never"
         end = prompt.rstrip()
@@ -120,6 +124,7 @@ class ChatFormat:
 
 
 def _callable_names(conversation: Conversation) -> frozenset[str]:
+    """Validates the request's tools, and returns the names that the model may call."""
     functions, choice = conversation.functions, conversation.choice
     if len(functions) > MAX_FUNCTIONS:
         raise RequestError(f"tools may list {MAX_FUNCTIONS} functions", param="tools")

@@ -1,4 +1,4 @@
-"""A chat request, apart from the API that brought it and the model that will read it."""
+"""A chat request in a neutral form, independent of both the API route and the model."""
 
 import json
 from itertools import groupby
@@ -27,7 +27,7 @@ class Call(msgspec.Struct):
 class MediaPart(msgspec.Struct):
     modality: Modality
     item: Item
-    param: str  # where the request has it
+    param: str  # the path of its field in the request, for errors
 
 
 Content = str | list[str | MediaPart]
@@ -44,8 +44,8 @@ def text_of(content: Content) -> str:
 
 
 def join(gap: str, *contents: Content) -> Content:
-    """As `str.join`. Texts that come to touch are one part."""
-    runs: list[list[str | MediaPart]] = [[]]  # the texts of a run touch
+    """Like `str.join`, for contents. Texts that become adjacent merge into one part."""
+    runs: list[list[str | MediaPart]] = [[]]  # the texts within one run are merged
     for index, content in enumerate(contents):
         first, *others = parts_of(content)
         runs[-1] += [gap, first] if index else [first]

@@ -13,7 +13,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, context: Sequence[int] = (), shown: Container[int] = ()
     ) -> None:
         self._tokenizer, self._shown = tokenizer, shown
-        self._held = b""  # the start of a character
+        self._held = b""  # the bytes of an incomplete character
         self._strip = tokenizer.strips_space and not any(map(self._bytes, context))
 
     def add(self, token: int) -> str:
@@ -26,7 +26,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What is held back, as it reads if no token follows."""
+        """The text of any incomplete character, for when no more tokens follow."""
         return self._held.decode(errors="replace")
 
     def _bytes(self, token: int) -> bytes:

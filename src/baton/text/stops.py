@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text, holding back text that may be the start of one."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,8 @@ class StopScanner:
         self._keep = keep
         self._stops = stops
         self._held = ""
-        # Where in `_held` each stop string may have begun. No place is tried again once it fails.
+        # For each stop string, the earliest place in `_held` where it could start. A place that has
+        # been ruled out is never searched again.
         self._starts = [0] * len(stops)
 
     def add(self, part: str) -> str:
@@ -18,7 +19,7 @@ class StopScanner:
         if not self._stops:
             return part
         text, begun = self._held + part, list(zip(self._stops, self._starts, strict=True))
-        # The first to be completed wins, however the text was cut into pieces.
+        # The stop string that ends first wins, however the text was split into parts.
         found = [
             (at + len(stop), at) for stop, start in begun if (at := text.find(stop, start)) >= 0
         ]
@@ -36,7 +37,7 @@ class StopScanner:
 
 
 def _start_of_overlap(text: str, stop: str, earliest: int) -> int:
-    """Where the longest end of `text` begins that could still grow into `stop`."""
+    """The start of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

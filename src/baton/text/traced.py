@@ -1,9 +1,8 @@
 """Strings that remember which of their characters may spell a control token.
 
-A chat template's own text is trusted, and what a client sent is not. A `Traced` string has the same
-value as a plain one, so a template can inspect it as usual. Joining and cutting it keep each
-character's mark. A plain `str` is untrusted, so an operation that is not traced here can lose trust
-but never grant it.
+A chat template's own text is trusted, and a client's text is not. A `Traced` string equals the
+plain one, so a template can inspect it as usual. Joining and slicing keep each character's mark. A
+plain `str` is untrusted, so an operation that is not traced here can lose trust but never grant it.
 """
 
 import re
@@ -147,7 +146,7 @@ def concat(texts: Iterable[str]) -> Traced:
 
 
 def recased(text: str, result: str) -> str:
-    """`result` is `text` with the case of its letters changed."""
+    """Copies the marks of `text` to `result`, which differs from it only in letter case."""
     return Traced(result, _mask_of(text)) if len(result) == len(text) else result
 
 

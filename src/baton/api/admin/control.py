@@ -1,4 +1,8 @@
-"""The routes that change the workers. They answer at once, and /cluster shows the progress."""
+"""The operator's routes that change the cluster.
+
+Drain, role and scale reply at once, and /cluster shows their progress. The profiler and adapter
+routes run an admin action on every vLLM server, and reply when all have finished.
+"""
 
 from functools import partial
 from typing import Annotated, get_args
@@ -64,7 +68,7 @@ def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
     async def scale(http: HttpRequest) -> Workers:
         fields = await read_fields(http)
         request = parsing.convert(fields, Scale)
-        # A pool that is misspelt must not pass for a change that was made.
+        # Refuse a misspelt pool, or the caller would believe that its size had changed.
         if unknown := fields.keys() - _POOLS.keys():
             name = min(unknown)[:100]
             message = f"there is no pool {name!r}: only encode, prefill, decode, both"
@@ -77,7 +81,7 @@ def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
         return await workers()
 
     async def join(http: HttpRequest) -> Invitation:
-        # It needs no API key, so nobody may make it read much.
+        # This route needs no API key, so the body that anyone can send it is kept small.
         if not 0 < int(http.headers.get("content-length", 0)) <= _MAX_JOIN_BYTES:
             raise RequestError(f"the body must have a length of 1 to {_MAX_JOIN_BYTES} bytes")
         body = b"".join(await read_body(http, _MAX_JOIN_BYTES))

@@ -1,4 +1,4 @@
-"""The routes that the dashboard polls, beside /cluster. None shows a prompt or an answer."""
+"""The routes that the dashboard polls, in addition to /cluster. They show no prompt or output."""
 
 import asyncio
 from collections import Counter
@@ -31,7 +31,7 @@ class Targets(Struct, frozen=True):
 
 class Histogram(Struct):
     bounds_ms: list[float]
-    counts: list[int]  # up to each bound, and then in all
+    counts: list[int]  # cumulative: one for each bound, and then the total
     sum_ms: float
 
 
@@ -96,6 +96,7 @@ def operations(
 
 @lru_cache(maxsize=1)
 def _task(model: ServedModel) -> Task:
+    """What the dashboard's chat box can ask of this model."""
     if not model.generates:
         return "embedding"
     try:
@@ -112,6 +113,7 @@ def _histogram(figures: Mapping[str, float]) -> Histogram:
 
 
 def _busiest(flows: list[Flow]) -> list[Flow]:
+    """Adds up the flows of all frontends, and keeps the largest."""
     total = Counter[tuple[str, str, Cause]]()
     for flow in flows:
         total[flow.source, flow.target, flow.cause] += flow.count

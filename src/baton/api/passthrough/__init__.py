@@ -1,1 +1,1 @@
-"""`--passthrough`: requests that are forwarded to vLLM as they came."""
+"""`--passthrough`: requests are forwarded to vLLM, and its replies are returned unchanged."""

@@ -1,10 +1,11 @@
-"""Which requests are passed through to vLLM, and the sequence that each becomes.
+"""Admission for --passthrough: which requests go to vLLM, and the sequence that each becomes.
 
-- Only a path in `FORWARDED_ROUTES` is ever sent on, with no query. A server that Baton starts also has
-  routes that run code.
-- A client's credentials are for Baton, and go no further.
-- Every user but the operator has their own `cache_salt` written into the body.
-- Transfer parameters are the workers' alone to give: they make a server dial an address.
+- Only paths in `FORWARDED_ROUTES` are forwarded, without their query strings. A vLLM server that
+  Baton starts has other routes that run arbitrary code.
+- A client's credentials are for Baton, and are never forwarded.
+- Except for the operator, each user's `cache_salt` is written into the body.
+- Clients may not send transfer parameters, which make a vLLM server connect to an address. Only
+  Baton's workers set them.
 """
 
 import re
@@ -31,11 +32,11 @@ _TRANSFERS = ("kv_transfer_params", "ec_transfer_params")
 _NESTED_FIELDS = ("vllm_xargs", "sampling_params", "extra_args")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _LINKS = ("image_url", "video_url", "audio_url")
-_DEFAULT_OUTPUT_TOKENS = 256  # what the router expects of an answer that has no limit
+_DEFAULT_OUTPUT_TOKENS = 256  # the router's estimate for a request with no limit
 _ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _OTHER_CHARSET = re.compile(r'charset(?!="?utf-8"?\s*(;|$))')
 
-# The event that ends a stream with an error, after so many others.
+# Writes the event that ends a stream with an error, given the number of events sent so far.
 Failure = Callable[[RequestError, int], bytes]
 
 
@@ -62,13 +63,13 @@ class ForwardedRoute(NamedTuple):
     path: str
     guess: hints.Guess | None = None
     generates: bool = False
-    splits: bool = False  # some of its requests do
+    splits: bool = False  # whether prefill and decode may run on different servers
     failure: Failure = _chunk_failure
     method: str = "POST"
 
     @property
     def renders(self) -> bool:
-        """Whether its hint needs the chat template, which may be slow on any input."""
+        """Whether guessing the prompt runs the chat template, which can be slow on any input."""
         return self.guess not in (None, hints.of_prompt)
 
 
@@ -113,8 +114,8 @@ def admit(
     salt = str(fields.get("cache_salt") or "").encode(errors="surrogatepass")
     if fields and not is_shared:
         body = to_json(_with_user_salt(fields, context.salted(salt).decode()))
-    if not fields.get("request_id"):  # which the header would outweigh
-        sent.setdefault("x-request-id", name)  # so that vLLM's logs have it
+    if not fields.get("request_id"):  # the header would override that field
+        sent.setdefault("x-request-id", name)  # so that vLLM's logs show Baton's id
     splits = route.splits and _can_split(fields)
     forward = Forward(route.method, route.path, sent, body, splits)
 
@@ -122,13 +123,13 @@ def admit(
     limits = (limit for key in _LIMITS if type(limit := fields.get(key)) is int)
     limit = next(limits, _DEFAULT_OUTPUT_TOKENS) if route.generates else 1
     sampling = Sampling(max(1, min(limit, model.max_length - len(prompt))), model.text_vocab)
-    asked = fields.get("model")  # any but the model's own names is one of vLLM's adapters
+    asked = fields.get("model")  # a name that Baton does not serve is a vLLM adapter
     scope = Scope(adapter="" if asked in (None, "", *model.names) else str(asked)[:1024], salt=salt)
     return AdmittedRequest([[Sequence(prompt, sampling, scope=scope, forward=forward)]])
 
 
 def _with_user_salt(fields: Json, salt: str) -> Json:
-    """vLLM keeps prefixes by `cache_salt`, and media by the `uuid` that a part may give."""
+    """Isolates a user's caches: vLLM keys prefixes by `cache_salt`, and media by `uuid`."""
     for part in _parts(fields.get("messages")):
         if part.get("uuid") is not None:
             part["uuid"] = f"{salt}-{part['uuid']}"
@@ -142,7 +143,7 @@ def _parts(messages: object) -> Iterator[Json]:
 
 
 def _read(model: ServedModel, content_type: str, body: bytes, *, must_parse: bool) -> Json:
-    """No fields, if the body is not JSON that is quick to read. vLLM may still take it."""
+    """The body's fields, or {} for a form or for JSON that Baton cannot parse but vLLM might."""
     is_form = content_type.startswith("multipart/")
     if is_form and _OTHER_CHARSET.search(content_type):
         raise RequestError("a form's charset must be utf-8")
@@ -172,13 +173,16 @@ def _transfer_in_fields(fields: Json) -> str | None:
 
 
 def _transfer_in_bytes(body: bytes) -> str | None:
-    """Anywhere, and in any way that Python's JSON reads: with escapes, or in UTF-16 or UTF-32."""
+    """Finds a transfer parameter's name anywhere in a body that was not parsed.
+
+    It covers every spelling that Python's JSON decoder accepts: escapes, UTF-16 and UTF-32.
+    """
     plain = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), body.replace(b"\0", b""))
     return next((name for name in _TRANSFERS if name.encode() in plain), None)
 
 
 def _can_split(fields: Json) -> bool:
-    """And whether a server that is handed the prompt's KV can give all of it."""
+    """Whether the request has one output, which the prompt's KV is enough to produce."""
     prompt = fields.get("prompt")
     is_one = isinstance(prompt, str) or (
         isinstance(prompt, list) and (len(prompt) == 1 or all(type(t) is int for t in prompt))
@@ -193,7 +197,7 @@ def _can_split(fields: Json) -> bool:
 
 
 def _links_to_media(messages: object) -> bool:
-    """Two servers might be sent different files, and the taker would pull the wrong one's KV."""
+    """Whether a media part is a URL, from which two servers might download different files."""
     links = (part.get(name) for part in _parts(messages) for name in _LINKS)
     urls = (link.get("url") if isinstance(link, dict) else link for link in links)
     return any(isinstance(url, str) and not url.startswith("data:") for url in urls)

@@ -1,7 +1,7 @@
-"""Guesses the prompt of a request that is passed through, so that it can be routed to its cache.
+"""Guesses the prompt tokens of a forwarded request, so that the router can find its cached prefix.
 
-A wrong guess costs a cache hit and nothing else. No file is fetched or read: a guess ends where
-the first one would begin.
+A wrong guess only costs a cache hit. No media are fetched or read: the guess stops at the first
+media part.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _RESPONSE_FIELDS = ("instructions", "tools", "reasoning", "chat_template_kwargs"
 
 
 def hint(guess: Guess | None, model: ServedModel, fields: Json) -> tuple[int, ...]:
-    """It is never empty, and leaves room for a token."""
+    """The guessed prompt. It is never empty, and leaves room in the context for one token."""
     try:
         ids = guess(model, fields)[: model.max_length - 1] if guess else []
         check_ids(model, ids, "prompt")
@@ -40,7 +40,7 @@ def hint(guess: Guess | None, model: ServedModel, fields: Json) -> tuple[int, ..
 
 
 def of_prompt(model: ServedModel, fields: Json) -> list[int]:
-    """Of several prompts, the first."""
+    """For a completion or an embedding. If there are several prompts, uses the first."""
     prompt: Any = fields.get("prompt") or fields.get("input") or fields.get("token_ids")
     if isinstance(prompt, list) and not isinstance(prompt[0], int):
         prompt = prompt[0]
@@ -63,7 +63,7 @@ def of_response(model: ServedModel, fields: Json) -> list[int]:
 
 
 def of_messages(model: ServedModel, fields: Json) -> list[int]:
-    """Anthropic's, which vLLM turns into a chat."""
+    """For Anthropic's Messages API, which vLLM converts to a chat."""
     system = fields.get("system") or ""
     system = system if isinstance(system, str) else "".join(block["text"] for block in system)
     messages = [{"role": "system", "content": system}] if system else []
@@ -97,7 +97,7 @@ def _as_chat(message: Json) -> list[Json]:
 
 
 def _before_media(messages: list[Json]) -> list[Json]:
-    """Up to the first part that is not text, which becomes `_CUT`."""
+    """The messages up to the first part that is not text. That part is replaced by `_CUT`."""
     for index, message in enumerate(messages):
         field = "output" if "output" in message else "content"
         parts = message.get(field)

@@ -1,4 +1,4 @@
-"""With --passthrough, vLLM writes the replies. forwarding.py has what it is asked."""
+"""The routes of --passthrough, which send vLLM's replies to the client. forwarding.py admits."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ MAX_BODY_BYTES = 64 << 20
 # A body up to this long is admitted in less time than it takes to hand it to a thread.
 _INLINE_BYTES = 512
 _ID = re.compile(rb'"(?:request_)?id": ?"([!#-\[\]-~]{1,300})"')
-_ID_BYTES = 512  # it is among a reply's first fields
+_ID_BYTES = 512  # how far into a reply to look for its id, which is among the first fields
 _COUNTS = re.compile(rb'"(prompt|input|cached|completion|output)_tokens": ?(\d{1,12})')
 _SYNONYMS = {"input": "prompt", "output": "completion"}
 
@@ -57,7 +57,10 @@ async def _forward(service: Service, route: ForwardedRoute, http: Request) -> Re
 
 
 class ForwardedOutput(OutputProcessor):
-    """An answer whose tokens bring a reply, and have no text. It counts what that reply says."""
+    """The output of a forwarded request. Each `Token` carries bytes of vLLM's reply, not text.
+
+    Token counts are read from the reply's `usage`.
+    """
 
     usage_prompt = 0
     usage_cached = 0
@@ -69,7 +72,7 @@ class ForwardedOutput(OutputProcessor):
         return self.usage_cached
 
     async def replies(self) -> list[Reply]:
-        """The next pieces. There may be none."""
+        """Waits for the next parts of vLLM's reply. The list may be empty."""
         replies = []
         self.last_read = [] if self._aborted else [token for _, token in await self.stream.next()]
         for token in self.last_read:
@@ -81,7 +84,7 @@ class ForwardedOutput(OutputProcessor):
                 self._read_usage(token.reply.data)
             if token.finish:
                 self._open = 0
-                self.abort()  # before the last bytes go out, so that the legs are complete by then
+                self.abort()  # close the legs before the client sees the end of the reply
                 break
         if self._aborted and not replies:
             raise RequestError("this request was aborted", status=499, code="aborted")
@@ -152,6 +155,7 @@ class _ForwardedResponse(Response):
         await stream.write(data, more=False)
 
     def _read_id(self, data: bytes) -> None:
+        """Records vLLM's id for the request, so that a client can look it up or abort it."""
         output = self._output
         if output.alias is None and data and self._route.method == "POST":
             found = _ID.search(data, 0, _ID_BYTES)

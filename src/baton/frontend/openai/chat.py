@@ -1,4 +1,4 @@
-"""What /v1/chat/completions is asked. chat_replies.py has what it answers."""
+"""/v1/chat/completions: the request, and then its reply."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -72,7 +72,7 @@ class Message(Struct):
 
     def turn(self, param: str, items: MediaItems) -> Turn:
         role = _SYNONYMS.get(self.role, self.role)
-        # Such a message has its text under some other name, and must not be read as empty.
+        # Refuse it: the client probably put the text under another key, and it would be lost.
         if self.content is UNSET and role != "assistant":
             raise RequestError(f"{param}.content is required", param=f"{param}.content")
         calls = [call.function.call(call.id) for call in self.tool_calls or ()]
@@ -89,7 +89,7 @@ class Message(Struct):
 
 
 class Tool(Struct):
-    """The function's fields are in `function`, as in chat, or beside `type`, as in responses."""
+    """A tool in either form: nested under `function` as in chat, or flat as in /v1/responses."""
 
     function: Function | None = None
     type: Literal["function"] | None = None
@@ -223,7 +223,7 @@ class ToolCall(Struct):
 
 
 class ChatMessage(Struct):
-    """A message, or what one event adds to it."""
+    """The assistant's whole message, or the part that one stream event adds."""
 
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | UnsetType | None = UNSET

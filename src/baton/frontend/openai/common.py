@@ -1,4 +1,4 @@
-"""What the replies of all routes have in common."""
+"""What the replies of all routes share: errors, usage, logprobs and the writers' base classes."""
 
 import time
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ G = TypeVar("G", bound=GenerationRequest)
 Json = dict[str, Any]
 to_json = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
-# Stands for a long list in a reply, which `encode_in_parts` fills. No JSON has this byte.
+# Marks where `encode_in_parts` inserts a long list. Valid JSON never contains this byte.
 LAZY_LIST: list[Any] = [Raw(b"\0")]
 
 
@@ -57,7 +57,7 @@ class RankedLogprob(Struct):
     decoded_token: str
 
 
-# vLLM's shape: for each prompt token but the first, it and its alternatives by id.
+# As in vLLM: for each prompt token but the first, the token and its alternatives, by id.
 PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 
@@ -70,7 +70,7 @@ def rank_logprobs(
 
 
 class ResponseWriter(ABC, Generic[R]):
-    """How one request's answer is written."""
+    """Writes one request's output in a route's format."""
 
     def __init__(self, model: ServedModel, output: OutputProcessor, request: R) -> None:
         self.output = output
@@ -80,11 +80,13 @@ class ResponseWriter(ABC, Generic[R]):
 
     @abstractmethod
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
-        """The unstreamed reply's JSON, bit by bit, so that a large one is never held whole."""
+        """Yields the unstreamed reply's JSON in parts, so that a large one is never held whole."""
 
 
 class StreamWriter(ResponseWriter[G]):
-    keeps_tokens = False  # after their events have been sent
+    """A writer that can also stream: `opening`, `events` for each delta, `closing` or `failure`."""
+
+    keeps_tokens = False  # whether tokens stay in memory after their events are sent
 
     def opening(self) -> bytes:
         return b""
@@ -100,7 +102,7 @@ class StreamWriter(ResponseWriter[G]):
 
 
 class ChunkWriter(StreamWriter[G]):
-    """What completions and chat share: an event for each token, then usage, then `[DONE]`."""
+    """The stream of completions and chat: an event for each token, then usage, then `[DONE]`."""
 
     def __init__(self, model: ServedModel, output: OutputProcessor, request: G) -> None:
         super().__init__(model, output, request)
@@ -114,7 +116,7 @@ class ChunkWriter(StreamWriter[G]):
 
     @abstractmethod
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> Struct:
-        """With no piece, a chunk that has no choices."""
+        """One event's body. If `delta` is None, it has usage and no choices."""
 
     def events(self, delta: Delta) -> bytes:
         self._streamed += delta.token is not None
@@ -181,5 +183,5 @@ def named_event(kind: str, fields: Json) -> bytes:
 
 
 def error_events(error: RequestError) -> bytes:
-    """How a stream of completions or chat ends on an error."""
+    """The events that end a stream of completions or chat on an error."""
     return event(error_body(error)) + DONE

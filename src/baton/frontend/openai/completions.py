@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""/v1/completions: the request, and then its reply."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -28,7 +28,7 @@ from baton.protocol.sequence import Logprobs
 from baton.text.detokenizer import Detokenizer
 from baton.text.grammar.compile import compile_structure
 
-_DEFAULT_TOKENS = 16  # OpenAI's
+_DEFAULT_TOKENS = 16  # OpenAI's default for max_tokens
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -41,7 +41,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.logprobs, bool):  # as in a chat
+        if isinstance(self.logprobs, bool):  # some clients send a boolean, as chat takes
             self.logprobs = 0 if self.logprobs else None
 
     def repeats_prompt(self) -> bool:
@@ -102,9 +102,10 @@ class CompletionWriter(ChunkWriter[CompletionRequest]):
         self, model: ServedModel, output: OutputProcessor, request: CompletionRequest
     ) -> None:
         super().__init__(model, output, request)
-        self._echoed: dict[int, int] = {}  # by choice, the length of the text before its answer
+        self._echoed: dict[int, int] = {}  # by choice, the length of the echoed prompt
         self._prompts = each_prompt(request.prompt, "prompt")
-        self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}  # the latest prompt's
+        # Caches the latest prompt's echo.
+        self._echo: dict[int, tuple[str, TextLogprobs | None]] = {}
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         reply = TextCompletion(*self._head, LAZY_LIST, self._usage())
@@ -143,7 +144,7 @@ class CompletionWriter(ChunkWriter[CompletionRequest]):
         ids = self.output.admitted.prompts[number][0].prompt
         logprobs = None if self._request.logprobs is None else TextLogprobs()
         shown = tokenizer.special_ids.intersection(ids)
-        if isinstance(given, str):  # not those that the tokeniser added
+        if isinstance(given, str):  # hide special tokens that the tokeniser added
             shown = frozenset(token for token in shown if tokenizer.spell(token) in given)
         detokenizer = Detokenizer(tokenizer, shown=shown)
         texts = [*map(detokenizer.add, ids), detokenizer.flush()]
@@ -156,7 +157,7 @@ class CompletionWriter(ChunkWriter[CompletionRequest]):
         return str(given) if is_whole else "".join(texts), logprobs
 
     def _spell(self, token: int) -> str:
-        """Part of a character is spelt as OpenAI spells it, so that it is a key of its own."""
+        """Spells a partial character as `bytes:...`, as OpenAI does, so that keys stay distinct."""
         data = self._model.tokenizer.token_bytes(token)
         text = super()._spell(token)
         if self._request.return_tokens_as_token_ids or text.encode() == data:

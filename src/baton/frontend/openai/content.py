@@ -1,4 +1,4 @@
-"""The parts of a message's content, as chat completions and responses spell them."""
+"""Reads the text and media parts of a message, for chat completions and responses."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,11 @@ from baton.protocol.media import Item
 from baton.text.conversation import Content, MediaPart, as_json
 
 Detail = Literal["auto", "low", "high", "original"]
-# A request's items, by where it has them.
+# A request's processed media, by the path of the field that had each.
 MediaItems = Mapping[str, Item]
 
 _DETAILS: dict[Detail | None, str] = {"low": "low", "high": "high", "original": "high"}
-# By a part's type, what it brings and in which field.
+# For each type of part: the kind of media, and the field that holds it.
 _MEDIA: dict[str, tuple[Kind, str]] = {
     "image_url": ("image", "image_url"),
     "input_image": ("image", "image_url"),
@@ -81,7 +81,7 @@ class ContentPart(Struct):
         return Attachment(kind, source, _DETAILS.get(detail), param)
 
 
-# Loose clients send one part without its list, a text as a part, and a tool's result as any JSON.
+# Some clients send one part without a list, a string as a part, or any JSON as a tool's result.
 MessageContent = str | list[ContentPart | str] | dict[str, Any] | bool | int | float | None
 
 

@@ -1,4 +1,4 @@
-"""/v1/embeddings."""
+"""/v1/embeddings: the request, and then its reply."""
 
 import base64
 import dataclasses
@@ -24,7 +24,7 @@ from baton.frontend.requests import (
 from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
 from baton.protocol.sequence import Reduction, Sampling, Sequence
 
-# In a decoder, the first token's state is the last of a prompt that ends there.
+# Attention is causal, so `first` is computed as the last state of a prompt cut after that token.
 _REDUCTIONS: dict[PoolingMode, Reduction] = {
     "last": "last",
     "first": "last",
@@ -49,7 +49,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     normalize: bool | None = None
     use_activation: bool | None = None  # vLLM's newer name for `normalize`
-    prompt_name: Name | None = None  # one of the folder's prompts; "" is none
+    prompt_name: Name | None = None  # a prompt that the model defines; "" means none
     input_type: Name | None = None  # vLLM's name for `prompt_name`
 
     def admit(self, model: ServedModel) -> AdmittedRequest:
@@ -72,7 +72,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
         return AdmittedRequest(sequences, drops_token=True, unread_tokens=unread)
 
     def _prefix(self, pooling: Pooling, given: str | list[int]) -> str:
-        """The text of the folder's prompt that goes before an input. Token ids get none."""
+        """The model's named prompt to put before an input. An input of token ids gets none."""
         param, name = "prompt_name", self.prompt_name
         # Clients of other servers send `input_type` whatever the model is.
         if name is None and any(pooling.prompts.values()):
@@ -89,7 +89,7 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
         return prompts.get(name, "")
 
     def _count_unpooled(self, model: ServedModel, prefix: str) -> int:
-        """How many of an input's first tokens are left out, as sentence-transformers counts."""
+        """How many leading tokens the pooling skips, counted as sentence-transformers does."""
         if not prefix or model.pooling.include_prompt:
             return 0
         if _REDUCTIONS[model.pooling.mode] != "last":

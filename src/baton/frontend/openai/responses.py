@@ -1,4 +1,7 @@
-"""What /v1/responses is asked. It keeps no state. response_replies.py has what it answers."""
+"""/v1/responses: the request, and then its reply. The server stores no state between requests.
+
+An unstreamed reply is the same object that the last event of a stream carries.
+"""
 
 import itertools
 import secrets
@@ -45,11 +48,11 @@ from baton.text.tools.parser import (
 )
 
 _STATE = "this server stores nothing, so send the whole conversation as input"
-_CONTENT_FIELDS = {"message": "content", "function_call_output": "output"}  # that may hold media
+_CONTENT_FIELDS = {"message": "content", "function_call_output": "output"}  # where media may be
 
 
 class InputItem(Struct):
-    """Any kind of input item, since a message need not say that it is one."""
+    """One struct for every type of item, since a message may omit its `type`."""
 
     type: str | None = None
     role: Role | None = None
@@ -58,7 +61,7 @@ class InputItem(Struct):
     name: str | None = None
     arguments: Arguments = None
     output: MessageContent | UnsetType = UNSET
-    # A message may be one of a chat completion's.
+    # Clients may reuse a message from chat completions, with these fields.
     tool_calls: list[PastToolCall] | None = None
     tool_call_id: CallId = None
     function_call: CalledFunction | None = None
@@ -149,7 +152,7 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
 
 
 def _add_item(turns: list[Turn], item: InputItem, param: str, items: MediaItems) -> None:
-    """A model's reasoning, message and calls are items of their own, and one turn to a template."""
+    """Adds an item to `turns`. An assistant's reasoning, message and calls merge into one turn."""
 
     def missing(field: str) -> RequestError:
         return RequestError(f"{param}.{field} is required", param=f"{param}.{field}")
@@ -300,11 +303,11 @@ class ResponsesWriter(StreamWriter[ResponsesRequest]):
             text=text if text and text.format else TextOptions(TextFormat("text")),
             metadata=request.metadata or {},
         )
-        self._item: OutputItem | None = None  # the last one, while it is open
+        self._item: OutputItem | None = None  # the output item that is being written
         self._pending_logprobs: list[TokenLogprob] = []  # of tokens whose text is still held back
         self._tokens = self._reasoning_tokens = 0
         self._numbers = itertools.count()
-        self._events: list[bytes] | None = None  # None unless it is streamed
+        self._events: list[bytes] | None = None  # None unless the reply is streamed
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         for delta in choices[0]:

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize and /detokenize, with vLLM's fields."""
 
 from typing import Annotated, Any, ClassVar
 

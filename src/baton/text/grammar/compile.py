@@ -1,4 +1,4 @@
-"""What a request asks of its answer's form, as an llguidance grammar."""
+"""Compiles a request's structured-output constraint to an llguidance grammar."""
 
 import functools
 import json
@@ -16,11 +16,11 @@ from baton.text.grammar.schemas import Schema, is_deeper_than, simplify, subsche
 MAX_BYTES = 128 << 10  # of a schema, a grammar or a list of choices
 MAX_REGEX_BYTES = 16 << 10
 MAX_CHOICES = 1024
-# Enough to indent with. A small model that is allowed any blanks may write nothing else.
+# Enough whitespace to indent with. Allowed any amount, a small model may write nothing else.
 _BLANKS = r" |\n[ \t]{0,32}"
 
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_TRIAL_SECONDS = 30  # a trial bounds its own CPU time; this is for a machine that gives it none
+_TRIAL_SECONDS = 30  # wall time, for a starved machine; a trial limits its own CPU time
 _trials = threading.Semaphore(4)  # each may take a core and a gigabyte
 
 GrammarPart = dict[str, Any]  # one of llguidance's `grammars`: a `lark_grammar` or a `json_schema`
@@ -45,7 +45,7 @@ def compile_structure(structure: Structure, param: str) -> str:
 
 
 def compile_parts(parts: list[GrammarPart], param: str, vocab: int = 0) -> str:
-    """A grammar that starts at the first part, and may name token ids below `vocab`."""
+    """Compiles and checks a grammar that starts at `parts[0]`. It may name ids below `vocab`."""
     passed, text = False, "it is too deep or too complex"
     if verdict := _run("baton.text.grammar.trial", msgspec.json.encode([parts, vocab]), param):
         passed, text = msgspec.json.decode(verdict, type=tuple[bool, str])
@@ -66,7 +66,7 @@ def relax_schemas(schemas: list[Schema], param: str) -> list[Schema]:
 
 @functools.lru_cache(maxsize=128)
 def _run(module: str, stdin: bytes, param: str) -> bytes | None:
-    """The output of a module that is run in a child process, or None if a signal ended it."""
+    """Runs a module in a child process. Returns its output, or None if a signal killed it."""
     command = [sys.executable, "-P", "-m", module]
     try:
         with _trials:
@@ -121,7 +121,7 @@ def literal(text: str) -> str:
 
 
 def bounded(value: object, limit: int, what: str, param: str) -> bytes:
-    """A text's bytes, or any other value's JSON, if that is within `limit`."""
+    """Returns a text's bytes, or another value's JSON. Refuses more than `limit` bytes."""
     try:
         data = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
     except (RecursionError, UnicodeError) as error:

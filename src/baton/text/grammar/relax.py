@@ -18,7 +18,8 @@ from baton.text.grammar.trial import STACK, try_grammar
 T = TypeVar("T")
 
 _SECONDS = 5  # of CPU time for all trials; later schemas are then returned as they are
-# Each second keyword applies to what the first leaves over, and would be stricter without it.
+# In each pair, the second keyword covers whatever the first does not match. If the first is
+# removed, the second must go too, or the schema would become stricter.
 _LEFTOVERS = (
     ("properties", "additionalProperties"),
     ("patternProperties", "additionalProperties"),
@@ -28,7 +29,7 @@ _LEFTOVERS = (
 
 def _relax(schemas: list[Schema]) -> None:
     faulty = [schema for schema in schemas if not (_has_time() and _compiles(schema))]
-    # Most faults lie in one value's own keywords, which are quick to try apart from the rest.
+    # Most faults are in one subschema's own keywords, which are quick to try in isolation.
     for inner in subschemas(faulty):
         if not _has_time():
             return
@@ -51,7 +52,7 @@ def _refused_keywords(text: str) -> list[str]:
 
 
 def _remove_refused(schema: Schema) -> None:
-    """For faults that span several schemas, such as a `$ref` that leads nowhere."""
+    """Removes keywords whose fault spans subschemas, such as a `$ref` with no target."""
     nodes = [(inner, dict(inner)) for inner in subschemas(schema)]
     keywords = [(number, key) for number, (inner, _) in enumerate(nodes) for key in inner]
     keywords.sort(key=lambda keyword: keyword[1] == "$ref")  # a `$ref` needs its target first
@@ -70,7 +71,7 @@ def _remove_refused(schema: Schema) -> None:
 
 
 def _accepted(items: list[T], passes: Callable[[list[T]], bool]) -> list[T]:
-    """The items that pass together. They are added in order, and a group that fails is halved."""
+    """Returns items that pass together. Groups are tried in order, and halved when they fail."""
     accepted: list[T] = []
     groups = [items] if items else []
     while groups and _has_time():

@@ -18,12 +18,12 @@ _ENFORCED_FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
-# Formats that any string has: hints for a form, or pydantic's for secrets, bytes and paths.
+# Formats that constrain nothing: hints for forms, and pydantic's for secrets, bytes and paths.
 _FREE_FORMATS = ("", "textarea", "password", "binary", "path", "file-path", "directory-path")
 
 
 def subschemas(schema: object) -> Iterator[Schema]:
-    """A schema and those inside it. Data, as under `const` or `default`, is left out."""
+    """Yields a schema and all nested schemas, but not data such as `const` or `default`."""
     if isinstance(schema, list):
         for inner in schema:
             yield from subschemas(inner)

@@ -1,8 +1,8 @@
-"""Tries a grammar in a process of its own, before any worker is given it.
+"""Tries a grammar in a separate process, before any worker receives it.
 
 llguidance recurses through rules and `$ref`s without a bound, so a long chain of them overflows the
-stack and takes the process with it. A trial has less stack than a worker's threads, and little time
-and memory. When this module is run, grammars come on stdin, and a verdict goes to stdout.
+stack and kills the process. A trial has less stack than a worker's threads, and little time and
+memory. When this module is run, it reads a grammar from stdin and writes a verdict to stdout.
 """
 
 import contextlib
@@ -23,10 +23,10 @@ _UNLIMITED = 1 << 40
 
 
 def parser_limits(vocab: int) -> LLParserLimits:
-    """For trials and workers alike.
+    """The limits for both trials and workers.
 
-    llguidance's own limits on a step's work would end a valid reply half-way, as at an object with
-    500 optional properties. So they are raised, and CPU time is limited instead.
+    llguidance's default limits on a step's work would end a valid reply half-way, for example in an
+    object with 500 optional properties. So they are raised, and CPU time is limited instead.
     """
     return LLParserLimits(
         max_items_in_row=_UNLIMITED,
@@ -72,7 +72,7 @@ def _build(parts: list[dict[str, Any]], vocab: int) -> str:
 
 
 def try_grammar(parts: list[dict[str, Any]], vocab: int, stack: int = STACK) -> tuple[bool, str]:
-    """Whether it compiles, and the grammar or the error. This limits the process for good."""
+    """Returns (True, grammar) or (False, error). It permanently lowers this process's limits."""
     for kind, limit in _LIMITS.items():
         with contextlib.suppress(ValueError):  # it is lower already, or this system lacks it
             resource.setrlimit(kind, (limit, limit))

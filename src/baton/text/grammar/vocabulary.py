@@ -1,10 +1,10 @@
-"""A tokeniser as llguidance needs it.
+"""Adapts Baton's tokeniser to llguidance.
 
-llguidance can read tokenizer.json, but misreads some SentencePiece layouts. Given the bytes that
-the detokeniser uses, a grammar describes exactly the text that the client gets.
+llguidance can read tokenizer.json, but misreads some SentencePiece layouts. So it is given the same
+token bytes that the detokeniser uses, and a grammar describes exactly the client's text.
 
-llguidance expects a token for every byte. Each byte that has none gets a stand-in, with an id past
-the tokeniser's, which `writable` takes out of a mask.
+llguidance expects a token for every byte. A byte that has none gets a stand-in token, with an id
+beyond the vocabulary. `writable` removes the stand-ins from a mask.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from baton.text.tokenizer.tokenizer import Tokenizer
 
-# Put before a text, it takes the space that a tokeniser may add at the start.
+# A prefix that absorbs the space that some tokenisers add at the start of a text.
 _LEAD = "\x02"
-_LONGEST = 32  # bytes of a token, where text is matched greedily
+_LONGEST = 32  # the longest token, in bytes, that greedy matching tries
 _BYTES = [bytes([byte]) for byte in range(0xFF)]  # llguidance keeps 0xFF to mark special tokens
 
 
@@ -24,13 +24,13 @@ def grammar_tokenizer(tokenizer: Tokenizer, end_ids: Sequence[int]) -> LLTokeniz
 
 
 def writable(mask: bytes, ll_tokenizer: LLTokenizer, vocab: int) -> bytes:
-    """A mask's bits below the tokeniser's `vocab`. It is an error if it allows only stand-ins."""
+    """Cuts a mask to the real vocabulary. Raises if the mask allows only stand-ins."""
     bits = int.from_bytes(mask, "little")
     real = bits & ((1 << vocab) - 1)
     if bits and not real:
         [byte] = ll_tokenizer.decode_bytes([bits.bit_length() - 1])
         what = repr(chr(byte)) if byte < 0x80 else f"that has the byte {byte:#x} in UTF-8"
-        raise ValueError(f"the model cannot write the character {what}, for want of a token")
+        raise ValueError(f"the model cannot write the character {what}: it has no token for it")
     return real.to_bytes(-(-vocab // 8), "little")
 
 
@@ -54,7 +54,7 @@ class _Vocabulary:
         self._lead = len(tokenizer.encode(_LEAD, add_special_tokens=False))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokens that spell exactly `text`: the tokeniser's own, or else the longest."""
+        """Tokens that spell exactly `text`: the tokeniser's if they do, or else a greedy match."""
         ids = self._tokenizer.encode(
             _LEAD + text.decode(errors="replace"), add_special_tokens=False
         )

@@ -1,4 +1,4 @@
-"""A message's content as a template wants it: a text, or for a multimodal model a list of parts."""
+"""Gives a template each message's content in the form it expects: a text or a list of parts."""
 
 from baton.errors import RequestError
 from baton.protocol.media import Modality
@@ -17,14 +17,15 @@ class ContentWriter:
         if not template.placeholders:
             return
         probe = self._probe(_text("probe"))
-        self._lists = "probe" in probe and "'type'" not in probe  # else it prints the list
+        # A template that expects a text prints the list.
+        self._lists = "probe" in probe and "'type'" not in probe
         written = template.placeholders.written
-        # Templates tell a part by its type or by its keys.
+        # Some templates recognise a part by its `type`, and others by its keys, so give both.
         self._parts = {modality: {"type": trust(modality), modality: ""} for modality in written}
         probes = {modality: self._probe(part) for modality, part in self._parts.items()}
         known = {modality for modality in written if written[modality] in probes[modality]}
-        # A template may know pictures and not clips, as SmolVLM2's does. If it writes nothing
-        # around a placeholder, then the one that it lacks can be given to it as text.
+        # A template may handle images but not videos, as SmolVLM2's does. If it writes nothing
+        # around its placeholders, the missing placeholder can be passed to it as text.
         if any(probes[each] == self._probe(_text(written[each])) for each in known):
             self._parts |= {each: _text(trust(written[each])) for each in written.keys() - known}
 
@@ -35,7 +36,7 @@ class ContentWriter:
         return [_text(p) if isinstance(p, str) else self._parts[p.modality] for p in parts]
 
     def _probe(self, part: _Part) -> str:
-        """A prompt with this part, less its whitespace."""
+        """Renders a message with just this part, and removes the whitespace."""
         try:
             return "".join(self._template.render([{"role": "user", "content": [part]}]).split())
         except RequestError:

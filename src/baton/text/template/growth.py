@@ -1,4 +1,7 @@
-"""The most that a template's filter or string method may add to its input, before it is called."""
+"""Upper bounds on the text that a template's filter, operator or string method can add.
+
+sandbox.py charges these to the rendering's budget before the call, so no call can exhaust memory.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sized
@@ -41,11 +44,11 @@ def _joined(items: object, d: object = "", *_: object, **__: object) -> int:
 
 
 def _rounded(_: object, precision: int = 0, *__: object, **___: object) -> int:
-    return size(precision) ** 2  # it takes that power of ten
+    return size(precision) ** 2  # `round` computes 10 ** precision
 
 
 def _fields(field: re.Pattern[str], form: object, values: list[Any]) -> int:
-    """A field's width and precision are in its spec, or are among the values."""
+    """The most that a format string can add. Widths come from its specs or from the values."""
     specs = field.findall(str(form))
     written = sum(int(digits[:20]) for spec in specs for digits in re.findall(r"[1-9]\d*", spec))
     numbers = [int(v) for v in values if isinstance(v, int) or str(v).isdecimal()]
@@ -68,7 +71,7 @@ def _mapped(form: object, values: Mapping[str, object]) -> int:
 
 
 def of_sum(values: Iterable[object]) -> int:
-    """What joining adds to the largest value, so that a text built up in steps counts once."""
+    """The size of all values but the largest, so a text built in steps is charged only once."""
     sizes = [
         len(value) * (1 if isinstance(value, str) else _ITEM)
         for value in values
@@ -86,7 +89,7 @@ def of_operator(operator: str, left: Any, right: Any) -> int:
     return 0
 
 
-# Each takes the arguments of what it is named for.
+# Each estimate takes the same arguments as the filter or method that it is listed under.
 FILTERS: dict[str, Callable[..., int]] = {
     "batch": _padded,
     "center": _padded,

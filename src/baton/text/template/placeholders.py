@@ -1,7 +1,7 @@
-"""Where media stand in a prompt.
+"""Expands the media placeholders in a prompt, and finds where each item's tokens are.
 
-A media token comes only from the template or from an item. The same spelling is ordinary text
-wherever a client types it, in a completion's prompt too.
+Only the template or a media item can produce a media token. If a client types the same spelling, in
+a chat or in a completion's prompt, it is ordinary text.
 """
 
 import re
@@ -19,7 +19,7 @@ class Placeholders:
     def __init__(
         self, tokenizer: Tokenizer, spellings: Mapping[Modality, str], reserved: Collection[str]
     ) -> None:
-        """`spellings` are what a template writes for a part, and `reserved` the media tokens."""
+        """`spellings` has the template's placeholder by modality; `reserved`, all media tokens."""
         self.written = dict(spellings)
         self._placeholder = _any_of(spellings.values())
         self.tokenizer = tokenizer.with_media_tokens(reserved)
@@ -29,7 +29,10 @@ class Placeholders:
         return (m for m in self._placeholder.finditer(prompt) if is_trusted(prompt, *m.span()))
 
     def fill(self, prompt: str, media: Sequence[MediaPart]) -> tuple[Traced, tuple[Item, ...]]:
-        """The prompt with each item's text for its placeholder, and the items in its order."""
+        """Replaces each placeholder with its item's text.
+
+        Also returns the items in prompt order.
+        """
         waiting: dict[str, deque[MediaPart]] = {text: deque() for text in self.written.values()}
         for part in media:
             waiting[self.written[part.modality]].append(part)

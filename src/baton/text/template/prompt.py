@@ -1,6 +1,7 @@
-"""Writes a conversation's prompt, making up for what the model's template cannot do.
+"""Renders a conversation's prompt, and works around what the model's template cannot do.
 
-What a template can do is found by rendering a small conversation and looking at the result.
+The template's abilities are found by probing: rendering a small conversation and reading the
+result.
 """
 
 import functools
@@ -39,17 +40,18 @@ class PromptRenderer:
         call_formats: list[ToolCallFormat],
         forced: bool,
     ) -> None:
-        """Takes the one of `call_formats` that the template writes, or else the first.
+        """Picks the tool-call format that the template writes, or else `call_formats[0]`.
 
-        A template with a notation of its own is not shown the tools, unless that is `forced`.
+        If the template writes an unknown format, Baton describes the tools in a system message
+        instead of passing them to the template, unless `forced` is true.
         """
         self._template = template
         self._content = ContentWriter(template)
         self._accepts = functools.cache(self._writes_every_turn)
         self._arguments_as_text = self._needs_reasoning = False
-        # A few refuse an assistant's turn that has no reasoning, even an empty one.
+        # A few templates refuse an assistant turn without a reasoning field, even an empty one.
         self._needs_reasoning = not self._writes_every_turn(False, "uau")
-        # Most want arguments as an object. The others print them or add them to a text.
+        # Most templates want a call's arguments as an object. The rest print or concatenate them.
         as_object = self._history(1, True)
         self._arguments_as_text = not as_object or "{'x': 'y'}" in as_object
         offer, history = self._probe([_QUESTION], True), self._history(1, True)
@@ -60,7 +62,7 @@ class PromptRenderer:
         self.call_format = (seen or call_formats)[0]
         understood = forced or bool(seen)
         self._renders_tools = understood and _FUNCTION.name in offer
-        # How many calls it can write in a turn (two stands for any), with tools and without.
+        # How many calls the template can write in one turn, with and without tools. 2 means any.
         self._max_calls = {
             tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
             for tools in (False, True)
@@ -85,7 +87,7 @@ class PromptRenderer:
         )
 
     def _find_tags(self, tokenizer: Tokenizer) -> frozenset[str]:
-        """The control tokens that a reply may show as text, less any that open or close a turn."""
+        """The control tokens that may appear in a reply's text, except those that delimit turns."""
         chat = self._probe([Turn(_ROLES[letter], "A text.") for letter in "uau"], False)
         chat += self._probe([Turn("system", "A text."), _QUESTION], False)
         shown = tokenizer.control_ids - tokenizer.special_ids - tokenizer.media_ids
@@ -93,9 +95,9 @@ class PromptRenderer:
         return frozenset({*tags, THINK, END_THINK, *self.call_format.tags})
 
     def _restore_tags(self, turn: Turn) -> Turn:
-        """Undoes what becoming a message did to a reply: its tags are tokens again.
+        """Trusts tags such as <think> in an earlier reply, so that they become tokens again.
 
-        A system turn keeps such tags too, since it may show the model how to write them.
+        The same applies to a system turn, which may show the model how to write such tags.
         """
         cancel.check()
         if turn.role not in ("assistant", "system"):
@@ -120,7 +122,10 @@ class PromptRenderer:
         return [self._message(turn) for turn in turns]
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        """Templates ask whether a key is there, so none is there with nothing to say."""
+        """Converts a turn for the template.
+
+        Templates test for keys, so empty fields are omitted.
+        """
         cancel.check()
         read = str if self._arguments_as_text else _arguments
         calls = [
@@ -157,7 +162,7 @@ class PromptRenderer:
         return [Turn("system", offer), *turns]
 
     def _writes_every_turn(self, tools: bool, order: str) -> bool:
-        """`order` has a letter for each turn, as in turns.py."""
+        """Whether the template writes every turn of `order`, whose letters turns.py explains."""
         call, turns = _CALLS[0], []
         for index, letter in enumerate(order):
             turn = Turn(_ROLES[letter], "" if letter == "c" else f"probe_text{index}")
@@ -171,7 +176,7 @@ class PromptRenderer:
         return has_call and all(str(turn.content) in text for turn in turns)
 
     def _history(self, count: int, tools: bool) -> str:
-        """A prompt with `count` earlier calls, if the template writes them and their results."""
+        """Renders `count` earlier calls. Returns "" if the template drops a call or a result."""
         calls = _CALLS[:count]
         results = [Turn("tool", f"result_{c.id}", c.name, call_id=c.id) for c in calls]
         text = self._probe([_QUESTION, Turn("assistant", calls=calls), *results], tools)
@@ -182,12 +187,12 @@ class PromptRenderer:
         try:
             return self._template.render(messages, [_tool(_FUNCTION)] if tools else None)
         except RequestError:
-            cancel.check()  # the client's leaving says nothing about the template
+            cancel.check()  # a cancelled probe must not be cached as a failure
             return ""
 
 
 def _tool(function: Function) -> dict[str, Any]:
-    """Some templates fail without a description or parameters."""
+    """A tool for the template. Some templates fail without a description or parameters."""
     described = {
         "name": function.name,
         "description": function.description or "",
@@ -197,7 +202,7 @@ def _tool(function: Function) -> dict[str, Any]:
 
 
 def _arguments(text: str) -> dict[str, Any] | str:
-    """An object. What a model got wrong stays a text, so that it can be told and try again."""
+    """Parses a call's arguments. Invalid ones stay a text, so the model can see them and retry."""
     try:
         value = msgspec.json.decode(text.strip() or "{}")
         if isinstance(value, str):  # the client serialised it twice
@@ -208,7 +213,7 @@ def _arguments(text: str) -> dict[str, Any] | str:
 
 
 def _normalize_arguments(text: str) -> str:
-    """Arguments with the spacing and escapes of a model, whatever a client made of them."""
+    """Rewrites arguments with the spacing and escapes that models use, whatever the client sent."""
     arguments = _arguments(text)
     try:
         return text if isinstance(arguments, str) else as_json(arguments)

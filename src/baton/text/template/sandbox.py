@@ -1,6 +1,6 @@
-"""Jinja as transformers sets it up, with a bound on the time and text of one rendering.
+"""A Jinja environment like transformers', with limits on the time and text of one rendering.
 
-The result is `Traced`: the characters that come from the template's own source are trusted.
+The result is a `Traced` string, in which characters from the template's source are trusted.
 """
 
 import functools
@@ -26,7 +26,7 @@ from baton.text import cancel, traced
 from baton.text.template import growth
 from baton.text.traced import Traced
 
-MAX_SECONDS = 2.0  # of this thread's CPU time, so a busy machine refuses nothing more
+MAX_SECONDS = 2.0  # CPU time, so that load on the machine causes no refusals
 MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
 
 
@@ -34,7 +34,7 @@ MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
 class _Budget:
     deadline: float  # in this thread's CPU time
     characters: int
-    next_check: float = 0.0  # by the wall clock, which is much cheaper to read
+    next_check: float = 0.0  # when to read the CPU clock again; the wall clock is much cheaper
 
     def spend(self, characters: int = 0) -> None:
         self.characters -= characters
@@ -48,7 +48,7 @@ class _Budget:
         cancel.check()
 
     def spend_on_printing(self, value: object) -> None:
-        """A list may hold one long text, or one other list, any number of times."""
+        """Charges for printing a container, which may hold one long text or list many times."""
         waiting = [value]
         while waiting:
             value = waiting.pop()
@@ -90,17 +90,17 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _listed(args: Iterable[object]) -> list[Any]:
-    """An iterator could not be measured and then used."""
+    """Turns iterators into lists, since measuring an iterator would consume it."""
     return [list(arg) if isinstance(arg, Iterator) else arg for arg in args]
 
 
 def _user_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without those that Jinja adds to a call."""
+    """The keyword arguments, without those that Jinja adds to a call."""
     return {k: v for k, v in kwargs.items() if k not in ("_loop_vars", "_block_vars")}
 
 
 def _metered(function: Callable[..., Any], cost: Callable[..., int]) -> Callable[..., Any]:
-    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts an argument of its own first
+    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja may pass a context first
 
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
@@ -111,7 +111,7 @@ def _metered(function: Callable[..., Any], cost: Callable[..., int]) -> Callable
     return metered
 
 
-# Asking for the context keeps Jinja from calling these while it compiles.
+# `pass_context` stops Jinja from evaluating these filters at compile time.
 @jinja2.pass_context
 def _each(_: Context, values: Iterable[object]) -> Iterator[object]:
     budget = _budget.get()
@@ -144,7 +144,8 @@ def _added(_: Context, values: list[Any]) -> Any:
     if traced.STRINGS.issuperset(map(type, values)):
         return traced.concat(values)
     total = functools.reduce(add, values)
-    # What `safe` returns escapes the HTML in its neighbours. If they had none, they are unchanged.
+    # A `Markup` string escapes HTML in what is added to it. If that changed nothing, keep the
+    # trace.
     return same if isinstance(total, str) and (same := traced.concat(values)) == total else total
 
 
@@ -180,7 +181,7 @@ def _tracing_filters(filters: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Instrument(NodeTransformer):
-    """Makes a template's own strings trusted, and has its loops, `+` and `~` spend the budget."""
+    """Rewrites a template: its literals become trusted, and loops, `+` and `~` spend the budget."""
 
     def __init__(self) -> None:
         self.strings: list[Traced] = []

@@ -1,4 +1,4 @@
-"""A model's chat templates: where they are kept, and what they are given."""
+"""Finds, loads and renders a model's chat templates."""
 
 import contextlib
 import itertools
@@ -31,7 +31,10 @@ _CUT = "BATON_CONTINUES_HERE"
 
 
 def _find_sources(folder: Path, tokenizer: Tokenizer, multimodal: bool) -> dict[str, str]:
-    """chat_template.json is a processor's, which reads it before any other."""
+    """The templates by name.
+
+    A multimodal model prefers chat_template.json, as its processor does.
+    """
     processors = folder / "chat_template.json"
     prefers_it = multimodal and processors.exists()
     files = {
@@ -81,7 +84,7 @@ class ChatTemplate:
         override: str | None = None,
         placeholders: Placeholders | None = None,
     ) -> None:
-        """`placeholders` are those of a multimodal model."""
+        """`override` is --chat-template. Only a multimodal model has `placeholders`."""
         self.placeholders = placeholders
         if override is None:
             self._sources = _find_sources(folder, tokenizer, multimodal=bool(placeholders))
@@ -99,7 +102,7 @@ class ChatTemplate:
         return any(text in source for text in texts for source in self._sources.values())
 
     def check_override(self, kwargs: dict[str, Any]) -> None:
-        """Refuses a template that does not write what the user says, as a text or as a part."""
+        """Refuses a --chat-template that drops the user's message in every form that is tried."""
         probe, problems = "probe_text", []
         schema = {"type": "object", "properties": {}}
         tool = {

@@ -1,4 +1,4 @@
-"""Rearranges a conversation's turns into an order that its template takes, and drops no text.
+"""Rearranges a conversation's turns into an order that its template accepts, dropping no text.
 
 An order is written with a letter for each turn: `s` system, `u` user, `a` assistant, `t` a tool's
 result, `c` an assistant's call, and `b` an assistant's turn with both text and a call.
@@ -59,7 +59,7 @@ def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
 def fit_calls(
     turns: list[Turn], call_format: ToolCallFormat, accepts: Accepts, max_calls: int
 ) -> list[Turn]:
-    """`max_calls` is how many calls the template writes in a turn, where two stands for any number."""
+    """Fits tool calls to a template that writes `max_calls` in a turn, where 2 means any number."""
     groups = list(_exchanges(_merge_runs(turns, accepts)))
     fitted: list[Turn] = []
     as_text = False
@@ -109,7 +109,7 @@ def fit_roles(turns: list[Turn], accepts: Accepts) -> list[Turn]:
 
 
 def _merge_runs(turns: list[Turn], accepts: Accepts) -> list[Turn]:
-    """Merges the user's or the assistant's consecutive turns, if the template wants no such."""
+    """Merges consecutive user or assistant turns, if the template does not accept them."""
     merged: list[Turn] = []
     for role, group in groupby(turns, lambda turn: turn.role):
         run = list(group)
@@ -119,7 +119,7 @@ def _merge_runs(turns: list[Turn], accepts: Accepts) -> list[Turn]:
 
 
 def _fit_system_turns(turns: list[Turn], accepts: Accepts) -> list[Turn]:
-    """A system turn that the template cannot take becomes part of the user's turn in its place."""
+    """Merges any system turn that the template does not accept into the adjacent user turn."""
     count = _count_leading_system_turns(turns)
     leading, rest = turns[:count], turns[count:]
     if count > 1 and not accepts("ssu"):
@@ -162,7 +162,7 @@ def _merge(turns: list[Turn]) -> Turn:
 
 
 def _exchanges(turns: list[Turn]) -> Iterator[list[Turn]]:
-    """Each turn alone, except that results stay with each other and with the calls before them."""
+    """Groups a turn's calls with the results that follow. Any other turn is a group by itself."""
     group: list[Turn] = []
     for turn in turns:
         if group and not (turn.role == "tool" and (group[0].calls or group[0].role == "tool")):
@@ -188,7 +188,7 @@ def _one_call_a_turn(exchange: list[Turn]) -> list[Turn]:
 
 
 def _as_text(exchange: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
-    """Calls become what the assistant said, and their results one turn of the user's."""
+    """Rewrites calls as the assistant's text, and their results as one user turn."""
     first, written = exchange[0], []
     if first.calls:
         calls = call_format.write([(call.name, call.arguments) for call in first.calls])

@@ -1,7 +1,7 @@
-"""The bytes that a vocabulary entry stands for.
+"""Maps a vocabulary entry to the bytes that it stands for.
 
-Text is always the tokens' bytes, joined and read as UTF-8, so it streams exactly. The library's
-byte fallback does not: there one bad byte spoils the good characters before it.
+Baton decodes by joining the tokens' bytes and reading them as UTF-8, so streamed text equals whole
+text. The tokenizers library's byte fallback differs: one bad byte spoils the characters before it.
 """
 
 import re
@@ -22,7 +22,7 @@ class Spelling:
         self._byte_level = self._fallback = False
         self._replacements: list[tuple[str, str]] = []
         self._gap = "" if decoders else " "  # with no decoder, tokens are words
-        self.strips_space = not decoders  # from the start of a text
+        self.strips_space = not decoders  # whether decoding drops a leading space
         for step in decoders:
             match step:
                 case {"type": "ByteLevel"}:

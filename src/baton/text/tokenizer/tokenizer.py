@@ -23,7 +23,7 @@ _HTML = re.compile(
     r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span"
     r"|strong|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
-# Put before a piece of a text, it keeps the piece from being tokenised as the start of one.
+# A prefix for text from the middle of a prompt, so that it is not tokenised as the start of one.
 _MIDDLE = secrets.token_hex(16)
 
 
@@ -54,7 +54,7 @@ class Tokenizer:
             for i, token in self._added.items()
             if _MARKUP.fullmatch(token.content) and not _HTML.fullmatch(token.content)
         )
-        self.media_ids: frozenset[int] = frozenset()  # nor can any text of a client's spell these
+        self.media_ids: frozenset[int] = frozenset()  # no client text at all can spell these
         self.strips_space = self._spelling.strips_space
         self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *self._added, 0) + 1
 
@@ -81,15 +81,15 @@ class Tokenizer:
         return other
 
     def _encode_guarded(self, text: str, guarded: frozenset[int]) -> list[int]:
-        """Encodes as usual, and then again as mere text wherever a guarded token was typed.
+        """Encodes `text`, treating a `guarded` token as ordinary text wherever a client typed it.
 
-        Added tokens cut a text into stretches that are tokenised apart, so only the stretch between
-        the two nearest tokens that stand is done again.
+        Added tokens split a text into stretches that are tokenised separately. So only the stretch
+        between the two nearest trusted added tokens has to be encoded again.
         """
         [encoding] = self._inner.encode_batch([text])
         found, characters = encoding.ids, plain(text)
         ids: list[int] = []
-        next_index = next_character = 0  # just after the last added token that stands
+        next_index = next_character = 0  # just after the last added token that was kept
         typed = False
         for index in [i for i, token in enumerate(found) if token in self.added_ids]:
             start, end = encoding.token_to_chars(index) or (0, 0)
@@ -115,8 +115,8 @@ class Tokenizer:
         found: list[int] = encoding.ids[1:] if start else encoding.ids
         if guarded.isdisjoint(found):
             return found
-        # A vocabulary may reach a control token by itself, as a Unigram one does. It is then
-        # spelt out, unless it is the unknown token standing for some other character.
+        # Some vocabularies, such as Unigram ones, yield a control token without added tokens. Spell
+        # it letter by letter, unless it is the unknown token standing for some other character.
         if (normalizer := self._literal.normalizer) is not None:
             stretch = normalizer.normalize_str(stretch)
         letters = {
@@ -153,7 +153,7 @@ class Tokenizer:
         return (self._inner.id_to_token(token) or "") if 0 <= token < self.vocab else ""
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token, special or not, adds in the middle of a text."""
+        """The bytes that a token, special or not, adds in the middle of a text."""
         if token not in self._bytes and 0 <= token < self.vocab:
             # An added token that is normalised stands for the space before it too.
             piece = self._inner.id_to_token(token) or ""

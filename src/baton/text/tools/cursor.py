@@ -1,7 +1,7 @@
-"""Steps over text that is still arriving.
+"""Parsing primitives for text that is still arriving.
 
-Each step is a generator that yields while it needs more text. What it returns, where it leaves the
-cursor and the sum of what it emits depend on the whole text alone, never on how that was cut.
+Each step is a generator that yields when it needs more text. Its result, the cursor's final
+position and the text that it emits never depend on how the input was split.
 """
 
 import re
@@ -30,7 +30,7 @@ class Cursor:
         return self.text[self.at : self.at + 1]
 
     def run(self, characters: re.Pattern[str]) -> Step[str]:
-        """Takes all that a pattern of the form `[...]*` matches."""
+        """Consumes everything that a pattern of the form `[...]*` matches."""
         start = self.at
         while self._advance(characters) == len(self.text) and not self.ended:
             yield
@@ -45,7 +45,10 @@ class Cursor:
         return True
 
     def next_is(self, *words: str) -> Step[bool]:
-        """Takes these words and any blanks before each, or else nothing."""
+        """Consumes these words, with any blanks before each.
+
+        If one is missing, consumes nothing.
+        """
         start = self.at
         for word in words:
             yield from self.run(BLANKS)
@@ -60,7 +63,7 @@ class Cursor:
             self.at = len(self.text)
 
     def until(self, tag: str, blanks: str, emit: Emit) -> Step[bool]:
-        """Emits up to the `blanks` before `tag`, or before the end. True if the tag is there."""
+        """Emits text up to `tag` or the end, without trailing `blanks`. True if `tag` was found."""
         while True:
             end = found = self.text.find(tag, self.at)
             if found < 0:

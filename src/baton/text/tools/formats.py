@@ -1,4 +1,4 @@
-"""How each family of models writes reasoning and calls."""
+"""How each family of models writes reasoning and tool calls."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from baton.text.traced import concat, trust
 THINK, END_THINK = "<think>", "</think>"
 _CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 
-# Where a reply starts: with no reasoning to come, free to open it, or inside it.
+# Whether a reply has no reasoning block, may open one, or starts inside one.
 Thinking = Literal["never", "maybe", "open"]
 
 
@@ -34,13 +34,13 @@ class ToolCallFormat:
         return self.fit_id("call_" + secrets.token_hex(12))
 
     def fit_id(self, given: str) -> str:
-        """Mistral's templates take nine letters or digits, and nothing else."""
+        """Makes an id that the template accepts. Mistral's need exactly nine letters or digits."""
         if not self.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", given):
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:9]
 
     def write(self, calls: list[tuple[str, str]]) -> str:
-        """Calls, each a name and its arguments' JSON, as the model would have written them."""
+        """Writes calls as the model would. Each call is a name and its arguments' JSON."""
         opener, closer = trust(self.opener), trust(self.closer)
         if self is MISTRAL_ARGS:
             return concat(opener + name + trust(ARGS) + arguments for name, arguments in calls)

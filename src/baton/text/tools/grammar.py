@@ -35,14 +35,14 @@ from baton.text.tools.formats import (
 )
 
 _ANY = "(?s:.*)"
-# As templates write the calls that models are trained on.
+# The spacing that templates give calls, and so the one that models are trained on.
 _CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def reply_grammar(
     conversation: Conversation, call_format: ToolCallFormat, thinking: Thinking, ids: dict[str, int]
 ) -> str | None:
-    """`ids` holds the tags that are tokens, which a grammar has to name as such."""
+    """`ids` has the tags that are single tokens, which a grammar must refer to by id."""
     choice = conversation.choice
     functions = [] if choice == "none" else conversation.functions
     if isinstance(choice, Function):
@@ -65,7 +65,7 @@ def reply_grammar(
     # This raises if the fault lies elsewhere, as in a strict function.
     unconstrained = build_with([{"type": "object"}] * len(loose))
     schemas = relax_schemas(schemas, "tools")
-    for schema in schemas:  # or `_arguments` would close an object that has lost its `$ref`
+    for schema in schemas:  # stop `_arguments` from closing an object that lost its `$ref`
         schema.setdefault("additionalProperties", True)
     for attempt in (schemas, list(map(_outline, schemas))):  # together they may be too complex
         try:
@@ -91,7 +91,7 @@ def _grammar(
     if choice not in ("auto", "none"):
         answer = rules.calls(functions, several, _CALL_SPACING)
     elif structure is not None:
-        alone = compile_structure(structure, param)  # so that its faults are not laid on the tools
+        alone = compile_structure(structure, param)  # first, so its errors do not blame the tools
         if not functions and thinking == "never":
             return alone
         parts.append({"name": "structure", **structure_part(structure, param)})
@@ -146,14 +146,15 @@ class _Rules:
         opener = self._call_format.opener
         if self._call_format is not LLAMA:
             return f"{self._through('text', opener)} {calls} | TEXT"
-        # A call needs no opener, and its brace would lose to any text that began with one.
+        # A Llama call needs no opener, so free text must not start with a brace, or the lexer would
+        # read the call as text.
         self.lines.append(f"TEXT: /[^{{]{_ANY}/ & ~/\\s*\\{{{_ANY}/ & {_without(opener)}")
         if opener not in self._ids:
             return f"TEXT? | {calls}"
         return f"TEXT? | (TEXT? {self._tag(opener)})? {calls}"
 
     def _through(self, rule: str, tag: str) -> str:
-        """Any text up to the first `tag`, and the tag. The text alone is `rule` in capitals."""
+        """Matches any text through the first `tag`. `rule` in capitals matches the text alone."""
         self.lines.append(f"{rule.upper()}: /{_ANY}/ & {_without(tag)}")
         if tag in self._ids:
             return f"{rule.upper()} {self._tag(tag)}"

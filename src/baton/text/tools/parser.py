@@ -1,8 +1,9 @@
-"""Splits a reply, as it arrives, into reasoning, content and calls.
+"""Splits a reply, as it arrives, into reasoning, content and tool calls.
 
-A call begins once a known function's name and the brace of its arguments have been read. It cannot
-be taken back, so from there on its arguments stream as written, well formed or not. Whatever fails
-before that point is content. Only tags, the blanks around them and surplus calls are dropped.
+A call begins once a known function's name and the opening brace of its arguments have been read. A
+streamed call cannot be taken back, so its arguments then stream as written, valid or not. Text that
+fails to parse before that point is content. Only tags, the blanks around them and surplus calls are
+dropped.
 
 Under a grammar, a call can fail only by being cut off, so its unfinished markup is dropped too.
 """
@@ -53,10 +54,10 @@ ParsedDelta = ReasoningDelta | ContentDelta | CallStart | CallArguments
 
 
 class OutputParser:
-    """`names` are the functions that may be called; after content too, if `anywhere`.
+    """Parses one choice's text. `names` are the functions that may be called.
 
-    With `enforced`, a grammar allows nothing but calls once the first is opened. With `forced`, it
-    allows no content before them either.
+    With `anywhere`, a call may follow content. With `enforced`, a grammar allows only calls once
+    the first is opened. With `forced`, the grammar allows no content before them either.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class OutputParser:
             yield from cursor.run(_NEWLINES)
             yield from cursor.until(END_THINK, "\n", self._reasoning)
             yield from cursor.run(_NEWLINES)
-            # No more than a grammar puts here, since its answer may begin with a blank.
+            # Skip only the newlines that a grammar puts here: its answer may start with a blank.
             for word in (END_THINK, "\n", "\n"):
                 yield from cursor.take(word)
         if self._names:
@@ -126,7 +127,7 @@ class OutputParser:
                 return
 
     def _group(self) -> Step[bool]:
-        """The calls under one opener."""
+        """Parses the calls that follow one opener."""
         cursor, call_format = self._cursor, self._call_format
         if (yield from cursor.next_is(call_format.opener)):
             self._only_calls |= self._enforced
