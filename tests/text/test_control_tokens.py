@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers
 
+from baton.errors import SetupError
 from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Turn
 from baton.text.template.template import ChatTemplate
@@ -114,6 +115,13 @@ def test_a_template_still_sees_the_tags_in_a_content(write):
         "{{ ('<|' ~ m.role | upper | lower ~ '|> ' ~ m.content ~ ' ') | trim }}",
         "{{ '<|{}|>{text}'.format(m.role, text=m.content) }}",
         "{{ '<|%s|>%s' % (m.role, m.content) }}{{ '<|%s|>' | format(m.role) }}",
+        "{{ '<|%(role)s|>%(content)s' % m }}{{ '<|%(a)s|>' | format(a=m.role) }}",
+        "{{ '<|{m.role}|>{m[content]}'.format(m=m) }}",
+        "{{ '<|{role}|>{content}'.format_map(m) }}",
+        "{{ '<|user|>%r' % m.content }}",
+        "{{ ('<|user|> ' ~ m.content) | wordwrap(12) }}{{ '<|user|>' | center(20) }}",
+        "{{ '<|user|>' | tojson }}{{ ('\"<|user|>' ~ m.content) | tojson }}",
+        "{{ {'b': [m.content, 1], 'a': '<|user|>'} | tojson(indent=1, sort_keys=true) }}",
         "{{ ['<|user|>', m.content] | join }}{{ '<|user|>'.join(['a', 'b']) }}",
         "{% set all %}<|user|>\n{{ m.content }}\n<|user|>{% endset %}{{ all | indent(2) }}",
         "{% macro turn(m) %} <|user|>{{ m.content }}{% endmacro %}{{ turn(m)[1:] | string }}",
@@ -127,6 +135,12 @@ def test_a_template_s_own_tokens_are_tokens_however_it_builds_them(write, folder
     assert ids == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     assert "<|user|>" in found
     assert write([Turn("user", "A <|user|>")], source)[2] == found
+
+
+def test_a_template_whose_tokens_cannot_be_traced_is_refused_at_start(write):
+    source = "{% for m in messages %}{{ '>|resu|<' | list | reverse | join }}{% endfor %}"
+    with pytest.raises(SetupError, match=r"the token <\|user\|>"):
+        write([Turn("user", "Hi")], source)
 
 
 @pytest.mark.parametrize("metaspace", [False, True])

@@ -150,20 +150,56 @@ def recased(text: str, result: str) -> str:
     return Traced(result, _mask_of(text)) if len(result) == len(text) else result
 
 
+def respaced(text: str, result: str) -> str:
+    """Copies the marks of `text` to `result`, if the two differ only in whitespace."""
+    if (words := concat(text.split())) != "".join(result.split()):
+        return result
+    marks = iter(words._mask)
+    return Traced(result, bytes(0 if char.isspace() else next(marks) for char in result))
+
+
+def escaped(text: str, escape: Callable[[str], str]) -> Traced:
+    """Applies `escape` to each trusted or untrusted run of `text`, and keeps the run's mark."""
+    runs = re.finditer(b"\0+|([^\0]+)", _mask_of(text))
+    return concat((trust if r[1] else plain)(escape(text[r.start() : r.end()])) for r in runs)
+
+
 def fill(form: str, format_with: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
     """Calls `format_with`, which puts values into `form`, and traces the result.
 
     The same call with each value's mask in its place gives the result's mask.
     """
-
-    def masked(value: object) -> object:
-        return value if isinstance(value, int | float) else _mask_of(str(value)).decode()
-
     text = format_with(*args, **kwargs)
     if not is_trusted(form):
         return text
     try:
-        mask = format_with(*map(masked, args), **{k: masked(v) for k, v in kwargs.items()})
-    except Exception:  # the form looks inside a value, which can fail in any way
+        mask = format_with(*map(_masked, args), **{k: _masked(v) for k, v in kwargs.items()})
+    except Exception:  # a mask cannot stand in for every value, such as a width given as text
         return text
     return Traced(text, mask.encode("ascii", "replace")) if len(mask) == len(text) else text
+
+
+def _masked(value: object) -> object:
+    return value if isinstance(value, int | float) else _Masked(value)
+
+
+class _Masked:
+    """Formats as a value's mask. So do its items and attributes, as in `%(role)s` or `{m.role}`."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __getitem__(self, key: object) -> object:
+        return _masked(self._value[key])
+
+    def __getattr__(self, name: str) -> object:
+        return _masked(getattr(self._value, name))
+
+    def __str__(self) -> str:
+        return _mask_of(str(self._value)).decode()
+
+    def __repr__(self) -> str:
+        return _UNTRUSTED.decode() * len(repr(self._value))
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)

@@ -6,12 +6,13 @@ result.
 
 import functools
 import re
+from collections import Counter
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from baton.errors import RequestError
+from baton.errors import RequestError, SetupError
 from baton.text import cancel
 from baton.text.conversation import Call, Content, Conversation, Function, Turn, as_json, join
 from baton.text.template.contents import ContentWriter
@@ -19,7 +20,7 @@ from baton.text.template.template import ChatTemplate
 from baton.text.template.turns import fit_calls, fit_roles, pair_results
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.tools.formats import END_THINK, HERMES, THINK, ToolCallFormat
-from baton.text.traced import Traced, trust, trust_matches
+from baton.text.traced import Traced, plain, trust, trust_matches
 
 _FUNCTION = Function(
     "probe_offered",
@@ -67,7 +68,10 @@ class PromptRenderer:
             tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
             for tools in (False, True)
         }
-        self._tags = self._find_tags(tokenizer)
+        chat = self._probe([Turn(_ROLES[letter], "A text.") for letter in "uau"], False)
+        chat += self._probe([Turn("system", "A text."), _QUESTION], False)
+        _check_control_tokens(tokenizer, chat)
+        self._tags = self._find_tags(tokenizer, chat)
 
     def write(self, conversation: Conversation) -> Traced:
         functions = [] if conversation.choice == "none" else conversation.functions
@@ -86,10 +90,8 @@ class PromptRenderer:
             continue_final_message=conversation.continue_final_message,
         )
 
-    def _find_tags(self, tokenizer: Tokenizer) -> frozenset[str]:
+    def _find_tags(self, tokenizer: Tokenizer, chat: str) -> frozenset[str]:
         """The control tokens that may appear in a reply's text, except those that delimit turns."""
-        chat = self._probe([Turn(_ROLES[letter], "A text.") for letter in "uau"], False)
-        chat += self._probe([Turn("system", "A text."), _QUESTION], False)
         shown = tokenizer.control_ids - tokenizer.special_ids - tokenizer.media_ids
         tags = {tag for tag in map(tokenizer.piece, shown) if tag not in chat}
         return frozenset({*tags, THINK, END_THINK, *self.call_format.tags})
@@ -189,6 +191,18 @@ class PromptRenderer:
         except RequestError:
             cancel.check()  # a cancelled probe must not be cached as a failure
             return ""
+
+
+def _check_control_tokens(tokenizer: Tokenizer, chat: str) -> None:
+    """Refuses a template whose own control tokens would reach the model as ordinary text."""
+    expected = Counter(tokenizer.encode(plain(chat), add_special_tokens=False))
+    missing = expected - Counter(tokenizer.encode(chat, add_special_tokens=False))
+    if lost := tokenizer.control_ids.intersection(missing):
+        raise SetupError(
+            f"the chat template builds the token {tokenizer.piece(min(lost))} in a way that Baton "
+            "cannot tell from text that a client typed; give a --chat-template that writes the "
+            "token literally"
+        )
 
 
 def _tool(function: Function) -> dict[str, Any]:

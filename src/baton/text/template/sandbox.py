@@ -5,6 +5,7 @@ The result is a `Traced` string, in which characters from the template's source 
 
 import functools
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ from baton.text.traced import Traced
 
 MAX_SECONDS = 2.0  # CPU time, so that load on the machine causes no refusals
 MAX_CHARACTERS = 64 << 20  # text that passes through a macro counts again
+_JSON_STRING = re.compile(r'"((?:[^"\\]+|\\.)*+)"')
 
 
 @dataclass
@@ -80,13 +82,36 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     encoder, budget = json.JSONEncoder(ensure_ascii=ensure_ascii, **options), _budget.get()
     if not options:
         budget.spend_on_printing(value)
-        return encoder.encode(value)
+        return _traced_json(encoder, value, encoder.encode(value))
     budget.spend(growth.size(encoder.indent))
     parts = []
     for part in encoder.iterencode(value):  # an indent or a separator is repeated for each
         budget.spend(len(part))
         parts.append(part)
-    return "".join(parts)
+    return _traced_json(encoder, value, "".join(parts))
+
+
+def _traced_json(encoder: json.JSONEncoder, value: object, text: str) -> str:
+    """Gives `text`, which is `value` as JSON, the marks of the strings in `value`."""
+
+    def strings(each: object) -> Iterator[object]:
+        if isinstance(each, dict):
+            for key in sorted(each) if encoder.sort_keys else each:
+                yield key
+                yield from strings(each[key])
+        elif isinstance(each, list | tuple):
+            for item in each:
+                yield from strings(item)
+        elif isinstance(each, str):
+            yield each
+
+    parts, start = [], 0
+    for string, found in zip(strings(value), _JSON_STRING.finditer(text), strict=False):
+        if isinstance(string, Traced):
+            inner = traced.escaped(string, lambda run: encoder.encode(run)[1:-1])
+            parts += [text[start : found.start(1)], inner]
+            start = found.end(1)
+    return same if (same := traced.concat([*parts, text[start:]])) == text else text
 
 
 def _listed(args: Iterable[object]) -> list[Any]:
@@ -172,7 +197,15 @@ def _tracing_filters(filters: dict[str, Any]) -> dict[str, Any]:
         lines = [new.removesuffix(old) + old for old, new in pairs]
         return same if (same := Traced("\n").join(lines)) == result else result
 
+    center, wordwrap = filters["center"], filters["wordwrap"]
+
+    @functools.wraps(wordwrap)
+    def wrapped(environment: object, text: str, *args: Any, **kwargs: Any) -> str:
+        return traced.respaced(text, wordwrap(environment, text, *args, **kwargs))
+
     return {
+        "center": lambda text, width=80: traced.respaced(str(text), center(text, width)),
+        "wordwrap": wrapped,
         "join": joined,
         "indent": indented,
         "title": lambda text: traced.recased(str(text), title(text)),
@@ -270,7 +303,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             args = tuple(_listed(args))
             added = cost(text, *args, **_user_kwargs(kwargs))
         _budget.get().spend(added)
-        if isinstance(text, Traced) and method.__name__ == "format":
+        if isinstance(text, Traced) and method.__name__ in ("format", "format_map"):
             call = functools.partial(super().call, context, function)
             return traced.fill(text, call, *args, **_user_kwargs(kwargs))
         return super().call(context, function, *args, **kwargs)
