@@ -1,6 +1,8 @@
 """What one client can make the frontend hold: sockets, bodies and replies."""
 
 import asyncio
+import contextlib
+import http.client
 import json
 import socket
 from urllib.parse import urlsplit
@@ -40,6 +42,29 @@ async def test_a_socket_that_sends_no_whole_head_is_closed(monkeypatch, sent, se
 def connect(server):
     address = urlsplit(server.url)
     return socket.create_connection((address.hostname, address.port), timeout=60)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_to_upgrade_is_ignored(server, chunked):
+    body = json.dumps({"prompt": "a b c"}).encode()
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"}
+    client = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
+    with contextlib.closing(client):
+        for headers in (offer, {}, offer, offer | {"Connection": "Upgrade, close"}):
+            client.request("POST", "/tokenize", [body] if chunked else body, headers)
+            assert json.load(client.getresponse())["count"] == 3
+    assert "websockets" not in server.log
+
+
+def test_a_body_that_arrives_with_its_offer_to_upgrade_is_read(server):
+    head = b"POST /detokenize HTTP/1.0\r\nConnection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 13"
+    for sent, reply in [
+        (head + b'\r\n\r\n{"tokens":[]}', b'{"prompt":""}'),
+        (b"CONNECT / HTTP/1.1\r\n\r\n", b"Invalid HTTP request received."),
+    ]:
+        with connect(server) as client:
+            client.sendall(sent)
+            assert client.makefile("rb").read().endswith(reply)
 
 
 def test_endless_headers_are_refused(server):
