@@ -14,8 +14,10 @@ from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
+from baton.frontend.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.server.model import read_model
+from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.clients import user
 from tests.support.models import LLAMA2_TEMPLATE, write_llama2_tokenizer, write_model
 from tests.support.tools import PROSE
@@ -96,6 +98,15 @@ def test_truncation_reads_as_much_of_a_text_as_a_long_context_needs(model):
         replace(model, max_length=kept + 2), EmbeddingRequest, input=BOOK, truncate_prompt_tokens=-1
     )
     assert cut.prompt == (BOS, *ids[:kept], EOS)
+
+
+def test_truncation_fills_the_context_with_the_longest_tokens(tmp_path):
+    runs = [" " * 2**power for power in range(7)]
+    vocab, merges = {run: i for i, run in enumerate(runs)}, [(run, run) for run in runs[:-1]]
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges)).save(f"{tmp_path}/tokenizer.json")
+    truncation = Truncation(Tokenizer(tmp_path), 1 << 14, "right")
+    ids = truncation.cut_text(" " * (16 << 20), 64 << 14, add_special_tokens=False)
+    assert ids == [vocab[runs[-1]]] * (1 << 14)
 
 
 def test_truncation_to_nothing_but_special_tokens_is_refused(model):

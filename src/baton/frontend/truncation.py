@@ -16,6 +16,7 @@ _EDGE_CHARACTERS = 64
 # Tokens near the place where a text was cut may differ from the whole text's, so this many more
 # are made than are kept.
 _SPARE_TOKENS = 512
+_SPARE_CHARACTERS = 1 << 16  # room for those tokens, beyond the largest window
 
 
 class Truncation(NamedTuple):
@@ -25,7 +26,7 @@ class Truncation(NamedTuple):
 
     def cut_text(self, text: str, max_characters: int, *, add_special_tokens: bool) -> list[int]:
         """Tokenises only about `max_characters` of the text, even if that gives too few tokens."""
-        window, largest = _FIRST_WINDOW, max(max_characters, _LARGEST_WINDOW)
+        window, largest = _FIRST_WINDOW, max(max_characters, _LARGEST_WINDOW) + _SPARE_CHARACTERS
         while len(text) > window + _EDGE_CHARACTERS:
             start, end = window, _EDGE_CHARACTERS
             if self.side == "left":
@@ -35,7 +36,9 @@ class Truncation(NamedTuple):
             usable = len(ids) - _SPARE_TOKENS
             if usable >= self.tokens or window == largest:
                 return self._replace(tokens=min(self.tokens, usable)).cut_ids(ids)
-            window = min(2 * window, largest)
+            # Go straight to the size that this window's characters per token suggest.
+            needed = window * (self.tokens + 2 * _SPARE_TOKENS) // max(len(ids), 1)
+            window = min(max(2 * window, needed), largest)
         return self.cut_ids(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def cut_ids(self, ids: list[int]) -> list[int]:
