@@ -88,5 +88,5 @@ def test_baton_chat_keeps_the_conversation(server):
     command = [*BATON, "chat", "--url", server.url, "--temperature", "0", "--max-tokens", "20"]
     turns = "My name is Ada.\nWhat is my name?\n"
     assert "Ada" in subprocess.check_output(command, input=turns, text=True).splitlines()[-1]
-    refused = subprocess.run([*command[:-1], "99999", "Hi"], capture_output=True, text=True)
-    assert (refused.returncode, "max_tokens is 99999" in refused.stderr) == (1, True)
+    refused = subprocess.run([*command[:-1], "-3", "Hi"], capture_output=True, text=True)
+    assert (refused.returncode, "max_tokens: Expected" in refused.stderr) == (1, True)
