@@ -83,7 +83,7 @@ def test_free_memory_is_within_the_cgroup_s_limit(tmp_path, line, folder, limit,
     assert free_memory(write(tmp_path, {"proc/self/cgroup": line})) == 520
 
 
-def test_sibling_workers_share_what_the_weights_leave(smol):
+def test_a_host_s_workers_share_what_the_weights_leave(smol):
     config = read_config(smol)
 
     def total(workers, **fields):

@@ -2,11 +2,13 @@
 
 import os
 import re
+import subprocess
 import sys
 
 import pytest
 
 from baton.cli import conversation, main
+from baton.config.schema import SETTINGS, help_texts
 from baton.config.settings import Settings
 from tests.support.tools import ROOT
 
@@ -175,3 +177,13 @@ def test_a_client_takes_only_the_key_and_the_variables_with_its_name(config, mon
     with pytest.raises(SystemExit, match="0"):
         main()
     assert asked == ["u", "k", "Hi", "Be brief.", {"temperature": None, "max_tokens": None}]
+
+
+def test_the_command_line_loads_no_tokeniser_or_http_client():
+    heavy = {"aiohttp", "jinja2", "llguidance", "numpy", "tokenizers"}
+    code = f"import sys, baton.cli; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_every_setting_but_the_arguments_has_its_help():
+    assert SETTINGS.keys() - help_texts().keys() == {"model", "vllm_args"}

@@ -156,7 +156,7 @@ def test_a_new_frontend_rebuilds_its_index_and_sees_the_others_changes(cluster, 
         assert drained not in [worker["id"] for worker in server.wait_for(2)]
 
 
-def test_namespaces_and_tokens_keep_deployments_apart(cluster, smol, tmp_path):
+def test_namespaces_and_tokens_keep_clusters_apart(cluster, smol, tmp_path):
     owner = cluster.owner("--namespace", "a")
     ours = cluster.frontend("--namespace", "a")
     others = cluster.frontend("--namespace", "b", "--workers", 1)

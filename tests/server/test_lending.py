@@ -1,4 +1,4 @@
-"""A long prefill in one step, on a prefill worker whose sibling is idle."""
+"""A long prefill in one step, on a prefill worker whose neighbour is idle."""
 
 import contextlib
 import os
@@ -36,11 +36,11 @@ def seconds_on(cpus, worker):
 
 
 def prefill(server, length):
-    """The reply, and the share of the prefill worker's CPU time that was on its sibling's cores."""
-    worker, sibling = server.workers()
+    """The reply, and the share of the prefill worker's CPU time spent on its neighbour's cores."""
+    worker, neighbour = server.workers()
 
     def used():
-        return [seconds_on(cpus, worker) for cpus in (sibling["cpus"], os.sched_getaffinity(0))]
+        return [seconds_on(cpus, worker) for cpus in (neighbour["cpus"], os.sched_getaffinity(0))]
 
     before = used()
     reply = server.complete([length % 97] * length, max_tokens=2, seed=1, logprobs=3)
@@ -48,7 +48,7 @@ def prefill(server, length):
     return reply, borrowed / total
 
 
-def test_an_idle_sibling_s_cores_are_used_unless_that_is_turned_off(deep, server):
+def test_an_idle_neighbour_s_cores_are_used_unless_that_is_turned_off(deep, server):
     lent, share = prefill(server, 4000)
     assert share > 0.1
     with Server(deep, *FLAGS, "--no-lend-cores") as selfish:

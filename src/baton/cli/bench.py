@@ -6,18 +6,14 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import Annotated, get_args
 
 import typer
 
-from baton.cli.common import DEFAULT_URL, allow_many_connections, flag
-from baton.cli.flags.sources import server_key
+from baton.cli.common import DEFAULT_URL, ServerKey, allow_many_connections, flag
 from baton.errors import SetupError
 
-if TYPE_CHECKING:
-    from baton.bench.figures import Server
-
-_LOAD, _SHAPE, _REPORT, _SERVER = "What to run", "Requests", "Report", "Servers"
+_LOAD, _SHAPE, _REPORT, _SERVER = "What to run", "Requests", "Report", "Server"
 _MAX_REQUESTS = 1_000_000
 _MAX_USERS = 10_000
 _MAX_TOKENS = 1 << 24
@@ -55,16 +51,14 @@ def bench(
     json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
     plot: Annotated[Path | None, flag(_REPORT, "Draw to this .png, .svg or .pdf file.")] = None,
     model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
-    api_key: Annotated[
-        str | None, flag(_SERVER, "Sent to every server. Default: $BATON_API_KEY.")
-    ] = None,
+    api_key: ServerKey = None,
 ) -> None:
     """Measure and compare OpenAI-compatible servers."""
     from rich.console import Console
 
     from baton.bench import loads, report
     from baton.bench.client import ClientError
-    from baton.bench.figures import Targets
+    from baton.bench.figures import Server, Targets
     from baton.bench.jobs import Job
     from baton.bench.rounds import compare
     from baton.bench.trace import replay
@@ -86,14 +80,11 @@ def bench(
         scenarios.append(replay(trace, requests or _MAX_REQUESTS, length_scale, time_scale))
 
     allow_many_connections()
-    servers = [_server(url) for url in urls or [DEFAULT_URL]]
-    targets, api_key = Targets(ttft_target, gap_target), server_key(api_key)
+    servers = [Server(*_label_and_url(url)) for url in urls or [DEFAULT_URL]]
+    targets = Targets(ttft_target, gap_target)
+    work = compare(servers, scenarios, rounds=rounds, targets=targets, model=model, api_key=api_key)
     try:
-        results = asyncio.run(
-            compare(
-                servers, scenarios, rounds=rounds, targets=targets, model=model, api_key=api_key
-            )
-        )
+        results = asyncio.run(work)
     except ClientError as error:
         raise SetupError(str(error)) from error
 
@@ -108,12 +99,9 @@ def bench(
         draw(results, plot)
 
 
-def _server(text: str) -> "Server":
-    from baton.bench.figures import Server
-
-    if labelled := re.fullmatch(r"([^=/]+)=(.+)", text):
-        return Server(*labelled.groups())
-    return Server(text.removeprefix("http://"), text)
+def _label_and_url(text: str) -> tuple[str, str]:
+    labelled = re.fullmatch(r"([^=/]+)=(.+)", text)
+    return (labelled[1], labelled[2]) if labelled else (text.removeprefix("http://"), text)
 
 
 def _numbers(name: str, text: str | None, kind: type[float]) -> list[float]:

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
-from baton.cli.flags.sources import server_key
 
 
 def chat(
@@ -28,4 +27,4 @@ def chat(
     from baton.cli.conversation import converse
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    converse(url, server_key(api_key), message, system, options)
+    converse(url, api_key, message, system, options)

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from baton.cli.flags.sources import server_key
+
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
@@ -19,8 +21,10 @@ def flag(
 
 
 # Flags of the commands that talk to a running server.
-ServerUrl = Annotated[str, flag("Server", "Its address.", shape="URL")]
-ServerKey = Annotated[str | None, flag("Server", "Its key. Default: $BATON_API_KEY.", shape="KEY")]
+ServerUrl = Annotated[str, flag("Server", "The server's address.", shape="URL")]
+_KEY_HELP = "The API key to send. Default: $BATON_API_KEY."
+_KEY = typer.Option(help=_KEY_HELP, rich_help_panel="Server", metavar="KEY", callback=server_key)
+ServerKey = Annotated[str | None, _KEY]
 
 
 def allow_many_connections() -> None:

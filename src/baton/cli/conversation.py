@@ -1,15 +1,15 @@
 """The loop of `baton chat`: reads messages, and streams the server's answers to the terminal."""
 
-import asyncio
 import contextlib
 import re
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from baton.bench.client import Client, ClientError
+from baton.bench.client import Client
+from baton.cli.client import ask_server
 from baton.cli.piped import read_piped
+from baton.errors import SetupError
 
 # A model's output must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,17 +18,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def converse(
     url: str, api_key: str | None, message: str | None, system: str | None, options: dict[str, Any]
 ) -> None:
-    connect = partial(Client, url, api_key=api_key)
     history = [{"role": "system", "content": system}] if system else []
-    try:
-        body = options | {"model": asyncio.run(_model(connect))}
-        if message is not None:
-            if (piped := read_piped()).strip():
-                message = f"{piped.rstrip()}\n\n{message}".rstrip()
-            asyncio.run(_turn(connect, body, history, message))
-            return
-    except ClientError as error:
-        sys.exit(f"baton: {error}")
+    body = options | {"model": ask_server(url, Client.model, api_key=api_key)}
+    if message is not None:
+        if (piped := read_piped()).strip():
+            message = f"{piped.rstrip()}\n\n{message}".rstrip()
+        return ask_server(url, partial(_turn, body, history, message), api_key=api_key)
 
     interactive = sys.stdin.isatty()
     if interactive:
@@ -42,33 +37,25 @@ def converse(
             return
         try:
             if message.strip():
-                asyncio.run(_turn(connect, body, history, message))
+                ask_server(url, partial(_turn, body, history, message), api_key=api_key)
         except KeyboardInterrupt:
             pass
-        except ClientError as error:
-            print(f"baton: {error}", file=sys.stderr)
+        except SetupError as error:
             if not interactive:
-                sys.exit(1)
+                raise
+            print(f"baton: {error}", file=sys.stderr)
 
 
-async def _model(connect: Callable[[], Client]) -> str:
-    async with connect() as client:
-        return await client.model()
-
-
-async def _turn(
-    connect: Callable[[], Client], body: dict[str, Any], history: list[dict[str, str]], message: str
-) -> None:
+async def _turn(body: dict[str, Any], history: list[Any], message: str, client: Client) -> None:
     """Prints the answer. A turn that got no text leaves the history as it was."""
     question, answer = {"role": "user", "content": message}, ""
     try:
-        async with connect() as client:
-            request = body | {"messages": [*history, question]}
-            async for event in client.stream("/v1/chat/completions", request):
-                for choice in event["choices"]:
-                    text = choice["delta"].get("content") or ""
-                    answer += text
-                    print(_CONTROL.sub("", text), end="", flush=True)
+        request = body | {"messages": [*history, question]}
+        async for event in client.stream("/v1/chat/completions", request):
+            for choice in event["choices"]:
+                text = choice["delta"].get("content") or ""
+                answer += text
+                print(_CONTROL.sub("", text), end="", flush=True)
     finally:
         if answer:
             print()

@@ -1,13 +1,12 @@
 """`baton scale`: changes the sizes of a running server's pools."""
 
-import asyncio
 from typing import Annotated
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
-from baton.cli.flags.sources import server_key
-from baton.cli.status import SILENCE_SECONDS, table
+from baton.cli.status import SILENCE, table
+from baton.config.settings import POOL_SIZES
 from baton.errors import SetupError
-from baton.protocol.workers import Role, WorkerStatus
+from baton.protocol.workers import WorkerStatus
 
 
 def scale(
@@ -21,28 +20,20 @@ def scale(
     api_key: ServerKey = None,
 ) -> None:
     """Resize a running server's pools. A pool that is not named keeps its size."""
-    from baton.bench.client import Client, ClientError
+    from baton.bench.client import Client
+    from baton.cli.client import ask_server
     from baton.verify import pools
 
-    given: dict[Role, int | None] = {
-        "encode": encode,
-        "prefill": prefill,
-        "decode": decode,
-        "both": workers,
-    }
-    sizes = {role: size for role, size in given.items() if size is not None}
+    given = {"encode": encode, "prefill": prefill, "decode": decode, "workers": workers}
+    sizes = {role: size for role, name in POOL_SIZES.items() if (size := given[name]) is not None}
     if not sizes:
         raise SetupError(
             "give --encode, --prefill, --decode or --workers, such as: baton scale --decode 2"
         )
 
-    async def ask() -> list[WorkerStatus]:
-        async with Client(url, api_key=server_key(api_key), silence=SILENCE_SECONDS) as client:
-            await pools.workers(client)  # so that nothing is posted to some other kind of server
-            await client.post("/cluster/scale", sizes)
-            return await (pools.settle(client, sizes, timeout) if wait else pools.workers(client))
+    async def resize(client: Client) -> list[WorkerStatus]:
+        await pools.workers(client)  # so that nothing is posted to some other kind of server
+        await client.post("/cluster/scale", sizes)
+        return await (pools.settle(client, sizes, timeout) if wait else pools.workers(client))
 
-    try:
-        print(table(asyncio.run(ask())))
-    except ClientError as error:
-        raise SetupError(str(error)) from error
+    print(table(ask_server(url, resize, api_key=api_key, silence=SILENCE)))

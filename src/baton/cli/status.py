@@ -1,18 +1,17 @@
 """`baton status`: a running server's workers."""
 
 import json
-import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl
-from baton.cli.flags.sources import server_key
+from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import WorkerStatus
 
-SILENCE_SECONDS = 10.0
+SILENCE = 10.0  # seconds without a reply, after which the server counts as absent
 _WORDS = ("WORKER", "ROLE", "STATE", "HOST")
 _NUMBERS = ("PID", "THREADS", "RUNNING", "WAITING", "KV TOKENS", "IN USE", "CACHED")
 
@@ -25,21 +24,13 @@ def status(
     ] = False,
 ) -> None:
     """Show a running server's workers."""
-    import asyncio
+    from baton.cli.client import ask_server
 
-    from baton.bench.client import Client, ClientError
-
-    async def ask() -> Any:
-        async with Client(url, api_key=server_key(api_key), silence=SILENCE_SECONDS) as client:
-            return await client.get("/cluster")
-
+    reply = ask_server(url, lambda client: client.get("/cluster"), api_key=api_key, silence=SILENCE)
     try:
-        reply = asyncio.run(ask())
         workers = msgspec.convert(reply["workers"], list[WorkerStatus])
-    except ClientError as error:
-        sys.exit(f"baton: {error}")
     except (msgspec.ValidationError, LookupError, TypeError):
-        sys.exit(f"baton: what answers at {url} lists no workers; is it a Baton server?")
+        raise SetupError(f"what answers at {url} lists no workers; is it a Baton server?") from None
     print(json.dumps(reply, indent=2) if as_json else table(workers))
 
 

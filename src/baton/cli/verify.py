@@ -5,7 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -15,8 +15,7 @@ from baton.config.vllm_flags import spell
 from baton.errors import SetupError
 from baton.protocol.workers import BackendName
 
-if TYPE_CHECKING:
-    from baton.verify.findings import Findings
+T = TypeVar("T")
 
 _RUN, _SERVE = "The run", "As for baton serve"
 _MODEL_FLAGS = ("revision", "chat_template", "quantization", "cache_dir")
@@ -82,7 +81,7 @@ def verify(
     raise typer.Exit(1 if findings.failure else 0)
 
 
-async def _until_signal(work: Awaitable["Findings"]) -> "Findings":
+async def _until_signal(work: Awaitable[T]) -> T:
     """Handles signals on the event loop, so that a second signal cannot interrupt the cleanup."""
     task = asyncio.ensure_future(work)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -16,8 +16,8 @@ from msgspec import Meta
 
 from baton.protocol.media import Modality
 from baton.protocol.model import EngineName, Quantization
+from baton.protocol.parsers import CallFormat, ReasoningFormat
 from baton.protocol.workers import BackendName, LogFormat, RouterName, Split, Transfer
-from baton.text.chat_format import CallFormat, ReasoningFormat
 
 MAX_WORKERS = 256
 

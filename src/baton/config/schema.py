@@ -30,10 +30,13 @@ def _describe(field: Field[Any], group: type) -> Setting:
     return Setting(field.type, kind, limits, placeholder, field.default, group)
 
 
-_GROUP_OF = {name: group for group in Settings.__mro__ for name in inspect.get_annotations(group)}
-_FIELDS = {field.name: field for field in fields(Settings)}
+_GROUPS = [*(each for each in vars(groups).values() if each in Settings.__mro__), Settings]
+_FIELDS = {field.name: field for field in fields(Settings) if field.name != "given"}
+# In the order of groups.py, which `--help` follows.
 SETTINGS = {
-    name: _describe(_FIELDS[name], _GROUP_OF[name]) for name in _GROUP_OF if name != "given"
+    name: _describe(_FIELDS[name], group)
+    for group in _GROUPS
+    for name in filter(_FIELDS.get, inspect.get_annotations(group))
 }
 
 

@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,22 +17,10 @@ from baton.config.slices import WorkerShape
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.protocol.messages import SetPlacement
-from baton.protocol.workers import BackendName, Placement, Role, WorkerSpec
+from baton.protocol.workers import Placement, Role, WorkerSpec
 from baton.router.dispatcher import Dispatcher, Observer
 
 log = logging.getLogger(__name__)
-
-
-class _Need(NamedTuple):
-    """The facts about a worker that decide where it is placed."""
-
-    ranks: int
-    backend: BackendName
-    has_devices: bool
-
-    @classmethod
-    def of(cls, spec: WorkerSpec) -> "_Need":
-        return cls(spec.ranks, spec.backend, bool(spec.placement.devices))
 
 
 class Pools(Observer):
@@ -57,7 +44,7 @@ class Pools(Observer):
         self._core_table.close()
 
     async def start(self) -> None:
-        await self._add(self._plan.initial_shapes, self._plan.limits.pages)
+        await self._add(self._drafts(self._plan.initial_shapes, self._plan.limits.pages))
 
     @property
     def sizes(self) -> Counter[Role]:
@@ -103,22 +90,22 @@ class Pools(Observer):
             for child in [each for each in children if each.spec.role == role][:count]
         ]
         added = [self._next_shape(role) for role in more]
-        drafts, kind = {shape: self._draft(shape) for shape in added}, self._engine.worker_kind
+        kind = self._engine.worker_kind
+        kinds = {shape: (shape.ranks, kind(self._draft(shape, 0))) for shape in added}
         # A surplus worker moves to a pool that is growing, if it can do so without a restart.
         changed: dict[SupervisedWorker, Role] = {}
         for child in surplus:
-            spec = child.spec
-            alike = [s for s in added if (s.ranks, kind(drafts[s])) == (spec.ranks, kind(spec))]
-            suited = [shape for shape in alike if "encode" not in (shape.role, spec.role)]
-            if suited:
+            own = child.spec.ranks, kind(child.spec)
+            suited = [shape for shape in added if shape.role != "encode" and kinds[shape] == own]
+            if suited and child.spec.role != "encode":
                 added.remove(suited[0])
                 changed[child] = suited[0].role
         pages = self._pages_for(added)
-        if added:
-            for shape in set(added) if self._is_local else ():
-                self._engine.check_can_start(drafts[shape])
-            self._allot(list(map(self._need, added)))
-            await self._supervisor.reserve([shape.ranks for shape in added])
+        if drafts := self._drafts(added, pages):
+            for draft in {d.role: d for d in drafts}.values() if self._is_local else ():
+                self._engine.check_can_start(draft)
+            self._allot(drafts)
+            await self._supervisor.reserve([draft.ranks for draft in drafts])
         for child in surplus:
             if role := changed.get(child):
                 child.spec = replace(child.spec, role=role)
@@ -127,7 +114,7 @@ class Pools(Observer):
                 self._awaited.remove(child)
             else:
                 self.retire(child)
-        await self._add(added, pages)
+        await self._add(self._drafts(added, pages))  # anew, as encoders may have been retired
 
     def _next_shape(self, role: Role) -> WorkerShape:
         given = self._plan.settings.slices(role)
@@ -163,11 +150,8 @@ class Pools(Observer):
     async def _replace(self, child: SupervisedWorker) -> None:
         """Starts a replacement. Other workers may have the old cores by now, so it reshares."""
         async with self._changing:
-            spec = child.spec
             try:
-                [placement] = self._placements([_Need.of(spec)])
-                await self._supervisor.start(replace(spec, placement=placement))
-                return
+                return await self._add([child.spec])
             except SetupError:
                 log.info("the successor of %s waits for its devices or port", child.spec.id)
                 self._awaited.append(child)
@@ -205,53 +189,51 @@ class Pools(Observer):
         held = [child.spec for child in self._staying() if child.spec.role != "encode"]
         return self._engine.pages_for_more(held, shapes)
 
-    def _need(self, shape: WorkerShape) -> _Need:
-        backend = self._draft(shape).backend
-        return _Need(shape.ranks, backend, self._engine.uses_devices(shape.role))
+    def _needs_devices(self, spec: WorkerSpec) -> bool:
+        """A replacement (its spec has an id) runs where its predecessor did, whatever its role."""
+        return bool(spec.placement.devices) if spec.id else self._engine.uses_devices(spec.role)
 
-    def _allot(self, needs: list[_Need]) -> list[tuple[str, ...]]:
+    def _allot(self, specs: list[WorkerSpec]) -> list[tuple[str, ...]]:
         """Chooses devices. A draining worker keeps its devices and data port until it exits."""
         children = [*self._supervisor.children, *self._awaited]
-        self._plan.settings.check_data_ports(len(children) + len(needs))
+        self._plan.settings.check_data_ports(len(children) + len(specs))
         taken = {device for child in children for device in child.spec.placement.devices}
-        return self._devices.allot([need.ranks for need in needs if need.has_devices], taken)
+        return self._devices.allot([s.ranks for s in specs if self._needs_devices(s)], taken)
 
-    def _placements(self, needs: list[_Need]) -> list[Placement]:
+    def _placements(self, specs: list[WorkerSpec]) -> list[Placement]:
         topology, settings = self._plan.topology, self._plan.settings
-        devices = iter(self._allot(needs))
+        devices, platform = iter(self._allot(specs)), self._devices.platform
         # A worker with devices is not pinned: a core chosen here might be far from its device.
         cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
 
         def unpinned(threads: int) -> Placement:
-            return Placement(
-                threads, cpus, platform=self._devices.platform, devices=next(devices, ())
-            )
+            return Placement(threads, cpus, platform=platform, devices=next(devices, ()))
 
         if self._engine.can_repin:
-            shared = iter(self._share_cores([need for need in needs if not need.has_devices]))
-            return [unpinned(need.ranks) if need.has_devices else next(shared) for need in needs]
+            shared = iter(self._share_cores([s for s in specs if not self._needs_devices(s)]))
+            return [unpinned(s.ranks) if self._needs_devices(s) else next(shared) for s in specs]
         held = [child.spec for child in self._staying()]
-        slices = [need.ranks for need in needs]
-        ranks = sum(slices) + sum(spec.ranks for spec in held)
+        slices, ranks = [s.ranks for s in specs], sum(s.ranks for s in held + specs)
         cores = share_for_good(topology, [spec.placement for spec in held], slices, ranks)
-        if self._devices.platform == "cpu" and not settings.url:
+        if platform == "cpu" and not settings.url:
             return cores
         return [unpinned(own.threads) for own in cores]
 
-    async def _add(self, shapes: list[WorkerShape], pages: int) -> None:
-        if not shapes:
-            return
-        has_encoders = any(o.role == "encode" for o in shapes) or bool(self._staying("encode"))
-        others_encode = has_encoders or bool(self._plan.settings.join)
-        placements = self._placements(list(map(self._need, shapes)))
-        specs = []
-        for shape, placement in zip(shapes, placements, strict=True):
-            encodes = shape.role == "encode" or not (others_encode or shape.role == "decode")
-            specs.append(replace(self._draft(shape, pages), placement=placement, encodes=encodes))
-        for spec in specs:
-            await self._supervisor.start(spec)
+    async def _add(self, specs: list[WorkerSpec]) -> None:
+        """Places the workers, and starts them."""
+        if specs:
+            for spec, placement in zip(specs, self._placements(specs), strict=True):
+                await self._supervisor.start(replace(spec, placement=placement))
 
-    def _draft(self, shape: WorkerShape, pages: int = 0) -> WorkerSpec:
+    def _drafts(self, shapes: list[WorkerShape], pages: int) -> list[WorkerSpec]:
+        """Without encode workers, the workers that read prompts load the encoder at once."""
+        has_encoders = any(s.role == "encode" for s in shapes) or self._staying("encode")
+        encoding = ["encode"]
+        if not (has_encoders or self._plan.settings.join):
+            encoding += ["prefill", "both"]
+        return [self._draft(shape, pages, encodes=shape.role in encoding) for shape in shapes]
+
+    def _draft(self, shape: WorkerShape, pages: int, *, encodes: bool = False) -> WorkerSpec:
         """A new worker's spec, before it has an id or a placement."""
         plan, settings = self._plan, self._plan.settings
         spec = WorkerSpec(
@@ -267,6 +249,7 @@ class Pools(Observer):
             quantization=settings.quantization,
             log_format=settings.log_format,
             log_requests=settings.log_requests,
+            encodes=encodes,
             bind_host=plan.network.bind,
             advertise_host=plan.network.advertise,
             data_ports=settings.data_port_range,
@@ -276,19 +259,19 @@ class Pools(Observer):
         )
         return self._engine.complete(spec)
 
-    def _share_cores(self, coming: list[_Need]) -> list[Placement]:
+    def _share_cores(self, coming: list[WorkerSpec]) -> list[Placement]:
         """Divides the cores anew among the CPU workers. Returns the placements of the new ones."""
         if not self._engine.can_repin:
             return []
         topology = self._plan.topology
         children = [child for child in self._staying() if not child.spec.placement.devices]
-        needs = [_Need.of(child.spec) for child in children] + coming
+        specs = [child.spec for child in children] + coming
         nodes = [child.spec.placement.node for child in children]
         nodes += choose_nodes(topology, nodes, len(coming))
-        own = share_by_rank(topology, nodes, [need.ranks for need in needs])
+        own = share_by_rank(topology, nodes, [spec.ranks for spec in specs])
         table = self._core_table.path if self._plan.settings.lend_cores else None
         # Only native workers lend cores: no others mark theirs as busy, or return borrowed ones.
-        natives = [n for n, need in enumerate(needs) if need.backend == "native"]
+        natives = [n for n, spec in enumerate(specs) if spec.backend == "native"]
         lent = dict(zip(natives, lend([own[n] for n in natives], table), strict=True))
         placements = [lent.get(n, placement) for n, placement in enumerate(own)]
         for child, placement in zip(children, placements, strict=False):
