@@ -140,7 +140,7 @@ def test_a_death_ends_each_stream_in_its_style_and_what_had_not_begun_is_placed_
         assert silent.result()["code"] == "aborted"
 
 
-def test_errands_reach_every_server_from_any_frontend(smol):
+def test_admin_actions_reach_every_server_from_any_frontend(smol):
     errands = [
         ("/start_profile", json.dumps({"max_iterations": 2})),
         ("/stop_profile", ""),
@@ -158,6 +158,6 @@ def test_errands_reach_every_server_from_any_frontend(smol):
             assert all(worker["id"] in failure["message"] for worker in front.workers())
 
 
-def test_batons_own_workers_have_no_errands(server):
+def test_batons_own_workers_have_no_admin_actions(server):
     assert "start_profile" in server.refusal("/start_profile", b"", 409)["message"]
     server.refusal("/v1/load_lora_adapter", ADAPTER, 404)

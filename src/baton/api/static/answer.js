@@ -12,7 +12,7 @@ export class Answer {
   #pending = element("span", { class: "pending" });
   node = element("p", { class: "answer" }, this.#pending);
 
-  /** Text that comes with no token was held back from the one before. */
+  /** Text that arrives with no token was held back by the server, and belongs to the previous token. */
   add(text, tokens) {
     if (tokens) this.#tokens.push(...Array(tokens - 1).fill(""), text);
     else if (this.#tokens.length > this.#marked) this.#tokens[this.#tokens.length - 1] += text;
@@ -20,7 +20,7 @@ export class Answer {
     this.#pending.append(text);
   }
 
-  /** A reply that is passed through has one writer, whose leg counts pieces and not tokens. */
+  /** With --passthrough, one worker writes the whole reply, and its leg counts chunks, not tokens. */
   mark(legs, passthrough) {
     let end = 0;
     for (const [index, leg] of legs.filter((each) => each.output_tokens).entries()) {

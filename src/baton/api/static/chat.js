@@ -1,4 +1,4 @@
-// The chat box, and the buttons that take a worker away from under an answer and bring one back.
+// The chat box, and the buttons that drain the worker that is answering and add one back.
 
 import { Answer } from "./answer.js";
 import { byId, element, enable, list, note, tag, write } from "./dom.js";
@@ -135,7 +135,7 @@ export class Chat {
     let ending = "Finished";
     let failure = null;
     const follow = async () => {
-      // The text matters more than its marks, and the next try may work.
+      // Keep showing the text without its worker marks. The next try may succeed.
       const legs = (await describe(id).catch(() => null))?.legs;
       if (!legs) return;
       this.#keepingEndInView(() => answer.mark(legs, this.#overview.passthrough));
@@ -192,7 +192,7 @@ export class Chat {
     this.#drawButtons();
   }
 
-  /** A quick answer soon scrolls its marks out of view, and this line stays. */
+  /** Names the answer's workers in a fixed line, since their marks soon scroll out of view. */
   #drawShares(legs) {
     const items = legs.map((leg, index) => ({ ...leg, key: `${index} ${leg.worker}` }));
     list(byId("shares"), items, (leg) => leg.key, ({ worker }) => {

@@ -1,4 +1,4 @@
-// Says how the server is, in the masthead and in a banner, and asks for a key when one is needed.
+// Shows the server's state in the masthead and in a banner, and asks for a key when one is needed.
 
 import { byId, note, write } from "./dom.js";
 import { explain, getKey, setKey } from "./server.js";
@@ -53,7 +53,7 @@ export class Connection {
     } else if (error.status === 401) {
       this.#lock("The server did not accept this key.");
     } else {
-      // What was last known stays, dimmed.
+      // The last known state stays on the page, dimmed.
       const cause = this.#closing ? "the server has shut down" : explain(error);
       this.#enter("disconnected", `Disconnected: ${cause}. Trying again.`);
     }

@@ -1,4 +1,4 @@
-// A line that says why an action failed, for as long as that is still so.
+// A line that says why an action failed, until the cause has gone.
 //
 // The line is cleared when the person acts again or changes a field in its panel. If the server was
 // the cause, it is also cleared when the server or its workers change, or have been well for a while.

@@ -44,7 +44,7 @@ class Tile {
   }
 
   #options() {
-    // A canvas cannot read the theme's variables, so it borrows colours that the styles have set.
+    // A canvas cannot read the theme's variables, so read the colours from computed styles.
     const colour = (property) => () => getComputedStyle(this.canvas)[property];
     const [main, other, grid, goal] = ["color", "outlineColor", "borderTopColor", "caretColor"].map(colour);
     const points = { show: true, size: 4, width: 0, filter: (chart, line) => alone(chart.data[line]) };
@@ -100,7 +100,7 @@ class Tile {
   }
 }
 
-/** The points that no line would reach. */
+/** The isolated points, which a line chart would not show. */
 function alone(values) {
   const isAlone = (i) => values[i] != null && values[i - 1] == null && values[i + 1] == null;
   return [...values.keys()].filter(isAlone);
