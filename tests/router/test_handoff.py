@@ -223,7 +223,7 @@ def test_a_burst_spreads():
     simulation = Simulation(*(FakeWorker(name, "both") for name in "abc"))
     for _ in range(9):
         simulation.submit(sequence(10))
-    assert [len(member.legs) for member in simulation.router.workers.values()] == [3, 3, 3]
+    assert [len(state.legs) for state in simulation.router.workers.values()] == [3, 3, 3]
     simulation.finish()
 
 

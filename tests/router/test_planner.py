@@ -268,9 +268,9 @@ def test_roles_follow_a_load_that_swings(split):
     arrivals = []
     for half, traffic in enumerate([Traffic(0.9, 512, 8), Traffic(1.9, 16, 128)]):
         arrivals += traffic.draw(rng, 90 * half, 90 * half + 90)
-        members = cluster.router.workers.values()
+        states = cluster.router.workers.values()
         cluster.at(
-            90 * half + 89, lambda m=members: seen.append(sum(e.role == "prefill" for e in m))
+            90 * half + 89, lambda m=states: seen.append(sum(e.role == "prefill" for e in m))
         )
     cluster.serve(arrivals)
     assert seen == [3, 1]

@@ -13,7 +13,7 @@ from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Scope
 from baton.router.handoff import Phase
 from baton.router.policy.choice import RoutingOptions
-from baton.router.router import BORROWING_SECONDS, Router
+from baton.router.router import PREFIX_WAIT_SECONDS, Router
 from tests.support.simulation import (
     FINGERPRINT,
     FakeWorker,
@@ -44,7 +44,7 @@ def workers(seq):
 def indexed(simulation, item):
     index = simulation.router.index
     found = index.find(short_keys(FINGERPRINT.digest(), Scope(), item.prompt))
-    return {member.info.id: tokens for tokens, bits in found for member in index.workers(bits)}
+    return {state.info.id: tokens for tokens, bits in found for state in index.workers(bits)}
 
 
 def streaming(simulation, count):
@@ -57,7 +57,7 @@ def test_a_burst_between_two_reports_spreads(router):
     simulation = pool(4, router=router)
     for start in range(12):
         simulation.submit(sequence(100, start=start))
-    assert [len(member.legs) for member in simulation.router.workers.values()] == [3] * 4
+    assert [len(state.legs) for state in simulation.router.workers.values()] == [3] * 4
     simulation.finish()
 
 
@@ -105,8 +105,8 @@ def test_the_prefill_worker_pulls_the_answer_that_the_decode_worker_wrote():
 def test_pages_are_recomputed_where_that_beats_a_slow_link():
     simulation, _, _ = pair(split="always")
     served(simulation, first := sequence(64, 321))
-    member = simulation.router.workers["prefill"]
-    member.costs = replace(member.costs, moved=member.costs.token)
+    state = simulation.router.workers["prefill"]
+    state.costs = replace(state.costs, moved=state.costs.token)
     assert served(simulation, next_turn(first)).legs[0].counts.fetched == 0
 
 
@@ -116,11 +116,11 @@ def test_a_lender_that_fails_costs_only_time(fault):
     simulation = Simulation(a, b)
     served(simulation, first := sequence(64, 321))
     seq = simulation.submit(item := replace(next_turn(first), sampling=sequence(1, 1).sampling))
-    assert seq.phase is Phase.BORROWING
+    assert seq.phase is Phase.AWAITING_PREFIX
     if fault == "dies":
         simulation.kill(b)
     elif fault == "is silent":
-        simulation.router.tick(2 * BORROWING_SECONDS)
+        simulation.router.tick(2 * PREFIX_WAIT_SECONDS)
     elif fault == "has evicted them":
         b.engine.direct(ClearCache())
     else:

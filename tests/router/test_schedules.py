@@ -15,19 +15,15 @@ from tests.support.schedules import play
 
 SEEDS = range(300)
 STATES = [
-    *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "twin's page"),
+    *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "forked page"),
     *("expiry during a pull", "late mask", "step after fencing", "leg: media", "tail"),
-    *(f"lost {name}" for name in ("Needs", "Encode", "Encoded", "Supply", "Supplied")),
+    *(f"lost {name}" for name in ("NeedEmbeddings", "Encode", "Encoded", "Supply", "Supplied")),
     *(f"leg: {cause}" for cause in ("balance", "choice", "drain", "memory", "resumed", "role")),
     *(f"lost {name}" for name in ("Reserve", "Offer", "Lend", "Pull", "Release", "Run", "Cancel")),
     *(f"lost {name}" for name in ("Reserved", "Offered", "CaughtUp", "Released", "Token")),
     *(f"lost {name}" for name in ("Computing", "Count", "Counted", "CacheEvents", "Status")),
-    *(
-        f"{lifecycle} {kind}"
-        for lifecycle in ("lost", "late", "doubled")
-        for kind in ("ticket", "claim")
-    ),
-    *(f"claim {lifecycle}" for lifecycle in ("granted", "repeated", "cancelled", "refused")),
+    *(f"{fault} {kind}" for fault in ("lost", "late", "doubled") for kind in ("ticket", "claim")),
+    *(f"claim {fault}" for fault in ("granted", "repeated", "cancelled", "refused")),
     *("ticket published again", "ticket after a death", "broker lost with tickets"),
 ]
 
@@ -61,8 +57,8 @@ def test_a_seed_replays_in_any_process():
         (
             RoutedSequence,
             "receive",
-            "report.leg == self._holder.id",
-            "report.leg.epoch <= self._holder.id.epoch",
+            "report.leg == self.holder.id",
+            "report.leg.epoch <= self.holder.id.epoch",
             "a token is not from the holder",
         ),
         (Engine, "has_lease", "lease in self._scheduler.leases", "True", "is wrong"),

@@ -101,7 +101,7 @@ def test_a_puller_borrows_a_prefix_that_a_peer_has(cluster):
         seq = cluster.submit(sequence(400))
         assert claim(cluster, next_ticket(cluster), puller)
         cluster.run()
-    assert seq.legs[0].borrows
+    assert seq.legs[0].fetches_prefix
     assert seq.legs[0].cached_tokens == 384
 
 

@@ -4,7 +4,7 @@ import threading
 
 
 class Proxy:
-    """Relays loopback connections, and flips a bit or cuts the reply at one offset of each."""
+    """Forwards loopback connections, and flips a bit or cuts the reply at one offset of each."""
 
     def __init__(self, target, fault, offset):
         self._target = ("127.0.0.1", int(target.rpartition(":")[2]))

@@ -42,9 +42,9 @@ class CheckedSimulation(Simulation):
 
     def fence(self, worker):
         """The router gives it up. The worker does not know."""
-        if member := self.router.workers.get(worker.info.id):
+        if state := self.router.workers.get(worker.info.id):
             self._deaths.update(
-                {leg.id.sequence for leg in member.legs if leg.computing is not None}
+                {leg.id.sequence for leg in state.legs if leg.computing is not None}
             )
             self.router.lose(worker.info.id, self.now)
 
@@ -84,8 +84,8 @@ class CheckedSimulation(Simulation):
         if not was_computing:
             for seq, chunk in worker.plan.items():
                 assert not seq.isolated or len(worker.plan) == 1, "a suspect has company"
-                if chunk.borrowed is not None:
-                    self.seen["tail" if seq.copied else "twin's page"] += 1
+                if chunk.copy_from is not None:
+                    self.seen["tail" if seq.copied else "forked page"] += 1
         return moved
 
     def _stop(self, leg):
@@ -120,7 +120,7 @@ class CheckedSimulation(Simulation):
                 self._published.add(ticket)
             case Began(leg=leg):
                 self.seen[f"leg: {leg.reason.cause}"] += 1
-                self.seen["loan"] += leg.borrows
+                self.seen["loan"] += leg.fetches_prefix
             case Fail(sequence=number, error=error):
                 assert error.status == 500, error
                 assert self._deaths[number] >= 3, "a sequence is failed before its third death"
@@ -145,7 +145,7 @@ class CheckedSimulation(Simulation):
 
     def _check_loads(self):
         router = self.router
-        legs = {member: set() for member in router.workers.values()}
+        legs = {state: set() for state in router.workers.values()}
         leases, queued = set(), []
         for seq in router.seqs.values():
             assert (seq.holder is None) == (seq.phase is Phase.UNPLACED)
@@ -158,12 +158,12 @@ class CheckedSimulation(Simulation):
         assert router._limits.queued_tokens == sum(
             tokens for _, tokens in router._limits.queued.values()
         )
-        for member, own in legs.items():
+        for state, own in legs.items():
             streams = {leg for leg in own if leg.stage in ("decode", "both")}
-            assert (member.legs, member.streams) == (own, streams), "a load is miscounted"
-            assert member.keys == sum(leg.length + leg.tokens for leg in streams)
-            assert member.prompts.keys() | member.encoding.keys() <= own
-            assert math.isclose(member.backlog, sum(member.prompts.values()), abs_tol=1e-9)
-            assert member.leases <= leases
-            leases -= member.leases
+            assert (state.legs, state.streams) == (own, streams), "a load is miscounted"
+            assert state.keys == sum(leg.length + leg.tokens for leg in streams)
+            assert state.prompts.keys() | state.encoding.keys() <= own
+            assert math.isclose(state.backlog, sum(state.prompts.values()), abs_tol=1e-9)
+            assert state.leases <= leases
+            leases -= state.leases
         assert not leases, "a lease is not counted"

@@ -98,8 +98,8 @@ class Schedule(CheckedSimulation):
             box.append(ticket)
         for worker in self.workers.values():
             worker.asleep = False
-        members = self.router.workers.values()
-        staying = [self.workers[m.info.id] for m in members if not m.draining and m.capacity]
+        states = self.router.workers.values()
+        staying = [self.workers[m.info.id] for m in states if not m.draining and m.capacity]
         if self._media:
             self.add_worker("encode")
         if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
@@ -109,7 +109,7 @@ class Schedule(CheckedSimulation):
         for worker in [w for name, w in self.workers.items() if name not in self.router.workers]:
             self.kill(worker)
         self.finish()
-        assert not any(member.draining for member in members), "a drain never ends"
+        assert not any(state.draining for state in states), "a drain never ends"
 
     def add_worker(self, role=None, pages=None):
         rng, name = self.random, f"w{len(self._everyone)}"
@@ -149,7 +149,7 @@ class Schedule(CheckedSimulation):
                 [replace(item, sampling=replace(item.sampling, choice=i)) for i in choices]
             )
         except RequestError:
-            if any(member.fits(item.kv_tokens) for member in self.router.workers.values()):
+            if any(state.fits(item.kv_tokens) for state in self.router.workers.values()):
                 raise
             self.seen["too long"] += 1
 

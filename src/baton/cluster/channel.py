@@ -1,10 +1,10 @@
-"""The control channel: batches of messages over ZeroMQ, in order and without loss.
+"""The control channel between frontends and workers: ordered batches of messages over ZeroMQ.
 
-ZeroMQ's own queues are unbounded here, because it would otherwise drop messages or block a step.
-What is in them is bounded by the sequences that a frontend has admitted.
+ZeroMQ's queues are unbounded here, because a full one would drop messages or block a step. The
+frontend's admission limits bound what they can hold.
 
-Over TCP it is encrypted with CURVE. The frontend's key pair is derived from the cluster token, so
-only those who have that can take either side.
+Over TCP the channel is encrypted with CURVE. The frontend's key pair is derived from the cluster
+token, so only a process that has the token can take either side.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ def _secret_key(token: str) -> bytes:
 
 
 class ControlClient:
-    """A worker's end. One thread may receive while another sends, so each has its own socket."""
+    """A worker's end. It has two sockets, so that one thread can receive while another sends."""
 
     def __init__(self, address: str, hello: Hello) -> None:
         self.inbox, self._outbox = _socket(zmq.DEALER), _socket(zmq.DEALER)
@@ -63,7 +63,7 @@ class ControlClient:
         except zmq.ZMQError:
             self.close()
             raise
-        # Said through the inbox, so that the frontend can reach it by the time it answers.
+        # Hello goes through the inbox, so that the frontend knows that socket before it answers.
         self.inbox.send(_encode([hello]))
 
     def send(self, messages: Sequence[ToFrontend]) -> None:
@@ -78,7 +78,7 @@ class ControlClient:
 
 
 class ControlServer:
-    """A frontend's end, on the running event loop. Each link has a name of its own."""
+    """A frontend's end, on the running event loop. A "link" is the name of one ControlClient."""
 
     def __init__(self, receive: Callable[[str, list[ToFrontend]], None], token: str) -> None:
         self._receive = receive
@@ -95,7 +95,7 @@ class ControlServer:
         self._loop.add_reader(self._socket.fileno(), self._drain)
 
     def listen(self, host: str, port: int) -> int:
-        """Lets other hosts in too, from the first call on. Returns the port."""
+        """Also accepts workers over TCP at this host, from the first call on. Returns the port."""
         if host not in self._ports:
             self._ports[host] = self._bind(host, port)
             self._loop.call_soon(self._drain)
@@ -105,7 +105,7 @@ class ControlServer:
         if self._socket.closed:
             return
         self._socket.send_multipart([link.encode(), _encode(messages)])
-        # The descriptor signals edges, and a send can swallow one.
+        # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a new message.
         self._loop.call_soon(self._drain)
 
     def close(self) -> None:
@@ -113,7 +113,7 @@ class ControlServer:
         self._socket.close(linger=_FAREWELL_MILLISECONDS)
 
     def _bind(self, host: str, port: int) -> int:
-        # These hold for what is bound from now on.
+        # These options apply only to the endpoints that are bound after this.
         self._socket.curve_secretkey, self._socket.curve_server = _secret_key(self._token), True
         self._socket.ipv6 = ":" in host
         try:
@@ -126,11 +126,11 @@ class ControlServer:
     def _drain(self) -> None:
         for name, body in self._frames():
             try:
-                worker, messages = name.removesuffix(_OUTBOX).decode(), _for_frontend.decode(body)
+                link, messages = name.removesuffix(_OUTBOX).decode(), _for_frontend.decode(body)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 log.warning("ignoring a malformed control message: %s", error)
                 continue
-            self._receive(worker, messages)
+            self._receive(link, messages)
 
     def _frames(self) -> Iterator[tuple[bytes, bytes]]:
         # This runs for every token, and takes half the time of `recv_multipart` until `Again`.

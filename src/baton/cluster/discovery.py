@@ -1,10 +1,9 @@
-"""How a host's workers learn which frontends to serve."""
+"""`--join URL`: asks a frontend over HTTP for the control addresses that workers should dial."""
 
 import asyncio
 import logging
 import re
 from collections.abc import Callable
-from typing import Protocol
 from urllib.parse import urlsplit
 
 import msgspec
@@ -20,16 +19,8 @@ _REPLY_SECONDS = 5.0
 _MAX_REPLY_BYTES = 1 << 20
 
 
-class Discovery(Protocol):
-    async def run(self, found: Callable[[list[FrontendAddress]], None]) -> None:
-        """Gives all the frontends, whenever they may have changed. They are only hints.
-
-        It rides out an outage, and raises SetupError for what waiting cannot mend.
-        """
-
-
 class Polling:
-    """Keeps asking a frontend, which may not have started yet and may start again."""
+    """Polls a frontend, which may not have started yet and may restart."""
 
     def __init__(self, url: str, token: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -38,6 +29,10 @@ class Polling:
         self._body = msgspec.json.encode(join_request(token))
 
     async def run(self, found: Callable[[list[FrontendAddress]], None]) -> None:
+        """Calls `found` with all the frontends after every poll, and keeps going through outages.
+
+        Raises SetupError if the join is refused before it has ever worked.
+        """
         import aiohttp  # slow to import, and most servers never join another
 
         timeout, trouble = aiohttp.ClientTimeout(_REPLY_SECONDS), None
@@ -55,7 +50,7 @@ class Polling:
                     found([await self._locate(each) for each in self._read(reply.status, body)])
                     self._has_worked, trouble = True, None
                 except (aiohttp.ClientError, TimeoutError, SetupError) as error:
-                    # Once it has joined, a proxy's passing error must not end every host.
+                    # After a successful join, a passing error from a proxy must not end every host.
                     if isinstance(error, SetupError) and not self._has_worked:
                         raise
                     found([])
@@ -74,10 +69,10 @@ class Polling:
             raise SetupError(f"{self._shown} is not a Baton frontend (HTTP {status})") from None
 
     async def _locate(self, frontend: FrontendAddress) -> FrontendAddress:
-        """A frontend that listens on every address is dialled at the host in the URL."""
+        """Replaces a wildcard in the frontend's control address with the host in the URL."""
         host, address = urlsplit(self._url).hostname or "", frontend.address
         wildcard = f"//{ANY_IPV4}:"
-        if f"//[{ANY_IPV6}]:" in address:  # it takes both families, and this host may have only one
+        if f"//[{ANY_IPV6}]:" in address:  # it accepts IPv4 and IPv6; this host may have only one
             wildcard = f"//[{ANY_IPV6}]:"
             if ":" in (await asyncio.to_thread(address_towards, host) or host):
                 host = f"[{host}]"

@@ -1,1 +1,5 @@
-"""The frontend's sequences: who holds each one, and who takes it next."""
+"""Routes a frontend's sequences to workers, and hands them off from one worker to the next.
+
+Start at router.py, which takes events and returns actions. policy/ chooses the workers, handoff.py
+moves one sequence between them, and dispatcher.py connects the router to the event loop.
+"""

@@ -1,8 +1,8 @@
-"""Chooses which decoding sequences move, and where.
+"""Load balancing: chooses which decoding sequences move, and to which worker.
 
-A sequence leaves a worker that is draining or no longer decodes, one that is about to run out of
-pages, and one with many more streams than another. For the last two it needs a worker with room to
-spare and must have stayed a while, so that none bounces back and forth.
+A sequence leaves a worker that is draining, has become a prefill worker, is about to run out of
+pages, or has many more streams than another. In the last two cases the new worker must have room to
+spare, and in the last the sequence must have stayed a while, so that it does not bounce back.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -14,11 +14,11 @@ from baton.protocol.workers import CROWDED_PAGES
 from baton.router.handoff import Phase, RoutedSequence
 from baton.router.worker_state import Leg, Reason, WorkerState
 
-# How long a sequence stays where it has moved to, unless it has to leave.
+# How long a sequence stays on a worker before it may be moved only to even out the load.
 SETTLE_SECONDS = 2.0
 # A move copies a whole context, which is not worth it unless steps are this much slower.
 _SLOWER = 1.5
-_BY_RANK = attrgetter("rank")
+_BY_LOAD = attrgetter("load_score")
 
 
 class Move(NamedTuple):
@@ -30,10 +30,10 @@ class Move(NamedTuple):
 def moves(
     workers: Collection[WorkerState], seqs: Iterable[RoutedSequence], now: float, *, evenly: bool
 ) -> Iterator[Move]:
-    """Each is to be started before the next is asked for.
+    """Yields the moves to make. The caller must start each one before it asks for the next.
 
-    With `evenly`, as when a worker has joined, streams are shared to within one. Otherwise only
-    large differences are worth a move.
+    With `evenly`, as when a worker has joined, the workers' stream counts end up within one of each
+    other. Otherwise only large differences are worth a move.
     """
     staying = [worker for worker in workers if not worker.draining and worker.can("reserve")]
     decoders = [worker for worker in staying if worker.role != "prefill"]
@@ -56,10 +56,10 @@ def moves(
             reason = Reason("role", f"{name} is a prefill worker, and a decode worker is ready")
             to = _least_loaded(decoders, seq)
         elif not source.can("stream_pages"):
-            continue  # all of its context would be computed again
+            continue  # the taker would have to recompute the whole context
         elif leg.crowded:
             reason = Reason("memory", f"{name} was running out of pages")
-            to = _least_loaded([m for m in decoders if m is not source and _has_room(m, leg)], seq)
+            to = _least_loaded([w for w in decoders if w is not source and _has_room(w, leg)], seq)
         elif evenly or now - leg.opened > SETTLE_SECONDS:
             fewest = min(decoders, key=streams.__getitem__, default=source)
             margin = 2 if evenly else max(3, streams[source] // 2)
@@ -73,11 +73,11 @@ def moves(
 
 
 def _least_loaded(workers: list[WorkerState], seq: RoutedSequence) -> WorkerState | None:
-    return min((m for m in workers if m.fits(seq.kv_tokens)), key=_BY_RANK, default=None)
+    return min((w for w in workers if w.fits(seq.kv_tokens)), key=_BY_LOAD, default=None)
 
 
 def _has_room(worker: WorkerState, leg: Leg) -> bool:
-    """With twice the spare pages at which it would call itself crowded."""
+    """Whether the worker could take the leg and keep twice the spare pages of `LowOnPages`."""
     needed = sum(each.length + each.tokens + PAGE_TOKENS for each in (leg, *worker.legs))
     spare = 2 * CROWDED_PAGES * PAGE_TOKENS * (len(worker.streams) + 1)
     return worker.fits(needed + spare) and len(worker.legs) < worker.info.limits.max_num_seqs

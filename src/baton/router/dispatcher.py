@@ -1,4 +1,8 @@
-"""Runs the router on an event loop, between requests and the control channel."""
+"""Runs the router on an event loop.
+
+Requests and workers' messages go into the router. Its actions come out as commands to workers,
+tokens for requests, and calls to observers.
+"""
 
 import asyncio
 import time
@@ -6,23 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from baton.cluster.membership import WORKER_SECONDS, Membership
 from baton.errors import SHUTTING_DOWN, RequestError
-from baton.protocol.messages import (
-    AdminAction,
-    AttachRefused,
-    CacheEvents,
-    ClearCache,
-    ClearMedia,
-    Command,
-    Directive,
-    Leave,
-    Leaving,
-    Notice,
-    Report,
-    RoleChanged,
-    SetRole,
-    Status,
-    Token,
-)
+from baton.protocol import messages as m
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.handoff import Began, Drained, Ended, Fail, Publish, RoutedSequence
@@ -33,16 +21,16 @@ from baton.router.worker_state import Leg, Reason, WorkerState
 
 
 class Stream:
-    """A request's tokens. A reader that falls behind costs at most the answers' own length."""
+    """Buffers one request's tokens for its reader. It holds at most the whole of the answers."""
 
     def __init__(self, seqs: list[RoutedSequence]) -> None:
         self.seqs = seqs
-        self._tokens: list[tuple[int, Token | None]] = []
+        self._tokens: list[tuple[int, m.Token | None]] = []
         self._error: RequestError | None = None
         self._news = asyncio.Event()
 
-    async def next(self) -> list[tuple[int, Token | None]]:
-        """At least one token, each with its sequence's index. None says that one was aborted."""
+    async def next(self) -> list[tuple[int, m.Token | None]]:
+        """Waits for tokens, and returns each with its sequence's index. None marks an abort."""
         await self._news.wait()
         if not self._tokens and self._error:
             raise self._error
@@ -51,12 +39,12 @@ class Stream:
             self._news.clear()
         return tokens
 
-    def add(self, number: int, token: Token | None) -> None:
+    def add(self, number: int, token: m.Token | None) -> None:
         self._tokens.append((number - self.seqs[0].number, token))
         self._news.set()
 
     def discard(self, error: RequestError) -> None:
-        """Fails at once, without the tokens that have not been read."""
+        """Fails at once, and drops the tokens that have not been read."""
         self._tokens = []
         self.fail(error)
 
@@ -66,36 +54,36 @@ class Stream:
 
 
 class Observer:
-    """Is told what happens, for metrics, logs and the like. It must not hold the loop up."""
+    """Hooks for metrics, logs and the controller. They run on the loop, and must not block."""
 
     def began(self, seq: RoutedSequence, leg: Leg) -> None: ...
-    def token(self, seq: RoutedSequence, token: Token, now: float) -> None: ...
+    def token(self, seq: RoutedSequence, token: m.Token, now: float) -> None: ...
     def ended(self, seq: RoutedSequence, now: float) -> None: ...
-    def cached(self, worker: str, batch: CacheEvents) -> None: ...
-    def status(self, worker: str, status: Status) -> None: ...
+    def cached(self, worker_id: str, batch: m.CacheEvents) -> None: ...
+    def status(self, worker_id: str, status: m.Status) -> None: ...
     def ticketed(self, ticket: LegId) -> None: ...
-    def joined(self, worker: str) -> None: ...
-    def role_changed(self, worker: str, role: Role) -> None: ...
-    def attach_refused(self, worker: str, address: str, reason: str) -> None: ...
-    def leaving(self, worker: str, for_good: bool) -> None: ...
-    def left(self, worker: str) -> None: ...
+    def joined(self, worker_id: str) -> None: ...
+    def role_changed(self, worker_id: str, role: Role) -> None: ...
+    def attach_refused(self, worker_id: str, address: str, reason: str) -> None: ...
+    def leaving(self, worker_id: str, for_good: bool) -> None: ...
+    def left(self, worker_id: str) -> None: ...
     def departed(self, worker: WorkerState, now: float) -> None: ...
 
 
 class Dispatcher:
     def __init__(
-        self, token: str, policy: RoutingOptions, worker_timeout: float = WORKER_SECONDS
+        self, token: str, options: RoutingOptions, worker_timeout: float = WORKER_SECONDS
     ) -> None:
         self.membership = Membership(self, token, worker_timeout)
-        self.router = Router(self.membership.incarnation, policy)
+        self.router = Router(self.membership.incarnation, options)
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
-        self.starting: Callable[[], list[Role]] = list  # the roles of workers that are on their way
+        self.starting: Callable[[], list[Role]] = list  # returns the roles of starting workers
         self._ticking = asyncio.create_task(self._tick())
 
     async def watch(self) -> None:
-        """Raises what ends the deadline or heartbeat task. Without them, waits would be endless."""
+        """Raises if the deadline or heartbeat task fails, since requests could then hang."""
         tasks = [self._ticking, self.membership.heartbeats]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -114,7 +102,10 @@ class Dispatcher:
     def submit(
         self, prompts: Iterable[Iterable[Sequence]], payloads: Mapping[bytes, bytes] = {}
     ) -> Stream:
-        """Takes each prompt's choices. The caller must `abort` the stream, however it ends."""
+        """Submits one request: for each prompt, a sequence for each of its choices.
+
+        The caller must `abort` the stream when it is done with it, however it ends.
+        """
         if self._closed:
             raise RequestError(SHUTTING_DOWN, status=503)
         stream = Stream(self.router.submit(prompts, time.monotonic(), payloads))
@@ -124,20 +115,20 @@ class Dispatcher:
 
     def abort(self, stream: Stream, index: int | None = None) -> None:
         """Ends one of the stream's sequences, or all, unless they have ended already."""
-        # Last first, so that no choice is started by the end of the one that it follows.
+        # Last first, or aborting a prompt's first choice would start the choices that wait for it.
         for seq in reversed(stream.seqs) if index is None else [stream.seqs[index]]:
             if self._streams.pop(seq.number, None):
                 self.router.abort(seq.number, time.monotonic())
                 stream.add(seq.number, None)
         self._act()
 
-    def move(self, seq: RoutedSequence, worker: str, reason: Reason) -> bool:
-        moving = self.router.move(seq.number, worker, reason, time.monotonic())
+    def move(self, seq: RoutedSequence, worker_id: str, reason: Reason) -> bool:
+        moving = self.router.move(seq.number, worker_id, reason, time.monotonic())
         self._act()
         return moving
 
-    def claim(self, ticket: LegId, worker: str) -> bool:
-        granted = self.router.claim(ticket, worker, time.monotonic())
+    def claim(self, ticket: LegId, worker_id: str) -> bool:
+        granted = self.router.claim(ticket, worker_id, time.monotonic())
         self._act()
         return granted
 
@@ -145,43 +136,42 @@ class Dispatcher:
         self.router.set_pullers(workers, time.monotonic())
         self._act()
 
-    def drain(self, worker: str) -> None:
-        self.membership.send(worker, [Leave()])
-        self.router.drain(worker, time.monotonic())
+    def drain(self, worker_id: str) -> None:
+        self.membership.send(worker_id, [m.Leave()])
+        self.router.drain(worker_id, time.monotonic())
         self._act()
 
-    def set_role(self, worker: str, role: Role) -> None:
-        self.membership.send(worker, [SetRole(role)])
-        self.router.set_role(worker, role, time.monotonic())
+    def set_role(self, worker_id: str, role: Role) -> None:
+        self.membership.send(worker_id, [m.SetRole(role)])
+        self.router.set_role(worker_id, role, time.monotonic())
         self._act()
 
     async def clear_caches(self) -> None:
-        await self._direct_all(ClearCache(), "reset_prefix_cache")
+        await self._broadcast(m.ClearCache(), "reset_prefix_cache")
 
     async def clear_embeddings(self) -> None:
-        await self._direct_all(ClearMedia(), "reset_mm_cache")
+        await self._broadcast(m.ClearMedia(), "reset_mm_cache")
 
-    async def run_admin_action(self, name: AdminAction, body: bytes = b"") -> None:
-        """On every worker that runs errands. One that fails does not hold the others back."""
-        if not (workers := self._admin_workers()):
+    async def run_admin_action(self, name: m.AdminAction, body: bytes = b"") -> None:
+        """Runs the action on every worker that takes admin actions, even if some of them fail."""
+        if not (ids := self._admin_workers()):
             raise RequestError(f"no worker that can {name} is ready", status=409)
-        runs = await asyncio.gather(
-            *(self.membership.ask_admin_action(w, name, body) for w in workers)
-        )
-        if failed := [(w, run) for w, run in zip(workers, runs, strict=True) if run.problem]:
-            problems = "; ".join(f"{worker}: {run.problem}" for worker, run in failed)
+        ask = self.membership.ask_admin_action
+        results = await asyncio.gather(*(ask(worker_id, name, body) for worker_id in ids))
+        if failed := [(w, r) for w, r in zip(ids, results, strict=True) if r.problem]:
+            problems = "; ".join(f"{worker_id}: {result.problem}" for worker_id, result in failed)
             raise RequestError(f"{name} failed on {problems}", status=failed[0][1].status)
 
     def _admin_workers(self) -> list[str]:
         return [name for name, worker in self.router.workers.items() if worker.can("errands")]
 
-    async def _direct_all(self, directive: Directive, errand: AdminAction) -> None:
-        """Returns once every worker has, or has had a second to."""
+    async def _broadcast(self, directive: m.Directive, admin_action: m.AdminAction) -> None:
+        """Sends every worker the directive, or its admin action, and waits until that is done."""
         if self._admin_workers():
-            await self.run_admin_action(errand)
-        for worker in self.membership.ready:
-            self.membership.send(worker, [directive])
-        await self.membership.loads()
+            await self.run_admin_action(admin_action)
+        for worker_id in self.membership.ready:
+            self.membership.send(worker_id, [directive])
+        await self.membership.loads()  # workers answer in order; a slow one gets a second
 
     def joined(self, info: WorkerInfo) -> None:
         self.router.join(info, time.monotonic())
@@ -197,27 +187,15 @@ class Dispatcher:
             observer.left(worker_id)
         self._act()
 
-    def reported(self, worker: str, reports: list[Report | Notice]) -> None:
+    def reported(self, worker_id: str, reports: list[m.Report | m.Notice]) -> None:
         now = time.monotonic()
         for report in reports:
-            if isinstance(report, Leaving) and self._closed:
-                continue  # no successor would come, and it ends with this frontend anyway
-            self.router.receive(worker, report, now)
-            if isinstance(report, CacheEvents):
+            if isinstance(report, m.Leaving) and self._closed:
+                continue  # nothing would replace the worker, which ends with this frontend anyway
+            self.router.receive(worker_id, report, now)
+            if not isinstance(report, m.Token):  # tokens reach the observers once they are accepted
                 for observer in self.observers:
-                    observer.cached(worker, report)
-            elif isinstance(report, Status):
-                for observer in self.observers:
-                    observer.status(worker, report)
-            elif isinstance(report, Leaving):
-                for observer in self.observers:
-                    observer.leaving(worker, report.for_good)
-            elif isinstance(report, RoleChanged):
-                for observer in self.observers:
-                    observer.role_changed(worker, report.role)
-            elif isinstance(report, AttachRefused):
-                for observer in self.observers:
-                    observer.attach_refused(worker, report.address, report.reason)
+                    _notify(observer, worker_id, report)
         self._act()
 
     async def _tick(self) -> None:
@@ -227,11 +205,12 @@ class Dispatcher:
             self._act()
 
     def _act(self) -> None:
-        commands: dict[str, list[Command | Directive]] = {}
+        """Carries out the router's pending actions. Each worker gets its commands in one batch."""
+        commands: dict[str, list[m.Command | m.Directive]] = {}
         drained, now = [], time.monotonic()
         for action in self.router.take_actions():
             match action:
-                case Token():
+                case m.Token():
                     stream = self._streams[number := action.leg.sequence]
                     stream.add(number, action)
                     for observer in self.observers:
@@ -251,7 +230,20 @@ class Dispatcher:
                 case Ended():
                     for observer in self.observers:
                         observer.ended(action.seq, now)
-        for worker, batch in commands.items():
-            self.membership.send(worker, batch)
-        for worker in drained:
-            self.membership.remove(worker, "it has been drained")
+        for worker_id, batch in commands.items():
+            self.membership.send(worker_id, batch)
+        for worker_id in drained:
+            self.membership.remove(worker_id, "it has been drained")
+
+
+def _notify(observer: Observer, worker_id: str, report: m.Report | m.Notice) -> None:
+    if isinstance(report, m.CacheEvents):
+        observer.cached(worker_id, report)
+    elif isinstance(report, m.Status):
+        observer.status(worker_id, report)
+    elif isinstance(report, m.Leaving):
+        observer.leaving(worker_id, report.for_good)
+    elif isinstance(report, m.RoleChanged):
+        observer.role_changed(worker_id, report.role)
+    elif isinstance(report, m.AttachRefused):
+        observer.attach_refused(worker_id, report.address, report.reason)

@@ -1,8 +1,10 @@
-"""Brings a sequence's holder the embeddings that it asks for. protocol/messages.py shows how.
+"""Gets a sequence's media encoded, and tells its holder where to pull the embeddings from.
 
-An item has at most one encode leg, which goes on through a change of holder.
-If the leg or the pull from it fails, the item is encoded again, to the same bits.
-A holder that reads files does without an encoder if there is none.
+- An item of media has at most one encode leg, which carries on if the holder changes.
+- If that leg or the pull from it fails, the item is encoded again, to the same bits.
+- If there is no encoder, a holder that can read media files (vLLM) encodes them itself.
+
+protocol/messages.py lists the messages in order.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -15,8 +17,8 @@ from baton.protocol.sequence import LegId, Sequence, TokenCounts
 from baton.router.legs import Legs
 from baton.router.worker_state import Leg, Reason, WorkerState
 
-# Pulls that may fail in a row, with their encoders still there, before the request does.
-_MAX_MISSES = 8
+# A request fails after this many failed pulls in a row from encoders that are still alive.
+_MAX_FAILED_PULLS = 8
 
 
 def refusal(report: m.Refused) -> RequestError:
@@ -26,7 +28,10 @@ def refusal(report: m.Refused) -> RequestError:
 def choose_encoder(
     key: bytes, holder: WorkerState, workers: Collection[WorkerState], *, wait_for_pool: bool
 ) -> tuple[WorkerState, Reason] | None:
-    """With `wait_for_pool`, an encode worker is on its way, and others do not stand in for it."""
+    """Chooses the worker that encodes an item: best, one that has it cached or in progress.
+
+    With no encode worker, other workers stand in, unless `wait_for_pool` says that one is starting.
+    """
     able = [worker for worker in workers if worker.can("encode") and not worker.draining]
     pool = [worker for worker in able if worker.role == "encode"]
     if not pool and not wait_for_pool:
@@ -45,7 +50,7 @@ def choose_encoder(
 def encoding_seconds(
     sequence: Sequence, computed: int, holder: WorkerState, workers: Collection[WorkerState]
 ) -> tuple[float, float]:
-    """How long its items past `computed` would wait for an encoder, and then take there."""
+    """Predicts the queueing time and the encoding time of the items after token `computed`."""
     items = {s.key: s.total for s in sequence.media if s.end > computed + PAGE_TOKENS}
     wait = work = 0.0
     for key, rows in items.items():
@@ -58,23 +63,25 @@ def encoding_seconds(
 
 
 class EncodeLegs:
+    """The encode legs of one sequence."""
+
     def __init__(
         self,
         sequence: Sequence,
         payloads: Mapping[bytes, bytes],
-        courier: Legs,
+        all_legs: Legs,
         began: Callable[[Leg], None],
     ) -> None:
-        """`began` is told of each leg that an encoder takes up."""
+        """`began` is called with each leg that an encoder accepts."""
         self._rows = {span.key: span.total for span in sequence.media}
         self._began = began
         self._payloads = payloads
-        self._all_legs = courier
+        self._all_legs = all_legs
         self._request = sequence.request
-        self._asker: Leg | None = None
-        self._legs: dict[bytes, Leg | None] = {}  # by key; None until an encoder is found
-        self._offered: set[Leg] = set()
-        self._misses = 0
+        self._holder: Leg | None = None  # the leg that last asked for embeddings
+        self._legs: dict[bytes, Leg | None] = {}  # by item key; None until an encoder is found
+        self._offered: set[Leg] = set()  # legs whose lease is open
+        self._failed_pulls = 0  # in a row
 
     def legs(self) -> list[Leg]:
         return [leg for leg in self._legs.values() if leg]
@@ -89,11 +96,11 @@ class EncodeLegs:
     def place(
         self, workers: Collection[WorkerState], now: float, *, isolated: bool, wait_for_pool: bool
     ) -> None:
-        """Opens a leg for each item that lacks one, as far as there are encoders."""
-        if not self._asker or self._asker.closed is not None:
+        """Opens a leg for each item that lacks one, if an encoder is available."""
+        if not self._holder or self._holder.closed is not None:
             return
         for key in [key for key, leg in self._legs.items() if leg is None]:
-            holder, rows = self._asker.worker, self._rows[key]
+            holder, rows = self._holder.worker, self._rows[key]
             if chosen := choose_encoder(key, holder, workers, wait_for_pool=wait_for_pool):
                 worker, reason = chosen
                 self._legs[key] = leg = self._all_legs.open(worker, "encode", reason, rows, now)
@@ -104,11 +111,11 @@ class EncodeLegs:
                 )
             elif holder.can("files"):
                 del self._legs[key]
-                self._all_legs.send(self._asker, m.Supply(self._asker.id, key, None))
+                self._all_legs.send(self._holder, m.Supply(self._holder.id, key, None))
 
     def ask(self, holder: Leg, keys: list[bytes], now: float) -> None:
-        """`keys` are all that the holder lacks."""
-        self._asker = holder
+        """Handles `NeedEmbeddings`. `keys` names every item that the holder lacks."""
+        self._holder = holder
         for key in [key for key in self._legs if key not in keys]:
             self._end(key, now)
         for key in keys:
@@ -119,13 +126,13 @@ class EncodeLegs:
         if (key := self._key(report.lease)) is None:
             return None
         self._end(key, now, again=not report.whole)
-        self._misses = 0 if report.whole else self._misses + 1
-        if self._misses < _MAX_MISSES:
+        self._failed_pulls = 0 if report.whole else self._failed_pulls + 1
+        if self._failed_pulls < _MAX_FAILED_PULLS:
             return None
         return RequestError("an item's embeddings could not be pulled from its encoder", status=503)
 
     def receive(self, report: m.Report, now: float) -> RequestError | None:
-        """Takes what an encoder says."""
+        """Handles an encoder's report. Returns an error if the request must fail."""
         if (key := self._key(report.leg)) is None or (leg := self._legs[key]) is None:
             return None
         match report:
@@ -145,7 +152,7 @@ class EncodeLegs:
                     TokenCounts(cached=rows) if report.cached else TokenCounts(computed_prompt=rows)
                 )
                 leg.worker.encoding.pop(leg, None)
-                self.let_go(now)
+                self.release_finished(now)
             case m.Dropped():
                 leg.worker.embeddings.discard(short_key(key))
                 self._end(key, now, again=True)
@@ -155,17 +162,19 @@ class EncodeLegs:
                 pass
         return None
 
-    def let_go(self, now: float) -> None:
-        """With no holder to pull them, whole items are left to the cache.
+    def release_finished(self, now: float) -> None:
+        """If the holder has gone, ends the leases on finished items, which stay cached.
 
-        The next holder may be waiting for pages of a sequence that waits for their room.
+        Keeping them could deadlock: the next holder may be waiting for the pages of another
+        sequence, which in turn waits for room in the encoder cache.
         """
-        if self._asker and self._asker.closed is not None:
+        if self._holder and self._holder.closed is not None:
             for key, leg in list(self._legs.items()):
                 if leg and leg.first_token is not None:
                     self._end(key, now)
 
     def lose(self, worker: WorkerState, now: float) -> None:
+        """Ends the legs on a lost worker. Their items will be encoded elsewhere."""
         for key in [key for key, leg in self._legs.items() if leg and leg.worker is worker]:
             self._end(key, now, again=True)
 
@@ -174,7 +183,7 @@ class EncodeLegs:
             self._end(key, now)
 
     def close(self, now: float) -> None:
-        """Lets go of the payloads at once, where its cycle with the relay would keep them."""
+        """Ends every leg, and frees the payloads now rather than at the next garbage collection."""
         self.clear(now)
         self._payloads, self._began = {}, lambda _: None
 
@@ -182,10 +191,11 @@ class EncodeLegs:
         return next((key for key, leg in self._legs.items() if leg and leg.id == name), None)
 
     def _supply(self, key: bytes) -> None:
-        if (leg := self._legs[key]) and (asker := self._asker) and asker.closed is None:
-            self._all_legs.send(asker, m.Supply(asker.id, key, leg.source()))
+        if (leg := self._legs[key]) and (holder := self._holder) and holder.closed is None:
+            self._all_legs.send(holder, m.Supply(holder.id, key, leg.source()))
 
     def _end(self, key: bytes, now: float, *, again: bool = False) -> None:
+        """Cancels an item's leg. With `again`, the item then waits for another encoder."""
         if leg := self._legs[key]:
             self._offered.discard(leg)
             self._all_legs.cancel(leg, now)

@@ -1,15 +1,36 @@
-"""One sequence's way from worker to worker. protocol/messages.py shows a hand-off's messages.
+"""The hand-off: the state machine that takes one sequence from worker to worker.
 
-- There is at most one holder, and only its next position is accepted.
-- Every leg has a new epoch, so whatever an earlier leg still says is ignored.
-- Every leg that is opened is closed once, and its worker is told unless it already knows.
-- If the taker fails, the holder keeps going. If the holder fails, the taker starts with no source,
-  unless it is a prefill for the queue (router/tickets.py), which is placed again.
-- A sequence with a history moves only between workers that can recall it. Otherwise it stays where
-  it began, and fails with that worker.
+The holder is the leg that generates tokens. The taker is a leg that has reserved pages on another
+worker, pulls the holder's KV, and then becomes the holder. A lender only keeps pages under a lease
+for the holder to pull: it is the previous holder, or a worker that has the prefix cached.
+
+    phase            event                                 next phase
+    UNPLACED         place(), with a taker                 RESERVING
+    UNPLACED         place(), without one                  (start)
+    RESERVING        taker: Reserved or Refused            (start)
+    RESERVING        taker: Reserved, --prefill-queue      TICKETED
+    TICKETED         redeem()                              (start)
+    AWAITING_PREFIX  lender: Offered, or skip_prefix()     (start)
+    HELD             move()                                MOVING
+    MOVING           holder: Released, Dropped or lost     HELD, by the taker
+    MOVING           taker: Refused, Dropped or lost       HELD, by the same holder
+    before a start   taker: Dropped or lost                UNPLACED
+    any              holder: Dropped or lost               HELD by the taker, or else UNPLACED
+    any              the last token, end() or fail()       ENDED
+
+(start) is AWAITING_PREFIX if a lender has yet to be asked. Otherwise the holder is told to run, and
+the phase is MOVING if there is a taker and HELD if not. protocol/messages.py lists the messages.
+
+- There is at most one holder, and only its token for the next position is accepted.
+- Every leg has a new epoch, so late messages from an earlier leg are ignored.
+- Every leg is closed exactly once, and its worker gets a `Cancel` unless it already knows.
+- If the taker fails, the holder keeps going. If the holder fails, the taker recomputes what it
+  lacks, except that a prefill from the queue (router/tickets.py) is placed again.
+- A sequence with a `history`, such as a grammar's state, can only leave a worker that can "recall"
+  it. Otherwise it stays where it began, and fails if that worker does.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,26 +45,28 @@ from baton.router.legs import Legs, Send
 from baton.router.policy.choice import Route
 from baton.router.worker_state import Leg, Reason, Stage, WorkerState
 
-# After so many deaths of workers that were computing it, it runs alone; after one more it fails.
+# A sequence may be what crashes its workers. After this many deaths of workers that were computing
+# it, the sequence runs in steps of its own. After one more, it fails.
 _ISOLATE_AFTER = 2
 
 
 class Phase(Enum):
-    UNPLACED = auto()
-    RESERVING = auto()  # the holder will start when the taker has room
-    TICKETED = auto()  # the taker has room, and whoever claims its ticket will be the holder
-    BORROWING = auto()  # the holder will start when a peer has lent it a cached prefix
-    HELD = auto()  # a holder runs, and there is no taker
-    MOVING = auto()  # a holder runs, and a taker is catching up
+    UNPLACED = auto()  # there is no holder
+    RESERVING = auto()  # the holder will start when the taker has reserved its pages
+    TICKETED = auto()  # the taker has reserved, and whoever claims the ticket will be the holder
+    AWAITING_PREFIX = auto()  # the holder will start when the lender offers its cached prefix
+    HELD = auto()  # the holder runs, and there is no taker
+    MOVING = auto()  # the holder runs, and the taker is catching up
     ENDED = auto()
 
 
-_STARTED = {Phase.BORROWING, Phase.MOVING}
+# The legal changes of phase. Any other raises.
+_STARTED = {Phase.AWAITING_PREFIX, Phase.MOVING}  # where a start leads, if there is a taker
 MOVES = {
-    Phase.UNPLACED: {Phase.RESERVING, Phase.BORROWING, Phase.HELD, Phase.ENDED},
+    Phase.UNPLACED: {Phase.RESERVING, Phase.AWAITING_PREFIX, Phase.HELD, Phase.ENDED},
     Phase.RESERVING: {Phase.TICKETED, *_STARTED, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.TICKETED: {*_STARTED, Phase.UNPLACED, Phase.ENDED},
-    Phase.BORROWING: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
+    Phase.AWAITING_PREFIX: {Phase.MOVING, Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.HELD: {Phase.MOVING, Phase.UNPLACED, Phase.ENDED},
     Phase.MOVING: {Phase.HELD, Phase.UNPLACED, Phase.ENDED},
     Phase.ENDED: set(),
@@ -67,21 +90,24 @@ class Ended(NamedTuple):
 
 
 class Drained(NamedTuple):
-    """Nothing needs this worker any more."""
+    """A draining worker has no legs, leases or attached frontends left, and may stop."""
 
     worker: str
 
 
 class Publish(NamedTuple):
-    """Put this on the prefill queue."""
+    """Put this ticket on the prefill queue."""
 
     ticket: LegId
 
 
+# What the router asks the dispatcher to do. A Token goes to its request.
 Action = Send | m.Token | Fail | Began | Ended | Drained | Publish
 
 
 class RoutedSequence:
+    """A sequence, its legs and its phase. Its methods append what is to be done to `actions`."""
+
     def __init__(
         self,
         frontend: str,
@@ -94,9 +120,10 @@ class RoutedSequence:
         self.number = number
         self.phase = Phase.UNPLACED
         self.arrived = now
-        self.progressed = now  # the last token or change of phase
+        self.progressed = now  # when it last had a token, a report of progress or a new phase
         self.output = list(sequence.output)
-        self.legs: list[Leg] = []  # those that were told to run, in order
+        self.holder: Leg | None = None
+        self.legs: list[Leg] = []  # the legs that were told to run, in order
         self.request = sequence.request
         self.forwards = sequence.forward is not None
         self.prompt_length = len(sequence.prompt)
@@ -105,76 +132,64 @@ class RoutedSequence:
         self._sequence = sequence
         self._actions = actions
         self._all_legs = Legs(frontend, number, actions)
-        self.encodes = EncodeLegs(sequence, payloads, self._all_legs, self._encoding)
-        self._losses = 0  # since the last token
-        self._holder: Leg | None = None
+        self.encodes = EncodeLegs(sequence, payloads, self._all_legs, self._encode_began)
+        self._losses = 0  # workers that have died while computing it, since its last token
         self._taker: Leg | None = None
-        # A lease that the holder may still need: the last holder's, or one on a peer's cache.
         self._lender: Leg | None = None
-        self._loan: tuple[WorkerState, int] | None = (
-            None  # the peer to ask, and for how many tokens
-        )
-        self._by_ticket = False  # as it was last placed
+        # A worker to ask for its cached prefix before the holder starts, and the prefix's length.
+        self._prefix_source: tuple[WorkerState, int] | None = None
+        self._by_ticket = False  # its last placement went through the prefill queue
 
     def sequence(self) -> Sequence:
         return replace(self._sequence, output=tuple(self.output))
 
     @property
     def has_settled(self) -> bool:
-        """Whether its prompt's KV has reached the worker that decodes, or ever will."""
+        """Whether the sequence has ended, or its prompt's KV is on the worker that decodes."""
         return self.phase is Phase.ENDED or any(
             leg.tokens and leg.stage != "prefill" for leg in self.legs
         )
 
     @property
-    def holder(self) -> Leg | None:
-        return self._holder
+    def is_queued(self) -> bool:
+        """Whether the holder has done no work yet, so that placing it again would lose nothing."""
+        leg = self.holder
+        return bool(leg and leg.stage != "decode" and leg.computing is None and not leg.tokens)
 
     @property
-    def is_queued(self) -> bool:
-        """Whether it has been placed, and would lose nothing by being placed again."""
-        holder = self._holder
-        return (
-            holder is not None
-            and holder.stage != "decode"
-            and holder.computing is None
-            and not holder.tokens
-        )
+    def is_isolated(self) -> bool:
+        return self._losses >= _ISOLATE_AFTER
 
     def can_leave(self, worker: WorkerState) -> bool:
         return not (self.output and self._sequence.history) or worker.can("recall")
 
     def uses(self, worker: WorkerState) -> bool:
-        return any(leg and leg.worker is worker for leg in (self._holder, self._taker))
+        return any(leg and leg.worker is worker for leg in (self.holder, self._taker))
 
     def runs_isolated_on(self, worker: WorkerState) -> bool:
-        return self._losses >= _ISOLATE_AFTER and self._computes_on(worker)
+        return self.is_isolated and self._computes_on(worker)
 
-    def find_encoders(
-        self, workers: Collection[WorkerState], now: float, *, wait_for_pool: bool
-    ) -> None:
-        isolated = self._losses >= _ISOLATE_AFTER
-        self.encodes.place(workers, now, isolated=isolated, wait_for_pool=wait_for_pool)
+    # Events from the router.
 
     def unplace(self, now: float) -> None:
         """Takes back a sequence that `is_queued`, as if it had never been placed."""
-        if self.legs and self.legs[-1] is self._holder:
+        if self.legs and self.legs[-1] is self.holder:
             self.legs.pop()
-        self._all_legs.cancel(self._taker, now)
-        self._taker = None
+        self._cancel_taker(now)
         self._replace_holder(now)
 
     def avoid(self, worker: WorkerState, now: float) -> None:
         """Calls off a move to `worker`, if the holder can go on decoding."""
-        holder, taker = self._holder, self._taker
+        holder, taker = self.holder, self._taker
         if holder and taker and taker.worker is worker and holder.stage != "prefill":
             self._lose_taker(now)
 
     def place(self, route: Route, now: float) -> Leg:
+        """Opens the route's legs, and returns the holder."""
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
         only_prefills = route.taker or (last and route.holder.role == "prefill")
         stage: Stage = "prefill" if only_prefills else "both"
-        holder, self._by_ticket = self._hold(route, stage, now), route.by_ticket
+        holder, self._by_ticket = self._open_holder(route, stage, now), route.by_ticket
         if route.taker:
             self._reserve(route.taker, route.reason, now)
             self._enter(Phase.RESERVING, now)
@@ -184,20 +199,20 @@ class RoutedSequence:
 
     def redeem(self, route: Route, now: float) -> Leg:
         """Starts a ticketed prefill on the route's holder. The taker stays."""
-        assert self._holder
-        self._all_legs.close(self._holder, now)  # its worker has never heard of it
-        self._start(holder := self._hold(route, "prefill", now), now)
+        assert self.holder
+        self._all_legs.close(self.holder, now)  # the stand-in's worker was never sent this leg
+        self._start(holder := self._open_holder(route, "prefill", now), now)
         return holder
 
-    def stop_borrowing(self, now: float) -> None:
-        """Starts without the lender, which is gone or has not answered."""
-        self._return_loan(now)
-        if self._holder and self.phase is Phase.BORROWING:
-            self._start(self._holder, now)
+    def skip_prefix(self, now: float) -> None:
+        """Starts the holder without the cached prefix, whose lender is gone or has not answered."""
+        self._release_lender(now)
+        if self.holder and self.phase is Phase.AWAITING_PREFIX:
+            self._start(self.holder, now)
 
     def move(self, worker: WorkerState, reason: Reason, now: float) -> bool:
         """Starts a hand-off to `worker`, if the sequence is free to move there."""
-        holder = self._holder
+        holder = self.holder
         if self.phase is not Phase.HELD or not holder or holder.worker is worker:
             return False
         if not worker.fits(self.kv_tokens) or not self.can_leave(holder.worker):
@@ -206,18 +221,8 @@ class RoutedSequence:
         self._enter(Phase.MOVING, now)
         return True
 
-    def receive(self, report: m.Report, now: float) -> None:
-        if self._holder and report.leg == self._holder.id:
-            self._from_holder(self._holder, report, now)
-        elif self._holder and self._taker and report.leg == self._taker.id:
-            self._from_taker(self._holder, self._taker, report, now)
-        elif self._holder and self._lender and report == m.Offered(self._lender.id):
-            self._borrow(self._holder, now)
-        elif error := self.encodes.receive(report, now):
-            self.fail(error, now)
-
     def lose(self, worker: WorkerState, now: float, *, blamed: bool) -> None:
-        """Goes on without its legs on `worker`. With `blamed`, it may be what ended that worker."""
+        """Carries on without the legs on `worker`. With `blamed`, it may have caused the crash."""
         self._losses += blamed and self._computes_on(worker)
         if self._losses > _ISOLATE_AFTER:
             message = f"{self._losses} workers in a row ended while computing this request"
@@ -226,17 +231,16 @@ class RoutedSequence:
         if any(leg.worker is worker for leg in self.encodes.legs()):
             self.encodes.lose(worker, now)
             self.progressed = now
-        if self._loan and self._loan[0] is worker:
-            self._loan = None
+        if self._prefix_source and self._prefix_source[0] is worker:
+            self._prefix_source = None
         if self._taker and self._taker.worker is worker:
             self._lose_taker(now)
-        if self._holder and self._holder.worker is worker:
-            if self._by_ticket and self._holder.stage == "prefill" and not self._holder.tokens:
-                self._all_legs.cancel(self._taker, now)
-                self._taker = None
+        if self.holder and self.holder.worker is worker:
+            if self._by_ticket and self.holder.stage == "prefill" and not self.holder.tokens:
+                self._cancel_taker(now)
             self._replace_holder(now)
         if self._lender and self._lender.worker is worker:
-            self.stop_borrowing(now)
+            self.skip_prefix(now)
 
     def fail(self, error: RequestError, now: float) -> None:
         self.error = error
@@ -244,33 +248,40 @@ class RoutedSequence:
         self.end(now)
 
     def end(self, now: float) -> None:
-        for leg in (self._taker, self._holder, self._lender):
+        for leg in (self._taker, self.holder, self._lender):
             self._all_legs.cancel(leg, now)
-        self._holder = self._taker = self._lender = None
+        self.holder = self._taker = self._lender = None
         self.encodes.close(now)
         self._enter(Phase.ENDED, now)
         self._actions.append(Ended(self))
 
-    def _encoding(self, leg: Leg) -> None:
-        self.legs.insert(-1, leg)  # before the holder's, which waits for it
-        self._actions.append(Began(self, leg))
+    # Events from workers.
 
-    def _computes_on(self, worker: WorkerState) -> bool:
-        legs = self._holder, *self.encodes.legs()
-        return any(leg and leg.worker is worker and leg.computing is not None for leg in legs)
+    def receive(self, report: m.Report, now: float) -> None:
+        if self.holder and report.leg == self.holder.id:
+            self._from_holder(self.holder, report, now)
+        elif self.holder and self._taker and report.leg == self._taker.id:
+            self._from_taker(self.holder, self._taker, report, now)
+        elif self.holder and self._lender and report == m.Offered(self._lender.id):
+            if self.phase is Phase.AWAITING_PREFIX:
+                self.holder.fetches_prefix = True
+                self._start(self.holder, now)
+        elif error := self.encodes.receive(report, now):
+            self.fail(error, now)
 
     def _from_holder(self, holder: Leg, report: m.Report, now: float) -> None:
         length = self.prompt_length + len(self.output)
         match report:
             case m.Token() if report.position == length:
-                self._accept(holder, report, now)
-            case m.Token() if report.position > length:
+                self._accept_token(holder, report, now)
+            case m.Token() if report.position > length:  # a token was lost on the way
                 self._replace_holder(now)
             case m.Computing():
                 holder.computing = now if holder.computing is None else holder.computing
                 self.progressed = now
-                if not (self._lender and self._lender.handover):  # which is pulled only now
-                    self._return_loan(now)
+                # The holder has pulled from the lender by now, unless it is a vLLM server.
+                if not (self._lender and self._lender.handover):
+                    self._release_lender(now)
                 if not holder.tokens:
                     holder.worker.expect(holder, report.position)
             case m.Offered() if self._taker:
@@ -307,8 +318,8 @@ class RoutedSequence:
             case m.CaughtUp() if holder.stage != "prefill":
                 self._all_legs.send(holder, m.Release(holder.id))
             case m.Refused() if self.phase is Phase.RESERVING:
-                self._all_legs.cancel(taker, now)
-                self._taker, holder.stage = None, "both"
+                self._cancel_taker(now)
+                holder.stage = "both"
                 holder.worker.open(holder)
                 self._start(holder, now)
             case m.Refused() | m.Dropped():
@@ -316,7 +327,7 @@ class RoutedSequence:
             case _:
                 pass
 
-    def _accept(self, holder: Leg, token: m.Token, now: float) -> None:
+    def _accept_token(self, holder: Leg, token: m.Token, now: float) -> None:
         self.output.append(token.id)
         self._actions.append(token)
         self.progressed, self._losses = now, 0
@@ -327,72 +338,76 @@ class RoutedSequence:
             holder.first_token = now
             holder.worker.prefilled(holder)
             self.encodes.clear(now)
-            self._return_loan(now)
+            self._release_lender(now)
         if token.finish:
             self._all_legs.close(holder, now)
-            self._holder = None
+            self.holder = None
             self.end(now)
 
+    # Moves, and their parts.
+
     def _replace_holder(self, now: float, *, lends: bool = False) -> None:
-        if self._holder and not self.can_leave(self._holder.worker):
-            lost, what = self._holder.worker.info.id, self._sequence.history
+        """Makes the taker, if any, the holder. With `lends`, the old holder's pages stay."""
+        if self.holder and not self.can_leave(self.holder.worker):
+            lost, what = self.holder.worker.info.id, self._sequence.history
             message = f"{lost} was lost, and no other can continue {what}; send the request again"
             self.fail(RequestError(message, status=503, code="cannot_continue"), now)
             return
-        former, self._holder, self._taker = self._holder, self._taker, None
-        self._return_loan(now)
-        if former and self._holder and lends:
+        former, self.holder, self._taker = self.holder, self._taker, None
+        self._release_lender(now)
+        if former and self.holder and lends:
             self._all_legs.close(former, now)
             self._lender = former
             former.worker.leases.add(former)
         else:
             self._all_legs.cancel(former, now)
-        self.encodes.let_go(now)
-        if self._holder:
+        self.encodes.release_finished(now)
+        if self.holder:
             if not lends:
-                self._holder.reason = Reason(
-                    "resumed", "it took over without the holder's last pages"
-                )
-            self._run(self._holder, now)
-        self._enter(Phase.HELD if self._holder else Phase.UNPLACED, now)
+                text = "it took over without the holder's last pages"
+                self.holder.reason = Reason("resumed", text)
+            self._run(self.holder, now)
+        self._enter(Phase.HELD if self.holder else Phase.UNPLACED, now)
 
-    def _lose_taker(self, now: float) -> None:
+    def _cancel_taker(self, now: float) -> None:
         self._all_legs.cancel(self._taker, now)
         self._taker = None
-        if self.phase in (Phase.RESERVING, Phase.TICKETED, Phase.BORROWING):
+
+    def _lose_taker(self, now: float) -> None:
+        self._cancel_taker(now)
+        if self.phase in (Phase.RESERVING, Phase.TICKETED, Phase.AWAITING_PREFIX):
             self._replace_holder(now)
         else:
             self._enter(Phase.HELD, now)
 
     def _open(self, worker: WorkerState, stage: Stage, reason: Reason, now: float) -> Leg:
-        return self._all_legs.open(
-            worker, stage, reason, self.prompt_length + len(self.output), now
-        )
+        length = self.prompt_length + len(self.output)
+        return self._all_legs.open(worker, stage, reason, length, now)
 
-    def _hold(self, route: Route, stage: Stage, now: float) -> Leg:
-        self._holder = self._open(route.holder, stage, route.reason, now)
-        route.holder.expect(self._holder, route.computed)
-        self._loan = (route.lender, route.computed) if route.lender else None
-        return self._holder
+    def _open_holder(self, route: Route, stage: Stage, now: float) -> Leg:
+        self.holder = self._open(route.holder, stage, route.reason, now)
+        route.holder.expect(self.holder, route.computed)
+        self._prefix_source = (route.lender, route.computed) if route.lender else None
+        return self.holder
 
     def _start(self, holder: Leg, now: float, fork_of: LegId | None = None) -> None:
-        if self._loan:
-            (worker, count), self._loan, sequence = self._loan, None, self.sequence()
+        """Tells the holder to run, or first asks a lender for its cached prefix."""
+        if self._prefix_source:
+            (worker, count), self._prefix_source, sequence = (
+                self._prefix_source,
+                None,
+                self.sequence(),
+            )
             self._lender = self._open(worker, "prefill", holder.reason, now)
             tokens = (sequence.prompt + sequence.output)[:count]
             lend = m.Lend(self._lender.id, tokens, sequence.scope, self.request, sequence.media)
             self._all_legs.send(self._lender, lend)
-            self._enter(Phase.BORROWING, now)
+            self._enter(Phase.AWAITING_PREFIX, now)
         else:
             self._run(holder, now, fork_of)
             self._enter(Phase.MOVING if self._taker else Phase.HELD, now)
 
-    def _borrow(self, holder: Leg, now: float) -> None:
-        if self.phase is Phase.BORROWING:
-            holder.borrows = True
-            self._start(holder, now)
-
-    def _return_loan(self, now: float) -> None:
+    def _release_lender(self, now: float) -> None:
         self._all_legs.cancel(self._lender, now)
         self._lender = None
 
@@ -406,18 +421,18 @@ class RoutedSequence:
         self.legs.append(leg)
         self._actions.append(Began(self, leg))
         source = self._lender.source() if self._lender else None
-        self._all_legs.send(
-            leg,
-            m.Run(
-                leg.id,
-                self.sequence(),
-                source,
-                self._taker is not None,
-                fork_of,
-                self._losses >= _ISOLATE_AFTER,
-                {} if leg.stage == "decode" else self.encodes.files_for(leg.worker),
-            ),
-        )
+        files = {} if leg.stage == "decode" else self.encodes.files_for(leg.worker)
+        hand_off, isolated = self._taker is not None, self.is_isolated
+        run = m.Run(leg.id, self.sequence(), source, hand_off, fork_of, isolated, files)
+        self._all_legs.send(leg, run)
+
+    def _encode_began(self, leg: Leg) -> None:
+        self.legs.insert(-1, leg)  # before the holder's leg, which waits for the embeddings
+        self._actions.append(Began(self, leg))
+
+    def _computes_on(self, worker: WorkerState) -> bool:
+        legs = self.holder, *self.encodes.legs()
+        return any(leg and leg.worker is worker and leg.computing is not None for leg in legs)
 
     def _enter(self, phase: Phase, now: float) -> None:
         if phase not in MOVES[self.phase]:

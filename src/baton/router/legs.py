@@ -1,5 +1,6 @@
-"""Opens and closes one sequence's legs. Each has a new epoch, and is closed once."""
+"""Opens and closes one sequence's legs, sends their commands, and keeps the workers' counts."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.protocol.messages import Cancel, Command, Directive
@@ -8,6 +9,8 @@ from baton.router.worker_state import Leg, Reason, Stage, WorkerState
 
 
 class Send(NamedTuple):
+    """Send this command to this worker."""
+
     worker: str
     command: Command | Directive
 
@@ -16,27 +19,27 @@ class Outbox(Protocol):
     def append(self, action: Send, /) -> None: ...
 
 
+@dataclass
 class Legs:
-    def __init__(self, frontend: str, sequence: int, actions: Outbox) -> None:
-        self._frontend = frontend
-        self._sequence = sequence
-        self._actions = actions
-        self._epoch = 0
+    frontend: str
+    sequence: int
+    actions: Outbox
+    epoch: int = 0  # of the last leg that was opened
 
     def open(
         self, worker: WorkerState, stage: Stage, reason: Reason, length: int, now: float
     ) -> Leg:
-        self._epoch += 1
-        name = LegId(self._frontend, self._sequence, self._epoch)
+        self.epoch += 1
+        name = LegId(self.frontend, self.sequence, self.epoch)
         worker.open(leg := Leg(name, worker, stage, reason, now, length))
         return leg
 
     def send(self, leg: Leg, command: Command) -> None:
         leg.worker.commands += 1
-        self._actions.append(Send(leg.worker.info.id, command))
+        self.actions.append(Send(leg.worker.info.id, command))
 
     def close(self, leg: Leg, now: float) -> None:
-        """For a leg whose worker knows that it has ended."""
+        """Ends a leg without telling its worker, which knows already."""
         if leg.closed is None:
             leg.closed = now
             leg.worker.close(leg)

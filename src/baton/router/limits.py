@@ -1,9 +1,10 @@
-"""Turns a request away if it could never be served, or if too much is waiting ahead of it.
+"""Admission limits: refuses a request that no worker could fit, or that would wait too long.
 
-Workers are shared fairly, so a request is judged only by what would really be ahead of it:
-- Another request counts for no more than this one's own size.
-- A user who has less than an equal share of a full queue is still let in.
-A queue can therefore pass its limit, but only by a factor that is logarithmic in those two.
+Workers are shared fairly, so a request is judged only by the work that would really precede it:
+- Another request counts for no more than this request's size.
+- A user who has less than an equal share of a full queue is still admitted.
+A queue can therefore exceed its limit, by a factor that is logarithmic in the size of the largest
+request and in the number of users.
 """
 
 import math
@@ -21,7 +22,7 @@ from baton.router.worker_state import WorkerState
 
 @dataclass(eq=False)
 class Queued:
-    """What one request has that is waiting for a first token."""
+    """The part of one request that is still waiting for a first token."""
 
     user: str
     sequences: int
@@ -29,18 +30,17 @@ class Queued:
 
 
 class AdmissionLimits:
-    def __init__(self, policy: RoutingOptions, workers: Mapping[str, WorkerState]) -> None:
-        # The sequences with no token yet: each one's request, and the prompt tokens that it holds.
+    def __init__(self, options: RoutingOptions, workers: Mapping[str, WorkerState]) -> None:
+        # The sequences with no token yet, each with its request and its prompt tokens.
         self.queued: dict[RoutedSequence, tuple[Queued, int]] = {}
         self.queued_tokens = 0
-        # Workers that have left and should be replaced, and until when that is expected.
+        # Workers that have left and should be replaced, each with the deadline for that.
         self.expected: dict[WorkerState, float] = {}
         self._requests: set[Queued] = set()
-        self._policy = policy
+        self._options = options
         self._workers = workers
-        self._media: dict[
-            RoutedSequence, tuple[str, int]
-        ] = {}  # a user and bytes, by a request's last
+        # Each request's user and bytes of media, under the request's last sequence.
+        self._media: dict[RoutedSequence, tuple[str, int]] = {}
 
     def enqueue(self, request: Queued, prompts: list[list[RoutedSequence]]) -> None:
         self._requests.add(request)
@@ -64,18 +64,18 @@ class AdmissionLimits:
         self._media.pop(seq, None)
 
     def check_queue(self, request: Queued) -> None:
-        policy, others = self._policy, self._requests
-        if len(self.queued) >= policy.max_queued:
+        options, others = self._options, self._requests
+        if len(self.queued) >= options.max_queued:
             sizes = ((each.user, min(each.sequences, request.sequences)) for each in others)
-            if _is_full(sizes, request.user, policy.max_queued):
+            if _is_full(sizes, request.user, options.max_queued):
                 raise _try_again(f"{len(self.queued)} sequences are already waiting")
-        if self.queued_tokens >= policy.max_queued_tokens:
+        if self.queued_tokens >= options.max_queued_tokens:
             sizes = ((each.user, min(each.tokens, request.tokens)) for each in others)
-            if _is_full(sizes, request.user, policy.max_queued_tokens):
+            if _is_full(sizes, request.user, options.max_queued_tokens):
                 raise _try_again(f"{self.queued_tokens} prompt tokens are already waiting")
 
     def check_fit(self, kv_tokens: int) -> None:
-        """Workers that joined may have less room than this frontend's context length."""
+        """Checks the workers' real capacity: one that joined may hold less than a full context."""
         room = max((worker.capacity for worker in self._workers.values()), default=0)
         if 0 < room < kv_tokens and not any(worker.fits(kv_tokens) for worker in self.expected):
             raise RequestError(
@@ -85,8 +85,8 @@ class AdmissionLimits:
             )
 
     def check_wait(self, request: Queued, wait: float) -> None:
-        """`wait` is predicted as if every prompt were one user's."""
-        limit = self._policy.max_queue_seconds
+        """`wait` is predicted as if there were one user, so it is scaled to this user's share."""
+        limit = self._options.max_queue_seconds
         if limit is None or wait <= limit:
             return
         users = {request.user, *(each.user for each in self._requests)}
@@ -97,18 +97,17 @@ class AdmissionLimits:
             raise RequestError(message, status=429, retry_after=math.ceil(wait - limit))
 
     def check_media(self, sequence: Sequence) -> None:
-        rows, workers = max(span.total for span in sequence.media), self._workers.values()
-        blocks = max(
-            (m.info.limits.embedding_blocks for m in [*workers, *self.expected]), default=0
-        )
+        rows = max(span.total for span in sequence.media)
+        workers = [*self._workers.values(), *self.expected]
+        blocks = max((worker.info.limits.embedding_blocks for worker in workers), default=0)
         if 0 < blocks < pages_for(rows):
             raise RequestError(too_many_rows(rows, blocks))
-        if _is_full(self._media.values(), sequence.user, self._policy.max_media_bytes):
+        if _is_full(self._media.values(), sequence.user, self._options.max_media_bytes):
             raise _try_again("too much media is being served")
 
 
 def _is_full(sizes: Iterable[tuple[str, int]], user: str, limit: int) -> bool:
-    """Whether the sizes, each with its user, reach the limit, and `user` has a full share of it."""
+    """Whether the (user, size) pairs reach the limit, and `user` has at least an equal share."""
     totals = {user: 0}
     for owner, size in sizes:
         totals[owner] = totals.get(owner, 0) + size

@@ -1,72 +1,64 @@
-"""Owns every sequence of one frontend. Events and the time go in, and actions come out."""
+"""Routes every sequence of one frontend, and keeps the router's view of every worker.
+
+A request enters at `Router.submit`. It is checked (limits.py), given a route (policy/choice.py),
+and then driven from worker to worker by its `RoutedSequence` (handoff.py).
+
+The router does no I/O and reads no clock. Each method takes an event and the time, and
+`take_actions` returns what is to be done.
+"""
 
 import itertools
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
 
 from baton.errors import RequestError
-from baton.protocol.messages import (
-    AskCache,
-    AttachRefused,
-    CachedMedia,
-    CacheEvents,
-    Count,
-    Counted,
-    Leaving,
-    LowOnPages,
-    Notice,
-    Report,
-    RoleChanged,
-    Status,
-)
+from baton.protocol import messages as m
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.balance import moves
 from baton.router.handoff import Action, Drained, Phase, RoutedSequence
 from baton.router.legs import Send
 from baton.router.limits import AdmissionLimits, Queued
+from baton.router.pacing import RequestPacer
 from baton.router.policy.choice import Route, RoutingOptions, RoutingPolicy
 from baton.router.policy.index import PrefixIndex
 from baton.router.tickets import Tickets
-from baton.router.window import Window
 from baton.router.worker_state import Reason, WorkerState
 
 # How long a sequence may wait for a worker to come up, and for its next token once it has one.
 UNPLACED_SECONDS = 120.0
 STALLED_SECONDS = 1800.0
-# How long it waits for a peer to lend its cached prefix.
-BORROWING_SECONDS = 0.5
-# How long it waits for a dead encode worker's replacement, before another worker loads the tower.
+# How long a sequence waits for another worker to lend its cached prefix.
+PREFIX_WAIT_SECONDS = 0.5
+# How long media wait for a dead encode worker's replacement, before another worker loads the tower.
 ENCODER_SECONDS = 30.0
 _NO_ENCODER = "no worker can encode this request's media; add one that is not a decode worker"
 
 
 class Router:
-    def __init__(self, incarnation: str, policy: RoutingOptions) -> None:
+    def __init__(self, incarnation: str, options: RoutingOptions) -> None:
         self.workers: dict[str, WorkerState] = {}
         self.seqs: dict[int, RoutedSequence] = {}
         self.index = PrefixIndex()
         self._incarnation = incarnation
-        self._limits = AdmissionLimits(policy, self.workers)
-        self._chooser = RoutingPolicy(policy, self.index)
-        self._windows: dict[
-            RoutedSequence, Window
-        ] = {}  # of the requests that have several sequences
+        self._limits = AdmissionLimits(options, self.workers)
+        self._policy = RoutingPolicy(options, self.index)
+        self._pacers: dict[RoutedSequence, RequestPacer] = {}  # for requests with several sequences
         self._numbers = itertools.count()
         self._actions: list[Action] = []
-        self._tickets = Tickets(self.workers, self._chooser, self.index, self._actions)
+        self._tickets = Tickets(self.workers, self._policy, self._actions)
         self._draining: list[WorkerState] = []
         self._ticked: float | None = None
         self._encoder_due = -math.inf
 
     @property
     def largest_capacity(self) -> int:
-        """In tokens, of any worker that is here or is being replaced."""
+        """The most KV tokens that any worker holds, counting workers that are being replaced."""
         workers = [*self.workers.values(), *self._limits.expected]
         return max((worker.capacity for worker in workers), default=0)
 
     def take_actions(self) -> list[Action]:
-        for worker in [m for m in self._draining if not (m.legs or m.leases or m.guests)]:
+        for worker in [w for w in self._draining if not (w.legs or w.leases or w.guests)]:
             self._draining.remove(worker)
             worker.is_drained = True
             self._actions.append(Drained(worker.info.id))
@@ -80,9 +72,9 @@ class Router:
         now: float,
         payloads: Mapping[bytes, bytes] = {},
     ) -> list[RoutedSequence]:
-        """Admits a request whole or not at all. It has a sequence for each prompt and choice.
+        """Admits a whole request, or raises. Returns a sequence for each prompt and choice.
 
-        `payloads` are those of its items of media, by key.
+        `payloads` has the request's items of media, by key.
         """
         choices = [list(each) for each in prompts]
         first, tokens = choices[0][0], sum(len(each[0].prompt) for each in choices)
@@ -90,7 +82,7 @@ class Router:
         self._limits.check_queue(request)
         if first.media:
             self._limits.check_media(first)
-        if route := self._chooser.choose(first, self.workers.values(), now):
+        if route := self._policy.choose(first, self.workers.values(), now):
             self._limits.check_wait(request, route.wait)
         if len(choices) > 1 or not route:
             self._limits.check_fit(max(each[0].kv_tokens for each in choices))
@@ -103,65 +95,65 @@ class Router:
         if route:
             self._place(seqs[0], route, now)
         if len(seqs) > 1:
-            self._windows |= dict.fromkeys(seqs, window := Window(groups))
-            self._release(window, now)
+            self._pacers |= dict.fromkeys(seqs, pacer := RequestPacer(groups))
+            self._release(pacer, now)
         return seqs
 
     def abort(self, number: int, now: float) -> None:
         if seq := self.seqs.get(number):
             seq.end(now)
-            self._settle(seq, now)
+            self._follow_up(seq, now)
 
     def move(self, number: int, worker_id: str, reason: Reason, now: float) -> bool:
         """Hands a running sequence off, while it keeps decoding. False if it cannot move now."""
         seq, worker = self.seqs.get(number), self.workers.get(worker_id)
         return seq is not None and worker is not None and seq.move(worker, reason, now)
 
-    def claim(self, ticket: LegId, worker: str, now: float) -> bool:
-        """Whether the worker, which has pulled the ticket from the prefill queue, gets its job."""
+    def claim(self, ticket: LegId, worker_id: str, now: float) -> bool:
+        """Handles a worker's claim of a ticket from the prefill queue. True if it is granted."""
         seq = self.seqs.get(ticket.sequence)
-        return seq is not None and self._tickets.claim(seq, ticket, worker, now)
+        return seq is not None and self._tickets.claim(seq, ticket, worker_id, now)
 
     def set_pullers(self, workers: frozenset[str], now: float) -> None:
-        """Those that pull from the prefill queue. With none, every prefill is routed directly."""
+        """Names the workers that pull from the prefill queue. With none, the queue is not used."""
         self._tickets.set_pullers(workers, self.seqs.values(), now)
 
-    def receive(self, worker_id: str, message: Report | Notice, now: float) -> None:
+    def receive(self, worker_id: str, message: m.Report | m.Notice, now: float) -> None:
         if (worker := self.workers.get(worker_id)) is None:
             return
-        if isinstance(message, Notice):
+        if isinstance(message, m.Notice):
             self._notice(worker, message, now)
             return
         worker.reports += 1
         if seq := self.seqs.get(message.leg.sequence):
             seq.receive(message, now)
-            self._settle(seq, now)
-            # Its first token here makes it free to move, and it may have to.
-            leg = seq.holder
-            arrived = leg and leg.tokens == 1 and (worker.draining or worker.role == "prefill")
-            if (arrived and leg and leg.stage != "prefill") or isinstance(message, LowOnPages):
+            self._follow_up(seq, now)
+            # A sequence can move after its first token, and this worker may want it gone.
+            leg, unwanted = seq.holder, worker.draining or worker.role == "prefill"
+            must_move = unwanted and leg and leg.tokens == 1 and leg.stage != "prefill"
+            if must_move or isinstance(message, m.LowOnPages):
                 self._balance(now)
 
     def join(self, info: WorkerInfo, now: float) -> None:
         taken = sum(worker.bit for worker in self.workers.values())
-        joiner = WorkerState(info, bit=~taken & (taken + 1))
-        # As if it had done its share, or it would get everything until it had.
+        joiner = WorkerState(info, bit=~taken & (taken + 1))  # the lowest free bit
+        # Credit it with recent work like the others', or it would get every request for a while.
         joiner.recent = min((worker.recent for worker in self.workers.values()), default=0.0)
         joiner.refresh()
         self.workers[info.id] = joiner
         self.index.add(joiner)
         if info.role == "encode":
             self._encoder_due = -math.inf
-        self._actions.append(Send(info.id, AskCache()))
-        self._share_out(now)
+        self._actions.append(Send(info.id, m.AskCache()))
+        self._rebalance_all(now)
 
     def set_role(self, worker_id: str, role: Role, now: float) -> None:
         if (worker := self.workers.get(worker_id)) and worker.role != role:
             worker.role = role
-            self._share_out(now)
+            self._rebalance_all(now)
 
     def drain(self, worker_id: str, now: float) -> None:
-        """Gives the worker nothing more, and moves what it has. `Drained` follows."""
+        """Routes nothing more to the worker, and moves its sequences away. `Drained` follows."""
         if (worker := self.workers.get(worker_id)) and not worker.draining:
             worker.draining = True
             self._draining.append(worker)
@@ -171,8 +163,9 @@ class Router:
             self._balance(now)
 
     def lose(self, worker_id: str, now: float) -> None:
+        """Forgets a worker that has died or been removed. Its sequences carry on elsewhere."""
         worker = self.workers.pop(worker_id)
-        self._introduce_neighbours()
+        self._group_neighbours()
         self.index.remove(worker)
         if worker in self._draining:
             self._draining.remove(worker)
@@ -180,45 +173,45 @@ class Router:
             self._limits.expected[worker] = now + UNPLACED_SECONDS
         if worker.role == "encode" and not worker.draining:
             self._encoder_due = now + ENCODER_SECONDS
-        # While one ran alone, the others were not in the step.
+        # If an isolated sequence was running, the others were not in the step and are not to blame.
         suspects = [seq for seq in self.seqs.values() if seq.runs_isolated_on(worker)]
-        self._leave(worker, set(suspects or self.seqs.values()), now)
+        self._end_legs(worker, set(suspects or self.seqs.values()), now)
 
     def tick(self, now: float, starting: Collection[Role] = ()) -> None:
-        """To be called about once a second, with the roles of any workers that are starting."""
-        self.index.tidy()
-        self._limits.expected = {m: due for m, due in self._limits.expected.items() if due > now}
+        """Enforces deadlines. Call it once a second, with the roles of the starting workers."""
+        self.index.prune()
+        self._limits.expected = {w: due for w, due in self._limits.expected.items() if due > now}
         coming = [*starting, *(worker.role for worker in self._limits.expected)]
         expects_encoder = any(role != "decode" for role in coming)
         for name, worker in self.workers.items():
             worker.fade(0 if self._ticked is None else now - self._ticked)
-            self._actions.append(Send(name, Count(self._incarnation, worker.commands)))
+            self._actions.append(Send(name, m.Count(self._incarnation, worker.commands)))
         self._ticked = now
         self._tickets.review(self.seqs.values(), now)
         for seq in list(self.seqs.values()):
-            waited = 0 if self._is_held(seq) else now - seq.progressed
+            waited = 0 if self._is_held_back(seq) else now - seq.progressed
             if seq.phase is Phase.UNPLACED and waited > UNPLACED_SECONDS:
                 self._fail(seq, "no worker that could serve this request came up", now)
             elif seq.encodes.unplaced and waited > UNPLACED_SECONDS:
                 self._fail(seq, "no worker that could encode this request's media came up", now)
             elif seq.encodes.unplaced:
-                self._settle(seq, now)
+                self._follow_up(seq, now)
                 if seq.encodes.unplaced and not expects_encoder:
                     self._fail(seq, _NO_ENCODER, now)
-            elif seq.phase is Phase.BORROWING and waited > BORROWING_SECONDS:
-                seq.stop_borrowing(now)
+            elif seq.phase is Phase.AWAITING_PREFIX and waited > PREFIX_WAIT_SECONDS:
+                seq.skip_prefix(now)
             elif waited > STALLED_SECONDS:
                 self._fail(seq, f"this request made no progress for {waited:.0f} s", now)
         self._balance(now)
 
     def fail_all(self, message: str, now: float) -> None:
-        for seq in reversed(list(self.seqs.values())):  # followers before their leaders
+        for seq in reversed(list(self.seqs.values())):  # last first, so that none is started
             self._fail(seq, message, now)
 
-    def _notice(self, worker: WorkerState, notice: Notice, now: float) -> None:
+    def _notice(self, worker: WorkerState, notice: m.Notice, now: float) -> None:
         is_current = True
         match notice:
-            case Status():
+            case m.Status():
                 worker.load, worker.costs = notice.load, notice.costs
                 worker.threads, worker.guests = notice.threads, notice.guests
                 worker.others_streams = notice.others_streams
@@ -226,35 +219,36 @@ class Router:
                 worker.refresh()
                 if worker.neighbourhood != notice.neighbourhood:
                     worker.neighbourhood = notice.neighbourhood
-                    self._introduce_neighbours()
+                    self._group_neighbours()
                 is_current = self.index.is_current(worker, notice.next_events)
-            case CacheEvents():
+            case m.CacheEvents():
                 is_current = self.index.apply(worker, notice)
-            case CachedMedia():
+            case m.CachedMedia():
                 worker.embeddings = set(notice.keys)
-            case Counted():
-                if not notice.whole or notice.reports != worker.reports:
+            case m.Counted():
+                if not notice.whole or notice.reports != worker.reports:  # a message was lost
                     worker.reports = notice.reports
-                    self._leave(worker, (), now)
-            case Leaving():
+                    self._end_legs(worker, (), now)
+            case m.Leaving():
                 worker.is_restarting = not notice.for_good
                 self.drain(worker.info.id, now)
-            case RoleChanged():
+            case m.RoleChanged():
                 self.set_role(worker.info.id, notice.role, now)
-            case AttachRefused():
+            case m.AttachRefused():
                 pass
         if not is_current:
-            self._actions.append(Send(worker.info.id, AskCache()))
+            self._actions.append(Send(worker.info.id, m.AskCache()))
 
-    def _leave(self, worker: WorkerState, blamed: Container[RoutedSequence], now: float) -> None:
-        """Ends every leg on the member, and then places their sequences."""
+    def _end_legs(self, worker: WorkerState, blamed: Container[RoutedSequence], now: float) -> None:
+        """Ends every leg on the worker, and then places those sequences again."""
         seqs = list(self.seqs.values())
         for seq in seqs:
             seq.lose(worker, now, blamed=seq in blamed)
         for seq in seqs:
-            self._settle(seq, now)
+            self._follow_up(seq, now)
 
-    def _share_out(self, now: float) -> None:
+    def _rebalance_all(self, now: float) -> None:
+        """Shares the work out afresh, after a worker has joined or changed its role."""
         self._place_again(list(self.seqs.values()), now)
         self._balance(now, evenly=True)
 
@@ -263,24 +257,21 @@ class Router:
             if seq.is_queued:
                 seq.unplace(now)
         for seq in seqs:
-            self._settle(seq, now)
+            self._follow_up(seq, now)
 
     def _balance(self, now: float, *, evenly: bool = False) -> None:
         for seq, to, reason in moves(self.workers.values(), self.seqs.values(), now, evenly=evenly):
             seq.move(to, reason, now)
 
-    def _introduce_neighbours(self) -> None:
+    def _group_neighbours(self) -> None:
         groups: dict[str | None, list[WorkerState]] = {}
         for worker in self.workers.values():
-            groups.setdefault(worker.neighbourhood, []).append(worker)
-        for name, group in groups.items():
-            for worker in group:
-                worker.neighbours = (
-                    [other for other in group if other is not worker] if name else []
-                )
+            worker.core_group = groups.setdefault(worker.neighbourhood, [])
+            if worker.neighbourhood:
+                worker.core_group.append(worker)
 
     def _route(self, seq: RoutedSequence, now: float) -> None:
-        if route := self._chooser.choose(seq.sequence(), self.workers.values(), now):
+        if route := self._policy.choose(seq.sequence(), self.workers.values(), now):
             if legs := [leg for leg in seq.legs if leg.stage != "encode"]:
                 text = f"it goes on from {legs[-1].worker.info.id}; {route.reason.text}"
                 route = route._replace(reason=Reason("resumed", text, route.reason.ttft))
@@ -300,39 +291,40 @@ class Router:
 
     def _fail(self, seq: RoutedSequence, message: str, now: float) -> None:
         seq.fail(RequestError(message, status=503), now)
-        self._settle(seq, now)
+        self._follow_up(seq, now)
 
-    def _is_held(self, seq: RoutedSequence) -> bool:
-        return seq in self._windows and seq in self._windows[seq].held
+    def _is_held_back(self, seq: RoutedSequence) -> bool:
+        return seq in self._pacers and seq in self._pacers[seq].held
 
-    def _settle(self, seq: RoutedSequence, now: float) -> None:
-        """Does whatever a change to the sequence calls for."""
-        window = self._windows.get(seq)
+    def _follow_up(self, seq: RoutedSequence, now: float) -> None:
+        """After any change to a sequence: forgets it, routes it, or starts what waits for it."""
+        pacer = self._pacers.get(seq)
         if seq.output or seq.phase is Phase.ENDED:
             self._limits.dequeue(seq)
         if seq.phase is Phase.ENDED:
             del self.seqs[seq.number]
-            self._windows.pop(seq, None)
+            self._pacers.pop(seq, None)
             self._limits.release_media(seq)
-        elif seq.phase is Phase.UNPLACED and not self._is_held(seq):
+        elif seq.phase is Phase.UNPLACED and not self._is_held_back(seq):
             self._route(seq, now)
         elif seq.phase is Phase.TICKETED:
             self._tickets.follow(seq, now)
         elif seq.encodes.unplaced:
-            seq.find_encoders(self.workers.values(), now, wait_for_pool=now < self._encoder_due)
-        if window and window.held:
-            window.update(seq)
-            self._release(window, now)
+            workers, wait = self.workers.values(), now < self._encoder_due
+            seq.encodes.place(workers, now, isolated=seq.is_isolated, wait_for_pool=wait)
+        if pacer and pacer.held:
+            pacer.update(seq)
+            self._release(pacer, now)
 
-    def _release(self, window: Window, now: float) -> None:
-        for seq, leader in window.release(self.workers.values()):
+    def _release(self, pacer: RequestPacer, now: float) -> None:
+        for seq, leader in pacer.release(self.workers.values()):
             if seq.phase is Phase.UNPLACED:
                 seq.progressed = now
-                if not (leader and self._follow(seq, leader, now)):
+                if not (leader and self._place_follower(seq, leader, now)):
                     self._route(seq, now)
 
-    def _follow(self, follower: RoutedSequence, leader: RoutedSequence, now: float) -> bool:
-        """Places a choice beside its prompt's first, if that is still a good place."""
+    def _place_follower(self, follower: RoutedSequence, leader: RoutedSequence, now: float) -> bool:
+        """Places a choice on the worker that has its prompt's KV. False if that no longer suits."""
         leg = next((leg for leg in reversed(leader.legs) if leg.tokens), None)
         if not leg or self.workers.get(leg.worker.info.id) is not leg.worker or leg.worker.draining:
             return False

@@ -1,10 +1,10 @@
-"""The prefill queue, as the frontend that owns a sequence sees it.
+"""The router's side of `--prefill-queue`, where idle prefill workers pull prompts from a queue.
 
-- A sequence is routed as usual. Its holder only stands in, so that its load is counted somewhere.
-- Its ticket is that leg's id, and is published once the taker has reserved.
-- The first claim of a ticket is granted. A sequence that is placed again has a new ticket.
-- The queue may lose, delay or repeat anything. A ticket that nobody claims is published again, and
-  its earlier copy keeps its place. In the end, or with no broker, the stand-in does the work.
+- A sequence is routed as usual, but its holder is only a stand-in that its load is counted against.
+- The ticket is the stand-in's leg id. It is published once the taker has reserved its pages.
+- The first claim of a ticket is granted. A sequence that is placed again gets a new ticket.
+- The queue may lose, delay or repeat anything. An unclaimed ticket is published again, while its
+  earlier copy keeps its place. After a deadline, or with no broker, the stand-in does the prefill.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,29 +12,23 @@ from collections.abc import Iterable, Mapping
 from baton.protocol.sequence import LegId
 from baton.router.handoff import Action, Phase, Publish, RoutedSequence
 from baton.router.policy.choice import Route, RoutingPolicy
-from baton.router.policy.index import PrefixIndex
 from baton.router.worker_state import Leg, WorkerState
 
 REPUBLISH_SECONDS = 3.0
-# Work that is routed directly may keep every worker from ever being idle.
+# Directly routed work may keep every worker too busy to pull, so a ticket waits only this long.
 UNCLAIMED_SECONDS = 15.0
 
 
 class Tickets:
     def __init__(
-        self,
-        workers: Mapping[str, WorkerState],
-        chooser: RoutingPolicy,
-        index: PrefixIndex,
-        actions: list[Action],
+        self, workers: Mapping[str, WorkerState], policy: RoutingPolicy, actions: list[Action]
     ) -> None:
-        self._pullers: frozenset[str] = frozenset()
-        self._former: set[str] = set()  # members that have been among them
+        self._pullers: frozenset[str] = frozenset()  # the ids of the workers that pull now
+        self._former: set[str] = set()  # the ids of workers that have pulled before
         self._workers = workers
-        self._chooser = chooser
-        self._index = index
+        self._policy = policy
         self._actions = actions
-        self._published: dict[Leg, float] = {}  # when last, by stand-in
+        self._published: dict[Leg, float] = {}  # when each stand-in's ticket was last published
 
     def set_pullers(
         self, workers: frozenset[str], seqs: Iterable[RoutedSequence], now: float
@@ -50,7 +44,7 @@ class Tickets:
         return route
 
     def follow(self, seq: RoutedSequence, now: float) -> None:
-        """Does what is due for a sequence that is ticketed."""
+        """Publishes a ticketed sequence's ticket if that is due, or gives up on the queue."""
         leg = seq.holder
         assert leg
         if not self._stands_in(leg.worker):
@@ -80,12 +74,13 @@ class Tickets:
         return False
 
     def _stands_in(self, worker: WorkerState) -> bool:
-        """A worker that has never pulled gets its share directly.
+        """Whether a prefill that is routed to this worker goes through the queue.
 
-        One that has stopped may be dead and not yet missed, so its share is left to any who pull.
+        A worker that has never pulled gets its prefills directly. One that has stopped pulling may
+        have died unnoticed, so its prefills go to the queue if any other worker pulls.
         """
         if worker.info.id in self._former and worker.info.id not in self._pullers:
-            others = (m for name, m in self._workers.items() if name in self._pullers)
+            others = (w for name, w in self._workers.items() if name in self._pullers)
             return any(_can_prefill(other, 1) for other in others)
         return worker.info.id in self._pullers
 
@@ -95,8 +90,8 @@ class Tickets:
         sequence = seq.sequence()
         reason = stand_in.reason._replace(text=f"{why}; {stand_in.reason.text}")
         stand_in.worker.prefilled(stand_in)  # or its own prompt would look like a prefix to come
-        route = self._chooser.prefill_on(worker, sequence, self._workers.values(), reason)
-        self._index.expect(route.keys or [], sequence.prompt, seq.redeem(route, now))
+        route = self._policy.prefill_on(worker, sequence, self._workers.values(), reason)
+        self._policy.index.expect(route.keys or [], sequence.prompt, seq.redeem(route, now))
 
 
 def _can_prefill(worker: WorkerState, tokens: int) -> bool:

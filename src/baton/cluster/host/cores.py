@@ -1,4 +1,7 @@
-"""The memory in which a host's workers mark the cores that they are using. See csrc/board.h."""
+"""Shared memory in which a host's workers mark their busy cores, so that idle ones can be borrowed.
+
+See csrc/board.h.
+"""
 
 import contextlib
 import os
@@ -27,13 +30,13 @@ class CoreTable:
 
 
 class CoreMark:
-    """For work that is not the kernels', which mark their own. It lasts 2 s unless set again."""
+    """Marks a worker's cores as busy with work outside the kernels. A mark expires after 2 s."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._words = None
         if placement.board:
-            with contextlib.suppress(OSError):  # without it, nothing is lent
+            with contextlib.suppress(OSError):  # without the table, no cores are borrowed
                 self._words = np.memmap(placement.board, np.uint64, "r+").reshape(-1, CORE_WORDS)
 
     def set(self, busy: bool) -> None:

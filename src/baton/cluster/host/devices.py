@@ -1,10 +1,11 @@
-"""A host's accelerators: finding them with no library of theirs, and sharing them out.
+"""Finds a host's accelerators without any vendor's library, and assigns them to workers.
 
-A device is named as its platform's variable names it, so a worker stays within what the user's
-own value allows. No device is given to two workers.
+A device is named as in its platform's variable, such as CUDA_VISIBLE_DEVICES, so a worker stays
+within what the user's value of that variable allows. No device is given to two workers.
 """
 
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ from baton.errors import SetupError
 from baton.protocol.workers import Placement, Platform
 
 _ROOT = Path("/")
-# The first that is set counts. A child gets all of them, since vLLM refuses ROCm's if they differ.
+# The first variable that is set counts. A child gets them all: vLLM refuses ROCm's if they differ.
 _VARIABLES: dict[Platform, tuple[str, ...]] = {
     "cuda": ("CUDA_VISIBLE_DEVICES",),
     "rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
     "xpu": ("ZE_AFFINITY_MASK",),
     "tpu": ("TPU_VISIBLE_CHIPS",),
 }
-# It acts beneath the others, which then count only the devices that it leaves.
+# This variable applies first, and the others then number only the devices that it leaves.
 _ROCM_FILTER = "ROCR_VISIBLE_DEVICES"
 _NO_DEVICE = ("", "-1", "none", "nodevfiles")
 # A process that has part of a host's chips must be told what shape they make.
@@ -34,7 +35,7 @@ class Devices(NamedTuple):
     names: tuple[str, ...] = ()
 
     def allot(self, sizes: list[int], taken: Collection[str]) -> list[tuple[str, ...]]:
-        """A slice of each size, from those that are not taken. On a CPU, all are empty."""
+        """Returns a slice of free devices for each size. On a CPU, every slice is empty."""
         if self.platform == "cpu":
             return [() for _ in sizes]
         free = [name for name in self.names if name not in taken]
@@ -51,7 +52,7 @@ class Devices(NamedTuple):
         return slices
 
     def _choose(self, size: int, free: list[str]) -> tuple[str, ...]:
-        """Neighbours if it can, since the fast links are between them."""
+        """Prefers an aligned block of adjacent devices, which have the fastest interconnect."""
         if self.platform == "tpu" and size not in _TPU_SHAPES:
             raise SetupError(f"a slice of one host's TPU has 1, 2, 4 or 8 chips, not {size}")
         for start in range(0, len(self.names) - size + 1, size):
@@ -74,12 +75,12 @@ def environment(placement: Placement) -> dict[str, str]:
 
 
 def wants_cpu(variables: Mapping[str, str]) -> bool:
-    """vLLM's own way to say so, on a host that has accelerators."""
+    """Whether vLLM's variable asks for the CPU, even on a host that has accelerators."""
     return variables.get("VLLM_TARGET_DEVICE") == "cpu"
 
 
 def find_devices(variables: Mapping[str, str], root: Path = _ROOT) -> Devices:
-    """Those that a process with these environment variables may use."""
+    """Returns the devices that a process with these environment variables may use."""
     if wants_cpu(variables):
         return Devices()
     present = {platform: count for platform, count in _count(root).items() if count}
@@ -95,7 +96,7 @@ def find_devices(variables: Mapping[str, str], root: Path = _ROOT) -> Devices:
 
 
 def _listed(platform: Platform, variables: Mapping[str, str]) -> tuple[str, ...] | None:
-    """None if the user has not said."""
+    """The devices that the platform's variables list, or None if none of them is set."""
     for variable in _VARIABLES[platform]:
         if variable in variables:
             return _names(variables[variable])
@@ -106,11 +107,7 @@ def _listed(platform: Platform, variables: Mapping[str, str]) -> tuple[str, ...]
 
 def _names(value: str) -> tuple[str, ...]:
     """As in CUDA, the list ends at the first entry that is no device."""
-    names = []
-    for name in map(str.strip, value.split(",")):
-        if name.lower() in _NO_DEVICE:
-            break
-        names.append(name)
+    names = takewhile(lambda name: name.lower() not in _NO_DEVICE, map(str.strip, value.split(",")))
     return tuple(dict.fromkeys(names))
 
 
@@ -119,7 +116,7 @@ def _numbers(count: int) -> tuple[str, ...]:
 
 
 def _count(root: Path) -> dict[Platform, int]:
-    """By device files, since a container's sysfs also lists the devices that it cannot open."""
+    """Counts by device files, since a container's sysfs also lists devices that it cannot open."""
     dev, sysfs = root / "dev", root / "sys"
     renderers = {path.name for path in dev.glob("dri/renderD*")}
     amd = [

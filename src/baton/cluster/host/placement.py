@@ -1,4 +1,4 @@
-"""Shares a host's cores out among its workers."""
+"""Divides a host's cores among its workers. A "node" here is a NUMA node."""
 
 from collections import Counter
 from itertools import islice
@@ -14,7 +14,7 @@ def place(topology: Topology, workers: int) -> list[Placement]:
 
 
 def choose_nodes(topology: Topology, taken: list[int], count: int) -> list[int]:
-    """A node for each of `count` more workers, given those of the others."""
+    """Chooses a node for each of `count` more workers. `taken` has the other workers' nodes."""
     nodes, chosen = topology.nodes, taken.copy()
     for _ in range(count):
         chosen.append(max(nodes, key=lambda node: len(nodes[node]) / (chosen.count(node) + 1)))
@@ -22,9 +22,9 @@ def choose_nodes(topology: Topology, taken: list[int], count: int) -> list[int]:
 
 
 def share(topology: Topology, homes: list[int]) -> list[Placement]:
-    """Each worker gets physical cores of its own node. They share only if there are too few."""
+    """Gives each worker cores of its node in `homes`. Workers share only if cores are too few."""
     nodes, workers = topology.nodes, len(homes)
-    housed = {node: [w for w, home in enumerate(homes) if home == node] for node in nodes}
+    on_node = {node: [w for w, home in enumerate(homes) if home == node] for node in nodes}
 
     # A quota limits the threads and not the cores, so that containers which see the same cores
     # do not all crowd onto the first few.
@@ -32,13 +32,15 @@ def share(topology: Topology, homes: list[int]) -> list[Placement]:
     placements = {
         worker: Placement(min(len(cpus), allowances[worker] or len(cpus)), tuple(cpus), node)
         for node in nodes
-        for worker, cpus in zip(housed[node], _divide(nodes[node], len(housed[node])), strict=True)
+        for worker, cpus in zip(
+            on_node[node], _divide(nodes[node], len(on_node[node])), strict=True
+        )
     }
     return [placements[worker] for worker in range(workers)]
 
 
 def share_by_rank(topology: Topology, homes: list[int], slices: list[int]) -> list[Placement]:
-    """As `share`, where a worker gets a part for each of its ranks."""
+    """Like `share`, but a worker gets one share for each rank. `slices` has the rank counts."""
     ranks = [home for home, size in zip(homes, slices, strict=True) for _ in range(size)]
     parts, placements = iter(share(topology, ranks)), []
     for size in slices:
@@ -52,10 +54,11 @@ def share_by_rank(topology: Topology, homes: list[int], slices: list[int]) -> li
 def share_for_good(
     topology: Topology, others: list[Placement], slices: list[int], ranks: int
 ) -> list[Placement]:
-    """For workers of these sizes that cannot be moved later, as the `others` cannot be now.
+    """Places workers whose cores cannot change later, beside `others` that cannot change either.
 
-    They divide the free cores by rank. If those are too few, each takes its part of the whole from
-    the least used. `ranks` counts everyone's.
+    `slices` has the new workers' rank counts, and `ranks` is the total over all workers. The new
+    workers divide the free cores by rank. If too few are free, each takes its share of the whole
+    host from the least used cores.
     """
     homes = {cpu: node for node, cpus in topology.nodes.items() for cpu in cpus}
     users = Counter(cpu for other in others for cpu in other.cpus)
@@ -78,9 +81,9 @@ def share_for_good(
 
 
 def lend(placements: list[Placement], board: str | None) -> list[Placement]:
-    """Lets each worker borrow the cores of its node's others, unless they share cores already."""
+    """Lets each worker borrow the other workers' cores on its node, unless they share already."""
 
-    def with_loans(own: Placement) -> Placement:
+    def with_borrowed(own: Placement) -> Placement:
         others = [other for other in placements if other.node == own.node and other is not own]
         cpus = [cpu for each in (own, *others) for cpu in each.cpus]
         if not board or not others:
@@ -89,12 +92,12 @@ def lend(placements: list[Placement], board: str | None) -> list[Placement]:
         own = replace(own, idle=tuple(sorted(set(borrowed) - set(own.cpus))))
         return own if len(set(cpus)) < len(cpus) else replace(own, board=board, borrowed=borrowed)
 
-    return list(map(with_loans, placements))
+    return list(map(with_borrowed, placements))
 
 
 def _divide(cores: list[int], parts: int) -> list[list[int]]:
     if parts > len(cores):
-        # Neighbours share, so an encoder is beside the prefill that waits for it, not a decode.
+        # Adjacent workers share, so an encoder shares with a prefill worker and not a decode one.
         return [[cores[part * len(cores) // parts]] if cores else [] for part in range(parts)]
     ends = [-(-part * len(cores) // parts) for part in range(1, parts + 1)]
     return [cores[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -1,4 +1,4 @@
-"""Ports for a process that will take a while to bind them."""
+"""Reserves ports for a child process that will take a while to bind them."""
 
 import contextlib
 import random
@@ -6,20 +6,20 @@ import socket
 
 from baton.errors import SetupError
 
-# Below those that the kernel hands out.
+# Below the kernel's ephemeral ports.
 _FIRST, _LAST = 20000, 32000
 _TRIES = 200
 
 
 def reserve(count: int, held: contextlib.ExitStack) -> int:
-    """The first of so many in a row. While they are `held`, no other worker can reserve them."""
+    """Reserves `count` ports in a row until `held` closes, and returns the first."""
     for _ in range(_TRIES):
         first = random.randrange(_FIRST, _LAST - count)
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
             for port in range(first, first + count):
                 holder = stack.enter_context(socket.socket())
                 holder.bind(("", port))
-                # Only now, so that the bind above fails if anyone has it. A listener may join.
+                # Lets the child bind too. Set last, so that the bind above fails on a used port.
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.enter_context(stack.pop_all())
             return first
@@ -27,10 +27,10 @@ def reserve(count: int, held: contextlib.ExitStack) -> int:
 
 
 def reserve_within(ports: tuple[int, int], count: int, held: contextlib.ExitStack) -> int:
-    """As `reserve`, from the range of --data-ports.
+    """Like `reserve`, but from the range of --data-ports.
 
-    The range may have no port to spare, so one whose last connections still linger must do.
-    `reserve` would pass that over, so here a local socket with the port's name marks it as taken.
+    The range may have no port to spare, so a port in TIME_WAIT must count as free. The bind in
+    `reserve` would refuse it, so here an abstract Unix socket named after the port marks it taken.
     """
     for first in range(ports[0], ports[1] - count + 2):
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):

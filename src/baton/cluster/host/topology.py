@@ -24,7 +24,7 @@ def allowed_cpus() -> set[int]:
 
 
 def pin(cpus: tuple[int, ...]) -> None:
-    """Pins the calling thread alone. Threads and processes that it starts inherit that."""
+    """Pins only the calling thread. Threads and processes that it starts inherit the pinning."""
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
 
@@ -89,7 +89,7 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and all above it, in version 1 or 2."""
+    """Yields the folders of this process's cgroup and its ancestors, in cgroup v1 or v2."""
     for line in read_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

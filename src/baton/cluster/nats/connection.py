@@ -1,8 +1,8 @@
 """The connection to a NATS broker, with its credentials and TLS.
 
-Each connection is one session, which sets up all that it needs, since the broker may have come back
-empty. What waiting cannot mend is an error until a session has worked. After that it is only
-logged, because running streams do not need the broker.
+Each connection runs one session, which sets up all its streams and buckets, since the broker may
+have restarted empty. A refusal, such as of the credentials, is fatal until a session has worked.
+After that it is only logged, because running requests do not need the broker.
 """
 
 import asyncio
@@ -25,13 +25,13 @@ from baton.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-Job = Coroutine[Any, Any, None]
+_Coroutine = Coroutine[Any, Any, None]
 FAULTS = (errors.Error, OSError)  # a timeout is one too
 REPLY_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
 _PING_SECONDS = 2
 _CLOSE_SECONDS = 0.5
-# JetStream's codes for being off in the server and in the account. There is none if nobody answers.
+# The error codes for JetStream being off: no answer at all, off in the server, off in the account.
 _NO_JETSTREAM = (None, 10076, 10039)
 
 
@@ -68,15 +68,15 @@ class NatsConnection:
             self._arguments["tls"] = _tls(options)
         self._has_worked = False
         self._trouble: str | None = None  # as last logged
-        self._errors: list[Exception] = []  # the last that the client told of, but did not raise
+        self._errors: list[Exception] = []  # the last error that nats-py reported by callback
 
-    async def run(self, session: Callable[[Client], Job]) -> None:
+    async def run(self, session: Callable[[Client], _Coroutine]) -> None:
         """Runs one session after another. Each calls `working` once it is set up."""
         while True:
             try:
                 await self._connect(session)
             except FAULTS as error:
-                self._complain(error)
+                self._report(error)
             await asyncio.sleep(_RETRY_SECONDS)
 
     def working(self) -> None:
@@ -84,7 +84,7 @@ class NatsConnection:
             log.info("connected to the broker at %s", self.address)
         self._has_worked, self._trouble = True, None
 
-    async def _connect(self, session: Callable[[Client], Job]) -> None:
+    async def _connect(self, session: Callable[[Client], _Coroutine]) -> None:
         client, ended = Client(), asyncio.Event()
         self._errors.clear()
 
@@ -118,7 +118,7 @@ class NatsConnection:
             with contextlib.suppress(*FAULTS):
                 await asyncio.wait_for(client.close(), _CLOSE_SECONDS)
 
-    def _complain(self, error: Exception) -> None:
+    def _report(self, error: Exception) -> None:
         if isinstance(error, errors.NoServersError) and self._errors:
             error = self._errors[0]
         if refusal := _refusal(error):
@@ -134,9 +134,9 @@ class NatsConnection:
             log.log(level, "waiting for the broker at %s: %s", self.address, self._trouble)
 
 
-async def together(jobs: Iterable[Job]) -> None:
-    """Until the first of them ends, whose error it raises."""
-    tasks = [asyncio.create_task(job) for job in jobs]
+async def together(coroutines: Iterable[_Coroutine]) -> None:
+    """Runs the coroutines until one ends. Cancels the rest, and raises that one's error, if any."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -145,7 +145,7 @@ async def together(jobs: Iterable[Job]) -> None:
 
 
 async def cancel(tasks: Iterable[asyncio.Task[None]]) -> None:
-    """nats-py swallows a cancellation that comes while it flushes, so this insists."""
+    """Cancels the tasks until they end: nats-py swallows a cancellation during a flush."""
     everyone = list(tasks)
     while running := [task for task in everyone if task.cancel()]:
         await asyncio.wait(running, timeout=2 * _CLOSE_SECONDS)
@@ -153,7 +153,7 @@ async def cancel(tasks: Iterable[asyncio.Task[None]]) -> None:
 
 
 def _refusal(error: Exception) -> str | None:
-    """In words, if waiting would not help."""
+    """Describes an error that retrying would not cure. None for any other."""
     text = str(error).removeprefix("nats: ").strip("'")
     if "authorization" in text.lower() or "authentication expired" in text.lower():
         return "refused the credentials; give the right ones in its URL or in --nats-options"

@@ -1,8 +1,8 @@
-"""Who is there: a record for each frontend and worker, in a bucket whose keys expire.
+"""Discovery on NATS: a record for each frontend and worker, in a bucket whose keys expire.
 
-- Records are hints. Their writers renew them, so a broker that comes back empty fills again.
-- The broker does not tell of an expiry, so each reader keeps the time itself. That time stands
-  still while the broker is away, when silence says nothing about a writer.
+- Records are hints. Their writers renew them, so a broker that restarts empty fills up again.
+- The broker does not announce an expiry, so each reader expires records itself. The reader's clock
+  for that restarts on reconnecting, since an outage says nothing about a writer.
 """
 
 import asyncio
@@ -30,16 +30,16 @@ _MAX_BYTES = 16 << 20  # of the broker's memory; a record is a few hundred bytes
 
 
 class Directory:
-    """`own` gives what to announce. `changed` is called when what is known may have changed."""
+    """`own` returns this process's records. `changed` is called when others' may have changed."""
 
     def __init__(
         self, seal: Seal, own: Callable[[], list[Record]], changed: Callable[[], None]
     ) -> None:
-        self.frontends: dict[str, FrontendAddress] = {}  # by key, as are these
+        self.frontends: dict[str, FrontendAddress] = {}  # all five tables are by the bucket's key
         self.workers: dict[str, WorkerRecord] = {}
-        self.foreign: dict[str, str] = {}  # what their writers have
-        self._heard: dict[str, float] = {}
-        self._told: dict[str, Record] = {}
+        self.foreign: dict[str, str] = {}  # rejected records, each with its mismatch
+        self._heard: dict[str, float] = {}  # when each record was last written
+        self._announced: dict[str, Record] = {}
         self._name = f"baton_{seal.namespace}"
         self._seal = seal
         self._own = own
@@ -47,11 +47,11 @@ class Directory:
         self._stale = asyncio.Event()
 
     def renew(self) -> None:
-        """What it announces has changed."""
+        """Announces this process's records at once, because they have changed."""
         self._stale.set()
 
     async def open(self, client: Client, *, workers: bool) -> None:
-        """Reads what is there now: the frontends, and perhaps the workers."""
+        """Opens the bucket, and reads the frontends' records; with `workers`, the workers' too."""
         js, keys = client.jetstream(timeout=REPLY_SECONDS), ">" if workers else "frontends.*"
         try:
             self._bucket = await js.key_value(self._name)
@@ -63,7 +63,7 @@ class Directory:
                 max_bytes=_MAX_BYTES,
             )
         self._heard = dict.fromkeys(self._heard, time.monotonic())
-        # A watcher would go deaf if the bucket were lost, and made again by another process.
+        # Subscribe directly: a watcher would stop if the bucket were lost and then created again.
         self._writes = await client.subscribe(f"$KV.{self._name}.{keys}")
         watcher = await self._bucket.watch(keys)
         async with asyncio.timeout(REPLY_SECONDS):
@@ -78,18 +78,21 @@ class Directory:
         raise ConnectionClosedError
 
     async def announce(self, done: Callable[[], None]) -> None:
-        """Calls `done` after each round."""
+        """Keeps this process's records in the bucket. Calls `done` after each round of writes."""
         due = 0.0
         while True:
             self._stale.clear()
-            former, self._told = self._told, {_key(record): record for record in self._own()}
+            former, self._announced = (
+                self._announced,
+                {_key(record): record for record in self._own()},
+            )
             if is_due := time.monotonic() >= due:
                 due = time.monotonic() + _RENEW_SECONDS
             await asyncio.gather(
-                *map(self._bucket.delete, former.keys() - self._told.keys()),
+                *map(self._bucket.delete, former.keys() - self._announced.keys()),
                 *(
                     self._bucket.put(key, self._seal.close(key, record))
-                    for key, record in self._told.items()
+                    for key, record in self._announced.items()
                     if is_due or former.get(key) != record
                 ),
             )
@@ -100,13 +103,13 @@ class Directory:
                     await self._stale.wait()
 
     async def withdraw(self) -> None:
-        """Spares the others the wait for its records to expire."""
+        """Deletes this process's records, so that others need not wait for them to expire."""
         with contextlib.suppress(*FAULTS):
             async with asyncio.timeout(_FAREWELL_SECONDS):
-                await asyncio.gather(*map(self._bucket.delete, self._told))
+                await asyncio.gather(*map(self._bucket.delete, self._announced))
 
     def _read(self, key: str, value: bytes | None) -> bool:
-        """Whether it is news."""
+        """Takes in one write to the bucket. Returns whether it changed anything."""
         known = self.frontends.get(key) or self.workers.get(key) or self.foreign.get(key)
         if not value:
             self._forget(key)

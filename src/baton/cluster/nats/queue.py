@@ -1,6 +1,6 @@
 """The prefill queue on a broker: a JetStream work queue of tickets, and their claims.
 
-router/tickets.py has the rules, which allow for anything here to be lost, late or repeated.
+router/tickets.py has the rules, which allow any message here to be lost, late or repeated.
 """
 
 import asyncio
@@ -26,15 +26,16 @@ _MAX_BYTES = 16 << 20  # of the broker's memory, which is some 60,000 tickets
 _MAX_PULLERS = 8192
 _PULL_SECONDS = 5.0
 _CLAIM_SECONDS = 1.0
-# A frontend that is frozen would otherwise hold every puller up once for each of its tickets.
-_SHUN_SECONDS = 3.0
+# After a claim times out, that frontend's tickets are skipped for this long. Otherwise a frozen
+# frontend would hold up a worker once for each of its tickets.
+_SKIP_SECONDS = 3.0
 _GRANTED, _REFUSED = b"granted", b"refused"
 
-Pull = JetStreamContext.PullSubscription
+Subscription = JetStreamContext.PullSubscription
 
 
 class PrefillQueue:
-    """For the life of one connection."""
+    """The queue, as seen through one connection."""
 
     def __init__(self, client: Client, seal: Seal) -> None:
         self._client = client
@@ -42,7 +43,7 @@ class PrefillQueue:
         self._seal = seal
         self._stream = f"baton_{seal.namespace}_prefill"
         self._subject = f"baton.{seal.namespace}.prefill"
-        self._shunned: dict[str, float] = {}  # until when, by frontend
+        self._skipped: dict[str, float] = {}  # until when each frontend's tickets are skipped
 
     async def open(self) -> None:
         try:
@@ -76,19 +77,19 @@ class PrefillQueue:
 
         await self._client.subscribe(self._claims(frontend), cb=claimed)
 
-    async def subscribe(self) -> Pull:
+    async def subscribe(self) -> Subscription:
         return await self._js.pull_subscribe_bind(_CONSUMER, self._stream)
 
-    async def unsubscribe(self, source: Pull) -> None:
+    async def unsubscribe(self, source: Subscription) -> None:
         with contextlib.suppress(*FAULTS):
             await source.unsubscribe()
 
-    async def pull(self, source: Pull, worker: str, is_idle: Callable[[], bool]) -> bool:
-        """Waits a while for a ticket, and claims it. True if the worker has been given the job."""
+    async def pull(self, source: Subscription, worker: str, is_idle: Callable[[], bool]) -> bool:
+        """Waits a while for a ticket, and claims it. True if the claim was granted."""
         try:
             [message] = await source.fetch(1, _PULL_SECONDS)
         except TimeoutError:
-            await self.open()  # a queue that has been lost is as silent as an empty one
+            await self.open()  # a lost queue looks like an empty one, so check that it exists
             return False
         if not is_idle():
             await message.nak()
@@ -101,19 +102,17 @@ class PrefillQueue:
         return granted
 
     async def _claim(self, ticket: LegId, worker: str) -> bool:
-        if time.monotonic() < self._shunned.get(ticket.frontend, -math.inf):
+        if time.monotonic() < self._skipped.get(ticket.frontend, -math.inf):
             return False
-        subject, claim = self._claims(ticket.frontend), Claim(ticket, worker)
+        claim = self._seal.close("claim", Claim(ticket, worker))
         try:
-            reply = await self._client.request(
-                subject, self._seal.close("claim", claim), _CLAIM_SECONDS
-            )
+            reply = await self._client.request(self._claims(ticket.frontend), claim, _CLAIM_SECONDS)
         except errors.NoRespondersError:
             return False
         except TimeoutError:
             now = time.monotonic()
-            self._shunned = {name: until for name, until in self._shunned.items() if until > now}
-            self._shunned[ticket.frontend] = now + _SHUN_SECONDS
+            self._skipped = {name: until for name, until in self._skipped.items() if until > now}
+            self._skipped[ticket.frontend] = now + _SKIP_SECONDS
             return False
         return reply.data == _GRANTED
 

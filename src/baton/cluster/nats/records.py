@@ -1,6 +1,6 @@
-"""What Baton's processes tell each other through a broker: JSON, with proof of the cluster token.
+"""The records that go through a broker: JSON, signed with a key derived from the cluster token.
 
-The proof covers the key too, so that nothing is valid in another place or namespace.
+The signature also covers the record's key and the namespace, so a record is valid nowhere else.
 """
 
 import hmac
@@ -38,10 +38,12 @@ class _Envelope(Struct, frozen=True):
 
 
 class ForeignError(Exception):
-    """It is not this deployment's. The message says what its writer has."""
+    """A record is not from this cluster. The message says what its writer has that differs."""
 
 
 class Seal:
+    """Signs records (`close`), and verifies and decodes them (`open`)."""
+
     def __init__(self, token: str, namespace: str) -> None:
         self.namespace = namespace
         self._key = derive(token, b"broker " + namespace.encode())
@@ -62,7 +64,7 @@ class Seal:
             if not hmac.compare_digest(envelope.proof.encode(), proof.encode()):
                 raise ForeignError(
                     "another cluster token; give every host the same --cluster-token, "
-                    "or each deployment its own --namespace"
+                    "or each cluster its own --namespace"
                 )
             return msgspec.json.decode(envelope.body, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""Chooses a sequence's route: prefill where it will decode, or hand off."""
+"""Chooses a sequence's route: prefill on the worker that will decode, or prefill and hand off."""
 
 import itertools
 from collections import defaultdict
@@ -13,13 +13,13 @@ from baton.protocol.workers import RouterName, Split
 from baton.router.encodes import encoding_seconds
 from baton.router.policy.forecast import Forecast, forecast
 from baton.router.policy.index import PrefixIndex
-from baton.router.policy.search import Option, Pool, Search
+from baton.router.policy.search import Option, Roles, Search
 from baton.router.worker_state import Cause, Reason, WorkerState
 
-PREFILLERS: Pool = ("prefill",)
-DECODERS: Pool = ("decode", "both")
-# How a second of prefill on a decode worker weighs against a second of the request's own wait, with
-# 0, 1, 2 and more streams there. It counts for something with none, since one may come.
+PREFILLERS: Roles = ("prefill",)
+DECODERS: Roles = ("decode", "both")
+# The cost of a second of prefill on a decode worker that has 0, 1, 2 or more streams, relative to a
+# second of the request's own wait. It is above zero with no streams, since one may soon arrive.
 _STALL_WEIGHTS = (0.5, 0.5, 1.0, 1.5)
 
 
@@ -29,7 +29,7 @@ class RoutingOptions(Struct, frozen=True):
     ttft_target: float | None = None  # in seconds
     max_queued: int = 1024  # sequences that have no token yet
     max_queued_tokens: int = 1 << 21
-    max_media_bytes: int = 2 << 30  # kept for the requests that are being served
+    max_media_bytes: int = 2 << 30  # held in all for the requests that are being served
     max_queue_seconds: float | None = None
 
 
@@ -38,14 +38,14 @@ class Route(NamedTuple):
     taker: WorkerState | None
     reason: Reason
     computed: int = 0  # tokens that the holder should not have to compute
-    lender: WorkerState | None = None  # has those tokens, if the holder does not
-    wait: float = 0.0
+    lender: WorkerState | None = None  # has those tokens cached, if the holder does not
+    wait: float = 0.0  # the predicted seconds until its prefill starts
     keys: list[int] | None = None  # of the prompt's pages
-    fork_of: LegId | None = None
-    by_ticket: bool = False  # the holder only stands in for whoever pulls it from the queue
+    fork_of: LegId | None = None  # see `Run.fork_of`
+    by_ticket: bool = False  # the holder is a stand-in; see router/tickets.py
 
 
-class _Verdict(NamedTuple):
+class _Decision(NamedTuple):
     option: Option
     taker: WorkerState | None
     cause: Cause
@@ -53,19 +53,19 @@ class _Verdict(NamedTuple):
 
 
 class RoutingPolicy:
-    def __init__(self, policy: RoutingOptions, index: PrefixIndex) -> None:
-        self._policy = policy
-        self._index = index
-        self._turns: dict[Pool, Iterator[int]] = defaultdict(itertools.count)
+    def __init__(self, options: RoutingOptions, index: PrefixIndex) -> None:
+        self._options = options
+        self.index = index
+        self._turns: dict[Roles, Iterator[int]] = defaultdict(itertools.count)
 
     def choose(
         self, sequence: Sequence, workers: Collection[WorkerState], now: float
     ) -> Route | None:
-        """None if no worker has room for the whole sequence."""
-        search = Search(sequence, workers, self._index, self._policy.router, self._turns)
-        if (verdict := self._decide(sequence, search, now)) is None:
+        """Returns the best route, or None if no worker has room for the whole sequence."""
+        search = Search(sequence, workers, self.index, self._options.router, self._turns)
+        if (decision := self._decide(sequence, search, now)) is None:
             return None
-        option, taker, cause, text = verdict
+        option, taker, cause, text = decision
         seen = forecast(option, taker or option.worker, sequence.length, now)
         if sequence.media:
             wait, work = encoding_seconds(sequence, option.computed, option.worker, workers)
@@ -82,47 +82,47 @@ class RoutingPolicy:
         workers: Collection[WorkerState],
         reason: Reason,
     ) -> Route:
-        """For a holder that is given. It may still borrow a prefix."""
-        search = Search(sequence, workers, self._index, self._policy.router, self._turns)
+        """Returns the route for a given holder, which may still fetch another worker's prefix."""
+        search = Search(sequence, workers, self.index, self._options.router, self._turns)
         option = search.to_prefill([holder])
         return Route(holder, None, reason, option.computed, option.lender, keys=search.keys)
 
-    def _decide(self, sequence: Sequence, search: Search, now: float) -> _Verdict | None:
-        split, length, needed = self._policy.split, sequence.length, sequence.kv_tokens
+    def _decide(self, sequence: Sequence, search: Search, now: float) -> _Decision | None:
+        split, length, needed = self._options.split, sequence.length, sequence.kv_tokens
 
-        def isolated(workers: list[WorkerState], cause: Cause, text: str) -> _Verdict | None:
-            return _Verdict(search.to_prefill(workers), None, cause, text) if workers else None
+        def unsplit(workers: list[WorkerState], cause: Cause, text: str) -> _Decision | None:
+            return _Decision(search.to_prefill(workers), None, cause, text) if workers else None
 
         if sequence.sampling.reduction or (needed == length and split != "never"):
             workers = search.shortlist(PREFILLERS, needed) or search.shortlist(DECODERS, needed)
-            return isolated(
+            return unsplit(
                 workers, "one_token", "one token is wanted, so there is nothing to decode"
             )
         if not (decoders := search.shortlist(DECODERS, needed)):
             workers = search.shortlist(PREFILLERS, needed)
-            return isolated(workers, "no_pool", "no decode worker that it fits is ready")
+            return unsplit(workers, "no_pool", "no decode worker that it fits is ready")
         if split == "never":
-            return isolated(decoders, "policy", "--split is never")
+            return unsplit(decoders, "policy", "--split is never")
         if sequence.forward and not sequence.forward.splits:
-            return isolated(decoders, "policy", "a request of this kind is passed through whole")
-        holders = [m for m in search.shortlist(PREFILLERS, length) if m.hands_off(sequence)]
-        takers = [m for m in decoders if m.can("reserve")]
+            return unsplit(decoders, "policy", "a request of this kind is passed through whole")
+        holders = [w for w in search.shortlist(PREFILLERS, length) if w.hands_off(sequence)]
+        takers = [w for w in decoders if w.can("reserve")]
         if not (holders and takers):
-            return isolated(decoders, "no_pool", "no prefill worker that it fits is ready")
+            return unsplit(decoders, "no_pool", "no prefill worker that it fits is ready")
         remote, taker = search.to_prefill(holders), search.to_take(takers)
         if split == "always":
-            return _Verdict(remote, taker, "policy", "--split is always")
+            return _Decision(remote, taker, "policy", "--split is always")
         return self._weigh(search.to_prefill(decoders), remote, taker, length, now)
 
     def _weigh(
         self, local: Option, remote: Option, taker: WorkerState, length: int, now: float
-    ) -> _Verdict:
+    ) -> _Decision:
+        """`--split auto`: compares a prefill on the decode worker with a prefill and a hand-off."""
         decoder = local.worker
-        gap_target, ttft_target = decoder.info.limits.gap_target, self._policy.ttft_target
-        if not decoder.streams and local.work <= prompt_allowance(
-            decoder.decode_seconds, gap_target
-        ):
-            return _Verdict(local, None, "short", "it is quick to read, and would stall nobody")
+        gap_target, ttft_target = decoder.info.limits.gap_target, self._options.ttft_target
+        allowance = prompt_allowance(decoder.decode_seconds, gap_target)
+        if not decoder.streams and local.work <= allowance:
+            return _Decision(local, None, "short", "it is quick to read, and would stall nobody")
 
         def misses(seen: Forecast) -> int:
             late = ttft_target is not None and seen.ttft > ttft_target
@@ -135,10 +135,12 @@ class RoutingPolicy:
         if misses(there) != misses(here):
             hands_off = misses(there) < misses(here)
         elif ttft_target is not None and not misses(there) and decoder.streams:
-            hands_off = True  # it can afford to spare the streams
+            hands_off = True  # the TTFT target is met either way, so spare the running streams
         if not hands_off:
-            return _Verdict(local, None, "quicker", f"handing off would be slower ({there})")
+            return _Decision(local, None, "quicker", f"handing off would be slower ({there})")
         if there.ttft < here.ttft and not decoder.streams:
-            return _Verdict(remote, taker, "quicker", f"{decoder.info.id} would be slower ({here})")
+            return _Decision(
+                remote, taker, "quicker", f"{decoder.info.id} would be slower ({here})"
+            )
         text = f"it would stall any stream on {decoder.info.id} ({here})"
-        return _Verdict(remote, taker, "no_stall", text)
+        return _Decision(remote, taker, "no_stall", text)

@@ -1,4 +1,4 @@
-"""Predicts what a prompt would wait on a worker, and what it would cost the streams there."""
+"""Predicts a prompt's time to first token on a worker, and the delay to that worker's streams."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ from baton.router.worker_state import WorkerState
 
 
 class Forecast(NamedTuple):
-    wait: float  # before its own prefill starts
+    """In seconds."""
+
+    wait: float  # until the prompt's prefill starts
     ttft: float
-    stall: float  # what each stream on that worker loses in all
-    gap: float  # and their longest gap meanwhile; 0 if there are none
+    stall: float  # the total delay to each stream on that worker
+    gap: float  # those streams' longest gap between tokens; 0 if there are no streams
 
     def __str__(self) -> str:
         stall = f", and {1000 * self.stall:.0f} ms lost by each stream" if self.gap else ""
@@ -20,7 +22,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> Forecast:
-    """Prefill starts only when `decoder` has room."""
+    """Forecasts a prefill on the option's worker, which starts only when `decoder` has room."""
     worker, work = option.worker, option.work
     # The worker takes short prompts first, unless a long one has waited its turn.
     turn = now + OVERTAKING * work
@@ -30,7 +32,7 @@ def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> F
         if leg.opened + OVERTAKING * seconds <= turn
     )
     limits, decode = worker.info.limits, worker.decode_seconds
-    # How long prompts get in one step, and how long that step is.
+    # `chunk` is the seconds that one step spends on prompts.
     chunk = worker.costs.prefill(0, limits.step_tokens)
     if worker.streams:
         chunk = min(chunk, prompt_allowance(decode, limits.gap_target))
@@ -39,11 +41,12 @@ def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> F
     under_way = min(chunk, worker.backlog - ahead) / 2
     wait = (ahead + under_way) * slowdown + decoder.wait_for_room(length)
     ttft = wait + max(work * slowdown, (work + decode) / speedup)
-    return Forecast(
-        wait, ttft, work / speedup, decode + min(work, chunk) if worker.streams else 0.0
-    )
+    gap = decode + min(work, chunk) if worker.streams else 0.0
+    return Forecast(wait, ttft, work / speedup, gap)
 
 
 def _speedup(worker: WorkerState) -> float:
-    idle = [m for m in worker.neighbours if not any(leg.started is not None for leg in m.legs)]
-    return 1 + sum(m.threads for m in idle) / worker.threads
+    """How much faster the worker runs for borrowing the cores of its idle neighbours."""
+    others = (w for w in worker.core_group if w is not worker)
+    idle = [w for w in others if all(leg.started is None for leg in w.legs)]
+    return 1 + sum(w.threads for w in idle) / worker.threads

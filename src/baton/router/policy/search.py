@@ -1,7 +1,8 @@
 """Finds the best worker of a pool for one sequence.
 
-A worker's score is in seconds: its `rank`, plus the time to compute or fetch what it lacks of the
-prompt. Only a few are scored: the least loaded, and the least loaded for each length of prefix.
+A worker's score is in seconds: its `load_score`, plus the time to compute or fetch the part of the
+prompt that it lacks. Only a few workers are scored: the least loaded of all, and the least loaded
+for each length of cached prefix.
 """
 
 from collections.abc import Collection, Iterator
@@ -17,21 +18,21 @@ from baton.router.policy.index import PrefixIndex
 from baton.router.worker_state import WorkerState
 
 _PREFIX_LENGTHS = 6
-# A pull takes the lender's time too, and then the pages take up room twice.
+# A pull costs more than its copy: it takes the lender's time too, and the pages then exist twice.
 _PULL_WEIGHT = 4.0
-_BY_RANK = attrgetter("rank")
+_BY_LOAD = attrgetter("load_score")
 
-Pool = tuple[Role, ...]
+Roles = tuple[Role, ...]
 
 
 class Option(NamedTuple):
-    """One worker's way to the end of the prompt."""
+    """How one worker would prefill the prompt."""
 
     score: float
     worker: WorkerState
     work: float  # in seconds
-    computed: int  # tokens that it need not compute
-    lender: WorkerState | None = None  # has those tokens, if the worker does not
+    computed: int  # tokens that the worker need not compute
+    lender: WorkerState | None = None  # has those tokens cached, if the worker does not
 
 
 class Search:
@@ -41,66 +42,69 @@ class Search:
         workers: Collection[WorkerState],
         index: PrefixIndex,
         router: RouterName,
-        turns: dict[Pool, Iterator[int]],
+        turns: dict[Roles, Iterator[int]],
     ) -> None:
-        """`turns` counts for round-robin."""
+        """`turns` has each pool's round-robin counter."""
         self.keys: list[int] = []
         self._length = sequence.length
         self._workers, self._router, self._turns = workers, router, turns
         tokens = sequence.prompt + sequence.output
-        fingerprint = next((m.fingerprint for m in workers if m.role != "encode"), None)
+        fingerprint = next((w.fingerprint for w in workers if w.role != "encode"), None)
         if fingerprint and not sequence.needs_prompt_outputs:
-            # Only a little further than anybody has, and never the page of the last token.
+            # Hash only a little beyond the longest cached prefix, and never the last token's page.
             marks = page_marks(sequence.media)
             self.keys = short_keys(fingerprint, sequence.scope, tokens, index.__contains__, marks)
             del self.keys[(self._length - 1) // PAGE_TOKENS :]
         self._prefixes = index.find(self.keys)
-        coming, self._computer = index.find_coming(self.keys, tokens)
-        self._coming = min(coming, self._length - 1)
+        pending, self._pending_on = index.find_pending(self.keys, tokens)
+        self._pending = min(pending, self._length - 1)
         self._groups: list[list[WorkerState]] = []
         if router == "kv":
             self._groups = [index.workers(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]
         lenders = self._groups[0] if self._groups else []
-        lenders = [m for m in lenders if not m.draining and m.can("stream_pages")]
-        self._lender = min(lenders, key=_BY_RANK, default=None)
+        lenders = [w for w in lenders if not w.draining and w.can("stream_pages")]
+        self._lender = min(lenders, key=_BY_LOAD, default=None)
 
-    def shortlist(self, pool: Pool, tokens: int) -> list[WorkerState]:
-        """Workers that take new sequences, and have room for one of so many tokens."""
+    def shortlist(self, pool: Roles, tokens: int) -> list[WorkerState]:
+        """The few workers worth scoring, of those that are not draining and could hold `tokens`."""
 
         def eligible(workers: Collection[WorkerState]) -> list[WorkerState]:
             return [
-                m for m in workers if m.role in pool and tokens <= m.capacity and not m.draining
+                w for w in workers if w.role in pool and tokens <= w.capacity and not w.draining
             ]
 
         if not (everyone := eligible(self._workers)):
             return []
         if self._router == "round-robin":
             return [everyone[next(self._turns[pool]) % len(everyone)]]
-        coming = [self._computer] if self._computer and self._router == "kv" else []
-        groups = [everyone, *map(eligible, [*self._groups, coming])]
-        return list(dict.fromkeys(min(group, key=_BY_RANK) for group in groups if group))
+        pending = [self._pending_on] if self._pending_on and self._router == "kv" else []
+        groups = [everyone, *map(eligible, [*self._groups, pending])]
+        return list(dict.fromkeys(min(group, key=_BY_LOAD) for group in groups if group))
 
     def to_prefill(self, workers: list[WorkerState]) -> Option:
         return min(map(self._option, workers), key=attrgetter("score"))
 
     def to_take(self, workers: list[WorkerState]) -> WorkerState:
-        return min(workers, key=lambda m: m.rank + self._pull(m, self._length - self._held_by(m)))
+        """The taker with the lowest load score plus time to pull."""
+        return min(
+            workers, key=lambda w: w.load_score + _pull_cost(w, self._length - self._held_by(w))
+        )
 
     def _held_by(self, worker: WorkerState) -> int:
         held = next((tokens for tokens, bits in self._prefixes if bits & worker.bit), 0)
-        return max(held, self._coming) if worker is self._computer else held
+        return max(held, self._pending) if worker is self._pending_on else held
 
     def _option(self, worker: WorkerState) -> Option:
         held, lender = self._held_by(worker), self._lender
         work = worker.costs.prefill(held, self._length)
         if lender and (longest := self._prefixes[0][0]) > held:
             rest = worker.costs.prefill(longest, self._length)
-            pull = self._pull(worker, longest - held)
+            pull = _pull_cost(worker, longest - held)
             if rest + pull < work:
-                score = worker.rank + rest + pull
+                score = worker.load_score + rest + pull
                 return Option(score, worker, rest + pull / _PULL_WEIGHT, longest, lender)
-        return Option(worker.rank + work, worker, work, held)
+        return Option(worker.load_score + work, worker, work, held)
 
-    @staticmethod
-    def _pull(worker: WorkerState, tokens: int) -> float:
-        return _PULL_WEIGHT * worker.costs.moved * tokens
+
+def _pull_cost(worker: WorkerState, tokens: int) -> float:
+    return _PULL_WEIGHT * worker.costs.moved * tokens

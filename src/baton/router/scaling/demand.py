@@ -1,6 +1,6 @@
-"""How many workers the load of this moment would fill, from queues, costs and the two targets.
+"""Measures demand: how many workers the present load needs to meet the TTFT and gap targets.
 
-It only reads what the router already counts, so requests and tokens pay nothing for it.
+It only reads what the router already counts, so it adds no cost to a request or a token.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ _TTFT_PROMPTS = 4.0
 class Demand(NamedTuple):
     prefill: float = 0.0  # in workers, each just meeting its target
     decode: float = 0.0
-    # What those come from, for the log.
+    # The load behind those two figures.
     queued: float = 0.0  # seconds of prefill that wait behind another prompt
     streams: float = 0.0
 
@@ -36,7 +36,7 @@ class Demand(NamedTuple):
 def measure(router: Router, ttft_target: float | None) -> Demand:
     prompts: dict[WorkerState, list[float]] = defaultdict(list)
     streams: dict[WorkerState, list[Leg]] = defaultdict(list)
-    blocked: list[Leg] = []  # prompts that wait for room to decode, which no prefill worker cures
+    blocked: list[Leg] = []  # prompts that wait for room to decode, and so need decode workers
     for seq in router.seqs.values():
         if (leg := seq.holder) is None or any(seq.encodes.legs()):
             continue
@@ -47,24 +47,24 @@ def measure(router: Router, ttft_target: float | None) -> Demand:
         else:
             prompts[leg.worker].append(leg.worker.prompts[leg])
     workers = [worker for worker in router.workers.values() if worker.role != "encode"]
-    parts = [_of_member(m, prompts[m] + _others(m), streams[m], ttft_target) for m in workers]
+    parts = [_of_worker(w, prompts[w] + _others(w), streams[w], ttft_target) for w in workers]
     room = sum(_room(leg.worker, 1, leg.length) for leg in blocked)
     return Demand(*map(sum, zip(Demand(decode=room), *parts, strict=True)))
 
 
-def _of_member(
+def _of_worker(
     worker: WorkerState, prompts: list[float], legs: list[Leg], ttft_target: float | None
 ) -> Demand:
     costs, count = worker.costs, len(legs) + worker.others_streams
-    keys = sum(leg.length + leg.tokens for leg in legs)
+    context_tokens = sum(leg.length + leg.tokens for leg in legs)
     if legs:  # other frontends' streams are taken to be as long
-        keys = keys * count // len(legs)
-    # What a step may spend on top of reading the weights, and what these streams do.
+        context_tokens = context_tokens * count // len(legs)
+    # The time that a step may take beyond reading the weights, and how much these streams use.
     spare = prompt_allowance(costs.step, worker.info.limits.gap_target)
-    spent = costs.decode(count, keys) - costs.step
+    spent = costs.decode(count, context_tokens) - costs.step
     # Steps that are shorter than the target come more often, and so do their tokens.
     pace = 1.0 if prompts else max(1.0, (costs.step + spare) / (costs.step + spent))
-    decode = min(count, max(pace * spent / spare, _room(worker, count, keys)))
+    decode = min(count, max(pace * spent / spare, _room(worker, count, context_tokens)))
     if not (work := sum(prompts)):
         return Demand(0, decode, 0, count)
     busy = max(0, 1 - decode) * min(1, work / spare) if count else 1
@@ -80,10 +80,10 @@ def _lacks_room(leg: Leg) -> bool:
 
 
 def _others(worker: WorkerState) -> list[float]:
-    """Other frontends' prompts, of which only the sum is known."""
+    """Other frontends' prompts in seconds. Only their sum is known, so they are taken as equal."""
     count = worker.load.waiting + 1 if worker.others_tokens else 0
     return [worker.others_tokens * worker.costs.token / count for _ in range(count)]
 
 
-def _room(worker: WorkerState, streams: int, keys: int) -> float:
-    return max(streams / worker.info.limits.max_num_seqs, keys / worker.capacity)
+def _room(worker: WorkerState, streams: int, context_tokens: int) -> float:
+    return max(streams / worker.info.limits.max_num_seqs, context_tokens / worker.capacity)
