@@ -57,9 +57,9 @@ def _side(transfer: Transfer, page_bytes: int, name: str) -> tuple[Arena, Transp
 
 def _hold(transfer: Transfer, page_bytes: int, pipe: Connection) -> None:
     """Serves pulls, and sends the same bytes in one call to whoever dials a plain socket."""
-    arena, routes = _side(transfer, page_bytes, "holder")
+    arena, transports = _side(transfer, page_bytes, "holder")
     with socket.create_server((LOOPBACK, 0)) as plain:
-        pipe.send((Holder(routes, Lender(), LOOPBACK).endpoint, plain.getsockname()))
+        pipe.send((Holder(transports, Lender(), LOOPBACK).endpoint, plain.getsockname()))
         while True:
             with plain.accept()[0] as connection:
                 connection.sendall(arena.memory)
@@ -72,15 +72,15 @@ def _copies(transfer: Transfer, page_bytes: int) -> Iterator[dict[str, Callable[
     holder = context.Process(target=_hold, args=(transfer, page_bytes, there), daemon=True)
     holder.start()
     there.close()
-    arena, routes = _side(transfer, page_bytes, "taker")
+    arena, transports = _side(transfer, page_bytes, "taker")
     endpoint, plain = here.recv()
     target = np.frombuffer(arena.memory, np.uint8).reshape(PAGES, -1)
     own = target.copy()
 
     def pull() -> None:
-        taker = Taker(routes, Source(endpoint, LegId("", 0, 0)), arena, b"")
+        taker = Taker(transports, Source(endpoint, LegId("", 0, 0)), arena, b"")
         assert list(taker.pull(0, list(range(PAGES)))) == [PAGES]
-        assert routes.towards(endpoint)[0] == transfer
+        assert transports.towards(endpoint)[0] == transfer
 
     def by_page() -> None:
         for index, page in enumerate(ORDER):
@@ -98,7 +98,7 @@ def _copies(transfer: Transfer, page_bytes: int) -> Iterator[dict[str, Callable[
             "a plain socket": receive,
         }
     finally:
-        routes.close()
+        transports.close()
         holder.kill()
 
 

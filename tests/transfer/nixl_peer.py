@@ -36,7 +36,7 @@ if __name__ == "__main__":
     wire.SILENCE_SECONDS, agent._AVOID_SECONDS = 1.5, 0
     with Rig("nixl", own="nixl", incarnation=sys.argv[1], host=sys.argv[1]) as rig:
         say(msgspec.json.encode(rig.holder.endpoint).decode())
-        mine = rig.taking.carriers["nixl"]._agent
+        mine = rig.taking.by_name["nixl"].agent
         for line in sys.stdin:
             match line.split():
                 case [("pull" | "pause") as verb, endpoint]:

@@ -24,7 +24,7 @@ def rig(caplog):
 
 
 def agent_of(rig):
-    return rig.taking.carriers["nixl"]._agent
+    return rig.taking.by_name["nixl"].agent
 
 
 def pull(rig, **whence):

@@ -142,7 +142,7 @@ def test_a_proof_opens_one_lease_of_one_holder(change):
 
 
 def test_connections_that_show_no_proof_take_no_seat_and_are_soon_closed(monkeypatch):
-    for name, value in {"_MAX_PULLS": 1, "_MAX_STRANGERS": 3, "_PROOF_SECONDS": 0.5}.items():
+    for name, value in {"_MAX_PULLS": 1, "_MAX_UNPROVEN": 3, "_PROOF_SECONDS": 0.5}.items():
         monkeypatch.setattr(holder, name, value)
     with Rig("tcp") as rig, ExitStack() as stack:
         mutes = [stack.enter_context(dial(rig)) for _ in range(8)]

@@ -1,4 +1,4 @@
-"""Both ends of a pull, with pages that carriers cannot reach."""
+"""Both ends of a pull, with pages that transports cannot reach."""
 
 import socket
 import threading
@@ -18,7 +18,7 @@ from tests.support.tools import eventually
 FILLED = 4 * PAGE_TOKENS + 5
 
 
-class Ferry:
+class Copier:
     """An arena stands in for a device's pool."""
 
     def __init__(self, pool):
@@ -37,7 +37,7 @@ class Ferry:
 
 
 def staged(pool, batch, shared=False):
-    return staging.Staging(Ferry(pool), batch, BLOCK, shared=shared, direct=False)
+    return staging.Staging(Copier(pool), batch, BLOCK, shared=shared, direct=False)
 
 
 @pytest.fixture(params=["shm", "tcp"])

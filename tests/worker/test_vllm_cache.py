@@ -37,59 +37,57 @@ def blocks(size, first=0, last=None, **fields):
 
 @pytest.mark.parametrize("size", [1, 16, 32, 48, 160])
 def test_blocks_of_any_size_give_the_routers_own_keys(size):
-    mirror = CacheIndex(ROOT)
-    mirror.apply(0, [blocks(size, 0, 1), blocks(size, 1)])
+    index = CacheIndex(ROOT)
+    index.apply(0, [blocks(size, 0, 1), blocks(size, 1)])
     keys = short_keys(ROOT, Scope(), TOKENS)
-    assert [(e.key, e.parent) for e in mirror.events] == list(
-        zip(keys, [None, *keys], strict=False)
-    )
-    assert mirror.find(asking()) == (480, 0)
-    mirror.apply(0, [BlockRemoved([479 // size])])
-    assert mirror.find(asking())[0] == 479 // size * size // 32 * 32
+    assert [(e.key, e.parent) for e in index.events] == list(zip(keys, [None, *keys], strict=False))
+    assert index.find(asking()) == (480, 0)
+    index.apply(0, [BlockRemoved([479 // size])])
+    assert index.find(asking())[0] == 479 // size * size // 32 * 32
 
 
 def test_a_page_stays_until_no_rank_has_it():
-    mirror = CacheIndex(ROOT)
-    mirror.apply(0, [blocks(32, 0, 2)])
-    mirror.apply(1, [blocks(32, 0, 3)])
-    assert mirror.find(asking()) == (96, 1)
-    mirror.apply(1, [AllBlocksCleared()])
-    assert mirror.find(asking()) == (64, 0)
-    assert [type(event) for event in mirror.events] == [Stored] * 3 + [Removed]
+    index = CacheIndex(ROOT)
+    index.apply(0, [blocks(32, 0, 2)])
+    index.apply(1, [blocks(32, 0, 3)])
+    assert index.find(asking()) == (96, 1)
+    index.apply(1, [AllBlocksCleared()])
+    assert index.find(asking()) == (64, 0)
+    assert [type(event) for event in index.events] == [Stored] * 3 + [Removed]
 
 
 def test_salts_adapters_offloaded_blocks_and_orphans_are_kept_apart():
-    mirror = CacheIndex(ROOT)
+    index = CacheIndex(ROOT)
     for others in ({"lora_name": "a"}, {"medium": "CPU"}, {"first": 1}):
-        mirror.apply(0, [blocks(32, **others)])
-    mirror.apply(0, [blocks(32, group_idx=1, kv_cache_spec_kind="sliding_window")])
-    assert not mirror.pages
-    mirror.apply(0, [blocks(32, 0, 2, extra_keys=[["pepper"], None], group_idx=0)])
-    mirror.apply(0, [BlockRemoved([0], group_idx=1), BlockRemoved([0], "CPU", 0)])
-    assert mirror.find(asking()) == (0, None)
-    assert mirror.find(asking(scope=Scope(salt=b"pepper"))) == (64, 0)
+        index.apply(0, [blocks(32, **others)])
+    index.apply(0, [blocks(32, group_idx=1, kv_cache_spec_kind="sliding_window")])
+    assert not index.pages
+    index.apply(0, [blocks(32, 0, 2, extra_keys=[["pepper"], None], group_idx=0)])
+    index.apply(0, [BlockRemoved([0], group_idx=1), BlockRemoved([0], "CPU", 0)])
+    assert index.find(asking()) == (0, None)
+    assert index.find(asking(scope=Scope(salt=b"pepper"))) == (64, 0)
 
 
 def test_a_salt_is_known_by_the_spelling_that_vllm_was_given():
-    mirror, salted = CacheIndex(ROOT), asking(scope=Scope(salt=b"ann@example.com/1"))
-    mirror.expect(salted)
-    sent = bodies.to_read(salted, {}).fields["cache_salt"]
+    index, salted = CacheIndex(ROOT), asking(scope=Scope(salt=b"ann@example.com/1"))
+    index.expect(salted)
+    sent = bodies.to_prefill(salted, {}).fields["cache_salt"]
     assert sent.isalnum()
-    mirror.apply(0, [blocks(32, 0, 1, extra_keys=[[sent]])])
-    assert mirror.find(salted) == (32, 0)
+    index.apply(0, [blocks(32, 0, 1, extra_keys=[[sent]])])
+    assert index.find(salted) == (32, 0)
 
 
 def test_a_prompts_pictures_are_cached_for_as_long_as_their_blocks():
     def showing(key):
         return asking(media=(Span(40, Stretch(FILE_ROWS), key, 0, FILE_ROWS),))
 
-    mirror, key = CacheIndex(ROOT), b"k" * 32
-    mirror.expect(showing(key))
-    mirror.apply(0, [blocks(32, 0, 4, extra_keys=[None, *[[[key.hex(), 0]]] * 2, None])])
-    assert mirror.find(showing(key))[0] == 96
-    assert mirror.find(showing(b"another"))[0] == mirror.find(asking())[0] == 32
-    mirror.apply(0, [BlockRemoved([2])])
-    assert mirror.find(showing(key))[0] == 32
+    index, key = CacheIndex(ROOT), b"k" * 32
+    index.expect(showing(key))
+    index.apply(0, [blocks(32, 0, 4, extra_keys=[None, *[[[key.hex(), 0]]] * 2, None])])
+    assert index.find(showing(key))[0] == 96
+    assert index.find(showing(b"another"))[0] == index.find(asking())[0] == 32
+    index.apply(0, [BlockRemoved([2])])
+    assert index.find(showing(key))[0] == 32
 
 
 def test_older_releases_arrays_and_unknown_events_are_read():

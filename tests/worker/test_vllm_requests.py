@@ -14,7 +14,7 @@ from baton.protocol.model import Fingerprint
 from baton.protocol.sequence import Grammar, Sampling, Sequence
 from baton.protocol.workers import Limits, Placement, VllmSpec, WorkerSpec
 from baton.worker.vllm import bodies, launch
-from baton.worker.vllm.gauges import Rank, read_ranks
+from baton.worker.vllm.metrics import Rank, read_ranks
 from baton.worker.vllm.server import Server
 from baton.worker.vllm.worker import VllmWorker
 from tests.support.server import BATON

@@ -1,1 +1,5 @@
-"""Moving blocks of bytes from a holder to a taker, under a lease."""
+"""Moves KV pages and embeddings between workers, as blocks of bytes under a lease.
+
+The taker (taker.py) pulls from the holder (holder.py), using the messages of wire.py and one of the
+transports: shared memory or TCP (transports.py), or NIXL (nixl.py).
+"""

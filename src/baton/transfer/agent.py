@@ -28,14 +28,14 @@ from baton.transfer.wire import Region, TransferError
 
 _SLOT_BYTES = 4 << 20
 _SLOTS = 32
-_SLOTS_OF_A_PEER = 6  # so that one which is cut off leaves slots for the others
-_MAX_PEERS = 256  # each costs a connection; one that was dropped is simply loaded again
-_AVOID_SECONDS = 30.0  # for which a peer is pulled from over tcp, after NIXL has failed with it
-# Traffic wakes NIXL's thread. Its Python class leaves this at 0, which spins on a core.
+_SLOTS_OF_A_PEER = 6  # so that an unreachable peer leaves slots for the others
+_MAX_PEERS = 256  # each costs a connection; an unloaded peer is loaded again when it is needed
+_AVOID_SECONDS = 30.0  # after NIXL fails with a peer, pulls from that peer use tcp for this long
+# How long NIXL's thread sleeps unless traffic wakes it. The default of 0 would spin on a core.
 _IDLE_MICROSECONDS = 200_000
 _UCX_DEFAULTS = {
     "UCX_TCP_CONN_NB": "y",  # or a peer that is cut off would hold up all reads for minutes
-    "UCX_DEBUG_SIGNO": "0",  # it would take SIGHUP, which ends a worker
+    "UCX_DEBUG_SIGNO": "0",  # or UCX would catch SIGHUP, which must end a worker
     "UCX_LOG_FILE": "stderr",  # a worker's stdout is for the reason that it could not start
 }
 
@@ -45,14 +45,14 @@ class Read:
     peer: str
     slot: int
     handle: int
-    blocks: Any  # where they land, a row each: an array, or a tensor on the device
+    blocks: Any  # the slot's memory, a row for each block: an array, or a tensor on the device
 
 
 @dataclass
 class _Peer:
     address: object  # of its data port
     reads: set[Read] = field(default_factory=set)
-    landed: float = 0.0  # when the latest did
+    landed: float = 0.0  # when the latest read finished
     is_stale: bool = False
 
 
@@ -61,17 +61,17 @@ class Agent:
         require_extra("nixl", "--transfer nixl")
         self.slot_bytes = max(_SLOT_BYTES, *(arena.block_bytes for arena in arenas))
         self._staging = Arena(_SLOTS, self.slot_bytes, shared=False)
-        # A slot's number stands for one in each.
+        # Staging memory on each device. A slot's number is taken in all of these at once.
         self._on_device = {
             arena: DeviceArena(_SLOTS, self.slot_bytes, arena.copier)
             for arena in arenas
             if isinstance(arena, DeviceArena)
         }
-        # They must outlive their registration.
+        # Referenced here, because the memory must outlive its registration with NIXL.
         self._arenas: list[Memory] = [*arenas, self._staging, *self._on_device.values()]
         self._free = list(range(_SLOTS))
         self._peers: dict[str, _Peer] = {}  # by incarnation, the least recently used first
-        self._orphans: set[Read] = set()  # under way, and no longer wanted
+        self._unwanted: set[Read] = set()  # reads that are no longer wanted, but may be under way
         self._avoided: dict[str, float] = {}
         self._lock = threading.RLock()
         _configure_ucx(host)
@@ -96,18 +96,19 @@ class Agent:
                 for read in peer.reads:
                     self._agent.releaseXferReq(read.handle)
             self._peers.clear()
-            self._orphans.clear()
+            self._unwanted.clear()
             self._agent = None
 
     def reaches(self, incarnation: str) -> bool:
+        """Whether to try NIXL with this peer now."""
         with self._lock:
-            self._tidy()
+            self._reap()
             if incarnation in self._avoided:
-                stuck = any(read.peer == incarnation for read in self._orphans)
+                stuck = any(read.peer == incarnation for read in self._unwanted)
                 if stuck or time.monotonic() < self._avoided[incarnation]:
                     return False
                 del self._avoided[incarnation]
-            return len(self._orphans) < _SLOTS
+            return len(self._unwanted) < _SLOTS
 
     def avoid(self, incarnation: str) -> None:
         with self._lock:
@@ -118,15 +119,15 @@ class Agent:
     def post(
         self, region: Region, address: object, blocks: list[int], target: Arena | DeviceArena
     ) -> Read | None:
-        """Starts to read as many blocks as a slot holds, or fewer. None if it must wait for one."""
+        """Starts to read at most one slot's worth of blocks. None if it must wait for a slot."""
         name, size = region.incarnation, target.block_bytes
         staging = self._on_device[target] if isinstance(target, DeviceArena) else self._staging
         with self._calling(name) as agent:
             peer = self._load(region, address)
-            self._tidy()
+            self._reap()
             if peer.is_stale or not self._free or len(peer.reads) >= _SLOTS_OF_A_PEER:
                 return None
-            slot = self._free[-1]  # the latest, so that few are ever touched
+            slot = self._free[-1]  # the last freed, so that few slots ever take up memory
             at = slot * self.slot_bytes
             here = self._spans(staging.start + at, range(len(blocks)), size, staging.gpu)
             there = self._spans(region.start, blocks, size, region.gpu)
@@ -135,9 +136,9 @@ class Agent:
             rows = np.frombuffer(memory, np.uint8) if isinstance(memory, memoryview) else memory
             read = Read(name, self._free.pop(), handle, rows.reshape(-1, size))
             peer.reads.add(read)
-            self._orphans.add(read)  # if posting fails
+            self._unwanted.add(read)  # if posting fails
             agent.postXferReq(handle, b"")
-            self._orphans.remove(read)
+            self._unwanted.remove(read)
             return read
 
     def has_landed(self, read: Read) -> bool:
@@ -148,16 +149,16 @@ class Agent:
             return True
 
     def last_landed(self, incarnation: str) -> float:
-        """When a read from that peer last did, for any pull."""
+        """When a read from that peer last finished, for any pull."""
         peer = self._peers.get(incarnation)
         return peer.landed if peer else 0.0
 
-    def let_go(self, read: Read) -> None:
-        """Its slot comes free as soon as it has ended."""
+    def release(self, read: Read) -> None:
+        """Gives up a read. Its slot is freed as soon as the read has ended."""
         with self._lock:
             if self._agent:
-                self._orphans.add(read)
-                self._tidy()
+                self._unwanted.add(read)
+                self._reap()
 
     def _kind(self, gpu: int | None) -> Any:
         return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
@@ -168,6 +169,7 @@ class Agent:
 
     @contextlib.contextmanager
     def _calling(self, incarnation: str) -> Iterator[Any]:
+        """Locks the agent for calls about one peer. A failure marks that peer to be avoided."""
         with self._lock:
             if not self._agent:
                 raise TransferError("the worker is stopping")
@@ -188,14 +190,14 @@ class Agent:
         self._peers[region.incarnation] = peer
         return peer
 
-    def _tidy(self) -> None:
+    def _reap(self) -> None:
         """Frees the slots of unwanted reads that have ended, and unloads unwanted peers."""
-        for read in list(self._orphans):
+        for read in list(self._unwanted):
             with contextlib.suppress(TransferError), self._calling(read.peer) as agent:
                 if agent.getXferStatus(read.handle) == self._nixl.NIXL_IN_PROG:
                     continue
             self._agent.releaseXferReq(read.handle)
-            self._orphans.remove(read)
+            self._unwanted.remove(read)
             self._peers[read.peer].reads.remove(read)
             self._free.append(read.slot)
         excess = len(self._peers) - _MAX_PEERS
@@ -208,10 +210,10 @@ class Agent:
 
 
 def _configure_ucx(host: str) -> None:
-    """UCX takes its settings from the environment, where the operator's own come first."""
+    """Sets defaults for UCX's environment variables. The operator's values take precedence."""
     for name, value in _UCX_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    # Left alone, it listens on every interface, even where the data port is on loopback.
+    # By default UCX listens on every interface, even if the data port is on loopback.
     address = ipaddress.ip_address(resolve(host) or host)
     if address.version == 6 and not address.is_unspecified:
         os.environ.setdefault("UCX_TCP_AF_PRIO", "inet6")  # or it would take an IPv4 address first

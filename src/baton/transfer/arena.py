@@ -14,12 +14,12 @@ from baton.transfer.store import Place
 
 
 class Arena:
-    """Equal blocks, which cost memory only once they are written.
+    """An array of equal blocks, which cost memory only once they are written.
 
     A shared arena is an anonymous file. It has no name to leave behind, and does not count against
     the size of /dev/shm, which is 64 MB under Docker.
 
-    It is its own `Store`: carriers copy straight from and to its blocks.
+    An arena is also a `Store`, whose blocks the transports read and write directly.
     """
 
     gpu: int | None = None
@@ -50,8 +50,9 @@ class Arena:
         return self
 
     def expect(self, targets: list[int]) -> None:
-        """Writing to memory for the first time costs more than a copy, so that is done now."""
-        self.clear(targets)
+        """Touches the blocks now, since a first write's page faults cost more than the copy."""
+        for index in targets:
+            np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def lending(
         self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
@@ -66,10 +67,6 @@ class Arena:
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)
-
-    def clear(self, blocks: list[int]) -> None:
-        for index in blocks:
-            np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def block(self, index: int) -> memoryview:
         return self.memory[index * self.block_bytes : (index + 1) * self.block_bytes]

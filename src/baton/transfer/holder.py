@@ -1,7 +1,7 @@
-"""Serves leased blocks to takers, with a thread for each pull.
+"""The holder's side of a transfer: serves leased blocks to takers, with a thread for each pull.
 
-A connection is a stranger until it has shown the token. Strangers take no seat, and the oldest
-makes way for a new one, so those that say nothing cannot keep a taker out.
+A connection is unproven until it proves that it has the cluster token. Such connections do
+not count as pulls, and the oldest is closed to make room, so silent ones cannot keep a taker out.
 """
 
 import contextlib
@@ -24,13 +24,13 @@ from baton.transfer.transports import Shm, Tcp
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
 _MAX_PULLS = 1024
-_MAX_STRANGERS = 256  # a taker is one only until its first message has been read
+_MAX_UNPROVEN = 256  # a real taker is authenticated by its first message
 _PROOF_SECONDS = 2.0
 
 
 class Lender(Protocol):
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
-        """What is ready from block `first` on, or None if the lease has ended."""
+        """Returns the blocks that are ready from `first` on, or None if the lease has ended."""
 
     def has_lease(self, lease: LegId) -> bool: ...
 
@@ -38,32 +38,30 @@ class Lender(Protocol):
 class Holder:
     def __init__(
         self,
-        routes: Transports,
+        transports: Transports,
         lender: Lender,
         advertise_host: str,
         guard: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        """Each pull is served within `guard`, which gets the failures that are not the pull's."""
+        """Each pull is served inside `guard`, which receives any unexpected exception."""
         self._guard = guard
-        self._routes = routes
+        self._transports = transports
         self._lender = lender
-        self._seats = threading.Semaphore(_MAX_PULLS)
+        self._pull_slots = threading.Semaphore(_MAX_PULLS)
         self._lock = threading.Lock()
-        self._strangers: dict[socket.socket, float] = {}  # with deadlines, the earliest first
+        self._unproven: dict[socket.socket, float] = {}  # with deadlines, the earliest first
         self._listeners: dict[socket.socket, Collection[Transfer]] = {}
         address = name = ""
-        if "tcp" in routes.offers:
-            listener = Tcp.listen(routes.bind_host, routes.data_ports)
+        if "tcp" in transports.offers:
+            listener = Tcp.listen(transports.bind_host, transports.data_ports)
             address = join_address(advertise_host, listener.getsockname()[1])
-            self._listeners[listener] = set(routes.offers) - {"shm"}
-        if "shm" in routes.offers:
+            self._listeners[listener] = set(transports.offers) - {"shm"}
+        if "shm" in transports.offers:
             listener, name = Shm.listen()
             self._listeners[listener] = {"shm"}
-        self.endpoint = Endpoint(routes.offers[0], address, routes.incarnation, name)
+        self.endpoint = Endpoint(transports.offers[0], address, transports.incarnation, name)
         for each in self._listeners.items():
-            threading.Thread(
-                target=self._accept, args=each, name="baton-accept", daemon=True
-            ).start()
+            threading.Thread(None, self._accept, "baton-accept", each, daemon=True).start()
 
     def close(self) -> None:
         for listener in self._listeners:
@@ -72,10 +70,10 @@ class Holder:
             listener.close()
 
     def _accept(self, listener: socket.socket, transfers: Collection[Transfer]) -> None:
-        derive(self._routes.token, b"")  # only the first is slow, and no client waits for this one
+        derive(self._transports.token, b"")  # the first call is slow, so no taker should make it
         while listener.fileno() >= 0:
             try:
-                listener.settimeout(_PROOF_SECONDS / 2 if self._expel_strangers() else None)
+                listener.settimeout(_PROOF_SECONDS / 2 if self._close_unproven() else None)
                 connection, _ = listener.accept()
             except TimeoutError:
                 continue
@@ -83,60 +81,61 @@ class Holder:
                 time.sleep(0.01)
                 continue
             with self._lock:
-                self._strangers[connection] = time.monotonic() + _PROOF_SECONDS
+                self._unproven[connection] = time.monotonic() + _PROOF_SECONDS
             threading.Thread(target=self._serve, args=[connection, transfers], daemon=True).start()
 
-    def _expel_strangers(self) -> bool:
-        """Those that are late or too many. Returns whether any remain."""
+    def _close_unproven(self) -> bool:
+        """Closes unproven connections that are late or too many. True if any remain."""
         with self._lock:
-            for connection, deadline in list(self._strangers.items()):
-                if len(self._strangers) <= _MAX_STRANGERS and time.monotonic() < deadline:
+            for connection, deadline in list(self._unproven.items()):
+                if len(self._unproven) <= _MAX_UNPROVEN and time.monotonic() < deadline:
                     return True
-                del self._strangers[connection]
+                del self._unproven[connection]
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
         return False
 
-    def _forget_stranger(self, connection: socket.socket) -> None:
+    def _forget_unproven(self, connection: socket.socket) -> None:
         with self._lock:
-            self._strangers.pop(connection, None)
+            self._unproven.pop(connection, None)
 
     def _serve(self, connection: socket.socket, transfers: Collection[Transfer]) -> None:
-        # A taker ends a pull by hanging up, and it is the taker that reports a failed one.
+        # A taker ends a pull by hanging up, and reports a failed pull itself.
         with self._guard(), connection:
             with contextlib.suppress(OSError, wire.TransferError):
                 wire.limit_silence(connection)
                 opening = wire.receive(connection, wire.Open)
-                reason = self._objection(opening, transfers) or self._seat(connection, opening)
+                reason = self._denial(opening, transfers) or self._admit(connection, opening)
                 wire.send(connection, wire.Denied(reason))
                 connection.recv(1024)  # closing with a message unread could lose the reason
-            self._forget_stranger(connection)
+            self._forget_unproven(connection)
 
-    def _objection(self, opening: wire.Open, transfers: Collection[Transfer]) -> str | None:
-        routes = self._routes
-        proof = wire.proof(routes.token, opening.incarnation, opening.fingerprint, opening.lease)
+    def _denial(self, opening: wire.Open, transfers: Collection[Transfer]) -> str | None:
+        transports, token = self._transports, self._transports.token
+        proof = wire.proof(token, opening.incarnation, opening.fingerprint, opening.lease)
         if not hmac.compare_digest(opening.proof, proof):
             return "the cluster token is wrong"
-        if opening.incarnation != routes.incarnation:
+        if opening.incarnation != transports.incarnation:
             return "the holder has restarted"
-        if opening.fingerprint not in routes.stores:
+        if opening.fingerprint not in transports.stores:
             return "the holder has another fingerprint"
         if opening.transfer not in transfers:
             return f"the holder does not offer {opening.transfer} here"
         return None
 
-    def _seat(self, connection: socket.socket, opening: wire.Open) -> str:
-        if not self._seats.acquire(blocking=False):
+    def _admit(self, connection: socket.socket, opening: wire.Open) -> str:
+        if not self._pull_slots.acquire(blocking=False):
             return "the holder is serving too many pulls"
         try:
-            self._forget_stranger(connection)
+            self._forget_unproven(connection)
             return self._lend(connection, opening)
         finally:
-            self._seats.release()
+            self._pull_slots.release()
 
     def _lend(self, connection: socket.socket, opening: wire.Open) -> str:
-        store, lease = self._routes.stores[opening.fingerprint], opening.lease
-        transport = self._routes.carriers[opening.transfer]
+        """Answers the taker's requests until it hangs up. Returns only with a reason to deny it."""
+        store, lease = self._transports.stores[opening.fingerprint], opening.lease
+        transport = self._transports.by_name[opening.transfer]
         while True:
             want = wire.receive(connection, wire.Want)
             extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
@@ -155,7 +154,7 @@ class Holder:
 
 
 def _as_lent(extent: Extent, first: int, blocks: list[int]) -> Extent:
-    """`blocks` stand for the first of its own, which may be fewer than all."""
+    """The extent to send: `blocks` hold the first blocks of `extent`, which may be all of them."""
     if len(blocks) == len(extent.blocks):
         return Extent(blocks, extent.filled, extent.final)
     return Extent(blocks, min(extent.filled, (first + len(blocks)) * PAGE_TOKENS), final=False)

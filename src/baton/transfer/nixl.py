@@ -1,11 +1,10 @@
-"""Blocks read by NIXL, over whatever UCX finds: RDMA, shared memory or TCP.
+"""The NIXL transport. The taker reads over whatever UCX finds: RDMA, shared memory or TCP.
 
-A read that has been posted cannot be called back, and after a partition it may land minutes later.
-So none is aimed at a page. It lands in a slot of a staging buffer, and the pull's own thread copies
-it on. A pull that gives up leaves only that slot behind, which is not used again until the read has
-ended.
+A posted read cannot be cancelled, and after a network partition it may finish minutes later. So a
+read never targets a KV page. It lands in a staging slot, and the pull's thread copies it out.
+A pull that gives up leaves only that slot behind, which is not reused until the read has ended.
 
-Blocks on a back end's device have no checksums, for which they would have to pass through the host.
+Blocks on a GPU have no checksums, since computing those would need a copy to the host.
 """
 
 import select
@@ -22,7 +21,7 @@ from baton.transfer.staging import DeviceArena
 from baton.transfer.store import Memory
 from baton.transfer.transports import CHECKSUM_BYTES, checksum
 
-_READS_AHEAD = 3  # of one pull, so that the link is busy while a slot is copied on
+_READS_AHEAD = 3  # for each pull, so that the network stays busy while a slot is copied out
 _PAUSE_SECONDS = (50e-6, 1e-3)  # the least and most between polls; NIXL has nothing to wait on
 
 
@@ -30,19 +29,13 @@ class Nixl:
     pushes = False
 
     def __init__(self, incarnation: str, arenas: list[Memory], host: str) -> None:
-        self._agent = Agent(incarnation, arenas, host)
+        self.agent = Agent(incarnation, arenas, host)
         self._incarnation = incarnation
-
-    def close(self) -> None:
-        self._agent.close()
-
-    def reaches(self, incarnation: str) -> bool:
-        return self._agent.reaches(incarnation)
 
     def send(
         self, connection: socket.socket, arena: Arena | DeviceArena, blocks: list[int]
     ) -> None:
-        where = self._incarnation, self._agent.metadata, arena.start, arena.gpu
+        where = self._incarnation, self.agent.metadata, arena.start, arena.gpu
         wire.send(connection, wire.Region(*where, checksums=isinstance(arena, Arena)))
         if isinstance(arena, Arena):
             connection.sendall(b"".join(checksum(arena.block(block)) for block in blocks))
@@ -54,17 +47,17 @@ class Nixl:
         blocks: list[int],
         targets: list[int],
     ) -> None:
-        agent, size = self._agent, arena.block_bytes
+        agent, size = self.agent, arena.block_bytes
         region, address = wire.receive(connection, wire.Region), connection.getpeername()
         step = agent.slot_bytes // size
         batches = deque(blocks[first : first + step] for first in range(0, len(blocks), step))
         reads: deque[Read] = deque()
         digests: list[bytes] = []
         places = iter(targets)
-        wait = _Wait(connection)
+        poller = _Poller(connection)
         try:
             while batches or reads:
-                if not wait.goes_on(agent.last_landed(region.incarnation)):
+                if not poller.goes_on(agent.last_landed(region.incarnation)):
                     agent.avoid(region.incarnation)
                     raise wire.TransferError("the holder went silent in a NIXL read")
                 may_post = batches and len(reads) < _READS_AHEAD
@@ -81,19 +74,19 @@ class Nixl:
                             # Unlike an assignment to the view, this copies without the GIL.
                             np.copyto(np.frombuffer(target, np.uint8), landed)
                             digests += [checksum(target)] if region.checksums else []
-                    agent.let_go(reads.popleft())
+                    agent.release(reads.popleft())
                 else:
-                    wait.pause()
+                    poller.pause()
         finally:
             for read in reads:
-                agent.let_go(read)
+                agent.release(read)
         theirs = wire.receive_bytes(connection, CHECKSUM_BYTES * len(blocks) * region.checksums)
         if digests and b"".join(digests) != theirs:
             raise wire.TransferError("a block failed its checksum")
 
 
-class _Wait:
-    """Pauses between polls, with an eye on the pull's connection."""
+class _Poller:
+    """Paces the polling of NIXL reads, and watches the pull's connection meanwhile."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -103,8 +96,8 @@ class _Wait:
         self._waited = 0.0
 
     def goes_on(self, progressed: float) -> bool:
-        """Whether there is still time. It keeps the holder from giving up first."""
-        if self._hang_up.poll(0):  # the holder has, or the pull was abandoned
+        """False once the reads have been silent for too long. Also sends the holder keepalives."""
+        if self._hang_up.poll(0):  # the holder has hung up, or the pull was abandoned
             raise wire.TransferError("the connection was cut short")
         if (now := time.monotonic()) - self._told > wire.KEEPALIVE_SECONDS:
             self._told = now

@@ -1,9 +1,10 @@
-"""The transfers that one worker has, and which of them it uses with each peer."""
+"""The transports that one worker has, and which of them it uses with each peer."""
 
 import logging
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from baton.protocol.workers import Endpoint, Transfer
@@ -11,7 +12,7 @@ from baton.transfer.store import Store
 from baton.transfer.transports import Shm, Tcp, Transport
 
 if TYPE_CHECKING:
-    from baton.transfer.nixl import Nixl
+    from baton.transfer.agent import Agent
 
 log = logging.getLogger(__name__)
 
@@ -24,50 +25,44 @@ _OFFERS: dict[Transfer | None, tuple[Transfer, ...]] = {
 }
 
 
+@dataclass(eq=False, repr=False)  # a repr would show the token
 class Transports:
-    def __init__(
-        self,
-        transfer: Transfer | None,
-        stores: Mapping[bytes, Store],
-        *,
-        token: str,
-        incarnation: str,
-        bind_host: str,
-        data_ports: tuple[int, int] | None = None,
-    ) -> None:
-        """A taker names one of `stores` by the fingerprint of what it holds."""
-        self.offers = _OFFERS[transfer]  # the best first
-        self.stores = stores
-        self.token = token
-        self.incarnation = incarnation
-        self.bind_host = bind_host
-        self.data_ports = data_ports
-        self.carriers: dict[Transfer, Transport[Any]] = {"shm": Shm(), "tcp": Tcp()}
-        self._nixl: Nixl | None = None
-        if transfer == "nixl":
-            from baton.transfer import nixl
+    transfer: Transfer | None
+    stores: Mapping[bytes, Store]  # by the fingerprint of their contents, which a taker names
+    token: str
+    incarnation: str
+    bind_host: str
+    data_ports: tuple[int, int] | None = None
 
-            self._nixl = self.carriers["nixl"] = nixl.Nixl(
-                incarnation, [store.exposed for store in stores.values()], bind_host
-            )
+    def __post_init__(self) -> None:
+        self.offers = _OFFERS[self.transfer]  # the best first
+        self.by_name: dict[Transfer, Transport[Any]] = {"shm": Shm(), "tcp": Tcp()}
+        self._agent: Agent | None = None
+        if self.transfer == "nixl":
+            from baton.transfer.nixl import Nixl
+
+            nixl = Nixl(self.incarnation, [s.exposed for s in self.stores.values()], self.bind_host)
+            self.by_name["nixl"], self._agent = nixl, nixl.agent
         self._lock = threading.Lock()
         self._noted: dict[str, Transfer] = {}
 
     def close(self) -> None:
-        if self._nixl:
-            self._nixl.close()
+        if self._agent:
+            self._agent.close()
 
     def towards(self, peer: Endpoint) -> list[Transfer]:
-        """What to try, in order: this worker's own choices, and then whatever else is offered."""
+        """The transports to try, in order: this worker's own choices, then the peer's others."""
         usable: dict[Transfer, object] = {
-            "nixl": peer.transfer == "nixl" and self._nixl and self._nixl.reaches(peer.incarnation),
+            "nixl": peer.transfer == "nixl"
+            and self._agent
+            and self._agent.reaches(peer.incarnation),
             "tcp": peer.address,
             "shm": peer.socket,
         }
         return [each for each in dict.fromkeys([*self.offers, *usable]) if usable[each]]
 
     def note(self, peer: Endpoint, transfer: Transfer) -> None:
-        """Logs the transfer that a pull has used, unless that peer's last one used it too."""
+        """Logs the transport that a pull used, unless the last pull from that peer used it too."""
         with self._lock:
             known = self._noted.pop(peer.incarnation, None)
             self._noted[peer.incarnation] = transfer

@@ -1,8 +1,8 @@
-"""Pages that a back end keeps on its devices, which travel through a few slots of staging memory.
+"""A store for KV pages that a back end keeps on its devices. They travel through staging slots.
 
-A copy has a slot to itself until it ends. If it keeps others waiting for too long, its connection
-is cut, which ends it. Its taker may still be reading the slot then, but is never told that the copy
-was intact. No carrier writes to a page: the pull's own thread does, after that confirmation.
+Each copy has a slot to itself until it ends. If a copy keeps others waiting for too long, its
+connection is cut. Its taker may still be reading the slot then, but never gets `Intact` and so
+discards the data. No transport writes to a page: the pull's thread does that, after `Intact`.
 """
 
 import contextlib
@@ -18,16 +18,17 @@ from baton.transfer import wire
 from baton.transfer.arena import Arena
 from baton.transfer.store import Place
 
-# In each direction, so that two workers which pull from each other cannot both be kept waiting.
+# For each direction, so that two workers which pull from each other cannot deadlock.
 _SLOTS = 4
-_SLOT_BYTES = 64 << 20  # a slice may get to move only one between two steps
-_PATIENCE_SECONDS = 2.0
+_SLOT_BYTES = 64 << 20  # large, since a tensor-parallel worker may copy only one slot between steps
+_PATIENCE_SECONDS = 2.0  # how long a peer may hold a slot that others are waiting for
 
 
 class PageCopier(Protocol):
-    """A back end's side. Memory is a slice of what `allot` gave, or of what `pin` was given.
+    """Copies between a back end's KV pages and staging memory.
 
-    Any thread may call, and a copy has ended when its call returns.
+    `target` and `source` are slices of what `allot` returned, or of what `pin` was given. Any
+    thread may call these methods, and a copy is complete when its call returns.
     """
 
     gpu: int | None
@@ -35,7 +36,7 @@ class PageCopier(Protocol):
     def pin(self, memory: memoryview) -> None: ...
 
     def allot(self, size: int) -> tuple[Any, int]:
-        """Bytes on the device, and their address."""
+        """Allocates bytes on the device. Returns them, and their address."""
 
     def read_pages(self, pages: list[int], tokens: int, target: Any) -> None: ...
 
@@ -72,7 +73,7 @@ class _Slots:
 
     @contextlib.contextmanager
     def waiting_on(self, connection: socket.socket) -> Iterator[None]:
-        """The time that a back end takes is not held against a peer."""
+        """Marks the time spent waiting for a peer, which alone counts against its deadline."""
         with self._freed:
             self._waiting_on[connection] = time.monotonic() + _PATIENCE_SECONDS
         try:
@@ -92,7 +93,7 @@ class _Slots:
                     with contextlib.suppress(OSError):
                         oldest.shutdown(socket.SHUT_RDWR)
                 self._freed.wait(_PATIENCE_SECONDS / 8)
-            return self._free.pop()  # the latest, so that few are ever touched
+            return self._free.pop()  # the last freed, so that few slots ever take up memory
 
 
 class Staging:
@@ -115,11 +116,9 @@ class Staging:
     def lending(
         self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
     ) -> Iterator[Place]:
-        if not (pages := blocks[: self.batch]):
-            yield self._host, []
-            return
-        with self._out.taking(wire.KEEPALIVE_SECONDS) as slot:
-            if slot is None:
+        pages, patience = blocks[: self.batch], wire.KEEPALIVE_SECONDS
+        with self._out.taking(patience) if pages else contextlib.nullcontext() as slot:
+            if slot is None:  # nothing is ready, or no slot came free
                 yield self._host, []
                 return
             place, memory = self._place(slot, len(pages), transfer)

@@ -1,4 +1,4 @@
-"""What holders and takers ask of whatever keeps the blocks."""
+"""The interface between a transfer and whatever keeps the blocks: an `Arena` or a `Staging`."""
 
 import socket
 from contextlib import AbstractContextManager
@@ -8,11 +8,11 @@ from baton.protocol.workers import Transfer
 
 
 class Memory(Protocol):
-    """Equal blocks that a carrier can reach."""
+    """An array of equal blocks that a transport can read or write."""
 
     block_bytes: int
     size: int
-    gpu: int | None  # the number of the one that it is on
+    gpu: int | None  # the device number; None for host memory
 
     @property
     def start(self) -> int:
@@ -23,23 +23,26 @@ Place = tuple[Memory, list[int]]
 
 
 class Store(Protocol):
-    batch: int  # the most blocks of one copy
+    batch: int  # the most blocks that one copy may have
 
     @property
     def exposed(self) -> Memory:
-        """What NIXL may read."""
+        """The memory that NIXL may read."""
 
     def expect(self, targets: list[int]) -> None:
-        """These will soon be written."""
+        """A hint that these blocks will soon be written."""
 
     def lending(
         self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
     ) -> AbstractContextManager[Place]:
-        """Where the first of `blocks` can be read: all, some or none. They hold `filled` rows."""
+        """Gives a place to read the first of `blocks` from: all of them, some or none.
+
+        `filled` is how many rows (tokens) of `blocks` hold data.
+        """
 
     def landing(
         self, targets: list[int], transfer: Transfer, connection: socket.socket
     ) -> AbstractContextManager[Place]:
-        """Where to write. It is all in `targets` once this has been left without an error."""
+        """Gives a place to write to. The data is in `targets` once the `with` ends normally."""
 
     def close(self) -> None: ...

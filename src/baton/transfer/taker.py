@@ -1,4 +1,4 @@
-"""Pulls a lease's blocks as they become ready."""
+"""The taker's side of a transfer: pulls a lease's blocks as they become ready."""
 
 import contextlib
 import socket
@@ -13,17 +13,17 @@ from baton.transfer import wire
 from baton.transfer.selection import Transports
 from baton.transfer.store import Store
 
-_LAST_BLOCKS = 8  # what a step of the default size fills
+_LAST_BLOCKS = 8  # the pages that one step of the default size fills
 
 
 class Taker:
     """One pull. `abandon` may be called from any thread."""
 
     def __init__(
-        self, routes: Transports, source: Source, store: Store, fingerprint: bytes
+        self, transports: Transports, source: Source, store: Store, fingerprint: bytes
     ) -> None:
-        self.seconds = 0.0  # that the latest copy took
-        self._routes = routes
+        self.seconds = 0.0  # how long the latest copy took
+        self._transports = transports
         self._peer = source.endpoint
         self._subject = source.endpoint.incarnation, fingerprint, source.lease
         self._store = store
@@ -33,10 +33,10 @@ class Taker:
     def pull(self, first: int, targets: list[int]) -> Iterator[int]:
         """Fills `targets` from block `first` on, or raises TransferError.
 
-        Yields how far the lease was filled, each time that the holder confirms a copy.
+        Each time the holder confirms a copy, yields how far the lease was filled.
         """
         try:
-            for transfer in self._routes.towards(self._peer):
+            for transfer in self._transports.towards(self._peer):
                 with socket.socket(self._family(transfer)) as connection:
                     if self._connect(connection):
                         yield from self._copy(connection, transfer, first, targets)
@@ -65,7 +65,7 @@ class Taker:
         connection.settimeout(wire.SILENCE_SECONDS)
         if connection.family != socket.AF_UNIX:
             connection.connect(split_address(self._peer.address))
-        # The name exists only in the holder's kernel and network namespace, where shm can work.
+        # The socket's name exists only in the holder's network namespace, where shm can work.
         elif connection.connect_ex("\0" + self._peer.socket):
             return False
         wire.limit_silence(connection)
@@ -74,11 +74,11 @@ class Taker:
     def _copy(
         self, connection: socket.socket, transfer: Transfer, first: int, targets: list[int]
     ) -> Iterator[int]:
-        transport, store = self._routes.carriers[transfer], self._store
-        proof = wire.proof(self._routes.token, *self._subject)
+        transport, store = self._transports.by_name[transfer], self._store
+        proof = wire.proof(self._transports.token, *self._subject)
         opening = wire.Open(proof, *self._subject, transfer)
         wire.send(connection, opening, wire.Want(first, min(len(targets), store.batch)))
-        # The last blocks are copied while a client waits, and the holder is still computing them.
+        # A client waits during the last blocks' copy, so prepare them while the holder computes.
         store.expect(targets[-_LAST_BLOCKS:])
         while targets and not self._abandoned:
             extent = wire.receive(connection, Extent)
@@ -97,5 +97,5 @@ class Taker:
                         wire.send(connection, wire.Confirm(), *more)
                     wire.receive(connection, wire.Intact)
                 self.seconds = time.perf_counter() - start
-                self._routes.note(self._peer, transfer)
+                self._transports.note(self._peer, transfer)
                 yield extent.filled

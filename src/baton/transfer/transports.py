@@ -1,4 +1,7 @@
-"""The ways that blocks travel. Everything else about a pull is the same for all of them."""
+"""The interface of a transport, which copies blocks, and the shm and tcp transports.
+
+Everything else about a pull is the same for every transport, and is in holder.py and taker.py.
+"""
 
 import errno
 import os
@@ -16,8 +19,8 @@ from baton.transfer.store import Memory
 from baton.transfer.wire import TransferError, receive_bytes, receive_into
 
 CHECKSUM_BYTES = 8
-# The kernel copies 4 KiB at a time, well below memory's rate, so two threads share this much.
-_SHARED_BYTES = 16 << 20
+# The kernel copies 4 KiB at a time, well below memory's speed, so two threads split a large copy.
+_TWO_THREAD_BYTES = 16 << 20
 
 M_contra = TypeVar("M_contra", bound=Memory, contravariant=True)
 
@@ -34,7 +37,7 @@ class Transport(Protocol[M_contra]):
     def receive(
         self, connection: socket.socket, arena: M_contra, blocks: list[int], targets: list[int]
     ) -> None:
-        """Copies the holder's `blocks` into `targets`. Nothing is written after it has ended."""
+        """Copies the holder's `blocks` into `targets`. Writes nothing once the call is over."""
 
 
 class Shm:
@@ -58,10 +61,13 @@ class Shm:
         _, fds, _, _ = socket.recv_fds(connection, 1, 1)
         if not fds:
             raise TransferError("the connection was cut short")
-        # Read, not mapped: nothing then keeps a dead holder's memory alive.
+        # Read rather than mapped, so that nothing keeps a dead holder's memory alive.
         pairs = list(zip(blocks, targets, strict=True))
         try:
-            if len(pairs) * arena.block_bytes < _SHARED_BYTES or len(os.sched_getaffinity(0)) < 2:
+            if (
+                len(pairs) * arena.block_bytes < _TWO_THREAD_BYTES
+                or len(os.sched_getaffinity(0)) < 2
+            ):
                 return self._read(fds[0], arena, pairs)
             with ThreadPoolExecutor(1, "baton-pull") as pool:
                 half = pool.submit(self._read, fds[0], arena, pairs[1::2])
@@ -77,13 +83,13 @@ class Shm:
 
 
 class Tcp:
-    """Each block is followed by its checksum."""
+    """The holder sends each block on the pull's connection, followed by its checksum."""
 
     pushes = True
 
     @staticmethod
     def listen(host: str, ports: tuple[int, int] | None) -> socket.socket:
-        """On the lowest free port from the first of `ports` to the last, or else on any."""
+        """Listens on the lowest free port in the range `ports`, or with None on any free port."""
         first, last = ports or (0, 0)
         for port in range(first, last + 1):
             try:

@@ -5,10 +5,10 @@
     taker -> holder   Confirm    holder -> taker   Intact, and only now do those blocks count
     ... and again from Want
 
-Few of these cost a round trip. Want does not wait for the answer to what went before it, and where
-the holder itself makes the copy, it knows when that has ended and needs no Confirm.
+Few of these cost a round trip. The taker sends the next Want without waiting for Intact. If the
+holder makes the copy itself, as over tcp, it knows when the copy has ended and needs no Confirm.
 
-The holder may answer Denied in place of anything, and then it hangs up.
+The holder may send Denied in place of any answer, and then hangs up.
 """
 
 import socket
@@ -28,7 +28,7 @@ from baton.protocol.workers import Transfer
 KEEPALIVE_SECONDS = 1.0
 SILENCE_SECONDS = 10.0
 _MAX_MESSAGE_BYTES = 1 << 20
-_MAX_OPEN_BYTES = 1024  # anybody may send one
+_MAX_OPEN_BYTES = 1024  # small, since the sender is not yet authenticated
 _HEADER = struct.Struct("<II")  # length and checksum
 
 
@@ -37,7 +37,7 @@ class TransferError(Exception):
 
 
 class Denial(TransferError):
-    """The holder said no."""
+    """The holder sent Denied."""
 
 
 class Open(Struct, frozen=True, tag=True):
@@ -54,17 +54,17 @@ class Want(Struct, frozen=True, tag=True):
 
 
 class Region(Struct, frozen=True, tag=True):
-    """Where NIXL finds the blocks of the extent before it."""
+    """Where NIXL finds the blocks of the preceding Extent."""
 
     incarnation: str
     metadata: bytes
     start: int  # the address of block 0
-    gpu: int | None = None  # the number of the one that they are on
-    checksums: bool = True  # they follow
+    gpu: int | None = None  # the device number; None for host memory
+    checksums: bool = True  # the blocks' checksums follow this message
 
 
 class Reading(Struct, frozen=True, tag=True):
-    """Breaks the silence of a long copy."""
+    """The taker's keepalive during a long copy."""
 
 
 class Confirm(Struct, frozen=True, tag=True):
@@ -85,7 +85,7 @@ _decoder = msgspec.msgpack.Decoder(Message)
 
 
 def proof(token: str, incarnation: str, fingerprint: bytes, lease: LegId) -> bytes:
-    """Shows the token. Whoever overhears it can open only the lease that they overhear."""
+    """Proves that the sender has the token. An eavesdropper can use it only for this lease."""
     return derive(token, msgspec.msgpack.encode(("pull", incarnation, fingerprint, lease)))
 
 

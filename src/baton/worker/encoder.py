@@ -1,8 +1,8 @@
-"""Runs a model's tower, with a thread for each core and one tile at a time on each.
+"""Encodes media with the model's tower. There is a thread for each core, and each takes a tile.
 
-A tile's bits do not depend on its thread, so any may take it. Spare threads are on other workers'
-cores, and the kernel runs them only while those are idle. A tile that one is getting nowhere with
-is done again by one of the worker's own threads, and the first to finish counts.
+A tile's result does not depend on the thread, so any thread may take any tile. Spare threads run on
+other workers' cores, at a priority that gets those cores only while they are idle. If a spare
+thread is starved, one of the worker's own threads repeats its tile, and the first result counts.
 On a GPU there is one thread, and no spare ones.
 """
 
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Where a step wants the same core, the step gets three quarters of it.
+# If a step of the language model wants the same core, the step gets three quarters of it.
 _NICENESS = 5
+# A spare thread is starved if, after this long, it has had less than this share of a core.
 _PATIENCE_SECONDS = 0.25
-# A spare thread that has had less than this share of a core is getting nowhere.
 _STARVED = 0.5
 
 
@@ -45,9 +45,11 @@ class _Interrupted(Exception):
 
 
 @dataclass(eq=False)
-class _Job:
+class _ItemWork:
+    """The progress of encoding one item of media."""
+
     item: Encoding
-    turn: int  # small items overtake large ones, but only for so long
+    priority: int  # lowest first; small items overtake large ones, but not for ever
     tiles: "list[Tile] | None" = None
     starts: list[int] = field(default_factory=list)  # each tile's first row, and then the end
     left: list[int] = field(default_factory=list)  # the tiles that are not done
@@ -60,16 +62,16 @@ class _Job:
 
 
 class _Task:
-    """One thread's try at a tile, or with None at dividing the item into tiles."""
+    """One thread's attempt at a tile. With `tile` None, it divides the item into tiles."""
 
-    def __init__(self, job: _Job, tile: int | None, is_spare: bool) -> None:
-        self.job, self.tile = job, tile
+    def __init__(self, work: _ItemWork, tile: int | None, is_spare: bool) -> None:
+        self.work, self.tile = work, tile
         self._clock = time.pthread_getcpuclockid(threading.get_ident()) if is_spare else None
         self._began, self._used = time.monotonic(), time.thread_time()
 
     @property
     def is_needless(self) -> bool:
-        return self.job.is_over or (self.tile is not None and self.tile not in self.job.left)
+        return self.work.is_over or (self.tile is not None and self.tile not in self.work.left)
 
     @property
     def is_starved(self) -> bool:
@@ -79,7 +81,7 @@ class _Task:
 
 
 class Encoder:
-    """Its methods are called with the worker's lock held, which `changing` takes too."""
+    """Call its methods with the worker's lock held. `changing` takes that lock too."""
 
     def __init__(
         self,
@@ -95,19 +97,19 @@ class Encoder:
             -1, PAGE_TOKENS, arena.block_bytes // PAGE_TOKENS // 4
         )
         self._placement = placement
-        self._work = threading.Condition(lock)
+        self._changed = threading.Condition(lock)
         self._changing = changing
         self._start_thread = start_thread
         self._tower: Tower | None = None
         self._loading = threading.Lock()
-        self._jobs: list[_Job] = []  # by turn
+        self._items: list[_ItemWork] = []  # by priority
         self._clock = 0  # rows encoded
-        self._shift: object | None = None  # the threads that were hired last; all others end
+        self._generation: object | None = None  # identifies the current threads; older ones exit
         self._current = threading.local()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._items)
 
     def load(self) -> "Tower":
         with self._loading:
@@ -117,101 +119,101 @@ class Encoder:
             return self._tower
 
     def begin(self, item: Encoding) -> None:
-        job = _Job(item, self._clock + OVERTAKING * item.rows)
-        bisect.insort(self._jobs, job, key=lambda each: each.turn)
-        self._hire()
-        self._work.notify_all()
+        work = _ItemWork(item, self._clock + OVERTAKING * item.rows)
+        bisect.insort(self._items, work, key=lambda each: each.priority)
+        self._start_threads()
+        self._changed.notify_all()
 
     def arrange(self, placement: Placement) -> None:
         if placement != self._placement:
-            self._placement, self._shift = placement, None
-            self._work.notify_all()
-            if self._jobs:
-                self._hire()
+            self._placement, self._generation = placement, None
+            self._changed.notify_all()
+            if self._items:
+                self._start_threads()
 
     def close(self) -> None:
-        self._shift = None
-        for job in self._jobs:
-            job.failure = "its encoder has stopped"
-        self._jobs.clear()
-        self._work.notify_all()
+        self._generation = None
+        for work in self._items:
+            work.failure = "its encoder has stopped"
+        self._items.clear()
+        self._changed.notify_all()
 
-    def _hire(self) -> None:
-        if self._shift is None:
-            self._shift, placement = object(), self._placement
+    def _start_threads(self) -> None:
+        if self._generation is None:
+            self._generation, placement = object(), self._placement
             spares = len(placement.idle) if sys.platform == "linux" else 0
-            hands = [False] * placement.threads + [True] * spares
-            for is_spare in hands if placement.platform == "cpu" else [False]:
-                self._start_thread("baton-encode", self._serve, self._shift, placement, is_spare)
+            threads = [False] * placement.threads + [True] * spares
+            for spare in threads if placement.platform == "cpu" else [False]:
+                self._start_thread("baton-encode", self._serve, self._generation, placement, spare)
 
-    def _serve(self, shift: object, placement: Placement, is_spare: bool) -> None:
-        if sys.platform == "linux":  # elsewhere these are not a thread's own
+    def _serve(self, generation: object, placement: Placement, is_spare: bool) -> None:
+        if sys.platform == "linux":  # elsewhere these calls affect the whole process
             with contextlib.suppress(OSError):
                 os.nice(_NICENESS)
                 if is_spare:
                     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        while task := self._await_task(shift, is_spare):
+        while task := self._await_task(generation, is_spare):
             host.pin(placement.cpus + placement.idle * is_spare)
             self._current.task = task
             try:
-                self._divide(task.job) if task.tile is None else self._encode(task, task.tile)
+                self._divide(task.work) if task.tile is None else self._encode(task, task.tile)
             except _Interrupted:
                 pass
             except Exception as error:  # no request may end a worker
                 log.warning("an item could not be encoded: %r", error)
-                task.job.failure = f"an item could not be encoded: {error}"
-            with self._work:
-                task.job.tasks.remove(task)
-                self._work.notify_all()
+                task.work.failure = f"an item could not be encoded: {error}"
+            with self._changed:
+                task.work.tasks.remove(task)
+                self._changed.notify_all()
 
-    def _await_task(self, shift: object, is_spare: bool) -> _Task | None:
+    def _await_task(self, generation: object, is_spare: bool) -> _Task | None:
         while True:
             with self._changing() as engine:
-                for job in [job for job in self._jobs if job.is_over]:
-                    self._jobs.remove(job)
-                    engine.embeddings.stopped(job.item, job.failure)
-            with self._work:
-                if self._shift is not shift:
+                for work in [work for work in self._items if work.is_over]:
+                    self._items.remove(work)
+                    engine.embeddings.stopped(work.item, work.failure)
+            with self._changed:
+                if self._generation is not generation:
                     return None
                 if task := self._claim(is_spare):
                     return task
-                self._work.wait(_PATIENCE_SECONDS if self._jobs else None)
+                self._changed.wait(_PATIENCE_SECONDS if self._items else None)
 
     def _claim(self, is_spare: bool) -> _Task | None:
-        for job in self._jobs:
-            if job.is_over or (is_spare and job.tiles is None):
+        for work in self._items:
+            if work.is_over or (is_spare and work.tiles is None):
                 continue
-            taken = {task.tile for task in job.tasks if is_spare or not task.is_starved}
-            for tile in [None] if job.tiles is None else job.left:
+            taken = {task.tile for task in work.tasks if is_spare or not task.is_starved}
+            for tile in [None] if work.tiles is None else work.left:
                 if tile not in taken:
-                    job.tasks.append(task := _Task(job, tile, is_spare))
+                    work.tasks.append(task := _Task(work, tile, is_spare))
                     return task
         return None
 
-    def _divide(self, job: _Job) -> None:
+    def _divide(self, work: _ItemWork) -> None:
         tower = self.load()
         with self._changing() as engine:
-            engine.embeddings.start(job.item)
-        tiles = tower.tiles(job.item.payload)
+            engine.embeddings.start(work.item)
+        tiles = tower.tiles(work.item.payload)
         starts = list(itertools.accumulate((tile.rows for tile in tiles), initial=0))
-        if starts[-1] != job.item.rows:
-            raise ValueError(f"it has {starts[-1]} rows and {job.item.rows} placeholders")
-        with self._work:
-            job.tiles, job.starts, job.left = tiles, starts, list(range(len(tiles)))
+        if starts[-1] != work.item.rows:
+            raise ValueError(f"it has {starts[-1]} rows and {work.item.rows} placeholders")
+        with self._changed:
+            work.tiles, work.starts, work.left = tiles, starts, list(range(len(tiles)))
 
     def _encode(self, task: _Task, tile: int) -> None:
-        job = task.job
-        assert job.tiles
-        rows = job.tiles[tile].encode()
+        work = task.work
+        assert work.tiles
+        rows = work.tiles[tile].encode()
         if not np.isfinite(rows).all():
             raise ValueError("the tower gave a NaN or an infinity")
-        blocks, offsets = np.divmod(np.arange(*job.starts[tile : tile + 2]), PAGE_TOKENS)
+        blocks, offsets = np.divmod(np.arange(*work.starts[tile : tile + 2]), PAGE_TOKENS)
         with self._changing() as engine:
             if not task.is_needless:
-                self._rows[np.array(job.item.blocks)[blocks], offsets] = rows
-                job.left.remove(tile)
+                self._rows[np.array(work.item.blocks)[blocks], offsets] = rows
+                work.left.remove(tile)
                 self._clock += len(rows)
-                engine.embeddings.fill(job.item, job.starts[job.left[0] if job.left else -1])
+                engine.embeddings.fill(work.item, work.starts[work.left[0] if work.left else -1])
 
     def _check(self) -> None:
         if self._current.task.is_needless:

@@ -1,9 +1,11 @@
-"""A worker's links to the frontends that it serves.
+"""A worker's connections to the frontends that it serves.
 
-Its keeper is the process that started it, and it ends when that dismisses it. Guests are frontends
-that the keeper has introduced. A guest that dismisses it or falls silent loses its legs, and is
-dialled afresh for as long as the keeper lists it. One that is heard from need not be listed, so a
-broker's outage cuts nobody off.
+The worker's owner is the process that started it, and the worker ends when its owner dismisses it.
+The owner also sends a list of other frontends, which the worker dials: the attached frontends.
+
+An attached frontend that dismisses the worker or falls silent loses its legs, and is dialled again
+for as long as it is listed. One that keeps talking stays attached even if it drops off the list, so
+an outage of the broker disconnects nobody.
 """
 
 import asyncio
@@ -27,12 +29,12 @@ SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 class Peer:
     link: ControlClient
     heard: float
-    guest: FrontendAddress | None  # None for a keeper
-    name: str | None = None  # its incarnation, once it has welcomed the worker
+    guest: FrontendAddress | None  # an attached frontend's address; None for an owner
+    name: str | None = None  # the frontend's incarnation, once it has welcomed the worker
 
 
 class Frontends:
-    """The control loop alone polls. All else is done under the worker's lock."""
+    """Only the control loop calls `poll`. Everything else is called under the worker's lock."""
 
     def __init__(self, hello: Callable[[], Hello]) -> None:
         self.welcomed: dict[str, Peer] = {}
@@ -40,11 +42,11 @@ class Frontends:
         self._poller = zmq.Poller()
         self._peers: dict[zmq.Socket[bytes], Peer] = {}
         self._listed: Sequence[FrontendAddress] = ()
-        self._shunned: set[FrontendAddress] = set()
-        self._attendant: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
+        self._refused: set[FrontendAddress] = set()
+        self._reader: tuple[asyncio.AbstractEventLoop, Callable[[], None]] | None = None
 
     @property
-    def keepers(self) -> list[Peer]:
+    def owners(self) -> list[Peer]:
         return [peer for peer in self._peers.values() if peer.guest is None]
 
     @property
@@ -55,17 +57,18 @@ class Frontends:
         link = ControlClient(address, self._hello())
         self._peers[link.inbox] = Peer(link, now, guest)
         self._poller.register(link.inbox, zmq.POLLIN)
-        if self._attendant:
-            self.attend(*self._attendant)
+        if self._reader:
+            self.add_reader(*self._reader)
 
-    def attend(self, loop: asyncio.AbstractEventLoop, read: Callable[[], None]) -> None:
-        """Has the loop call `read`, which must poll until there is nothing."""
-        self._attendant = loop, read
+    def add_reader(self, loop: asyncio.AbstractEventLoop, read: Callable[[], None]) -> None:
+        """Has the loop call `read` when messages arrive. `read` must poll until none is left."""
+        self._reader = loop, read
         for inbox in self._peers:
             loop.add_reader(inbox.fileno(), read)
-        loop.call_soon(read)  # a descriptor signals only edges
+        loop.call_soon(read)  # the descriptors are edge-triggered, and may have messages already
 
     def poll(self, milliseconds: int) -> list[Peer]:
+        """Returns the peers that have a message to `receive`."""
         return [self._peers[inbox] for inbox, _ in self._poller.poll(milliseconds)]
 
     def receive(self, peer: Peer, now: float) -> Iterator[ToWorker]:
@@ -87,36 +90,36 @@ class Frontends:
         for peer in self.welcomed.values():
             peer.link.send([message])
 
-    def introduce(self, frontends: Sequence[FrontendAddress]) -> None:
+    def set_listed(self, frontends: Sequence[FrontendAddress]) -> None:
         self._listed = frontends
-        self._shunned.intersection_update(frontends)
+        self._refused.intersection_update(frontends)
 
     def dial_listed(self, now: float) -> None:
         linked = {peer.guest.name for peer in self._peers.values() if peer.guest}
         linked |= self.welcomed.keys()  # a link may have found a new frontend at the old address
         for guest in self._listed:
-            if guest.name not in linked and guest not in self._shunned:
+            if guest.name not in linked and guest not in self._refused:
                 linked.add(guest.name)
                 try:
                     self.dial(guest.address, now, guest)
                 except zmq.ZMQError as error:
                     log.warning("cannot reach a frontend at %r: %s", guest.address, error)
-                    self._shunned.add(guest)
+                    self._refused.add(guest)
 
     def silent(self, now: float) -> list[Peer]:
         return [peer for peer in self._peers.values() if now - peer.heard > SILENCE_SECONDS]
 
-    def hang_up(self, peer: Peer, *, for_good: bool = False) -> None:
+    def disconnect(self, peer: Peer, *, for_good: bool = False) -> None:
         self._poller.unregister(peer.link.inbox)
         del self._peers[peer.link.inbox]
-        if self._attendant:
-            self._attendant[0].remove_reader(peer.link.inbox.fileno())
+        if self._reader:
+            self._reader[0].remove_reader(peer.link.inbox.fileno())
         peer.link.close()
         if peer.name and self.welcomed.get(peer.name) is peer:
             del self.welcomed[peer.name]
         if for_good and peer.guest:
-            self._shunned.add(peer.guest)
+            self._refused.add(peer.guest)
 
     def close(self) -> None:
         for peer in list(self._peers.values()):
-            self.hang_up(peer)
+            self.disconnect(peer)

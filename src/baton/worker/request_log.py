@@ -1,4 +1,4 @@
-"""Logs when a leg or a loan reaches this worker, and when it ends."""
+"""`--log-requests` in a worker: logs when a leg or a loan of a prefix arrives, and when it ends."""
 
 from baton.log import note
 from baton.protocol import messages as m

@@ -1,1 +1,1 @@
-"""A stock vLLM server as a worker. docs/vllm.md describes what it can and cannot do."""
+"""Runs a stock vLLM server as a worker. Start at worker.py; docs/vllm.md lists the limits."""

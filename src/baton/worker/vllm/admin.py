@@ -1,4 +1,4 @@
-"""What an operator asks of every vLLM server at once."""
+"""Runs an admin action, such as a cache reset, by calling the vLLM server's route for it."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from baton.worker.vllm.client import Client, ServerError
 
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
 _LORA = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-# Each one's route, and what a server must be started with to have it.
+# Each action's route, and the settings that vLLM must be started with to have that route.
 _ROUTES: dict[AdminAction, tuple[str, str]] = {
     "reset_prefix_cache": ("/reset_prefix_cache", _DEV_MODE),
     "reset_mm_cache": ("/reset_mm_cache", _DEV_MODE),
@@ -18,14 +18,14 @@ _ROUTES: dict[AdminAction, tuple[str, str]] = {
 }
 
 
-async def run_admin_action(client: Client, errand: AdminRequest) -> AdminResult:
-    path, needs = _ROUTES[errand.name]
+async def run_admin_action(client: Client, request: AdminRequest) -> AdminResult:
+    path, needs = _ROUTES[request.name]
     try:
-        reply = await client.call("POST", path, errand.body)
+        reply = await client.call("POST", path, request.body)
     except ServerError as error:
         if error.status == 404 and str(error) == "Not Found":
-            return AdminResult(errand.number, 409, f"its vLLM was not started with {needs}")
-        return AdminResult(errand.number, error.status, str(error))
+            return AdminResult(request.number, 409, f"its vLLM was not started with {needs}")
+        return AdminResult(request.number, error.status, str(error))
     if reply.startswith(b"{") and msgspec.json.decode(reply).get("success") is False:
-        return AdminResult(errand.number, 409, "its blocks are in use; try again when it is idle")
-    return AdminResult(errand.number)
+        return AdminResult(request.number, 409, "its blocks are in use; try again when it is idle")
+    return AdminResult(request.number)

@@ -1,6 +1,6 @@
-"""A sequence as a request to vLLM.
+"""Turns a sequence into the body of a request to vLLM.
 
-Text goes to /v1/completions, which every release has. Media need the route for tokens in and out.
+Text goes to /v1/completions, which every release has. Media need the tokens-in, tokens-out route.
 """
 
 import base64
@@ -16,7 +16,7 @@ from baton.protocol.sequence import Forward, Grammar, Sequence
 
 Json = dict[str, Any]
 COMPLETIONS, GENERATE = "/v1/completions", "/inference/v1/generate"
-# Has a server keep the prompt's KV for a taker.
+# These kv_transfer_params make a server keep the prompt's KV for a taker.
 TO_HAND_OVER: Json = {"do_remote_decode": True, "do_remote_prefill": False}
 _ONE_TOKEN: Json = {"max_tokens": 1, "temperature": 0}
 _MAX_LOGPROBS = 20
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 
 def to_answer(sequence: Sequence, files: Mapping[bytes, bytes], max_length: int) -> Request:
-    """The rest of the answer. It is streamed, unless it needs prompt logprobs."""
+    """A request for the rest of the answer. It is streamed, unless it needs prompt logprobs."""
     sampling, done = sequence.sampling, len(sequence.output)
     most = max(1, min(sampling.max_tokens - done, max_length - sequence.length))
     settings: Json = {
@@ -52,7 +52,7 @@ def to_answer(sequence: Sequence, files: Mapping[bytes, bytes], max_length: int)
     if sequence.media and sampling.logprobs:  # that route counts the chosen token among them
         settings["logprobs"] = min(sampling.logprobs + 1, _MAX_LOGPROBS)
     if sampling.seeded:
-        # A continuation must not repeat the draws that its beginning was made with.
+        # A continuation must not repeat the random draws of the answer's beginning.
         settings["seed"] = (sampling.seed + sampling.choice + (done << 32)) % 2**63
     if sampling.bias:
         settings["logit_bias"] = {str(token): bias for token, bias in sampling.bias}
@@ -62,15 +62,15 @@ def to_answer(sequence: Sequence, files: Mapping[bytes, bytes], max_length: int)
         settings["prompt_logprobs"] = sampling.prompt_logprobs
     request = _request(sequence, files, settings)
     if not sequence.needs_prompt_outputs:
-        # Where media make the prompt longer, that must be known even if the answer is cut short.
+        # Media make the prompt longer. Ask for usage in every event, since the answer may be cut.
         options = {"include_usage": True, "continuous_usage_stats": bool(sequence.media)}
         request.fields.update(stream=True, stream_options=options)
     return request
 
 
-def to_read(sequence: Sequence, files: Mapping[bytes, bytes]) -> Request:
-    """Its KV, and one token that is of no use."""
-    return _read_forward(sequence.forward) if sequence.forward else _request(sequence, files)
+def to_prefill(sequence: Sequence, files: Mapping[bytes, bytes]) -> Request:
+    """A request that only computes the sequence's KV. Its one token is thrown away."""
+    return _prefill_forward(sequence.forward) if sequence.forward else _request(sequence, files)
 
 
 def to_encode(key: bytes, payload: bytes) -> Request:
@@ -85,13 +85,13 @@ def as_given(forward: Forward) -> Request:
     return Request(forward.path, msgspec.json.decode(forward.body, type=Json))
 
 
-def spell_salt(salt: bytes) -> str:
-    """vLLM refuses long ones, and some characters."""
+def cache_salt(salt: bytes) -> str:
+    """The salt as a `cache_salt`. Hashed, since vLLM refuses long ones and some characters."""
     return hashlib.sha256(salt).hexdigest()
 
 
 def lark(grammar: Grammar) -> str:
-    """vLLM takes one text, so the parts that the first line names are written in its place."""
+    """The grammar as the single Lark text that vLLM takes, with its sub-grammars inlined."""
 
     def inline(part: Json) -> str:
         if "json_schema" in part:
@@ -110,7 +110,7 @@ def _request(
     sequence: Sequence, files: Mapping[bytes, bytes], settings: Json = _ONE_TOKEN
 ) -> Request:
     tokens = [*sequence.prompt, *sequence.output]
-    salt = {"cache_salt": spell_salt(sequence.scope.salt)} if sequence.scope.salt else {}
+    salt = {"cache_salt": cache_salt(sequence.scope.salt)} if sequence.scope.salt else {}
     if not sequence.media:
         as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return Request(COMPLETIONS, {"prompt": tokens, **settings, **as_ids, **salt})
@@ -127,7 +127,7 @@ def _part(key: bytes, file: File) -> Json:
     return {"type": f"{file.modality}_url", "url": url, "uuid": key.hex()}
 
 
-def _read_forward(forward: Forward) -> Request:
+def _prefill_forward(forward: Forward) -> Request:
     path, fields = as_given(forward)
     for name in ("stream", "stream_options", "min_tokens", "max_completion_tokens"):
         fields.pop(name, None)

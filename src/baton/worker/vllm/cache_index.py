@@ -1,12 +1,11 @@
-"""A vLLM server's prefix cache in Baton's pages, from its KV events. It holds only hints.
+"""Translates a vLLM server's KV events into Baton's pages, as hints for routing.
 
-- vLLM's blocks have any size. A page is there for as long as the block in which it ends is.
-- From a prompt's first item of media on, vLLM has other tokens than the frontend. Those pages are
-  taken to be there for as long as all the blocks of the prompt's last item are.
+- vLLM's blocks may have any size. A page counts as cached while the block in which it ends is.
+- From a prompt's first item of media on, vLLM's tokens differ from the frontend's. Those pages
+  count as cached while all the blocks of the prompt's last item are.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from baton.protocol.cache_events import CacheEvent, Removed, Stored
@@ -14,30 +13,32 @@ from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, root_key, short_key, short_keys, whole_pages
 from baton.protocol.sequence import Scope, Sequence
-from baton.worker.vllm.bodies import spell_salt
+from baton.worker.vllm.bodies import cache_salt
 from baton.worker.vllm.subscriber import AllBlocksCleared, BlockRemoved, BlockStored, Event, Hash
 
 T = TypeVar("T")
 
-# Salts, and prompts with media, that are remembered until their events come.
+# How many salts, and how many prompts with media, are remembered until their events come.
 _MAX_NOTED = 4096
-_DEVICE = (None, "GPU")  # on every platform; other media are caches that it offloads to
+_DEVICE = (None, "GPU")  # vLLM's word on every platform; any other `medium` is an offload cache
 
 
 class _Block(NamedTuple):
-    key: bytes  # of the last page that is whole by its end, or the root
+    key: bytes  # of the last whole page up to this block's end, or else the root key
     rest: list[int]  # the tokens after that page
     is_root: bool
     scope: Scope
-    pages: list[int]
+    pages: list[int]  # the short keys of the pages that end in this block
 
 
 class _Rank:
+    """The cache of one data-parallel rank."""
+
     def __init__(self) -> None:
         self.blocks: dict[Hash, _Block] = {}
         self.pages: Counter[int] = Counter()
-        self.items: dict[Hash, list[str]] = {}  # of each block that has any
-        self.whole: dict[str, list[int]] = {}  # the items that it has, and their prompts' pages
+        self.items: dict[Hash, list[str]] = {}  # the media items in each block that has any
+        self.whole: dict[str, list[int]] = {}  # each cached item, with its prompts' pages
 
 
 def _note(noted: dict[str, T], name: str, value: T) -> None:
@@ -53,12 +54,12 @@ class CacheIndex:
         self.pages: Counter[int] = Counter()  # by short key, how many times the ranks have it
         self._fingerprint = fingerprint
         self._ranks: dict[int, _Rank] = {}
-        self._prompts: dict[str, dict[int, Stored]] = {}  # the latest, by its last item
-        self._salts: dict[str, bytes] = {}  # by their spelling
+        self._prompts: dict[str, dict[int, Stored]] = {}  # by last item, the latest prompt's pages
+        self._salts: dict[str, bytes] = {}  # by their `cache_salt`
         self._group: int | None = None
 
     def find(self, sequence: Sequence) -> tuple[int, int | None]:
-        """How many of its tokens are cached, and on which rank."""
+        """Returns how many of the sequence's tokens are cached, and on which rank."""
         if sequence.needs_prompt_outputs or not self.pages:
             return 0, None
         tokens, marks = (sequence.prompt + sequence.output)[:-1], page_marks(sequence.media)
@@ -71,9 +72,9 @@ class CacheIndex:
         return pages * PAGE_TOKENS, number if pages else None
 
     def expect(self, sequence: Sequence) -> None:
-        """Notes a prompt that the server is about to read."""
+        """Remembers a prompt's salt and media, which are needed to translate its events."""
         if salt := sequence.scope.salt:
-            _note(self._salts, spell_salt(salt), salt)
+            _note(self._salts, cache_salt(salt), salt)
         if not sequence.media:
             return
         last = sequence.media[-1]
@@ -84,12 +85,11 @@ class CacheIndex:
         _note(self._prompts, item, known)
         for n, key in enumerate(keys):
             page = tokens[n * PAGE_TOKENS : (n + 1) * PAGE_TOKENS]
-            known[key] = Stored(
-                key, keys[n - 1] if n else None, page, None if n else sequence.scope
-            )
+            parent, scope = (keys[n - 1], None) if n else (None, sequence.scope)
+            known[key] = Stored(key, parent, page, scope)
         for rank in self._ranks.values():
             if item in rank.whole:
-                self._vouch(rank, item)
+                self._count_media_pages(rank, item)
 
     def apply(self, number: int, events: list[Event]) -> None:
         rank = self._ranks.setdefault(number, _Rank())
@@ -97,11 +97,9 @@ class CacheIndex:
             match event:
                 case BlockStored() if self._is_followed(event):
                     self._store(rank, event)
-                case BlockRemoved() if event.medium in _DEVICE and event.group_idx in (
-                    None,
-                    self._group,
-                ):
-                    self._remove(rank, event.block_hashes)
+                case BlockRemoved() if event.medium in _DEVICE:
+                    if event.group_idx in (None, self._group):
+                        self._remove(rank, event.block_hashes)
                 case AllBlocksCleared():
                     self._remove(rank, [*rank.blocks, *rank.items])
                 case _:
@@ -112,7 +110,7 @@ class CacheIndex:
             self.apply(number, [AllBlocksCleared()])
 
     def _is_followed(self, event: BlockStored) -> bool:
-        """Of a model with several kinds of layer, those that keep every token."""
+        """Follows only the device's blocks, with no LoRA, in a group of full-attention layers."""
         kind = event.kv_cache_spec_kind or ""
         if self._group is None and not ("sliding" in kind or "mamba" in kind):
             self._group = event.group_idx
@@ -128,7 +126,7 @@ class CacheIndex:
             if items := [str(each[0]) for each in extra or [] if isinstance(each, list)]:
                 rank.items[name], parent = items, None
                 for item in items:
-                    self._vouch(rank, item)
+                    self._count_media_pages(rank, item)
             elif name in rank.blocks:
                 parent = rank.blocks[name]
             elif parent:
@@ -149,7 +147,8 @@ class CacheIndex:
             last, is_root = key, False
         return _Block(last, tokens[whole_pages(len(tokens)) :], is_root, parent.scope, pages)
 
-    def _vouch(self, rank: _Rank, item: str) -> None:
+    def _count_media_pages(self, rank: _Rank, item: str) -> None:
+        """Counts the pages of the latest prompt that ends with this cached item."""
         held = rank.whole.setdefault(item, [])
         new = self._prompts.get(item, {}).keys() - held
         held += [self._hold(rank, s) for s in self._prompts.get(item, {}).values() if s.key in new]
@@ -162,13 +161,12 @@ class CacheIndex:
         return page.key
 
     def _remove(self, rank: _Rank, names: list[Hash]) -> None:
-        def pages() -> Iterator[int]:
-            for name in names:
-                yield from block.pages if (block := rank.blocks.pop(name, None)) else ()
-                for item in rank.items.pop(name, ()):
-                    yield from rank.whole.pop(item, ())
-
-        for key in pages():
+        keys: list[int] = []
+        for name in names:
+            keys += block.pages if (block := rank.blocks.pop(name, None)) else ()
+            for item in rank.items.pop(name, ()):
+                keys += rank.whole.pop(item, ())
+        for key in keys:
             for counts in (rank.pages, self.pages):
                 counts[key] -= 1
                 if not counts[key]:

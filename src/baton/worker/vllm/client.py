@@ -1,4 +1,4 @@
-"""HTTP to one vLLM server."""
+"""An HTTP client for one vLLM server."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _IDLE_SECONDS = 4.0  # vLLM closes an idle connection after 5
 
 
 class ServerError(Exception):
-    """The server did not serve a request. The status is 502 if it did not say why."""
+    """A request failed. `status` is vLLM's, or 502 if there was no usable reply."""
 
     def __init__(self, message: str, status: int = 502) -> None:
         super().__init__(message)
@@ -51,7 +51,7 @@ class Client:
     async def open(
         self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = JSON
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving before the reply's end closes the connection, which aborts the request."""
+        """Leaving the `with` early closes the connection, which makes vLLM abort the request."""
         try:
             async with self._session.request(
                 method, self._url + path, data=body or None, headers=headers, allow_redirects=False
@@ -90,7 +90,7 @@ async def check(response: aiohttp.ClientResponse) -> None:
 
 
 async def events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Runs of whole server-sent events, as they come."""
+    """Yields the reply as it arrives, cut only between server-sent events."""
     rest = b""
     async for data in response.content.iter_any():
         whole, end, rest = (rest + data).rpartition(b"\n\n")

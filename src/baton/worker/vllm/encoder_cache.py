@@ -1,7 +1,7 @@
 """The folder in which vLLM's encoders leave embeddings, with a folder for each item.
 
-vLLM never removes any, and fails if one goes between its looking and its reading. So an item stays
-until no request has named it for a good while.
+vLLM never removes an item, and fails if one disappears between its check and its read. So Baton
+removes an item only when no request has named it for KEPT_SECONDS.
 """
 
 import contextlib
@@ -25,13 +25,13 @@ class EncoderCacheDir:
             raise SetupError(f"--encoder-cache-dir {folder}: {error.strerror}") from error
 
     def touch(self, key: bytes) -> bool:
-        """Keeps the item for longer, if it is there."""
+        """Restarts the item's time to live. Returns whether the item is there."""
         with contextlib.suppress(OSError):
             os.utime(self._folder / key.hex())
             return any((self._folder / key.hex()).iterdir())
         return False
 
-    def tidy(self) -> None:
+    def expire(self) -> None:
         for item in self._folder.glob("*"):
             with contextlib.suppress(OSError):
                 is_ours = re.fullmatch("[0-9a-f]{64}", item.name)

@@ -1,4 +1,4 @@
-"""The command line and the variables of a vLLM server. What the operator gave outweighs them."""
+"""Builds a vLLM server's command line and environment. The operator's own flags take precedence."""
 
 import json
 from collections.abc import Mapping
@@ -9,16 +9,16 @@ from baton.cluster.host import devices
 from baton.protocol.vllm_args import given, value
 from baton.protocol.workers import VllmSpec, WorkerSpec
 
-# Its own routes are unguarded, so only this host may reach it.
+# vLLM's routes have no authentication, so only this host may reach them.
 HOST = "127.0.0.1"
-# A pull after its end reads reused blocks unawares, and a taker renews it only between steps.
+# Long, since a taker renews it only between steps, and a late pull silently reads reused blocks.
 _LEASE_SECONDS = 120
 # The launcher sets these for Baton's own workers.
 _NOT_INHERITED = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BATON_API_KEY", "BATON_CLUSTER_TOKEN")
 
 
 class Ports(NamedTuple):
-    """Each but the first begins a run, with one port for each data-parallel rank."""
+    """All but `http` are the first of a range, with one port for each data-parallel rank."""
 
     http: int
     side_channel: int
@@ -46,7 +46,7 @@ def command(spec: WorkerSpec, vllm: VllmSpec, ports: Ports) -> list[str]:
             "replay_endpoint": f"tcp://{HOST}:{ports.replay}",
         }
     if vllm.connects and not encodes:
-        # A role may change, and a failed pull should cost time and not the request.
+        # kv_both, since a role may change; recompute, so that a failed pull fails no request.
         flags["kv_transfer_config"] = {
             "kv_connector": "NixlConnector",
             "kv_role": "kv_both",

@@ -1,4 +1,4 @@
-"""What vLLM answers on either route, whole or as one event of a stream."""
+"""Parses vLLM's replies on both routes, whole or as the events of a stream."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -76,7 +76,8 @@ class Reply(Struct):
     usage: Usage | None = None
     error: Problem | None = None
 
-    def prompt_logprobs(self, prompt: tuple[int, ...], alternatives: int) -> list[Logprobs]:
+    def scores(self, prompt: tuple[int, ...], alternatives: int) -> list[Logprobs]:
+        """The logprobs of every prompt token but the first."""
         scored = (self.choices[0].prompt_logprobs or [])[1:]
         return [
             _ranked(token, {t: s.logprob for t, s in each.items()}, alternatives, each[token].rank)
@@ -104,7 +105,7 @@ def read_events(events: bytes) -> Iterator[Reply]:
 
 
 def _ranked(token: int, scores: dict[int, float], count: int, rank: int | None = None) -> Logprobs:
-    """`scores` has the token itself, and the likeliest few."""
+    """The token's logprobs with `count` alternatives. `scores` has it and the likeliest few."""
     top = sorted(scores.items(), key=lambda each: (-each[1], each[0]))
     rank = rank or 1 + [t for t, _ in top].index(token)
     return Logprobs(scores[token], [t for t in top if t[0] != token or rank <= count][:count], rank)

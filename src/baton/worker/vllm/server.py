@@ -1,4 +1,4 @@
-"""One vLLM server, started or adopted: whether it lives, and what it holds."""
+"""One vLLM server, started by the worker or adopted by URL: its health, load, cache and speed."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import psutil
@@ -15,14 +14,18 @@ import zmq
 from msgspec import Struct
 
 from baton.cluster.host import ports
+from baton.engine.costs import guess_costs
 from baton.errors import SetupError
 from baton.protocol.vllm_args import given
 from baton.protocol.workers import VllmSpec, WorkerSpec
 from baton.worker.vllm import launch
+from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.client import Client, ServerError
-from baton.worker.vllm.gauges import Rank, read_ranks
+from baton.worker.vllm.encoder_cache import EncoderCacheDir
+from baton.worker.vllm.metrics import Rank, read_ranks
 from baton.worker.vllm.process import Process
 from baton.worker.vllm.subscriber import Subscriber
+from baton.worker.vllm.timing import Timing
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,10 @@ class _Source(Struct):
 
 class Server:
     def __init__(self, spec: WorkerSpec, vllm: VllmSpec, held: contextlib.ExitStack) -> None:
-        """What is `held` lasts as long as the worker."""
+        """The server's ports and process are released when `held` closes."""
+        self.cache_index = CacheIndex(vllm.fingerprint.digest())
+        self.timing = Timing(guess_costs(vllm.fingerprint.config, spec.placement.threads))
+        self.encoder_cache = EncoderCacheDir(vllm.encoder_cache) if vllm.encoder_cache else None
         self.process: Process | None = None
         self.ranks: dict[int, Rank] = {}
         self.max_length = vllm.fingerprint.config.max_positions
@@ -70,7 +76,7 @@ class Server:
         http, *publishers = (ports.reserve(size, held) for size in (1, count, count))
         taken = launch.Ports(http, side_channel, *publishers)
         if self._has_kv and not given(self._vllm.arguments, "kv_events_config"):
-            # Given a plain address, its publishers connect to it.
+            # Given a plain address, vLLM's publishers connect to it, so the subscribers bind.
             events, replay = (f"tcp://{launch.HOST}:{port}" for port in taken[2:])
             for rank in range(count):
                 addresses = _of_rank(events, rank), _of_rank(replay, rank)
@@ -81,7 +87,7 @@ class Server:
         return f"http://{launch.HOST}:{taken.http}"
 
     async def come_up(self) -> None:
-        """Its keeper decides how long that may take."""
+        """Waits until the server is healthy, and checks it. The owner sets the deadline."""
         reminded = -_REMINDER_SECONDS
         while problem := await self._problem():
             self.check_process()
@@ -102,7 +108,7 @@ class Server:
 
     @property
     def pid(self) -> int:
-        """0 for an adopted server that is on another host, or that this user may not look into."""
+        """The server's pid, or 0 for an adopted one on another host or of another user."""
         if self.process:
             return self.process.pid
         address = urlsplit(self.url)
@@ -116,7 +122,7 @@ class Server:
 
     @property
     def kv_tokens(self) -> int:
-        """Enough for one context at least, where it publishes no metrics."""
+        """The size of the KV pool. It is at least one context, in case there are no metrics."""
         if not self._has_kv:
             return 0
         return max(self.max_length, sum(rank.kv_tokens for rank in self.ranks.values()))
@@ -129,7 +135,7 @@ class Server:
             raise self.lost(ending)
 
     async def check_health(self) -> None:
-        """Raises a SetupError, which is the worker's end, if the server can serve no more."""
+        """Raises SetupError, which ends the worker, if two health checks in a row fail."""
         if await self._problem() and (problem := await self._problem()):
             self.check_process()
             raise self.lost(f"vLLM at {self.url} is down: {problem}")
@@ -147,7 +153,7 @@ class Server:
         return None
 
     def _check_model(self, cards: list[_Card]) -> None:
-        """The frontend tokenises, so another model would answer with nonsense."""
+        """Checks the model's name: the frontend tokenises, so another would answer nonsense."""
         cards = [card for card in cards if not card.parent]
         name = self._vllm.model.rstrip("/").rpartition("/")[2].lower()
         known = [each for card in cards for each in (card.id, card.root or "")]
@@ -172,13 +178,14 @@ class Server:
                 "see --vllm-events",
                 self.url,
             )
-        reach = _reaching(urlsplit(self.url).hostname or launch.HOST)
+        host = urlsplit(self.url).hostname or launch.HOST
         for rank, source in sources.items():
             endpoint, replay = source.endpoint, source.replay_endpoint
-            # As it reports them, a plain address is one that it connects to.
+            # If vLLM reports a plain address, its publisher connects there and does not bind.
             binds = not self._vllm.events and endpoint.startswith(f"tcp://{launch.HOST}:")
             try:
-                subscriber = Subscriber(reach(endpoint), replay and reach(replay), binds=binds)
+                replay = replay and _at_host(replay, host)
+                subscriber = Subscriber(_at_host(endpoint, host), replay, binds=binds)
             except zmq.ZMQError as error:
                 raise SetupError(f"cannot follow KV events at {endpoint}: {error}") from None
             self.subscribers[rank] = subscriber
@@ -190,6 +197,7 @@ def _of_rank(endpoint: str, rank: int) -> str:
     return re.sub(r"\d+$", lambda port: str(int(port[0]) + rank), endpoint)
 
 
-def _reaching(host: str) -> Callable[[str], str]:
+def _at_host(endpoint: str, host: str) -> str:
+    """Replaces a wildcard in the endpoint with the server's host."""
     host = f"[{host}]" if ":" in host else host
-    return lambda endpoint: re.sub(r"//(\*|0\.0\.0\.0|\[::\]):", f"//{host}:", endpoint)
+    return re.sub(r"//(\*|0\.0\.0\.0|\[::\]):", f"//{host}:", endpoint)

@@ -69,7 +69,7 @@ class Subscriber:
         (self._socket.bind if binds else self._socket.connect)(endpoint)
 
     async def follow(self, tell: Callable[[list[Event]], None]) -> None:
-        """Whatever may have been missed for good is told as a clearing."""
+        """Passes each batch of events to `tell`. A gap that no replay fills clears the cache."""
         try:
             await self._catch_up(tell)
             while True:

@@ -1,4 +1,4 @@
-"""Learns a vLLM server's costs from the outside, since its hardware may be anything."""
+"""Estimates a vLLM server's costs by timing its requests, since its hardware may be anything."""
 
 import secrets
 import time
@@ -17,7 +17,7 @@ class Timing:
         self.costs = guess
 
     async def probe(self, client: Client, vocab: int, max_length: int) -> None:
-        """The first requests also warm the server up. The rest set the costs outright."""
+        """Sets the first estimates from trial requests. The first two only warm the server up."""
 
         async def seconds(prompt: int, answer: int) -> float:
             ids = [vocab // 2 + number for number in range(prompt)]
@@ -27,22 +27,22 @@ class Timing:
             await client.call("POST", COMPLETIONS, body)
             return time.monotonic() - start
 
-        length = min(_PROMPT, max_length - 1) - 1  # less than a block, where those are 128
+        length = min(_PROMPT, max_length - 1) - 1  # under a 128-token block, so none is cached
         await seconds(length, 1)
         await seconds(1, 2)
         one = await seconds(1, 1)
         more = await seconds(1, 1 + _STEPS)
         long = await seconds(length, 1)
-        # No step takes less than a small part of a whole request, whatever the noise says.
+        # Against noise, neither figure may fall below a tenth of a one-token request.
         step, reading = max((more - one) / _STEPS, one / 10), max(long - one, one / 10)
         self._scale(step / self.costs.step, reading / self.costs.prefill(0, length))
 
     def decoded(self, streams: int, keys: int, seconds: float) -> None:
-        """A step took so long, with no prompt in it."""
+        """Records the time of a step that only decoded."""
         self._scale(nudge(seconds / self.costs.decode(streams, keys)), 1.0)
 
     def prefilled(self, start: int, end: int, seconds: float) -> None:
-        """With the server to itself."""
+        """Records the time of a prefill that had the server to itself."""
         if end - start >= _PROMPT:
             seconds = max(seconds - self.costs.step, _LEAST_SECONDS)
             self._scale(1.0, nudge(seconds / self.costs.prefill(start, end)))

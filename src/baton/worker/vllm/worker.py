@@ -1,7 +1,8 @@
-"""Puts a vLLM server on the wire. All of it runs on one event loop.
+"""A worker that speaks Baton's protocol on behalf of a vLLM server, all on one event loop.
 
-The worker ends when its server does, and its frontends then treat it as any other that has died.
-It judges by itself whether the server is stuck, since a long prefill shows no progress.
+The worker ends when its server does, and frontends then treat it like any other dead worker. The
+worker itself decides whether the server is stuck (monitor.py), because vLLM shows no progress
+during a long prefill.
 """
 
 import asyncio
@@ -18,7 +19,6 @@ from typing import Any
 import uvloop
 from msgspec.structs import replace
 
-from baton.engine.costs import guess_costs
 from baton.engine.message_counts import MessageCounts
 from baton.protocol import messages as m
 from baton.protocol.pages import pages_for
@@ -27,14 +27,12 @@ from baton.protocol.workers import Ability, Endpoint, VllmSpec, WorkerInfo, Work
 from baton.worker.frontends import Peer
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.vllm.admin import run_admin_action
-from baton.worker.vllm.cache_index import CacheIndex
 from baton.worker.vllm.client import ServerError
 from baton.worker.vllm.encoder_cache import KEPT_SECONDS, EncoderCacheDir
-from baton.worker.vllm.legs import Legs
+from baton.worker.vllm.legs import LegTasks
 from baton.worker.vllm.monitor import Monitor
 from baton.worker.vllm.server import Server
 from baton.worker.vllm.subscriber import Event
-from baton.worker.vllm.timing import Timing
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ _TICK_SECONDS = 0.25
 
 
 def serve(spec: WorkerSpec, vllm: VllmSpec) -> None:
-    """Until it is dismissed, or gets SIGHUP. It raises a SetupError if the server is lost."""
+    """Runs until the worker is dismissed or gets SIGHUP. Raises SetupError if vLLM is lost."""
 
     async def run() -> None:
         await VllmWorker(spec, vllm, Server(spec, vllm, held)).run()
@@ -60,19 +58,12 @@ class VllmWorker:
         self._sessions = Sessions(spec, self)
         self._frontends = self._sessions.frontends
         self._message_counts = MessageCounts()
-        self._cache_index = CacheIndex(vllm.fingerprint.digest())
-        self._timing = Timing(guess_costs(vllm.fingerprint.config, spec.placement.threads))
-        self._encoder_cache_dir = (
-            EncoderCacheDir(vllm.encoder_cache) if vllm.encoder_cache else None
-        )
-        self._legs = Legs(
-            server, self._cache_index, self._timing, self._encoder_cache_dir, self._say, self._spawn
-        )
-        self._watch = Monitor(server, self._legs, self._timing, vllm.patience)
+        self._legs = LegTasks(server, self._report, self._spawn)
+        self._monitor = Monitor(server, self._legs, vllm.patience)
         self._incarnation = secrets.token_hex(8)
         self._reports: list[m.Report] = []
         self._batches = 0  # of cache events
-        self._tells_all = self._is_flushing = False
+        self._sends_all_keys = self._is_flushing = False
 
     async def run(self) -> None:
         for number in (signal.SIGHUP, signal.SIGTERM):
@@ -98,11 +89,11 @@ class VllmWorker:
             abilities = {"errands", "reserve", "files", "forward"}
             if vllm.url or vllm.connects or given(vllm.arguments, "kv_transfer_config"):
                 abilities.add("hand_over")
-        seats = value(vllm.arguments, "max_num_seqs") or spec.limits.max_num_seqs
+        slots = value(vllm.arguments, "max_num_seqs") or spec.limits.max_num_seqs
         limits = replace(
             spec.limits,
             pages=pages_for(server.kv_tokens),
-            max_num_seqs=int(seats) * max(1, len(server.ranks)),
+            max_num_seqs=int(slots) * max(1, len(server.ranks)),
             embedding_blocks=0,
             max_length=server.max_length,
         )
@@ -117,7 +108,7 @@ class VllmWorker:
             fingerprint=vllm.fingerprint,
             limits=limits,
             endpoint=Endpoint("nixl", "", self._incarnation),
-            costs=self._timing.costs,
+            costs=self._server.timing.costs,
             cpus=spec.placement.cpus if server.process else (),
             url=server.url,
             ranks=spec.ranks,
@@ -130,10 +121,10 @@ class VllmWorker:
             peer.link.send([self._status(peer)])
 
     def drop_frontend(self, frontend: str, now: float) -> None:
-        self._legs.drop_frontend(frontend, says=True)
+        self._legs.drop_frontend(frontend, report=True)
 
     def forget_frontend(self, frontend: str, now: float) -> None:
-        self._legs.drop_frontend(frontend, says=False)
+        self._legs.drop_frontend(frontend, report=False)
         self._reports = [report for report in self._reports if report.leg.frontend != frontend]
         self._message_counts.forget(frontend)
 
@@ -143,19 +134,19 @@ class VllmWorker:
         if self._spec.role != "encode":
             try:
                 vocab = self._vllm.fingerprint.config.vocab
-                await self._timing.probe(server.client, vocab, server.max_length)
+                await self._server.timing.probe(server.client, vocab, server.max_length)
             except ServerError as error:  # a model that only embeds has no such route
                 await server.check_health()
                 log.info("its speed is a guess, since a trial request failed: %s", error)
-        elif self._encoder_cache_dir:
-            self._spawn(_tidy(self._encoder_cache_dir))
+        elif self._server.encoder_cache:
+            self._spawn(_expire_items(self._server.encoder_cache))
         for rank, subscriber in server.subscribers.items():
-            self._spawn(subscriber.follow(partial(self._mirrored, rank)))
-        self._spawn(self._watch.run())
+            self._spawn(subscriber.follow(partial(self._on_kv_events, rank)))
+        self._spawn(self._monitor.run())
         self._loop.add_signal_handler(signal.SIGTERM, self._sessions.leave)
         for address in self._spec.frontends:
             self._frontends.dial(address, time.monotonic())
-        self._frontends.attend(self._loop, self._read)
+        self._frontends.add_reader(self._loop, self._read)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             server.check_process()
@@ -186,10 +177,10 @@ class VllmWorker:
                     self.drop_frontend(message.frontend, now)
                 self._flush()
             case m.AskCache():
-                self._tells_all = True
+                self._sends_all_keys = True
                 self._flush()
             case m.ClearCache() | m.ClearMedia() | m.SetPlacement():
-                pass  # its caches are reset by errands, and its cores are fixed
+                pass  # admin actions reset vLLM's caches, and its cores are fixed
             case _:
                 self._sessions.journal.heard(message)
                 self._message_counts.heard(message)
@@ -200,34 +191,34 @@ class VllmWorker:
         if isinstance(question, m.AdminRequest):
             answer = await run_admin_action(self._server.client, question)
             if question.name == "reset_prefix_cache" and not answer.problem:
-                self._cache_index.clear()  # the server says so only with its next step
+                self._server.cache_index.clear()  # vLLM's own event comes only with its next step
                 self._flush()
         else:
-            await self._watch.refresh()
-            answer = m.LoadReport(question.number, self._watch.load(len(self._cache_index.pages)))
+            await self._monitor.refresh()
+            answer = m.LoadReport(question.number, self._monitor.load())
         self._frontends.send(frontend, [answer])
 
     def _status(self, peer: Peer) -> m.Status:
         others = [e for leg, e in self._legs.exchanges().items() if leg.frontend != peer.name]
         return m.Status(
-            self._watch.load(len(self._cache_index.pages)),
-            self._timing.costs,
+            self._monitor.load(),
+            self._server.timing.costs,
             self._batches,
             threads=self._spec.placement.threads,
             guests=0 if peer.guest else self._frontends.guests,
-            others_streams=len(others) + self._watch.strangers,
+            others_streams=len(others) + self._monitor.outside_requests,
             others_tokens=sum(e.length - e.cached for e in others if not e.first_token),
             prefills=self._legs.prefills,
         )
 
-    def _mirrored(self, rank: int, events: list[Event]) -> None:
-        self._cache_index.apply(rank, events)
+    def _on_kv_events(self, rank: int, events: list[Event]) -> None:
+        self._server.cache_index.apply(rank, events)
         self._flush()
 
-    def _say(self, report: m.Report) -> None:
-        """The tokens of one step come on many connections, and leave in one batch."""
+    def _report(self, report: m.Report) -> None:
+        """Queues a report, so that one step's tokens, from many connections, leave in one batch."""
         self._reports.append(report)
-        self._watch.signs += 1
+        self._monitor.reports_seen += 1
         if not self._is_flushing:
             self._is_flushing = True
             self._loop.call_soon(self._flush)
@@ -235,15 +226,16 @@ class VllmWorker:
     def _flush(self) -> None:
         news: list[News] = [*self._reports, *self._message_counts.said(self._reports)]
         self._reports, self._is_flushing = [], False
-        if self._cache_index.events or self._tells_all:
-            everything = list(self._cache_index.pages) if self._tells_all else None
-            news.insert(0, m.CacheEvents(self._batches, self._cache_index.events, everything))
-            self._cache_index.events, self._tells_all = [], False
+        index = self._server.cache_index
+        if index.events or self._sends_all_keys:
+            everything = list(index.pages) if self._sends_all_keys else None
+            news.insert(0, m.CacheEvents(self._batches, index.events, everything))
+            index.events, self._sends_all_keys = [], False
             self._batches += 1
         self._sessions.tell(news)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A failure in any of these is the worker's."""
+        """Starts a task. If the task fails, the worker ends with its error."""
 
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
@@ -259,7 +251,7 @@ class VllmWorker:
             self._ended.set_exception(error)
 
 
-async def _tidy(shelf: EncoderCacheDir) -> None:
+async def _expire_items(encoder_cache: EncoderCacheDir) -> None:
     while True:
-        await asyncio.to_thread(shelf.tidy)
+        await asyncio.to_thread(encoder_cache.expire)
         await asyncio.sleep(KEPT_SECONDS / 10)
