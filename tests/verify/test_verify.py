@@ -20,17 +20,17 @@ import sys
 if "serve" in sys.orig_argv:
     from msgspec.structs import replace
 
-    from baton.router.handoff import Relay
+    from baton.router.handoff import RoutedSequence
 
-    right = Relay.sequence
+    right = RoutedSequence.sequence
 
-    def wrong(relay):
-        sequence = right(relay)
+    def wrong(seq):
+        sequence = right(seq)
         if not sequence.output:
             return sequence
         return replace(sequence, sampling=replace(sequence.sampling, seed=1))
 
-    Relay.sequence = wrong
+    RoutedSequence.sequence = wrong
 """
 
 

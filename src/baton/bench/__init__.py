@@ -1,1 +1,1 @@
-"""A load generator for any OpenAI-compatible server."""
+"""`baton bench`: a load generator for any OpenAI-compatible server. Start at rounds.py."""

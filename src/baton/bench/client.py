@@ -1,7 +1,6 @@
 """A small streaming client for OpenAI-compatible servers."""
 
 from collections.abc import AsyncGenerator
-from types import TracebackType
 from typing import Any, Self
 
 import aiohttp
@@ -20,28 +19,19 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            read_bufsize=1 << 20,  # bounds an event, and one may hold a whole prompt's logprobs
+            read_bufsize=1 << 20,  # limits an event's size; one may hold a whole prompt's logprobs
         )
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
     async def model(self) -> str:
         """The first model that the server lists."""
         try:
-            async with self._session.get(f"{self.url}/v1/models") as response:
-                await _check(response)
-                return str(msgspec.json.decode(await response.read())["data"][0]["id"])
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ClientError(f"no server answers at {self.url} ({error})") from error
+            return str(msgspec.json.decode(await self._read("GET", "/v1/models"))["data"][0]["id"])
         except (msgspec.DecodeError, LookupError, TypeError) as error:
             raise ClientError(f"{self.url}/v1/models lists no model") from error
 
@@ -53,11 +43,15 @@ class Client:
 
     async def _call(self, method: str, route: str, body: object = None) -> Any:
         try:
+            return msgspec.json.decode(await self._read(method, route, body))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ClientError(f"{self.url}{route} is not JSON") from error
+
+    async def _read(self, method: str, route: str, body: object = None) -> bytes:
+        try:
             async with self._session.request(method, self.url + route, json=body) as response:
                 await _check(response)
-                return msgspec.json.decode(await response.read())
-        except msgspec.DecodeError as error:
-            raise ClientError(f"{self.url}{route} is not JSON") from error
+                return await response.read()
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise ClientError(f"no server answers at {self.url} ({error})") from error
 
@@ -87,11 +81,8 @@ class Client:
 
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status == 401:  # the server's own advice is about headers, not flags
-        fault = (
-            "refuses this key"
-            if "Authorization" in response.request_info.headers
-            else "needs a key"
-        )
+        has_key = "Authorization" in response.request_info.headers
+        fault = "refuses this key" if has_key else "needs a key"
         raise ClientError(
             f"HTTP 401: {response.url.origin()} {fault}; give --api-key, or set BATON_API_KEY"
         )

@@ -1,4 +1,4 @@
-"""From runs to figures, and from rounds of figures to medians and ratios."""
+"""Computes each round's figures, such as TTFT and tokens/s, and their medians and ratios."""
 
 import statistics
 from collections import Counter

@@ -1,4 +1,4 @@
-"""One request: what is sent, and what the client saw."""
+"""Sends one request (a `Job`), and records what the client saw (an `Outcome`)."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _IDS = (1000, 30000)
 
 @dataclass(frozen=True)
 class Job:
-    """Its prompt is made when it is sent. Blocks with equal names have equal tokens."""
+    """A request to send. Its prompt is random, except that `blocks` with equal ids are equal."""
 
     prompt_tokens: int
     output_tokens: int
@@ -32,7 +32,7 @@ class Outcome:
     arrivals: list[float] = field(default_factory=list)  # of each event that carried tokens
     tokens: int = 0
     error: str | None = None
-    history: list[int] = field(default_factory=list)  # of a conversation, with this turn
+    history: list[int] = field(default_factory=list)  # the conversation's tokens, with this turn's
 
     @property
     def ttft(self) -> float:
@@ -55,7 +55,7 @@ class Sender:
     async def send(
         self, job: Job, due: float | None = None, history: list[int] | None = None
     ) -> Outcome:
-        """Times count from `due`, so that a generator which falls behind hides nothing.
+        """Sends the job. Times count from `due`, so a generator that falls behind hides no delay.
 
         With a `history`, the job is the next turn of a conversation.
         """
@@ -81,7 +81,7 @@ class Sender:
                     outcome.history += event["choices"][0].get("token_ids") or []
                 if isinstance(usage := event.get("usage"), dict):
                     outcome.tokens = usage.get("completion_tokens") or outcome.tokens
-                    if job.picture:  # only the server knows how many tokens it made of it
+                    if job.picture:  # only the server knows how many tokens a picture has
                         outcome.job = replace(job, prompt_tokens=usage.get("prompt_tokens") or 0)
             if not outcome.arrivals or outcome.tokens < job.output_tokens:
                 outcome.error = "the answer was shorter than asked for; is ignore_eos supported?"
@@ -107,7 +107,7 @@ def _messages(job: Job) -> list[dict[str, Any]]:
 
 
 def _only_opens(choice: dict[str, Any]) -> bool:
-    """A server may announce a chat's role before it has computed anything."""
+    """Whether the event only announces a chat's role, which a server may do before any compute."""
     delta = choice.get("delta") or {}
     said = any(value for name, value in delta.items() if name != "role")
     return bool(delta.get("role")) and not said and not choice.get("finish_reason")

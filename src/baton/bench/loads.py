@@ -1,4 +1,4 @@
-"""Patterns of load. Each sends its jobs, and says which requests and gaps are to be judged."""
+"""The load patterns. Each sends its jobs, and says which requests and token gaps are measured."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from baton.bench.pictures import data_url, new_picture
 Name = Literal["single", "prefill", "batch", "mixed", "turns", "images"]
 USUAL: tuple[Name, ...] = ("single", "prefill", "batch", "mixed")
 
-# It asks for a few tokens, so that a split server has to hand it off.
+# It asks for more than one token, so that a server with a prefill pool has to hand it off.
 LONG_PROMPT = Job(1536, 4)
 QUESTIONS = ("Describe this picture.", "Which colour is the most common here?")
 
@@ -90,8 +90,11 @@ class Mixed:
 
 @dataclass(frozen=True)
 class Images:
-    """Two questions about each of some pictures, on an idle server. Then users keep streaming,
-    while new pictures arrive one after another, and for as long again while none do."""
+    """Measures requests with pictures, in two parts.
+
+    First, an idle server gets two questions about each of some pictures. Then users keep streaming
+    while new pictures arrive one after another, and for as long again while none do.
+    """
 
     short: Job
     users: int
@@ -116,7 +119,7 @@ class Images:
             busy = time.perf_counter() - start
             await asyncio.sleep(busy)
         gaps = _gaps([outcome for outcome in sender.outcomes if outcome.job is self.short], start)
-        # A gap that began while a picture was in flight is that picture's doing.
+        # A gap that began while a picture was in flight counts as caused by that picture.
         during = [(end, length) for end, length in gaps if end - length < busy]
         quiet = [length for end, length in gaps if end - length >= busy]
         ended, unfinished = _ended(sender.outcomes)
@@ -125,7 +128,7 @@ class Images:
 
 @dataclass(frozen=True)
 class Turns:
-    """Conversations. Each turn sends all that has been said, and a little more."""
+    """Conversations. Each turn sends the whole history so far, plus a new message."""
 
     opening: Job
     job: Job
@@ -157,7 +160,7 @@ class Scenario(NamedTuple):
     name: str
     load: Load
     headlines: tuple[str, ...]  # the figures by which servers are compared
-    sweep: tuple[str, float] | None = None  # an axis, and where this lies on it
+    sweep: tuple[str, float] | None = None  # in a sweep, the axis's name and this scenario's value
 
 
 def workload(name: Name, answer: int) -> Scenario:
@@ -204,7 +207,7 @@ def concurrent(users: int, job: Job, requests: int) -> Scenario:
 
 @contextlib.asynccontextmanager
 async def _streaming(sender: Sender, job: Job, count: int) -> AsyncIterator[None]:
-    """Users repeat the job. It is entered once all are streaming, and cuts them off when left."""
+    """Has users repeat the job. The `with` starts once all are streaming; its end cuts them off."""
 
     async def user() -> None:
         while not (await sender.send(job)).error:
@@ -224,7 +227,7 @@ async def _streaming(sender: Sender, job: Job, count: int) -> AsyncIterator[None
 
 
 def _ended(outcomes: list[Outcome]) -> tuple[list[Outcome], int]:
-    """Those that were not cut off, and the tokens of those that were."""
+    """Returns the outcomes that were not cut off, and the total tokens of those that were."""
     ended = [o for o in outcomes if o.error or o.tokens >= o.job.output_tokens]
     return ended, sum(o.tokens for o in outcomes) - sum(o.tokens for o in ended)
 

@@ -1,4 +1,4 @@
-"""Pictures that no server has seen, made without an imaging library."""
+"""Makes random PNG pictures for the `images` workload, without an imaging library."""
 
 import base64
 import struct

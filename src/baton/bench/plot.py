@@ -1,4 +1,4 @@
-"""Results as a picture: a row of panels for each workload, and one for each sweep."""
+"""Plots the results: a row of panels for each workload, and one for each sweep."""
 
 from pathlib import Path
 

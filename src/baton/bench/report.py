@@ -1,4 +1,4 @@
-"""Results as tables and as JSON."""
+"""Formats the results as tables and as JSON."""
 
 from collections.abc import Iterator
 
@@ -37,9 +37,8 @@ def tables(results: list[list[Series]]) -> Iterator[RenderableType]:
                 cells = [number(spread.median) if spread else "-" for spread in spreads]
                 table.add_row(label, *cells, style="bold" if headline else None)
             if headline and len(row) > 1 and any(spreads):
-                table.add_row(
-                    "  ratio (range)", "1", *(_ratio(s.ratio(figure, base)) for s in row[1:])
-                )
+                ratios = [_ratio(series.ratio(figure, base)) for series in row[1:]]
+                table.add_row("  ratio (range)", "1", *ratios)
         table.add_row("failures", *(_failures(series) for series in row))
         yield table
         for series in row:

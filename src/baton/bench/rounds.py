@@ -1,4 +1,4 @@
-"""Runs scenarios against servers in alternation."""
+"""Runs each scenario for several rounds, with the servers taking turns."""
 
 import contextlib
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ async def compare(
     model: str | None,
     api_key: str | None,
 ) -> list[list[Series]]:
-    """For each scenario, a series for each server."""
+    """Returns, for each scenario, a series for each server."""
     async with contextlib.AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(Client(s.url, api_key=api_key)) for s in servers]
         names = [model or await client.model() for client in clients]
@@ -54,7 +54,7 @@ async def compare(
 
 
 async def _warm_up(client: Client, model: str) -> str | None:
-    """Before every run, since a server that sat idle may have had its weights paged out."""
+    """Returns any error. It precedes every run, since an idle server may have been paged out."""
     run = await _WARM_UP.run(Sender(client, model))
     return run.outcomes[0].error
 

@@ -1,4 +1,4 @@
-"""Request traces in Mooncake's format: a JSON object on each line."""
+"""Reads request traces in Mooncake's format, which has a JSON object on each line."""
 
 import codecs
 import itertools
@@ -26,24 +26,18 @@ class _Line(Struct):
 
 
 def replay(path: Path, requests: int | None, length_scale: float, time_scale: float) -> Scenario:
-    """The trace's first `requests` lines. Blocks shrink with the lengths, so sharing is kept."""
+    """The first `requests` lines. Blocks scale with the lengths, which keeps the sharing."""
     lines = sorted(itertools.islice(_read(path), requests), key=lambda line: line.timestamp)
     if not lines:
         raise SetupError(f"{path} has no requests")
     block = max(1, round(_BLOCK_TOKENS * length_scale))
-    schedule = tuple(
-        (
-            (line.timestamp - lines[0].timestamp) / 1000 * time_scale,
-            Job(
-                max(1, round(line.input_length * block / _BLOCK_TOKENS)),
-                max(1, round(line.output_length * length_scale)),
-                tuple(name % 2**64 for name in line.hash_ids or ()),
-                block,
-            ),
-        )
-        for line in lines
-    )
-    return Scenario("trace", Arrivals(schedule), OPEN_LOOP_HEADLINES)
+    schedule = []
+    for line in lines:
+        prompt = max(1, round(line.input_length * block / _BLOCK_TOKENS))
+        output = max(1, round(line.output_length * length_scale))
+        job = Job(prompt, output, tuple(name % 2**64 for name in line.hash_ids or ()), block)
+        schedule.append(((line.timestamp - lines[0].timestamp) / 1000 * time_scale, job))
+    return Scenario("trace", Arrivals(tuple(schedule)), OPEN_LOOP_HEADLINES)
 
 
 def _read(path: Path) -> Iterator[_Line]:

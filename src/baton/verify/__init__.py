@@ -1,1 +1,4 @@
-"""Checks, as an ordinary client, that answers stay the same while workers fail."""
+"""`baton verify`: checks, as an ordinary client, that answers stay the same while workers fail.
+
+Start at trial.py.
+"""

@@ -1,4 +1,4 @@
-"""Reads a streamed answer, and holds it against the recorded one."""
+"""Reads a streamed answer, and compares it with the recorded one."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -21,7 +21,7 @@ class Difference(NamedTuple):
 
 
 async def read(client: Client, case: Case) -> AsyncGenerator[tuple[str, Event]]:
-    """The response's id, and each event without what is drawn afresh for every response."""
+    """Yields the response's id and each event, without the fields that differ between responses."""
     async with contextlib.aclosing(client.stream(case.route, case.body)) as chunks:
         async for chunk in chunks:
             prompt = {key: value for key, value in chunk.items() if key.startswith("prompt_")}
@@ -49,7 +49,7 @@ def compare(
 
 
 def _narrow(path: str, a: Any, b: Any) -> tuple[str, Any, Any]:
-    """The first of the smallest parts in which two unequal values differ."""
+    """Finds the first innermost difference between two unequal values: its path and both sides."""
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         key = next(key for key in a if a[key] != b[key])
         return _narrow(f"{path}.{key}", a[key], b[key])

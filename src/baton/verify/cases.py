@@ -1,4 +1,4 @@
-"""The requests. Between them they use every kind of state that a worker has to rebuild."""
+"""The requests to verify. Together they use every kind of state that a worker has to rebuild."""
 
 import random
 from typing import Any, NamedTuple

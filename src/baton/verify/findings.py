@@ -1,4 +1,4 @@
-"""What a run has found. It holds counts and extremes, so that a long run takes no more memory."""
+"""What a run has found. It keeps only counts and extremes, so a long run needs no more memory."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ class Sample(NamedTuple):
     seconds: float
     answers: int
     frontend_bytes: int
-    worker_bytes: int  # of the largest
-    worker_seconds: float  # its age
+    worker_bytes: int  # of the largest worker
+    worker_seconds: float  # that worker's age
     descriptors: int
 
 
@@ -28,8 +28,8 @@ class Findings:
     abandoned: int = 0
     events: int = 0
     interrupted: Counter[str] = field(default_factory=Counter)  # by case
-    difference: Difference | None = None  # the first
-    error: str | None = None  # likewise
+    difference: Difference | None = None  # the first one
+    error: str | None = None  # the first one
     leaks: dict[str, int] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     log: list[str] = field(default_factory=list)  # the server's last lines

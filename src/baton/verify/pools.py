@@ -27,7 +27,7 @@ async def workers(client: Client) -> list[WorkerStatus]:
 async def settle(
     client: Client, sizes: Mapping[Role, int], seconds: float, gone: str | None = None
 ) -> list[WorkerStatus]:
-    """Waits until these pools have these sizes, all are ready, and `gone` is not among them."""
+    """Waits until the pools have these sizes, every worker is ready, and worker `gone` has left."""
     began = changed = time.monotonic()
     while True:
         listed, now = await workers(client), time.monotonic()

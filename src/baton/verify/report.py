@@ -1,4 +1,4 @@
-"""Findings as text."""
+"""Formats the findings as text."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _MB = 1e6
 
 
 def lines(findings: Findings, command: str) -> Iterator[str]:
-    """`command` is what repeats the run."""
+    """Yields the report's lines. `command` is the command line that repeats the run."""
     yield f"{'requests':15}{', '.join(findings.cases)}"
     for name, reason in findings.skipped.items():
         yield f"{'skipped':15}{name} ({reason})"

@@ -1,4 +1,4 @@
-"""A `baton serve` of one's own, on a free loopback port, and the processes under it."""
+"""Starts a private `baton serve` on a free loopback port, and tracks the processes under it."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class PrivateServer:
-    """Leaving its `with` ends every process that it has been seen to start."""
+    """Leaving the `with` ends the server, and every process that it has been seen to start."""
 
     def __init__(self, model: str, flags: Sequence[str]) -> None:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
@@ -55,7 +55,7 @@ class PrivateServer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self.look():
+        for process in self.descendants():
             _send(process, signal.SIGCONT)
         self._process.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _EXIT_SECONDS
@@ -75,8 +75,8 @@ class PrivateServer:
             await asyncio.sleep(0.05)
         return Client(self._url, api_key=self._key)
 
-    def look(self) -> set[psutil.Process]:
-        """The processes under the frontend. They are remembered for as long as they exist."""
+    def descendants(self) -> set[psutil.Process]:
+        """Returns the processes under the frontend, and remembers them while they exist."""
         try:
             family = set(self.frontend.children(recursive=True))
         except psutil.NoSuchProcess:
@@ -86,8 +86,8 @@ class PrivateServer:
         return family
 
     def workers(self, pids: Sequence[int]) -> list[psutil.Process]:
-        """Never a process that the frontend did not start, whatever has become of the pid."""
-        found = [process for process in self.look() if process.pid in pids]
+        """The processes with these pids, but only under the frontend, since a pid may be reused."""
+        found = [process for process in self.descendants() if process.pid in pids]
         self._workers.update(found)
         return found
 
@@ -96,14 +96,14 @@ class PrivateServer:
             _send(process, number)
 
     def strays(self, pids: Sequence[int]) -> int:
-        """Former workers that are not among `pids`, children not reaped, and orphans."""
-        family = self.look()
+        """Counts leaked processes: former workers (not in `pids`), zombies and orphans."""
+        family = self.descendants()
         former = {process for process in self._workers if process.pid not in pids}
         unreaped = {process for process in family if not _lives(process)}
         return len(former | unreaped | set(filter(_lives, self._seen - family)))
 
     def _living(self) -> list[psutil.Process]:
-        self.look()
+        self.descendants()
         return list(filter(_lives, [self.frontend, *self._seen]))
 
     def _read_log(self) -> None:
@@ -116,7 +116,7 @@ class PrivateServer:
 
 
 def _without_flags() -> dict[str, str]:
-    """Variables that are meant for a real server might join this one to its cluster."""
+    """The environment without Baton's settings, which might join this server to a real cluster."""
     return {k: v for k, v in os.environ.items() if k == "BATON_ISA" or not k.startswith("BATON_")}
 
 

@@ -1,4 +1,4 @@
-"""One run: record on a quiet worker, replay under faults, and look for leaks."""
+"""One run: record answers on a quiet worker, replay them under faults, and look for leaks."""
 
 import asyncio
 import random
@@ -13,11 +13,11 @@ from baton.verify.answers import record
 from baton.verify.cases import CHAT, cases, stopped
 from baton.verify.faults import SIZES, Faults
 from baton.verify.findings import Findings
-from baton.verify.gauges import Gauges
+from baton.verify.leaks import LeakDetector
 from baton.verify.server import PrivateServer
 from baton.verify.users import USERS, Recording, Users
 
-# What is going on, and how much of it is done, from 0 to 1.
+# Shows progress: what is going on, and how much of it is done, from 0 to 1.
 Show = Callable[[str, float | None], None]
 
 _SPLIT = (f"--prefill={SIZES['prefill']}", f"--decode={SIZES['decode']}", "--split=always")
@@ -77,7 +77,7 @@ async def _replay(
     seed: int,
     show: Show,
 ) -> None:
-    """It stops at the first difference or error."""
+    """Replays the recording while faults are injected. Stops at the first difference or error."""
     # The frontend starts some processes on first use, and their descriptors are no leak.
     show("warming up", None)
     async with asyncio.TaskGroup() as group:
@@ -86,24 +86,24 @@ async def _replay(
     await client.post("/reset_prefix_cache")
     await asyncio.sleep(0.2)  # for those connections to close
 
-    gauges, users = Gauges(server, client, findings), Users(client, recording, findings)
+    detector, users = LeakDetector(server, client, findings), Users(client, recording, findings)
     faults, began = Faults(server, client, users, findings), time.monotonic()
     async with asyncio.TaskGroup() as group:
         replaying = [
             group.create_task(users.run(random.Random(f"{seed} user {number}")))
             for number in range(USERS)
         ]
-        striking = group.create_task(faults.run(random.Random(f"{seed} faults"), seconds))
-        watching = group.create_task(gauges.watch(seconds))
+        injecting = group.create_task(faults.run(random.Random(f"{seed} faults"), seconds))
+        watching = group.create_task(detector.watch(seconds))
         while not findings.difference and not all(task.done() for task in replaying):
-            users.stopping = striking.done()
+            users.stopping = injecting.done()
             text = f"{findings.identical} identical, {findings.faults.total()} faults"
             show(text, min(1.0, (time.monotonic() - began) / seconds))
-            server.look()
+            server.descendants()
             await asyncio.sleep(0.25)
-        for task in (*replaying, striking, watching):
+        for task in (*replaying, injecting, watching):
             task.cancel()
     if not findings.difference:
         show("looking for leaks", None)
-        findings.leaks = await gauges.leaks()
-        await gauges.sample()
+        findings.leaks = await detector.leaks()
+        await detector.sample()

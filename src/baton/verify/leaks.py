@@ -1,4 +1,4 @@
-"""What the server holds: memory as time goes by, and leaks once it is idle."""
+"""Samples the server's memory during a run, and looks for leaks once the server is idle."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _LEAST_SECONDS = 10.0  # between samples
 _IDLE_SECONDS = 15.0  # for cancels to arrive and connections to close
 
 
-class Gauges:
+class LeakDetector:
     def __init__(self, server: PrivateServer, client: Client, findings: Findings) -> None:
         self._server = server
         self._client = client
@@ -25,7 +25,7 @@ class Gauges:
         self._descriptors = server.frontend.num_fds()
 
     async def watch(self, seconds: float) -> None:
-        """A run that goes far beyond its `seconds` is sampled ever less often."""
+        """Takes samples until it is cancelled, less often if the run goes beyond `seconds`."""
         while True:
             await self.sample()
             longest = max(seconds, time.monotonic() - self._began)
@@ -37,15 +37,8 @@ class Gauges:
             with contextlib.suppress(psutil.NoSuchProcess):
                 sizes.append((_own_bytes(worker), time.time() - worker.create_time()))
         frontend, seconds = self._server.frontend, time.monotonic() - self._began
-        self._findings.samples.append(
-            Sample(
-                seconds,
-                self._findings.answers,
-                _own_bytes(frontend),
-                *max(sizes),
-                frontend.num_fds(),
-            )
-        )
+        sample = seconds, self._findings.answers, _own_bytes(frontend), *max(sizes)
+        self._findings.samples.append(Sample(*sample, frontend.num_fds()))
 
     async def leaks(self) -> dict[str, int]:
         deadline = time.monotonic() + _IDLE_SECONDS
@@ -65,6 +58,6 @@ class Gauges:
 
 
 def _own_bytes(process: psutil.Process) -> int:
-    """Without mapped files and shared memory, such as the weights."""
+    """The process's private memory, without mapped files such as the weights, or shared memory."""
     memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
