@@ -20,7 +20,7 @@ IDLE = Demand()
 LIMITS = Limits(pages=2048, step_tokens=256, max_num_seqs=256)
 
 
-def controller(**sizes):
+def workers_of(**sizes):
     return [Worker(f"{role}{n}", role) for role, size in sizes.items() for n in range(size)]
 
 
@@ -77,7 +77,7 @@ class Pool:
 
 
 def test_roles_change_first_and_the_count_only_when_no_split_will_do():
-    pool = Pool(controller(prefill=1, decode=5), 6, 12)
+    pool = Pool(workers_of(prefill=1, decode=5), 6, 12)
     changes = pool.run(Demand(3.5, 0.7, queued=9), 120)
     assert all(isinstance(change, Assign) for change in changes)
     assert pool.roles["prefill"] >= 4
@@ -91,13 +91,13 @@ def test_roles_change_first_and_the_count_only_when_no_split_will_do():
 @pytest.mark.parametrize("prefill", [0, 0.3, 0.95, 2.05, 4])
 @pytest.mark.parametrize("decode", [0, 0.6, 1, 2.9, 9])
 def test_noise_around_a_steady_load_changes_nothing(prefill, decode):
-    pool = Pool(controller(prefill=2, decode=2), 1, 8)
+    pool = Pool(workers_of(prefill=2, decode=2), 1, 8)
     pool.run(Demand(prefill, decode), 300, noise=0.5)
     assert pool.run(Demand(prefill, decode), 600, noise=0.5) == []
 
 
 def test_a_load_that_flickers_is_followed_less_and_less():
-    pool = Pool(controller(prefill=2, decode=2), 4, 4)
+    pool = Pool(workers_of(prefill=2, decode=2), 4, 4)
     halves = itertools.cycle([Demand(2.9, 0.2), Demand(0.2, 2.9)])
     changes = [pool.run(demand, 10) for demand in itertools.islice(halves, 30)]
     assert any(changes[:4])
@@ -105,7 +105,7 @@ def test_a_load_that_flickers_is_followed_less_and_less():
 
 
 def test_a_short_burst_or_a_worker_that_is_slow_to_start_adds_no_more():
-    pool = Pool(controller(both=2), 2, 16, start_seconds=200)
+    pool = Pool(workers_of(both=2), 2, 16, start_seconds=200)
     assert pool.run(Demand(6, 0), 3) + pool.run(IDLE, 60) == []
     assert [type(change) for change in pool.run(Demand(3.1, 0), 200)] == [Start]
     pool.run(Demand(3.1, 0), 600)
@@ -114,7 +114,7 @@ def test_a_short_burst_or_a_worker_that_is_slow_to_start_adds_no_more():
 
 
 def test_it_goes_from_the_most_to_the_least_and_gets_its_split_back():
-    pool = Pool(controller(encode=2, prefill=1, decode=1), 1, 6)
+    pool = Pool(workers_of(encode=2, prefill=1, decode=1), 1, 6)
     pool.run(Demand(50, 50), 120)
     assert pool.roles.total() == 2 + 6
     pool.run(IDLE, 600)
@@ -125,9 +125,9 @@ def test_it_goes_from_the_most_to_the_least_and_gets_its_split_back():
 
 
 def test_workers_that_do_both_keep_doing_so_and_get_that_role_back():
-    pool = Pool(controller(both=3), 3, 3)
+    pool = Pool(workers_of(both=3), 3, 3)
     assert pool.run(Demand(9, 0.1), 60) == []
-    pool = Pool(controller(prefill=1, both=3), 4, 4)
+    pool = Pool(workers_of(prefill=1, both=3), 4, 4)
     pool.run(Demand(9, 0.1), 60)
     assert pool.roles == {"prefill": 3, "both": 1}
     pool.run(Demand(0.1, 9), 60)
@@ -135,7 +135,7 @@ def test_workers_that_do_both_keep_doing_so_and_get_that_role_back():
 
 
 def test_prefill_workers_that_can_get_no_work_are_made_to_decode():
-    pool = Pool(controller(prefill=2, decode=1), 3, 6, split="never")
+    pool = Pool(workers_of(prefill=2, decode=1), 3, 6, split="never")
     pool.run(Demand(1.5, 0.5), 120)
     assert pool.roles == {"decode": 3}
 
@@ -150,14 +150,14 @@ def test_prefill_workers_that_can_get_no_work_are_made_to_decode():
     ],
 )
 def test_a_count_outside_the_range_is_put_right_at_once(sizes, wanted):
-    pool = Pool(controller(**sizes), 2, 2)
+    pool = Pool(workers_of(**sizes), 2, 2)
     pool.run(IDLE, PACE.sample)
     assert pool.roles == wanted
 
 
 @pytest.mark.parametrize("least", [1, 3])
 def test_what_is_refused_is_tried_ever_more_rarely(least):
-    pool = Pool(controller(both=1), least, 3)
+    pool = Pool(workers_of(both=1), least, 3)
     pool.refuses = True
     assert 3 <= len(pool.run(Demand(9, 0), 1000)) <= 6
     pool.refuses = False
@@ -166,20 +166,20 @@ def test_what_is_refused_is_tried_ever_more_rarely(least):
 
 
 def test_an_operators_changes_stand_for_a_while():
-    pool = Pool(controller(prefill=2, decode=1), 3, 3)
+    pool = Pool(workers_of(prefill=2, decode=1), 3, 3)
     pool.run(Demand(1.7, 0.1), 60)
     pool.put("prefill0", role="decode")
     pool.run(Demand(1.7, 0.1), 60)
     assert [w.id for w in pool.workers.values() if w.role == "decode"] == ["prefill0"]
 
-    pool = Pool(controller(both=1), 1, 4)
+    pool = Pool(workers_of(both=1), 1, 4)
     pool.run(IDLE, 60)
     pool.put("added")
     assert pool.run(IDLE, PACE.respect) == []
     pool.run(IDLE, 2 * PACE.shrink)
     assert pool.roles == {"both": 1}
 
-    pool = Pool(controller(both=4), 1, 4)
+    pool = Pool(workers_of(both=4), 1, 4)
     pool.run(Demand(9, 0), 60)
     del pool.workers["both0"]
     assert pool.run(Demand(9, 0), PACE.respect) == []
@@ -189,8 +189,8 @@ def test_an_operators_changes_stand_for_a_while():
 
 @pytest.mark.parametrize(("shared", "prefill"), [(False, 3), (True, 1)])
 def test_joined_workers_are_never_stopped_and_get_roles_only_from_a_sole_frontend(shared, prefill):
-    joined = [worker._replace(kept=False, shared=shared) for worker in controller(decode=3)]
-    pool = Pool(controller(prefill=1) + joined, 1, 1)
+    joined = [worker._replace(kept=False, shared=shared) for worker in workers_of(decode=3)]
+    pool = Pool(workers_of(prefill=1) + joined, 1, 1)
     pool.run(Demand(9, 0.1), 60)
     pool.run(IDLE, 600)
     assert pool.roles == {"prefill": prefill, "decode": 4 - prefill}
@@ -200,7 +200,7 @@ def test_two_planners_on_one_pool_settle():
     workers = [
         worker._replace(id=worker.id + mark, shared=True)
         for mark in "ab"
-        for worker in controller(prefill=1, decode=2)
+        for worker in workers_of(prefill=1, decode=2)
     ]
     pool = Pool(workers, 1, 8, start_seconds=30, marks="ab")
     assert {change.role for change in pool.run(Demand(3.4, 1.4), 300, noise=0.3)} == {"prefill"}
@@ -277,7 +277,7 @@ def test_roles_follow_a_load_that_swings(split):
 
 
 def test_the_last_prefill_worker_s_place_is_filled_again():
-    pool = Pool(controller(prefill=1, decode=1), 2, 3)
+    pool = Pool(workers_of(prefill=1, decode=1), 2, 3)
     pool.run(IDLE, 5)
     del pool.workers["prefill0"]
     pool.run(IDLE, 5)

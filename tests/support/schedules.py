@@ -205,7 +205,8 @@ class Schedule(CheckedSimulation):
     def step(self, worker):
         if plan := worker.plan:
             self.seen["late mask"] += any(
-                seq.sampling.grammar and chunk.draw and not seq.mask for seq, chunk in plan.items()
+                seq.sampling.grammar and chunk.sample and not seq.mask
+                for seq, chunk in plan.items()
             )
             self.seen["step after fencing"] += worker.info.id not in self.router.workers
         return super().step(worker)
