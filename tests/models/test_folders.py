@@ -5,7 +5,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
-from baton.models.generation import read_defaults
+from baton.models.generation import read_generation_config
 from baton.models.hub import find_folder
 from baton.models.weights.safetensors import Safetensors
 from tests.support.models import TINY, all_logits, family, load, write_model
@@ -151,10 +151,10 @@ def test_a_width_that_the_kernels_cannot_take_is_named(tmp_path):
 
 def test_defaults_and_stop_ids_come_from_both_config_files(tmp_path):
     write_model(tmp_path, eos_token_id=3)
-    assert read_defaults(tmp_path).temperature == 1
+    assert read_generation_config(tmp_path).defaults().temperature == 1
     generation = {"eos_token_id": [7, 5], "temperature": 0.6, "top_p": 0.9, "top_k": 20}
     (tmp_path / "generation_config.json").write_text(json.dumps(generation), "utf-8-sig")
-    found = read_defaults(tmp_path)
+    found = read_generation_config(tmp_path).defaults()
     assert (found.stop_ids, found.temperature, found.top_p, found.top_k) == (
         (3, 5, 7),
         0.6,
@@ -171,7 +171,7 @@ def test_a_path_that_is_missing_is_not_looked_for_on_the_hub(tmp_path):
 def test_penalties_in_the_generation_config_become_defaults(tmp_path):
     file = write_model(tmp_path) / "generation_config.json"
     file.write_text(json.dumps({"min_p": 0.05, "repetition_penalty": 1.1}))
-    found = read_defaults(tmp_path)
+    found = read_generation_config(tmp_path).defaults()
     assert (found.min_p, found.repetition_penalty) == (0.05, 1.1)
 
 

@@ -3,9 +3,7 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Barrier
 
 import numpy as np
 import pytest
@@ -16,8 +14,6 @@ import transformers
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.sharding import check_size
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.kv_cache import KVCache
-from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
 from baton.models.hub import find_folder
@@ -28,9 +24,10 @@ from baton.models.transformers.meta_model import text_config
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Limits, Placement, WorkerSpec
+from tests.models.slices import run_slice
 from tests.support.models import TINY
 from tests.support.server import SPLIT, Server
-from tests.support.steps import device_step, run_step, sample_after
+from tests.support.steps import run_step, sample_after
 
 VOCAB = 200
 SIZES = {
@@ -113,15 +110,13 @@ def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
     wanted = reference(write(tmp_path, configure(kind)))
     prefill, decode = start(tmp_path), start(tmp_path)
     found = run_step(prefill, [scoring(0, 37, [3, 1])])[0].prompt_logprobs
-    found += run_step(prefill, [Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])[
-        1
-    ].prompt_logprobs
+    _, output = run_step(prefill, [Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])
+    found += output.prompt_logprobs
     decode.write_pages([5, 2], prefill.read_pages([3, 1]))
     beats = decode.progress()
     for at in range(60, 79):
-        found += run_step(decode, [scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])[
-            0
-        ].prompt_logprobs
+        [output] = run_step(decode, [scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])
+        found += output.prompt_logprobs
     assert_close([each.chosen for each in found], wanted[range(79), TOKENS[1:]])
     assert decode.progress() - beats == 19 * 2
 
@@ -152,42 +147,14 @@ def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
     assert_close([each.chosen for each in found.prompt_logprobs], wanted[range(79), TOKENS[1:]])
 
 
-class ThreadRank(Rank):
-    """Its `group` is a barrier and a list that it shares with the other threads."""
-
-    def add_up(self, x):
-        barrier, parts = self.group
-        parts[self.number] = x.clone()
-        barrier.wait(60)
-        x.copy_(sum(parts))
-        barrier.wait(60)
-        return x
-
-
-def run_slice(folder, count):
-    """The logprobs of `TOKENS`, and how many parameters the first rank holds."""
-    config, group = read_config(folder), (Barrier(count), [None] * count)
-    check_size(config, count)
-
-    def run(number):
-        rank = ThreadRank(torch.device("cpu"), number, count, group)
-        network = builder(folder, config)(rank)
-        step = device_step([(TOKENS, 0, [0, 1, 2], len(TOKENS))], rank.device)
-        with torch.inference_mode():
-            _, logits = network.forward(step, KVCache(config, rank, 3).kv.float())
-        return logits.log_softmax(1), network._model.num_parameters()
-
-    with ThreadPoolExecutor(count) as threads:
-        return next(threads.map(run, range(count)))
-
-
 @pytest.mark.parametrize(
     ("kind", "count"), [("gemma3_text", 4), ("mixtral", 2), ("qwen3_moe", 4), ("granite", 2)]
 )
 def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     model = write(tmp_path, configure(kind))
-    found, held = run_slice(tmp_path, count)
-    assert torch.allclose(found, reference(model), atol=1e-3)
+    logits, network = run_slice(tmp_path, count, TOKENS)
+    held = network._model.num_parameters()
+    assert torch.allclose(logits.log_softmax(1), reference(model), atol=1e-3)
     layers = model.model.layers
     whole = sum(weight.numel() for weight in layers.parameters())
     assert held - (model.num_parameters() - whole) < 1.3 * whole / count

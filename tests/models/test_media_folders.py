@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from baton.errors import SetupError
 from baton.models.config import parameter_count, read_config
-from baton.models.generation import read_defaults
+from baton.models.generation import read_generation_config
 from baton.models.hub import find_folder
 from baton.models.multimodal import FAMILIES
 from baton.models.weights.safetensors import Safetensors
@@ -140,9 +140,9 @@ def test_the_fingerprint_follows_the_tower_and_its_settings(tmp_path):
 
 def test_the_inner_eos_counts_only_if_there_is_no_other(tmp_path):
     config_of(tmp_path, LLAVA | {"text_config": TINY | {"eos_token_id": 2}})
-    assert read_defaults(tmp_path).stop_ids == (2,)
+    assert read_generation_config(tmp_path).defaults().stop_ids == (2,)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
-    assert read_defaults(tmp_path).stop_ids == (7,)
+    assert read_generation_config(tmp_path).defaults().stop_ids == (7,)
 
 
 @pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct"])
@@ -152,4 +152,4 @@ def test_a_published_smolvlm_is_read(name):
     assert (config.layers, config.media_width, config.rope.theta) == (30, 576, 100000)
     assert saved.parameters == parameter_count(config)
     assert round((saved.parameters + saved.tower_parameters) / 1e6) == 256
-    assert read_defaults(folder).stop_ids == (49279,)
+    assert read_generation_config(folder).defaults().stop_ids == (49279,)

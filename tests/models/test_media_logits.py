@@ -137,7 +137,7 @@ def test_a_folder_that_transformers_saves_again_is_the_same_model(
     family, original, cases, tmp_path
 ):
     folder = cases(family).folder
-    model = their_model(folder, family)
+    model = their_model(folder, family).bfloat16()  # the digest covers the saved type too
     model.save_pretrained(tmp_path, save_original_format=original, max_shard_size="500KB")
     ours, again = load(folder, tmp_path).fingerprint, load(tmp_path, tmp_path).fingerprint
     assert (again.weights, again.config) == (ours.weights, ours.config)

@@ -5,16 +5,18 @@ from baton.protocol.model import ModelConfig
 
 
 def share(size: int, rank: int, ranks: int) -> range:
+    """A rank's part of `size` rows, heads or experts."""
     return range(size * rank // ranks, size * (rank + 1) // ranks)
 
 
 def kv_heads_of(total: int, rank: int, ranks: int) -> range:
-    """Where there are fewer than ranks, several ranks keep the same one."""
+    """A rank's KV heads. With fewer heads than ranks, several ranks keep the same head."""
     own = share(total, rank, ranks)
     return own or range(own.start, own.start + 1)
 
 
 def fitting_sizes(config: ModelConfig) -> list[int]:
+    """The numbers of ranks that the model can be divided among."""
     return [
         size
         for size in range(1, (config.max_ranks or config.heads) + 1)

@@ -1,4 +1,4 @@
-"""Learns a worker's costs from the steps and pulls that it times."""
+"""Estimates what a worker's steps and page pulls cost, and refines that from their timings."""
 
 from collections.abc import Iterable
 
@@ -8,18 +8,18 @@ from baton.backends.batch import Chunk
 from baton.protocol.costs import Costs
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
-# What one core is taken to do until it has been measured.
+# The assumed speed of one core, until it has been measured.
 _BYTES_PER_SECOND = 10e9
 _FLOPS = 70e9
 _MOVED_BYTES_PER_SECOND = 1e9
 _FIXED_SECONDS = 2e-4
-# And one GPU, where each layer's kernels take the host some time to launch.
+# The same for one GPU, where the host takes some time to launch each layer's kernels.
 _GPU_BYTES_PER_SECOND = 1e12
 _GPU_FLOPS = 150e12
 _GPU_LAYER_SECONDS = 2e-4
-_RATE = 0.25
-# One step that was held up, by a page fault or another process, moves a cost only so far.
-_MAX_SURPRISE = 2.0
+_LEARNING_RATE = 0.25
+# Limits how far one slow step, held up by a page fault or another process, can move a cost.
+_MAX_RATIO = 2.0
 
 
 def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
@@ -41,7 +41,7 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
 
 
 def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share: float) -> Costs:
-    """Each cost takes its share of the blame for what the step's prediction missed by.
+    """Corrects the costs after a step, each in proportion to its part of the predicted time.
 
     `own_share` is the part of the work that was not done on borrowed cores.
     """
@@ -55,7 +55,7 @@ def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share:
     parts = [cost * amount for cost, amount in zip(astuple(costs), amounts, strict=True)]
     predicted = sum(parts)
     miss = _bounded(seconds / predicted)
-    scales = (miss ** (_RATE * part / predicted) for part in parts)
+    scales = (miss ** (_LEARNING_RATE * part / predicted) for part in parts)
     return Costs(*(cost * scale for cost, scale in zip(astuple(costs), scales, strict=True)))
 
 
@@ -65,8 +65,8 @@ def after_pull(costs: Costs, tokens: int, seconds: float) -> Costs:
 
 def nudge(ratio: float) -> float:
     """What to multiply a cost by, when something took `ratio` times what it predicted."""
-    return float(_bounded(ratio) ** _RATE)
+    return float(_bounded(ratio) ** _LEARNING_RATE)
 
 
 def _bounded(ratio: float) -> float:
-    return min(max(ratio, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
+    return min(max(ratio, 1 / _MAX_RATIO), _MAX_RATIO)

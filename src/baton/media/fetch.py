@@ -1,8 +1,8 @@
-"""From a URL in a request to its bytes.
+"""Fetches the bytes of a media URL that a request gives.
 
-- With a list of hosts, only those are fetched from, even private ones. `*` in it, or no list at
-  all, allows every public host.
-- A host is looked up once for a connection, and only addresses that passed are connected to.
+- With a list of hosts, only those hosts are allowed, even private ones. `*` in the list, or no
+  list at all, allows every public host.
+- A host is looked up once for a connection, and only the addresses that were checked are used.
 - Each redirect is checked as the first URL was, and may lead only to http(s).
 - Errors name a host at most. The rest of a URL may be a secret, or megabytes long.
 """
@@ -27,8 +27,8 @@ from yarl import URL
 from baton.errors import RequestError
 from baton.media.limits import Limits
 
-# Is told of each piece of a file before it is kept, by its size, and raises if there is no room.
-Hold = Callable[[int], None]
+# Called with the size of each part of a file before that part is kept. Raises if there is no room.
+Reserve = Callable[[int], None]
 
 _PIECE = 1 << 17  # characters that are decoded between two turns of the event loop
 _MAX_URL = 1 << 14
@@ -68,7 +68,7 @@ class _Guard(AbstractResolver):
         self._resolver = resolver
 
     def check_name(self, host: str) -> None:
-        """Before any look-up, which would itself tell a stranger's name server something."""
+        """Runs before the DNS look-up, which would itself leak a name to an outside server."""
         if not self._allows_public and _canonical(host) not in self._allowed:
             raise RequestError(
                 f"{host[:255]} is not among the server's --allowed-media-domains; send a data URL"
@@ -89,7 +89,7 @@ class _Guard(AbstractResolver):
         return found
 
     async def close(self) -> None:
-        """A resolver that was passed in is its owner's to close."""
+        """Whoever passed a resolver in must close it."""
 
 
 class Fetcher:
@@ -103,12 +103,12 @@ class Fetcher:
         self._limits = limits
         self._guard = _Guard(allowed_domains, resolver)
         self._folder = local_folder.resolve() if local_folder else None
-        # By user, since a connection that is already open would show where another has fetched.
+        # One session for each user: reusing a connection would reveal what another user fetched.
         self._sessions: dict[str, aiohttp.ClientSession] = {}
 
-    async def fetch(self, url: str, hold: Hold = lambda _: None, user: str = "") -> bytes:
+    async def fetch(self, url: str, reserve: Reserve = lambda _: None, user: str = "") -> bytes:
         if url[:5].lower() == "data:":
-            return await self._decode(url, hold)
+            return await self._decode(url, reserve)
         scheme = url[:16].lstrip().partition(":")[0].lower()
         if scheme not in ("http", "https", "file"):
             raise RequestError(
@@ -121,9 +121,9 @@ class Fetcher:
                 if scheme == "file":
                     path, size = await asyncio.to_thread(self._find, url.strip())
                     self._limits.check_bytes(size)
-                    hold(size)
+                    reserve(size)
                     return await asyncio.to_thread(_read, path, size)
-                return await self._download(URL(url.strip()), hold, self._client(user))
+                return await self._download(URL(url.strip()), reserve, self._client(user))
         except TimeoutError:
             raise RequestError(
                 f"it was not fetched within {self._limits.fetch_seconds:g} seconds; "
@@ -136,8 +136,8 @@ class Fetcher:
         for session in self._sessions.values():
             await session.close()
 
-    async def _decode(self, url: str, hold: Hold) -> bytes:
-        """In pieces on the loop: a thread would hold the GIL for the whole of one call."""
+    async def _decode(self, url: str, reserve: Reserve) -> bytes:
+        """Decodes a data URL in parts on the event loop. A thread would hold the GIL throughout."""
         # A browser's recording has commas before this: "video/webm;codecs=vp8,opus;base64,".
         header = _BASE64.search(url, 0, 1024)
         if header is None:
@@ -152,34 +152,34 @@ class Fetcher:
                     end = escape
                 text = rest + unquote_to_bytes(url[start:end]).translate(_URL_SAFE, b" \t\r\n")
                 whole = len(text) - len(text) % 4
-                self._append(decoded, binascii.a2b_base64(text[:whole], strict_mode=True), hold)
+                self._append(decoded, binascii.a2b_base64(text[:whole], strict_mode=True), reserve)
                 rest, start = text[whole:], end
                 await asyncio.sleep(0)
             rest += b"=" * (-len(rest) % 4)
-            self._append(decoded, binascii.a2b_base64(rest, strict_mode=True), hold)
+            self._append(decoded, binascii.a2b_base64(rest, strict_mode=True), reserve)
         except ValueError:
             raise RequestError(
                 "the data is not valid base64; in Python, use base64.b64encode(data).decode()"
             ) from None
         return decoded.getvalue()
 
-    def _append(self, file: io.BytesIO, piece: bytes, hold: Hold) -> None:
+    def _append(self, file: io.BytesIO, piece: bytes, reserve: Reserve) -> None:
         self._limits.check_bytes(file.tell() + len(piece))
-        hold(len(piece))
+        reserve(len(piece))
         file.write(piece)
 
-    async def _download(self, url: URL, hold: Hold, client: aiohttp.ClientSession) -> bytes:
+    async def _download(self, url: URL, reserve: Reserve, client: aiohttp.ClientSession) -> bytes:
         for _ in range(1 + self._limits.redirects):
             host = url.raw_host
             if url.scheme not in ("http", "https") or not host:
                 raise RequestError("the URL, and any redirect, must be http(s) and name a host")
             self._guard.check_name(host)
-            if ":" in host or host.replace(".", "").isdigit():  # aiohttp looks these up nowhere
+            if ":" in host or host.replace(".", "").isdigit():  # aiohttp skips the resolver
                 self._guard.check(host, [host])
             try:
                 async with client.get(url, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
-                        return await self._body(response, host, hold)
+                        return await self._body(response, host, reserve)
                     url = url.join(URL(response.headers["Location"]))
             except (aiohttp.ClientError, OSError) as error:
                 raise RequestError(f"{host} {_failure(error)}; check the URL") from None
@@ -187,7 +187,7 @@ class Fetcher:
 
     def _client(self, user: str) -> aiohttp.ClientSession:
         self._sessions[user] = self._sessions.get(user) or aiohttp.ClientSession(
-            # No cap on connections, or one client's silent URLs would hold up everyone's.
+            # No cap on connections, or one client's stalled URLs would hold up everyone's.
             connector=aiohttp.TCPConnector(resolver=self._guard, use_dns_cache=False, limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             trust_env=False,
@@ -196,13 +196,13 @@ class Fetcher:
         )
         return self._sessions[user]
 
-    async def _body(self, response: aiohttp.ClientResponse, host: str, hold: Hold) -> bytes:
+    async def _body(self, response: aiohttp.ClientResponse, host: str, reserve: Reserve) -> bytes:
         if response.status != 200:
             raise RequestError(f"{host} answered with HTTP {response.status}; check the URL")
         self._limits.check_bytes(response.content_length or 0)
         body = io.BytesIO()
         async for chunk in response.content.iter_any():
-            self._append(body, chunk, hold)
+            self._append(body, chunk, reserve)
         return body.getvalue()
 
     def _find(self, url: str) -> tuple[Path, int]:
@@ -226,24 +226,24 @@ class Fetcher:
 
 
 def _read(path: Path, size: int) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb", opener=_open_plainly) as file:
+    with contextlib.suppress(OSError), open(path, "rb", opener=_open_safely) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # it may have been replaced meanwhile
             return file.read(size)
     raise _unreadable()
 
 
 def _unreadable() -> RequestError:
-    """One answer for every cause, so that it tells nothing of what lies outside the folder."""
+    """The same error for every cause, so that it reveals nothing outside the folder."""
     return RequestError("it is not a readable file inside --allowed-local-media-path")
 
 
-def _open_plainly(path: str, flags: int) -> int:
-    """Without waiting on a pipe, or following a link that appeared after the check."""
+def _open_safely(path: str, flags: int) -> int:
+    """Opens without waiting on a pipe, or following a link that appeared after the check."""
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)
 
 
 def _canonical(host: str) -> str:
-    """As it is spelled in a parsed URL."""
+    """Spells a host as a parsed URL does."""
     host = host.strip().strip("[]").rstrip(".").lower()
     try:
         return URL.build(host=host).raw_host or host
@@ -252,7 +252,7 @@ def _canonical(host: str) -> str:
 
 
 def _failure(error: Exception) -> str:
-    """aiohttp's own messages may hold the whole URL."""
+    """Describes a failure without aiohttp's message, which may hold the whole URL."""
     if isinstance(error, aiohttp.ClientSSLError):
         return "has no certificate that can be trusted"
     if isinstance(error, aiohttp.ClientConnectorError):

@@ -1,4 +1,4 @@
-"""Items for workers that read files with a processor of their own. Nothing is decoded here."""
+"""Wraps media files as items without decoding them, for vLLM workers, which process the files."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ class FileWrapper:
     def __init__(
         self, placeholders: Mapping[Modality, tuple[int, str]], reserved: tuple[str, ...]
     ) -> None:
-        """`placeholders` are each modality's token, by id and by spelling."""
+        """`placeholders` gives the id and the text of each modality's placeholder token."""
         self._placeholders = placeholders
         self._reserved = reserved
 
@@ -23,14 +23,14 @@ class FileWrapper:
         spellings = {modality: text for modality, (_, text) in self._placeholders.items()}
         return Ready(spellings, self._reserved)
 
-    async def prepare(self, order: ProcessRequest, data: bytes) -> Item:
-        if order.kind == "image_embeds":
+    async def prepare(self, request: ProcessRequest, data: bytes) -> Item:
+        if request.kind == "image_embeds":
             raise _unsupported("image_embeds", None)
-        if order.options != "{}":
+        if request.options != "{}":
             raise _unsupported("a request's own mm_processor_kwargs", "mm_processor_kwargs")
-        token, text = self._placeholders[order.kind]
-        payload = msgspec.msgpack.encode(File(order.kind, token, data))
-        return Item(order.key, text * FILE_ROWS, token, (Stretch(FILE_ROWS),), payload)
+        token, text = self._placeholders[request.kind]
+        payload = msgspec.msgpack.encode(File(request.kind, token, data))
+        return Item(request.key, text * FILE_ROWS, token, (Stretch(FILE_ROWS),), payload)
 
     async def close(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are packed once, and that add their bias and GELU as they go.
+"""Linear layers whose weights are packed once, with the bias and GELU fused into the product.
 
 These are the oneDNN operators that torch's compiler emits. They are not public, so they are tried
 before they are used, and a torch that lacks them keeps its ordinary layers.
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh
 
-_GELUS: dict[type, str] = {GELUActivation: "none", GELUTanh: "tanh"}  # and their approximations
+_GELUS: dict[type, str] = {GELUActivation: "none", GELUTanh: "tanh"}  # each with its approximation
 _PAIRS = {"fc1": "activation_fn", "linear_fc1": "act_fn"}  # a linear layer, and what follows it
 _USUAL_ROWS = 1024  # a hint for the packing; any number works
 
@@ -18,11 +18,11 @@ class FusedLinear(nn.Module):
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _USUAL_ROWS)
         self._bias = None if linear.bias is None else linear.bias.detach()
-        self._then: tuple[str, list[float], str] = ("gelu" if gelu else "none", [], gelu or "")
+        self._post_op: tuple[str, list[float], str] = ("gelu" if gelu else "none", [], gelu or "")
 
     def forward(self, rows: Tensor) -> Tensor:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, self._packed, self._bias, *self._then
+            rows, self._packed, self._bias, *self._post_op
         )
         return out
 

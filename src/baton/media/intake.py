@@ -1,6 +1,6 @@
-"""From the media that a request names to items: checked, fetched, identified and prepared.
+"""Turns a request's media into items: checks the limits, fetches, hashes and preprocesses.
 
-An item is known by its content and never by its URL, which is fetched anew for each request.
+An item is identified by its content and never by its URL, which is fetched again for each request.
 Requests share an item only if they have the same salt.
 """
 
@@ -17,16 +17,16 @@ from msgspec import Struct
 
 from baton.errors import RequestError
 from baton.media.processor.messages import THREADS, Kind, ProcessRequest, Ready
-from baton.media.quota import Holding, Quota
+from baton.media.quota import Quota, Reservation
 from baton.protocol.media import Item, Modality
 
 if TYPE_CHECKING:  # a text-only server does not load an HTTP client
     from baton.media.fetch import Fetcher
     from baton.media.limits import Limits
 
-# Of all requests that are here at once. Each item holds a connection or a file, and then a payload.
+# Limits over all requests in progress. An item holds a connection or a file, and then a payload.
 MAX_ITEMS = 512
-MAX_BYTES = 2 << 30  # of files, counted as they arrive, and of payloads
+MAX_BYTES = 2 << 30  # counts files as they arrive, and payloads
 _MAX_OPTIONS = 4096  # characters
 _ENTRY_BYTES = 1024  # what an item costs the cache besides its parts
 
@@ -35,7 +35,7 @@ class Attachment(Struct, frozen=True):
     kind: Kind
     url: str
     detail: str | None
-    param: str  # where the request has it
+    param: str  # the field of the request that holds the attachment
 
     @property
     def modality(self) -> Modality:
@@ -45,29 +45,31 @@ class Attachment(Struct, frozen=True):
         return RequestError(f"{self.param}: {message}", param=self.param, status=status)
 
 
-class Preparing(Protocol):
-    """Makes items of files."""
+class ItemProcessor(Protocol):
+    """Turns a media file into an item."""
 
     async def ready(self) -> Ready: ...
-    async def prepare(self, order: ProcessRequest, data: bytes) -> Item: ...
+    async def prepare(self, request: ProcessRequest, data: bytes) -> Item: ...
     async def close(self) -> None: ...
 
 
 @dataclass
-class _Visit:
-    """One request's stay."""
+class _RequestState:
+    """What a request holds while its media are being fetched and processed."""
 
     options: str
     salt: bytes
     user: str
-    memory: Holding
+    memory: Reservation
     downloads: dict[str, asyncio.Task[bytes]] = field(default_factory=dict)
-    # It may not take every thread, so that its slow items hold up no other request.
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS // 2))
+    # A request may use only half the threads, so that its slow items hold up no other request.
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(THREADS // 2))
 
 
 @dataclass
 class _Flight:
+    """An item that is being processed, and how many requests wait for it."""
+
     task: asyncio.Task[Item]
     waiting: int = 0
 
@@ -76,16 +78,16 @@ class Intake:
     def __init__(
         self,
         fetcher: "Fetcher",
-        processor: Preparing,
+        processor: ItemProcessor,
         limits: "Limits",
         counts: Mapping[Modality, int],
         shaping: bytes,
         cache_bytes: int,
         advice: str = "",
     ) -> None:
-        """`counts` limit a request's items by modality. `shaping` is what else shapes an item.
+        """`counts` limit a request's items by modality. `advice` ends the refusal of a modality.
 
-        `advice` follows the refusal of a modality.
+        `shaping` is a digest of the server's settings that affect items, and goes into their keys.
         """
         self._advice = advice
         self.limits = limits
@@ -99,7 +101,7 @@ class Intake:
         self._items = Quota(max(MAX_ITEMS, 2 * limits.items))  # the largest request must fit
         self._bytes = Quota(MAX_BYTES)
         # A user's other items wait here, so that another user's need not queue behind them all.
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, THREADS))
+        self._slots: dict[str, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, THREADS))
 
     async def start(self) -> Ready:
         ready = await self._processor.ready()
@@ -122,22 +124,22 @@ class Intake:
         *,
         user: str = "",
     ) -> dict[str, Item]:
-        """Each attachment's item, by its `param`. The first to fail ends the others."""
+        """Returns each attachment's item by its `param`. One failure cancels the others."""
         if self._modalities is None:
             raise RequestError("the server's media processor has not started", status=503)
         self._check(attachments, self._modalities)
-        visit = _Visit(_canonical(options), salt, user, Holding(self._bytes, user))
-        places = Holding(self._items, user)
-        if not places.grow(len(attachments)):
+        state = _RequestState(_canonical(options), salt, user, Reservation(self._bytes, user))
+        item_count = Reservation(self._items, user)
+        if not item_count.grow(len(attachments)):
             raise _busy()
-        tasks = [asyncio.create_task(self._take(each, visit)) for each in attachments]
+        tasks = [asyncio.create_task(self._take(each, state)) for each in attachments]
         try:
             items = await asyncio.gather(*tasks)
         finally:
-            for task in (*tasks, *visit.downloads.values()):
+            for task in (*tasks, *state.downloads.values()):
                 task.cancel()
-            places.release()
-            visit.memory.release()
+            item_count.release()
+            state.memory.release()
         return {each.param: item for each, item in zip(attachments, items, strict=True)}
 
     def _check(self, attachments: Sequence[Attachment], taken: Sequence[Modality]) -> None:
@@ -155,57 +157,57 @@ class Intake:
             if total > self.limits.items:
                 raise each.error(f"a request may have {self.limits.items} media items in all")
 
-    async def _take(self, attachment: Attachment, visit: _Visit) -> Item:
+    async def _take(self, attachment: Attachment, state: _RequestState) -> Item:
         kind, detail = attachment.kind, attachment.detail
         try:
-            data = await self._fetch(attachment.url, visit)
-            recipe = json.dumps([kind, detail, visit.options]).encode()
-            key = await asyncio.to_thread(_digest, self._shaping, recipe, visit.salt, data)
+            data = await self._fetch(attachment.url, state)
+            settings = json.dumps([kind, detail, state.options]).encode()
+            key = await asyncio.to_thread(_digest, self._shaping, settings, state.salt, data)
             if item := self._cache.get(key):
                 self._cache.move_to_end(key)
                 return item
-            async with visit.turns:
-                order = ProcessRequest(kind, key, detail, visit.options)
-                item = self._cache.get(key) or await self._prepare(order, data, visit.user)
-            self._hold(visit, len(item.payload))
+            async with state.slots:
+                request = ProcessRequest(kind, key, detail, state.options)
+                item = self._cache.get(key) or await self._prepare(request, data, state.user)
+            self._reserve(state, len(item.payload))
             return item
         except RequestError as error:
             named = attachment.error(str(error), error.status)
             named.param, named.code = error.param or named.param, error.code
             raise named from None
 
-    async def _fetch(self, url: str, visit: _Visit) -> bytes:
-        fetch = partial(self._fetcher.fetch, url, partial(self._hold, visit), visit.user)
-        if url[:5].lower() == "data:":  # too long to look up
+    async def _fetch(self, url: str, state: _RequestState) -> bytes:
+        fetch = partial(self._fetcher.fetch, url, partial(self._reserve, state), state.user)
+        if url[:5].lower() == "data:":  # too long to use as a key
             return await fetch()
-        if url not in visit.downloads:
-            visit.downloads[url] = asyncio.create_task(fetch())
-        return await visit.downloads[url]
+        if url not in state.downloads:
+            state.downloads[url] = asyncio.create_task(fetch())
+        return await state.downloads[url]
 
-    def _hold(self, visit: _Visit, count: int) -> None:
-        if visit.memory.amount + count > (most := self._bytes.most_for_a_request):
+    def _reserve(self, state: _RequestState, count: int) -> None:
+        if state.memory.amount + count > (most := self._bytes.most_for_a_request):
             message = f"the request's media take more than {most:,} bytes; send fewer"
             raise RequestError(message, status=413)
-        if not visit.memory.grow(count):
+        if not state.memory.grow(count):
             raise _busy()
 
-    async def _prepare(self, order: ProcessRequest, data: bytes, user: str) -> Item:
-        """Once for all who ask meanwhile, and not at all if they leave before its turn."""
-        if order.key not in self._flights:
-            task = asyncio.create_task(self._prepare_in_turn(order, data, user))
-            self._flights[order.key] = _Flight(task)
-        flight = self._flights[order.key]
+    async def _prepare(self, request: ProcessRequest, data: bytes, user: str) -> Item:
+        """Processes an item once for all requests that want it, or cancels it if they all leave."""
+        if request.key not in self._flights:
+            task = asyncio.create_task(self._prepare_in_slot(request, data, user))
+            self._flights[request.key] = _Flight(task)
+        flight = self._flights[request.key]
         flight.waiting += 1
         try:
             return self._keep(await asyncio.shield(flight.task))
         finally:
             flight.waiting -= 1
             if not flight.waiting:
-                self._flights.pop(order.key).task.cancel()
+                self._flights.pop(request.key).task.cancel()
 
-    async def _prepare_in_turn(self, order: ProcessRequest, data: bytes, user: str) -> Item:
-        async with self._turns[user]:
-            return await self._processor.prepare(order, data)
+    async def _prepare_in_slot(self, request: ProcessRequest, data: bytes, user: str) -> Item:
+        async with self._slots[user]:
+            return await self._processor.prepare(request, data)
 
     def _keep(self, item: Item) -> Item:
         if item.key not in self._cache and _size(item) <= self._cache_bytes:

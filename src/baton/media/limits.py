@@ -1,4 +1,4 @@
-"""What one request's media may cost."""
+"""Limits on the size of a request's media, and on the work of decoding them."""
 
 from msgspec import Struct
 
@@ -7,12 +7,12 @@ from baton.errors import RequestError
 
 class Limits(Struct, frozen=True):
     items: int = 32  # in a request
-    bytes: int = 64 << 20  # of an item's file
-    pixels: int = 80_000_000  # of a picture or a frame; an A4 page at 600 dpi has 35 million
+    bytes: int = 64 << 20  # in an item's file
+    pixels: int = 80_000_000  # in a picture or a frame; an A4 page at 600 dpi has 35 million
     frames: int = 768  # sampled from a video
     seconds: float = 600.0  # of a video or a sound
-    clip_pixels: int = 150_000_000  # of a video's samples together, which are scaled down to fit
-    decoded_pixels: int = 20_000_000_000  # to reach those samples: over five minutes of 1080p
+    clip_pixels: int = 150_000_000  # in all sampled frames, which are scaled down to fit
+    decoded_pixels: int = 20_000_000_000  # to reach those frames; over five minutes of 1080p
     fetch_seconds: float = 10.0  # for a URL, with its look-ups and redirects
     redirects: int = 5
 

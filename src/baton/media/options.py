@@ -1,4 +1,4 @@
-"""`mm_processor_kwargs`: the options of a family's processor that may be set."""
+"""Checks `mm_processor_kwargs`, the processor options that a server or a request may set."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from baton.protocol.media import Modality
 
-Settings = dict[str, Any]  # checked options, with one name for each thing
+Settings = dict[str, Any]  # checked options, with aliases resolved
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Rate = Annotated[float, Meta(gt=0, le=1000)]

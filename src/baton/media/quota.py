@@ -16,11 +16,11 @@ class Quota:
 
     @property
     def most_for_a_request(self) -> int:
-        """When it is the only one."""
+        """The most that a request can hold, when there is no other request."""
         return int(self.size * _FRACTION * _FRACTION)
 
 
-class Holding:
+class Reservation:
     """What one request holds of a quota."""
 
     def __init__(self, quota: Quota, user: str) -> None:
@@ -28,7 +28,7 @@ class Holding:
         self._quota, self._user = quota, user
 
     def grow(self, more: int) -> bool:
-        """False if there is no room for so much more. Nothing has changed then."""
+        """Reserves `more`. If there is no room, it changes nothing and returns False."""
         held = self._quota.by_user
         for_user = _FRACTION * (self._quota.size - (held.total() - held[self._user]))
         for_request = _FRACTION * (for_user - (held[self._user] - self.amount))

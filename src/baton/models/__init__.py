@@ -1,1 +1,1 @@
-"""Model folders, and architectures as plain code over a back end's operations."""
+"""Finds and reads a model's folder, and defines the architectures that Baton computes."""

@@ -41,7 +41,7 @@ def read_config(folder: Path) -> ModelConfig:
     fields = gather_rope(multimodal.read_fields(folder), path)
     refuse_quantized(path, fields)
     kind, family = convert(fields, _Kind, path), multimodal.family_of(fields)
-    if family and kind.architectures in (None, [family.architecture]):
+    if family and kind.architectures in (None, [f"{family.stem}ForConditionalGeneration"]):
         return _read_multimodal(fields, family, path)
     architecture = find_architecture(kind.model_type) if kind.model_type in ARCHITECTURES else None
     found = f"{', '.join(kind.architectures or ['a model'])} (model_type {kind.model_type!r})"

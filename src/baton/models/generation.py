@@ -17,7 +17,7 @@ from baton.protocol.defaults import BANNED, GenerationDefaults
 
 _LIBRARY_MAX_LENGTH = 20  # transformers' own default, which older versions save in every config
 
-# Settings that are not supported, with the values that ask for nothing.
+# Settings that are not supported, each with the values that turn it off.
 _Neutral = dict[str, list[object]]
 _UNSUPPORTED: _Neutral = {
     "begin_suppress_tokens": [[]],
@@ -50,7 +50,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Id = Annotated[int, Meta(ge=0)]
 
 
-class _Honoured(Struct):
+class _Supported(Struct):
     do_sample: bool = True  # transformers' default is false, but the API's is to sample
     temperature: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
@@ -67,13 +67,13 @@ class _Honoured(Struct):
     sequence_bias: list[tuple[list[_Id], Annotated[float, Meta(ge=-1e30, le=1e30)]]] = []
 
 
-HONOURED = _Honoured.__struct_fields__
+HONOURED = _Supported.__struct_fields__
 UNSUPPORTED = _UNSUPPORTED | _UNSUPPORTED_IF_SAMPLING | _UNSUPPORTED_IF_GREEDY
 
 
-class _Ends(Struct):
+class _EosIds(Struct):
     eos_token_id: int | list[int] | None = None
-    text_config: "_Ends | None" = None
+    text_config: "_EosIds | None" = None
 
     def ids(self) -> set[int]:
         ids = self.eos_token_id
@@ -82,7 +82,7 @@ class _Ends(Struct):
 
 class GenerationConfig(NamedTuple):
     source: str  # where the fields come from, for messages
-    fields: dict[str, Any]  # none is null
+    fields: dict[str, Any]  # without the null ones
     stop_ids: tuple[int, ...]
 
     @property
@@ -94,7 +94,7 @@ class GenerationConfig(NamedTuple):
 
     def defaults(self) -> GenerationDefaults:
         try:
-            given = msgspec.convert(self.fields, _Honoured, strict=False)
+            given = msgspec.convert(self.fields, _Supported, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"{self.source}: {error}") from error
         by_mode = _UNSUPPORTED_IF_SAMPLING if given.do_sample else {}
@@ -119,7 +119,7 @@ class GenerationConfig(NamedTuple):
             bias=self._bias(given),
         )
 
-    def _bias(self, given: _Honoured) -> tuple[tuple[int, float], ...]:
+    def _bias(self, given: _Supported) -> tuple[tuple[int, float], ...]:
         # As in transformers, a bad word cannot be the EOS token.
         words = [ids for ids in given.bad_words_ids if len(ids) != 1 or ids[0] not in self.stop_ids]
         bias: dict[int, float] = {}
@@ -141,26 +141,22 @@ class GenerationConfig(NamedTuple):
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
-    """As in transformers, config.json supplies the settings only if they have no file of their own.
+    """As in transformers, config.json supplies the settings only without generation_config.json.
 
     The EOS ids of both files count.
     """
     model_path, path = folder / "config.json", folder / "generation_config.json"
     model = read_loose_json(model_path)
-    ends = convert(model, _Ends, model_path)
+    ends = convert(model, _EosIds, model_path)
     if path.exists():
         fields = _without_nulls(read_loose_json(path))
-        stop_ids = convert(fields, _Ends, path).ids() | ends.ids()
+        stop_ids = convert(fields, _EosIds, path).ids() | ends.ids()
     else:
         path, stop_ids = model_path, ends.ids()
         fields = _without_nulls(model.get("text_config") or {}) | _without_nulls(model)
-    # A nested language model often keeps the EOS that it had before it was tuned, so it comes last.
+    # A nested language model often keeps the EOS from before tuning, so it is the last resort.
     stop_ids = stop_ids or (ends.text_config or ends).ids()
     return GenerationConfig(str(path), fields, tuple(sorted(stop_ids)))
-
-
-def read_defaults(folder: Path) -> GenerationDefaults:
-    return read_generation_config(folder).defaults()
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from baton.protocol.model import ModelConfig
 log = logging.getLogger(__name__)
 
 Check = Callable[[ModelConfig], None]
+CheckFiles = Callable[[str, list[str]], None]  # takes a model's name and the names of its files
 
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
@@ -43,17 +44,20 @@ _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
 def find_folder(model: str, revision: str | None = None, *, check: Check | None = None) -> Path:
-    """`check` may refuse a model by its config. It is called only if weights are to be fetched."""
+    """Returns a complete folder. Before weights are downloaded, `check` may refuse the config."""
     if folder := _local(model, revision, check_files):
         return folder
-    return _cached(model, revision) or _download(model, revision, check)
+    if (folder := _hub_cache_folder(model, revision)) and _is_usable(folder):
+        _complete(model, folder)
+        return folder
+    return _download(model, revision, check)
 
 
 def find_small_files(model: str, revision: str | None = None) -> Path:
-    """A folder with all that a frontend reads. No weights are fetched."""
+    """Returns a folder with the files that a frontend reads. No weights are downloaded."""
     if folder := _local(model, revision, check_small_files):
         return folder
-    folder = _snapshot(model, revision)
+    folder = _hub_cache_folder(model, revision)
     if folder and (folder / "tokenizer.json").exists():
         _complete(model, folder)
     else:
@@ -64,7 +68,7 @@ def find_small_files(model: str, revision: str | None = None) -> Path:
 
 
 def small_files(folder: Path) -> list[Path]:
-    """Those of a model's files, other than weights, that Baton or a processor may read."""
+    """Lists the files, other than weights, that Baton or a media processor may read."""
     found = [file for pattern in _SMALL_FILES for file in folder.glob(pattern)]
     modules = [folder / name for name in module_files(folder)]
     found += [file for file in modules if file.is_relative_to(folder) and ".." not in file.parts]
@@ -72,22 +76,20 @@ def small_files(folder: Path) -> list[Path]:
 
 
 def folder_stamp(folder: Path) -> str:
-    """Changes when one of the model's files is written or replaced."""
+    """A digest that changes when one of the model's files is written or replaced."""
     weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
     stamps = map(stamp_of, [*small_files(folder), *sorted(weights)])
     written = [(stamp.size, stamp.written) for stamp in stamps if stamp]
     return hashlib.sha256(repr(written).encode()).hexdigest()
 
 
-def _local(
-    model: str, revision: str | None, judge: Callable[[str, list[str]], None]
-) -> Path | None:
-    """None if it may be an id on the hub."""
+def _local(model: str, revision: str | None, check: CheckFiles) -> Path | None:
+    """Returns a local folder once its files pass `check`, or None if `model` may be a hub id."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
             log.warning("%s is a local folder, so the revision %s is ignored", model, revision)
-        judge(model, [file.name for file in path.glob("*")])
+        check(model, [file.name for file in path.glob("*")])
         return path.resolve()
     refuse_gguf_name(model)
     if path.exists():
@@ -97,11 +99,11 @@ def _local(
     return None
 
 
-def _snapshot(model: str, revision: str | None) -> Path | None:
-    # Slow to import, and a local folder does not need it.
+def _hub_cache_folder(model: str, revision: str | None) -> Path | None:
+    # The hub's library is slow to import, and a local folder does not need it.
     import huggingface_hub as hub
 
-    with _explained(model, revision):
+    with _explain_errors(model, revision):
         config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
@@ -109,7 +111,7 @@ def _snapshot(model: str, revision: str | None) -> Path | None:
 def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -> Path:
     import huggingface_hub as hub
 
-    with _explained(model, revision):
+    with _explain_errors(model, revision):
         folder = hub.snapshot_download(model, revision=revision, allow_patterns=names, **options)
     return Path(folder)
 
@@ -117,7 +119,7 @@ def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -
 def _complete(model: str, folder: Path) -> None:
     """Fetches the small files that a cached model lacks, as when another program cached it.
 
-    The hub's library saves the list of a commit's files, so a whole folder needs no network.
+    The hub's library saves the list of a commit's files, so a complete folder needs no network.
     """
     import huggingface_hub as hub
 
@@ -126,7 +128,7 @@ def _complete(model: str, folder: Path) -> None:
     except hub.errors.CachedRepoTreeNotFoundError:
         try:  # one quick try, since a download would keep retrying on a host with no network
             hub.model_info(model, revision=folder.name, timeout=_PROBE_SECONDS)
-        except Exception:  # those of the hub's HTTP client have nothing narrower in common
+        except Exception:  # the hub's HTTP errors have no narrower base class
             log.warning("the hub cannot be asked whether the cached %s lacks any files", model)
             return
     _fetch_quietly(model, folder, _SMALL_FILES)
@@ -140,7 +142,7 @@ def _fetch_quietly(model: str, folder: Path, names: list[str]) -> None:
 
 
 def _progress_bar(model: str, *, drawn: bool) -> type:
-    """The hub's bar. Where that is not drawn, as in a log file, lines are logged in its place."""
+    """The hub's progress bar. Where no bar can be drawn, as in a log file, it logs lines."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
@@ -159,22 +161,18 @@ def _progress_bar(model: str, *, drawn: bool) -> type:
     return Bar
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
-    if not (folder := _snapshot(model, revision)):
-        return None
-    whole = all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)])
-    if whole and family_of(read_fields(folder)):
-        whole = any((folder / name).exists() for name in _PROCESSOR_FILES)
-    if not whole:
-        return None
-    _complete(model, folder)
-    return folder
+def _is_usable(folder: Path) -> bool:
+    """Whether a cached folder has the files without which a model must be downloaded."""
+    if not all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)]):
+        return False
+    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
+    return has_processor or not family_of(read_fields(folder))
 
 
 def _download(model: str, revision: str | None, check: Check | None) -> Path:
     import huggingface_hub as hub
 
-    with _explained(model, revision):
+    with _explain_errors(model, revision):
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         files = hub.model_info(model, revision=revision, timeout=timeout).siblings
     if files:  # a mirror may not list them
@@ -190,10 +188,10 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
 
 
 @contextmanager
-def _explained(model: str, revision: str | None) -> Iterator[None]:
+def _explain_errors(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # those of the hub's HTTP client have nothing narrower in common
+    except Exception as error:  # the hub's HTTP errors have no narrower base class
         raise SetupError(_explain(error, model, revision)) from error
 
 
@@ -231,7 +229,7 @@ def _explain(error: Exception, model: str, revision: str | None) -> str:
 
 
 def _suggestion(model: str) -> str:
-    """A cached model whose name is nearly this one."""
+    """Suggests a cached model with a similar name, if there is one."""
     from huggingface_hub import constants
 
     folders = Path(constants.HF_HUB_CACHE).glob("models--*")

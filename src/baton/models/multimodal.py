@@ -1,4 +1,4 @@
-"""Where a multimodal folder keeps its language model, in config.json and among its tensors."""
+"""Finds the language model inside a multimodal model's config.json and tensors."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,13 +8,9 @@ from baton.model_files import read_loose_json
 
 
 class Family(NamedTuple):
-    stem: str  # of its architecture's name
-    text: str  # the model_type of a language model that does not give one
+    stem: str  # transformers' class is this, followed by ForConditionalGeneration
+    text: str  # the language model's model_type, if its config gives none
     towers: tuple[str, ...]  # the modules that encode media
-
-    @property
-    def architecture(self) -> str:
-        return f"{self.stem}ForConditionalGeneration"
 
 
 FAMILIES = {
@@ -27,7 +23,7 @@ FAMILIES = {
     "qwen2_audio": Family("Qwen2Audio", "qwen2", ("audio_tower", "multi_modal_projector")),
 }
 
-# From each way of nesting a language model to the decoder's own names. The first match counts.
+# Maps the tensor names of a nested language model to a plain one's. The first match counts.
 _PREFIXES = {
     "model.text_model.": "model.",
     "model.language_model.": "model.",
@@ -37,7 +33,7 @@ _PREFIXES = {
 
 
 def family_of(fields: Mapping[str, Any]) -> Family | None:
-    """By the fields of config.json. None for a model that reads only text."""
+    """Takes the fields of config.json. Returns None for a model that reads only text."""
     return FAMILIES.get(str(fields.get("model_type")))
 
 

@@ -1,12 +1,12 @@
 """Reads how a sentence-transformers folder turns hidden states into an embedding."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from baton.errors import SetupError
-from baton.model_files import read_json, read_loose_json
+from baton.model_files import Count, convert, read_json, read_loose_json
 from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
 
 _MODULES = "modules.json"
@@ -28,16 +28,17 @@ _MODES: dict[str, PoolingMode] = {
     "max_tokens": "max",
 }
 
-_HARMLESS_ARGUMENTS = ("padding_side", "trust_remote_code", "use_fast")  # of the tokeniser
-
-_Size = Annotated[int, Meta(ge=1)]
-S = TypeVar("S", bound=Struct)
+_HARMLESS_ARGUMENTS = (
+    "padding_side",
+    "trust_remote_code",
+    "use_fast",
+)  # arguments of the tokeniser
 
 
 class _Transformer(Struct):
     """sentence_bert_config.json."""
 
-    max_seq_length: _Size | None = None
+    max_seq_length: Count | None = None
     do_lower_case: bool | None = None
     modality_config: dict[str, Any] | None = None
     processing_kwargs: dict[str, Any] | None = None
@@ -52,7 +53,7 @@ class _Prompts(Struct):
 
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
-    truncate_dim: _Size | None = None
+    truncate_dim: Count | None = None
 
 
 class _Module(Struct):
@@ -61,13 +62,13 @@ class _Module(Struct):
 
     @property
     def kind(self) -> str:
-        """The library has moved its classes about. Anyone else's keep their whole name."""
+        """A class of sentence-transformers without its module, which varies by version."""
         ours = self.type.startswith("sentence_transformers.")
         return self.type.rpartition(".")[2] if ours else self.type
 
 
 def read_pooling(folder: Path) -> Pooling:
-    """A fault in these files refuses embeddings only: the model may still generate."""
+    """A bad file only makes Baton refuse embeddings, since the model may still generate."""
     try:
         return _read(folder)
     except SetupError as error:
@@ -99,7 +100,8 @@ def _read(folder: Path) -> Pooling:
     if "AutoModel" in (model.get("auto_map") or ()):
         raise SetupError("the model embeds with code of its own (auto_map), which is not run")
     path = folder / modules[1].path / "config.json"
-    config, named = read_json(path, dict[str, Any]), _settings(folder / _PROMPTS, _Prompts)
+    config = read_json(path, dict[str, Any])
+    named = convert(_optional(folder / _PROMPTS), _Prompts, folder / _PROMPTS)
     prompts = {name: text or "" for name, text in (named.prompts or {}).items()}
     if (default := named.default_prompt_name) and default not in STANDARD_PROMPTS | prompts:
         raise SetupError(f"{_PROMPTS} has the default_prompt_name {default!r}, but no such prompt")
@@ -115,8 +117,8 @@ def _read(folder: Path) -> Pooling:
 
 
 def _read_transformer(folder: Path) -> _Transformer:
-    """Refuses the settings that would have a text tokenised otherwise than Baton does it."""
-    settings = _settings(folder / _TRANSFORMER, _Transformer)
+    """Refuses settings that would tokenise a text differently from Baton."""
+    settings = convert(_optional(folder / _TRANSFORMER), _Transformer, folder / _TRANSFORMER)
     arguments = (settings.tokenizer_args or {}) | (settings.processor_kwargs or {})
     unsupported = {
         "do_lower_case": settings.do_lower_case,
@@ -151,7 +153,3 @@ def _mode(config: dict[str, Any], path: Path) -> PoolingMode:
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_loose_json(path) if path.exists() else {}
-
-
-def _settings(path: Path, kind: type[S]) -> S:
-    return read_json(path, kind) if path.exists() else kind()

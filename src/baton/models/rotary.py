@@ -1,4 +1,4 @@
-"""Rotary frequencies."""
+"""Computes the frequencies of rotary position embeddings, with their long-context scalings."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
 
 
 def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:
-    """Linear in the pair's index, where Llama 3's is linear in its turns."""
+    """YaRN's ramp is linear in a pair's index, whereas Llama 3's is linear in its turns."""
     turns = np.array([rope.high_freq_factor, rope.low_freq_factor])
     first, last = np.log(rope.original_positions / (2 * np.pi * turns)) / np.log(rope.theta)
     first, last = first * head_dim / 2, last * head_dim / 2

@@ -5,11 +5,11 @@ model's own folder changes nothing that is served.
 
 - The small files are copied.
 - The weight files are kept open, so they survive being deleted or replaced by a rename.
-- Against a write in place, the tensors that are read after the start are copied: the tower's, and
-  on request the language model's. Native workers need no such copy, having the packed weights.
+- A file could still be overwritten in place, so tensors that are read after the start are copied:
+  the tower's, and on request the language model's. Native workers use the packed weights instead.
 - A manifest records every tensor's digest, so bytes that have changed are never loaded.
 
-Each user of a snapshot holds a shared lock in it. The next start removes those that nobody holds.
+A process that uses a snapshot holds a shared lock in it. The next start removes unlocked snapshots.
 """
 
 import contextlib
@@ -43,13 +43,13 @@ _IN_USE, _CHANGING = "in-use.lock", "changing.lock"
 
 class Snapshot:
     def __init__(self, cache_dir: Path, name: str | None = None) -> None:
-        """Opens this host's snapshot of that name, which is empty if there was none."""
+        """Opens this host's snapshot of that name, or creates an empty one."""
         self.name = name or secrets.token_hex(8)
         self._cache_dir = cache_dir = cache_dir.absolute()
         self.folder = cache_dir / "snapshots" / f"{self.name}-{socket.gethostname()}"
         self._held = contextlib.ExitStack()
         self._release = weakref.finalize(self, self._held.close)
-        with self._explained():
+        with self._explain_errors():
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             with _locked(self.folder.parent / _CHANGING, fcntl.LOCK_EX):
                 self.folder.mkdir(0o700, exist_ok=True)
@@ -64,7 +64,7 @@ class Snapshot:
         self, source: Path, *, weights: bool, writable: bool = True, copy_all: bool = False
     ) -> None:
         """`writable` is false for the hub's cache, whose files are never written in place."""
-        with self._explained(), _locked(self.folder / _CHANGING, fcntl.LOCK_EX):
+        with self._explain_errors(), _locked(self.folder / _CHANGING, fcntl.LOCK_EX):
             if self.is_filled:
                 return
             for file in small_files(source):
@@ -108,12 +108,12 @@ class Snapshot:
         return [*rest, copy]
 
     def _keep_open(self, file: WeightFile) -> WeightFile:
-        """Other processes reach it through this one's descriptor, whatever happens to its name."""
+        """Other processes read the file through this descriptor, even after it is deleted."""
         descriptor = self._held.enter_context(Path(file.paths[-1]).open("rb")).fileno()  # noqa: SIM115
         return replace(file, paths=(f"/proc/{os.getpid()}/fd/{descriptor}", *file.paths))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

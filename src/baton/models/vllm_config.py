@@ -1,6 +1,7 @@
-"""Reads the config.json of a model that another engine runs, whatever its architecture.
+"""Reads the config.json of a model that vLLM runs, whatever its architecture.
 
-The result is good for the vocabulary, the context and guesses at cost, and not for arithmetic.
+The result gives the vocabulary, the context length and estimates of cost. It is too rough to
+compute the model with.
 """
 
 from pathlib import Path
@@ -17,7 +18,7 @@ _POSITIONS = (
     "max_position_embeddings n_positions max_seq_len seq_length max_sequence_length "
     "max_seq_length seq_len model_max_length max_target_positions n_ctx"
 )
-# Where the config gives no vocabulary, it is the server that refuses an id.
+# If the config gives no vocabulary size, vLLM is left to refuse a token id that is too large.
 _ANY_VOCAB = 1 << 20
 # The names of the tokens that may stand for an item, the likeliest first.
 _PLACEHOLDERS: dict[Modality, tuple[str, ...]] = {
@@ -35,7 +36,7 @@ def read_rough_config(folder: Path) -> ModelConfig:
         found = (level.get(name) for level in reversed(levels) for name in names.split())
         return next((each for each in found if type(each) is int and each > 0), default)
 
-    # The defaults are Llama's, since a nested config leaves out what is its class's default.
+    # The defaults are Llama's, since a nested config leaves out its class's default values.
     hidden = size("hidden_size n_embd d_model n_embed dim", 4096)
     heads = size("num_attention_heads n_head n_heads num_heads", 32)
     shares_one = any(level.get("multi_query") is True for level in levels)
@@ -57,14 +58,14 @@ def read_rough_config(folder: Path) -> ModelConfig:
 
 
 def media_tokens(folder: Path) -> tuple[dict[Modality, list[int]], list[int]]:
-    """The ids that may be each modality's placeholder, and those that stand around media."""
+    """The ids that may be each modality's placeholder, and the ids that surround media."""
     levels = _levels(read_loose_json(folder / "config.json"))
     candidates = {modality: _ids(levels, names) for modality, names in _PLACEHOLDERS.items()}
     return candidates, _ids(levels, _BRACKETS)
 
 
 def _levels(fields: Fields) -> list[Fields]:
-    """From the whole model's config down to its language model's."""
+    """Lists the nested configs, from the whole model's down to its language model's."""
     inner = next((fields[name] for name in _NESTS if isinstance(fields.get(name), dict)), None)
     return [fields, *_levels(inner)] if inner else [fields]
 

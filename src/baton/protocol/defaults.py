@@ -1,4 +1,4 @@
-"""What a model's folder says about sampling and about embeddings."""
+"""The defaults for sampling and for embeddings that a model's folder sets."""
 
 from typing import Literal
 
@@ -20,12 +20,12 @@ class GenerationDefaults(Struct, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     min_tokens: int = 0
-    stops: tuple[str, ...] = ()  # beside the request's own
+    stops: tuple[str, ...] = ()  # added to the request's stop strings
     bias: tuple[tuple[int, float], ...] = ()  # by token id
 
 
 PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
-# sentence-transformers gives every model prompts of these names, unless its folder has its own.
+# sentence-transformers gives every model prompts of these names, unless its folder replaces them.
 STANDARD_PROMPTS = {"query": "", "document": ""}
 
 
@@ -35,8 +35,8 @@ class Pooling(Struct, frozen=True):
     mode: PoolingMode = "last"
     normalize: bool = True
     prompts: dict[str, str] = {}  # by name, texts that go before an input
-    default_prompt: str = ""  # the name of the one that goes there if a request names none
-    include_prompt: bool = True  # whether that text's tokens are pooled too
+    default_prompt: str = ""  # the name of the prompt to use if a request names none
+    include_prompt: bool = True  # whether the prompt's tokens are pooled too
     max_length: int | None = None  # the most tokens that the model is meant to embed
     dimensions: int | None = None
-    refusal: str | None = None  # why this folder's embeddings cannot be made rightly
+    refusal: str | None = None  # why Baton cannot compute this folder's embeddings correctly

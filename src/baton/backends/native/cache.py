@@ -35,7 +35,7 @@ _BLOCK_BYTES = 16 << 20
 
 class PackedWeights(NamedTuple):
     tensors: dict[Packed, NDArray[Any]]
-    digest: str  # of the content, so it is the same on every host
+    digest: str  # covers only the content, so it is the same on every host
 
 
 def load(
@@ -43,20 +43,20 @@ def load(
 ) -> PackedWeights:
     offsets = [0, *accumulate(tensor.nbytes + -tensor.nbytes % 64 for tensor in tensors)]
     size = offsets[-1] + _DIGEST_BYTES
-    # The kernel keeps one copy of a file in memory, so each node needs a file of its own.
-    family = f"{_short_hash(checkpoint.name + repr(tensors))}-node{node}"
-    path = cache_dir / f"{family}-{_ending(checkpoint)}"
+    # The kernel keeps one copy of a file in memory, so each NUMA node needs a separate file.
+    prefix = f"{_short_hash(checkpoint.name + repr(tensors))}-node{node}"
+    path = cache_dir / f"{prefix}-{_suffix(checkpoint)}"
     try:
         if (data := _map_if_intact(path, size, checkpoint)) is None:
             from filelock import FileLock  # slow to import, and a second start does not need it
 
             cache_dir.mkdir(parents=True, exist_ok=True)
-            with FileLock(cache_dir / f"{family}.lock"):
-                # Another worker may have packed it while this one waited.
+            with FileLock(cache_dir / f"{prefix}.lock"):
+                # Another worker may have packed the file while this one waited.
                 if (data := _map_if_intact(path, size, checkpoint)) is None:
                     if path.exists():
                         log.warning("%s is damaged, so the weights are packed again", path)
-                    _remove_unmapped(cache_dir.glob(f"{family}-*"))
+                    _remove_unmapped(cache_dir.glob(f"{prefix}-*"))
                     _write(path, checkpoint, tensors, offsets)
                     data = _map_if_intact(path, size, checkpoint)
         if data is None:
@@ -67,16 +67,16 @@ def load(
             f"{error.strerror}. Choose another folder with --cache-dir."
         ) from error
     return PackedWeights(
-        {t: t.view(data[at : at + t.nbytes]) for t, at in zip(tensors, offsets, strict=False)},
+        {t: data[i : i + t.nbytes].view(t.dtype) for t, i in zip(tensors, offsets, strict=False)},
         data[-_DIGEST_BYTES:].tobytes().hex(),
     )
 
 
 def is_packed(checkpoint: Checkpoint, cache_dir: Path) -> bool:
-    return any(cache_dir.glob(f"*-{_ending(checkpoint)}"))
+    return any(cache_dir.glob(f"*-{_suffix(checkpoint)}"))
 
 
-def _ending(checkpoint: Checkpoint) -> str:
+def _suffix(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.digest[:32]}.v{FORMAT_VERSION}.weights"
 
 
@@ -97,7 +97,7 @@ def _write(
 ) -> None:
     partial = path.with_suffix(".partial")
     try:
-        # Private, since the source may be.
+        # Only this user may read the file, since the source weights may be private.
         partial.touch(0o600, exist_ok=False)
         with partial.open("r+b") as file:
             for tensor, start in zip(tensors, offsets, strict=False):
@@ -113,7 +113,7 @@ def _write(
             file.flush()
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):
-                # Writing left it in small pages. Dropped, it can come back in huge ones.
+                # Drop the file from the page cache, so that it can be read back into huge pages.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         partial.replace(path)
     finally:

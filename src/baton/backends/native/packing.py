@@ -1,4 +1,4 @@
-"""Weights in the order that the kernels read them. csrc/kernels/kernels.h has the layout."""
+"""Packs weights into the layout that the kernels read, which csrc/kernels/kernels.h defines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,15 +13,16 @@ from baton.protocol.model import Quantization
 
 WEIGHT_BYTES: dict[Quantization, float] = {"none": 2, "int8": 1 + 4 / GROUP}
 
-# Packing goes slab by slab, so that it needs little memory however large the model is.
+# Packing goes slab by slab, so that a large model needs little memory.
 _SLAB_VALUES = 1 << 18
 
-Piece = tuple[int, NDArray[Any]]  # a byte offset in the packed tensor, and what goes there
+Segment = tuple[int, NDArray[Any]]  # a byte offset in the packed tensor, and what goes there
 
 
 @dataclass(frozen=True)
 class Vector:
     weight: Weight
+    dtype = np.float32
 
     @property
     def parts(self) -> tuple[Weight, ...]:
@@ -31,11 +32,8 @@ class Vector:
     def nbytes(self) -> int:
         return 4 * self.weight.shape[0]
 
-    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
         yield 0, checkpoint.read(self.weight.name, 0, self.weight.shape[0])
-
-    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -44,17 +42,15 @@ class Bias:
 
     parts: tuple[Weight, ...]
     columns: int
+    dtype = np.float32
 
     @property
     def nbytes(self) -> int:
         return 4 * self.columns
 
-    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
         values = np.concatenate([checkpoint.read(p.name, 0, p.shape[0]) for p in self.parts])
         yield 0, np.pad(values, (0, self.columns - len(values)))
-
-    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,7 @@ class Matrix:
     parts: tuple[Weight, ...]
     quantization: Quantization
     alternate: bool = False
+    dtype = np.uint32
 
     @property
     def columns(self) -> int:
@@ -78,7 +75,7 @@ class Matrix:
         depth = self.depth + -self.depth % GROUP if self.quantization == "int8" else self.depth
         return int(self.columns * depth * WEIGHT_BYTES[self.quantization]) + 4 * PLANES * PLANE_GAP
 
-    def pack(self, checkpoint: Checkpoint) -> Iterator[Piece]:
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
         step = max(1, _SLAB_VALUES // (self.depth * PANEL)) * PANEL
         for start in range(0, self.columns, step):
             slab = self._read(checkpoint, start, min(start + step, self.columns))
@@ -89,9 +86,6 @@ class Matrix:
                 panels = region.reshape(-1, PANEL, width).transpose(0, 2, 1)
                 yield offset + 4 * width * start, np.ascontiguousarray(panels)
                 offset += 4 * (width * self.columns + PLANE_GAP)
-
-    def view(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.view(np.uint32)
 
     def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> NDArray[np.float32]:
         if self.alternate:
@@ -119,7 +113,7 @@ def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
 
 
 def _to_int8(rows: NDArray[np.float32]) -> list[NDArray[Any]]:
-    """Each value as a number of steps plus 128, and the size of each group's step."""
+    """Quantizes by groups. Returns each value as round(value / scale) + 128, and the scales."""
     groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)]).reshape(len(rows), -1, GROUP)
     scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / np.float32(127)
     steps = (np.rint(groups / scales) + 128).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""One device of a slice, its share of the model, and how it combines results with the others."""
+"""One rank of a tensor-parallel slice: its device, its share of the model, and collectives."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from baton.errors import SetupError
 
 @contextlib.contextmanager
 def among_ranks() -> Iterator[None]:
-    """gloo has no narrower error for a peer that has gone."""
+    """Reports a failed collective as a lost rank. gloo has no narrower error for that."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -30,10 +30,10 @@ class Rank:
     device: torch.device
     number: int = 0
     count: int = 1
-    group: Any = None  # of gloo or NCCL, if there are others
+    group: Any = None  # the gloo or NCCL process group, or None for a single rank
     dtype: torch.dtype = field(init=False)  # of weights and activations
-    kernels: ModuleType = field(init=False)  # with the functions of `reference`
-    beats: int = 0  # a network adds to this in every layer, as a sign of progress
+    kernels: ModuleType = field(init=False)  # a module with the same functions as `reference`
+    beats: int = 0  # incremented in every layer, to show that a long step is making progress
 
     def __post_init__(self) -> None:
         # Few CPUs multiply bf16 quickly.
@@ -58,14 +58,14 @@ class Rank:
         return range(heads.start * head_dim, heads.stop * head_dim)
 
     def add_up(self, x: Tensor) -> Tensor:
-        """In place, over all ranks."""
+        """All-reduces x in place."""
         if self.group and x.numel():
             with among_ranks():
                 self.group.allreduce([x]).wait()
         return x
 
     def gather(self, x: Tensor) -> list[Tensor]:
-        """Every rank's, on the first. They have one shape."""
+        """Returns every rank's x on rank 0, and nothing on the others. The shapes must match."""
         if not self.group:
             return [x]
         parts = [torch.empty_like(x) for _ in range(self.count * (self.number == 0))]
@@ -76,14 +76,14 @@ class Rank:
         return parts
 
     def scatter(self, own: Tensor, parts: list[Tensor]) -> None:
-        """Fills `own` with this rank's of the first rank's `parts`."""
+        """Fills `own` with this rank's entry of the `parts` that rank 0 gives."""
         options = distributed.ScatterOptions()
         options.rootRank = 0
         with among_ranks():
             self.group.scatter([own], [parts] if parts else [], options).wait()
 
     def gather_columns(self, x: Tensor, width: int) -> Tensor:
-        """Each rank has its `share` of so many. Only the first rank's result is whole."""
+        """Joins each rank's `share` of `width` columns. Only rank 0's result is whole."""
         if not (self.group and len(x)):
             return x
         widths = [len(share(width, number, self.count)) for number in range(self.count)]

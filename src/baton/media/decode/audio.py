@@ -1,4 +1,4 @@
-"""From a sound file to mono samples at a model's rate."""
+"""Decodes a sound file to mono samples at a model's sampling rate."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _MAX_BAD_PACKETS = 3
 
 
 def read_audio(data: bytes, limits: Limits, rate: int) -> NDArray[np.float32]:
-    """The mean of the first sound track's channels, with full scale at 1."""
+    """Averages the channels of the first audio track. Samples range from -1 to 1."""
     with opened(data, limits, _ADVICE) as container:
         if not container.streams.audio:
             raise RequestError(f"it has no sound; {_ADVICE}")

@@ -10,20 +10,20 @@ from av.container import InputContainer
 from baton.errors import RequestError
 from baton.media.limits import Limits
 
-# None of these is a playlist.
+# Playlist formats are left out, since they would make FFmpeg open other files.
 _CONTAINERS = "mov,matroska,avi,mpegts,ogg,gif,apng,wav,mp3,flac,aac,aiff,caf,amr"
-# The others' durations are guessed from the bit rate, or left wrong by streaming writers.
+# Other formats' durations are guessed from the bit rate, or left wrong by streaming writers.
 _STATE_THEIR_DURATION = ("mov", "matroska", "flac")
 
 
 def decoder_options(limits: Limits) -> dict[str, str]:
-    """FFmpeg holds to these even where a frame is larger than the header said."""
+    """FFmpeg enforces these limits even where a frame is larger than the header said."""
     return {"threads": "1", "max_pixels": str(min(limits.pixels, 2**31 - 1))}
 
 
 @contextlib.contextmanager
 def opened(data: bytes, limits: Limits, advice: str) -> Iterator[InputContainer]:
-    """FFmpeg's errors, here or while it is open, become the request's."""
+    """Opens a file. FFmpeg's errors, now or while the file is open, become RequestErrors."""
     limits.check_bytes(len(data))
     if not data:
         raise RequestError("the file is empty")
@@ -47,14 +47,14 @@ def opened(data: bytes, limits: Limits, advice: str) -> Iterator[InputContainer]
 
 
 def stated_seconds(container: InputContainer) -> float:
-    """Zero if the header does not say."""
+    """The duration in the file's header, or zero if there is no reliable one."""
     if container.format.name.startswith(_STATE_THEIR_DURATION):
         return (container.duration or 0) / av.time_base
     return 0.0
 
 
 def check_whole(container: InputContainer, seconds: float) -> None:
-    """Given where its longest stream ended."""
+    """Raises if the file is truncated. `seconds` is where its longest stream ended."""
     if seconds < 0.9 * (stated := stated_seconds(container)) - 0.5:
         raise damaged(f"it holds {seconds:.1f} of its {stated:.1f} seconds")
 

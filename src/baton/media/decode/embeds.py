@@ -1,4 +1,4 @@
-"""Embeddings that the caller computed, as a safetensors file. What is wrong raises ValueError."""
+"""Reads embeddings that the client computed from a safetensors file. Errors are ValueErrors."""
 
 import safetensors.torch
 import torch
@@ -8,7 +8,7 @@ from baton.media.payload import EMBEDS, Tensors
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int32, torch.int64)
-_LARGEST = 65504.0  # fp16's: far above any tower's output, and far from overflowing a norm
+_LARGEST = 65504.0  # fp16's maximum: far above any tower's output, and far from overflowing a norm
 
 
 def read_embeds(data: bytes, width: int, companions: tuple[str, ...]) -> tuple[Tensor, Tensors]:

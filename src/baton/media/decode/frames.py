@@ -1,14 +1,9 @@
-"""What a player does to a decoded frame: its shape, its turn and its colours."""
+"""Shows a decoded frame as a video player would: scaled, rotated and in sRGB."""
 
 import av
 import numpy as np
 from av.sidedata.sidedata import Type
-from av.video.reformatter import (
-    Colorspace,
-    ColorTrc,
-    Interpolation,
-    VideoReformatter,
-)
+from av.video.reformatter import Colorspace, ColorTrc, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -31,7 +26,7 @@ _TO_BT709 = np.array(
 
 
 class FrameFormat:
-    """The first frame sets its shape. A call's recording may change resolution later."""
+    """A video's size and rotation, set by its first frame. Later frames may change resolution."""
 
     def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:
         # A stored pixel (x, y) is shown at (ax + cy, bx + dy).
@@ -52,20 +47,20 @@ class FrameFormat:
     def show(self, frame: av.VideoFrame, width: int, height: int) -> NDArray[np.uint8]:
         if self._sideways:
             width, height = height, width
-        clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        hdr = frame.color_trc in _HDR and not clear
+        has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        hdr = frame.color_trc in _HDR and not has_alpha
         pixels = self._reformatter.reformat(
             frame,
             width,
             height,
-            "rgba" if clear else "rgb48le" if hdr else "rgb24",
+            "rgba" if has_alpha else "rgb48le" if hdr else "rgb24",
             src_colorspace=self._colorspace,
             interpolation=_SCALING,
             threads=1,
         ).to_ndarray()
         if hdr:
             pixels = _tone_map(np.divide(pixels, 65535, dtype=np.float32), frame.color_trc)
-        if clear:
+        if has_alpha:
             image = Image.fromarray(pixels)
             pixels = np.asarray(on_white(image, image.getchannel("A")))
         if self._sideways:
@@ -74,7 +69,7 @@ class FrameFormat:
 
 
 def _tone_map(signal: NDArray[np.float32], transfer: int) -> NDArray[np.uint8]:
-    """From BT.2100, which phones record by default. FFmpeg takes seconds to prepare its own."""
+    """Converts HDR (BT.2100, the default on phones). FFmpeg's converter takes seconds to start."""
     if transfer == ColorTrc.SMPTE2084:
         root = signal ** (1 / 78.84375)
         ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)

@@ -1,11 +1,11 @@
-"""From an image file to what a viewer would show: upright, in sRGB, on white."""
+"""Decodes an image file as a viewer would show it: upright, in sRGB, and on white."""
 
 import contextlib
 import io
 
 import numpy as np
 import pillow_heif
-from PIL import AvifImagePlugin, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
@@ -17,15 +17,6 @@ from baton.media.limits import Limits
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP")
 _ADVICE = "send a JPEG, PNG, WebP, GIF, AVIF, HEIC, TIFF or BMP file"
 _BY_PAGE = "send each page as an image of its own"
-_UPRIGHT: dict[object, Image.Transpose] = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _NOT_A_PAGE = 0b101  # a TIFF's thumbnails and masks
 _MAX_SUBFILES = 32
 
@@ -36,7 +27,7 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = 1
 
 
 def read_image(data: bytes, limits: Limits) -> Image.Image:
-    """An RGB image with no metadata. Of an animation, it is the first frame."""
+    """Returns an RGB image with no metadata. An animation gives its first frame."""
     limits.check_bytes(len(data))
     try:
         return _as_shown(Image.open(io.BytesIO(data), formats=_FORMATS), limits)
@@ -60,14 +51,14 @@ def _as_shown(image: Image.Image, limits: Limits) -> Image.Image:
     limits.check_pixels(*image.size)
     if isinstance(image, TiffImageFile):
         _seek_only_page(image)
-    elif image.info.get("default_image"):  # an animated PNG's stand-in, which browsers skip
+    elif image.info.get("default_image"):  # an animated PNG's fallback image, which browsers skip
         image.seek(1)
     size = _size_on_paper(image)
     limits.check_pixels(*size)
     if isinstance(image, PngImageFile) and "transparency" in image.info:
         _rescale_key(image)
     image.load()
-    turn, profile = _turn(image), image.info.get("icc_profile")
+    orientation, profile = _orientation(image), image.info.get("icc_profile")
 
     image, alpha = _split_alpha(image)
     image = _to_srgb(image, profile)
@@ -75,9 +66,9 @@ def _as_shown(image: Image.Image, limits: Limits) -> Image.Image:
         image = on_white(image, alpha)
     if image.size != size:
         image = image.resize(size, Image.Resampling.BILINEAR)
-    if turn is not None:
-        image = image.transpose(turn)
-    image.info = {}  # or a processor would turn it again
+    image.info = {}  # or a processor would rotate the image again
+    image.getexif()[Tag.Orientation] = orientation if orientation in range(2, 9) else 1
+    ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
@@ -109,10 +100,10 @@ def _seek_only_page(image: TiffImageFile) -> None:
 
 
 def _size_on_paper(image: Image.Image) -> tuple[int, int]:
-    """A fax's pixels are twice as tall as wide. Viewers ignore a photograph's resolution."""
+    """Corrects for pixels that are not square, as in a fax. Viewers ignore a photograph's DPI."""
     across, down = map(float, image.info.get("dpi", (0, 0)))
     if isinstance(image, TiffImageFile):
-        if image.tag_v2.get(Tag.Orientation) in (5, 6, 7, 8):  # Pillow turns these by itself
+        if image.tag_v2.get(Tag.Orientation) in (5, 6, 7, 8):  # Pillow rotates these by itself
             across, down = down, across
     elif image.mode != "1":
         return image.size
@@ -131,15 +122,15 @@ def _rescale_key(image: PngImageFile) -> None:
         image.info["transparency"] = key * (85 if stored == "L;2" else 17)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> object:
     try:
-        return _UPRIGHT.get(image.getexif().get(Tag.Orientation))
+        return image.getexif().get(Tag.Orientation)
     except Exception:  # editors leave broken EXIF behind, and viewers show the picture anyway
         return None
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """Colours of 8 bits, and their opacity."""
+    """Returns an 8-bit image and its alpha channel, if it has one."""
     if image.mode.startswith(("I", "F")):
         return _narrow_grey(image)
     if not image.has_transparency_data:
@@ -150,7 +141,7 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 def _narrow_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """Pillow would clip deep greys at 255, which leaves a scan blank."""
+    """Scales 16- and 32-bit grey to 8 bits. Pillow would clip at 255, and leave a scan blank."""
     levels = np.asarray(image)
     tags = image.tag_v2 if isinstance(image, TiffImageFile) else dict[int, tuple[int]]()
     if image.mode.startswith("I;16"):

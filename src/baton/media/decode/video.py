@@ -1,4 +1,4 @@
-"""From a video file to some of its frames, as a player would show them.
+"""Decodes chosen frames of a video file, as a player would show them.
 
 - Headers are not trusted for counts. The packets are read once, which is cheap, to find the times.
 - Callers see a constant rate: index `i` is what is on screen in the middle of the `i`th of `frames`
@@ -24,7 +24,7 @@ from baton.media.decode.frames import FrameFormat
 from baton.media.limits import Limits
 
 _ADVICE = "send an MP4, MOV, WebM, MKV, AVI or GIF file"
-_MAX_PACKETS_A_SECOND = 1000  # of the limit on duration; slow motion has 240 frames
+_MAX_PACKETS_A_SECOND = 1000  # for each second allowed; slow motion has 240 frames a second
 
 
 class VideoInfo(Struct, frozen=True):
@@ -46,9 +46,9 @@ class _Packet(NamedTuple):
     key: bool
 
 
-class _Survey(NamedTuple):
+class _Timeline(NamedTuple):
     packets: list[_Packet]  # in the file's order
-    times: list[float]  # of the frames that are shown, in their order
+    times: list[float]  # when each visible frame is shown, in order
     seconds: float
     stamped: bool  # whether decoded frames say when they are shown
     first: av.VideoFrame
@@ -63,13 +63,13 @@ def read_video(
     """`choose` may repeat indices, in any order. One past the end gives the last frame."""
     with opened(data, limits, _ADVICE) as container:
         stream = _stream(container, limits)
-        survey = _survey(container, stream, limits)
-        screen = FrameFormat(survey.first, float(stream.sample_aspect_ratio or 1))
-    limits.check_pixels(screen.width, screen.height)
-    count = len(survey.times)
+        timeline = _read_timeline(container, stream, limits)
+        frame_format = FrameFormat(timeline.first, float(stream.sample_aspect_ratio or 1))
+    limits.check_pixels(frame_format.width, frame_format.height)
+    count = len(timeline.times)
     # Rounded, since samplers take the floor of products of these.
-    fps, seconds = round(count / survey.seconds, 6), round(survey.seconds, 6)
-    info = VideoInfo(count, fps, seconds, screen.width, screen.height)
+    fps, seconds = round(count / timeline.seconds, 6), round(timeline.seconds, 6)
+    info = VideoInfo(count, fps, seconds, frame_format.width, frame_format.height)
 
     indices = tuple(min(max(int(index), 0), count - 1) for index in choose(info))
     if not 0 < len(indices) <= limits.frames:
@@ -77,19 +77,19 @@ def read_video(
             f"{len(indices)} frames would be sampled, and the limit is from 1 to {limits.frames}; "
             "ask for another number, or send a shorter video"
         )
-    moments = survey.times[0] + (np.array(indices) + 0.5) * survey.seconds / count
-    times = np.array(survey.times)[np.searchsorted(survey.times, moments, "right") - 1]
+    moments = timeline.times[0] + (np.array(indices) + 0.5) * timeline.seconds / count
+    times = np.array(timeline.times)[np.searchsorted(timeline.times, moments, "right") - 1]
     wanted = sorted(set(times.tolist()))
-    needed = _needed(survey, wanted)
-    if len(needed) * survey.first.width * survey.first.height > limits.decoded_pixels:
+    needed = _needed(timeline, wanted)
+    if len(needed) * timeline.first.width * timeline.first.height > limits.decoded_pixels:
         raise _too_much_work(limits)
 
     width, height = _fit(info, longest_edge, limits.clip_pixels // len(indices))
     frames = np.empty((len(indices), height, width, 3), np.uint8)
     with opened(data, limits, _ADVICE) as container:
-        decoded = _decode(container, survey, needed, limits)
+        decoded = _decode(container, timeline, needed, limits)
         for time, frame in _on_screen(decoded, wanted):
-            frames[times == time] = screen.show(frame, width, height)
+            frames[times == time] = frame_format.show(frame, width, height)
     return Clip(info, indices, frames)
 
 
@@ -106,12 +106,12 @@ def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
     raise RequestError(f"it has no video; {_ADVICE}")
 
 
-def _survey(container: InputContainer, stream: av.VideoStream, limits: Limits) -> _Survey:
+def _read_timeline(container: InputContainer, stream: av.VideoStream, limits: Limits) -> _Timeline:
     packets: list[_Packet] = []
-    lengths: dict[float, float] = {}  # of each frame that is shown, by its time
+    lengths: dict[float, float] = {}  # the duration of each visible frame, by its time
     first, end, earliest = None, 0.0, math.inf
     stamped = container.format.name != "avi"
-    broadcast = container.format.name == "mpegts"  # its every splice is marked as corrupt
+    broadcast = container.format.name == "mpegts"  # this format marks every splice as corrupt
     for number, packet in enumerate(container.demux()):
         if number > _MAX_PACKETS_A_SECOND * max(limits.seconds, 1):
             raise RequestError("it has too many frames; send it at a lower frame rate")
@@ -139,16 +139,16 @@ def _survey(container: InputContainer, stream: av.VideoStream, limits: Limits) -
     times = sorted(lengths)
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 1.0
     seconds = times[-1] - times[0] + (lengths[times[-1]] if lengths[times[-1]] > 0 else usual)
-    return _Survey(packets, times, seconds, stamped, first)
+    return _Timeline(packets, times, seconds, stamped, first)
 
 
-def _needed(survey: _Survey, wanted: list[float]) -> set[int]:
+def _needed(timeline: _Timeline, wanted: list[float]) -> set[int]:
     """The numbers of the packets to decode."""
-    if not survey.stamped:
-        return set(range(len(survey.packets)))
+    if not timeline.stamped:
+        return set(range(len(timeline.packets)))
     needed, times = set(), set(wanted)
-    earliest = math.inf  # of the wanted frames whose keyframe is still to be found
-    for number, packet in reversed(list(enumerate(survey.packets))):
+    earliest = math.inf  # the first wanted frame whose keyframe is not yet found
+    for number, packet in reversed(list(enumerate(timeline.packets))):
         if packet.time in times:
             earliest = min(earliest, packet.time)
         if earliest < math.inf:
@@ -160,11 +160,11 @@ def _needed(survey: _Survey, wanted: list[float]) -> set[int]:
 
 
 def _decode(
-    container: InputContainer, survey: _Survey, needed: set[int], limits: Limits
+    container: InputContainer, timeline: _Timeline, needed: set[int], limits: Limits
 ) -> Iterator[tuple[float, av.VideoFrame]]:
     stream = _stream(container, limits)
     packets = (packet for packet in container.demux(stream) if packet.size)
-    tick, times, pixels = float(stream.time_base or 0), iter(survey.times), 0
+    tick, times, pixels = float(stream.time_base or 0), iter(timeline.times), 0
     for decoding, run in itertools.groupby(enumerate(packets), lambda pair: pair[0] in needed):
         if not decoding:
             continue
@@ -172,7 +172,7 @@ def _decode(
             for frame in stream.decode(packet):
                 if (pixels := pixels + frame.width * frame.height) > limits.decoded_pixels:
                     raise _too_much_work(limits)
-                if survey.stamped and frame.pts is not None:
+                if timeline.stamped and frame.pts is not None:
                     yield frame.pts * tick, frame
                 else:
                     yield next(times, math.inf), frame

@@ -1,6 +1,7 @@
-"""The model families that take media. Each module has a `Family` and a `Network`."""
+"""The model families that take media. base.py says what each module defines."""
 
 import importlib
+import pkgutil
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,19 +10,12 @@ from transformers import AutoConfig
 
 from baton.errors import SetupError
 
-MODULES = {  # by model_type
-    "idefics3": "smolvlm",
-    "smolvlm": "smolvlm",
-    "llava": "llava",
-    "qwen2_vl": "qwen2_vl",
-    "qwen2_5_vl": "qwen2_5_vl",
-    "qwen3_vl": "qwen3_vl",
-    "qwen2_audio": "qwen2_audio",
-}
+# A family's module has the name of its model_type, except for these.
+_ALIASES = {"idefics3": "smolvlm"}
 
 
 def read_pretrained(auto: Any, folder: Path, **more: Any) -> Any:
-    """Has one of transformers' Auto classes read the folder, and fetch or run nothing."""
+    """Reads the folder with an Auto class of transformers, without downloads or remote code."""
     try:
         return auto.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False, use_kernels=False, **more
@@ -31,11 +25,12 @@ def read_pretrained(auto: Any, folder: Path, **more: Any) -> Any:
 
 
 def find_family(folder: Path) -> tuple[ModuleType, Any]:
-    """The folder's module, and its config as transformers reads it."""
+    """Returns the module of the folder's family, and the config as transformers reads it."""
     config = read_pretrained(AutoConfig, folder, attn_implementation="sdpa")
-    if config.model_type not in MODULES:
+    kind = config.model_type
+    known = [*_ALIASES, *(m.name for m in pkgutil.iter_modules(__path__) if m.name != "base")]
+    if kind not in known:
         raise SetupError(
-            f"media is not supported for model_type {config.model_type!r}, "
-            f"only for {', '.join(MODULES)}"
+            f"media is not supported for model_type {kind!r}, only for {', '.join(known)}"
         )
-    return importlib.import_module(f"{__name__}.{MODULES[config.model_type]}"), config
+    return importlib.import_module(f"{__name__}.{_ALIASES.get(kind, kind)}"), config

@@ -1,4 +1,8 @@
-"""What a family provides: a `Family` for the frontend, and a `Network` for the worker.
+"""The base of each media family. A family's module defines two classes.
+
+- `Family` runs in the frontend's processor. It lays an item out in the prompt and cuts it up.
+- `Network` is a torch module that runs on a worker, and turns a piece into [rows, width]. It holds
+  the tower and the projector, under the names that transformers' model gives them.
 
 Pixels travel as uint8, a quarter of their size in fp32: the processor resizes and cuts them, and
 the network rescales and normalises them with the numbers that it is sent.
@@ -10,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from baton.media.decode.video import VideoInfo, read_video
@@ -32,7 +36,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, text: str, token: str) -> "Layout":
-        """With the positions of ordinary text."""
+        """A layout whose rows have the positions of ordinary text."""
         runs = re.findall(f"(?:{re.escape(token)})+", text)
         return cls(text, token, tuple(Stretch(len(run) // len(token)) for run in runs))
 
@@ -49,7 +53,7 @@ class BaseFamily:
 
     options: ClassVar[type[Options]] = Options
     marks: ClassVar[str]  # a pattern for the added tokens that have to do with media
-    layout_tensors: ClassVar[tuple[str, ...]] = ()  # what may come with precomputed embeddings
+    layout_tensors: ClassVar[tuple[str, ...]] = ()  # the tensors that may accompany image_embeds
 
     def __init__(self, config: Any, processor: Any, limits: Limits) -> None:
         self.config = config
@@ -65,13 +69,20 @@ class BaseFamily:
         return int(self.config.text_config.hidden_size)
 
     def check(self, settings: Settings) -> None:
-        """Raises ValueError for settings that are beyond this model."""
+        """Raises ValueError for settings that this model cannot take."""
+
+    def check_shape(self, image: Image) -> None:
+        """Refuses a very thin image, which some processors would enlarge without limit."""
+        if max(image.size) > 200 * min(image.size):
+            raise ValueError(
+                f"at {image.width}x{image.height}, one side is over 200 times as long as the other"
+            )
 
     def image(self, image: Image, low: bool, settings: Settings) -> Prepared:
         raise NotImplementedError
 
     def image_layout(self, tensors: Tensors) -> Layout:
-        """Of precomputed embeddings, given those of `layout_tensors` that came with them."""
+        """The layout of precomputed embeddings, given the `layout_tensors` that came with them."""
         raise NotImplementedError
 
     def video(self, data: bytes, low: bool, settings: Settings) -> Prepared:
@@ -83,7 +94,7 @@ class BaseFamily:
     def read_frames(
         self, data: bytes, choose: Callable[[VideoMetadata], Iterable[Any]]
     ) -> tuple[Tensor, VideoMetadata]:
-        """The chosen frames as uint8 [frames, 3, height, width], and what they were taken from."""
+        """The chosen frames as uint8 [frames, 3, height, width], and the video's metadata."""
         clip = read_video(
             data, self.limits, lambda info: [int(i) for i in choose(_metadata(info))], FRAME_EDGE
         )
@@ -96,14 +107,6 @@ def _metadata(info: VideoInfo) -> VideoMetadata:
     return VideoMetadata(info.frames, info.fps, info.width, info.height, info.seconds)
 
 
-class BaseNetwork(nn.Module):
-    """The tower and the projector, under the names that transformers' model gives them."""
-
-    def forward(self, piece: Tensors) -> Tensor:
-        """[rows, width]"""
-        raise NotImplementedError
-
-
 def pixel_pieces(layout: Layout, tiles: Tensor, source: Any, **more: Tensor) -> list[Piece]:
     """A piece for each of `tiles`, which the image or video processor `source` made."""
     factor = 1 / source.rescale_factor if source.do_rescale else 1.0
@@ -113,14 +116,6 @@ def pixel_pieces(layout: Layout, tiles: Tensor, source: Any, **more: Tensor) -> 
 
 
 def normalised(piece: Tensors) -> Tensor:
-    """A piece's pixels, [..., 3, any, any], as the processor would have finished them."""
+    """A piece's pixels, [..., 3, any, any], rescaled and normalised as the processor would."""
     mean, std = piece["mean"].view(-1, 1, 1), piece["std"].view(-1, 1, 1)
     return (piece["pixels"].float() - mean) / std
-
-
-def check_shape(image: Image) -> None:
-    """For processors that would blow a sliver up until its short side is long enough."""
-    if max(image.size) > 200 * min(image.size):
-        raise ValueError(
-            f"at {image.width}x{image.height}, one side is over 200 times as long as the other"
-        )

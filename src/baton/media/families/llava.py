@@ -4,21 +4,12 @@ from typing import Any
 
 import torch
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from baton.errors import SetupError
-from baton.media.families.base import (
-    RAW,
-    BaseFamily,
-    BaseNetwork,
-    Layout,
-    Prepared,
-    check_shape,
-    normalised,
-    pixel_pieces,
-)
+from baton.media.families.base import RAW, BaseFamily, Layout, Prepared, normalised, pixel_pieces
 from baton.media.limits import Limits
 from baton.media.options import Settings
 from baton.media.payload import Tensors
@@ -35,13 +26,13 @@ class Family(BaseFamily):
     def __init__(self, config: Any, processor: Any, limits: Limits) -> None:
         super().__init__(config, processor, limits)
         _check_tower(config)
-        # Older folders do not tell the processor these, and its count must be the tower's.
+        # Older folders omit these, and the processor must count the same rows as the tower.
         processor.patch_size = config.vision_config.patch_size
         processor.vision_feature_select_strategy = config.vision_feature_select_strategy
         processor.num_additional_image_tokens = 1  # CLIP's class token
 
     def image(self, image: Image, low: bool, settings: Settings) -> Prepared:
-        check_shape(image)
+        self.check_shape(image)
         source = self.processor.image_processor
         tiles = source([image], **RAW)["pixel_values"]
         layout = self._layout(tiles)
@@ -56,7 +47,7 @@ class Family(BaseFamily):
         return Layout.of(text, self.processor.image_token)
 
 
-class Network(BaseNetwork):
+class Network(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         _check_tower(config)

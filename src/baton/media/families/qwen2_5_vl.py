@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: as Qwen2-VL, but a video's positions in time follow the clock."""
+"""Qwen2.5-VL: like Qwen2-VL, but a video's time positions are proportional to seconds."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from transformers.video_utils import VideoMetadata
 from baton.media.families import qwen2_vl
 from baton.protocol.media import Stretch
 
-LAST_PLACE = 2**24  # fp32, in which rotary angles are computed, counts exactly up to here
+MAX_POSITION = 2**24  # fp32, in which rotary angles are computed, counts exactly up to here
 
 
 class Family(qwen2_vl.Family):
@@ -19,7 +19,7 @@ class Family(qwen2_vl.Family):
         # In fp32, so that the times are rounded down where transformers' are.
         seconds = torch.tensor(vision.temporal_patch_size / metadata.sampled_fps)
         times = torch.arange(int(grid[0, 0])) * (vision.tokens_per_second * seconds)
-        if times[-1] > LAST_PLACE:
+        if times[-1] > MAX_POSITION:
             raise ValueError("its frames are too far apart in time")
         return (self.stretch(times, grid),)
 

@@ -1,20 +1,20 @@
-"""Qwen2-Audio: a Whisper encoder hears 30 s at a time, so a longer sound is several in a row."""
+"""Qwen2-Audio: the Whisper encoder takes 30 s at a time, so longer audio is cut into windows."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu
 from transformers import AutoModel
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioMultiModalProjector
 
 from baton.media.decode.audio import read_audio
-from baton.media.families.base import BaseFamily, BaseNetwork, Layout, Prepared
+from baton.media.families.base import BaseFamily, Layout, Prepared
 from baton.media.payload import Piece, Tensors
 from baton.protocol.media import Modality
 
-LEAST_FRAMES = 3  # fewer make no row
+MIN_FRAMES = 3  # fewer frames would give no row
 REACH = 2  # the convolutions see this many frames past the end of the sound
 
 
@@ -31,7 +31,7 @@ class Family(BaseFamily):
         texts, pieces = [], []
         for start in range(0, max(len(samples), 1), source.n_samples):
             window = samples[start : start + source.n_samples]
-            window = np.pad(window, (0, max(0, LEAST_FRAMES * source.hop_length - len(window))))
+            window = np.pad(window, (0, max(0, MIN_FRAMES * source.hop_length - len(window))))
             made, (text,) = processor._process_audio(
                 [window], sampling_rate=source.sampling_rate, return_tensors="pt"
             )
@@ -44,7 +44,7 @@ class Family(BaseFamily):
         return Layout.of(between.join(texts), processor.audio_token), pieces
 
 
-class Network(BaseNetwork):
+class Network(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.audio_tower = AutoModel.from_config(config.audio_config, dtype=torch.float32)
@@ -55,8 +55,8 @@ class Network(BaseNetwork):
         # padding out gives the same rows, in a time that follows the sound's length.
         tower = self.audio_tower
         length = (int(piece["frames"]) + 1) // 2
-        heard = gelu(tower.conv2(gelu(tower.conv1(piece["features"][None].clone()))))
-        hidden = heard.mT[:, :length] + tower.embed_positions.weight[:length]
+        convolved = gelu(tower.conv2(gelu(tower.conv1(piece["features"][None].clone()))))
+        hidden = convolved.mT[:, :length] + tower.embed_positions.weight[:length]
         for layer in tower.layers:
             hidden = layer(hidden, None)
         pooled = tower.avg_pooler(hidden.mT).mT

@@ -9,32 +9,23 @@ from typing import Any
 import torch
 from msgspec import Struct
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 from transformers.video_utils import VideoMetadata
 
 from baton.media.decode.embeds import whole_numbers
-from baton.media.families.base import (
-    RAW,
-    BaseFamily,
-    BaseNetwork,
-    Layout,
-    Prepared,
-    check_shape,
-    normalised,
-    pixel_pieces,
-)
+from baton.media.families.base import RAW, BaseFamily, Layout, Prepared, normalised, pixel_pieces
 from baton.media.options import Count, Options, Rate, Settings
 from baton.media.payload import Tensors
 from baton.protocol.media import Modality, Stretch
 
-MOST_ROWS = 16384  # of an item; the most that Qwen's own settings give an image
-LOW_ROWS = 256  # of an image or a step in time, at low detail
+MAX_ROWS = 16384  # for one item; the most that Qwen's own settings give an image
+LOW_ROWS = 256  # for an image or one time step of a video, at low detail
 FPS = 2.0  # what the models were trained on
 
 
 class Size(Struct, frozen=True, forbid_unknown_fields=True):
-    """Areas, in spite of their names."""
+    """Both fields are areas in pixels, in spite of their names."""
 
     shortest_edge: Count | None = None
     longest_edge: Count | None = None
@@ -57,7 +48,7 @@ class QwenOptions(Options, frozen=True):
             raise ValueError("give fps or num_frames, not both")
         named = {"min_pixels": least, "max_pixels": most, "max_frames": self.max_frames}
         settings: Settings = {name: value for name, value in named.items() if value}
-        if self.fps or self.num_frames:  # either replaces both of the server's
+        if self.fps or self.num_frames:  # either one replaces both of the server's settings
             settings |= {"fps": self.fps, "num_frames": self.num_frames}
         return settings
 
@@ -72,10 +63,10 @@ class Family(BaseFamily):
         return super().placeholders | {"video": self.processor.video_token}
 
     def image(self, image: Image, low: bool, settings: Settings) -> Prepared:
-        check_shape(image)
+        self.check_shape(image)
         source = self.processor.image_processor
-        size = self._size(source, settings, LOW_ROWS if low else MOST_ROWS)
-        # A still is repeated to fill a step in time. The network does that, so it is sent once.
+        size = self._size(source, settings, LOW_ROWS if low else MAX_ROWS)
+        # An image is repeated to fill a time step. The network repeats it, so it is sent once.
         made = source([image], size=size, temporal_patch_size=1, **RAW)
         layout = self._image_layout(made["image_grid_thw"])
         return self._cut(layout, made["pixel_values"], made["image_grid_thw"], source)
@@ -85,8 +76,8 @@ class Family(BaseFamily):
         merge = self.config.vision_config.spatial_merge_size
         if steps != 1 or any(side <= 0 or side % merge for side in (height, width)):
             raise ValueError(f"image_grid_thw must be 1 and two positive multiples of {merge}")
-        if height * width > MOST_ROWS * merge**2:
-            raise ValueError(f"image_grid_thw makes more than {MOST_ROWS} rows")
+        if height * width > MAX_ROWS * merge**2:
+            raise ValueError(f"image_grid_thw makes more than {MAX_ROWS} rows")
         return self._image_layout(torch.tensor([[steps, height, width]]))
 
     def _image_layout(self, grid: Tensor) -> Layout:
@@ -100,7 +91,7 @@ class Family(BaseFamily):
         if len(frames) < step:
             frames = frames[[*range(len(frames)), *[-1] * (step - len(frames))]]
         steps = -(-len(frames) // step)
-        rows = min(LOW_ROWS if low else MOST_ROWS, MOST_ROWS // steps)
+        rows = min(LOW_ROWS if low else MAX_ROWS, MAX_ROWS // steps)
         size = self._size(source, settings, rows * self.frames_in_size(steps * step))
         made = source(
             [frames], size=size, do_sample_frames=False, cap_pixels_per_frame=False, **RAW
@@ -125,7 +116,7 @@ class Family(BaseFamily):
         return list(source.sample_frames(metadata, num_frames=count))[:count]
 
     def _size(self, source: Any, settings: Settings, rows: int) -> dict[str, int]:
-        """The range of areas to scale into, held to what makes `rows` rows."""
+        """The range of areas to scale into, limited so that there are at most `rows` rows."""
         least = settings.get("min_pixels", source.size["shortest_edge"])
         most = settings.get("max_pixels", max(least, source.size["longest_edge"]))
         ceiling = rows * (source.patch_size * source.merge_size) ** 2
@@ -141,7 +132,7 @@ class Family(BaseFamily):
         return count - count % int(self.processor.video_processor.temporal_patch_size)
 
     def frames_in_size(self, frames: int) -> int:
-        """How many of a video's frames its `size` is the area of."""
+        """How many of a video's frames share the area that the processor's `size` gives."""
         return 1
 
     def video_stretches(self, grid: Tensor, metadata: VideoMetadata) -> tuple[Stretch, ...]:
@@ -154,7 +145,7 @@ class Family(BaseFamily):
         return Stretch(len(places), places.T.numpy().astype("<i4").tobytes(), int(places.max()) + 1)
 
 
-class Network(BaseNetwork):
+class Network(nn.Module):
     tower: Any = Qwen2VisionTransformerPretrainedModel
 
     def __init__(self, config: Any) -> None:

@@ -1,4 +1,4 @@
-"""Qwen3-VL: as Qwen2-VL, but a video's times are text, and early layers get features too."""
+"""Qwen3-VL: like Qwen2-VL, but timestamps are text, and the first layers get features too."""
 
 from typing import Any
 

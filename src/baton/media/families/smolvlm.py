@@ -5,25 +5,17 @@ from typing import Annotated, Any
 import torch
 from msgspec import Meta, Struct
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
 from baton.media.decode.embeds import whole_numbers
-from baton.media.families.base import (
-    RAW,
-    BaseFamily,
-    BaseNetwork,
-    Layout,
-    Prepared,
-    normalised,
-    pixel_pieces,
-)
+from baton.media.families.base import RAW, BaseFamily, Layout, Prepared, normalised, pixel_pieces
 from baton.media.options import Count, Options, Rate, Settings
 from baton.media.payload import Tensors
 from baton.protocol.media import Modality
 
-MOST_ACROSS = 6  # the vocabulary names no further row or column of tiles
+MAX_ACROSS = 6  # the vocabulary has tokens for only this many rows and columns of tiles
 
 
 class Size(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +26,7 @@ class SmolOptions(Options, frozen=True):
     size: Size | None = None
     do_image_splitting: bool | None = None
     fps: Rate | None = None
-    num_frames: Count | None = None  # at most
+    num_frames: Count | None = None  # an upper limit
 
 
 class Family(BaseFamily):
@@ -51,7 +43,7 @@ class Family(BaseFamily):
         return super().placeholders | {"video": self.processor.video_token}
 
     def check(self, settings: Settings) -> None:
-        most = MOST_ACROSS * self.processor.image_processor.max_image_size["longest_edge"]
+        most = MAX_ACROSS * self.processor.image_processor.max_image_size["longest_edge"]
         if "size" in settings and settings["size"].longest_edge > most:
             raise ValueError(f"size.longest_edge can be at most {most}")
 
@@ -74,8 +66,8 @@ class Family(BaseFamily):
         rows = cols = 0
         if tensors:
             (rows,), (cols,) = whole_numbers(tensors, "rows", 1), whole_numbers(tensors, "cols", 1)
-        if (rows, cols) != (0, 0) and not (0 < rows <= MOST_ACROSS and 0 < cols <= MOST_ACROSS):
-            raise ValueError(f"rows and cols must be from 1 to {MOST_ACROSS}, or both 0")
+        if (rows, cols) != (0, 0) and not (0 < rows <= MAX_ACROSS and 0 < cols <= MAX_ACROSS):
+            raise ValueError(f"rows and cols must be from 1 to {MAX_ACROSS}, or both 0")
         return self._layout({"rows": [[rows]], "cols": [[cols]]})
 
     def _layout(self, made: Any) -> Layout:
@@ -96,7 +88,7 @@ class Family(BaseFamily):
         return layout, pixel_pieces(layout, tiles, source)
 
 
-class Network(BaseNetwork):
+class Network(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.vision_model = AutoModel.from_config(config.vision_config, dtype=torch.float32)

@@ -2,7 +2,7 @@
 
 torch's bits vary with the shape of a batch and with the number of threads. So a tile is always
 encoded alone and on one thread, and the caller gets its speed from encoding several at once.
-On a GPU it multiplies in bf16, on a stream of its own.
+On a GPU the tower multiplies in bf16, on a separate CUDA stream.
 """
 
 import itertools
@@ -33,7 +33,7 @@ _BUILDING = threading.Lock()
 
 @dataclass(frozen=True)
 class Tile:
-    """The least of an item that can be encoded alone."""
+    """The smallest part of an item that can be encoded alone."""
 
     rows: int
     encode: Callable[[], NDArray[np.float32]]  # [rows, media_width], on the calling thread only
@@ -52,7 +52,7 @@ class Tower:
                 self._network: nn.Module = module.Network(config).float().eval()
         load_weights(self._network, folder)
         if gpu:
-            self._move()
+            self._move_to_gpu()
         stacks = [m for m in self._network.modules() if isinstance(m, nn.ModuleList)]
         fusing = not gpu and can_fuse()
         for layer in itertools.chain(*stacks):
@@ -64,7 +64,7 @@ class Tower:
         """In the order of the item's rows."""
         return [Tile(piece.rows, partial(self._encode, piece)) for piece in unpack(payload)]
 
-    def _move(self) -> None:
+    def _move_to_gpu(self) -> None:
         for layer in self._network.modules():
             if isinstance(layer, nn.Linear):  # or autocast would convert them for every tile
                 layer.bfloat16()

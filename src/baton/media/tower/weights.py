@@ -10,20 +10,20 @@ from baton.errors import SetupError
 from baton.model_files import weight_files
 
 
-def _plain(name: str) -> str:
-    """One spelling for the names on the hub and those of transformers 5."""
+def _canonical(name: str) -> str:
+    """Gives a tensor the same name whether it was saved by an old transformers or by version 5."""
     return name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
 
 
 def load_weights(network: nn.Module, folder: Path) -> None:
-    wanted = {_plain(name): tensor for name, tensor in network.state_dict().items()}
-    derived = {_plain(name) for name, _ in network.named_buffers()}  # older files have them
+    wanted = {_canonical(name): tensor for name, tensor in network.state_dict().items()}
+    derived = {_canonical(name) for name, _ in network.named_buffers()}  # older files have them
     parts = tuple(f"{name}." for name, _ in network.named_children())
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:
                 for saved in file.offset_keys():
-                    name = _plain(saved)
+                    name = _canonical(saved)
                     if name in wanted:
                         _fill(wanted.pop(name), file.get_tensor(saved), saved)
                     elif name.startswith(parts) and name not in derived:

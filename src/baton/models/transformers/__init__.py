@@ -1,1 +1,1 @@
-"""Other architectures, which transformers computes with Baton's attention."""
+"""Runs architectures that are not in models/arch on transformers, with Baton's attention."""

@@ -14,21 +14,21 @@ from transformers.utils.generic import ContextManagers
 
 from baton.errors import SetupError
 
-PLUGGED = "baton"
+PAGED_ATTENTION = "baton"
 # Multimodal models whose language model reads text just as it would alone.
 WRAPPERS = {"gemma3": "Gemma3ForConditionalGeneration"}
-NOT_PLUGGABLE = "its attention does not go through transformers' AttentionInterface"
-_SERVED_SHAPE = "only causal decoders with an output layer are served"
+NO_ATTENTION_INTERFACE = "its attention does not go through transformers' AttentionInterface"
+_ONLY_DECODERS = "only causal decoders with an output layer are served"
 # While it builds or loads a model, transformers changes torch's defaults for every thread.
 _building = threading.Lock()
 
 
-class Unservable(Exception):
-    """Says what of a model could not be computed rightly."""
+class Unsupported(Exception):
+    """Names a part of a model that Baton could not compute correctly."""
 
 
 @contextlib.contextmanager
-def judging(folder: Path, fields: dict[str, Any]) -> Iterator[None]:
+def refusing_errors(folder: Path, fields: dict[str, Any]) -> Iterator[None]:
     """Turns whatever transformers raises into a refusal of the model."""
     names = fields.get("architectures")
     name = names[0] if names else "the model"
@@ -37,7 +37,7 @@ def judging(folder: Path, fields: dict[str, Any]) -> Iterator[None]:
         yield
     except (SetupError, torch.OutOfMemoryError):
         raise
-    except Unservable as error:
+    except Unsupported as error:
         raise SetupError(f"{model}: {error}. Try --engine vllm.") from error
     except Exception as error:  # each model checks its config in its own way
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
@@ -46,7 +46,7 @@ def judging(folder: Path, fields: dict[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
-    """One thread at a time, and without transformers' reports and progress bars."""
+    """Lets one thread at a time build a model, and silences transformers meanwhile."""
     with _building:
         verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
         logging.set_verbosity_error()
@@ -60,27 +60,27 @@ def building() -> Iterator[None]:
 
 
 def text_config(fields: dict[str, Any]) -> Any:
-    """From those of config.json."""
+    """Turns the fields of config.json into transformers' config for the language model."""
     kind, names = str(fields.get("model_type")), fields.get("architectures")
     if kind not in transformers.CONFIG_MAPPING:
         own = ", and a folder's own code is never run" * ("auto_map" in fields)
-        raise Unservable(f"transformers {transformers.__version__} does not know it{own}")
+        raise Unsupported(f"transformers {transformers.__version__} does not know it{own}")
     if kind == "gpt_neo":  # merely importing it makes transformers look for kernels on the hub
-        raise Unservable(NOT_PLUGGABLE)
+        raise Unsupported(NO_ATTENTION_INTERFACE)
     shape: Any = transformers.CONFIG_MAPPING[kind]
     config = shape.from_dict(shape._decode_special_floats(copy.deepcopy(fields)))
     if getattr(config, "is_encoder_decoder", False):
-        raise Unservable(f"it is an encoder-decoder, and {_SERVED_SHAPE}")
+        raise Unsupported(f"it is an encoder-decoder, and {_ONLY_DECODERS}")
     if kind in WRAPPERS:
         config = config.text_config
     elif config.get_text_config() is not config:
-        raise Unservable(
+        raise Unsupported(
             "its language model is part of a multimodal model that Baton does not know"
         )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Unservable(_SERVED_SHAPE)
+        raise Unsupported(_ONLY_DECODERS)
     if names and names != [wanted := WRAPPERS.get(kind, model_class(config).__name__)]:
-        raise Unservable(f"{_SERVED_SHAPE}, which for this model_type is {wanted}")
+        raise Unsupported(f"{_ONLY_DECODERS}, which for this model_type is {wanted}")
     return config
 
 
@@ -89,7 +89,7 @@ def model_class(config: Any) -> Any:
 
 
 def build(config: Any, dtype: torch.dtype, attention: str, experts: str | None) -> Any:
-    """On the meta device. The implementations are always set, since a config may name hub code."""
+    """Builds on the meta device. It sets both implementations, or a config could name hub code."""
     kind, config = model_class(config), copy.deepcopy(config)
     config._attn_implementation, config._experts_implementation = attention, experts
     config.dtype, config.use_cache = dtype, False
@@ -99,12 +99,12 @@ def build(config: Any, dtype: torch.dtype, attention: str, experts: str | None) 
 
 
 def body(model: Any) -> Any:
-    """What gives the last hidden states. Some models call their output layer `decoder`."""
+    """The module that gives the last hidden states. Some models name their LM head `decoder`."""
     decoder = model.get_decoder()
     return model.base_model if decoder is model.get_output_embeddings() else decoder
 
 
-def plug(model: Any, attention: Callable[..., torch.Tensor]) -> None:
+def set_attention(model: Any, attention: Callable[..., torch.Tensor]) -> None:
     """`attention` gets what an `AttentionInterface` does, and gives [1, rows, heads, dim]."""
     for module in model.modules():
         module.baton_attention = attention
@@ -114,5 +114,5 @@ def dispatch(module: Any, *given: Any, **named: Any) -> tuple[torch.Tensor, None
     return module.baton_attention(module, *given, **named), None
 
 
-# It has no mask function, so transformers builds no masks for it.
-transformers.AttentionInterface.register(PLUGGED, dispatch)
+# This implementation has no mask function, so transformers builds no masks for it.
+transformers.AttentionInterface.register(PAGED_ATTENTION, dispatch)

@@ -15,11 +15,11 @@ from baton.models.transformers import meta_model, weights
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
-_TRIAL_TOKENS, _TRIAL_CUT = 12, 3
+_TRIAL_TOKENS, _TRIAL_SPLIT = 12, 3
 
 
 class TransformersModel:
-    """Implements `Network`. A layer of a page is one use of attention, in the order of use."""
+    """Implements `Network`. The nth call of attention in a step uses layer n of the KV cache."""
 
     _kv: Tensor
     _pooled: Tensor
@@ -29,15 +29,15 @@ class TransformersModel:
         self._step: Step | None = None
         self._layer = 0
         fields = gather_rope(read_fields(folder), folder / "config.json")
-        with meta_model.judging(folder, fields), meta_model.building():
+        with meta_model.refusing_errors(folder, fields), meta_model.building():
             # On a GPU, transformers picks a grouped product if the model has one.
             experts = "eager" if rank.device.type == "cpu" else None
             model = meta_model.build(meta_model.text_config(fields), rank.dtype, "eager", experts)
             wrapped = fields["model_type"] in meta_model.WRAPPERS
             weights.load(model, config, Safetensors(folder), rank, wrapped)
         self._model = model
-        with meta_model.judging(folder, fields):
-            self._plug_and_check()
+        with meta_model.refusing_errors(folder, fields):
+            self._use_paged_attention()
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         self._step, self._kv, self._layer = step, kv, 0
@@ -80,27 +80,32 @@ class TransformersModel:
         return given[0][:, self._step.wanted[self._step.scored]]
 
     @torch.inference_mode()
-    def _plug_and_check(self) -> None:
-        """No list of what is refused is complete, so the model's own pass has the last word."""
+    def _use_paged_attention(self) -> None:
+        """Switches to Baton's attention, and checks the logits against transformers' own.
+
+        This catches unsupported models that the probe did not recognise.
+        """
         config, rank, model = self._config, self._rank, self._model
         count = min(_TRIAL_TOKENS, config.max_positions)
         seeded = torch.Generator().manual_seed(0)
         prompt, other = torch.randint(config.vocab, (2, count), generator=seeded).tolist()
         ids = torch.tensor([prompt], device=rank.device)
-        plain = model(input_ids=ids, use_cache=False).logits[0, _TRIAL_CUT:, : config.vocab].float()
+        plain = (
+            model(input_ids=ids, use_cache=False).logits[0, _TRIAL_SPLIT:, : config.vocab].float()
+        )
 
-        model.config._attn_implementation = meta_model.PLUGGED
-        meta_model.plug(model, self._attend)
+        model.config._attn_implementation = meta_model.PAGED_ATTENTION
+        meta_model.set_attention(model, self._attend)
         meta_model.body(model).register_forward_hook(self._take_pooled)
         model.get_output_embeddings().register_forward_pre_hook(self._keep_scored)
 
         heads = len(rank.kv_heads(config.kv_heads))
         shape = config.layers, 2, 2, heads, PAGE_TOKENS, config.head_dim
         kv = torch.zeros(shape, dtype=rank.dtype, device=rank.device)
-        first = flatten([Chunk(prompt[:_TRIAL_CUT], 0, [0])], config, [0])
+        first = flatten([Chunk(prompt[:_TRIAL_SPLIT], 0, [0])], config, [0])
         self.forward(to_device(first, rank.device), kv)
-        chunks = [Chunk(other, 0, [1]), Chunk(prompt[_TRIAL_CUT:], _TRIAL_CUT, [0])]
-        rest = flatten(chunks, config, [0, count - _TRIAL_CUT])
+        chunks = [Chunk(other, 0, [1]), Chunk(prompt[_TRIAL_SPLIT:], _TRIAL_SPLIT, [0])]
+        rest = flatten(chunks, config, [0, count - _TRIAL_SPLIT])
         _, paged = self.forward(to_device(rest, rank.device), kv)
 
         errors = (paged.float() - plain).std(1) / plain.std(1).clamp(min=1e-6)
@@ -108,7 +113,7 @@ class TransformersModel:
         exact = rank.dtype == torch.float32
         error = float(errors.max() if exact else errors.median())
         if not error < (1e-3 if exact else 0.2):
-            raise meta_model.Unservable(
+            raise meta_model.Unsupported(
                 "a prompt that is computed in two chunks beside another does not get the logits "
                 f"of the model's own forward pass (they are off by {error:.1%})"
             )

@@ -16,11 +16,11 @@ from transformers.core_model_loading import WeightConverter
 from baton.backends.torch.rank import Rank
 from baton.protocol.model import ModelConfig
 
-# Layers whose outputs are known not to be several matrices side by side.
+# Layers that are known to hold one matrix, not several fused ones, and so can be split by output.
 _BY_OUTPUT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "fc1", "c_fc"}
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """A rank's `part` of a tensor that has `size` along that `axis`."""
 
     part: range
@@ -42,7 +42,7 @@ def count_of(experts: Any) -> int:
 
 
 def has_plain_plan(model: Any) -> bool:
-    """Not if its checkpoints join several layers in one tensor, which could not be cut in one."""
+    """Whether the model's tensor-parallel plan splits only unfused linear layers."""
     for each in get_model_conversion_mapping(model):
         if isinstance(each, WeightConverter) and "experts." not in each.target_patterns[0]:
             return False
@@ -54,36 +54,36 @@ def has_plain_plan(model: Any) -> bool:
     )
 
 
-def divide_layers(model: Any, config: ModelConfig, rank: Rank) -> dict[str, Cut]:
-    """Before the weights are loaded. Gives the cuts by the tensors' names in the base model."""
+def divide_layers(model: Any, config: ModelConfig, rank: Rank) -> dict[str, Shard]:
+    """Shrinks the layers before loading. Returns each shard by its tensor's base model name."""
     heads, kv_heads = rank.share(config.heads), rank.kv_heads(config.kv_heads)
     kv_rows = rank.head_rows(config.kv_heads * config.head_dim, config.head_dim)
-    cuts = {}
+    shards = {}
     for name, (module, rule) in _planned(model).items():
         axis = int(rule == "rowwise")
         size = module.weight.shape[axis]
-        cut = Cut(kv_rows if name.endswith(("k_proj", "v_proj")) else rank.share(size), size, axis)
+        part = kv_rows if name.endswith(("k_proj", "v_proj")) else rank.share(size)
         for field in ("weight", "bias")[: 1 + (module.bias is not None and not axis)]:
-            cuts[f"{name}.{field}"] = cut
-            _shrink(module, field, cut)
+            shards[f"{name}.{field}"] = shard = Shard(part, size, axis)
+            _shrink(module, field, shard)
         if axis:
             module.forward = partial(_summed, module, rank)
     for module in model.modules():
         if hasattr(module, "num_key_value_groups"):
             module.num_key_value_groups = len(heads) // len(kv_heads)
-    return cuts
+    return shards
 
 
-def divide_experts(model: Any, rank: Rank) -> Cut | None:
-    """Every layer has as many."""
-    cut = None
+def divide_experts(model: Any, rank: Rank) -> Shard | None:
+    """Shrinks each layer to this rank's experts. Every layer has the same number of experts."""
+    shard = None
     for experts in experts_of(model).values():
-        cut = Cut(rank.share(count_of(experts)), count_of(experts))
+        shard = Shard(rank.share(count_of(experts)), count_of(experts))
         for field, _ in list(experts.named_parameters(recurse=False)):
-            _shrink(experts, field, cut)
-        experts.num_experts = len(cut.part)
-        experts.forward = partial(_own_experts, experts.forward, cut.part, rank)
-    return cut
+            _shrink(experts, field, shard)
+        experts.num_experts = len(shard.part)
+        experts.forward = partial(_local_experts, experts.forward, shard.part, rank)
+    return shard
 
 
 def _planned(model: Any) -> dict[str, tuple[Any, str]]:
@@ -98,8 +98,9 @@ def _planned(model: Any) -> dict[str, tuple[Any, str]]:
     }
 
 
-def _shrink(module: Any, field: str, cut: Cut) -> None:
-    setattr(module, field, nn.Parameter(getattr(module, field).narrow(cut.axis, 0, len(cut.part))))
+def _shrink(module: Any, field: str, shard: Shard) -> None:
+    narrowed = getattr(module, field).narrow(shard.axis, 0, len(shard.part))
+    setattr(module, field, nn.Parameter(narrowed))
 
 
 def _summed(layer: Any, rank: Rank, x: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ def _summed(layer: Any, rank: Rank, x: Tensor) -> Tensor:
     return rank.add_up(nn.functional.linear(x, layer.weight, bias))
 
 
-def _own_experts(
+def _local_experts(
     forward: Callable[..., Tensor],
     own: range,
     rank: Rank,
@@ -115,7 +116,7 @@ def _own_experts(
     chosen: Tensor,
     weights: Tensor,
 ) -> Tensor:
-    """Each choice of one of this rank's experts becomes a row of its own."""
+    """Runs this rank's experts, with one row for each time that a token chose one of them."""
     rows, places = torch.where((chosen >= own.start) & (chosen < own.stop))
     total = torch.zeros_like(hidden)
     if len(rows):

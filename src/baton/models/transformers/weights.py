@@ -1,7 +1,7 @@
 """Fills a model with one rank's part of a checkpoint.
 
-transformers knows each family's older tensor names, and joins experts. Its loader is called below
-`from_pretrained`, which would need accelerate to reach a GPU, and may fetch kernels from the hub.
+transformers knows each family's older tensor names, and joins experts. Its loader is called
+directly, since `from_pretrained` needs accelerate for a GPU, and may fetch kernels from the hub.
 """
 
 import re
@@ -19,7 +19,6 @@ from baton.backends.torch.weights import read_shard
 from baton.errors import SetupError
 from baton.models.multimodal import decoder_name
 from baton.models.transformers import sharding
-from baton.models.transformers.sharding import Cut
 from baton.models.weights.safetensors import HEAD, Safetensors, is_leftover
 from baton.protocol.model import ModelConfig
 
@@ -27,18 +26,18 @@ _EXPERT = re.compile(r"\.experts\.(\d+)?")
 
 
 @dataclass
-class _Unread:
-    """Read when the loader indexes it, as it would a slice of safetensors."""
+class _LazyTensor:
+    """A tensor that is read when transformers' loader indexes it, like a safetensors slice."""
 
     checkpoint: Safetensors
     name: str
     rank: Rank
-    cut: Cut | None
+    shard: sharding.Shard | None
 
     def __getitem__(self, _: Any) -> Tensor:
-        if not self.cut:
+        if not self.shard:
             return read_shard(self.checkpoint, self.name, self.rank)
-        part, size, axis = self.cut
+        part, size, axis = self.shard
         if (shape := self.checkpoint.shapes[self.name])[axis : axis + 1] != (size,):
             raise SetupError(f"{self.name} has shape {shape}; config.json implies a side of {size}")
         return read_shard(self.checkpoint, self.name, self.rank, part, axis)
@@ -47,7 +46,7 @@ class _Unread:
 def load(
     model: Any, config: ModelConfig, checkpoint: Safetensors, rank: Rank, wrapped: bool
 ) -> None:
-    """If it is `wrapped` in a multimodal model, the tensors of the rest are left out."""
+    """`wrapped` means a multimodal checkpoint, of which only the language model is loaded."""
     conversions: list[Any] = get_model_conversion_mapping(model)
     plan = LoadStateDictConfig(
         device_map={"": rank.device},
@@ -55,26 +54,7 @@ def load(
         dtype_plan=model._get_dtype_plan(rank.dtype),
         weight_mapping=conversions,
     )
-    tensors = _own_tensors(model, config, checkpoint, rank, wrapped, conversions)
-    found, _ = model._load_pretrained_model(model, tensors, None, plan)
-    for name, saved, wanted in sorted(found.mismatched_keys):
-        raise SetupError(f"{name} has shape {tuple(saved)}; config.json implies {tuple(wanted)}")
-    _refuse(checkpoint, "lacks or has misshapen parts of", found.conversion_errors)
-    model._finalize_model_loading(model, plan, found)
-    _refuse(checkpoint, "lacks the tensor", found.missing_keys)
-    unused = [name for name in found.unexpected_keys if not is_leftover(name)]
-    _refuse(checkpoint, "has a tensor that the model does not use:", unused)
-
-
-def _own_tensors(
-    model: Any,
-    config: ModelConfig,
-    checkpoint: Safetensors,
-    rank: Rank,
-    wrapped: bool,
-    conversions: list[Any],
-) -> dict[str, _Unread]:
-    cuts = sharding.divide_layers(model, config, rank) if rank.count > 1 else {}
+    shards = sharding.divide_layers(model, config, rank) if rank.count > 1 else {}
     experts = sharding.divide_experts(model, rank) if rank.count > 1 else None
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     tensors = {}
@@ -83,14 +63,22 @@ def _own_tensors(
         if wrapped and name == saved != HEAD:
             continue
         renamed, _ = rename_source_key(name, renamings, [])
-        cut = cuts.get(renamed.removeprefix(f"{model.base_model_prefix}."))
+        shard = shards.get(renamed.removeprefix(f"{model.base_model_prefix}."))
         if experts and (expert := _EXPERT.search(renamed)):
-            if not expert[1]:
-                cut = experts
+            if not expert[1]:  # one tensor holds every expert
+                shard = experts
             elif int(expert[1]) not in experts.part and int(expert[1]) < experts.size:
-                continue
-        tensors[name] = _Unread(checkpoint, saved, rank, cut)
-    return tensors
+                continue  # another rank's expert
+        tensors[name] = _LazyTensor(checkpoint, saved, rank, shard)
+
+    found, _ = model._load_pretrained_model(model, tensors, None, plan)
+    for name, shape, wanted in sorted(found.mismatched_keys):
+        raise SetupError(f"{name} has shape {tuple(shape)}; config.json implies {tuple(wanted)}")
+    _refuse(checkpoint, "lacks or has misshapen parts of", found.conversion_errors)
+    model._finalize_model_loading(model, plan, found)
+    _refuse(checkpoint, "lacks the tensor", found.missing_keys)
+    unused = [name for name in found.unexpected_keys if not is_leftover(name)]
+    _refuse(checkpoint, "has a tensor that the model does not use:", unused)
 
 
 def _refuse(checkpoint: Safetensors, problem: str, names: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Forms of a model that Baton does not read, each with what to use instead."""
+"""Refuses the model formats that Baton does not read, and says what to use instead."""
 
 import re
 from collections.abc import Collection
@@ -38,13 +38,9 @@ def refuse_quantized(path: Path, config: dict[str, Any]) -> None:
 
 
 def check_files(model: str, names: Collection[str]) -> None:
-    """Judges a folder or a repository by the names of its files."""
-
-    def has(*endings: str) -> bool:
-        return any(name.endswith(endings) for name in names)
-
+    """Checks by its file names that a folder or a repository holds a model that Baton reads."""
     weights = SINGLE in names or INDEX in names
-    if not weights and has(".gguf"):
+    if not weights and any(name.endswith(".gguf") for name in names):
         problem = f"holds GGUF weights, which Baton does not read. {_ORIGINAL}"
     elif not weights and "adapter_config.json" in names:
         problem = (
@@ -69,7 +65,7 @@ def check_files(model: str, names: Collection[str]) -> None:
 
 
 def check_small_files(model: str, names: Collection[str]) -> None:
-    """Those that a frontend needs, whatever reads the weights."""
+    """Checks for the files that a frontend needs, whichever engine reads the weights."""
     if "config.json" not in names:
         raise SetupError(f"{model} {_NO_CONFIG}")
     if "tokenizer.json" not in names:

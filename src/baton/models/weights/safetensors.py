@@ -1,4 +1,4 @@
-"""A folder's safetensors files, read a few rows at a time.
+"""Reads a folder's safetensors files, a few rows at a time.
 
 The safetensors library cannot hand NumPy a bf16 tensor, so the rows are read from the offsets in
 the header.
@@ -58,7 +58,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def tensor_names(folder: Path) -> set[str]:
-    """As saved. Empty if neither the weights nor their index is there yet."""
+    """The names as they were saved. Empty if neither the weights nor their index is there yet."""
     if (manifest := read_manifest(folder)) and manifest.files:
         return {name for file in manifest.files for name in file.tensors}
     if (folder / SINGLE).exists():
@@ -73,7 +73,7 @@ def is_bare(names: Container[str]) -> bool:
 
 class _Saved(NamedTuple):
     tensor: Tensor
-    file: int  # its number
+    file: int  # an index into the checkpoint's files
 
 
 class Safetensors:
@@ -133,7 +133,7 @@ class Safetensors:
         """The config that Baton's decoder is to compute with, given what was saved.
 
         A tied model may have saved its table under either name, or under both. If the two differ,
-        they were trained apart, and each is used.
+        they were trained separately, and both are used.
         """
         if not config.tied or HEAD not in self._tensors:
             return config

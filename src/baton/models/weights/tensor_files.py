@@ -1,6 +1,6 @@
 """Records where each tensor of a safetensors file is, with a digest of all of its bytes.
 
-The record outlives a change to the file: `WeightFile.find` then says that the bytes are gone.
+If the file changes later, `WeightFile.find` raises an error, so the new bytes are never loaded.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ class WeightFile(Struct, frozen=True):
     tensors: dict[str, Tensor]
 
     def find(self) -> tuple[str, Stamp]:
-        """A path that holds the recorded tensors, and its stamp. A changed file is read whole."""
+        """Finds a path that holds the recorded tensors. A file with a new stamp is hashed again."""
         for path in self.paths:
             stamp = stamp_of(path)
             if stamp and stamp.size == self.stamp.size:
@@ -69,7 +69,7 @@ class WeightFile(Struct, frozen=True):
         raise self.overwritten()
 
     def check_unwritten(self) -> None:
-        """A quick test, by stamps alone."""
+        """Raises if the file was written to. It compares only stamps, so it is quick."""
         if not any(s and s.is_unwritten_since(self.stamp) for s in map(stamp_of, self.paths)):
             raise self.overwritten()
 
@@ -99,7 +99,7 @@ def scan(path: Path, cache_dir: Path | None = None) -> WeightFile:
 @functools.lru_cache(maxsize=1024)
 def _scan(path: Path, stamp: Stamp | None, cache_dir: Path | None) -> WeightFile:
     tensors = read_header(path)
-    digests = _kept_digests(path, tensors, cache_dir) if cache_dir else _digests(path, tensors)
+    digests = _cached_digests(path, tensors, cache_dir) if cache_dir else _digests(path, tensors)
     if not stamp or stamp != stamp_of(path):
         raise SetupError(f"{path} is being written; start again when it is complete")
     for number, (name, tensor) in enumerate(tensors.items()):
@@ -108,7 +108,7 @@ def _scan(path: Path, stamp: Stamp | None, cache_dir: Path | None) -> WeightFile
     return WeightFile((str(path),), stamp, tensors)
 
 
-def _kept_digests(path: Path, tensors: dict[str, Tensor], cache_dir: Path) -> bytes:
+def _cached_digests(path: Path, tensors: dict[str, Tensor], cache_dir: Path) -> bytes:
     """The cache's file holds the digests, and then a checksum of them and the source's stamp."""
     kept = cache_dir / "digests" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(path))}.v1"
     stamp = repr(stamp_of(path)).encode()
@@ -124,7 +124,7 @@ def _kept_digests(path: Path, tensors: dict[str, Tensor], cache_dir: Path) -> by
 
 
 def _digests(path: str | Path, tensors: dict[str, Tensor]) -> bytes:
-    """Each tensor's digest, end to end."""
+    """The tensors' digests, concatenated."""
     progress = Progress(f"checking {path}", sum(tensor.size for tensor in tensors.values()))
     digests = []
     for tensor in tensors.values():
@@ -165,7 +165,7 @@ def copy_tensors(chosen: list[tuple[WeightFile, str]], target: Path) -> WeightFi
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
-    """In the order of their bytes, and without digests. The safetensors library checks the file."""
+    """Lists the tensors in file order, without digests. The safetensors library checks the file."""
     try:
         with path.open("rb") as file:
             if file.read(24) == b"version https://git-lfs.":
