@@ -67,8 +67,9 @@ def _as_shown(image: Image.Image, limits: Limits) -> Image.Image:
     if image.size != size:
         image = image.resize(size, Image.Resampling.BILINEAR)
     image.info = {}  # or a processor would rotate the image again
-    image.getexif()[Tag.Orientation] = orientation if orientation in range(2, 9) else 1
-    ImageOps.exif_transpose(image, in_place=True)
+    if orientation in range(2, 9):
+        image.getexif()[Tag.Orientation] = orientation
+        ImageOps.exif_transpose(image, in_place=True)  # which also removes the tag
     return image
 
 
