@@ -1,4 +1,4 @@
-"""The log, which goes to standard error."""
+"""Sets up the log, which goes to standard error as text or JSON."""
 
 import json
 import logging

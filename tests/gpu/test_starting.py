@@ -1,15 +1,16 @@
 """What a worker says when its GPU, or NCCL, has something to tell."""
 
-import subprocess
 import sys
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton.backends.torch import backend, tp_group
 from baton.backends.torch.rank import Rank
+from baton.cluster.launch.processes import start_worker
 from baton.errors import SetupError
-from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.protocol.workers import Limits, Part, Placement, WorkerSpec
 
 SPEC = WorkerSpec("a", "both", "", "", (), "", None, Limits(2, 2, 2), Placement(1, platform="cuda"))
 
@@ -34,8 +35,16 @@ def test_a_later_rank_says_that_the_model_does_not_fit(monkeypatch):
         backend.follow(None, raising(torch.OutOfMemoryError("CUDA out of memory")), SPEC)
 
 
-def test_what_a_library_prints_goes_to_the_log_and_is_no_cause_of_death():
-    code = "from baton.worker import ranks; ranks.divert_library_output(); print('cause'); "
-    code += "import os; os.write(1, b'NCCL INFO')"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("cause\n", "NCCL INFO")
+def test_what_a_library_prints_goes_to_the_log_and_is_no_cause_of_death(capfd):
+    code = """
+import os
+from baton.ipc import connect_to_parent
+from baton.protocol.workers import WorkerSpec
+from baton.worker.ranks import Ranks
+owner = connect_to_parent(WorkerSpec)
+with Ranks(owner.receive()[0], owner).running():
+    os.write(1, b"NCCL INFO")
+"""
+    spec = replace(SPEC, ranks=2, part=Part(0, 1, ""))
+    assert start_worker([sys.executable, "-c", code], spec).ended.result() == "exit code 0"
+    assert capfd.readouterr() == ("", "NCCL INFO")

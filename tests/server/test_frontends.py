@@ -72,14 +72,14 @@ class Frontend:
         return connection.close()
 
 
-def siblings(server):
+def replicas(server):
     """Every one that has listened, in order."""
     found = re.findall(r"frontend-\d+ shares the port, with pid (\d+)", server.log)
     return [Frontend(server, int(pid)) for pid in found]
 
 
 def frontends(server):
-    return [Frontend(server, server.process.pid), *siblings(server)]
+    return [Frontend(server, server.process.pid), *replicas(server)]
 
 
 def text(chunks):
@@ -136,7 +136,7 @@ def test_every_frontend_asks_for_the_key_and_shows_it_to_nobody(three):
             each.refusal(route, body, 401, headers={})
         for version, status in [(10**30, 409), ("x", 400)]:
             each.refusal("/cluster/join", {"proof": "", "protocol_version": version}, status)
-    for each in siblings(three):
+    for each in replicas(three):
         process = psutil.Process(each.pid)
         assert three.key not in str([process.cmdline(), process.environ()])
     assert three.key not in three.log
@@ -192,7 +192,7 @@ def test_metrics_count_every_frontend_and_each_worker_once(three):
 
 
 @pytest.mark.slow
-def test_pools_are_changed_through_a_sibling_under_another_s_stream(three):
+def test_pools_are_changed_through_a_replica_under_another_s_stream(three):
     _, asked, streaming = frontends(three)
     expected = text([three.complete(**LONG | {"stream": False})])
     prefill, decode = three.workers()
@@ -215,7 +215,7 @@ def test_pools_are_changed_through_a_sibling_under_another_s_stream(three):
 
 
 @pytest.mark.slow
-def test_a_sibling_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
+def test_a_replica_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--worker-timeout", 2) as server:
         first, victim = frontends(server)
         expected = text([victim.complete(**LONG | {"stream": False})])
@@ -227,13 +227,13 @@ def test_a_sibling_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
             os.kill(victim.pid, signal.SIGKILL)
             assert text([*chunks, *stream]) == expected
         assert first.call("/ready")
-        [frozen] = eventually(lambda: siblings(server)[1:], 60)
+        [frozen] = eventually(lambda: replicas(server)[1:], 60)
         assert expected.startswith(text([frozen.complete(**ASK)])[:20])
         assert_nothing_fell(before, before := frozen.scrape())
         os.kill(frozen.pid, signal.SIGSTOP)
         assert_nothing_fell(before, first.scrape())
-        [last] = eventually(lambda: siblings(server)[2:], 60)
-        assert "frontend-1 has ended: signal 9. Starting another in 0 s" in server.log
+        [last] = eventually(lambda: replicas(server)[2:], 60)
+        assert "frontend-1 has ended: signal 9 (Killed). Starting another in 0 s" in server.log
         assert "frontend-1 has ended: it stopped answering. Starting another in" in server.log
         assert not psutil.pid_exists(frozen.pid)
         assert_nothing_fell(before, last.scrape())
@@ -242,7 +242,7 @@ def test_a_sibling_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
 
 
 @pytest.mark.slow
-def test_sigterm_lets_a_sibling_s_stream_finish(tiny):
+def test_sigterm_lets_a_replica_s_stream_finish(tiny):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--worker-timeout", 600) as server:
         first, second = frontends(server)
         expected = text([first.complete(**LONG | {"stream": False})])
@@ -261,10 +261,10 @@ def test_sigterm_lets_a_sibling_s_stream_finish(tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_however_the_first_ends_no_sibling_is_left(tiny, ending):
+def test_however_the_primary_ends_no_replica_is_left(tiny, ending):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--shutdown-timeout", 0.2) as server:
         children = psutil.Process(server.process.pid).children()
-        with siblings(server)[0].open(TEXT, ENDLESS) as reply:
+        with replicas(server)[0].open(TEXT, ENDLESS) as reply:
             stream = events(reply)
             next(stream)
             server.process.send_signal(ending)
@@ -316,7 +316,7 @@ def test_each_frontend_meets_workers_through_the_broker(tiny):
             assert llm.generate(PROSE, params)[0].outputs[0].text == text([reply])
 
 
-def test_a_sibling_s_error_at_start_reaches_the_user(tiny):
+def test_a_replica_s_error_at_start_reaches_the_user(tiny):
     port = free_ports(2)
     command = [*BATON, "serve", tiny, "--port", 0, "--api-server-count", 2, "--cluster-port", port]
     with socket.create_server(("127.0.0.1", port + 1)):
@@ -328,7 +328,7 @@ def test_a_sibling_s_error_at_start_reaches_the_user(tiny):
     assert "Traceback" not in result.stderr
 
 
-def test_siblings_that_workers_could_not_reach_are_refused(monkeypatch):
+def test_replicas_that_workers_could_not_reach_are_refused(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     for options, advice in [
         ({"cluster_port": 65535}, "--cluster-port"),

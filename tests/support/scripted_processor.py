@@ -1,5 +1,6 @@
 """The media processor's process, with a processor that does what each file tells it."""
 
+import asyncio
 import itertools
 import os
 import time
@@ -32,4 +33,4 @@ def load(setup):
 
 
 if __name__ == "__main__":
-    serve(load)
+    asyncio.run(serve(load))

@@ -4,15 +4,12 @@ import asyncio
 import json
 import random
 import string
-import subprocess
-import sys
-from multiprocessing import Pipe
 
-import msgspec
 import pytest
 
 from baton.errors import RequestError
-from baton.protocol.masks import Answer, Ask
+from baton.ipc import Child, python_module
+from baton.protocol.masks import MaskReply, MaskRequest
 from baton.protocol.sequence import Grammar
 from baton.text.grammar.compile import Structure, compile_structure
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -37,16 +34,18 @@ SLOW = 'start: A\nA: "x" | "y" B\nB: /.*a.{40}/ & /.*b.{41}/ & ~/.*[ab].{40,41}/
 )
 def test_an_admitted_grammar_is_followed_to_its_end(smol, structure, text):
     grammar = Grammar(compile_structure(structure, "p"), (2,))
-    ours, theirs = Pipe()
-    command = [sys.executable, "-m", "baton.text.grammar.main", smol]
-    with subprocess.Popen(command, stdin=theirs.fileno()), ours, theirs:
-        ask = Ask(0, [], grammar)
+    child = Child([*python_module("baton.text.grammar.main"), smol], MaskReply)
+    request = MaskRequest(0, [], grammar)
+    try:
         for token in [*Tokenizer(smol).encode(text, add_special_tokens=False), 2]:
-            ours.send_bytes(msgspec.msgpack.encode(ask))
-            reply = msgspec.msgpack.decode(ours.recv_bytes(), type=Answer)
+            child.send(request)
+            reply, _ = child.receive()
             assert reply.error is None
             assert int.from_bytes(reply.mask, "little") >> token & 1
-            ask = Ask(0, [token])
+            request = MaskRequest(0, [token])
+    finally:
+        child.end()
+        child.listen()
 
 
 @pytest.mark.slow

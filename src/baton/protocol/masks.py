@@ -1,20 +1,20 @@
-"""What a worker and the process that runs its grammars say to each other."""
+"""The messages between a worker and its grammar process."""
 
 from msgspec import Struct
 
 from baton.protocol.sequence import Grammar
 
 
-class Ask(Struct, array_like=True):
+class MaskRequest(Struct, array_like=True):
     """Asks for the mask after `tokens`, which follow those already sent. None forgets the key."""
 
     key: int
     tokens: list[int] | None
-    grammar: Grammar | None = None  # the first time
+    grammar: Grammar | None = None  # only in a key's first request
 
 
-class Answer(Struct, array_like=True):
+class MaskReply(Struct, array_like=True):
     key: int
     mask: bytes
-    quick: bool = False
+    quick: bool = False  # it took little time, so the next one is worth waiting for
     error: str | None = None

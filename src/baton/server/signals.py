@@ -1,43 +1,50 @@
-"""Ctrl-C ends a command at once. SIGTERM gives what is running some time to finish."""
+"""Ctrl-C ends a command at once. SIGTERM gives running requests some time to finish."""
 
 import asyncio
 import atexit
 import contextlib
 import logging
 import signal
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 log = logging.getLogger(__name__)
 
 
+async def race(*work: Awaitable[object]) -> None:
+    """Returns or raises as the first of `work` to finish does, and cancels the others."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 class Signals:
-    """Takes both signals until the process ends, so that a late one cannot spoil its exit."""
+    """Handles SIGINT and SIGTERM until the process ends, so a late one cannot spoil its exit."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._received: asyncio.Queue[int] = asyncio.Queue(2)  # a second one means now
+        self._received = asyncio.Event()
+        self._at_once = asyncio.Event()  # after Ctrl-C, or a second signal
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)  # the loop's own handlers would end with the loop
-            atexit.register(signal.signal, number, signal.SIG_IGN)  # Python resets any other
+            atexit.register(signal.signal, number, signal.SIG_IGN)  # Python resets other handlers
 
-    async def wind_down(
-        self, finish: Callable[[], Coroutine[Any, Any, None]], seconds: float
-    ) -> None:
-        """Returns when it is time to end."""
-        if await self._received.get() == signal.SIGTERM:
+    async def wind_down(self, finish: Callable[[], Awaitable[None]], seconds: float) -> None:
+        """Waits for a signal. After SIGTERM, also waits up to `seconds` for `finish`."""
+        await self._received.wait()
+        if not self._at_once.is_set():
             log.info("finishing what is running, for up to %g s", seconds)
-            waits = [asyncio.create_task(finish()), asyncio.create_task(self._received.get())]
-            try:
-                await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in waits:
-                    task.cancel()
+            await race(finish(), self._at_once.wait(), asyncio.sleep(seconds))
 
     def _handle(self, number: int, _frame: object) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._offer, number)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._record, number)
 
-    def _offer(self, number: int) -> None:
-        with contextlib.suppress(asyncio.QueueFull):
-            self._received.put_nowait(number)
+    def _record(self, number: int) -> None:
+        if number == signal.SIGINT or self._received.is_set():
+            self._at_once.set()
+        self._received.set()

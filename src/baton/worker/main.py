@@ -8,11 +8,10 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from baton import log as logs
 from baton.cluster.host import topology as host
 from baton.errors import SetupError
+from baton.ipc import Channel, connect_to_parent
 from baton.protocol.workers import WorkerSpec
 from baton.worker.ranks import Ranks, follow
 
@@ -20,26 +19,27 @@ _EXIT_SECONDS = 2.0
 
 
 def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
-    if not (line := sys.stdin.buffer.readline()):
+    owner: Channel[WorkerSpec] = connect_to_parent(WorkerSpec)
+    if not (message := owner.receive()):
         return 0
-    spec = msgspec.json.decode(line, type=WorkerSpec)
-    # First of all, so that every thread inherits it and memory is taken from the right node.
+    spec, _ = message
+    # Pin first, so that every thread inherits the CPUs and memory comes from their NUMA node.
     host.pin(spec.placement.cpus)
     logs.configure(f"{spec.id} rank {spec.rank}" if spec.rank else spec.id, spec.log_format)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit())
-    threading.Thread(target=_end_with_owner, daemon=True).start()
+    threading.Thread(target=_end_with_owner, args=[owner], daemon=True).start()
     try:
-        _work(settle(spec))
+        _work(settle(spec), owner)
     except SetupError as error:
-        print(error, flush=True)
+        owner.send(str(error))
         return 1
     except SystemExit:
         pass
     return 0
 
 
-def _work(spec: WorkerSpec) -> None:
+def _work(spec: WorkerSpec, owner: Channel[WorkerSpec]) -> None:
     if spec.vllm:
         from baton.models.loading import check_can_start
         from baton.worker.vllm.worker import serve
@@ -47,7 +47,7 @@ def _work(spec: WorkerSpec) -> None:
         check_can_start(spec)
         serve(spec, spec.vllm)
         return
-    with (ranks := Ranks(spec)).running():
+    with (ranks := Ranks(spec, owner)).running():
         if spec.rank:
             follow(spec)
         else:
@@ -58,9 +58,10 @@ def _work(spec: WorkerSpec) -> None:
             worker.run()
 
 
-def _end_with_owner() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    # By a signal, so that a file that is half written gets removed.
+def _end_with_owner(owner: Channel[WorkerSpec]) -> None:
+    """The owner is the process that started this one. It sends nothing after the spec."""
+    owner.listen()
+    # A signal unwinds the main thread, which removes any file that is half written.
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
     time.sleep(_EXIT_SECONDS)
     os._exit(1)
@@ -68,7 +69,7 @@ def _end_with_owner() -> None:
 
 def run(settle: Callable[[WorkerSpec], WorkerSpec] = lambda spec: spec) -> None:
     """`settle` completes a spec that was written on another host."""
-    # The step thread may be in a kernel, whose memory an orderly exit would free under it.
+    # The step thread may be in a kernel, and an orderly exit would free the kernel's memory.
     try:
         code = main(settle)
     except Exception:

@@ -1,7 +1,7 @@
-"""The processes of a slice on one node. The first starts the others, and all end together.
+"""The processes of a slice on one node. The node's first rank starts the others.
 
-Each other rank is a child like a worker: it reads its spec from its standard input, and writes why
-it cannot go on to its standard output. Whichever ends first ends the first, which gives that cause.
+Each other rank is started as a worker is. If any rank exits, the first rank kills the rest, reports
+the cause to its own parent, and exits too.
 """
 
 import concurrent.futures
@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from baton.cluster.host import ports
 from baton.cluster.host import topology as host
 from baton.cluster.host.devices import environment
-from baton.cluster.launch.processes import CLEAN_EXIT, WORKER_COMMAND, Process
+from baton.cluster.launch.processes import WORKER_COMMAND, start_worker
 from baton.errors import SetupError
+from baton.ipc import Channel, Child, describe_exit
 from baton.protocol.workers import Part, WorkerSpec
 
 _PR_SET_PDEATHSIG = 1
@@ -29,12 +30,12 @@ _EXIT_SECONDS = 1.5
 
 
 class Ranks:
-    """Made on the main thread, whose end is what the kernel ends the others on."""
+    """Use this on the main thread: Linux kills a rank when the thread that started it ends."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
-        self.spec = spec
-        self._others: dict[int, Process] = {}
-        self._ending = threading.Lock()  # taken for good, by whoever says why the slice ends
+    def __init__(self, spec: WorkerSpec, owner: Channel[WorkerSpec]) -> None:
+        self.spec, self._owner = spec, owner
+        self._others: dict[int, Child[str]] = {}
+        self._ending = threading.Lock()  # never released, so only one thread reports a cause
 
     def pin(self, cpus: tuple[int, ...]) -> None:
         for pid in (os.getpid(), *(other.pid for other in self._others.values())):
@@ -42,12 +43,12 @@ class Ranks:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """To be entered before torch is imported. Within it, `spec` says where the ranks meet."""
+        """Enter this before torch is imported. Within it, `spec` says where the ranks meet."""
         os.environ |= environment(self.spec.placement)
         if self.spec.ranks > 1:
-            # Or it warns of each rank whose address has no name.
+            # Otherwise torch warns about each rank whose address has no host name.
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-            divert_library_output()
+            os.dup2(2, 1)  # NCCL logs to standard output, which would be dropped
         with contextlib.ExitStack() as held:
             if self.spec.ranks > 1 and not self.spec.part:
                 meeting = f"127.0.0.1:{ports.reserve(1, held)}"
@@ -61,7 +62,7 @@ class Ranks:
                 concurrent.futures.wait(endings, _CAUSE_SECONDS, "FIRST_COMPLETED")
                 for number, other in self._others.items():
                     if other.ended.done():
-                        self._lose(number)
+                        self._exit_with(number)
                 raise
             finally:
                 self._ending.acquire()
@@ -71,17 +72,17 @@ class Ranks:
         spec, part = self.spec, self.spec.part
         if part and spec.rank == part.first:
             for number in range(part.first + 1, part.first + part.count):
-                self._others[number] = Process(WORKER_COMMAND, replace(spec, rank=number), None)
+                self._others[number] = start_worker(WORKER_COMMAND, replace(spec, rank=number))
             for number in self._others:
-                threading.Thread(target=self._lose, args=[number], daemon=True).start()
+                threading.Thread(target=self._exit_with, args=[number], daemon=True).start()
 
-    def _lose(self, number: int) -> None:
-        """Once that rank has ended, this does not return."""
+    def _exit_with(self, number: int) -> None:
+        """Waits for that rank to exit, and then ends this process."""
         how = self._others[number].ended.result()
         self._ending.acquire()
-        is_fault = how != CLEAN_EXIT or self.spec.rank == 0  # or rank 0 has ended elsewhere
-        with contextlib.suppress(OSError):
-            print(f"its rank {number} has ended: {how}" * is_fault, flush=True)
+        # On a node without rank 0, a clean exit only means that rank 0 has ended.
+        if is_fault := how != describe_exit(0) or self.spec.rank == 0:
+            self._owner.send(f"its rank {number} has ended: {how}")
         self._kill()
         os._exit(is_fault)
 
@@ -91,19 +92,13 @@ class Ranks:
         concurrent.futures.wait([other.ended for other in self._others.values()], _EXIT_SECONDS)
 
 
-def divert_library_output() -> None:
-    """NCCL logs to standard output, where it would be held back and taken for a cause of death."""
-    sys.stdout = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
-
 def follow(spec: WorkerSpec) -> None:
-    """Any rank but 0, until that ends."""
+    """Runs a rank other than 0, until rank 0 ends."""
     assert spec.part
     if sys.platform == "linux" and spec.rank != spec.part.first:
-        # A frozen rank would not see its standard input close.
+        # A frozen rank would not notice that its parent has gone.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    # A whole service is told to stop at once, and rank 0 needs the others while it drains.
+    # SIGTERM may be sent to a whole service, and rank 0 needs the other ranks while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     from baton.backends.torch import backend

@@ -1,4 +1,4 @@
-"""How a slice's ranks find each other, and the links that carry the first rank's orders."""
+"""Connects the ranks of a tensor-parallel slice, and sends rank 0's commands to the others."""
 
 import contextlib
 import datetime
@@ -9,25 +9,24 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import torch
 from torch import distributed
 
-from baton.addresses import open_listener
+from baton.addresses import open_listener, split_address
 from baton.backends.torch.rank import Rank, among_ranks
 from baton.backends.torch.runner import RankCommand
 from baton.errors import SetupError
+from baton.ipc import Channel, encode_frame
 from baton.protocol.credentials import derive
 from baton.protocol.workers import WorkerSpec
 
 # Another node may have to download the model first. A rank that dies or hangs is noticed sooner.
-_PATIENCE = datetime.timedelta(hours=1)
+_TIMEOUT = datetime.timedelta(hours=1)
 _PROOF_SECONDS = 2.0
-_decode = msgspec.msgpack.Decoder(RankCommand).decode
 
 
 def take_device(spec: WorkerSpec) -> torch.device:
-    """The process sees only its node's part of the slice."""
+    """Selects this rank's device. The process sees only the devices of its own node."""
     if spec.placement.platform == "cpu":
         return torch.device("cpu")
     number = spec.rank - (spec.part.first if spec.part else 0)
@@ -45,33 +44,33 @@ def take_device(spec: WorkerSpec) -> torch.device:
 
 
 class TPGroup:
-    """The first rank's end. With no others, it costs nothing."""
+    """Rank 0's side of the group. With one rank, it costs nothing."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self.rank = Rank(take_device(spec), 0, spec.ranks)
         self._links: dict[int, socket.socket] = {}
         self._turn, self._next = threading.Lock(), threading.Lock()
         if spec.ranks > 1:
-            self._meet(spec)
+            self._accept_ranks(spec)
 
     @contextlib.contextmanager
     def broadcast(self, command: RankCommand) -> Iterator[None]:
-        """The caller does the first rank's part. Collectives of two orders must never mix."""
+        """The caller runs rank 0's part inside. A lock keeps two commands' collectives apart."""
         if not self._links:
             yield
             return
         with self._next:  # so that the step thread cannot take every turn
             self._turn.acquire()
         try:
-            data = msgspec.msgpack.encode(command)
+            frame = encode_frame(command)
             with among_ranks():
                 for link in self._links.values():
-                    link.sendall(len(data).to_bytes(8) + data)
+                    link.sendall(frame)
             yield
         finally:
             self._turn.release()
 
-    def _meet(self, spec: WorkerSpec) -> None:
+    def _accept_ranks(self, spec: WorkerSpec) -> None:
         host, port = _meeting(spec)
         with open_listener(host, port) as listener:
             while len(self._links) < spec.ranks - 1:
@@ -80,7 +79,7 @@ class TPGroup:
                     self._links[number] = link
                 else:
                     link.close()
-        # Left to itself, the store would listen on every address.
+        # Without this socket, the store would listen on every address.
         listener = open_listener(host, 0)
         port = listener.getsockname()[1]
         store = _store(host, port, spec, is_master=True, master_listen_fd=listener.detach())
@@ -90,9 +89,9 @@ class TPGroup:
 
 
 def join(spec: WorkerSpec) -> tuple[Rank, Iterator[RankCommand]]:
-    """Any other rank's end. The orders end when the first rank does."""
+    """The side of any rank but 0. The commands end when rank 0 exits."""
     rank, (host, port) = Rank(take_device(spec), spec.rank, spec.ranks), _meeting(spec)
-    deadline = time.monotonic() + _PATIENCE.total_seconds()
+    deadline = time.monotonic() + _TIMEOUT.total_seconds()
     while True:
         try:
             link = socket.create_connection((host, port))
@@ -102,23 +101,16 @@ def join(spec: WorkerSpec) -> tuple[Rank, Iterator[RankCommand]]:
                 raise SetupError(f"rank 0 cannot be reached at {host}:{port}: {error}") from error
             time.sleep(0.1)
     link.sendall(spec.rank.to_bytes(2) + _proof(spec, spec.rank))
-    stream = link.makefile("rb")
-    if not (port := int.from_bytes(stream.read(2))):
-        raise SetupError("rank 0 has turned it away")
+    if not (port := int.from_bytes(link.recv(2, socket.MSG_WAITALL))):
+        raise SetupError("rank 0 has refused this rank's connection")
     rank.group = _group(_store(host, port, spec), rank, link.getsockname()[0])
-
-    def commands() -> Iterator[RankCommand]:
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            while size := int.from_bytes(stream.read(8)):
-                yield _decode(stream.read(size))
-
-    return rank, commands()
+    channel: Channel[RankCommand] = Channel(link, RankCommand)
+    return rank, (command for command, _ in iter(channel.receive, None))
 
 
 def _meeting(spec: WorkerSpec) -> tuple[str, int]:
     assert spec.part
-    host, _, port = spec.part.meeting.rpartition(":")
-    return host, int(port)
+    return split_address(spec.part.meeting)
 
 
 def _proof(spec: WorkerSpec, number: int) -> bytes:
@@ -126,7 +118,7 @@ def _proof(spec: WorkerSpec, number: int) -> bytes:
 
 
 def _identify(link: socket.socket, spec: WorkerSpec) -> int:
-    """0 for a stranger."""
+    """The rank that has connected, or 0 if the peer cannot prove that it has the cluster token."""
     with contextlib.suppress(OSError), link.makefile("rb") as stream:
         link.settimeout(_PROOF_SECONDS)
         number = int.from_bytes(stream.read(2))
@@ -138,19 +130,21 @@ def _identify(link: socket.socket, spec: WorkerSpec) -> int:
 
 
 def _store(host: str, port: int, spec: WorkerSpec, **more: Any) -> Any:
-    kinds: Any = distributed
-    return kinds.TCPStore(host, port, spec.ranks, timeout=_PATIENCE, wait_for_workers=False, **more)
+    untyped: Any = distributed
+    return untyped.TCPStore(
+        host, port, spec.ranks, timeout=_TIMEOUT, wait_for_workers=False, **more
+    )
 
 
 def _group(store: Any, rank: Rank, own_host: str) -> Any:
-    """Made directly, so that gloo keeps to this address and nothing is global."""
-    kinds: Any = distributed
+    """Builds the process group directly, so that gloo uses only `own_host` and none is global."""
+    untyped: Any = distributed
     with among_ranks():
         if rank.device.type == "cuda":
-            options = kinds.ProcessGroupNCCL.Options()
-            options._timeout = _PATIENCE
-            return kinds.ProcessGroupNCCL(store, rank.number, rank.count, options)
-        options = kinds.ProcessGroupGloo._Options()
-        options._devices = [kinds.ProcessGroupGloo.create_device(hostname=own_host)]
-        options._timeout, options._threads = _PATIENCE, 1
-        return kinds.ProcessGroupGloo(store, rank.number, rank.count, options)
+            options = untyped.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            return untyped.ProcessGroupNCCL(store, rank.number, rank.count, options)
+        options = untyped.ProcessGroupGloo._Options()
+        options._devices = [untyped.ProcessGroupGloo.create_device(hostname=own_host)]
+        options._timeout, options._threads = _TIMEOUT, 1
+        return untyped.ProcessGroupGloo(store, rank.number, rank.count, options)

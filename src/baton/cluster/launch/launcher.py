@@ -1,36 +1,36 @@
-"""What starts a worker, and what it gives back. Both are used from the frontend's event loop."""
+"""The interface for starting workers. A launcher and its handles are used on one event loop."""
 
+from abc import ABC, abstractmethod
 from typing import Protocol
 
 from baton.protocol.workers import WorkerSpec
 
 
 class Handle(Protocol):
-    """`end` and `kill` return at once, and do nothing to a worker that has ended."""
+    """A started process. `end` and `kill` return at once, and do nothing if it has ended."""
 
-    @property
-    def pid(self) -> int: ...
+    pid: int
 
     async def wait(self) -> str:
-        """Returns how the worker ended, once it has. It may be cancelled, and called again."""
+        """Returns how the process ended, once it has. It may be cancelled, and called again."""
 
     def end(self) -> None:
-        """Asks it to stop."""
+        """Asks the process to stop."""
 
     def kill(self) -> None:
-        """Makes `wait` return soon, whatever the worker is doing."""
+        """Makes `wait` return soon, whatever the process is doing."""
 
 
-class Launcher(Protocol):
-    @property
-    def is_local(self) -> bool:
-        """Whether its workers use this host's cores and memory, as their specs say."""
+class Launcher(ABC):
+    # Whether the workers use this host's cores and memory, as their specs say.
+    is_local = True
 
-    async def reserve(self, slices: list[int]) -> None:
-        """Holds room for a worker of each size, or raises a SetupError and holds none."""
-
+    @abstractmethod
     async def start(self, spec: WorkerSpec) -> Handle:
         """Does not wait for the model to load."""
 
-    async def close(self) -> None:
-        """Once its workers have ended."""
+    async def reserve(self, slices: list[int]) -> None:  # noqa: B027 (optional)
+        """Holds room for a worker of each size, or raises a SetupError and holds none."""
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Called after all workers have ended."""

@@ -1,11 +1,10 @@
-"""Starts workers through a launcher, and replaces one that ends or freezes unless it is retired."""
+"""Replaces a process that exits or freezes. Workers and frontend replicas share this logic."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
 
 from msgspec.structs import replace
 
@@ -16,136 +15,161 @@ from baton.protocol.workers import WorkerSpec
 
 log = logging.getLogger(__name__)
 
-_EXIT_SECONDS = 3.0
 # Enough to pack the weights of a very large model.
 START_SECONDS = 3600.0
-# The waits before each try at a replacement. A worker that reaches ready starts the list afresh.
+# The wait before each try at replacing a worker. A worker that becomes ready resets the list.
 _RETRY_SECONDS = (0.0, 1.0, 4.0)
 
 
-@dataclass(eq=False)
-class SupervisedWorker:
-    """A place in a pool, which one worker after another fills."""
+class Supervised(ABC):
+    """A job that one process after another does. A subclass says how to start and monitor one."""
 
-    spec: WorkerSpec  # of the latest
-    handle: Handle
-    vacant: bool = False  # that one has ended, and the next has not been started
-    retired: bool = False  # there will be no next
+    name: str  # for the log
+    handle: Handle  # of the latest process
+    retired = False  # the latest process will not be replaced
+    exit_seconds = 3.0  # how long a process gets to exit before it is killed
+
+    @abstractmethod
+    async def launch(self) -> None:
+        """Starts a process, and sets `handle`."""
+
+    @abstractmethod
+    async def monitor(self) -> str:
+        """Returns if the process stops responding, and says how that showed."""
+
+    @abstractmethod
+    def on_lost(self) -> None:
+        """Called when the process has exited or stopped responding."""
+
+    @abstractmethod
+    def next_delay(self) -> float | None:
+        """How long to wait before the next launch. None gives up."""
+
+    async def supervise(self) -> str:
+        """Follows the first `launch`. Returns how the last process ended, once none will follow."""
+        how = await self._watch()
+        while not self.retired and (delay := self.next_delay()) is not None:
+            log.warning("%s has ended: %s. Starting another in %g s.", self.name, how, delay)
+            await asyncio.sleep(delay)
+            if self.retired:
+                break
+            try:
+                await self.launch()
+            except (OSError, SetupError) as error:
+                how = f"it could not be launched: {error}"
+            else:
+                how = await self._watch()
+        return how
+
+    async def stop(self) -> str:
+        """Asks the process to exit, and kills it if it does not. Returns how it ended."""
+        self.handle.end()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.exit_seconds):  # wait_for can swallow a cancellation
+                return await self.handle.wait()
+        self.handle.kill()
+        return await self.handle.wait()
+
+    async def _watch(self) -> str:
+        exiting, failing = map(asyncio.create_task, (self.handle.wait(), self.monitor()))
+        try:
+            done, _ = await asyncio.wait([exiting, failing], return_when="FIRST_COMPLETED")
+        finally:
+            exiting.cancel()
+            failing.cancel()
+        self.on_lost()
+        if exiting not in done and not self.retired:
+            self.handle.kill()
+        await self.stop()
+        return (exiting if exiting in done else failing).result()
+
+
+class SupervisedWorker(Supervised):
+    """One place in a pool of workers."""
+
+    def __init__(self, supervisor: "Supervisor", spec: WorkerSpec) -> None:
+        self.spec = spec  # of the latest worker
+        self.vacant = False  # that worker has ended, and the next has not been started
+        self._supervisor, self._membership = supervisor, supervisor.membership
+        # No retries until some worker has shown that this model can be served at all.
+        can_serve = supervisor.has_served or self._membership.ready
+        self._delays = iter(_RETRY_SECONDS[1:] if can_serve else ())
+
+    async def launch(self) -> None:
+        self.spec = replace(self.spec, id=next(self._supervisor.ids))
+        self.handle = await self._supervisor.launcher.start(self.spec)
+        self._lifecycle, self.vacant = self._membership.follow(self.spec.id), False
+
+    async def monitor(self) -> str:
+        await asyncio.wait([self._lifecycle.ready], timeout=START_SECONDS)
+        if not self._lifecycle.ready.done():
+            return f"it was not ready within {START_SECONDS:.0f} s"
+        return await asyncio.shield(self._lifecycle.removed)
+
+    def on_lost(self) -> None:
+        self._membership.remove(self.spec.id, "it has exited, or was not ready in time")
+        self.vacant = not self.retired  # a drained worker is listed until it has exited
+        self.name = f"{self.spec.id} ({self.spec.role})"
+        self._membership.changed.set()
+        if self._lifecycle.ready.done():
+            self._delays, self._supervisor.has_served = iter(_RETRY_SECONDS), True
+
+    def next_delay(self) -> float | None:
+        return next(self._delays, None)
 
 
 class Supervisor:
+    """The workers that this process starts. Their ids begin with `prefix`."""
+
     def __init__(self, launcher: Launcher, membership: Membership, prefix: str = "worker") -> None:
         self.children: list[SupervisedWorker] = []
-        self.failures: list[SetupError] = []  # of the seats that it has given up on
+        self.failures: list[SetupError] = []  # of the workers that it has given up on
+        self.launcher, self.membership = launcher, membership
         self.reserve = launcher.reserve
-        self._launcher = launcher
-        self._membership = membership
-        self._prefix = prefix  # of its workers' ids
-        self._numbers = itertools.count()
+        self.ids = (f"{prefix}-{number}" for number in itertools.count())
+        self.has_served = False
         self._tasks: dict[SupervisedWorker, asyncio.Task[None]] = {}
-        self._has_served = False
 
     def find(self, worker: str) -> SupervisedWorker | None:
-        return next((s for s in self.children if s.spec.id == worker and not s.vacant), None)
+        return next((c for c in self.children if c.spec.id == worker and not c.vacant), None)
 
     async def start(self, spec: WorkerSpec) -> None:
-        """Returns once the worker exists. Each gets a new id in place of the spec's."""
-        spec = self._named(spec)
-        self.children.append(child := SupervisedWorker(spec, await self._launcher.start(spec)))
-        self._tasks[child] = asyncio.create_task(self._keep(child))
+        """Returns once the worker exists. It gets a new id in place of the spec's."""
+        await (child := SupervisedWorker(self, spec)).launch()
+        self.children.append(child)
+        self._tasks[child] = asyncio.create_task(self._supervise(child))
 
     async def outlast(self, child: SupervisedWorker) -> None:
-        """Returns when the last worker of a retired seat has exited."""
-        if keeping := self._tasks.get(child):
-            await asyncio.wait([keeping])
+        """Returns when a retired worker has exited."""
+        if task := self._tasks.get(child):
+            await asyncio.wait([task])
+
+    def give_up(self, failure: SetupError) -> None:
+        """Records that a worker which was due could not be started."""
+        log.error("%s", failure)
+        self.failures.append(failure)
+        self.membership.changed.set()
 
     async def close(self) -> None:
         children, tasks = self.children.copy(), list(self._tasks.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(_end(child.handle) for child in children))
+        await asyncio.gather(*(child.stop() for child in children))
         self.children.clear()
 
-    def _named(self, spec: WorkerSpec) -> WorkerSpec:
-        return replace(spec, id=f"{self._prefix}-{next(self._numbers)}")
-
-    async def _keep(self, child: SupervisedWorker) -> None:
-        """Keeps the seat filled. However that ends, the seat is removed and a failure is told."""
+    async def _supervise(self, child: SupervisedWorker) -> None:
+        """However supervision ends, the child leaves the list, and any failure is recorded."""
         try:
-            how = await self._refill(child)
+            how = await child.supervise()
         except Exception as error:
             log.exception("%s can no longer be supervised", child.spec.id)
             how = repr(error)
             child.handle.kill()
         if not child.retired:
             self.failures.append(SetupError(f"{child.spec.id} could not start: {how}"))
-            if self._membership.ready:
+            if self.membership.ready:
                 log.error("%s", self.failures[-1])
         self.children.remove(child)
         del self._tasks[child]
-        self._membership.changed.set()
-
-    def give_up(self, failure: SetupError) -> None:
-        """Records that a worker which was due could not be started."""
-        log.error("%s", failure)
-        self.failures.append(failure)
-        self._membership.changed.set()
-
-    async def _refill(self, child: SupervisedWorker) -> str:
-        """Replaces workers until the seat is retired or out of tries. Gives how the last ended."""
-        # No retries until some worker has shown that this model can be served at all.
-        retries = list(_RETRY_SECONDS[1:] if self._has_served or self._membership.ready else ())
-        while True:
-            was_ready, how = await self._outlive(child)
-            child.vacant = True
-            self._membership.changed.set()
-            if was_ready:
-                retries, self._has_served = list(_RETRY_SECONDS), True
-            if child.retired or not retries:
-                break
-            name, role = child.spec.id, child.spec.role
-            log.warning("%s (%s) has ended: %s. Starting another.", name, role, how)
-            await asyncio.sleep(retries.pop(0))
-            if child.retired:
-                break
-            child.spec = self._named(child.spec)
-            try:
-                child.handle, child.vacant = await self._launcher.start(child.spec), False
-            except (OSError, SetupError) as error:
-                # The last handle has ended, so this counts as a failed try.
-                log.warning("%s could not be launched: %s", child.spec.id, error)
-        return how
-
-    async def _outlive(self, child: SupervisedWorker) -> tuple[bool, str]:
-        """Returns when the worker is gone: whether it was ever ready, and how it ended."""
-        name, handle = child.spec.id, child.handle
-        lifecycle = self._membership.follow(name)
-        ending = asyncio.ensure_future(handle.wait())
-        try:
-            stages: list[tuple[asyncio.Future[Any], float | None]]
-            stages = [(lifecycle.ready, START_SECONDS), (lifecycle.removed, None)]
-            for awaited, seconds in stages:
-                await asyncio.wait(
-                    [ending, awaited], timeout=seconds, return_when="FIRST_COMPLETED"
-                )
-                if not awaited.done():
-                    break
-            exited = ending.done()
-        finally:
-            ending.cancel()
-        self._membership.remove(name, f"it was not ready within {START_SECONDS:.0f} s")
-        child.vacant = not child.retired  # one that was drained is listed until it has exited
-        if not exited and not child.retired:
-            handle.kill()
-        how = await _end(handle)
-        return lifecycle.ready.done(), how if exited else lifecycle.removed.result()
-
-
-async def _end(handle: Handle) -> str:
-    handle.end()
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_EXIT_SECONDS):  # wait_for can swallow a cancellation
-            return await handle.wait()
-    handle.kill()
-    return await handle.wait()
+        self.membership.changed.set()

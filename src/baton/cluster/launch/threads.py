@@ -1,7 +1,7 @@
 """Launches workers as threads of this process.
 
-A thread cannot be killed, only given up on. It keeps its own memory until its kernel returns, and
-the interpreter waits for that before it exits.
+A thread cannot be killed, only abandoned. It keeps its memory until the kernel that it is running
+returns, and the interpreter waits for that before it exits.
 """
 
 import asyncio
@@ -15,13 +15,13 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Protocol
 
 from baton.cluster.host import topology as host
-from baton.cluster.launch.launcher import Handle
+from baton.cluster.launch.launcher import Handle, Launcher
 from baton.errors import SetupError
 from baton.protocol.workers import WorkerSpec
 
 log = logging.getLogger(__name__)
 
-_given_up: list[threading.Thread] = []
+_abandoned: list[threading.Thread] = []
 
 
 class Runnable(Protocol):
@@ -30,20 +30,12 @@ class Runnable(Protocol):
     def join(self) -> None: ...
 
 
-class ThreadLauncher:
-    is_local = True
-
+class ThreadLauncher(Launcher):
     def __init__(self, load: Callable[[WorkerSpec], Runnable]) -> None:
         self._load = load
 
-    async def reserve(self, slices: list[int]) -> None:
-        pass
-
     async def start(self, spec: WorkerSpec) -> Handle:
         return _Thread(self._load, spec)
-
-    async def close(self) -> None:
-        pass
 
 
 class _Thread:
@@ -52,7 +44,7 @@ class _Thread:
         self._worker: Runnable | None = None
         self._ending = False
         self._ended: Future[str] = Future()
-        self._ended.set_running_or_notify_cancel()  # so that a cancelled `wait` leaves it be
+        self._ended.set_running_or_notify_cancel()  # so that a cancelled `wait` does not cancel it
         self._thread = threading.Thread(
             target=self._main, args=(load, spec), name=f"baton-{spec.id}", daemon=True
         )
@@ -68,8 +60,8 @@ class _Thread:
 
     def kill(self) -> None:
         self.end()
-        if self._worker:  # one that is still loading will never run a kernel
-            _given_up.append(self._thread)
+        if self._worker:  # a worker that is still loading will never run a kernel
+            _abandoned.append(self._thread)
         self._report("it did not stop when asked")
 
     def _main(self, load: Callable[[WorkerSpec], Runnable], spec: WorkerSpec) -> None:
@@ -98,5 +90,5 @@ class _Thread:
 
 @atexit.register
 def _wait_for_kernels() -> None:
-    for thread in _given_up:
+    for thread in _abandoned:
         thread.join()

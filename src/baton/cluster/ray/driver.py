@@ -1,21 +1,17 @@
-"""The process that is a frontend's Ray driver. ray_launcher.py has the other side.
+"""The entry point of a frontend's Ray driver process, which launcher.py starts.
 
-It ends when its socket closes, and so with the frontend, however that ends. Its groups and actors
-are not detached, so Ray removes them even if this process is killed too.
+The driver exits when the frontend does. Its placement groups and actors are not detached, so Ray
+removes them even if the driver is killed too.
 """
 
 import asyncio
 import contextlib
 import logging
 import os
-import queue
 import signal
 import socket
-import sys
-import threading
 import time
 import traceback
-from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
@@ -26,30 +22,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.cluster.ray.actor import WorkerActor
 from baton.cluster.ray.groups import Group, Groups
-from baton.cluster.ray.messages import (
-    Connected,
-    Ended,
-    FromDriver,
-    Job,
-    Logged,
-    Note,
-    Refused,
-    Reserve,
-    Reserved,
-    Share,
-    Start,
-    Started,
-    Stop,
-    ToDriver,
-)
+from baton.cluster.ray.messages import DriverCalls, Job, LauncherCalls, Share
 from baton.cluster.ray.slices import Slice
 from baton.errors import SetupError
+from baton.ipc import DisconnectedError, Rpc, RpcMessage, connect_to_parent
 from baton.protocol.workers import Part, WorkerSpec
 
 _ACTOR_SECONDS = 120.0
-_FAREWELL_SECONDS = 1.0
-_CAUSE_SECONDS = 0.3  # for a slice's other nodes to say what they saw
-_ENDING_SECONDS = 2.5
+_KILL_SECONDS = 1.0
+_CAUSE_SECONDS = 0.3  # for a slice's other nodes to report why they ended
+_STOP_SECONDS = 2.5
 _EXIT_SECONDS = 10.0
 _LINE_BYTES = 1 << 16
 # Nothing of Baton's goes through the object store, and this is about the least that Ray takes.
@@ -57,112 +39,95 @@ _STORE_BYTES = 80 << 20
 _Actor: Any = ray.remote(WorkerActor)
 
 
-class Driver:
-    def __init__(self, frontend: socket.socket) -> None:
-        self._frontend = frontend
-        self._lines = frontend.makefile("rb")
-        self._job = msgspec.json.decode(self._lines.readline(), type=Job)
-        # Bounded by the seats: each is started and stopped once before it is heard to have ended.
-        self._orders: queue.SimpleQueue[ToDriver | None] = queue.SimpleQueue()
-        self._is_connected = False
-        self._keeping: dict[str, asyncio.Task[str]] = {}
+class Driver(DriverCalls):
+    def __init__(self) -> None:
+        self._has_ray = False
+        self._opened = asyncio.Event()  # the first workers have room, and a control port to dial
+        self._tasks: dict[str, asyncio.Task[str]] = {}  # by worker
         self._running: dict[str, Any] = {}  # the actors whose workers have been started
 
-    def run(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
-        try:
-            _connect(self._job)
-        except Exception as error:  # Ray's have nothing narrower in common
-            action = f"join Ray at {self._job.address}" if self._job.address else "start Ray"
-            self._tell(Refused(f"cannot {action}: {_gist(error)}"))
-            return
-        self._is_connected = True
-        # A SIGTERM to a whole service must leave the frontend its workers while it finishes.
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        asyncio.new_event_loop().run_until_complete(self._serve())
-        ray.shutdown()
+    async def serve(self) -> None:
+        channel = connect_to_parent(RpcMessage)
+        self._frontend = Rpc(channel, self)
+        channel.ended.add_done_callback(self._exit_soon)
+        await self._frontend.closed.wait()
+        for at_once in (False, True):
+            for worker in self._tasks:
+                await self.stop_worker(worker, at_once)
+            if self._tasks:
+                await asyncio.wait(self._tasks.values(), timeout=_STOP_SECONDS)
+        if self._has_ray:
+            self._groups.close()
+            ray.shutdown()
 
-    def _listen(self) -> None:
-        with contextlib.suppress(OSError, msgspec.DecodeError):  # it died in mid-sentence
-            for line in self._lines:
-                self._orders.put(msgspec.json.decode(line, type=ToDriver))
-        self._orders.put(None)
-        time.sleep(_EXIT_SECONDS * self._is_connected)  # a call to Ray may never return
+    def _log(self, level: int, text: str) -> None:
+        self._frontend.notify(LauncherCalls.log_message, level, text)
+
+    def _exit_soon(self, _: object) -> None:
+        """Runs on the channel's thread, since a call to Ray may block the event loop for ever."""
+        time.sleep(_EXIT_SECONDS * self._has_ray)
         _exit()
 
-    def _tell(self, message: FromDriver) -> None:
-        with contextlib.suppress(OSError):
-            self._frontend.sendall(message.line())
+    async def connect(self, job: Job, first: list[int]) -> None:
+        try:
+            _connect(job)
+            self._job, self._groups, self._has_ray = job, Groups(job, self._log), True
+        except Exception as error:  # Ray's errors have no narrower base class
+            action = f"join Ray at {job.address}" if job.address else "start Ray"
+            raise SetupError(f"cannot {action}: {_cause(error)}") from error
+        # A SIGTERM to a whole service must leave the frontend its workers while it finishes.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        await self._reserve(first)
+        node = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        self._control_address = await self._frontend.call(LauncherCalls.open_control_port, node)
+        self._opened.set()
 
-    async def _serve(self) -> None:
-        groups = Groups(self._job, lambda level, text: self._tell(Note(level, text)))
-        self._tell(Connected(ray.util.get_node_ip_address()))  # type: ignore[no-untyped-call]
-        tasks: set[asyncio.Task[Any]] = set()
+    async def reserve(self, slices: list[int]) -> None:
+        await self._opened.wait()
+        await self._reserve(slices)
 
-        def begin(work: Coroutine[Any, Any, None]) -> None:
-            tasks.add(task := asyncio.create_task(work))
-            task.add_done_callback(tasks.discard)
+    async def run_worker(self, spec: WorkerSpec) -> str:
+        self._tasks[spec.id] = task = asyncio.create_task(self._run_in_group(spec))
+        try:
+            return await task
+        except asyncio.CancelledError:
+            return "it was stopped"
+        except Exception as error:
+            return _cause(error)
+        finally:
+            del self._tasks[spec.id]
 
-        while order := await asyncio.to_thread(self._orders.get):
-            match order:
-                case Reserve():
-                    begin(self._reserve(groups, order.slices))
-                case Start():
-                    keeping = asyncio.create_task(self._keep(groups, order.spec))
-                    self._keeping[order.spec.id] = keeping
-                    begin(self._report(order.spec.id, keeping))
-                case Stop():
-                    self._stop(order.worker, order.at_once)
-        for at_once in (False, True):
-            for worker in self._keeping:
-                self._stop(worker, at_once)
-            if tasks:
-                await asyncio.wait(tasks, timeout=_ENDING_SECONDS)
-        groups.close()
-
-    def _stop(self, worker: str, at_once: bool) -> None:
+    async def stop_worker(self, worker: str, at_once: bool) -> None:
         if worker in self._running and not at_once:
             self._running[worker].end.remote()
-        elif (keeping := self._keeping.get(worker)) and not keeping.cancelling():
-            keeping.cancel()
+        elif (task := self._tasks.get(worker)) and not task.cancelling():
+            task.cancel()
 
-    async def _reserve(self, groups: Groups, slices: list[int]) -> None:
+    async def _reserve(self, slices: list[int]) -> None:
         try:
-            await groups.reserve(slices)
+            await self._groups.reserve(slices)
         except Exception as error:
-            self._tell(Refused(_gist(error)))
-        else:
-            self._tell(Reserved())
+            raise SetupError(_cause(error)) from error
 
-    async def _report(self, worker: str, keeping: asyncio.Task[str]) -> None:
+    async def _run_in_group(self, spec: WorkerSpec) -> str:
+        await self._opened.wait()
+        group = await self._groups.claim(spec.id, spec.ranks)
         try:
-            how = await keeping
-        except asyncio.CancelledError:
-            how = "it was stopped"
-        except Exception as error:
-            how = _gist(error)
-        del self._keeping[worker]
-        self._tell(Ended(worker, how))
-
-    async def _keep(self, groups: Groups, spec: WorkerSpec) -> str:
-        """Returns how the worker ended, once its group is free again."""
-        group = await groups.claim(spec.id, spec.ranks)
-        try:
-            return await self._act(spec, group)
+            return await self._run_actors(replace(spec, frontends=(self._control_address,)), group)
         except (RayError, TimeoutError) as error:
             return _loss(error, group.address)
         finally:
-            groups.release(group)  # which ends the actor
+            self._groups.release(group)  # which ends the actors
 
-    async def _act(self, spec: WorkerSpec, group: Group) -> str:
-        """There is an actor on each node that has ranks. The end of any is the worker's."""
+    async def _run_actors(self, spec: WorkerSpec, group: Group) -> str:
+        """Runs an actor on each node that has ranks. The worker ends when any of them does."""
         parts = list(group.bundles.values())
         if len(parts) > 1 and spec.backend != "torch":
             text = (
                 f"the slice of {spec.id} spans {len(parts)} nodes, but the native back end is one "
                 f"process: it uses the {parts[0]} on {group.address}, and the rest is idle"
             )
-            self._tell(Note(logging.WARNING, text))
+            self._log(logging.WARNING, text)
             del parts[1:]
         actors = [_create(group, index, part) for index, part in enumerate(parts)]
         specs = [spec]
@@ -170,30 +135,30 @@ class Driver:
             async with asyncio.timeout(_ACTOR_SECONDS):
                 port = await actors[0].reserve_port.remote()
             specs = _divide(spec, parts, f"{group.address}:{port}")
-        holding = [
-            asyncio.create_task(self._hold(*each))
+        tasks = [
+            asyncio.create_task(self._run_on_node(*each))
             for each in zip(actors, specs, group.shares, strict=False)
         ]
         try:
-            await asyncio.wait(holding, return_when="FIRST_COMPLETED")
-            ended, _ = await asyncio.wait(holding, timeout=_CAUSE_SECONDS)
-            return "; ".join(task.result() for task in holding if task in ended)
+            await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+            ended, _ = await asyncio.wait(tasks, timeout=_CAUSE_SECONDS)
+            return "; ".join(task.result() for task in tasks if task in ended)
         finally:
-            for task in holding:
+            for task in tasks:
                 task.cancel()
-            await asyncio.wait(holding)
+            await asyncio.wait(tasks)
 
-    async def _hold(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
-        """Returns how its process ended."""
+    async def _run_on_node(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
+        """Returns how the actor's process ended, naming the node."""
         try:
-            how = await self._run(actor, spec, share)
+            how = await self._run_process(actor, spec, share)
         except (RayError, TimeoutError) as error:
             return _loss(error, share.address)
         if spec.rank and not how.startswith("its rank "):
             how = f"its rank {spec.rank} has ended: {how}"
         return f"{how} (on the Ray node {share.address})"
 
-    async def _run(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
+    async def _run_process(self, actor: Any, spec: WorkerSpec, share: Share) -> str:
         arguments = [*self._job.arguments, msgspec.json.encode(share).decode()]
         async with asyncio.timeout(_ACTOR_SECONDS):
             pid = await actor.start.remote(
@@ -201,32 +166,34 @@ class Driver:
             )
         if spec.rank == 0:
             self._running[spec.id] = actor
-            self._tell(Started(spec.id, pid))
-        seq = asyncio.create_task(self._relay_log(actor))
+            self._frontend.notify(LauncherCalls.worker_started, spec.id, pid)
+        forwarding = asyncio.create_task(self._forward_log(actor))
         try:
             how: str = await actor.wait.remote()
             return how
         finally:
             if spec.rank == 0:
                 del self._running[spec.id]
-            # One that is frozen would not notice the end of its actor.
+            # A frozen worker would not notice the end of its actor.
             with contextlib.suppress(RayError, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_SECONDS):
+                async with asyncio.timeout(_KILL_SECONDS):
                     await actor.kill.remote()
-                    await seq
-            seq.cancel()
+                    await forwarding
+            forwarding.cancel()
 
-    async def _relay_log(self, actor: Any) -> None:
+    async def _forward_log(self, actor: Any) -> None:
         """Ray's own forwarding would add prefixes to lines of JSON, and lose the last ones."""
         rest = b""
-        with contextlib.suppress(RayError):
+        with contextlib.suppress(RayError, DisconnectedError):
             while more := await actor.read_log.remote():
                 rest += more
                 if end := len(rest) if len(rest) > _LINE_BYTES else rest.rfind(b"\n") + 1:
-                    self._tell(Logged(rest[:end].decode(errors="replace")))
+                    lines = rest[:end].decode(errors="replace")
+                    await self._frontend.call(LauncherCalls.print_worker_log, lines)
                     rest = rest[end:]
         if rest:
-            self._tell(Logged(rest.decode(errors="replace") + "\n"))
+            last_line = rest.decode(errors="replace") + "\n"
+            self._frontend.notify(LauncherCalls.print_worker_log, last_line)
 
 
 def _create(group: Group, bundle: int, part: Slice) -> Any:
@@ -236,7 +203,7 @@ def _create(group: Group, bundle: int, part: Slice) -> Any:
 
 
 def _divide(spec: WorkerSpec, parts: list[Slice], meeting: str) -> list[WorkerSpec]:
-    """The spec of each node's first rank. Every rank has as many CPUs."""
+    """The spec of each node's first rank. Every rank has the same number of CPUs."""
     cpus, first, specs = sum(part.cpus for part in parts) // spec.ranks, 0, []
     for count in (part.cpus // cpus for part in parts):
         specs.append(replace(spec, rank=first, part=Part(first, count, meeting)))
@@ -262,11 +229,11 @@ def _connect(job: Job) -> None:
 
 def _loss(error: RayError | TimeoutError, address: str) -> str:
     if isinstance(error, RayError):
-        return f"its Ray actor on {address} was lost: {_gist(error)}"
+        return f"its Ray actor on {address} was lost: {_cause(error)}"
     return f"Ray started no actor on {address} in {_ACTOR_SECONDS:.0f} s"
 
 
-def _gist(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     """Ray's messages hold whole tracebacks, which end with the cause."""
     if isinstance(error, SetupError):
         return str(error)
@@ -275,15 +242,13 @@ def _gist(error: Exception) -> str:
 
 
 def _exit() -> None:
-    """It leads a process group, which holds whatever is left of a cluster that it started."""
+    """Kills the driver's process group, which holds what is left of a local cluster."""
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
     try:
-        _frontend = socket.socket(fileno=int(sys.argv[1]))
-        _frontend.set_inheritable(False)
-        Driver(_frontend).run()
+        asyncio.new_event_loop().run_until_complete(Driver().serve())
     except BaseException:
         traceback.print_exc()
     _exit()

@@ -1,8 +1,8 @@
-"""What a frontend, its Ray driver and the actors tell each other."""
+"""The calls between a frontend and its Ray driver, and the values that they carry."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
-import msgspec
 from msgspec import Struct
 
 from baton.cluster.ray.slices import Strategy
@@ -15,15 +15,10 @@ _CARRIED = (
 _WITHHELD = ("BATON_API_KEY", "BATON_CLUSTER_TOKEN", "VLLM_API_KEY", "VLLM_HOST_IP")
 
 
-class _Message(Struct, frozen=True, tag=True):
-    def line(self) -> bytes:
-        return msgspec.json.encode(self) + b"\n"
+class Job(Struct, frozen=True):
+    """What the frontend wants of Ray."""
 
-
-class Job(_Message, frozen=True):
-    """The first that a driver is told."""
-
-    address: str | None  # None: it starts a cluster
+    address: str | None  # None: the driver starts a local cluster
     local_cpus: int  # of that cluster
     strategy: Strategy
     cpus: int | None  # for each rank. None: as many as leave room for `most_slices`
@@ -35,58 +30,8 @@ class Job(_Message, frozen=True):
     environment: dict[str, str]
 
 
-class Reserve(_Message, frozen=True):
-    slices: list[int]  # each worker's ranks
-
-
-class Start(_Message, frozen=True):
-    spec: WorkerSpec
-
-
-class Stop(_Message, frozen=True):
-    worker: str
-    at_once: bool
-
-
-class Connected(_Message, frozen=True):
-    node_address: str
-
-
-class Reserved(_Message, frozen=True):
-    pass
-
-
-class Refused(_Message, frozen=True):
-    """The answer to a Job or a Reserve that cannot be had."""
-
-    reason: str
-
-
-class Started(_Message, frozen=True):
-    worker: str
-    pid: int
-
-
-class Ended(_Message, frozen=True):
-    worker: str
-    how: str
-
-
-class Note(_Message, frozen=True):
-    """For the frontend's log."""
-
-    level: int
-    text: str
-
-
-class Logged(_Message, frozen=True):
-    """Whole lines of a worker's own log."""
-
-    text: str
-
-
 class Share(Struct, frozen=True):
-    """What a worker has of one node."""
+    """A worker's share of one node."""
 
     address: str
     cpus: int
@@ -95,12 +40,28 @@ class Share(Struct, frozen=True):
     devices: int = 0
 
 
-ToDriver = Reserve | Start | Stop
-FromDriver = Connected | Reserved | Refused | Started | Ended | Note | Logged
+class DriverCalls(Protocol):
+    async def connect(self, job: Job, first: list[int]) -> None:
+        """Joins or starts Ray, and reserves the `first` slices. Other calls wait for this one."""
+
+    async def reserve(self, slices: list[int]) -> None:
+        """Holds room for one worker with each of these numbers of ranks."""
+
+    async def run_worker(self, spec: WorkerSpec) -> str:
+        """Returns how the worker ended, once its placement group is free again."""
+
+    async def stop_worker(self, worker: str, at_once: bool) -> None: ...
+
+
+class LauncherCalls(Protocol):
+    async def open_control_port(self, node_address: str) -> str: ...
+    async def worker_started(self, worker: str, pid: int) -> None: ...
+    async def log_message(self, level: int, text: str) -> None: ...
+    async def print_worker_log(self, lines: str) -> None: ...
 
 
 def carried(environment: Mapping[str, str]) -> dict[str, str]:
-    """The frontend's variables that workers get. Which devices they see is for Ray to say."""
+    """The frontend's environment variables that workers get. Ray sets the visible devices."""
     return {
         name: value
         for name, value in environment.items()

@@ -1,4 +1,4 @@
-"""Lays workers' slices over the nodes of a Ray cluster.
+"""Chooses the nodes of a Ray cluster on which each worker's slice runs.
 
 Ray's own strategies act within one group only, and wait silently for room. So the nodes are chosen
 here, and each bundle is tied to its node.
@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 Strategy = Literal["strict", "fill", "span"]
-_Way = Strategy | Literal["tight"]
+_Packing = Strategy | Literal["tight"]
 
 _NODES_NAMED = 8
 
@@ -54,7 +54,7 @@ Bundles = dict[str, Slice]
 
 
 def lay_out(nodes: list[Node], wanted: list[Slice], strategy: Strategy) -> list[Bundles]:
-    """The slices, largest first, up to one that does not fit. `fill` takes the nodes in order."""
+    """Places slices, largest first, until one does not fit. `fill` takes the nodes in order."""
     laid = _lay_all(nodes, wanted, strategy)
     if len(laid) < len(wanted) and len(set(wanted)) > 1:
         # The strategy may leave gaps that are too small, where a tight packing would not.
@@ -67,7 +67,7 @@ def in_whole_ranks(nodes: list[Node], rank: Slice) -> list[Node]:
     return [node._replace(free=rank * (node.free // rank)) for node in nodes]
 
 
-def _lay_all(nodes: list[Node], wanted: list[Slice], strategy: _Way) -> list[Bundles]:
+def _lay_all(nodes: list[Node], wanted: list[Slice], strategy: _Packing) -> list[Bundles]:
     free = {node.id: node.free for node in nodes}
     laid: list[Bundles] = []
     for each in sorted(wanted, key=astuple, reverse=True):
@@ -78,14 +78,14 @@ def _lay_all(nodes: list[Node], wanted: list[Slice], strategy: _Way) -> list[Bun
     return laid
 
 
-def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: _Way) -> Bundles | None:
+def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: _Packing) -> Bundles | None:
     def room(node: str) -> tuple[int, int]:
         return free[node].devices if wanted.devices else 0, free[node].cpus
 
     if whole := [node for node in free if wanted.within(free[node]) == wanted]:
         if strategy == "tight":
             return {min(whole, key=room): wanted}
-        # The emptiest, so that the loss of one node takes few workers.
+        # The emptiest node, so that the loss of one node takes few workers.
         return {whole[0] if strategy == "fill" else max(whole, key=room): wanted}
     if strategy != "span":
         return None
@@ -97,7 +97,7 @@ def _lay_one(free: dict[str, Slice], wanted: Slice, strategy: _Way) -> Bundles |
 
 
 def default_cpus(nodes: list[Node], rank: Slice, slices: list[int]) -> int:
-    """The most that each rank of such workers could have, on one node, and at least one."""
+    """The most CPUs a rank can have if each slice must fit on one node. At least 1."""
 
     def fits(cpus: int) -> bool:
         wanted = [replace(rank, cpus=cpus) * size for size in slices]
@@ -109,7 +109,7 @@ def default_cpus(nodes: list[Node], rank: Slice, slices: list[int]) -> int:
 def shortage(
     nodes: list[Node], rank: Slice, slices: list[int], strategy: Strategy, fitting: int
 ) -> str:
-    """Says what was asked for and what is free, which is enough for only `fitting` workers."""
+    """The error for a cluster with room for only `fitting` workers: what is wanted and free."""
     wanted = [rank * size for size in slices]
     asked = [f"{count} worker(s) with {each} each" for each, count in Counter(wanted).items()]
     roomiest = sorted(nodes, key=lambda node: (node.free.cpus, node.free.devices), reverse=True)

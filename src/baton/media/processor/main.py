@@ -1,78 +1,53 @@
-"""The entry point of the processor's process. preparer.py has the other side.
+"""The entry point of the media processor's process, which client.py starts."""
 
-Its standard input is a socket, and it ends when that closes, however the frontend ends.
-"""
-
+import asyncio
 import json
 import os
-import socket
-import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from msgspec.structs import replace
 
 from baton.errors import RequestError, SetupError
-from baton.media.processor.messages import (
-    THREADS,
-    Kind,
-    Link,
-    Prepared,
-    ProcessRequest,
-    Ready,
-    Refused,
-    Setup,
-    Unable,
-)
+from baton.ipc import Payload, Rpc, RpcMessage, connect_to_parent
+from baton.media.processor.messages import Kind, ProcessorCalls, ProcessRequest, Ready, Setup
 from baton.protocol.media import Item
 
 Prepare = Callable[[Kind, bytes, bytes, Any, dict[str, Any]], Item]
+Load = Callable[[Setup], tuple[Ready, Prepare]]
 _NICENESS = 10
 
 
-def serve(load: Callable[[Setup], tuple[Ready, Prepare]]) -> None:
-    link: Link[Any] = Link(socket.socket(fileno=os.dup(sys.stdin.fileno())), Setup | ProcessRequest)
-    frames: SimpleQueue[tuple[Any, bytes]] = SimpleQueue()  # the frontend sends THREADS at most
+class _Handler(ProcessorCalls):
+    def __init__(self, load: Load) -> None:
+        self._load = load
 
-    def listen() -> None:
-        while frame := link.receive():
-            frames.put(frame)
-            del frame
-        os._exit(0)
+    async def load(self, setup: Setup) -> Ready:
+        try:
+            ready, self._prepare = self._load(setup)
+        except (SetupError, RequestError) as error:
+            raise SetupError(str(error)) from error
+        except Exception as error:
+            raise SetupError(f"the model's media processor cannot be loaded: {error!r}") from error
+        os.nice(_NICENESS)  # only after loading, so that it starts as fast as the workers do
+        return ready
 
-    def work() -> None:
-        while True:
-            link.send(*_answer(prepare, *frames.get()))
-
-    threading.Thread(target=listen, daemon=True).start()
-    try:
-        ready, prepare = load(frames.get()[0])
-    except (SetupError, RequestError) as error:
-        link.send(Unable(str(error)))
-        return
-    except Exception as error:
-        link.send(Unable(f"the model's media processor cannot be loaded: {error!r}"))
-        return
-    os.nice(_NICENESS)  # only now, so that it starts as fast as the workers do
-    for _ in range(THREADS - 1):
-        threading.Thread(target=work, daemon=True).start()
-    link.send(ready)
-    work()
+    async def prepare(self, request: ProcessRequest, file: Payload) -> tuple[Item, Payload]:
+        arguments = request.kind, file.data, request.key, request.detail
+        try:
+            item = await asyncio.to_thread(self._prepare, *arguments, json.loads(request.options))
+        except RequestError:
+            raise
+        except Exception as error:  # decoders and processors raise all kinds on a bad file
+            raise RequestError(f"it cannot be processed: {error!r:.300}") from error
+        return replace(item, payload=b""), Payload(item.payload)
 
 
-def _answer(
-    prepare: Prepare, order: ProcessRequest, data: bytes
-) -> tuple[Prepared | Refused, bytes]:
-    try:
-        item = prepare(order.kind, data, order.key, order.detail, json.loads(order.options))
-    except RequestError as error:
-        return Refused(order.number, str(error), error.status, error.param, error.code), b""
-    except Exception as error:  # decoders and processors fail in any way on what they dislike
-        return Refused(order.number, f"it cannot be processed: {error!r:.300}"), b""
-    return Prepared(order.number, replace(item, payload=b"")), item.payload
+async def serve(load: Load) -> None:
+    frontend = connect_to_parent(RpcMessage)
+    frontend.ended.add_done_callback(lambda _: os._exit(0))  # even while the processor loads
+    await Rpc(frontend, _Handler(load)).closed.wait()
 
 
 def _load(setup: Setup) -> tuple[Ready, Prepare]:
@@ -83,4 +58,4 @@ def _load(setup: Setup) -> tuple[Ready, Prepare]:
 
 
 if __name__ == "__main__":
-    serve(_load)
+    asyncio.run(serve(_load))

@@ -27,12 +27,12 @@ class Processor:
     def __init__(self, folder: Path, limits: Limits, defaults: dict[str, Any]) -> None:
         module, config = find_family(folder)
         processor = read_pretrained(AutoProcessor, folder)
-        if not hasattr(processor, "tokenizer"):  # it falls back to whichever part it finds
+        if not hasattr(processor, "tokenizer"):  # AutoProcessor returns whichever part it finds
             raise SetupError(f"{folder} lacks the files of a processor")
         self._family: BaseFamily = module.Family(config, processor, limits)
         self._limits = limits
         self._ids: dict[str, int] = processor.tokenizer.get_added_vocab()
-        # What the template writes for a part, and an item's text replaces.
+        # What the chat template writes for a media part. An item's text replaces it.
         self.placeholders = self._family.placeholders
         # The tokens that must stay ordinary text when a user types them.
         self.reserved = tuple(t for t in self._ids if re.fullmatch(self._family.marks, t))
@@ -44,7 +44,7 @@ class Processor:
     def prepare(
         self, kind: Kind, data: bytes, key: bytes, detail: str | None, options: dict[str, Any]
     ) -> Item:
-        """`options` are laid over the server's. Low `detail` caps whatever resolution they set."""
+        """`options` override the server's defaults. A low `detail` caps the resolution."""
         modality: Modality = "image" if kind == "image_embeds" else kind
         if modality not in self.placeholders:
             takes = " and ".join(self.placeholders)

@@ -1,7 +1,7 @@
-"""The first of several frontends on one port. It keeps the workers and the other frontends.
+"""The primary of several frontends on one port. It starts the workers and the replicas.
 
 - Each frontend owns its sequences and talks to the workers itself. No token passes through here.
-- Whatever concerns the whole server is answered here, whichever frontend was asked.
+- The primary answers whatever concerns the whole server, whichever frontend was asked.
 """
 
 import asyncio
@@ -9,236 +9,155 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
 
 from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.server.frontend import Frontend
-from baton.server.replicas import link as asks
-from baton.server.replicas.link import GoneError, ReplicaConfig
+from baton.server.replicas.calls import ReplicaConfig
 from baton.server.replicas.process import ReplicaProcess
+from baton.server.signals import race
 from baton.telemetry.history import latest
-from baton.telemetry.status import RequestStatus, RequestSummary, Stats
+from baton.telemetry.metrics import Totals
+from baton.telemetry.status import Cluster, RequestStatus, RequestSummary, Stats
 
 log = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 5.0
-_GLANCE_SECONDS = 1.0
+T = TypeVar("T")
+_DASHBOARD_SECONDS = 1.0
 _REMINDER_SECONDS = 10.0
 
 
 class PrimaryFrontend(Frontend):
     def __init__(self, plan: LaunchPlan, host: str, port: int) -> None:
         super().__init__(plan)
-        self._replicas = [
-            ReplicaProcess(
-                ReplicaConfig(
-                    f"frontend-{number}",
-                    _settings_for(number, plan, host, port),
-                    plan.network,
-                    self.created,
-                ),
-                self._answer,
-                self._introduce,
-            )
-            for number in range(1, plan.settings.api_server_count)
-        ]
+        self._processes: list[ReplicaProcess] = []
+        for number in range(1, plan.settings.api_server_count):
+            settings = _settings_for(number, plan, host, port)
+            config = ReplicaConfig(f"frontend-{number}", settings, plan.network, self.created)
+            self._processes.append(ReplicaProcess(config, self, self._replica_changed))
         self._has_workers = asyncio.Event()
         self._all_listened = asyncio.Event()
 
     async def start(self) -> None:
         await super().start()
-        for replica in self._replicas:
-            self.controller.keep_running(replica.keep(self._all_listened.is_set))
+        for replica in self._processes:
+            self.controller.keep_running(replica.run())
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         await super().come_up(waiting)
         self._has_workers.set()
-        watching = asyncio.create_task(self.watch())  # a sibling's failure is raised there
-        listening = asyncio.create_task(self._await_replicas())
-        try:
-            done, _ = await asyncio.wait([watching, listening], return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            watching.cancel()
-            listening.cancel()
+        # `watch` raises if a replica fails to start.
+        await race(self._all_listened.wait(), self.watch(), self._log_waiting())
 
     async def finish(self) -> None:
-        """The siblings end first, or the workers would be drained from under their streams."""
-        self.controller.pools.closing = True
-        self.dispatcher.refuse_more()
-        for replica in self._replicas:
-            replica.retired = True
-        await asyncio.gather(*map(_finish, self._replicas))
+        """The replicas end first, or the workers would be drained from under their streams."""
+        self._begin_shutdown()
+        await asyncio.gather(*(replica.finish() for replica in self._processes))
         await super().finish()
 
     async def close(self) -> None:
-        """Ends the workers first, or each would report the loss of every sibling."""
-        self.controller.pools.closing = True
-        self.dispatcher.refuse_more()
-        for replica in self._replicas:
-            replica.retired = True
+        """Ends the workers first, or each would log the loss of every replica."""
+        self._begin_shutdown()
         await self.controller.supervisor.close()
-        await asyncio.gather(*(replica.close() for replica in self._replicas))
+        await asyncio.gather(*(replica.close() for replica in self._processes))
         await super().close()
 
+    async def expected_workers(self) -> set[str]:
+        """The workers that a replica should reach before it listens."""
+        await self._has_workers.wait()
+        return {name for name, each in self.dispatcher.router.workers.items() if not each.draining}
+
     async def unready(self) -> str | None:
-        """A sibling that is being replaced takes no connections, so it holds nothing back."""
+        """A replica that is being replaced takes no connections, so the server stays ready."""
         starting = None if self._all_listened.is_set() else "frontends are still starting"
         return await super().unready() or starting
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
         if own := await super().describe(response_id, user):
             return own
-        question = asks.Describe(response_id, user)
         asking = [
-            asyncio.create_task(_ask(s, question, RequestStatus | None)) for s in self._replicas
+            asyncio.create_task(replica.ask(Cluster.describe, response_id, user))
+            for replica in self._processes
         ]
-        silence = None
         try:
             for answer in asyncio.as_completed(asking):
-                try:
+                with contextlib.suppress(RequestError):
                     if found := await answer:
-                        assert isinstance(found, RequestStatus)
                         return found
-                except RequestError as error:
-                    silence = error
+            await asyncio.gather(*asking)  # raises if a replica was silent, and so may have it
+            return None
         finally:
             for task in asking:
                 task.cancel()
-            await asyncio.gather(*asking, return_exceptions=True)
-        if silence:
-            raise silence
-        return None
 
     async def search(self, text: str) -> list[RequestSummary]:
-        others = await self._glance(asks.Search(text), list[RequestSummary])
+        others = await _quick_answers(each.ask(Cluster.search, text) for each in self._processes)
         return latest(itertools.chain(await super().search(text), *others))
 
     async def stats(self) -> Stats:
-        others = await self._glance(asks.GetStats(), Stats)
-        await asyncio.gather(*(replica.count() for replica in self._replicas))
-        own = await super().stats()
-        totals = sum(
-            (replica.totals for replica in self._replicas), own.totals
-        )  # ended siblings' too
-        return Stats(totals, [flow for each in [own, *others] for flow in each.flows], own.pools)
+        others = await _quick_answers(each.ask(Cluster.stats) for each in self._processes)
+        totals, own = await self._replica_totals(), await super().stats()
+        flows = [flow for each in [own, *others] for flow in each.flows]
+        return Stats(sum(totals, own.totals), flows, own.pools)
 
     async def abort(self, name: str, user: str) -> list[str]:
         own = await super().abort(name, user)
-        others = await asyncio.gather(
-            *(_ask(s, asks.Abort(name, user), list[str]) for s in self._replicas)
-        )
+        others = await asyncio.gather(*(r.ask(Cluster.abort, name, user) for r in self._processes))
         return own + [each for found in others for each in found or ()]
 
     async def clear_media(self) -> None:
         await super().clear_media()
-        await asyncio.gather(*(_ask(replica, asks.ClearMedia()) for replica in self._replicas))
+        await asyncio.gather(*(replica.ask(Cluster.clear_media) for replica in self._processes))
 
     async def scrape(self) -> bytes:
-        await asyncio.gather(*(replica.count() for replica in self._replicas))
-        return self.service.metrics.scrape([replica.totals for replica in self._replicas])
+        return self.service.metrics.scrape(await self._replica_totals())
 
-    async def _glance(self, question: asks.ToSibling, kind: Any) -> list[Any]:
-        """The answers that come quickly. A sibling that is stuck must not blank the dashboard."""
+    async def _replica_totals(self) -> list[Totals]:
+        await asyncio.gather(*(replica.refresh_totals() for replica in self._processes))
+        return [replica.totals for replica in self._processes]
 
-        async def ask(replica: ReplicaProcess) -> Any:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(_ask(replica, question, kind), _GLANCE_SECONDS)
+    async def _log_waiting(self) -> None:
+        while True:
+            await asyncio.sleep(_REMINDER_SECONDS)
+            for replica in self._processes:
+                if replica.address and not replica.listens:
+                    name, address = replica.name, replica.address.address
+                    log.info("waiting for %s, which workers must reach at %s", name, address)
 
-        return list(filter(None, await asyncio.gather(*map(ask, self._replicas))))
+    def _replica_changed(self) -> None:
+        self.replicas = [replica.address for replica in self._processes if replica.address]
+        self.controller.introduce("replicas", self.replicas)
+        if all(replica.listens for replica in self._processes):
+            self._all_listened.set()
+            for replica in self._processes:
+                replica.may_restart = True
 
-    async def _await_replicas(self) -> None:
-        while not self._all_listened.is_set():
-            try:
-                await asyncio.wait_for(self._all_listened.wait(), _REMINDER_SECONDS)
-            except TimeoutError:
-                for replica in self._replicas:
-                    if replica.frontend and not replica.listens:
-                        name, address = replica.config.name, replica.frontend.address
-                        log.info("waiting for %s, which workers must reach at %s", name, address)
+    def _begin_shutdown(self) -> None:
+        self.controller.pools.closing = True
+        self.dispatcher.refuse_more()
+        for replica in self._processes:
+            replica.retired = True
 
-    def _introduce(self) -> None:
-        self.replicas = [replica.frontend for replica in self._replicas if replica.frontend]
-        self.controller.introduce("siblings", self.replicas)
 
-    async def _answer(self, replica: ReplicaProcess, question: asks.ToFirst) -> object:
-        match question:
-            case asks.Brief():
-                return replica.config
-            case asks.Started():
-                replica.frontend = question.frontend
-                self._introduce()
-            case asks.Expected():
-                await self._has_workers.wait()
-                workers = self.dispatcher.router.workers
-                return [name for name, worker in workers.items() if not worker.draining]
-            case asks.Listening():
-                replica.listens = True
-                log.info("%s shares the port, with pid %d", replica.config.name, replica.pid)
-                if all(each.listens for each in self._replicas):
-                    self._all_listened.set()
-            case asks.Ending():
-                replica.counted(question.totals)
-                replica.error = question.error
-            case asks.Unready():
-                return await self.unready()
-            case asks.ListWorkers():
-                return await self.workers()
-            case asks.Invite():
-                return await self.invite(question.request)
-            case asks.Drain():
-                await self.drain(question.worker)
-            case asks.SetRole():
-                await self.set_role(question.worker, question.role)
-            case asks.Scale():
-                await self.scale(question.sizes)
-            case asks.Describe():
-                return await self.describe(question.response_id, question.user)
-            case asks.Search():
-                return await self.search(question.text)
-            case asks.GetStats():
-                return await self.stats()
-            case asks.Abort():
-                return await self.abort(question.name, question.user)
-            case asks.ClearCaches():
-                await self.clear_caches()
-            case asks.ClearMedia():
-                await self.clear_media()
-            case asks.RunAdminAction():
-                await self.run_admin_action(question.name, question.body)
-            case asks.Scrape():
-                return (await self.scrape()).decode()
+async def _quick_answers(calls: Iterable[Awaitable[T | None]]) -> list[T]:
+    """Leaves out slow answers, so that a frozen replica does not blank the dashboard."""
+
+    async def in_time(call: Awaitable[T | None]) -> T | None:
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(call, _DASHBOARD_SECONDS)
         return None
 
-
-async def _ask(replica: ReplicaProcess, question: asks.ToSibling, kind: Any = None) -> Any:
-    """None if the seat has no sibling that could hold a request."""
-    try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            return await replica.link.ask(question, kind) if replica.frontend else None
-    except GoneError:
-        return None
-    except TimeoutError:
-        raise RequestError(f"{replica.config.name} does not answer", status=503) from None
-
-
-async def _finish(replica: ReplicaProcess) -> None:
-    if replica.frontend:
-        with contextlib.suppress(GoneError):
-            await replica.link.ask(asks.Finish())
-        await replica.count()
-    await replica.close()
+    return list(filter(None, await asyncio.gather(*map(in_time, calls))))
 
 
 def _settings_for(number: int, plan: LaunchPlan, host: str, port: int) -> Settings:
     settings = plan.settings
     return dataclasses.replace(
         settings,
-        # What the first has found out, which must not come out otherwise a second time.
+        # The primary has resolved these, and a replica must not resolve them differently.
         model=str(plan.folder),
         revision=None,
         served_model_name=settings.model_names,

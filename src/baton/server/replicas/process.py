@@ -1,145 +1,135 @@
-"""A place among the frontends of one port, which one sibling process after another fills."""
+"""The primary frontend's view of one replica, whose process is replaced if it exits or freezes."""
 
 import asyncio
 import contextlib
 import logging
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate
 
+from baton.cluster.launch.supervisor import Supervised
 from baton.errors import RequestError, SetupError
+from baton.ipc import Child, DisconnectedError, P, Rpc, RpcMessage, T, python_module
 from baton.protocol.joining import FrontendAddress
-from baton.server.replicas import link as asks
-from baton.server.replicas.link import Link, ReplicaConfig
+from baton.server.replicas.calls import HEARTBEAT_SECONDS, ReplicaCalls, ReplicaConfig
 from baton.telemetry.metrics import Totals
 
 log = logging.getLogger(__name__)
 
-_COMMAND = [sys.executable, "-P", "-m", "baton.server.replicas.replica"]
-_BEAT_SECONDS = 1.0
-_START_BEATS = 300
-# A scrape waits this long for a sibling's figures, and then shows its last.
-_COUNT_SECONDS = 0.25
+_START_SECONDS = 300.0
+_ANSWER_SECONDS = 5.0
+# A scrape waits this long for a replica's metrics, and then shows the last that it had.
+_TOTALS_SECONDS = 0.25
 _EXIT_SECONDS = 5.0
-# The waits before each replacement. One that lasts longer than the longest starts the list afresh.
+# The wait before each replacement. A replica that outlives the longest wait resets the list.
 _RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 
 
-class ReplicaProcess:
-    def __init__(
-        self,
-        config: ReplicaConfig,
-        answer: Callable[["ReplicaProcess", asks.ToFirst], Awaitable[object]],
-        vacated: Callable[[], None],
-    ) -> None:
-        self.config = config
-        self.frontend: FrontendAddress | None = None  # once it has started
-        self.listens = False
-        self.error: str | None = None  # its last words
-        self.retired = False  # there will be no next
-        self.link = Link(asks.ToFirst, self._answer)
-        self._answer_for, self._vacated = answer, vacated
-        self._process: subprocess.Popen[bytes] | None = None
-        self._earlier = self._latest = Totals()  # of those that have ended, and of this one
-        self._is_late = False
-        # Its streams may outlast a pause that would condemn a worker.
-        self._patience = max(3.0, 3 * config.settings.worker_timeout) / _BEAT_SECONDS
+class ReplicaProcess(Supervised):
+    """Answers the replica's `PrimaryCalls`, and leaves its other calls to `primary`."""
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid if self._process else 0
+    def __init__(
+        self, config: ReplicaConfig, primary: object, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called when `address` or `listens` changes."""
+        self.name, self._config = config.name, config
+        self.address: FrontendAddress | None = None  # once the replica has started
+        self.listens = False
+        self.may_restart = False  # until the server is up, a replica's failure is the server's
+        self._primary, self._on_change = primary, on_change
+        self._rpc: Rpc | None = None
+        self._earlier = self._latest = Totals()  # of the processes that have ended, and of this one
+        self._is_slow = False
+        self._failures = 0
+
+    async def run(self) -> None:
+        """Keeps a replica running until it is retired. Raises if the first cannot start."""
+        try:
+            await self.launch()
+            how = await self.supervise()
+        except OSError as error:
+            how = str(error)
+        if not self.retired:
+            raise SetupError(f"{self.name} could not start: {how}")
+
+    async def launch(self) -> None:
+        child: Child[RpcMessage] = Child(python_module("baton.server.replicas.replica"), RpcMessage)
+        self.handle, self._rpc = child, Rpc(child, self, self._primary)
+        self._launched_at, self._silent_seconds = time.monotonic(), 0.0
+        self.exit_seconds = 0  # a replica that is still starting has no streams to end
+
+    async def monitor(self) -> str:
+        """Counts missed heartbeats and not time, so a pause of the primary kills no replica."""
+        # A replica holds streams, so it may pause for longer than a worker may.
+        patience = max(3.0, 3 * self._config.settings.worker_timeout)
+        while self._silent_seconds < (patience if self.address else _START_SECONDS):
+            self._silent_seconds += HEARTBEAT_SECONDS
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        return "it stopped answering"
+
+    def on_lost(self) -> None:
+        self._earlier, self._latest = Totals(self.totals.counts), Totals()
+        self.address, self.listens = None, False
+        self._on_change()
+
+    def next_delay(self) -> float | None:
+        if time.monotonic() - self._launched_at > _RETRY_SECONDS[-1]:
+            self._failures = 0
+        delay = _RETRY_SECONDS[min(self._failures, len(_RETRY_SECONDS) - 1)]
+        self._failures += 1
+        return delay if self.may_restart else None
+
+    async def finish(self) -> None:
+        """Lets the replica's requests finish, and then ends it."""
+        if self._rpc and self.address:
+            with contextlib.suppress(DisconnectedError):
+                await self._rpc.call(ReplicaCalls.finish)
+            await self.refresh_totals()
+        await self.close()
+
+    async def close(self) -> None:
+        if self._rpc:
+            await self.stop()
+
+    async def ask(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """Calls the replica. Gives None if none is running, since then it holds no request."""
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                if self._rpc and self.address:
+                    return await self._rpc.call(method, *args, **kwargs)
+        except DisconnectedError:
+            pass
+        except TimeoutError:
+            raise RequestError(f"{self.name} does not answer", status=503) from None
+        return None
 
     @property
     def totals(self) -> Totals:
         return self._earlier + self._latest
 
-    def counted(self, totals: Totals) -> None:
-        self._latest, self._is_late = totals, False
-
-    async def count(self) -> None:
-        """Brings `totals` up to date, unless the sibling was slow to answer the last time."""
-        if self.frontend and not self._is_late:
-            await self._count(_COUNT_SECONDS)
-
-    async def keep(self, may_retry: Callable[[], bool]) -> None:
-        name, failures = self.config.name, 0
-        while not self.retired:
-            began = time.monotonic()
-            how = await self._outlive()
-            if self.retired:
-                return
-            if not may_retry():
-                raise SetupError(f"{name} could not start: {how}")
-            if time.monotonic() - began > _RETRY_SECONDS[-1]:
-                failures = 0
-            delay = _RETRY_SECONDS[min(failures, len(_RETRY_SECONDS) - 1)]
-            log.warning("%s has ended: %s. Starting another in %g s.", name, how, delay)
-            failures += 1
-            await asyncio.sleep(delay)
-
-    async def close(self) -> None:
-        self.retired = True
-        if process := self._process:
-            self.link.close()
-            await _reap(process, _EXIT_SECONDS if self.frontend else 0)
-
-    async def _answer(self, question: asks.ToFirst) -> object:
-        return await self._answer_for(self, question)
-
-    async def _outlive(self) -> str:
-        """Starts a sibling, and returns how it ended."""
-        self.error, self.link = None, Link(asks.ToFirst, self._answer)
+    async def refresh_totals(self) -> None:
+        """After one slow answer, this does not ask again until the next heartbeat."""
         try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                await self.link.open(ours)
-                if self.retired:
-                    return "it is not needed"
-                # In its own session, Ctrl-C reaches only the first, which ends it in good order.
-                process = subprocess.Popen(_COMMAND, stdin=theirs.fileno(), start_new_session=True)  # noqa: ASYNC220
-        except OSError as error:
-            return str(error)
-        self._process = process
-        is_frozen = await self._feel_pulse()
-        self._earlier, self._latest = Totals(self.totals.counts), Totals()
-        self.frontend, self.listens = None, False
-        self._vacated()
-        code = await _reap(process, 0 if is_frozen else _EXIT_SECONDS)
-        ending = f"exit code {code}" if code >= 0 else f"signal {-code}"
-        return self.error or ("it stopped answering" if is_frozen else ending)
-
-    async def _feel_pulse(self) -> bool:
-        """True if it froze. This counts beats, so that a pause of the first condemns nobody."""
-        link = self.link
-        while link.silent < (self._patience if self.frontend else _START_BEATS):
-            link.silent += 1
-            beat = asyncio.wait([link.reading], timeout=_BEAT_SECONDS)
-            await asyncio.gather(beat, self._count(_BEAT_SECONDS))
-            if link.reading.done():
-                return False
-        link.close()
-        return True
-
-    async def _count(self, seconds: float) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                self.counted(await self.link.ask(asks.Count(), Totals))
+            async with asyncio.timeout(_TOTALS_SECONDS):
+                if not self._is_slow and (totals := await self.ask(ReplicaCalls.totals)):
+                    await self.heartbeat(totals)
         except (TimeoutError, RequestError):
-            self._is_late = True
+            self._is_slow = True
 
+    async def get_config(self) -> ReplicaConfig:
+        return self._config
 
-async def _reap(process: "subprocess.Popen[bytes]", seconds: float) -> int:
-    """Kills it unless it ends in time."""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            return await _exit_code(process)
-    process.kill()
-    return await _exit_code(process)
+    async def started(self, address: FrontendAddress) -> None:
+        self.address, self.exit_seconds, self._silent_seconds = address, _EXIT_SECONDS, 0.0
+        self._on_change()
 
+    async def listening(self) -> None:
+        self.listens = True
+        log.info("%s shares the port, with pid %d", self.name, self.handle.pid)
+        self._on_change()
 
-async def _exit_code(process: "subprocess.Popen[bytes]") -> int:
-    while (code := process.poll()) is None:  # noqa: ASYNC110 (too rare to be worth a thread)
-        await asyncio.sleep(0.01)
-    return code
+    async def heartbeat(self, totals: Totals) -> None:
+        if self.address:  # or `on_lost` has already added this process's totals to the earlier ones
+            self._latest, self._is_slow, self._silent_seconds = totals, False, 0.0

@@ -1,16 +1,14 @@
-"""The entry point of each frontend after the first. first.py has the other side.
+"""The entry point of a replica: any frontend but the primary, which starts it from process.py.
 
-It has no workers of its own, and asks the first frontend whatever concerns the whole server. It
-listens only once it can serve, and ends when its link closes, however the first has ended.
+A replica starts no workers, and forwards to the primary whatever concerns the whole server. It
+listens only once it can serve, and exits when the primary does.
 """
 
 import asyncio
 import contextlib
 import gc
-import os
-import socket
 import sys
-from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import uvloop
@@ -19,178 +17,102 @@ from baton import log as logs
 from baton.config.network import listen
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
-from baton.protocol.joining import Invitation, JoinRequest
-from baton.protocol.messages import AdminAction
-from baton.protocol.workers import Role, WorkerStatus
+from baton.ipc import DisconnectedError, Rpc, RpcMessage, connect_to_parent
 from baton.server.frontend import Frontend
-from baton.server.main import HttpServer
-from baton.server.replicas import link as asks
-from baton.server.replicas.link import GoneError, Link, ReplicaConfig
-from baton.server.signals import Signals
+from baton.server.http import HttpServer, open_server
+from baton.server.replicas.calls import HEARTBEAT_SECONDS, PrimaryCalls, ReplicaCalls
+from baton.server.signals import Signals, race
 from baton.telemetry.metrics import Totals
-from baton.telemetry.status import RequestStatus, RequestSummary, Stats
+from baton.telemetry.status import Cluster
 
 _ANSWER_SECONDS = 30.0
-# How long it waits for the rest of the first's workers, when it could serve without them.
+# How long a replica that could already serve waits for the rest of the primary's workers.
 _STRAGGLER_SECONDS = 10.0
 
 
-class _WholeServer:
-    def __init__(self, link: Link, own: Frontend) -> None:
-        self._link = link
-        self._own = own
+class _ClusterProxy:
+    """A `Cluster` whose methods run in the primary."""
 
-    async def unready(self) -> str | None:
-        return await self._own.unready() or await self._ask(asks.Unready(), str | None)
+    def __init__(self, primary: Rpc, own: Frontend) -> None:
+        self._primary, self._own = primary, own
 
-    async def workers(self) -> list[WorkerStatus]:
-        return list(await self._ask(asks.ListWorkers(), list[WorkerStatus]))
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._forward, name)
 
-    async def invite(self, request: JoinRequest) -> Invitation:
-        invitation: Invitation = await self._ask(asks.Invite(request), Invitation)
-        return invitation
-
-    async def drain(self, worker: str) -> None:
-        await self._ask(asks.Drain(worker))
-
-    async def set_role(self, worker: str, role: Role) -> None:
-        await self._ask(asks.SetRole(worker, role))
-
-    async def scale(self, sizes: Mapping[Role, int]) -> None:
-        await self._ask(asks.Scale(dict(sizes)))
-
-    async def describe(self, response_id: str, user: str) -> RequestStatus | None:
-        own = await self._own.describe(response_id, user)
-        return own or await self._ask(asks.Describe(response_id, user), RequestStatus | None)
-
-    async def search(self, text: str) -> list[RequestSummary]:
-        return list(await self._ask(asks.Search(text), list[RequestSummary]))
-
-    async def stats(self) -> Stats:
-        stats: Stats = await self._ask(asks.GetStats(), Stats)
-        return stats
-
-    async def abort(self, name: str, user: str) -> list[str]:
-        return list(await self._ask(asks.Abort(name, user), list[str]))
-
-    async def clear_caches(self) -> None:
-        await self._ask(asks.ClearCaches())
-
-    async def clear_media(self) -> None:
-        await self._ask(asks.ClearMedia())
-
-    async def run_admin_action(self, name: AdminAction, body: bytes) -> None:
-        await self._link.ask(
-            asks.RunAdminAction(name, body)
-        )  # it may take long, and has its deadline
-
-    async def scrape(self) -> bytes:
-        text: str = await self._ask(asks.Scrape(), str)
-        return text.encode()
-
-    async def _ask(self, question: asks.ToFirst, kind: Any = None) -> Any:
+    async def _forward(self, name: str, *arguments: object) -> object:
+        # This frontend's own state settles these two if it is unready, or has the request.
+        if name in ("unready", "describe") and (own := await getattr(self._own, name)(*arguments)):
+            return own
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                return await self._link.ask(question, kind)
+            # An admin action may take minutes, and has a deadline in the primary.
+            async with asyncio.timeout(None if name == "run_admin_action" else _ANSWER_SECONDS):
+                return await self._primary.call(getattr(Cluster, name), *arguments)
         except TimeoutError:
-            raise RequestError("the first frontend does not answer", status=503) from None
+            raise RequestError("the primary frontend does not answer", status=503) from None
 
 
-class _Replica:
+class _Replica(ReplicaCalls):
     _frontend: Frontend
     _server: HttpServer
 
-    def __init__(self) -> None:
-        self._link = Link(asks.ToSibling, self._answer)
-        self._totals: Callable[[], Totals] = Totals  # until it has a service
-        self._serving: asyncio.Task[None] | None = None
-
-    async def run(self, connection: socket.socket) -> int:
-        await self._link.open(connection)
-        error = None
-        with contextlib.suppress(GoneError):
-            try:
-                await self._live(await self._link.ask(asks.Brief(), ReplicaConfig))
-            except SetupError as failure:
-                error = str(failure)
-            finally:
-                if self._serving:
-                    await self._serving  # every stream has had its error by now
-            await self._link.ask(asks.Ending(self._totals(), error))
-        return int(error is not None)
-
-    async def _live(self, config: ReplicaConfig) -> None:
+    async def run(self, primary: Rpc) -> None:
+        config = await primary.call(PrimaryCalls.get_config)
         signals, settings = Signals(), config.settings
         logs.configure(config.name, settings.log_format)
         plan = LaunchPlan(settings)
         plan.network = config.network
         self._frontend = frontend = Frontend(plan)
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(frontend.close)
-            await frontend.start()
-            address, service = frontend.controller.offer(), frontend.open_service()
-            self._totals = service.metrics.totals
-            whole = _WholeServer(self._link, frontend)
-            self._server = HttpServer(service, whole, settings, config.created)
-            await self._link.ask(asks.Started(address))
-            tasks = [
-                asyncio.create_task(self._serve(settings.host, settings.port)),
-                asyncio.create_task(signals.wind_down(self._finish, settings.shutdown_timeout)),
-            ]
-            done, _ = await asyncio.wait(
-                [*tasks, self._link.reading], return_when=asyncio.FIRST_COMPLETED
+        frontend.created = config.created
+        primary.handlers += [self, frontend]
+        cluster: Any = _ClusterProxy(primary, frontend)
+        async with open_server(frontend, cluster, settings) as self._server:
+            await primary.call(PrimaryCalls.started, frontend.controller.offer())
+            await race(
+                self._serve(primary, settings.host, settings.port),
+                self._send_heartbeats(primary),
+                signals.wind_down(self.finish, settings.shutdown_timeout),
+                primary.closed.wait(),
             )
-            for task in tasks:
-                task.cancel()
-            self._server.should_exit = True
-        for task in done:
-            task.result()
+        await primary.call(PrimaryCalls.heartbeat, await self.totals())
 
-    async def _serve(self, host: str, port: int) -> None:
-        frontend = self._frontend
-        await frontend.come_up()
-        expected = set(await self._link.ask(asks.Expected(), list[str]))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while not expected <= frontend.controller.membership.ready.keys():
-                    await asyncio.sleep(0.02)
-                    expected = set(await self._link.ask(asks.Expected(), list[str]))
-        gc.freeze()  # a full collection over all that start-up made would stall every stream
-        self._serving = asyncio.create_task(self._server.serve([listen(host, port, shared=True)]))
-        await self._link.ask(asks.Listening())
-        await frontend.watch()
+    async def totals(self) -> Totals:
+        return self._frontend.service.metrics.totals()
 
-    async def _finish(self) -> None:
+    async def finish(self) -> None:
         if self._server.started:
-            for listener in self._server.servers:  # new connections go to the others
+            for listener in self._server.servers:  # new connections go to the other frontends
                 listener.close()
         await self._frontend.finish()
 
-    async def _answer(self, question: asks.ToSibling) -> object:
-        match question:
-            case asks.Count():
-                return self._totals()
-            case asks.Describe():
-                return await self._frontend.describe(question.response_id, question.user)
-            case asks.Search():
-                return await self._frontend.search(question.text)
-            case asks.GetStats():
-                return await self._frontend.stats()
-            case asks.Abort():
-                return await self._frontend.abort(question.name, question.user)
-            case asks.ClearMedia():
-                await self._frontend.clear_media()
-            case asks.Finish():
-                await self._finish()
-        return None
+    async def _serve(self, primary: Rpc, host: str, port: int) -> None:
+        await self._frontend.come_up()
+        expected = await primary.call(PrimaryCalls.expected_workers)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLER_SECONDS):
+                while not expected <= self._frontend.controller.membership.ready.keys():
+                    await asyncio.sleep(0.02)
+                    expected = await primary.call(PrimaryCalls.expected_workers)
+        gc.freeze()  # a full collection over all the objects of start-up would stall every stream
+        self._server.start(listen(host, port, shared=True))
+        await primary.call(PrimaryCalls.listening)
+        await self._frontend.watch()
+
+    async def _send_heartbeats(self, primary: Rpc) -> None:
+        while True:
+            await primary.call(PrimaryCalls.heartbeat, await self.totals())
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
-def main() -> int:
-    # The link comes as standard input, where this process's own children would keep it open.
-    connection = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    return uvloop.run(_Replica().run(connection))
+async def main() -> int:
+    channel = connect_to_parent(RpcMessage)
+    try:
+        with contextlib.suppress(DisconnectedError):
+            await _Replica().run(Rpc(channel))
+    except SetupError as error:
+        channel.send(str(error))
+        return 1
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(uvloop.run(main()))

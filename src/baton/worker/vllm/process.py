@@ -1,4 +1,7 @@
-"""A vLLM server's processes, which end with this one, however it ends."""
+"""Runs a vLLM server, and makes its processes end with the worker, however the worker ends.
+
+vLLM does not watch its standard input as an `ipc.Child` does, so a small shell watches for it.
+"""
 
 import contextlib
 import logging
@@ -12,12 +15,12 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from baton.cluster.launch.processes import describe_exit
 from baton.errors import SetupError
+from baton.ipc import describe_exit
 
 log = logging.getLogger("baton.vllm")
 
-# It leads the server's process group, and ends that when the pipe from this process closes.
+# This shell leads the server's process group, and kills the group when the worker's pipe closes.
 _GUARD = "trap '' TERM; read -r _; kill -TERM 0; sleep 2; kill -KILL 0"
 _ERROR = re.compile(r"(?:\b[A-Z]\w*(?:Error|Exception)|\berror): \S.*")
 _STOP_SECONDS = 1.0
@@ -43,27 +46,29 @@ class Process:
             self._guard.kill()
             raise SetupError(f"cannot run {command[0]}: {error.strerror}") from error
         self.pid = self._server.pid
-        self._is_heard = True
+        self._forwards_log = True
         self._errors: list[str] = []
         self._last: deque[str] = deque(maxlen=3)
-        self._relaying = threading.Thread(target=self._relay, name="baton-vllm-log", daemon=True)
-        self._relaying.start()
+        self._log_thread = threading.Thread(
+            target=self._read_log, name="baton-vllm-log", daemon=True
+        )
+        self._log_thread.start()
 
     def ending(self) -> str | None:
-        """How it ended, with what it said about that. None while it runs."""
+        """How the server ended, with the errors that it logged. None while it runs."""
         if (code := self._server.poll()) is None:
             return None
         how = f"vLLM ended with {describe_exit(code)}"
         if code <= 0:
             return how
-        self._relaying.join(_TIDY_SECONDS)
+        self._log_thread.join(_TIDY_SECONDS)
         return f"{how}: {' ... '.join(self._errors or self._last)}"
 
     def forget_errors(self) -> None:
         self._errors.clear()
 
     def engine_seconds(self) -> float:
-        """The CPU time of all but the HTTP server, which is spent on being watched too."""
+        """The CPU time of vLLM's processes, less the HTTP server, which health checks keep busy."""
         seconds = 0.0
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(self.pid).children(recursive=True):
@@ -73,7 +78,7 @@ class Process:
     def end(self, *, at_once: bool) -> None:
         group = self._guard.pid
         if not at_once and self._server.poll() is None:
-            self._is_heard = False  # it reports its own ending as errors
+            self._forwards_log = False  # vLLM logs an orderly shutdown as errors
             self._server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(_STOP_SECONDS)
@@ -88,13 +93,15 @@ class Process:
         psutil.wait_procs(workers, _TIDY_SECONDS)
         os.killpg(group, signal.SIGKILL)
 
-    def _relay(self) -> None:
+    def _read_log(self) -> None:
         assert self._server.stdout
         for raw in self._server.stdout:
             # A progress bar writes over itself.
-            if self._is_heard and (line := raw.decode(errors="replace").split("\r")[-1].rstrip()):
+            if self._forwards_log and (
+                line := raw.decode(errors="replace").split("\r")[-1].rstrip()
+            ):
                 log.info("%s", line)
                 self._last.append(line[:500])
                 if (found := _ERROR.search(line)) and found[0][:500] not in self._errors:
-                    # The first is the cause, and the last is what it led to.
+                    # Keep the first error, which is the cause, and the latest.
                     self._errors[1:] = [found[0][:500]]

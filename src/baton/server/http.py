@@ -1,0 +1,70 @@
+"""The HTTP server of one frontend process."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Iterator
+
+import uvicorn
+
+from baton.api.admin.overview import Targets
+from baton.api.auth import guard, users_by_key
+from baton.api.connection import Connection
+from baton.api.routes import build_app
+from baton.config.settings import Settings
+from baton.frontend.service import Service
+from baton.server.frontend import Frontend
+from baton.telemetry.status import Cluster
+
+
+class HttpServer(uvicorn.Server):
+    serving: asyncio.Task[None] | None = None
+
+    def __init__(
+        self, service: Service, cluster: Cluster, settings: Settings, created: int
+    ) -> None:
+        targets = Targets(settings.ttft_target, settings.gap_target)
+        app = build_app(service, cluster, created, targets, passthrough=settings.passthrough)
+        assert settings.cluster_token  # the one in use, whether or not it was given
+        users = users_by_key(settings.api_key, settings.cluster_token)
+        own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]
+        hosts = [*own_names, *settings.allowed_hosts]
+        super().__init__(
+            uvicorn.Config(
+                guard(app, users, settings.allowed_origins, hosts),
+                http=Connection,
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # longer than clients and load balancers keep one idle
+                timeout_graceful_shutdown=2,
+            )
+        )
+
+    def start(self, listener: socket.socket) -> asyncio.Task[None]:
+        self.serving = asyncio.create_task(self.serve([listener]))
+        return self.serving
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to signals.py, since uvicorn would wait for every stream to finish."""
+        yield
+
+
+@contextlib.asynccontextmanager
+async def open_server(
+    frontend: Frontend, cluster: Cluster, settings: Settings
+) -> AsyncIterator[HttpServer]:
+    """Starts the frontend, and gives its server, which does not listen yet. Closes both after."""
+    server = None
+    try:
+        await frontend.start()
+        yield (server := HttpServer(frontend.open_service(), cluster, settings, frontend.created))
+    finally:
+        if server:
+            server.should_exit = True
+        await frontend.close()  # which sends every open stream its error
+        if server and server.serving:
+            await server.serving
