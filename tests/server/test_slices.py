@@ -159,7 +159,7 @@ async def test_a_successor_waits_for_devices_only_if_none_are_free(serving):
 async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
     async with serving("", prefill_slices="1", decode_slices="2") as (controller, _):
         await controller.scale({"prefill": 2})
-        placements = [seat.spec.placement for seat in controller.supervisor.children]
+        placements = [child.spec.placement for child in controller.supervisor.children]
         assert [each.cpus for each in placements] == [(0, 1), (2, 3, 4, 5), (0,)]
         assert not any(each.board or each.borrowed or each.devices for each in placements)
 

@@ -93,7 +93,7 @@ async def test_choices_that_share_a_prefill_are_those_that_would_not(tmp_path):
             [[replace(item, scope=Scope(salt=b"new")) for item in choices]]
         )
         gate.release()
-        await until(lambda: len(rig.workers[0].engine._slots) == 3)
+        await until(lambda: len(rig.workers[0].engine._seqs) == 3)
         gate.release(500)
         await until(lambda: all(len(seq.output) == 400 for seq in stream.seqs))
         assert [seq.output for seq in stream.seqs] == apart
