@@ -11,7 +11,7 @@ from baton.text.chat_format import ChatFormat
 from baton.text.grammar.vocabulary import grammar_tokenizer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.parser import CallArguments, CallStart, ContentDelta, ReasoningDelta
+from baton.text.tools.parser import CallArguments, CallStart, Reasoning, Text
 
 EOS = 2
 
@@ -93,7 +93,7 @@ class Family:
 
 def read(parser, pieces):
     """A reply's reasoning, content and calls."""
-    texts, calls = {ReasoningDelta: "", ContentDelta: ""}, []
+    texts, calls = {Reasoning: "", Text: ""}, []
     for delta in [delta for piece in pieces for delta in parser.add(piece)] + parser.flush():
         if isinstance(delta, CallStart):
             assert delta.index == len(calls)
@@ -103,4 +103,4 @@ def read(parser, pieces):
             calls[-1] = (calls[-1][0], calls[-1][1] + delta.text)
         else:
             texts[type(delta)] += delta.text
-    return texts[ReasoningDelta], texts[ContentDelta], calls
+    return texts[Reasoning], texts[Text], calls

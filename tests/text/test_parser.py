@@ -4,7 +4,7 @@ import re
 import pytest
 
 from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
-from baton.text.tools.parser import CallArguments, ContentDelta, OutputParser
+from baton.text.tools.parser import CallArguments, OutputParser, Text
 from tests.text.families import read
 
 NAMES = {"f", "f_2"}
@@ -114,9 +114,9 @@ def test_reasoning_is_split_from_content(thinking, text, reasoning, content):
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_text_and_arguments_are_passed_on_as_they_come(call_format):
-    assert OutputParser().add(" <tool_call> ") == [ContentDelta(" <tool_call> ")]
+    assert OutputParser().add(" <tool_call> ") == [Text(" <tool_call> ")]
     for text in ("Hello", '{"name": "Ann",', '{"age": 3'):
-        assert OutputParser("maybe", call_format, NAMES).add(text) == [ContentDelta(text)]
+        assert OutputParser("maybe", call_format, NAMES).add(text) == [Text(text)]
     parser = OutputParser("maybe", call_format, NAMES)
     start, first = parser.add(call_format.write([("f", '{"a": "CUT')]).partition("CUT")[0])
     assert [first, *parser.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]

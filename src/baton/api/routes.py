@@ -122,8 +122,8 @@ def _info_operations(service: Service, cluster: Cluster, created: int) -> list[O
     ]
 
 
-async def _respond(handler: Callable[[Request], Awaitable[object]], http: Request) -> Response:
-    reply = await handler(http)
+async def _respond(operation: Operation, http: Request) -> Response:
+    reply = await operation.handler(http)
     return reply if isinstance(reply, Response) else JsonResponse(reply)
 
 
@@ -161,14 +161,8 @@ def build_app(
     async def describe(_: Request) -> Response:
         return JsonResponse(description())
 
+    routes = [Route(op.path, partial(_respond, op), methods=[op.method]) for op in operations]
     return Starlette(
-        routes=[
-            *(
-                Route(op.path, partial(_respond, op.handler), methods=[op.method])
-                for op in operations
-            ),
-            Route("/openapi.json", describe),
-            *dashboard.routes(),
-        ],
+        routes=[*routes, Route("/openapi.json", describe), *dashboard.routes()],
         exception_handlers=dict.fromkeys([RequestError, HTTPException, Exception], _on_error),
     )

@@ -207,13 +207,8 @@ def admit_conversation(
     logprobs: int | None,
 ) -> AdmittedRequest:
     """Renders and tokenises a chat, and admits it as one prompt."""
-    structure_param, structure = request.structure()
-    conversation = replace(
-        conversation,
-        structure=structure,
-        structure_param=structure_param,
-        template_kwargs=request.thinking_kwargs() | conversation.template_kwargs,
-    )
+    conversation.structure_param, conversation.structure = request.structure()
+    conversation.template_kwargs = request.thinking_kwargs() | conversation.template_kwargs
     rendered = render_prompt(model, conversation)
     source: str | list[int] = rendered.source
     if not request.truncate_prompt_tokens:  # a request with media cannot ask for truncation

@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from baton.protocol.sequence import OPERATOR
 
@@ -19,8 +20,8 @@ class RequestContext:
     arrived: float = field(default_factory=time.monotonic)
 
     @property
-    def is_large(self) -> bool:
-        return self.body_bytes >= LARGE_BYTES
+    def size(self) -> Literal["small", "large"]:
+        return "large" if self.body_bytes >= LARGE_BYTES else "small"
 
     def salted(self, salt: bytes) -> bytes:
         """Mixes the user into a request's cache salt, so that users never share cached pages."""

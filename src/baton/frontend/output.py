@@ -112,6 +112,7 @@ class _Choice:
 class OutputProcessor:
     """Submits a request's sequences, and reads their tokens. Always call `abort` at the end."""
 
+    cancelled = False  # whether a user aborted it by its id
     alias: str | None = None  # with --passthrough, the id that vLLM gave the request
     refusal: RequestError | None = None  # vLLM's error, or the one given to `fail`
 

@@ -78,7 +78,6 @@ class Service:
         self._log_prompts = log_prompts
         self._traces = traces
         self._running: dict[OutputProcessor, RequestContext] = {}
-        self._aborted: set[OutputProcessor] = set()  # the running requests that `abort` ended
         self._executors = Executors()
 
     def open_media(self, model: ServedModel) -> None:
@@ -174,8 +173,7 @@ class Service:
             return
         seqs = output.stream.seqs
         error = next((seq.error for seq in seqs if seq.error), None)
-        completed = output.finished and output not in self._aborted
-        self._aborted.discard(output)
+        completed = output.finished and not output.cancelled
         if output.refusal:
             self.refused(output.refusal, output.id, context)
             return
@@ -213,9 +211,7 @@ class Service:
 
     async def in_thread(self, context: RequestContext, work: Callable[[], T]) -> T:
         """Runs work whose cost grows with the request's size, on one of the user's threads."""
-        return await self._executors.run(
-            context.user, "large" if context.is_large else "small", work
-        )
+        return await self._executors.run(context.user, context.size, work)
 
     def abort(self, name: str, user: str = OPERATOR) -> list[str]:
         """Aborts the user's running requests that have this id, and returns their response ids.
@@ -229,11 +225,10 @@ class Service:
                 return user in (context.user, OPERATOR)
             return name == context.request_id and user == context.user
 
-        found = [
-            a for a, context in self._running.items() if is_meant(a, context) and not a.finished
-        ]
-        self._aborted.update(found)
+        found = [o for o, context in self._running.items() if is_meant(o, context)]
+        found = [output for output in found if not output.finished]
         for output in found:
+            output.cancelled = True
             output.abort()
         return [output.id for output in found]
 

@@ -17,6 +17,12 @@ class Function(msgspec.Struct):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
+    def as_tool(self) -> dict[str, Any]:
+        """The form that a template takes. Some fail without a description or parameters."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        inner = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": inner}
+
 
 class Call(msgspec.Struct):
     id: str

@@ -8,13 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
-from baton.frontend.openai.common import (
-    LAZY_LIST,
-    ChunkWriter,
-    PromptLogprobs,
-    Usage,
-    encode_in_parts,
-)
+from baton.frontend.openai.common import LAZY_LIST, ChunkWriter, PromptLogprobs, Usage, json_parts
 from baton.frontend.openai.content import MediaItems, MessageContent, attachments_of, read_content
 from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import MAX_MESSAGES, Alternatives, GenerationRequest, Unsupported
@@ -22,13 +16,7 @@ from baton.media.intake import Attachment
 from baton.protocol.messages import Token
 from baton.text.conversation import Call, Conversation, Function, Turn, as_json
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.parser import (
-    CallArguments,
-    CallStart,
-    ContentDelta,
-    ParsedDelta,
-    ReasoningDelta,
-)
+from baton.text.tools.parser import CallArguments, CallStart, ParsedDelta, Reasoning, Text
 
 Role = Literal[
     "system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"
@@ -272,7 +260,7 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         first = choices[0][0]
         extras = self._usage(), self._prompt_ids(first), self._prompt_logprobs(first)
         reply = ChatCompletion(*self._head, "chat.completion", LAZY_LIST, *extras)
-        return encode_in_parts(reply, map(self._whole_choice, choices))
+        return json_parts(reply, map(self._whole_choice, choices))
 
     def _whole_choice(self, deltas: list[Delta]) -> ChatChoice:
         message, choice = self._read(deltas)
@@ -324,9 +312,9 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         calls: dict[int, ToolCall] = defaultdict(lambda: ToolCall(CallFunction(UNSET, "")))
         for delta in deltas:
             match delta:
-                case ContentDelta():
+                case Text():
                     content += delta.text
-                case ReasoningDelta():
+                case Reasoning():
                     reasoning += delta.text
                 case CallStart():
                     function = CallFunction(delta.name, "")

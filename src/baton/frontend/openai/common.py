@@ -19,7 +19,7 @@ G = TypeVar("G", bound=GenerationRequest)
 Json = dict[str, Any]
 to_json = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
-# Marks where `encode_in_parts` inserts a long list. Valid JSON never contains this byte.
+# Marks where `json_parts` inserts a long list. Valid JSON never contains this byte.
 LAZY_LIST: list[Any] = [Raw(b"\0")]
 
 
@@ -165,7 +165,7 @@ class ChunkWriter(StreamWriter[G]):
             yield to_json({str(t): RankedLogprob(p, rank, spell(t)) for t, p, rank in ranked})
 
 
-def encode_in_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
+def json_parts(reply: Struct, items: Iterable[Struct]) -> Iterator[bytes]:
     """The JSON of `reply`, with `items` in place of its `LAZY_LIST`."""
     head, tail = to_json(reply).split(b"\0")
     yield head

@@ -8,13 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple
 
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_prompts, read_prompt
-from baton.frontend.openai.common import (
-    LAZY_LIST,
-    ChunkWriter,
-    PromptLogprobs,
-    Usage,
-    encode_in_parts,
-)
+from baton.frontend.openai.common import LAZY_LIST, ChunkWriter, PromptLogprobs, Usage, json_parts
 from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import (
     Alternatives,
@@ -109,7 +103,7 @@ class CompletionWriter(ChunkWriter[CompletionRequest]):
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         reply = TextCompletion(*self._head, LAZY_LIST, self._usage())
-        return encode_in_parts(reply, map(self._choice, choices))
+        return json_parts(reply, map(self._choice, choices))
 
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> TextCompletion:
         return TextCompletion(*self._head, [self._choice([delta])] if delta else [], usage)

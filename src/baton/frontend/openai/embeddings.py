@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, read_prompt, scope
-from baton.frontend.openai.common import LAZY_LIST, ResponseWriter, encode_in_parts
+from baton.frontend.openai.common import LAZY_LIST, ResponseWriter, json_parts
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.requests import (
     Name,
@@ -146,7 +146,7 @@ class EmbeddingWriter(ResponseWriter[EmbeddingRequest]):
         tokens = output.prompt_tokens + output.admitted.unread_tokens
         usage = EmbeddingUsage(tokens, tokens)
         reply = Embeddings(output.id, self._created, self._model.names[0], LAZY_LIST, usage)
-        return encode_in_parts(reply, self.embeddings())
+        return json_parts(reply, self.embeddings())
 
     def embeddings(self) -> Iterator[Embedding]:
         count = len(self.output.admitted.prompts)

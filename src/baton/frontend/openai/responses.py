@@ -39,13 +39,7 @@ from baton.frontend.requests import (
 from baton.media.intake import Attachment
 from baton.text.conversation import Content, Conversation, Function, Turn, text_of
 from baton.text.grammar.compile import Structure
-from baton.text.tools.parser import (
-    CallArguments,
-    CallStart,
-    ContentDelta,
-    ParsedDelta,
-    ReasoningDelta,
-)
+from baton.text.tools.parser import CallArguments, CallStart, ParsedDelta, Reasoning, Text
 
 _STATE = "this server stores nothing, so send the whole conversation as input"
 _CONTENT_FIELDS = {"message": "content", "function_call_output": "output"}  # where media may be
@@ -168,14 +162,8 @@ def _add_item(turns: list[Turn], item: InputItem, param: str, items: MediaItems)
             if item.role is None:
                 raise missing("role")
             call_id = item.call_id if item.tool_call_id is None else item.tool_call_id
-            message = Message(
-                item.role,
-                item.content,
-                item.name,
-                item.tool_calls,
-                call_id,
-                function_call=item.function_call,
-            )
+            message = Message(item.role, item.content, item.name, item.tool_calls, call_id)
+            message.function_call = item.function_call
             turn = message.turn(param, items)
             if last and turn.role == "assistant" and not last.content:
                 last.content = turn.content
@@ -350,13 +338,13 @@ class ResponsesWriter(StreamWriter[ResponsesRequest]):
     def _add(self, delta: ParsedDelta) -> None:
         logprobs, self._pending_logprobs = self._pending_logprobs, []
         match delta:
-            case ContentDelta():
+            case Text():
                 if not isinstance(item := self._item, MessageItem):
                     self._open(item := MessageItem(f"msg_{secrets.token_hex(16)}"))
                 item.content[0].text += delta.text
                 item.content[0].logprobs += logprobs
                 self._emit_part_event("output_text.delta", delta=delta.text, logprobs=logprobs)
-            case ReasoningDelta():
+            case Reasoning():
                 if not isinstance(item := self._item, ReasoningItem):
                     self._open(item := ReasoningItem(f"rs_{secrets.token_hex(16)}"))
                 item.content[0].text += delta.text
@@ -402,7 +390,7 @@ class ResponsesWriter(StreamWriter[ResponsesRequest]):
     def _finish(self, ending: FinishReason) -> None:
         response, read, written = self._response, self.output.prompt_tokens, self._tokens
         if not response.output:
-            self._add(ContentDelta(""))
+            self._add(Text(""))
         self._close("completed" if ending == "stop" else "incomplete")
         response.status = "completed" if ending == "stop" else "cancelled"
         if ending == "length":

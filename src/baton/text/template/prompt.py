@@ -75,7 +75,7 @@ class PromptRenderer:
 
     def write(self, conversation: Conversation) -> Traced:
         functions = [] if conversation.choice == "none" else conversation.functions
-        tools = [_tool(function) for function in functions] if self._renders_tools else []
+        tools = [function.as_tool() for function in functions] if self._renders_tools else []
         accepts = functools.partial(self._accepts, bool(tools))
         turns = pair_results(list(map(self._restore_tags, conversation.turns)), self.call_format)
         turns = fit_calls(turns, self.call_format, accepts, self._max_calls[bool(tools)])
@@ -152,7 +152,7 @@ class PromptRenderer:
         return message | {key: value for key, value in optional.items() if value}
 
     def _with_tool_instructions(self, turns: list[Turn], functions: list[Function]) -> list[Turn]:
-        listed = "\n".join(as_json(_tool(function)["function"]) for function in functions)
+        listed = "\n".join(as_json(function.as_tool()["function"]) for function in functions)
         example = self.call_format.write([("function_name", '{"argument_name": "value"}')])
         offer: Content = (
             f"You can call these functions:\n{listed}\n\nTo call one, reply in this form:\n"
@@ -187,7 +187,7 @@ class PromptRenderer:
     def _probe(self, turns: list[Turn], tools: bool) -> str:
         messages = self._messages(turns)
         try:
-            return self._template.render(messages, [_tool(_FUNCTION)] if tools else None)
+            return self._template.render(messages, [_FUNCTION.as_tool()] if tools else None)
         except RequestError:
             cancel.check()  # a cancelled probe must not be cached as a failure
             return ""
@@ -203,16 +203,6 @@ def _check_control_tokens(tokenizer: Tokenizer, chat: str) -> None:
             "cannot tell from text that a client typed; give a --chat-template that writes the "
             "token literally"
         )
-
-
-def _tool(function: Function) -> dict[str, Any]:
-    """A tool for the template. Some templates fail without a description or parameters."""
-    described = {
-        "name": function.name,
-        "description": function.description or "",
-        "parameters": function.parameters or {"type": "object", "properties": {}},
-    }
-    return {"type": "function", "function": described}
 
 
 def _arguments(text: str) -> dict[str, Any] | str:

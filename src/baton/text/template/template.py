@@ -13,6 +13,7 @@ import msgspec
 from baton.errors import RequestError, SetupError
 from baton.model_files import read_json, read_text
 from baton.text import cancel
+from baton.text.conversation import Function
 from baton.text.grammar.compile import bounded
 from baton.text.template.placeholders import Placeholders
 from baton.text.template.sandbox import Sandbox, render
@@ -104,11 +105,7 @@ class ChatTemplate:
     def check_override(self, kwargs: dict[str, Any]) -> None:
         """Refuses a --chat-template that drops the user's message in every form that is tried."""
         probe, problems = "probe_text", []
-        schema = {"type": "object", "properties": {}}
-        tool = {
-            "type": "function",
-            "function": {"name": "f", "description": "", "parameters": schema},
-        }
+        tool = Function("f").as_tool()
         for content, system, tools in itertools.product(
             [probe, [{"type": "text", "text": probe}]],
             [[], [{"role": "system", "content": "Be brief."}]],

@@ -31,11 +31,11 @@ _NEWLINES = re.compile(r"\n*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-class ReasoningDelta(msgspec.Struct, frozen=True):
+class Reasoning(msgspec.Struct, frozen=True):
     text: str
 
 
-class ContentDelta(msgspec.Struct, frozen=True):
+class Text(msgspec.Struct, frozen=True):
     text: str
 
 
@@ -50,7 +50,7 @@ class CallArguments(msgspec.Struct, frozen=True):
     text: str
 
 
-ParsedDelta = ReasoningDelta | ContentDelta | CallStart | CallArguments
+ParsedDelta = Reasoning | Text | CallStart | CallArguments
 
 
 class OutputParser:
@@ -84,7 +84,7 @@ class OutputParser:
 
     def add(self, text: str) -> list[ParsedDelta]:
         if self._steps is None:
-            return [ContentDelta(text)] if text else []
+            return [Text(text)] if text else []
         self._cursor.text += text
         next(self._steps)
         deltas, self._deltas = self._deltas, []
@@ -223,11 +223,11 @@ class OutputParser:
 
     def _reasoning(self, text: str) -> None:
         if text:
-            self._deltas.append(ReasoningDelta(text))
+            self._deltas.append(Reasoning(text))
 
     def _content(self, text: str) -> None:
         if text and not self._only_calls:
-            self._deltas.append(ContentDelta(text))
+            self._deltas.append(Text(text))
 
     def _start(self, name: str) -> None:
         if self._parallel or not self._calls:
