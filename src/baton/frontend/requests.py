@@ -209,9 +209,8 @@ class GenerationRequest(PromptRequest, kw_only=True):
     def structure(self) -> tuple[str, Structure | None]:
         structures = self.structures()
         if len(structures) > 1:
-            raise RequestError(
-                f"give only one of {' and '.join(structures)}", param=min(structures)
-            )
+            message = f"give only one of {' and '.join(structures)}"
+            raise RequestError(message, param=min(structures))
         return next(iter(structures.items()), ("response_format", None))
 
     def repeats_prompt(self) -> bool:

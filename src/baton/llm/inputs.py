@@ -92,9 +92,8 @@ def each_request(make: Callable[..., R], *arguments: Sequence[Any]) -> list[R]:
 
 def completion(prompt: Prompt, params: SamplingParams | None) -> CompletionRequest:
     fields = _sampling(params) | _prompt(prompt, "prompt")
-    return _request(
-        fields, _UnlimitedCompletion if params and params.max_tokens is None else CompletionRequest
-    )
+    is_unlimited = params and params.max_tokens is None
+    return _request(fields, _UnlimitedCompletion if is_unlimited else CompletionRequest)
 
 
 def chat(messages: Messages, params: SamplingParams | None, options: dict[str, Any]) -> ChatRequest:

@@ -83,14 +83,10 @@ FORWARDED_ROUTES = (
     ForwardedRoute("/v1/chat/completions/batch", generates=True),
     ForwardedRoute("/v1/audio/transcriptions", generates=True),
     ForwardedRoute("/v1/audio/translations", generates=True),
-    *(
-        ForwardedRoute(path, hints.of_prompt)
-        for path in ("/v1/embeddings", "/pooling", "/classify")
-    ),
-    *map(
-        ForwardedRoute, ("/v2/embed", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
-    ),
-    *map(ForwardedRoute, ("/generative_scoring", "/v1/systemone")),
+    ForwardedRoute("/v1/embeddings", hints.of_prompt),
+    *(ForwardedRoute(path, hints.of_prompt) for path in ("/pooling", "/classify")),
+    *map(ForwardedRoute, ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")),
+    *map(ForwardedRoute, ("/v2/embed", "/generative_scoring", "/v1/systemone")),
     *map(ForwardedRoute, ("/tokenize", "/detokenize", "/v1/messages/count_tokens")),
     ForwardedRoute("/v1/models", method="GET"),
     ForwardedRoute("/tokenizer_info", method="GET"),
