@@ -36,7 +36,7 @@ _IDLE_MICROSECONDS = 200_000
 _UCX_DEFAULTS = {
     "UCX_TCP_CONN_NB": "y",  # or a peer that is cut off would hold up all reads for minutes
     "UCX_DEBUG_SIGNO": "0",  # or UCX would catch SIGHUP, which must end a worker
-    "UCX_LOG_FILE": "stderr",  # a worker's stdout is for the reason that it could not start
+    "UCX_LOG_FILE": "stderr",  # which is the worker's log; UCX's default is stdout
 }
 
 
