@@ -57,11 +57,14 @@ class Masks:
         self._states: dict[SequenceState, _GrammarState] = {}
         self._pending: dict[int, SequenceState] = {}  # the oldest comes first
         self._suspects: list[SequenceState] = []  # the first is being retried
+        self._closed = False
         self._keys = itertools.count()
         # Its queue is bounded by the running sequences, since each has at most one mask pending.
         self._process: Child[MaskReply] | None = None
 
     def ask(self, seq: SequenceState) -> None:
+        if self._closed:  # a step that ends after `close` must not start a process
+            return
         state = self._states.setdefault(seq, _GrammarState(next(self._keys)))
         if state.key in self._pending or seq in self._suspects[1:]:
             return  # it is requested again after the pending reply, or in its turn as a suspect
@@ -87,6 +90,7 @@ class Masks:
         return seq.mask is None and seq in self._states and self._states[seq].quick
 
     def close(self) -> None:
+        self._closed = True
         self._suspects.clear()
         self._states.clear()
         self._pending.clear()
