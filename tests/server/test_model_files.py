@@ -6,13 +6,11 @@ import signal
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
 from baton.config.options import read_settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.models.hub import small_files
-from baton.models.loading import check_can_start
 from baton.protocol.workers import Placement, WorkerSpec
 from tests.server.test_media_faults import CHAT, body, said
 from tests.support.media_models import write_media_model
@@ -85,11 +83,11 @@ def test_media_are_read_as_before_after_an_overwrite(tmp_path):
 def test_no_vllm_server_starts_from_a_folder_that_has_changed(model):
     plan = LaunchPlan(read_settings({"model": model, "engine": "vllm", "vllm_command": "true"}))
     spec = WorkerSpec("w", "both", "", "", (), "", None, plan.limits, Placement(1))
-    spec = replace(spec, vllm=plan.engine.server_spec("both", 1))
-    check_can_start(spec)
+    spec = plan.engine.complete(spec)
+    plan.engine.check_can_start(spec)
     write_model(model, vocab_size=49200, seed=1)
     with pytest.raises(SetupError, match="has changed since the server started"):
-        check_can_start(spec)
+        plan.engine.check_can_start(spec)
     plan.engine.close()
 
 

@@ -10,9 +10,9 @@ import typer
 
 from baton import log as logs
 from baton.cli.common import allow_many_connections, flag
-from baton.cli.flags.settings import setting_flags
 from baton.cli.flags.sources import UNKNOWN_VARIABLES
 from baton.cli.flags.spelling import EXTRA_OPTIONS
+from baton.cli.setting_flags import setting_flags
 from baton.config.groups import JoinGroup, PoolsGroup, ServeGroups, SharedGroups
 from baton.config.options import read_settings
 from baton.config.settings import POOL_SIZES, Settings

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from baton.cli.common import flag
-from baton.cli.flags.settings import setting_flags
+from baton.cli.setting_flags import setting_flags
 from baton.config.vllm_flags import spell
 from baton.errors import SetupError
 from baton.protocol.workers import BackendName

@@ -1,7 +1,5 @@
 """`baton worker`: a controller with no HTTP server, whose workers serve frontends elsewhere."""
 
-import asyncio
-import contextlib
 import logging
 
 import uvloop
@@ -10,7 +8,7 @@ from baton.config.settings import Settings
 from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
 from baton.server.background import start_background_tasks
-from baton.server.signals import Signals
+from baton.server.signals import Signals, race
 
 log = logging.getLogger(__name__)
 
@@ -20,17 +18,12 @@ def work(settings: Settings) -> None:
 
 
 async def _work(plan: LaunchPlan) -> None:
-    signals = Signals()
-    async with contextlib.AsyncExitStack() as stack:
-        controller = Controller(plan)
-        stack.push_async_callback(controller.close)
+    signals, controller = Signals(), Controller(plan)
+    try:
         ending = signals.wind_down(controller.finish, plan.settings.shutdown_timeout)
-        tasks = [asyncio.create_task(_watch(controller)), asyncio.create_task(ending)]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
-    for task in done:
-        task.result()
+        await race(_watch(controller), ending)
+    finally:
+        await controller.close()
 
 
 async def _watch(controller: Controller) -> None:
