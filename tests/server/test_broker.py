@@ -293,7 +293,8 @@ def test_a_ticket_is_granted_once_refused_if_cancelled_and_published_again(clust
 
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as client:
         body = json.dumps(ASK)
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += f"Content-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
         while (cancelled := pull()) == ticket:
             pass
