@@ -36,7 +36,11 @@ PROSE = {
 # What a page takes to be running already, if that is not the README's server.
 ASSUMED = {"bench.md": ["baton serve MODEL", "baton serve MODEL --port 9000"]}
 # All that is changed in a command. Models are stood in for by folders of the same names.
-EDITS = {r"//(frontend|broker):": "//127.0.0.1:", r"TOKEN=\.\.\.": "TOKEN=0123456789abcdef"}
+EDITS = {
+    r"//(frontend|broker):": "//127.0.0.1:",
+    r"TOKEN=\.\.\.": "TOKEN=0123456789abcdef",
+    "fd00::1": "::1",
+}
 BRIEFLY = {
     "BATON_BENCH_ROUNDS": "1",
     "BATON_BENCH_REQUESTS": "2",
