@@ -84,7 +84,7 @@ def test_peers_are_loaded_when_needed_replaced_and_bounded(rig, monkeypatch):
     port = rig.holder.endpoint.address.rpartition(":")[2]
     rig.holder.close()
     with monkeypatch.context() as patch:
-        patch.setattr(Tcp, "listen", lambda host: socket.create_server((host, int(port))))
+        patch.setattr(Tcp, "listen", lambda host, _: socket.create_server((host, int(port))))
         restarted = Rig("nixl", incarnation="again")
     with restarted, Rig("nixl", incarnation="b") as b, Rig("nixl", incarnation="c") as c:
         pull(rig, of=restarted.holder.endpoint)

@@ -51,7 +51,10 @@ class Arena:
 
     def expect(self, targets: list[int]) -> None:
         """Touches the blocks now, since a first write's page faults cost more than the copy."""
-        for index in targets:
+        self.clear(targets)
+
+    def clear(self, blocks: list[int]) -> None:
+        for index in blocks:
             np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def lending(
