@@ -21,7 +21,7 @@ def test_the_benchmark_runs_at_a_tiny_size(script, device, monkeypatch, capsys):
 
 def test_it_counts_the_weights_of_llama_3_8b(script):
     """Of which a step reads neither the embedding table nor, to speak of, the norms."""
-    read, operations = script["work_of"](script["llama"]("8b"), 1, 1, 0, 2)
+    read, operations = script["work_of"](script["llama_config"]("8b"), 1, 1, 0, 2)
     assert [read, operations] == pytest.approx([2 * (8_030_261_248 - 128256 * 4096)] * 2, rel=1e-4)
 
 

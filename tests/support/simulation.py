@@ -360,10 +360,8 @@ class Simulation:
         for action in actions:
             if isinstance(action, Fetch | EmbeddingFetch):
                 worker.pulls[action] = self._copy(worker, action)
-            elif isinstance(action, Abandon):
+            elif isinstance(action, Abandon) or isinstance(action, AbandonEmbeddings):
                 worker.abandoned.add(action.fetch)
-            elif isinstance(action, AbandonEmbeddings):
-                worker.abandoned.add(action.delivery)
             elif isinstance(action, Encoding):
                 worker.encodings.append(action)
             elif isinstance(action, ComputeMask):

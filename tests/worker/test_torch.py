@@ -110,7 +110,7 @@ async def test_an_abandoned_pull_keeps_its_pages_until_it_has_stopped_writing(tm
         stream = rig.frontend.submit([[sequence(200, 5)]])
         await until(lambda: written)
         rig.frontend.abort(stream)
-        await until(lambda: not taker.engine._slots)
+        await until(lambda: not taker.engine._seqs)
         assert taker.engine.load().pages.pinned == 7
         woken.set()
         await until(lambda: not taker.engine.load().pages.pinned)

@@ -43,7 +43,7 @@ async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
         port.send = lambda worker, messages: worker == deaf or send(worker, messages)
         rig.frontend.membership.remove("a", "it was silent")
         sleeper.release(100)
-        await until(lambda: not first.engine._slots)
+        await until(lambda: not first.engine._seqs)
         await rig.frontend.membership.loads()
         assert len(seq.output) == 20
         gate.release(100)
@@ -57,7 +57,7 @@ async def test_pages_stream_during_the_prefill(tmp_path):
         taker = await rig.start(rig.build("b", "decode"))
         stream = rig.frontend.submit([[sequence(200, 2)]])
         gate.release(2)
-        await until(lambda: [slot.fetched for slot in taker.engine._slots.values()] == [128])
+        await until(lambda: [slot.fetched for slot in taker.engine._seqs.values()] == [128])
         assert not stream.seqs[0].output
         gate.release(2)
         await answer(rig.frontend, stream)
@@ -95,11 +95,11 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         kept = living.submit([[sequence(40, 20)]])
         silent.membership.heartbeats.cancel()
         silent.membership._port.send = lambda *_: None
-        await until(lambda: len(worker.engine._slots) == 3)
+        await until(lambda: len(worker.engine._seqs) == 3)
         await until(lambda: worker.engine._deferred)
         gate.release(100)
         assert await answer(living, kept) == expected
-        assert not worker.engine._slots
+        assert not worker.engine._seqs
 
 
 @pytest.mark.parametrize("field", ["weights", "kv_type", "page_size", "token", "arithmetic"])

@@ -1,1 +1,1 @@
-"""What one worker computes next, and who owns each of its pages. No sockets, no clocks."""
+"""Decides what one worker computes next, and who owns each page. It has no sockets or clocks."""

@@ -1,12 +1,12 @@
-"""One worker's state: commands, steps and pulls go in, and actions come out.
+"""One worker's state, with no I/O: commands and results go in, and actions come out.
 
-A step is `plan = engine.plan()`, the back end's work, and `engine.record(plan, outcomes, now)`.
-Every other method may be called while the back end works. A command for a slot in that step waits
-until it is recorded, so that pages are never given away while they are being written.
+A step is `plan = engine.plan()`, then the back end's work, then `engine.record(plan, outputs)`.
+Any other method may be called while the back end works. A command for a sequence in that step waits
+until the step is recorded, so pages are never given away while they are being written.
 """
 
 from baton.backends.batch import StepOutput
-from baton.engine.cache.pulls import Fetch
+from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import after_pull, after_step
 from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
@@ -14,35 +14,10 @@ from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.state import Mode, SequenceState
 from baton.engine.validate import refusal_reason
+from baton.protocol import messages as m
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent
 from baton.protocol.media import page_marks
-from baton.protocol.messages import (
-    AskCache,
-    CachedMedia,
-    CacheEvents,
-    Cancel,
-    ClearCache,
-    ClearMedia,
-    Command,
-    Count,
-    Directive,
-    Dropped,
-    Encode,
-    Lend,
-    Offer,
-    Offered,
-    Pull,
-    Refused,
-    Release,
-    Released,
-    Report,
-    Reserve,
-    Run,
-    Status,
-    Supply,
-    Token,
-)
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, root_key
 from baton.protocol.sequence import LegId
@@ -56,14 +31,15 @@ class Engine:
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         self._scheduler = Scheduler(limits, costs, self._actions)
+        self._cache = self._scheduler.cache
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
         self._seqs: dict[LegId, SequenceState] = {}
         self._in_step: Plan = {}
-        self._deferred: list[Command] = []
+        self._deferred: list[m.Command] = []
         self._message_counts = MessageCounts()
-        self._batches = 0  # of cache events
-        self._tells_all = False  # in the next one
+        self._event_batches = 0
+        self._sends_all_keys = False  # with the next batch of cache events
         self._prefills = 0
 
     @property
@@ -71,30 +47,30 @@ class Engine:
         return self._scheduler.costs
 
     def take_actions(self) -> list[Action]:
-        # First, so that whoever hears of a token knows of its pages.
-        events = [self._cache_events()] if self._scheduler.pool.events or self._tells_all else []
+        # Cache events go first, so that a frontend knows of a token's pages before the token.
+        events = [self._cache_events()] if self._cache.pool.events or self._sends_all_keys else []
         actions: list[Action] = [*events, *self._actions]
         self._actions.clear()
         if self.embeddings.changed:
             self.embeddings.changed = False
-            actions.insert(0, CachedMedia(self.embeddings.short_keys()))
-        return [*actions, *self._message_counts.said(actions)]
+            actions.insert(0, m.CachedMedia(self.embeddings.short_keys()))
+        return [*actions, *self._message_counts.sent(actions)]
 
-    def direct(self, directive: Directive, now: float = 0.0) -> None:
+    def direct(self, directive: m.Directive, now: float = 0.0) -> None:
         match directive:
-            case AskCache():
-                self._tells_all = True
+            case m.AskCache():
+                self._sends_all_keys = True
                 self.embeddings.changed = self._config.media_depth > 0
-            case ClearMedia():
+            case m.ClearMedia():
                 self.embeddings.forget()
-            case ClearCache():
-                self._scheduler.pool.forget()
-            case Count():
+            case m.ClearCache():
+                self._cache.pool.forget()
+            case m.Count():
                 if not self._message_counts.check(directive):
                     self.drop_frontend(directive.frontend, now)
 
-    def handle(self, command: Command, now: float) -> None:
-        self._message_counts.heard(command)
+    def handle(self, command: m.Command, now: float) -> None:
+        self._message_counts.received(command)
         self._apply(command, now)
 
     def plan(self) -> Plan:
@@ -109,12 +85,12 @@ class Engine:
                 end -= 1
                 seq.mask_is_late = seq.mask is None
             if chunk.logprobs or chunk.pool:
-                seq.gathered = end
+                seq.output_rows = end
                 seq.prompt_logprobs += output.prompt_logprobs or []
                 seq.pooled = output.pooled or b""
             if chunk.position < seq.prompt_length:
                 seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
-            self._scheduler.advance(seq, end)
+            self._cache.commit(seq, end)
             if end == len(seq.tokens):
                 self._emit(seq, output, now)
         deferred, self._deferred = self._deferred, []
@@ -122,59 +98,57 @@ class Engine:
             self._apply(command, now)
 
     def timed(self, plan: Plan, seconds: float, own_share: float) -> None:
-        """A step took so long, with this share of its work done on the worker's own cores."""
+        """Learns from a step's time. `own_share` of its work was done on the worker's own cores."""
         self._scheduler.costs = after_step(self.costs, plan.values(), seconds, own_share)
 
     def masked(self, seq: SequenceState, mask: bytes) -> None:
-        """Answers the slot's latest `ComputeMask`."""
+        """Takes the result of the sequence's latest `ComputeMask`."""
         seq.mask, seq.mask_is_late = mask, False
         if seq.mode is Mode.RESERVE:
             self._scheduler.proceed(seq)
 
     def mask_failed(self, seq: SequenceState, reason: str, now: float) -> None:
-        self._actions.append(Refused(seq.leg, reason))
-        self._apply(Cancel(seq.leg), now)
+        self._actions.append(m.Refused(seq.leg, reason))
+        self._apply(m.Cancel(seq.leg), now)
 
     def fetched(self, fetch: Fetch, tokens: int, seconds: float = 0.0) -> None:
         """The holder has confirmed the fetch's pages up to `tokens`. Copying took `seconds`."""
-        if self._scheduler.pulls.is_wanted(fetch):
+        if self._cache.pulls.is_wanted(fetch):
             seq = fetch.seq
             tokens = max(seq.computed, min(tokens, fetch.tokens))
             seq.fetched += tokens - seq.computed
             seq.pull_seconds += seconds
             if seconds and tokens - seq.computed >= PAGE_TOKENS:
                 self._scheduler.costs = after_pull(self.costs, tokens - seq.computed, seconds)
-            self._scheduler.advance(seq, tokens)
+            self._cache.commit(seq, tokens)
 
     def fetch_ended(self, fetch: Fetch) -> None:
         """The fetch has stopped writing, whether or not it was complete."""
-        self._scheduler.pulls.end(fetch)
+        self._cache.pulls.end(fetch)
         self._scheduler.proceed(fetch.seq)
         self._scheduler.admit_takers()
 
     def read_lease(self, lease: LegId, first: int, now: float) -> Extent | None:
-        return self._scheduler.leases.read(lease, first, now) or self.embeddings.read(
-            lease, first, now
-        )
+        return self._cache.leases.read(lease, first, now) or self.embeddings.read(lease, first, now)
 
     def has_lease(self, lease: LegId) -> bool:
-        return lease in self._scheduler.leases or lease in self.embeddings
+        return lease in self._cache.leases or lease in self.embeddings
 
     def expire(self, now: float) -> None:
-        self._scheduler.leases.expire(now)
+        self._cache.leases.expire(now)
         self.embeddings.expire(now)
 
     def drop_frontend(self, frontend: str, now: float) -> None:
         for leg in dict.fromkeys([*self._seqs, *self._leases()]):
             if leg.frontend == frontend:
-                self._apply(Cancel(leg), now)
-                self._actions.append(Dropped(leg))
+                self._apply(m.Cancel(leg), now)
+                self._actions.append(m.Dropped(leg))
 
     def forget_frontend(self, frontend: str, now: float) -> None:
-        """Its link has ended. If it comes back, the counts of messages start afresh."""
+        """The frontend's connection has ended. If it returns, message counts start afresh."""
         self.drop_frontend(frontend, now)
         self._actions[:] = [
-            a for a in self._actions if not (isinstance(a, Report) and a.leg.frontend == frontend)
+            a for a in self._actions if not (isinstance(a, m.Report) and a.leg.frontend == frontend)
         ]
         self._message_counts.forget(frontend)
 
@@ -192,106 +166,102 @@ class Engine:
             waiting=len(scheduler.waiting) + len(scheduler.reserved) + self.embeddings.waiting,
             leases=len(self._leases()),
             preemptions=scheduler.preemptions,
-            pages=scheduler.pool.counts(),
+            pages=self._cache.pool.counts(),
             embeddings=self.embeddings.counts(),
         )
 
-    def status(self) -> Status:
-        """To be sent after the actions that are waiting have been taken."""
-        return Status(self.load(), self.costs, self._batches, prefills=self._prefills)
+    def status(self) -> m.Status:
+        """Send it only after `take_actions`, since it gives the next cache event's number."""
+        return m.Status(self.load(), self.costs, self._event_batches, prefills=self._prefills)
 
     def audit(self) -> None:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
         assert sorted(map(id, listed)) == sorted(map(id, self._seqs.values()))
-        held = [page for seq in listed for page in seq.pages + seq.copied]
-        scheduler.pool.audit(held + scheduler.leases.held_pages() + scheduler.pulls.held_pages())
+        self._cache.audit(listed)
         self.embeddings.audit()
         assert listed or not self.encoder_inputs
 
     def _leases(self) -> list[LegId]:
-        return self._scheduler.leases.legs() + self.embeddings.legs()
+        return self._cache.leases.legs() + self.embeddings.legs()
 
-    def _apply(self, command: Command, now: float) -> None:
+    def _apply(self, command: m.Command, now: float) -> None:
         seq = self._seqs.get(command.leg)
         if seq in self._in_step:
             self._deferred.append(command)
             return
         match command:
-            case Reserve() | Run():
+            case m.Reserve() | m.Run():
                 self._accept(command, seq)
-            case Cancel():
-                self._scheduler.leases.end(command.leg)
+            case m.Cancel():
+                self._cache.leases.end(command.leg)
                 self.embeddings.end(command.leg)
                 if seq:
                     self._end(seq)
-            case Lend():
+            case m.Lend():
                 root = root_key(self._fingerprint, command.scope)
                 keys = page_keys(root, command.tokens, page_marks(command.media))
-                self._scheduler.leases.lend_cached(
-                    command.leg, self._scheduler.pool.find(keys), now
-                )
-                self._actions.append(Offered(command.leg))
-            case Encode():
+                self._cache.leases.lend_cached(command.leg, self._cache.pool.find(keys), now)
+                self._actions.append(m.Offered(command.leg))
+            case m.Encode():
                 self.embeddings.open(command, now)
-            case Supply() if seq:
+            case m.Supply() if seq:
                 self.encoder_inputs.supply(seq, command)
-            case Offer() if seq:
+            case m.Offer() if seq:
                 self._scheduler.offer(seq)
-            case Pull() if seq and seq.mode is Mode.RESERVE:
+            case m.Pull() if seq and seq.mode is Mode.RESERVE:
                 seq.source, seq.pull_to = command.source, command.tokens
                 self._scheduler.proceed(seq)
-            case Release() if seq:
+            case m.Release() if seq:
                 self._release(seq, now)
-            case Offer() | Pull() | Release() | Supply():
+            case m.Offer() | m.Pull() | m.Release() | m.Supply():
                 pass
         self._scheduler.admit_takers()
 
-    def _cache_events(self) -> CacheEvents:
-        pool = self._scheduler.pool
-        everything, self._tells_all = pool.short_keys() if self._tells_all else None, False
+    def _cache_events(self) -> m.CacheEvents:
+        pool = self._cache.pool
+        everything, self._sends_all_keys = (
+            pool.short_keys() if self._sends_all_keys else None,
+            False,
+        )
         events, pool.events = pool.events, []
-        self._batches += 1
-        return CacheEvents(self._batches - 1, events, everything)
+        self._event_batches += 1
+        return m.CacheEvents(self._event_batches - 1, events, everything)
 
-    def _accept(self, command: Reserve | Run, seq: SequenceState | None) -> None:
+    def _accept(self, command: m.Reserve | m.Run, seq: SequenceState | None) -> None:
         leg, sequence = command.leg, command.sequence
-        if seq and (isinstance(command, Reserve) or seq.mode is not Mode.RESERVE):
+        if seq and (isinstance(command, m.Reserve) or seq.mode is not Mode.RESERVE):
             return
-        hand_off = isinstance(command, Run) and command.hand_off
+        hand_off = isinstance(command, m.Run) and command.hand_off
         if reason := refusal_reason(sequence, self._config, self._capacity, hand_off=hand_off):
-            self._actions.append(Refused(leg, reason))
+            self._actions.append(m.Refused(leg, reason))
             if seq:
                 self._end(seq)
             return
-        if is_new := seq is None:
-            prompt, keys = list(sequence.prompt), [root_key(self._fingerprint, sequence.scope)]
-            seq = SequenceState(leg, prompt, len(prompt), sequence.sampling, Mode.RESERVE, keys)
-            seq.scope, seq.request, seq.user = sequence.scope, sequence.request, sequence.user
-            seq.media, seq.marks = sequence.media, page_marks(sequence.media)
-            self._seqs[leg] = seq
-        assert seq
+        is_new = seq is None
+        if seq is None:
+            root = root_key(self._fingerprint, sequence.scope)
+            seq = self._seqs[leg] = SequenceState.of(leg, sequence, root)
         seq.tokens[seq.prompt_length :] = sequence.output
-        if isinstance(command, Run):
+        if isinstance(command, m.Run):
             seq.mode = Mode.HAND_OFF if command.hand_off else Mode.RUN
             seq.source, seq.pull_to = command.source, sequence.length - 1
             seq.isolated = command.isolated
             self._prefills += command.hand_off
-            # The holder is lost, and may be frozen with its end of the pull open.
-            if command.source is None and (abandon := self._scheduler.pulls.cut_short(seq)):
-                self._actions.append(abandon)
-            if (fork_of := command.fork_of and self._seqs.get(command.fork_of)) and fork_of.begins(
-                seq
-            ):
-                seq.fork_of = fork_of
-            self._constrain(seq)
+            # With no source, the holder is lost. It may be frozen with its end of a pull open.
+            if command.source is None and (pull := self._cache.pulls.get(seq)):
+                self._actions.append(Abandon(pull))  # what it has copied by then still counts
+            parent = command.fork_of and self._seqs.get(command.fork_of)
+            if parent and parent.starts_with(seq):
+                seq.fork_of = parent
+            self._ask_for_mask(seq)
             self._scheduler.proceed(seq)
         else:
-            self._constrain(seq)  # so that its grammar is compiled before anybody waits for it
+            self._ask_for_mask(seq)  # so that its grammar is compiled before anybody waits for it
         if is_new:
             self._scheduler.enqueue(seq)
 
-    def _constrain(self, seq: SequenceState) -> None:
+    def _ask_for_mask(self, seq: SequenceState) -> None:
         if seq.sampling.grammar:
             seq.mask = None
             self._actions.append(ComputeMask(seq))
@@ -303,7 +273,7 @@ class Engine:
         for number, token in enumerate(output.tokens or (0,)):
             is_scored = seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
             seq.tokens.append(token)
-            report = Token(
+            report = m.Token(
                 seq.leg,
                 len(seq.tokens) - 1,
                 token,
@@ -315,17 +285,17 @@ class Engine:
             )
             self._actions.append(report)
             if finish:
-                self._scheduler.leases.end(seq.leg)
+                self._cache.leases.end(seq.leg)
                 self._end(seq)
                 return
         if seq.mode is Mode.HAND_OFF:
             self._release(seq, now)
         else:
-            self._constrain(seq)
+            self._ask_for_mask(seq)
 
     def _release(self, seq: SequenceState, now: float) -> None:
-        self._scheduler.leases.inherit(seq, now)
-        self._actions.append(Released(seq.leg, len(seq.tokens)))
+        self._cache.leases.inherit(seq, now)
+        self._actions.append(m.Released(seq.leg, len(seq.tokens)))
         self._end(seq)
 
     def _end(self, seq: SequenceState) -> None:

@@ -1,10 +1,11 @@
 """How one worker is shared between users, and then between each user's requests.
 
 - Users take turns at having their prompts computed first in a step.
-- One user's prompts go by their turn: the tokens computed here when the prompt arrived, plus a
-  multiple of its length. So a short one overtakes a long one, but only for so long. The prompts of
-  one request line up behind one another, so a thousand short ones count as a single long one.
-- When seats or pages run out, whoever has the most seats gives one up to whoever has two fewer.
+- One user's prompts are ordered by priority: the tokens computed here when the prompt arrived, plus
+  a multiple of its length. So a short prompt overtakes a long one, but only for a while. The
+  prompts of a request line up behind one another, so a thousand short ones count as one long one.
+- A worker has `max_num_seqs` slots. When slots or pages run out, whoever has the most slots gives
+  one up to whoever has at least two fewer.
 """
 
 import bisect
@@ -16,20 +17,19 @@ from operator import attrgetter
 from baton.engine.state import RequestKey, SequenceState
 from baton.protocol.workers import OVERTAKING, Limits
 
-# A request with no more than this part of the seats and of the pages is left alone by its user's
+# A request with no more than this share of the slots and pages is never preempted for its user's
 # other requests. Otherwise a few choices would run one after another on a busy worker.
 _MODEST_SHARE = 1 / 8
 _PRIORITY = attrgetter("priority")
 
 
 class WaitingQueue:
-    """The slots that hold no pages, in the order in which they are to be admitted."""
+    """The sequences that hold no pages, in the order in which they are to be admitted."""
 
     def __init__(self) -> None:
         self.clock = 0  # tokens computed here so far
-        self._queues: dict[
-            str, deque[SequenceState]
-        ] = {}  # by user, and then by turn; none is empty
+        # By user, and then in order of priority. None is empty.
+        self._queues: dict[str, deque[SequenceState]] = {}
         self._led_at: dict[str, int] = {}  # when each user's prompts last went first
         self._last_priorities: dict[RequestKey, float] = {}
         self._seq_counts = Counter[RequestKey]()  # waiting or not
@@ -51,11 +51,11 @@ class WaitingQueue:
         return self._led_at.get(seq.user, -1), seq.priority
 
     def led(self, seq: SequenceState) -> None:
-        """The slot's prompt went first in this step, so its user goes last in the next."""
+        """The sequence's prompt went first in this step, so its user goes last in the next."""
         self._led_at[seq.user] = self.clock
 
     def add(self, seq: SequenceState, tokens: int) -> None:
-        """Takes a new slot, which has so many tokens to compute."""
+        """Takes a new sequence, which has `tokens` to compute."""
         key = seq.request_key
         seq.priority = max(self.clock, self._last_priorities.get(key, 0)) + OVERTAKING * tokens
         self._last_priorities[key] = seq.priority
@@ -63,7 +63,7 @@ class WaitingQueue:
         bisect.insort(self._queues.setdefault(seq.user, deque()), seq, key=_PRIORITY)
 
     def put_first(self, seq: SequenceState) -> None:
-        """Among its user's."""
+        """Puts a preempted sequence ahead of its user's other sequences."""
         if queue := self._queues.setdefault(seq.user, deque()):
             seq.priority = min(seq.priority, queue[0].priority)
         queue.appendleft(seq)
@@ -81,10 +81,10 @@ class WaitingQueue:
 
 
 class SlotShares:
-    """Who holds a worker's seats at one moment, to choose who gives one up."""
+    """Who holds a worker's slots at one moment. It chooses whom to preempt."""
 
     def __init__(self, seqs: Iterable[SequenceState], limits: Limits) -> None:
-        """Of equals, the last of `seqs` goes first."""
+        """Other things being equal, the last of `seqs` is preempted first."""
         self._limits = limits
         self._order = {seq: index for index, seq in enumerate(seqs)}
         self._counts = Counter(seq.user for seq in self._order)
@@ -93,25 +93,24 @@ class SlotShares:
             self._requests.setdefault(seq.user, {}).setdefault(seq.request_key, []).append(seq)
         self._largest = {user: self._find_largest(user) for user in self._requests}
 
-    def most_privileged(self) -> SequenceState:
-        """The newest slot of the largest request of the user who has the most."""
+    def victim(self) -> SequenceState:
+        """The newest sequence of the largest request of the user who has the most slots."""
         user = max(self._largest, key=lambda u: (self._counts[u], self._size(self._largest[u])))
         return self._largest[user][-1]
 
-    def owes(self, newcomer: SequenceState) -> SequenceState | None:
-        """The slot that should give its seat up for `newcomer`, if any should."""
+    def victim_for(self, newcomer: SequenceState) -> SequenceState | None:
+        """The sequence that should give its slot up for `newcomer`, if any should."""
         if len(self._largest) > (newcomer.user in self._largest):
-            seq = self.most_privileged()
+            seq = self.victim()
             if self._counts[seq.user] >= self._counts[newcomer.user] + 2:
                 return seq
         largest = self._largest.get(newcomer.user, [])
         own = self._requests.get(newcomer.user, {}).get(newcomer.request_key, [])
-        return (
-            largest[-1] if len(largest) >= len(own) + 2 and not self._is_modest(largest) else None
-        )
+        is_unfair = len(largest) >= len(own) + 2 and not self._is_modest(largest)
+        return largest[-1] if is_unfair else None
 
-    def vacate(self, seq: SequenceState) -> None:
-        """Takes what `owes` gave, whose user always keeps another."""
+    def remove(self, seq: SequenceState) -> None:
+        """Takes a result of `victim_for`, whose user always has another sequence."""
         self._counts[seq.user] -= 1
         self._requests[seq.user][seq.request_key].remove(seq)
         self._largest[seq.user] = self._find_largest(seq.user)

@@ -1,7 +1,7 @@
-"""What the engine asks for on behalf of a slot that has a grammar.
+"""What the engine asks its worker to do for a sequence that has a grammar.
 
-A mask is worked out while the step computes. If it is not ready by the time the logits are, the
-step goes on without that slot's token, and the slot sits out until its mask has come.
+The mask of allowed tokens is computed during the step. If it is not ready when the logits are, the
+step gives that sequence no token, and the sequence is left out of steps until the mask arrives.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from baton.engine.state import SequenceState
 
 @dataclass(frozen=True)
 class ComputeMask:
-    """Asks the worker what the slot's grammar allows after the tokens that it has now."""
+    """Asks which tokens the sequence's grammar allows next."""
 
     seq: SequenceState
 
 
 @dataclass(frozen=True)
 class DropGrammar:
-    """The slot has ended, and its grammar's state can go."""
+    """The sequence has ended, so its grammar's state can be freed."""
 
     seq: SequenceState

@@ -1,4 +1,4 @@
-"""A worker's count of the messages between it and each frontend. See `Count`."""
+"""Counts the messages between a worker and each frontend, to notice a lost one. See `Count`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ class MessageCounts:
     def __init__(self) -> None:
         self._commands: Counter[str] = Counter()
         self._reports: Counter[str] = Counter()
-        self._owed: dict[str, bool] = {}
+        self._owed: dict[str, bool] = {}  # replies to send, and whether no command was missed
 
-    def heard(self, command: Command) -> None:
+    def received(self, command: Command) -> None:
         self._commands[command.leg.frontend] += 1
 
     def check(self, count: Count) -> bool:
@@ -20,13 +20,13 @@ class MessageCounts:
         frontend = count.frontend
         whole, self._commands[frontend] = self._commands[frontend] == count.commands, count.commands
         self._owed[frontend] = whole and self._owed.get(frontend, True)
-        # As if a report had been lost, so that a later answer tells if this one is.
+        # Counted as a lost report, so that a later reply shows the fault even if this one is lost.
         self._reports[frontend] += not whole
         return whole
 
-    def said(self, said: Iterable[object]) -> list[Counted]:
-        """Gives the answers that are to follow these messages."""
-        for each in said:
+    def sent(self, messages: Iterable[object]) -> list[Counted]:
+        """Counts outgoing messages, and gives the replies to `Count` that must follow them."""
+        for each in messages:
             if isinstance(each, Report):
                 self._reports[each.leg.frontend] += 1
         owed, self._owed = self._owed, {}

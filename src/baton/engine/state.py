@@ -1,6 +1,6 @@
-"""What a worker knows about one leg."""
+"""A worker's state for one leg of a sequence."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -10,14 +10,14 @@ from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
-from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, TokenCounts
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, Sequence, TokenCounts
 
 RequestKey = str | LegId
 
 
 class SequenceStatus(Enum):
     WAITING = auto()  # holds no pages
-    RESERVED = auto()  # holds pages, and is waiting for a pull or for the word to run
+    RESERVED = auto()  # holds pages, and waits for a pull to end or for a `Run` command
     RUNNING = auto()
     ENDED = auto()
 
@@ -45,39 +45,54 @@ class SequenceState:
     prompt_length: int
     sampling: Sampling
     mode: Mode
-    keys: list[bytes]  # the root, and then each page's key as far as they have been needed
-    scope: Scope = field(default_factory=Scope)
-    request: str = ""
-    user: str = ""
-    media: tuple[Span, ...] = ()
-    marks: Mapping[int, bytes] | None = None  # of its pages
-    awaits_media: bool = False  # when it came, its cached pages did not cover its media
-    copied: list[int] = field(default_factory=list)  # a page that it holds for one step's copy
-    priority: float = 0  # prompts are served in this order
-    stepped: int = 0  # when it last decoded in a step that had no room for every stream
-    passed: "SequenceState | None" = None  # the larger one that it was admitted ahead of
+    keys: list[bytes]  # the root key, and then each page's key as far as they have been needed
+    scope: Scope
+    request: str
+    user: str
+    media: tuple[Span, ...]
+    marks: Mapping[int, bytes]  # what the media add to each page's key
+
+    # Scheduling
     status: SequenceStatus = SequenceStatus.WAITING
+    priority: float = 0  # among one user's prompts, the lowest goes first
+    last_turn: int = 0  # when it last decoded in a step that had no room for every stream
+    passed: "SequenceState | None" = None  # the longer sequence that it was admitted ahead of
+    awaits_media: bool = False  # when it arrived, the prefix cache did not cover its media
+    isolated: bool = False  # it may be what crashes workers, so it shares no step until a token
+    announced: bool = False  # `Computing` has been sent
+    asked_to_move: bool = False  # `LowOnPages` has been sent
+
+    # KV, which only the cache manager changes
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
-    announced: bool = False
-    offered: bool = False
-    crowded: bool = False  # its frontend has been asked to move it
-    isolated: bool = False
+    fork_of: "SequenceState | None" = None  # its prompt's first choice, until its first step
+    copy_sources: list[int] = field(default_factory=list)  # a page pinned for one step's copy
+
+    # Hand-offs
+    offered: bool = False  # its lease has been opened
     source: Source | None = None
     pull_to: int = 0  # how many tokens the source can supply
     pull_failed: bool = False
-    hits: int | None = None  # at first admission
+
+    # Where its KV came from, in tokens, and what the frontend was last told of that
+    cached: int | None = None  # None until it is first admitted
     fetched: int = 0
     computed_prompt: int = 0
     pull_seconds: float = 0.0
     reported: TokenCounts | None = None
-    fork_of: "SequenceState | None" = None
-    # What has been gathered from the prompt's first `gathered` rows, for the first token to carry.
-    gathered: int = 0
+
+    # The outputs of the prompt's first `output_rows` rows, which are sent with the first token
+    output_rows: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     pooled: bytes = b""
-    mask: bytes | None = None  # what its grammar allows next
-    mask_is_late: bool = False  # a step has had to go on without it
+
+    mask: bytes | None = None  # the tokens that its grammar allows next
+    mask_is_late: bool = False  # a step has had to go on without the mask
+
+    @classmethod
+    def of(cls, leg: LegId, s: Sequence, root_key: bytes) -> "SequenceState":
+        start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
+        return cls(*start, s.scope, s.request, s.user, s.media, page_marks(s.media))
 
     def move(self, status: SequenceStatus) -> None:
         if status not in _MOVES[self.status]:
@@ -93,20 +108,24 @@ class SequenceState:
         return len(self.tokens) == self.prompt_length and self.sampling.needs_prompt_outputs
 
     @property
+    def is_taker(self) -> bool:
+        return self.mode is Mode.RESERVE or self.source is not None
+
+    @property
     def decodes(self) -> bool:
         return self.prompt_length <= self.computed == len(self.tokens) - 1
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from a cache or a peer: none whose output is owed."""
+        """How many tokens may come from a cache or a peer. One whose output is needed may not."""
         if self.mode is Mode.RESERVE:
             return len(self.tokens)
-        return self.gathered if self.needs_prompt_outputs else len(self.tokens) - 1
+        return self.output_rows if self.needs_prompt_outputs else len(self.tokens) - 1
 
     def chunk(
         self, end: int, copy_from: int | None, embeddings: Mapping[bytes, memoryview] | None
     ) -> Chunk:
-        """The tokens from `computed` to `end`, and what is asked of them."""
+        """The tokens from `computed` to `end`, with the outputs that are needed of them."""
         s, tokens, start = self.sampling, self.tokens, self.computed
         sample = logprobs = pool = None
         owed = max(start, self.reusable)
@@ -130,8 +149,8 @@ class SequenceState:
             embeddings,
         )
 
-    def begins(self, other: "SequenceState") -> bool:
-        """Whether its KV begins with all of the other's."""
+    def starts_with(self, other: "SequenceState") -> bool:
+        """Whether this sequence's KV starts with all of the other's."""
         is_alike = self.keys[0] == other.keys[0] and self.media == other.media
         return is_alike and self.tokens[: len(other.tokens)] == other.tokens
 
@@ -143,7 +162,7 @@ class SequenceState:
         return self.keys[page + 1]
 
     def tail(self, page: int, limit: int) -> tuple[int, bytes] | None:
-        """Where the last item to end inside the page and by `limit` does, and that tail's key."""
+        """If a media item ends inside the page and by `limit`: where, and the key up to there."""
         start = page * PAGE_TOKENS
         limit = min(limit, start + PAGE_TOKENS - 1)
         spans = [span for span in self.media if start < span.end <= limit]
@@ -153,9 +172,6 @@ class SequenceState:
             return None
         end = spans[-1].end
         return end, tail_key(self.key(page - 1), self.tokens[start:end], page_marks(spans)[page])
-
-    def reusable_keys(self, first: int = 0) -> Iterator[bytes]:
-        return map(self.key, range(first, self.reusable // PAGE_TOKENS))
 
     def stored(self, page: int) -> Stored:
         start, end = page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS
@@ -174,7 +190,10 @@ class SequenceState:
         return None
 
     def new_counts(self) -> TokenCounts | None:
-        counts = TokenCounts(self.hits or 0, self.fetched, self.computed_prompt, self.pull_seconds)
+        """None if the frontend already has them."""
+        counts = TokenCounts(
+            self.cached or 0, self.fetched, self.computed_prompt, self.pull_seconds
+        )
         if counts == self.reported:
             return None
         self.reported = counts

@@ -1,4 +1,4 @@
-"""Why a worker refuses a sequence. The frontend has checked it, but none may crash a worker."""
+"""Why a worker refuses a sequence. The frontend checks too, but nothing may crash a worker."""
 
 import math
 

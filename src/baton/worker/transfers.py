@@ -19,34 +19,34 @@ log = logging.getLogger(__name__)
 
 
 class Transfers:
-    """Its methods are called with the worker's lock held, which `changing` takes."""
+    """Call its methods with the worker's lock held. Its threads take the lock by `changing`."""
 
     def __init__(
         self,
         pages: Store,
         fingerprint: Fingerprint,
-        routes: Transports,
+        transports: Transports,
         changing: Callable[[], AbstractContextManager[Engine]],
         start_thread: Callable[..., None],
     ) -> None:
         self._pages = pages
         self._digest, self._media_digest = fingerprint.digest(), fingerprint.media_digest()
         self._block_bytes = fingerprint.config.embedding_block_bytes
-        self._routes = routes
+        self._transports = transports
         self._changing = changing
         self._start_thread = start_thread
         self._takers: dict[Fetch | EmbeddingFetch, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
-        taker = Taker(self._routes, fetch.source, self._pages, self._digest)
+        taker = Taker(self._transports, fetch.source, self._pages, self._digest)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
 
-    def deliver(self, delivery: EmbeddingFetch) -> None:
-        arena = Arena(pages_for(delivery.rows), self._block_bytes, shared=False)
-        taker = Taker(self._routes, delivery.source, arena, self._media_digest)
-        self._takers[delivery] = taker
-        self._start_thread("baton-pull", self._deliver, delivery, taker, arena.memory)
+    def fetch_embeddings(self, fetch: EmbeddingFetch) -> None:
+        arena = Arena(pages_for(fetch.rows), self._block_bytes, shared=False)
+        taker = Taker(self._transports, fetch.source, arena, self._media_digest)
+        self._takers[fetch] = taker
+        self._start_thread("baton-pull", self._fetch_embeddings, fetch, taker, arena.memory)
 
     def abandon(self, pull: Fetch | EmbeddingFetch) -> None:
         if taker := self._takers.pop(pull, None):
@@ -65,14 +65,14 @@ class Transfers:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)
 
-    def _deliver(self, delivery: EmbeddingFetch, taker: Taker, memory: memoryview) -> None:
-        with self._noting_failure(delivery):
-            for rows in taker.pull(0, list(range(pages_for(delivery.rows)))):
+    def _fetch_embeddings(self, fetch: EmbeddingFetch, taker: Taker, memory: memoryview) -> None:
+        with self._noting_failure(fetch):
+            for rows in taker.pull(0, list(range(pages_for(fetch.rows)))):
                 with self._changing() as engine:
-                    engine.encoder_inputs.fill(delivery, rows, memory)
+                    engine.encoder_inputs.fill(fetch, rows, memory)
         with self._changing() as engine:
-            self._takers.pop(delivery, None)
-            engine.encoder_inputs.stopped(delivery)
+            self._takers.pop(fetch, None)
+            engine.encoder_inputs.stopped(fetch)
 
     @contextmanager
     def _noting_failure(self, pull: Fetch | EmbeddingFetch) -> Iterator[None]:

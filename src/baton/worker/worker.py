@@ -1,7 +1,7 @@
-"""A worker: a control loop, a step thread, and threads that pull and encode, around one engine.
+"""A worker process: a control loop, a step thread, and threads that pull and encode.
 
-One lock guards the engine and the outgoing sockets. It is never held while the back end computes
-or a transfer copies, so a worker answers at once in the middle of a long step.
+They share one engine. One lock guards it and the outgoing sockets. The lock is never held while the
+back end computes or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
 import itertools
@@ -70,7 +70,7 @@ class Worker:
         self._spec = spec
         self._pin = pin
         self._host = socket.gethostname()
-        self._placement = spec.placement  # as last ordered
+        self._placement = spec.placement  # the latest that was set
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
         load_tower = tower_loader(spec)
         self._loaded = loaded = load(spec, shared=shared)
@@ -87,7 +87,7 @@ class Worker:
         self._frontends = self._sessions.frontends
         self._stores = {fingerprint.digest(): loaded.store}
         self._encoder: Encoder | None = None
-        self._mark: CoreMark | None = None  # on its cores, if it has no back end to make one
+        self._mark: CoreMark | None = None  # an encode worker marks its own cores as busy
         if blocks := spec.limits.embedding_blocks:
             arena = Arena(blocks, config.embedding_block_bytes, shared=shared)
             self._stores[fingerprint.media_digest()] = arena
@@ -98,11 +98,11 @@ class Worker:
                 self._encoder.load()
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._threads: set[threading.Thread] = set()
-        self._status: Status | None = None  # as last told
-        self._step: int | None = None  # the number of the one under way
+        self._status: Status | None = None  # as last sent
+        self._step: int | None = None  # the number of the step in progress
         self._stopping = False
         self._failure: BaseException | None = None
-        self._routes = Transports(
+        self._transports = Transports(
             spec.transfer,
             self._stores,
             token=spec.token,
@@ -110,10 +110,10 @@ class Worker:
             bind_host=spec.bind_host,
             data_ports=spec.data_ports,
         )
-        self._copies = Transfers(
-            loaded.store, fingerprint, self._routes, self._changing, self._start_thread
+        self._transfers = Transfers(
+            loaded.store, fingerprint, self._transports, self._changing, self._start_thread
         )
-        self._holder = Holder(self._routes, self, spec.advertise_host, self._guard)
+        self._holder = Holder(self._transports, self, spec.advertise_host, self._guard)
 
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
@@ -127,12 +127,12 @@ class Worker:
             with self._lock:
                 self.stop()
                 self._frontends.close()
-                self._copies.close()
+                self._transfers.close()
                 if self._encoder:
                     self._encoder.close()
                 self._masks.close()
             self._holder.close()
-            self._routes.close()
+            self._transports.close()
             for store in self._stores.values():
                 store.close()
         if self._failure:
@@ -155,11 +155,18 @@ class Worker:
         self.engine.forget_frontend(frontend, now)
 
     def join(self) -> None:
-        """After `run`, waits for a step or a copy that is under way. A process need not."""
+        """After `run`, waits for a step or copy in progress. Only a thread worker needs this."""
         for thread in self._threads.copy():
             thread.join()
         # These refer back to the worker, whose memory would then wait for a collection.
-        del self._holder, self._masks, self._copies, self._encoder, self._frontends, self._sessions
+        del (
+            self._holder,
+            self._masks,
+            self._transfers,
+            self._encoder,
+            self._frontends,
+            self._sessions,
+        )
 
     def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
         def has_news() -> bool:
@@ -199,7 +206,7 @@ class Worker:
         )
 
     def _step_loop(self, backend: Backend) -> None:
-        told, placed, steps = 0.0, self._spec.placement, itertools.count()
+        reported, placed, steps = 0.0, self._spec.placement, itertools.count()
         config = backend.fingerprint.config
         while not self._stopping:
             if placed != self._placement:
@@ -209,8 +216,8 @@ class Worker:
             with self._lock:
                 plan = self.engine.plan()
                 self._act()
-                if (start := time.monotonic()) - told > _STATUS_SECONDS or not plan:
-                    told = start
+                if (start := time.monotonic()) - reported > _STATUS_SECONDS or not plan:
+                    reported = start
                     self.tell_status()
                 if not plan:
                     backend.rest()
@@ -235,7 +242,7 @@ class Worker:
             guests=self._frontends.guests,
         )
 
-    def _for(self, peer: Peer, status: Status) -> Status:
+    def _status_for(self, peer: Peer, status: Status) -> Status:
         streams, tokens = self.engine.others(peer.name or "")
         guests = 0 if peer.guest else status.guests
         return replace(status, guests=guests, others_streams=streams, others_tokens=tokens)
@@ -243,7 +250,7 @@ class Worker:
     def _progress(self) -> int | None:
         if self.backend:
             return None if self._step is None else self._step + self.backend.progress()
-        # A tower's layers may take seconds each, so there it is the time spent computing.
+        # A tower's layer may take seconds, so an encode worker reports its CPU time instead.
         is_busy = self._encoder and self._encoder.is_busy
         return int(time.process_time() / _PROGRESS_SECONDS) if is_busy else None
 
@@ -261,7 +268,7 @@ class Worker:
         if (status := self._current_status()) != self._status and not self._stopping:
             self._status = status
             for peer in self._frontends.welcomed.values():
-                peer.link.send([self._for(peer, status)])
+                peer.link.send([self._status_for(peer, status)])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
         seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
@@ -296,7 +303,9 @@ class Worker:
                 peer.link.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
-                self._sessions.answer_heartbeat(peer, self._for(peer, self._current_status()))
+                self._sessions.answer_heartbeat(
+                    peer, self._status_for(peer, self._current_status())
+                )
             case AskCache() | ClearCache() | ClearMedia() | Count():
                 self.engine.direct(message, now)
             case SetPlacement():
@@ -304,7 +313,7 @@ class Worker:
                 if self._encoder:
                     self._encoder.arrange(message.placement)
             case AdminRequest():
-                peer.link.send([AdminResult(message.number, 409, "it runs no errands")])
+                peer.link.send([AdminResult(message.number, 409, "it is not a vLLM worker")])
             case _:
                 self._sessions.journal.heard(message)
                 self.engine.handle(message, now)
@@ -317,7 +326,7 @@ class Worker:
             self._work.notify()
 
     def _act(self) -> None:
-        """Does what the engine has asked for. The lock is held."""
+        """Carries out the engine's actions. The caller holds the lock."""
         if self._stopping:
             return
         news: list[News] = []
@@ -332,13 +341,13 @@ class Worker:
     def _start(self, work: Work) -> None:
         match work:
             case Fetch():
-                self._copies.fetch(work)
+                self._transfers.fetch(work)
             case Abandon():
-                self._copies.abandon(work.fetch)
+                self._transfers.abandon(work.fetch)
             case EmbeddingFetch():
-                self._copies.deliver(work)
+                self._transfers.fetch_embeddings(work)
             case AbandonEmbeddings():
-                self._copies.abandon(work.delivery)
+                self._transfers.abandon(work.fetch)
             case ComputeMask():
                 self._masks.ask(work.seq)
             case DropGrammar():
@@ -349,7 +358,7 @@ class Worker:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """What one of its threads cannot handle ends the worker."""
+        """An exception on any of the worker's threads ends the worker."""
         try:
             yield
         except BaseException as error:

@@ -1,10 +1,10 @@
 """The page pool and its prefix cache.
 
-A page is pinned while anything holds it. Once nothing does, it is cached if it has a key, and free
-if not. Cached pages are evicted least recently used first.
+A page is pinned while anything holds it. After that it is cached if it has a key, and free if not.
+Cached pages are evicted least recently used first.
 
-A page in which an item of media ends also has a key for its tokens up to there, its tail. So
-another question about that item needs none of its embeddings.
+A page in which a media item ends also has a "tail" key, for its tokens up to that point. With it,
+another question about the same item needs none of the item's embeddings.
 """
 
 from collections import Counter, OrderedDict
@@ -18,7 +18,7 @@ from baton.protocol.workers import PageCounts
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.events: list[CacheEvent] = []  # for its owner to take, and to add its `Stored`s to
+        self.events: list[CacheEvent] = []  # the manager adds `Stored`; the engine sends them
         self._holds: dict[int, int] = {}
         self._free: list[int] = []
         self._untouched = 0  # pages from here up have never been used, and cost no memory yet
@@ -67,7 +67,7 @@ class PagePool:
         return pages
 
     def release(self, pages: list[int], *, evict_first: bool = False) -> None:
-        # Last first, so that a prefix outlives what follows it.
+        # In reverse, so that a prefix is evicted later than the pages that follow it.
         for page in pages if evict_first else reversed(pages):
             self._holds[page] -= 1
             if self._holds[page] == 0:
@@ -79,7 +79,7 @@ class PagePool:
                     self._free.append(page)
 
     def publish(self, page: int, key: bytes) -> bool:
-        """Makes a full page findable, unless one like it is. Nothing may write to it afterwards."""
+        """Caches a full page, unless its key is cached already. It must not be written again."""
         if is_new := key not in self._by_key:
             self._by_key[key] = page
             self._keys[page] = key

@@ -1,6 +1,6 @@
-"""The taker's side of a pull.
+"""The taker's side of a hand-off: copies of another worker's pages that are in progress.
 
-A pull holds its target pages itself. So if its leg ends while it is still writing, the pages are
+A pull pins its target pages. So if its sequence ends while the pull is still writing, the pages are
 not used again until it has stopped.
 """
 
@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from baton.engine.cache.pages import PagePool
 from baton.engine.state import SequenceState
 from baton.protocol.messages import Source
-from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import pages_for, whole_pages
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,12 +19,12 @@ class Fetch:
     source: Source
     first: int
     pages: list[int]
-    tokens: int  # where it may stop
+    tokens: int  # the position up to which it should copy
 
 
 @dataclass(frozen=True)
 class Abandon:
-    """Asks the worker to cut a fetch short."""
+    """Asks the worker to stop a fetch early."""
 
     fetch: Fetch
 
@@ -37,12 +35,9 @@ class Pulls:
         self._active: dict[SequenceState, Fetch] = {}
         self._abandoned: set[Fetch] = set()
 
-    def __contains__(self, seq: SequenceState) -> bool:
-        return seq in self._active
-
     @property
     def freeing(self) -> bool:
-        """Whether pages will come back soon with nothing else being done."""
+        """Whether an abandoned pull is about to free some pages."""
         return bool(self._abandoned)
 
     def held_pages(self) -> list[int]:
@@ -51,29 +46,18 @@ class Pulls:
     def is_wanted(self, fetch: Fetch) -> bool:
         return fetch not in self._abandoned
 
-    def start(self, seq: SequenceState) -> Fetch | None:
-        """A fetch of what the slot lacks and its source has, if there is any."""
-        tokens = min(seq.pull_to, seq.reusable)
-        if seq.source is None or seq.pull_failed or seq.computed >= tokens:
-            return None
-        # A part-filled page is overwritten whole, so it no longer counts.
-        seq.fetched -= seq.computed % PAGE_TOKENS
-        seq.computed = whole_pages(seq.computed)
-        first = seq.computed // PAGE_TOKENS
-        fetch = Fetch(seq, seq.source, first, seq.pages[first : pages_for(tokens)], tokens)
+    def get(self, seq: SequenceState) -> Fetch | None:
+        return self._active.get(seq)
+
+    def start(self, fetch: Fetch) -> None:
         self._pool.hold(fetch.pages)
-        self._active[seq] = fetch
+        self._active[fetch.seq] = fetch
+
+    def abandon(self, seq: SequenceState) -> Fetch | None:
+        """Nothing that the sequence's pull copies will count any more."""
+        if fetch := self._active.pop(seq, None):
+            self._abandoned.add(fetch)
         return fetch
-
-    def cut_short(self, seq: SequenceState) -> Abandon | None:
-        """What it has copied by the time it stops still counts."""
-        return Abandon(self._active[seq]) if seq in self._active else None
-
-    def abandon(self, seq: SequenceState) -> Abandon | None:
-        if (fetch := self._active.pop(seq, None)) is None:
-            return None
-        self._abandoned.add(fetch)
-        return Abandon(fetch)
 
     def end(self, fetch: Fetch) -> None:
         self._pool.release(fetch.pages)

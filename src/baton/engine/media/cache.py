@@ -1,8 +1,8 @@
-"""An encoder's side of media: a bounded cache of embeddings, and the leases on them.
+"""The encoder's side of media: a bounded cache of embeddings, and the leases on them.
 
-An item is encoded once, however many legs ask for it, and its rows are lent as they fill. When its
-last lease ends it stays in the cache if it is whole, and is given up if not. Its blocks are used
-again only once nothing leases them and nothing writes to them.
+An item is encoded once, however many legs ask for it, and its rows can be read as they are filled.
+When its last lease ends, a finished item stays cached and an unfinished one is dropped. Its blocks
+are reused only once nothing leases them and nothing writes to them.
 """
 
 from collections import OrderedDict
@@ -39,11 +39,11 @@ class Outbox(Protocol):
 
 class EncoderCache:
     def __init__(self, blocks: int, actions: Outbox) -> None:
-        self.changed = False  # whether `short_keys` has, since its owner last cleared this
+        self.changed = False  # whether `short_keys` has changed since the engine last sent them
         self._total = blocks
         self._actions = actions
         self._free = list(reversed(range(blocks)))
-        self._findable: OrderedDict[bytes, Encoding] = OrderedDict()  # least recently used first
+        self._by_key: OrderedDict[bytes, Encoding] = OrderedDict()  # least recently used first
         self._waiting: dict[Encoding, None] = {}  # for room; bounded by what the frontends admit
         self._writing: set[Encoding] = set()
         self._leases: dict[LegId, Encoding] = {}
@@ -63,14 +63,14 @@ class EncoderCache:
         return list(self._leases)
 
     def short_keys(self) -> list[int]:
-        return [short_key(key) for key, item in self._findable.items() if item.filled == item.rows]
+        return [short_key(key) for key, item in self._by_key.items() if item.filled == item.rows]
 
     def counts(self) -> PageCounts:
         cached = sum(len(item.blocks) for item in self._evictable())
         return PageCounts(self._total, self._total - len(self._free) - cached, cached)
 
     def open(self, command: Encode, now: float) -> None:
-        leg, item = command.leg, self._findable.get(command.key)
+        leg, item = command.leg, self._by_key.get(command.key)
         if leg in self._leases:
             return
         if not 0 < pages_for(command.rows) <= self._total:
@@ -81,8 +81,8 @@ class EncoderCache:
                 self._actions.append(Dropped(leg))
                 return
             item = Encoding(command.key, command.rows, command.payload, command.isolated)
-            self._findable[item.key], self._waiting[item] = item, None
-        self._findable.move_to_end(item.key)
+            self._by_key[item.key], self._waiting[item] = item, None
+        self._by_key.move_to_end(item.key)
         self._leases[leg], item.deadlines[leg] = item, now + LEASE_SECONDS
         self._actions.append(Offered(leg))
         if item.filled == item.rows:
@@ -113,19 +113,19 @@ class EncoderCache:
                 self._actions.append(Encoded(leg, cached=False))
 
     def stopped(self, item: Encoding, failure: str | None = None) -> None:
-        """Nothing writes to its blocks any more."""
+        """The encoder has stopped writing to the item's blocks."""
         if failure:
             for leg in list(item.deadlines):
                 self._actions.append(Refused(leg, failure))
                 self.end(leg)
         self._writing.remove(item)
         item.payload = b""
-        self._settle(item)
+        self._free_if_unused(item)
 
     def end(self, leg: LegId) -> None:
         if item := self._leases.pop(leg, None):
             del item.deadlines[leg]
-            self._settle(item)
+            self._free_if_unused(item)
 
     def expire(self, now: float) -> None:
         for leg in [leg for leg, item in self._leases.items() if item.deadlines[leg] <= now]:
@@ -133,29 +133,29 @@ class EncoderCache:
             self._actions.append(Dropped(leg))
 
     def forget(self) -> None:
-        """Items that are in use stay with their users."""
-        items, self._findable, self.changed = self._findable, OrderedDict(), True
+        """Empties the cache. Leases that are open stay valid."""
+        items, self._by_key, self.changed = self._by_key, OrderedDict(), True
         for item in items.values():
-            self._settle(item)
+            self._free_if_unused(item)
 
     def audit(self) -> None:
-        items = {*self._findable.values(), *self._writing, *self._leases.values()}
+        items = {*self._by_key.values(), *self._writing, *self._leases.values()}
         everywhere = [*self._free, *(block for item in items for block in item.blocks)]
         assert sorted(everywhere) == list(range(self._total)), "a block is lost or listed twice"
         assert all(item.deadlines for item in self._waiting), "an item waits for nobody"
 
     def _evictable(self) -> list[Encoding]:
-        return [i for i in self._findable.values() if not i.deadlines and i not in self._writing]
+        return [i for i in self._by_key.values() if not i.deadlines and i not in self._writing]
 
-    def _settle(self, item: Encoding) -> None:
+    def _free_if_unused(self, item: Encoding) -> None:
         if not item.deadlines:
-            is_findable = self._findable.get(item.key) is item
+            is_cached = self._by_key.get(item.key) is item
             if item.filled < item.rows:
                 item.wanted = False
                 self._waiting.pop(item, None)
-                if is_findable:
-                    del self._findable[item.key]
-            if item not in self._writing and not (is_findable and item.wanted):
+                if is_cached:
+                    del self._by_key[item.key]
+            if item not in self._writing and not (is_cached and item.wanted):
                 self._release(item)
         self._admit()
 
@@ -173,7 +173,7 @@ class EncoderCache:
             for other in evictable:
                 if len(self._free) >= needed:
                     break
-                self._release(self._findable.pop(other.key))
+                self._release(self._by_key.pop(other.key))
                 self.changed = True
             del self._waiting[item]
             item.blocks = [self._free.pop() for _ in range(needed)]

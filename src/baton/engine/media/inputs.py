@@ -1,8 +1,8 @@
-"""A prompt's side of media: asking for the embeddings that it lacks, and pulling them.
+"""A prompt's side of media: asks for the embeddings that it lacks, and tracks their arrival.
 
-A slot asks only when it is about to be computed, and only for items that its KV does not cover, so
-nothing is encoded for pages that were cached or fetched. Its rows are computed as they arrive.
-Each pull writes to memory of its own, which is bounded by the pages that the slot holds.
+A sequence asks only when it is about to be computed, and only for items that its KV does not cover.
+So nothing is encoded for pages that were cached or fetched. Rows are computed as they arrive. Each
+pull writes to newly allocated memory, which is bounded by the pages that the sequence holds.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Protocol
 from baton.engine.state import SequenceState, SequenceStatus
 from baton.protocol.messages import NeedEmbeddings, Report, Source, Supplied, Supply
 
-# How many items a slot asks for at a time. Each takes a thread and a connection on both sides.
+# How many items a sequence asks for at a time. Each takes a thread and a connection on both sides.
 _WINDOW = 8
 
 
@@ -29,9 +29,9 @@ class EmbeddingFetch:
 
 @dataclass(frozen=True)
 class AbandonEmbeddings:
-    """Asks the worker to cut a delivery short."""
+    """Asks the worker to stop a fetch of embeddings early."""
 
-    delivery: EmbeddingFetch
+    fetch: EmbeddingFetch
 
 
 class Outbox(Protocol):
@@ -48,8 +48,8 @@ class EncoderInputs:
     def __bool__(self) -> bool:
         return bool(self._by_seq)
 
-    def reach(self, seq: SequenceState) -> int:
-        """How far the slot can be computed now. Asks for what would take it further."""
+    def computable(self, seq: SequenceState) -> int:
+        """The position up to which the sequence can be computed. Asks for what it lacks."""
         ahead = [span for span in seq.media if span.end > seq.computed]
         if not ahead and seq not in self._by_seq:
             return len(seq.tokens)
@@ -58,14 +58,14 @@ class EncoderInputs:
         for key in _lacking(wanted)[_WINDOW:]:
             del wanted[key]
         for key in known.keys() - wanted.keys():
-            self._decline(known[key])
+            self._abandon(known[key])
         if (lacking := _lacking(wanted)) != _lacking(known):
             self._actions.append(NeedEmbeddings(seq.leg, lacking))
         if wanted:
             self._by_seq[seq] = wanted
         for span in ahead:
-            delivery = wanted.get(span.key)
-            if (rows := (delivery.filled if delivery else 0) - span.first) < span.stretch.rows:
+            fetch = wanted.get(span.key)
+            if (rows := (fetch.filled if fetch else 0) - span.first) < span.stretch.rows:
                 return span.start + max(0, rows)
         return len(seq.tokens)
 
@@ -75,43 +75,43 @@ class EncoderInputs:
         return {key: each.memory for key, each in known.items() if each and each.memory}
 
     def supply(self, seq: SequenceState, command: Supply) -> None:
-        assert command.source  # only a worker that reads files is left without
+        assert command.source  # only vLLM workers, which read files themselves, get none
         known, key = self._by_seq.get(seq, {}), command.key
         if key not in _lacking(known):
             self._actions.append(Supplied(seq.leg, command.source.lease, whole=True))
         elif (former := known[key]) is None or former.source != command.source:
-            self._decline(former)
+            self._abandon(former)
             rows = next(span.total for span in seq.media if span.key == key)
-            known[key] = delivery = EmbeddingFetch(seq, key, rows, command.source)
-            self._actions.append(delivery)
+            known[key] = fetch = EmbeddingFetch(seq, key, rows, command.source)
+            self._actions.append(fetch)
 
-    def fill(self, delivery: EmbeddingFetch, rows: int, memory: memoryview) -> None:
-        delivery.filled, delivery.memory = min(rows, delivery.rows), memory
-        if delivery.filled == delivery.rows:
-            self._report(delivery)
+    def fill(self, fetch: EmbeddingFetch, rows: int, memory: memoryview) -> None:
+        fetch.filled, fetch.memory = min(rows, fetch.rows), memory
+        if fetch.filled == fetch.rows:
+            self._report(fetch)
 
-    def stopped(self, delivery: EmbeddingFetch) -> None:
-        if delivery.filled < delivery.rows and self._report(delivery):
-            self._by_seq[delivery.seq][delivery.key] = None
+    def stopped(self, fetch: EmbeddingFetch) -> None:
+        if fetch.filled < fetch.rows and self._report(fetch):
+            self._by_seq[fetch.seq][fetch.key] = None
 
     def forget(self, seq: SequenceState) -> None:
         known = self._by_seq.pop(seq, {})
-        for delivery in known.values():
-            self._decline(delivery)
+        for fetch in known.values():
+            self._abandon(fetch)
         if seq.status is SequenceStatus.WAITING and _lacking(
             known
         ):  # it will ask again in its turn
             self._actions.append(NeedEmbeddings(seq.leg, []))
 
-    def _report(self, delivery: EmbeddingFetch) -> bool:
-        if is_wanted := self._by_seq.get(delivery.seq, {}).get(delivery.key) is delivery:
-            whole = delivery.filled == delivery.rows
-            self._actions.append(Supplied(delivery.seq.leg, delivery.source.lease, whole))
+    def _report(self, fetch: EmbeddingFetch) -> bool:
+        if is_wanted := self._by_seq.get(fetch.seq, {}).get(fetch.key) is fetch:
+            whole = fetch.filled == fetch.rows
+            self._actions.append(Supplied(fetch.seq.leg, fetch.source.lease, whole))
         return is_wanted
 
-    def _decline(self, delivery: EmbeddingFetch | None) -> None:
-        if delivery and delivery.filled < delivery.rows:
-            self._actions.append(AbandonEmbeddings(delivery))
+    def _abandon(self, fetch: EmbeddingFetch | None) -> None:
+        if fetch and fetch.filled < fetch.rows:
+            self._actions.append(AbandonEmbeddings(fetch))
 
 
 def _lacking(known: dict[bytes, EmbeddingFetch | None]) -> list[bytes]:
