@@ -78,7 +78,7 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
 def test_hidden_states_are_pooled(device, model):
     def pooled(platform):
         chunks = [chunk(0, 5, 8), chunk(0, 50, pool=PoolRequest("sum", 50, b""))]
-        return np.frombuffer(load(model, platform).run(chunks)[1].pooled) / 50
+        return np.frombuffer(run_step(load(model, platform), chunks)[1].pooled) / 50
 
     assert_near(pooled(device.type), pooled("cpu"), device)
 

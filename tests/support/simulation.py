@@ -124,7 +124,7 @@ class FakeWorker:
         self.plan = {}
         self.pulls = {}
         self.abandoned = set()
-        self.masks = {}  # those being worked out, by slot
+        self.masks = {}  # those being worked out, by sequence
         self.asleep = False  # its pages cannot be pulled meanwhile
         self.missed = False  # a command to it has been lost
 
@@ -360,7 +360,7 @@ class Simulation:
         for action in actions:
             if isinstance(action, Fetch | EmbeddingFetch):
                 worker.pulls[action] = self._copy(worker, action)
-            elif isinstance(action, Abandon) or isinstance(action, AbandonEmbeddings):
+            elif isinstance(action, Abandon | AbandonEmbeddings):
                 worker.abandoned.add(action.fetch)
             elif isinstance(action, Encoding):
                 worker.encodings.append(action)

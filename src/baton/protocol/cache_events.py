@@ -1,5 +1,7 @@
-"""What a worker says of its prefix cache. These are hints: nothing that is wrong here changes an
-answer. A page is named by `short_key`."""
+"""Changes to a worker's prefix cache, with each page named by its `short_key`.
+
+They are only hints for routing. A wrong one costs time, and never changes an answer.
+"""
 
 from msgspec import Struct
 

@@ -5,14 +5,14 @@ from msgspec import Struct
 # Unless the operator sets a gap target, it is this long, or this many steps of decoding alone.
 _GAP_SECONDS = 0.08
 _GAP_STEPS = 2.5
-# However tight the target, prompts get this share of what decoding takes.
+# However tight the target, prompts get this share of the time that decoding takes.
 _LEAST_SHARE = 0.25
 
 
 class Costs(Struct, frozen=True, array_like=True):
     """In seconds."""
 
-    step: float  # whatever is in it: mostly reading the weights
+    step: float  # fixed for each step: mostly reading the weights
     stream: float  # for each sequence that decodes
     key: float  # and for each token of its context
     token: float  # for each prompt token

@@ -1,4 +1,4 @@
-"""What a lease lets a taker read."""
+"""The part of a lease that is ready for the taker to read."""
 
 from msgspec import Struct
 

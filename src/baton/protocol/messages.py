@@ -1,6 +1,6 @@
 """The control messages between a frontend and a worker.
 
-A hand-off, in order:
+In a hand-off, a sequence moves from its holder to a taker. The messages, in order:
 
     frontend -> taker    Reserve         taker -> frontend    Reserved, or Refused
     frontend -> holder   Offer           holder -> frontend   Offered
@@ -9,14 +9,13 @@ A hand-off, in order:
     frontend -> taker    Run             taker -> frontend    Token ...
     frontend -> holder   Cancel, which ends the lease
 
-For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A holder that can only
-"hand_over" answers it with Released alone. A message about a leg that has ended is ignored, by
-either side.
+For a prefill, `Run(hand_off=True)` stands for both Offer and Release. A vLLM worker cannot stream
+pages, so it answers that with Released only. Both sides ignore a message about an ended leg.
 
 A prefix that a peer has cached is fetched the same way: Lend, Offered, and a Run that names the
 lease as its source. So are the embeddings of an item of media:
 
-    holder -> frontend   Needs
+    holder -> frontend   NeedEmbeddings
     frontend -> encoder  Encode          encoder -> frontend  Offered, Computing, Encoded
     frontend -> holder   Supply          holder -> frontend   Supplied
     frontend -> encoder  Cancel
@@ -51,7 +50,7 @@ class _Message(Struct, frozen=True, tag=True, array_like=True):
 class Source(Struct, frozen=True):
     endpoint: Endpoint
     lease: LegId
-    handover: bytes = b""  # as the holder gave it. It may be used only once.
+    handover: bytes = b""  # a vLLM holder's transfer parameters, which may be used only once
 
 
 class Reserve(_Message, frozen=True):
@@ -69,11 +68,9 @@ class Run(_Message, frozen=True):
     sequence: Sequence
     source: Source | None = None
     hand_off: bool = False  # offer the pages as they fill, and release after one token
-    fork_of: LegId | None = None  # another choice with this prompt, whose last page it may copy
-    isolated: bool = (
-        False  # it may be what kills workers, so no other shares its steps until a token
-    )
-    files: dict[bytes, bytes] = {}  # as in Reserve, unless they came with that
+    fork_of: LegId | None = None  # the prompt's first choice, whose last page it may copy
+    isolated: bool = False  # it may be what crashes workers, so it runs alone until a token
+    files: dict[bytes, bytes] = {}  # as in Reserve, unless a Reserve has brought them
 
 
 class Offer(_Message, frozen=True):
@@ -100,7 +97,7 @@ class Encode(_Message, frozen=True):
     rows: int
     payload: bytes | None  # None if they should be cached; if they are not, the answer is Dropped
     request: str = ""
-    isolated: bool = False  # it may be what kills workers, so no other is encoded meanwhile
+    isolated: bool = False  # it may be what crashes workers, so nothing else is encoded meanwhile
 
 
 class Supply(_Message, frozen=True):
@@ -136,7 +133,7 @@ class Reserved(_Message, frozen=True):
 
 
 class Refused(_Message, frozen=True):
-    """This worker could never serve the leg, or take it any further."""
+    """This worker can never serve the leg, so the request fails."""
 
     leg: LegId
     reason: str
@@ -167,7 +164,7 @@ class Encoded(_Message, frozen=True):
 
 
 class Supplied(_Message, frozen=True):
-    """The leg has no more use for this lease. Unless `whole`, it needs another."""
+    """The leg has finished with this lease on embeddings. Unless `whole`, it needs another."""
 
     leg: LegId
     lease: LegId
@@ -175,7 +172,7 @@ class Supplied(_Message, frozen=True):
 
 
 class CaughtUp(_Message, frozen=True):
-    """The taker has all that it could pull. It will compute the rest."""
+    """The taker has pulled all that it could, and will compute the rest."""
 
     leg: LegId
 
@@ -242,7 +239,7 @@ class LoadReport(_Message, frozen=True):
 
 
 class AdminRequest(_Message, frozen=True):
-    """For a worker that runs "errands": have its server do this. The answer is `AdminResult`."""
+    """Has a vLLM worker's server do this. The answer is `AdminResult`."""
 
     number: int
     name: AdminAction
@@ -256,18 +253,18 @@ class AdminResult(_Message, frozen=True):
 
 
 class Status(_Message, frozen=True):
-    """Sent unasked: often while a worker is busy, and with every heartbeat."""
+    """A worker's load. It is sent with every heartbeat, and more often while it is busy."""
 
     load: Load
     costs: Costs
     next_events: int  # the number that its next CacheEvents will have
-    progress: int | None = None  # changes as the step under way goes on; None between steps
+    progress: int | None = None  # a counter that grows during a step; None between steps
     threads: int = 1
-    neighbourhood: str | None = None  # workers of one lend each other their cores
-    guests: int = 0  # told to its keeper: the other frontends that it serves
-    others_streams: int = 0  # other frontends' sequences that it has
-    others_tokens: int = 0  # and how much of their prompts is yet to be computed
-    prefills: int = 0  # how many it has been given to hand off, so far
+    neighbourhood: str | None = None  # workers with the same one lend each other idle cores
+    guests: int = 0  # how many other frontends it serves; told only to its owner
+    others_streams: int = 0  # the sequences that it has from other frontends
+    others_tokens: int = 0  # their prompt tokens that are not yet computed
+    prefills: int = 0  # the prompts that it has been given to prefill and hand off, in total
 
 
 class Leaving(_Message, frozen=True):
@@ -277,7 +274,7 @@ class Leaving(_Message, frozen=True):
 
 
 class Leave(_Message, frozen=True):
-    """Have every frontend drain you."""
+    """Asks a worker to tell all its frontends that it is leaving, so that they drain it."""
 
 
 class SetRole(_Message, frozen=True):
@@ -285,26 +282,26 @@ class SetRole(_Message, frozen=True):
 
 
 class RoleChanged(_Message, frozen=True):
-    """Told to every frontend, since any may have changed the worker's role."""
+    """Sent to every frontend, since any one of them may have changed the worker's role."""
 
     role: Role
 
 
 class AttachFrontends(_Message, frozen=True):
-    """From a worker's keeper: the other frontends that it should serve."""
+    """From the process that started a worker: the other frontends that it should serve."""
 
     frontends: list[FrontendAddress]
 
 
 class AttachRefused(_Message, frozen=True):
-    """To its keeper: one of those has rejected it."""
+    """To the process that started a worker: another frontend has rejected the worker."""
 
     address: str
     reason: str
 
 
 class Dismissed(_Message, frozen=True):
-    """The frontend has no more use for the worker, and ignores it from now on."""
+    """The frontend has removed the worker, and ignores it from now on."""
 
     reason: str
 
@@ -334,11 +331,11 @@ class Counted(_Message, frozen=True):
 class CacheEvents(_Message, frozen=True):
     number: int
     events: list[CacheEvent]
-    everything: list[int] | None = None  # all that it has after them, if that was asked for
+    everything: list[int] | None = None  # every cached key after these events, if requested
 
 
 class CachedMedia(_Message, frozen=True):
-    """The `short_key` of every item whose embeddings it has. Sent when that changes."""
+    """The `short_key` of every item in a worker's encoder cache. Sent when that changes."""
 
     keys: list[int]
 
@@ -352,13 +349,13 @@ class ClearMedia(_Message, frozen=True):
 
 
 class ClearCache(_Message, frozen=True):
-    """Forget every prefix. Pages that are in use stay with their users."""
+    """Empty the prefix cache. Running sequences keep their pages."""
 
 
 Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply
 _OnPages = Reserved | Offered | CaughtUp | Released | LowOnPages
 Report = Token | Computing | Refused | Dropped | _OnPages | NeedEmbeddings | Encoded | Supplied
-# What is about no one leg.
+# Messages that are not about one leg.
 Directive = AskCache | ClearCache | ClearMedia | Count
 Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | RoleChanged | AttachRefused
 WorkerCommand = (

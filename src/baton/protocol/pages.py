@@ -52,7 +52,7 @@ def tail_key(parent: bytes, tokens: Sequence[int], mark: bytes) -> bytes:
 
 
 def short_key(key: bytes) -> int:
-    """A page's name in hints, where a collision costs only a poor choice."""
+    """A page's key in routing hints, where a collision costs only a poor route."""
     return int.from_bytes(key[:8], "little")
 
 
@@ -63,7 +63,7 @@ def short_keys(
     goes_on: Callable[[int], bool] = lambda _: True,
     marks: Mapping[int, bytes] | None = None,
 ) -> list[int]:
-    """Hashes a stretch at a time, for as long as the latest key says that it `goes_on`."""
+    """The short keys of the full pages. It hashes 32 at a time, while `goes_on(last key)`."""
     parent, found = root_key(fingerprint, scope), list[int]()
     for start in range(0, whole_pages(len(tokens)), _STRETCH):
         keys = page_keys(parent, tokens[start : start + _STRETCH], marks, start // PAGE_TOKENS)

@@ -36,9 +36,9 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     grammar: Grammar | None = None
-    # These two come with the first token.
+    # The results of these two are sent with the first token.
     prompt_logprobs: int | None = None
-    reduction: Reduction | None = None  # that token is then a mere ending, and has no meaning
+    reduction: Reduction | None = None  # for an embedding; that token's id then has no meaning
     seeded: bool = False  # the client chose the seed
 
     @property
@@ -52,7 +52,7 @@ class Sampling(Struct, frozen=True):
 
 
 class Forward(Struct, frozen=True):
-    """A client's own request, for a worker that can "forward" it to its server.
+    """A client's HTTP request, which a vLLM worker forwards to its server as it came.
 
     The sequence's prompt is then only a hint for routing, and its tokens bring the `Reply`.
     """
@@ -94,7 +94,7 @@ class Sequence(Struct, frozen=True):
 
     @property
     def history(self) -> str | None:
-        """What a worker must "recall" from the output so far, beyond its KV, to continue it."""
+        """In words, any state besides KV that a new worker must rebuild from the output so far."""
         sampling = self.sampling
         if self.forward:
             return "a reply that is passed through"
@@ -118,14 +118,14 @@ class Sequence(Struct, frozen=True):
 
     @property
     def kv_tokens(self) -> int:
-        """How much KV it may come to need. The last token is never computed."""
+        """The most KV that it can need. The last token is never computed."""
         return self.final_length - 1
 
 
 class LegId(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's stay on one worker. It also names the lease on that stay's pages."""
 
-    frontend: str  # its incarnation
+    frontend: str  # the id of that frontend's process
     sequence: int
     epoch: int
 

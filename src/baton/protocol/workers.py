@@ -1,4 +1,4 @@
-"""What a worker is told when it starts, and what it says about itself."""
+"""A worker's settings at start (`WorkerSpec`), and its description of itself (`WorkerInfo`)."""
 
 from typing import Literal
 
@@ -15,18 +15,18 @@ LogFormat = Literal["text", "json"]
 BackendName = Literal["native", "torch"]
 Platform = Literal["cpu", "cuda", "rocm", "xpu", "tpu"]
 Ability = Literal[
-    "reserve",  # it takes sequences over
+    "reserve",  # it can be the taker in a hand-off
     "stream_pages",  # it lends pages under a lease, as they fill
     "hand_over",  # it lends a prompt's KV only whole, and leaves the first token to the taker
-    "recall",  # see Sequence.history
+    "recall",  # it can rebuild grammar and penalty state from a sequence's output so far
     "share",  # it preempts a large request for a small one; see engine/fairness.py
     "encode",
-    "files",  # it is sent a sequence's media as they came, and can do without an encoder
+    "files",  # it is sent media as files, which it can encode itself
     "forward",  # see Forward
-    "errands",  # see Errand
+    "errands",  # it takes an AdminRequest
 ]
 
-# Shorter prompts may go ahead of one for this many times as long as it takes itself.
+# Shorter prompts may overtake a prompt for at most this many times its own length.
 OVERTAKING = 8
 # A worker with fewer spare pages than this for each running sequence asks for one to be moved.
 CROWDED_PAGES = 2
@@ -45,10 +45,10 @@ class Placement(Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...] = ()  # empty: not pinned
     node: int = 0
-    # The file in which a node's workers mark the cores that they are using, and the others' cores.
+    # The shared file in which a NUMA node's workers mark the cores that they are using.
     board: str | None = None
-    borrowed: tuple[int, ...] = ()
-    idle: tuple[int, ...] = ()  # others' cores, shared or not, which may encode when they are idle
+    borrowed: tuple[int, ...] = ()  # other workers' cores, which it may use while they are idle
+    idle: tuple[int, ...] = ()  # other workers' cores, on which it may encode while they are idle
     platform: Platform = "cpu"
     devices: tuple[str, ...] = ()  # as the platform's variable names them; none on a CPU
 
@@ -63,7 +63,7 @@ class VllmSpec(Struct, frozen=True):
     url: str | None = None
     events: tuple[str, ...] = ()  # where an adopted one publishes KV events, and replays them
     command: tuple[str, ...] = ("vllm",)
-    arguments: tuple[str, ...] = ()  # they outweigh those that the worker adds
+    arguments: tuple[str, ...] = ()  # these override the ones that the worker adds
     connects: bool = False  # it gets the NIXL connector
     passthrough: bool = False
     encoder_cache: str | None = None  # the folder in which encoders leave embeddings
@@ -84,7 +84,7 @@ class WorkerSpec(Struct, frozen=True):
     role: Role
     folder: str
     cache_dir: str
-    frontends: tuple[str, ...]  # the control addresses of its keepers
+    frontends: tuple[str, ...]  # the control address of the process that started it
     token: str
     transfer: Transfer | None  # None: the best that each pair has
     limits: Limits
@@ -92,7 +92,7 @@ class WorkerSpec(Struct, frozen=True):
     quantization: Quantization = "none"
     log_format: LogFormat = "text"
     log_requests: bool = False
-    encodes: bool = False  # it loads the tower at once, and not only if it comes to need it
+    encodes: bool = False  # it loads the tower at start, and not on first use
     bind_host: str = "127.0.0.1"  # of its data port
     advertise_host: str = "127.0.0.1"
     data_ports: tuple[int, int] | None = None  # it takes a free one, from the first to the last
@@ -103,7 +103,7 @@ class WorkerSpec(Struct, frozen=True):
     gpu_memory_utilization: float = 0.9
     exact_pages: bool = False  # fewer than `limits.pages` is an error
     part: Part | None = None  # None: all of the slice is on this node
-    rank: int = 0  # only rank 0 is a worker; the others follow it
+    rank: int = 0  # only rank 0 is a worker; the others run its commands
     # The model's id and commit on the hub, if `folder` has only the small files.
     download: tuple[str, str] | None = None
 

@@ -112,11 +112,11 @@ class TorchBackend:
         if self.device.type != "cuda":
             return most
         tokens = min(spec.limits.step_tokens, self._config.max_positions)
-        seats = spec.limits.max_num_seqs
-        self._allocate(pages_for(tokens) + seats)
+        slots = spec.limits.max_num_seqs
+        self._allocate(pages_for(tokens) + slots)
         # A smaller batch may need more: for those, transformers copies each token's experts.
-        smaller = [(0, seats >> n) for n in range(1, seats.bit_length())]
-        for prompt, streams in [(tokens, 0), (2, seats), *smaller]:
+        smaller = [(0, slots >> n) for n in range(1, slots.bit_length())]
+        for prompt, streams in [(tokens, 0), (2, slots), *smaller]:
             self.submit(_trial(self._config, prompt, streams)).result()
         spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
         with self._group.broadcast(command := Measure(spec.gpu_memory_utilization, spare)):

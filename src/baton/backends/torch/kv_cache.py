@@ -1,4 +1,4 @@
-"""One rank's KV pages, and their form on the wire, which does not depend on sharding."""
+"""One rank's KV pages, and their conversion to the wire's layout, which is not sharded."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
 
 def shard_bytes(config: ModelConfig, rank: Rank) -> int:
-    """Of one page."""
+    """The size of this rank's part of one page."""
     return config.page_bytes // config.kv_heads * len(rank.kv_heads(config.kv_heads))
 
 
@@ -27,7 +27,7 @@ class KVCache:
         self.kv[:, :, target] = self.kv[:, :, source]
 
     def read_pages(self, pages: list[int]) -> Tensor:
-        """On the first rank, uint8 [pages, page_bytes]."""
+        """Gives rank 0 the whole pages, as uint8 [pages, page_bytes]."""
         own = self.kv[:, :, pages].movedim(2, 0)
         paired = torch.empty_like(own, memory_format=torch.contiguous_format)
         for source, target in zip(_as_pairs(own), _on_wire(paired), strict=True):
@@ -38,7 +38,7 @@ class KVCache:
         return parts[0].flatten(1) if parts else paired
 
     def write_pages(self, pages: list[int], data: Tensor | None) -> None:
-        """The first rank has `data`, as `export` gave it."""
+        """Rank 0 has `data`, as `export` gave it."""
         config, rank = self._config, self._rank
         shape = len(pages), config.layers, 2, -1, PAGE_TOKENS, 2 * config.head_dim
         parts = (

@@ -1,4 +1,4 @@
-"""Moves pages between a pool and staging memory. On a GPU it has streams beside the step's."""
+"""Copies pages between the KV cache and staging memory, on a GPU in streams of its own."""
 
 import contextlib
 import threading
@@ -16,8 +16,8 @@ from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
 
 
-class _Lane:
-    """One copy at a time, which bounds the memory that it needs on the way."""
+class _CopyStream:
+    """Runs one copy at a time, which bounds the temporary memory that copies need."""
 
     def __init__(self, device: torch.device) -> None:
         self._lock, self._stream = threading.Lock(), SideStream(device)
@@ -29,12 +29,16 @@ class _Lane:
 
 
 class TorchPageCopier:
-    """Any thread may call, and a copy has ended when its call returns."""
+    """Thread-safe. A copy is complete when its call returns."""
 
     def __init__(self, backend: TorchBackend) -> None:
         self._backend, device = backend, backend.device
         self.gpu: int | None = device.index if device.type == "cuda" else None
-        self._out, self._in, self._within = _Lane(device), _Lane(device), _Lane(device)
+        self._out, self._in, self._within = (
+            _CopyStream(device),
+            _CopyStream(device),
+            _CopyStream(device),
+        )
 
     def pin(self, memory: memoryview) -> None:
         """torch's own pinned memory would not do, because shm needs a file behind it."""

@@ -1,7 +1,7 @@
-"""Chooses tokens where the logits are, by the rules of csrc/sample.cpp.
+"""Samples on the device that has the logits, by the same rules as csrc/sample.cpp.
 
 Only tokens and logprobs come back to the host. A draw is the same function of its seed, choice and
-position as there, so the back ends differ only where their logits do.
+position as in C++, so the back ends differ only where their logits do.
 """
 
 from collections.abc import Sequence

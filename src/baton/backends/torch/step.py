@@ -33,10 +33,10 @@ class Step:
     lengths: Tensor  # [sequences]
     table: Tensor  # [sequences, the most pages that any has], padded with 0
     decodes: Tensor  # the sequences that have one row
-    prefills: Tensor  # and those that have more
+    prefills: Tensor  # the sequences that have more
     wanted: Tensor  # the rows whose output is needed
-    pooled: Tensor  # of those, the ones that are wanted as hidden states
-    scored: Tensor  # and the ones that are wanted as logits
+    pooled: Tensor  # which of the wanted rows are needed as hidden states
+    scored: Tensor  # which of them are needed as logits
     grid: Tensor  # [3, rows] of rotary positions; [0, rows] if they are `positions`
     media_rows: Tensor
     media: Tensor | None  # fp32 [len(media_rows), media_width]
