@@ -235,7 +235,7 @@ async def test_async_requests_end_by_abort_by_cancelling_or_by_dropping(threaded
 
 
 def test_a_thread_worker_that_fails_is_replaced_and_close_waits_for_its_step(tiny, monkeypatch):
-    run, failures, stepping = NativeBackend.run, [MemoryError()], threading.Event()
+    run, failures, stepping = NativeBackend.submit, [MemoryError()], threading.Event()
 
     def failing(*arguments):
         if failures:
@@ -250,9 +250,9 @@ def test_a_thread_worker_that_fails_is_replaced_and_close_waits_for_its_step(tin
 
     before = set(threading.enumerate())
     with ThreadPoolExecutor() as pool, LLM(tiny, launcher="thread", seed=1) as llm:
-        monkeypatch.setattr(NativeBackend, "run", failing)
+        monkeypatch.setattr(NativeBackend, "submit", failing)
         assert llm.generate("x")[0].legs[-1].worker == "worker-1"
-        monkeypatch.setattr(NativeBackend, "run", slow)
+        monkeypatch.setattr(NativeBackend, "submit", slow)
         running = pool.submit(llm.generate, "x", ENDLESS)
         stepping.wait()
     assert not stepping.is_set()

@@ -120,7 +120,7 @@ def test_a_failed_copy_is_recomputed_and_never_cached():
     seq = simulation.submit(item := sequence(100))
     simulation.run(frozen=[(simulation.step, b)])
     assert simulation.pages_moved
-    assert b.engine._scheduler.pool.find([b.engine._seqs[seq.legs[1].id].key(0)]) == []
+    assert b.engine._cache.pool.find([b.engine._seqs[seq.legs[1].id].key(0)]) == []
     simulation.finish()
     assert (seq.output, seq.legs[1].counts.computed_prompt) == (right_answer(item), 100)
 

@@ -174,7 +174,7 @@ def test_the_index_follows_evictions_clearing_and_deaths(seed):
         simulation.run(lambda: rng.random() < 0.02)
     simulation.finish()
     known = {m.info.id: each.keys for m, each in simulation.router.index._known.items()}
-    pools = {name: worker.engine._scheduler.pool for name, worker in simulation.workers.items()}
+    pools = {name: worker.engine._cache.pool for name, worker in simulation.workers.items()}
     assert known == {name: set(pages.short_keys()) for name, pages in pools.items()}
 
 

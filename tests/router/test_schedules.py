@@ -61,7 +61,7 @@ def test_a_seed_replays_in_any_process():
             "report.leg.epoch <= self.holder.id.epoch",
             "a token is not from the holder",
         ),
-        (Engine, "has_lease", "lease in self._scheduler.leases", "True", "is wrong"),
+        (Engine, "has_lease", "lease in self._cache.leases", "True", "is wrong"),
     ],
     ids=["epoch", "lease"],
 )

@@ -85,7 +85,7 @@ class CheckedSimulation(Simulation):
             for seq, chunk in worker.plan.items():
                 assert not seq.isolated or len(worker.plan) == 1, "a suspect has company"
                 if chunk.copy_from is not None:
-                    self.seen["tail" if seq.copied else "forked page"] += 1
+                    self.seen["tail" if seq.copy_sources else "forked page"] += 1
         return moved
 
     def _stop(self, leg):
@@ -94,7 +94,7 @@ class CheckedSimulation(Simulation):
 
     def _changed(self, worker):
         super()._changed(worker)
-        for page, key in worker.engine._scheduler.pool._keys.items():
+        for page, key in worker.engine._cache.pool._keys.items():
             assert worker.memory[page] == self._contents[key], "a published page is wrong"
 
     def _collect_from_router(self):
