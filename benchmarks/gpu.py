@@ -23,8 +23,7 @@ from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.models import rotary
-from baton.models.arch import llama
-from baton.models.config import read_config
+from baton.models.config import forward_of, read_config
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
@@ -69,7 +68,7 @@ def load(config: ModelConfig, platform: str, steps: list[tuple[int, int, int]]) 
     spec = WorkerSpec("", "both", "", "", (), "", None, limits, placement, exact_pages=True)
     spec = replace(spec, gpu_memory_utilization=1.0)  # or a GPU of 24 GB would be refused
     frequencies = rotary.frequencies(config.rope, config.head_dim)
-    forward = partial(llama.forward, config)
+    forward = forward_of(config)
     build = partial(
         TorchOps, config, forward, frequencies, RandomWeights(), read=RandomWeights.read
     )

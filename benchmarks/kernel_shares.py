@@ -12,14 +12,14 @@ from subprocess import PIPE
 from baton.backends.batch import Chunk, SampleRequest, make_batch
 from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host.topology import allowed_cpus
-from baton.config.settings import default_cache_dir
-from baton.models.config import read_config
+from baton.config.groups import default_cache_dir
+from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.loading import load_model
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement
+from baton.worker.load import load_native
 
 # A step is (sequences, new tokens of each, tokens before them).
 STEPS = ["1,1,128", "4,1,128", "16,1,192", "1,1,7936", "1,256,0", "1,256,7680"]
@@ -79,13 +79,12 @@ def main() -> None:
     memory = mmap.mmap(-1, pages * config.page_bytes)
     for _ in range(pages):
         memory.write(b"\x80\x3c" * (config.page_bytes // 2))
-    backend = load_model(
+    backend = load_native(
         folder,
-        config,
-        pages=memoryview(memory),
-        placement=Placement(options.threads),
-        cache_dir=default_cache_dir(),
-        quantization=options.quantization,
+        read_fingerprint(folder, config, options.quantization),
+        memoryview(memory),
+        Placement(options.threads),
+        default_cache_dir(),
     )
     print(f"{backend.isa} on {options.threads} thread(s); peak {peaks.flops / 1e9:.0f} GFLOP/s")
 

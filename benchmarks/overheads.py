@@ -23,13 +23,12 @@ import numpy as np
 import psutil
 from kernel_shares import Peaks
 
-from baton.backends.ops import Weight
+from baton.backends.ops import trace_weights
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
 from baton.bench.loads import Run, Users, poisson
 from baton.cluster.host.topology import allowed_cpus
-from baton.models.arch import llama
-from baton.models.config import read_config
+from baton.models.config import forward_of, read_config
 from baton.models.hub import find_folder
 from baton.models.weights.safetensors import Safetensors
 
@@ -100,14 +99,7 @@ def random_model(**fields: int | bool) -> Iterator[Path]:
 
 def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """The tensors that the decoder names."""
-    shapes = {}
-
-    class Listing:
-        def __getattr__(self, _: str):
-            return lambda *values, **_: shapes.update(v for v in values if isinstance(v, Weight))
-
-    llama.forward(read_config(folder), Listing())
-    return shapes
+    return {w.name: w.shape for w in trace_weights(forward_of(read_config(folder)))}
 
 
 def cpu_seconds(process: psutil.Process) -> float:

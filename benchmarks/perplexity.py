@@ -11,13 +11,13 @@ import numpy as np
 
 from baton.backends.batch import Chunk, flatten
 from baton.cluster.host.topology import allowed_cpus
-from baton.config.settings import default_cache_dir
-from baton.models.config import read_config
+from baton.config.groups import default_cache_dir
+from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.loading import load_model
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
 from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.worker.load import load_native
 
 WINDOW = 512
 
@@ -31,13 +31,12 @@ def main(
     starts = range(0, len(ids) - WINDOW, WINDOW)[: int(windows)]
     results = {}
     for quantization in ("none", "int8"):
-        backend = load_model(
+        backend = load_native(
             folder,
-            config,
-            pages=memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
-            placement=Placement(len(allowed_cpus())),
-            cache_dir=default_cache_dir(),
-            quantization=quantization,
+            read_fingerprint(folder, config, quantization),
+            memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
+            Placement(len(allowed_cpus())),
+            default_cache_dir(),
         )
         losses = []
         for start in starts:

@@ -159,7 +159,7 @@ def test_a_server_with_a_list_of_media_hosts_follows_no_redirect(draw, options, 
     vllm = plan.engine.server_spec("both", 1)
     assert vllm.arguments == ("--allowed-media-domains", "a.test") * bool(options)
     spec = WorkerSpec("w", "both", "", "", (), "t", None, plan.limits, Placement(1), vllm=vllm)
-    variables = launch.environment(spec, launch.Ports(1, 2, 3, 4), {})
+    variables = launch.environment(spec, spec.vllm, launch.Ports(1, 2, 3, 4), {})
     assert variables.get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == redirects
 
 

@@ -11,12 +11,11 @@ from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import room_for_kv
 from baton.errors import SetupError
-from baton.models.config import read_config
-from baton.models.loading import outline
-from baton.models.networks import builder
+from baton.models.config import read_config, read_fingerprint
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.worker.load import network_builder
 from tests.support.models import family, write_model
 from tests.support.steps import device_step, run_step
 
@@ -36,7 +35,9 @@ def load(folder, platform, pages=32, **fields):
     config, placement = read_config(folder), Placement(torch.get_num_threads(), platform=platform)
     limits = Limits(pages, 512, 8)
     spec = WorkerSpec("a", "both", str(folder), "", (), "", None, limits, placement, **fields)
-    return TorchBackend(outline(folder, config, "none"), builder(folder, config), spec)
+    return TorchBackend(
+        read_fingerprint(folder, config, "none"), network_builder(folder, config), spec
+    )
 
 
 def chunk(start, stop, first_page=0, **fields):
@@ -115,7 +116,7 @@ def test_a_pool_that_cannot_fit_is_refused(model, fields):
 
 @pytest.mark.cuda
 def test_a_forward_pass_never_waits_for_the_device(device, model):
-    network = builder(model, config := read_config(model))(Rank(device))
+    network = network_builder(model, config := read_config(model))(Rank(device))
     shape = config.layers, 2, 16, config.kv_heads, PAGE_TOKENS, config.head_dim
     kv = torch.zeros(shape, dtype=torch.bfloat16, device=device)
     step = device_step([([1, 2], 0, [15], 1), ([3], 300, [*range(10)], 1)], device)

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from baton.backends.torch import kernels, reference
 from baton.backends.torch.rank import Rank
 from baton.models.config import read_config
-from baton.models.networks import builder
 from baton.protocol.model import PAGE_TOKENS
+from baton.worker.load import network_builder
 from tests.gpu.cases import normal, paged, projected
 from tests.support.models import family, write_model
 from tests.support.steps import device_step
@@ -128,7 +128,7 @@ def test_a_whole_decoder(device, tmp_path, fields):
     def logits(chosen):
         rank = Rank(device)
         rank.dtype, rank.kernels = torch.bfloat16, chosen
-        network = builder(tmp_path, config)(rank)
+        network = network_builder(tmp_path, config)(rank)
         shape = config.layers, 2, 3, config.kv_heads, PAGE_TOKENS, config.head_dim
         kv = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
         return torch.cat(

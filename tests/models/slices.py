@@ -9,7 +9,7 @@ from baton.backends.sharding import check_size
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.models.config import read_config
-from baton.models.networks import builder
+from baton.worker.load import network_builder
 from tests.support.steps import device_step
 
 
@@ -35,7 +35,7 @@ def run_slice(folder, count, tokens):
 
     def run(number):
         rank = ThreadRank(torch.device("cpu"), number, count, group)
-        network = builder(folder, config)(rank)
+        network = network_builder(folder, config)(rank)
         step = device_step([(tokens, 0, [0, 1, 2], len(tokens))], rank.device)
         with torch.inference_mode():
             return network.forward(step, KVCache(config, rank, 3).kv.float())[1], network

@@ -18,10 +18,10 @@ from tokenizers import (
 
 from baton.backends.batch import Chunk
 from baton.backends.native.packing import to_bf16
-from baton.models.config import read_config
-from baton.models.loading import load_model
+from baton.models.config import read_config, read_fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
+from baton.worker.load import load_native
 from tests.support.steps import step_logits
 from tests.support.tools import PROSE
 
@@ -142,18 +142,17 @@ def write_llama2_tokenizer(folder, *, special=(), metaspace=False, **config):
     return folder
 
 
-def load(folder, cache_dir, *, threads=2, pages=64, node=0, **options):
+def load(folder, cache_dir, *, threads=2, pages=64, node=0, quantization="none"):
     config = read_config(folder)
     memory = mmap.mmap(-1, pages * config.page_bytes)
     memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
     placement = Placement(threads, node=node)
-    return load_model(
+    return load_native(
         folder,
-        config,
-        pages=memoryview(memory),
-        placement=placement,
-        cache_dir=cache_dir,
-        **options,
+        read_fingerprint(folder, config, quantization),
+        memoryview(memory),
+        placement,
+        cache_dir,
     )
 
 

@@ -45,7 +45,9 @@ async def test_a_worker_tells_every_frontend_of_its_slice(spec):
 def test_a_slice_sets_the_devices_and_what_is_left_for_the_tensor_size(spec):
     spec = replace(spec, ranks=4, placement=Placement(1, platform="cuda", devices=tuple("4567")))
     assert ("--tensor-parallel-size", "2") in flags(spec, "-dp", "2")
-    variables = launch.environment(spec, PORTS, {"CUDA_VISIBLE_DEVICES": "0", "BATON_API_KEY": "k"})
+    variables = launch.environment(
+        spec, spec.vllm, PORTS, {"CUDA_VISIBLE_DEVICES": "0", "BATON_API_KEY": "k"}
+    )
     assert variables["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     assert not variables.keys() & {"BATON_API_KEY", "VLLM_CPU_OMP_THREADS_BIND"}
 
@@ -53,7 +55,7 @@ def test_a_slice_sets_the_devices_and_what_is_left_for_the_tensor_size(spec):
 @pytest.mark.parametrize(("cpus", "bound"), [((2, 3, 6, 7), "2,3|6,7"), ((5,), "5|5")])
 def test_each_rank_on_a_cpu_has_its_share_of_the_cores(spec, cpus, bound):
     spec = replace(spec, ranks=2, placement=Placement(len(cpus), cpus))
-    assert launch.environment(spec, PORTS, {})["VLLM_CPU_OMP_THREADS_BIND"] == bound
+    assert launch.environment(spec, spec.vllm, PORTS, {})["VLLM_CPU_OMP_THREADS_BIND"] == bound
 
 
 def test_the_operators_flag_replaces_batons(spec):

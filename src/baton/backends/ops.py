@@ -4,7 +4,7 @@ A value is a matrix with a row for each token of the step. The rows of all seque
 together, and only `attention` knows which belong to which.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -34,9 +34,6 @@ class Weight(Struct, frozen=True):
     def __repr__(self) -> str:
         """The packed weights' file is named by this text, and packing ignores the split."""
         return f"Weight(name={self.name!r}, shape={self.shape})"
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.name, self.shape))
 
 
 class HeadNorms(NamedTuple):

@@ -29,7 +29,7 @@ def check_size(config: ModelConfig, ranks: int) -> None:
         return
     limit = f"the model's {config.heads} heads and {config.kv_heads} KV heads"
     if config.max_ranks == 1:
-        limit = f"{config.foreign.partition(':')[0]}, whose layers Baton cannot divide"
+        limit = f"{config.transformers_model.partition(':')[0]}, whose layers Baton cannot divide"
     elif ranks > config.max_ranks > 0 and config.max_ranks < config.heads:
         limit = f"the model's {config.max_ranks} experts"
     raise SetupError(

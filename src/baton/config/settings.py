@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 import msgspec
 
 from baton.config.groups import MAX_WORKERS, JoinGroup, ServeGroups, SharedGroups
-from baton.config.groups import default_cache_dir as default_cache_dir
 from baton.config.slices import WorkerShape, read_slices
 from baton.errors import SetupError
 from baton.media.limits import Limits

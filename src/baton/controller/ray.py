@@ -31,9 +31,8 @@ from baton.controller.plan.backends import backend_of, check_platform
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.extras import require_extra
-from baton.models.config import read_config
+from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.loading import outline
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.joining import FrontendAddress
@@ -165,7 +164,7 @@ def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
         source = find_folder(options.model, options.revision)
         on_cpu = spec.backend == "torch" and not spec.placement.devices
         snapshot.fill(source, weights=True, writable=not options.revision, copy_all=on_cpu)
-        found = outline(snapshot.folder, read_config(snapshot.folder), spec.quantization)
+        found = read_fingerprint(snapshot.folder, read_config(snapshot.folder), spec.quantization)
         if reason := found.mismatch(options.fingerprint):
             snapshot.close()  # so that the next try looks at the folder again
             raise SetupError(f"{source} on this node cannot be served: {reason}")

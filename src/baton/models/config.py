@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -21,8 +22,8 @@ from baton.models.arch import ARCHITECTURES, find_architecture
 from baton.models.arch.base import Architecture
 from baton.models.rope_fields import gather_rope, rope_type
 from baton.models.weights.formats import refuse_quantized
-from baton.models.weights.safetensors import HEAD, is_bare, tensor_names
-from baton.protocol.model import ModelConfig
+from baton.models.weights.safetensors import HEAD, Safetensors, has_weights, is_bare, tensor_names
+from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 
 
 class _Kind(Struct):
@@ -56,6 +57,19 @@ def read_config(folder: Path) -> ModelConfig:
     names = tensor_names(folder)
     bare = kind.architectures == [headless] or is_bare(names)
     return replace(config, generates=not bare or config.tied or HEAD in names)
+
+
+def read_fingerprint(folder: Path, config: ModelConfig, quantization: Quantization) -> Fingerprint:
+    """The fingerprint without the packed weights' digest, which only loading gives.
+
+    For a folder that has no weights, the other digests of weights are empty too.
+    """
+    file = folder / "tokenizer.json"
+    tokenizer = xxhash.xxh3_128_hexdigest(file.read_bytes()) if file.exists() else ""
+    if not has_weights(folder):
+        return Fingerprint("", config, quantization, tokenizer=tokenizer)
+    checkpoint = Safetensors(folder)
+    return Fingerprint("", config, quantization, checkpoint.tower, checkpoint.digest, tokenizer)
 
 
 def forward_of(config: ModelConfig) -> Forward:

@@ -80,7 +80,7 @@ class ModelConfig(Struct, frozen=True):
     # one to be added after each of the first layers. 0 for a model that reads only text.
     media_depth: int = 0
     # For a model that transformers computes: its class, a colon, and a digest of its config.
-    foreign: str = ""
+    transformers_model: str = ""
     max_ranks: int = 0  # the largest slice, or 0 if only the number of heads limits it
     # The weights that a token is multiplied by in all the layers. It is counted from the forward
     # pass if Baton has one. If left out, it is estimated as for a dense model with a gated MLP.

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from msgspec.structs import replace
 
 from baton.errors import RequestError
 from baton.protocol.media import Item
+from baton.protocol.parsers import CallFormat, ReasoningFormat
 from baton.text.conversation import Conversation, Function, MediaPart, Turn, parts_of, text_of
 from baton.text.grammar.compile import bounded
 from baton.text.template.placeholders import Placeholders
@@ -19,9 +19,6 @@ from baton.text.tools.formats import END_THINK, THINK, Thinking, allowed_formats
 from baton.text.tools.grammar import reply_grammar
 from baton.text.tools.parser import NAME, OutputParser
 from baton.text.traced import is_trusted, plain
-
-CallFormat = Literal["auto", "hermes", "llama3_json", "mistral"]
-ReasoningFormat = Literal["auto", "think", "none"]
 
 MAX_FUNCTIONS = 128
 MAX_FUNCTIONS_BYTES = 512 << 10

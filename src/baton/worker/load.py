@@ -1,27 +1,33 @@
-"""Gives a worker its back end and its tower. torch is imported only for those that need it."""
+"""Loads a worker's model onto its back end, and its media tower.
+
+torch and transformers are slow to import and may be absent, so they are imported only where needed.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from baton.backends.backend import Backend
+from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
-from baton.models.config import read_config
-from baton.models.loading import load_model, outline, weights_folder
-from baton.protocol.model import Fingerprint
-from baton.protocol.workers import WorkerSpec
+from baton.models import rotary
+from baton.models.config import forward_of, read_config, read_fingerprint
+from baton.models.hub import find_folder
+from baton.models.weights.safetensors import Safetensors
+from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.workers import Placement, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.staging import Staging
 from baton.transfer.store import Store
 
 if TYPE_CHECKING:
+    from baton.backends.torch.backend import Build
     from baton.media.tower.tower import Tower
 
 
-@dataclass(frozen=True)
-class Loaded:
-    backend: Backend | None  # an encode worker has none, and says what its cluster's have
+class Loaded(NamedTuple):
+    backend: Backend | None  # an encode worker has none, but reports its cluster's arithmetic
     fingerprint: Fingerprint
     pages: int
     store: Store  # where transfers find the pages
@@ -30,32 +36,50 @@ class Loaded:
 
 
 def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
-    """`shared` is whether its pages may be pulled over shm."""
-    folder = weights_folder(spec)
-    config = read_config(folder)
+    """`shared` says whether other workers may pull this worker's pages through shared memory."""
+    config = read_config(folder := weights_folder(spec))
+    fingerprint = read_fingerprint(folder, config, spec.quantization)
     if spec.backend == "torch" and spec.role != "encode":
-        return _load_torch(spec, outline(folder, config, spec.quantization), shared)
+        return _load_torch(spec, folder, fingerprint, shared)
     pages = spec.limits.pages
     arena = Arena(pages, config.page_bytes, shared=shared)
-    if spec.role == "encode":
-        fingerprint = outline(folder, config, spec.quantization)
-        if spec.backend == "native":
-            return Loaded(None, fingerprint, pages, arena, NativeBackend.arithmetic, choose_isa())
-        isa = "cpu" if spec.placement.platform == "cpu" else "cuda"
-        return Loaded(None, fingerprint, pages, arena, f"torch-{isa}", isa)
-    backend = load_model(
-        folder,
-        config,
-        pages=arena.memory,
-        placement=spec.placement,
-        cache_dir=Path(spec.cache_dir),
-        quantization=spec.quantization,
-    )
-    return Loaded(backend, backend.fingerprint, pages, arena, backend.arithmetic, backend.isa)
+    if spec.role != "encode":
+        native = load_native(
+            folder, fingerprint, arena.memory, spec.placement, Path(spec.cache_dir)
+        )
+        return Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
+    if spec.backend == "native":
+        return Loaded(None, fingerprint, pages, arena, NativeBackend.arithmetic, choose_isa())
+    isa = "cpu" if spec.placement.platform == "cpu" else "cuda"
+    return Loaded(None, fingerprint, pages, arena, f"torch-{isa}", isa)
+
+
+def load_native(
+    folder: Path, fingerprint: Fingerprint, pages: memoryview, placement: Placement, cache_dir: Path
+) -> NativeBackend:
+    config, checkpoint = fingerprint.config, Safetensors(folder)
+    forward = forward_of(checkpoint.resolve_tie(config))
+    frequencies = rotary.frequencies(config.rope, config.head_dim)
+    model = fingerprint, forward, frequencies, checkpoint
+    return NativeBackend(*model, pages=pages, placement=placement, cache_dir=cache_dir)
+
+
+def network_builder(folder: Path, config: ModelConfig) -> "Build":
+    """The function that each rank of the torch back end calls to load its part of the model."""
+    if config.transformers_model:
+        from baton.models.transformers.model import TransformersModel
+
+        return partial(TransformersModel, folder, config)
+    from baton.backends.torch.ops import TorchOps
+
+    checkpoint = Safetensors(folder)
+    forward = forward_of(checkpoint.resolve_tie(config))
+    frequencies = rotary.frequencies(config.rope, config.head_dim)
+    return partial(TorchOps, config, forward, frequencies, checkpoint)
 
 
 def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
-    """On a GPU it loads at once, and must come before `load`, whose pool takes what is left."""
+    """Call this before `load`: a GPU loads its tower now, and the KV pool takes what is left."""
 
     def load_tower() -> "Tower":
         from baton.backends.torch.tp_group import take_device
@@ -70,17 +94,26 @@ def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
     return load_tower
 
 
-def _load_torch(spec: WorkerSpec, fingerprint: Fingerprint, shared: bool) -> Loaded:
+def weights_folder(spec: WorkerSpec) -> Path:
+    return find_folder(*spec.download) if spec.download else Path(spec.folder)
+
+
+def check_can_start(spec: WorkerSpec) -> None:
+    """Raises if a new worker of this spec could not get the model that the server started with."""
+    if not spec.download:
+        checkpoint = Safetensors(Path(spec.folder))
+        is_packed = spec.backend == "native" and cache.is_packed(checkpoint, Path(spec.cache_dir))
+        if spec.role != "encode" and not is_packed:
+            checkpoint.check_unwritten()
+
+
+def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared: bool) -> Loaded:
     from baton.backends.torch.backend import TorchBackend
     from baton.backends.torch.page_copier import TorchPageCopier
-    from baton.models.networks import builder
 
-    backend = TorchBackend(fingerprint, builder(weights_folder(spec), fingerprint.config), spec)
+    backend = TorchBackend(fingerprint, network_builder(folder, fingerprint.config), spec)
+    page_bytes, direct = fingerprint.config.page_bytes, spec.transfer == "nixl"
     store = Staging(
-        TorchPageCopier(backend),
-        backend.pages,
-        fingerprint.config.page_bytes,
-        shared=shared,
-        direct=spec.transfer == "nixl",
+        TorchPageCopier(backend), backend.pages, page_bytes, shared=shared, direct=direct
     )
     return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)

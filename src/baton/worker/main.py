@@ -41,10 +41,10 @@ def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
 
 def _work(spec: WorkerSpec, owner: Channel[WorkerSpec]) -> None:
     if spec.vllm:
-        from baton.models.loading import check_can_start
+        from baton.models.stamp import check_unchanged
         from baton.worker.vllm.worker import serve
 
-        check_can_start(spec)
+        check_unchanged(spec.vllm.model, spec.vllm.stamp)
         serve(spec, spec.vllm)
         return
     with (ranks := Ranks(spec, owner)).running():

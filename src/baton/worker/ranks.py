@@ -103,8 +103,7 @@ def follow(spec: WorkerSpec) -> None:
 
     from baton.backends.torch import backend
     from baton.models.config import read_config
-    from baton.models.loading import weights_folder
-    from baton.models.networks import builder
+    from baton.worker.load import network_builder, weights_folder
 
     config = read_config(folder := weights_folder(spec))
-    backend.follow(config, builder(folder, config), spec)
+    backend.follow(config, network_builder(folder, config), spec)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from baton.errors import SetupError
-from baton.models.loading import check_can_start
 from baton.protocol import messages as m
 from baton.protocol.workers import WorkerInfo, WorkerSpec
 from baton.worker.frontends import Frontends, Peer
@@ -24,6 +23,9 @@ class WorkerHooks(Protocol):
     def tell_status(self) -> None: ...
     def stop(self) -> None: ...
 
+    def check_replaceable(self) -> None:
+        """Raises a `SetupError` if a new worker could not load the same model."""
+
     def drop_frontend(self, frontend: str, now: float) -> None:
         """Ends the frontend's legs, and reports each as Dropped."""
 
@@ -36,7 +38,6 @@ class Sessions:
         self.frontends = Frontends(lambda: m.Hello(spec.token, hooks.describe()))
         self.journal = RequestLogger(spec)
         self.role = spec.role
-        self._spec = spec
         self._hooks = hooks
         self._signalled = False
         self._leaving: m.Leaving | None = None
@@ -51,7 +52,7 @@ class Sessions:
             return
         self._signalled = False
         try:
-            check_can_start(self._spec)
+            self._hooks.check_replaceable()
         except SetupError as error:
             log.error("not stopping, since no other worker could take over: %s", error)
         else:

@@ -51,7 +51,7 @@ from baton.transfer.selection import Transports
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
-from baton.worker.load import load, tower_loader
+from baton.worker.load import check_can_start, load, tower_loader
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.transfers import Transfers
 
@@ -183,6 +183,9 @@ class Worker:
         with self._lock:
             # Once the arena is closed, its descriptor may have come to name another file.
             return not self._stopping and self.engine.has_lease(lease)
+
+    def check_replaceable(self) -> None:
+        check_can_start(self._spec)
 
     def describe(self) -> WorkerInfo:
         computing: list[Ability] = ["reserve", "stream_pages", "recall", "share"]

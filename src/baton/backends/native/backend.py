@@ -14,7 +14,7 @@ from baton import _native
 from baton.backends.batch import Batch, ModelInput
 from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
-from baton.backends.ops import Checkpoint, Ops
+from baton.backends.ops import Checkpoint, Ops, trace_weights
 from baton.backends.outputs import PendingStep
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
@@ -79,7 +79,7 @@ class NativeBackend:
 
         trace = Trace(self._machine, self._pool, config, quantization)
         forward(trace)
-        checkpoint.require(dict(part for tensor in trace.tensors for part in tensor.parts))
+        checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
         self._pooled = trace.pooled

@@ -25,10 +25,6 @@ class Vector:
     dtype = np.float32
 
     @property
-    def parts(self) -> tuple[Weight, ...]:
-        return (self.weight,)
-
-    @property
     def nbytes(self) -> int:
         return 4 * self.weight.shape[0]
 

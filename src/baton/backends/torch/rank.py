@@ -16,7 +16,7 @@ from baton.errors import SetupError
 
 
 @contextlib.contextmanager
-def among_ranks() -> Iterator[None]:
+def reporting_lost_ranks() -> Iterator[None]:
     """Reports a failed collective as a lost rank. gloo has no narrower error for that."""
     try:
         yield
@@ -60,7 +60,7 @@ class Rank:
     def add_up(self, x: Tensor) -> Tensor:
         """All-reduces x in place."""
         if self.group and x.numel():
-            with among_ranks():
+            with reporting_lost_ranks():
                 self.group.allreduce([x]).wait()
         return x
 
@@ -71,7 +71,7 @@ class Rank:
         parts = [torch.empty_like(x) for _ in range(self.count * (self.number == 0))]
         options = distributed.GatherOptions()
         options.rootRank = 0
-        with among_ranks():
+        with reporting_lost_ranks():
             self.group.gather([parts] if parts else [], [x], options).wait()
         return parts
 
@@ -79,7 +79,7 @@ class Rank:
         """Fills `own` with this rank's entry of the `parts` that rank 0 gives."""
         options = distributed.ScatterOptions()
         options.rootRank = 0
-        with among_ranks():
+        with reporting_lost_ranks():
             self.group.scatter([own], [parts] if parts else [], options).wait()
 
     def gather_columns(self, x: Tensor, width: int) -> Tensor:

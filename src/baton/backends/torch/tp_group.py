@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from baton.addresses import open_listener, split_address
-from baton.backends.torch.rank import Rank, among_ranks
+from baton.backends.torch.rank import Rank, reporting_lost_ranks
 from baton.backends.torch.runner import RankCommand
 from baton.errors import SetupError
 from baton.ipc import Channel, encode_frame
@@ -63,7 +63,7 @@ class TPGroup:
             self._turn.acquire()
         try:
             frame = encode_frame(command)
-            with among_ranks():
+            with reporting_lost_ranks():
                 for link in self._links.values():
                     link.sendall(frame)
             yield
@@ -139,7 +139,7 @@ def _store(host: str, port: int, spec: WorkerSpec, **more: Any) -> Any:
 def _group(store: Any, rank: Rank, own_host: str) -> Any:
     """Builds the process group directly, so that gloo uses only `own_host` and none is global."""
     untyped: Any = distributed
-    with among_ranks():
+    with reporting_lost_ranks():
         if rank.device.type == "cuda":
             options = untyped.ProcessGroupNCCL.Options()
             options._timeout = _TIMEOUT

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def backend_of(settings: Settings, config: ModelConfig, role: Role) -> BackendName:
-    return settings.asked_backend(role) or ("torch" if config.foreign else "native")
+    return settings.asked_backend(role) or ("torch" if config.transformers_model else "native")
 
 
 def check_backends(settings: Settings, config: ModelConfig) -> None:
@@ -36,7 +36,7 @@ def check_backends(settings: Settings, config: ModelConfig) -> None:
 
 
 def mention_transformers(settings: Settings, config: ModelConfig) -> None:
-    if config.foreign and settings.roles and not settings.asks_for_torch:
+    if config.transformers_model and settings.roles and not settings.asks_for_torch:
         log.info(
             "%s runs on the torch back end, and on the CPU; --backend torch would use GPUs",
             _name(config),
@@ -81,11 +81,11 @@ def check_room(devices: Devices, config: ModelConfig, slices: list[int]) -> None
 
 
 def _name(config: ModelConfig) -> str:
-    return config.foreign.partition(":")[0]
+    return config.transformers_model.partition(":")[0]
 
 
 def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:
-    if config.foreign:
+    if config.transformers_model:
         raise SetupError(f"the native back end cannot run {_name(config)}; use --backend torch")
     if max(settings.slices(role), default=1) > 1:
         raise SetupError(

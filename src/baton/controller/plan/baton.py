@@ -16,15 +16,15 @@ from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.errors import SetupError
 from baton.extras import missing_packages, require_extra
-from baton.models.config import parameter_count, read_config
+from baton.models.config import parameter_count, read_config, read_fingerprint
 from baton.models.hub import find_folder, find_small_files
-from baton.models.loading import check_can_start, outline
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import Safetensors, has_weights
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits, Role, WorkerSpec
 from baton.router.router import Router
+from baton.worker.load import check_can_start
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class BatonPlan(EnginePlan):
         # If the weights have not been downloaded, a worker that is added later downloads them.
         is_remote = not (with_weights or settings.local_folder)
         self._download = (settings.model, self.source.name) if is_remote else None
-        self.fingerprint = outline(self.snapshot.folder, config, settings.quantization)
+        self.fingerprint = read_fingerprint(self.snapshot.folder, config, settings.quantization)
 
         self.max_length = settings.max_model_len or config.max_positions
         if self.max_length > config.max_positions:

@@ -53,7 +53,7 @@ def kv_pages(
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
     if fitting < 2:
-        is_native = not (settings.asks_for_torch or config.foreign)
+        is_native = not (settings.asks_for_torch or config.transformers_model)
         advice = ["--quantization int8"] if settings.quantization == "none" and is_native else []
         advice += ["fewer workers"] if workers > 1 and weight_bytes < free_bytes else []
         raise SetupError(

@@ -24,9 +24,10 @@ class LaunchPlan:
             require_extra("ray", "--launcher ray")
         self.network = choose_network(settings)
         self.topology = host.read_topology(_cpus(settings))
-        self.vllm = VllmPlan(settings) if settings.engine == "vllm" else None
-        self.engine: EnginePlan = self.vllm or BatonPlan(settings, self.topology)
-        engine = self.engine
+        engine = (
+            VllmPlan(settings) if settings.engine == "vllm" else BatonPlan(settings, self.topology)
+        )
+        self.engine: EnginePlan = engine
         self.folder, self.config = engine.snapshot.folder, engine.config
         self.defaults, self.limits = engine.defaults, engine.limits
         self.max_length = engine.max_length

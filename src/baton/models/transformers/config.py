@@ -50,7 +50,7 @@ def _describe(config: Any, digest: str) -> ModelConfig:
         rope=Rope(0.0),
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         cache=attention_groups([layer.window for layer in layers]),
-        foreign=f"{type(model).__name__}:{digest}",
+        transformers_model=f"{type(model).__name__}:{digest}",
     )
     return replace(described, max_ranks=_max_ranks(model, described))
 

@@ -161,7 +161,7 @@ def _settings_for(number: int, plan: LaunchPlan, host: str, port: int) -> Settin
         model=str(plan.folder),
         revision=None,
         served_model_name=settings.model_names,
-        max_model_len=settings.max_model_len if plan.vllm else plan.max_length,
+        max_model_len=plan.engine.replica_max_model_len,
         cluster_token=plan.network.token,
         host=host,
         port=port,

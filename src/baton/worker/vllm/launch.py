@@ -72,12 +72,14 @@ def command(spec: WorkerSpec, vllm: VllmSpec, ports: Ports) -> list[str]:
     return [*words, *vllm.arguments]
 
 
-def environment(spec: WorkerSpec, ports: Ports, inherited: Mapping[str, str]) -> dict[str, str]:
+def environment(
+    spec: WorkerSpec, vllm: VllmSpec, ports: Ports, inherited: Mapping[str, str]
+) -> dict[str, str]:
     variables = {name: text for name, text in inherited.items() if name not in _NOT_INHERITED}
     variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_HOST", spec.advertise_host)
     variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(ports.side_channel)
     variables["VLLM_SERVER_DEV_MODE"] = "1"  # or its caches could not be reset
-    if spec.vllm and given(spec.vllm.arguments, "allowed_media_domains"):
+    if given(vllm.arguments, "allowed_media_domains"):
         # vLLM checks only the first URL against that list, and would follow a redirect anywhere.
         variables.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")
     if spec.placement.platform == "cpu":

@@ -82,7 +82,9 @@ class Server:
                 addresses = _of_rank(events, rank), _of_rank(replay, rank)
                 self.subscribers[rank] = Subscriber(*addresses, binds=True)
         command = launch.command(spec, self._vllm, taken)
-        self.process = process = Process(command, launch.environment(spec, taken, os.environ))
+        self.process = process = Process(
+            command, launch.environment(spec, self._vllm, taken, os.environ)
+        )
         held.callback(lambda: process.end(at_once=self._is_lost))
         return f"http://{launch.HOST}:{taken.http}"
 

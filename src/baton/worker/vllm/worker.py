@@ -20,6 +20,7 @@ import uvloop
 from msgspec.structs import replace
 
 from baton.engine.message_counts import MessageCounts
+from baton.models.stamp import check_unchanged
 from baton.protocol import messages as m
 from baton.protocol.pages import pages_for
 from baton.protocol.vllm_args import given, value
@@ -81,6 +82,9 @@ class VllmWorker:
     def stop(self) -> None:
         if not self._ended.done():
             self._ended.set_result(None)
+
+    def check_replaceable(self) -> None:
+        check_unchanged(self._vllm.model, self._vllm.stamp)
 
     def describe(self) -> WorkerInfo:
         spec, vllm, server = self._spec, self._vllm, self._server

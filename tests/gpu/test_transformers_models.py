@@ -3,7 +3,14 @@
 import pytest
 
 from tests.gpu.test_backend import load
-from tests.models.test_foreign import FAMILIES, TOKENS, configure, reference, scoring, write
+from tests.models.test_transformers_models import (
+    FAMILIES,
+    TOKENS,
+    configure,
+    reference,
+    scoring,
+    write,
+)
 from tests.support.steps import run_step
 
 

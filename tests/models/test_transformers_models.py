@@ -15,15 +15,14 @@ from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.sharding import check_size
 from baton.backends.torch.backend import TorchBackend
 from baton.errors import SetupError
-from baton.models.config import parameter_count, read_config
+from baton.models.config import parameter_count, read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.loading import outline
-from baton.models.networks import builder
 from baton.models.rope_fields import gather_rope
 from baton.models.transformers.meta_model import text_config
 from baton.models.weights.safetensors import Safetensors
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.worker.load import network_builder
 from tests.models.slices import run_slice
 from tests.support.models import TINY
 from tests.support.server import SPLIT, Server
@@ -86,7 +85,9 @@ def reference(model, tokens=TOKENS):
 def start(folder):
     config = read_config(folder)
     spec = WorkerSpec("w", "both", str(folder), "", (), "", None, Limits(8, 256, 8), Placement(1))
-    return TorchBackend(outline(folder, config, "none"), builder(folder, config), spec)
+    return TorchBackend(
+        read_fingerprint(folder, config, "none"), network_builder(folder, config), spec
+    )
 
 
 def scoring(first, end, pages):
@@ -192,7 +193,7 @@ def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
     configure(
         "mixtral", num_experts_per_tok=1, architectures=["MixtralForCausalLM"]
     ).save_pretrained(tmp_path)
-    assert read_config(tmp_path).foreign != config.foreign
+    assert read_config(tmp_path).transformers_model != config.transformers_model
 
 
 @pytest.mark.parametrize(
