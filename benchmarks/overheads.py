@@ -26,7 +26,7 @@ from kernel_shares import Peaks
 from baton.backends.ops import trace_weights
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Sender
-from baton.bench.loads import Run, Users, poisson
+from baton.bench.loads import LoadResult, Users, poisson
 from baton.cluster.host.topology import allowed_cpus
 from baton.models.config import forward_of, read_config
 from baton.models.hub import find_folder
@@ -53,8 +53,8 @@ class Server:
         listed = json.load(urllib.request.urlopen(f"{self.url}/cluster"))["workers"]
         self.workers = [psutil.Process(worker["pid"]) for worker in listed]
 
-    def run(self, job: Job, users: int = 1, requests: int = 1) -> Run:
-        async def run() -> Run:
+    def run(self, job: Job, users: int = 1, requests: int = 1) -> LoadResult:
+        async def run() -> LoadResult:
             async with Client(self.url) as client:
                 sender = Sender(client, await client.model())
                 return await Users(job, users, max(users, requests)).run(sender)
@@ -208,7 +208,7 @@ def overload() -> None:
                 sizes = [p.memory_info().rss / MB for p in (server.frontend, *server.workers)]
                 print("resident MB, frontend and workers:", *map(round, sizes), flush=True)
 
-        async def run() -> Run:
+        async def run() -> LoadResult:
             watching = asyncio.create_task(watch())
             async with Client(server.url) as client:
                 sender = Sender(client, await client.model())

@@ -91,7 +91,7 @@ class Cluster:
                     if isinstance(action, Send):
                         self._deliver(action)
                     elif isinstance(action, Drained):
-                        self.router.lose(action.worker, self.now)
+                        self.router.lose(action.worker_id, self.now)
 
     def serve(self, arrivals: list[tuple[float, Sequence]]) -> list[RoutedSequence]:
         """Runs until every one of them has ended."""
@@ -116,7 +116,7 @@ class Cluster:
 
     def _plan(self, planner: Planner, start_seconds: float) -> None:
         router = self.router
-        workers = [Worker.of(m, kept=True) for m in router.workers.values() if not m.draining]
+        workers = [Worker.of(m, owned=True) for m in router.workers.values() if not m.draining]
         workers += [Worker(name, role, ready=False) for name, role in self._starting.items()]
         if change := planner.plan(workers, measure(router, self.policy.ttft_target), self.now):
             self.changes.append((self.now, change))
@@ -140,10 +140,10 @@ class Cluster:
 
     def _deliver(self, send: Send) -> None:
         if isinstance(send.command, Directive):
-            self.engines[send.worker].direct(send.command)
+            self.engines[send.worker_id].direct(send.command)
         else:
-            self.engines[send.worker].handle(send.command, self.now)
-        self._attend(send.worker)
+            self.engines[send.worker_id].handle(send.command, self.now)
+        self._attend(send.worker_id)
 
     def _attend(self, worker: str) -> None:
         engine, costs = self.engines[worker], self.costs

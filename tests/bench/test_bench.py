@@ -70,7 +70,7 @@ async def test_a_failure_is_counted_and_earns_no_throughput(status, body, error)
 def test_figures_and_goodput():
     arrivals = [[0.1, 0.2, 0.3], [0.9, 1.0, 1.1], [0.2, 0.3, 1.3]]
     outcomes = [Outcome(Job(10, 3), 0, times, 3) for times in arrivals]
-    run = loads.Run(outcomes, outcomes, [(0, 0.1)] * 5 + [(0, 1.0)], 2)
+    run = loads.LoadResult(outcomes, outcomes, [(0, 0.1)] * 5 + [(0, 1.0)], 2)
     assert measure(run._replace(unfinished_tokens=3), Targets())["output_tokens_per_s"] == 6
     figures = measure(run, Targets(ttft_ms=500, gap_ms=200))
     expected = {"output_tokens_per_s": 4.5, "prompt_tokens_per_s": 15, "goodput_per_s": 0.5}

@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from baton.cluster.nats.connection import NatsConnection, read_options
-from baton.cluster.nats.records import ForeignError, Seal
+from baton.cluster.nats.records import RecordError, Seal
 from baton.errors import SetupError
 from baton.protocol.joining import FrontendAddress
 from tests.support.broker import NatsServer, certificate, key_pair, operator_mode
@@ -142,5 +142,5 @@ def test_a_record_is_read_only_in_its_place_and_with_its_token_and_version():
         (seal, "here", json.dumps(json.loads(data) | {"version": 0}).encode(), "version 0"),
         (seal, "here", b"\xff", "cannot be read"),
     ]:
-        with pytest.raises(ForeignError, match=said):
+        with pytest.raises(RecordError, match=said):
             reader.open(place, changed, FrontendAddress)

@@ -171,7 +171,7 @@ def test_generated_tokens_count_as_load():
     cluster = Counting()
     [seq] = cluster.ask("r", [sequence(10, 60)])
     cluster.steps_until(lambda: len(seq.output) == 50)
-    assert cluster.router.workers["both"].keys == 60
+    assert cluster.router.workers["both"].context_tokens == 60
     cluster.finish()
 
 

@@ -53,9 +53,9 @@ class Pool:
             seen = Demand(*(part * rng.uniform(1 - noise, 1 + noise) for part in demand))
             for mark, planner in self.planners.items():
                 mine = [
-                    w._replace(kept=w.kept and w.id.endswith(mark)) for w in self.workers.values()
+                    w._replace(owned=w.owned and w.id.endswith(mark)) for w in self.workers.values()
                 ]
-                if change := planner.plan([w for w in mine if w.ready or w.kept], seen, self.now):
+                if change := planner.plan([w for w in mine if w.ready or w.owned], seen, self.now):
                     self.changes.append(change)
                     self._make(change, mark)
         return self.changes[first:]
@@ -189,7 +189,7 @@ def test_an_operators_changes_stand_for_a_while():
 
 @pytest.mark.parametrize(("shared", "prefill"), [(False, 3), (True, 1)])
 def test_joined_workers_are_never_stopped_and_get_roles_only_from_a_sole_frontend(shared, prefill):
-    joined = [worker._replace(kept=False, shared=shared) for worker in workers_of(decode=3)]
+    joined = [worker._replace(owned=False, shared=shared) for worker in workers_of(decode=3)]
     pool = Pool(workers_of(prefill=1) + joined, 1, 1)
     pool.run(Demand(9, 0.1), 60)
     pool.run(IDLE, 600)

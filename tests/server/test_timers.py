@@ -16,7 +16,7 @@ async def test_a_fault_in_a_timer_ends_the_server(tiny, broken):
         if broken == "deadlines":
             frontend.dispatcher.starting = None
         else:
-            frontend.controller.membership._liveness["nobody"] = None
+            frontend.controller.membership._by_id["nobody"] = None
         with pytest.raises((TypeError, AttributeError), match="NoneType"):
             await frontend.watch()
     finally:

@@ -161,7 +161,7 @@ class CheckedSimulation(Simulation):
         for state, own in legs.items():
             streams = {leg for leg in own if leg.stage in ("decode", "both")}
             assert (state.legs, state.streams) == (own, streams), "a load is miscounted"
-            assert state.keys == sum(leg.length + leg.tokens for leg in streams)
+            assert state.context_tokens == sum(leg.length + leg.tokens for leg in streams)
             assert state.prompts.keys() | state.encoding.keys() <= own
             assert math.isclose(state.backlog, sum(state.prompts.values()), abs_tol=1e-9)
             assert state.leases <= leases

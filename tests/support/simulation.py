@@ -238,7 +238,7 @@ class Simulation:
             assert worker.is_empty(), worker.engine.load()
             member = self.router.workers[worker.info.id]
             assert not any(
-                [member.legs, member.streams, member.keys, member.backlog, member.leases]
+                [member.legs, member.streams, member.context_tokens, member.backlog, member.leases]
             )
             assert not member.encoding
         assert all(len(endings) == 1 for endings in self.endings.values())
@@ -387,14 +387,14 @@ class Simulation:
                 self._act(action)
 
     def _act(self, action):
-        if isinstance(action, Send) and action.worker in self.workers:
-            self.workers[action.worker].inbox.append(action.command)
+        if isinstance(action, Send) and action.worker_id in self.workers:
+            self.workers[action.worker_id].inbox.append(action.command)
         elif isinstance(action, Fail):
             self.endings[action.sequence].append(action.error)
         elif isinstance(action, Publish):
             self.tickets.append(action.ticket)
         elif isinstance(action, Drained):
-            self._dismiss(self.workers[action.worker])
+            self._dismiss(self.workers[action.worker_id])
         elif isinstance(action, Token):
             self.output[action.leg.sequence].append(action.id)
             if action.prompt_logprobs is not None:

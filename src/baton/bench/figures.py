@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from baton.bench.jobs import Outcome
-from baton.bench.loads import Run, Scenario
+from baton.bench.loads import LoadResult, Scenario
 
 Figures = dict[str, float | None]  # None where there was nothing to measure
 
@@ -49,7 +49,7 @@ class Series:
     errors: Counter[str] = field(default_factory=Counter)
     last_gaps: list[tuple[float, float]] = field(default_factory=list)
 
-    def add(self, run: Run, targets: Targets) -> None:
+    def add(self, run: LoadResult, targets: Targets) -> None:
         self.rounds.append(measure(run, targets))
         self.errors.update(outcome.error for outcome in run.outcomes if outcome.error)
         self.last_gaps = run.gaps
@@ -63,7 +63,7 @@ class Series:
         return _spread([ours / theirs for ours, theirs in pairs if ours is not None and theirs])
 
 
-def measure(run: Run, targets: Targets) -> Figures:
+def measure(run: LoadResult, targets: Targets) -> Figures:
     served = [outcome for outcome in run.outcomes if not outcome.error]
     tokens = sum(outcome.tokens for outcome in served) + run.unfinished_tokens
     figures: Figures = {

@@ -21,7 +21,7 @@ LONG_PROMPT = Job(1536, 4)
 QUESTIONS = ("Describe this picture.", "Which colour is the most common here?")
 
 
-class Run(NamedTuple):
+class LoadResult(NamedTuple):
     outcomes: list[Outcome]  # every request that ran to an end
     timed: list[Outcome]  # those whose time to first token counts
     gaps: list[tuple[float, float]]  # when each gap ended, from the start, and its length
@@ -39,7 +39,7 @@ class Users:
     users: int
     requests: int
 
-    async def run(self, sender: Sender) -> Run:
+    async def run(self, sender: Sender) -> LoadResult:
         jobs = itertools.repeat(self.job, self.requests)
 
         async def user() -> None:
@@ -61,7 +61,7 @@ class Arrivals:
     def requests(self) -> int:
         return len(self.schedule)
 
-    async def run(self, sender: Sender) -> Run:
+    async def run(self, sender: Sender) -> LoadResult:
         start = time.perf_counter()
         async with asyncio.TaskGroup() as group:
             for offset, job in self.schedule:
@@ -79,13 +79,13 @@ class Mixed:
     job: Job
     requests: int
 
-    async def run(self, sender: Sender) -> Run:
+    async def run(self, sender: Sender) -> LoadResult:
         async with _streaming(sender, self.short, self.users):
             start = time.perf_counter()
             long = [await sender.send(self.job) for _ in range(self.requests)]
         short = [outcome for outcome in sender.outcomes if outcome.job is self.short]
         ended, unfinished = _ended(sender.outcomes)
-        return Run(ended, long, _gaps(short, start), time.perf_counter() - start, unfinished)
+        return LoadResult(ended, long, _gaps(short, start), time.perf_counter() - start, unfinished)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Images:
     def requests(self) -> int:
         return 2 * self.asked_twice + self.arriving
 
-    async def run(self, sender: Sender) -> Run:
+    async def run(self, sender: Sender) -> LoadResult:
         # Made beforehand, or making them would show in the gaps.
         pictures = [data_url(new_picture()) for _ in range(self.asked_twice + self.arriving)]
         began, firsts, seconds = time.perf_counter(), [], []
@@ -123,7 +123,9 @@ class Images:
         during = [(end, length) for end, length in gaps if end - length < busy]
         quiet = [length for end, length in gaps if end - length >= busy]
         ended, unfinished = _ended(sender.outcomes)
-        return Run(ended, firsts, during, time.perf_counter() - began, unfinished, seconds, quiet)
+        return LoadResult(
+            ended, firsts, during, time.perf_counter() - began, unfinished, seconds, quiet
+        )
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class Turns:
     def requests(self) -> int:
         return self.users * self.turns
 
-    async def run(self, sender: Sender) -> Run:
+    async def run(self, sender: Sender) -> LoadResult:
         async def user(number: int) -> None:
             history: list[int] = []
             # Without pauses the users would keep in step, and any router would look lucky.
@@ -232,8 +234,8 @@ def _ended(outcomes: list[Outcome]) -> tuple[list[Outcome], int]:
     return ended, sum(o.tokens for o in outcomes) - sum(o.tokens for o in ended)
 
 
-def _judge_all(outcomes: list[Outcome], start: float) -> Run:
-    return Run(outcomes, outcomes, _gaps(outcomes, start), time.perf_counter() - start)
+def _judge_all(outcomes: list[Outcome], start: float) -> LoadResult:
+    return LoadResult(outcomes, outcomes, _gaps(outcomes, start), time.perf_counter() - start)
 
 
 def _gaps(outcomes: list[Outcome], start: float) -> list[tuple[float, float]]:

@@ -69,7 +69,7 @@ class Membership:
         self._listener = listener
         self._token = token
         self._timeout = timeout
-        self._liveness: dict[str, _Connection] = {}
+        self._by_id: dict[str, _Connection] = {}
         self._by_link: dict[str, _Connection] = {}
         self._lifecycles: dict[str, Lifecycle] = {}  # of the workers that this frontend owns
         self._questions: dict[tuple[str, int], asyncio.Future[m.Answer | None]] = {}
@@ -88,7 +88,7 @@ class Membership:
 
     def send(self, worker_id: str, commands: Sequence[m.ToWorker]) -> None:
         if worker_id in self.ready:
-            self._send(self._liveness[worker_id].link, commands)
+            self._send(self._by_id[worker_id].link, commands)
 
     def follow(self, worker_id: str) -> Lifecycle:
         """Returns futures for an owned worker's start and end. Call it before its Hello."""
@@ -105,7 +105,7 @@ class Membership:
     async def loads(self) -> dict[str, Load]:
         """Asks every ready worker for its load. For a slow one, returns its previous answer."""
         await asyncio.gather(*map(self._ask_load, list(self.ready)))
-        return {worker_id: self._liveness[worker_id].load for worker_id in self.ready}
+        return {worker_id: self._by_id[worker_id].load for worker_id in self.ready}
 
     async def ask_admin_action(
         self, worker_id: str, name: m.AdminAction, body: bytes
@@ -118,7 +118,7 @@ class Membership:
     async def _ask_load(self, worker_id: str) -> None:
         answer = await self._ask(worker_id, m.AskLoad(next(self._numbers)), _LOAD_SECONDS)
         if isinstance(answer, m.LoadReport) and worker_id in self.ready:
-            self._liveness[worker_id].load = answer.load
+            self._by_id[worker_id].load = answer.load
 
     async def _ask(self, worker_id: str, question: m.Question, seconds: float) -> m.Answer | None:
         if worker_id not in self.ready:
@@ -141,7 +141,7 @@ class Membership:
             log.warning("a message to a worker could not be sent: %s", error)
 
     def _forget(self, worker_id: str, reason: str) -> None:
-        if connection := self._liveness.pop(worker_id, None):
+        if connection := self._by_id.pop(worker_id, None):
             del self._by_link[connection.link]
             self._send(connection.link, [m.Dismissed(reason)])
         for (asked, _), answer in self._questions.items():
@@ -156,7 +156,7 @@ class Membership:
         interval = min(m.HEARTBEAT_SECONDS, self._timeout / _BEATS)
         while True:
             await asyncio.sleep(interval)
-            for worker_id, connection in list(self._liveness.items()):
+            for worker_id, connection in list(self._by_id.items()):
                 connection.missed += 1
                 # The worker's last answer may have come up to two heartbeats before it stopped.
                 if (connection.missed + 2) * interval > self._timeout * 1.001:
@@ -206,7 +206,7 @@ class Membership:
         if self.expected and not self.expected.checkpoint and fingerprint.checkpoint:
             # A frontend that has no weights adopts the checkpoint of its first worker.
             self.expected = replace(fingerprint, weights="")
-        self._by_link[link] = self._liveness[hello.info.id] = _Connection(hello.info, link)
+        self._by_link[link] = self._by_id[hello.info.id] = _Connection(hello.info, link)
         self._send(link, [m.Welcome(self.incarnation)])
 
     def _rejection(self, hello: m.Hello) -> str | None:

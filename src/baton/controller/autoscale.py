@@ -40,7 +40,7 @@ class Autoscaler:
         workers = self._controller.dispatcher.router.workers
         children = {child.spec.id: child for child in self._controller.supervisor.children}
         ready = [
-            Worker.of(m, kept=name in children) for name, m in workers.items() if not m.draining
+            Worker.of(m, owned=name in children) for name, m in workers.items() if not m.draining
         ]
         starting = [s.spec for name, s in children.items() if name not in workers and not s.retired]
         return ready + [Worker(spec.id, spec.role, ready=False) for spec in starting]

@@ -140,7 +140,7 @@ class Controller(Observer):
         message = f"the frontend at {address} refused {worker_id}: {reason}"
         listed = {each.address for told in self._frontends.values() for each in told}
         self._refusers = self._refusers & listed | {address}
-        is_needed = any(worker.guests for worker in self.dispatcher.router.workers.values())
+        is_needed = any(worker.num_attached for worker in self.dispatcher.router.workers.values())
         if self.plan.settings.join and listed <= self._refusers and not is_needed:
             self._fail(SetupError(message))
         else:
@@ -206,7 +206,7 @@ class Controller(Observer):
         router = self.dispatcher.router
         while router.seqs:  # noqa: ASYNC110 (too rare to be worth an event)
             await asyncio.sleep(0.02)
-        if any(worker.guests for worker in router.workers.values()):
+        if any(worker.num_attached for worker in router.workers.values()):
             self.pools.retire_all()
             while self.supervisor.children:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)

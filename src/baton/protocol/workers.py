@@ -23,7 +23,7 @@ Ability = Literal[
     "encode",
     "files",  # it is sent media as files, which it can encode itself
     "forward",  # see Forward
-    "errands",  # it takes an AdminRequest
+    "admin",  # it takes an AdminRequest
 ]
 
 # Shorter prompts may overtake a prompt for at most this many times its own length.

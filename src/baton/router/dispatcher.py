@@ -163,7 +163,7 @@ class Dispatcher:
             raise RequestError(f"{name} failed on {problems}", status=failed[0][1].status)
 
     def _admin_workers(self) -> list[str]:
-        return [name for name, worker in self.router.workers.items() if worker.can("errands")]
+        return [name for name, worker in self.router.workers.items() if worker.can("admin")]
 
     async def _broadcast(self, directive: m.Directive, admin_action: m.AdminAction) -> None:
         """Sends every worker the directive, or its admin action, and waits until that is done."""
@@ -216,11 +216,11 @@ class Dispatcher:
                     for observer in self.observers:
                         observer.token(stream.seqs[number - stream.seqs[0].number], action, now)
                 case Send():
-                    commands.setdefault(action.worker, []).append(action.command)
+                    commands.setdefault(action.worker_id, []).append(action.command)
                 case Fail():
                     self._streams[action.sequence].fail(action.error)
                 case Drained():
-                    drained.append(action.worker)
+                    drained.append(action.worker_id)
                 case Publish():
                     for observer in self.observers:
                         observer.ticketed(action.ticket)

@@ -92,7 +92,7 @@ class Ended(NamedTuple):
 class Drained(NamedTuple):
     """A draining worker has no legs, leases or attached frontends left, and may stop."""
 
-    worker: str
+    worker_id: str
 
 
 class Publish(NamedTuple):

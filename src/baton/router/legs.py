@@ -11,7 +11,7 @@ from baton.router.worker_state import Leg, Reason, Stage, WorkerState
 class Send(NamedTuple):
     """Send this command to this worker."""
 
-    worker: str
+    worker_id: str
     command: Command | Directive
 
 

@@ -58,7 +58,7 @@ class Router:
         return max((worker.capacity for worker in workers), default=0)
 
     def take_actions(self) -> list[Action]:
-        for worker in [w for w in self._draining if not (w.legs or w.leases or w.guests)]:
+        for worker in [w for w in self._draining if not (w.legs or w.leases or w.num_attached)]:
             self._draining.remove(worker)
             worker.is_drained = True
             self._actions.append(Drained(worker.info.id))
@@ -213,7 +213,7 @@ class Router:
         match notice:
             case m.Status():
                 worker.load, worker.costs = notice.load, notice.costs
-                worker.threads, worker.guests = notice.threads, notice.guests
+                worker.threads, worker.num_attached = notice.threads, notice.num_attached
                 worker.others_streams = notice.others_streams
                 worker.others_tokens = notice.others_tokens
                 worker.refresh()

@@ -79,7 +79,7 @@ class WorkerState:
         self.draining = False
         self.is_drained = False  # draining has finished
         self.is_restarting = False  # it is draining, and a new worker will take its place
-        self.guests = 0  # the frontends attached to it, if this frontend is its owner
+        self.num_attached = 0  # how many, if this frontend is the owner
         self.others_streams = self.others_tokens = 0  # other frontends' load, as last reported
         self.threads = 1
         self.neighbourhood: str | None = None  # names its `core_group`
@@ -91,7 +91,7 @@ class WorkerState:
         self.load = Load()  # as last reported
         self.legs: set[Leg] = set()
         self.streams: set[Leg] = set()  # the legs that decode here, or will
-        self.keys = 0  # the total length of `streams`, with the tokens generated here
+        self.context_tokens = 0  # the length of all `streams`, with the tokens generated here
         self.prompts: dict[Leg, float] = {}  # the seconds of prefill that each leg still needs
         self.backlog = 0.0  # the sum of `prompts`
         self.embeddings: set[int] = set()  # the short keys of the media items that it has cached
@@ -121,12 +121,12 @@ class WorkerState:
     def decode_seconds(self) -> float:
         """The predicted length of one decode step."""
         running = min(len(self.streams) + self.others_streams, self.info.limits.max_num_seqs)
-        return self.costs.decode(running, min(self.keys, self.capacity))
+        return self.costs.decode(running, min(self.context_tokens, self.capacity))
 
     def wait_for_room(self, tokens: int) -> float:
         """The predicted seconds until the worker has pages and a slot for one more sequence."""
         crowd = (
-            (self.keys + tokens) / (self.capacity or 1),
+            (self.context_tokens + tokens) / (self.capacity or 1),
             (len(self.streams) + 1) / self.info.limits.max_num_seqs,
         )
         return max(0, max(crowd) - 1) * USUAL_ANSWER * self.decode_seconds
@@ -135,7 +135,7 @@ class WorkerState:
         self.legs.add(leg)
         if leg.stage in ("decode", "both") and leg not in self.streams:
             self.streams.add(leg)
-            self.keys += leg.length + leg.tokens
+            self.context_tokens += leg.length + leg.tokens
         self.refresh()
 
     def expect(self, leg: Leg, computed: int) -> None:
@@ -150,7 +150,7 @@ class WorkerState:
     def generated(self, leg: Leg) -> None:
         """Counts one more token. For speed, `load_score` is left until the worker's next status."""
         leg.tokens += 1
-        self.keys += leg in self.streams
+        self.context_tokens += leg in self.streams
 
     def prefilled(self, leg: Leg) -> None:
         seconds = self.prompts.pop(leg, 0)
@@ -162,7 +162,7 @@ class WorkerState:
         self.encoding.pop(leg, None)
         if leg in self.streams:
             self.streams.remove(leg)
-            self.keys -= leg.length + leg.tokens
+            self.context_tokens -= leg.length + leg.tokens
         self.prefilled(leg)
 
     def fade(self, seconds: float) -> None:

@@ -27,9 +27,9 @@ SILENCE_SECONDS = 10 * HEARTBEAT_SECONDS
 
 @dataclass(eq=False)
 class Peer:
-    link: ControlClient
+    client: ControlClient
     heard: float
-    guest: FrontendAddress | None  # an attached frontend's address; None for an owner
+    attached: FrontendAddress | None  # an attached frontend's address; None for an owner
     name: str | None = None  # the frontend's incarnation, once it has welcomed the worker
 
 
@@ -47,16 +47,16 @@ class Frontends:
 
     @property
     def owners(self) -> list[Peer]:
-        return [peer for peer in self._peers.values() if peer.guest is None]
+        return [peer for peer in self._peers.values() if peer.attached is None]
 
     @property
-    def guests(self) -> int:
-        return sum(peer.guest is not None for peer in self.welcomed.values())
+    def num_attached(self) -> int:
+        return sum(peer.attached is not None for peer in self.welcomed.values())
 
-    def dial(self, address: str, now: float, guest: FrontendAddress | None = None) -> None:
-        link = ControlClient(address, self._hello())
-        self._peers[link.inbox] = Peer(link, now, guest)
-        self._poller.register(link.inbox, zmq.POLLIN)
+    def dial(self, address: str, now: float, attached: FrontendAddress | None = None) -> None:
+        client = ControlClient(address, self._hello())
+        self._peers[client.inbox] = Peer(client, now, attached)
+        self._poller.register(client.inbox, zmq.POLLIN)
         if self._reader:
             self.add_reader(*self._reader)
 
@@ -73,52 +73,52 @@ class Frontends:
 
     def receive(self, peer: Peer, now: float) -> Iterator[ToWorker]:
         peer.heard = now
-        for message in peer.link.receive():
-            if peer.link.inbox in self._peers:
+        for message in peer.client.receive():
+            if peer.client.inbox in self._peers:
                 yield message
 
     def welcome(self, peer: Peer, name: str) -> None:
         peer.name, self.welcomed[name] = name, peer
-        if peer.guest:
-            log.info("serving the frontend at %s", peer.guest.address)
+        if peer.attached:
+            log.info("serving the frontend at %s", peer.attached.address)
 
     def send(self, frontend: str, messages: Sequence[ToFrontend]) -> None:
         if peer := self.welcomed.get(frontend):
-            peer.link.send(messages)
+            peer.client.send(messages)
 
     def broadcast(self, message: ToFrontend) -> None:
         for peer in self.welcomed.values():
-            peer.link.send([message])
+            peer.client.send([message])
 
     def set_listed(self, frontends: Sequence[FrontendAddress]) -> None:
         self._listed = frontends
         self._refused.intersection_update(frontends)
 
     def dial_listed(self, now: float) -> None:
-        linked = {peer.guest.name for peer in self._peers.values() if peer.guest}
+        linked = {peer.attached.name for peer in self._peers.values() if peer.attached}
         linked |= self.welcomed.keys()  # a link may have found a new frontend at the old address
-        for guest in self._listed:
-            if guest.name not in linked and guest not in self._refused:
-                linked.add(guest.name)
+        for attached in self._listed:
+            if attached.name not in linked and attached not in self._refused:
+                linked.add(attached.name)
                 try:
-                    self.dial(guest.address, now, guest)
+                    self.dial(attached.address, now, attached)
                 except zmq.ZMQError as error:
-                    log.warning("cannot reach a frontend at %r: %s", guest.address, error)
-                    self._refused.add(guest)
+                    log.warning("cannot reach a frontend at %r: %s", attached.address, error)
+                    self._refused.add(attached)
 
     def silent(self, now: float) -> list[Peer]:
         return [peer for peer in self._peers.values() if now - peer.heard > SILENCE_SECONDS]
 
     def disconnect(self, peer: Peer, *, for_good: bool = False) -> None:
-        self._poller.unregister(peer.link.inbox)
-        del self._peers[peer.link.inbox]
+        self._poller.unregister(peer.client.inbox)
+        del self._peers[peer.client.inbox]
         if self._reader:
-            self._reader[0].remove_reader(peer.link.inbox.fileno())
-        peer.link.close()
+            self._reader[0].remove_reader(peer.client.inbox.fileno())
+        peer.client.close()
         if peer.name and self.welcomed.get(peer.name) is peer:
             del self.welcomed[peer.name]
-        if for_good and peer.guest:
-            self._refused.add(peer.guest)
+        if for_good and peer.attached:
+            self._refused.add(peer.attached)
 
     def close(self) -> None:
         for peer in list(self._peers.values()):

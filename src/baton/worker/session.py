@@ -20,7 +20,7 @@ class WorkerHooks(Protocol):
     """What `Sessions` needs from its worker."""
 
     def describe(self) -> WorkerInfo: ...
-    def tell_status(self) -> None: ...
+    def send_status(self) -> None: ...
     def stop(self) -> None: ...
 
     def check_replaceable(self) -> None:
@@ -36,7 +36,7 @@ class WorkerHooks(Protocol):
 class Sessions:
     def __init__(self, spec: WorkerSpec, hooks: WorkerHooks) -> None:
         self.frontends = Frontends(lambda: m.Hello(spec.token, hooks.describe()))
-        self.journal = RequestLogger(spec)
+        self.request_log = RequestLogger(spec)
         self.role = spec.role
         self._hooks = hooks
         self._signalled = False
@@ -60,14 +60,14 @@ class Sessions:
 
     def answer_heartbeat(self, peer: Peer, status: m.Status) -> None:
         self._handle_signal()
-        peer.link.send([status, self._leaving] if self._leaving else [status])
+        peer.client.send([status, self._leaving] if self._leaving else [status])
 
-    def tell(self, news: Iterable[News]) -> None:
+    def send(self, news: Iterable[News]) -> None:
         """Sends each frontend the news that concerns it, in one batch."""
         batches: dict[str, list[m.ToFrontend]] = {}
         for each in news:
             if isinstance(each, m.Report):
-                self.journal.said(each)
+                self.request_log.said(each)
                 batches.setdefault(each.leg.frontend, []).append(each)
             elif isinstance(each, m.Counted):
                 batches.setdefault(each.frontend, []).append(each)
@@ -77,15 +77,15 @@ class Sessions:
         for frontend, batch in batches.items():
             self.frontends.send(frontend, batch)
 
-    def patrol(self, now: float) -> None:
+    def tick(self, now: float) -> None:
         """Drops silent frontends and dials new ones. Call it at least twice a second."""
         self._handle_signal()
         for peer in self.frontends.silent(now):
-            if peer.guest:
+            if peer.attached:
                 self._disconnect(peer, "it does not answer", now)
             elif peer.name:
                 self._hooks.drop_frontend(peer.name, now)
-                self.journal.drop_frontend(peer.name)
+                self.request_log.drop_frontend(peer.name)
         if not self._leaving:
             self.frontends.dial_listed(now)
         elif not self.frontends.welcomed:
@@ -96,11 +96,11 @@ class Sessions:
             case m.Welcome():
                 self._hooks.forget_frontend(message.frontend, now)
                 self.frontends.welcome(peer, message.frontend)
-                peer.link.send([m.Ready(), *[m.RoleChanged(self.role)] * bool(peer.guest)])
-            case m.Rejected() if peer.guest:
+                peer.client.send([m.Ready(), *[m.RoleChanged(self.role)] * bool(peer.attached)])
+            case m.Rejected() if peer.attached:
                 self.frontends.disconnect(peer, for_good=True)
                 for owner in self.frontends.owners:
-                    owner.link.send([m.AttachRefused(peer.guest.address, message.reason)])
+                    owner.client.send([m.AttachRefused(peer.attached.address, message.reason)])
             case m.Rejected():
                 raise SetupError(f"the frontend refused it: {message.reason}")
             case m.AttachFrontends():
@@ -110,18 +110,18 @@ class Sessions:
                 self.frontends.broadcast(m.RoleChanged(message.role))
             case m.Leave():
                 self._leaving = self._leaving or m.Leaving(for_good=True)
-                self._hooks.tell_status()
+                self._hooks.send_status()
                 self.frontends.broadcast(self._leaving)
             case m.Dismissed():
                 self._disconnect(peer, message.reason, now)
 
     def _disconnect(self, peer: Peer, reason: str, now: float) -> None:
         self.frontends.disconnect(peer)
-        if peer.guest:
-            log.info("no link to the frontend at %s: %s", peer.guest.address, reason)
+        if peer.attached:
+            log.info("no link to the frontend at %s: %s", peer.attached.address, reason)
         if peer.name:
             self._hooks.forget_frontend(peer.name, now)
-            self.journal.drop_frontend(peer.name)
-        self._hooks.tell_status()
+            self.request_log.drop_frontend(peer.name)
+        self._hooks.send_status()
         if not self.frontends.owners:
             self._hooks.stop()

@@ -221,7 +221,7 @@ class Worker:
                 self._act()
                 if (start := time.monotonic()) - reported > _STATUS_SECONDS or not plan:
                     reported = start
-                    self.tell_status()
+                    self.send_status()
                 if not plan:
                     backend.rest()
                     self._work.wait(_TICK_MILLISECONDS / 1000)
@@ -242,13 +242,15 @@ class Worker:
             progress=self._progress(),
             threads=placement.threads,
             neighbourhood=placement.board and f"{self._host}:{placement.board}:{placement.node}",
-            guests=self._frontends.guests,
+            num_attached=self._frontends.num_attached,
         )
 
     def _status_for(self, peer: Peer, status: Status) -> Status:
         streams, tokens = self.engine.others(peer.name or "")
-        guests = 0 if peer.guest else status.guests
-        return replace(status, guests=guests, others_streams=streams, others_tokens=tokens)
+        num_attached = 0 if peer.attached else status.num_attached
+        return replace(
+            status, num_attached=num_attached, others_streams=streams, others_tokens=tokens
+        )
 
     def _progress(self) -> int | None:
         if self.backend:
@@ -267,11 +269,11 @@ class Worker:
             self._mark = CoreMark(self._placement)
         self._mark.set(self._encoder is not None and self._encoder.is_busy)
 
-    def tell_status(self) -> None:
+    def send_status(self) -> None:
         if (status := self._current_status()) != self._status and not self._stopping:
             self._status = status
             for peer in self._frontends.welcomed.values():
-                peer.link.send([self._status_for(peer, status)])
+                peer.client.send([self._status_for(peer, status)])
 
     def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
         seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
@@ -290,11 +292,11 @@ class Worker:
                 for peer in readable:
                     for message in frontends.receive(peer, now):
                         self._handle(peer, message, now)
-                self._sessions.patrol(now)
+                self._sessions.tick(now)
                 engine.expire(now)
                 if not self.backend:
                     self._mark_cores()
-                    self.tell_status()
+                    self.send_status()
 
     def _handle(self, peer: Peer, message: ToWorker, now: float) -> None:
         if isinstance(message, SessionMessage):
@@ -303,7 +305,7 @@ class Worker:
         match message:
             case AskLoad():
                 self._act()
-                peer.link.send([LoadReport(message.number, self.engine.load())])
+                peer.client.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
                 self._act()
                 self._sessions.answer_heartbeat(
@@ -316,9 +318,9 @@ class Worker:
                 if self._encoder:
                     self._encoder.arrange(message.placement)
             case AdminRequest():
-                peer.link.send([AdminResult(message.number, 409, "it is not a vLLM worker")])
+                peer.client.send([AdminResult(message.number, 409, "it is not a vLLM worker")])
             case _:
-                self._sessions.journal.heard(message)
+                self._sessions.request_log.heard(message)
                 self.engine.handle(message, now)
 
     @contextmanager
@@ -338,7 +340,7 @@ class Worker:
                 news.append(action)
             else:
                 self._start(action)
-        self._sessions.tell(news)
+        self._sessions.send(news)
         self._pages.notify_all()
 
     def _start(self, work: Work) -> None:

@@ -17,7 +17,7 @@ from nats.js.api import StorageType
 from nats.js.errors import BucketNotFoundError
 
 from baton.cluster.nats.connection import FAULTS, REPLY_SECONDS
-from baton.cluster.nats.records import ForeignError, Seal, WorkerRecord
+from baton.cluster.nats.records import RecordError, Seal, WorkerRecord
 from baton.protocol.joining import FrontendAddress
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Directory:
     ) -> None:
         self.frontends: dict[str, FrontendAddress] = {}  # all five tables are by the bucket's key
         self.workers: dict[str, WorkerRecord] = {}
-        self.foreign: dict[str, str] = {}  # rejected records, each with its mismatch
+        self.rejected: dict[str, str] = {}  # rejected records, each with its mismatch
         self._heard: dict[str, float] = {}  # when each record was last written
         self._announced: dict[str, Record] = {}
         self._name = f"baton_{seal.namespace}"
@@ -110,7 +110,7 @@ class Directory:
 
     def _read(self, key: str, value: bytes | None) -> bool:
         """Takes in one write to the bucket. Returns whether it changed anything."""
-        known = self.frontends.get(key) or self.workers.get(key) or self.foreign.get(key)
+        known = self.frontends.get(key) or self.workers.get(key) or self.rejected.get(key)
         if not value:
             self._forget(key)
             return known is not None
@@ -121,10 +121,10 @@ class Directory:
                 return self.frontends[key] != known
             self.workers[key] = self._seal.open(key, value, WorkerRecord)
             return self.workers[key] != known
-        except ForeignError as error:
-            if key not in self.foreign:
+        except RecordError as error:
+            if key not in self.rejected:
                 log.warning("ignoring %r on the broker: it has %s", key, error)
-            self.foreign[key] = str(error)
+            self.rejected[key] = str(error)
             return False
 
     def _expire(self) -> None:
@@ -134,7 +134,7 @@ class Directory:
         self._changed()
 
     def _forget(self, key: str) -> None:
-        for table in (self.frontends, self.workers, self.foreign, self._heard):
+        for table in (self.frontends, self.workers, self.rejected, self._heard):
             table.pop(key, None)
 
 

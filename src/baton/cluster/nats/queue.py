@@ -17,7 +17,7 @@ from nats.js.api import AckPolicy, ConsumerConfig, RetentionPolicy, StorageType
 from nats.js.errors import NotFoundError
 
 from baton.cluster.nats.connection import FAULTS, REPLY_SECONDS
-from baton.cluster.nats.records import Claim, ForeignError, Seal
+from baton.cluster.nats.records import Claim, RecordError, Seal
 from baton.protocol.sequence import LegId
 
 _CONSUMER = "workers"
@@ -71,7 +71,7 @@ class PrefillQueue:
 
     async def answer(self, frontend: str, grants: Callable[[LegId, str], bool]) -> None:
         async def claimed(message: Msg) -> None:
-            with contextlib.suppress(ForeignError):
+            with contextlib.suppress(RecordError):
                 claim = self._seal.open("claim", message.data, Claim)
                 await message.respond(_GRANTED if grants(claim.ticket, claim.worker) else _REFUSED)
 
@@ -96,7 +96,7 @@ class PrefillQueue:
             return False
         try:
             granted = await self._claim(self._seal.open("ticket", message.data, LegId), worker)
-        except ForeignError:
+        except RecordError:
             granted = False
         await message.ack()
         return granted

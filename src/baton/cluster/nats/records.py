@@ -37,7 +37,7 @@ class _Envelope(Struct, frozen=True):
     body: Raw
 
 
-class ForeignError(Exception):
+class RecordError(Exception):
     """A record is not from this cluster. The message says what its writer has that differs."""
 
 
@@ -56,19 +56,19 @@ class Seal:
         try:
             envelope = msgspec.json.decode(data, type=_Envelope)
             if envelope.version != PROTOCOL_VERSION:
-                raise ForeignError(
+                raise RecordError(
                     f"protocol_version {envelope.version}, where this process has "
                     f"{PROTOCOL_VERSION}; install the same release of Baton on every host"
                 )
             proof = self._prove(place, bytes(envelope.body))
             if not hmac.compare_digest(envelope.proof.encode(), proof.encode()):
-                raise ForeignError(
+                raise RecordError(
                     "another cluster token; give every host the same --cluster-token, "
                     "or each cluster its own --namespace"
                 )
             return msgspec.json.decode(envelope.body, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            raise ForeignError("a record that cannot be read") from None
+            raise RecordError("a record that cannot be read") from None
 
     def _prove(self, place: str, body: bytes) -> str:
         return hmac.digest(self._key, place.encode() + b"\0" + body, "sha256").hex()

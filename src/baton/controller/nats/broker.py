@@ -111,7 +111,7 @@ class Broker(Observer):
         directory, is_new, self._is_new = self._directory, self._is_new, False
         if is_new and self._settings.join and not directory.frontends:
             where = f"namespace {self._settings.namespace} at {self._connection.address}"
-            for has in directory.foreign.values():
+            for has in directory.rejected.values():
                 raise SetupError(f"the frontend in {where} has {has}")
             log.info("waiting for a frontend in %s", where)
 

@@ -45,15 +45,15 @@ class Worker(NamedTuple):
     id: str
     role: Role
     ready: bool = True
-    kept: bool = True  # this frontend owns it
+    owned: bool = True  # this frontend owns it
     shared: bool = False  # another frontend has work there
     legs: int = 0
 
     @classmethod
-    def of(cls, worker: WorkerState, *, kept: bool) -> "Worker":
+    def of(cls, worker: WorkerState, *, owned: bool) -> "Worker":
         shared = bool(worker.others_streams or worker.others_tokens)
         legs = len(worker.legs) + worker.others_streams
-        return cls(worker.info.id, worker.role, True, kept, shared, legs)
+        return cls(worker.info.id, worker.role, True, owned, shared, legs)
 
 
 class Assign(NamedTuple):
@@ -147,21 +147,21 @@ class Planner:
         self._role_fixed = {name: end for name, end in self._role_fixed.items() if end > now}
         for worker in workers:
             is_changed = self._roles.get(worker.id, worker.role) != worker.role
-            if is_changed or (worker.shared and not worker.kept):
+            if is_changed or (worker.shared and not worker.owned):
                 self._role_fixed[worker.id] = until
-            if self._tries and worker.kept and worker.ready and worker.id not in self._roles:
+            if self._tries and worker.owned and worker.ready and worker.id not in self._roles:
                 self._tries, self._may_retry = 0, now + self._pace.lasting  # wait to see its effect
         roles = {worker.id: worker.role for worker in workers if worker.ready}
         if roles != self._roles:
             self._restart()
-        kept = sum(worker.kept for worker in workers)
-        if self._owned is not None and kept > self._owned:
+        owned = sum(worker.owned for worker in workers)
+        if self._owned is not None and owned > self._owned:
             self._may_shrink = until
-        elif self._owned is not None and kept < self._owned:  # or one has failed to start
+        elif self._owned is not None and owned < self._owned:  # or one has failed to start
             self._may_grow = until
         gone = self._roles.keys() - {worker.id for worker in workers}
         self._owes_prefill |= any(self._roles[name] == "prefill" for name in gone)
-        self._roles, self._owned = roles, kept
+        self._roles, self._owned = roles, owned
         present = {worker.role for worker in workers}
         self._owes_prefill &= "prefill" not in present
         if present:
@@ -218,35 +218,35 @@ class Planner:
         return best if pays or present > most else present
 
     def _resize(self, workers: list[Worker], now: float) -> Start | Stop | None:
-        kept, total = sum(worker.kept for worker in workers), len(workers)
+        owned, total = sum(worker.owned for worker in workers), len(workers)
         may_try = now >= self._may_retry
-        if not self._least <= kept <= self._most:
+        if not self._least <= owned <= self._most:
             if not may_try:
                 return None
-            why = f"it keeps {kept}, and --autoscale is {self._least}:{self._most}"
-            if kept < self._least:
-                return self._start(workers, self._least - kept, why, now)
-            return self._stop(workers, kept - self._most, why)
+            why = f"it keeps {owned}, and --autoscale is {self._least}:{self._most}"
+            if owned < self._least:
+                return self._start(workers, self._least - owned, why, now)
+            return self._stop(workers, owned - self._most, why)
         # A burst is no reason to grow, nor a lull to shrink.
         low = Demand(*map(min, self._recent, self._lasting))
         high = Demand(*map(max, self._recent, self._lasting))
         is_split = self._is_split(workers)
         is_settled = all(worker.ready for worker in workers)
-        can_grow = is_settled and may_try and kept < self._most and now >= self._may_grow
-        can_shrink = is_settled and kept > self._least and now >= self._may_shrink
+        can_grow = is_settled and may_try and owned < self._most and now >= self._may_grow
+        can_shrink = is_settled and owned > self._least and now >= self._may_shrink
         surplus = total - _size(high, _LOW_LOAD, is_split)
         grows = self._growing.is_over(can_grow and self._is_short(low, workers), now)
         shrinks = self._shrinking.is_over(can_shrink and surplus > 0, now)
         if grows:
             short = min(total, _size(low, _TARGET_LOAD, is_split) - total)
             if any(worker.shared for worker in workers):  # their planners will add the rest
-                short = math.ceil(short * kept / total)
+                short = math.ceil(short * owned / total)
             self._shrinking.undone(now)
-            count = min(short, self._most - kept)
+            count = min(short, self._most - owned)
             return self._start(workers, count, f"{low}; it has {total}", now)
         if shrinks:
             self._shrinking.last_made = now
-            count = min(surplus, math.ceil(kept / 2), kept - self._least)
+            count = min(surplus, math.ceil(owned / 2), owned - self._least)
             return self._stop(workers, count, f"{high}; it has {total}")
         return None
 
@@ -286,7 +286,7 @@ class Planner:
             *_, leaver = min(
                 ((w.role == "prefill") != from_prefill, w.ready, w.legs, w)
                 for w in staying
-                if w.kept
+                if w.owned
             )
             staying.remove(leaver)
             names.append(leaver.id)

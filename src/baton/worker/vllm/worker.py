@@ -88,9 +88,9 @@ class VllmWorker:
 
     def describe(self) -> WorkerInfo:
         spec, vllm, server = self._spec, self._vllm, self._server
-        abilities: set[Ability] = {"errands", "encode"}
+        abilities: set[Ability] = {"admin", "encode"}
         if spec.role != "encode":
-            abilities = {"errands", "reserve", "files", "forward"}
+            abilities = {"admin", "reserve", "files", "forward"}
             if vllm.url or vllm.connects or given(vllm.arguments, "kv_transfer_config"):
                 abilities.add("hand_over")
         slots = value(vllm.arguments, "max_num_seqs") or spec.limits.max_num_seqs
@@ -119,10 +119,10 @@ class VllmWorker:
             devices=spec.placement.devices,
         )
 
-    def tell_status(self) -> None:
+    def send_status(self) -> None:
         self._flush()
         for peer in self._frontends.welcomed.values():
-            peer.link.send([self._status(peer)])
+            peer.client.send([self._status(peer)])
 
     def drop_frontend(self, frontend: str, now: float) -> None:
         self._legs.drop_frontend(frontend, report=True)
@@ -154,7 +154,7 @@ class VllmWorker:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             server.check_process()
-            self._sessions.patrol(time.monotonic())
+            self._sessions.tick(time.monotonic())
 
     def _read(self) -> None:
         try:
@@ -186,7 +186,7 @@ class VllmWorker:
             case m.ClearCache() | m.ClearMedia() | m.SetPlacement():
                 pass  # admin actions reset vLLM's caches, and its cores are fixed
             case _:
-                self._sessions.journal.heard(message)
+                self._sessions.request_log.heard(message)
                 self._message_counts.heard(message)
                 self._legs.handle(message)
 
@@ -209,7 +209,7 @@ class VllmWorker:
             self._server.timing.costs,
             self._batches,
             threads=self._spec.placement.threads,
-            guests=0 if peer.guest else self._frontends.guests,
+            num_attached=0 if peer.attached else self._frontends.num_attached,
             others_streams=len(others) + self._monitor.outside_requests,
             others_tokens=sum(e.length - e.cached for e in others if not e.first_token),
             prefills=self._legs.prefills,
@@ -236,7 +236,7 @@ class VllmWorker:
             news.insert(0, m.CacheEvents(self._batches, index.events, everything))
             index.events, self._sends_all_keys = [], False
             self._batches += 1
-        self._sessions.tell(news)
+        self._sessions.send(news)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Starts a task. If the task fails, the worker ends with its error."""
