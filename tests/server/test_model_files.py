@@ -91,11 +91,16 @@ def test_no_vllm_server_starts_from_a_folder_that_has_changed(model):
     plan.engine.close()
 
 
-def test_a_worker_that_could_not_be_replaced_is_kept(model, tmp_path):
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_worker_that_could_not_be_replaced_is_kept(model, tmp_path, damaged):
     with Server(model, "--cache-dir", tmp_path / "cache", *SMALL) as server:
         expected, [pid] = answer(server), ready(server)
         save_over(model)
-        next(tmp_path.glob("cache/*.weights")).unlink()
+        packed = next(tmp_path.glob("cache/*.weights"))
+        size = packed.stat().st_size
+        packed.unlink()
+        if damaged:
+            packed.write_bytes(bytes(size))
         os.kill(pid, signal.SIGTERM)
         eventually(lambda: "not stopping" in server.log)
         refusal = server.refusal("/cluster/scale", {"both": 2}, 409)

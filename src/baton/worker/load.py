@@ -100,11 +100,15 @@ def weights_folder(spec: WorkerSpec) -> Path:
 
 def check_can_start(spec: WorkerSpec) -> None:
     """Raises if a new worker of this spec could not get the model that the server started with."""
-    if not spec.download:
-        checkpoint = Safetensors(Path(spec.folder))
-        is_packed = spec.backend == "native" and cache.is_packed(checkpoint, Path(spec.cache_dir))
-        if spec.role != "encode" and not is_packed:
+    if spec.download:
+        return
+    checkpoint = Safetensors(Path(spec.folder))
+    try:
+        if spec.role != "encode":
             checkpoint.check_unwritten()
+    except SetupError:
+        if spec.backend != "native" or not cache.is_packed(checkpoint, Path(spec.cache_dir)):
+            raise
 
 
 def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared: bool) -> Loaded:

@@ -73,7 +73,10 @@ def load(
 
 
 def is_packed(checkpoint: Checkpoint, cache_dir: Path) -> bool:
-    return any(cache_dir.glob(f"*-{_suffix(checkpoint)}"))
+    """Whether an intact packed copy exists. It reads the whole copy."""
+    paths = cache_dir.glob(f"*-{_suffix(checkpoint)}")
+    sizes = {path: size for path in paths if (size := path.stat().st_size) > _DIGEST_BYTES}
+    return any(_map_if_intact(path, size, checkpoint) is not None for path, size in sizes.items())
 
 
 def _suffix(checkpoint: Checkpoint) -> str:
