@@ -83,8 +83,8 @@ void Pool::arrange(int threads, Lending lending) {
   runs_ = std::vector<Run>(threads + lending_.others.size());
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
   for (int core : lending_.others) {
-    const int thread = threads + int(guests_.size());
-    helpers_.emplace_back(&Pool::visit, this, thread, std::ref(guests_.emplace_back(core)));
+    const int thread = threads + int(borrowers_.size());
+    helpers_.emplace_back(&Pool::visit, this, thread, std::ref(borrowers_.emplace_back(core)));
   }
 }
 
@@ -96,13 +96,13 @@ void Pool::close() {
     ++jobs_;
   }
   wake_.notify_all();
-  for (Guest& guest : guests_) {
-    guest.asleep = false;
-    guest.asleep.notify_one();
+  for (Borrower& borrower : borrowers_) {
+    borrower.asleep = false;
+    borrower.asleep.notify_one();
   }
   for (auto& helper : helpers_) helper.join();
   helpers_.clear();
-  guests_.clear();
+  borrowers_.clear();
 }
 
 void Pool::rest() {
@@ -111,7 +111,7 @@ void Pool::rest() {
 }
 
 double Pool::own_share() {
-  const uint64_t items = std::exchange(items_, 0), lent = guest_items_.exchange(0);
+  const uint64_t items = std::exchange(items_, 0), lent = borrower_items_.exchange(0);
   return lent < items ? 1 - double(lent) / double(items) : 1;
 }
 
@@ -119,8 +119,8 @@ void Pool::invite() {
   const uint64_t now = Board::now();
   for (int core : lending_.own) lending_.board.take(core, true, now);
   active_ = own_;
-  for (Guest& guest : guests_)
-    active_ += guest.invited = lending_.board.take(guest.core, false, now);
+  for (Borrower& borrower : borrowers_)
+    active_ += borrower.invited = lending_.board.take(borrower.core, false, now);
 }
 
 bool Pool::note_progress() {
@@ -130,7 +130,7 @@ bool Pool::note_progress() {
 
 void Pool::run(int items, Call call, const void* work) {
   [[maybe_unused]] FlushDenormals flush;
-  if (!guests_.empty()) invite();
+  if (!borrowers_.empty()) invite();
   items_ += items;
   if (items <= 1 || active_ == 1) {
     for (int item = 0; item < items && note_progress(); ++item) call(work, item);
@@ -142,7 +142,7 @@ void Pool::run(int items, Call call, const void* work) {
   unfinished_ = items;
   const auto bound = [&](uint64_t share) { return (share * items + active_ - 1) / active_; };
   for (int thread = 0, share = 0; share < active_; ++thread)
-    if (thread < own_ || guests_[thread - own_].invited) {
+    if (thread < own_ || borrowers_[thread - own_].invited) {
       runs_[thread].range = bound(share) | bound(share + 1) << 32;
       ++share;
     }
@@ -153,8 +153,9 @@ void Pool::run(int items, Call call, const void* work) {
     }
     wake_.notify_all();
   }
-  for (Guest& guest : guests_)
-    if (guest.invited && guest.asleep && guest.asleep.exchange(false)) guest.asleep.notify_one();
+  for (Borrower& borrower : borrowers_)
+    if (borrower.invited && borrower.asleep && borrower.asleep.exchange(false))
+      borrower.asleep.notify_one();
   drain(0, [this] { return note_progress(); });
   while (!spin_until([&] { return unfinished_ == 0; })) std::this_thread::yield();
 }
@@ -187,20 +188,20 @@ void Pool::help(int thread) {
   }
 }
 
-void Pool::visit(int thread, Guest& guest) {
+void Pool::visit(int thread, Borrower& borrower) {
   [[maybe_unused]] FlushDenormals flush;
-  pin_to(guest.core);
-  const auto welcome = [&] { return lending_.board.holds(guest.core); };
+  pin_to(borrower.core);
+  const auto welcome = [&] { return lending_.board.holds(borrower.core); };
   for (uint32_t seen = jobs_; !closing_;) {
     const auto called = [&] { return jobs_ != seen; };
     while (welcome() && !spin_until(called) && unfinished_ > 0) std::this_thread::yield();
     // A call that it misses here costs its help with that one job.
     if (!welcome() || !called()) {
-      guest.asleep = true;
-      if (!closing_) guest.asleep.wait(true);
+      borrower.asleep = true;
+      if (!closing_) borrower.asleep.wait(true);
     }
     seen = jobs_;
-    guest_items_ += drain(thread, welcome);
+    borrower_items_ += drain(thread, welcome);
   }
 }
 

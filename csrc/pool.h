@@ -4,8 +4,8 @@
 // items from the far end of the others' runs. The caller works too, and waits only for items that
 // were claimed, so a helper that is asleep or descheduled delays nothing else.
 //
-// A guest is a helper on another worker's core. It joins a job only while that worker is idle, and
-// checks again before each item.
+// A borrower is a helper on another worker's core. It joins a job only while that worker is idle,
+// and checks again before each item.
 #pragma once
 
 #include <atomic>
@@ -30,14 +30,14 @@ class Pool {
   explicit Pool(int threads) { arrange(threads, {}); }
   ~Pool() { close(); }
 
-  // Replaces the helpers. The new ones, guests aside, run wherever the calling thread may.
+  // Replaces the helpers. The new ones, borrowers aside, run wherever the calling thread may.
   void arrange(int threads, Lending lending);
   // Lets others have the cores, until the next job.
   void rest();
 
   // How many took part in the last job.
   int threads() const { return active_; }
-  // The share of recent items that guests did not do. Each call starts the count afresh.
+  // The share of recent items that borrowers did not do. Each call starts the count afresh.
   double own_share();
   // Grows for as long as the caller's work goes on. Any thread may ask.
   uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
@@ -54,7 +54,7 @@ class Pool {
     std::atomic<uint64_t> range{0};  // the next item in the low half, the end in the high half
   };
 
-  struct alignas(64) Guest {
+  struct alignas(64) Borrower {
     int core;
     bool invited = false;
     std::atomic<bool> asleep{false};
@@ -65,17 +65,17 @@ class Pool {
   void invite();
   bool note_progress();
   void help(int thread);
-  void visit(int thread, Guest& guest);
+  void visit(int thread, Borrower& borrower);
   template <class Allowed>
   int drain(int thread, const Allowed& allowed);
 
   int own_ = 1, active_ = 1;
   Lending lending_;
-  std::deque<Guest> guests_;
-  std::vector<Run> runs_;  // of its own threads, and then of the guests
+  std::deque<Borrower> borrowers_;
+  std::vector<Run> runs_;  // of its own threads, and then of the borrowers
   alignas(64) uint64_t items_ = 0;
   std::atomic<uint64_t> progress_{0};
-  std::atomic<uint64_t> guest_items_{0};
+  std::atomic<uint64_t> borrower_items_{0};
   std::vector<std::thread> helpers_;
   // Helpers read these for every item, so they are kept off the line that counts progress.
   alignas(64) Call call_ = nullptr;

@@ -141,17 +141,17 @@ def test_a_death_ends_each_stream_in_its_style_and_what_had_not_begun_is_placed_
 
 
 def test_admin_actions_reach_every_server_from_any_frontend(smol):
-    errands = [
+    actions = [
         ("/start_profile", json.dumps({"max_iterations": 2})),
         ("/stop_profile", ""),
         ("/v1/load_lora_adapter", json.dumps(ADAPTER)),
         ("/v1/unload_lora_adapter", json.dumps({"lora_name": "a"})),
     ] * 4  # the kernel picks a frontend for each
     with serve("--passthrough", "--workers", 2, "--api-server-count", 2) as front:
-        for path, body in errands:
+        for path, body in actions:
             assert front.call(path, body.encode()) == {"success": True}
         for worker in front.workers():
-            assert [(each["path"], each["body"]) for each in seen(worker)["requests"]] == errands
+            assert [(each["path"], each["body"]) for each in seen(worker)["requests"]] == actions
         for _ in range(8):
             assert front.legs(front.call(TEXT, {}))
             failure = front.refusal("/start_profile", {"act": {"status": 409}}, 409)

@@ -47,7 +47,7 @@ def test_a_launcher_that_breaks_is_a_failure_and_leaves_no_seat():
         supervisor = Supervisor(ProcessLauncher(command), dispatcher.membership)
         await supervisor.start(WorkerSpec("", "both", "", "", (), "", None, LIMITS, Placement(1)))
         command.append("\0")  # which Popen refuses with a ValueError
-        await asyncio.wait_for(supervisor.outlast(supervisor.children[0]), 20)
+        await asyncio.wait_for(supervisor.wait_for_exit(supervisor.children[0]), 20)
         assert not supervisor.children
         assert "null byte" in str(supervisor.failures[0])
         dispatcher.close()

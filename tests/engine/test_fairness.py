@@ -12,8 +12,8 @@ from tests.support.simulation import FakeWorker, Simulation, right_answer, seque
 class Counting(Simulation):
     """Messages arrive between steps, so that waits can be counted in steps."""
 
-    def __init__(self, roles=("both",), *, pages=2048, seats=256, step_tokens=256, **policy):
-        workers = [FakeWorker(role, role, pages, step_tokens, seats) for role in roles]
+    def __init__(self, roles=("both",), *, pages=2048, max_num_seqs=256, step_tokens=256, **policy):
+        workers = [FakeWorker(role, role, pages, step_tokens, max_num_seqs) for role in roles]
         super().__init__(*workers, **policy)
         self.asked = {}
 
@@ -82,7 +82,7 @@ def test_a_chat_waits_three_steps_at_most_beside_a_large_request(large, roles, u
     cluster.finish()
 
 
-@pytest.mark.parametrize("limit", [{"seats": 16}, {"pages": 40}], ids=str)
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 16}, {"pages": 40}], ids=str)
 def test_one_users_many_requests_do_not_keep_another_user_out(limit):
     cluster = Counting(**limit, max_queued=50, max_queue_seconds=30)
     with pytest.raises(RequestError, match="wait"):  # noqa: PT012
@@ -121,7 +121,7 @@ def test_users_take_turns_with_their_prompts():
 
 
 def test_a_large_request_ends_though_small_ones_never_stop_coming():
-    cluster, number = Counting(step_tokens=64, seats=8), 0
+    cluster, number = Counting(step_tokens=64, max_num_seqs=8), 0
     seqs = cluster.ask("large", long_answers(4, tokens=6), n=8)
     while any(seq.number in cluster.router.seqs for seq in seqs):
         while len(cluster.router.seqs) < 48:
@@ -132,7 +132,7 @@ def test_a_large_request_ends_though_small_ones_never_stop_coming():
 
 
 def test_streams_beyond_the_steps_tokens_take_turns():
-    cluster = Counting(step_tokens=8, seats=32)
+    cluster = Counting(step_tokens=8, max_num_seqs=32)
     seqs = [cluster.ask(f"r{n}", [item])[0] for n, item in enumerate(long_answers(20, 2, 200))]
     cluster.steps_until(lambda: all(seq.output for seq in seqs))
     for _ in range(5):
@@ -157,7 +157,7 @@ def test_large_requests_fill_the_queue_only_for_other_large_ones():
 
 
 def test_a_worker_that_cannot_preempt_keeps_seats_for_other_requests():
-    cluster = Counting(seats=16)
+    cluster = Counting(max_num_seqs=16)
     member = cluster.router.workers["both"]
     member.info = replace(member.info, abilities=member.info.abilities - {"share"})
     cluster.ask("large", long_answers(1), n=32)

@@ -259,7 +259,7 @@ class Simulation:
         return True
 
     def take_ticket(self, worker):
-        """As its keeper would, for an idle prefill worker."""
+        """As its owner would, for an idle prefill worker."""
         member, load = self.router.workers.get(worker.info.id), worker.engine.load()
         is_busy = load.running or load.waiting or worker.claims or worker.inbox
         if is_busy or (member or worker.info).role != "prefill":

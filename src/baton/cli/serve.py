@@ -45,7 +45,7 @@ def worker(
     **_: Any,
 ) -> None:
     """Start workers that serve a frontend on this host or another."""
-    options = _begin(context, "keeper")
+    options = _begin(context, "owner")
     del options["role"]
     if options["served_model_name"] and options["engine"] != "vllm":
         raise SetupError("a worker can be given --served-model-name only with --engine vllm")

@@ -155,7 +155,7 @@ class Pools(Observer):
             except SetupError:
                 log.info("the successor of %s waits for its devices or port", child.spec.id)
                 self._awaited.append(child)
-        await self._supervisor.outlast(child)
+        await self._supervisor.wait_for_exit(child)
         async with self._changing:
             if child in self._awaited:
                 self._awaited.remove(child)

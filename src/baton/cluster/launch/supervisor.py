@@ -139,7 +139,7 @@ class Supervisor:
         self.children.append(child)
         self._tasks[child] = asyncio.create_task(self._supervise(child))
 
-    async def outlast(self, child: SupervisedWorker) -> None:
+    async def wait_for_exit(self, child: SupervisedWorker) -> None:
         """Returns when a retired worker has exited."""
         if task := self._tasks.get(child):
             await asyncio.wait([task])
