@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from baton.backends.backend import Backend
 from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
+from baton.errors import SetupError
 from baton.models import rotary
 from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
