@@ -12,7 +12,7 @@ class RequestLogger:
         self._enabled = spec.log_requests
         self._open: dict[LegId, tuple[str, str]] = {}  # "leg" or "loan", and its request
 
-    def heard(self, command: m.Command) -> None:
+    def received(self, command: m.Command) -> None:
         if not self._enabled:
             return
         match command:
@@ -31,7 +31,7 @@ class RequestLogger:
             case _:
                 pass
 
-    def said(self, report: m.Report) -> None:
+    def sent(self, report: m.Report) -> None:
         if not self._enabled:
             return
         match report:

@@ -67,7 +67,7 @@ class Sessions:
         batches: dict[str, list[m.ToFrontend]] = {}
         for each in news:
             if isinstance(each, m.Report):
-                self.request_log.said(each)
+                self.request_log.sent(each)
                 batches.setdefault(each.leg.frontend, []).append(each)
             elif isinstance(each, m.Counted):
                 batches.setdefault(each.frontend, []).append(each)

@@ -320,7 +320,7 @@ class Worker:
             case AdminRequest():
                 peer.client.send([AdminResult(message.number, 409, "it is not a vLLM worker")])
             case _:
-                self._sessions.request_log.heard(message)
+                self._sessions.request_log.received(message)
                 self.engine.handle(message, now)
 
     @contextmanager

@@ -186,8 +186,8 @@ class VllmWorker:
             case m.ClearCache() | m.ClearMedia() | m.SetPlacement():
                 pass  # admin actions reset vLLM's caches, and its cores are fixed
             case _:
-                self._sessions.request_log.heard(message)
-                self._message_counts.heard(message)
+                self._sessions.request_log.received(message)
+                self._message_counts.received(message)
                 self._legs.handle(message)
 
     async def _answer(self, frontend: str, question: m.Question) -> None:
@@ -228,7 +228,7 @@ class VllmWorker:
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        news: list[News] = [*self._reports, *self._message_counts.said(self._reports)]
+        news: list[News] = [*self._reports, *self._message_counts.sent(self._reports)]
         self._reports, self._is_flushing = [], False
         index = self._server.cache_index
         if index.events or self._sends_all_keys:
