@@ -29,7 +29,7 @@ NOT_RUN = {
 }
 # The starts of the blocks that are not code.
 PROSE = {
-    "client -> frontend": "a diagram",
+    "          frontend process": "a diagram",
     "frontend  ": "a diagram",
     "handing off would be slower": "a leg's reason",
 }

@@ -111,6 +111,21 @@ def test_a_prompt_that_waits_for_pages_holds_no_small_one_back(users):
     cluster.finish()
 
 
+def test_a_short_prompt_gives_way_to_every_long_one_that_it_passed():
+    cluster = Counting(pages=128)
+    [running] = cluster.ask("running", [sequence(2400, 200, start=1)], "a")
+    cluster.steps_until(lambda: running.output)
+    [first] = cluster.ask("first", [sequence(3600, 2, start=2)], "b")
+    [second] = cluster.ask("second", [sequence(3700, 2, start=3)], "c")
+    cluster.advance()
+    [short] = cluster.ask("short", [sequence(450, 1500, start=4)], "a")
+    cluster.steps_until(lambda: short.output)
+    [number] = [number for number, seq in cluster.router.seqs.items() if seq is first]
+    cluster.router.abort(number, cluster.now)
+    cluster.steps_until(lambda: len(running.output) == 200)
+    assert cluster.steps_until(lambda: second.output) <= 16
+
+
 def test_users_take_turns_with_their_prompts():
     cluster = Counting(step_tokens=64)
     for number, item in enumerate(inputs(60, 64)):

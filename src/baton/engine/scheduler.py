@@ -272,17 +272,21 @@ class Scheduler:
         if not self._may_be_blocked():
             return
         first = self.waiting.first()
-        passers = [seq for seq in self._admitted if seq.passed is first]
+        passers = [seq for seq in self._admitted if first in seq.passed]
         if self._fits(first, passers):
             if passers:
                 self._preempt(passers)
                 self._admit(first)
             return
         longest = min(len(first.tokens) // 4, self.limits.pages * PAGE_TOKENS // 8)
-        for seq in [s for s in self.waiting if len(s.tokens) <= longest and not s.awaits_media]:
-            if not self._admit(seq):
+        ahead = []
+        for seq in list(self.waiting):
+            if len(seq.tokens) > longest or seq.awaits_media:
+                ahead.append(seq)
+            elif self._admit(seq):
+                seq.passed = frozenset(ahead)
+            else:
                 return
-            seq.passed = first
 
     def _pass_reservations(self) -> None:
         """With nothing to compute, a sequence that could run takes the place of reservations.
@@ -323,7 +327,7 @@ class Scheduler:
 
     def _evict(self, seq: SequenceState, status: SequenceStatus) -> None:
         seq.move(status)
-        seq.passed = None
+        seq.passed = frozenset()
         self.reserved.pop(seq, None)
         self.running.pop(seq, None)
         if pull := self.cache.release(seq):

@@ -56,7 +56,7 @@ class SequenceState:
     status: SequenceStatus = SequenceStatus.WAITING
     priority: float = 0  # among one user's prompts, the lowest goes first
     last_turn: int = 0  # when it last decoded in a step that had no room for every stream
-    passed: "SequenceState | None" = None  # the longer sequence that it was admitted ahead of
+    passed: frozenset["SequenceState"] = frozenset()  # longer ones that it was admitted ahead of
     awaits_media: bool = False  # when it arrived, the prefix cache did not cover its media
     isolated: bool = False  # it may be what crashes workers, so it shares no step until a token
     announced: bool = False  # `Computing` has been sent
