@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from baton.cluster import membership as members
 from baton.errors import SetupError
+from baton.protocol import messages as m
 from baton.worker import frontends
 from tests.support.models import write_model
 from tests.support.proxy import Proxy
@@ -38,9 +38,9 @@ async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
         gate, [seq] = pace(await rig.start(rig.build("b", "both"))), stream.seqs
         sleeper.release(20)
         await until(lambda: len(seq.output) == 20)
-        port = rig.frontend.membership._port
-        send, deaf = port.send, first._holder.endpoint.incarnation  # to its dismissal too
-        port.send = lambda worker, messages: worker == deaf or send(worker, messages)
+        server = rig.frontend.membership._server
+        send, deaf = server.send, first._holder.endpoint.incarnation  # to its dismissal too
+        server.send = lambda worker, messages: worker == deaf or send(worker, messages)
         rig.frontend.membership.remove("a", "it was silent")
         sleeper.release(100)
         await until(lambda: not first.engine._seqs)
@@ -84,7 +84,7 @@ async def test_a_damaged_transfer_is_recomputed(fault, tmp_path):
 
 async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkeypatch):
     monkeypatch.setattr(frontends, "SILENCE_SECONDS", 1.0)
-    monkeypatch.setattr(members, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(m, "HEARTBEAT_SECONDS", 0.05)
     async with running(tmp_path) as rig:
         worker = await rig.start(rig.build("a", "both"))
         expected, _ = await rig.generate(sequence(40, 20))
@@ -94,7 +94,7 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         silent.submit([[sequence(6, 8000)]])
         kept = living.submit([[sequence(40, 20)]])
         silent.membership.heartbeats.cancel()
-        silent.membership._port.send = lambda *_: None
+        silent.membership._server.send = lambda *_: None
         await until(lambda: len(worker.engine._seqs) == 3)
         await until(lambda: worker.engine._deferred)
         gate.release(100)
