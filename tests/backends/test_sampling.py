@@ -6,7 +6,7 @@ import torch
 
 from baton._native import Machine, supported_isas
 from baton.backends.batch import Chunk, LogprobsRequest
-from baton.backends.outputs import collect
+from baton.backends.outputs import at_once, collect
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
 from tests.support.steps import sample_after
@@ -33,7 +33,7 @@ def draw(request):
         chunks = [
             Chunk([], 0, [], sample_after(sampling, tokens, len(prompt))) for tokens in histories
         ]
-        return collect(partial(sample, rows), chunks, rows, masks)
+        return collect(at_once(partial(sample, rows)), chunks, rows, masks)
 
     return draw
 
@@ -171,7 +171,7 @@ def test_torch_draws_what_the_native_back_end_does_in_a_batch_of_all_sorts():
     logits = rng.normal(0, 3, (603, width)).round(1).astype(np.float32)
 
     def answers(sample):
-        outcomes = collect(partial(sample, logits), chunks, logits, masks)
+        outcomes = collect(at_once(partial(sample, logits)), chunks, logits, masks)
         scores = [s for each in outcomes for s in each.prompt_logprobs or each.logprobs]
         exact = (
             [each.tokens for each in outcomes],

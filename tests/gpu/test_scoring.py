@@ -8,7 +8,7 @@ import torch
 
 from baton._native import Machine
 from baton.backends.batch import Chunk, LogprobsRequest
-from baton.backends.outputs import collect
+from baton.backends.outputs import at_once, collect
 from baton.backends.torch.sampling import sample
 
 
@@ -20,7 +20,9 @@ def test_a_prompt_may_hold_ids_that_the_tokeniser_lacks(device, vocabs):
 
     def scores(sampler):
         return [
-            each for found in collect(sampler, chunks, logits, {}) for each in found.prompt_logprobs
+            each
+            for found in collect(at_once(sampler), chunks, logits, {})
+            for each in found.prompt_logprobs
         ]
 
     found = scores(partial(sample, torch.from_numpy(logits).to(device)))

@@ -14,7 +14,8 @@ from baton.protocol.sequence import Logprobs
 SamplerInput = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
 # A token, its logprob, the likeliest tokens with their logprobs, and its rank.
 Sampled = tuple[int, float, list[tuple[int, float]], int]
-Sampler = Callable[[list[SamplerInput]], list[Sampled]]
+# Starts sampling, and gives a function that waits for the results.
+Sampler = Callable[[list[SamplerInput]], Callable[[], list[Sampled]]]
 # Gives the grammars' masks that are ready, by chunk number. It is called once the logits are.
 Masks = Callable[[], Mapping[int, bytes]]
 _NOTHING = StepOutput()
@@ -31,6 +32,11 @@ class PendingStep(NamedTuple):
         """An output for each chunk. The step's KV is in its pages when this returns."""
         hidden = self.wait()
         return collect(self.sampler, self.chunks, hidden, masks())
+
+
+def at_once(sample: Callable[[list[SamplerInput]], list[Sampled]]) -> Sampler:
+    """A sampler that has its results as soon as it is started, as on a CPU."""
+    return lambda inputs: sample(inputs).copy
 
 
 def collect(
@@ -54,7 +60,7 @@ def collect(
         samples.append(sample)
         row += chunk.sample is not None
 
-    results = iter(sampler(inputs) if inputs else ())
+    results = iter(sampler(inputs)() if inputs else ())
     outputs = []
     for chunk, sample in zip(chunks, samples, strict=True):
         output, scores = _NOTHING, None

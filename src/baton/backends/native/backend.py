@@ -15,7 +15,7 @@ from baton.backends.batch import Batch, ModelInput
 from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops, trace_weights
-from baton.backends.outputs import PendingStep
+from baton.backends.outputs import PendingStep, at_once
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.workers import Placement
@@ -106,7 +106,7 @@ class NativeBackend:
         return self._machine.own_share()
 
     def submit(self, batch: Batch) -> PendingStep:
-        sampler = partial(self._machine.sample, self.logits(batch.inputs))
+        sampler = at_once(partial(self._machine.sample, self.logits(batch.inputs)))
         return PendingStep(batch.chunks, partial(self._machine.rows, self._pooled), sampler)
 
     def logits(self, inputs: ModelInput) -> NDArray[np.float32]:
