@@ -14,7 +14,7 @@ from tests.support.steps import sample_after
 
 def with_torch(logits, requests):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return on_device.sample(torch.from_numpy(logits).to(device), requests)
+    return on_device.sample(torch.from_numpy(logits).to(device), requests, False).wait()
 
 
 @pytest.fixture(params=[*supported_isas(), "torch"])

@@ -25,7 +25,7 @@ def test_a_prompt_may_hold_ids_that_the_tokeniser_lacks(device, vocabs):
             for each in found.prompt_logprobs
         ]
 
-    found = scores(partial(sample, torch.from_numpy(logits).to(device)))
+    found = scores(lambda rows: sample(torch.from_numpy(logits).to(device), rows, False).wait())
     expected = scores(partial(Machine("portable", 1, False).sample, logits))
     assert [each.rank for each in found] == [each.rank for each in expected]
     assert [each.chosen for each in found] == pytest.approx([e.chosen for e in expected], abs=1e-4)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.batch import Batch, Chunk, LogprobsRequest, SampleRequest, make_batch
-from baton.backends.outputs import PendingStep, at_once
+from baton.backends.outputs import PendingStep
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
 from baton.backends.torch.rank import Network, Rank
@@ -69,7 +68,7 @@ class TorchBackend:
                 torch.cuda.current_stream(self.device).synchronize()
             return hidden.float().cpu().numpy()
 
-        return PendingStep(batch.chunks, wait, at_once(partial(sample, logits)))
+        return PendingStep(batch.chunks, wait, lambda inputs: sample(logits, inputs, False).wait)
 
     def read_pages(self, pages: list[int]) -> Tensor:
         """Gives uint8 [pages, page_bytes] on `device`, using the current stream. Thread-safe."""

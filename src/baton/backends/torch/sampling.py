@@ -4,7 +4,7 @@ Only tokens and logprobs come back to the host. A draw is the same function of i
 position as in C++, so the back ends differ only where their logits do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,10 +44,18 @@ class _Edits(NamedTuple):
     banned: Sequence[int]
 
 
+class Samples(NamedTuple):
+    tokens: Tensor  # int32, on the device and valid in stream order: a token for each row of logits
+    wait: Callable[[], list[Sampled]]  # gives a result for each request
+
+
 @torch.inference_mode()
-def sample(logits: Tensor, requests: list[SamplerInput]) -> list[Sampled]:
+def sample(logits: Tensor, requests: list[SamplerInput], triton: bool) -> Samples:
     blocks = (requests[start : start + _BLOCK] for start in range(0, len(requests), _BLOCK))
-    return [sampled for block in blocks for sampled in _sample(logits, block)]
+    results = [sampled for block in blocks for sampled in _sample(logits, block)]
+    tokens = np.zeros(len(logits), np.int32)
+    tokens[[row for row, _, _ in requests]] = [token for token, *_ in results]
+    return Samples(torch.from_numpy(tokens).to(logits.device), results.copy)
 
 
 def _sample(logits: Tensor, requests: list[SamplerInput]) -> list[Sampled]:
