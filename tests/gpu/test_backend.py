@@ -8,8 +8,8 @@ import torch
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.torch.backend import TorchBackend
+from baton.backends.torch.memory import room_for_kv
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.runner import room_for_kv
 from baton.errors import SetupError
 from baton.models.config import read_config, read_fingerprint
 from baton.protocol.model import PAGE_TOKENS

@@ -12,6 +12,7 @@ from baton.backends.batch import Batch, Chunk, LogprobsRequest, SampleRequest, m
 from baton.backends.outputs import PendingStep
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
+from baton.backends.torch.memory import pool_size
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.runner import (
     AllocateCache,
@@ -25,15 +26,12 @@ from baton.backends.torch.runner import (
 )
 from baton.backends.torch.sampling import sample
 from baton.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
+from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
-# Kept free on each GPU, for pages in transit and for the allocator's fragmentation.
-_SPARE_BYTES = 3 << 29
-_TOWER_BYTES = 1 << 30  # for the activations of one tile
 _MAX_HEAD_DIM = 256  # wider tiles of attention do not fit a GPU's shared memory
 
 
@@ -117,16 +115,9 @@ class TorchBackend:
         smaller = [(0, slots >> n) for n in range(1, slots.bit_length())]
         for prompt, streams in [(tokens, 0), (2, slots), *smaller]:
             self.submit(_trial(self._config, prompt, streams)).result()
-        spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
-        with self._group.broadcast(command := Measure(spec.gpu_memory_utilization, spare)):
-            fitting = self._runner.measure(command)
-        if fitting < (most if spec.exact_pages else 2):
-            raise SetupError(
-                f"there is room for {max(0, fitting) * PAGE_TOKENS} tokens of KV at "
-                f"--gpu-memory-utilization {spec.gpu_memory_utilization}; raise that, use a larger "
-                f"slice, or lower --step-tokens{' or --kv-tokens' * spec.exact_pages}"
-            )
-        return min(most, fitting)
+        with self._group.broadcast(Measure()):
+            fitting = self._runner.measure(spec)
+        return pool_size(spec, fitting)
 
 
 def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
@@ -158,7 +149,7 @@ def _run_commands(runner: ModelRunner, commands: Iterator[RankCommand], spec: Wo
             case WritePages():
                 runner.kv_cache.write_pages(command.pages, None)
             case Measure():
-                runner.measure(command)
+                runner.measure(spec)
             case AllocateCache():
                 runner.allocate(command.pages)
             case SetThreads() if spec.part and spec.part.first:  # another node's cores are its own

@@ -2,13 +2,15 @@
 
 import torch
 from msgspec import Struct
-from torch import Tensor, distributed
+from torch import Tensor
 
 from baton.backends.batch import ModelInput
-from baton.backends.torch.kv_cache import KVCache, shard_bytes
+from baton.backends.torch.kv_cache import KVCache
+from baton.backends.torch.memory import pages_that_fit
 from baton.backends.torch.rank import Network, Rank
 from baton.backends.torch.step import to_device
 from baton.protocol.model import ModelConfig
+from baton.protocol.workers import WorkerSpec
 
 
 class _RankCommand(Struct, frozen=True, tag=True, array_like=True):
@@ -30,9 +32,6 @@ class WritePages(_RankCommand, frozen=True):
 class Measure(_RankCommand, frozen=True):
     """Asks how many pages would fit on every rank, beside the peak memory of the steps so far."""
 
-    utilization: float
-    spare_bytes: int
-
 
 class AllocateCache(_RankCommand, frozen=True):
     pages: int
@@ -45,14 +44,6 @@ class SetThreads(_RankCommand, frozen=True):
 
 
 RankCommand = Compute | ReadPages | WritePages | Measure | AllocateCache | SetThreads
-
-
-def room_for_kv(total: int, free: int, reserved: int, peak: int, utilization: float) -> int:
-    """In bytes. torch holds `reserved` of a device now, and has held `peak`.
-
-    What is neither free nor torch's is the context, NCCL's buffers, or another program's.
-    """
-    return int(total * utilization) - (total - free - reserved) - peak
 
 
 class ModelRunner:
@@ -75,17 +66,5 @@ class ModelRunner:
             torch.cuda.reset_peak_memory_stats()
         self.kv_cache = KVCache(self._config, self.rank, pages)
 
-    def measure(self, command: Measure) -> int:
-        """The pages that fit on the fullest GPU."""
-        free, total = torch.cuda.mem_get_info()
-        reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
-        room = room_for_kv(
-            total, free, reserved, peak - self.kv_cache.kv.nbytes, command.utilization
-        )
-        pages = (room - command.spare_bytes) // shard_bytes(self._config, self.rank)
-        least = torch.tensor([pages], device=self.rank.device)
-        if self.rank.group:
-            options = distributed.AllreduceOptions()
-            options.reduceOp = distributed.ReduceOp.MIN
-            self.rank.group.allreduce([least], options).wait()
-        return int(least)
+    def measure(self, spec: WorkerSpec) -> int:
+        return pages_that_fit(spec, self._config, self.rank, self.kv_cache.kv.nbytes)
