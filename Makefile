@@ -2,6 +2,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 VLLM ?= vllm
+BENCH ?=
+HOST_PYTHON ?= 3.12
+JOBS ?= 6
+MINUTES ?= 8
 
 BIN := .venv/bin
 GPU := build/gpu
@@ -10,7 +14,18 @@ NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
 CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp benchmarks/*.cpp)
 INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-gpu test-vllm lint format
+# Seconds that test-gpu has left, less 20 for stopping. It is never 0, which `timeout` takes as no limit.
+BEGAN := $(shell date +%s)
+LEFT = $$(left=$$(($(BEGAN) + 60 * $(MINUTES) - 20 - $$(date +%s))); echo $$((left > 0 ? left : 1)))
+# Only these plugins are loaded, since the host may have any others.
+GPU_TESTS = HF_HUB_OFFLINE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=2 \
+	timeout --foreground --signal INT --kill-after 15 $(LEFT) \
+	$(GPU)/bin/python -m pytest -p asyncio -p timeout -p xdist --slow --quiet --tb short -ra
+GPU_FILES := tests/gpu tests/backends/test_sampling.py --ignore tests/gpu/test_benchmark.py
+# This test measures the GPU's free memory, so no other may run beside it.
+ALONE := test_the_pool_takes
+
+.PHONY: serve test test-gpu test-gpu-wheels test-vllm lint format
 
 serve: .venv/.serve
 	exec $(BIN)/baton serve "$(MODEL)" --prefill 1 --decode 1 --split always $(ARGS)
@@ -19,16 +34,22 @@ test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # In an environment that is layered over PYTHON's, so it has that one's torch and changes nothing there.
+# The benchmark has the GPU to itself, and two thirds of the time that the installation leaves.
 test-gpu:
-	@$(PYTHON) tests/gpu/host.py $(GPU)
-	$(MAKE) --no-print-directory $(GPU)/.installed
-	HF_HUB_OFFLINE=1 $(GPU)/bin/python -m pytest --slow tests/gpu tests/backends/test_sampling.py $(ARGS)
-	$(GPU)/bin/python benchmarks/gpu.py
+	@$(PYTHON) tests/gpu/host.py check $(GPU)
+	@$(MAKE) --no-print-directory $(GPU)/.installed
+	@status=0; : > $(GPU)/table.md; \
+	$(GPU)/bin/python benchmarks/gpu.py --seconds $$((2 * $(LEFT) / 3)) --output $(GPU)/table.md $(BENCH) || status=1; \
+	$(GPU_TESTS) --numprocesses $(JOBS) --dist loadgroup $(GPU_FILES) -k 'not $(ALONE)' $(ARGS) || status=1; \
+	$(GPU_TESTS) tests/gpu/test_backend.py -k '$(ALONE)' || status=1; \
+	cat $(GPU)/table.md; exit $$status
 
-$(GPU)/.installed: $(INPUTS)
-	$(GPU)/bin/python -m pip install --quiet --editable '.[torch]' \
-		hypothesis openai pytest pytest-asyncio pytest-timeout
+$(GPU)/.installed: $(INPUTS) tests/gpu/host.py
+	$(PYTHON) tests/gpu/host.py install $(GPU)
 	@touch $@
+
+test-gpu-wheels:
+	$(PYTHON) tests/gpu/host.py gather build/wheels $(HOST_PYTHON)
 
 # vLLM and UCX probe the network by themselves, so they get one that has only loopback.
 test-vllm: .venv/.dev

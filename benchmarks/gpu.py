@@ -1,160 +1,214 @@
-"""Times whole steps of the torch back end, on an 8B-shaped Llama with random weights.
+"""Measures `baton serve` on one GPU, through HTTP, and prints each figure beside its target.
 
-Prints decode as a share of memory bandwidth, and prefill as a share of the bf16 peak. Both are
-measured on the spot unless given, and a measured one is below the data sheet's. Nothing is
-downloaded, and the model takes about 22 GB of the GPU.
+The model has Llama 3.1 8B's shape and random weights. It takes 16 GB of a temporary folder, and
+the 64 streams need a GPU of 40 GB. The exit status is 1 if a row could not be measured. A missed
+target does not change it.
 """
 
 import argparse
-import json
+import asyncio
+import contextlib
+import shutil
+import signal
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
+import uvloop
+from gpu_model import SIZES, Size, decode_bytes, prefill_operations, write_model
 
-from baton.backends.batch import Chunk, SampleRequest, make_batch
-from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.ops import TorchOps
-from baton.backends.torch.rank import Rank
-from baton.models import rotary
-from baton.models.config import forward_of, read_config
-from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig
-from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Sampling
-from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.bench.client import Client
+from baton.bench.jobs import Job, Outcome, Sender
+from baton.bench.loads import Users
+from baton.protocol.model import ModelConfig
+from baton.verify.server import PrivateServer
 
-FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-SIZES = {"8b": (128256, 4096, 14336, 32, 32), "tiny": (512, 64, 112, 2, 4)}
-# A step is (sequences, new tokens of each, tokens before them).
-STEPS = {
-    "8b": [(1, 1, 512), (1, 1, 16384), (32, 1, 1024), (1, 2048, 0), (1, 2048, 6144)],
-    "tiny": [(1, 1, 40), (3, 1, 8), (1, 32, 40)],
+
+class Sheet(NamedTuple):
+    bandwidth: float  # GB/s
+    peak: float  # TFLOP/s of dense bf16, which is half of the figure "with sparsity"
+
+
+# NVIDIA's data sheets, by the name that CUDA gives each card.
+SHEETS = {
+    "NVIDIA A10": Sheet(600, 125),
+    "NVIDIA A40": Sheet(696, 149.7),
+    "NVIDIA A100-PCIE-40GB": Sheet(1555, 312),
+    "NVIDIA A100-SXM4-40GB": Sheet(1555, 312),
+    "NVIDIA A100 80GB PCIe": Sheet(1935, 312),
+    "NVIDIA A100-SXM4-80GB": Sheet(2039, 312),
+    "NVIDIA L4": Sheet(300, 121),
+    "NVIDIA L40S": Sheet(864, 362),
+    "NVIDIA H100 PCIe": Sheet(2000, 756),
+    "NVIDIA H100 80GB HBM3": Sheet(3350, 989),
+    "NVIDIA H200": Sheet(4800, 989),
 }
-DECODE_TARGET, PREFILL_TARGET = 0.8, 0.5
+ONE_STREAM_TARGET, STREAMS_TARGET, PREFILL_TARGET = 0.76, 0.70, 0.50
+START_TARGET_SECONDS = 15
+_SHARED_MEMORY, _ROOM_BYTES = Path("/dev/shm"), 32 << 30
 
 
-class RandomWeights:
-    """Stands in for a checkpoint."""
-
-    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
-
-    def read(self, name: str, rank: Rank, *_: object) -> torch.Tensor:
-        shape = self._shapes[name]
-        weight = torch.empty(shape, dtype=rank.dtype, device=rank.device)
-        return weight.normal_(float(len(shape) == 1), shape[-1] ** -0.5)
+class Figure(NamedTuple):
+    measured: str
+    is_met: bool
 
 
-def llama_config(size: str) -> ModelConfig:
-    fields = dict(zip(FIELDS.split(), SIZES[size], strict=True))
-    fields |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-    fields |= {"num_key_value_heads": fields["num_attention_heads"] // 4}
-    fields |= {"max_position_embeddings": 32768, "tie_word_embeddings": False}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(fields))
-        return read_config(Path(folder))
+class Table:
+    """Prints each row as soon as it is known. All rows together have `seconds`."""
+
+    def __init__(self, seconds: float, copy: Path | None) -> None:
+        self.has_failed = False
+        self._deadline, self._copy = time.monotonic() + seconds, copy
+        self._lines: list[str] = []
+
+    def print(self, line: str) -> None:
+        print(line, flush=True)
+        self._lines.append(line)
+        if self._copy:
+            self._copy.write_text("\n".join(self._lines) + "\n")
+
+    async def add(self, name: str, target: str, measure: Callable[[], Awaitable[Figure]]) -> None:
+        try:
+            if (left := self._deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            # A row that hangs leaves some time for the others.
+            async with asyncio.timeout(0.75 * left):
+                measured, is_met = await measure()
+            verdict = "met" if is_met else "missed"
+        except Exception as error:  # whatever it was, the other rows are still worth having
+            cause = "out of time" if isinstance(error, TimeoutError) else str(error) or repr(error)
+            self.has_failed, measured, verdict = True, cause.partition("\n")[0][:200], "FAILED"
+            traceback.print_exception(error, limit=-2, chain=False)
+        self.print(f"| {name} | {measured} | {target} | {verdict} |")
 
 
-def load(config: ModelConfig, platform: str, steps: list[tuple[int, int, int]]) -> TorchBackend:
-    pages = max(count * pages_for(before + new) for count, new, before in steps)
-    limits = Limits(pages, max(new for _, new, _ in steps), max(count for count, _, _ in steps))
-    placement = Placement(torch.get_num_threads(), platform=platform)
-    spec = WorkerSpec("", "both", "", "", (), "", None, limits, placement, exact_pages=True)
-    spec = replace(spec, gpu_memory_utilization=1.0)  # or a GPU of 24 GB would be refused
-    frequencies = rotary.frequencies(config.rope, config.head_dim)
-    forward = forward_of(config)
-    build = partial(
-        TorchOps, config, forward, frequencies, RandomWeights(), read=RandomWeights.read
-    )
-    return TorchBackend(Fingerprint("", config, "none", "", ""), build, spec)
+class Serving:
+    """Measures a server. Each load runs once more than `rounds`, as a warm-up."""
+
+    def __init__(self, config: ModelConfig, size: Size, sheet: Sheet, rounds: int) -> None:
+        self._config, self._size, self._sheet, self._rounds = config, size, sheet, rounds
+        self._client: Client | None = None
+
+    async def start(self, server: PrivateServer, stack: contextlib.AsyncExitStack) -> Figure:
+        began, self._client = time.perf_counter(), None
+        self._client = await stack.enter_async_context(await server.connect())
+        ready = time.perf_counter() - began
+        [outcome] = await self._send(Job(self._size.context, 2), 1)
+        measured = f"ready in {ready:.1f} s; the first token took {outcome.ttft:.2f} s more"
+        return Figure(measured, ready <= START_TARGET_SECONDS)
+
+    async def decode(self, streams: int, context: int, target: float) -> Figure:
+        job = Job(context, self._size.answer)
+        rounds = [steady_decode(await self._send(job, streams)) for _ in range(1 + self._rounds)]
+        rate, keys = statistics.median_low(rounds[1:])
+        read = decode_bytes(self._config, keys) * rate / streams
+        share = read / (self._sheet.bandwidth * 1e9)
+        return Figure(f"{rate:,.0f} tokens/s, {share:.1%} of the bandwidth", share >= target)
+
+    async def prefill(self) -> Figure:
+        job = Job(self._size.prompt, 1)
+        times = [(await self._send(job, 1))[0].ttft for _ in range(1 + 3 * self._rounds)]
+        seconds = statistics.median(times[1:])
+        operations = prefill_operations(self._config, job.prompt_tokens)
+        share = operations / seconds / (self._sheet.peak * 1e12)
+        return Figure(f"{seconds * 1e3:.1f} ms, {share:.1%} of the peak", share >= PREFILL_TARGET)
+
+    async def _send(self, job: Job, users: int) -> list[Outcome]:
+        if not self._client:
+            raise RuntimeError("the server did not start")
+        run = await Users(job, users, users).run(Sender(self._client, "m"))
+        if errors := [outcome.error for outcome in run.outcomes if outcome.error]:
+            raise RuntimeError(errors[0])
+        return run.outcomes
 
 
-def seconds(work: Callable[[], object], rounds: int) -> float:
-    """The median, once it is warm. `work` waits for the device."""
-    times = []
-    for _ in range(3 + rounds):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[3:])
+def steady_decode(outcomes: list[Outcome]) -> tuple[float, float]:
+    """Tokens a second while every stream was decoding, and the mean number of keys in a step."""
+    if any(len(outcome.arrivals) != outcome.tokens for outcome in outcomes):
+        raise RuntimeError("a stream did not have one event for each token")
+    start = max(outcome.arrivals[0] for outcome in outcomes)
+    end = min(outcome.arrivals[-1] for outcome in outcomes)
+    if end <= start:
+        raise RuntimeError("the streams never all ran at once; their KV may not fit the GPU")
+    contexts = [
+        outcome.job.prompt_tokens + number
+        for outcome in outcomes
+        for number, arrival in enumerate(outcome.arrivals)
+        if start < arrival <= end
+    ]
+    return len(contexts) / (end - start), statistics.mean(contexts) * len(outcomes)
 
 
-def measure_peaks(device: str, side: int, rounds: int) -> tuple[float, float]:
-    """Bytes a second of a long read, and operations a second of a large product."""
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    data, matrix = torch.ones(16 * side * side, device=device), torch.randn(side, side).to(device)
-    matrix = matrix.to(dtype)
-    reading = seconds(lambda: data.sum().item(), rounds)
-    multiplying = seconds(lambda: [matrix @ matrix.T for _ in range(4)][-1][0, 0].item(), rounds)
-    return data.nbytes / reading, 4 * 2 * side**3 / multiplying
+@contextlib.asynccontextmanager
+async def serve(folder: Path) -> AsyncIterator[tuple[PrivateServer, contextlib.AsyncExitStack]]:
+    flags = ["--backend=torch", "--served-model-name=m", f"--cache-dir={folder / 'cache'}"]
+    server = PrivateServer(str(folder), flags)
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            yield stack.enter_context(server), stack
+    finally:  # it says, for example, if a graph could not be captured
+        print(*server.log, sep="\n", file=sys.stderr)
 
 
-def time_step(backend: TorchBackend, step: tuple[int, int, int], budget: int, rounds: int) -> float:
-    """The tokens before it are computed first, since a GPU's speed depends on its data."""
-    config = backend.fingerprint.config
-    (count, new, before), vocab = step, config.vocab
-    each, chunks = pages_for(before + new), []
-    for number in range(count):
-        tokens = torch.randint(vocab, (before + new,)).tolist()
-        pages = list(range(number * each, (number + 1) * each))
-        for start in range(0, before, budget):
-            stop = min(start + budget, before)
-            chunk = Chunk(tokens[start:stop], start, pages[: pages_for(stop)])
-            backend.submit(make_batch([chunk], config)).result()
-        draw = SampleRequest(Sampling(1, vocab), len(tokens))
-        chunks.append(Chunk(tokens[before:], before, pages, draw))
-    return seconds(lambda: backend.submit(make_batch(chunks, config)).result(), rounds)
+async def measure(table: Table, folder: Path, serving: Serving, size: Size) -> None:
+    table.print("| | measured | target | |\n|---|---|---|---|")
+    async with serve(folder) as started:
+        await table.add("a first start", "", lambda: serving.start(*started))
+        await table.add(
+            "one stream",
+            f"{ONE_STREAM_TARGET:.0%}",
+            lambda: serving.decode(1, 32, ONE_STREAM_TARGET),
+        )
+        await table.add(
+            f"{size.streams} streams after {size.context:,} tokens",
+            f"{STREAMS_TARGET:.0%}",
+            lambda: serving.decode(size.streams, size.context, STREAMS_TARGET),
+        )
+        name = f"prefill of {size.prompt:,} tokens"
+        await table.add(name, f"{PREFILL_TARGET:.0%}", serving.prefill)
+    async with serve(folder) as started:
+        target = f"{START_TARGET_SECONDS} s"
+        await table.add("a second start", target, lambda: serving.start(*started))
 
 
-def work_of(config: ModelConfig, count: int, new: int, before: int, size: int) -> tuple[int, int]:
-    """The bytes that a step must read, with weights of that size, and its operations."""
-    width = config.heads * config.head_dim
-    qkv = config.hidden * (width + 2 * config.kv_heads * config.head_dim)
-    rest, head = config.hidden * (width + 3 * config.intermediate), config.hidden * config.vocab
-    kv = count * (before + new) * config.page_bytes // PAGE_TOKENS
-    # After the last layer's attention, only a sequence's last row goes on.
-    products = new * (config.layers * (qkv + rest) - rest) + rest + head
-    attention = config.layers * width * new * (2 * before + new + 1)
-    return size * (config.layers * (qkv + rest) + head) + kv, 2 * count * (products + attention)
+def sheet_of(card: str, bandwidth: float | None, peak: float | None) -> Sheet:
+    known = SHEETS.get(card)
+    if not known and not (bandwidth and peak):
+        sys.exit(f"the data sheet of {card} is not known here; give --bandwidth and --peak")
+    return Sheet(bandwidth or known.bandwidth, peak or known.peak)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=SIZES, default="8b")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--bandwidth", type=float, help="the data sheet's, in GB/s")
     parser.add_argument("--peak", type=float, help="the data sheet's for dense bf16, in TFLOP/s")
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    parser.add_argument("--seconds", type=float, default=600, help="the time limit for all rows")
+    parser.add_argument("--output", type=Path, help="a file for a copy of the table")
+    parser.add_argument("--size", choices=SIZES, default="8b", help="tiny also runs on a CPU")
     given = parser.parse_args()
-    is_gpu = given.device == "cuda"
-    if is_gpu and not torch.cuda.is_available():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the model is deleted
+
+    is_gpu, size = torch.cuda.is_available(), SIZES[given.size]
+    if not is_gpu and given.size != "tiny":
         sys.exit(f"torch {torch.__version__} sees no GPU")
-    bandwidth, peak = measure_peaks(given.device, 8192 if given.size == "8b" else 256, given.rounds)
-    bandwidth = given.bandwidth * 1e9 if given.bandwidth else bandwidth
-    peak = given.peak * 1e12 if given.peak else peak
-    print(
-        f"{torch.cuda.get_device_name() if is_gpu else 'CPU'}, torch {torch.__version__}: "
-        f"{bandwidth / 1e9:.0f} GB/s ({'given' if given.bandwidth else 'measured'}), "
-        f"{peak / 1e12:.1f} TFLOP/s ({'given' if given.peak else 'measured'})\n\n"
-        "| sequences | new tokens | before | ms | tokens/s | share | target |\n" + "|---" * 7 + "|"
+    card = torch.cuda.get_device_name() if is_gpu else "a CPU"
+    sheet, table = sheet_of(card, given.bandwidth, given.peak), Table(given.seconds, given.output)
+    table.print(
+        f"{card} ({sheet.bandwidth:g} GB/s, {sheet.peak:g} TFLOP/s), torch {torch.__version__}\n"
     )
-    config, steps = llama_config(given.size), STEPS[given.size]
-    backend, budget = load(config, given.device, steps), max(new for _, new, _ in steps)
-    for count, new, before in steps:
-        took = time_step(backend, (count, new, before), budget, given.rounds)
-        read, operations = work_of(config, count, new, before, 2 if is_gpu else 4)
-        if new == 1:
-            share = f"{read / took / bandwidth:.0%} of bandwidth | {DECODE_TARGET:.0%}"
-        else:
-            share = f"{operations / took / peak:.0%} of peak | {PREFILL_TARGET:.0%}"
-        speed = f"{took * 1e3:.2f} | {count * new / took:.0f}"
-        print(f"| {count} | {new} | {before} | {speed} | {share} |", flush=True)
+    # A disk would take longer to write, and would go on writing during the measurements.
+    has_room = _SHARED_MEMORY.exists() and shutil.disk_usage(_SHARED_MEMORY).free > _ROOM_BYTES
+    with tempfile.TemporaryDirectory(dir=_SHARED_MEMORY if has_room else None) as name:
+        config = write_model(folder := Path(name), size, "cuda" if is_gpu else "cpu")
+        uvloop.run(measure(table, folder, Serving(config, size, sheet, given.rounds), size))
+    sys.exit(int(table.has_failed))
 
 
 if __name__ == "__main__":
