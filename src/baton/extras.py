@@ -17,7 +17,6 @@ _EXTRAS = {
         "transformers": "transformers",
     },
     "nats": {"nats": "nats-py[nkeys]"},
-    "nixl": {"nixl_cu12": "nixl-cu12"},
     "otel": {
         "opentelemetry.sdk": "opentelemetry-sdk",
         "opentelemetry.exporter.otlp.version": "opentelemetry-exporter-otlp",
@@ -44,6 +43,18 @@ def require_extra(extra: str, user: str) -> None:
         raise SetupError(f"{user} needs the {extra} extra: run `pip install {shlex.join(missing)}`")
     if extra == "ray":
         _check_ray_version(user)
+
+
+def find_nixl(cuda: str | None = None) -> str:
+    """The module of a NIXL build. Host memory suits any; a GPU's needs torch's version of CUDA."""
+    majors = [cuda.partition(".")[0]] if cuda else ["13", "12"]
+    for major in majors:
+        if _is_installed(module := f"nixl_cu{major}"):
+            return module
+    which = f", in its build for torch's CUDA {cuda}" if cuda else ""
+    raise SetupError(
+        f"--transfer nixl needs the nixl extra{which}: run `pip install nixl-cu{majors[0]}`"
+    )
 
 
 def _check_ray_version(user: str) -> None:

@@ -53,7 +53,7 @@ def make(root, files):
     ],
 )
 def test_devices_are_found_within_the_users_variable(tmp_path, files, variables, platform, names):
-    assert find_devices(variables, make(tmp_path, files)) == (platform, tuple(names.split()))
+    assert find_devices(variables, make(tmp_path, files)) == Devices(platform, tuple(names.split()))
 
 
 def test_only_a_separate_intel_card_is_an_xpu(tmp_path):
@@ -64,7 +64,7 @@ def test_only_a_separate_intel_card_is_an_xpu(tmp_path):
         return find_devices({}, tmp_path)
 
     assert plug(128, "0000:00:02.0") == Devices()
-    assert plug(129, "0000:03:00.0") == ("xpu", ("0",))
+    assert plug(129, "0000:03:00.0") == Devices("xpu", ("0",))
 
 
 def test_each_platform_is_confined_by_its_own_variables():
@@ -90,6 +90,21 @@ def test_a_slice_is_of_neighbours_where_it_can_be_and_on_a_tpu_always():
     ]:
         with pytest.raises(SetupError, match=cause):
             tpus.allot(sizes, set(taken))
+
+
+@given(st.integers(1, 8), st.lists(st.integers(1, 8), min_size=1, max_size=8))
+def test_shared_devices_fill_evenly_and_hold_one_rank_of_a_slice(count, sizes):
+    sizes = [min(size, count) for size in sizes]
+    gpus = Devices("cuda", EIGHT[:count], -(-sum(sizes) // count))
+    slices = gpus.allot(sizes, ())
+    assert [len(set(each)) for each in slices] == sizes
+    held = [sum(name in each for each in slices) for name in gpus.names]
+    assert gpus.workers_each == max(held) <= min(held) + 1
+
+
+def test_a_slice_does_not_take_two_places_on_one_device():
+    with pytest.raises(SetupError, match=r"2 free place.*ranks of a slice cannot share"):
+        Devices("cuda", ("0", "1"), 2).allot([2], ["0", "0"])
 
 
 def test_cores_go_by_rank_and_later_workers_take_the_free_or_least_used():

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from baton.backends.torch import backend, tp_group
+from baton.backends.torch.memory import pool_size, room_for_kv
 from baton.backends.torch.rank import Rank
 from baton.cluster.launch.processes import start_worker
 from baton.errors import SetupError
@@ -33,6 +34,20 @@ def test_a_later_rank_says_that_the_model_does_not_fit(monkeypatch):
     monkeypatch.setattr(tp_group, "join", lambda _: (Rank(torch.device("cpu"), 1, 2), iter(())))
     with pytest.raises(SetupError, match="use a larger slice"):
         backend.follow(None, raising(torch.OutOfMemoryError("CUDA out of memory")), SPEC)
+
+
+def test_a_part_of_a_shared_gpu_does_not_depend_on_what_the_others_have_loaded():
+    def room(free):
+        return room_for_kv(80 << 30, free << 30, 10 << 30, 12 << 30, 0.9, workers=2) >> 30
+
+    assert room(free=69) == room(free=33) == 23
+    assert room(free=20) == 18  # another program has taken more than the workers leave
+
+
+def test_a_part_that_is_too_small_names_the_sharing():
+    spec = replace(SPEC, placement=Placement(1, platform="cuda", workers_per_device=4))
+    with pytest.raises(SetupError, match=r"among 4 workers on each GPU.*use fewer workers"):
+        pool_size(spec, -7)
 
 
 def test_what_a_library_prints_goes_to_the_log_and_is_no_cause_of_death(capfd):

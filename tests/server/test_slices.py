@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import sys
 
 import pytest
@@ -176,6 +175,10 @@ async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
         ("", {"backend": "cuda"}, "--backend takes native, torch, not 'cuda'"),
         ("", {"backend": "torch", "gpu_memory_utilization": 1.5}, "utilization: .* <= 1"),
         ("0", {"backend": "torch", "launcher": "thread"}, "cannot give a worker its own GPU"),
+        ("0", {"backend": "torch", "decode_slices": "2"}, "ranks of a slice cannot share"),
+        ("0", {"backend": "torch", "workers": 2, "workers_per_gpu": 1}, "1 of the 1 here"),
+        ("0", {"engine": "vllm", "workers_per_gpu": 2}, "is for Baton's own engine"),
+        ("0", {"launcher": "ray", "workers_per_gpu": 2}, "Ray, which assigns whole GPUs"),
         ("5,6,7", {"backend": "torch", "decode_slices": "4"}, "need 4 cuda.*sizes that fit.*1, 2$"),
     ],
 )
@@ -199,11 +202,40 @@ def test_torch_on_a_cpu_needs_memory_for_each_rank(tiny, monkeypatch):
         LaunchPlan(Settings(str(tiny), backend="torch", decode_slices="4"))
 
 
-async def test_gpus_are_used_only_when_torch_is_asked_for(serving, caplog):
-    caplog.set_level(logging.INFO)
-    async with serving("01", backend="native") as (_, host):
-        assert host.slices == [""]
-    assert "--backend torch or --engine vllm would use the cuda device(s)" in caplog.text
+def test_a_gpu_that_is_not_asked_for_is_mentioned_and_not_used(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert not LaunchPlan(Settings(str(tiny))).engine.devices.names
+    assert "found 2 cuda device(s), but this runs on the CPU; " in caplog.text
+    assert "give --backend torch" in caplog.text
+
+
+@pytest.mark.parametrize("given", [{}, {"backend": "native"}, {"quantization": "int8"}])
+def test_a_gpu_by_default_gives_way_to_flags(tiny, monkeypatch, given):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(backends, "GPU_BY_DEFAULT", True)
+    assert LaunchPlan(Settings(str(tiny), **given)).engine.uses_devices("both") == (not given)
+
+
+async def test_workers_share_a_gpu_if_there_are_too_few(serving, caplog):
+    async with serving("5", backend="torch", prefill=1, decode=1) as (controller, host):
+        assert "up to 2 workers share each GPU (5)" in caplog.text
+        with pytest.raises(RequestError, match=r"0 free place\(s\) at 2 workers each"):
+            await controller.scale({"decode": 2})
+        controller.pools.leaving("worker-1", for_good=False)
+        await settle()
+        assert host.slices == ["5", "5"]  # the draining worker still has its part of the memory
+        await host.exit(1)
+        assert host.slices == ["5", "5", "5"]
+        assert {worker.spec.placement.workers_per_device for worker in host.workers} == {2}
+
+
+async def test_places_on_a_gpu_can_be_kept_for_later_workers(serving):
+    async with serving("01", backend="torch", workers_per_gpu=2) as (controller, host):
+        await controller.scale({"both": 3})
+        controller.pools.leaving("worker-0", for_good=False)
+        await settle()
+        assert host.slices == ["0", "1", "0", "1"]
+        assert {worker.spec.placement.workers_per_device for worker in host.workers} == {2}
 
 
 async def test_torch_workers_get_their_own_gpus_and_size_their_own_pools(serving):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from baton import extras
+from baton.errors import SetupError
 from tests.support.hosts import Namespace, hosts
 from tests.support.tools import ROOT, eventually, require_module
 
@@ -31,6 +33,13 @@ def test_nixl(cases, tmp_path):
             check=True,
             timeout=200,
         )
+
+
+def test_a_gpu_gets_the_build_for_its_cuda(monkeypatch):
+    monkeypatch.setattr(extras, "_is_installed", lambda module: module == "nixl_cu12")
+    assert extras.find_nixl() == extras.find_nixl("12.8") == "nixl_cu12"
+    with pytest.raises(SetupError, match=r"CUDA 13\.0: run `pip install nixl-cu13`"):
+        extras.find_nixl("13.0")
 
 
 class Peer:

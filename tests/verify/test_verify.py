@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from baton.errors import SetupError
+from baton.verify.backends import backend_flags
 from baton.verify.server import PrivateServer
 from tests.support.server import BATON
 from tests.support.tools import eventually
@@ -75,10 +76,27 @@ def test_a_hand_off_that_changes_an_answer_fails_the_run(verify, tmp_path):
     assert re.search(r"To repeat it: baton verify .* --seed=3 .*--worker-timeout=2", out)
 
 
-def test_a_back_end_that_promises_no_bits_is_refused():
+def test_a_back_end_that_promises_no_bits_is_refused(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     said = subprocess.run([*BATON, "verify", "m", "--backend", "torch"], capture_output=True)
     assert said.returncode == 1
-    assert b"only the native back end promises" in said.stderr
+    assert b"promises only on an NVIDIA GPU" in said.stderr
+
+
+@pytest.mark.slow
+def test_a_model_that_runs_on_transformers_is_refused(monkeypatch, tmp_path):
+    from transformers import GPT2Config
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    GPT2Config(architectures=["GPT2LMHeadModel"], n_layer=1).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="only for Baton's own families"):
+        backend_flags("torch", str(tmp_path), None)
+
+
+@pytest.mark.parametrize(("gpus", "each"), [("0", 4), ("0,1,2", 2), ("0,1,2,3", 1)])
+def test_gpus_have_room_for_the_worker_that_a_fault_adds(tiny, monkeypatch, gpus, each):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    assert backend_flags("torch", str(tiny), None) == [f"--workers-per-gpu={each}"]
 
 
 def test_a_file_in_the_working_directory_is_not_run_as_the_server(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ import typer
 from baton.cli.common import flag
 from baton.cli.setting_flags import setting_flags
 from baton.config.vllm_flags import spell
-from baton.errors import SetupError
 from baton.protocol.workers import BackendName
 
 T = TypeVar("T")
@@ -20,9 +19,10 @@ T = TypeVar("T")
 _RUN, _SERVE = "The run", "As for baton serve"
 _MODEL_FLAGS = ("revision", "chat_template", "quantization", "cache_dir")
 _WORKER_FLAGS = ("transfer", "step_tokens", "max_num_seqs", "worker_timeout", "cpus")
+_GPU_FLAGS = ("gpu_memory_utilization",)
 
 
-@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, topic=_SERVE)
+@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, *_GPU_FLAGS, topic=_SERVE)
 def verify(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
@@ -31,7 +31,7 @@ def verify(
     ] = 35,
     seed: Annotated[int, flag(_RUN, "Seeds the requests, faults and disconnects.", 0)] = 0,
     backend: Annotated[
-        BackendName, flag(_SERVE, "Must be native: only its answers are the same bit for bit.")
+        BackendName, flag(_SERVE, "torch needs a GPU, which its workers share if need be.")
     ] = "native",
     kv_tokens: Annotated[str, flag(_SERVE, "Each worker's KV capacity.", shape="N")] = "8192",
     **_: Any,
@@ -41,17 +41,14 @@ def verify(
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     from baton.verify import report
+    from baton.verify.backends import backend_flags
     from baton.verify.trial import trial
 
-    if backend != "native":
-        raise SetupError(
-            "baton verify compares answers bit for bit, which only the native back end promises; "
-            "torch's vary a little with batching and slices"
-        )
+    extra = backend_flags(backend, model, context.params["revision"])
     flags = [
         f"{spell(name)}={value}"
         for name, value in context.params.items()
-        if name not in ("model", "seconds", "seed", "backend") and value is not None
+        if name not in ("model", "seconds", "seed") and value is not None
     ]
     console = Console(stderr=True)
     with Progress(
@@ -71,7 +68,7 @@ def verify(
 
         try:
             findings = asyncio.run(
-                _until_signal(trial(model, [*flags, "--backend=native"], seconds, seed, show))
+                _until_signal(trial(model, [*flags, *extra], seconds, seed, show))
             )
         except asyncio.CancelledError:
             print("baton: interrupted; the server has been stopped", file=sys.stderr)

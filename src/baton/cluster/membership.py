@@ -64,8 +64,10 @@ class Membership:
         self.ready: dict[str, WorkerInfo] = {}  # by id
         self.changed = asyncio.Event()
         self.expected: Fingerprint | None = None  # what is known of it before any worker joins
-        self.arithmetic: str | None = None  # the class of the frontend's own workers, if known
         self.allows_mixed = False
+        self._arithmetic: str | None = None  # the class of the frontend's own workers, if known
+        self._awaits_class = False  # the first of its own workers will tell it
+        self._held: dict[str, tuple[str, m.Hello]] = {}  # by id: greetings that wait for that
         self._listener = listener
         self._token = token
         self._timeout = timeout
@@ -85,6 +87,13 @@ class Membership:
             if connection.info.id not in self._lifecycles:  # owned workers end with it anyway
                 self._send(link, [m.Dismissed("the frontend has stopped")])
         self._server.close()
+
+    def keep_to_own_class(self, arithmetic: str | None) -> None:
+        """Accepts only the arithmetic class of this frontend's own workers.
+
+        If that is None, the first of them tells it. Workers that join get no answer until then.
+        """
+        self._arithmetic, self._awaits_class = arithmetic, arithmetic is None
 
     def send(self, worker_id: str, commands: Sequence[m.ToWorker]) -> None:
         if worker_id in self.ready:
@@ -195,10 +204,21 @@ class Membership:
             self._listener.reported(info.id, reports)
 
     def _greet(self, link: str, hello: m.Hello) -> None:
+        info = hello.info
         if reason := self._rejection(hello):
-            log.warning("refused %r: %s", hello.info.id, reason)
+            log.warning("refused %r: %s", info.id, reason)
             self._send(link, [m.Rejected(reason)])
-            return
+        elif not self._awaits_class or self.allows_mixed or info.role == "encode":
+            self._welcome(link, hello)
+        elif info.id not in self._lifecycles:
+            self._held[info.id] = link, hello
+        else:
+            self.keep_to_own_class(info.arithmetic)
+            self._welcome(link, hello)
+            while self._held:
+                self._greet(*self._held.popitem()[1])
+
+    def _welcome(self, link: str, hello: m.Hello) -> None:
         if (former := self._by_link.get(link)) and former.info.id != hello.info.id:
             self.remove(former.info.id, "another worker has taken its link")
         self._forget(hello.info.id, "another incarnation has taken its place")
@@ -224,7 +244,7 @@ class Membership:
     def _arithmetic_mismatch(self, info: WorkerInfo, peers: list[WorkerInfo]) -> str | None:
         """An encode worker computes no pages, so its arithmetic class does not matter."""
         classes = (peer.arithmetic for peer in peers if peer.role != "encode")
-        ours = self.arithmetic or next(classes, info.arithmetic)
+        ours = self._arithmetic or next(classes, info.arithmetic)
         if self.allows_mixed or info.role == "encode" or info.arithmetic == ours:
             return None
         return (

@@ -148,7 +148,9 @@ class BackendGroup:
     allow_mixed: bool = False
     """Accept workers whose arithmetic differs, as on CPUs and GPUs."""
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
-    """The share of a GPU's memory that a worker fills."""
+    """The share of a GPU's memory that its workers fill."""
+    workers_per_gpu: Annotated[int, Meta(ge=1, le=MAX_WORKERS), "N"] | None = None
+    """How many workers may share a GPU. Default: as few as the pools need."""
     prefill_slices: Annotated[str, "SIZES"] | None = None
     """How many devices each prefill worker has, such as 2,2."""
     decode_slices: Annotated[str, "SIZES"] | None = None

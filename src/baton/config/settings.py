@@ -51,6 +51,8 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
             raise SetupError(f"the pools must add up to 1 to {MAX_WORKERS} workers")
         if self.transfer == "shm" and sys.platform != "linux":
             raise SetupError("--transfer shm needs Linux; use tcp")
+        if self.workers_per_gpu and self.launcher == "ray":
+            raise SetupError("--workers-per-gpu cannot go with Ray, which assigns whole GPUs")
         if any(not key or key != key.strip() for key in self.api_key):
             raise SetupError("an API key may not be empty, or start or end with a space")
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:

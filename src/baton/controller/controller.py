@@ -50,7 +50,8 @@ class Controller(Observer):
         self.dispatcher = Dispatcher(plan.network.token, policy, settings.worker_timeout)
         self.membership = self.dispatcher.membership
         self.membership.expected = plan.engine.fingerprint
-        self.membership.arithmetic = plan.engine.arithmetic
+        if any(role != "encode" for role in settings.roles):
+            self.membership.keep_to_own_class(plan.engine.arithmetic)
         self.membership.allows_mixed = settings.allow_mixed
         # Workers that may serve other frontends need ids that are unique across hosts.
         is_shared = settings.join or settings.cluster

@@ -195,9 +195,9 @@ class Pools(Observer):
 
     def _allot(self, specs: list[WorkerSpec]) -> list[tuple[str, ...]]:
         """Chooses devices. A draining worker keeps its devices and data port until it exits."""
-        children = [*self._supervisor.children, *self._awaited]
+        children = {*self._supervisor.children, *self._awaited}
         self._plan.settings.check_data_ports(len(children) + len(specs))
-        taken = {device for child in children for device in child.spec.placement.devices}
+        taken = [device for child in children for device in child.spec.placement.devices]
         return self._devices.allot([s.ranks for s in specs if self._needs_devices(s)], taken)
 
     def _placements(self, specs: list[WorkerSpec]) -> list[Placement]:
@@ -207,7 +207,8 @@ class Pools(Observer):
         cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
 
         def unpinned(threads: int) -> Placement:
-            return Placement(threads, cpus, platform=platform, devices=next(devices, ()))
+            own, each = next(devices, ()), self._devices.workers_each
+            return Placement(threads, cpus, platform=platform, devices=own, workers_per_device=each)
 
         if self._engine.can_repin:
             shared = iter(self._share_cores([s for s in specs if not self._needs_devices(s)]))

@@ -30,7 +30,7 @@ from baton.controller.plan import memory
 from baton.controller.plan.backends import backend_of, check_platform
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
-from baton.extras import require_extra
+from baton.extras import find_nixl, require_extra
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
 from baton.models.snapshot import Snapshot
@@ -131,7 +131,8 @@ def _cores(topology: host.Topology) -> int:
 def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> WorkerSpec:
     """Completes a spec on the worker's node. Ray only counts CPUs, so the worker is not pinned."""
     threads = min(share.cpus, _cores(host.read_topology(host.allowed_cpus())))
-    platform, devices = found = _devices(share) if options.wants_gpus else Devices()
+    found = _devices(share) if options.wants_gpus else Devices()
+    platform, devices = found.platform, found.names
     spec = replace(
         spec,
         cache_dir=options.cache_dir or str(default_cache_dir()),
@@ -147,7 +148,7 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
     if devices:
         spec = replace(spec, limits=replace(spec.limits, step_tokens=options.gpu_step_tokens))
     if spec.transfer == "nixl":
-        require_extra("nixl", "--transfer nixl")
+        find_nixl()
     if spec.encodes and spec.limits.embedding_blocks:
         require_extra("multimodal", "this model")
     folder = _open_snapshot(options, spec)

@@ -51,6 +51,7 @@ class Placement(Struct, frozen=True):
     idle: tuple[int, ...] = ()  # other workers' cores, on which it may encode while they are idle
     platform: Platform = "cpu"
     devices: tuple[str, ...] = ()  # as the platform's variable names them; none on a CPU
+    workers_per_device: int = 1  # each may fill an equal part of --gpu-memory-utilization
 
 
 class VllmSpec(Struct, frozen=True):
@@ -123,7 +124,7 @@ class WorkerInfo(Struct, frozen=True):
     pid: int
     host: str
     backend: str
-    arithmetic: str  # workers of one class give the same bits
+    arithmetic: str  # workers of one class give the same bits; an encode worker has none
     abilities: frozenset[Ability]
     fingerprint: Fingerprint
     limits: Limits

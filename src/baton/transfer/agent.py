@@ -20,7 +20,7 @@ import psutil
 
 from baton.addresses import resolve
 from baton.errors import SetupError
-from baton.extras import require_extra
+from baton.extras import find_nixl
 from baton.transfer.arena import Arena
 from baton.transfer.staging import DeviceArena
 from baton.transfer.store import Memory
@@ -58,7 +58,8 @@ class _Peer:
 
 class Agent:
     def __init__(self, incarnation: str, arenas: list[Memory], host: str) -> None:
-        require_extra("nixl", "--transfer nixl")
+        versions = (arena.copier.cuda for arena in arenas if isinstance(arena, DeviceArena))
+        build = find_nixl(next(versions, None))
         self.slot_bytes = max(_SLOT_BYTES, *(arena.block_bytes for arena in arenas))
         self._staging = Arena(_SLOTS, self.slot_bytes, shared=False)
         # Staging memory on each device. A slot's number is taken in all of these at once.
@@ -76,7 +77,7 @@ class Agent:
         self._lock = threading.RLock()
         _configure_ucx(host)
         try:
-            self._nixl: Any = importlib.import_module("nixl_cu12._bindings")
+            self._nixl: Any = importlib.import_module(f"{build}._bindings")
             config = self._nixl.nixlAgentConfig()
             config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
             self._agent: Any = self._nixl.nixlAgent(incarnation, config)

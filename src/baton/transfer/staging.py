@@ -32,6 +32,7 @@ class PageCopier(Protocol):
     """
 
     gpu: int | None
+    cuda: str | None  # on a GPU, the version of CUDA that the back end was built for
 
     def pin(self, memory: memoryview) -> None: ...
 

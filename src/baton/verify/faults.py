@@ -21,6 +21,8 @@ from baton.verify.users import Users
 Kind = Literal["kill", "freeze", "stall", "drain", "sigterm", "role", "scale"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SIZES: dict[Role, int] = {"prefill": 1, "decode": 2, "both": 0}
+# A fault may add one: a larger pool, or the successor of a worker that is still draining.
+MOST_WORKERS = sum(SIZES.values()) + 1
 
 _SETTLE_SECONDS = 900.0
 _POLL_SECONDS = 0.05

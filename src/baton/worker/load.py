@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Loaded(NamedTuple):
-    backend: Backend | None  # an encode worker has none, but reports its cluster's arithmetic
+    backend: Backend | None  # an encode worker has none, and no arithmetic class
     fingerprint: Fingerprint
     pages: int
     store: Store  # where transfers find the pages
@@ -49,10 +49,8 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
             folder, fingerprint, arena.memory, spec.placement, Path(spec.cache_dir)
         )
         return Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
-    if spec.backend == "native":
-        return Loaded(None, fingerprint, pages, arena, NativeBackend.arithmetic, choose_isa())
-    isa = "cpu" if spec.placement.platform == "cpu" else "cuda"
-    return Loaded(None, fingerprint, pages, arena, f"torch-{isa}", isa)
+    isa = choose_isa() if spec.backend == "native" else spec.placement.platform
+    return Loaded(None, fingerprint, pages, arena, "", isa)
 
 
 def load_native(

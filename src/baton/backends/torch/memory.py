@@ -1,4 +1,8 @@
-"""Sizes the KV pool of a worker on a GPU, from what its trial steps needed."""
+"""Sizes the KV pool of a worker on a GPU, from what its trial steps needed.
+
+Workers that share a GPU load at the same time, and come and go. So none sizes its pool from what
+the others hold at that moment: each has a fixed part of the GPU, whether or not the rest is in use.
+"""
 
 import torch
 from torch import distributed
@@ -12,14 +16,21 @@ from baton.protocol.workers import WorkerSpec
 # Kept free on each GPU, for pages in transit and for the allocator's fragmentation.
 _SPARE_BYTES = 3 << 29
 _TOWER_BYTES = 1 << 30  # for the activations of one tile
+# For what a process holds outside torch: CUDA's context and code, and NCCL's buffers. On a shared
+# GPU this cannot be measured, since CUDA reports only the total of all processes.
+_CONTEXT_BYTES = 1 << 30
 
 
-def room_for_kv(total: int, free: int, reserved: int, peak: int, utilization: float) -> int:
-    """In bytes. torch holds `reserved` of a device now, and has held `peak`.
+def room_for_kv(
+    total: int, free: int, reserved: int, peak: int, utilization: float, workers: int = 1
+) -> int:
+    """In bytes, for one of a device's `workers`. torch holds `reserved` now, and has held `peak`.
 
-    What is neither free nor torch's is the context, NCCL's buffers, or another program's.
+    What is neither free nor torch's is the context, NCCL's buffers, or another process's.
     """
-    return int(total * utilization) - (total - free - reserved) - peak
+    if workers == 1:
+        return int(total * utilization) - (total - free - reserved) - peak
+    return min(int(total * utilization / workers) - _CONTEXT_BYTES, free + reserved) - peak
 
 
 def pages_that_fit(spec: WorkerSpec, config: ModelConfig, rank: Rank, trial_pool: int) -> int:
@@ -29,7 +40,8 @@ def pages_that_fit(spec: WorkerSpec, config: ModelConfig, rank: Rank, trial_pool
     """
     free, total = torch.cuda.mem_get_info()
     reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
-    room = room_for_kv(total, free, reserved, peak - trial_pool, spec.gpu_memory_utilization)
+    share = spec.gpu_memory_utilization, spec.placement.workers_per_device
+    room = room_for_kv(total, free, reserved, peak - trial_pool, *share)
     spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
     least = torch.tensor([(room - spare) // shard_bytes(config, rank)], device=rank.device)
     if rank.group:
@@ -42,9 +54,12 @@ def pages_that_fit(spec: WorkerSpec, config: ModelConfig, rank: Rank, trial_pool
 def pool_size(spec: WorkerSpec, fitting: int) -> int:
     """The pool's size in pages, if `fitting` pages fit. Raises if that is too few."""
     if fitting < (spec.limits.pages if spec.exact_pages else 2):
+        workers = spec.placement.workers_per_device
+        shared = f", divided among {workers} workers on each GPU" * (workers > 1)
+        remedy = "use fewer workers or more GPUs" if workers > 1 else "use a larger slice"
         raise SetupError(
             f"there is room for {max(0, fitting) * PAGE_TOKENS} tokens of KV at "
-            f"--gpu-memory-utilization {spec.gpu_memory_utilization}; raise that, use a larger "
-            f"slice, or lower --step-tokens{' or --kv-tokens' * spec.exact_pages}"
+            f"--gpu-memory-utilization {spec.gpu_memory_utilization}{shared}; raise that, "
+            f"{remedy}, or lower --step-tokens{' or --kv-tokens' * spec.exact_pages}"
         )
     return min(spec.limits.pages, fitting)

@@ -34,6 +34,7 @@ class TorchPageCopier:
     def __init__(self, backend: TorchBackend) -> None:
         self._backend, device = backend, backend.device
         self.gpu: int | None = device.index if device.type == "cuda" else None
+        self.cuda = None if self.gpu is None else torch.version.cuda
         self._out, self._in, self._within = (
             _CopyStream(device),
             _CopyStream(device),

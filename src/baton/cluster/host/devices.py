@@ -1,10 +1,12 @@
 """Finds a host's accelerators without any vendor's library, and assigns them to workers.
 
 A device is named as in its platform's variable, such as CUDA_VISIBLE_DEVICES, so a worker stays
-within what the user's value of that variable allows. No device is given to two workers.
+within what the user's value of that variable allows. A device may hold several workers, but never
+two ranks of one slice, which NCCL refuses.
 """
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -33,34 +35,47 @@ _INTEGRATED = "0000:00:02.0"  # where every Intel CPU has its own graphics
 class Devices(NamedTuple):
     platform: Platform = "cpu"
     names: tuple[str, ...] = ()
+    workers_each: int = 1  # how many workers one device may hold
 
-    def allot(self, sizes: list[int], taken: Collection[str]) -> list[tuple[str, ...]]:
-        """Returns a slice of free devices for each size. On a CPU, every slice is empty."""
+    def allot(self, sizes: list[int], taken: Iterable[str]) -> list[tuple[str, ...]]:
+        """Returns a slice of devices for each size. On a CPU, every slice is empty.
+
+        `taken` names a device once for each worker that it holds.
+        """
         if self.platform == "cpu":
             return [() for _ in sizes]
-        free = [name for name in self.names if name not in taken]
-        if sum(sizes) > len(free):
-            raise SetupError(
-                f"{len(sizes)} worker(s) need {sum(sizes)} {self.platform} device(s), and "
-                f"{len(free)} of the {len(self.names)} here ({','.join(self.names)}) are free; "
-                "workers never share one"
-            )
-        slices = []
+        held, slices = Counter(taken), []
+        room = sum(self.workers_each - held[name] for name in self.names)
         for size in sizes:
-            slices.append(chosen := self._choose(size, free))
-            free = [name for name in free if name not in chosen]
+            free = [name for name in self.names if held[name] < self.workers_each]
+            if size > len(free):
+                raise SetupError(self._shortage(sizes, room))
+            slices.append(chosen := self._choose(size, free, held))
+            held.update(chosen)
         return slices
 
-    def _choose(self, size: int, free: list[str]) -> tuple[str, ...]:
-        """Prefers an aligned block of adjacent devices, which have the fastest interconnect."""
+    def _choose(self, size: int, free: list[str], held: Counter[str]) -> tuple[str, ...]:
+        """Takes the least used devices. Among those, an aligned block has the fastest links."""
         if self.platform == "tpu" and size not in _TPU_SHAPES:
             raise SetupError(f"a slice of one host's TPU has 1, 2, 4 or 8 chips, not {size}")
+        least_used = sorted(free, key=lambda name: held[name])[:size]
         for start in range(0, len(self.names) - size + 1, size):
-            if set(block := self.names[start : start + size]) <= set(free):
+            block = self.names[start : start + size]
+            if sorted(held[name] for name in block) == [held[name] for name in least_used]:
                 return block
         if self.platform == "tpu":
             raise SetupError(f"no {size} of the free TPU chips ({','.join(free)}) are neighbours")
-        return tuple(free[:size])
+        return tuple(least_used)
+
+    def _shortage(self, sizes: list[int], room: int) -> str:
+        need = f"{len(sizes)} worker(s) need {sum(sizes)} {self.platform} device(s)"
+        here = f"the {len(self.names)} here ({','.join(self.names)})"
+        if self.workers_each == 1:
+            return f"{need}, and {room} of {here} are free"
+        return (
+            f"{need}, and {here} have {room} free place(s) at {self.workers_each} workers each; "
+            "the ranks of a slice cannot share a device"
+        )
 
 
 def environment(placement: Placement) -> dict[str, str]:

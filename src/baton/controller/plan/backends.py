@@ -1,6 +1,8 @@
 """Chooses each pool's back end and devices, and refuses what they cannot run. Imports no torch."""
 
+import dataclasses
 import logging
+import math
 import os
 
 from baton.backends.native.backend import check_shapes
@@ -8,11 +10,35 @@ from baton.backends.sharding import check_size, fitting_sizes
 from baton.cluster.host.devices import Devices, find_devices, wants_cpu
 from baton.config.settings import Settings
 from baton.errors import SetupError
-from baton.extras import require_extra
+from baton.extras import missing_packages, require_extra
 from baton.protocol.model import ModelConfig
 from baton.protocol.workers import BackendName, Role
 
 log = logging.getLogger(__name__)
+
+# Whether a visible GPU is used without being asked for. False until the CUDA path has run on one.
+GPU_BY_DEFAULT = False
+
+
+def with_default_backend(settings: Settings) -> Settings:
+    """Decides about accelerators that no flag asks for: uses them, or says how to."""
+    is_local = settings.engine == "baton" and settings.roles and settings.launcher != "ray"
+    if not is_local or settings.asks_for_torch or not (found := find_devices(os.environ)).names:
+        return settings
+    is_open = not (settings.backend or settings.prefill_backend or settings.decode_backend)
+    suits_torch = settings.quantization == "none" and settings.launcher == "process"
+    is_cuda, missing = found.platform == "cuda", missing_packages("torch")
+    if GPU_BY_DEFAULT and is_open and suits_torch and is_cuda and not missing:
+        return dataclasses.replace(settings, backend="torch")
+    way = "--backend torch" if is_cuda else "--engine vllm"
+    if is_cuda and missing:
+        way += f" after `pip install {' '.join(missing)}`"
+    log.log(
+        logging.WARNING if is_open else logging.INFO,
+        "found %d %s device(s), but this runs on the CPU; to use them, give %s",
+        *(len(found.names), found.platform, way),
+    )
+    return settings
 
 
 def backend_of(settings: Settings, config: ModelConfig, role: Role) -> BackendName:
@@ -45,23 +71,29 @@ def mention_transformers(settings: Settings, config: ModelConfig) -> None:
 
 def choose_devices(settings: Settings) -> Devices:
     """This host's devices, if some pool was told to use torch. Under Ray, Ray assigns them."""
-    if settings.launcher == "ray" or not settings.roles:
+    if settings.launcher == "ray" or not settings.roles or not settings.asks_for_torch:
         return Devices()
     found = find_devices(os.environ)
-    if not settings.asks_for_torch:
-        if found.platform != "cpu":
-            ways = "--backend torch or " * (found.platform == "cuda") + "--engine vllm"
-            log.info(
-                "this runs on the CPU; %s would use the %s device(s) here", ways, found.platform
-            )
-        return Devices()
     check_platform(found)
     if found.names and settings.launcher == "thread":
         raise SetupError("--launcher thread cannot give a worker its own GPU; use process")
     if not found.names:
         why = "VLLM_TARGET_DEVICE is cpu" if wants_cpu(os.environ) else "no GPU is visible"
         log.info("%s, so the torch back end runs on the CPU", why)
-    return found
+        return found
+    shapes = settings.initial_shapes(lambda _: 1)
+    ranks = sum(ranks for role, ranks in shapes if settings.asked_backend(role) == "torch")
+    fewest = max(1, math.ceil(ranks / len(found.names)))
+    return found._replace(workers_each=settings.workers_per_gpu or fewest)
+
+
+def mention_sharing(settings: Settings, devices: Devices) -> None:
+    if (count := devices.workers_each) > 1:
+        log.warning(
+            "up to %d workers share each GPU (%s), and take turns on it; each loads its own "
+            "weights, and gets %.0f%% of the GPU's memory",
+            *(count, ",".join(devices.names), 100 * settings.gpu_memory_utilization / count),
+        )
 
 
 def check_platform(devices: Devices) -> None:

@@ -15,7 +15,7 @@ from baton.controller.plan import backends, memory
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.errors import SetupError
-from baton.extras import missing_packages, require_extra
+from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.config import parameter_count, read_config, read_fingerprint
 from baton.models.hub import find_folder, find_small_files
 from baton.models.snapshot import Snapshot
@@ -36,7 +36,7 @@ class BatonPlan(EnginePlan):
     def __init__(self, settings: Settings, topology: host.Topology) -> None:
         self._settings, self._topology = settings, topology
         if settings.transfer == "nixl":
-            require_extra("nixl", "--transfer nixl")
+            find_nixl()
         self._isa = choose_isa()
         self._initial = settings.initial_shapes(self.default_ranks)
         self.devices = backends.choose_devices(settings)
@@ -72,6 +72,7 @@ class BatonPlan(EnginePlan):
                 f"but the model has {config.max_positions} positions"
             )
         backends.mention_transformers(settings, config)
+        backends.mention_sharing(settings, self.devices)
         nodes = set(choose_nodes(topology, [], len(settings.roles)))
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
@@ -115,7 +116,7 @@ class BatonPlan(EnginePlan):
     def length_limits(self, router: Router) -> list[int]:
         workers = [each for each in router.workers.values() if each.capacity]
         # A worker on a GPU sizes its own KV pool, which may be smaller than planned.
-        on_gpus = [each.capacity for each in workers if each.info.arithmetic == "torch-cuda"]
+        on_gpus = [w.capacity for w in workers if w.info.backend == "torch" and w.info.devices]
         return [self.max_length, router.largest_capacity, *on_gpus] if workers else []
 
     def check_can_start(self, spec: WorkerSpec) -> None:
@@ -141,13 +142,9 @@ class BatonPlan(EnginePlan):
         return self._backend_of(role) == "torch" and not self.uses_devices(role)
 
     def _first_arithmetic(self) -> str | None:
-        """The first worker's arithmetic class. For torch under Ray, only its node can tell."""
-        role = next((role for role in self._settings.roles if role != "encode"), None)
-        if role and self._backend_of(role) == "native":
-            return NativeBackend.arithmetic
-        if role and self._settings.launcher != "ray":
-            return f"torch-{self.devices.platform if self.uses_devices(role) else 'cpu'}"
-        return None
+        """The first worker's arithmetic class. On torch, only the worker itself can tell."""
+        role = next((role for role in self._settings.roles if role != "encode"), "both")
+        return NativeBackend.arithmetic if self._backend_of(role) == "native" else None
 
     def _check_early(self, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from baton.cluster.host import topology as host
 from baton.config.network import choose_network
 from baton.config.settings import Settings
+from baton.controller.plan.backends import with_default_backend
 from baton.controller.plan.baton import BatonPlan
 from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.vllm import VllmPlan
@@ -15,7 +16,7 @@ from baton.extras import require_extra
 
 class LaunchPlan:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings = settings = with_default_backend(settings)
         if settings.broker:
             require_extra("nats", "a nats:// address")
         if settings.otlp_traces_endpoint:

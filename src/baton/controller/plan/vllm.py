@@ -33,7 +33,7 @@ _PATIENCE = 6
 
 
 class VllmPlan(EnginePlan):
-    arithmetic = None
+    arithmetic: str | None = "vllm"
     can_repin = decodes_media = loads_weights = False
     wants_gpus = True
 
