@@ -80,7 +80,7 @@ def _copies(transfer: Transfer, page_bytes: int) -> Iterator[dict[str, Callable[
     def pull() -> None:
         taker = Taker(transports, Source(endpoint, LegId("", 0, 0)), arena, b"")
         assert list(taker.pull(0, list(range(PAGES)))) == [PAGES]
-        assert transports.towards(endpoint)[0] == transfer
+        assert transports.towards(endpoint, arena)[0] == transfer
 
     def by_page() -> None:
         for index, page in enumerate(ORDER):

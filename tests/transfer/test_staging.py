@@ -37,7 +37,7 @@ class Copier:
 
 
 def staged(pool, batch, shared=False):
-    return staging.Staging(Copier(pool), batch, BLOCK, shared=shared, direct=False)
+    return staging.Staging(Copier(pool), batch, BLOCK, "shm", shared=shared)
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -106,7 +106,7 @@ class PoolsGroup:
     shutdown_timeout: Annotated[float, Meta(ge=0, le=1e9), "SECONDS"] = 25.0
     """How long requests may go on after SIGTERM."""
     transfer: Transfer | None = None
-    """How KV pages move. Default: shm on one host, else tcp."""
+    """How KV pages move. Default: shm or CUDA IPC on one host, else tcp."""
 
 
 @dataclass(frozen=True, kw_only=True)

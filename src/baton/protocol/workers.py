@@ -9,6 +9,7 @@ from baton.protocol.model import Fingerprint, Quantization
 
 Role = Literal["both", "prefill", "decode", "encode"]
 Transfer = Literal["shm", "tcp", "nixl"]
+TransportName = Literal[Transfer, "ipc"]  # CUDA IPC, which only the default --transfer uses
 Split = Literal["auto", "always", "never"]
 RouterName = Literal["kv", "least-loaded", "round-robin"]
 LogFormat = Literal["text", "json"]
@@ -112,10 +113,10 @@ class WorkerSpec(Struct, frozen=True):
 class Endpoint(Struct, frozen=True):
     """Where one incarnation of a worker serves its pages."""
 
-    transfer: Transfer  # the best that it offers
+    transfer: TransportName  # the best that it offers
     address: str  # of its data port, which tcp and nixl use; empty if it has none
     incarnation: str
-    socket: str = ""  # the name of the local socket that shm uses; empty if it has none
+    socket: str = ""  # the name of the local socket that shm and ipc use; empty if it has none
 
 
 class WorkerInfo(Struct, frozen=True):

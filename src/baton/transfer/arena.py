@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 from baton.errors import SetupError
-from baton.protocol.workers import Transfer
+from baton.protocol.workers import TransportName
 from baton.transfer.store import Place
 
 
@@ -58,12 +58,12 @@ class Arena:
             np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def lending(
-        self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
+        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
     ) -> contextlib.nullcontext[Place]:
         return contextlib.nullcontext((self, blocks))
 
     def landing(
-        self, targets: list[int], transfer: Transfer, connection: socket.socket
+        self, targets: list[int], transfer: TransportName, connection: socket.socket
     ) -> contextlib.nullcontext[Place]:
         return contextlib.nullcontext((self, targets))
 

@@ -17,9 +17,9 @@ from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId
-from baton.protocol.workers import Endpoint, Transfer
+from baton.protocol.workers import Endpoint, TransportName
 from baton.transfer import wire
-from baton.transfer.selection import Transports
+from baton.transfer.selection import LOCAL, Transports, can_use_ipc
 from baton.transfer.transports import Shm, Tcp
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
@@ -50,15 +50,15 @@ class Holder:
         self._pull_slots = threading.Semaphore(_MAX_PULLS)
         self._lock = threading.Lock()
         self._unproven: dict[socket.socket, float] = {}  # with deadlines, the earliest first
-        self._listeners: dict[socket.socket, Collection[Transfer]] = {}
+        self._listeners: dict[socket.socket, Collection[TransportName]] = {}
         address = name = ""
         if "tcp" in transports.offers:
             listener = Tcp.listen(transports.bind_host, transports.data_ports)
             address = join_address(advertise_host, listener.getsockname()[1])
-            self._listeners[listener] = set(transports.offers) - {"shm"}
+            self._listeners[listener] = set(transports.offers) - LOCAL
         if "shm" in transports.offers:
             listener, name = Shm.listen()
-            self._listeners[listener] = {"shm"}
+            self._listeners[listener] = set(transports.offers) & LOCAL
         self.endpoint = Endpoint(transports.offers[0], address, transports.incarnation, name)
         for each in self._listeners.items():
             threading.Thread(None, self._accept, "baton-accept", each, daemon=True).start()
@@ -69,7 +69,7 @@ class Holder:
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
 
-    def _accept(self, listener: socket.socket, transfers: Collection[Transfer]) -> None:
+    def _accept(self, listener: socket.socket, transfers: Collection[TransportName]) -> None:
         derive(self._transports.token, b"")  # the first call is slow, so no taker should make it
         while listener.fileno() >= 0:
             try:
@@ -99,7 +99,7 @@ class Holder:
         with self._lock:
             self._unproven.pop(connection, None)
 
-    def _serve(self, connection: socket.socket, transfers: Collection[Transfer]) -> None:
+    def _serve(self, connection: socket.socket, transfers: Collection[TransportName]) -> None:
         # A taker ends a pull by hanging up, and reports a failed pull itself.
         with self._guard(), connection:
             with contextlib.suppress(OSError, wire.TransferError):
@@ -110,7 +110,7 @@ class Holder:
                 connection.recv(1024)  # closing with a message unread could lose the reason
             self._forget_unproven(connection)
 
-    def _denial(self, opening: wire.Open, transfers: Collection[Transfer]) -> str | None:
+    def _denial(self, opening: wire.Open, transfers: Collection[TransportName]) -> str | None:
         transports, token = self._transports, self._transports.token
         proof = wire.proof(token, opening.incarnation, opening.fingerprint, opening.lease)
         if not hmac.compare_digest(opening.proof, proof):
@@ -119,7 +119,8 @@ class Holder:
             return "the holder has restarted"
         if opening.fingerprint not in transports.stores:
             return "the holder has another fingerprint"
-        if opening.transfer not in transfers:
+        lacks_ipc = not can_use_ipc(transports.stores[opening.fingerprint])
+        if opening.transfer not in transfers or (opening.transfer == "ipc" and lacks_ipc):
             return f"the holder does not offer {opening.transfer} here"
         return None
 

@@ -6,17 +6,23 @@ discards the data. No transport writes to a page: the pull's thread does that, a
 """
 
 import contextlib
+import logging
+import os
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from baton.errors import SetupError
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.workers import Transfer
+from baton.protocol.workers import Transfer, TransportName
 from baton.transfer import wire
 from baton.transfer.arena import Arena
+from baton.transfer.cuda import CudaError, Driver, Mapping
 from baton.transfer.store import Place
+
+log = logging.getLogger(__name__)
 
 # For each direction, so that two workers which pull from each other cannot deadlock.
 _SLOTS = 4
@@ -27,17 +33,21 @@ _PATIENCE_SECONDS = 2.0  # how long a peer may hold a slot that others are waiti
 class PageCopier(Protocol):
     """Copies between a back end's KV pages and staging memory.
 
-    `target` and `source` are slices of what `allot` returned, or of what `pin` was given. Any
-    thread may call these methods, and a copy is complete when its call returns.
+    `target` and `source` are slices of what `allot` or `view` returned, or of what `pin` was given.
+    Any thread may call these methods, and a copy is complete when its call returns.
     """
 
     gpu: int | None
     cuda: str | None  # on a GPU, the version of CUDA that the back end was built for
 
-    def pin(self, memory: memoryview) -> None: ...
+    def pin(self, memory: memoryview) -> None:
+        """Makes copies to and from this memory faster, or raises SetupError."""
 
     def allot(self, size: int) -> tuple[Any, int]:
         """Allocates bytes on the device. Returns them, and their address."""
+
+    def view(self, mapping: Mapping) -> Any:
+        """Gives bytes on the GPU in the same form as `allot` does."""
 
     def read_pages(self, pages: list[int], tokens: int, target: Any) -> None: ...
 
@@ -47,12 +57,25 @@ class PageCopier(Protocol):
 
 
 class DeviceArena:
-    """Equal blocks on a back end's device, which only NIXL can reach."""
+    """Equal blocks on a back end's device, for NIXL."""
 
     def __init__(self, blocks: int, block_bytes: int, copier: PageCopier) -> None:
         self.block_bytes, self.size = block_bytes, blocks * block_bytes
         self.copier, self.gpu = copier, copier.gpu
         self.memory, self.start = copier.allot(self.size)
+
+
+class SharedDeviceArena:
+    """Equal blocks on a GPU, which other processes can map through `fd`, for CUDA IPC."""
+
+    def __init__(self, blocks: int, block_bytes: int, copier: PageCopier) -> None:
+        assert copier.gpu is not None
+        self.block_bytes, self.size = block_bytes, blocks * block_bytes
+        self.gpu: int | None = copier.gpu
+        self.driver = Driver(copier.gpu)
+        self.mapping, self.fd = self.driver.create(self.size)
+        os.set_inheritable(self.fd, False)
+        self.memory, self.start = copier.view(self.mapping), self.mapping.start
 
 
 class _Slots:
@@ -99,23 +122,38 @@ class _Slots:
 
 class Staging:
     def __init__(
-        self, copier: PageCopier, pages: int, page_bytes: int, *, shared: bool, direct: bool
+        self,
+        copier: PageCopier,
+        pages: int,
+        page_bytes: int,
+        transfer: Transfer | None,
+        *,
+        shared: bool,
     ) -> None:
-        """`direct` adds slots on the device, for NIXL."""
+        """The slots are in host memory, and also on the device if `transfer` can reach it there."""
         self.batch = max(1, min(pages, _SLOT_BYTES // page_bytes))
         self._copier = copier
         self._out, self._in = _Slots(range(_SLOTS)), _Slots(range(_SLOTS, 2 * _SLOTS))
         blocks = 2 * _SLOTS * self.batch
         self._host = Arena(blocks, page_bytes, shared=shared)
-        copier.pin(self._host.memory)
-        self.exposed = DeviceArena(blocks, page_bytes, copier) if direct else self._host
+        self._pinning, self._needs_pinning = threading.Lock(), True
+        self.exposed: Arena | DeviceArena | SharedDeviceArena = self._host
+        if transfer == "nixl":
+            self.exposed = DeviceArena(blocks, page_bytes, copier)
+        elif transfer is None and shared and copier.gpu is not None:
+            try:
+                self.exposed = SharedDeviceArena(blocks, page_bytes, copier)
+            except CudaError as error:
+                log.warning("pages will move through host memory, without CUDA IPC: %s", error)
+        if self.exposed is self._host:  # otherwise the host's slots may never be used
+            self._pin()
 
     def expect(self, targets: list[int]) -> None:
         pass
 
     @contextlib.contextmanager
     def lending(
-        self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
+        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
     ) -> Iterator[Place]:
         pages, patience = blocks[: self.batch], wire.KEEPALIVE_SECONDS
         with self._out.taking(patience) if pages else contextlib.nullcontext() as slot:
@@ -129,7 +167,7 @@ class Staging:
 
     @contextlib.contextmanager
     def landing(
-        self, targets: list[int], transfer: Transfer, connection: socket.socket
+        self, targets: list[int], transfer: TransportName, connection: socket.socket
     ) -> Iterator[Place]:
         with self._in.taking(wire.SILENCE_SECONDS) as slot:
             if slot is None:
@@ -141,9 +179,25 @@ class Staging:
 
     def close(self) -> None:
         self._host.close()
+        if isinstance(self.exposed, SharedDeviceArena):
+            os.close(self.exposed.fd)
 
-    def _place(self, slot: int, count: int, transfer: Transfer) -> tuple[Place, Any]:
-        arena = self.exposed if transfer == "nixl" else self._host
+    def _pin(self) -> None:
+        """Tries only once. Copies work without it, though more slowly."""
+        with self._pinning:
+            if self._needs_pinning:
+                self._needs_pinning = False
+                self._copier.pin(self._host.memory)
+
+    def _place(self, slot: int, count: int, transfer: TransportName) -> tuple[Place, Any]:
+        arena = self.exposed if transfer in ("nixl", "ipc") else self._host
+        if arena is self._host:
+            try:
+                self._pin()
+            except SetupError as error:
+                # This copy must end: CUDA would report the error again in its thread's next call.
+                log.warning("%s", error)
+                raise wire.TransferError(str(error)) from error
         first, size = slot * self.batch, arena.block_bytes
         memory = arena.memory[first * size : (first + count) * size]
         return (arena, list(range(first, first + count))), memory

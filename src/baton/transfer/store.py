@@ -4,7 +4,7 @@ import socket
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from baton.protocol.workers import Transfer
+from baton.protocol.workers import TransportName
 
 
 class Memory(Protocol):
@@ -27,13 +27,13 @@ class Store(Protocol):
 
     @property
     def exposed(self) -> Memory:
-        """The memory that NIXL may read."""
+        """The memory that NIXL or CUDA IPC may read."""
 
     def expect(self, targets: list[int]) -> None:
         """A hint that these blocks will soon be written."""
 
     def lending(
-        self, blocks: list[int], filled: int, transfer: Transfer, connection: socket.socket
+        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
     ) -> AbstractContextManager[Place]:
         """Gives a place to read the first of `blocks` from: all of them, some or none.
 
@@ -41,7 +41,7 @@ class Store(Protocol):
         """
 
     def landing(
-        self, targets: list[int], transfer: Transfer, connection: socket.socket
+        self, targets: list[int], transfer: TransportName, connection: socket.socket
     ) -> AbstractContextManager[Place]:
         """Gives a place to write to. The data is in `targets` once the `with` ends normally."""
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from baton.addresses import family_of, split_address
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
-from baton.protocol.workers import Transfer
+from baton.protocol.workers import TransportName
 from baton.transfer import wire
-from baton.transfer.selection import Transports
+from baton.transfer.selection import LOCAL, Transports
 from baton.transfer.store import Store
 
 _LAST_BLOCKS = 8  # the pages that one step of the default size fills
@@ -35,12 +35,19 @@ class Taker:
 
         Each time the holder confirms a copy, yields how far the lease was filled.
         """
+        filled = None
         try:
-            for transfer in self._transports.towards(self._peer):
+            for transfer in self._transports.towards(self._peer, self._store):
                 with socket.socket(self._family(transfer)) as connection:
-                    if self._connect(connection):
-                        yield from self._copy(connection, transfer, first, targets)
+                    if not self._connect(connection):
+                        continue
+                    try:
+                        for filled in self._copy(connection, transfer, first, targets):
+                            yield filled
                         return
+                    except wire.Unusable:
+                        if filled is not None:  # the blocks that count may be in use by now
+                            raise
         except BlockingIOError as error:
             raise wire.TransferError("the holder went silent") from error
         except (OSError, UnicodeError) as error:
@@ -53,8 +60,8 @@ class Taker:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _family(self, transfer: Transfer) -> socket.AddressFamily:
-        if transfer == "shm":
+    def _family(self, transfer: TransportName) -> socket.AddressFamily:
+        if transfer in LOCAL:
             return socket.AF_UNIX
         return family_of(split_address(self._peer.address)[0])
 
@@ -65,14 +72,14 @@ class Taker:
         connection.settimeout(wire.SILENCE_SECONDS)
         if connection.family != socket.AF_UNIX:
             connection.connect(split_address(self._peer.address))
-        # The socket's name exists only in the holder's network namespace, where shm can work.
+        # The socket's name exists only in the holder's network namespace, where shm and ipc work.
         elif connection.connect_ex("\0" + self._peer.socket):
             return False
         wire.limit_silence(connection)
         return True
 
     def _copy(
-        self, connection: socket.socket, transfer: Transfer, first: int, targets: list[int]
+        self, connection: socket.socket, transfer: TransportName, first: int, targets: list[int]
     ) -> Iterator[int]:
         transport, store = self._transports.by_name[transfer], self._store
         proof = wire.proof(self._transports.token, *self._subject)

@@ -22,7 +22,7 @@ from msgspec import Struct
 from baton.protocol.credentials import derive
 from baton.protocol.lease import Extent
 from baton.protocol.sequence import LegId
-from baton.protocol.workers import Transfer
+from baton.protocol.workers import TransportName
 
 # A holder with nothing new answers with an empty extent, so that silence always means trouble.
 KEEPALIVE_SECONDS = 1.0
@@ -40,12 +40,16 @@ class Denial(TransferError):
     """The holder sent Denied."""
 
 
+class Unusable(TransferError):
+    """This transport does not work with this holder, though another may."""
+
+
 class Open(Struct, frozen=True, tag=True):
     proof: bytes
     incarnation: str  # the holder's
     fingerprint: bytes
     lease: LegId
-    transfer: Transfer
+    transfer: TransportName
 
 
 class Want(Struct, frozen=True, tag=True):
@@ -61,6 +65,13 @@ class Region(Struct, frozen=True, tag=True):
     start: int  # the address of block 0
     gpu: int | None = None  # the device number; None for host memory
     checksums: bool = True  # the blocks' checksums follow this message
+
+
+class Exported(Struct, frozen=True, tag=True):
+    """The GPU memory that has the blocks of the preceding Extent. Its descriptor follows."""
+
+    incarnation: str
+    size: int
 
 
 class Reading(Struct, frozen=True, tag=True):
@@ -79,7 +90,7 @@ class Denied(Struct, frozen=True, tag=True):
     reason: str
 
 
-Message = Open | Want | Reading | Confirm | Extent | Region | Intact | Denied
+Message = Open | Want | Reading | Confirm | Extent | Region | Exported | Intact | Denied
 M = TypeVar("M", bound=Message)
 _decoder = msgspec.msgpack.Decoder(Message)
 

@@ -115,8 +115,6 @@ def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared
     from baton.backends.torch.page_copier import TorchPageCopier
 
     backend = TorchBackend(fingerprint, network_builder(folder, fingerprint.config), spec)
-    page_bytes, direct = fingerprint.config.page_bytes, spec.transfer == "nixl"
-    store = Staging(
-        TorchPageCopier(backend), backend.pages, page_bytes, shared=shared, direct=direct
-    )
+    copier, page_bytes = TorchPageCopier(backend), fingerprint.config.page_bytes
+    store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
     return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)

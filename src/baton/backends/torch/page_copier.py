@@ -56,6 +56,10 @@ class TorchPageCopier:
         memory = torch.empty(size, dtype=torch.uint8, device=self._backend.device)
         return memory, memory.data_ptr()
 
+    def view(self, mapping: object) -> Tensor:
+        """`mapping` has a `__cuda_array_interface__`, and the tensor keeps it alive."""
+        return torch.as_tensor(mapping, device=self._backend.device)
+
     def read_pages(self, pages: list[int], tokens: int, target: memoryview | Tensor) -> None:
         with self._out.taken():
             data = self._backend.read_pages(pages)
