@@ -8,8 +8,8 @@ import uuid
 import psutil
 import pytest
 
+from baton.cli.verify_backend import backend_flags
 from baton.errors import SetupError
-from baton.verify.backends import backend_flags
 from baton.verify.server import PrivateServer
 from tests.support.server import BATON
 from tests.support.tools import eventually

@@ -40,8 +40,8 @@ def verify(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+    from baton.cli.verify_backend import backend_flags
     from baton.verify import report
-    from baton.verify.backends import backend_flags
     from baton.verify.trial import trial
 
     extra = backend_flags(backend, model, context.params["revision"])

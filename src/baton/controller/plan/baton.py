@@ -143,7 +143,7 @@ class BatonPlan(EnginePlan):
 
     def _first_arithmetic(self) -> str | None:
         """The first worker's arithmetic class. On torch, only the worker itself can tell."""
-        role = next((role for role in self._settings.roles if role != "encode"), "both")
+        role: Role = next((each for each in self._settings.roles if each != "encode"), "both")
         return NativeBackend.arithmetic if self._backend_of(role) == "native" else None
 
     def _check_early(self, config: ModelConfig) -> None:

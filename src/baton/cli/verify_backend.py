@@ -1,4 +1,4 @@
-"""Refuses a back end that does not promise the same bits, and makes room on the GPUs."""
+"""For `baton verify`: refuses a back end that promises no bits, and makes room on the GPUs."""
 
 import math
 import os
