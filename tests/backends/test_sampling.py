@@ -5,21 +5,17 @@ import pytest
 import torch
 
 from baton._native import Machine, supported_isas
-from baton.backends.batch import Chunk, LogprobsRequest
+from baton.backends.batch import Chunk
 from baton.backends.outputs import at_once, collect
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
+from tests.gpu.sampling_cases import requests_for
 from tests.support.steps import sample_after
 
 
-def with_torch(logits, requests):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return on_device.sample(torch.from_numpy(logits).to(device), requests, False).wait()
-
-
-@pytest.fixture(params=[*supported_isas(), "torch"])
+@pytest.fixture(params=supported_isas())
 def draw(request):
-    sample = with_torch if request.param == "torch" else Machine(request.param, 2, False).sample
+    sample = Machine(request.param, 2, False).sample
 
     def draw(logits, count=1, prompt=(), output=(), allowed=None, **fields):
         """Draws at `count` positions, or at the one after `prompt` and `output`."""
@@ -141,44 +137,9 @@ def test_stop_ids_wait_for_min_tokens_unless_the_grammar_allows_nothing_else(dra
     assert tokens(draw([3, 2, 1], allowed=[1], **fields)) == [1]
 
 
-def test_torch_draws_what_the_native_back_end_does_in_a_batch_of_all_sorts():
-    rng, width = np.random.default_rng(5), 700
-    choices = {
-        "vocab": [width, 650],
-        "temperature": [0, 0.7, 1.5],
-        "top_k": [0, 0, 30],
-        "top_p": [1, 1, 0.8],
-        "min_p": [0, 0, 0.05],
-        "seed": [0, 7, 2**64 - 1],
-        "choice": [0, 3],
-        "logprobs": [None, 0, 5],
-        "bias": [(), (), ((4, 9.0), (660, 3.0))],
-        "repetition_penalty": [1, 1, 1.8],
-        "frequency_penalty": [0, 0, 0.9],
-        "presence_penalty": [0, 0, -2],
-        "min_tokens": [0, 500],
-        "stop_ids": [(), tuple(range(0, width, 2))],
-        "grammar": [None, None, Grammar("", ())],
-    }
-    chunks = [Chunk([], 0, [], logprobs=LogprobsRequest([3, 4, 5], 2, 650))]
-    for _ in range(600):
-        sampling = Sampling(1, **{name: c[rng.integers(len(c))] for name, c in choices.items()})
-        history = rng.integers(width, size=rng.integers(100, 300)).tolist()
-        chunks.append(Chunk([], 0, [], sample_after(sampling, history, 100)))
-    masks = {
-        n: rng.bytes(88) for n, chunk in enumerate(chunks[1:], 1) if chunk.sample.sampling.grammar
-    }
-    logits = rng.normal(0, 3, (603, width)).round(1).astype(np.float32)
-
-    def answers(sample):
-        outcomes = collect(at_once(partial(sample, logits)), chunks, logits, masks)
-        scores = [s for each in outcomes for s in each.prompt_logprobs or each.logprobs]
-        exact = (
-            [each.tokens for each in outcomes],
-            [(s.rank, [t for t, _ in s.top]) for s in scores],
-        )
-        return exact, [p for s in scores for p in (s.chosen, *dict(s.top).values())]
-
-    ours, theirs = answers(with_torch), answers(Machine("portable", 1, False).sample)
-    assert ours[0] == theirs[0]
-    assert ours[1] == pytest.approx(theirs[1], abs=1e-4)
+def test_torch_on_a_cpu_gives_each_token_at_its_row():
+    logits = torch.eye(4, 6).bfloat16()[:, :5]
+    chunks = [Chunk([], 0, [], sample_after(Sampling(1, 5), [], 0))] * 4
+    samples = on_device.sample(logits, requests_for(chunks)[1::2], False)
+    assert samples.tokens.tolist() == [0, 1, 0, 3]
+    assert samples.wait() == [(1, 0.0, [], 0), (3, 0.0, [], 0)]
