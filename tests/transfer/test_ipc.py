@@ -14,7 +14,7 @@ from baton.protocol.workers import Endpoint
 from baton.transfer import cuda, wire
 from tests.support.lender import BLOCK, Rig
 from tests.support.tools import ROOT, eventually, require_module
-from tests.transfer.ipc_holder import GpuRig
+from tests.transfer.ipc_holder import GpuCopier, GpuRig
 from tests.transfer.test_staging import FILLED, arrived
 
 TARGETS, WHOLE = [0, 1, 2, 3, 4], [64, 128, FILLED]
@@ -146,3 +146,26 @@ def test_memory_that_cannot_be_pinned_late_costs_one_pull(rig):
     with pytest.raises(wire.TransferError, match="cannot pin"):
         list(rig.taker(socket="").pull(0, TARGETS))
     assert list(rig.taker(socket="").pull(0, TARGETS)) == WHOLE
+
+
+@pytest.mark.slow
+async def test_torch_workers_hand_off_by_ipc_unless_told_otherwise(tmp_path, monkeypatch, caplog):
+    import torch
+
+    from baton.backends.torch import page_copier
+    from tests.worker.test_torch import hand_off
+
+    class OnMockGpu(page_copier.TorchPageCopier):
+        def __init__(self, backend):
+            super().__init__(backend)
+            self.gpu = 0
+
+        def view(self, mapping):
+            return torch.frombuffer(GpuCopier.view(self, mapping), dtype=torch.uint8)
+
+        pin = GpuCopier.pin
+
+    monkeypatch.setattr(page_copier, "TorchPageCopier", OnMockGpu)
+    for transfer in (None, "shm"):
+        await hand_off(tmp_path / str(transfer), "torch", "torch", transfer)
+    assert used(caplog) == ["ipc", "shm"]

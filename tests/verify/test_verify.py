@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import shutil
 import signal
 import subprocess
 import uuid
@@ -84,10 +85,11 @@ def test_a_back_end_that_promises_no_bits_is_refused(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_model_that_runs_on_transformers_is_refused(monkeypatch, tmp_path):
+def test_a_model_that_runs_on_transformers_is_refused(tiny, monkeypatch, tmp_path):
     from transformers import GPT2Config
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
     GPT2Config(architectures=["GPT2LMHeadModel"], n_layer=1).save_pretrained(tmp_path)
     with pytest.raises(SetupError, match="only for Baton's own families"):
         backend_flags("torch", str(tmp_path), None)
