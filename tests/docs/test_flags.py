@@ -31,7 +31,7 @@ OTHER_PROGRAMS = {
     "docker": ["--no-healthcheck", "--stop-timeout"],
     "vllm": ["--enable-scale-out", "--headless", "--profiler-config"],
 }
-NOT_FLAGS = {"BATON_ISA", "BATON_VLLM_ARGS", "BATON_FUZZ"}
+NOT_FLAGS = {"BATON_ISA", "BATON_OVERLAP", "BATON_VLLM_ARGS", "BATON_FUZZ"}
 
 
 def command_lines(page):

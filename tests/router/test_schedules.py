@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from baton.engine.engine import Engine
+from baton.engine.scheduler import Scheduler
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
 
@@ -25,6 +26,8 @@ STATES = [
     *(f"{fault} {kind}" for fault in ("lost", "late", "doubled") for kind in ("ticket", "claim")),
     *(f"claim {fault}" for fault in ("granted", "repeated", "cancelled", "refused")),
     *("ticket published again", "ticket after a death", "broker lost with tickets"),
+    *(f"{what} planned ahead" for what in ("token", "prompt", "copy", "late mask,")),
+    *("row after a stop", "command waits for two steps"),
 ]
 
 
@@ -62,8 +65,10 @@ def test_a_seed_replays_in_any_process():
             "a token is not from the holder",
         ),
         (Engine, "has_lease", "lease in self._cache.leases", "True", "is wrong"),
+        (Engine, "_emit", "if seq.in_flight:", "if False:", "a page in flight was given up"),
+        (Scheduler, "_schedule", "if seq.deferred:", "if False:", "a command is kept waiting"),
     ],
-    ids=["epoch", "lease"],
+    ids=["epoch", "lease", "stop token", "deferred command"],
 )
 def test_a_schedule_fails_without_the_check(monkeypatch, owner, method, check, without, symptom):
     source = textwrap.dedent(inspect.getsource(getattr(owner, method)))

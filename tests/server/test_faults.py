@@ -31,6 +31,19 @@ def test_answers_outlive_the_decode_worker_from_pages_that_a_peer_has(faulty):
     assert sorted(w["role"] for w in faulty.scale(prefill=1, decode=1)) == ["decode", "prefill"]
 
 
+def test_overlapped_steps_give_the_same_answers_across_a_kill(
+    faulty, bytewise, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("BATON_OVERLAP", "1")
+    with FaultyServer(bytewise, tmp_path, "--split", "always") as server:
+        assert server.expected == faulty.expected
+        [victim] = [w for w in server.scale(prefill=1, decode=1) if w["role"] == "decode"]
+        with server.midway() as crowd:
+            os.kill(victim["pid"], signal.SIGKILL)
+            eventually(lambda: victim["id"] not in crowd.holders())
+        assert len(crowd.after(victim)) == len(crowd.paths())
+
+
 def test_a_prefill_worker_dies_in_the_middle_of_a_transfer(faulty):
     [victim] = [w for w in faulty.scale(prefill=1, decode=1) if w["role"] == "prefill"]
     request = {"prompt": list(range(20, 620)) * 2, "seed": 1, "logprobs": 1}

@@ -1,5 +1,7 @@
 """The promise, on a real model: every arrangement gives what one quiet worker gives."""
 
+import os
+
 import pytest
 
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -44,6 +46,10 @@ def cached(replies):
     return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
 
 
+def overlapping(is_on):
+    return os.environ | {"BATON_OVERLAP": str(int(is_on))}
+
+
 def test_from_cache(quiet, requests, expected):
     replies = [quiet.complete(**request) for request in requests]
     assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
@@ -70,11 +76,23 @@ def test_on_one_thread(smol, quiet, requests, expected):
 
 
 @pytest.mark.parametrize("flags", [[], SPLIT], ids=["alone", "split"])
-def test_under_preemption(smol, quiet, requests, flags):
+def test_with_overlapped_steps(smol, requests, expected, flags):
+    with Server(smol, "--step-tokens", 13, *flags, env=overlapping(True)) as server:
+        assert choices(server.complete_together(requests)) == expected
+        replies = [server.complete(**request) for request in requests]
+        assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "overlaps"),
+    [([], False), (SPLIT, False), ([], True)],
+    ids=["alone", "split", "overlapped"],
+)
+def test_under_preemption(smol, quiet, requests, flags, overlaps):
     longer = [
         request | {"prompt": request["prompt"][:30], "max_tokens": 70} for request in requests[:3]
     ]
-    with Server(smol, "--kv-tokens", 160, *flags) as server:
+    with Server(smol, "--kv-tokens", 160, *flags, env=overlapping(overlaps)) as server:
         replies = server.complete_together(longer)
         assert server.workers()[-1]["preemptions"] > 0
         if flags:

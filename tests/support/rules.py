@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+from baton.engine.state import SequenceStatus
 from baton.protocol.media import page_marks
 from baton.protocol.messages import Cancel, Released, Reserved, Run, Token
 from baton.protocol.model import PAGE_TOKENS
@@ -78,15 +79,29 @@ class CheckedSimulation(Simulation):
             self.seen["claim cancelled" if was_over else "claim refused"] += 1
         return True
 
-    def step(self, worker):
-        was_computing = bool(worker.plan)
-        moved = super().step(worker)
-        if not was_computing:
-            for seq, chunk in worker.plan.items():
-                assert not seq.isolated or len(worker.plan) == 1, "a suspect has company"
-                if chunk.copy_from is not None:
-                    self.seen["tail" if seq.copy_sources else "forked page"] += 1
-        return moved
+    def plan(self, worker, rows=()):
+        plan = super().plan(worker, rows)
+        together = [*worker.plan, *plan]
+        assert len(together) == 1 or not any(s.isolated for s in together) or not plan, (
+            "a suspect has company"
+        )
+        for seq, chunk in plan.items():
+            assert not seq.deferred, "a command is kept waiting"
+            assert chunk.position + len(chunk.tokens) <= self.items[seq.leg.sequence].kv_tokens
+            if chunk.copy_from is not None:
+                self.seen["tail" if seq.copy_sources else "forked page"] += 1
+                self.seen["copy planned ahead"] += bool(worker.plan)
+            if seq in worker.plan:
+                self.seen[f"{'token' if chunk.tokens[0] < 0 else 'prompt'} planned ahead"] += 1
+        return plan
+
+    def sample(self, worker):
+        super().sample(worker)
+        for row, (seq, chunk) in enumerate(worker.plan.items()):
+            if chunk.sample and row not in worker.draws:
+                self.seen["late mask, planned ahead" if chunk.tokens[0] < 0 else "late mask"] += 1
+            self.seen["row after a stop"] += seq.status is SequenceStatus.STOPPED
+            self.seen["command waits for two steps"] += bool(seq.deferred) and chunk.tokens[0] < 0
 
     def _stop(self, leg):
         if self._holders.get(leg.sequence) == leg:
@@ -96,6 +111,19 @@ class CheckedSimulation(Simulation):
         super()._changed(worker)
         for page, key in worker.engine._cache.pool._keys.items():
             assert worker.memory[page] == self._contents[key], "a published page is wrong"
+        self._check_steps_in_flight(worker)
+
+    def _check_steps_in_flight(self, worker):
+        """They use only pinned pages, and nothing else has a page that one of them writes."""
+        cache, writers = worker.engine._cache, {}
+        for seq, chunk in [*worker.plan.items(), *(worker.ahead or {}).items()]:
+            assert chunk.pages == seq.pages[: len(chunk.pages)], "a page in flight was given up"
+            assert chunk.copy_from is None or chunk.copy_from in cache.pool._holds
+            for page in chunk.pages[chunk.position // PAGE_TOKENS :]:
+                assert writers.setdefault(page, seq) is seq, "a page has two writers"
+                assert page not in cache.pool._keys, "a page in flight is published"
+        taken = {*cache.pulls.held_pages(), *cache.leases.held_pages()}
+        assert taken.isdisjoint(writers), "a page in flight is lent or pulled into"
 
     def _collect_from_router(self):
         super()._collect_from_router()

@@ -118,7 +118,8 @@ class Schedule(CheckedSimulation):
             rng.choice([20, 48, 200]),
             rng.randint(2, 6),
         )
-        self._everyone.append(FakeWorker(name, role or rng.choice(ROLES), *limits))
+        role, overlaps = role or rng.choice(ROLES), rng.random() < 0.5
+        self._everyone.append(FakeWorker(name, role, *limits, overlaps=overlaps))
         self.join(self._everyone[-1])
         if self._queues:
             self._announce()
@@ -203,11 +204,7 @@ class Schedule(CheckedSimulation):
         self.router.set_pullers(frozenset(self.workers if self._broker_is_up else ()), self.now)
 
     def step(self, worker):
-        if plan := worker.plan:
-            self.seen["late mask"] += any(
-                seq.sampling.grammar and chunk.sample and not seq.mask
-                for seq, chunk in plan.items()
-            )
+        if worker.plan:
             self.seen["step after fencing"] += worker.info.id not in self.router.workers
         return super().step(worker)
 

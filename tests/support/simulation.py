@@ -111,7 +111,9 @@ def worker_info(name, role, limits, costs=COSTS):
 
 
 class FakeWorker:
-    def __init__(self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None):
+    def __init__(
+        self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None, *, overlaps=False
+    ):
         pages *= role != "encode"
         self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS))
         self.blocks = [[-1] * PAGE_TOKENS for _ in range(_BLOCKS)]
@@ -121,7 +123,11 @@ class FakeWorker:
         self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
         self.claims = deque()  # the tickets that it has pulled, on their way to the frontend
-        self.plan = {}
+        self.overlaps = overlaps
+        self.plan = {}  # the oldest step in flight
+        self.draws = None  # once its sampling has started: the mask of each row that is sampled
+        self.ahead = None  # the step behind it, once that has been planned; it may be empty
+        self.sampled = {}  # the tokens of the last step that was computed, by row
         self.pulls = {}
         self.abandoned = set()
         self.masks = {}  # those being worked out, by sequence
@@ -133,20 +139,34 @@ class FakeWorker:
         held = load.running, load.waiting, load.leases, load.pages.pinned, load.embeddings.pinned
         return not any(held)
 
-    def compute(self, seq, chunk):
+    def start_sampling(self):
+        """A row of logits here is a chunk's number."""
+        self.draws = {}
+        for row, (seq, chunk) in enumerate(self.plan.items()):
+            if chunk.sample and (seq.mask or not seq.sampling.grammar):
+                assert len(chunk.sample.history) == chunk.sample.position, "a history is short"
+                self.draws[row] = seq.mask
+
+    def compute(self):
+        """Computes the oldest step, as late as can be: just before it is recorded."""
+        outputs = [self._compute(row, *item) for row, item in enumerate(self.plan.items())]
+        self.sampled = {row: outputs[row].tokens[0] for row in self.draws}
+        return outputs
+
+    def _compute(self, number, seq, chunk):
         if chunk.copy_from is not None:
             page = chunk.pages[chunk.position // PAGE_TOKENS]
             self.memory[page] = self.memory[chunk.copy_from].copy()
         state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
         last = state[-1] if state else int.from_bytes(seq.scope.salt, "little")
+        ids = [token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens]
         values = inputs(
-            chunk.tokens, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
+            ids, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
         )
         for position, token in enumerate(values, chunk.position):
             state.append(last := hash((last, token)))
             self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
-        can_draw = chunk.sample and (seq.mask or not seq.sampling.grammar)
-        tokens = (draw(state, seq.sampling, seq.mask),) if can_draw else ()
+        tokens = (draw(state, seq.sampling, self.draws[number]),) if number in self.draws else ()
         if not chunk.logprobs:
             return StepOutput(tokens)
         rows = range(len(state) - bool(chunk.sample))[-len(chunk.logprobs.targets) :]
@@ -272,14 +292,30 @@ class Simulation:
         return True
 
     def step(self, worker):
-        if plan := worker.plan:
-            outcomes = [worker.compute(seq, chunk) for seq, chunk in plan.items()]
-            worker.plan = {}
-            worker.engine.record(plan, outcomes, self.now)
+        """Follows `Worker._step_loop`. With overlap, each of its parts is a move."""
+        if not worker.plan:
+            worker.plan = self.plan(worker)
+            return self._collect_from(worker) or bool(worker.plan)
+        if worker.draws is None:
+            self.sample(worker)
+            if worker.overlaps:
+                return True
+        if worker.overlaps and worker.ahead is None:
+            rows = [row if row in worker.draws else None for row in range(len(worker.plan))]
+            worker.ahead = self.plan(worker, rows)
             return True
-        worker.plan = worker.engine.plan()
-        assert sum(len(c.tokens) for c in worker.plan.values()) <= worker.info.limits.step_tokens
-        return self._collect_from(worker) or bool(worker.plan)
+        plan, outputs = worker.plan, worker.compute()
+        worker.plan, worker.draws, worker.ahead = worker.ahead or {}, None, None
+        worker.engine.record(plan, outputs, self.now)
+        return True
+
+    def plan(self, worker, rows=()):
+        plan = worker.engine.plan(rows)
+        assert sum(len(chunk.tokens) for chunk in plan.values()) <= worker.info.limits.step_tokens
+        return plan
+
+    def sample(self, worker):
+        worker.start_sampling()
 
     def mask(self, worker):
         seq = self.random.choice(list(worker.masks))
@@ -406,7 +442,8 @@ class Simulation:
         """It reads what was sent before its dismissal, and must then have nothing left."""
         while self.command(worker):
             pass
-        if worker.plan:
+        while worker.plan:
+            worker.ahead = worker.ahead or {}
             self.step(worker)
         self._collect_from(worker)
         while self.pull(worker) or (worker.encodings and self.encode(worker)):

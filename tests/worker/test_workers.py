@@ -96,7 +96,7 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         silent.membership.heartbeats.cancel()
         silent.membership._server.send = lambda *_: None
         await until(lambda: len(worker.engine._seqs) == 3)
-        await until(lambda: worker.engine._deferred)
+        await until(lambda: any(seq.deferred for seq in worker.engine._seqs.values()))
         gate.release(100)
         assert await answer(living, kept) == expected
         assert not worker.engine._seqs

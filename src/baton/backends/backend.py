@@ -19,8 +19,16 @@ class Backend(Protocol):
     @property
     def fingerprint(self) -> Fingerprint: ...
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether `submit` returns before the step is computed, as on a GPU."""
+
     def submit(self, batch: Batch) -> PendingStep:
-        """Starts a step. A CPU computes it at once, and a GPU while the caller goes on."""
+        """Starts a step.
+
+        If the back end `overlaps`, the step before may still be in flight, with its sampling
+        started. This one must run after that, and may have negative tokens that refer to it.
+        """
 
     def arrange(self, placement: Placement) -> None:
         """Changes its threads, and the idle cores that it may borrow."""

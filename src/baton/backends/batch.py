@@ -22,7 +22,8 @@ class SampleRequest(Struct, frozen=True, gc=False):
     sampling: Sampling
     position: int
     prompt_length: int = 0
-    history: Sequence[int] = ()  # the tokens before it; needed only for penalties
+    # The tokens before it, for penalties. The last is there once the step before is recorded.
+    history: Sequence[int] = ()
 
 
 class LogprobsRequest(Struct, frozen=True):
@@ -38,7 +39,7 @@ class PoolRequest(Struct, frozen=True):
 
     reduction: Reduction
     rows: int
-    so_far: bytes  # in float64; empty for the first chunk
+    so_far: bytes | bytearray  # in float64, once the step before is recorded; empty at first
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -68,7 +69,7 @@ class Chunk(Struct, frozen=True, gc=False):
 class ModelInput(Struct, frozen=True, array_like=True, gc=False):
     """The input of one forward pass. The rows of all chunks are packed together."""
 
-    tokens: list[int]
+    tokens: list[int]  # `-1 - r` is the token sampled from row `r` of the previous step's logits
     # For each chunk: its first position, its rows, its wanted rows, and whether those are pooled.
     chunks: list[tuple[int, int, int, bool]]
     pages: list[int]  # each chunk's page table, one after another

@@ -16,22 +16,67 @@ SamplerInput = tuple[int, tuple[Any, ...], tuple[Any, ...] | None]
 Sampled = tuple[int, float, list[tuple[int, float]], int]
 # Starts sampling, and gives a function that waits for the results.
 Sampler = Callable[[list[SamplerInput]], Callable[[], list[Sampled]]]
-# Gives the grammars' masks that are ready, by chunk number. It is called once the logits are.
-Masks = Callable[[], Mapping[int, bytes]]
 _NOTHING = StepOutput()
 
 
 class PendingStep(NamedTuple):
-    """A step that has been submitted. Collect it before submitting another."""
+    """A step that has been submitted. Call `sample` before submitting another."""
 
     chunks: Sequence[Chunk]
     wait: Callable[[], NDArray[np.float32]]  # for the forward pass; gives the rows to be pooled
     sampler: Sampler
 
-    def result(self, masks: Masks = dict) -> list[StepOutput]:
-        """An output for each chunk. The step's KV is in its pages when this returns."""
-        hidden = self.wait()
-        return collect(self.sampler, self.chunks, hidden, masks())
+    def sample(self, masks: Mapping[int, bytes]) -> "SamplingStep":
+        """Starts sampling. `masks` are the grammars' masks that are ready, by chunk number."""
+        inputs: list[SamplerInput] = []
+        rows: list[int | None] = []
+        row = 0
+        for number, chunk in enumerate(self.chunks):
+            if chunk.logprobs:
+                inputs += _scoring(chunk.logprobs, row)
+                row += len(chunk.logprobs.targets)
+            if (sample := chunk.sample) and (not sample.sampling.grammar or number in masks):
+                inputs.append(_sampling(sample, row, masks.get(number, b"")))
+                rows.append(row)
+            else:
+                rows.append(None)
+            row += sample is not None
+        return SamplingStep(self.chunks, rows, self.wait, self.sampler(inputs) if inputs else list)
+
+    def result(self) -> list[StepOutput]:
+        """Finishes a step that has no grammars."""
+        step = self.sample({})
+        return step.outputs(step.wait())
+
+
+class SamplingStep(NamedTuple):
+    """A step whose sampling has started. The next may be submitted before this is waited for."""
+
+    chunks: Sequence[Chunk]
+    rows: list[int | None]  # for each chunk, the row of logits that its token is sampled from
+    wait: Callable[[], NDArray[np.float32]]
+    sampled: Callable[[], list[Sampled]]
+
+    def outputs(self, hidden: NDArray[np.float32]) -> list[StepOutput]:
+        """An output for each chunk. `hidden` is what `wait` gave, so the KV is in its pages."""
+        results = iter(self.sampled())
+        outputs = []
+        for chunk, row in zip(self.chunks, self.rows, strict=True):
+            output, scores = _NOTHING, None
+            if chunk.logprobs:
+                count = len(chunk.logprobs.targets)
+                scores = [Logprobs(*each[1:]) for each in islice(results, count)]
+                output = StepOutput(prompt_logprobs=scores)
+            if chunk.sample and row is not None:
+                found = next(results)
+                logprobs = () if chunk.sample.sampling.logprobs is None else (Logprobs(*found[1:]),)
+                output = StepOutput(found[:1], logprobs, scores)
+            if chunk.pool:
+                states, hidden = np.split(hidden, [chunk.pool.rows])
+                end = chunk.position + len(chunk.tokens)
+                output = StepOutput(pooled=_pool(chunk.pool, states, end))
+            outputs.append(output)
+        return outputs
 
 
 def at_once(sample: Callable[[list[SamplerInput]], list[Sampled]]) -> Sampler:
@@ -45,37 +90,8 @@ def collect(
     hidden: NDArray[np.float32],
     masks: Mapping[int, bytes],
 ) -> list[StepOutput]:
-    inputs: list[SamplerInput] = []
-    samples: list[SampleRequest | None] = []
-    row = 0
-    for number, chunk in enumerate(chunks):
-        if chunk.logprobs:
-            inputs += _scoring(chunk.logprobs, row)
-            row += len(chunk.logprobs.targets)
-        sample = chunk.sample
-        if sample and sample.sampling.grammar and number not in masks:
-            sample = None
-        if sample:
-            inputs.append(_sampling(sample, row, masks.get(number, b"")))
-        samples.append(sample)
-        row += chunk.sample is not None
-
-    results = iter(sampler(inputs)() if inputs else ())
-    outputs = []
-    for chunk, sample in zip(chunks, samples, strict=True):
-        output, scores = _NOTHING, None
-        if chunk.logprobs:
-            scores = [Logprobs(*each[1:]) for each in islice(results, len(chunk.logprobs.targets))]
-            output = StepOutput(prompt_logprobs=scores)
-        if sample:
-            found = next(results)
-            logprobs = () if sample.sampling.logprobs is None else (Logprobs(*found[1:]),)
-            output = StepOutput(found[:1], logprobs, scores)
-        if chunk.pool:
-            rows, hidden = np.split(hidden, [chunk.pool.rows])
-            output = StepOutput(pooled=_pool(chunk.pool, rows, chunk.position + len(chunk.tokens)))
-        outputs.append(output)
-    return outputs
+    """The outputs of a step whose forward pass is done."""
+    return PendingStep(chunks, lambda: hidden, sampler).sample(masks).outputs(hidden)
 
 
 def _scoring(score: LogprobsRequest, first_row: int) -> list[SamplerInput]:

@@ -1,6 +1,7 @@
 """Estimates what a worker's steps and page pulls cost, and refines that from their timings."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
@@ -20,6 +21,46 @@ _GPU_LAYER_SECONDS = 2e-4
 _LEARNING_RATE = 0.25
 # Limits how far one slow step, held up by a page fault or another process, can move a cost.
 _MAX_RATIO = 2.0
+# A shorter wait for a step means that it had ended already.
+_LEAST_WAIT_SECONDS = 2e-4
+# If the host is slower than the device it never waits, and this many steps are timed together.
+_MAX_TIMED_STEPS = 8
+
+
+class Timing(NamedTuple):
+    chunks: list[Chunk]
+    steps: int
+    seconds: float
+
+
+class StepTimer:
+    """Times steps that may overlap. A step starts when it is submitted or the one before ends.
+
+    The host sees when a step ends only if it is waiting for it then. If it was busy submitting the
+    next step, the two are timed together, so that neither is charged for the other.
+    """
+
+    def __init__(self) -> None:
+        self._in_flight = 0
+        self._start = 0.0
+        self._chunks: list[Chunk] = []
+        self._steps = 0
+
+    def submitted(self, now: float) -> None:
+        if not self._in_flight:
+            self._start = now
+        self._in_flight += 1
+
+    def collected(self, chunks: Iterable[Chunk], waited: float, now: float) -> Timing | None:
+        """The oldest step's results were read at `now`, after waiting for `waited` seconds."""
+        self._in_flight -= 1
+        self._chunks += chunks
+        self._steps += 1
+        if self._in_flight and waited < _LEAST_WAIT_SECONDS and self._steps < _MAX_TIMED_STEPS:
+            return None
+        timing = Timing(self._chunks, self._steps, now - self._start)
+        self._chunks, self._steps, self._start = [], 0, now
+        return timing
 
 
 def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
@@ -40,8 +81,10 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
     )
 
 
-def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share: float) -> Costs:
-    """Corrects the costs after a step, each in proportion to its part of the predicted time.
+def after_step(
+    costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share: float, steps: int = 1
+) -> Costs:
+    """Corrects the costs after `steps`, each in proportion to its part of the predicted time.
 
     `own_share` is the part of the work that was not done on borrowed cores.
     """
@@ -51,7 +94,7 @@ def after_step(costs: Costs, chunks: Iterable[Chunk], seconds: float, own_share:
             streams, keys = streams + 1, keys + chunk.position
         else:
             tokens, pairs = tokens + count, pairs + count * (chunk.position + count / 2)
-    amounts = 1, *(own_share * amount for amount in (streams, keys, tokens, pairs)), 0
+    amounts = steps, *(own_share * amount for amount in (streams, keys, tokens, pairs)), 0
     parts = [cost * amount for cost, amount in zip(astuple(costs), amounts, strict=True)]
     predicted = sum(parts)
     miss = _bounded(seconds / predicted)

@@ -1,18 +1,27 @@
 """One worker's state, with no I/O: commands and results go in, and actions come out.
 
 A step is `plan = engine.plan()`, then the back end's work, then `engine.record(plan, outputs)`.
-Any other method may be called while the back end works. A command for a sequence in that step waits
-until the step is recorded, so pages are never given away while they are being written.
+In between the step is in flight, and any other method may be called. That includes `plan`, once:
+so that a GPU never waits for the host, a second step may be planned behind the first.
+
+- Steps are computed and recorded in the order in which they were planned.
+- Only what has been recorded is cached, leased or reported.
+- A sequence keeps its pages while any step of it is in flight. Commands for it wait until then,
+  and meanwhile it joins no further step.
+- A stop token is seen one step late. The row that was planned after it is computed and ignored.
 """
 
-from baton.backends.batch import StepOutput
+from collections import deque
+from collections.abc import Iterable
+
+from baton.backends.batch import Chunk, StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
-from baton.engine.costs import after_pull, after_step
+from baton.engine.costs import Timing, after_pull, after_step
 from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
-from baton.engine.state import Mode, SequenceState
+from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.engine.validate import refusal_reason
 from baton.protocol import messages as m
 from baton.protocol.costs import Costs
@@ -35,8 +44,7 @@ class Engine:
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
         self._seqs: dict[LegId, SequenceState] = {}
-        self._in_step: Plan = {}
-        self._deferred: list[m.Command] = []
+        self._in_flight: deque[Plan] = deque()  # oldest first; at most two
         self._message_counts = MessageCounts()
         self._event_batches = 0
         self._sends_all_keys = False  # with the next batch of cache events
@@ -73,33 +81,44 @@ class Engine:
         self._message_counts.received(command)
         self._apply(command, now)
 
-    def plan(self) -> Plan:
-        self._in_step = self._scheduler.plan()
-        return self._in_step
+    def plan(self, sampled_rows: Iterable[int | None] = ()) -> Plan:
+        """The next step, which must be recorded unless it is empty.
+
+        If a step is in flight, `sampled_rows` has an item for each of its chunks: the row of logits
+        from which the sequence's one next token is being sampled, or None.
+        """
+        assert len(self._in_flight) < 2
+        before = self._in_flight[0] if self._in_flight else {}
+        for seq, row in zip(before, sampled_rows, strict=False):
+            if row is not None and seq.may_continue:
+                seq.placeholder = -1 - row
+        if plan := self._scheduler.plan(before):
+            self._in_flight.append(plan)
+        for seq, chunk in plan.items():
+            seq.in_flight += len(chunk.tokens)
+        return plan
 
     def record(self, plan: Plan, outputs: list[StepOutput], now: float) -> None:
-        self._in_step = {}
+        oldest = self._in_flight.popleft()
+        assert plan is oldest
+        commands: list[m.Command] = []
         for (seq, chunk), output in zip(plan.items(), outputs, strict=True):
-            end = chunk.position + len(chunk.tokens)
-            if chunk.sample and not output.tokens:  # its mask was late, so the last row runs again
-                end -= 1
-                seq.mask_is_late = seq.mask is None
-            if chunk.logprobs or chunk.pool:
-                seq.output_rows = end
-                seq.prompt_logprobs += output.prompt_logprobs or []
-                seq.pooled = output.pooled or b""
-            if chunk.position < seq.prompt_length:
-                seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
-            self._cache.commit(seq, end)
-            if end == len(seq.tokens):
-                self._emit(seq, output, now)
-        deferred, self._deferred = self._deferred, []
-        for command in deferred:
+            seq.in_flight -= len(chunk.tokens)
+            seq.placeholder = 0
+            if seq.status is SequenceStatus.STOPPED:
+                self._end(seq)
+            else:
+                self._record_chunk(seq, chunk, output, now)
+            if seq.deferred and not seq.in_flight:
+                commands += seq.deferred
+                seq.deferred.clear()
+        for command in commands:
             self._apply(command, now)
 
-    def timed(self, plan: Plan, seconds: float, own_share: float) -> None:
-        """Learns from a step's time. `own_share` of its work was done on the worker's own cores."""
-        self._scheduler.costs = after_step(self.costs, plan.values(), seconds, own_share)
+    def timed(self, timing: Timing, own_share: float) -> None:
+        """Learns from steps' time. `own_share` of their work was done on the worker's own cores."""
+        chunks, steps, seconds = timing
+        self._scheduler.costs = after_step(self.costs, chunks, seconds, own_share, steps)
 
     def masked(self, seq: SequenceState, mask: bytes) -> None:
         """Takes the result of the sequence's latest `ComputeMask`."""
@@ -178,6 +197,10 @@ class Engine:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
         assert sorted(map(id, listed)) == sorted(map(id, self._seqs.values()))
+        for seq in listed:
+            chunks = [plan[seq] for plan in self._in_flight if seq in plan]
+            assert seq.in_flight == sum(len(chunk.tokens) for chunk in chunks)
+            assert chunks or not (seq.deferred or seq.status is SequenceStatus.STOPPED)
         self._cache.audit(listed)
         self.embeddings.audit()
         assert listed or not self.encoder_inputs
@@ -187,8 +210,8 @@ class Engine:
 
     def _apply(self, command: m.Command, now: float) -> None:
         seq = self._seqs.get(command.leg)
-        if seq in self._in_step:
-            self._deferred.append(command)
+        if seq and seq.in_flight:
+            seq.deferred.append(command)
             return
         match command:
             case m.Reserve() | m.Run():
@@ -217,6 +240,23 @@ class Engine:
             case m.Offer() | m.Pull() | m.Release() | m.Supply():
                 pass
         self._scheduler.admit_takers()
+
+    def _record_chunk(
+        self, seq: SequenceState, chunk: Chunk, output: StepOutput, now: float
+    ) -> None:
+        end = chunk.position + len(chunk.tokens)
+        if chunk.sample and not output.tokens:  # its mask was late, so the last row runs again
+            end -= 1
+            seq.mask_is_late = seq.mask is None
+        if chunk.logprobs or chunk.pool:
+            seq.output_rows = end
+            seq.prompt_logprobs += output.prompt_logprobs or []
+            seq.pooled[:] = output.pooled or b""
+        if chunk.position < seq.prompt_length:
+            seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
+        self._cache.commit(seq, end)
+        if end == len(seq.tokens):
+            self._emit(seq, output, now)
 
     def _cache_events(self) -> m.CacheEvents:
         pool = self._cache.pool
@@ -286,7 +326,10 @@ class Engine:
             self._actions.append(report)
             if finish:
                 self._cache.leases.end(seq.leg)
-                self._end(seq)
+                if seq.in_flight:
+                    seq.move(SequenceStatus.STOPPED)
+                else:
+                    self._end(seq)
                 return
         if seq.mode is Mode.HAND_OFF:
             self._release(seq, now)

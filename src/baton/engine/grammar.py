@@ -1,6 +1,6 @@
 """What the engine asks its worker to do for a sequence that has a grammar.
 
-The mask of allowed tokens is computed during the step. If it is not ready when the logits are, the
+The mask of allowed tokens is computed during the step. If it is not ready when sampling starts, the
 step gives that sequence no token, and the sequence is left out of steps until the mask arrives.
 """
 

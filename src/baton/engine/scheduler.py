@@ -8,11 +8,16 @@ sequences than the budget allows, they take turns. fairness.py orders the prompt
 A sequence is admitted with pages for all of its tokens, so only a new token can find the pool full.
 Then leases are revoked first, then reservations, and then the newest sequence of whoever has the
 most is preempted. That is never the oldest running one, so the scheduler always makes progress.
+
+A step may be planned while the one before it is in flight, and then goes on from where that ends.
+It is left empty if it would have to preempt, or if an isolated sequence is running. The next plan
+then finds nothing in flight, and may do either.
 """
 
 import math
 from collections import deque
 from collections.abc import Collection, Iterator
+from itertools import chain
 from operator import attrgetter
 
 from baton.backends.batch import Chunk
@@ -40,6 +45,10 @@ _MAX_LOGPROB_ROWS = 256
 _MAX_AWAITING_MEDIA = 16
 
 
+class _StepInFlightError(Exception):
+    """Memory cannot be taken from a sequence yet. The step in flight may use it, or free some."""
+
+
 class Scheduler:
     def __init__(self, limits: Limits, costs: Costs, actions: list[Action]) -> None:
         self.limits = limits
@@ -51,23 +60,20 @@ class Scheduler:
         self.running: dict[SequenceState, None] = {}  # oldest first
         self.preemptions = 0
         self._actions = actions
+        self._in_flight: Plan = {}  # the step that the one being planned will follow
 
-    def plan(self) -> Plan:
-        for seq in list(self.running):
-            if len(seq.tokens) > len(seq.pages) * PAGE_TOKENS and seq in self.running:
-                self._grow(seq)
-        if not self.running:
-            self._pass_reservations()
-        if self.waiting:
-            self._preempt_for_fairness()
-            self._backfill()
-        if self.cache.pool.available < CROWDED_PAGES * len(self.running):
-            self._report_low_on_pages()
+    def plan(self, in_flight: Plan) -> Plan:
+        self._in_flight = in_flight
+        try:
+            self._make_room()
+        except _StepInFlightError:
+            return {}
 
         plan: Plan = {}
         budget = self.limits.step_tokens
-        if any(seq.isolated and self._schedule(seq, budget, plan) for seq in self.running):
-            return plan
+        for seq in self.running:
+            if seq.isolated and (in_flight or self._schedule(seq, budget, plan)):
+                return plan
         decoding = [seq for seq in self.running if seq.decodes]
         if len(decoding) == len(self.running) <= budget and not self.waiting:  # as in most steps
             for seq in decoding:
@@ -141,18 +147,20 @@ class Scheduler:
     def _plan_prompts(self, budget: int, plan: Plan) -> int:
         """Returns what is left of the budget."""
         seconds, leader = math.inf, None
-        # A stream that is being moved here should not find a long step in its way either.
-        if plan or any(len(seq.tokens) > seq.prompt_length for seq in self.reserved):
+        # Nor should a long step delay a stream that is being moved here, or that sits this one out.
+        absent = chain(self.reserved, self._in_flight)
+        if plan or any(len(seq.tokens) > seq.prompt_length for seq in absent):
             decoding = self.costs.decode(len(plan), sum(seq.computed for seq in plan))
             seconds = prompt_allowance(decoding, self.limits.gap_target)
         prompts = self._prompts()
         while budget > 0 and seconds > 0 and (prompt := next(prompts, None)):
-            self.cache.skip_cached(prompt)
+            if not self.cache.skip_cached(prompt):
+                continue
             if prompt.isolated:  # it has just been admitted, and gets this step or the next
-                if not plan:
-                    self._schedule(prompt, budget, plan)
-                return 0 if plan else self._plan_prompts(budget, plan)
-            each = self.costs.prefill(prompt.computed, prompt.computed + 1)
+                if plan or self._in_flight or self._schedule(prompt, budget, plan):
+                    return 0
+                return self._plan_prompts(budget, plan)
+            each = self.costs.prefill(prompt.scheduled, prompt.scheduled + 1)
             count = self._schedule(prompt, math.ceil(min(budget, seconds / each)), plan)
             budget, seconds = budget - count, seconds - count * each
             leader = leader or (prompt if count else None)
@@ -176,24 +184,27 @@ class Scheduler:
 
     def _schedule(self, seq: SequenceState, budget: int, plan: Plan) -> int:
         """Adds up to `budget` of the sequence's tokens to the plan, and returns how many."""
+        if seq.deferred:  # otherwise it would always be in flight, and its commands would starve
+            return 0
         copy_from = embeddings = None
         if seq.fork_of and budget > 0:
             parent, seq.fork_of = seq.fork_of, None
             if parent in plan:  # so that it keeps its page until the copy is made
                 copy_from = self.cache.fork(seq, parent)
         if seq.media and budget > 0:
-            copy_from = self.cache.skip_media_tail(seq) if copy_from is None else copy_from
-            budget = min(budget, self.encoder_inputs.computable(seq) - seq.computed)
+            if copy_from is None and not seq.in_flight:
+                copy_from = self.cache.skip_media_tail(seq)
+            budget = min(budget, self.encoder_inputs.computable(seq) - seq.scheduled)
             embeddings = self.encoder_inputs.embeddings(seq)
         if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs:
             scored = sum(len(chunk.logprobs.targets) for chunk in plan.values() if chunk.logprobs)
             budget = min(budget, _MAX_LOGPROB_ROWS - scored)
-        start = seq.computed
-        end = min(len(seq.tokens) - seq.mask_is_late, start + budget, len(seq.pages) * PAGE_TOKENS)
+        start = seq.scheduled
+        end = min(seq.length - seq.mask_is_late, start + budget, len(seq.pages) * PAGE_TOKENS)
         if end > start:
             if not (seq.announced and seq.decodes):
                 seq.announced = True
-                self._actions.append(m.Computing(seq.leg, start))
+                self._actions.append(m.Computing(seq.leg, seq.computed))
             plan[seq] = seq.chunk(end, copy_from, embeddings)
         return max(0, end - start)
 
@@ -238,6 +249,18 @@ class Scheduler:
         return len(idle) >= slots or 2 * sum(len(s.pages) for s in idle) > self.limits.pages
 
     # Making room
+
+    def _make_room(self) -> None:
+        for seq in list(self.running):
+            if seq.length > len(seq.pages) * PAGE_TOKENS and seq in self.running:
+                self._grow(seq)
+        if not self.running:
+            self._pass_reservations()
+        if self.waiting:
+            self._preempt_for_fairness()
+            self._backfill()
+        if self.cache.pool.available < CROWDED_PAGES * len(self.running):
+            self._report_low_on_pages()
 
     def _may_be_blocked(self) -> bool:
         """Whether the first in line may not fit. It is quick, since it ignores cached pages."""
@@ -312,10 +335,14 @@ class Scheduler:
     def _grow(self, seq: SequenceState) -> None:
         """Finds a page for a running sequence's new token, unless the sequence is preempted."""
         while seq in self.running and not self.cache.grow(seq) and not self.cache.pulls.freeing:
+            if self._in_flight:
+                raise _StepInFlightError
             if not self.cache.leases.revoke_one():
                 self._preempt([SlotShares(self.reserved or self.running, self.limits).victim()])
 
     def _preempt(self, victims: list[SequenceState]) -> None:
+        if victims and self._in_flight:
+            raise _StepInFlightError
         self.preemptions += len(victims)
         for seq in victims:
             self._requeue(seq)

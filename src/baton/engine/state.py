@@ -7,7 +7,7 @@ from enum import Enum, auto
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
 from baton.protocol.cache_events import Stored
 from baton.protocol.media import Span, page_marks
-from baton.protocol.messages import Source
+from baton.protocol.messages import Command, Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, Sequence, TokenCounts
@@ -19,13 +19,15 @@ class SequenceStatus(Enum):
     WAITING = auto()  # holds no pages
     RESERVED = auto()  # holds pages, and waits for a pull to end or for a `Run` command
     RUNNING = auto()
+    STOPPED = auto()  # has sent its last token, and holds pages for a step that is still in flight
     ENDED = auto()
 
 
 _MOVES = {
     SequenceStatus.WAITING: {SequenceStatus.RESERVED, SequenceStatus.ENDED},
     SequenceStatus.RESERVED: {SequenceStatus.RUNNING, SequenceStatus.WAITING, SequenceStatus.ENDED},
-    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.ENDED},
+    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.STOPPED, SequenceStatus.ENDED},
+    SequenceStatus.STOPPED: {SequenceStatus.ENDED},
     SequenceStatus.ENDED: set(),
 }
 
@@ -62,6 +64,11 @@ class SequenceState:
     announced: bool = False  # `Computing` has been sent
     asked_to_move: bool = False  # `LowOnPages` has been sent
 
+    # Steps that have been planned and not yet recorded
+    in_flight: int = 0  # how many tokens they compute, after `computed`
+    placeholder: int = 0  # if negative, it stands for the next token, which is being sampled
+    deferred: list[Command] = field(default_factory=list)  # they wait until none is in flight
+
     # KV, which only the cache manager changes
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
@@ -84,7 +91,7 @@ class SequenceState:
     # The outputs of the prompt's first `output_rows` rows, which are sent with the first token
     output_rows: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    pooled: bytes = b""
+    pooled: bytearray = field(default_factory=bytearray)
 
     mask: bytes | None = None  # the tokens that its grammar allows next
     mask_is_late: bool = False  # a step has had to go on without the mask
@@ -112,8 +119,25 @@ class SequenceState:
         return self.mode is Mode.RESERVE or self.source is not None
 
     @property
+    def length(self) -> int:
+        """Its tokens, with the one that is being sampled if a step may be planned on that."""
+        return len(self.tokens) + (self.placeholder < 0)
+
+    @property
+    def scheduled(self) -> int:
+        """Where its next chunk starts."""
+        return self.computed + self.in_flight
+
+    @property
     def decodes(self) -> bool:
-        return self.prompt_length <= self.computed == len(self.tokens) - 1
+        is_last = self.computed + self.in_flight == len(self.tokens) - 1
+        return self.placeholder < 0 or (is_last and len(self.tokens) > self.prompt_length)
+
+    @property
+    def may_continue(self) -> bool:
+        """Whether it goes on here after its next token, unless that is a stop token."""
+        has_room = len(self.tokens) + 1 - self.prompt_length < self.sampling.max_tokens
+        return has_room and self.mode is Mode.RUN and self.status is SequenceStatus.RUNNING
 
     @property
     def reusable(self) -> int:
@@ -125,20 +149,24 @@ class SequenceState:
     def chunk(
         self, end: int, copy_from: int | None, embeddings: Mapping[bytes, memoryview] | None
     ) -> Chunk:
-        """The tokens from `computed` to `end`, with the outputs that are needed of them."""
-        s, tokens, start = self.sampling, self.tokens, self.computed
+        """The tokens from `scheduled` to `end`, with the outputs that are needed of them.
+
+        It shares `tokens` and `pooled`, which the step before it may yet add to.
+        """
+        s, tokens, start = self.sampling, self.tokens, self.scheduled
         sample = logprobs = pool = None
-        owed = max(start, self.reusable)
         if s.reduction:
+            owed = max(start, self.reusable)
             pool = PoolRequest(s.reduction, end - owed, self.pooled) if end > owed else None
         else:
-            if end == len(tokens):
+            if end >= len(tokens):
                 sample = SampleRequest(s, end, self.prompt_length, tokens)
-            if s.prompt_logprobs is not None and (targets := tokens[owed + 1 : end + 1]):
-                logprobs = LogprobsRequest(targets, s.prompt_logprobs, s.vocab)
+            if s.prompt_logprobs is not None:
+                targets = tokens[max(start, self.reusable) + 1 : end + 1]
+                logprobs = LogprobsRequest(targets, s.prompt_logprobs, s.vocab) if targets else None
         pages = self.pages[: pages_for(end)]
         return Chunk(
-            tokens[start:end],
+            tokens[start:end] or [self.placeholder],
             start,
             pages,
             sample,

@@ -3,6 +3,7 @@
 torch and transformers are slow to import and may be absent, so they are imported only where needed.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from baton.backends.backend import Backend
 from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
+from baton.backends.native.overlapped import OverlappedBackend
 from baton.errors import SetupError
 from baton.models import rotary
 from baton.models.config import forward_of, read_config, read_fingerprint
@@ -60,7 +62,8 @@ def load_native(
     forward = forward_of(checkpoint.resolve_tie(config))
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     model = fingerprint, forward, frequencies, checkpoint
-    return NativeBackend(*model, pages=pages, placement=placement, cache_dir=cache_dir)
+    kind = OverlappedBackend if os.environ.get("BATON_OVERLAP") == "1" else NativeBackend
+    return kind(*model, pages=pages, placement=placement, cache_dir=cache_dir)
 
 
 def network_builder(folder: Path, config: ModelConfig) -> "Build":

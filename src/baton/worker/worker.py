@@ -13,16 +13,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from baton.backends.backend import Backend
 from baton.backends.batch import make_batch
+from baton.backends.outputs import SamplingStep
 from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
 from baton.engine.cache.pulls import Abandon, Fetch
-from baton.engine.costs import guess_costs
+from baton.engine.costs import StepTimer, guess_costs
 from baton.engine.engine import Engine
 from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
@@ -64,6 +65,11 @@ _PROGRESS_SECONDS = 0.02
 _MASK_SECONDS = 0.005
 
 
+class _Step(NamedTuple):
+    plan: Plan
+    sampling: SamplingStep
+
+
 class Worker:
     def __init__(self, spec: WorkerSpec, pin: Callable[[tuple[int, ...]], None] = host.pin) -> None:
         """Loads the model. The step thread calls `pin` if it is given other cores."""
@@ -99,7 +105,10 @@ class Worker:
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._threads: set[threading.Thread] = set()
         self._status: Status | None = None  # as last sent
-        self._step: int | None = None  # the number of the step in progress
+        self._reported = 0.0  # when the step thread last sent it
+        self._step: int | None = None  # the number of the latest step, while any is in flight
+        self._step_numbers = itertools.count()
+        self._timer = StepTimer()
         self._stopping = False
         self._failure: BaseException | None = None
         self._transports = Transports(
@@ -209,31 +218,58 @@ class Worker:
         )
 
     def _step_loop(self, backend: Backend) -> None:
-        reported, placed, steps = 0.0, self._spec.placement, itertools.count()
-        config = backend.fingerprint.config
-        while not self._stopping:
-            if placed != self._placement:
+        """Each turn submits a step, records the one before if that is in flight, and samples.
+
+        Sampling comes last because penalties and grammars need the tokens of the step before. A
+        back end that does not overlap has its step recorded in the same turn.
+        """
+        placed, config = self._spec.placement, backend.fingerprint.config
+        current: _Step | None = None
+        while current or not self._stopping:
+            if placed != self._placement and not current:
                 placed = self._placement
                 self._pin(placed.cpus)
                 backend.arrange(placed)
-            with self._lock:
-                plan = self.engine.plan()
-                self._act()
-                if (start := time.monotonic()) - reported > _STATUS_SECONDS or not plan:
-                    reported = start
-                    self.send_status()
-                if not plan:
-                    backend.rest()
-                    self._work.wait(_TICK_MILLISECONDS / 1000)
-                    continue
-                self._step = next(steps)
-            pending = backend.submit(make_batch(list(plan.values()), config))
-            outputs = pending.result(partial(self._ready_masks, plan))
-            with self._lock:
-                now, self._step = time.monotonic(), None
-                self.engine.timed(plan, now - start, backend.own_share())
-                self.engine.record(plan, outputs, now)
-                self._act()
+            must_pause = self._stopping or placed != self._placement
+            plan = {} if must_pause else self._plan(backend, current)
+            pending = backend.submit(make_batch(list(plan.values()), config)) if plan else None
+            if current:
+                self._record(backend, current, is_followed=bool(plan))
+            current = pending and _Step(plan, pending.sample(self._ready_masks(backend, plan)))
+            if current and not backend.overlaps:
+                self._record(backend, current, is_followed=False)
+                current = None
+
+    def _plan(self, backend: Backend, current: _Step | None) -> Plan:
+        """If there is nothing to compute and nothing in flight, waits a while for work."""
+        with self._lock:
+            plan = self.engine.plan(current.sampling.rows if current else ())
+            self._act()
+            is_idle = not (plan or current)
+            if (now := time.monotonic()) - self._reported > _STATUS_SECONDS or is_idle:
+                self._reported = now
+                self.send_status()
+            if is_idle:
+                backend.rest()
+                self._work.wait(_TICK_MILLISECONDS / 1000)
+            elif plan:
+                self._step = next(self._step_numbers)
+                self._timer.submitted(now)
+            return plan
+
+    def _record(self, backend: Backend, step: _Step, *, is_followed: bool) -> None:
+        start = time.monotonic()
+        hidden = step.sampling.wait()
+        waited = time.monotonic() - start
+        outputs = step.sampling.outputs(hidden)
+        with self._lock:
+            now = time.monotonic()
+            if not is_followed:
+                self._step = None
+            if timing := self._timer.collected(step.plan.values(), waited, now):
+                self.engine.timed(timing, backend.own_share())
+            self.engine.record(step.plan, outputs, now)
+            self._act()
 
     def _current_status(self) -> Status:
         placement = self._placement
@@ -275,13 +311,15 @@ class Worker:
             for peer in self._frontends.welcomed.values():
                 peer.client.send([self._status_for(peer, status)])
 
-    def _ready_masks(self, plan: Plan) -> dict[int, bytes]:
+    def _ready_masks(self, backend: Backend, plan: Plan) -> dict[int, bytes]:
         seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
         if not seqs:
             return {}
         with self._lock:
             due = self._masks.is_due
-            self._work.wait_for(lambda: not any(map(due, seqs.values())), _MASK_SECONDS)
+            # A step that overlaps has only just begun, and its logits take at least this long.
+            seconds = _MASK_SECONDS + self.engine.costs.step * backend.overlaps
+            self._work.wait_for(lambda: not any(map(due, seqs.values())), seconds)
             return {number: seq.mask for number, seq in seqs.items() if seq.mask}
 
     def _control_loop(self) -> None:

@@ -26,12 +26,13 @@ def sabotage(folder):
 
     plan, fetched, build = Scheduler.plan, Engine.fetched, Worker.__init__
 
-    def held_plan(self):
+    def held_plan(*arguments):
         try:
             tokens = int((folder / "hold").read_text())
         except FileNotFoundError:
-            return plan(self)
-        return {s: c for s, c in plan(self).items() if c.position + 1 - s.prompt_length < tokens}
+            return plan(*arguments)
+        chunks = plan(*arguments).items()
+        return {s: c for s, c in chunks if c.position + 1 - s.prompt_length < tokens}
 
     def noted_fetch(*arguments):
         fetched(*arguments)

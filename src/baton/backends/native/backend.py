@@ -48,6 +48,7 @@ class NativeBackend:
     """Implements `Backend`."""
 
     arithmetic = "native-1"
+    overlaps = False
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from baton.errors import SetupError
 PREFIX = "BATON_"
 # The key in `ctx.meta` of the `BATON_*` variables that match no flag.
 UNKNOWN_VARIABLES = "baton.unknown_variables"
-_NOT_FLAGS = ("BATON_ISA",)
+_NOT_FLAGS = ("BATON_ISA", "BATON_OVERLAP")
 # Kubernetes sets these for each Service whose name starts with `baton`.
 _SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT)\w*=|_PORT_\d+_[A-Z]+\w*=|_PORT=\w+://)")
 _MISSPELT = 0.8  # a variable that is this similar to a flag is reported as a misspelling

@@ -42,20 +42,26 @@ class KVCacheManager:
 
     def grow(self, seq: SequenceState) -> bool:
         """Adds the pages that its tokens lack. False, and no change, if there are too few."""
-        missing = pages_for(len(seq.tokens)) - len(seq.pages)
+        missing = pages_for(seq.length) - len(seq.pages)
         if can_grow := missing <= self.pool.available:
             seq.pages += self.pool.allocate(missing)
         return can_grow
 
-    def skip_cached(self, seq: SequenceState) -> None:
-        """Moves the sequence past any of its next pages that the prefix cache has by now."""
-        first = seq.computed // PAGE_TOKENS
+    def skip_cached(self, seq: SequenceState) -> bool:
+        """Moves the sequence past any of its next pages that the prefix cache has by now.
+
+        False if there are some, but it cannot give up its own until its step in flight is recorded.
+        """
+        first = seq.scheduled // PAGE_TOKENS
         if hits := self._cached_pages(seq, first):
+            if seq.in_flight:
+                return False
             end = first + len(hits)
             self.pool.hold(hits)
             self.pool.release(seq.pages[first:end])
             seq.pages[first:end] = hits
             seq.computed = end * PAGE_TOKENS
+        return True
 
     def fork(self, seq: SequenceState, parent: SequenceState) -> int | None:
         """Resumes a prompt's later choice at its last token. Returns the page to copy, if it can.

@@ -52,7 +52,7 @@ class EncoderInputs:
         """The position up to which the sequence can be computed. Asks for what it lacks."""
         ahead = [span for span in seq.media if span.end > seq.computed]
         if not ahead and seq not in self._by_seq:
-            return len(seq.tokens)
+            return seq.length
         known = self._by_seq.pop(seq, {})
         wanted = {span.key: known.get(span.key) for span in ahead}
         for key in _lacking(wanted)[_WINDOW:]:
@@ -67,7 +67,7 @@ class EncoderInputs:
             fetch = wanted.get(span.key)
             if (rows := (fetch.filled if fetch else 0) - span.first) < span.stretch.rows:
                 return span.start + max(0, rows)
-        return len(seq.tokens)
+        return seq.length
 
     def embeddings(self, seq: SequenceState) -> dict[bytes, memoryview] | None:
         if (known := self._by_seq.get(seq)) is None:
