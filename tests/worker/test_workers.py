@@ -35,7 +35,9 @@ async def test_a_fenced_worker_that_wakes_changes_nothing(tmp_path):
         first = await rig.start(rig.build("a", "both"))
         expected, _ = await rig.generate(item := sequence(70, 60))
         sleeper, stream = pace(first), rig.frontend.submit([[item]])
-        gate, [seq] = pace(await rig.start(rig.build("b", "both"))), stream.seqs
+        [seq] = stream.seqs
+        await until(lambda: not seq.is_queued)  # or it would be placed again when "b" joins
+        gate = pace(await rig.start(rig.build("b", "both")))
         sleeper.release(20)
         await until(lambda: len(seq.output) == 20)
         server = rig.frontend.membership._server
