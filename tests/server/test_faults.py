@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.support.faults import HELD_AT, POISON, FaultyServer
 from tests.support.tools import eventually
@@ -31,6 +32,7 @@ def test_answers_outlive_the_decode_worker_from_pages_that_a_peer_has(faulty):
     assert sorted(w["role"] for w in faulty.scale(prefill=1, decode=1)) == ["decode", "prefill"]
 
 
+@pytest.mark.slow
 def test_overlapped_steps_give_the_same_answers_across_a_kill(
     faulty, bytewise, tmp_path, monkeypatch
 ):

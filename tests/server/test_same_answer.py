@@ -75,7 +75,9 @@ def test_on_one_thread(smol, quiet, requests, expected):
         assert choices(server.complete_together(requests)) == expected
 
 
-@pytest.mark.parametrize("flags", [[], SPLIT], ids=["alone", "split"])
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(SPLIT, marks=pytest.mark.slow)], ids=["alone", "split"]
+)
 def test_with_overlapped_steps(smol, requests, expected, flags):
     with Server(smol, "--step-tokens", 13, *flags, env=overlapping(True)) as server:
         assert choices(server.complete_together(requests)) == expected
@@ -85,7 +87,7 @@ def test_with_overlapped_steps(smol, requests, expected, flags):
 
 @pytest.mark.parametrize(
     ("flags", "overlaps"),
-    [([], False), (SPLIT, False), ([], True)],
+    [([], False), (SPLIT, False), pytest.param([], True, marks=pytest.mark.slow)],
     ids=["alone", "split", "overlapped"],
 )
 def test_under_preemption(smol, quiet, requests, flags, overlaps):
