@@ -239,5 +239,6 @@ def test_no_weights_are_fetched(folder, monkeypatch):
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: folder / name)
     assert find_small_files("org/not-cached") == folder
     assert {name.rpartition(".")[2] for name in asked} == {"json", "jinja"}

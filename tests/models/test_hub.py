@@ -108,9 +108,13 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply([entry | {"type": "file"} for entry in entries])
         if route != "resolve":
             siblings = [{"rfilename": name} for name in files]
-            return self.reply({"id": repo, "sha": digest(key), "siblings": siblings})
+            # A mirror may list a commit whose files it does not have.
+            commit = digest("unmirrored" if name == "embedder" else key)
+            return self.reply({"id": repo, "sha": commit, "siblings": siblings})
         if name == "gated":
             return self.reply({}, 401, {"X-Error-Code": "GatedRepo"})
+        if file not in files:
+            return self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
         self.server.fetched.add((key, file))
         headers = {"X-Repo-Commit": digest(key), "ETag": f'"{digest(files[file])}"'}
         return self.reply(REPOS[key][file], 200, headers)

@@ -2,14 +2,13 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from baton.errors import SetupError
+from baton.models.hub import find_small_files
 from baton.text.detokenizer import Detokenizer
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -95,8 +94,7 @@ def test_ids_and_text_are_those_of_tokenizer_json(name, write, config, tmp_path)
 def test_real_tokenisers_split_digits_and_newlines_as_their_files_say(smol):
     ours = Tokenizer(smol)
     assert list(map(ours.piece, ours.encode("\n\n1", add_special_tokens=True))) == ["ĊĊ", "1"]
-    small = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-    granite = Path(snapshot_download("ibm-granite/granite-4.0-350m", allow_patterns=small))
+    granite = find_small_files("ibm-granite/granite-4.0-350m")
     assert Tokenizer(granite).encode("2023", add_special_tokens=True) == [2366, 18]
 
 

@@ -61,7 +61,7 @@ def find_small_files(model: str, revision: str | None = None) -> Path:
     if folder and (folder / "tokenizer.json").exists():
         _complete(model, folder)
     else:
-        folder = _fetch(model, revision, _SMALL_FILES)
+        folder = _fetch_small_files(model, revision)
         _fetch_quietly(model, folder, module_files(folder))
     check_small_files(model, [file.name for file in folder.glob("*")])
     return folder
@@ -108,11 +108,20 @@ def _hub_cache_folder(model: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _fetch(model: str, revision: str | None, names: list[str], **options: Any) -> Path:
+def _fetch_small_files(model: str, revision: str | None) -> Path:
+    """Uses the commit that config.json comes from. A mirror may list one whose files it lacks."""
     import huggingface_hub as hub
 
     with _explain_errors(model, revision):
-        folder = hub.snapshot_download(model, revision=revision, allow_patterns=names, **options)
+        config = Path(hub.hf_hub_download(model, "config.json", revision=revision))
+    return _fetch(model, config.parent.name, _SMALL_FILES)
+
+
+def _fetch(model: str, commit: str, names: list[str], **options: Any) -> Path:
+    import huggingface_hub as hub
+
+    with _explain_errors(model, commit):
+        folder = hub.snapshot_download(model, revision=commit, allow_patterns=names, **options)
     return Path(folder)
 
 
@@ -177,7 +186,7 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
         files = hub.model_info(model, revision=revision, timeout=timeout).siblings
     if files:  # a mirror may not list them
         check_files(model, [file.rfilename for file in files])
-    folder = _fetch(model, revision, _SMALL_FILES)
+    folder = _fetch_small_files(model, revision)
     config = read_config(folder)
     if check:
         check(config)
