@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.gpu import sampling_cases
 from tests.support.tools import ROOT, require_module
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may have
@@ -21,23 +22,35 @@ def run(*arguments, **variables):
     return done.stdout
 
 
-def test_every_kernel_matches_the_plain_one_in_the_interpreter():
+@pytest.mark.parametrize(
+    "name",
+    ["kernels", "sampling_kernels", pytest.param("same_bits", marks=pytest.mark.slow)],
+)
+def test_in_the_interpreter(name):
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    said = run("pytest", "-q", "tests/gpu/test_kernels.py", **variables)
-    assert re.search(r"\d+ passed, 1 deselected", said)
+    said = run("pytest", "-q", f"tests/gpu/test_{name}.py", **variables)
+    assert re.search(r"\d+ passed", said)
+    assert "skipped" not in said
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_once_and_fits(capability, tmp_path):
+def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
     said = run("tests.gpu.compiling", str(capability), TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in said.splitlines()]
-    names = {"_rms_norm", "_silu_mul", "_rotate", "_write_kv", "_attend", "_merge"}
-    assert {kernel["name"] for kernel in kernels} == names
+    names = [kernel["name"] for kernel in kernels]
+    own = {"_rms_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
+    assert set(names) == own | sampling_cases.KERNELS
+    # One binary serves prompts and decodes alike, for each of the three shapes of heads.
+    assert [names.count(name) for name in ("_rms_norm", "_attend", "_rotate_and_store")] == [
+        1,
+        3,
+        3,
+    ]
     for kernel in kernels:
-        assert kernel["step"] == 0, kernel
+        assert kernel["is_trial"], kernel
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled"] == 0, kernel
-        if kernel["name"] == "_attend":
-            assert kernel["tensor_cores"], kernel
+        if kernel["name"] in ("_attend", "_product"):
+            assert kernel["products"] == ["wgmma" if capability == 90 else "mma"], kernel
             assert kernel["prefetches"], kernel

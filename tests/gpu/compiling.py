@@ -1,6 +1,6 @@
-"""`python -m tests.gpu.compiling 80` compiles for sm_80 what the launchers ask for, with no GPU.
+"""`python -m tests.gpu.compiling 80` compiles for sm_80 what a worker would, with no GPU.
 
-It prints a line of JSON for each kernel that is compiled.
+It runs a worker's trial steps and then other steps, and prints a line of JSON for each kernel.
 """
 
 import json
@@ -8,18 +8,20 @@ import re
 import subprocess
 import sys
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.backends.torch import kernels
-from tests.gpu.cases import normal, paged, projected
+from baton.backends.torch.kernels import layout
+from baton.backends.torch.warmup import trial_batches
+from baton.protocol.workers import Limits
+from tests.gpu import sampling_cases
+from tests.gpu.cases import META, llama_8b_layers, meta_runner, normal, paged, text_step
 
-CPU = torch.device("cpu")
-# Heads, KV heads, their size, the window and the cap: as in Llama 3, Phi-3 and Gemma 2.
-SHAPES = [(32, 8, 128, 0, 0.0), (4, 4, 96, 0, 0.0), (8, 4, 256, 4096, 50.0)]
-# A worker's trial step, and then counts of 1 and 16, for which Triton likes to compile again.
-STEPS = [[(2, 2), (1, 1)], [(1, 600)], [(16, 512)], [(1, 4096)] * 16]
+# Other heads than Llama's: their count, KV heads, size, window and cap, as in Phi-3 and Gemma 2.
+OTHER_HEADS = [(4, 4, 96, 0, 0.0), (8, 4, 256, 4096, 50.0)]
+# Rows and length of each sequence. Triton likes to compile again for counts of 1 and 16.
+STEPS = [[(1, 600)], [(16, 512)], [(1, 4096)] * 16, [(1, 9)] * 70, [(300, 999), *[(1, 7)] * 33]]
 
 
 class AbsentGpu:
@@ -29,14 +31,12 @@ class AbsentGpu:
         self.get_current_stream = lambda _: 0
 
 
-def run_layer(sequences, heads, kv_heads, dim, window, softcap):
+def run_attention(sequences, heads, kv_heads, dim, window, softcap):
     rows = sum(rows for rows, _ in sequences)
-    queries, keys, values = projected(CPU, rows, heads, kv_heads, dim)
-    pages, scale = paged(CPU, sequences, kv_heads, dim), normal(CPU, dim)
-    kernels.rms_norm(normal(CPU, rows, 4096), normal(CPU, 4096), 1e-5)
-    kernels.silu_mul(normal(CPU, rows, 2 * 14336))
-    kernels.rotate(queries, keys, torch.ones(rows, dim), (scale, scale, 1e-6) if window else None)
-    kernels.write_kv(keys, values, *pages)
+    pages, scale = paged(META, sequences, kv_heads, dim), normal(META, dim)
+    qkv, turns = normal(META, rows, heads + 2 * kv_heads, dim), normal(META, rows, dim).float()
+    rotation = (turns, (scale, scale, 1e-6)) if window else ()
+    queries = kernels.rotate_and_store(qkv, *pages, *rotation)
     kernels.attend(queries, *pages, dim**-0.5, window, softcap)
 
 
@@ -44,30 +44,43 @@ def describe(kernel):
     [cubin] = (path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma" in kernel.asm["ptx"],
-        "prefetches": "cp.async" in kernel.asm["ptx"],
+        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        "prefetches": "cp.async" in ptx,
     }
 
 
 def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
+    layout.capability = lambda: capability
     run, seen = triton.JITFunction.run, set()
 
     def compile_only(self, *arguments, **options):
         kernel = run(self, *arguments, **options | {"warmup": True})
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            print(json.dumps(describe(kernel) | {"dim": shape[2], "step": number}), flush=True)
+            print(json.dumps(describe(kernel) | {"is_trial": is_trial}), flush=True)
 
     triton.JITFunction.run = compile_only
-    for shape in SHAPES:
-        for number, sequences in enumerate(STEPS):  # noqa: B007
-            run_layer(sequences, *shape)
+    is_trial, config = True, llama_8b_layers(2)
+    runner = meta_runner(config)
+    for batch in trial_batches(config, Limits(0, 2048, 256)):
+        runner.compute(batch.inputs)
+    for heads in OTHER_HEADS:
+        run_attention([(2, 2), (1, 1)], *heads)
+    sampling_cases.launch_all(3)
+    kernels.add_parts(normal(META, 3, 4096), normal(META, 8, 3, 4096))  # a slice uses this
+    is_trial = False
+    for sequences in STEPS:
+        runner.compute(text_step(sequences))
+        for heads in OTHER_HEADS:
+            run_attention(sequences, *heads)
+        sampling_cases.launch_all(len(sequences))
 
 
 if __name__ == "__main__":

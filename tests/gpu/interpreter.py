@@ -1,14 +1,22 @@
-"""Triton's interpreter multiplies bf16 as if its bits were integers, and rounds to it downwards."""
+"""Makes Triton's interpreter round and add as a GPU does.
+
+By itself it multiplies bf16 as if the bits were integers, rounds to bf16 downwards, and adds a
+product's terms in an order that follows the tile's shape.
+"""
+
+import threading
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
 def teach_bf16():
     """So that the kernels run here with the very types that they have on a GPU."""
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast, launch, lock = InterpreterBuilder.cast_impl, GridExecutor.__call__, threading.Lock()
+    if cast.__module__ == __name__:
+        return
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -21,7 +29,17 @@ def teach_bf16():
         rounded = torch.tensor(widened(x).data).bfloat16().view(torch.uint16)
         return TensorHandle(rounded.numpy(), tl.bfloat16)
 
-    def create_dot(self, a, b, *rest):
-        return dot(self, widened(a), widened(b), *rest)
+    def create_dot(self, a, b, sums, *_):
+        """A tensor core adds 16 exact products at a time to its fp32 sum."""
+        a, b, result = widened(a).data.astype(float), widened(b).data.astype(float), sums.data
+        for k in range(0, len(b), 16):
+            result = (result + a[:, k : k + 16] @ b[k : k + 16]).astype(np.float32)
+        return TensorHandle(result, tl.float32)
 
+    def launch_alone(*arguments, **options):
+        """The interpreter keeps its state in globals, and a test's ranks may be threads."""
+        with lock:
+            return launch(*arguments, **options)
+
+    GridExecutor.__call__ = launch_alone
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_impl, create_dot

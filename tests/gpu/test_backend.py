@@ -53,7 +53,7 @@ def logprobs(backend, *chunks):
 
 
 def assert_near(found, expected, device):
-    """On a GPU, activations and logits are bf16."""
+    """On a GPU, activations are bf16."""
     errors = np.abs(np.subtract(found, expected))
     assert errors.mean() < (0.05 if device.type == "cuda" else 0.005)
     assert errors.max() < (0.3 if device.type == "cuda" else 0.03)

@@ -27,34 +27,55 @@ def test_rms_norm(device, dtype, rows, width):
     assert_close(kernels.rms_norm(x, scale, 1e-5), reference.rms_norm(x, scale, 1e-5))
 
 
-@both_types
-@pytest.mark.parametrize(("rows", "width"), [(3, 112), (2, 2500), (1, 37), (0, 64)])
-def test_silu_mul(device, dtype, rows, width):
-    both = normal(device, rows, 2 * width, dtype=dtype) * 4
-    assert_close(kernels.silu_mul(both), reference.silu_mul(both))
+@pytest.mark.parametrize(("rows", "width", "count"), [(3, 64, 8), (2, 1100, 3), (1, 16, 12)])
+def test_parts_are_added_in_order_alone_or_before_a_norm(device, rows, width, count):
+    parts, scale = normal(device, count, rows, width, seed=1), normal(device, width, seed=2)
+    alone, normed, expected = (normal(device, rows, width) for _ in range(3))
+    kernels.add_parts(alone, parts)
+    reference.add_parts(expected, parts)
+    found = kernels.rms_norm(normed, scale, 1e-5, parts)
+    assert torch.equal(alone, expected)
+    assert torch.equal(normed, expected)
+    assert torch.equal(found, kernels.rms_norm(expected, scale, 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 200, 576), (17, 64, 8), (130, 37, 264), (260, 130, 72)]
+)
+def test_products(device, rows, outputs, inputs):
+    x, total = normal(device, rows, inputs) * inputs**-0.5, normal(device, rows, outputs, seed=1)
+    both, bias = normal(device, 2 * outputs, inputs, seed=2), normal(device, outputs, seed=3)
+    weight = both[:outputs]
+    exact = x.float(), weight.float(), bias.float()
+    found = kernels.linear(x, weight, bias, torch.float32)
+    assert_close(found, reference.linear(*exact), atol=1e-4, rtol=1e-4)
+    assert torch.equal(kernels.linear(x, weight, bias), found.bfloat16())
+    assert_close(kernels.swiglu(x, both), reference.swiglu(x.float(), both.float()).bfloat16())
+    parts = kernels.partial_products(x, weight, bias, 8)
+    assert_close(parts, reference.partial_products(*exact, 8).bfloat16())
+    expected = total.clone()
+    reference.add_parts(expected, parts)
+    kernels.add_linear(total, x, weight, bias, 8)
+    assert torch.equal(total, expected)
 
 
 @both_types
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("shape", [(32, 8, 128), (9, 3, 80), (1, 1, 16)], ids=str)
-def test_rotate_changes_queries_and_keys_and_nothing_else(device, dtype, normed, shape):
-    dim = shape[2]
-    turns = normal(device, 3, dim, seed=1, dtype=torch.float32)
-    scales = [normal(device, dim, seed=seed, dtype=dtype) for seed in (2, 3)]
-    found, expected = (projected(device, 3, *shape, dtype) for _ in range(2))
-    kernels.rotate(*found[:2], turns, (*scales, 0.1) if normed else None)
-    reference.rotate(*expected[:2], turns, (*scales, 0.1) if normed else None)
-    assert_close(found, expected)
+@pytest.mark.parametrize("given", [0, 1, 2], ids=["stored", "rotated", "normed"])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 8, 128), (9, 3, 80), (1, 1, 16)])
+def test_heads_are_rotated_and_fill_their_slots(device, dtype, given, heads, kv_heads, dim):
+    qkv = projected(device, 7, heads, kv_heads, dim, dtype)
+    turns = normal(device, 7, dim, seed=1, dtype=torch.float32)
+    norms = *(normal(device, dim, seed=seed, dtype=dtype) for seed in (2, 3)), 0.1
 
+    def results(chosen):
+        keys, values, step = paged(device, [(1, 1), (5, 35), (1, 64)], kv_heads, dim)
+        step.slots[2] = -1  # padding
+        queries = chosen.rotate_and_store(qkv, keys, values, step, *[turns, norms][:given])
+        return queries, keys, values
 
-@both_types
-@pytest.mark.parametrize(("kv_heads", "dim"), [(8, 128), (3, 80), (1, 16)])
-def test_write_kv_fills_its_slots_and_no_others(device, dtype, kv_heads, dim):
-    _, keys, values = projected(device, 7, 2, kv_heads, dim, dtype)
-    found, expected = (paged(device, [(1, 1), (5, 35), (1, 64)], kv_heads, dim) for _ in range(2))
-    kernels.write_kv(keys, values, *found)
-    reference.write_kv(keys, values, *expected)
-    assert_close(found[:2], expected[:2], rtol=0, atol=0, equal_nan=True)
+    found, expected = results(kernels), results(reference)
+    assert_close(found[:2], expected[:2], equal_nan=True)
+    assert_close(found[2], expected[2], rtol=0, atol=0, equal_nan=True)
 
 
 def check_attention(queries, *arguments):
@@ -77,7 +98,7 @@ def check_attention(queries, *arguments):
     ],
 )
 def test_attention_in_a_mixed_step(device, heads, kv_heads, dim, window, softcap):
-    queries, _, _ = projected(device, sum(rows for rows, _ in MIXED), heads, kv_heads, dim)
+    queries = normal(device, sum(rows for rows, _ in MIXED), heads, dim)
     pages = paged(device, MIXED, kv_heads, dim)
     check_attention(queries, *pages, 2 * dim**-0.5, window, softcap)
 
@@ -94,8 +115,9 @@ def test_attention_of_heads_that_lie_far_apart(device, sequences):
 
 def test_attention_reads_nothing_before_the_window(device):
     keys, values, step = paged(device, [(1, 100), (3, 100)], 1, 32)
+    table = step.pages.view(2, 4)
     for pages in (keys, values):
-        pages[step.table[:, 0]] = pages[step.table[:, 1], :, :20] = torch.nan
+        pages[table[:, 0]] = pages[table[:, 1], :, :20] = torch.nan
     check_attention(normal(device, 4, 2, 32), keys, values, step, 0.3, 46)
 
 
@@ -105,9 +127,9 @@ def test_pages_beyond_the_reach_of_32_bits(device):
     pool = torch.empty(far + 4, 1, PAGE_TOKENS, 32, dtype=torch.bfloat16, device=device)
     pages = pool[:-2], pool[2:]
     step = device_step([([0] * 3, 0, [far], 1), ([0], 0, [far + 1], 1)], device)
-    queries, keys, values = projected(device, 4, 2, 1, 32)
-    kernels.write_kv(keys, values, *pages, step)
-    assert torch.equal(pool[far, 0, :3], keys[:3, 0])
+    qkv = projected(device, 4, 2, 1, 32)
+    queries = kernels.rotate_and_store(qkv, *pages, step)
+    assert torch.equal(pool[far, 0, :3], qkv[:3, 2])
     check_attention(queries, *pages, step, 0.3)
 
 
@@ -142,5 +164,5 @@ def test_a_whole_decoder(device, tmp_path, fields):
 @pytest.mark.cuda
 def test_attention_at_full_size(device):
     sequences = [(2048, 6000), (1, 100_000), *[(1, 100 + 37 * n) for n in range(100)]]
-    queries, _, _ = projected(device, sum(rows for rows, _ in sequences), 32, 8, 128)
+    queries = normal(device, sum(rows for rows, _ in sequences), 32, 128)
     check_attention(queries, *paged(device, sequences, 8, 128), 0.2)

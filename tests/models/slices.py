@@ -9,8 +9,11 @@ from baton.backends.sharding import check_size
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.models.config import read_config
+from baton.protocol.pages import pages_for
 from baton.worker.load import network_builder
 from tests.support.steps import device_step
+
+CPU = torch.device("cpu")
 
 
 class ThreadRank(Rank):
@@ -27,18 +30,26 @@ class ThreadRank(Rank):
     def add_up(self, x):
         return x.copy_(sum(self.gather(x)))
 
+    def all_gather(self, x):
+        return torch.cat(self.gather(x))
 
-def run_slice(folder, count, tokens):
-    """Returns the logits of up to 96 tokens, and the first rank's network."""
+    def all_to_all(self, x):
+        return torch.stack([sent[self.number] for sent in self.gather(x)])
+
+
+def run_slice(folder, count, tokens, device=CPU):
+    """Returns the logits of the tokens, and the first rank's network."""
     config, group = read_config(folder), (Barrier(count), [None] * count)
     check_size(config, count)
+    pages = list(range(pages_for(len(tokens))))
 
     def run(number):
-        rank = ThreadRank(torch.device("cpu"), number, count, group)
+        rank = ThreadRank(device, number, count, group)
         network = network_builder(folder, config)(rank)
-        step = device_step([(tokens, 0, [0, 1, 2], len(tokens))], rank.device)
+        step = device_step([(tokens, 0, pages, len(tokens))], rank.device)
+        kv = KVCache(config, rank, len(pages)).kv.to(rank.dtype)
         with torch.inference_mode():
-            return network.forward(step, KVCache(config, rank, 3).kv.float())[1], network
+            return network.forward(step, kv)[1], network
 
     with ThreadPoolExecutor(count) as threads:
         return next(threads.map(run, range(count)))

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.batch import Batch, Chunk, LogprobsRequest, SampleRequest, make_batch
-from baton.backends.outputs import PendingStep
+from baton.backends.batch import Batch
+from baton.backends.outputs import PendingStep, Sampled, SamplerInput
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
 from baton.backends.torch.memory import pool_size
@@ -25,10 +25,9 @@ from baton.backends.torch.runner import (
     WritePages,
 )
 from baton.backends.torch.sampling import sample
+from baton.backends.torch.warmup import trial_batch, trial_batches, trial_pages
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
-from baton.protocol.pages import pages_for
-from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
@@ -46,7 +45,7 @@ class TorchBackend:
         self._rank = self._group.rank
         self.device = self._rank.device
         self.isa = self.device.type
-        self.arithmetic = f"torch-{self.isa}"
+        self.overlaps = self._rank.uses_triton
         if self.isa == "cuda" and (dim := self._config.head_dim) > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
@@ -54,6 +53,11 @@ class TorchBackend:
             self._runner = ModelRunner(self._config, self._rank, build(self._rank))
             self.pages = self._size_pool()
             self._allocate(self.pages)
+        self.arithmetic = "torch-cpu"
+        if self.isa == "cuda":
+            major, minor = torch.cuda.get_device_capability(self.device)
+            size = "" if self._runner.network.sums_like_one_rank() else f"-tp{spec.ranks}"
+            self.arithmetic = f"cuda-sm{major}{minor}{size}"
 
     def submit(self, batch: Batch) -> PendingStep:
         # Each thread starts with the thread count that was set last, which may be a tower's.
@@ -61,13 +65,20 @@ class TorchBackend:
             torch.set_num_threads(self._threads)
         with self._on_device(), self._group.broadcast(Compute(batch.inputs)):
             hidden, logits = self._runner.compute(batch.inputs)
+            hidden = hidden.float().to("cpu", non_blocking=True)
+            done = torch.cuda.current_stream().record_event() if self.isa == "cuda" else None
 
         def wait() -> NDArray[np.float32]:
-            if self.device.type == "cuda":  # pages may be lent as soon as the step is collected
-                torch.cuda.current_stream(self.device).synchronize()
-            return hidden.float().cpu().numpy()
+            if done:  # only for this step, since the next may be in the stream by now
+                done.synchronize()
+            return hidden.numpy()
 
-        return PendingStep(batch.chunks, wait, lambda inputs: sample(logits, inputs, False).wait)
+        def start_sampling(inputs: list[SamplerInput]) -> Callable[[], list[Sampled]]:
+            with self._on_device():
+                self._runner.sampled, results = sample(logits, inputs, self._rank.uses_triton)
+            return results
+
+        return PendingStep(batch.chunks, wait, start_sampling)
 
     def read_pages(self, pages: list[int]) -> Tensor:
         """Gives uint8 [pages, page_bytes] on `device`, using the current stream. Thread-safe."""
@@ -104,18 +115,14 @@ class TorchBackend:
 
     def _size_pool(self) -> int:
         """Trial steps load the weights, compile the kernels, and show what a step needs at most."""
-        spec, most = self._spec, self._spec.limits.pages
+        spec, config = self._spec, self._config
         self._allocate(2)
-        self.submit(_trial(self._config, 2, 1)).result()
+        self.submit(trial_batch(config, 2, 1)).result()
         if self.device.type != "cuda":
-            return most
-        tokens = min(spec.limits.step_tokens, self._config.max_positions)
-        slots = spec.limits.max_num_seqs
-        self._allocate(pages_for(tokens) + slots)
-        # A smaller batch may need more: for those, transformers copies each token's experts.
-        smaller = [(0, slots >> n) for n in range(1, slots.bit_length())]
-        for prompt, streams in [(tokens, 0), (2, slots), *smaller]:
-            self.submit(_trial(self._config, prompt, streams)).result()
+            return spec.limits.pages
+        self._allocate(trial_pages(config, spec.limits))
+        for batch in trial_batches(config, spec.limits):
+            self.submit(batch).result()
         with self._group.broadcast(Measure()):
             fitting = self._runner.measure(spec)
         return pool_size(spec, fitting)
@@ -162,14 +169,3 @@ def _run_commands(runner: ModelRunner, commands: Iterator[RankCommand], spec: Wo
 def _set_threads(threads: int, spec: WorkerSpec) -> None:
     first, count = (spec.part.first, spec.part.count) if spec.part else (0, 1)
     torch.set_num_threads(max(1, len(share(threads, spec.rank - first, count))))
-
-
-def _trial(config: ModelConfig, prompt: int, streams: int) -> Batch:
-    """A batch of one prompt and some streams, which uses every feature of sampling."""
-    sampling = Sampling(1, config.vocab, 1.0, top_p=0.9, logprobs=1, repetition_penalty=1.1)
-    draw = SampleRequest(sampling, 1, 1, [0]) if config.generates else None
-    score = LogprobsRequest([0] * prompt, 1, config.vocab) if config.generates else None
-    pages = list(range(pages_for(prompt)))
-    chunks = [Chunk([0], 0, [len(pages) + n], draw) for n in range(streams)]
-    chunks += [Chunk([0] * prompt, 0, pages, logprobs=score)] * bool(prompt)
-    return make_batch(chunks, config)

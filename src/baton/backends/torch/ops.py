@@ -1,17 +1,17 @@
 """Runs an architecture's forward pass with torch, on one rank of a slice.
 
 Each `Weight` says how it is split among the ranks. The residual stream is whole on every rank, so
-a Llama layer costs two all-reduces.
+a Llama layer sums over the ranks twice.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from baton.backends.ops import Checkpoint, Forward, HeadNorms, Weight, trace_weights
 from baton.backends.torch.rank import Rank
@@ -19,10 +19,29 @@ from baton.backends.torch.step import Step
 from baton.backends.torch.weights import read_shard
 from baton.protocol.model import ModelConfig
 
+# Up to this many rows, a product's parts are written out. Above it, one kernel adds them up.
+_FEW_ROWS = 256
+
+
+@dataclass
+class Value:
+    """A matrix, which may still be owed the parts of a product.
+
+    A norm nearly always comes next, and adds the parts at no extra cost.
+    """
+
+    matrix: Tensor
+    parts: Tensor | None = None
+
+    def take_parts(self) -> Tensor | None:
+        parts, self.parts = self.parts, None
+        return parts
+
 
 class TorchOps:
     """Implements `Network` and `Ops`. Each weight is loaded when a step first uses it."""
 
+    is_capturable = True
     _step: Step
     _kv: Tensor
     _turns: Tensor
@@ -44,81 +63,93 @@ class TorchOps:
         self._frequencies = torch.from_numpy(frequencies).to(rank.device)
         self._axes = torch.tensor(config.rope.axes, dtype=torch.int64, device=rank.device)
         self._loaded: dict[tuple[Weight, ...], Tensor] = {}
-        heads, kv_heads = rank.share(config.heads), rank.kv_heads(config.kv_heads)
-        self._head_counts = [len(heads), len(kv_heads), len(kv_heads)]
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         self._step, self._kv = step, kv
         places = step.grid[self._axes].T if len(step.grid) else step.positions[:, None]
         angles = places.float() * self._frequencies
         self._turns = torch.cat([angles.cos(), angles.sin()], dim=1) * self._config.rope.amplitude
-        logits = self._forward(self)
+        logits = self._whole(self._forward(self))
         del self._step, self._kv
         return self._pooled, logits
 
-    def embed(self, table: Weight) -> Tensor:
+    def embed(self, table: Weight) -> Value:
         rank, rows = self._rank, self._load(table)
         if not rank.group or table.split == "whole":
-            return rows[self._step.tokens]
+            return Value(rows[self._step.tokens])
         ids = self._step.tokens - rank.share(table.shape[0]).start
         local = ids.clamp(0, len(rows) - 1)
-        return rank.add_up(rows[local] * (local == ids)[:, None])
+        # All ranks but one add zeros, so the order of this sum does not matter.
+        return Value(rank.add_up(rows[local] * (local == ids)[:, None]))
 
-    def merge_media(self, x: Tensor, depth: int) -> Tensor:
+    def merge_media(self, x: Value, depth: int) -> Value:
         if (media := self._step.media) is not None:
-            states = media.unflatten(1, (-1, x.shape[1]))[:, depth].to(x.dtype)
-            if depth:
-                x.index_add_(0, self._step.media_rows, states)
-            else:
-                x[self._step.media_rows] = states
+            matrix, rows = self._whole(x), self._step.media_rows
+            states = media.unflatten(1, (-1, matrix.shape[1]))[:, depth].to(matrix.dtype)
+            matrix[rows] = matrix[rows] + states if depth else states
         return x
 
-    def rms_norm(self, x: Tensor, scale: Weight, epsilon: float) -> Tensor:
-        normed: Tensor = self._kernels.rms_norm(x, self._load(scale), epsilon)
-        return normed
+    def rms_norm(self, x: Value, scale: Weight, epsilon: float) -> Value:
+        return Value(self._kernels.rms_norm(x.matrix, self._load(scale), epsilon, x.take_parts()))
 
-    def linear(self, x: Tensor, *weights: Weight, biases: Sequence[Weight] = ()) -> Tensor:
+    def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         self._rank.beats += 1
-        bias = self._load(*biases) if biases else None
-        product = functional.linear(x, self._load(*weights), bias)
-        if weights[0].split == "vocab":
-            return self._rank.gather_columns(product, weights[0].shape[0])
-        return product
+        factors = self._whole(x), self._load(*weights), self._load(*biases) if biases else None
+        if weights[0].split != "vocab":
+            return Value(self._kernels.linear(*factors))
+        logits = self._kernels.linear(*factors, torch.float32)
+        return Value(self._rank.gather_columns(logits, weights[0].shape[0]))
 
     def add_linear(
-        self, total: Tensor, x: Tensor, weight: Weight, biases: Sequence[Weight] = ()
-    ) -> Tensor:
-        self._rank.beats += 1
-        is_partial = weight.split == "columns"
-        # The sum over the ranks must count `total` and the bias once, so only rank 0 adds them.
-        adds_rest = self._rank.number == 0 or not is_partial
-        total.addmm_(x, self._load(weight).T, beta=int(adds_rest))
-        if biases and adds_rest:
-            total += self._load(*biases)
-        return self._rank.add_up(total) if is_partial else total
+        self, total: Value, x: Value, weight: Weight, biases: Sequence[Weight] = ()
+    ) -> Value:
+        rank, kernels, matrix = self._rank, self._kernels, self._whole(total)
+        rank.beats += 1
+        ranks = rank.count if weight.split == "columns" else 1
+        # The sum over the ranks must count the bias once.
+        bias = self._load(*biases) if biases and (ranks == 1 or rank.number == 0) else None
+        own_parts = parts_of(weight, kernels.PARTS, ranks)
+        factors = self._whole(x), self._load(weight), bias, own_parts
+        if len(matrix) <= _FEW_ROWS:
+            parts = kernels.partial_products(*factors)
+            return Value(matrix, rank.all_gather(parts) if ranks > 1 else parts)
+        if ranks > 1:
+            return Value(rank.add_parts_by_rows(matrix, kernels.partial_products(*factors)))
+        kernels.add_linear(matrix, *factors)
+        return total
 
-    def swiglu(self, x: Tensor, gate: Weight, up: Weight) -> Tensor:
-        gated: Tensor = self._kernels.silu_mul(self.linear(x, gate, up))
-        return gated
+    def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
+        self._rank.beats += 1
+        return Value(self._kernels.swiglu(self._whole(x), self._load(gate, up)))
 
     def attention(
-        self, qkv: Tensor, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
-    ) -> Tensor:
+        self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+    ) -> Value:
         step, dim, kernels = self._step, self._config.head_dim, self._kernels
-        queries, keys, values = qkv.unflatten(1, (-1, dim)).split(self._head_counts, dim=1)
+        heads, pages = self._whole(qkv).unflatten(1, (-1, dim)), self._kv[layer].unbind()
         scales = norms and (self._load(norms.query), self._load(norms.key), norms.epsilon)
-        kernels.rotate(queries, keys, self._turns, scales)
-        pages = self._kv[layer].unbind()
-        kernels.write_kv(keys, values, *pages, step)
-        attended: Tensor = kernels.attend(queries, *pages, step, dim**-0.5, window).flatten(1)
+        queries = kernels.rotate_and_store(heads, *pages, step, self._turns, scales)
+        attended = Value(kernels.attend(queries, *pages, step, dim**-0.5, window).flatten(1))
         return self.keep_wanted(attended) if wanted_only else attended
 
-    def keep_wanted(self, x: Tensor) -> Tensor:
-        return x if len(self._step.wanted) == len(x) else x[self._step.wanted]
+    def keep_wanted(self, x: Value) -> Value:
+        wanted = self._step.wanted
+        return x if len(wanted) == len(x.matrix) else Value(self._whole(x)[wanted])
 
-    def take_pooled(self, x: Tensor) -> Tensor:
-        self._pooled = x[self._step.pooled]
-        return x[self._step.scored] if len(self._pooled) else x
+    def take_pooled(self, x: Value) -> Value:
+        self._pooled = self._whole(x)[self._step.pooled]
+        return Value(x.matrix[self._step.scored]) if len(self._pooled) else x
+
+    def sums_like_one_rank(self) -> bool:
+        """Whether this slice cuts every product into the same parts as a single rank does."""
+        parts, ranks = self._kernels.PARTS, self._rank.count
+        divided = (w for w in trace_weights(self._forward) if w.split == "columns")
+        return all(ranks * parts_of(w, parts, ranks) == parts_of(w, parts, 1) for w in divided)
+
+    def _whole(self, x: Value) -> Tensor:
+        if (parts := x.take_parts()) is not None:
+            self._kernels.add_parts(x.matrix, parts)
+        return x.matrix
 
     def _load(self, *weights: Weight) -> Tensor:
         """This rank's shards of the weights, concatenated. They are read only once."""
@@ -134,3 +165,8 @@ class TorchOps:
             return self._rank.head_rows(weight.shape[0], self._config.head_dim), 0
         axis = int(weight.split == "columns")
         return None if weight.split == "whole" else self._rank.share(weight.shape[axis]), axis
+
+
+def parts_of(weight: Weight, parts: int, ranks: int) -> int:
+    """How many of a product's `parts` each rank computes. If they do not divide evenly, one."""
+    return parts // ranks if parts % ranks == 0 and weight.shape[1] % parts == 0 else 1

@@ -1,6 +1,7 @@
 """One rank of a tensor-parallel slice: its device, its share of the model, and collectives."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed
+from torch.nn import functional
 
 from baton.backends.sharding import kv_heads_of, share
 from baton.backends.torch import reference
@@ -38,13 +40,19 @@ class Rank:
     def __post_init__(self) -> None:
         # Few CPUs multiply bf16 quickly.
         self.dtype, self.kernels = torch.float32, reference
-        if self.device.type == "cuda":
-            if torch.cuda.get_device_capability(self.device) < (8, 0):
-                name = torch.cuda.get_device_name(self.device)
-                raise SetupError(f"{name} has no bf16; it takes compute capability 8.0 or later")
+        is_gpu = self.device.type == "cuda"
+        if is_gpu and torch.cuda.get_device_capability(self.device) < (8, 0):
+            name = torch.cuda.get_device_name(self.device)
+            raise SetupError(f"{name} has no bf16; it takes compute capability 8.0 or later")
+        if is_gpu or os.environ.get("TRITON_INTERPRET") == "1":
             from baton.backends.torch import kernels
 
             self.dtype, self.kernels = torch.bfloat16, kernels
+
+    @property
+    def uses_triton(self) -> bool:
+        """On a GPU, and on a CPU that stands in for one with Triton's interpreter."""
+        return self.kernels is not reference
 
     def share(self, size: int) -> range:
         return share(size, self.number, self.count)
@@ -58,11 +66,40 @@ class Rank:
         return range(heads.start * head_dim, heads.stop * head_dim)
 
     def add_up(self, x: Tensor) -> Tensor:
-        """All-reduces x in place."""
+        """All-reduces x in place. The order of the sum may vary with x's size."""
         if self.group and x.numel():
             with reporting_lost_ranks():
                 self.group.allreduce([x]).wait()
         return x
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites x with rank 0's."""
+        if self.group:
+            with reporting_lost_ranks():
+                self.group.broadcast([x]).wait()
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Concatenates every rank's x, in the order of the ranks."""
+        joined = x.new_empty((self.count * len(x), *x.shape[1:]))
+        if x.numel():
+            with reporting_lost_ranks():
+                self.group._allgather_base(joined, x).wait()
+        return joined
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends x[n] to rank n. Row n of the result is what rank n has sent."""
+        received = torch.empty_like(x)
+        with reporting_lost_ranks():
+            self.group.alltoall_base(received, x, [], []).wait()
+        return received
+
+    def add_parts_by_rows(self, total: Tensor, parts: Tensor) -> Tensor:
+        """`total` plus every rank's parts, in order. To save traffic, each sums some rows."""
+        rows, padding = len(total), (0, 0, 0, -len(total) % self.count)
+        by_rank = functional.pad(parts, padding).unflatten(1, (self.count, -1)).transpose(0, 1)
+        own = functional.pad(total, padding).chunk(self.count)[self.number].clone()
+        self.kernels.add_parts(own, self.all_to_all(by_rank.contiguous()).flatten(0, 1))
+        return self.all_gather(own)[:rows]
 
     def gather(self, x: Tensor) -> list[Tensor]:
         """Returns every rank's x on rank 0, and nothing on the others. The shapes must match."""
@@ -87,13 +124,18 @@ class Rank:
         if not (self.group and len(x)):
             return x
         widths = [len(share(width, number, self.count)) for number in range(self.count)]
-        padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+        padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         parts = [part[:, :n] for part, n in zip(self.gather(padded), widths, strict=False)]
         return torch.cat(parts, dim=1) if parts else x
 
 
 class Network(Protocol):
     """One rank's part of a model."""
+
+    is_capturable: bool  # whether `forward` can be replayed as a CUDA graph
+
+    def sums_like_one_rank(self) -> bool:
+        """False if the size of the slice is all that keeps its bits from being a single rank's."""
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         """Writes the step's KV, and gives the hidden states of `pooled` and the logits of `scored`.

@@ -1,52 +1,82 @@
 """Reference kernels in plain torch. They run on CPUs, and Triton's are tested against them.
 
-Activations are fp32 or bf16, and arithmetic within a kernel is fp32. Heads are [rows, heads, dim],
-and may be views whose rows are further apart. A layer's keys or values are bf16
+Their sums follow the shapes of a step, so their results vary a little with the batch.
+
+Activations are fp32 or bf16. Heads are [rows, heads, dim]. A layer's keys or values are bf16
 [pages, kv heads, PAGE_TOKENS, dim].
 """
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from baton.backends.torch.step import SequenceRows, Step
+from baton.backends.torch.step import Step, Task
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
 
+PARTS = 1  # how many parts a product is cut into, over all ranks, if a slice divides its inputs
 
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    """Of [rows, width]."""
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    return functional.linear(x, weight, bias).to(dtype or x.dtype)
+
+
+def swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
+    """`gate_up` is the two weights concatenated."""
+    gate, up = linear(x, gate_up).chunk(2, dim=1)
+    return functional.silu(gate) * up
+
+
+def partial_products(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
+    """Of equal parts of the inputs, as [parts, rows, outputs]. The first part has the bias."""
+    pairs = enumerate(zip(x.chunk(parts, dim=1), weight.chunk(parts, dim=1), strict=True))
+    return torch.stack([linear(*pair, None if number else bias) for number, pair in pairs])
+
+
+def add_parts(total: Tensor, parts: Tensor) -> None:
+    """In place. The parts are summed in order and in fp32, and their sum is added."""
+    total.copy_(total + sum(parts.float()))
+
+
+def add_linear(total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> None:
+    add_parts(total, partial_products(x, weight, bias, parts))
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float, parts: Tensor | None = None) -> Tensor:
+    """Of [rows, width]. Any `parts` are first added to x, as by `add_parts`."""
+    if parts is not None:
+        add_parts(x, parts)
     return _normed(x, scale, epsilon).to(x.dtype)
 
 
-def silu_mul(both: Tensor) -> Tensor:
-    """Of [rows, 2 * width], with the gate first."""
-    gate, up = both.float().chunk(2, dim=1)
-    return (torch.nn.functional.silu(gate) * up).to(both.dtype)
-
-
-def rotate(
-    queries: Tensor,
-    keys: Tensor,
-    turns: Tensor,
+def rotate_and_store(
+    qkv: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    step: Step,
+    turns: Tensor | None = None,
     norms: tuple[Tensor, Tensor, float] | None = None,
-) -> None:
-    """In place. `turns` are fp32 [rows, dim]: cosines, and then sines.
+) -> Tensor:
+    """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
-    With `norms`, each head is first normalised with the scale for queries or that for keys.
+    `turns` are fp32 [rows, dim]: cosines, and then sines. With `norms`, each head is first
+    normalised with the scale for queries or that for keys.
     """
-    cos, sin = turns[:, None].chunk(2, dim=2)
-    for heads, scale in zip((queries, keys), norms[:2] if norms else (None, None), strict=True):
-        x = _normed(heads, scale, norms[2]) if norms and scale is not None else heads.float()
-        low, high = x.chunk(2, dim=2)
-        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
-
-
-def write_kv(
-    keys: Tensor, values: Tensor, key_pages: Tensor, value_pages: Tensor, step: Step
-) -> None:
-    page, place = step.slots // PAGE_TOKENS, step.slots % PAGE_TOKENS
-    key_pages[page, :, place] = keys.to(key_pages.dtype)
-    value_pages[page, :, place] = values.to(value_pages.dtype)
+    kv_heads = key_pages.shape[1]
+    queries, keys, values = qkv.float().tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    if norms:
+        queries, keys = _normed(queries, norms[0], norms[2]), _normed(keys, norms[1], norms[2])
+    if turns is not None:
+        queries, keys = _rotated(queries, turns), _rotated(keys, turns)
+    is_real = step.slots >= 0
+    page, place = step.slots[is_real] // PAGE_TOKENS, step.slots[is_real] % PAGE_TOKENS
+    key_pages[page, :, place] = keys[is_real].to(key_pages.dtype)
+    value_pages[page, :, place] = values[is_real].to(value_pages.dtype)
+    return queries.to(qkv.dtype)
 
 
 def attend(
@@ -58,31 +88,28 @@ def attend(
     window: int = 0,
     softcap: float = 0.0,
 ) -> Tensor:
-    """Causal, over KV that has been written. The result is contiguous.
+    """Causal, over KV that has been written. The result is contiguous, and zero for padding.
 
     A query sees the last `window` keys, or with 0 all of them. With a `softcap`, a scaled score s
     becomes softcap * tanh(s / softcap). What lies past a sequence's end may be anything, even NaN.
     """
-    out = queries.new_empty(queries.shape)
-    for number, seq in enumerate(step.sequences):
-        first = max(0, seq.length - seq.rows + 1 - window) if window else 0
-        pages = step.table[number, first // PAGE_TOKENS : pages_for(seq.length)]
-        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + seq.length - first)
+    out = queries.new_zeros(queries.shape)
+    last_spans = [end - 1 for start, end in pairwise(step.span_starts.tolist()) if end > start]
+    for task in map(Task._make, step.blocks.tolist() + step.spans[last_spans].tolist()):
+        first = max(0, task.position + 1 - window) if window else 0
+        pages = step.pages[task.table :][first // PAGE_TOKENS : pages_for(task.high)]
+        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + task.high - first)
         keys, values = (
             each[pages].transpose(0, 1).flatten(1, 2)[:, seen].float()
             for each in (key_pages, value_pages)
         )
-        rows = slice(seq.first, seq.first + seq.rows)
+        rows = slice(task.first_row, task.first_row + task.rows)
         own = queries[rows].float().transpose(0, 1)
-        visible = _visible(seq, first, window, queries.device)
+        positions = torch.arange(first, task.high, device=queries.device)
+        behind = positions[-task.rows :, None] - positions
+        visible = (behind >= 0) & (behind < (window or task.high))
         out[rows] = _attend(own, keys, values, visible, scale, softcap).transpose(0, 1)
     return out
-
-
-def _visible(seq: SequenceRows, first: int, window: int, device: torch.device) -> Tensor:
-    positions = torch.arange(first, seq.length, device=device)
-    behind = positions[-seq.rows :, None] - positions
-    return (behind >= 0) & (behind < (window or seq.length))
 
 
 def _attend(
@@ -95,9 +122,14 @@ def _attend(
         scores = softcap * torch.tanh(grouped @ keys.mT * (scale / softcap))
         attended = scores.masked_fill_(~visible, -torch.inf).softmax(2) @ values
     else:
-        attention = torch.nn.functional.scaled_dot_product_attention
+        attention = functional.scaled_dot_product_attention
         attended = attention(grouped[None], keys[None], values[None], visible, scale=scale)
     return attended.reshape(queries.shape)
+
+
+def _rotated(heads: Tensor, turns: Tensor) -> Tensor:
+    (low, high), (cos, sin) = heads.chunk(2, dim=2), turns[:, None].chunk(2, dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
 
 
 def _normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:

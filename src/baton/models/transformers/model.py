@@ -21,6 +21,7 @@ _TRIAL_TOKENS, _TRIAL_SPLIT = 12, 3
 class TransformersModel:
     """Implements `Network`. The nth call of attention in a step uses layer n of the KV cache."""
 
+    is_capturable = False  # transformers' code may read tensors on the host
     _kv: Tensor
     _pooled: Tensor
 
@@ -46,6 +47,10 @@ class TransformersModel:
         del self._kv
         return self._pooled, output.logits[0, :, : self._config.vocab]
 
+    def sums_like_one_rank(self) -> bool:
+        """Its sums vary with the batch anyway, so slices of any size may serve together."""
+        return True
+
     def _attend(
         self,
         module: Any,
@@ -60,11 +65,9 @@ class TransformersModel:
         config, rank, layer = self._config, self._rank, self._layer
         self._layer += 1
         rank.beats += 1
-        queries, keys, values = (
-            each[0].transpose(0, 1).to(rank.dtype).contiguous() for each in (query, key, value)
-        )
+        qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
         pages = self._kv[layer].unbind()
-        rank.kernels.write_kv(keys, values, *pages, self._step)
+        queries = rank.kernels.rotate_and_store(qkv.to(rank.dtype), *pages, self._step)
         scale = config.head_dim**-0.5 if scaling is None else float(scaling)
         attended: Tensor = rank.kernels.attend(
             queries, *pages, self._step, scale, config.window(layer), float(softcap or 0)

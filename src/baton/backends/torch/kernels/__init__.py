@@ -1,10 +1,29 @@
-"""The functions of `plain`, in Triton. A GPU runs these, on the current device and stream.
+"""The functions of `reference`, in Triton. A GPU runs these, on the current device and stream.
 
-None waits for the device. Each is compiled for a model's shapes, and for nothing that changes from
-step to step. An offset that grows with rows or pages is 64 bits wide.
+A token's results are the same bits in any batch, because every kernel keeps these rules:
+
+- Tensor cores add along the inner dimension in order, and tiles only divide the outputs. A product
+  uses one kind of instruction for any number of rows.
+- The order of `tl.sum` follows how the compiler lays a tile out. So a kernel that uses it is
+  compiled once, and that one binary serves every step.
+- The compiler fuses no multiplication with an addition. Where one is wanted, it is written.
+
+No kernel waits for the device, and none is compiled for anything that changes from step to step
+but a product's tile. An offset that grows with rows or pages is 64 bits wide.
 """
 
 from baton.backends.torch.kernels.attention import attend
-from baton.backends.torch.kernels.rows import rms_norm, rotate, silu_mul, write_kv
+from baton.backends.torch.kernels.linear import PARTS, add_linear, linear, partial_products, swiglu
+from baton.backends.torch.kernels.rows import add_parts, rms_norm, rotate_and_store
 
-__all__ = ["attend", "rms_norm", "rotate", "silu_mul", "write_kv"]
+__all__ = [
+    "PARTS",
+    "add_linear",
+    "add_parts",
+    "attend",
+    "linear",
+    "partial_products",
+    "rms_norm",
+    "rotate_and_store",
+    "swiglu",
+]

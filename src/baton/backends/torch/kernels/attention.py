@@ -1,14 +1,13 @@
-"""Paged attention, with a running softmax.
+"""Paged attention, whose sums for a query depend only on the absolute positions of its keys.
 
-A program takes one KV head of one sequence, and a tile of the queries that share it: every head of
-the group, for consecutive rows. So keys are read once for the group, and one row still makes a
-matrix product. Products take bf16, to which queries and weights are rounded, and add in fp32.
+Keys are cut into spans of `SPAN_KEYS`. Each span is reduced alone, with a running softmax, and the
+spans are folded together in order. A prompt's program folds as it goes. A decode's spans go to
+separate programs, and `_merge` folds their results. Both run the same compiled kernel.
 
-A decode's keys are cut into spans, one for each program, and a second kernel merges their results.
-All sequences have one span length, so the longer ones get more programs.
+A program takes one KV head and a tile of the queries that share it: every head of the group, for
+consecutive rows. Products take bf16, to which queries and weights are rounded, and add in fp32.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -17,30 +16,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.kernels.layout import PAGE, padded, page_strides, strided
-from baton.backends.torch.step import Step
+from baton.backends.torch.kernels.layout import (
+    PAGE,
+    multiprocessors,
+    padded,
+    page_strides,
+    shared_bytes,
+)
+from baton.backends.torch.step import BLOCK_ROWS, SPAN_KEYS, Step, Task
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_LEAST_SPAN = 256  # a shorter one saves less than the merge's launch costs
-_MOST_SPANS = 128  # of a sequence
-_MOST_PARTS = 2048  # sequences times spans, which bounds the memory for their results
-_PROGRAMS_PER_CORE = 4
-_MERGED_AT_ONCE = 16
-_merged: set[tuple[int, int]] = set()
+_TASK_FIELDS = tl.constexpr(len(Task._fields))
+_NO_SCORE = tl.constexpr(-1e30)  # the best score of no keys; finite, so that it can be subtracted
+_QUERY_TILE = 64
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_MERGED_AT_ONCE = 8
 
 
-class _Tiles(NamedTuple):
-    queries: int
+class _Tile(NamedTuple):
     keys: int
     warps: int
     stages: int  # half of those after the first go to the page table, and half to the pages
 
 
-def _tiles(dim_tile: int, group: int, decodes: bool) -> _Tiles:
-    """Heads up to 256 wide stay in registers, and within even sm_86's 99 KB of shared memory."""
-    if decodes:
-        return _Tiles(max(16, padded(group)), 64 if dim_tile <= 128 else 32, 4, 5)
-    return _Tiles(128, 64, 8, 5) if dim_tile <= 128 else _Tiles(64, 32, 8, 3)
+def _tile(dim_tile: int) -> _Tile:
+    """Heads up to 256 wide stay in registers, and within even sm_86's shared memory."""
+    if dim_tile > 128:
+        return _Tile(32, 8, 5 if shared_bytes() > 128 << 10 else 3)
+    # From Hopper on, tensor cores read shared memory directly, leaving registers for more keys.
+    return _Tile(64 if shared_bytes() > 200 << 10 else 32, 4, 5)
 
 
 def attend(
@@ -53,211 +57,203 @@ def attend(
     softcap: float = 0.0,
 ) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, key_pages.shape[1]
-    out, group, dim_tile = queries.new_empty(queries.shape), heads // kv_heads, max(16, padded(dim))
+    queries, out = queries.contiguous(), queries.new_empty(queries.shape)
+    group, dim_tile = heads // kv_heads, max(16, padded(dim))
+    tile = _tile(dim_tile)
+    # For each span and head: the weighted values, the best score and the total weight.
+    partials = queries.new_empty((max(1, len(step.spans)), heads, dim + 4), dtype=torch.float32)
 
-    def launch(tiles: _Tiles, count: int, chosen: Tensor, parts: Tensor | None, span: int) -> None:
-        _attend[count, kv_heads, chosen.shape[0]](
-            *strided(queries),
+    def launch(tasks: Tensor, count: Tensor, *, decodes: bool) -> None:
+        tiles = -(-group * (1 if decodes else BLOCK_ROWS) // _QUERY_TILE)
+        programs = len(tasks) * tiles * kv_heads
+        if decodes:  # a CUDA graph has room for many more spans than it usually gets
+            programs = min(programs, _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(out.device))
+        _attend[(programs,)](
+            queries,
             key_pages,
             value_pages,
             out,
-            parts,
-            chosen,
-            step.starts,
-            step.lengths,
-            step.table,
-            step.table.shape[1],
-            span,
+            partials,
+            tasks,
+            count,
+            step.pages,
+            tiles,
+            int(decodes),
             float(scale),
             window,
             float(softcap),
             *page_strides(key_pages, value_pages),
-            heads,
+            kv_heads,
             group,
             dim,
             dim_tile,
-            tiles.queries,
-            tiles.keys,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            _QUERY_TILE,
+            tile.keys,
+            SPAN_KEYS,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            enable_fp_fusion=False,
         )
 
-    if step.prefills.shape[0]:
-        tiles = _tiles(dim_tile, group, False)
-        launch(tiles, -(-step.most_rows * group // tiles.queries), step.prefills, None, 0)
-    if streams := step.decodes.shape[0]:
-        span, spans = _spans(step, window, kv_heads, queries.device)
-        # For each span, its result and then the logarithm of its weight.
-        parts = queries.new_empty(streams * heads * spans * (dim + 4), dtype=torch.float32)
-        launch(_tiles(dim_tile, group, True), spans, step.decodes, parts, span)
-        # It passes over sequences of one span, so the trial step can have it compiled.
-        if spans > 1 or (dim, window) not in _merged:
-            _merged.add((dim, window))
-            _merge[heads, streams](
-                parts,
-                out,
-                step.decodes,
-                step.starts,
-                step.lengths,
-                span,
-                spans,
-                window,
-                dim,
-                dim_tile,
-                _MOST_SPANS,
-                _MERGED_AT_ONCE,
-            )
+    if len(step.blocks):
+        launch(step.blocks, step.block_count, decodes=False)
+    if len(step.decodes):
+        launch(step.spans, step.span_count, decodes=True)
+        _merge[len(step.decodes), heads](
+            partials,
+            out,
+            step.decodes,
+            step.span_starts,
+            dim,
+            dim_tile,
+            _MERGED_AT_ONCE,
+            num_warps=1,
+            enable_fp_fusion=False,
+        )
     return out
 
 
-def _spans(step: Step, window: int, kv_heads: int, device: torch.device) -> tuple[int, int]:
-    """Their length, and how many the longest sequence has."""
-    streams, (longest, total) = step.decodes.shape[0], step.decode_keys
-    if window:
-        longest, total = min(longest, window), min(total, streams * window)
-    even = total * kv_heads / (_PROGRAMS_PER_CORE * _cores(device))
-    most = max(1, min(_MOST_SPANS, _MOST_PARTS // streams))
-    span = math.ceil(max(_LEAST_SPAN, even, longest / most) / 64) * 64
-    return span, -(-longest // span)
-
-
-@functools.cache
-def _cores(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 108  # the interpreter divides work as an A100 does
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-@triton.jit(do_not_specialize=["table_width", "span"])
+@triton.jit(do_not_specialize=["tiles", "decodes"])
 def _attend(
     queries: tl.tensor,
-    query_row: tl.tensor,
-    query_head: tl.tensor,
     key_pages: tl.tensor,
     value_pages: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,
-    chosen: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    table: tl.tensor,
-    table_width: tl.tensor,
-    span: tl.tensor,
+    partials: tl.tensor,
+    tasks: tl.tensor,
+    count: tl.tensor,
+    pages: tl.tensor,
+    tiles: tl.tensor,
+    decodes: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """The grid is (tiles of queries, KV heads, sequences). With `parts`, the first is spans."""
-    DECODES: tl.constexpr = parts is not None
-    kv_head, sequence = tl.program_id(1), tl.load(chosen + tl.program_id(2))
-    first_row, length = tl.load(starts + sequence), tl.load(lengths + sequence)
-    rows = tl.load(starts + sequence + 1) - first_row
-    # Later rows see more keys, so they start first.
-    first = 0 if DECODES else (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERY_TILE
-    earliest = length - rows + first // GROUP
-    low = tl.maximum(earliest + 1 - WINDOW, 0) if WINDOW else 0
-    high = tl.minimum(length - rows + (first + QUERY_TILE - 1) // GROUP + 1, length)
-    is_cut = high - low > span
-    if DECODES:
-        low += tl.program_id(0) * span
-        high = tl.minimum(low + span, high)
-    if (earliest >= length) | (low >= high):
-        return
+    """The programs take turns at the work, which is [tasks, tiles of queries, KV heads]."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    dims = tl.arange(0, DIM_TILE)[None, :]
+    size = tl.load(count) * tiles * KV_HEADS
+    # Registers are short, so nothing is computed early and kept: neither before this loop, nor for
+    # the stores at its end, which `volatile` sees to.
+    for work in tl.range(tl.program_id(0), size, tl.num_programs(0), disable_licm=True):
+        kv_head, number = work % KV_HEADS, work // KV_HEADS // tiles
+        first = work // KV_HEADS % tiles * QUERY_TILE
+        task = tasks + number * _TASK_FIELDS
+        first_row, rows, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
+        low, high, table = tl.load(task + 3), tl.load(task + 4), pages + tl.load(task + 5)
+        high = tl.minimum(high, position + (first + QUERY_TILE - 1) // GROUP + 1)
+        high = tl.where(first < rows * GROUP, high, 0)
+        if WINDOW:
+            low = tl.maximum(low, position + first // GROUP + 1 - WINDOW)
 
-    # Padding repeats the last row, so that every query sees a key.
-    numbers, dims = first + tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    row, head = tl.minimum(numbers // GROUP, rows - 1), kv_head * GROUP + numbers % GROUP
-    positions, row = length - rows + row, (first_row + row).to(tl.int64)
-    own = tl.load(queries + (row * query_row + head * query_head)[:, None] + dims, dims < DIM, 0.0)
-    own = own.to(key_pages.dtype.element_ty)
-    pages = table + sequence.to(tl.int64) * table_width
+        numbers = first + tl.arange(0, QUERY_TILE)
+        positions, head = position + numbers // GROUP, numbers % GROUP
+        base = (first_row.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
+        offsets = ((numbers // GROUP * HEADS + head) * DIM)[:, None] + dims
+        kept = (numbers < rows * GROUP)[:, None] & (dims < DIM)
+        own = tl.load(queries + base + offsets, kept, 0.0).to(key_pages.dtype.element_ty)
 
-    best = tl.full([QUERY_TILE], -1e30, tl.float32)  # finite, as a tile may hide all its keys
-    total = tl.zeros([QUERY_TILE], tl.float32)
-    result = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
-    # First the tiles that every query sees whole, which need no mask, and then the others.
-    MIXED: tl.constexpr = DECODES or WINDOW > 0
-    edge = low if MIXED else (earliest + 1) // KEY_TILE * KEY_TILE
-    for masked in tl.static_range(1 if MIXED else 0, 2):
-        for start in range(edge if masked else low, high if masked else edge, KEY_TILE):
+        best, total, result = _no_keys(QUERY_TILE, DIM_TILE)
+        span_best, span_total, span_result = _no_keys(QUERY_TILE, DIM_TILE)
+        for start in range(low // KEY_TILE * KEY_TILE, high, KEY_TILE):
             places = start + tl.arange(0, KEY_TILE)
-            if masked:
-                page = tl.load(pages + places // PAGE, places < high, 0)
-                inside = (places < high)[:, None] & (dims < DIM)
-            else:
-                page = tl.load(pages + places // PAGE)
-                inside = tl.broadcast_to(dims < DIM, KEY_TILE, DIM_TILE)
+            is_key = (places >= low) & (places < high)
+            page = tl.load(table + places // PAGE, is_key, 0)
             at = page.to(tl.int64) * PAGE_STRIDE + places % PAGE * TOKEN_STRIDE
             at = (at + kv_head * HEAD_STRIDE)[:, None] + dims
+            inside = is_key[:, None] & (dims < DIM)
             scores = tl.dot(own, tl.trans(tl.load(key_pages + at, inside, 0.0)))
             if SOFTCAP > 0:
                 tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
                 scores = tanh * (SOFTCAP * _LOG2_E)
             else:
                 scores *= scale * _LOG2_E
-            if masked:
-                # A span is whole tiles, so this also hides what lies past `high`.
-                visible = places[None, :] <= positions[:, None]
-                if WINDOW:
-                    visible &= places[None, :] > positions[:, None] - WINDOW
-                scores = tl.where(visible, scores, float("-inf"))
-            higher = tl.maximum(best, tl.max(scores, 1))
-            weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
-            best, total = higher, total * fading + tl.sum(weights, 1)
+            # A task's keys end with a whole tile or at its last row, so this hides any past `high`.
+            visible = places[None, :] <= positions[:, None]
+            if WINDOW:
+                visible &= places[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+            higher = tl.maximum(span_best, tl.max(scores, 1))
+            weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(span_best - higher)
+            span_best, span_total = higher, tl.fma(span_total, fading, tl.sum(weights, 1))
             values = tl.load(value_pages + at, inside, 0.0)
-            result = tl.dot(weights.to(values.dtype), values, result * fading[:, None])
+            span_result = tl.dot(weights.to(values.dtype), values, span_result * fading[:, None])
+            if ((start + KEY_TILE) % SPAN == 0) | (start + KEY_TILE >= high):
+                best, total, result = _fold(best, total, result, span_best, span_total, span_result)
+                span_best, span_total, span_result = _no_keys(QUERY_TILE, DIM_TILE)
 
-    result /= total[:, None]
-    is_real = numbers < rows * GROUP
-    kept = is_real[:, None] & (dims < DIM)
-    if DECODES:
-        part = (tl.program_id(2) * HEADS + head) * tl.num_programs(0) + tl.program_id(0)
-        tl.store(parts + part[:, None] * (DIM + 4) + dims, result, kept & is_cut)
-        tl.store(parts + part * (DIM + 4) + DIM, best + tl.log2(total), is_real & is_cut)
-        kept &= ~is_cut
-    tl.store(out + ((row * HEADS + head) * DIM)[:, None] + dims, result, kept)
+        numbers = first + tl.arange(0, QUERY_TILE)
+        is_real = numbers < tl.load(task + 1, volatile=True) * GROUP
+        kept = is_real[:, None] & (dims < DIM)
+        if decodes != 0:
+            partial = partials + (number * HEADS + kv_head * GROUP + numbers) * (DIM + 4)
+            tl.store(partial[:, None] + dims, result, kept)
+            tl.store(partial + DIM, best, is_real)
+            tl.store(partial + DIM + 1, total, is_real)
+        else:
+            tl.store(out + base + offsets, _average(result, total), kept)
 
 
-@triton.jit(do_not_specialize=["span", "spans"])
+@triton.jit
 def _merge(
-    parts: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
-    chosen: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    span: tl.tensor,
-    spans: tl.tensor,
-    WINDOW: tl.constexpr,
+    decodes: tl.tensor,
+    span_starts: tl.tensor,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    MOST_SPANS: tl.constexpr,
-    SPAN_TILE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:
-    """The grid is (heads, sequences)."""
-    head, heads = tl.program_id(0), tl.num_programs(0)
-    sequence = tl.load(chosen + tl.program_id(1))
-    length = tl.load(lengths + sequence)
-    count = tl.cdiv(tl.minimum(length, WINDOW) if WINDOW else length, span)
-    if count == 1:  # its one program has written the result
-        return
-    own = parts + (tl.program_id(1) * heads + head) * spans * (DIM + 4)
-    every, dims = tl.arange(0, MOST_SPANS), tl.arange(0, DIM_TILE)
-    logs = tl.load(own + every * (DIM + 4) + DIM, every < count, float("-inf"))
-    best = tl.max(logs)
-    result = tl.zeros([SPAN_TILE, DIM_TILE], tl.float32)
-    for start in range(0, count, SPAN_TILE):
-        some = start + tl.arange(0, SPAN_TILE)[:, None]
-        weights = tl.exp2(tl.load(own + some * (DIM + 4) + DIM, some < count, float("-inf")) - best)
-        inside = (some < count) & (dims[None, :] < DIM)
-        result += weights * tl.load(own + some * (DIM + 4) + dims[None, :], inside, 0.0)
-    at = (tl.load(starts + sequence).to(tl.int64) * heads + head) * DIM + dims
-    tl.store(out + at, tl.sum(result, 0) / tl.sum(tl.exp2(logs - best)), dims < DIM)
+    """The grid is (decodes, heads). The loop is unrolled, so that its loads overlap."""
+    decode, heads = tl.program_id(0), tl.num_programs(1)
+    head, dims = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, DIM_TILE)[None, :]
+    end = tl.load(span_starts + decode + 1)
+    best, total, result = _no_keys(1, DIM_TILE)
+    for first in range(tl.load(span_starts + decode), end, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            partial = partials + ((first + offset) * heads + head) * (DIM + 4)
+            exists = first + offset < end
+            span_result = tl.load(partial[:, None] + dims, exists & (dims < DIM), 0.0)
+            span_best = tl.load(partial + DIM, exists, _NO_SCORE)
+            span_total = tl.load(partial + DIM + 1, exists, 0.0)
+            best, total, result = _fold(best, total, result, span_best, span_total, span_result)
+    at = ((tl.load(decodes + decode).to(tl.int64) * heads + head) * DIM)[:, None] + dims
+    tl.store(out + at, _average(result, total), dims < DIM)
+
+
+@triton.jit
+def _no_keys(QUERIES: tl.constexpr, DIM_TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Folding this in, on either side, changes no bit."""
+    best = tl.full([QUERIES], _NO_SCORE, tl.float32)
+    return best, tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIM_TILE], tl.float32)
+
+
+@triton.jit
+def _fold(
+    best: tl.tensor,
+    total: tl.tensor,
+    result: tl.tensor,
+    span_best: tl.tensor,
+    span_total: tl.tensor,
+    span_result: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    higher = tl.maximum(best, span_best)
+    old, new = tl.exp2(best - higher), tl.exp2(span_best - higher)
+    result = tl.fma(result, tl.broadcast_to(old[:, None], result.shape), span_result * new[:, None])
+    return higher, tl.fma(total, old, span_total * new), result
+
+
+@triton.jit
+def _average(result: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A row of padding has no keys."""
+    return result / tl.where(total > 0, total, 1.0)[:, None]

@@ -1,24 +1,22 @@
-"""What the kernels take for granted about memory."""
+"""What the kernels take for granted about memory and the GPU."""
 
+import functools
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from baton.protocol.model import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+# The shared memory that one program may have, by compute capability. Other cards have the least.
+_SHARED_KB = {80: 163, 90: 227, 100: 227, 103: 227}
+_LEAST_SHARED_KB = 99
 
 
 def padded(size: int) -> int:
     """A tile's sides are powers of two."""
     return 1 << (size - 1).bit_length()
-
-
-def strided(heads: Tensor) -> tuple[Tensor, int, int]:
-    """Heads to be read, and how far apart their rows and they themselves are."""
-    row, head, element = heads.stride()
-    if element == 1:
-        return heads, row, head
-    return heads.contiguous(), heads.shape[1] * heads.shape[2], heads.shape[2]
 
 
 def page_strides(key_pages: Tensor, value_pages: Tensor) -> tuple[int, ...]:
@@ -27,3 +25,21 @@ def page_strides(key_pages: Tensor, value_pages: Tensor) -> tuple[int, ...]:
     assert strides == value_pages.stride()
     assert strides[3] == 1
     return strides[:3]
+
+
+def capability() -> int:
+    """The current GPU's compute capability. The interpreter stands in for an H100."""
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    return 10 * major + minor
+
+
+@functools.cache
+def shared_bytes() -> int:
+    return _SHARED_KB.get(capability(), _LEAST_SHARED_KB) << 10
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

@@ -5,24 +5,73 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.kernels.layout import PAGE, padded, page_strides, strided
+from baton.backends.torch.kernels.layout import PAGE, padded, page_strides
 from baton.backends.torch.step import Step
 
 _COLUMNS = 1024  # 16 bytes for each thread of four warps
+_HEADS = 8  # for each program, whatever a rank's share, so that a head's norm sums in one order
+_PARTS_AT_ONCE = tl.constexpr(8)
 
 
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+def add_parts(total: Tensor, parts: Tensor) -> None:
+    rows, width = total.shape
+    assert total.is_contiguous()
+    if rows:
+        grid = rows, -(-width // _COLUMNS)
+        _add_parts[grid](total, parts.contiguous(), len(parts), width, _COLUMNS)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_parts(
+    total: tl.tensor, parts: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    _added(total, parts, count, tl.program_id(1) * TILE + tl.arange(0, TILE), WIDTH)
+
+
+@triton.jit
+def _added(
+    total: tl.tensor, parts: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Adds the parts to the program's row of `total`, and returns what it has stored there."""
+    row, inside = tl.program_id(0).to(tl.int64), columns < WIDTH
+    before = tl.load(total + row * WIDTH + columns, inside, 0.0)
+    sums = tl.zeros(columns.shape, tl.float32)
+    for first in range(0, count, _PARTS_AT_ONCE):
+        for offset in tl.static_range(_PARTS_AT_ONCE):
+            at = ((first + offset) * tl.num_programs(0) + row) * WIDTH + columns
+            sums += tl.load(parts + at, inside & (first + offset < count), 0.0).to(tl.float32)
+    after = (before.to(tl.float32) + sums).to(before.dtype)
+    # In a small tile several warps hold one element, and all must have read it before it changes.
+    tl.debug_barrier()
+    tl.store(total + row * WIDTH + columns, after, inside & (count > 0))
+    return after
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float, parts: Tensor | None = None) -> Tensor:
+    assert parts is None or x.is_contiguous()
     x = x.contiguous()
     out, (rows, width) = torch.empty_like(x), x.shape
     tile = padded(width)
     if rows:
-        _rms_norm[(rows,)](x, scale, out, epsilon, width, tile, num_warps=4 if tile < 4096 else 8)
+        _rms_norm[(rows,)](
+            x,
+            *((x, 0) if parts is None else (parts.contiguous(), len(parts))),
+            scale,
+            out,
+            epsilon,
+            width,
+            tile,
+            num_warps=min(16, max(4, tile // 256)),
+            enable_fp_fusion=False,
+        )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _rms_norm(
     x: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
@@ -30,147 +79,99 @@ def _rms_norm(
     TILE: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, TILE)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    factors = tl.load(scale + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * factors, inside)
+    factors = tl.load(scale + columns, columns < WIDTH, 0.0).to(tl.float32)
+    row = _added(x, parts, count, columns, WIDTH).to(tl.float32)
+    normed = row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * factors
+    tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + columns, normed, columns < WIDTH)
 
 
-def silu_mul(both: Tensor) -> Tensor:
-    rows, width = both.shape[0], both.shape[1] // 2
-    out = both.new_empty((rows, width))
-    if rows:
-        _silu_mul[rows, -(-width // _COLUMNS)](both.contiguous(), out, width, _COLUMNS)
-    return out
-
-
-@triton.jit
-def _silu_mul(both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
-    start = tl.program_id(0).to(tl.int64) * WIDTH
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    gate = tl.load(both + 2 * start + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(both + 2 * start + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + start + columns, gate * tl.sigmoid(gate) * up, inside)
-
-
-def rotate(
-    queries: Tensor,
-    keys: Tensor,
-    turns: Tensor,
+def rotate_and_store(
+    qkv: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    step: Step,
+    turns: Tensor | None = None,
     norms: tuple[Tensor, Tensor, float] | None = None,
-) -> None:
-    (rows, heads, dim), kv_heads = queries.shape, keys.shape[1]
-    assert queries.stride()[1:] == (dim, 1) or heads == 1
-    assert keys.stride()[1:] == (dim, 1) or kv_heads == 1
-    _rotate[(rows,)](
+) -> Tensor:
+    (rows, all_heads, dim), kv_heads = qkv.shape, key_pages.shape[1]
+    queries = qkv.new_empty((rows, all_heads - 2 * kv_heads, dim))
+    _rotate_and_store[rows, -(-all_heads // _HEADS)](
+        qkv.contiguous(),
         queries,
-        queries.stride(0),
-        keys,
-        keys.stride(0),
-        turns.contiguous(),
+        key_pages,
+        value_pages,
+        step.slots,
+        turns,
         *(norms or (None, None, 0.0)),
-        heads,
-        padded(heads),
+        *page_strides(key_pages, value_pages),
+        queries.shape[1],
         kv_heads,
-        padded(kv_heads),
+        _HEADS,
         dim // 2,
         padded(dim // 2),
+        num_warps=2,
+        enable_fp_fusion=False,
     )
+    return queries
 
 
 @triton.jit
-def _rotate(
+def _rotate_and_store(
+    qkv: tl.tensor,
     queries: tl.tensor,
-    query_row: tl.tensor,
-    keys: tl.tensor,
-    key_row: tl.tensor,
+    key_pages: tl.tensor,
+    value_pages: tl.tensor,
+    slots: tl.tensor,
     turns: tl.tensor,
     query_scale: tl.tensor,
     key_scale: tl.tensor,
     epsilon: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    KV_HEAD_TILE: tl.constexpr,
-    HALF: tl.constexpr,
-    HALF_TILE: tl.constexpr,
-) -> None:
-    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_TILE)[None, :]
-    cos = tl.load(turns + 2 * row * HALF + pairs, pairs < HALF, 0.0)
-    sin = tl.load(turns + (2 * row + 1) * HALF + pairs, pairs < HALF, 0.0)
-    _turn(queries + row * query_row, query_scale, epsilon, cos, sin, HEADS, HEAD_TILE, HALF)
-    _turn(keys + row * key_row, key_scale, epsilon, cos, sin, KV_HEADS, KV_HEAD_TILE, HALF)
-
-
-@triton.jit
-def _turn(
-    row: tl.tensor,
-    scale: tl.tensor,
-    epsilon: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    HALF: tl.constexpr,
-) -> None:
-    heads, pairs = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, cos.shape[1])[None, :]
-    at, inside = row + heads * 2 * HALF + pairs, (heads < HEADS) & (pairs < HALF)
-    low = tl.load(at, inside, 0.0).to(tl.float32)
-    high = tl.load(at + HALF, inside, 0.0).to(tl.float32)
-    if scale is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        low *= factor * tl.load(scale + pairs, pairs < HALF, 0.0).to(tl.float32)
-        high *= factor * tl.load(scale + HALF + pairs, pairs < HALF, 0.0).to(tl.float32)
-    # In a small tile several warps hold one element, and all must have read it before it changes.
-    tl.debug_barrier()
-    tl.store(at, low * cos - high * sin, inside)
-    tl.store(at + HALF, high * cos + low * sin, inside)
-
-
-def write_kv(
-    keys: Tensor, values: Tensor, key_pages: Tensor, value_pages: Tensor, step: Step
-) -> None:
-    rows, heads, dim = keys.shape
-    _write_kv[(rows,)](
-        *strided(keys),
-        *strided(values),
-        key_pages,
-        value_pages,
-        step.slots,
-        *page_strides(key_pages, value_pages),
-        heads,
-        padded(heads),
-        dim,
-        padded(dim),
-    )
-
-
-@triton.jit
-def _write_kv(
-    keys: tl.tensor,
-    key_row: tl.tensor,
-    key_head: tl.tensor,
-    values: tl.tensor,
-    value_row: tl.tensor,
-    value_head: tl.tensor,
-    key_pages: tl.tensor,
-    value_pages: tl.tensor,
-    slots: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_TILE: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_TILE: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.arange(0, HEAD_TILE)[:, None], tl.arange(0, DIM_TILE)[None, :]
-    inside = (heads < HEADS) & (dims < DIM)
+    """The grid is (rows, tiles of heads). A head is rotated in pairs, of a low and a high half."""
+    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_TILE)[None, :]
+    heads = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    inside = (heads < HEADS + 2 * KV_HEADS) & (pairs < HALF)
+    at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * (2 * HALF) + pairs
+    plain_low = tl.load(at, inside, 0.0).to(tl.float32)
+    plain_high = tl.load(at + HALF, inside, 0.0).to(tl.float32)
+    low, high = plain_low, plain_high
+    if query_scale is not None:
+        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low *= factor * _either(is_query, query_scale + pairs, key_scale + pairs, pairs < HALF)
+        upper = pairs + HALF
+        high *= factor * _either(is_query, query_scale + upper, key_scale + upper, pairs < HALF)
+    if turns is not None:
+        cos = tl.load(turns + 2 * row * HALF + pairs, pairs < HALF, 0.0)
+        sin = tl.load(turns + (2 * row + 1) * HALF + pairs, pairs < HALF, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    at = queries + (row * HEADS + heads) * (2 * HALF) + pairs
+    _store_halves(at, low, high, inside & is_query, HALF)
     slot = tl.load(slots + row).to(tl.int64)
-    at = slot // PAGE * PAGE_STRIDE + slot % PAGE * TOKEN_STRIDE + heads * HEAD_STRIDE + dims
-    key = tl.load(keys + row * key_row + heads * key_head + dims, inside)
-    value = tl.load(values + row * value_row + heads * value_head + dims, inside)
-    tl.store(key_pages + at, key, inside)
-    tl.store(value_pages + at, value, inside)
+    inside &= slot >= 0
+    at = slot // PAGE * PAGE_STRIDE + slot % PAGE * TOKEN_STRIDE + (heads - HEADS) * HEAD_STRIDE
+    _store_halves(key_pages + at + pairs, low, high, inside & ~(is_query | is_value), HALF)
+    at -= KV_HEADS * HEAD_STRIDE
+    _store_halves(value_pages + at + pairs, plain_low, plain_high, inside & is_value, HALF)
+
+
+@triton.jit
+def _either(is_first: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(is_first, tl.load(first, mask, 0.0), tl.load(second, mask, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(
+    at: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
+) -> None:
+    tl.store(at, low, mask)
+    tl.store(at + HALF, high, mask)

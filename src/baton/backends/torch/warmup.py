@@ -1,0 +1,57 @@
+"""The steps that a GPU worker runs before it serves.
+
+They compile every kernel, so that no request waits for the compiler. They also take as much memory
+as any real step, so the KV pool can have the rest.
+"""
+
+from collections.abc import Iterator
+
+from baton.backends.batch import (
+    Batch,
+    Chunk,
+    LogprobsRequest,
+    PoolRequest,
+    SampleRequest,
+    make_batch,
+)
+from baton.backends.torch.graphs import bucket_of
+from baton.backends.torch.sampling import trial_samplings
+from baton.protocol.model import ModelConfig
+from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits
+
+# A step scores at most 256 rows of prompts, and a product has its largest tile above that many.
+_SCORED_ROWS = 257
+
+
+def trial_pages(config: ModelConfig, limits: Limits) -> int:
+    return pages_for(_longest(config, limits)) + limits.max_num_seqs
+
+
+def trial_batches(config: ModelConfig, limits: Limits) -> Iterator[Batch]:
+    """The largest comes first, so that the others reuse its memory."""
+    tokens, slots = _longest(config, limits), limits.max_num_seqs
+    yield trial_batch(config, tokens, slots)
+    for power in range(1, min(tokens, _SCORED_ROWS).bit_length() + 1):
+        yield trial_batch(config, min(tokens, 1 << power), 0)
+    for rows in sorted({bucket_of(streams + 1) for streams in range(slots)}, reverse=True):
+        yield trial_batch(config, 0, min(rows, slots))
+
+
+def trial_batch(config: ModelConfig, prompt: int, streams: int) -> Batch:
+    """A batch of one prompt and some streams, which uses every feature of sampling."""
+    samplings, pages = trial_samplings(config.vocab), list(range(pages_for(prompt)))
+    chunks = []
+    for number in range(streams):
+        draw = SampleRequest(samplings[number % len(samplings)], 1, 1, [0])
+        chunks.append(Chunk([0], 0, [len(pages) + number], draw if config.generates else None))
+    if prompt and config.generates:
+        score = LogprobsRequest([0] * min(prompt, _SCORED_ROWS), 1, config.vocab)
+        chunks.append(Chunk([0] * prompt, 0, pages, logprobs=score))
+    elif prompt:
+        chunks.append(Chunk([0] * prompt, 0, pages, pool=PoolRequest("sum", prompt, b"")))
+    return make_batch(chunks, config)
+
+
+def _longest(config: ModelConfig, limits: Limits) -> int:
+    return min(limits.step_tokens, config.max_positions)

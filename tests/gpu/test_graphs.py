@@ -1,0 +1,109 @@
+"""Decode steps from a fixed buffer, and what a CUDA graph needs of them."""
+
+import pytest
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from baton.backends.batch import Chunk, flatten
+from baton.backends.torch import graphs
+from baton.backends.torch.rank import Rank
+from baton.backends.torch.runner import ModelRunner
+from baton.backends.torch.step import to_device
+from baton.models.config import read_config
+from baton.worker.load import network_builder
+from tests.gpu.cases import META, llama_8b_layers, meta_runner, text_step
+
+
+def test_a_bucket_wastes_under_half_of_its_rows_and_there_are_few():
+    assert all(rows <= graphs.bucket_of(rows) < 2 * rows for rows in range(1, 1025))
+    assert len({graphs.bucket_of(rows) for rows in range(1, 257)}) == 14
+
+
+class Recorder(TorchDispatchMode):
+    """Lists the work that a forward pass gives the device, with all that a graph would freeze."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.work = []
+        monkeypatch.setattr(triton.JITFunction, "run", lambda *a, **k: self.record(*a, **k))
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        self.record(function, arguments, options, result)
+        return result
+
+    def record(self, *arguments, **options):
+        for value in tree_leaves([arguments, options]):
+            if isinstance(value, torch.Tensor):
+                assert value.device == META, "a tensor is on the host"
+                value = value.shape, value.stride(), value.storage_offset(), value.dtype
+            self.work.append(value)
+
+
+def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch):
+    """A meta tensor has no values, so a sync or a shape that depends on them raises."""
+    recorder, runner = Recorder(monkeypatch), meta_runner(llama_8b_layers(2))
+    runner.compute(text_step([(2, 2)]))  # which loads the weights
+    found = []
+    for lengths in ([1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]):
+        inputs = text_step([(1, length) for length in lengths])
+        assert graphs.is_decode(inputs)
+        # A new buffer each time, so that nothing is the same merely because it was kept.
+        runner.allocate(8)
+        step = runner._graphs.load(inputs)
+        recorder.work = []
+        with recorder:
+            runner._graphs.run(step)
+        found.append(recorder.work)
+    assert found[0] == found[1]
+    assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == 2 * 9 + 2
+    with pytest.raises(RuntimeError, match="meta"):
+        step.tokens[0].item()
+
+
+def decode_steps(device, model, spoil=None):
+    """Yields the logits of padded decode steps, and of the same steps laid out afresh."""
+    config, rank = read_config(model), Rank(device)
+    runner = ModelRunner(config, rank, network_builder(model, config)(rank))
+    runner.allocate(8)
+    if spoil:
+        spoil(runner)
+    for position, streams in enumerate([7, 5, 8, 3, 3, 1, 1]):
+        chunks = [Chunk([10 * n + position], position, [n]) for n in range(min(streams, 7))]
+        inputs = flatten(chunks, config, [1] * len(chunks))
+        if position == 0:
+            runner.kv_cache.kv.zero_()
+        found = runner.compute(inputs)[1][: len(chunks)].clone()
+        assert not runner.kv_cache.kv[:, :, 7].any(), "padding has written to a page"
+        with torch.inference_mode():
+            yield found, runner.network.forward(to_device(inputs, device), runner.kv_cache.kv)[1]
+
+
+def check(steps, device):
+    tolerance = 0 if device.type == "cuda" else 1e-2  # on a CPU, sums follow the batch
+    for found, expected in steps:
+        torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+def test_padded_steps_give_the_logits_of_plain_ones(device, model, caplog):
+    check(decode_steps(device, model), device)
+    assert not caplog.records
+
+
+def test_a_failed_capture_is_logged_once_and_the_steps_go_on(device, model, caplog):
+    def spoil(runner):
+        capture = runner._graphs._capture
+
+        def waiting_for_the_device(work):
+            if capture is None:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return capture(lambda: work()[1].sum().item())
+
+        runner._graphs._capture = waiting_for_the_device
+
+    check(decode_steps(device, model, spoil), device)
+    [record] = caplog.records
+    assert "could not be captured" in record.message
+    assert "stream is capturing" in record.message
