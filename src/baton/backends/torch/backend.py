@@ -36,7 +36,6 @@ _MAX_HEAD_DIM = 256  # wider tiles of attention do not fit a GPU's shared memory
 
 class TorchBackend:
     name = "torch"
-    overlaps = False
 
     def __init__(self, fingerprint: Fingerprint, build: Build, spec: WorkerSpec) -> None:
         self.fingerprint = fingerprint
