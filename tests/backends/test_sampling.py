@@ -6,11 +6,11 @@ import torch
 
 from baton._native import Machine, supported_isas
 from baton.backends.batch import Chunk
-from baton.backends.outputs import at_once, collect
+from baton.backends.outputs import at_once
 from baton.backends.torch import sampling as on_device
 from baton.protocol.sequence import Grammar, Sampling
 from tests.gpu.sampling_cases import requests_for
-from tests.support.steps import sample_after
+from tests.support.steps import collect, sample_after
 
 
 @pytest.fixture(params=supported_isas())

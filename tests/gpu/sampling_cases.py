@@ -3,9 +3,8 @@
 import torch
 
 from baton.backends.batch import Chunk, LogprobsRequest
-from baton.backends.outputs import collect
 from baton.backends.torch.sampling import sample, trial_samplings
-from tests.support.steps import sample_after
+from tests.support.steps import collect, sample_after
 
 KERNELS = {"_find_peaks", "_fill_buckets", "_list_candidates", "_draw_token", "_score_token"}
 

@@ -1,6 +1,7 @@
 """Short ways to give a back end one step."""
 
 from baton.backends.batch import Chunk, SampleRequest, flatten, make_batch
+from baton.backends.outputs import PendingStep
 
 
 def sample_after(sampling, tokens, prompt_length):
@@ -9,6 +10,11 @@ def sample_after(sampling, tokens, prompt_length):
 
 def run_step(backend, chunks):
     return backend.submit(make_batch(chunks, backend.fingerprint.config)).result()
+
+
+def collect(sampler, chunks, hidden, masks):
+    """The outputs of a step whose forward pass has been computed."""
+    return PendingStep(chunks, lambda: hidden, sampler).sample(masks).outputs(hidden)
 
 
 def step_logits(backend, chunks, wanted):

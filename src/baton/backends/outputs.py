@@ -84,16 +84,6 @@ def at_once(sample: Callable[[list[SamplerInput]], list[Sampled]]) -> Sampler:
     return lambda inputs: sample(inputs).copy
 
 
-def collect(
-    sampler: Sampler,
-    chunks: Sequence[Chunk],
-    hidden: NDArray[np.float32],
-    masks: Mapping[int, bytes],
-) -> list[StepOutput]:
-    """The outputs of a step whose forward pass is done."""
-    return PendingStep(chunks, lambda: hidden, sampler).sample(masks).outputs(hidden)
-
-
 def _scoring(score: LogprobsRequest, first_row: int) -> list[SamplerInput]:
     return [
         (row, (score.vocab, 0.0, 0, 1.0, 0, 0, 0, score.top, 0.0, target), None)
