@@ -12,6 +12,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from baton.backends.quantized import Layout, Quantized
+
 V = TypeVar("V")
 
 # How a weight, [outputs, inputs], is divided among the ranks of a slice:
@@ -112,7 +114,16 @@ class Checkpoint(Protocol):
         """Raises SetupError unless the checkpoint holds exactly these tensors."""
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        """Reads a range of a tensor's first axis."""
+        """Reads a range of a tensor's first axis, whatever type it is stored in."""
+
+    def layout(self, name: str) -> Layout | None:
+        """How a matrix is stored, or None for bf16 and fp32. It reads no weights."""
+
+    def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
+        """Reads some rows of a matrix that has a `layout`."""
+
+    def input_order(self, name: str) -> NDArray[np.int32]:
+        """For a matrix whose layout is `reordered`, the input that each stored column is for."""
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         """Maps a tensor into memory without reading it. Also returns its safetensors dtype."""

@@ -17,6 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from baton.backends.quantized import F16, Layout, Quantized
 from baton.errors import SetupError
 from baton.model_files import INDEX, SINGLE, read_index, weight_files
 from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
@@ -169,6 +170,15 @@ class Safetensors:
         if not np.isfinite(values).all():
             raise SetupError(f"{name} in {self.name} holds a NaN or an infinity")
         return values.astype(np.float32, copy=False).reshape(-1, *tensor.shape[1:])
+
+    def layout(self, name: str) -> Layout | None:
+        return F16 if self._tensors[name].tensor.dtype == "F16" else None
+
+    def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
+        return Quantized(F16, self.read(name, start, stop).astype(np.float16))
+
+    def input_order(self, name: str) -> NDArray[np.int32]:
+        return np.arange(self.shapes[name][1], dtype=np.int32)
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         tensor, file = self._tensors[name]
