@@ -4,7 +4,7 @@ PYTHON ?= python3
 VLLM ?= vllm
 BENCH ?=
 HOST_PYTHON ?= 3.12
-JOBS ?= 6
+JOBS ?= 8
 MINUTES ?= 8
 
 BIN := .venv/bin
@@ -40,8 +40,8 @@ test-gpu:
 	@$(MAKE) --no-print-directory $(GPU)/.installed
 	@status=0; : > $(GPU)/table.md; \
 	$(GPU)/bin/python benchmarks/gpu.py --seconds $$((2 * $(LEFT) / 3)) --output $(GPU)/table.md $(BENCH) || status=1; \
-	$(GPU_TESTS) --numprocesses $(JOBS) --dist loadgroup $(GPU_FILES) -k 'not $(ALONE)' $(ARGS) || status=1; \
 	$(GPU_TESTS) tests/gpu/test_backend.py -k '$(ALONE)' || status=1; \
+	$(GPU_TESTS) --numprocesses $(JOBS) --dist loadgroup $(GPU_FILES) -k 'not $(ALONE)' $(ARGS) || status=1; \
 	cat $(GPU)/table.md; exit $$status
 
 $(GPU)/.installed: $(INPUTS) tests/gpu/host.py

@@ -8,6 +8,7 @@ target does not change it.
 import argparse
 import asyncio
 import contextlib
+import json
 import shutil
 import signal
 import statistics
@@ -21,7 +22,7 @@ from typing import NamedTuple
 
 import torch
 import uvloop
-from gpu_model import SIZES, Size, decode_bytes, prefill_operations, write_model
+from gpu_model import SHORT_PROMPT, SIZES, Size, decode_bytes, prefill_operations, write_model
 
 from baton.bench.client import Client
 from baton.bench.jobs import Job, Outcome, Sender
@@ -50,7 +51,9 @@ SHEETS = {
     "NVIDIA H200": Sheet(4800, 989),
 }
 ONE_STREAM_TARGET, STREAMS_TARGET, PREFILL_TARGET = 0.76, 0.70, 0.50
-START_TARGET_SECONDS = 15
+BASELINE_TARGET, START_TARGET_SECONDS = 0.9, 15
+# bf16 explains a mean difference in logprobs far below this. A wrong kernel does not.
+_MOST_DIFFERENCE = 0.25
 _SHARED_MEMORY, _ROOM_BYTES = Path("/dev/shm"), 32 << 30
 
 
@@ -80,7 +83,7 @@ class Table:
             # A row that hangs leaves some time for the others.
             async with asyncio.timeout(0.75 * left):
                 measured, is_met = await measure()
-            verdict = "met" if is_met else "missed"
+            verdict = ("met" if is_met else "missed") if target else ""
         except Exception as error:  # whatever it was, the other rows are still worth having
             cause = "out of time" if isinstance(error, TimeoutError) else str(error) or repr(error)
             self.has_failed, measured, verdict = True, cause.partition("\n")[0][:200], "FAILED"
@@ -145,6 +148,31 @@ def steady_decode(outcomes: list[Outcome]) -> tuple[float, float]:
     return len(contexts) / (end - start), statistics.mean(contexts) * len(outcomes)
 
 
+async def against_baseline(folder: Path, size: str, rounds: int) -> Figure:
+    """In another process, so that it can be stopped, and a CUDA error ends only this row."""
+    script = Path(__file__).with_name("gpu_baseline.py")
+    command = sys.executable, script, folder, f"--size={size}", f"--rounds={7 * rounds}"
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    try:
+        said, _ = await process.communicate()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    if process.returncode:
+        raise RuntimeError(f"{script.name} ended with status {process.returncode}")
+    steps = json.loads(said.splitlines()[-1])
+    if not all(step["difference"] < _MOST_DIFFERENCE for step in steps):
+        differences = ", ".join(f"{step['difference']:.2f}" for step in steps)
+        raise RuntimeError(f"the two sides' logprobs differ by {differences}")
+    ratios = [step["baseline"] / step["own"] for step in steps]
+    measured = ", ".join(
+        f"{ratio:.2f}x ({step['own'] * 1e3:.2f} ms against {step['baseline'] * 1e3:.2f})"
+        for ratio, step in zip(ratios, steps, strict=True)
+    )
+    return Figure(measured, min(ratios) >= BASELINE_TARGET)
+
+
 @contextlib.asynccontextmanager
 async def serve(folder: Path) -> AsyncIterator[tuple[PrivateServer, contextlib.AsyncExitStack]]:
     flags = ["--backend=torch", "--served-model-name=m", f"--cache-dir={folder / 'cache'}"]
@@ -156,14 +184,15 @@ async def serve(folder: Path) -> AsyncIterator[tuple[PrivateServer, contextlib.A
         print(*server.log, sep="\n", file=sys.stderr)
 
 
-async def measure(table: Table, folder: Path, serving: Serving, size: Size) -> None:
+async def measure(table: Table, folder: Path, serving: Serving, given: argparse.Namespace) -> None:
+    size = SIZES[given.size]
     table.print("| | measured | target | |\n|---|---|---|---|")
     async with serve(folder) as started:
         await table.add("a first start", "", lambda: serving.start(*started))
         await table.add(
             "one stream",
             f"{ONE_STREAM_TARGET:.0%}",
-            lambda: serving.decode(1, 32, ONE_STREAM_TARGET),
+            lambda: serving.decode(1, SHORT_PROMPT, ONE_STREAM_TARGET),
         )
         await table.add(
             f"{size.streams} streams after {size.context:,} tokens",
@@ -175,6 +204,11 @@ async def measure(table: Table, folder: Path, serving: Serving, size: Size) -> N
     async with serve(folder) as started:
         target = f"{START_TARGET_SECONDS} s"
         await table.add("a second start", target, lambda: serving.start(*started))
+    await table.add(
+        "those three steps, against cuBLAS and torch's attention",
+        f"{BASELINE_TARGET}x",
+        lambda: against_baseline(folder, given.size, given.rounds),
+    )
 
 
 def sheet_of(card: str, bandwidth: float | None, peak: float | None) -> Sheet:
@@ -207,7 +241,7 @@ def main() -> None:
     has_room = _SHARED_MEMORY.exists() and shutil.disk_usage(_SHARED_MEMORY).free > _ROOM_BYTES
     with tempfile.TemporaryDirectory(dir=_SHARED_MEMORY if has_room else None) as name:
         config = write_model(folder := Path(name), size, "cuda" if is_gpu else "cpu")
-        uvloop.run(measure(table, folder, Serving(config, size, sheet, given.rounds), size))
+        uvloop.run(measure(table, folder, Serving(config, size, sheet, given.rounds), given))
     sys.exit(int(table.has_failed))
 
 

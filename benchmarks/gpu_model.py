@@ -32,8 +32,9 @@ def _fields(*values: int) -> dict[str, int]:
 
 SIZES = {
     "8b": Size(_fields(128256, 4096, 14336, 32, 32, 8), 64, 1024, 256, 2048),
-    "tiny": Size(_fields(30000, 64, 128, 2, 4, 1), 3, 40, 48, 72),
+    "tiny": Size(_fields(30000, 64, 128, 2, 4, 1), 4, 40, 48, 72),
 }
+SHORT_PROMPT = 32  # of the one stream
 _SHARDS = 16
 _BYTE_TOKENS = 256
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import sys
 import pytest
 
 from baton.bench.jobs import Job, Outcome
-from benchmarks.gpu_model import SIZES, decode_bytes, prefill_operations, write_config
+from benchmarks.gpu_model import SIZES, decode_bytes, prefill_operations, write_config, write_model
 from tests.support.tools import ROOT
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -34,7 +35,23 @@ def test_the_benchmark_runs_at_a_tiny_size(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     said = done.stdout
     assert [said.count(s) for s in ("% of the bandwidth", "% of the peak", "ready in")] == [2, 1, 2]
+    assert said.count(" ms against ") == 3
     assert (tmp_path / "t").read_text() == said
+
+
+@pytest.mark.slow
+def test_the_baseline_computes_what_the_triton_kernels_do(tmp_path):
+    tiny = SIZES["tiny"]
+    write_model(tmp_path, tiny._replace(fields=tiny.fields | {"vocab_size": 512}), "cpu")
+    code = (
+        "from tests.gpu.interpreter import teach_bf16; teach_bf16(); "
+        "import gpu_baseline; gpu_baseline.main()"
+    )
+    variables = "TRITON_INTERPRET=1", "PYTHONPATH=benchmarks", "OMP_NUM_THREADS=1"
+    done = run("env", *variables, sys.executable, "-c", code, tmp_path, "--size=tiny", "--rounds=1")
+    assert done.returncode == 0, done.stderr
+    differences = [step["difference"] for step in json.loads(done.stdout)]
+    assert differences == pytest.approx([0, 0, 0], abs=0.03)
 
 
 async def test_a_row_that_fails_or_hangs_does_not_lose_the_next(script, capsys):
