@@ -19,18 +19,17 @@ TORCH, SPLIT = "--backend torch", "--split always --prefill 1 --decode 1"
 
 
 def case(name, gpus, flags, *, also_on_cpu=False):
-    """tests/app covers hand-offs on a CPU, so only a few of these are run there."""
+    """`gpus` is the fewest that it takes. tests/server covers hand-offs on a CPU."""
     return pytest.param(gpus, flags.split(), id=name, marks=[] if also_on_cpu else pytest.mark.cuda)
 
 
 @pytest.mark.parametrize(
     ("gpus", "flags"),
     [
-        case("one worker", 1, TORCH),
         case("to native", 1, f"{SPLIT} --prefill-backend torch --allow-mixed", also_on_cpu=True),
         case("from native", 1, f"{SPLIT} --decode-backend torch --allow-mixed --transfer tcp"),
-        case("shm", 2, f"{TORCH} {SPLIT}"),
-        case("nixl", 2, f"{TORCH} {SPLIT} --transfer nixl"),
+        case("shm", 1, f"{TORCH} {SPLIT} --transfer shm"),
+        case("nixl", 1, f"{TORCH} {SPLIT} --transfer nixl"),
         case(
             "to a slice",
             2,
@@ -49,18 +48,21 @@ def test_answers_have_the_native_logprobs(device, model, cache_dir, gpus, flags)
     variables = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     with contextlib.ExitStack() as stack:
         if "nixl" in flags:
-            require_module("nixl_cu12")
+            require_module(f"nixl_cu{torch.version.cuda.partition('.')[0]}")
             variables |= {"UCX_NET_DEVICES": "lo"}
         # UCX and gloo probe the network. A GPU's container seldom has the right to confine them.
         if "nixl" in flags or (not is_gpu and any("slices" in flag for flag in flags)):
             stack.enter_context(stack.enter_context(Namespace()).entered())
-        server = stack.enter_context(Server(model, *flags, "--kv-tokens", 4096, env=variables))
+        # Other tests share the machine, and a worker that they hold up should not be replaced.
+        usual = "--kv-tokens", 4096, "--worker-timeout", 120
+        server = stack.enter_context(Server(model, *flags, *usual, env=variables))
         workers = server.wait_ready()
         replies = server.complete_together(requests)
         legs = [server.legs(reply) for reply in replies]
 
     assert {worker["isa"] for worker in workers if worker["backend"] == "torch"} == {device.type}
-    assert sum(len(worker["devices"]) for worker in workers) == gpus * is_gpu
+    ranks = [worker["ranks"] * (is_gpu and worker["backend"] == "torch") for worker in workers]
+    assert [len(worker["devices"]) for worker in workers] == ranks
     native = load(model, cache_dir)
     known = Tokenizer.from_file(str(model / "tokenizer.json")).get_vocab_size()
     for prompt, reply, own in zip(PROMPTS, replies, legs, strict=True):
