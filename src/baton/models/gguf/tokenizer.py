@@ -8,6 +8,7 @@ All three kinds of tokeniser become a BPE model of the tokenizers library:
 - `gemma4` is like `llama`, but the file has the merges.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -189,7 +190,7 @@ def _scored_merges(vocab: Vocabulary, source: str) -> list[tuple[str, str]]:
 def _added_tokens(vocab: Vocabulary, model_name: str) -> list[_Json]:
     """The tokens that are found in a text before it is split."""
     # Phi-3's tokens take in the spaces after them. GGUF has no key for that.
-    is_phi3 = "phi3" in model_name.lower().replace("-", "")
+    is_phi3 = re.search("phi[- ]?3", model_name, re.IGNORECASE) is not None
     return [
         {
             "id": i,
