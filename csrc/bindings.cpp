@@ -103,13 +103,14 @@ class Machine {
                           keep(bias, matrix.columns)});
   }
 
-  void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, int layer, int heads, int in,
-                 int out, bool wanted_only, int window, const std::optional<Vector>& query_norm,
-                 const std::optional<Vector>& key_norm, float epsilon) {
-    const int kv_heads = int(pages.shape(3)), dim = int(pages.shape(4)) * 2 / kPageTokens;
-    require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim &&
-                pages.shape(4) == size_t(dim) * kPageTokens / 2,
+  void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, bool int8, int layer, int heads,
+                 int in, int out, bool wanted_only, int window,
+                 const std::optional<Vector>& query_norm, const std::optional<Vector>& key_norm,
+                 float epsilon) {
+    const int kv_heads = int(pages.shape(3)), dim = program_.width(out) / std::max(heads, 1);
+    require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim,
             "a head must be a multiple of 16 wide, up to 256");
+    require(pages.shape(4) == size_t(head_words(dim, int8)), "the pages have another head width");
     require(head_dim_ == 0 || head_dim_ == dim, "all layers must have one head width");
     require(layer >= 0 && size_t(layer) < pages.shape(1), "no such layer");
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "KV heads must divide the heads");
@@ -121,16 +122,10 @@ class Machine {
     head_dim_ = dim;
     pages_ = std::min(pages_, int(pages.shape(0)));
     stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
-    const size_t layer_pairs = 2 * kv_heads * pages.shape(4);
-    program_.add(AttentionOp{heads,
-                             kv_heads,
-                             dim,
-                             pages.data() + layer * layer_pairs,
-                             pages.shape(1) * layer_pairs,
-                             wanted_only,
-                             in,
-                             out,
-                             {window, keep(query_norm, dim), keep(key_norm, dim), epsilon}});
+    const size_t layer_words = 2 * kv_heads * pages.shape(4);
+    const KvLayer kv{pages.data() + layer * layer_words, pages.shape(1) * layer_words, int8};
+    const AttentionStyle style{window, keep(query_norm, dim), keep(key_norm, dim), epsilon};
+    program_.add(AttentionOp{heads, kv_heads, dim, kv, wanted_only, in, out, style});
   }
 
   void keep_wanted(int buffer) {
@@ -323,7 +318,7 @@ NB_MODULE(_native, m) {
       .def("merge_media", &Machine::merge_media)
       .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,
            "norm"_a.noconvert().none(), "epsilon"_a, "bias"_a.noconvert().none())
-      .def("attention", &Machine::attention, "pages"_a.noconvert(), "layer"_a, "heads"_a,
+      .def("attention", &Machine::attention, "pages"_a.noconvert(), "int8"_a, "layer"_a, "heads"_a,
            "source"_a, "out"_a, "wanted_only"_a, "window"_a, "query_norm"_a.noconvert().none(),
            "key_norm"_a.noconvert().none(), "epsilon"_a)
       .def("keep_wanted", &Machine::keep_wanted)

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
 
 namespace baton {
 namespace {
@@ -13,14 +12,7 @@ namespace {
 // The input rows that one item multiplies should stay in a core's L2 while panels stream past.
 constexpr int kRowBlockBytes = 224 << 10;
 
-// With fewer items than this, threads would stand idle while the last ones finish.
-constexpr int kItemsPerThread = 8;
-
 int divide_up(int a, int b) { return (a + b - 1) / b; }
-
-Span part_of(const Span& span, int from, int count) {
-  return {span.row + from, std::min(count, span.count - from), span.position + from, span.pages};
-}
 
 void read_column(const Matrix& matrix, size_t column, float* out) {
   const size_t words = plane_words(matrix), panel = column / kPanel, lane = column % kPanel;
@@ -131,65 +123,6 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
     kernels.multiply(linear, row, end - row, item % panels);
   });
   return out;
-}
-
-Rows Program::execute(const AttentionOp& op, const Batch& batch) {
-  const int group = op.heads / op.kv_heads;
-  const int heads = std::min(group, kMaxQueries), tokens = kMaxQueries / heads;
-  std::vector<Span> writes;
-  std::vector<Queries> items;
-  int out_rows = 0;
-  for (const auto& [span, wanted, pooled] : batch.chunks) {
-    // One thread writes all of a page, because neighbouring tokens share words.
-    for (int from = 0; from < span.count; from += writes.back().count)
-      writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
-    const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
-    for (int head = 0; head < op.heads;) {
-      const int count = std::min(heads, group - head % group);
-      for (int from = 0; from < asking.count; from += tokens) {
-        const int block = first_key(asking.position + from, op.style.window) / kKeyBlock;
-        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from, block});
-      }
-      head += count;
-    }
-    out_rows += asking.count;
-  }
-
-  const Rows in = buffers_[op.in].rows;
-  const Rows out = resize(op.out, out_rows);
-  const Attention attention{op.heads, op.kv_heads, op.head_dim,  op.layer, op.page_pairs,
-                            in.data,  in.width,    batch.rotary, out.data, op.style};
-  pool_.each(int(writes.size()), [&](int i) { kernels_.write_kv(attention, writes[i]); });
-  const std::vector<Queries> split = split_by_keys(items, op.head_dim);
-  pool_.each(int(items.size()), [&](size_t i) {
-    kernels_.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);
-  });
-  pool_.each(int(split.size()), [&](int i) { kernels_.merge_partials(attention, split[i]); });
-  return out;
-}
-
-std::vector<Queries> Program::split_by_keys(std::vector<Queries>& items, int head_dim) {
-  if (pool_.threads() == 1 || int(items.size()) >= kItemsPerThread * pool_.threads()) return {};
-  const auto floats_of = [&](const Queries& item) -> size_t {
-    const int blocks = key_blocks(item.span);
-    return item.span.count == 1 && blocks > 1 ? blocks * item.heads * partial_floats(head_dim) : 0;
-  };
-  size_t floats = 0;
-  for (const Queries& item : items) floats += floats_of(item);
-  if (floats == 0) return {};
-
-  float* partials = static_cast<float*>(operand_.reserve(floats * sizeof(float)));
-  std::vector<Queries> split;
-  for (Queries item : std::exchange(items, {})) {
-    if (floats_of(item) == 0) {
-      items.push_back(item);
-      continue;
-    }
-    item.partials = std::exchange(partials, partials + floats_of(item));
-    split.push_back(item);
-    for (; item.block < key_blocks(item.span); ++item.block) items.push_back(item);
-  }
-  return split;
 }
 
 Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/attention_op.h"
 #include "kernels/kernels.h"
 #include "pool.h"
 
@@ -33,8 +34,7 @@ struct LinearOp {
 
 struct AttentionOp {
   int heads, kv_heads, head_dim;
-  Word* layer;
-  size_t page_pairs;
+  KvLayer kv;
   bool wanted_only;
   int in, out;
   AttentionStyle style = {};
@@ -120,9 +120,6 @@ class Program {
   Rows execute(const AttentionOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);
   Rows execute(const TakePooledOp&, const Batch&);
-  // Where items are few, replaces each that decodes a long context with one for each block of its
-  // keys. Returns those that were replaced.
-  std::vector<Queries> split_by_keys(std::vector<Queries>& items, int head_dim);
 
   const Kernels& kernels_;
   Pool& pool_;

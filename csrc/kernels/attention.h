@@ -2,19 +2,19 @@
 //
 // A query takes its keys in blocks of kKeyBlock by absolute position. Each block is reduced by
 // itself, and then merged into the running result. Keys that a query may not see get a weight of
-// exactly zero, so it does not matter how many of them the rest of its tile brings along. That
-// needs their values to be finite, which is why a page's values are cleared with its first token.
+// exactly zero, so it does not matter how many of them the rest of its tile brings along.
+//
+// `Kv` is Bf16Kv or Int8Kv: how keys and values are stored, and the arithmetic that suits that.
 #pragma once
 
-#include "tile.h"
+#include "kv_bf16.h"
+#include "kv_int8.h"
 
 namespace baton {
 namespace {
 
-BATON_INLINE size_t head_pairs(const Attention& op) { return kPageTokens * op.head_dim / 2; }
-
 BATON_INLINE Word* keys_of(const Attention& op, int page, int kv_head) {
-  return op.layer + page * op.page_pairs + kv_head * head_pairs(op);
+  return op.kv.data + page * op.kv.page_words + kv_head * head_words(op.head_dim, op.kv.int8);
 }
 
 BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
@@ -35,6 +35,7 @@ void normalise(const float* in, const float* norm, int count, float epsilon, flo
   for (int i = 0; i < count; i += kLanes) store(out + i, load(in + i) * scale * load(norm + i));
 }
 
+template <class Kv>
 void write_kv(const Attention& op, const Span& span) {
   const int dim = op.head_dim, half = dim / 2;
   for (int t = 0; t < span.count; ++t) {
@@ -50,119 +51,82 @@ void write_kv(const Attention& op, const Span& span) {
     const int page = span.pages[(span.position + t) / kPageTokens];
     const int slot = (span.position + t) % kPageTokens;
     for (int head = 0; head < op.kv_heads; ++head) {
-      const float* key = qkv + (op.heads + head) * dim;
-      const float* value = key + op.kv_heads * dim;
-      Word* keys = keys_of(op, page, head) + slot;
-      Word* values = values_of(op, page, head);
-      if (slot == 0) __builtin_memset(values, 0, head_pairs(op) * sizeof(Word));
-      values += slot / 2 * dim;
-      for (int i = 0; i < dim; i += kLanes) {
-        const Bits k = (Bits)round_bf16(load(key + i));
-        BATON_UNROLL
-        for (int lane = 0; lane < kLanes; lane += 2)
-          keys[(i + lane) / 2 * kPageTokens] = k[lane] >> 16 | k[lane + 1];
-        const Bits v = (Bits)round_bf16(load(value + i));
-        store(values + i, slot % 2 ? (load<Bits>(values + i) & 0xffffu) | v : v >> 16);
-      }
+      float* key = qkv + (op.heads + head) * dim;
+      Kv::write_key(key, dim, slot, keys_of(op, page, head));
+      Kv::write_value(key + op.kv_heads * dim, dim, slot, values_of(op, page, head));
     }
   }
 }
 
-// The weights that one query gave to some keys. Their weighted values are kept beside it.
-struct Weighed {
-  float maximum;
-  float total;
-};
-
 BATON_INLINE float score_scale(int dim) { return kLog2e / __builtin_sqrtf(float(dim)); }
-
-// The keys of a block that one query sees.
-struct Visible {
-  int from, to;
-};
-
-// Turns `width` scores into weights.
-BATON_INLINE Weighed weigh(float* scores, Visible seen, int width, float scale, Element* weights) {
-  for (int i = 0; i < seen.from; ++i) scores[i] = -kInfinity;
-  for (int i = seen.to; i < width; ++i) scores[i] = -kInfinity;
-  const float maximum = block_maximum(scores, width);
-  Sum sum;
-  for (int i = 0; i < width; i += kBlock, weights += kBlock * kTileRows)
-    for (int v = 0; v < kBlockVecs; ++v) {
-      const Vec weight = round_bf16(rough_exp2((load(scores + i + v * kLanes) - maximum) * scale));
-      sum.parts[v] += weight;
-      put(weights + v * kLanes, weight);
-    }
-  return {maximum, sum.total()};
-}
 
 // One query's result, as its blocks are merged in order.
 struct Result {
   float* values;
-  Weighed all;
+  float maximum, total;
 
   BATON_INLINE void start(const Attention& op, const Queries& item, int query) {
     const size_t row = item.out_row + query / item.heads;
     values = op.out + (row * op.heads + item.head + query % item.heads) * op.head_dim;
-    all = {-kInfinity, 0.0f};
+    maximum = -kInfinity;
+    total = 0;
     for (int i = 0; i < op.head_dim; i += kLanes) store(values + i, Vec{});
   }
 
   BATON_INLINE void merge(Weighed block, const float* block_values, int dim, float scale) {
-    const float maximum = larger(block.maximum, all.maximum);
-    const Vec shares = exp2((Vec{all.maximum, block.maximum} - maximum) * scale);
-    all = {maximum, all.total * shares[0] + block.total * shares[1]};
+    const Vec maxima{maximum, block.maximum};
+    maximum = larger(block.maximum, maximum);
+    const Vec shares = exp2((maxima - maximum) * scale);
+    total = total * shares[0] + block.total * shares[1];
+    const float share = shares[1] * block.unit;
     for (int i = 0; i < dim; i += kLanes)
-      store(values + i, load(values + i) * shares[0] + load(block_values + i) * shares[1]);
+      store(values + i, load(values + i) * shares[0] + load(block_values + i) * share);
   }
 
   BATON_INLINE void finish(int dim) {
-    const float inverse = 1.0f / all.total;
+    const float inverse = 1.0f / total;
     for (int i = 0; i < dim; i += kLanes) store(values + i, load(values + i) * inverse);
   }
 };
 
-constexpr int kBlockPages = kKeyBlock / kPageTokens;
-
-// Where a block's keys and values are. Beyond the span's end, its last page is repeated.
-struct BlockPages {
-  const Word* keys[kBlockPages];
-  const Word* values[kBlockPages];
-
-  BATON_INLINE BlockPages(const Attention& op, const Queries& item, int block) {
-    const int kv_head = item.head / (op.heads / op.kv_heads);
-    const int last = (item.span.position + item.span.count - 1) / kPageTokens;
-    for (int p = 0; p < kBlockPages; ++p) {
-      const int page = item.span.pages[smaller(block * kBlockPages + p, last)];
-      keys[p] = keys_of(op, page, kv_head);
-      values[p] = values_of(op, page, kv_head);
-    }
+BATON_INLINE BlockPages pages_of(const Attention& op, const Queries& item, int block) {
+  const int kv_head = item.head / (op.heads / op.kv_heads), first = block * kBlockPages;
+  const int last = (item.span.position + item.span.count - 1) / kPageTokens;
+  BlockPages pages;
+  pages.count = smaller(kBlockPages, last + 1 - first);
+  for (int p = 0; p < kBlockPages; ++p) {
+    const int page = item.span.pages[smaller(first + p, last)];
+    pages.heads[p][0] = keys_of(op, page, kv_head);
+    pages.heads[p][1] = values_of(op, page, kv_head);
   }
-};
+  return pages;
+}
 
+template <class Kv>
 void attend(const Attention& op, const Queries& item, const Queries& next) {
   const Span& span = item.span;
   const int dim = op.head_dim;
   const int rows = span.count * item.heads;  // query r is token r / heads, head r % heads
   const float scale = score_scale(dim);
 
-  alignas(64) Element queries[kMaxQueries * kMaxHeadDim];
+  alignas(64) typename Kv::Left queries[kMaxQueries][kRowStride];
+  float query_scales[kMaxQueries];
   Result results[kMaxQueries];
   int lengths[kMaxQueries];
   for (int r = 0; r < rows; ++r) {
     const int token = r / item.heads, head = item.head + r % item.heads;
     const float* query = op.qkv + size_t(span.row + token) * op.qkv_width + head * dim;
-    for (int i = 0; i < dim; i += kLanes)
-      put(queries + tiled(r, i, dim), round_bf16(load(query + i)));
+    query_scales[r] = Kv::put_query(query, dim, queries[r]);
     lengths[r] = span.position + token + 1;
     if (!item.partials) results[r].start(op, item, r);
   }
 
   const int end = item.partials ? item.block + 1 : key_blocks(span);
+  BlockPages upcoming = pages_of(op, item, item.block);
   for (int block = item.block; block < end; ++block) {
-    const BlockPages pages(op, item, block);
-    const bool last = block + 1 == end;
-    const BlockPages upcoming(op, last ? next : item, last ? next.block : block + 1);
+    const BlockPages pages = upcoming;
+    upcoming = block + 1 < end ? pages_of(op, item, block + 1) : pages_of(op, next, next.block);
+    Prefetcher prefetcher(upcoming, head_words(dim, op.kv.int8));
     const auto within = [&](int key) {
       return larger(0, smaller(kKeyBlock, key - block * kKeyBlock));
     };
@@ -174,26 +138,21 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
       const int page_count = (visible_to(first + tile_rows - 1).to + kPageTokens - 1) / kPageTokens;
       if (page_count == 0) continue;
 
-      // The first tile fetches values while it reads keys, and the next keys while it reads values.
-      alignas(64) float scores[kTileRows][kKeyBlock];
-      for (int p = 0; p < page_count; ++p) {
-        Ahead ahead{pages.keys[0], 0, 0, first == 0 ? pages.values + p : nullptr};
-        product(tile_rows, kPageTokens, queries + tiled(first, 0, dim),
-                {pages.keys + p, 1, dim, kPageTokens, kPageTokens * kPlanes},
-                scores[0] + p * kPageTokens, kKeyBlock, ahead);
-      }
+      alignas(64) float scores[kTileRows][kRowStride];
+      for (int p = 0; p < page_count; ++p)
+        times_pages<Kv>(tile_rows, queries[first], {&pages.heads[p][0], 1, dim / 2, kPageTokens},
+                        scores[0] + p * kPageTokens, prefetcher);
 
-      alignas(64) Element weights[kTileRows * kKeyBlock];
+      alignas(64) typename Kv::Left weights[kTileRows][kRowStride];
       Weighed weighed[kTileRows];
       for (int r = 0; r < tile_rows; ++r)
-        weighed[r] = weigh(scores[r], visible_to(first + r), page_count * kPageTokens, scale,
-                           weights + r * kBlock);
+        weighed[r] =
+            Kv::weigh({scores[r], page_count, visible_to(first + r), query_scales[first + r]},
+                      pages, dim, scale, weights[r]);
 
-      alignas(64) float mixed[kTileRows][kMaxHeadDim];
-      Ahead ahead{pages.keys[0], 0, 0, first == 0 ? upcoming.keys : nullptr};
-      product(tile_rows, dim, weights,
-              {pages.values, page_count, kPageTokens, size_t(dim), size_t(dim) * kPlanes}, mixed[0],
-              kMaxHeadDim, ahead);
+      alignas(64) float mixed[kTileRows][kRowStride];
+      times_pages<Kv>(tile_rows, weights[0], {&pages.heads[0][1], page_count, kPageTokens / 2, dim},
+                      mixed[0], prefetcher);
 
       for (int r = 0; r < tile_rows; ++r) {
         if (item.partials) {
@@ -205,6 +164,7 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
         }
       }
     }
+    prefetcher.finish();
   }
   if (!item.partials)
     for (int r = 0; r < rows; ++r) results[r].finish(dim);
@@ -223,6 +183,9 @@ void merge_partials(const Attention& op, const Queries& item) {
     result.finish(dim);
   }
 }
+
+template <class Kv>
+constexpr AttentionKernels kAttention = {write_kv<Kv>, attend<Kv>, merge_partials};
 
 }  // namespace
 }  // namespace baton

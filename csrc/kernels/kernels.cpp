@@ -6,14 +6,11 @@
 
 namespace baton {
 
-static_assert(kMaxQueries % kTileRows == 0);
-
 extern const Kernels BATON_KERNELS = {
     {kTileRows, tile_bytes, prepare, multiply},
     {kInt8Rows, int8_tile_bytes, prepare_int8, multiply_int8},
-    write_kv,
-    attend,
-    merge_partials,
+    &kAttention<Bf16Kv>,
+    &kAttention<Int8Kv>,
     normalise,
     maximum,
     exponentiate,

@@ -18,15 +18,11 @@ namespace baton {
 // Values that are neighbours along K, the first lowest: a pair of bf16, or a quad of bytes.
 using Word = uint32_t;
 
-constexpr int kBlock = 16;       // every width is a multiple of this
-constexpr int kPanel = 32;       // columns in a panel of weights
-constexpr int kPlanes = 4;       // a core reads this many streams a third faster than one
-constexpr int kPlaneGap = 272;   // words after each plane, so that planes use different cache sets
-constexpr int kPageTokens = 32;  // so a page of keys is one panel
-constexpr int kKeyBlock = 256;   // keys that share one softmax maximum, by absolute position
-constexpr int kGroup = 64;       // 8-bit values that share a scale
-constexpr int kMaxHeadDim = 256;
-constexpr int kMaxQueries = 72;  // query rows in one item of attention
+constexpr int kBlock = 16;      // every width is a multiple of this
+constexpr int kPanel = 32;      // columns in a panel of weights
+constexpr int kPlanes = 4;      // a core reads this many streams a third faster than one
+constexpr int kPlaneGap = 272;  // words after each plane, so that planes use different cache sets
+constexpr int kGroup = 64;      // 8-bit values that share a scale
 
 static constexpr int int8_groups(int depth) { return (depth + kGroup - 1) / kGroup; }
 
@@ -77,59 +73,6 @@ struct Linear {
   const float* bias;  // added to the product's columns, or null
 };
 
-struct AttentionStyle {
-  int window = 0;  // how many keys a query sees, its own included; 0 is all
-  // RMSNorm weights for each head of the queries and of the keys, or null.
-  const float* query_norm = nullptr;
-  const float* key_norm = nullptr;
-  float epsilon = 0;
-};
-
-// A page is [layer][K or V][head], then [dim / 2][token] for keys and [token / 2][dim] for values.
-struct Attention {
-  int heads;
-  int kv_heads;
-  int head_dim;
-  Word* layer;  // this layer's part of page 0
-  size_t page_pairs;
-  float* qkv;  // [row][qkv_width]: queries, keys, values
-  int qkv_width;
-  const float* rotary;  // [row][head_dim]: cosines, then sines
-  float* out;           // [row][heads * head_dim]
-  AttentionStyle style;
-};
-
-// Consecutive tokens of one sequence.
-struct Span {
-  int row;
-  int count;
-  int position;
-  const int32_t* pages;
-};
-
-// The first key that the token at `position` sees.
-static constexpr int first_key(int position, int window) {
-  return window && position >= window ? position + 1 - window : 0;
-}
-
-static constexpr int key_blocks(const Span& span) {
-  return (span.position + span.count + kKeyBlock - 1) / kKeyBlock;
-}
-
-// One item of attention: a span's tokens, with `heads` query heads that share a KV head.
-struct Queries {
-  Span span;
-  int head;
-  int heads;
-  int out_row;
-  int block;  // of keys: the first that it sees, or with `partials` the only one
-  // A long context can be shared among threads. Each block of keys then leaves its result in
-  // `partials`, as [block][query][partial_floats], to be merged afterwards.
-  float* partials = nullptr;
-};
-
-static constexpr int partial_floats(int head_dim) { return head_dim + kBlock; }
-
 struct LinearKernels {
   int tile_rows;
   size_t (*tile_bytes)(int depth);  // of the operand
@@ -138,13 +81,11 @@ struct LinearKernels {
   void (*multiply)(const Linear&, int row, int rows, int panel);
 };
 
+struct AttentionKernels;  // in attention_op.h
+
 struct Kernels {
   LinearKernels bf16, int8;
-  // Rotates queries and keys, and writes keys and values to their pages.
-  void (*write_kv)(const Attention&, const Span&);
-  // `next` is what this thread will probably do afterwards, so that its keys can be fetched.
-  void (*attend)(const Attention&, const Queries&, const Queries& next);
-  void (*merge_partials)(const Attention&, const Queries&);
+  const AttentionKernels *bf16_kv, *int8_kv;
   // RMSNorm of one row.
   void (*normalise)(const float* in, const float* norm, int count, float epsilon, float* out);
   float (*maximum)(const float* values, int count);

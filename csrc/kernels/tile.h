@@ -43,12 +43,13 @@ BATON_INLINE void prefetch(const Word* address) {
   for (int i = 0; i < kColumns; i += 16) __builtin_prefetch(address + i, 0, 2);
 }
 
-template <int kRows, int kVecs>
+// The left side's rows are kStride apart.
+template <int kStride, int kRows, int kVecs>
 BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const Word* right) {
 #ifdef BATON_DOT_BF16
   BATON_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Bits x = load<Word>(left + r * kBlock) + Bits{};
+    const Bits x = load<Word>(left + r * kStride) + Bits{};
     BATON_UNROLL
     for (int v = 0; v < kVecs; ++v)
       sums[r][v] = dot_pairs(x, load<Bits>(right + v * kLanes), sums[r][v]);
@@ -66,7 +67,7 @@ BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const
     }
     BATON_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec x = splat(left[r * kBlock + odd]);
+      const Vec x = splat(left[r * kStride + odd]);
       BATON_UNROLL
       for (int v = 0; v < kVecs; ++v) sums[r][v] = multiply_add(x, w[v], sums[r][v]);
     }
@@ -90,7 +91,7 @@ BATON_APART void tile(const Element* left, const Right& right, int column, float
       BATON_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane, left += 2) {
         prefetch<kColumns>(next + plane * next_stride);
-        add_pair(sums, left, pairs + plane * stride);
+        add_pair<kBlock>(sums, left, pairs + plane * stride);
       }
       if (k % kBlock) left += kBlock * (kTileRows - 1);
     }

@@ -49,6 +49,7 @@ class Machine:
     def attention(
         self,
         pages: NDArray[np.uint32],
+        int8: bool,
         layer: int,
         heads: int,
         source: int,

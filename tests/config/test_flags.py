@@ -81,7 +81,7 @@ def test_flags_without_effect_share_one_line(read, caplog):
     [
         ("-tp 2", "--workers"),
         ("--dtype float32", "bfloat16"),
-        ("--kv-cache-dtype fp8", "--kv-tokens"),
+        ("--kv-cache-dtype fp8", "use int8"),
         ("--quantization awq", "original model"),
         ("--enable-lora", "merge"),
         ("--no-enable-prefix-caching", "cache_salt"),

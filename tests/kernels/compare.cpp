@@ -16,7 +16,7 @@ using namespace baton;
 namespace {
 
 constexpr int kVocab = 224, kHidden = 112, kInner = 176, kHeads = 6, kKvHeads = 2, kDim = 48;
-constexpr int kTokens = 300, kPages = 10, kPagePairs = kKvHeads * kPageTokens * kDim;
+constexpr int kTokens = 300, kPages = 10;
 
 struct Random {
   uint32_t state = 1;
@@ -25,7 +25,7 @@ struct Random {
   Word half() { return std::bit_cast<uint32_t>(value()) >> 16; }
 };
 
-// Odd, or zero if there was a NaN.
+// Odd, or zero if there was a NaN. `int8` is for the weights and the KV alike.
 unsigned long long run(const Kernels& kernels, bool int8) {
   Random random;
   std::deque<std::vector<Word>> storage;
@@ -48,7 +48,8 @@ unsigned long long run(const Kernels& kernels, bool int8) {
   std::vector<int32_t> tokens(kTokens), table(kPages);
   for (int32_t& token : tokens) token = int(random.next() % kVocab);
   std::iota(table.rbegin(), table.rend(), 0);
-  std::vector<Word> pages(kPages * kPagePairs, 0xffffffff);
+  const size_t page_words = 2 * kKvHeads * head_words(kDim, int8);
+  std::vector<Word> pages(kPages * page_words, 0xffffffff);
 
   Pool pool(2);
   Program program(kernels, pool);
@@ -65,8 +66,7 @@ unsigned long long run(const Kernels& kernels, bool int8) {
   program.add(AttentionOp{kHeads,
                           kKvHeads,
                           kDim,
-                          pages.data(),
-                          kPagePairs,
+                          {pages.data(), page_words, int8},
                           false,
                           qkv,
                           attended,

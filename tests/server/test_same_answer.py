@@ -102,10 +102,11 @@ def test_under_preemption(smol, quiet, requests, flags, overlaps):
     assert choices(replies) == choices(quiet.complete_together(longer))
 
 
-def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected):
-    with Server(smol, "--quantization", "int8") as server:
+@pytest.mark.parametrize("flag", ["--quantization", "--kv-cache-dtype"])
+def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected, flag):
+    with Server(smol, flag, "int8") as server:
         alone = choices([server.complete(**request) for request in requests])
-    with Server(smol, "--quantization", "int8", *SPLIT, "--step-tokens", 13) as server:
+    with Server(smol, flag, "int8", *SPLIT, "--step-tokens", 13) as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone != expected

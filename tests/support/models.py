@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import safetensors.numpy
+from msgspec.structs import replace
 from tokenizers import (
     Tokenizer,
     decoders,
@@ -142,8 +143,10 @@ def write_llama2_tokenizer(folder, *, special=(), metaspace=False, **config):
     return folder
 
 
-def load(folder, cache_dir, *, threads=2, pages=64, node=0, quantization="none"):
-    config = read_config(folder)
+def load(
+    folder, cache_dir, *, threads=2, pages=64, node=0, quantization="none", kv_type="bfloat16"
+):
+    config = replace(read_config(folder), kv_type=kv_type)
     memory = mmap.mmap(-1, pages * config.page_bytes)
     memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
     placement = Placement(threads, node=node)

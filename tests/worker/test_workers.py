@@ -104,18 +104,19 @@ async def test_one_worker_serves_two_frontends_and_outlives_one(tmp_path, monkey
         assert not worker.engine._seqs
 
 
-@pytest.mark.parametrize("field", ["weights", "kv_type", "page_size", "token", "arithmetic"])
+@pytest.mark.parametrize("field", ["weights", "kv-cache-dtype", "page_size", "token", "arithmetic"])
 async def test_a_worker_that_differs_is_refused_by_name(field, tmp_path):
     async with running(tmp_path) as rig:
         await rig.start(rig.build("a", "both"))
         changes = {
             "weights": {"folder": str(write_model(tmp_path / "other", seed=1))},
             "token": {"token": "wrong"},
+            "kv-cache-dtype": {"kv_type": "int8"},
         }
         stranger = rig.build("b", "both", **changes.get(field, {}))
         backend = stranger.backend
-        if value := {"kv_type": "fp8", "page_size": 64}.get(field):
-            backend.fingerprint = replace(backend.fingerprint, **{field: value})
+        if field == "page_size":
+            backend.fingerprint = replace(backend.fingerprint, page_size=64)
         if field == "arithmetic":
             backend.arithmetic = "other"
         with pytest.raises(SetupError, match=f"{field} is"):

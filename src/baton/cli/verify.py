@@ -17,7 +17,7 @@ from baton.protocol.workers import BackendName
 T = TypeVar("T")
 
 _RUN, _SERVE = "The run", "As for baton serve"
-_MODEL_FLAGS = ("revision", "chat_template", "quantization", "cache_dir")
+_MODEL_FLAGS = ("revision", "chat_template", "quantization", "kv_cache_dtype", "cache_dir")
 _WORKER_FLAGS = ("transfer", "step_tokens", "max_num_seqs", "worker_timeout", "cpus")
 _GPU_FLAGS = ("gpu_memory_utilization",)
 

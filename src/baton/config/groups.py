@@ -115,6 +115,8 @@ class EngineGroup:
 
     quantization: Annotated[Quantization, "NAME"] = "none"
     """int8 halves the weights, and changes answers a little."""
+    kv_cache_dtype: Annotated[str, "NAME"] = "auto"
+    """auto is bfloat16. int8 nearly halves KV and hand-offs."""
     step_tokens: Annotated[_Count, "N"] = 256
     """Tokens in a step. Default: 256; 2048 on a GPU."""
     kv_tokens: Annotated[_Count, "N"] | None = None

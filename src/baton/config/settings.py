@@ -17,6 +17,7 @@ from baton.config.slices import WorkerShape, read_slices
 from baton.errors import SetupError
 from baton.media.limits import Limits
 from baton.protocol.credentials import MIN_TOKEN_LENGTH
+from baton.protocol.model import KvType
 from baton.protocol.workers import BackendName, Role
 
 # With fewer tokens in a step, a GPU prefills at a fraction of its speed.
@@ -29,6 +30,7 @@ POOL_SIZES: dict[Role, str] = {
     "decode": "decode",
 }
 _BROKERS = ("nats", "tls")
+_KV_TYPES: dict[str, KvType] = {"auto": "bfloat16", "bfloat16": "bfloat16", "int8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
                     "--allowed-media-domains takes whole host names or addresses, with no scheme "
                     f"or port, and '*' for every public host; not {host!r}"
                 )
+        if self.engine != "vllm" and self.kv_cache_dtype not in _KV_TYPES:
+            raise SetupError(
+                f"--kv-cache-dtype takes auto, bfloat16 or int8, not {self.kv_cache_dtype!r}; "
+                "for 8-bit KV, use int8"
+            )
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
@@ -73,6 +80,11 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
     def asked_backend(self, role: Role) -> BackendName | None:
         pools = {"prefill": self.prefill_backend, "decode": self.decode_backend}
         return pools.get(role) or self.backend
+
+    @property
+    def kv_type(self) -> KvType:
+        """For Baton's own engine. vLLM servers get --kv-cache-dtype as it was given."""
+        return _KV_TYPES.get(self.kv_cache_dtype, "bfloat16")
 
     @property
     def asks_for_torch(self) -> bool:

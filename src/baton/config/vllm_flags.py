@@ -66,7 +66,6 @@ RULES: dict[str, Rule] = {
     **_each("max_logprobs", Rule(advice="the limit is 20")),
     **_each("seed", Rule(advice="give each request a seed")),
     **_only("dtype", "leave it out for bfloat16, or use --quantization int8", "auto", "bfloat16"),
-    **_only("kv_cache_dtype", "KV is bfloat16, and --kv-tokens sizes it", "auto", "bfloat16"),
     **_only(
         "tensor_parallel_size pipeline_parallel_size",
         "use --workers N, or --backend torch with --prefill-slices and --decode-slices",

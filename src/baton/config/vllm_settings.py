@@ -110,7 +110,7 @@ def parallel_sizes(arguments: tuple[str, ...]) -> tuple[int, ...]:
 
 def _translated(settings: Settings) -> list[str]:
     """Passes on only settings that were given: vLLM's defaults suit its devices better."""
-    names = ["revision", "max_model_len", *_HAVE_DEFAULTS]
+    names = ["revision", "max_model_len", "kv_cache_dtype", *_HAVE_DEFAULTS]
     names += ["limit_mm_per_prompt", "mm_processor_kwargs"]
     if settings.passthrough:
         names += ["chat_template", "allowed_media_domains"]

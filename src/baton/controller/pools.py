@@ -248,6 +248,7 @@ class Pools(Observer):
             limits=replace(plan.limits, pages=0 if shape.role == "encode" else pages),
             placement=Placement(1),
             quantization=settings.quantization,
+            kv_type=settings.kv_type,
             log_format=settings.log_format,
             log_requests=settings.log_requests,
             encodes=encodes,

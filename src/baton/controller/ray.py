@@ -31,7 +31,7 @@ from baton.controller.plan.backends import backend_of, check_platform
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.extras import find_nixl, require_extra
-from baton.models.config import read_config, read_fingerprint
+from baton.models.config import read_fingerprint
 from baton.models.hub import find_folder
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import Safetensors
@@ -40,6 +40,7 @@ from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.worker import main as child
+from baton.worker.load import config_of
 
 log = logging.getLogger("baton.controller.ray")  # on a node, __name__ is __main__
 _snapshots: list[Snapshot] = []  # held for as long as the worker runs
@@ -165,7 +166,9 @@ def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
         source = find_folder(options.model, options.revision)
         on_cpu = spec.backend == "torch" and not spec.placement.devices
         snapshot.fill(source, weights=True, writable=not options.revision, copy_all=on_cpu)
-        found = read_fingerprint(snapshot.folder, read_config(snapshot.folder), spec.quantization)
+        found = read_fingerprint(
+            snapshot.folder, config_of(spec, snapshot.folder), spec.quantization
+        )
         if reason := found.mismatch(options.fingerprint):
             snapshot.close()  # so that the next try looks at the folder again
             raise SetupError(f"{source} on this node cannot be served: {reason}")
@@ -184,7 +187,7 @@ def _devices(share: Share) -> Devices:
 
 def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Path) -> int:
     """A worker's share of the node's memory is its share of the CPUs, but at least one context."""
-    config, checkpoint = read_config(folder), Safetensors(folder)
+    config, checkpoint = config_of(spec, folder), Safetensors(folder)
     settings = Settings(
         options.model,
         backend=spec.backend,

@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8"]
+KvType = Literal["bfloat16", "int8"]
 EngineName = Literal["baton", "vllm"]
 Options = dict[str, bool | int | float | str]
 
@@ -85,6 +86,7 @@ class ModelConfig(Struct, frozen=True):
     # The weights that a token is multiplied by in all the layers. It is counted from the forward
     # pass if Baton has one. If left out, it is estimated as for a dense model with a gated MLP.
     layer_parameters: int = 0
+    kv_type: KvType = "bfloat16"  # from --kv-cache-dtype, and not from the model's files
 
     def __post_init__(self) -> None:
         if not self.cache:
@@ -107,10 +109,15 @@ class ModelConfig(Struct, frozen=True):
         return PAGE_TOKENS * self.media_width * 4
 
     @property
+    def head_bytes(self) -> int:
+        """One head's keys in a page, or its values. In int8, each token has an fp32 scale too."""
+        return PAGE_TOKENS * (self.head_dim + 4 if self.kv_type == "int8" else 2 * self.head_dim)
+
+    @property
     def page_bytes(self) -> int:
-        """All groups share one page, which holds bf16 keys and values in the layers' order."""
+        """All groups share one page, which holds keys and values in the layers' order."""
         layers = sum(len(group.layers) for group in self.cache)
-        return layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * 2
+        return layers * 2 * self.kv_heads * self.head_bytes
 
 
 class Fingerprint(Struct, frozen=True):
@@ -122,7 +129,6 @@ class Fingerprint(Struct, frozen=True):
     tower: str = ""  # a digest of the weights that encode media
     checkpoint: str = ""  # a digest of the language model's tensors; empty if they are not here
     tokenizer: str = ""  # a digest of tokenizer.json, which workers use for grammars
-    kv_type: str = "bf16"
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
     engine: EngineName = "baton"
@@ -149,7 +155,8 @@ class Fingerprint(Struct, frozen=True):
                     ours, theirs = asdict(ours), asdict(theirs)
                     field = next(name for name in ours if ours[name] != theirs[name])
                     ours, theirs = ours[field], theirs[field]
-                    field = f"the model differs: its {field}"
+                    is_flag = field == "kv_type"
+                    field = "--kv-cache-dtype" if is_flag else f"the model differs: its {field}"
                 elif field in ("checkpoint", "tower"):
                     field = f"the model differs: the digest of its {field}'s weights"
                 elif field == "tokenizer":

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from baton.protocol.costs import Costs
-from baton.protocol.model import Fingerprint, Quantization
+from baton.protocol.model import Fingerprint, KvType, Quantization
 
 Role = Literal["both", "prefill", "decode", "encode"]
 Transfer = Literal["shm", "tcp", "nixl"]
@@ -92,6 +92,7 @@ class WorkerSpec(Struct, frozen=True):
     limits: Limits
     placement: Placement
     quantization: Quantization = "none"
+    kv_type: KvType = "bfloat16"
     log_format: LogFormat = "text"
     log_requests: bool = False
     encodes: bool = False  # it loads the tower at start, and not on first use

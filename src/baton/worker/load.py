@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from baton.backends.backend import Backend
 from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
@@ -40,7 +42,7 @@ class Loaded(NamedTuple):
 
 def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
     """`shared` says whether other workers may pull this worker's pages through shared memory."""
-    config = read_config(folder := weights_folder(spec))
+    config = config_of(spec, folder := weights_folder(spec))
     fingerprint = read_fingerprint(folder, config, spec.quantization)
     if spec.backend == "torch" and spec.role != "encode":
         return _load_torch(spec, folder, fingerprint, shared)
@@ -53,6 +55,10 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
         return Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
     isa = choose_isa() if spec.backend == "native" else spec.placement.platform
     return Loaded(None, fingerprint, pages, arena, "", isa)
+
+
+def config_of(spec: WorkerSpec, folder: Path) -> ModelConfig:
+    return replace(read_config(folder), kv_type=spec.kv_type)
 
 
 def load_native(

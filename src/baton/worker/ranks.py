@@ -102,8 +102,7 @@ def follow(spec: WorkerSpec) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     from baton.backends.torch import backend
-    from baton.models.config import read_config
-    from baton.worker.load import network_builder, weights_folder
+    from baton.worker.load import config_of, network_builder, weights_folder
 
-    config = read_config(folder := weights_folder(spec))
+    config = config_of(spec, folder := weights_folder(spec))
     backend.follow(config, network_builder(folder, config), spec)

@@ -74,9 +74,8 @@ class NativeBackend:
         self._tabled = self._rotary(range(_TABLED_POSITIONS), [])
         self._machine = _native.Machine(self.isa, 1, quantization == "int8")
         self.arrange(placement)
-        head_pairs = _native.PAGE_TOKENS * config.head_dim // 2
         pool = np.frombuffer(pages, np.uint32)
-        self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, head_pairs)
+        self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, config.head_bytes // 4)
 
         trace = Trace(self._machine, self._pool, config, quantization)
         forward(trace)

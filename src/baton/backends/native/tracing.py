@@ -38,6 +38,7 @@ class Trace:
         self._pages = pages
         self._heads = config.heads
         self._dim = config.head_dim
+        self._int8_kv = config.kv_type == "int8"
         self._matrix = partial(Matrix, quantization=quantization)
         # Layers reuse buffers: there is one for each kind and width of result.
         self._buffers: dict[tuple[str, int], int] = {}
@@ -81,7 +82,16 @@ class Trace:
         self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
     ) -> Value:
         source, out = self._read(qkv), self._buffer("attention", self._heads * self._dim)
-        arguments = (self._pages, layer, self._heads, source, out, wanted_only, window)
+        arguments = (
+            self._pages,
+            self._int8_kv,
+            layer,
+            self._heads,
+            source,
+            out,
+            wanted_only,
+            window,
+        )
         scales = (Vector(norms.query), Vector(norms.key)) if norms else (None, None)
         epsilon = norms.epsilon if norms else 0.0
         self._add("attention", self._machine.attention, *arguments, *scales, epsilon)

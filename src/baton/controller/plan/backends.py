@@ -135,6 +135,8 @@ def _check_torch(settings: Settings, config: ModelConfig, role: Role) -> None:
             f"--quantization {settings.quantization} is for the native back end, and cannot go "
             f"with {user}"
         )
+    if config.kv_type == "int8":
+        raise SetupError(f"--kv-cache-dtype int8 is for the native back end, and not for {user}")
     for ranks in settings.slices(role):
         check_size(config, ranks)
         if ranks > 1 and settings.launcher == "thread":

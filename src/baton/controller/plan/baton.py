@@ -46,7 +46,7 @@ class BatonPlan(EnginePlan):
             self.source = find_folder(settings.model, settings.revision, check=self._check_early)
         else:
             self.source = find_small_files(settings.model, settings.revision)
-        self.config = config = read_config(self.source)
+        self.config = config = replace(read_config(self.source), kv_type=settings.kv_type)
         self.defaults = choose_defaults(settings, self.source)
         self._check_model(config)
         self._backend_of = partial(backends.backend_of, settings, config)
@@ -148,6 +148,7 @@ class BatonPlan(EnginePlan):
 
     def _check_early(self, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""
+        config = replace(config, kv_type=self._settings.kv_type)
         self._check_model(config)
         self._pages(config, parameter_count(config))
 

@@ -1,0 +1,82 @@
+// Divides a layer's attention into items, and shares them out among the threads.
+#include <algorithm>
+#include <utility>
+
+#include "program.h"
+
+namespace baton {
+namespace {
+
+// With fewer items than this, threads would stand idle while the last ones finish.
+constexpr int kItemsPerThread = 8;
+
+Span part_of(const Span& span, int from, int count) {
+  return {span.row + from, std::min(count, span.count - from), span.position + from, span.pages};
+}
+
+// Where items are few, replaces each that decodes a long context with one for each block of its
+// keys. Returns those that were replaced.
+std::vector<Queries> split_by_keys(std::vector<Queries>& items, int head_dim, int threads,
+                                   Scratch& scratch) {
+  if (threads == 1 || int(items.size()) >= kItemsPerThread * threads) return {};
+  const auto floats_of = [&](const Queries& item) -> size_t {
+    const int blocks = key_blocks(item.span);
+    return item.span.count == 1 && blocks > 1 ? blocks * item.heads * partial_floats(head_dim) : 0;
+  };
+  size_t floats = 0;
+  for (const Queries& item : items) floats += floats_of(item);
+  if (floats == 0) return {};
+
+  float* partials = static_cast<float*>(scratch.reserve(floats * sizeof(float)));
+  std::vector<Queries> split;
+  for (Queries item : std::exchange(items, {})) {
+    if (floats_of(item) == 0) {
+      items.push_back(item);
+      continue;
+    }
+    item.partials = std::exchange(partials, partials + floats_of(item));
+    split.push_back(item);
+    for (; item.block < key_blocks(item.span); ++item.block) items.push_back(item);
+  }
+  return split;
+}
+
+}  // namespace
+
+Rows Program::execute(const AttentionOp& op, const Batch& batch) {
+  const int group = op.heads / op.kv_heads;
+  const int heads = std::min(group, kMaxQueries), tokens = kMaxQueries / heads;
+  std::vector<Span> writes;
+  std::vector<Queries> items;
+  int out_rows = 0;
+  for (const auto& [span, wanted, pooled] : batch.chunks) {
+    // One thread writes all of a page, because neighbouring tokens share words.
+    for (int from = 0; from < span.count; from += writes.back().count)
+      writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
+    const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
+    for (int head = 0; head < op.heads;) {
+      const int count = std::min(heads, group - head % group);
+      for (int from = 0; from < asking.count; from += tokens) {
+        const int block = first_key(asking.position + from, op.style.window) / kKeyBlock;
+        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from, block});
+      }
+      head += count;
+    }
+    out_rows += asking.count;
+  }
+
+  const Rows in = buffers_[op.in].rows;
+  const Rows out = resize(op.out, out_rows);
+  const Attention attention{op.heads, op.kv_heads,  op.head_dim, op.kv,   in.data,
+                            in.width, batch.rotary, out.data,    op.style};
+  const AttentionKernels& kernels = *(op.kv.int8 ? kernels_.int8_kv : kernels_.bf16_kv);
+  pool_.each(int(writes.size()), [&](int i) { kernels.write_kv(attention, writes[i]); });
+  const std::vector<Queries> split = split_by_keys(items, op.head_dim, pool_.threads(), operand_);
+  pool_.each(int(items.size()), [&](size_t i) {
+    kernels.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);
+  });
+  pool_.each(int(split.size()), [&](int i) { kernels.merge_partials(attention, split[i]); });
+  return out;
+}
+
+}  // namespace baton
