@@ -83,22 +83,22 @@ struct Weighed {
 template <class Kv, int kRows, int kColumns>
 BATON_APART void page_tile(const typename Kv::Left* left, const Pages& right, int column,
                            float* out, Prefetcher& shared) {
-  constexpr int kVecs = kColumns / kLanes, kUnrolled = 4;
+  constexpr int kVecs = kColumns / kLanes;
   // So that memory is fetched as fast as it is used.
-  constexpr int kPairsPerStep = Prefetcher::kStepBytes / (kColumns * sizeof(typename Kv::Pair));
+  constexpr int kPairsPerStep =
+      smaller<int>(4, Prefetcher::kStepBytes / (kColumns * sizeof(typename Kv::Pair)));
   typename Kv::Sums sums[kRows][kVecs] = {};
   Prefetcher prefetcher = shared;  // in registers
   const size_t stride = right.columns;
   for (int page = 0; page < right.count; ++page) {
     auto pairs = reinterpret_cast<const typename Kv::Pair*>(right.heads[2 * page]) + column;
-    BATON_ROLLED
-    for (const auto* end = left + 2 * right.pairs; left != end;) {
+    const auto* end = left + 2 * right.pairs;
+    do {
+      prefetcher.step();
       BATON_UNROLL
-      for (int i = 0; i < kUnrolled; ++i, left += 2, pairs += stride) {
-        if (i % kPairsPerStep == 0) prefetcher.step();
+      for (int i = 0; i < kPairsPerStep; ++i, left += 2, pairs += stride)
         Kv::add(sums, left, pairs);
-      }
-    }
+    } while (left != end);
   }
   shared = prefetcher;
   BATON_UNROLL
