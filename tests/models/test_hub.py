@@ -64,8 +64,8 @@ REPOS = {
     | {name: {} for name in PROCESSOR},
     "org/gated@main": MODEL,
     "org/huge@main": MODEL | {"config.json": TINY | {"num_hidden_layers": 100_000}},
-    "org/awq@main": MODEL
-    | {"config.json": TINY | {"quantization_config": {"quant_method": "awq"}}},
+    "org/hqq@main": MODEL
+    | {"config.json": TINY | {"quantization_config": {"quant_method": "hqq"}}},
     "org/ggufs@main": {"config.json": TINY, "Q8/model.gguf": "weights"},
     "org/old@main": {"config.json": TINY, "tokenizer.json": {}, "pytorch_model.bin": "weights"},
     "org/slow@main": {"config.json": TINY, "tokenizer.model": "", "model.safetensors": "weights"},
@@ -78,7 +78,7 @@ REFUSED = {
     "org/not a name": ("spelling",),
     "org/plain@v3": ("no revision v3",),
     "org/huge": ("too large",),
-    "org/awq": ("AWQ", "--quantization int8"),
+    "org/hqq": ("hqq", "--quantization int8"),
     "org/ggufs": ("GGUF", "safetensors"),
     "org/ggufs:Q4_K_M": ("GGUF", "safetensors"),
     "org/old": ("pytorch_model.bin", "save_pretrained"),

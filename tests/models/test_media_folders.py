@@ -100,7 +100,7 @@ def test_a_scaling_at_the_top_reaches_the_language_model(tmp_path):
         (LLAVA | {"text_config": TINY | {"hidden_size": "64"}}, "hidden_size"),
         (LLAVA | {"text_config": TINY | {"rope_scaling": {"type": "mrope"}}}, "mrope"),
         (LLAVA | {"text_config": []}, "text_config"),
-        (LLAVA | {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        (LLAVA | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (FLAT | {"rope_scaling": {"mrope_section": [2, 3, 4]}}, "mrope_section .* add up to 8"),
         (FLAT | {"rope_scaling": {"mrope_section": [4, 4]}}, "mrope_section"),
         (QWEN3 | {"vision_config": {}}, "deepstack_visual_indexes"),

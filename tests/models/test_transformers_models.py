@@ -216,7 +216,11 @@ def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
         ("doge", {}, "mask or a bias of its own"),
         ("paligemma", {}, "multimodal"),
         ("gpt2", {"architectures": ["GPT2ForTokenClassification"]}, "GPT2ForTokenClassification"),
-        ("gemma2", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        (
+            "gemma2",
+            {"quantization_config": {"quant_method": "awq"}},
+            "awq weights only for its own",
+        ),
         ("gemma2", {"hidden_size": "wide"}, "hidden_size"),
         ("homemade", {"auto_map": {"AutoConfig": "own.Config"}}, "own code is never run"),
     ],

@@ -1,6 +1,9 @@
-"""Quantizes a model's 16-bit weights as they are loaded, for `--quantization`."""
+"""Quantizes a model's 16-bit weights as they are loaded, for `--quantization`.
 
-from collections.abc import Mapping
+Every host must make the same codes. So each step is one rounded operation on each element, and
+sums are taken in an order that is fixed here, not by NumPy or the CPU.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -8,9 +11,15 @@ from numpy.typing import NDArray
 
 from baton.backends.ops import Checkpoint, Weight
 from baton.backends.quantized import F16, Layout, Quantized
+from baton.errors import SetupError
 from baton.protocol.model import Quantization
 
-_LAYOUTS: Mapping[Quantization, Layout] = {"int8": Layout("int", 8, 64, "f32", zero=128)}
+INT8 = Layout("int", 8, 64, "f32", zero=128)
+INT4 = Layout("int", 4, 32, "f16", zero=8)
+# The levels that are tried for a group's largest value. Beyond -8 it is clipped, and the other
+# values get finer steps.
+_PEAK_LEVELS = (-8.0, -7.5, -8.5, -7.0, -9.0)
+_CHUNK_GROUPS = 2048  # the search makes many passes, so it works on what fits in a core's cache
 
 
 def layout_of(checkpoint: Checkpoint, weight: Weight, quantization: Quantization) -> Layout | None:
@@ -19,7 +28,10 @@ def layout_of(checkpoint: Checkpoint, weight: Weight, quantization: Quantization
     A matrix that was saved quantized stays as it is.
     """
     saved = checkpoint.layout(weight.name)
-    return _LAYOUTS.get(quantization, saved) if saved in (None, F16) else saved
+    if quantization == "none" or saved not in (None, F16):
+        return saved
+    # The embedding and the output layer lose the most in 4 bits.
+    return INT4 if quantization == "int4" and weight.split != "vocab" else INT8
 
 
 def read_as(checkpoint: Checkpoint, name: str, layout: Layout, start: int, stop: int) -> Quantized:
@@ -30,9 +42,55 @@ def read_as(checkpoint: Checkpoint, name: str, layout: Layout, start: int, stop:
 
 
 def quantize(rows: NDArray[np.float32], layout: Layout) -> Quantized:
+    """`layout` is INT8 or INT4."""
     inputs = rows.shape[1]
-    padded = np.pad(rows, [(0, 0), (0, -inputs % layout.group)])
-    groups = padded.reshape(len(rows), -1, layout.group)
-    scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / np.float32(127)
-    codes: NDArray[Any] = (np.rint(groups / scales) + layout.zero).astype(np.uint8)
-    return Quantized(layout, codes.reshape(len(rows), -1)[:, :inputs], scales[:, :, 0])
+    groups = np.pad(rows, [(0, 0), (0, -inputs % layout.group)]).reshape(-1, layout.group)
+    levels, scales = {INT8: _to_int8, INT4: _to_int4}[layout](groups)
+    codes = (levels + layout.zero).astype(np.uint8).reshape(len(rows), -1)
+    return Quantized(layout, codes[:, :inputs], scales.reshape(len(rows), -1))
+
+
+def _to_int8(groups: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any]]:
+    scales = np.maximum(np.abs(groups).max(axis=1, keepdims=True), 1e-30) / np.float32(127)
+    return np.rint(groups / scales), scales
+
+
+def _to_int4(groups: NDArray[np.float32]) -> tuple[NDArray[Any], NDArray[Any]]:
+    levels, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), np.float16)
+    for start in range(0, len(groups), _CHUNK_GROUPS):
+        chunk = slice(start, start + _CHUNK_GROUPS)
+        columns = np.ascontiguousarray(groups[chunk].T)  # one group in each column
+        best = _search_scales(columns)
+        if np.abs(best).max() > np.finfo(np.float16).max:
+            raise SetupError("this model has weights too large for --quantization int4; use int8")
+        scales[chunk] = best
+        levels[chunk] = _levels(columns, scales[chunk].astype(np.float32)).T
+    return levels, scales
+
+
+def _search_scales(columns: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Rounds with a few scales, fits a scale to each result by least squares, and keeps the best.
+
+    A scale is signed, so that the largest value is on the side that has 8 levels and not 7.
+    """
+    low, high = columns.min(axis=0), columns.max(axis=0)
+    peaks = np.where(high > -low, high, low)
+    best, most = np.zeros_like(peaks), np.zeros_like(peaks)
+    for level in _PEAK_LEVELS:
+        levels = _levels(columns, peaks / np.float32(level))
+        dot = _column_sums(levels * columns)
+        scales = dot / np.maximum(_column_sums(levels * levels), 1)
+        explained = scales * dot  # the group's sum of squares, less the squared error
+        best, most = np.where(explained > most, scales, best), np.maximum(explained, most)
+    return best
+
+
+def _levels(columns: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.float32]:
+    levels = columns / np.where(scales == 0, np.float32(1), scales)
+    return np.rint(levels, out=levels).clip(-8, 7, out=levels)
+
+
+def _column_sums(terms: NDArray[np.float32]) -> NDArray[np.float32]:
+    while (half := len(terms) // 2) > 0:
+        terms = terms[:half] + terms[half:]
+    return terms.ravel()

@@ -114,7 +114,7 @@ class EngineGroup:
     """Each worker"""
 
     quantization: Annotated[Quantization, "NAME"] = "none"
-    """int8 halves the weights, and changes answers a little."""
+    """int8 or int4 shrinks 16-bit weights at load, and changes answers."""
     kv_cache_dtype: Annotated[str, "NAME"] = "auto"
     """auto is bfloat16. int8 nearly halves KV and hand-offs."""
     step_tokens: Annotated[_Count, "N"] = 256

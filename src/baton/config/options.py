@@ -13,7 +13,7 @@ import msgspec
 
 from baton.config.schema import SETTINGS
 from baton.config.settings import Settings
-from baton.config.vllm_flags import LEFT_TO_VLLM, RULES, misplaced, spell, translate
+from baton.config.vllm_flags import LEFT_TO_VLLM, QUANT_METHODS, RULES, misplaced, spell, translate
 from baton.config.vllm_settings import POOL_ARGUMENTS, check_engine
 from baton.errors import SetupError
 
@@ -23,7 +23,7 @@ _SHELL_WORDS = ("vllm_command", *POOL_ARGUMENTS.values())
 _WITHOUT_TEXT = ("override_generation_config", "mm_processor_kwargs")
 _ADVICE = {
     "generation_config": "--override-generation-config sets other defaults",
-    "quantization": "give the original model, with --quantization int8 if memory is short",
+    "quantization": f"it may also name the files' format: {', '.join(QUANT_METHODS)}",
     "reasoning_parser": "auto finds <think> tags by itself",
     "tool_call_parser": "auto finds the format from the chat template",
 }
@@ -38,8 +38,11 @@ def read_settings(options: dict[str, Any]) -> Settings:
     for name in options.keys() - SETTINGS.keys() - RULES.keys():
         close = difflib.get_close_matches(name, [*SETTINGS, *RULES], 1)
         raise SetupError(f"there is no setting {name}" + (f"; try {close[0]}" if close else ""))
-    values = {name: _read(name, value) for name, value in translate(options).items()}
-    check_engine(settings := Settings(**values, given=frozenset(values)))
+    ours = translate(options)
+    if method := QUANT_METHODS.get(str(ours.get("quantization")).lower()):
+        del ours["quantization"]
+    values = {name: _read(name, value) for name, value in ours.items()}
+    check_engine(settings := Settings(**values, quant_method=method, given=frozenset(values)))
     return settings
 
 

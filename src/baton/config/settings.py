@@ -39,6 +39,8 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
 
     model: str
     vllm_args: tuple[str, ...] = field(default=(), repr=False)  # the arguments after `--`
+    # The format that the model's files must be in, if `--quantization` named one as vLLM's does.
+    quant_method: str | None = field(default=None, repr=False)
     # The names of the settings that the user gave, even if with the default value.
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 

@@ -132,6 +132,12 @@ _VALUES: dict[str, dict[str, str | None]] = {
     "reasoning_parser": {"deepseek_r1": "think", "qwen3": "think"},
     "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_json": "hermes"},
 }
+# vLLM's values of --quantization that name the files' format, or a kernel for that format.
+QUANT_METHODS = {
+    **{name: name for name in ("awq", "gptq", "fp8", "compressed-tensors", "gguf")},
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+}
 PUT_AFTER = "put it after `--` (in Python, in vllm_args)"
 # With `--engine vllm`, Baton refuses these, and they must be given to the servers.
 LEFT_TO_VLLM = {*RULES, "quantization", "gpu_memory_utilization"}

@@ -21,7 +21,7 @@ from baton.models import multimodal
 from baton.models.arch import ARCHITECTURES, find_architecture
 from baton.models.arch.base import Architecture
 from baton.models.rope_fields import gather_rope, rope_type
-from baton.models.weights.formats import refuse_quantized
+from baton.models.weights.quantized.methods import read_quantization
 from baton.models.weights.safetensors import HEAD, Safetensors, has_weights, is_bare, tensor_names
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 
@@ -40,7 +40,7 @@ class _Multimodal(Struct):
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     fields = gather_rope(multimodal.read_fields(folder), path)
-    refuse_quantized(path, fields)
+    read_quantization(folder, fields)  # it refuses the formats that Baton does not read
     kind, family = convert(fields, _Kind, path), multimodal.family_of(fields)
     if family and kind.architectures in (None, [f"{family.stem}ForConditionalGeneration"]):
         return _read_multimodal(fields, family, path)
@@ -109,7 +109,6 @@ def _read_multimodal(fields: dict[str, Any], family: multimodal.Family, path: Pa
         raise SetupError(
             f"{path}: the language model has model_type {kind!r}; Baton serves {served}"
         )
-    refuse_quantized(path, text)
     text = find_architecture(kind).nested_defaults | text | {"vision_config": outer.vision_config}
     config = _read_architecture(kind, text, path)
     tied = outer.tie_word_embeddings or config.tied
@@ -129,6 +128,11 @@ def _transformers_variant(
 
 
 def _read_for_transformers(folder: Path, fields: dict[str, Any], found: str) -> ModelConfig:
+    if quantization := read_quantization(folder, fields):
+        raise SetupError(
+            f"{found} is computed by transformers, and Baton reads {quantization.method} weights "
+            "only for its own architectures. Use the original model, or --engine vllm."
+        )
     require_extra("torch", f"{found} is not one of Baton's own architectures, so it")
     from baton.models.transformers.config import describe
 

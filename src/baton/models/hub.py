@@ -14,6 +14,7 @@ from baton.models.config import read_config
 from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
 from baton.models.weights.formats import check_files, check_small_files, refuse_gguf_name
+from baton.models.weights.quantized.methods import CONFIG_FILES
 from baton.models.weights.tensor_files import stamp_of
 from baton.progress import Progress
 from baton.protocol.model import ModelConfig
@@ -37,6 +38,7 @@ _SMALL_FILES = [
     "video_preprocessor_config.json",
     *_PROCESSOR_FILES,
     INDEX,
+    *CONFIG_FILES,
     *POOLING_FILES,
 ]
 _PROBE_SECONDS = 3.0

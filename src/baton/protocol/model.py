@@ -11,7 +11,7 @@ from msgspec.structs import asdict, force_setattr, replace
 PROTOCOL_VERSION = 8
 PAGE_TOKENS = 32
 
-Quantization = Literal["none", "int8"]
+Quantization = Literal["none", "int8", "int4"]
 KvType = Literal["bfloat16", "int8"]
 EngineName = Literal["baton", "vllm"]
 Options = dict[str, bool | int | float | str]

@@ -14,6 +14,7 @@ from baton.config.slices import WorkerShape
 from baton.controller.plan import backends, memory
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
+from baton.controller.plan.quantization import check_quantization
 from baton.errors import SetupError
 from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.config import parameter_count, read_config, read_fingerprint
@@ -47,6 +48,7 @@ class BatonPlan(EnginePlan):
         else:
             self.source = find_small_files(settings.model, settings.revision)
         self.config = config = replace(read_config(self.source), kv_type=settings.kv_type)
+        check_quantization(settings, self.source)
         self.defaults = choose_defaults(settings, self.source)
         self._check_model(config)
         self._backend_of = partial(backends.backend_of, settings, config)

@@ -8,7 +8,7 @@ import hashlib
 import math
 import re
 from collections.abc import Container, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,10 @@ from baton.backends.quantized import F16, Layout, Quantized
 from baton.errors import SetupError
 from baton.model_files import INDEX, SINGLE, read_index, weight_files
 from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
+from baton.models.weights.quantized.matrix import SavedMatrix
+from baton.models.weights.quantized.methods import QuantizationConfig, read_quantization
 from baton.models.weights.tensor_files import (
+    NUMPY_TYPES,
     Stamp,
     Tensor,
     read_header,
@@ -35,7 +38,7 @@ from baton.protocol.model import ModelConfig
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _COMPILED = "_orig_mod."  # torch.compile puts this before every name
 
-_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
+_TYPES = {name: NUMPY_TYPES[name] for name in ("BF16", "F16", "F32")}
 # Tensors that training tools save, and that no forward pass to logits uses.
 _LEFTOVER = re.compile(
     r"""(^|\.)(
@@ -46,6 +49,8 @@ _LEFTOVER = re.compile(
     )$""",
     re.VERBOSE,
 )
+# A quantized model's scales for activations and KV. Baton works out its own as it computes.
+_ACTIVATION_SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
 
 
 def is_leftover(name: str) -> bool:
@@ -105,17 +110,45 @@ class Safetensors:
             self._tensors = {
                 name if name == HEAD else f"model.{name}": t for name, t in self._tensors.items()
             }
-        self.digest = _digest(self._tensors)
+        quantization = read_quantization(folder, self._fields)
+        settings = msgspec.json.encode(quantization) if quantization else b""
+        self.digest = _digest(self._tensors, settings)
         size = sum(saved.tensor.size for saved in self._tensors.values())
         self._progress = Progress("loading the weights", size)
+        self._matrices: dict[str, SavedMatrix] = {}  # those that are quantized
+        self._parts: dict[str, _Saved] = {}  # their tensors, which are then not in `_tensors`
+        # A range of rows may touch every page of a tensor, so recent mappings are kept.
+        self._map_part = lru_cache(maxsize=12)(
+            lambda name: np.asarray(self._map(self._parts[name]))
+        )
+        if quantization:
+            self._gather_matrices(quantization)
+
+    def _gather_matrices(self, quantization: QuantizationConfig) -> None:
+        def find(among: Mapping[str, _Saved]) -> dict[str, SavedMatrix]:
+            tensors = {name: saved.tensor for name, saved in among.items()}
+            try:
+                return quantization.find_matrices(tensors, self._map_part)
+            except SetupError as error:
+                raise SetupError(f"{self.name}: {error}") from error
+
+        if quantized := find(self._tower):
+            raise SetupError(f"{self.name} has {min(quantized)} quantized, and a tower cannot be")
+        self._matrices = find(self._tensors)
+        for matrix in self._matrices.values():
+            for name in matrix.parts.names:
+                self._parts[name] = self._tensors.pop(name)
+        self._tensors = {n: t for n, t in self._tensors.items() if not _ACTIVATION_SCALE.search(n)}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: saved.tensor.shape for name, saved in self._tensors.items()}
+        plain = {name: saved.tensor.shape for name, saved in self._tensors.items()}
+        return plain | {name: matrix.shape for name, matrix in self._matrices.items()}
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(saved.tensor.shape) for saved in self._tensors.values())
+        plain = sum(math.prod(saved.tensor.shape) for saved in self._tensors.values())
+        return plain + sum(math.prod(matrix.shape) for matrix in self._matrices.values())
 
     @property
     def tower_parameters(self) -> int:
@@ -136,8 +169,10 @@ class Safetensors:
         A tied model may have saved its table under either name, or under both. If the two differ,
         they were trained separately, and both are used.
         """
-        if not config.tied or HEAD not in self._tensors:
+        if not config.tied or not (HEAD in self._tensors or HEAD in self._matrices):
             return config
+        if HEAD in self._matrices or EMBEDDING in self._matrices:
+            return replace(config, tied=False)
         head = self._tensors[HEAD]
         embedding = self._tensors.setdefault(EMBEDDING, head)
         if replace(head.tensor, offset=0) != replace(embedding.tensor, offset=0):
@@ -147,17 +182,30 @@ class Safetensors:
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
-            if name not in self._tensors:
+            if name not in self._tensors and name not in self._matrices:
                 raise SetupError(f"{self.name} lacks the tensor {name}")
-            tensor = self._tensors[name].tensor
-            if tensor.shape != shape:
-                raise SetupError(f"{name} has shape {tensor.shape}; config.json implies {shape}")
-            _check_type(name, tensor.dtype)
-        for name in self._tensors:
-            if name not in shapes and not is_leftover(name):
+            saved = self._matrices.get(name) or self._tensors[name].tensor
+            if saved.shape != shape:
+                raise SetupError(f"{name} has shape {saved.shape}; config.json implies {shape}")
+            if isinstance(saved, Tensor):
+                _check_type(name, saved.dtype)
+        for name in (*self._tensors, *self._matrices):
+            is_twice = name in self._tensors and name in self._matrices
+            if is_twice or not (name in shapes or is_leftover(name) or self._is_empty_bias(name)):
                 raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
 
+    def _is_empty_bias(self, name: str) -> bool:
+        """AutoGPTQ saves a bias of zeros for a module that has none."""
+        module, _, part = name.rpartition(".")
+        is_bias = part == "bias" and f"{module}.weight" in self._matrices
+        return is_bias and self._tensors[name].tensor.repeats(b"\0")
+
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        if name in self._matrices:
+            rows = self.read_quantized(name, start, stop)
+            if rows.layout.reordered:
+                return rows.values().take(np.argsort(self.input_order(name)), axis=1)
+            return rows.values()
         tensor, file = self._tensors[name]
         row, kind = math.prod(tensor.shape[1:]), np.dtype(_TYPES[tensor.dtype])
         offset = tensor.offset + start * row * kind.itemsize
@@ -172,30 +220,47 @@ class Safetensors:
         return values.astype(np.float32, copy=False).reshape(-1, *tensor.shape[1:])
 
     def layout(self, name: str) -> Layout | None:
+        if matrix := self._matrices.get(name):
+            return matrix.layout
         return F16 if self._tensors[name].tensor.dtype == "F16" else None
 
     def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
-        return Quantized(F16, self.read(name, start, stop).astype(np.float16))
+        if not (matrix := self._matrices.get(name)):
+            return Quantized(F16, self.read(name, start, stop).astype(np.float16))
+        self.confirm(name)  # reading a mapping past the end of a shortened file is fatal
+        rows = matrix.read(start, stop)
+        self.confirm(name)
+        size = sum(tensor.size for tensor in matrix.parts.tensors.values())
+        self._progress.add(size * (stop - start) // matrix.shape[0])
+        return rows
 
     def input_order(self, name: str) -> NDArray[np.int32]:
-        return np.arange(self.shapes[name][1], dtype=np.int32)
+        self.confirm(name)
+        return self._matrices[name].input_order
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
-        tensor, file = self._tensors[name]
+        tensor = self._tensors[name].tensor
         _check_type(name, tensor.dtype)
-        path, _ = self._find(file)
         self._progress.add(tensor.size)
-        return np.memmap(path, _TYPES[tensor.dtype], "c", tensor.offset, tensor.shape), tensor.dtype
+        return self._map(self._tensors[name]), tensor.dtype
+
+    def _map(self, saved: _Saved) -> NDArray[Any]:
+        tensor, (path, _) = saved.tensor, self._find(saved.file)
+        return np.memmap(path, NUMPY_TYPES[tensor.dtype], "c", tensor.offset, tensor.shape)
 
     def confirm(self, name: str) -> None:
-        file = self._tensors[name].file
-        path, before = self._find(file)
-        if not ((now := stamp_of(path)) and now.is_unwritten_since(before)):
-            raise self._files[file].overwritten()
+        if matrix := self._matrices.get(name):
+            files = {self._parts[part].file for part in matrix.parts.names}
+        else:
+            files = {self._tensors[name].file}
+        for file in files:
+            path, before = self._find(file)
+            if not ((now := stamp_of(path)) and now.is_unwritten_since(before)):
+                raise self._files[file].overwritten()
 
     def check_unwritten(self) -> None:
         """Raises if the language model could no longer be read. It reads no weights."""
-        for file in {saved.file for saved in self._tensors.values()}:
+        for file in {saved.file for saved in (self._tensors | self._parts).values()}:
             self._files[file].check_unwritten()
 
     def _find(self, file: int) -> tuple[str, Stamp]:

@@ -23,6 +23,9 @@ from baton.progress import Progress
 MANIFEST = "baton-snapshot.v1.json"
 _BLOCK_BYTES = 1 << 20
 _DIGEST_BYTES = 16
+# NumPy has neither bf16 nor fp8, so those are read as their bits.
+NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1"}
+NUMPY_TYPES |= {"I8": "i1", "I32": "<i4", "I64": "<i8"}
 
 
 class Stamp(NamedTuple):
@@ -51,6 +54,19 @@ class Tensor(Struct, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     digest: bytes = b""
+
+    def repeats(self, pattern: bytes) -> bool:
+        """Whether the tensor's bytes are this pattern over and over. It reads no file."""
+        return self.digest == _digest_of_repeats(pattern, self.size)
+
+
+def digest_of(content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(content)
+
+
+@functools.lru_cache(maxsize=64)
+def _digest_of_repeats(pattern: bytes, size: int) -> bytes:
+    return digest_of(pattern * (size // len(pattern)))
 
 
 class WeightFile(Struct, frozen=True):

@@ -1,0 +1,1 @@
+"""Reads safetensors that were saved quantized. Each method has a module here."""
