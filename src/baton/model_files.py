@@ -1,6 +1,7 @@
 """Reads the JSON files of a model's folder into types, and finds its weight files."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +19,11 @@ INDEX = "model.safetensors.index.json"
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+def default_cache_dir() -> Path:
+    """Where the files that are derived from a model's are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
 
 
 def read_text(path: Path) -> str:

@@ -181,7 +181,6 @@ def test_yarn_stretches_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ("model-Q4_K_M.gguf", "GGUF.*safetensors"),
         ("adapter_config.json adapter_model.safetensors", "LoRA adapter.*Merge"),
         ("config.json quantize_config.json gptq_model-4bit.safetensors", "GPTQ.*rename"),
         ("config.json hf_quant_config.json model.safetensors", "modelopt"),
@@ -196,12 +195,6 @@ def test_a_folder_in_another_format_says_what_to_use(files, message, tmp_path):
         (tmp_path / name).touch()
     with pytest.raises(SetupError, match=message):
         find_folder(str(tmp_path))
-
-
-def test_a_gguf_file_says_what_to_use(tmp_path):
-    (file := tmp_path / "model.gguf").touch()
-    with pytest.raises(SetupError, match=r"GGUF.*safetensors"):
-        find_folder(str(file))
 
 
 def without_prefix(*dropped):

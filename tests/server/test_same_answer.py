@@ -5,6 +5,7 @@ import os
 import pytest
 
 from baton.text.tokenizer.tokenizer import Tokenizer
+from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE
 
@@ -110,6 +111,20 @@ def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected, fla
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone != expected
+
+
+def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests):
+    """The split server reads the model from a split file."""
+    types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_1", "ffn": "Q4_K"}
+    model = {"types": types | {"": "Q4_0"}, "vocab_size": 300, **WIDE, "num_hidden_layers": 2}
+    requests = [each | {"prompt": [i % 300 for i in each["prompt"]]} for each in requests]
+    with Server(write_gguf(tmp_path / "whole.gguf", **model)) as server:
+        alone = choices([server.complete(**request) for request in requests])
+    parts = write_gguf(tmp_path / "parts.gguf", split=8, **model)
+    with Server(parts, *SPLIT, "--step-tokens", 13) as server:
+        replies = server.complete_together(requests)
+        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
+    assert choices(replies) == alone
 
 
 @pytest.mark.parametrize("transfer", ["shm", "tcp"])

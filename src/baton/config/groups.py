@@ -7,13 +7,13 @@ In `--help`, a group's docstring is the heading, and the string under a field de
 A string in `Annotated` is the placeholder shown for the flag's value.
 """
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from baton.model_files import default_cache_dir
 from baton.protocol.media import Modality
 from baton.protocol.model import EngineName, Quantization
 from baton.protocol.parsers import CallFormat, ReasoningFormat
@@ -25,10 +25,6 @@ _PoolSize = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
 _Count = Annotated[int, Meta(ge=1)]
 _Time = Annotated[float, Meta(gt=0, le=1e9)]
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "baton"
 
 
 @dataclass(frozen=True, kw_only=True)

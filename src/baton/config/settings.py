@@ -191,9 +191,9 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
 
     @property
     def local_folder(self) -> str | None:
-        """The model's absolute path, unless it is a hub id."""
+        """The absolute path of the model's folder or GGUF file, unless it is a hub id."""
         path = Path(self.model).expanduser()
-        return str(path.absolute()) if path.is_dir() else None
+        return str(path.absolute()) if path.exists() else None
 
     @property
     def ttft_seconds(self) -> float | None:

@@ -23,7 +23,6 @@ from baton.cluster.host.placement import place
 from baton.cluster.membership import Membership
 from baton.cluster.ray.launcher import RayLauncher
 from baton.cluster.ray.messages import Job, Share, carried
-from baton.config.groups import default_cache_dir
 from baton.config.network import own_address
 from baton.config.settings import Settings
 from baton.controller.plan import memory
@@ -31,10 +30,11 @@ from baton.controller.plan.backends import backend_of, check_platform
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.extras import find_nixl, require_extra
+from baton.model_files import default_cache_dir
+from baton.models.checkpoint import open_checkpoint
 from baton.models.config import read_fingerprint
-from baton.models.hub import find_folder
+from baton.models.hub import commit_of, find_folder
 from baton.models.snapshot import Snapshot
-from baton.models.weights.safetensors import Safetensors
 from baton.protocol.joining import FrontendAddress
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
@@ -80,7 +80,7 @@ def ray_launcher(
     options = RayWorkerOptions(
         model=settings.local_folder or settings.model,
         # The commit that the frontend has, since a branch may move before a worker starts.
-        revision=None if settings.local_folder else engine.source.name,
+        revision=None if settings.local_folder else commit_of(engine.source),
         snapshot=engine.snapshot.name,
         fingerprint=engine.fingerprint,
         cache_dir=str(settings.cache_dir.absolute()) if has_own_cache else None,
@@ -163,7 +163,7 @@ def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
     """The node's first worker takes the snapshot, and later ones use it."""
     _snapshots.append(snapshot := Snapshot(Path(spec.cache_dir), options.snapshot))
     if not snapshot.is_filled:
-        source = find_folder(options.model, options.revision)
+        source = find_folder(options.model, options.revision, cache_dir=Path(spec.cache_dir))
         on_cpu = spec.backend == "torch" and not spec.placement.devices
         snapshot.fill(source, weights=True, writable=not options.revision, copy_all=on_cpu)
         found = read_fingerprint(
@@ -187,7 +187,7 @@ def _devices(share: Share) -> Devices:
 
 def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Path) -> int:
     """A worker's share of the node's memory is its share of the CPUs, but at least one context."""
-    config, checkpoint = config_of(spec, folder), Safetensors(folder)
+    config, checkpoint = config_of(spec, folder), open_checkpoint(folder)
     settings = Settings(
         options.model,
         backend=spec.backend,

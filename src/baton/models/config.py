@@ -20,9 +20,10 @@ from baton.model_files import convert
 from baton.models import multimodal
 from baton.models.arch import ARCHITECTURES, find_architecture
 from baton.models.arch.base import Architecture
+from baton.models.checkpoint import open_checkpoint
 from baton.models.rope_fields import gather_rope, rope_type
 from baton.models.weights.quantized.methods import read_quantization
-from baton.models.weights.safetensors import HEAD, Safetensors, has_weights, is_bare, tensor_names
+from baton.models.weights.safetensors import HEAD, has_weights, is_bare, tensor_names
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 
 
@@ -68,13 +69,20 @@ def read_fingerprint(folder: Path, config: ModelConfig, quantization: Quantizati
     tokenizer = xxhash.xxh3_128_hexdigest(file.read_bytes()) if file.exists() else ""
     if not has_weights(folder):
         return Fingerprint("", config, quantization, tokenizer=tokenizer)
-    checkpoint = Safetensors(folder)
+    checkpoint = open_checkpoint(folder)
     return Fingerprint("", config, quantization, checkpoint.tower, checkpoint.digest, tokenizer)
 
 
 def forward_of(config: ModelConfig) -> Forward:
     """The forward pass of a model whose architecture is in models/arch."""
     return partial(find_architecture(config.architecture).forward, config)
+
+
+def check_weights(folder: Path) -> None:
+    """Raises unless the tensors are those that the config needs. It reads no weights."""
+    checkpoint = open_checkpoint(folder)
+    weights = trace_weights(forward_of(checkpoint.resolve_tie(read_config(folder))))
+    checkpoint.require({weight.name: weight.shape for weight in weights})
 
 
 def parameter_count(config: ModelConfig) -> int:

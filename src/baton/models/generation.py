@@ -36,12 +36,15 @@ _UNSUPPORTED: _Neutral = {
     "num_beams": [1],
     "token_healing": [False],
     "watermarking_config": [],
+    "penalty_last_n": [-1],  # from a GGUF; Baton's penalty counts the whole sequence
 }
 _UNSUPPORTED_IF_SAMPLING: _Neutral = {
     "epsilon_cutoff": [0],
     "eta_cutoff": [0],
     "top_h": [],
     "typical_p": [1],
+    "mirostat": [0],  # these two are from a GGUF
+    "xtc_probability": [0],
 }
 _UNSUPPORTED_IF_GREEDY: _Neutral = {"penalty_alpha": [0]}
 

@@ -1,4 +1,7 @@
-"""Finds a model's folder, and downloads it if it is a hub id that is not cached."""
+"""Finds a model's folder, and downloads it if it is a hub id that is not cached.
+
+For a GGUF, the folder is the one that gguf/folder.py derives from the file.
+"""
 
 import difflib
 import hashlib
@@ -9,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
-from baton.model_files import INDEX, weight_files
-from baton.models.config import read_config
+from baton.model_files import INDEX, default_cache_dir, weight_files
+from baton.models.config import check_weights, read_config
+from baton.models.gguf import names as gguf_names
+from baton.models.gguf.folder import derive_folder
 from baton.models.multimodal import family_of, read_fields
 from baton.models.pooling import POOLING_FILES, module_files
-from baton.models.weights.formats import check_files, check_small_files, refuse_gguf_name
+from baton.models.weights.formats import check_files, check_small_files
 from baton.models.weights.quantized.methods import CONFIG_FILES
-from baton.models.weights.tensor_files import stamp_of
+from baton.models.weights.tensor_files import read_manifest, stamp_of
 from baton.progress import Progress
 from baton.protocol.model import ModelConfig
 
@@ -45,9 +50,15 @@ _PROBE_SECONDS = 3.0
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
 
-def find_folder(model: str, revision: str | None = None, *, check: Check | None = None) -> Path:
-    """Returns a complete folder. Before weights are downloaded, `check` may refuse the config."""
-    if folder := _local(model, revision, check_files):
+def find_folder(
+    model: str,
+    revision: str | None = None,
+    *,
+    check: Check | None = None,
+    cache_dir: Path | None = None,
+) -> Path:
+    """Returns a complete folder. Before safetensors are downloaded, `check` may refuse them."""
+    if folder := _gguf_folder(model, revision, cache_dir) or _local(model, revision, check_files):
         return folder
     if (folder := _hub_cache_folder(model, revision)) and _is_usable(folder):
         _complete(model, folder)
@@ -55,18 +66,29 @@ def find_folder(model: str, revision: str | None = None, *, check: Check | None 
     return _download(model, revision, check)
 
 
-def find_small_files(model: str, revision: str | None = None) -> Path:
-    """Returns a folder with the files that a frontend reads. No weights are downloaded."""
-    if folder := _local(model, revision, check_small_files):
+def find_small_files(
+    model: str, revision: str | None = None, *, cache_dir: Path | None = None
+) -> Path:
+    """Returns a folder with the files that a frontend reads. No safetensors are downloaded."""
+    if folder := _gguf_folder(model, revision, cache_dir) or _local(
+        model, revision, check_small_files
+    ):
         return folder
     folder = _hub_cache_folder(model, revision)
     if folder and (folder / "tokenizer.json").exists():
         _complete(model, folder)
     else:
+        _refuse_untagged(model, _list_files(model, revision))
         folder = _fetch_small_files(model, revision)
         _fetch_quietly(model, folder, module_files(folder))
     check_small_files(model, [file.name for file in folder.glob("*")])
     return folder
+
+
+def commit_of(folder: Path) -> str:
+    """The commit of a folder that was found for a hub id."""
+    parts = Path(manifest.source).parts if (manifest := read_manifest(folder)) else folder.parts
+    return next(parts[i + 2] for i in reversed(range(len(parts))) if parts[i][:8] == "models--")
 
 
 def small_files(folder: Path) -> list[Path]:
@@ -93,12 +115,74 @@ def _local(model: str, revision: str | None, check: CheckFiles) -> Path | None:
             log.warning("%s is a local folder, so the revision %s is ignored", model, revision)
         check(model, [file.name for file in path.glob("*")])
         return path.resolve()
-    refuse_gguf_name(model)
     if path.exists():
-        raise SetupError(f"{model} is a file; give the model's folder")
+        raise SetupError(f"{model} is a file, and not a GGUF; give the model's folder")
+    if model.endswith(".gguf"):
+        raise SetupError(f"there is no file {model}; for one on the hub, give REPOSITORY:TAG")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise SetupError(f"there is no folder {model}")
     return None
+
+
+def _gguf_folder(model: str, revision: str | None, cache_dir: Path | None) -> Path | None:
+    if tagged := gguf_names.split_tag(model):
+        path = _cached_gguf(*tagged, revision) or _download_gguf(*tagged, revision)
+    elif not (path := gguf_names.local_gguf(model)):
+        return None
+    elif revision:
+        log.warning("%s is a local file, so the revision %s is ignored", model, revision)
+    return derive_folder(path, cache_dir or default_cache_dir(), check_weights)
+
+
+def _cached_gguf(repository: str, tag: str, revision: str | None) -> Path | None:
+    import huggingface_hub as hub
+
+    root = Path(hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    branch = root / "refs" / (revision or "main")
+    folder = root / "snapshots" / (branch.read_text() if branch.is_file() else branch.name)
+    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+    first = gguf_names.with_tag(names, tag)
+    return folder / first if first and set(gguf_names.parts_of(first)) <= set(names) else None
+
+
+def _download_gguf(repository: str, tag: str, revision: str | None) -> Path:
+    import huggingface_hub as hub
+
+    names = _list_files(repository, revision)
+    # A mirror may not list its files, and then the tag must be a file's name.
+    if not (first := gguf_names.with_tag(names or [tag], tag)):
+        if tags := ", ".join(gguf_names.models_in(names)):
+            raise SetupError(f"{repository} has no GGUF with the tag {tag}; its tags are {tags}")
+        if names:
+            raise SetupError(f"{repository} has no GGUF files; leave out :{tag}")
+        raise SetupError(f"the hub lists no files of {repository}; give the GGUF's name as the tag")
+    paths: list[Path] = []
+    for part in gguf_names.parts_of(first):
+        log.info("downloading %s from %s", part, repository)
+        commit = commit_of(paths[0]) if paths else revision  # a branch may move between parts
+        bar = _progress_bar(part, drawn=True, counter=None)
+        with _explain_errors(repository, revision):
+            path = hub.hf_hub_download(repository, part, revision=commit, tqdm_class=bar)
+        paths.append(Path(path))
+    return paths[0]
+
+
+def _list_files(model: str, revision: str | None) -> list[str]:
+    import huggingface_hub as hub
+
+    with _explain_errors(model, revision):
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        files = hub.model_info(model, revision=revision, timeout=timeout).siblings
+    return [file.rfilename for file in files or ()]
+
+
+def _refuse_untagged(model: str, names: list[str]) -> None:
+    if tags := list(gguf_names.only_ggufs(names)):
+        example = "Q4_K_M" if "Q4_K_M" in tags else tags[0]
+        raise SetupError(
+            f"{model} holds GGUF files. Choose one by its tag, as in {model}:{example}; "
+            f"its tags are {', '.join(tags)}"
+        )
 
 
 def _hub_cache_folder(model: str, revision: str | None) -> Path | None:
@@ -152,14 +236,18 @@ def _fetch_quietly(model: str, folder: Path, names: list[str]) -> None:
         _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=False))
 
 
-def _progress_bar(model: str, *, drawn: bool) -> type:
-    """The hub's progress bar. Where no bar can be drawn, as in a log file, it logs lines."""
+def _progress_bar(
+    model: str, *, drawn: bool, counter: str | None = "huggingface_hub.snapshot_download"
+) -> type:
+    """The hub's progress bar. Where no bar can be drawn, as in a log file, it logs lines.
+
+    A download of several files has several bars, and `counter` names the one that counts bytes.
+    """
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         def __init__(self, *given: Any, **named: Any) -> None:
-            # A download has several bars. This one counts the bytes of the files.
-            self._is_logged = named.get("name") == "huggingface_hub.snapshot_download"
+            self._is_logged = counter in (None, named.get("name"))
             self._progress = Progress(f"downloading {model}", 0)
             super().__init__(*given, **(named if drawn else named | {"disable": True}))  # type: ignore[no-untyped-call]
 
@@ -181,13 +269,9 @@ def _is_usable(folder: Path) -> bool:
 
 
 def _download(model: str, revision: str | None, check: Check | None) -> Path:
-    import huggingface_hub as hub
-
-    with _explain_errors(model, revision):
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        files = hub.model_info(model, revision=revision, timeout=timeout).siblings
-    if files:  # a mirror may not list them
-        check_files(model, [file.rfilename for file in files])
+    if files := _list_files(model, revision):  # a mirror may not list them
+        _refuse_untagged(model, files)
+        check_files(model, files)
     folder = _fetch_small_files(model, revision)
     config = read_config(folder)
     if check:

@@ -41,6 +41,7 @@ class RopeFields(Struct, forbid_unknown_fields=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     finetuned: bool | None = None  # has no effect
+    rope_freqs: tuple[Positive, ...] = ()  # from a GGUF: a divisor for each frequency
 
     def read(self, default_theta: float, original_positions: int) -> Rope:
         kind, theta = self.rope_type or self.type, self.rope_theta or default_theta

@@ -36,6 +36,7 @@ from baton.models.weights.tensor_files import (
     copy_tensors,
     read_manifest,
     scan,
+    stamp_of,
 )
 
 _IN_USE, _CHANGING = "in-use.lock", "changing.lock"
@@ -73,6 +74,9 @@ class Snapshot:
             if not (manifest := read_manifest(source)):  # the source may be a snapshot itself
                 files = self._keep_weights(source, writable, copy_all) if weights else []
                 manifest = Manifest(str(source), files)
+            elif not (source / _IN_USE).exists():  # or the folder that was derived from a GGUF
+                keep = self._copy_whole if writable and copy_all else self._keep_open
+                manifest = replace(manifest, files=list(map(keep, manifest.files)))
             (partial := self.folder / f"{MANIFEST}.partial").write_bytes(
                 msgspec.json.encode(manifest)
             )
@@ -106,6 +110,12 @@ class Snapshot:
             if tensors := {n: t for n, t in file.tensors.items() if n not in copy.tensors}:
                 rest.append(replace(file, tensors=tensors))
         return [*rest, copy]
+
+    def _copy_whole(self, file: WeightFile) -> WeightFile:
+        original = Path(file.paths[-1])
+        copy = shutil.copyfile(original, self.folder / original.name)
+        file.check_unwritten()
+        return replace(file, paths=(str(copy),), stamp=stamp_of(copy))
 
     def _keep_open(self, file: WeightFile) -> WeightFile:
         """Other processes read the file through this descriptor, even after it is deleted."""

@@ -34,6 +34,8 @@ class Rope(Struct, frozen=True):
     whole_pairs: bool = True  # yarn's ramp starts and ends on a pair of dimensions
     # For M-RoPE: the axis (0 time, 1 height, 2 width) that turns each pair of dimensions.
     axes: tuple[int, ...] = ()
+    # One for each frequency, if any. A GGUF has Llama 3's scaling only in this form.
+    divisors: tuple[float, ...] = ()
 
 
 class FullAttention(Struct, frozen=True, tag=True):

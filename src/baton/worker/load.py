@@ -17,9 +17,9 @@ from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.overlapped import OverlappedBackend
 from baton.errors import SetupError
 from baton.models import rotary
+from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.weights.safetensors import Safetensors
 from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.transfer.arena import Arena
@@ -64,7 +64,7 @@ def config_of(spec: WorkerSpec, folder: Path) -> ModelConfig:
 def load_native(
     folder: Path, fingerprint: Fingerprint, pages: memoryview, placement: Placement, cache_dir: Path
 ) -> NativeBackend:
-    config, checkpoint = fingerprint.config, Safetensors(folder)
+    config, checkpoint = fingerprint.config, open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     model = fingerprint, forward, frequencies, checkpoint
@@ -80,7 +80,7 @@ def network_builder(folder: Path, config: ModelConfig) -> "Build":
         return partial(TransformersModel, folder, config)
     from baton.backends.torch.ops import TorchOps
 
-    checkpoint = Safetensors(folder)
+    checkpoint = open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
     frequencies = rotary.frequencies(config.rope, config.head_dim)
     return partial(TorchOps, config, forward, frequencies, checkpoint)
@@ -110,7 +110,7 @@ def check_can_start(spec: WorkerSpec) -> None:
     """Raises if a new worker of this spec could not get the model that the server started with."""
     if spec.download:
         return
-    checkpoint = Safetensors(Path(spec.folder))
+    checkpoint = open_checkpoint(Path(spec.folder))
     try:
         if spec.role != "encode":
             checkpoint.check_unwritten()

@@ -17,10 +17,11 @@ from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.quantization import check_quantization
 from baton.errors import SetupError
 from baton.extras import find_nixl, missing_packages, require_extra
+from baton.models.checkpoint import open_checkpoint
 from baton.models.config import parameter_count, read_config, read_fingerprint
 from baton.models.hub import find_folder, find_small_files
 from baton.models.snapshot import Snapshot
-from baton.models.weights.safetensors import Safetensors, has_weights
+from baton.models.weights.safetensors import has_weights
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits, Role, WorkerSpec
@@ -43,10 +44,8 @@ class BatonPlan(EnginePlan):
         self.devices = backends.choose_devices(settings)
         declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
         self.wants_gpus = settings.asks_for_torch and not declines_gpus
-        if settings.roles:
-            self.source = find_folder(settings.model, settings.revision, check=self._check_early)
-        else:
-            self.source = find_small_files(settings.model, settings.revision)
+        find = partial(find_folder, check=self._check_early) if settings.roles else find_small_files
+        self.source = find(settings.model, settings.revision, cache_dir=settings.cache_dir)
         self.config = config = replace(read_config(self.source), kv_type=settings.kv_type)
         check_quantization(settings, self.source)
         self.defaults = choose_defaults(settings, self.source)
@@ -167,7 +166,7 @@ class BatonPlan(EnginePlan):
         settings, config = self._settings, self.config
         parameters, tower_parameters, blocks, media_bytes = parameter_count(config), 0, 0, 0
         if with_weights:
-            checkpoint = Safetensors(self.snapshot.folder)
+            checkpoint = open_checkpoint(self.snapshot.folder)
             parameters, tower_parameters = checkpoint.parameters, checkpoint.tower_parameters
         if config.media_depth and not missing_packages("multimodal"):
             cache_bytes = int(settings.mm_cache_gb * 2**30)

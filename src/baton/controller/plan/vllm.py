@@ -18,6 +18,7 @@ from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.errors import SetupError
 from baton.models.config import parameter_count
+from baton.models.gguf.names import names_gguf
 from baton.models.hub import find_small_files, folder_stamp
 from baton.models.snapshot import Snapshot
 from baton.models.stamp import check_unchanged
@@ -38,6 +39,11 @@ class VllmPlan(EnginePlan):
     wants_gpus = True
 
     def __init__(self, settings: Settings) -> None:
+        if names_gguf(settings.model):
+            raise SetupError(
+                f"{settings.model} is a GGUF, which only Baton's own engine serves; leave out "
+                "--engine vllm, or give the model's safetensors"
+            )
         self._settings = settings
         self._model = settings.local_folder or settings.model
         self._command = vllm_settings.command(settings)

@@ -5,6 +5,8 @@ Mistral and the Qwen models subclass its config and share its forward pass.
 
 from typing import ClassVar, Literal
 
+from msgspec.structs import replace
+
 from baton.backends.ops import HeadNorms, Ops, Split, V, Weight
 from baton.errors import SetupError
 from baton.model_files import Count, Positive
@@ -142,7 +144,10 @@ class Llama(Architecture):
     def rope(self, head_dim: int) -> Rope:
         fields = self.rope_scaling or self.rope_parameters or RopeFields()
         original = self.original_max_position_embeddings or fields.original_max_position_embeddings
-        return fields.read(self.rope_theta or 10000.0, original or self.max_position_embeddings)
+        rope = fields.read(self.rope_theta or 10000.0, original or self.max_position_embeddings)
+        if len(fields.rope_freqs) not in (0, head_dim // 2):
+            raise SetupError(f"rope_freqs must have {head_dim // 2} values, half of head_dim")
+        return replace(rope, divisors=fields.rope_freqs)
 
     def sliding(self) -> tuple[int | None, int]:
         """The window's size, and the first layer that has it unless `layer_types` is given."""

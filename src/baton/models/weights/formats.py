@@ -12,21 +12,12 @@ ADVICE = (
 )
 _NO_CONFIG = "has no config.json. Use a model in the format that transformers saves."
 _AUTOGPTQ_NAME = re.compile(r"gptq_model-\d+bit[^.]*(?<!-of-\d{5})\.safetensors")
-# A file, or a repository and a tag as llama.cpp and Ollama take them.
-_GGUF_NAME = re.compile(r".*(\.gguf|:(UD-)?([IT]?Q\d\w*|B?F16|F32)|-gguf:\w+)", re.IGNORECASE)
-
-
-def refuse_gguf_name(model: str) -> None:
-    if _GGUF_NAME.fullmatch(model):
-        raise SetupError(f"{model} names GGUF weights, which Baton does not read. {ADVICE}")
 
 
 def check_files(model: str, names: Collection[str]) -> None:
     """Checks by its file names that a folder or a repository holds a model that Baton reads."""
     weights = SINGLE in names or INDEX in names
-    if not weights and any(name.endswith(".gguf") for name in names):
-        problem = f"holds GGUF weights, which Baton does not read. {ADVICE}"
-    elif not weights and "adapter_config.json" in names:
+    if not weights and "adapter_config.json" in names:
         problem = (
             "is a LoRA adapter, not a whole model. Merge it into its base model "
             "(merge_and_unload in PEFT), and serve the folder that save_pretrained writes."

@@ -114,7 +114,14 @@ def scan(path: Path, cache_dir: Path | None = None) -> WeightFile:
 
 @functools.lru_cache(maxsize=1024)
 def _scan(path: Path, stamp: Stamp | None, cache_dir: Path | None) -> WeightFile:
-    tensors = read_header(path)
+    return with_digests(path, stamp, read_header(path), cache_dir)
+
+
+def with_digests(
+    path: Path, stamp: Stamp | None, tensors: dict[str, Tensor], cache_dir: Path | None = None
+) -> WeightFile:
+    """Hashes the tensors that the file's header lists. `stamp` is from before that was read."""
+    tensors = dict(tensors)
     digests = _cached_digests(path, tensors, cache_dir) if cache_dir else _digests(path, tensors)
     if not stamp or stamp != stamp_of(path):
         raise SetupError(f"{path} is being written; start again when it is complete")

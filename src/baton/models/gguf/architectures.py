@@ -1,0 +1,88 @@
+"""How each architecture's GGUF keys and tensor names map to those of transformers.
+
+To add an architecture that models/arch computes, add a line to `ARCHITECTURES`, and any new keys
+and tensors to the tables. A key or a tensor that no table has is refused by name.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from baton.model_files import Count, Positive
+
+# By the key without its architecture's prefix: the field of config.json, and its type.
+Keys = Mapping[str, tuple[str, Any]]
+
+_KEYS: Keys = {
+    "context_length": ("max_position_embeddings", Count),
+    "embedding_length": ("hidden_size", Count),
+    "feed_forward_length": ("intermediate_size", Count),
+    "block_count": ("num_hidden_layers", Count),
+    "attention.head_count": ("num_attention_heads", Count),
+    "attention.head_count_kv": ("num_key_value_heads", Count),
+    "attention.key_length": ("head_dim", Count),
+    "attention.layer_norm_rms_epsilon": ("rms_norm_eps", Positive),
+    "rope.freq_base": ("rope_theta", Positive),
+}
+# Keys that are accepted only with the value that turns them off.
+NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.sliding_window": 0,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "nextn_predict_layers": 0,
+    "tensor_data_layout": "Meta AI original pth",
+}
+# Names are without `.weight` or `.bias`, and {} is a layer's number.
+_TENSORS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
+    "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
+    "blk.{}.attn_k": "model.layers.{}.self_attn.k_proj",
+    "blk.{}.attn_v": "model.layers.{}.self_attn.v_proj",
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
+    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
+    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
+    "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
+    "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
+}
+_LAYER = re.compile(r"(?<=\.)(0|[1-9][0-9]*)(?=\.)")
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    # Tensors whose rows the converter has reordered within each head. llama.cpp rotates
+    # neighbouring rows together for these models, and Baton rotates the head's two halves.
+    interleaved: tuple[str, ...] = ()
+    keys: Keys = _KEYS
+    tensors: Mapping[str, str] = _TENSORS
+
+    def usual_name(self, name: str) -> str | None:
+        """transformers' name for one of the file's tensors."""
+        return _translate(name, self.tensors)
+
+    def gguf_name(self, name: str) -> str:
+        return _translate(name, {usual: own for own, usual in self.tensors.items()}) or name
+
+    def is_interleaved(self, usual_name: str) -> bool:
+        return usual_name.split(".")[-2] in self.interleaved
+
+
+# By `general.architecture`. Mistral and SmolLM are saved as llama.
+ARCHITECTURES = {
+    "llama": Architecture("llama", interleaved=("q_proj", "k_proj")),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+}
+
+
+def _translate(name: str, table: Mapping[str, str]) -> str | None:
+    stem, _, ending = name.rpartition(".")
+    found = None if "{" in stem else table.get(_LAYER.sub("{}", stem))
+    return found and f"{found.format(*_LAYER.findall(stem))}.{ending}"

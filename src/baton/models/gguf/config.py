@@ -1,0 +1,180 @@
+"""Writes a GGUF's metadata as config.json, generation_config.json and the pooling files."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from baton.errors import SetupError
+from baton.model_files import Count, Positive
+from baton.models.gguf.architectures import ARCHITECTURES, NEUTRAL, Architecture, Keys
+from baton.models.weights.tensor_files import Tensor
+
+Fields = dict[str, Any]
+
+ROPE_FREQS = "rope_freqs.weight"  # Llama 3's scaling: a divisor for each rotary frequency
+ARCHITECTURE_FIELD = "gguf_architecture"  # in config.json, marks a model as a GGUF's
+
+_REQUIRED = (
+    "context_length embedding_length feed_forward_length block_count attention.head_count "
+    "attention.layer_norm_rms_epsilon"
+)
+_YARN: Keys = {
+    "rope.scaling.attn_factor": ("attn_factor", Positive),
+    "rope.scaling.yarn_attn_factor": ("attention_factor", Positive),
+    "rope.scaling.yarn_beta_fast": ("beta_fast", Positive),
+    "rope.scaling.yarn_beta_slow": ("beta_slow", Positive),
+    "rope.scaling.yarn_truncate": ("truncate", bool),
+}
+_SAMPLING: Keys = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "penalty_repeat": ("repetition_penalty", float),
+    # models/generation.py refuses these three unless they are off.
+    "penalty_last_n": ("penalty_last_n", int),
+    "mirostat": ("mirostat", int),
+    "xtc_probability": ("xtc_probability", float),
+}
+_POOLING = {1: "mean", 2: "cls", 3: "lasttoken"}
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter. Merge it into its base model with llama-export-lora",
+    "mmproj": "a media projector (mmproj). Give the language model's file, which serves text",
+    "imatrix": "an importance matrix. Give the model's file",
+}
+
+
+class _Section:
+    """The keys that have one prefix. Reading a key removes it, so the unused ones are left."""
+
+    def __init__(self, metadata: Mapping[str, Any], prefix: str, source: str) -> None:
+        self.prefix, self.source = prefix, source
+        self.left = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        if key not in self.left:
+            return default
+        try:
+            value = msgspec.convert(self.left.pop(key), kind)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{self.source}: {self.prefix}{key}: {error}") from error
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.refusal(key, value)
+        return value
+
+    def take_all(self, keys: Keys) -> Fields:
+        return {field: self.take(k, kind) for k, (field, kind) in keys.items() if k in self.left}
+
+    def refusal(self, key: str, value: Any, why: str = "is not supported") -> SetupError:
+        return SetupError(f"{self.source}: {self.prefix}{key} = {value!r:.60} {why}")
+
+
+def architecture_of(metadata: Mapping[str, Any], source: str) -> Architecture:
+    general = _Section(metadata, "general.", source)
+    name = general.take("architecture", str)
+    kind = "mmproj" if name == "clip" else general.take("type", str)
+    if kind in _NOT_MODELS:
+        raise SetupError(f"{source} is not a model, but {_NOT_MODELS[kind]}.")
+    if name is None:
+        raise SetupError(f"{source} lacks the key general.architecture")
+    if name not in ARCHITECTURES:
+        raise SetupError(
+            f"{source} has the architecture {name!r:.60}; from GGUF, Baton serves "
+            f"{', '.join(ARCHITECTURES)}. The original model's safetensors may work."
+        )
+    return ARCHITECTURES[name]
+
+
+def config_files(
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    rope_freqs: Sequence[float],
+    source: str,
+) -> dict[str, str]:
+    """config.json and any pooling files, as text by name. `tensors` have the file's names."""
+    architecture, name = architecture_of(metadata, source), metadata["general.architecture"]
+    keys = _Section(metadata, f"{name}.", source)
+    if missing := [key for key in _REQUIRED.split() if key not in keys.left]:
+        raise SetupError(f"{source} lacks the key {name}.{missing[0]}")
+    fields = keys.take_all(architecture.keys)
+    fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
+    fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+    fields |= {
+        ARCHITECTURE_FIELD: name,
+        "model_type": architecture.model_type,
+        "vocab_size": _vocab_size(metadata, tensors, source),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "rope_scaling": _rope_scaling(keys, rope_freqs),
+    }
+    files = {"config.json": fields} | _pooling_files(keys)
+    _check_sizes(keys, fields, tensors)
+    for key, value in keys.left.items():
+        if key not in NEUTRAL or value != NEUTRAL[key]:
+            raise keys.refusal(key, value)
+    if rotation := next((key for key in metadata if ".hadamard." in key), None):
+        raise SetupError(f"{source} has rotated weights ({rotation}), which are not supported")
+    return {file: json.dumps(content, indent=2) for file, content in files.items()}
+
+
+def generation_config(metadata: Mapping[str, Any], stop_ids: list[int], source: str) -> str:
+    fields = _Section(metadata, "general.sampling.", source).take_all(_SAMPLING)
+    if fields.get("repetition_penalty", 1) == 1:
+        fields.pop("penalty_last_n", None)
+    return json.dumps(fields | {"eos_token_id": stop_ids}, indent=2)
+
+
+def _vocab_size(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> int:
+    if "token_embd.weight" not in tensors:
+        raise SetupError(f"{source} lacks the tensor token_embd.weight")
+    rows, tokens = tensors["token_embd.weight"].shape[0], metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and len(tokens) > rows:
+        raise SetupError(f"{source} has {len(tokens)} tokens, but embeddings for only {rows}")
+    return rows
+
+
+def _check_sizes(keys: _Section, fields: Fields, tensors: Mapping[str, Tensor]) -> None:
+    """Checks the sizes that the file gives twice. The rest are checked against tensors' shapes."""
+    layers = len({name.split(".")[1] for name in tensors if name.startswith("blk.")})
+    if fields["num_hidden_layers"] != layers:
+        why = f"does not match the tensors, which are of {layers} layers"
+        raise keys.refusal("block_count", fields["num_hidden_layers"], why)
+    if (head_dim := fields["head_dim"]) % 2 or not head_dim:
+        raise keys.refusal("attention.key_length", head_dim, "is not a positive, even number")
+    for key, size, what in [
+        ("vocab_size", fields["vocab_size"], "the rows of token_embd.weight"),
+        ("attention.value_length", head_dim, "the size of a key's head"),
+        ("rope.dimension_count", head_dim, "the size of a head"),
+    ]:
+        if (value := keys.take(key, int, size)) != size:
+            raise keys.refusal(key, value, f"is not supported: it must be {size}, {what}")
+
+
+def _rope_scaling(keys: _Section, rope_freqs: Sequence[float]) -> Fields:
+    """As in llama.cpp, a factor with no type is linear, and a factor of 0 means none."""
+    kind = keys.take("rope.scaling.type", str, "linear")
+    factor = keys.take("rope.scaling.factor", float, keys.take("rope.scale_linear", float)) or 1
+    original = keys.take("rope.scaling.original_context_length", Count)
+    keys.take("rope.scaling.finetuned", bool)  # has no effect
+    if kind not in ("none", "linear", "yarn"):
+        raise keys.refusal("rope.scaling.type", kind)
+    scaling: Fields = {"rope_freqs": rope_freqs} if rope_freqs else {}
+    if kind == "yarn":
+        scaling |= keys.take_all(_YARN) | {"original_max_position_embeddings": original}
+    if kind == "yarn" or (kind == "linear" and factor != 1):
+        scaling |= {"rope_type": kind, "factor": factor}
+    return scaling
+
+
+def _pooling_files(keys: _Section) -> dict[str, Any]:
+    """llama.cpp's server normalizes embeddings, whatever the model."""
+    if not (kind := keys.take("pooling_type", int)):
+        return {}
+    if kind not in _POOLING:
+        raise keys.refusal("pooling_type", kind, "is not supported (mean, cls and last are)")
+    paths = {"Transformer": "", "Pooling": "pooling", "Normalize": ""}
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in paths.items()]
+    return {"modules.json": modules, "pooling/config.json": {"pooling_mode": _POOLING[kind]}}
