@@ -2,16 +2,15 @@
 
 python benchmarks/gguf_vocabularies.py LLAMA_CPP/models
 
-It needs the `gguf` package, and fails if any text's ids differ or do not decode to the text.
+It fails if any text's ids differ, or do not decode to the text.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-from gguf import GGUFReader
-
 from baton.errors import SetupError
+from baton.models.gguf.header import read_header
 from baton.models.gguf.tokenizer import tokenizer_files
 from baton.text.tokenizer.tokenizer import Tokenizer
 
@@ -19,7 +18,7 @@ SEPARATOR = "\n__ggml_vocab_test__\n"
 
 
 def read_tokenizer(file: Path) -> Tokenizer:
-    metadata = {key: field.contents() for key, field in GGUFReader(file).fields.items()}
+    metadata = read_header(file).metadata
     with tempfile.TemporaryDirectory() as folder:
         for name, text in tokenizer_files(metadata, file.name).items():
             Path(folder, name).write_bytes(text.encode())
