@@ -106,11 +106,11 @@ class Serving:
         measured = f"ready in {ready:.1f} s; the first token took {outcome.ttft:.2f} s more"
         return Figure(measured, ready <= START_TARGET_SECONDS)
 
-    async def decode(self, streams: int, context: int, target: float) -> Figure:
+    async def decode(self, streams: int, context: int, target: float, int4: bool = False) -> Figure:
         job = Job(context, self._size.answer)
         rounds = [steady_decode(await self._send(job, streams)) for _ in range(1 + self._rounds)]
         rate, keys = statistics.median_low(rounds[1:])
-        read = decode_bytes(self._config, keys) * rate / streams
+        read = decode_bytes(self._config, keys, int4) * rate / streams
         share = read / (self._sheet.bandwidth * 1e9)
         return Figure(f"{rate:,.0f} tokens/s, {share:.1%} of the bandwidth", share >= target)
 
@@ -174,9 +174,11 @@ async def against_baseline(folder: Path, size: str, rounds: int) -> Figure:
 
 
 @contextlib.asynccontextmanager
-async def serve(folder: Path) -> AsyncIterator[tuple[PrivateServer, contextlib.AsyncExitStack]]:
+async def serve(
+    folder: Path, *more: str
+) -> AsyncIterator[tuple[PrivateServer, contextlib.AsyncExitStack]]:
     flags = ["--backend=torch", "--served-model-name=m", f"--cache-dir={folder / 'cache'}"]
-    server = PrivateServer(str(folder), flags)
+    server = PrivateServer(str(folder), [*flags, *more])
     try:
         async with contextlib.AsyncExitStack() as stack:
             yield stack.enter_context(server), stack
@@ -209,6 +211,12 @@ async def measure(table: Table, folder: Path, serving: Serving, given: argparse.
         f"{BASELINE_TARGET}x",
         lambda: against_baseline(folder, given.size, given.rounds),
     )
+    if given.int4:
+        async with serve(folder, "--quantization=int4") as started:
+            await table.add("a start that quantizes", "", lambda: serving.start(*started))
+            await table.add(
+                "one stream in 4 bits", "", lambda: serving.decode(1, SHORT_PROMPT, 0, int4=True)
+            )
 
 
 def sheet_of(card: str, bandwidth: float | None, peak: float | None) -> Sheet:
@@ -226,6 +234,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="the time limit for all rows")
     parser.add_argument("--output", type=Path, help="a file for a copy of the table")
     parser.add_argument("--size", choices=SIZES, default="8b", help="tiny also runs on a CPU")
+    parser.add_argument("--int4", action="store_true", help="also measure --quantization int4")
     given = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the model is deleted
 

@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.backends.ops import Weight, trace_weights
+from baton.backends.quantize import INT4, INT8
 from baton.model_files import INDEX
 from baton.models.config import forward_of, read_config
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
@@ -85,10 +86,12 @@ def write_model(folder: Path, size: Size, device: str) -> ModelConfig:
     return config
 
 
-def decode_bytes(config: ModelConfig, keys: float) -> float:
-    """What a decode step must read: bf16 weights, and the KV of `keys` tokens in all."""
+def decode_bytes(config: ModelConfig, keys: float, int4: bool = False) -> float:
+    """What a decode step must read: the weights, and the KV of `keys` tokens in all."""
     qkv, rest, head = _matrix_sizes(config)
-    return 2 * (config.layers * (qkv + rest) + head) + keys * config.page_bytes / PAGE_TOKENS
+    in_layers, in_head = (INT4.bytes_per_value, INT8.bytes_per_value) if int4 else (2, 2)
+    weights = in_layers * config.layers * (qkv + rest) + in_head * head
+    return weights + keys * config.page_bytes / PAGE_TOKENS
 
 
 def prefill_operations(config: ModelConfig, tokens: int) -> int:

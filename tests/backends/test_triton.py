@@ -24,11 +24,16 @@ def run(*arguments, **variables):
 
 @pytest.mark.parametrize(
     "name",
-    ["kernels", "sampling_kernels", pytest.param("same_bits", marks=pytest.mark.slow)],
+    [
+        "kernels",
+        "sampling_kernels",
+        pytest.param("quantized", marks=pytest.mark.slow),
+        pytest.param("same_bits", marks=pytest.mark.slow),
+    ],
 )
 def test_in_the_interpreter(name):
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    said = run("pytest", "-q", f"tests/gpu/test_{name}.py", **variables)
+    said = run("pytest", "-q", "-m", "triton", f"tests/gpu/test_{name}.py", **variables)
     assert re.search(r"\d+ passed", said)
     assert "skipped" not in said
 
@@ -41,12 +46,9 @@ def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
     names = [kernel["name"] for kernel in kernels]
     own = {"_rms_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
     assert set(names) == own | sampling_cases.KERNELS
-    # One binary serves prompts and decodes alike, for each of the three shapes of heads.
-    assert [names.count(name) for name in ("_rms_norm", "_attend", "_rotate_and_store")] == [
-        1,
-        3,
-        3,
-    ]
+    # One binary serves prompts and decodes alike, for each of the four kinds of heads.
+    assert names.count("_rms_norm") == 1
+    assert names.count("_attend") == names.count("_rotate_and_store") == 4
     for kernel in kernels:
         assert kernel["is_trial"], kernel
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel

@@ -1,16 +1,20 @@
 """Arguments for the kernels, laid out as the decoder lays them out."""
 
+import numpy as np
 import torch
 
 from baton.backends.batch import Chunk, flatten
 from baton.backends.torch import kernels
 from baton.backends.torch.ops import TorchOps
+from baton.backends.torch.packed import Packed
+from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.models import rotary
 from baton.models.arch.llama import Llama
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
+from tests.support.quantized import FORMATS, random_quantized
 from tests.support.steps import device_step
 
 META = torch.device("meta")  # its tensors have shapes and no values
@@ -20,12 +24,30 @@ def normal(device, *shape, seed=0, dtype=torch.bfloat16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
+def random_packed(device, name, rows, inputs, columns=None):
+    """Some columns of a matrix in that format, and their values."""
+    columns, layout = columns or range(inputs), FORMATS[name]
+    source = random_quantized(layout, rows, inputs, np.random.default_rng(0))
+    matrix = Packed(layout, rows, columns, device)
+    matrix.write(0, source)
+    return matrix, torch.from_numpy(source.values()[:, columns]).to(device).contiguous()
+
+
 def projected(device, rows, heads, kv_heads, dim, dtype=torch.bfloat16):
     """Queries, keys and values, as one matrix."""
     return normal(device, rows, heads + 2 * kv_heads, dim, dtype=dtype)
 
 
-def paged(device, sequences, kv_heads, dim):
+def int8_pages(kv):
+    """Pages of about the same values in int8. A token that is NaN has that as its scale."""
+    pages = kv.new_empty((*kv.shape[:-1], kv.shape[-1] + 4), dtype=torch.int8)
+    codes, scales = codes_and_scales(pages)
+    scales.copy_(kv.abs().amax(-1).float() / 127)
+    codes.copy_((kv / scales[..., None]).nan_to_num(99).round())
+    return pages
+
+
+def paged(device, sequences, kv_heads, dim, kv_type="bfloat16"):
     """A step of (rows, length) sequences on shuffled pages. What is not their KV is NaN."""
     count = sum(pages_for(length) for _, length in sequences)
     free = (torch.randperm(count, generator=torch.Generator().manual_seed(0)) + 1).tolist()
@@ -36,6 +58,7 @@ def paged(device, sequences, kv_heads, dim):
         pages = [free.pop() for _ in range(pages_for(length))]
         kv[:, pages[-1], :, (length - 1) % PAGE_TOKENS + 1 :] = torch.nan
         pieces.append(([0] * rows, length - rows, pages, 1))
+    kv = int8_pages(kv) if kv_type == "int8" else kv
     return *kv.unbind(), device_step(pieces, device)
 
 
@@ -50,14 +73,18 @@ def llama_8b_layers(layers):
     return Llama(*sizes, max_position_embeddings=131072).model_config()
 
 
-class MetaWeights(dict):
-    require = dict.update
+class MetaWeights:
+    """A checkpoint with no values. `layout` gives a matrix's layout from its name."""
 
-    def read(self, name, *_):
-        return torch.empty(self[name], device=META)
+    def __init__(self, layout):
+        self.layout, self._shapes = layout, {}
+        self.require = self._shapes.update
+
+    def input_order(self, name):
+        return np.arange(self._shapes[name][1], dtype=np.int32)
 
 
-def meta_runner(config):
+def meta_runner(config, layout=lambda _: None):
     """A GPU's runner with no memory behind it. The caller must keep its kernels from running."""
     rank = Rank(META)
     rank.dtype, rank.kernels = torch.bfloat16, kernels
@@ -65,8 +92,15 @@ def meta_runner(config):
         lambda ops: Llama.forward(config, ops),
         rotary.frequencies(config.rope, config.head_dim),
     )
-    runner = ModelRunner(
-        config, rank, TorchOps(config, *model, MetaWeights(), rank, MetaWeights.read)
-    )
+    network = TorchOps(config, *model, MetaWeights(layout), rank)
+    network._shards._read = lambda weight: torch.empty(weight.shape, device=META)
+    network._shards._fill = lambda *_: None
+    runner = ModelRunner(config, rank, network)
     runner.allocate(1024)
     return runner
+
+
+def mixed_layouts(name):
+    """Each kind of codes, scales and offsets, and neighbours that cannot be fused."""
+    kinds = {"v_proj": "FP8", "o_proj": "IQ4_NL", "down": "GPTQ", "embed": "Q6_K", "head": "Q6_K"}
+    return FORMATS[next((kind for part, kind in kinds.items() if part in name), "Q4_K")]

@@ -13,13 +13,19 @@ from triton.backends.compiler import GPUTarget
 
 from baton.backends.torch import kernels
 from baton.backends.torch.kernels import layout
+from baton.backends.torch.packed import Packed
 from baton.backends.torch.warmup import trial_batches
 from baton.protocol.workers import Limits
 from tests.gpu import sampling_cases
 from tests.gpu.cases import META, llama_8b_layers, meta_runner, normal, paged, text_step
+from tests.support.quantized import FORMATS
 
-# Other heads than Llama's: their count, KV heads, size, window and cap, as in Phi-3 and Gemma 2.
-OTHER_HEADS = [(4, 4, 96, 0, 0.0), (8, 4, 256, 4096, 50.0)]
+# Heads as in Phi-3 and Gemma 2, and with int8 KV: their count, KV heads, size, window and cap.
+OTHER_HEADS = [
+    (4, 4, 96, 0, 0.0, "bfloat16"),
+    (8, 4, 256, 4096, 50.0, "bfloat16"),
+    (32, 8, 128, 4096, 0.0, "int8"),
+]
 # Rows and length of each sequence. Triton likes to compile again for counts of 1 and 16.
 STEPS = [[(1, 600)], [(16, 512)], [(1, 4096)] * 16, [(1, 9)] * 70, [(300, 999), *[(1, 7)] * 33]]
 
@@ -31,13 +37,26 @@ class AbsentGpu:
         self.get_current_stream = lambda _: 0
 
 
-def run_attention(sequences, heads, kv_heads, dim, window, softcap):
+def run_attention(sequences, heads, kv_heads, dim, window, softcap, kv_type):
     rows = sum(rows for rows, _ in sequences)
-    pages, scale = paged(META, sequences, kv_heads, dim), normal(META, dim)
+    pages, scale = paged(META, sequences, kv_heads, dim, kv_type), normal(META, dim)
     qkv, turns = normal(META, rows, heads + 2 * kv_heads, dim), normal(META, rows, dim).float()
     rotation = (turns, (scale, scale, 1e-6)) if window else ()
     queries = kernels.rotate_and_store(qkv, *pages, *rotation)
     kernels.attend(queries, *pages, dim**-0.5, window, softcap)
+
+
+def run_packed_products():
+    """Each kind of codes, scales and offsets, each ending, and tiles for few and many rows."""
+
+    def factors(name, rows, inputs=range(4096)):
+        return normal(META, rows, len(inputs)), Packed(FORMATS[name], 8192, inputs, META)
+
+    kernels.swiglu(*factors("Q5_K", 300))
+    kernels.linear(*factors("IQ4_NL", 1))
+    kernels.gated_linear(*factors("FP8", 300), normal(META, 300, 8192).float())
+    kernels.partial_products(*factors("AWQ", 64, range(1376, 2752)), None, 1)
+    kernels.add_linear(normal(META, 300, 8192), *factors("Q6_K", 300, range(11008)), None, 8)
 
 
 def describe(kernel):
@@ -74,6 +93,7 @@ def main(capability):
     for heads in OTHER_HEADS:
         run_attention([(2, 2), (1, 1)], *heads)
     sampling_cases.launch_all(3)
+    run_packed_products()
     kernels.add_parts(normal(META, 3, 4096), normal(META, 8, 3, 4096))  # a slice uses this
     is_trial = False
     for sequences in STEPS:

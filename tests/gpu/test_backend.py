@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.torch.backend import TorchBackend
@@ -31,8 +32,9 @@ def release_memory():
         torch.cuda.empty_cache()
 
 
-def load(folder, platform, pages=32, **fields):
-    config, placement = read_config(folder), Placement(torch.get_num_threads(), platform=platform)
+def load(folder, platform, pages=32, kv_type="bfloat16", **fields):
+    config = replace(read_config(folder), kv_type=kv_type)
+    placement = Placement(torch.get_num_threads(), platform=platform)
     limits = Limits(pages, 512, 8)
     spec = WorkerSpec("a", "both", str(folder), "", (), "", None, limits, placement, **fields)
     return TorchBackend(
@@ -84,8 +86,9 @@ def test_hidden_states_are_pooled(device, model):
     assert_near(pooled(device.type), pooled("cpu"), device)
 
 
-def test_pages_go_to_the_cpu_and_come_back(device, model):
-    here, there = load(model, device.type), load(model, "cpu")
+@pytest.mark.parametrize("kv_type", ["bfloat16", "int8"])
+def test_pages_go_to_the_cpu_and_come_back(device, model, kv_type):
+    here, there = (load(model, platform, kv_type=kv_type) for platform in (device.type, "cpu"))
     expected = logprobs(there, chunk(0, 100, 16))[70:]
     run_step(here, [chunk(0, 70, logprobs=None)])
     there.write_pages([4, 5, 6], sent := here.read_pages([0, 1, 2]).cpu())

@@ -13,7 +13,7 @@ from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.step import to_device
 from baton.models.config import read_config
 from baton.worker.load import network_builder
-from tests.gpu.cases import META, llama_8b_layers, meta_runner, text_step
+from tests.gpu.cases import META, llama_8b_layers, meta_runner, mixed_layouts, text_step
 
 
 def test_a_bucket_wastes_under_half_of_its_rows_and_there_are_few():
@@ -42,9 +42,10 @@ class Recorder(TorchDispatchMode):
             self.work.append(value)
 
 
-def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch):
+@pytest.mark.parametrize(("layout", "kernels"), [(lambda _: None, 9), (mixed_layouts, 10)])
+def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch, layout, kernels):
     """A meta tensor has no values, so a sync or a shape that depends on them raises."""
-    recorder, runner = Recorder(monkeypatch), meta_runner(llama_8b_layers(2))
+    recorder, runner = Recorder(monkeypatch), meta_runner(llama_8b_layers(2), layout)
     runner.compute(text_step([(2, 2)]))  # which loads the weights
     found = []
     for lengths in ([1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]):
@@ -58,7 +59,7 @@ def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatc
             runner._graphs.run(step)
         found.append(recorder.work)
     assert found[0] == found[1]
-    assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == 2 * 9 + 2
+    assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == 2 * kernels + 2
     with pytest.raises(RuntimeError, match="meta"):
         step.tokens[0].item()
 

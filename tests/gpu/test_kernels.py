@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from baton.backends.torch import kernels, reference
+from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.models.config import read_config
 from baton.protocol.model import PAGE_TOKENS
@@ -51,6 +52,8 @@ def test_products(device, rows, outputs, inputs):
     assert_close(found, reference.linear(*exact), atol=1e-4, rtol=1e-4)
     assert torch.equal(kernels.linear(x, weight, bias), found.bfloat16())
     assert_close(kernels.swiglu(x, both), reference.swiglu(x.float(), both.float()).bfloat16())
+    gates = kernels.linear(x, weight, None, torch.float32)
+    assert torch.equal(kernels.gated_linear(x, both[outputs:], gates), kernels.swiglu(x, both))
     parts = kernels.partial_products(x, weight, bias, 8)
     assert_close(parts, reference.partial_products(*exact, 8).bfloat16())
     expected = total.clone()
@@ -78,6 +81,20 @@ def test_heads_are_rotated_and_fill_their_slots(device, dtype, given, heads, kv_
     assert_close(found[2], expected[2], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 1, 128), (9, 3, 96), (1, 1, 18)])
+def test_heads_are_transformed_and_stored_in_int8(device, heads, kv_heads, dim):
+    qkv = projected(device, 3, heads, kv_heads, dim, torch.float32)
+    turns, qkv[0] = normal(device, 3, dim, seed=1, dtype=torch.float32), 0
+
+    def results(chosen):
+        keys, values, step = paged(device, [(1, 1), (2, 33)], kv_heads, dim, "int8")
+        step.slots[1] = -1  # padding
+        queries = chosen.rotate_and_store(qkv, keys, values, step, turns)
+        return queries, *codes_and_scales(keys), *codes_and_scales(values)
+
+    assert_close(results(kernels), results(reference), atol=0, rtol=1e-6, equal_nan=True)
+
+
 def check_attention(queries, *arguments):
     found = kernels.attend(queries, *arguments)
     assert found.is_contiguous()
@@ -101,6 +118,13 @@ def test_attention_in_a_mixed_step(device, heads, kv_heads, dim, window, softcap
     queries = normal(device, sum(rows for rows, _ in MIXED), heads, dim)
     pages = paged(device, MIXED, kv_heads, dim)
     check_attention(queries, *pages, 2 * dim**-0.5, window, softcap)
+
+
+@pytest.mark.parametrize(("dim", "window"), [(128, 0), (80, 40)])
+def test_attention_over_int8_pages(device, dim, window):
+    sequences = [(1, 33), (5, 70), (1, 300)]
+    pages = paged(device, sequences, 2, dim, "int8")
+    check_attention(normal(device, 7, 4, dim), *pages, 2 * dim**-0.5, window)
 
 
 @pytest.mark.parametrize(

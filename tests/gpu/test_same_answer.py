@@ -147,6 +147,16 @@ def test_a_token_at_a_time(serve, expected):
         assert_same(together(server), expected)
 
 
+@pytest.mark.cuda
+def test_with_4_bit_weights_and_int8_kv(serve, expected):
+    flags = "--quantization", "int4", "--kv-cache-dtype", "int8"
+    with serve(*flags) as server:
+        alone = choices({name: server.complete(**fields) for name, fields in REQUESTS.items()})
+    assert alone != expected
+    with serve(*flags, *SPLIT, "--step-tokens", 37) as server:
+        assert_same(together(server), alone)
+
+
 def test_split_in_small_chunks_and_across_a_kill(serve, saboteur, expected):
     """On a machine with one GPU, the two workers share it."""
     with serve(*SPLIT, "--step-tokens", 37) as server:

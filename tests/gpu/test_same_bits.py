@@ -49,21 +49,23 @@ def test_products_of_any_number_of_rows(device, outputs, inputs):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window", "length"),
+    ("heads", "kv_heads", "dim", "window", "length", "kv_type"),
     [
-        (3, 1, 16, 0, 600),
-        (1, 1, 16, 200, 600),
-        on_gpu(32, 8, 128, 0, 9000),
-        on_gpu(14, 2, 64, 0, 3000),
-        on_gpu(8, 4, 256, 1000, 3000),
+        (3, 1, 16, 0, 600, "bfloat16"),
+        (1, 1, 16, 200, 600, "bfloat16"),
+        (1, 1, 16, 0, 600, "int8"),
+        on_gpu(32, 8, 128, 0, 9000, "bfloat16"),
+        on_gpu(32, 8, 128, 0, 9000, "int8"),
+        on_gpu(14, 2, 64, 0, 3000, "bfloat16"),
+        on_gpu(8, 4, 256, 1000, 3000, "bfloat16"),
     ],
 )
 def test_attention_in_any_chunk_or_decoded(
-    device, monkeypatch, heads, kv_heads, dim, window, length
+    device, monkeypatch, heads, kv_heads, dim, window, length, kv_type
 ):
     """The queries are fp32 so that the results are, and no rounding hides a difference."""
     queries = normal(device, length, heads, dim, dtype=torch.float32)
-    keys, values, whole = paged(device, [(length, length)], kv_heads, dim)
+    keys, values, whole = paged(device, [(length, length)], kv_heads, dim, kv_type)
     pages = whole.pages.tolist()
 
     def attend(*ranges):

@@ -39,13 +39,18 @@ class ThreadRank(Rank):
 
 def run_slice(folder, count, tokens, device=CPU):
     """Returns the logits of the tokens, and the first rank's network."""
-    config, group = read_config(folder), (Barrier(count), [None] * count)
+    config = read_config(folder)
+    return run_ranks(config, network_builder(folder, config), count, tokens, device)
+
+
+def run_ranks(config, build, count, tokens, device):
+    group = Barrier(count), [None] * count
     check_size(config, count)
     pages = list(range(pages_for(len(tokens))))
 
     def run(number):
         rank = ThreadRank(device, number, count, group)
-        network = network_builder(folder, config)(rank)
+        network = build(rank)
         step = device_step([(tokens, 0, pages, len(tokens))], rank.device)
         kv = KVCache(config, rank, len(pages)).kv.to(rank.dtype)
         with torch.inference_mode():

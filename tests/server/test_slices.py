@@ -14,6 +14,7 @@ from baton.controller.controller import Controller
 from baton.controller.plan import backends
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
+from tests.support.models import write_model
 
 
 def test_slices_give_the_pools_their_sizes():
@@ -168,7 +169,6 @@ async def test_servers_on_a_cpu_keep_their_cores_and_lend_none(serving):
     [
         ("", {"prefill_slices": "2"}, "needs --backend torch or --engine vllm"),
         ("", {"backend": "torch", "decode_slices": "3"}, "these sizes do: 1, 2, 4"),
-        ("", {"backend": "torch", "quantization": "int8"}, "int8 is for the native back end"),
         ("", {"backend": "torch", "decode_slices": "2", "launcher": "thread"}, "are processes"),
         ("", {"prefill": 1, "decode": 1, "prefill_backend": "torch"}, "give --allow-mixed"),
         ("", {"backend": "torch", "engine": "vllm"}, "--backend is for Baton's own engine"),
@@ -186,6 +186,14 @@ def test_what_a_back_end_cannot_do_is_refused(tiny, monkeypatch, devices, given,
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", devices)
     with pytest.raises(SetupError, match=cause):
         LaunchPlan(read_settings({"model": tiny, **given}))
+
+
+def test_a_model_that_transformers_computes_is_not_quantized(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert LaunchPlan(Settings(str(tiny), backend="torch", quantization="int4")).limits.pages
+    folder = write_model(tmp_path, tokenizer=tiny, hidden_act="gelu")
+    with pytest.raises(SetupError, match=r"int4 is for Baton's own .* computes LlamaForCausalLM"):
+        LaunchPlan(Settings(str(folder), backend="torch", quantization="int4"))
 
 
 def test_other_accelerators_are_left_to_vllm(tiny, monkeypatch):
@@ -209,7 +217,7 @@ def test_a_gpu_that_is_not_asked_for_is_mentioned_and_not_used(tiny, monkeypatch
     assert "give --backend torch" in caplog.text
 
 
-@pytest.mark.parametrize("given", [{}, {"backend": "native"}, {"quantization": "int8"}])
+@pytest.mark.parametrize("given", [{}, {"backend": "native"}, {"launcher": "thread"}])
 def test_a_gpu_by_default_gives_way_to_flags(tiny, monkeypatch, given):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(backends, "GPU_BY_DEFAULT", True)

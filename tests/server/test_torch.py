@@ -94,6 +94,17 @@ def test_back_ends_mix_only_if_allowed_and_more_ranks_than_kv_heads_hand_off(tin
             assert_handed_off(server, FORCED, expected, *pair)
 
 
+def test_slices_with_4_bit_weights_and_int8_kv_hand_off(tiny):
+    flags = [*SMALL, "--backend", "torch", "--quantization", "int4", "--kv-cache-dtype", "int8"]
+    with Server(tiny, *flags) as alone:
+        expected = alone.complete(**FORCED)
+    with Server(tiny, *flags, "--prefill-slices", 2, "--decode-slices", 1) as server:
+        workers = server.workers()
+        for pair in [workers, workers[::-1]]:
+            give_roles(server, *pair)
+            assert_handed_off(server, FORCED, expected, *pair)
+
+
 def test_a_slice_is_replaced_whole_when_a_rank_dies_or_freezes(tiny):
     flags = ["--decode-backend", "torch", "--decode-slices", 2, "--prefill", 1, "--allow-mixed"]
     request = FORCED | {"max_tokens": 600, "stream": True, "ignore_eos": True}

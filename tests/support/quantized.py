@@ -31,7 +31,10 @@ LAYOUTS = list(FORMATS.values())
 
 
 def random_quantized(layout, rows, inputs, rng):
-    """Its values are around `inputs ** -0.5` in size, as a model's are. Scales have either sign."""
+    """Its values are around `inputs ** -0.5` in size, as a model's are. Scales have either sign.
+
+    With int8 scales, `inputs` must be whole super groups, as in a GGUF.
+    """
     size = inputs**-0.5
     if layout.codes == "f16":
         return Quantized(layout, rng.normal(0, size, (rows, inputs)).astype(np.float16))
@@ -102,7 +105,8 @@ class RandomCheckpoint:
         return self._orders[name]
 
     def mapped(self, name):
-        return self.tensors[name], "F32"
+        tensor = self.tensors[name]
+        return (tensor.codes, "F16") if self.layout(name) == F16 else (tensor, "F32")
 
     def confirm(self, name):
         """Nothing else writes to it."""

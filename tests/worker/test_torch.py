@@ -37,7 +37,7 @@ async def start(rig, name, role, backend="torch", transfer="tcp", **changes):
         frontend.membership.allows_mixed = True
     worker = rig.build(name, role, transfer, backend=backend, **changes)
     if worker.backend and backend == "torch":
-        pool(worker).fill_(torch.nan)  # as memory that was never written may be
+        pool(worker).view(torch.uint8).fill_(255)  # NaN, as memory that was never written may be
     return await rig.start(worker)
 
 
@@ -59,10 +59,10 @@ def check(rig, item, tokens):
     np.testing.assert_allclose(found, expected[-len(tokens) :], atol=TOLERANCE)
 
 
-async def hand_off(folder, holder, taker, transfer):
+async def hand_off(folder, holder, taker, transfer, **changes):
     async with running(folder / "rig") as rig:
-        await start(rig, "p", "prefill", holder, transfer, limits=Limits(256, 256, 8))
-        await start(rig, "d", "decode", taker, transfer)
+        await start(rig, "p", "prefill", holder, transfer, limits=Limits(256, 256, 8), **changes)
+        await start(rig, "d", "decode", taker, transfer, **changes)
         for length in (333, 10):
             tokens, (_, leg) = await rig.generate(item := sequence(length, 5))
             assert (leg.counts.fetched, leg.counts.computed_prompt) == (length, 0)
@@ -73,6 +73,11 @@ async def hand_off(folder, holder, taker, transfer):
 @pytest.mark.parametrize(("holder", "taker"), PAIRS)
 async def test_a_prefill_is_handed_off_whole(holder, taker, transfer, tmp_path):
     await hand_off(tmp_path, holder, taker, transfer)
+
+
+@pytest.mark.parametrize(("holder", "taker"), PAIRS[1:])
+async def test_int8_pages_are_handed_off_between_the_back_ends(holder, taker, tmp_path):
+    await hand_off(tmp_path, holder, taker, "shm", kv_type="int8")
 
 
 @pytest.mark.slow

@@ -63,8 +63,7 @@ class StepTimer:
         return timing
 
 
-def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: float = 2) -> Costs:
-    """`weight_bytes` is the mean size of one weight."""
+def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
     body, head = config.layer_parameters, config.vocab * config.hidden
     kv_bytes = config.page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
@@ -73,7 +72,7 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
         reading, computing = _GPU_BYTES_PER_SECOND * gpus, _GPU_FLOPS * gpus
         fixed += _GPU_LAYER_SECONDS * config.layers
     return Costs(
-        step=fixed + weight_bytes * (body + head) / reading,
+        step=fixed + 2 * (body + head) / reading,
         stream=2 * (body + head) / computing,
         key=2 * kv_bytes / reading,
         token=2 * body / computing,

@@ -20,8 +20,7 @@ from baton.models import rotary
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.models.sizes import measure_weights
-from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.staging import Staging
@@ -62,10 +61,6 @@ def config_of(spec: WorkerSpec, folder: Path) -> ModelConfig:
     return replace(read_config(folder), kv_type=spec.kv_type)
 
 
-def bytes_per_weight(spec: WorkerSpec, config: ModelConfig) -> float:
-    return measure_weights(weights_folder(spec), config, spec.quantization).bytes_per_value
-
-
 def load_native(
     folder: Path, fingerprint: Fingerprint, pages: memoryview, placement: Placement, cache_dir: Path
 ) -> NativeBackend:
@@ -77,7 +72,9 @@ def load_native(
     return kind(*model, pages=pages, placement=placement, cache_dir=cache_dir)
 
 
-def network_builder(folder: Path, config: ModelConfig) -> "Build":
+def network_builder(
+    folder: Path, config: ModelConfig, quantization: Quantization = "none"
+) -> "Build":
     """The function that each rank of the torch back end calls to load its part of the model."""
     if config.transformers_model:
         from baton.models.transformers.model import TransformersModel
@@ -88,7 +85,7 @@ def network_builder(folder: Path, config: ModelConfig) -> "Build":
     checkpoint = open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
     frequencies = rotary.frequencies(config.rope, config.head_dim)
-    return partial(TorchOps, config, forward, frequencies, checkpoint)
+    return partial(TorchOps, config, forward, frequencies, checkpoint, quantization=quantization)
 
 
 def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
@@ -128,7 +125,8 @@ def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared
     from baton.backends.torch.backend import TorchBackend
     from baton.backends.torch.page_copier import TorchPageCopier
 
-    backend = TorchBackend(fingerprint, network_builder(folder, fingerprint.config), spec)
+    build = network_builder(folder, fingerprint.config, spec.quantization)
+    backend = TorchBackend(fingerprint, build, spec)
     copier, page_bytes = TorchPageCopier(backend), fingerprint.config.page_bytes
     store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
     return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)

@@ -105,4 +105,4 @@ def follow(spec: WorkerSpec) -> None:
     from baton.worker.load import config_of, network_builder, weights_folder
 
     config = config_of(spec, folder := weights_folder(spec))
-    backend.follow(config, network_builder(folder, config), spec)
+    backend.follow(config, network_builder(folder, config, spec.quantization), spec)

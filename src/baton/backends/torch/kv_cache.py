@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.backends.sharding import kv_heads_of
+from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 
@@ -19,8 +20,10 @@ class KVCache:
     def __init__(self, config: ModelConfig, rank: Rank, pages: int) -> None:
         self._config, self._rank = config, rank
         heads = len(rank.kv_heads(config.kv_heads))
-        shape = config.layers, 2, pages, heads, PAGE_TOKENS, config.head_dim
-        self.kv = torch.empty(shape, dtype=torch.bfloat16, device=rank.device)
+        dtype = torch.int8 if config.kv_type == "int8" else torch.bfloat16
+        width = config.head_bytes // PAGE_TOKENS // dtype.itemsize
+        shape = config.layers, 2, pages, heads, PAGE_TOKENS, width
+        self.kv = torch.empty(shape, dtype=dtype, device=rank.device)
         self._shards = [kv_heads_of(config.kv_heads, n, rank.count) for n in range(rank.count)]
 
     def copy(self, source: int, target: int) -> None:
@@ -38,9 +41,9 @@ class KVCache:
         return parts[0].flatten(1) if parts else paired
 
     def write_pages(self, pages: list[int], data: Tensor | None) -> None:
-        """Rank 0 has `data`, as `export` gave it."""
+        """Rank 0 has `data`, as `read_pages` gave it."""
         config, rank = self._config, self._rank
-        shape = len(pages), config.layers, 2, -1, PAGE_TOKENS, 2 * config.head_dim
+        shape = len(pages), config.layers, 2, -1, PAGE_TOKENS, config.head_bytes // PAGE_TOKENS
         parts = (
             []
             if data is None
@@ -52,7 +55,7 @@ class KVCache:
             rank.scatter(paired, [part.contiguous() for part in parts])
         else:
             [paired] = parts
-        paired = paired.view(torch.bfloat16)
+        paired = paired.view(self.kv.dtype)
         own = torch.empty_like(paired)
         for source, target in zip(_on_wire(paired), _as_pairs(own), strict=True):
             target.copy_(source)
@@ -61,6 +64,8 @@ class KVCache:
 
 def clear_tail(config: ModelConfig, page: Tensor, kept: int) -> None:
     """Zeroes an exported page past its first tokens, where native kernels need finite values."""
+    if config.kv_type == "int8":  # whose bytes there may be anything
+        return
     shape = 1, config.layers, 2, config.kv_heads, PAGE_TOKENS, config.head_dim
     keys, values = _on_wire(page.view(torch.bfloat16).view(shape))
     keys[..., kept:, :] = 0
@@ -68,13 +73,21 @@ def clear_tail(config: ModelConfig, page: Tensor, kept: int) -> None:
     values[..., kept // 2 :, :, 1] = 0
 
 
-def _as_pairs(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of [page, layer, K or V, head, token, dim] in the order of `_on_wire`."""
-    keys, values = pages.unbind(2)
-    return keys.unflatten(4, (-1, 2)).transpose(3, 4), values.unflatten(3, (-1, 2)).transpose(4, 5)
+def _as_pairs(pages: Tensor) -> list[Tensor]:
+    """Views of [page, layer, K or V, head, ...] in the order of `_on_wire`."""
+    codes, scales = codes_and_scales(pages)
+    keys, values = codes.unbind(2)
+    keys, values = keys.unflatten(4, (-1, 2)), values.unflatten(3, (-1, 2))
+    return [keys.transpose(3, 4), values.transpose(4, 5), *([] if scales is None else [scales])]
 
 
-def _on_wire(pages: Tensor) -> tuple[Tensor, Tensor]:
-    """A head's keys are [dim / 2, token, 2] there, and its values [token / 2, dim, 2]."""
-    keys, values = pages.flatten(4).unbind(2)
-    return keys.unflatten(3, (-1, PAGE_TOKENS, 2)), values.unflatten(3, (PAGE_TOKENS // 2, -1, 2))
+def _on_wire(pages: Tensor) -> list[Tensor]:
+    """A head's keys are [dim / 2, token, 2] there, and its values [token / 2, dim, 2].
+
+    In int8, the scales follow them as they do on the device.
+    """
+    codes, scales = codes_and_scales(pages)
+    keys, values = codes.flatten(4).unbind(2)
+    keys = keys.unflatten(3, (-1, PAGE_TOKENS, 2))
+    values = values.unflatten(3, (PAGE_TOKENS // 2, -1, 2))
+    return [keys, values, *([] if scales is None else [scales])]

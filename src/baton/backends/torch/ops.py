@@ -4,9 +4,8 @@ Each `Weight` says how it is split among the ranks. The residual stream is whole
 a Llama layer sums over the ranks twice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,10 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.ops import Checkpoint, Forward, HeadNorms, Weight, trace_weights
+from baton.backends.torch.packed import Packed
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Step
-from baton.backends.torch.weights import read_shard
-from baton.protocol.model import ModelConfig
+from baton.backends.torch.weights import Fused, Shards
+from baton.protocol.model import ModelConfig, Quantization
 
 # Up to this many rows, a product's parts are written out. Above it, one kernel adds them up.
 _FEW_ROWS = 256
@@ -54,15 +54,18 @@ class TorchOps:
         frequencies: NDArray[np.float32],
         checkpoint: Checkpoint,
         rank: Rank,
-        read: Callable[..., Tensor] = read_shard,
+        quantization: Quantization = "none",
     ) -> None:
-        checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
+        weights = trace_weights(forward)
+        checkpoint.require({weight.name: weight.shape for weight in weights})
+        self._shards = Shards(checkpoint, rank, config.head_dim, quantization)
+        for weight in weights:
+            self._shards.check(weight)
         self._config, self._forward, self._rank = config, forward, rank
-        self._read = partial(read, checkpoint)
+        self._load = self._shards.tensor
         self._kernels = rank.kernels
         self._frequencies = torch.from_numpy(frequencies).to(rank.device)
         self._axes = torch.tensor(config.rope.axes, dtype=torch.int64, device=rank.device)
-        self._loaded: dict[tuple[Weight, ...], Tensor] = {}
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         self._step, self._kv = step, kv
@@ -74,13 +77,20 @@ class TorchOps:
         return self._pooled, logits
 
     def embed(self, table: Weight) -> Value:
-        rank, rows = self._rank, self._load(table)
+        rank, [(matrix, _, order)] = self._rank, self._shards.matrices(table)
+
+        def look_up(ids: Tensor) -> Tensor:
+            if not isinstance(matrix, Packed):
+                return matrix[ids]
+            rows = matrix.values(ids).to(rank.dtype).contiguous()
+            return rows if order is None else rows[:, order.argsort()]
+
         if not rank.group or table.split == "whole":
-            return Value(rows[self._step.tokens])
+            return Value(look_up(self._step.tokens))
         ids = self._step.tokens - rank.share(table.shape[0]).start
-        local = ids.clamp(0, len(rows) - 1)
+        local = ids.clamp(0, len(matrix) - 1)
         # All ranks but one add zeros, so the order of this sum does not matter.
-        return Value(rank.add_up(rows[local] * (local == ids)[:, None]))
+        return Value(rank.add_up(look_up(local) * (local == ids)[:, None]))
 
     def merge_media(self, x: Value, depth: int) -> Value:
         if (media := self._step.media) is not None:
@@ -94,11 +104,13 @@ class TorchOps:
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         self._rank.beats += 1
-        factors = self._whole(x), self._load(*weights), self._load(*biases) if biases else None
-        if weights[0].split != "vocab":
-            return Value(self._kernels.linear(*factors))
-        logits = self._kernels.linear(*factors, torch.float32)
-        return Value(self._rank.gather_columns(logits, weights[0].shape[0]))
+        is_logits, results = weights[0].split == "vocab", []
+        for fused in self._shards.matrices(*weights):
+            bias = self._load(*biases[: fused.pieces]) if biases else None
+            factors, biases = (self._inputs(x, fused), fused.matrix, bias), biases[fused.pieces :]
+            results.append(self._kernels.linear(*factors, torch.float32 if is_logits else None))
+        out = torch.cat(results, dim=1) if len(results) > 1 else results[0]
+        return Value(self._rank.gather_columns(out, weights[0].shape[0]) if is_logits else out)
 
     def add_linear(
         self, total: Value, x: Value, weight: Weight, biases: Sequence[Weight] = ()
@@ -109,7 +121,8 @@ class TorchOps:
         # The sum over the ranks must count the bias once.
         bias = self._load(*biases) if biases and (ranks == 1 or rank.number == 0) else None
         own_parts = parts_of(weight, kernels.PARTS, ranks)
-        factors = self._whole(x), self._load(weight), bias, own_parts
+        [fused] = self._shards.matrices(weight)
+        factors = self._inputs(x, fused, ranks), fused.matrix, bias, own_parts
         if len(matrix) <= _FEW_ROWS:
             parts = kernels.partial_products(*factors)
             return Value(matrix, rank.all_gather(parts) if ranks > 1 else parts)
@@ -120,7 +133,11 @@ class TorchOps:
 
     def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
         self._rank.beats += 1
-        return Value(self._kernels.swiglu(self._whole(x), self._load(gate, up)))
+        kernels, (first, *rest) = self._kernels, self._shards.matrices(gate, up)
+        if not rest:
+            return Value(kernels.swiglu(self._inputs(x, first), first.matrix))
+        gates = kernels.linear(self._inputs(x, first), first.matrix, None, torch.float32)
+        return Value(kernels.gated_linear(self._inputs(x, rest[0]), rest[0].matrix, gates))
 
     def attention(
         self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
@@ -151,20 +168,14 @@ class TorchOps:
             self._kernels.add_parts(x.matrix, parts)
         return x.matrix
 
-    def _load(self, *weights: Weight) -> Tensor:
-        """This rank's shards of the weights, concatenated. They are read only once."""
-        if (tensor := self._loaded.get(weights)) is None:
-            rank = self._rank
-            shards = [self._read(w.name, rank, *self._shard(w)).to(rank.dtype) for w in weights]
-            tensor = self._loaded[weights] = torch.cat(shards) if len(shards) > 1 else shards[0]
-        return tensor
-
-    def _shard(self, weight: Weight) -> tuple[range | None, int]:
-        """This rank's range of a weight, and the axis of that range."""
-        if weight.split == "heads":
-            return self._rank.head_rows(weight.shape[0], self._config.head_dim), 0
-        axis = int(weight.split == "columns")
-        return None if weight.split == "whole" else self._rank.share(weight.shape[axis]), axis
+    def _inputs(self, x: Value, fused: Fused, ranks: int = 1) -> Tensor:
+        """x in the order of a matrix's columns. A shard's may be for inputs of all `ranks`."""
+        matrix = self._whole(x)
+        if fused.order is None:
+            return matrix
+        if ranks > 1:
+            matrix = self._rank.all_gather(matrix[None].contiguous()).transpose(0, 1).flatten(1)
+        return matrix.index_select(1, fused.order)
 
 
 def parts_of(weight: Weight, parts: int, ranks: int) -> int:

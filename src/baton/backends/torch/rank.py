@@ -140,6 +140,6 @@ class Network(Protocol):
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
         """Writes the step's KV, and gives the hidden states of `pooled` and the logits of `scored`.
 
-        `kv` is bf16 [layers, K or V, pages, this rank's kv heads, PAGE_TOKENS, dim]. Only the first
-        rank's results are used.
+        `kv` is [layers, K or V, pages, this rank's kv heads, ...], where `pages.py` describes the
+        rest. Only the first rank's results are used.
         """

@@ -2,8 +2,9 @@
 
 Their sums follow the shapes of a step, so their results vary a little with the batch.
 
-Activations are fp32 or bf16. Heads are [rows, heads, dim]. A layer's keys or values are bf16
-[pages, kv heads, PAGE_TOKENS, dim].
+Activations are fp32 or bf16. A packed weight is unpacked a slab at a time, for each product.
+Heads are [rows, heads, dim]. A layer's keys or values are [pages, kv heads, ...], where
+`pages.py` describes the rest.
 """
 
 from itertools import pairwise
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.backends.torch.packed import Matrix, Packed, slabs
+from baton.backends.torch.pages import LARGEST_CODE, LEAST_PEAK, codes_and_scales, hadamard_size
 from baton.backends.torch.step import Step, Task
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
@@ -20,19 +23,32 @@ PARTS = 1  # how many parts a product is cut into, over all ranks, if a slice di
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
+    if isinstance(weight, Packed):
+        return partial_products(x, weight, bias, 1)[0].to(dtype or x.dtype)
     return functional.linear(x, weight, bias).to(dtype or x.dtype)
 
 
-def swiglu(x: Tensor, gate_up: Tensor) -> Tensor:
+def swiglu(x: Tensor, gate_up: Matrix) -> Tensor:
     """`gate_up` is the two weights concatenated."""
     gate, up = linear(x, gate_up).chunk(2, dim=1)
     return functional.silu(gate) * up
 
 
-def partial_products(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> Tensor:
+def gated_linear(x: Tensor, up: Matrix, gates: Tensor) -> Tensor:
+    """`swiglu` for two weights that are not stored alike. `gates` is the first product, in fp32."""
+    return (functional.silu(gates) * linear(x, up)).to(x.dtype)
+
+
+def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> Tensor:
     """Of equal parts of the inputs, as [parts, rows, outputs]. The first part has the bias."""
+    if isinstance(weight, Packed):
+        out = x.new_empty((parts, len(x), len(weight)))
+        for rows in slabs(range(len(weight)), x.shape[1]) if len(x) else ():
+            values, own_bias = weight.values(rows).to(x.dtype), None if bias is None else bias[rows]
+            out[:, :, rows] = partial_products(x, values, own_bias, parts)
+        return out
     pairs = enumerate(zip(x.chunk(parts, dim=1), weight.chunk(parts, dim=1), strict=True))
     return torch.stack([linear(*pair, None if number else bias) for number, pair in pairs])
 
@@ -42,7 +58,7 @@ def add_parts(total: Tensor, parts: Tensor) -> None:
     total.copy_(total + sum(parts.float()))
 
 
-def add_linear(total: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) -> None:
+def add_linear(total: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> None:
     add_parts(total, partial_products(x, weight, bias, parts))
 
 
@@ -72,10 +88,17 @@ def rotate_and_store(
         queries, keys = _normed(queries, norms[0], norms[2]), _normed(keys, norms[1], norms[2])
     if turns is not None:
         queries, keys = _rotated(queries, turns), _rotated(keys, turns)
+    if key_pages.dtype == torch.int8:
+        size = hadamard_size(qkv.shape[2])
+        queries, keys = _hadamard(queries, size) / size, _hadamard(keys, size)
     is_real = step.slots >= 0
     page, place = step.slots[is_real] // PAGE_TOKENS, step.slots[is_real] % PAGE_TOKENS
-    key_pages[page, :, place] = keys[is_real].to(key_pages.dtype)
-    value_pages[page, :, place] = values[is_real].to(value_pages.dtype)
+    for pages, heads in ((key_pages, keys[is_real]), (value_pages, values[is_real])):
+        codes, scales = codes_and_scales(pages)
+        if scales is not None:
+            own = heads.abs().amax(2).clamp(min=LEAST_PEAK) / LARGEST_CODE
+            scales[page, :, place], heads = own, (heads / own[:, :, None]).round()
+        codes[page, :, place] = heads.to(codes.dtype)
     return queries.to(qkv.dtype)
 
 
@@ -100,7 +123,7 @@ def attend(
         pages = step.pages[task.table :][first // PAGE_TOKENS : pages_for(task.high)]
         seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + task.high - first)
         keys, values = (
-            each[pages].transpose(0, 1).flatten(1, 2)[:, seen].float()
+            _widened(each[pages]).transpose(0, 1).flatten(1, 2)[:, seen]
             for each in (key_pages, value_pages)
         )
         rows = slice(task.first_row, task.first_row + task.rows)
@@ -125,6 +148,18 @@ def _attend(
         attention = functional.scaled_dot_product_attention
         attended = attention(grouped[None], keys[None], values[None], visible, scale=scale)
     return attended.reshape(queries.shape)
+
+
+def _widened(pages: Tensor) -> Tensor:
+    codes, scales = codes_and_scales(pages)
+    return codes.float() if scales is None else codes * scales[..., None]
+
+
+def _hadamard(heads: Tensor, size: int) -> Tensor:
+    for level in range(size.bit_length() - 1):
+        low, high = heads.unflatten(2, (-1, 2, 1 << level)).unbind(3)
+        heads = torch.stack([low + high, low - high], dim=3).flatten(2)
+    return heads
 
 
 def _rotated(heads: Tensor, turns: Tensor) -> Tensor:

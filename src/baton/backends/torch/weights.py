@@ -1,13 +1,118 @@
-"""Reads a rank's shard of a tensor onto its device."""
+"""Reads a rank's shards of the weights onto its device. Quantized matrices stay packed."""
 
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.ops import Checkpoint
+from baton.backends.ops import Checkpoint, Weight
+from baton.backends.quantize import layout_of, read_as
+from baton.backends.quantized import F16, Layout, Quantized, from_bf16
+from baton.backends.torch.packed import Matrix, Packed, slabs
 from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
+from baton.protocol.model import Quantization
 
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_MOST_THREADS = 16  # each holds one slab
+
+
+class Fused(NamedTuple):
+    """Neighbouring weights that are stored alike, as one matrix."""
+
+    matrix: Matrix
+    pieces: int  # how many weights it holds
+    order: Tensor | None  # the input that each column is for, if they are not in order
+
+
+class Shards:
+    """Each weight is read once, when it is first asked for."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, rank: Rank, head_dim: int, quantization: Quantization
+    ) -> None:
+        self._checkpoint, self._rank = checkpoint, rank
+        self._head_dim, self._quantization = head_dim, quantization
+        self._tensors: dict[tuple[Weight, ...], Tensor] = {}
+        self._matrices: dict[tuple[Weight, ...], list[Fused]] = {}
+
+    def check(self, weight: Weight) -> None:
+        """Refuses a weight that this slice cannot divide."""
+        ranks, is_uneven = self._rank.count, weight.shape[-1] % self._rank.count
+        if weight.split == "columns" and is_uneven and self._storage(weight)[1]:
+            raise SetupError(
+                f"a slice of {ranks} does not fit {weight.name}, which is stored in activation "
+                f"order; the slice's size must divide its {weight.shape[1]} inputs"
+            )
+
+    def tensor(self, *weights: Weight) -> Tensor:
+        """The shards of weights that are not quantized, concatenated."""
+        if (tensor := self._tensors.get(weights)) is None:
+            shards = [self._read(weight).to(self._rank.dtype) for weight in weights]
+            tensor = self._tensors[weights] = torch.cat(shards) if len(shards) > 1 else shards[0]
+        return tensor
+
+    def matrices(self, *weights: Weight) -> list[Fused]:
+        """The shards of matrices that have the same inputs, in as few matrices as can be."""
+        if (found := self._matrices.get(weights)) is None:
+            runs = groupby(weights, self._storage)
+            found = self._matrices[weights] = [self._fuse(list(run), *key) for key, run in runs]
+        return found
+
+    def _storage(self, weight: Weight) -> tuple[Layout | None, bytes]:
+        """A matrix's layout, and the order of its columns if it has one."""
+        layout = layout_of(self._checkpoint, weight, self._quantization)
+        if layout == F16 and self._rank.uses_triton:  # bf16 is no larger, and needs no unpacking
+            return None, b""
+        if layout and layout.reordered:
+            return layout, self._checkpoint.input_order(weight.name).astype(np.int32).tobytes()
+        return layout, b""
+
+    def _fuse(self, weights: list[Weight], layout: Layout | None, order: bytes) -> Fused:
+        if not layout:
+            return Fused(self.tensor(*weights), len(weights), None)
+        rank, columns = self._rank, self._range(weights[0], 1)
+        packed = Packed(layout, sum(len(self._range(w, 0)) for w in weights), columns, rank.device)
+        first_row = 0
+        for weight in weights:
+            self._fill(packed, first_row, weight)
+            first_row += len(self._range(weight, 0))
+        inputs = np.frombuffer(order, np.int32)[columns.start : columns.stop]
+        return Fused(packed, len(weights), torch.tensor(inputs).to(rank.device) if order else None)
+
+    def _read(self, weight: Weight) -> Tensor:
+        axis = int(weight.split == "columns")
+        return read_shard(
+            self._checkpoint, weight.name, self._rank, self._range(weight, axis), axis
+        )
+
+    def _fill(self, packed: Packed, first_row: int, weight: Weight) -> None:
+        """Every rank quantizes whole rows, so the values do not depend on the slice's size."""
+        checkpoint, rows = self._checkpoint, self._range(weight, 0)
+
+        @torch.inference_mode()
+        def fill(slab: slice) -> None:
+            found = read_as(checkpoint, weight.name, packed.layout, slab.start, slab.stop)
+            if not _is_finite(found):
+                raise _not_finite(checkpoint, weight.name)
+            packed.write(first_row + slab.start - rows.start, found)
+
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
+            list(threads.map(fill, slabs(rows, weight.shape[1])))
+        checkpoint.confirm(weight.name)
+
+    def _range(self, weight: Weight, axis: int) -> range:
+        """This rank's part of one axis of a weight."""
+        size = weight.shape[axis]
+        if weight.split == "whole" or axis != (weight.split == "columns"):
+            return range(size)
+        if weight.split == "heads":
+            return self._rank.head_rows(size, self._head_dim)
+        return self._rank.share(size)
 
 
 def read_shard(
@@ -21,5 +126,16 @@ def read_shard(
     shard = stored.to(rank.device, copy=True).contiguous()
     checkpoint.confirm(name)
     if not all(extreme.isfinite() for extreme in shard.aminmax()):
-        raise SetupError(f"{name} in {checkpoint.name} holds a NaN or an infinity")
+        raise _not_finite(checkpoint, name)
     return shard
+
+
+def _is_finite(rows: Quantized) -> bool:
+    if rows.layout.codes == "fp8" and (rows.codes & 0x7F == 0x7F).any():
+        return False
+    floats: list[NDArray[Any]] = [a for a in rows[1:] if a is not None and a.itemsize > 1]
+    return all(np.isfinite(from_bf16(a) if a.dtype == np.uint16 else a).all() for a in floats)
+
+
+def _not_finite(checkpoint: Checkpoint, name: str) -> SetupError:
+    return SetupError(f"{name} in {checkpoint.name} holds a NaN or an infinity")

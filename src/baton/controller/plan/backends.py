@@ -26,7 +26,7 @@ def with_default_backend(settings: Settings) -> Settings:
     if not is_local or settings.asks_for_torch or not (found := find_devices(os.environ)).names:
         return settings
     is_open = not (settings.backend or settings.prefill_backend or settings.decode_backend)
-    suits_torch = settings.quantization == "none" and settings.launcher == "process"
+    suits_torch = settings.launcher == "process"
     is_cuda, missing = found.platform == "cuda", missing_packages("torch")
     if GPU_BY_DEFAULT and is_open and suits_torch and is_cuda and not missing:
         return dataclasses.replace(settings, backend="torch")
@@ -130,13 +130,11 @@ def _check_native(settings: Settings, config: ModelConfig, role: Role) -> None:
 def _check_torch(settings: Settings, config: ModelConfig, role: Role) -> None:
     user = "--backend torch" if settings.asked_backend(role) else _name(config)
     require_extra("torch", user)
-    if settings.quantization != "none":
+    if settings.quantization != "none" and config.transformers_model:
         raise SetupError(
-            f"--quantization {settings.quantization} is for the native back end, and cannot go "
-            f"with {user}"
+            f"--quantization {settings.quantization} is for Baton's own architectures, and "
+            f"transformers computes {_name(config)}"
         )
-    if config.kv_type == "int8":
-        raise SetupError(f"--kv-cache-dtype int8 is for the native back end, and not for {user}")
     for ranks in settings.slices(role):
         check_size(config, ranks)
         if ranks > 1 and settings.launcher == "thread":

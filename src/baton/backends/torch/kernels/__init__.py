@@ -13,7 +13,14 @@ but a product's tile. An offset that grows with rows or pages is 64 bits wide.
 """
 
 from baton.backends.torch.kernels.attention import attend
-from baton.backends.torch.kernels.linear import PARTS, add_linear, linear, partial_products, swiglu
+from baton.backends.torch.kernels.linear import (
+    PARTS,
+    add_linear,
+    gated_linear,
+    linear,
+    partial_products,
+    swiglu,
+)
 from baton.backends.torch.kernels.rows import add_parts, rms_norm, rotate_and_store
 
 __all__ = [
@@ -21,6 +28,7 @@ __all__ = [
     "add_linear",
     "add_parts",
     "attend",
+    "gated_linear",
     "linear",
     "partial_products",
     "rms_norm",

@@ -6,6 +6,7 @@ separate programs, and `_merge` folds their results. Both run the same compiled 
 
 A program takes one KV head and a tile of the queries that share it: every head of the group, for
 consecutive rows. Products take bf16, to which queries and weights are rounded, and add in fp32.
+int8 codes are exact in bf16, so a key's scale goes to its score, and a value's to its weight.
 """
 
 import math
@@ -20,7 +21,7 @@ from baton.backends.torch.kernels.layout import (
     PAGE,
     multiprocessors,
     padded,
-    page_strides,
+    page_arguments,
     shared_bytes,
 )
 from baton.backends.torch.step import BLOCK_ROWS, SPAN_KEYS, Step, Task
@@ -39,12 +40,14 @@ class _Tile(NamedTuple):
     stages: int  # half of those after the first go to the page table, and half to the pages
 
 
-def _tile(dim_tile: int) -> _Tile:
-    """Heads up to 256 wide stay in registers, and within even sm_86's shared memory."""
+def _tile(dim_tile: int, is_int8: bool) -> _Tile:
+    """Heads up to 256 wide stay in registers, or nearly in int8, and fit sm_86's shared memory."""
     if dim_tile > 128:
         return _Tile(32, 8, 5 if shared_bytes() > 128 << 10 else 3)
     # From Hopper on, tensor cores read shared memory directly, leaving registers for more keys.
-    return _Tile(64 if shared_bytes() > 200 << 10 else 32, 4, 5)
+    if shared_bytes() > 200 << 10:
+        return _Tile(64, 4, 5)
+    return _Tile(32, 8 if is_int8 and dim_tile == 128 else 4, 5)
 
 
 def attend(
@@ -59,7 +62,8 @@ def attend(
     (_, heads, dim), kv_heads = queries.shape, key_pages.shape[1]
     queries, out = queries.contiguous(), queries.new_empty(queries.shape)
     group, dim_tile = heads // kv_heads, max(16, padded(dim))
-    tile = _tile(dim_tile)
+    tile = _tile(dim_tile, key_pages.dtype == torch.int8)
+    pages = page_arguments(key_pages, value_pages)
     # For each span and head: the weighted values, the best score and the total weight.
     partials = queries.new_empty((max(1, len(step.spans)), heads, dim + 4), dtype=torch.float32)
 
@@ -70,8 +74,6 @@ def attend(
             programs = min(programs, _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(out.device))
         _attend[(programs,)](
             queries,
-            key_pages,
-            value_pages,
             out,
             partials,
             tasks,
@@ -82,7 +84,7 @@ def attend(
             float(scale),
             window,
             float(softcap),
-            *page_strides(key_pages, value_pages),
+            *pages,
             kv_heads,
             group,
             dim,
@@ -116,8 +118,6 @@ def attend(
 @triton.jit(do_not_specialize=["tiles", "decodes"])
 def _attend(
     queries: tl.tensor,
-    key_pages: tl.tensor,
-    value_pages: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     tasks: tl.tensor,
@@ -128,6 +128,10 @@ def _attend(
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    key_pages: tl.tensor,
+    key_scales: tl.tensor,
+    value_pages: tl.tensor,
+    value_scales: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
@@ -161,7 +165,8 @@ def _attend(
         base = (first_row.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
         offsets = ((numbers // GROUP * HEADS + head) * DIM)[:, None] + dims
         kept = (numbers < rows * GROUP)[:, None] & (dims < DIM)
-        own = tl.load(queries + base + offsets, kept, 0.0).to(key_pages.dtype.element_ty)
+        own = tl.load(queries + base + offsets, kept, 0.0)
+        own = own.to(key_pages.dtype.element_ty if key_scales is None else tl.bfloat16)
 
         best, total, result = _no_keys(QUERY_TILE, DIM_TILE)
         span_best, span_total, span_result = _no_keys(QUERY_TILE, DIM_TILE)
@@ -172,7 +177,11 @@ def _attend(
             at = page.to(tl.int64) * PAGE_STRIDE + places % PAGE * TOKEN_STRIDE
             at = (at + kv_head * HEAD_STRIDE)[:, None] + dims
             inside = is_key[:, None] & (dims < DIM)
-            scores = tl.dot(own, tl.trans(tl.load(key_pages + at, inside, 0.0)))
+            scores = tl.dot(own, tl.trans(tl.load(key_pages + at, inside, 0).to(own.dtype)))
+            if key_scales is not None:
+                scale_at = page.to(tl.int64) * (PAGE_STRIDE // 4) + places % PAGE
+                scale_at += kv_head * (HEAD_STRIDE // 4)
+                scores *= tl.load(key_scales + scale_at, is_key, 0.0)[None, :]
             if SOFTCAP > 0:
                 tanh = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
                 scores = tanh * (SOFTCAP * _LOG2_E)
@@ -186,7 +195,9 @@ def _attend(
             higher = tl.maximum(span_best, tl.max(scores, 1))
             weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(span_best - higher)
             span_best, span_total = higher, tl.fma(span_total, fading, tl.sum(weights, 1))
-            values = tl.load(value_pages + at, inside, 0.0)
+            values = tl.load(value_pages + at, inside, 0).to(own.dtype)
+            if value_scales is not None:
+                weights *= tl.load(value_scales + scale_at, is_key, 0.0)[None, :]
             span_result = tl.dot(weights.to(values.dtype), values, span_result * fading[:, None])
             if ((start + KEY_TILE) % SPAN == 0) | (start + KEY_TILE >= high):
                 best, total, result = _fold(best, total, result, span_best, span_total, span_result)

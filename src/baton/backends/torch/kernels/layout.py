@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from baton.backends.torch.pages import codes_and_scales
 from baton.protocol.model import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -19,12 +20,16 @@ def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def page_strides(key_pages: Tensor, value_pages: Tensor) -> tuple[int, ...]:
-    """Between pages, heads and tokens."""
-    strides = key_pages.stride()
-    assert strides == value_pages.stride()
+def page_arguments(key_pages: Tensor, value_pages: Tensor) -> tuple[Tensor | int | None, ...]:
+    """Keys and their scales, values and theirs, and the strides between pages, heads and tokens.
+
+    The scales' strides between pages and heads are a quarter of the codes'.
+    """
+    keys, values = codes_and_scales(key_pages), codes_and_scales(value_pages)
+    strides = keys[0].stride()
+    assert strides == values[0].stride()
     assert strides[3] == 1
-    return strides[:3]
+    return *keys, *values, *strides[:3]
 
 
 def capability() -> int:

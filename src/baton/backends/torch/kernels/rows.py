@@ -5,12 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.backends.torch.kernels.layout import PAGE, padded, page_strides
+from baton.backends.torch import pages
+from baton.backends.torch.kernels.layout import PAGE, padded, page_arguments
 from baton.backends.torch.step import Step
 
 _COLUMNS = 1024  # 16 bytes for each thread of four warps
 _HEADS = 8  # for each program, whatever a rank's share, so that a head's norm sums in one order
 _PARTS_AT_ONCE = tl.constexpr(8)
+_LARGEST_CODE, _LEAST_PEAK = tl.constexpr(float(pages.LARGEST_CODE)), tl.constexpr(pages.LEAST_PEAK)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # an fp32 of this size has no fraction, so adding it rounds
 
 
 def add_parts(total: Tensor, parts: Tensor) -> None:
@@ -98,18 +101,17 @@ def rotate_and_store(
     _rotate_and_store[rows, -(-all_heads // _HEADS)](
         qkv.contiguous(),
         queries,
-        key_pages,
-        value_pages,
         step.slots,
         turns,
         *(norms or (None, None, 0.0)),
-        *page_strides(key_pages, value_pages),
+        *page_arguments(key_pages, value_pages),
         queries.shape[1],
         kv_heads,
         _HEADS,
-        dim // 2,
-        padded(dim // 2),
-        num_warps=2,
+        dim,
+        padded(dim),
+        pages.hadamard_size(dim).bit_length() - 1,
+        num_warps=4,
         enable_fp_fusion=False,
     )
     return queries
@@ -119,59 +121,61 @@ def rotate_and_store(
 def _rotate_and_store(
     qkv: tl.tensor,
     queries: tl.tensor,
-    key_pages: tl.tensor,
-    value_pages: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
-    query_scale: tl.tensor,
-    key_scale: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
     epsilon: tl.tensor,
+    key_pages: tl.tensor,
+    key_scales: tl.tensor,
+    value_pages: tl.tensor,
+    value_scales: tl.tensor,
     PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_TILE: tl.constexpr,
-    HALF: tl.constexpr,
-    HALF_TILE: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    HADAMARD_LEVELS: tl.constexpr,
 ) -> None:
-    """The grid is (rows, tiles of heads). A head is rotated in pairs, of a low and a high half."""
-    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_TILE)[None, :]
+    """The grid is (rows, tiles of heads). A channel turns with its partner in the other half."""
+    HALF: tl.constexpr = DIM // 2
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_TILE)[None, :]
     heads = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
-    inside = (heads < HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * (2 * HALF) + pairs
-    plain_low = tl.load(at, inside, 0.0).to(tl.float32)
-    plain_high = tl.load(at + HALF, inside, 0.0).to(tl.float32)
-    low, high = plain_low, plain_high
-    if query_scale is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        low *= factor * _either(is_query, query_scale + pairs, key_scale + pairs, pairs < HALF)
-        upper = pairs + HALF
-        high *= factor * _either(is_query, query_scale + upper, key_scale + upper, pairs < HALF)
+    is_head, inside = heads < HEADS + 2 * KV_HEADS, dims < DIM
+    at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
+    plain = tl.load(at, is_head & inside, 0.0).to(tl.float32)
+    x = plain
+    if query_norm is not None:
+        of_queries = tl.load(query_norm + dims, inside, 0.0)
+        factors = tl.where(is_query, of_queries, tl.load(key_norm + dims, inside, 0.0))
+        x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None] * factors.to(tl.float32)
     if turns is not None:
-        cos = tl.load(turns + 2 * row * HALF + pairs, pairs < HALF, 0.0)
-        sin = tl.load(turns + (2 * row + 1) * HALF + pairs, pairs < HALF, 0.0)
-        low, high = low * cos - high * sin, high * cos + low * sin
+        cos = tl.load(turns + row * DIM + dims % HALF, inside, 0.0)
+        sin = tl.load(turns + row * DIM + HALF + dims % HALF, inside, 0.0)
+        x = x * cos + _channels(x, (dims + HALF) % DIM) * tl.where(dims < HALF, -sin, sin)
+    if key_scales is not None:
+        for level in tl.static_range(HADAMARD_LEVELS):
+            x = _channels(x, dims ^ 1 << level) + tl.where((dims >> level & 1) == 0, x, -x)
+        x *= tl.where(is_query, 1 / (1 << HADAMARD_LEVELS), 1.0)
+    tl.store(queries + (row * HEADS + heads) * DIM + dims, x, is_query & inside)
 
-    at = queries + (row * HEADS + heads) * (2 * HALF) + pairs
-    _store_halves(at, low, high, inside & is_query, HALF)
-    slot = tl.load(slots + row).to(tl.int64)
-    inside &= slot >= 0
-    at = slot // PAGE * PAGE_STRIDE + slot % PAGE * TOKEN_STRIDE + (heads - HEADS) * HEAD_STRIDE
-    _store_halves(key_pages + at + pairs, low, high, inside & ~(is_query | is_value), HALF)
-    at -= KV_HEADS * HEAD_STRIDE
-    _store_halves(value_pages + at + pairs, plain_low, plain_high, inside & is_value, HALF)
+    x, slot = tl.where(is_value, plain, x), tl.load(slots + row).to(tl.int64)
+    is_key, is_value = ~(is_query | is_value) & (slot >= 0), is_value & is_head & (slot >= 0)
+    head_at = slot // PAGE * PAGE_STRIDE + (heads - HEADS) % KV_HEADS * HEAD_STRIDE
+    if key_scales is not None:
+        scales = tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK), _LARGEST_CODE)[:, None]
+        x = tl.div_rn(x, tl.broadcast_to(scales, x.shape)) + _ROUNDER - _ROUNDER
+        tl.store(key_scales + head_at // 4 + slot % PAGE, scales, is_key)
+        tl.store(value_scales + head_at // 4 + slot % PAGE, scales, is_value)
+    at = head_at + slot % PAGE * TOKEN_STRIDE + dims
+    tl.store(key_pages + at, x, is_key & inside)
+    tl.store(value_pages + at, x, is_value & inside)
 
 
 @triton.jit
-def _either(is_first: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(is_first, tl.load(first, mask, 0.0), tl.load(second, mask, 0.0)).to(tl.float32)
-
-
-@triton.jit
-def _store_halves(
-    at: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
-) -> None:
-    tl.store(at, low, mask)
-    tl.store(at + HALF, high, mask)
+def _channels(x: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    return tl.gather(x, tl.broadcast_to(numbers, x.shape), 1)
