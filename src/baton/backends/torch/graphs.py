@@ -5,6 +5,7 @@ then captured. Every later one only refills the buffer. A CPU does the same, and
 pass where a GPU replays the graph.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -128,10 +129,20 @@ class _Capturer:
             try:
                 outputs = work()
             finally:
-                graph.capture_end()
+                self._end(graph)
 
         def replay() -> Outputs:
             graph.replay()
             return outputs
 
         return replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # The allocator of torch 2.11 then thinks that the capture goes on, and never again
+            # gives memory back. A torch that has cleaned up by itself raises here.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
+            raise
