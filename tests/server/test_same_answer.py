@@ -6,6 +6,7 @@ import pytest
 
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.gguf_models import WIDE, write_gguf
+from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE
 
@@ -122,6 +123,19 @@ def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests):
         alone = choices([server.complete(**request) for request in requests])
     parts = write_gguf(tmp_path / "parts.gguf", split=8, **model)
     with Server(parts, *SPLIT, "--step-tokens", 13) as server:
+        replies = server.complete_together(requests)
+        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
+    assert choices(replies) == alone
+
+
+@pytest.mark.parametrize("weights", ["gptq", "int4"])
+def test_4_bits_are_just_as_steady(tiny, tmp_path, requests, weights):
+    model = tiny
+    if weights == "gptq":
+        write_quantized(tiny, model := tmp_path / "gptq", gptq(symmetric=False, shuffled=True))
+    with Server(model, "--quantization", weights) as server:
+        alone = choices([server.complete(**request) for request in requests])
+    with Server(model, "--quantization", weights, *SPLIT, "--step-tokens", 13) as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone

@@ -16,9 +16,9 @@ from baton.protocol.model import Quantization
 
 INT8 = Layout("int", 8, 64, "f32", zero=128)
 INT4 = Layout("int", 4, 32, "f16", zero=8)
-# The levels that are tried for a group's largest value. Beyond -8 it is clipped, and the other
-# values get finer steps.
-_PEAK_LEVELS = (-8.0, -7.5, -8.5, -7.0, -9.0)
+# The levels that are tried for a group's largest value. Clipping it, with a level beyond -8, gives
+# a smaller error in the weights but a larger one in the logits.
+_PEAK_LEVELS = (-8.0, -7.5, -7.0)
 _CHUNK_GROUPS = 2048  # the search makes many passes, so it works on what fits in a core's cache
 
 
@@ -75,7 +75,7 @@ def _search_scales(columns: NDArray[np.float32]) -> NDArray[np.float32]:
     """
     low, high = columns.min(axis=0), columns.max(axis=0)
     peaks = np.where(high > -low, high, low)
-    best, most = np.zeros_like(peaks), np.zeros_like(peaks)
+    best = most = np.zeros(len(peaks), np.float32)
     for level in _PEAK_LEVELS:
         levels = _levels(columns, peaks / np.float32(level))
         dot = _column_sums(levels * columns)
@@ -86,7 +86,7 @@ def _search_scales(columns: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def _levels(columns: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.float32]:
-    levels = columns / np.where(scales == 0, np.float32(1), scales)
+    levels: NDArray[Any] = columns / np.where(scales == 0, np.float32(1), scales)
     return np.rint(levels, out=levels).clip(-8, 7, out=levels)
 
 

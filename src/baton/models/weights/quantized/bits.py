@@ -10,6 +10,11 @@ def unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """Unpacks each row of a matrix. A code may straddle two words."""
     rows, count = len(words), words.shape[1] * 32 // bits
     data = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return data.copy()
+    if bits == 4:  # the usual width, so it has a quicker way
+        wide = data.astype("<u2")
+        return ((wide | wide << 4) & np.uint16(0x0F0F)).view(np.uint8)
     if spare := -data.shape[1] % bits:
         data = np.pad(data, [(0, 0), (0, spare)])
     data = data.reshape(-1, bits)  # this many bytes hold 8 codes

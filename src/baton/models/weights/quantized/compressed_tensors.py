@@ -156,7 +156,7 @@ class CompressedMatrix(SavedMatrix):
         if saved.dtype == np.int8:
             return self._unsigned(saved.take(rows, axis=0))
         words, wanted = covering(bits, rows[0], rows[-1] + 1)
-        return unpack(saved[words].T, bits)[:, wanted].T.take(rows - rows[0], axis=0)
+        return np.asarray(unpack(saved[words].T, bits)[:, wanted].T[rows - rows[0]])
 
     def _unsigned(self, signed: NDArray[np.int8]) -> NDArray[np.uint8]:
         return signed.view(np.uint8) + np.uint8(1 << self.scheme.bits - 1)
