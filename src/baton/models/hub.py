@@ -125,6 +125,7 @@ def _local(model: str, revision: str | None, check: CheckFiles) -> Path | None:
 
 
 def _gguf_folder(model: str, revision: str | None, cache_dir: Path | None) -> Path | None:
+    path: Path | None
     if tagged := gguf_names.split_tag(model):
         path = _cached_gguf(*tagged, revision) or _download_gguf(*tagged, revision)
     elif not (path := gguf_names.local_gguf(model)):

@@ -17,7 +17,7 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
     elif rope.kind == "yarn":
         kept = _yarn_ramp(rope, head_dim)
     scaled: NDArray[np.float64] = plain * (kept + (1 - kept) / rope.factor)
-    return (scaled / np.array(rope.divisors or 1)).astype(np.float32)
+    return np.asarray(scaled / np.array(rope.divisors or 1), np.float32)
 
 
 def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:

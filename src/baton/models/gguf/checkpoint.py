@@ -92,7 +92,8 @@ class Gguf:
 
     def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
         rows = BLOCK_TYPES[self._tensors[name].dtype].repack(self._rows(name, start, stop))
-        for field in rows[1:]:
+        fields: tuple[NDArray[Any] | None, ...] = rows[1:]
+        for field in fields:
             if field is not None and field.dtype.itemsize > 1:
                 is_bf16 = field.dtype == np.uint16
                 fine = from_bf16(field) <= _LARGEST_SCALE if is_bf16 else np.isfinite(field)
