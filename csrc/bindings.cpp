@@ -43,14 +43,52 @@ const Kernels& kernels_named(const std::string& name) {
   throw nb::value_error(("this CPU cannot run the " + name + " kernels").c_str());
 }
 
+// The number of a Python string attribute's value among `names`, or their count if it is not one.
+int choice(nb::handle object, const char* attribute, std::initializer_list<std::string> names) {
+  return int(std::ranges::find(names, nb::cast<std::string>(object.attr(attribute))) -
+             names.begin());
+}
+
+// From a `Layout` in backends/quantized.py, or None for bf16.
+Layout read_layout(nb::handle from) {
+  if (from.is_none()) return {};
+  Layout layout{Codes(1 + choice(from, "codes", {"int", "fp8", "f16"})),
+                nb::cast<int>(from.attr("bits")),
+                nb::cast<int>(from.attr("group")),
+                Scales(choice(from, "scales", {"f32", "f16", "bf16", "int8"})),
+                Offsets(choice(from, "offsets", {"none", "stored", "zero_points"})),
+                nb::cast<int>(from.attr("zero"))};
+  const auto levels = nb::cast<std::vector<uint8_t>>(from.attr("levels"));
+  const int bits = layout.bits, group = layout.group;
+  const bool plain = levels.empty() && group == 128 && layout.scales == Scales::kF32 &&
+                     layout.offsets == Offsets::kNone;
+  const bool any_group = group == 16 || group == 32 || group == 64 || group == 128;
+  const bool grouped = !levels.empty() ? levels.size() == 16 && bits == 4 && group == 32
+                       : bits == 5     ? group == 32
+                       : bits == 6     ? group == 16
+                                       : any_group && ((bits >= 2 && bits <= 4) || bits == 8);
+  const bool integers =
+      grouped && layout.scales <= Scales::kInt8 && layout.offsets <= Offsets::kZeroPoints;
+  require(layout.codes == Codes::kInt   ? integers
+          : layout.codes == Codes::kFp8 ? plain && bits == 8
+                                        : plain && bits == 16 && layout.codes == Codes::kF16,
+          "no kernel reads this layout");
+  std::ranges::copy(levels, layout.levels);
+  layout.top_level = levels.empty() ? 0 : std::max<int>(1, std::ranges::max(levels));
+  return layout;
+}
+
+Matrix shaped_matrix(int columns, int depth, nb::handle layout) {
+  require(columns > 0 && columns % kPanel == 0, "a matrix must be whole panels");
+  require(depth > 0 && depth % kBlock == 0, "a width must be a multiple of 16");
+  return {nullptr, columns, depth, read_layout(layout)};
+}
+
 // One instruction set and its threads, with the program that they run.
 class Machine {
  public:
-  Machine(const std::string& isa, int threads, bool int8)
-      : int8_(int8),
-        kernels_(kernels_named(isa)),
-        pool_(std::max(threads, 1)),
-        program_(kernels_, pool_) {}
+  Machine(const std::string& isa, int threads)
+      : kernels_(kernels_named(isa)), pool_(std::max(threads, 1)), program_(kernels_, pool_) {}
 
   // `board` has a row for each core, and is shared with the workers whose cores `others` are.
   void arrange(int threads, std::optional<Array<uint64_t, nb::shape<-1, Board::kCoreWords>>> board,
@@ -76,8 +114,9 @@ class Machine {
     return program_.add_buffer(width);
   }
 
-  void embed(Panels table, int out) {
-    const Matrix matrix = keep(table, program_.width(out));
+  void embed(Panels table, int columns, nb::handle layout, const std::optional<Ints>& order,
+             int out) {
+    const Matrix matrix = keep(table, shaped_matrix(columns, program_.width(out), layout), order);
     vocab_ = std::min(vocab_, matrix.columns);
     stages_[out] = Stage::kAllRows;
     program_.add(EmbedOp{matrix, out});
@@ -90,17 +129,20 @@ class Machine {
     program_.add(MediaOp{slice, buffer});
   }
 
-  void linear(Panels weights, Ending ending, int in, int out, const std::optional<Vector>& norm,
+  void linear(Panels weights, int columns, nb::handle layout, const std::optional<Ints>& order,
+              Ending ending, int in, int out, int column, const std::optional<Vector>& norm,
               float epsilon, const std::optional<Vector>& bias) {
-    const Matrix matrix = keep(weights, program_.width(in));
-    const int width = program_.width(out);
-    require(matrix.columns == (ending == Ending::kSwiglu ? 2 * width : width + width % kPanel),
+    const Matrix matrix = keep(weights, shaped_matrix(columns, program_.width(in), layout), order);
+    require(column >= 0 && column % kBlock == 0, "a product must start at a multiple of 16");
+    const int room = program_.width(out) - column;
+    require(ending == Ending::kSwiglu ? columns / 2 == room : columns - kBlock <= room,
             "the weights and the output differ in width");
     require(in != out && stages_[in] != Stage::kEmpty, "the input must be another, filled buffer");
-    require(ending != Ending::kAdd || stages_[out] == stages_[in], "the sum's rows differ");
+    const bool fresh = column == 0 && (ending == Ending::kStore || ending == Ending::kSwiglu);
+    require(fresh || stages_[out] == stages_[in], "the output's rows differ from the input's");
     stages_[out] = stages_[in];
     program_.add(LinearOp{matrix, ending, keep(norm, matrix.depth), epsilon, in, out,
-                          keep(bias, matrix.columns)});
+                          keep(bias, columns), column});
   }
 
   void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, bool int8, int layer, int heads,
@@ -249,17 +291,20 @@ class Machine {
     return vector->data();
   }
 
-  Matrix keep(const Panels& panels, int depth) {
-    const size_t gaps = kPlanes * kPlaneGap,
-                 each = matrix_words({nullptr, kPanel, depth, int8_}) - gaps;
-    require(panels.size() > gaps && (panels.size() - gaps) % each == 0,
-            "the weights have another depth");
-    const Matrix matrix{panels.data(), int((panels.size() - gaps) / each) * kPanel, depth, int8_};
+  Matrix keep(const Panels& panels, Matrix matrix, const std::optional<Ints>& order) {
+    require(panels.size() == matrix_words(matrix), "the weights have another shape");
     held_.emplace_back(panels);
+    matrix.data = panels.data();
+    if (order) {
+      require(matrix.layout.codes != Codes::kBf16, "bf16 weights cannot be reordered");
+      require(int(order->size()) == matrix.depth && below(*order, matrix.depth),
+              "an input is outside the row");
+      held_.emplace_back(*order);
+      matrix.order = order->data();
+    }
     return matrix;
   }
 
-  const bool int8_;
   const Kernels& kernels_;
   nb::ndarray<> board_;  // outlives the pool
   Pool pool_;
@@ -280,8 +325,8 @@ NB_MODULE(_native, m) {
   m.attr("BLOCK") = kBlock;
   m.attr("PANEL") = kPanel;
   m.attr("PLANES") = kPlanes;
-  m.attr("PLANE_GAP") = kPlaneGap;
-  m.attr("GROUP") = kGroup;
+  m.attr("STEP") = kStep;
+  m.attr("DEPTH_UNIT") = kDepthUnit;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("CORE_WORDS") = Board::kCoreWords;
@@ -296,6 +341,13 @@ NB_MODULE(_native, m) {
         board.leave(core);
     }
   });
+  m.def(
+      "matrix_bytes",
+      [](int columns, int depth, nb::handle layout) {
+        const Matrix matrix = shaped_matrix(columns, depth, layout);
+        return std::pair(plane_stride(matrix) * sizeof(Word), matrix_words(matrix) * sizeof(Word));
+      },
+      "columns"_a, "depth"_a, "layout"_a.none());
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
@@ -304,19 +356,22 @@ NB_MODULE(_native, m) {
   nb::enum_<Ending>(m, "Ending")
       .value("STORE", Ending::kStore)
       .value("ADD", Ending::kAdd)
+      .value("GATED", Ending::kGated)
       .value("SWIGLU", Ending::kSwiglu);
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a, "int8"_a)
+      .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
       .def("arrange", &Machine::arrange, "threads"_a, "board"_a.noconvert().none(), "own"_a,
            "others"_a)
       .def("progress", &Machine::progress)
       .def("rest", &Machine::rest)
       .def("own_share", &Machine::own_share)
       .def("buffer", &Machine::buffer)
-      .def("embed", &Machine::embed, "table"_a.noconvert(), "out"_a)
+      .def("embed", &Machine::embed, "table"_a.noconvert(), "columns"_a, "layout"_a.none(),
+           "order"_a.noconvert().none(), "out"_a)
       .def("merge_media", &Machine::merge_media)
-      .def("linear", &Machine::linear, "weights"_a.noconvert(), "ending"_a, "source"_a, "out"_a,
+      .def("linear", &Machine::linear, "weights"_a.noconvert(), "columns"_a, "layout"_a.none(),
+           "order"_a.noconvert().none(), "ending"_a, "source"_a, "out"_a, "column"_a,
            "norm"_a.noconvert().none(), "epsilon"_a, "bias"_a.noconvert().none())
       .def("attention", &Machine::attention, "pages"_a.noconvert(), "int8"_a, "layer"_a, "heads"_a,
            "source"_a, "out"_a, "wanted_only"_a, "window"_a, "query_norm"_a.noconvert().none(),

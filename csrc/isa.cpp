@@ -2,11 +2,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace baton {
 
-extern const Kernels avx512bf16, avx512vnni, avx512, avx2vnni, avx2, neon, portable;
+extern const Kernels avx512bf16, avx512vnni, avx512, avx2vnni, avx2, neondot, neon, portable;
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;
@@ -25,6 +27,9 @@ std::vector<Isa> supported_isas() {
   if (has_avx2 && eax & 1 << 4) isas.push_back({"avx2vnni", &avx2vnni});
   if (has_avx2) isas.push_back({"avx2", &avx2});
 #elif defined(__aarch64__)
+#ifdef __linux__
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back({"neondot", &neondot});
+#endif
   isas.push_back({"neon", &neon});
 #endif
   isas.push_back({"portable", &portable});

@@ -7,30 +7,6 @@
 #include <cstring>
 
 namespace baton {
-namespace {
-
-// The input rows that one item multiplies should stay in a core's L2 while panels stream past.
-constexpr int kRowBlockBytes = 224 << 10;
-
-int divide_up(int a, int b) { return (a + b - 1) / b; }
-
-void read_column(const Matrix& matrix, size_t column, float* out) {
-  const size_t words = plane_words(matrix), panel = column / kPanel, lane = column % kPanel;
-  const auto word = [&](int w) {
-    return matrix
-        .data[w % kPlanes * plane_stride(matrix) + (panel * words + w / kPlanes) * kPanel + lane];
-  };
-  for (int k = 0; k < matrix.depth; ++k) {
-    if (matrix.int8) {
-      const Word scale = scales_of(matrix, panel)[k / kGroup * kPanel + lane];
-      out[k] = float(int(word(k / 4) >> k % 4 * 8 & 0xff) - 128) * std::bit_cast<float>(scale);
-    } else {
-      out[k] = std::bit_cast<float>(word(k / 2) >> k % 2 * 16 << 16);
-    }
-  }
-}
-
-}  // namespace
 
 void Scratch::Free::operator()(void* memory) const { std::free(memory); }
 
@@ -78,7 +54,7 @@ Rows Program::run(const Batch& batch) {
 Rows Program::execute(const EmbedOp& op, const Batch& batch) {
   const Rows out = resize(op.out, int(batch.tokens.size()));
   pool_.each(out.count, [&](int row) {
-    read_column(op.table, batch.tokens[row], out.data + size_t(row) * out.width);
+    kernels_.read_column(op.table, batch.tokens[row], out.data + size_t(row) * out.width);
   });
   return out;
 }
@@ -102,19 +78,30 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, in.count);
   if (in.count == 0) return out;
-  const LinearKernels& kernels = op.weights.int8 ? kernels_.int8 : kernels_.bf16;
-  const int tile_rows = kernels.tile_rows, tiles = divide_up(in.count, tile_rows);
-  const int tile_bytes = int(kernels.tile_bytes(in.width));
-  void* operand = operand_.reserve(size_t(tiles) * tile_bytes);
-  const Linear linear{op.weights, op.ending, op.norm,   op.epsilon, in.data,
-                      operand,    out.data,  out.width, op.bias};
+  const Codes codes = op.weights.layout.codes;
+  const LinearKernels& kernels = codes == Codes::kBf16  ? kernels_.bf16
+                                 : codes == Codes::kInt ? kernels_.integers
+                                                        : kernels_.floats;
+  const Tiling tiling = kernels.tiling(op.weights);
+  const int tile_rows = tiling.rows, tiles = divide_up(in.count, tile_rows);
+  const Linear linear{.weights = op.weights,
+                      .ending = op.ending,
+                      .norm = op.norm,
+                      .epsilon = op.epsilon,
+                      .in = in.data,
+                      .rows = in.count,
+                      .operand = operand_.reserve(tiles * tiling.bytes),
+                      .out = out.data + op.column,
+                      .out_stride = out.width,
+                      .out_width = out.width - op.column,
+                      .bias = op.bias};
 
   pool_.each(tiles, [&](int tile) {
     for (int row = tile * tile_rows; row < std::min(in.count, (tile + 1) * tile_rows); ++row)
       kernels.prepare(linear, row);
   });
 
-  const int blocks = divide_up(tiles, std::max(4, kRowBlockBytes / tile_bytes));
+  const int blocks = divide_up(tiles, tiling.item_tiles);
   const int panels = op.weights.columns / kPanel;
   pool_.each(blocks * panels, [&](int item) {
     const int block = item / panels;

@@ -30,6 +30,7 @@ struct LinearOp {
   float epsilon;
   int in, out;
   const float* bias = nullptr;
+  int column = 0;  // of `out`, where the product starts
 };
 
 struct AttentionOp {

@@ -1,14 +1,17 @@
 // Compiled once for each instruction set, which BATON_KERNELS names.
 #include "attention.h"
-#include "int8.h"
 #include "linear.h"
+#include "linear_float.h"
+#include "linear_int.h"
 #include "softmax.h"
 
 namespace baton {
 
 extern const Kernels BATON_KERNELS = {
-    {kTileRows, tile_bytes, prepare, multiply},
-    {kInt8Rows, int8_tile_bytes, prepare_int8, multiply_int8},
+    {tiling, prepare, multiply},
+    {int_tiling, prepare_int, multiply_int},
+    {float_tiling, prepare_float, multiply_float},
+    read_column,
     &kAttention<Bf16Kv>,
     &kAttention<Int8Kv>,
     normalise,

@@ -10,19 +10,42 @@ namespace {
 struct Input {
   const float* values;
   const float* norm;
+  const int32_t* order;
+  int depth;
   float scale;
 
   BATON_INLINE Input(const Linear& op, int row)
       : values(op.in + size_t(row) * op.weights.depth),
         norm(op.norm),
-        scale(norm ? inverse_rms(values, op.weights.depth, op.epsilon) : 1.0f) {}
+        order(op.weights.order),
+        depth(op.weights.depth),
+        scale(norm ? inverse_rms(values, depth, op.epsilon) : 1.0f) {}
 
   BATON_INLINE Vec at(int k) const {
     return norm ? load(values + k) * scale * load(norm + k) : load(values + k);
   }
+
+  // In the order that the weights are stored in, and with zeros after the end.
+  BATON_INLINE Vec padded(int k) const { return k >= depth ? Vec{} : order ? gathered(k) : at(k); }
+
+  BATON_APART Vec gathered(int k) const {
+    Vec x;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int from = order[k + lane];
+      x[lane] = norm ? values[from] * scale * norm[from] : values[from];
+    }
+    return x;
+  }
 };
 
-size_t tile_bytes(int depth) { return sizeof(Element) * kTileRows * depth; }
+// The input rows that one item multiplies should stay in a core's L2 while panels stream past.
+BATON_INLINE Tiling cached_tiling(size_t tile_bytes) {
+  return {kTileRows, tile_bytes, larger(4, int((224 << 10) / tile_bytes))};
+}
+
+Tiling tiling(const Matrix& matrix) {
+  return cached_tiling(sizeof(Element) * kTileRows * matrix.depth);
+}
 
 void prepare(const Linear& op, int row) {
   const Input input(op, row);
@@ -32,55 +55,55 @@ void prepare(const Linear& op, int row) {
     for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
 }
 
+BATON_INLINE Vec silu(Vec x) { return x / (1.0f + exp2(x * -kLog2e)); }
+
+// Writes one row of one panel's products.
 BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
   if (op.bias)
     for (int i = 0; i < kPanel; i += kLanes)
       store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
-  float* out = op.out + size_t(row) * op.out_width;
+  float* out = op.out + size_t(row) * op.out_stride;
   if (op.ending == Ending::kSwiglu) {
-    for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec gate = load(sums + i), up = load(sums + kBlock + i);
-      store(out + panel * kBlock + i, gate / (1.0f + exp2(gate * -kLog2e)) * up);
-    }
+    for (int i = 0; i < kBlock; i += kLanes)
+      store(out + panel * kBlock + i, silu(load(sums + i)) * load(sums + kBlock + i));
     return;
   }
   out += panel * kPanel;
   const int columns = smaller(kPanel, op.out_width - panel * kPanel);
-  for (int i = 0; i < columns; i += kLanes)
-    store(out + i, op.ending == Ending::kAdd ? load(out + i) + load(sums + i) : load(sums + i));
+  for (int i = 0; i < columns; i += kLanes) {
+    Vec value = load(sums + i);
+    if (op.ending == Ending::kAdd) value = load(out + i) + value;
+    if (op.ending == Ending::kGated) value = silu(load(out + i)) * value;
+    store(out + i, value);
+  }
 }
 
-// Takes the rows past one panel, a tile at a time.
-template <int kRows, class Product>
-BATON_INLINE void each_tile(const Linear& op, int row, int rows, int panel,
-                            const Product& product) {
-  const size_t words = plane_words(op.weights), stride = plane_stride(op.weights);
+BATON_APART void finish_rows(const Linear& op, float (*sums)[kPanel], int row, int rows,
+                             int panel) {
+  for (int r = 0; r < rows; ++r) finish(op, sums[r], row + r, panel);
+}
+
+// Takes the rows past one panel of bf16 weights, a tile at a time.
+void multiply(const Linear& op, int row, int rows, int panel) {
+  const int depth = op.weights.depth;
+  const size_t words = depth / 2 / kPlanes, stride = plane_stride(op.weights);
   const Word* weights = op.weights.data + panel * words * kPanel;
-  const Right right{&weights, 1, op.weights.depth, stride, kPanel};
+  const Right right{&weights, 1, depth, stride, kPanel};
+  const Element* operand = static_cast<const Element*>(op.operand);
 
   // One pass over the panel streams it. With more, the next panel arrives in the meantime.
   const auto passes_for = [](int count) { return count == 0 ? 0 : is_wide(count) ? 1 : 2; };
-  const size_t passes = rows / kRows * passes_for(kRows) + passes_for(rows % kRows);
+  const size_t passes = rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows);
   constexpr size_t kStreamWords = 192;
   Ahead ahead{weights + (passes == 1 ? kStreamWords : words * kPanel), stride,
               (kPanel + passes - 1) / passes};
 
-  for (const int end = row + rows; row < end; row += kRows) {
-    alignas(64) float sums[kRows][kPanel];
-    const int count = smaller(kRows, end - row);
-    product(row, count, right, sums[0], ahead);
+  for (const int end = row + rows; row < end; row += kTileRows) {
+    alignas(64) float sums[kTileRows][kPanel];
+    const int count = smaller(kTileRows, end - row);
+    product(count, kPanel, operand + tiled(row, 0, depth), right, sums[0], kPanel, ahead);
     for (int r = 0; r < count; ++r) finish(op, sums[r], row + r, panel);
   }
-}
-
-void multiply(const Linear& op, int row, int rows, int panel) {
-  const int depth = op.weights.depth;
-  const Element* operand = static_cast<const Element*>(op.operand);
-  each_tile<kTileRows>(op, row, rows, panel,
-                       [&](int first, int count, const Right& right, float* sums, Ahead& ahead) {
-                         product(count, kPanel, operand + tiled(first, 0, depth), right, sums,
-                                 kPanel, ahead);
-                       });
 }
 
 }  // namespace

@@ -4,25 +4,31 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.backends.quantized import Layout
+
 BLOCK: int
 PANEL: int
 PLANES: int
-PLANE_GAP: int
-GROUP: int
+STEP: int
+DEPTH_UNIT: int
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
 CORE_WORDS: int
 
 def supported_isas() -> list[str]: ...
+def matrix_bytes(columns: int, depth: int, layout: Layout | None) -> tuple[int, int]:
+    """The bytes from one plane to the next, and in the whole matrix."""
+
 def mark_cores(board: NDArray[np.uint64], cores: Sequence[int], busy: bool) -> None: ...
 
 class Ending(Enum):
     STORE = 0
     ADD = 1
-    SWIGLU = 2
+    GATED = 2
+    SWIGLU = 3
 
 class Machine:
-    def __init__(self, isa: str, threads: int, int8: bool) -> None: ...
+    def __init__(self, isa: str, threads: int) -> None: ...
     def arrange(
         self,
         threads: int,
@@ -34,14 +40,25 @@ class Machine:
     def rest(self) -> None: ...
     def own_share(self) -> float: ...
     def buffer(self, width: int, /) -> int: ...
-    def embed(self, table: NDArray[np.uint32], out: int) -> None: ...
+    def embed(
+        self,
+        table: NDArray[np.uint32],
+        columns: int,
+        layout: Layout | None,
+        order: NDArray[np.int32] | None,
+        out: int,
+    ) -> None: ...
     def merge_media(self, buffer: int, slice: int, /) -> None: ...
     def linear(
         self,
         weights: NDArray[np.uint32],
+        columns: int,
+        layout: Layout | None,
+        order: NDArray[np.int32] | None,
         ending: Ending,
         source: int,
         out: int,
+        column: int,
         norm: NDArray[np.float32] | None,
         epsilon: float,
         bias: NDArray[np.float32] | None,

@@ -81,3 +81,11 @@ def test_a_long_load_logs_its_progress(tmp_path, caplog, monkeypatch):
 def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
     with pytest.raises(SetupError, match=r"config\.json/cache.*--cache-dir"):
         load(write_model(tmp_path), tmp_path / "config.json" / "cache")
+
+
+def test_packing_removes_the_files_of_earlier_format_versions(tmp_path):
+    old, later = (tmp_path / f"0a-node0-1b.v{version}.weights" for version in (1, 99))
+    old.touch()
+    later.touch()
+    load(write_model(tmp_path / "model"), tmp_path)
+    assert (old.exists(), later.exists()) == (False, True)

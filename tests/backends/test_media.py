@@ -74,9 +74,9 @@ def test_a_text_model_refuses_media(tmp_path):
     [(0, (1, 16), "another width"), (-1, (1, 32), "in order"), (1, (2, 32), "outside the tokens")],
 )
 def test_the_binding_checks_media(row, shape, message):
-    machine = _native.Machine("portable", 1, False)
+    machine = _native.Machine("portable", 1)
     out = machine.buffer(16)
-    machine.embed(np.zeros(_native.PLANES * _native.PLANE_GAP + 8 * _native.PANEL, "u4"), out)
+    machine.embed(np.zeros(_native.matrix_bytes(32, 16, None)[1] // 4, "u4"), 32, None, None, out)
     machine.merge_media(out, 1)
     step = np.zeros(2, "i4"), np.zeros((2, 16), "f4"), [(0, 2, 2, False)], np.zeros(1, "i4")
     with pytest.raises(ValueError, match=message):

@@ -15,7 +15,7 @@ from tests.support.steps import collect, sample_after
 
 @pytest.fixture(params=supported_isas())
 def draw(request):
-    sample = Machine(request.param, 2, False).sample
+    sample = Machine(request.param, 2).sample
 
     def draw(logits, count=1, prompt=(), output=(), allowed=None, **fields):
         """Draws at `count` positions, or at the one after `prompt` and `output`."""

@@ -25,21 +25,51 @@ struct Random {
   Word half() { return std::bit_cast<uint32_t>(value()) >> 16; }
 };
 
-// Odd, or zero if there was a NaN. `int8` is for the weights and the KV alike.
-unsigned long long run(const Kernels& kernels, bool int8) {
+// With these, every width of code and of run, and every kind of factor, is met.
+constexpr Layout kLayouts[] = {
+    {Codes::kInt, 4, 32, Scales::kInt8, Offsets::kStored},
+    {Codes::kInt, 6, 16, Scales::kInt8, Offsets::kNone, 32},
+    {Codes::kInt, 8, 64, Scales::kF32, Offsets::kNone, 128},
+    {Codes::kInt, 4, 128, Scales::kF16, Offsets::kZeroPoints},
+    {Codes::kInt, 5, 32, Scales::kF16, Offsets::kStored, 16},
+    {Codes::kF16, 16},
+    {Codes::kInt, 2, 16, Scales::kInt8, Offsets::kStored},
+    {Codes::kInt, 3, 64, Scales::kF16, Offsets::kNone, 4},
+    {Codes::kInt, 4, 32, Scales::kBf16, Offsets::kNone, 12, 24, {12, 24, 0, 7, 19, 1, 2, 3}},
+    {Codes::kInt, 4, 32, Scales::kF16, Offsets::kNone, 128, 241, {1, 241, 128, 99, 200, 45}},
+    {Codes::kFp8, 8},
+    {Codes::kInt, 8, 32, Scales::kF16, Offsets::kNone, 128},
+};
+
+// Random codes. The factors are random too, but for an exponent that keeps the weights small.
+std::vector<Word> random_words(const Matrix& matrix, Random& random) {
+  const Layout& layout = matrix.layout;
+  std::vector<Word> words(matrix_words(matrix));
+  const size_t codes = plane_stride(matrix) * kPlanes;
+  for (size_t i = 0; i < words.size(); ++i) {
+    const bool bf16 = layout.codes == Codes::kBf16;
+    Word word = bf16 ? random.half() : random.next();
+    word |= (bf16 ? random.half() : random.next()) << 16;
+    if (i < codes ? layout.codes == Codes::kF16 : layout.scales == Scales::kF16)
+      word &= i < codes ? 0xb3ffb3ff : 0x93ff93ff;
+    else if (i >= codes && layout.scales == Scales::kInt8)
+      word &= 0x83ff83ff;
+    else if (i >= codes)
+      word = (word & 0x80ff80ff) | 0x3a003a00;
+    words[i] = word;
+  }
+  return words;
+}
+
+// Odd, or zero if there was a NaN. Its six matrices take `layouts` in turn, and KV is then int8.
+// Without layouts, all is bf16.
+unsigned long long run(const Kernels& kernels, const Layout* layouts) {
+  const bool int8 = layouts;
   Random random;
   std::deque<std::vector<Word>> storage;
   const auto matrix = [&](int columns, int depth) {
-    columns += columns % kPanel;
-    Matrix result{nullptr, columns, depth, int8};
-    auto& words = storage.emplace_back(matrix_words(result));
-    for (size_t i = 0; i < words.size(); ++i) {
-      words[i] = int8 ? random.next() : random.half();
-      words[i] |= (int8 ? random.next() : random.half()) << 16;
-      if (int8 && i >= plane_stride(result) * kPlanes)
-        words[i] = std::bit_cast<Word>(random.value() / 64);
-    }
-    result.data = words.data();
+    Matrix result{nullptr, columns + columns % kPanel, depth, layouts ? *layouts++ : Layout{}};
+    result.data = storage.emplace_back(random_words(result, random)).data();
     return result;
   };
   std::vector<float> norm(kHidden), rotary(kTokens * kDim);
@@ -103,6 +133,7 @@ int main() {
   auto isas = supported_isas();
   isas.push_back({"avx512_emulated", &avx512_emulated});
   isas.push_back({"avx512bf16_emulated", &avx512bf16_emulated});
-  for (const Isa& isa : isas)
-    std::printf("%s %llu\n", isa.name.c_str(), run(*isa.kernels, false) * run(*isa.kernels, true));
+  for (const auto& [name, kernels] : isas)
+    std::printf("%s %llu\n", name.c_str(),
+                run(*kernels, nullptr) * run(*kernels, kLayouts) * run(*kernels, kLayouts + 6));
 }

@@ -41,5 +41,5 @@ def test_neon_gives_the_same_bits_as_x86(here):
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
         runner=[require("qemu-aarch64")],
     )
-    assert "neon" in arm
+    assert {"neon", "neondot"} <= arm.keys()
     assert arm == dict.fromkeys(arm, here["portable"])

@@ -33,10 +33,6 @@ class Weight(Struct, frozen=True):
     shape: tuple[int, ...]
     split: Split = "whole"
 
-    def __repr__(self) -> str:
-        """The packed weights' file is named by this text, and packing ignores the split."""
-        return f"Weight(name={self.name!r}, shape={self.shape})"
-
 
 class HeadNorms(NamedTuple):
     """RMSNorm for each head of the queries and keys, before they are rotated."""

@@ -26,7 +26,9 @@ class Layout(Struct, frozen=True):
     # "f16" is 16 bits, and has no scales.
     codes: Literal["int", "fp8", "f16"]
     bits: int
-    group: int = 128  # the last group of a row may be shorter
+    # The last group of a row may be shorter. As in files, 5-bit codes and those with `levels` are
+    # in groups of 32, and 6-bit codes in groups of 16.
+    group: int = 128
     # "int8" scales are signed, and are multiplied by an f16 for each super group.
     scales: Literal["f32", "f16", "bf16", "int8"] = "f32"
     # "stored" offsets are of the scales' type. "zero_points" are int8, and are multiplied by the

@@ -16,6 +16,7 @@ from baton.backends.native import cache
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops, trace_weights
 from baton.backends.outputs import PendingStep, at_once
+from baton.backends.quantize import layout_of
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.workers import Placement
@@ -72,14 +73,15 @@ class NativeBackend:
         self._amplitude = config.rope.amplitude
         self._axes = np.array(config.rope.axes, np.intp)
         self._tabled = self._rotary(range(_TABLED_POSITIONS), [])
-        self._machine = _native.Machine(self.isa, 1, quantization == "int8")
+        self._machine = _native.Machine(self.isa, 1)
         self.arrange(placement)
         pool = np.frombuffer(pages, np.uint32)
         self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, config.head_bytes // 4)
 
-        trace = Trace(self._machine, self._pool, config, quantization)
-        forward(trace)
         checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
+        layouts = partial(layout_of, checkpoint, quantization=quantization)
+        trace = Trace(self._machine, self._pool, config, layouts)
+        forward(trace)
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
         self._pooled = trace.pooled

@@ -57,6 +57,8 @@ def load(
                     if path.exists():
                         log.warning("%s is damaged, so the weights are packed again", path)
                     _remove_unmapped(cache_dir.glob(f"{prefix}-*"))
+                    for version in range(1, FORMAT_VERSION):
+                        _remove_unmapped(cache_dir.glob(f"*-node*.v{version}.weights"))
                     _write(path, checkpoint, tensors, offsets)
                     data = _map_if_intact(path, size, checkpoint)
         if data is None:

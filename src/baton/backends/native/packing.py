@@ -1,4 +1,4 @@
-"""Packs weights into the layout that the kernels read, which csrc/kernels/kernels.h defines."""
+"""Packs weights into the form that the kernels read, which csrc/kernels/matrix.h defines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from baton._native import BLOCK, GROUP, PANEL, PLANE_GAP, PLANES
+from baton._native import BLOCK, DEPTH_UNIT, PANEL, PLANES, STEP, matrix_bytes
 from baton.backends.ops import Checkpoint, Weight
-from baton.protocol.model import Quantization
-
-WEIGHT_BYTES: dict[Quantization, float] = {"none": 2, "int8": 1 + 4 / GROUP}
+from baton.backends.quantize import read_as
+from baton.backends.quantized import Layout
 
 # Packing goes slab by slab, so that a large model needs little memory.
 _SLAB_VALUES = 1 << 18
@@ -50,67 +49,134 @@ class Bias:
 
 
 @dataclass(frozen=True)
+class InputOrder:
+    """For a matrix whose layout is `reordered`."""
+
+    weight: Weight
+    dtype = np.int32
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.weight.shape[1]
+
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
+        yield 0, np.ascontiguousarray(checkpoint.input_order(self.weight.name), np.int32)
+
+
+@dataclass(frozen=True)
 class Matrix:
     """Weights that share an input. Their outputs follow one another, or alternate by blocks."""
 
     parts: tuple[Weight, ...]
-    quantization: Quantization
+    layout: Layout | None  # None is bf16
     alternate: bool = False
     dtype = np.uint32
 
     @property
+    def outputs(self) -> int:
+        return sum(part.shape[0] for part in self.parts)
+
+    @property
     def columns(self) -> int:
-        return -(-sum(part.shape[0] for part in self.parts) // PANEL) * PANEL
+        return -(-self.outputs // PANEL) * PANEL
 
     @property
     def depth(self) -> int:
         return self.parts[0].shape[1]
 
     @property
+    def order(self) -> InputOrder | None:
+        return InputOrder(self.parts[0]) if self.layout and self.layout.reordered else None
+
+    @property
     def nbytes(self) -> int:
-        depth = self.depth + -self.depth % GROUP if self.quantization == "int8" else self.depth
-        return int(self.columns * depth * WEIGHT_BYTES[self.quantization]) + 4 * PLANES * PLANE_GAP
+        return matrix_bytes(self.columns, self.depth, self.layout)[1]
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
-        step = max(1, _SLAB_VALUES // (self.depth * PANEL)) * PANEL
-        for start in range(0, self.columns, step):
-            slab = self._read(checkpoint, start, min(start + step, self.columns))
-            values, *scales = _to_int8(slab) if self.quantization == "int8" else [to_bf16(slab)]
-            words, offset = values.view(np.uint32), 0
-            for region in [*(words[:, plane::PLANES] for plane in range(PLANES)), *scales]:
-                width = region.shape[1]
-                panels = region.reshape(-1, PANEL, width).transpose(0, 2, 1)
-                yield offset + 4 * width * start, np.ascontiguousarray(panels)
-                offset += 4 * (width * self.columns + PLANE_GAP)
+        plane_bytes = matrix_bytes(self.columns, self.depth, self.layout)[0]
+        offsets = [plane * plane_bytes for plane in range(PLANES + 1)]
+        # A panel has an even number of steps, so each pair of panels starts in the first plane.
+        size = max(1, _SLAB_VALUES // (self.depth * 2 * PANEL)) * 2 * PANEL
+        for start in range(0, self.columns, size):
+            slab = self._read_slab(checkpoint, start, min(start + size, self.columns))
+            for i, region in enumerate(_regions(self.layout, *slab)):
+                yield offsets[i], np.ascontiguousarray(region)
+                offsets[i] += region.nbytes
 
-    def _read(self, checkpoint: Checkpoint, start: int, stop: int) -> NDArray[np.float32]:
+    def _read_slab(self, checkpoint: Checkpoint, start: int, stop: int) -> list[NDArray[Any]]:
+        """The codes and each kind of factor, with a row for each of these columns."""
         if self.alternate:
-            halves = [checkpoint.read(part.name, start // 2, stop // 2) for part in self.parts]
-            blocks = np.stack([half.reshape(-1, BLOCK, self.depth) for half in halves], axis=1)
-            return blocks.reshape(-1, self.depth)
-        slab = np.zeros((stop - start, self.depth), np.float32)
-        offset = 0
+            halves = [self._read(checkpoint, part, start // 2, stop // 2) for part in self.parts]
+            return [
+                np.stack([half.reshape(len(half) // BLOCK, -1) for half in pair], axis=1).reshape(
+                    stop - start, -1
+                )
+                for pair in zip(*halves, strict=True)
+            ]
+        pieces, first = [], 0
         for part in self.parts:
-            low, high = max(start, offset), min(stop, offset + part.shape[0])
+            low, high = max(start - first, 0), min(stop - first, part.shape[0])
             if low < high:
-                rows = checkpoint.read(part.name, low - offset, high - offset)
-                slab[low - start : high - start] = rows
-            offset += part.shape[0]
-        return slab
+                pieces.append(self._read(checkpoint, part, low, high))
+            first += part.shape[0]
+        padding = [(0, max(0, stop - self.outputs)), (0, 0)]
+        return [np.pad(np.concatenate(each), padding) for each in zip(*pieces, strict=True)]
+
+    def _read(
+        self, checkpoint: Checkpoint, part: Weight, start: int, stop: int
+    ) -> list[NDArray[Any]]:
+        if self.layout is None:
+            return [to_bf16(checkpoint.read(part.name, start, stop))]
+        _, *arrays = read_as(checkpoint, part.name, self.layout, start, stop)
+        return [array for array in arrays if isinstance(array, np.ndarray)]
 
 
-Packed = Vector | Bias | Matrix
+Packed = Vector | Bias | InputOrder | Matrix
+
+
+def _regions(
+    layout: Layout | None, codes: NDArray[Any], *factors: NDArray[Any]
+) -> list[NDArray[Any]]:
+    """A slab's part of each plane, and then its factors."""
+    if layout is None:
+        return [_by_panel(codes.view(np.uint32)[:, plane::PLANES]) for plane in range(PLANES)]
+    depth = codes.shape[1] + -codes.shape[1] % DEPTH_UNIT
+    codes = _widened(codes, depth)
+    words = _by_panel(_bit_fields(codes, layout.bits) if layout.codes == "int" else codes)
+    steps = words.reshape(len(words) * depth // STEP, -1)
+    regions = [steps[plane::PLANES] for plane in range(PLANES)]
+    if factors:
+        by_group = 1 if layout.offsets == "none" else 2  # the rest are by super group
+        padded = [_widened(each, -(-depth // layout.group)) for each in factors[:by_group]]
+        panels = [
+            _by_panel(each).reshape(len(words), -1) for each in (*padded, *factors[by_group:])
+        ]
+        regions.append(np.hstack([np.ascontiguousarray(each).view(np.uint8) for each in panels]))
+    return regions
+
+
+def _bit_fields(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
+    """Packs each step of each row into `bits` words."""
+    quads = codes.view(np.uint32).reshape(len(codes), -1, STEP // 4)
+    low = {2: 2, 3: 2, 8: 8}.get(bits, 4)
+    words = np.zeros((*quads.shape[:2], bits), np.uint32)
+    for first, width in [(0, low), (low, bits - low)][: 1 + (bits > low)]:
+        fields, in_word = quads >> first & ((1 << width) - 1) * 0x01010101, 8 // width
+        for i in range(in_word):
+            words[..., first : first + width] |= fields[..., i::in_word] << i * width
+    return words.reshape(len(codes), -1)
+
+
+def _widened(rows: NDArray[Any], width: int) -> NDArray[Any]:
+    return np.ascontiguousarray(np.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
+
+
+def _by_panel(rows: NDArray[Any]) -> NDArray[Any]:
+    """From [column, item] to [panel, item, column in the panel]."""
+    return rows.reshape(-1, PANEL, rows.shape[1]).transpose(0, 2, 1)
 
 
 def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
     """Rounds to nearest, ties to even."""
     bits = values.view(np.uint32)
     return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
-
-
-def _to_int8(rows: NDArray[np.float32]) -> list[NDArray[Any]]:
-    """Quantizes by groups. Returns each value as round(value / scale) + 128, and the scales."""
-    groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)]).reshape(len(rows), -1, GROUP)
-    scales = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / np.float32(127)
-    steps = (np.rint(groups / scales) + 128).astype(np.uint8)
-    return [steps.reshape(len(rows), -1), scales[:, :, 0]]

@@ -42,4 +42,4 @@ def trial_samplings(vocab: int) -> list[Sampling]:
 
 @cache
 def _machine() -> _native.Machine:
-    return _native.Machine(_native.supported_isas()[0], 1, False)
+    return _native.Machine(_native.supported_isas()[0], 1)

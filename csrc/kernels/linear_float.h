@@ -1,0 +1,101 @@
+// Linear layers on f16 and fp8 weights.
+//
+// Inputs are rounded to bf16, so every product is exact. Each group is summed in order along K, and
+// the groups are scaled and added in order.
+#pragma once
+
+#include "linear.h"
+#include "panel.h"
+
+namespace baton {
+namespace {
+
+// The operand is [row / kTileRows][k][row % kTileRows].
+BATON_INLINE float* floats_for(const Linear& op, int row) {
+  return static_cast<float*>(op.operand) +
+         size_t(row / kTileRows) * kTileRows * padded_depth(op.weights) + row % kTileRows;
+}
+
+Tiling float_tiling(const Matrix& matrix) {
+  return cached_tiling(sizeof(float) * kTileRows * padded_depth(matrix));
+}
+
+void prepare_float(const Linear& op, int row) {
+  const Input input(op, row);
+  float* to = floats_for(op, row);
+  for (int k = 0; k < padded_depth(op.weights); k += kLanes) {
+    const Vec x = round_bf16(input.padded(k));
+    for (int lane = 0; lane < kLanes; ++lane) to[(k + lane) * kTileRows] = x[lane];
+  }
+}
+
+// Adds one group to `totals`.
+template <Codes kCodes, int kRows>
+BATON_APART void float_tile(const float* left, const Panel& panel, int first, int end, bool fetch,
+                            float* totals) {
+  constexpr int kColumns = is_wide(kRows) ? kPanel : kBlock, kVecs = kColumns / kLanes;
+  constexpr int kInputWords = kPanel / (kCodes == Codes::kF16 ? 2 : 4);
+  for (int column = 0; column < kPanel; column += kColumns, fetch = false) {
+    Vec sums[kRows][kVecs] = {};
+    for (int k = first; k < end; k += kStep) {
+      const Word *step = panel.step(k), *next = panel.first_plane(k + 2 * kPlanes * kStep);
+      next = fetch ? next + k / kStep % kPlanes * kStep * kInputWords / kPlanes : step;
+      const size_t stride = fetch ? panel.stride() : 0;
+      for (int i = 0; i < kStep; i += kPlanes, next += kInputWords) {
+        BATON_UNROLL
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          __builtin_prefetch(next + plane * stride, 0, 2);
+          Vec weights[kVecs];
+          BATON_UNROLL
+          for (int v = 0; v < kVecs; ++v)
+            weights[v] = floats_of(step, kCodes, i + plane, column + v * kLanes);
+          BATON_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Vec x = splat(left[(k + i + plane) * kTileRows + r]);
+            BATON_UNROLL
+            for (int v = 0; v < kVecs; ++v) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
+          }
+        }
+      }
+    }
+    BATON_UNROLL
+    for (int v = 0; v < kVecs; ++v) {
+      Vec scale = splat(1);
+      if (kCodes == Codes::kFp8)
+        scale = panel.factors(Scales::kF32, Offsets::kNone, first, column + v * kLanes).scale *
+                kFp8Scale;
+      BATON_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        float* total = totals + r * kPanel + column + v * kLanes;
+        store(total, load(total) + sums[r][v] * scale);
+      }
+    }
+  }
+}
+
+template <Codes kCodes, int kRows = kTileRows>
+BATON_INLINE auto float_tile_for(int rows) {
+  if constexpr (kRows > 1)
+    if (rows < kRows) return float_tile_for<kCodes, kRows - 1>(rows);
+  return float_tile<kCodes, kRows>;
+}
+
+void multiply_float(const Linear& op, int first, int rows, int panel_number) {
+  const Layout& layout = op.weights.layout;
+  const Panel panel(op.weights, panel_number);
+  const int depth = padded_depth(op.weights);
+  panel.prefetch_factors(0, depth, depth);
+  for (int row = first; row < first + rows; row += kTileRows) {
+    const int count = smaller(kTileRows, first + rows - row);
+    const auto tile = layout.codes == Codes::kF16 ? float_tile_for<Codes::kF16>(count)
+                                                  : float_tile_for<Codes::kFp8>(count);
+    alignas(64) float totals[kTileRows][kPanel] = {};
+    for (int k = 0; k < depth; k += layout.group)
+      tile(floats_for(op, row), panel, k, smaller(depth, k + layout.group), row == first,
+           totals[0]);
+    finish_rows(op, totals, row, count, panel_number);
+  }
+}
+
+}  // namespace
+}  // namespace baton
