@@ -87,7 +87,8 @@ def _search_scales(columns: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def _levels(columns: NDArray[np.float32], scales: NDArray[np.float32]) -> NDArray[np.float32]:
     levels: NDArray[Any] = columns / np.where(scales == 0, np.float32(1), scales)
-    return np.rint(levels, out=levels).clip(-8, 7, out=levels)
+    np.rint(levels, out=levels).clip(-8, 7, out=levels)
+    return levels
 
 
 def _column_sums(terms: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -14,7 +14,7 @@ def unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
         return data.copy()
     if bits == 4:  # the usual width, so it has a quicker way
         wide = data.astype("<u2")
-        return ((wide | wide << 4) & np.uint16(0x0F0F)).view(np.uint8)
+        return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
     if spare := -data.shape[1] % bits:
         data = np.pad(data, [(0, 0), (0, spare)])
     data = data.reshape(-1, bits)  # this many bytes hold 8 codes
