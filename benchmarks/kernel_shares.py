@@ -8,14 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 from subprocess import PIPE
+from typing import get_args
 
 from baton.backends.batch import Chunk, SampleRequest, make_batch
-from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host.topology import allowed_cpus
 from baton.config.groups import default_cache_dir
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.models.sizes import measure_weights
+from baton.protocol.model import PAGE_TOKENS, ModelConfig, Quantization
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement
@@ -67,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=len(allowed_cpus()))
-    parser.add_argument("--quantization", choices=WEIGHT_BYTES, default="none")
+    parser.add_argument("--quantization", choices=get_args(Quantization), default="none")
     parser.add_argument("--steps", nargs="+", default=STEPS, metavar="SEQUENCES,NEW,BEFORE")
     options = parser.parse_args()
     steps = [tuple(map(int, step.split(","))) for step in options.steps]
@@ -75,6 +76,7 @@ def main() -> None:
     peaks = Peaks(options.threads)
     folder = find_folder(options.model)
     config = read_config(folder)
+    weight_bytes = measure_weights(folder, config, options.quantization).bytes_per_value
     pages = max(sequences * pages_for(before + new) for sequences, new, before in steps)
     memory = mmap.mmap(-1, pages * config.page_bytes)
     for _ in range(pages):
@@ -103,7 +105,7 @@ def main() -> None:
             runs.append({"whole step": time.perf_counter() - start})
             runs[-1] |= {name: total - earlier[name] for name, total in backend.seconds().items()}
 
-        needs = work(config, WEIGHT_BYTES[options.quantization], sequences, new, before)
+        needs = work(config, weight_bytes, sequences, new, before)
         needs["whole step"] = tuple(map(sum, zip(*needs.values(), strict=True)))
         print(f"\n{f'{sequences} x {new} after {before}':24}      ms  bandwidth  arithmetic")
         bandwidth = statistics.median(bandwidths)

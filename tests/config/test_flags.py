@@ -168,8 +168,8 @@ def test_sampling_defaults_can_be_dropped_or_overridden(tmp_path):
 
 
 def test_a_model_too_large_is_refused_by_its_config_alone(tiny, monkeypatch):
-    def download(model, revision, check):
-        check(replace(read_config(tiny), hidden=1 << 20, intermediate=1 << 20))
+    def download(model, revision, check, cache_dir):
+        check(tiny, replace(read_config(tiny), hidden=1 << 20, intermediate=1 << 20))
         pytest.fail("the weights would have been fetched")
 
     monkeypatch.setattr(baton_plan, "find_folder", download)

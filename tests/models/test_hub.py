@@ -13,7 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from baton.models.checkpoint import open_checkpoint
+from baton.models.hub import commit_of
 from baton.models.pooling import read_pooling
+from tests.support.gguf_models import write_gguf
 from tests.support.models import TINY
 
 # The hub's library reads its settings when it is imported, so each setting needs a process.
@@ -28,7 +31,7 @@ logging.basicConfig()
 logging.getLogger("baton").setLevel("INFO")
 progress.INTERVAL_SECONDS = 0
 
-def check(config):
+def check(folder, config):
     if parameter_count(config) > 1e9:
         raise SetupError("too large")
 
@@ -63,7 +66,7 @@ REPOS = {
     | {"config.json": {"model_type": "llava", "text_config": TINY}}
     | {name: {} for name in PROCESSOR},
     "org/gated@main": MODEL,
-    "org/huge@main": MODEL | {"config.json": TINY | {"num_hidden_layers": 100_000}},
+    "org/huge@main": MODEL | {"config.json": TINY | {"intermediate_size": 1 << 24}},
     "org/hqq@main": MODEL
     | {"config.json": TINY | {"quantization_config": {"quant_method": "hqq"}}},
     "org/ggufs@main": {"config.json": TINY, "Q8/model.gguf": "weights"},
@@ -87,8 +90,12 @@ REFUSED = {
 }
 
 
-def digest(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+def encode(content):
+    return content if isinstance(content, bytes) else json.dumps(content).encode()
+
+
+def digest(content):
+    return hashlib.sha1(encode(content)).hexdigest()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -102,7 +109,7 @@ class Hub(BaseHTTPRequestHandler):
         key = keys[0] if keys else f"{repo}@{revision or 'main'}"
         if key not in REPOS:
             return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
-        files = {name: json.dumps(content) for name, content in REPOS[key].items()}
+        files = {name: encode(content) for name, content in REPOS[key].items()}
         if route == "tree":
             entries = [{"path": n, "size": len(t), "oid": digest(t)} for n, t in files.items()]
             return self.reply([entry | {"type": "file"} for entry in entries])
@@ -122,7 +129,7 @@ class Hub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def reply(self, content, status=200, headers=None):
-        body = json.dumps(content).encode()
+        body = encode(content)
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
@@ -136,6 +143,7 @@ class Hub(BaseHTTPRequestHandler):
 
 def find(home, port, *names, **settings):
     env = {"PATH": os.environ["PATH"], "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env |= {"XDG_CACHE_HOME": str(home)}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "TQDM_POSITION": "-1", **settings}
     done = subprocess.run([sys.executable, "-c", FIND, *names], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -190,6 +198,26 @@ def test_a_whole_model_with_no_list_of_files_starts_without_retries(hub, tmp_pat
         found, shown = find(tmp_path, closed.getsockname()[1], "org/plain")
     assert found == expected
     assert "Retrying" not in shown
+
+
+def test_a_tag_fetches_only_the_parts_of_that_gguf(hub, tmp_path, monkeypatch):
+    write_gguf(tmp_path / "Q8_0/m-Q8_0.gguf", types={"attn": "Q8_0"}, split=12)
+    parts = {f"Q8_0/{file.name}": file.read_bytes() for file in tmp_path.glob("Q8_0/m*")}
+    others = dict.fromkeys(["m-Q4_K_M.gguf", "m-Q4_K.gguf", "mmproj-Q8_0.gguf"], b"other")
+    monkeypatch.setitem(REPOS, "org/m-GGUF@main", parts | others)
+    monkeypatch.setattr(hub, "fetched", set())
+    names = "org/m-GGUF:q8_0", "org/m-GGUF", "org/m-GGUF:Q5_K", "org/plain:Q8_0"
+    found, shown = find(tmp_path, hub.server_port, *names, TQDM_POSITION="0")
+    folder, untagged, unknown, plain = found.values()
+    assert {file for _, file in hub.fetched} == parts.keys()
+    assert [f"downloading {part}: 0.00 of 0.00 GB" in shown for part in parts] == [True, True]
+    assert open_checkpoint(Path(folder)).types() == ["F32", "Q8_0"]
+    assert commit_of(Path(folder)) == digest("org/m-GGUF@main")
+    assert "org/m-GGUF:Q4_K_M; its tags are Q8_0, Q4_K, Q4_K_M" in untagged
+    assert "no GGUF with the tag Q5_K; its tags are Q8_0, Q4_K, Q4_K_M" in unknown
+    assert "has no GGUF files" in plain
+    cached = "org/m-GGUF:Q8_0", f"org/m-GGUF:Q8_0@{commit_of(Path(folder))}"
+    assert set(find(tmp_path, hub.server_port, *cached, HF_HUB_OFFLINE="1")[0].values()) == {folder}
 
 
 def test_pooling_comes_with_the_model(hub):

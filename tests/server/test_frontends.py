@@ -284,7 +284,7 @@ def test_ctrl_c_held_down_at_a_terminal_ends_all_quietly(tiny, moment):
         eventually(lambda: os.killpg(first.pid, signal.SIGINT) or server.process.poll() is not None)
         assert server.process.returncode == 0
         assert all(map(is_gone, children))
-        news = "KV pool limits|serving |has joined|shares the port|: role both"
+        news = "the weights are|KV pool limits|serving |has joined|shares the port|: role both"
         assert [line for line in server.log.splitlines() if not re.search(news, line)] == []
 
 

@@ -101,8 +101,8 @@ def test_a_bad_flag_is_named(tiny, flags, message):
 
 
 def test_a_worker_s_own_error_is_shown(smol, tmp_path):
-    write_model(tmp_path, tokenizer=smol, edit=lambda tensors: tensors.pop("model.norm.weight"))
-    assert "lacks the tensor model.norm.weight" in failure(tmp_path, "--port", 0, *SPLIT)
+    write_model(tmp_path, tokenizer=smol, edit=lambda t: t["model.norm.weight"].fill(float("nan")))
+    assert "holds a NaN or an infinity" in failure(tmp_path, "--port", 0, *SPLIT)
 
 
 def test_a_port_that_is_taken_is_named(tiny):

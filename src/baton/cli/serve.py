@@ -19,7 +19,7 @@ from baton.config.settings import POOL_SIZES, Settings
 from baton.errors import SetupError
 from baton.protocol.workers import Role
 
-_Model = Annotated[str | None, typer.Argument(help="A Hugging Face model id, or a folder.")]
+_Model = Annotated[str | None, typer.Argument(help="A Hugging Face model id, a folder or a GGUF.")]
 
 
 @setting_flags(SharedGroups, ServeGroups)

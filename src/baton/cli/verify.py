@@ -25,7 +25,7 @@ _GPU_FLAGS = ("gpu_memory_utilization",)
 @setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, *_GPU_FLAGS, topic=_SERVE)
 def verify(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face model id, a folder or a GGUF.")],
     seconds: Annotated[
         int, flag(_RUN, "How long to inject faults. There is at least one of each kind.", 1)
     ] = 35,

@@ -88,7 +88,7 @@ RULES: dict[str, Rule] = {
     **_only("disable_sliding_window", "edit config.json in a copy of the folder", False),
     **_only("tokenizer tokenizer_revision", "put the tokeniser's files in the model's folder"),
     **_only("tokenizer_mode config_format", "the folder must be transformers'", "auto", "hf"),
-    **_only("load_format", "weights must be safetensors", "auto", "safetensors"),
+    **_only("load_format", "weights must be safetensors or GGUF", "auto", "safetensors", "gguf"),
     **_only("skip_tokenizer_init", "leave it out; prompts may be token ids anyway", False),
     **_only("runner", "one server generates and embeds", "auto", "generate", "pooling"),
     **_only("task convert", "one server generates and embeds", "auto", "none", "generate", "embed"),

@@ -16,7 +16,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.addresses import ANY_IPV4, ANY_IPV6, zmq_endpoint
-from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host import topology as host
 from baton.cluster.host.devices import Devices, find_devices, wants_cpu
 from baton.cluster.host.placement import place
@@ -34,6 +33,7 @@ from baton.model_files import default_cache_dir
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import read_fingerprint
 from baton.models.hub import commit_of, find_folder
+from baton.models.sizes import measure_weights
 from baton.models.snapshot import Snapshot
 from baton.protocol.joining import FrontendAddress
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
@@ -187,7 +187,7 @@ def _devices(share: Share) -> Devices:
 
 def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Path) -> int:
     """A worker's share of the node's memory is its share of the CPUs, but at least one context."""
-    config, checkpoint = config_of(spec, folder), open_checkpoint(folder)
+    config = config_of(spec, folder)
     settings = Settings(
         options.model,
         backend=spec.backend,
@@ -198,14 +198,19 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
     )
     if spec.placement.devices:
         return memory.most_pages(settings, config)
-    taken = int(WEIGHT_BYTES[spec.quantization] * checkpoint.parameters)
+    sizes = measure_weights(folder, config, spec.quantization)
+    taken = sizes.total_bytes()
     ranks = spec.part.count if spec.part else spec.ranks  # on this node
     if spec.backend == "torch":
-        taken = memory.torch_bytes(checkpoint.parameters * ranks // spec.ranks, ranks, on_cpu=True)
+        taken = memory.torch_bytes(sizes, ranks, on_cpu=True, share=ranks / spec.ranks)
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
-        taken += memory.encoder_bytes(settings, checkpoint.tower_parameters, cache_bytes)
-    most = memory.kv_pages(settings, config, taken, host.free_memory(), [spec.ranks])
+        taken += memory.encoder_bytes(
+            settings, open_checkpoint(folder).tower_parameters, cache_bytes
+        )
+    most = memory.kv_pages(
+        settings, config, taken, host.free_memory(), [spec.ranks], sizes.is_quantized
+    )
     if options.kv_tokens:
         return most
     own = memory.kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)

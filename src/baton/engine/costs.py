@@ -63,7 +63,8 @@ class StepTimer:
         return timing
 
 
-def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
+def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: float = 2) -> Costs:
+    """`weight_bytes` is the mean size of one weight."""
     body, head = config.layer_parameters, config.vocab * config.hidden
     kv_bytes = config.page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
@@ -72,7 +73,7 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0) -> Costs:
         reading, computing = _GPU_BYTES_PER_SECOND * gpus, _GPU_FLOPS * gpus
         fixed += _GPU_LAYER_SECONDS * config.layers
     return Costs(
-        step=fixed + 2 * (body + head) / reading,
+        step=fixed + weight_bytes * (body + head) / reading,
         stream=2 * (body + head) / computing,
         key=2 * kv_bytes / reading,
         token=2 * body / computing,

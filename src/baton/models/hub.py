@@ -26,7 +26,7 @@ from baton.protocol.model import ModelConfig
 
 log = logging.getLogger(__name__)
 
-Check = Callable[[ModelConfig], None]
+Check = Callable[[Path, ModelConfig], None]  # takes a folder that has only the small files
 CheckFiles = Callable[[str, list[str]], None]  # takes a model's name and the names of its files
 
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
@@ -136,9 +136,9 @@ def _gguf_folder(model: str, revision: str | None, cache_dir: Path | None) -> Pa
 
 
 def _cached_gguf(repository: str, tag: str, revision: str | None) -> Path | None:
-    import huggingface_hub as hub
+    from huggingface_hub import constants
 
-    root = Path(hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    root = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     branch = root / "refs" / (revision or "main")
     folder = root / "snapshots" / (branch.read_text() if branch.is_file() else branch.name)
     names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
@@ -169,11 +169,11 @@ def _download_gguf(repository: str, tag: str, revision: str | None) -> Path:
 
 
 def _list_files(model: str, revision: str | None) -> list[str]:
-    import huggingface_hub as hub
+    from huggingface_hub import constants, model_info
 
     with _explain_errors(model, revision):
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        files = hub.model_info(model, revision=revision, timeout=timeout).siblings
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        files = model_info(model, revision=revision, timeout=timeout).siblings
     return [file.rfilename for file in files or ()]
 
 
@@ -276,7 +276,7 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
     folder = _fetch_small_files(model, revision)
     config = read_config(folder)
     if check:
-        check(config)
+        check(folder, config)
     _fetch_quietly(model, folder, module_files(folder))
     log.info("downloading the weights of %s", model)
     names = [str(file.relative_to(folder)) for file in weight_files(folder)]

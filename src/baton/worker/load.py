@@ -20,6 +20,7 @@ from baton.models import rotary
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
+from baton.models.sizes import measure_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.transfer.arena import Arena
@@ -59,6 +60,10 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
 
 def config_of(spec: WorkerSpec, folder: Path) -> ModelConfig:
     return replace(read_config(folder), kv_type=spec.kv_type)
+
+
+def bytes_per_weight(spec: WorkerSpec, config: ModelConfig) -> float:
+    return measure_weights(weights_folder(spec), config, spec.quantization).bytes_per_value
 
 
 def load_native(

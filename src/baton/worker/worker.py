@@ -52,7 +52,7 @@ from baton.transfer.selection import Transports
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
-from baton.worker.load import check_can_start, load, tower_loader
+from baton.worker.load import bytes_per_weight, check_can_start, load, tower_loader
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.transfers import Transfers
 
@@ -84,7 +84,7 @@ class Worker:
         fingerprint, config = loaded.fingerprint, loaded.fingerprint.config
         self._limits = replace(spec.limits, pages=loaded.pages)
         gpus = spec.ranks if loaded.isa == "cuda" else 0
-        costs = guess_costs(config, spec.placement.threads, gpus)
+        costs = guess_costs(config, spec.placement.threads, gpus, bytes_per_weight(spec, config))
         self.engine = Engine(fingerprint, self._limits, costs)
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do

@@ -2,11 +2,11 @@
 
 import logging
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from baton.backends.native.backend import NativeBackend, choose_isa
-from baton.backends.native.packing import WEIGHT_BYTES
 from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
@@ -14,12 +14,13 @@ from baton.config.slices import WorkerShape
 from baton.controller.plan import backends, memory
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
-from baton.controller.plan.quantization import check_quantization
+from baton.controller.plan.quantization import check_quantization, mention_weights
 from baton.errors import SetupError
 from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.checkpoint import open_checkpoint
-from baton.models.config import parameter_count, read_config, read_fingerprint
+from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder, find_small_files
+from baton.models.sizes import WeightSizes, estimate_weights, measure_weights
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import has_weights
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
@@ -107,7 +108,7 @@ class BatonPlan(EnginePlan):
         if not (slices := self._slices_in_host_memory(added)):
             return pages
         added = [shape for shape in added if shape.role != "encode"]
-        spare = self._free_bytes - self._weight_bytes(config, self._parameters, held, added)
+        spare = self._free_bytes - self._weight_bytes(config, self._sizes, held, added)
         copies_of = partial(memory.kv_copies, config)
         pools = [s.limits.pages * copies_of(s.ranks) for s in held if not s.placement.devices]
         least = pages if self._settings.kv_tokens else pages_for(self.max_length)
@@ -147,11 +148,12 @@ class BatonPlan(EnginePlan):
         role: Role = next((each for each in self._settings.roles if each != "encode"), "both")
         return NativeBackend.arithmetic if self._backend_of(role) == "native" else None
 
-    def _check_early(self, config: ModelConfig) -> None:
+    def _check_early(self, folder: Path, config: ModelConfig) -> None:
         """Refuses a model that could not be served here, before its weights are downloaded."""
         config = replace(config, kv_type=self._settings.kv_type)
         self._check_model(config)
-        self._pages(config, parameter_count(config))
+        check_quantization(self._settings, folder)
+        self._pages(config, estimate_weights(folder, config, self._settings.quantization))
 
     def _check_model(self, config: ModelConfig) -> None:
         backends.check_backends(self._settings, config)
@@ -163,34 +165,42 @@ class BatonPlan(EnginePlan):
 
     def _budget_memory(self, with_weights: bool) -> Limits:
         """Sizes the KV pool and the embedding cache of the workers that are started at launch."""
-        settings, config = self._settings, self.config
-        parameters, tower_parameters, blocks, media_bytes = parameter_count(config), 0, 0, 0
-        if with_weights:
-            checkpoint = open_checkpoint(self.snapshot.folder)
-            parameters, tower_parameters = checkpoint.parameters, checkpoint.tower_parameters
+        settings, config, folder = self._settings, self.config, self.snapshot.folder
+        count = measure_weights if with_weights else estimate_weights
+        self._sizes = sizes = count(folder, config, settings.quantization)
+        if settings.roles:
+            mention_weights(settings, folder, sizes)
+        tower_parameters = open_checkpoint(folder).tower_parameters if with_weights else 0
+        blocks = media_bytes = 0
         if config.media_depth and not missing_packages("multimodal"):
             cache_bytes = int(settings.mm_cache_gb * 2**30)
             blocks = max(1, cache_bytes // config.embedding_block_bytes)
             media_bytes = memory.encoder_bytes(settings, tower_parameters, cache_bytes)
         elif settings.encode:
             raise SetupError(f"{settings.model} reads only text, so --encode has nothing to do")
-        self._free_bytes, self._parameters = host.free_memory() - media_bytes, parameters
-        return memory.limits(settings, self._pages(config, parameters, media_bytes), blocks)
+        self._free_bytes = host.free_memory() - media_bytes
+        return memory.limits(settings, self._pages(config, sizes, media_bytes), blocks)
 
-    def _pages(self, config: ModelConfig, parameters: int, media_bytes: int = 0) -> int:
+    def _pages(self, config: ModelConfig, sizes: WeightSizes, media_bytes: int = 0) -> int:
         settings, slices = self._settings, self._slices_in_host_memory(self._initial)
         if settings.launcher == "ray" or not slices:
             # None of this host's memory is needed for KV yet.
             return pages_for(settings.kv_tokens or settings.max_model_len or config.max_positions)
-        taken = self._weight_bytes(config, parameters, [], self._initial) + media_bytes
-        return memory.kv_pages(settings, config, taken, host.free_memory(), slices)
+        taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
+        return memory.kv_pages(
+            settings, config, taken, host.free_memory(), slices, sizes.is_quantized
+        )
 
     def _slices_in_host_memory(self, shapes: list[WorkerShape]) -> list[int]:
         """The number of ranks of each worker whose KV pool is in the host's memory."""
         return [n for role, n in shapes if not (role == "encode" or self.uses_devices(role))]
 
     def _weight_bytes(
-        self, config: ModelConfig, parameters: int, held: list[WorkerSpec], added: list[WorkerShape]
+        self,
+        config: ModelConfig,
+        sizes: WeightSizes,
+        held: list[WorkerSpec],
+        added: list[WorkerShape],
     ) -> int:
         """Native workers share one copy of the weights per NUMA node. Torch workers share none."""
         nodes = [s.placement.node for s in held if s.backend == "native"]
@@ -200,6 +210,5 @@ class BatonPlan(EnginePlan):
                 nodes += choose_nodes(self._topology, nodes, 1)
             elif role != "encode":
                 torches.append((ranks, self.uses_devices(role)))
-        shared = sum(WEIGHT_BYTES[self._settings.quantization] * parameters for _ in set(nodes))
-        own = sum(memory.torch_bytes(parameters, n, on_cpu=not gpus) for n, gpus in torches)
-        return int(shared) + own
+        own = sum(memory.torch_bytes(sizes, n, on_cpu=not gpus) for n, gpus in torches)
+        return len(set(nodes)) * sizes.total_bytes() + own

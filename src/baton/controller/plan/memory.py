@@ -2,6 +2,7 @@
 
 from baton.config.settings import Settings
 from baton.errors import SetupError
+from baton.models.sizes import WeightSizes
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits
@@ -29,9 +30,14 @@ def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -
     return encoders * (4 * tower_parameters + cache_bytes) + (encoders + 1) * _TORCH_BYTES
 
 
-def torch_bytes(parameters: int, ranks: int, *, on_cpu: bool) -> int:
-    """The host memory that a torch worker takes, besides KV. Torch workers share no weights."""
-    return 4 * parameters + ranks * _TORCH_BYTES if on_cpu else ranks * _CUDA_BYTES
+def torch_bytes(sizes: WeightSizes, ranks: int, *, on_cpu: bool, share: float = 1) -> int:
+    """The host memory that a torch worker takes, besides KV. Torch workers share no weights.
+
+    `share` is the part of the weights that these ranks hold, if the slice spans hosts.
+    """
+    if on_cpu:
+        return int(share * sizes.total_bytes(float_bytes=4)) + ranks * _TORCH_BYTES
+    return ranks * _CUDA_BYTES
 
 
 def kv_copies(config: ModelConfig, ranks: int) -> int:
@@ -46,15 +52,21 @@ def most_pages(settings: Settings, config: ModelConfig) -> int:
 
 
 def kv_pages(
-    settings: Settings, config: ModelConfig, weight_bytes: int, free_bytes: int, slices: list[int]
+    settings: Settings,
+    config: ModelConfig,
+    weight_bytes: int,
+    free_bytes: int,
+    slices: list[int],
+    is_quantized: bool = False,
 ) -> int:
     """Each worker's pages. `slices` has their ranks, and `weight_bytes` counts every copy."""
     workers = len(slices)
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
     if fitting < 2:
-        is_native = not (settings.asks_for_torch or config.transformers_model)
-        advice = ["--quantization int8"] if settings.quantization == "none" and is_native else []
+        can_quantize = not (config.transformers_model or is_quantized)
+        advice = ["--quantization int8"] if can_quantize else []
+        advice += ["--quantization int4"] if settings.quantization == "int8" else []
         advice += ["fewer workers"] if workers > 1 and weight_bytes < free_bytes else []
         raise SetupError(
             f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "

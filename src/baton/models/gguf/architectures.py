@@ -6,9 +6,13 @@ and tensors to the tables. A key or a tensor that no table has is refused by nam
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from baton.model_files import Count, Positive
+
+MAX_LAYERS = 1024
 
 # By the key without its architecture's prefix: the field of config.json, and its type.
 Keys = Mapping[str, tuple[str, Any]]
@@ -17,7 +21,7 @@ _KEYS: Keys = {
     "context_length": ("max_position_embeddings", Count),
     "embedding_length": ("hidden_size", Count),
     "feed_forward_length": ("intermediate_size", Count),
-    "block_count": ("num_hidden_layers", Count),
+    "block_count": ("num_hidden_layers", Annotated[int, Meta(gt=0, le=MAX_LAYERS)]),
     "attention.head_count": ("num_attention_heads", Count),
     "attention.head_count_kv": ("num_key_value_heads", Count),
     "attention.key_length": ("head_dim", Count),

@@ -16,7 +16,7 @@ from baton.models.gguf.architectures import ARCHITECTURES
 from baton.models.gguf.blocks import BLOCK_TYPES
 from baton.models.gguf.config import ARCHITECTURE_FIELD
 from baton.models.multimodal import read_fields
-from baton.models.weights.tensor_files import MANIFEST, Stamp, read_manifest, stamp_of
+from baton.models.weights.tensor_files import MANIFEST, Stamp, Tensor, read_manifest, stamp_of
 from baton.progress import Progress
 from baton.protocol.model import ModelConfig
 
@@ -65,9 +65,13 @@ class Gguf:
                 values[tensor.dtype] += math.prod(tensor.shape)
         return [dtype for dtype, _ in values.most_common()]
 
-    def expanded(self) -> dict[str, int]:
-        """The bytes in the file of each tensor whose type `is_expanded`."""
-        return {name: t.size for name, t in self._tensors.items() if is_expanded(t.dtype)}
+    def quantized_type(self) -> str | None:
+        """The main type, if it stays packed. A file that is mainly floats or expanded has none."""
+        main = self.types()[0]
+        return main if main in BLOCK_TYPES and main not in _PLAIN else None
+
+    def expanded(self) -> list[Tensor]:
+        return [tensor for tensor in self._tensors.values() if is_expanded(tensor.dtype)]
 
     def resolve_tie(self, config: ModelConfig) -> ModelConfig:
         """A GGUF is tied exactly if it has no output tensor, so the config is already right."""

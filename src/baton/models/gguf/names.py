@@ -15,7 +15,8 @@ _TYPE = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# Hidden files, as macOS leaves beside each real one, media projectors and importance matrices.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 
 
 def parts_of(name: str) -> list[str]:
