@@ -50,7 +50,7 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   std::vector<Queries> items;
   int out_rows = 0;
   for (const auto& [span, wanted, pooled] : batch.chunks) {
-    // One thread writes all of a page, because neighbouring tokens share words.
+    // One thread writes all of a page's head, because neighbouring tokens share words.
     for (int from = 0; from < span.count; from += writes.back().count)
       writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
     const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
@@ -70,7 +70,8 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   const Attention attention{op.heads, op.kv_heads,  op.head_dim, op.kv,   in.data,
                             in.width, batch.rotary, out.data,    op.style};
   const AttentionKernels& kernels = *(op.kv.int8 ? kernels_.int8_kv : kernels_.bf16_kv);
-  pool_.each(int(writes.size()), [&](int i) { kernels.write_kv(attention, writes[i]); });
+  pool_.each(int(writes.size()) * op.kv_heads,
+             [&](int i) { kernels.write_kv(attention, writes[i / op.kv_heads], i % op.kv_heads); });
   const std::vector<Queries> split = split_by_keys(items, op.head_dim, pool_.threads(), operand_);
   pool_.each(int(items.size()), [&](size_t i) {
     kernels.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);

@@ -21,6 +21,11 @@ BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
   return keys_of(op, page, op.kv_heads + kv_head);
 }
 
+// For rows of activations, which are too far apart for the CPU to foresee.
+BATON_INLINE void prefetch_floats(const float* values, int count) {
+  for (int i = 0; i < count; i += kBlock) __builtin_prefetch(values + i);
+}
+
 BATON_INLINE void rotate(float* __restrict low, float* __restrict high, const float* cosines,
                          int half) {
   for (int i = 0; i < half; ++i) {
@@ -35,26 +40,34 @@ void normalise(const float* in, const float* norm, int count, float epsilon, flo
   for (int i = 0; i < count; i += kLanes) store(out + i, load(in + i) * scale * load(norm + i));
 }
 
+// For one KV head and its query heads. The span lies within one page.
 template <class Kv>
-void write_kv(const Attention& op, const Span& span) {
-  const int dim = op.head_dim, half = dim / 2;
+void write_kv(const Attention& op, const Span& span, int kv_head) {
+  const int dim = op.head_dim, half = dim / 2, group = op.heads / op.kv_heads;
+  const int page = span.pages[span.position / kPageTokens];
+  Word *keys = keys_of(op, page, kv_head), *values = values_of(op, page, kv_head);
+  // A key touches a cache line for each pair. Stores would wait for those lines one by one.
+  const int first_slot = span.position % kPageTokens;
+  for (int i = 0; i < half; ++i)
+    __builtin_prefetch(reinterpret_cast<typename Kv::Pair*>(keys) + i * kPageTokens + first_slot);
   for (int t = 0; t < span.count; ++t) {
     const size_t row = span.row + t;
     float* qkv = op.qkv + row * op.qkv_width;
-    for (int head = 0; head < op.heads + op.kv_heads; ++head) {
-      float* values = qkv + head * dim;
-      if (const float* norm = head < op.heads ? op.style.query_norm : op.style.key_norm)
-        normalise(values, norm, dim, op.style.epsilon, values);
-      rotate(values, values + half, op.rotary + row * dim, half);
+    float *queries = qkv + kv_head * group * dim, *key = qkv + (op.heads + kv_head) * dim;
+    const float* value = key + op.kv_heads * dim;
+    if (t + 1 < span.count) {
+      prefetch_floats(queries + op.qkv_width, group * dim);
+      prefetch_floats(key + op.qkv_width, dim);
+      prefetch_floats(value + op.qkv_width, dim);
     }
-
-    const int page = span.pages[(span.position + t) / kPageTokens];
-    const int slot = (span.position + t) % kPageTokens;
-    for (int head = 0; head < op.kv_heads; ++head) {
-      float* key = qkv + (op.heads + head) * dim;
-      Kv::write_key(key, dim, slot, keys_of(op, page, head));
-      Kv::write_value(key + op.kv_heads * dim, dim, slot, values_of(op, page, head));
-    }
+    const auto place = [&](float* head, const float* norm) {
+      if (norm) normalise(head, norm, dim, op.style.epsilon, head);
+      rotate(head, head + half, op.rotary + row * dim, half);
+    };
+    for (int head = 0; head < group; ++head) place(queries + head * dim, op.style.query_norm);
+    place(key, op.style.key_norm);
+    Kv::write_key(key, dim, first_slot + t, keys);
+    Kv::write_value(value, dim, first_slot + t, values);
   }
 }
 
@@ -119,6 +132,12 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
     query_scales[r] = Kv::put_query(query, dim, queries[r]);
     lengths[r] = span.position + token + 1;
     if (!item.partials) results[r].start(op, item, r);
+  }
+
+  for (size_t token = 0; token < size_t(next.span.count); ++token) {
+    const int first = next.head * dim, count = next.heads * dim;
+    prefetch_floats(op.qkv + (next.span.row + token) * op.qkv_width + first, count);
+    prefetch_floats(op.out + (next.out_row + token) * op.heads * dim + first, count);
   }
 
   const int end = item.partials ? item.block + 1 : key_blocks(span);

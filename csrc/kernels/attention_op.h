@@ -78,7 +78,7 @@ static constexpr int partial_floats(int head_dim) { return head_dim + kBlock; }
 // For one type of KV.
 struct AttentionKernels {
   // Rotates queries and keys, and writes keys and values to their pages.
-  void (*write_kv)(const Attention&, const Span&);
+  void (*write_kv)(const Attention&, const Span&, int kv_head);
   // `next` is what this thread will probably do afterwards, so that its keys can be fetched.
   void (*attend)(const Attention&, const Queries&, const Queries& next);
   void (*merge_partials)(const Attention&, const Queries&);

@@ -86,7 +86,7 @@ BATON_APART void page_tile(const typename Kv::Left* left, const Pages& right, in
   constexpr int kVecs = kColumns / kLanes;
   // So that memory is fetched as fast as it is used.
   constexpr int kPairsPerStep =
-      smaller<int>(4, Prefetcher::kStepBytes / (kColumns * sizeof(typename Kv::Pair)));
+      smaller<int>(kBlock / 2, Prefetcher::kStepBytes / (kColumns * sizeof(typename Kv::Pair)));
   typename Kv::Sums sums[kRows][kVecs] = {};
   Prefetcher prefetcher = shared;  // in registers
   const size_t stride = right.columns;
