@@ -1,54 +1,66 @@
-"""Compares the perplexity of int8 with that of bf16.
+"""Compares the perplexity of quantized weights, or of int8 KV, with that of the model as it is."""
 
-python benchmarks/perplexity.py TEXT_FILE [MODEL] [WINDOWS]
-"""
-
+import argparse
 import mmap
-import sys
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, flatten
 from baton.cluster.host.topology import allowed_cpus
 from baton.config.groups import default_cache_dir
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
+from baton.protocol.model import KvType, Quantization
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.worker.load import load_native
 
-WINDOW = 512
+
+def perplexity(
+    folder: Path, windows: list[list[int]], quantization: Quantization, kv_type: KvType
+) -> float:
+    """Each window has one token more than the model reads."""
+    config, length = replace(read_config(folder), kv_type=kv_type), len(windows[0]) - 1
+    pages = list(range(pages_for(length)))
+    backend = load_native(
+        folder,
+        read_fingerprint(folder, config, quantization),
+        memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
+        Placement(len(allowed_cpus())),
+        default_cache_dir(),
+    )
+    losses = []
+    for ids in windows:
+        inputs = flatten([Chunk(ids[:-1], 0, pages, None)], config, [length])
+        logits = backend.logits(inputs)[:, : config.vocab]
+        logits -= logits.max(axis=1, keepdims=True)
+        losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(length), ids[1:]])
+    return float(np.exp(np.mean(losses)))
 
 
-def main(
-    file: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", windows: str = "32"
-) -> None:
-    folder = find_folder(model)
-    config, pages = read_config(folder), list(range(pages_for(WINDOW)))
-    ids = Tokenizer(folder).encode(Path(file).read_text(), add_special_tokens=False)
-    starts = range(0, len(ids) - WINDOW, WINDOW)[: int(windows)]
-    results = {}
-    for quantization in ("none", "int8"):
-        backend = load_native(
-            folder,
-            read_fingerprint(folder, config, quantization),
-            memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
-            Placement(len(allowed_cpus())),
-            default_cache_dir(),
-        )
-        losses = []
-        for start in starts:
-            chunk = Chunk(ids[start : start + WINDOW], 0, pages, None)
-            logits = backend.logits(flatten([chunk], config, [WINDOW]))[:, : config.vocab]
-            logits -= logits.max(axis=1, keepdims=True)
-            chosen = logits[np.arange(WINDOW), ids[start + 1 : start + WINDOW + 1]]
-            losses.append(np.log(np.exp(logits).sum(axis=1)) - chosen)
-        results[quantization] = np.exp(np.mean(losses))
-        print(f"{quantization}: {results[quantization]:.3f} over {len(starts) * WINDOW} tokens")
-    print(f"int8 is {results['int8'] / results['none'] - 1:+.2%}")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("windows", nargs="?", type=int, default=32)
+    parser.add_argument("--window", type=int, default=512, help="tokens in each")
+    parser.add_argument("--quantization", choices=get_args(Quantization), default="int8")
+    parser.add_argument("--kv-cache-dtype", choices=get_args(KvType), default="bfloat16")
+    options = parser.parse_args()
+
+    folder, length = find_folder(options.model), options.window
+    ids = Tokenizer(folder).encode(options.text.read_text(), add_special_tokens=False)
+    starts = range(0, len(ids) - length, length)[: options.windows]
+    windows = [ids[start : start + length + 1] for start in starts]
+    plain = perplexity(folder, windows, "none", "bfloat16")
+    print(f"as it is: {plain:.3f} over {len(windows) * length} tokens")
+    changed = perplexity(folder, windows, options.quantization, options.kv_cache_dtype)
+    print(f"quantized: {changed:.3f}, which is {changed / plain - 1:+.2%}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

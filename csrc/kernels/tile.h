@@ -1,4 +1,4 @@
-// The one inner loop: a few rows times a few columns, for linear layers and attention alike.
+// The inner loop in bf16: a few rows times a few columns. Attention shares `add_pair`.
 #pragma once
 
 #include "vec.h"
@@ -33,8 +33,6 @@ struct Ahead {
   const Word* next;
   size_t stride;
   size_t leap;
-  // Or else, for each piece of the right side, another of the same size.
-  const Word* const* pieces = nullptr;
 };
 
 // As many bytes as a tile of this width reads for each word along K.
@@ -82,11 +80,9 @@ BATON_APART void tile(const Element* left, const Right& right, int column, float
   Vec sums[kRows][kVecs] = {};
   const Word* next = ahead.next;
   const size_t stride = right.stride, leap = right.leap;
-  const size_t next_stride = ahead.pieces ? kColumns : ahead.stride;
-  const size_t next_leap = ahead.pieces ? kColumns * kPlanes : ahead.leap;
+  const size_t next_stride = ahead.stride, next_leap = ahead.leap;
   for (int piece = 0; piece < right.count; ++piece) {
     const Word* pairs = right.pieces[piece] + column;
-    if (ahead.pieces) next = ahead.pieces[piece] + column * right.depth / 2;
     for (int k = 0; k < right.depth; k += 2 * kPlanes, pairs += leap, next += next_leap) {
       BATON_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane, left += 2) {

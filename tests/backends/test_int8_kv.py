@@ -24,3 +24,29 @@ def test_bits_do_not_depend_on_chunks_threads_or_the_cpu(isa, shape, tmp_path, m
     expected = all_logits(load(folder, tmp_path, kv_type="int8"), tokens)
     for threads, chunk in [(3, 1), (1, 7), (3, 33), (1, 256)]:
         assert np.array_equal(all_logits(backends[threads], tokens, chunk), expected)
+
+
+@pytest.mark.parametrize("dim", [48, 64])
+def test_a_page_holds_what_the_docs_say(isa, dim, tmp_path):
+    folder = write_model(tmp_path, num_hidden_layers=1, head_dim=dim)
+
+    def first_page(kv_type):
+        backend = load(folder, tmp_path, kv_type=kv_type)
+        all_logits(backend, some_tokens(32))
+        return backend._pool[0, 0]  # [K or V][head][word]
+
+    def by_token(keys, values):
+        keys = keys.reshape(-1, dim // 2, 32, 2).transpose(0, 2, 1, 3)
+        values = values.reshape(-1, 16, dim, 2).transpose(0, 1, 3, 2)
+        return np.stack([keys.reshape(-1, 32, dim), values.reshape(-1, 32, dim)])
+
+    expected = by_token(*(first_page("bfloat16").view("u2").astype("u4") << 16).view("f4"))
+    n = dim & -dim
+    hadamard = (-1.0) ** np.bitwise_count(np.arange(n)[:, None] & np.arange(n))
+    expected[0] = expected[0] @ np.kron(np.eye(dim // n), hadamard)
+
+    page = first_page("int8")
+    codes, scales = by_token(*page[..., :-32].view("i1")), page[..., -32:, None].view("f4")
+    assert (np.abs(codes).max(-1) == 127).all()
+    # Half a step is int8's own rounding, and the rest is bf16's in `expected`.
+    assert np.abs(codes - expected / scales).max() < 1.1
