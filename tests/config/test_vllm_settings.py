@@ -144,6 +144,8 @@ def test_a_server_is_told_only_what_the_operator_said(draw, folder, monkeypatch)
     assert (spec.arguments, spec.connects) == ((*common, "--a", "b c", "--d", "e f"), True)
     spec = draw(passthrough=True, **options).engine.server_spec("prefill", 1)
     assert spec.arguments == (*common, "--chat-template", "{{ 1 }}", "--a", "b c")
+    spec = draw(kv_cache_dtype="fp8_e4m3").engine.server_spec("both", 1)
+    assert spec.arguments == ("--kv-cache-dtype", "fp8_e4m3")
 
 
 @pytest.mark.parametrize(
