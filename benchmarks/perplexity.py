@@ -1,4 +1,4 @@
-"""Compares the perplexity of quantized weights, or of int8 KV, with that of the model as it is."""
+"""Prints a model's perplexity on a text, and the change that quantized weights or KV make."""
 
 import argparse
 import mmap
@@ -21,7 +21,11 @@ from baton.worker.load import load_native
 
 
 def perplexity(
-    folder: Path, windows: list[list[int]], quantization: Quantization, kv_type: KvType
+    folder: Path,
+    windows: list[list[int]],
+    quantization: Quantization,
+    kv_type: KvType,
+    scored: slice,
 ) -> float:
     """Each window has one token more than the model reads."""
     config, length = replace(read_config(folder), kv_type=kv_type), len(windows[0]) - 1
@@ -38,7 +42,8 @@ def perplexity(
         inputs = flatten([Chunk(ids[:-1], 0, pages, None)], config, [length])
         logits = backend.logits(inputs)[:, : config.vocab]
         logits -= logits.max(axis=1, keepdims=True)
-        losses.append(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(length), ids[1:]])
+        chosen = logits[np.arange(length), ids[1:]]
+        losses.append((np.log(np.exp(logits).sum(axis=1)) - chosen)[scored])
     return float(np.exp(np.mean(losses)))
 
 
@@ -48,18 +53,21 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("windows", nargs="?", type=int, default=32)
     parser.add_argument("--window", type=int, default=512, help="tokens in each")
-    parser.add_argument("--quantization", choices=get_args(Quantization), default="int8")
+    parser.add_argument("--quantization", choices=get_args(Quantization), default="none")
     parser.add_argument("--kv-cache-dtype", choices=get_args(KvType), default="bfloat16")
+    parser.add_argument("--second-half", action="store_true", help="score as llama-perplexity does")
     options = parser.parse_args()
 
     folder, length = find_folder(options.model), options.window
     ids = Tokenizer(folder).encode(options.text.read_text(), add_special_tokens=False)
     starts = range(0, len(ids) - length, length)[: options.windows]
     windows = [ids[start : start + length + 1] for start in starts]
-    plain = perplexity(folder, windows, "none", "bfloat16")
-    print(f"as it is: {plain:.3f} over {len(windows) * length} tokens")
-    changed = perplexity(folder, windows, options.quantization, options.kv_cache_dtype)
-    print(f"quantized: {changed:.3f}, which is {changed / plain - 1:+.2%}")
+    scored = slice(length // 2, -1) if options.second_half else slice(None)
+    plain = perplexity(folder, windows, "none", "bfloat16", scored)
+    print(f"as it is: {plain:.4f} over {len(windows)} windows")
+    if (options.quantization, options.kv_cache_dtype) != ("none", "bfloat16"):
+        changed = perplexity(folder, windows, options.quantization, options.kv_cache_dtype, scored)
+        print(f"quantized: {changed:.4f}, which is {changed / plain - 1:+.2%}")
 
 
 if __name__ == "__main__":
