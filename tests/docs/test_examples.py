@@ -31,6 +31,7 @@ NOT_RUN = {
 PROSE = {
     "          frontend process": "a diagram",
     "frontend  ": "a diagram",
+    "host    | plan": "a diagram",
     "handing off would be slower": "a leg's reason",
 }
 # What a page takes to be running already, if that is not the README's server.
