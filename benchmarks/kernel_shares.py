@@ -10,13 +10,15 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import get_args
 
+from msgspec.structs import replace
+
 from baton.backends.batch import Chunk, SampleRequest, make_batch
 from baton.cluster.host.topology import allowed_cpus
 from baton.config.groups import default_cache_dir
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
 from baton.models.sizes import measure_weights
-from baton.protocol.model import PAGE_TOKENS, ModelConfig, Quantization
+from baton.protocol.model import PAGE_TOKENS, KvType, ModelConfig, Quantization
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement
@@ -69,13 +71,14 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=len(allowed_cpus()))
     parser.add_argument("--quantization", choices=get_args(Quantization), default="none")
+    parser.add_argument("--kv-cache-dtype", choices=get_args(KvType), default="bfloat16")
     parser.add_argument("--steps", nargs="+", default=STEPS, metavar="SEQUENCES,NEW,BEFORE")
     options = parser.parse_args()
     steps = [tuple(map(int, step.split(","))) for step in options.steps]
 
     peaks = Peaks(options.threads)
     folder = find_folder(options.model)
-    config = read_config(folder)
+    config = replace(read_config(folder), kv_type=options.kv_cache_dtype)
     weight_bytes = measure_weights(folder, config, options.quantization).bytes_per_value
     pages = max(sequences * pages_for(before + new) for sequences, new, before in steps)
     memory = mmap.mmap(-1, pages * config.page_bytes)
