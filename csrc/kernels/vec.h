@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
-#ifndef BATON_PORTABLE
+#if BATON_LANES == 4 && !defined(BATON_PORTABLE)
 #define BATON_NEON
 #endif
 #endif
