@@ -21,9 +21,9 @@ from tests.support.models import TINY
 
 # The hub's library reads its settings when it is imported, so each setting needs a process.
 FIND = """
-import json, logging, sys
+import json, logging, os, sys
 from baton.models.config import parameter_count
-from baton.models.hub import find_folder
+from baton.models.hub import find_folder, find_small_files
 from baton import progress
 from baton.errors import SetupError
 
@@ -37,6 +37,8 @@ def check(folder, config):
 
 def find(name):
     try:
+        if "SMALL_FILES" in os.environ:
+            return str(find_small_files(name))
         return str(find_folder(*name.split("@"), check=check))
     except SetupError as error:
         return str(error)
@@ -218,6 +220,19 @@ def test_a_tag_fetches_only_the_parts_of_that_gguf(hub, tmp_path, monkeypatch):
     assert "has no GGUF files" in plain
     cached = "org/m-GGUF:Q8_0", f"org/m-GGUF:Q8_0@{commit_of(Path(folder))}"
     assert set(find(tmp_path, hub.server_port, *cached, HF_HUB_OFFLINE="1")[0].values()) == {folder}
+
+
+def test_a_frontend_asks_for_a_tag_only_if_it_lacks_the_small_files(hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(REPOS, "org/bare@main", {"m-Q4_0.gguf": b"weights"})
+    monkeypatch.setitem(REPOS, "org/both@main", REPOS["org/old@main"] | REPOS["org/bare@main"])
+    names = "org/bare", "org/ggufs", "org/slow", "org/both"
+    bare, with_config, slow, both = find(tmp_path, hub.server_port, *names, SMALL_FILES="1")[
+        0
+    ].values()
+    assert "its tags are Q4_0" in bare
+    assert "its tags are Q8" in with_config
+    assert "has no tokenizer.json" in slow
+    assert Path(both, "tokenizer.json").exists()
 
 
 def test_pooling_comes_with_the_model(hub):

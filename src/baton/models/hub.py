@@ -77,11 +77,14 @@ def find_small_files(
     folder = _hub_cache_folder(model, revision)
     if folder and (folder / "tokenizer.json").exists():
         _complete(model, folder)
-    else:
-        _refuse_untagged(model, _list_files(model, revision))
+        return folder
+    try:
         folder = _fetch_small_files(model, revision)
-        _fetch_quietly(model, folder, module_files(folder))
-    check_small_files(model, [file.name for file in folder.glob("*")])
+        check_small_files(model, [file.name for file in folder.glob("*")])
+    except SetupError:
+        _refuse_untagged(model, _list_files(model, revision))  # GGUFs come without these files
+        raise
+    _fetch_quietly(model, folder, module_files(folder))
     return folder
 
 
