@@ -39,6 +39,12 @@ FORMATS = {
         compressed(5, (1, 32), packed=True, symmetric=False),
         Layout("int", 5, 32, "bf16", zero=16, **ZERO_POINTS),
     ),
+    "w5a16 by channel": (compressed(5, (1, 0), packed=True), Layout("int", 5, 32, "bf16", zero=16)),
+    "w5a16 in small groups": (
+        compressed(5, (1, 16), packed=True, symmetric=False),
+        Layout("int", 6, 16, "bf16", zero=16, **ZERO_POINTS),
+    ),
+    "w6a16": (compressed(6, (1, 128), packed=True), Layout("int", 6, 16, "bf16", zero=32)),
     "w8a16": (compressed(8, (1, 0), packed=True), Layout("int", 8, 128, "bf16", zero=128)),
     "w8a8": (compressed(8, (1, 0), dtype="f4"), Layout("int", 8, 128, "f32", zero=128)),
     "w8a8 asymmetric": (
@@ -92,7 +98,11 @@ def test_a_format_is_repacked_without_loss(form, layout, source, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["awq", "gptq v1 3 bits in activation order", "w8a8", "fp8 by block"]
+    "name",
+    [
+        *("awq", "gptq v1 3 bits in activation order", "w8a8", "fp8 by block"),
+        *("w5a16 by channel", "w5a16 in small groups", "w6a16"),
+    ],
 )
 def test_a_quantized_model_computes_with_its_values(name, source, folder, tmp_path):
     values = write_quantized(source, folder, FORMATS[name][0], only=("_proj.weight", "head.weight"))

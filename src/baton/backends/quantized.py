@@ -15,6 +15,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 GROUPS = (16, 32, 64, 128)  # a file's larger group is repeated as several of these
+ONLY_GROUP = {5: 32, 6: 16}  # by the codes' bits: these two have kernels only for GGUF's group
 SUPER_GROUP = 256  # the inputs that share a scale of scales
 _SCALE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
 
@@ -26,10 +27,10 @@ class Layout(Struct, frozen=True):
     # "f16" is 16 bits, and has no scales.
     codes: Literal["int", "fp8", "f16"]
     bits: int
-    # The last group of a row may be shorter. As in files, 5-bit codes and those with `levels` are
-    # in groups of 32, and 6-bit codes in groups of 16.
+    # One of GROUPS, or that in ONLY_GROUP, or 32 with `levels`. A row's last group may be shorter.
     group: int = 128
-    # "int8" scales are signed, and are multiplied by an f16 for each super group.
+    # "int8" scales are signed, and are multiplied by an f16 for each super group. Only GGUF has
+    # them, and its rows are whole super groups.
     scales: Literal["f32", "f16", "bf16", "int8"] = "f32"
     # "stored" offsets are of the scales' type. "zero_points" are int8, and are multiplied by the
     # group's scale.

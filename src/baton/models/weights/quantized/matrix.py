@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from baton.backends.quantized import FP8, GROUPS, Layout, Quantized, from_bf16
+from baton.backends.quantized import FP8, GROUPS, ONLY_GROUP, Layout, Quantized, from_bf16
 from baton.errors import SetupError
 from baton.models.weights.tensor_files import NUMPY_TYPES, Tensor, digest_of
 
@@ -164,10 +164,12 @@ class SavedMatrix(ABC):
         scheme, reordered = self.scheme, bool(self._group_index)
         if scheme.codes == "fp8":
             return replace(FP8, reordered=reordered)
+        # 5-bit codes in groups that are too small for their kernel are widened by a bit.
+        bits = 6 if scheme.bits == 5 and scheme.group % ONLY_GROUP[5] else scheme.bits
         return Layout(
             "int",
-            scheme.bits,
-            max(group for group in GROUPS if scheme.group % group == 0),
+            bits,
+            ONLY_GROUP.get(bits) or max(group for group in GROUPS if scheme.group % group == 0),
             SCALE_TYPES[self.parts.tensors[scales].dtype],
             "zero_points" if has_zero_points else "none",
             zero=1 << scheme.bits - 1,
