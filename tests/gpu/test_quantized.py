@@ -1,5 +1,6 @@
 """Packed weights against their plain values, in the Triton kernels and in plain torch."""
 
+from collections import Counter
 from functools import partial
 from zlib import crc32
 
@@ -9,21 +10,23 @@ import torch
 from torch.testing import assert_close
 
 from baton.backends.batch import Chunk, flatten
-from baton.backends.ops import trace_weights
+from baton.backends.ops import Weight, trace_weights
 from baton.backends.quantize import layout_of, read_as
 from baton.backends.torch import kernels, packed
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
+from baton.backends.torch.weights import Shards
 from baton.errors import SetupError
 from baton.models import rotary
 from baton.models.arch.llama import Llama
+from baton.models.sizes import WeightSizes
 from tests.gpu.cases import META, normal, random_packed
 from tests.models.slices import run_ranks
 from tests.support.quantized import FORMATS, RandomCheckpoint
 
 TOKENS = [3, 99, 41, 0, 58]
-IN_KERNEL = [name for name in FORMATS if name != "F16"]  # which becomes bf16 as it is loaded
+PACKED = [name for name in FORMATS if name != "F16"]  # which is converted as it is loaded
 # The formats of a model's matrices, by a part of their names. The first that matches counts.
 MODELS = {
     "Q4_K_M": {"v_proj": "Q6_K", "emb": "Q6_K", "o_proj": "Q8_0", "down": "Q5_0", "": "Q4_K"},
@@ -36,7 +39,7 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.cuda)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", PACKED)
 @pytest.mark.parametrize("columns", [range(600), range(200, 400), range(304, 768)], ids=str)
 def test_a_shard_has_exactly_the_values_that_were_read(device, name, columns):
     matrix, values = random_packed(device, name, 5, 768, columns)
@@ -45,7 +48,7 @@ def test_a_shard_has_exactly_the_values_that_were_read(device, name, columns):
     assert torch.equal(matrix.values(ids), values[ids])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", PACKED)
 def test_a_shard_takes_hardly_more_than_its_stored_size(name):
     """Qwen2.5 72B's widest matrix on eight ranks, which cut most kinds of group."""
     layout, width = FORMATS[name], 29568 // 8
@@ -55,7 +58,7 @@ def test_a_shard_takes_hardly_more_than_its_stored_size(name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", IN_KERNEL)
+@pytest.mark.parametrize("name", PACKED)
 def test_the_kernel_unpacks_every_layout(device, name):
     matrix, values = random_packed(device, name, 9, 768, range(176, 600))
     x = normal(device, 2, 424)
@@ -142,6 +145,16 @@ def test_a_model_computes_what_its_values_do_on_any_slice(device, monkeypatch, m
     plain = expanded(checkpoint, lambda name: checkpoint.read(name, 0, None))
     assert_near(found, logits(config, plain, device))
     assert_same(logits(config, checkpoint, device, 8), found)
+
+
+def test_f16_weights_are_converted_once_and_not_in_every_step(device):
+    weight, rank = Weight("a.weight", (8, 64)), Rank(device)
+    (checkpoint := RandomCheckpoint(lambda _: FORMATS["F16"])).require({weight.name: weight.shape})
+    [fused] = Shards(checkpoint, rank, 16, "none").matrices(weight)
+    values = torch.from_numpy(checkpoint.read(weight.name, 0, 8))
+    assert torch.equal(fused.matrix, values.to(device, rank.dtype))
+    sizes = WeightSizes(Counter({FORMATS["F16"]: 8 * 64}))
+    assert sizes.total_bytes(rank.dtype.itemsize) == fused.matrix.nbytes
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

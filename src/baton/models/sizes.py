@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from baton.backends.ops import Weight, trace_weights
 from baton.backends.quantize import layout_of
-from baton.backends.quantized import Layout
+from baton.backends.quantized import F16, Layout
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, parameter_count
 from baton.models.multimodal import read_fields
@@ -23,9 +23,11 @@ class WeightSizes(NamedTuple):
     values: Counter[Layout | None]  # how many are in each layout; None is plain floats
 
     def total_bytes(self, float_bytes: int = 2) -> int:
-        """`float_bytes` is the size of the back end's plain floats."""
-        widths = {each: each.bytes_per_value if each else float_bytes for each in self.values}
-        return int(sum(count * widths[layout] for layout, count in self.values.items()))
+        """`float_bytes` is the size that the back end gives to a weight that is not quantized."""
+        total = 0.0
+        for layout, count in self.values.items():
+            total += count * (layout.bytes_per_value if layout and layout != F16 else float_bytes)
+        return int(total)
 
     @property
     def bytes_per_value(self) -> float:

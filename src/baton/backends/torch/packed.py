@@ -32,11 +32,11 @@ class Arrays(NamedTuple):
     """
 
     low: Tensor
-    high: Tensor | None = None
-    scales: Tensor | None = None
-    offsets: Tensor | None = None
-    super_scales: Tensor | None = None
-    super_offsets: Tensor | None = None
+    high: Tensor | None
+    scales: Tensor
+    offsets: Tensor | None
+    super_scales: Tensor | None
+    super_offsets: Tensor | None
 
 
 def low_bits(bits: int) -> int:
@@ -73,9 +73,6 @@ class Packed:
         layout, arrays = self.layout, self.arrays
         at = slice(first_row, first_row + len(rows.codes))
         codes = self._kept(rows.codes, 1).to(arrays.low.device)
-        if layout.codes == "f16":
-            arrays.low[at] = codes
-            return
         codes = functional.pad(codes, (0, -len(self.stored) % PADDING))
         low = low_bits(layout.bits)
         arrays.low[at] = _pack(codes & (1 << low) - 1, low)
@@ -89,8 +86,6 @@ class Packed:
     def values(self, rows: slice | Tensor) -> Tensor:
         """Those rows in fp32, with the bits of `Quantized.values`. It never waits for a device."""
         layout, arrays = self.layout, self.arrays
-        if arrays.scales is None:
-            return arrays.low[rows][:, self.lead :].float()
         low = low_bits(layout.bits)
         codes = _unpack(arrays.low[rows], low)
         if arrays.high is not None:
@@ -108,8 +103,6 @@ class Packed:
 
     def _allocate(self, rows: int, device: torch.device) -> Arrays:
         layout, columns = self.layout, len(self.stored)
-        if layout.codes == "f16":
-            return Arrays(torch.empty(rows, columns, dtype=torch.float16, device=device))
 
         def plane(bits: int) -> Tensor:
             size = (columns + -columns % PADDING) * bits // 8

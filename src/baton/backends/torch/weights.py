@@ -66,7 +66,7 @@ class Shards:
     def _storage(self, weight: Weight) -> tuple[Layout | None, bytes]:
         """A matrix's layout, and the order of its columns if it has one."""
         layout = layout_of(self._checkpoint, weight, self._quantization)
-        if layout == F16 and self._rank.uses_triton:  # bf16 is no larger, and needs no unpacking
+        if layout == F16:  # like bf16, it is converted once to the rank's type
             return None, b""
         if layout and layout.reordered:
             return layout, self._checkpoint.input_order(weight.name).astype(np.int32).tobytes()
