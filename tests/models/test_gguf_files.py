@@ -19,10 +19,11 @@ from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
 from baton.models.gguf.header import read_header
-from baton.models.gguf.names import models_in
+from baton.models.gguf.names import models_in, with_tag
 from baton.models.hub import find_folder
 from baton.models.pooling import read_pooling
 from baton.models.snapshot import Snapshot
+from baton.protocol.defaults import BANNED
 from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.models import write_model
 
@@ -57,6 +58,7 @@ def test_tags_are_the_types_in_the_names_unless_two_are_alike():
         "Q4_0_4_4": "m.Q4_0_4_4.gguf",
         "UD-Q2_K_XL": "UD-Q2_K_XL/Qwen3-8B-UD-Q2_K_XL.gguf",
         "IQ3_XXS": "m.i1-IQ3_XXS.gguf",
+        "Q5_K_S": "m-Q5_K_S-imatrix.gguf",
         "BF16": "m-bf16.gguf",
         "F16": "m_f16.gguf",
         "model": "model.gguf",
@@ -64,7 +66,19 @@ def test_tags_are_the_types_in_the_names_unless_two_are_alike():
         "b-Q8_0": "b-Q8_0.gguf",
     }
     others = ["qwen2.5-7b-instruct-q4_0-00002-of-00002.gguf", "mmproj-F16.gguf", "m.imatrix.gguf"]
+    others += ["m-BF16-imatrix.gguf", "imatrix_unsloth.gguf"]
     assert models_in([*tags.values(), *others, "README.md"]) == tags
+
+
+def test_a_model_that_is_there_whole_and_in_parts_keeps_its_tag():
+    whole, *parts = (f"m-q4_k_m{end}.gguf" for end in ("", "-00001-of-00002", "-00002-of-00002"))
+    assert with_tag([whole, *parts], "Q4_K_M") == whole
+    assert with_tag([whole, *parts], parts[1]) == with_tag(parts, "Q4_K_M") == parts[0]
+
+
+def test_only_unsloths_own_types_may_be_given_without_their_prefix():
+    names = ["m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf"]
+    assert [with_tag(names, tag) for tag in ("Q4_K_XL", "Q4_K_M")] == [names[0], None]
 
 
 def test_the_parts_of_a_split_file_must_belong_together(tmp_path):
@@ -118,6 +132,11 @@ def test_sampling_defaults_and_pooling_come_from_the_file(tmp_path):
     assert (found.temperature, found.top_k, found.top_p, found.stop_ids) == (0.6, 20, 0.95, (0,))
 
 
+def test_the_tokens_that_the_file_suppresses_are_banned(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", keys={"tokenizer.ggml.suppress_tokens": [7, -1, 1000]})
+    assert choose_defaults(Settings("m"), folder_of(path)).bias == ((7, BANNED),)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -139,6 +158,7 @@ def test_sampling_defaults_and_pooling_come_from_the_file(tmp_path):
         ({"llama.block_count": 3}, "block_count = 3.*of 2 layers"),
         ({"llama.block_count": 2**31 - 1}, "block_count: Expected `int` <= 1024"),
         ({"llama.feed_forward_length": 96}, r"ffn_gate.weight has shape \(112, 64\).*\(96, 64\)"),
+        ({"tokenizer.ggml.suppress_tokens": ["a"]}, "suppress_tokens: Expected `int`"),
         ({"prism.hadamard.version": 1}, "rotated weights"),
         ({"tokenizer.ggml.tokens": ["a"] * 1001}, "1001 tokens, but embeddings for only 1000"),
     ],

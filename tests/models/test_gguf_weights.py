@@ -54,6 +54,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
 
 
+def yarn_with(field, value):
+    return {"rope_scaling": YARN | {field: value}}, YARN_KEYS | {"yarn_attn_factor": value}
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "scaling"),
     [
@@ -61,6 +65,9 @@ YARN_KEYS = {"type": "yarn", "factor": 4.0, "original_context_length": 64}
         ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "head_dim": 32}, {}),
         ("Llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {"factor": 2.0}),
         ("Qwen2", {"rope_theta": 1e6, "rope_scaling": YARN}, YARN_KEYS),
+        # The converter saves both of these fields under one key.
+        ("Qwen3", *yarn_with("attn_factor", 0.875)),
+        ("Qwen3", *yarn_with("attention_factor", 1.25)),
         ("Qwen3", {"rms_norm_eps": 1e-5}, {}),
     ],
 )

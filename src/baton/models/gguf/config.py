@@ -124,6 +124,9 @@ def generation_config(metadata: Mapping[str, Any], stop_ids: list[int], source: 
     fields = _Section(metadata, "general.sampling.", source).take_all(_SAMPLING)
     if fields.get("repetition_penalty", 1) == 1:
         fields.pop("penalty_last_n", None)
+    if banned := _Section(metadata, "tokenizer.ggml.", source).take("suppress_tokens", list[int]):
+        tokens = range(len(metadata["tokenizer.ggml.tokens"]))  # llama.cpp ignores other ids too
+        fields["suppress_tokens"] = [token for token in banned if token in tokens]
     return json.dumps(fields | {"eos_token_id": stop_ids}, indent=2)
 
 
@@ -164,6 +167,10 @@ def _rope_scaling(keys: _Section, rope_freqs: Sequence[float]) -> Fields:
     scaling: Fields = {"rope_freqs": rope_freqs} if rope_freqs else {}
     if kind == "yarn":
         scaling |= keys.take_all(_YARN) | {"original_max_position_embeddings": original}
+        # The converter saves either of config.json's fields as yarn_attn_factor. YaRN's amplitude
+        # is at least 1, so a smaller value is the multiplier, as in DeepSeek-R1-0528-Qwen3-8B.
+        if scaling.get("attention_factor", 1) < 1:
+            scaling.setdefault("attn_factor", scaling.pop("attention_factor"))
     if kind == "yarn" or (kind == "linear" and factor != 1):
         scaling |= {"rope_type": kind, "factor": factor}
     return scaling

@@ -15,8 +15,9 @@ _TYPE = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-# Hidden files, as macOS leaves beside each real one, media projectors and importance matrices.
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
+# Hidden files, as macOS leaves beside each real one, and media projectors.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj", re.IGNORECASE)
+_IMATRIX = re.compile(r"(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 
 
 def parts_of(name: str) -> list[str]:
@@ -29,11 +30,13 @@ def parts_of(name: str) -> list[str]:
 def models_in(names: Iterable[str]) -> dict[str, str]:
     """Maps each model's tag to its first file. The tag is the type in its name, such as Q4_K_M.
 
-    If that does not tell it from the others, the tag is its name.
+    If that does not tell it from the others, the tag is its name. A model that is there both whole
+    and in parts, as in Qwen's repositories, counts once.
     """
     firsts = {_PART.sub(r"-00001-of-\2", n) for n in names if n.lower().endswith(".gguf")}
-    files = sorted(name for name in firsts if not _NOT_A_MODEL.search(PurePosixPath(name).name))
-    types = [(_TYPE.findall(_stem(name)) or [""])[-1].upper() for name in files]
+    # A whole file sorts after its first part, and so replaces it.
+    files = {_stem(name): name for name in sorted(firsts) if _is_model(name)}.values()
+    types = list(map(_type_in, files))
     counts = Counter(types)
     return {t if t and counts[t] == 1 else _stem(n): n for t, n in zip(types, files, strict=True)}
 
@@ -46,10 +49,17 @@ def only_ggufs(names: Iterable[str]) -> dict[str, str]:
 
 def with_tag(names: Iterable[str], tag: str) -> str | None:
     """The first file of the model that has this tag, or this name."""
-    for own, name in models_in(names).items():
-        if tag.lower() in (own.lower(), name.lower(), _stem(name).lower()):
-            return name
-    return None
+    files = [name for name in names if name.lower().endswith(".gguf")]
+    models = models_in(files).items()
+    choices = [
+        *models,
+        *((_stem(name), name) for _, name in models),
+        *((name, parts_of(name)[0]) for name in files),
+        # Unsloth's own instructions give UD-Q4_K_XL as Q4_K_XL. Its other types need the prefix,
+        # since a repository may have them both with and without it.
+        *((own.removeprefix("UD-"), name) for own, name in models if own.endswith("_XL")),
+    ]
+    return next((name for own, name in choices if own.lower() == tag.lower()), None)
 
 
 def local_gguf(model: str) -> Path | None:
@@ -72,6 +82,18 @@ def split_tag(model: str) -> tuple[str, str] | None:
 
 def names_gguf(model: str) -> bool:
     return bool(split_tag(model) or local_gguf(model))
+
+
+def _is_model(path: str) -> bool:
+    """m-imatrix.gguf is an importance matrix, but m-Q4_K_M-imatrix.gguf was quantized with one."""
+    name = PurePosixPath(path).name
+    is_imatrix = _IMATRIX.search(name) and "Q" not in _type_in(name)
+    return not (is_imatrix or _NOT_A_MODEL.search(name))
+
+
+def _type_in(name: str) -> str:
+    types: list[str] = _TYPE.findall(_stem(name))
+    return types[-1].upper() if types else ""
 
 
 def _stem(name: str) -> str:
