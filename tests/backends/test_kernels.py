@@ -48,7 +48,7 @@ class PlainOps:
     def add_linear(self, total, x, weight, biases=()):
         return total + self.linear(x, weight, biases=biases)
 
-    def swiglu(self, x, gate, up):
+    def glu(self, x, gate, up):
         gate = self.linear(x, gate)
         return gate / (1 + np.exp(-gate)) * self.linear(x, up)
 

@@ -132,7 +132,7 @@ def test_weights_that_share_an_input_may_differ_in_layout(isa, names):
     expected = np.hstack(products) + np.hstack([checkpoint.tensors[bias.name] for bias in biases])
     assert np.allclose(joined.run()[:, :144], expected, atol=1e-5)
     for i in range(2):
-        gated = Layer(checkpoint, 256, lambda ops, x, i=i: ops.swiglu(x, *weights[i : i + 2]), isa)
+        gated = Layer(checkpoint, 256, lambda ops, x, i=i: ops.glu(x, *weights[i : i + 2]), isa)
         gate, up = products[i : i + 2]
         assert np.allclose(gated.run(), gate / (1 + np.exp(-gate)) * up, atol=1e-6)
 

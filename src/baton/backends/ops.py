@@ -21,13 +21,18 @@ V = TypeVar("V")
 # - rows: each rank has some of the outputs, and keeps its part of the result.
 # - heads: as rows, but in whole heads. With fewer heads than ranks, some ranks have the same head.
 # - vocab: as rows, for the embedding table and the output layer. The ranks' results are joined.
-# - columns: each rank has the inputs that a `rows` or `heads` weight left it. `add_linear` sums the
-#   ranks' results.
-Split = Literal["whole", "rows", "heads", "vocab", "columns"]
+# - columns: each rank has the inputs that a `rows` or `heads` weight left it. The ranks' results
+#   are summed.
+# - expert: one rank has all of it. The ranks divide a layer's experts among them.
+Split = Literal["whole", "rows", "heads", "vocab", "columns", "expert"]
+
+# How a gate g and a value v are combined. "silu" and "gelu" (the tanh approximation) give f(g) * v.
+# "clamped" is gpt-oss's g * sigmoid(1.702 g) * (v + 1), with g at most 7 and v between -7 and 7.
+Activation = Literal["silu", "gelu", "clamped"]
 
 
 class Weight(Struct, frozen=True):
-    """A tensor of the checkpoint."""
+    """A vector or a matrix of the checkpoint."""
 
     name: str
     shape: tuple[int, ...]
@@ -42,7 +47,18 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
+class Expert(NamedTuple):
+    """An MLP: linear(glu(x, gate, up), down)."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    biases: tuple[Weight, ...] = ()  # of all three, in that order, or none
+
+
 class Ops(Protocol[V]):
+    """Where an operation may overwrite a value, that value must not be used again."""
+
     def embed(self, table: Weight) -> V:
         """Each token's row of the table."""
 
@@ -55,18 +71,50 @@ class Ops(Protocol[V]):
         """Multiplies by each weight and concatenates the results. Give all the biases or none."""
 
     def add_linear(self, total: V, x: V, weight: Weight, biases: Sequence[Weight] = ()) -> V:
-        """total + linear(x, weight)"""
+        """total + linear(x, weight), which may overwrite `total`."""
 
-    def swiglu(self, x: V, gate: Weight, up: Weight) -> V:
-        """silu(linear(x, gate)) * linear(x, up)"""
+    def glu(self, x: V, gate: Weight, up: Weight, activation: Activation = "silu") -> V:
+        """Combines linear(x, gate) and linear(x, up)."""
+
+    def add(self, total: V, x: V, factor: float = 1.0) -> V:
+        """total + factor * x, which may overwrite `total`."""
+
+    def scale(self, x: V, factor: float) -> V:
+        """factor * x, which may overwrite x."""
+
+    def experts(
+        self,
+        x: V,
+        scores: V,
+        experts: Sequence[Expert],
+        *,
+        chosen: int,
+        renormalise: bool = True,
+        activation: Activation = "silu",
+    ) -> V:
+        """Takes each row of x through the `chosen` experts that have its highest scores.
+
+        Ties go to the lower number. The results are added in the experts' order, weighted by the
+        softmax of the chosen scores, or without `renormalise`, of all the scores.
+        """
 
     def attention(
-        self, qkv: V, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+        self,
+        qkv: V,
+        layer: int,
+        *,
+        wanted_only: bool,
+        window: int,
+        norms: HeadNorms | None,
+        scale: float | None = None,
+        sinks: Weight | None = None,
     ) -> V:
         """Rotates queries and keys, writes every row's KV to its page, and attends causally.
 
-        A query sees the last `window` keys, or with 0 all of them.
-        With `wanted_only`, the result has only the rows that `keep_wanted` keeps.
+        The rope is `config.rope_of(layer)`. A query sees the last `window` keys, or with 0 all of
+        them. Scores are multiplied by `scale`, which by default is head_dim ** -0.5. `sinks` has
+        one more score for each head, whose value is zero. With `wanted_only`, the result has only
+        the rows that `keep_wanted` keeps. It may overwrite `qkv`.
         """
 
     def keep_wanted(self, x: V) -> V:

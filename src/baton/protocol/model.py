@@ -49,6 +49,7 @@ class SlidingWindow(Struct, frozen=True, tag=True):
 
     layers: tuple[int, ...]
     size: int
+    rope: Rope | None = None  # if it is not the model's
 
 
 # Layers that keep the same kind of state for a sequence.
@@ -101,6 +102,10 @@ class ModelConfig(Struct, frozen=True):
         """How many keys a query of this layer sees, or 0 for all of them."""
         group = next(group for group in self.cache if layer in group.layers)
         return group.size if isinstance(group, SlidingWindow) else 0
+
+    def rope_of(self, layer: int) -> Rope:
+        group = next(group for group in self.cache if layer in group.layers)
+        return (group.rope if isinstance(group, SlidingWindow) else None) or self.rope
 
     @property
     def media_width(self) -> int:

@@ -81,7 +81,7 @@ class Trace:
         self._multiply(x, [weight], matrix, Ending.ADD, out, 0, biases)
         return self._write(out)
 
-    def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
+    def glu(self, x: Value, gate: Weight, up: Weight) -> Value:
         matrices, out = self._matrices(gate, up), self._buffer("swiglu", gate.shape[0])
         if len(matrices) == 1:
             self._multiply(x, [gate, up], replace(matrices[0], alternate=True), Ending.SWIGLU, out)

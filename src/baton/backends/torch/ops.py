@@ -131,7 +131,7 @@ class TorchOps:
         kernels.add_linear(matrix, *factors)
         return total
 
-    def swiglu(self, x: Value, gate: Weight, up: Weight) -> Value:
+    def glu(self, x: Value, gate: Weight, up: Weight) -> Value:
         self._rank.beats += 1
         kernels, (first, *rest) = self._kernels, self._shards.matrices(gate, up)
         if not rest:

@@ -62,7 +62,7 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     o_bias = [bias("o_proj", hidden, "whole")] if options.get("output_bias") else []
     x = ops.add_linear(x, attended, o_proj, o_bias)
 
-    gated = ops.swiglu(
+    gated = ops.glu(
         ops.rms_norm(x, weight("post_attention_layernorm", "whole", hidden), config.norm_epsilon),
         weight("mlp.gate_proj", "rows", inner, hidden),
         weight("mlp.up_proj", "rows", inner, hidden),
