@@ -3,8 +3,9 @@ import pytest
 
 from baton.models.arch import llama
 from baton.models.config import read_config
-from tests.backends.test_kernels import SHAPES, PlainOps, some_tokens
+from tests.backends.test_kernels import SHAPES, some_tokens
 from tests.support.models import all_logits, load, write_model
+from tests.support.plain_ops import PlainOps
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -7,11 +7,11 @@ import pytest
 from baton import _native
 from baton.backends.batch import Chunk
 from baton.errors import SetupError
-from baton.models import rotary
 from baton.models.arch import llama
 from baton.models.config import read_config
 from baton.protocol.pages import pages_for
-from tests.support.models import all_logits, bf16, family, load, random_tensors, write_model
+from tests.support.models import all_logits, family, load, write_model
+from tests.support.plain_ops import PlainInt8Ops, PlainOps
 from tests.support.steps import step_logits
 
 SHAPES = {
@@ -24,57 +24,6 @@ SHAPES = {
     "a window within a block": family("Mistral") | {"num_key_value_heads": 1, "sliding_window": 20},
     "a window across blocks": family("Mistral") | {"num_key_value_heads": 1, "sliding_window": 270},
 }
-
-
-class PlainOps:
-    """The operations in float64, with inputs rounded where the kernels round them."""
-
-    def __init__(self, config, tokens):
-        self.config, self.tokens, self.tensors = config, tokens, random_tensors(config)
-
-    def embed(self, table):
-        return self.tensors[table.name][self.tokens].astype(float)
-
-    def rms_norm(self, x, scale, epsilon):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * self.tensors[scale.name]
-
-    def linear(self, x, *weights, biases=()):
-        product = np.hstack([self.multiply(x, self.tensors[w.name]) for w in weights])
-        return product + (np.hstack([self.tensors[b.name] for b in biases]) if biases else 0)
-
-    def multiply(self, x, weight):
-        return bf16(x).astype(float) @ weight.T
-
-    def add_linear(self, total, x, weight, biases=()):
-        return total + self.linear(x, weight, biases=biases)
-
-    def glu(self, x, gate, up):
-        gate = self.linear(x, gate)
-        return gate / (1 + np.exp(-gate)) * self.linear(x, up)
-
-    def keep_wanted(self, x):
-        return x
-
-    take_pooled = keep_wanted
-
-    def attention(self, qkv, layer, *, wanted_only, window, norms):
-        c, count = self.config, len(qkv)
-        heads = qkv.reshape(count, -1, c.head_dim).transpose(1, 0, 2)
-        q, k, v = np.split(heads, [c.heads, c.heads + c.kv_heads])
-        if norms:
-            q = self.rms_norm(q, norms.query, norms.epsilon)
-            k = self.rms_norm(k, norms.key, norms.epsilon)
-        turn = np.exp(1j * np.arange(count)[:, None] * rotary.frequencies(c.rope, c.head_dim))
-
-        def rotated(x):
-            low, high = np.split(x, 2, axis=-1)
-            z = (low + 1j * high) * turn
-            return bf16(np.concatenate([z.real, z.imag], -1)).astype(float)
-
-        k, v = (x.repeat(c.heads // c.kv_heads, 0) for x in (rotated(k), bf16(v)))
-        scores = rotated(q) @ k.transpose(0, 2, 1) / np.sqrt(c.head_dim)
-        weights = np.exp(scores) * (np.tri(count) - np.tri(count, k=-(window or count)))
-        return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(count, -1)
 
 
 def some_tokens(count, seed=0):
@@ -90,20 +39,6 @@ def test_the_kernels_agree_with_numpy(isa, shape, tmp_path):
     # What is left is attention's bf16 weights, and the roundings that they tip.
     assert error.std() < 0.005 * expected.std()
     assert np.abs(error).max() < 0.05 * expected.std()
-
-
-def int8(rows):
-    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 64)]).reshape(len(rows), -1, 64)
-    step = np.abs(padded).max(-1, keepdims=True) / 127
-    return (np.rint(padded / step) * step).reshape(len(rows), -1)[:, : rows.shape[1]]
-
-
-class PlainInt8Ops(PlainOps):
-    def embed(self, table):
-        return int8(self.tensors[table.name])[self.tokens]
-
-    def multiply(self, x, weight):
-        return int8(x) @ int8(weight).T
 
 
 @pytest.mark.parametrize("shape", SHAPES)
