@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.models.checkpoint import open_checkpoint
+from baton.models.gguf.checkpoint import Gguf
 from baton.models.hub import commit_of
 from baton.models.pooling import read_pooling
 from tests.support.gguf_models import write_gguf
@@ -213,7 +213,7 @@ def test_a_tag_fetches_only_the_parts_of_that_gguf(hub, tmp_path, monkeypatch):
     folder, untagged, unknown, plain = found.values()
     assert {file for _, file in hub.fetched} == parts.keys()
     assert [f"downloading {part}: 0.00 of 0.00 GB" in shown for part in parts] == [True, True]
-    assert open_checkpoint(Path(folder)).types() == ["F32", "Q8_0"]
+    assert Gguf(Path(folder)).types() == ["F32", "Q8_0"]
     assert commit_of(Path(folder)) == digest("org/m-GGUF@main")
     assert "org/m-GGUF:Q4_K_M; its tags are Q8_0, Q4_K, Q4_K_M" in untagged
     assert "no GGUF with the tag Q5_K; its tags are Q8_0, Q4_K, Q4_K_M" in unknown

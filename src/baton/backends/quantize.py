@@ -25,10 +25,11 @@ _CHUNK_GROUPS = 2048  # the search makes many passes, so it works on what fits i
 def layout_of(checkpoint: Checkpoint, weight: Weight, quantization: Quantization) -> Layout | None:
     """The layout that a back end keeps a matrix in, or None for bf16.
 
-    A matrix that was saved quantized stays as it is.
+    A matrix that was saved quantized stays as it is. So does one that every rank holds whole: that
+    is a router, which is small, and whose errors would send tokens to other experts.
     """
     saved = checkpoint.layout(weight.name)
-    if quantization == "none" or saved not in (None, F16):
+    if quantization == "none" or saved not in (None, F16) or weight.split == "whole":
         return saved
     # The embedding and the output layer lose the most in 4 bits.
     return INT4 if quantization == "int4" and weight.split != "vocab" else INT8

@@ -50,11 +50,15 @@ def read_config(folder: Path) -> ModelConfig:
     if not (architecture and architecture.standalone):
         return _read_for_transformers(folder, fields, found)
     with_head, headless = f"{architecture.__name__}ForCausalLM", f"{architecture.__name__}Model"
+    text = fields
+    if architecture.unused and "text_config" in fields:
+        with_head = f"{architecture.__name__}ForConditionalGeneration"
+        text = _text_fields(architecture, fields, path)
     if kind.architectures not in (None, [with_head], [headless]):
         raise SetupError(f"{path} describes {found}; Baton serves {with_head} and {headless}")
-    if variant := _transformers_variant(architecture, fields, path):
+    if variant := _transformers_variant(architecture, text, path):
         return _read_for_transformers(folder, fields, f"{found} with {variant}")
-    config = _read_architecture(str(kind.model_type), fields, path)
+    config = _read_architecture(str(kind.model_type), text, path)
     names = tensor_names(folder)
     bare = kind.architectures == [headless] or is_bare(names)
     return replace(config, generates=not bare or config.tied or HEAD in names)
@@ -106,14 +110,24 @@ def _read_architecture(model_type: str, fields: dict[str, Any], path: Path) -> M
     return replace(config, layer_parameters=sum(map(math.prod, matrices)))
 
 
+def _text_fields(
+    architecture: type[Architecture], fields: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    """The language model's fields, for a multimodal model of which only the text is served."""
+    outer = convert(fields, _Multimodal, path)
+    text = architecture.nested_defaults | (outer.text_config or {})
+    tied = outer.tie_word_embeddings
+    return text if tied is None else text | {"tie_word_embeddings": tied}
+
+
 def _read_multimodal(fields: dict[str, Any], family: multimodal.Family, path: Path) -> ModelConfig:
     outer = convert(fields, _Multimodal, path)
     # Qwen2-VL and Qwen2.5-VL were published with the language model's fields at the top.
     text = outer.text_config or fields
     kind = text.get("model_type") or family.text
     kind = family.text if kind == fields["model_type"] else str(kind)
-    if kind not in ARCHITECTURES:
-        served = ", ".join(ARCHITECTURES)
+    if kind not in multimodal.LANGUAGE_MODELS:
+        served = ", ".join(multimodal.LANGUAGE_MODELS)
         raise SetupError(
             f"{path}: the language model has model_type {kind!r}; Baton serves {served}"
         )

@@ -22,6 +22,11 @@ FAMILIES = {
     "qwen3_vl": Family("Qwen3VL", "qwen3_vl_text", ("visual",)),
     "qwen2_audio": Family("Qwen2Audio", "qwen2", ("audio_tower", "multi_modal_projector")),
 }
+# The model types whose forward pass takes media embeddings.
+LANGUAGE_MODELS = (
+    *("llama", "mistral", "qwen2", "qwen3"),
+    *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
+)
 
 # Maps the tensor names of a nested language model to a plain one's. The first match counts.
 _PREFIXES = {
@@ -42,7 +47,11 @@ def read_fields(folder: Path) -> dict[str, Any]:
 
 
 def in_tower(family: Family, name: str) -> bool:
-    return name.removeprefix("model.").partition(".")[0] in family.towers
+    return top_module(name) in family.towers
+
+
+def top_module(name: str) -> str:
+    return name.removeprefix("model.").partition(".")[0]
 
 
 def decoder_name(name: str) -> str:

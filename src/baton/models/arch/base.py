@@ -5,6 +5,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from baton.backends.ops import Ops, V
+from baton.models.weights.views import Views
 from baton.protocol.model import ModelConfig
 
 
@@ -23,6 +24,12 @@ class Architecture(Struct):
     standalone: ClassVar[bool] = True
     # The values of required fields that a multimodal model's `text_config` may leave out.
     nested_defaults: ClassVar[dict[str, int]] = {}
+    # Where the weights that `forward` names are, if safetensors files have them in another form.
+    views: ClassVar[Views] = {}
+    # Top-level modules that a folder may hold and that are not loaded: towers and draft heads. With
+    # any, the text of `<name>ForConditionalGeneration` is served too, from its `text_config`. That
+    # model's own model_type then needs a line in `ARCHITECTURES`.
+    unused: ClassVar[tuple[str, ...]] = ()
 
     def model_config(self) -> ModelConfig:
         """The model's sizes and cache groups, and in `options` whatever else `forward` reads.

@@ -4,13 +4,13 @@ To add an architecture that models/arch computes, add a line to `ARCHITECTURES`,
 and tensors to the tables. A key or a tensor that no table has is refused by name.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from baton.model_files import Count, Positive
+from baton.models.weights.views import NUMBER, View, Views
 
 MAX_LAYERS = 1024
 
@@ -55,8 +55,17 @@ _TENSORS = {
     "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
     "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
     "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
+    "blk.{}.ffn_gate_inp": "model.layers.{}.mlp.gate",
+    "blk.{}.ffn_gate_exps": "model.layers.{}.mlp.experts.gate_proj",
+    "blk.{}.ffn_up_exps": "model.layers.{}.mlp.experts.up_proj",
+    "blk.{}.ffn_down_exps": "model.layers.{}.mlp.experts.down_proj",
 }
-_LAYER = re.compile(r"(?<=\.)(0|[1-9][0-9]*)(?=\.)")
+# Each projection of a layer's experts is one stack.
+_EXPERTS: Views = {
+    f"model.layers.{{}}.mlp.experts.{{}}.{part}": [View(f"model.layers.{{}}.mlp.experts.{part}")]
+    for projection in ("gate_proj", "up_proj", "down_proj")
+    for part in (f"{projection}.weight", f"{projection}.bias")
+}
 
 
 class Architecture(NamedTuple):
@@ -66,6 +75,7 @@ class Architecture(NamedTuple):
     interleaved: tuple[str, ...] = ()
     keys: Keys = _KEYS
     tensors: Mapping[str, str] = _TENSORS
+    views: Views = _EXPERTS  # their sources have the names that `tensors` gives
 
     def usual_name(self, name: str) -> str | None:
         """transformers' name for one of the file's tensors."""
@@ -88,5 +98,5 @@ ARCHITECTURES = {
 
 def _translate(name: str, table: Mapping[str, str]) -> str | None:
     stem, _, ending = name.rpartition(".")
-    found = None if "{" in stem else table.get(_LAYER.sub("{}", stem))
-    return found and f"{found.format(*_LAYER.findall(stem))}.{ending}"
+    found = None if "{" in stem else table.get(NUMBER.sub("{}", stem))
+    return found and f"{found.format(*NUMBER.findall(stem))}.{ending}"

@@ -46,6 +46,8 @@ class Gguf:
         self._architecture = ARCHITECTURES[fields[ARCHITECTURE_FIELD]]
         self._head_dim: int = fields["head_dim"]
         self._tensors = {name: t for file in self._files for name, t in file.tensors.items()}
+        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self.views = self._architecture.views
         self._file_of = {name: n for n, file in enumerate(self._files) for name in file.tensors}
         self._found: dict[int, tuple[str, Stamp]] = {}  # by the file's number
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
@@ -108,26 +110,30 @@ class Gguf:
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
         tensor = self._tensors[name]
         if tensor.dtype in BLOCK_TYPES:
-            return self.read_quantized(name, start, stop).values().reshape(-1, *tensor.shape[1:])
+            return self.read_quantized(name, start, stop).values().reshape(-1, *tensor.row_shape)
         values = dequantize(self._rows(name, start, stop), tensor.dtype)
         if not np.isfinite(values).all():
             raise self._not_finite(name)
-        return values.reshape(-1, *tensor.shape[1:])
+        return values.reshape(-1, *tensor.row_shape)
 
     def input_order(self, name: str) -> NDArray[np.int32]:
-        return np.arange(self._tensors[name].shape[1], dtype=np.int32)
+        return np.arange(self._tensors[name].shape[-1], dtype=np.int32)
 
-    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+    def mapped(self, name: str, rows: slice | None = None) -> tuple[NDArray[Any], str]:
         """A tensor that is quantized, or whose rows must be reordered, is read instead."""
         tensor = self._tensors[name]
+        rows = rows or slice(0, _row_count(tensor))
         if tensor.dtype not in _PLAIN:
-            return self.read(name, 0, tensor.shape[0]), "F32"
+            return self.read(name, rows.start, rows.stop), "F32"
+        kind = _PLAIN[tensor.dtype]
         if self._architecture.is_interleaved(name):
-            rows = self._rows(name, 0, tensor.shape[0])
-            return rows.view(_PLAIN[tensor.dtype]).reshape(tensor.shape), tensor.dtype
+            values = self._rows(name, rows.start, rows.stop).view(kind)
+            return values.reshape(-1, *tensor.row_shape), tensor.dtype
         path, _ = self._find(name)
-        self._progress.add(tensor.size)
-        return np.memmap(path, _PLAIN[tensor.dtype], "c", tensor.offset, tensor.shape), tensor.dtype
+        shape = _row_count(tensor), *tensor.row_shape
+        values = np.memmap(path, kind, "c", tensor.offset, shape)[rows]
+        self._progress.add(values.nbytes)
+        return values, tensor.dtype
 
     def confirm(self, name: str) -> None:
         path, before = self._find(name)
@@ -142,7 +148,7 @@ class Gguf:
     def _rows(self, name: str, start: int, stop: int) -> NDArray[np.uint8]:
         """The bytes of each row. An interleaved tensor is read in whole heads."""
         tensor = self._tensors[name]
-        width = tensor.size // tensor.shape[0]
+        width = tensor.size // _row_count(tensor)
         head = self._head_dim if self._architecture.is_interleaved(name) else 1
         first, last = start - start % head, stop + -stop % head
         path, _ = self._find(name)
@@ -162,6 +168,10 @@ class Gguf:
     def _not_finite(self, name: str) -> SetupError:
         own = self._architecture.gguf_name(name)
         return SetupError(f"{own} in {self.name} holds a NaN or an infinity")
+
+
+def _row_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) // math.prod(tensor.row_shape)
 
 
 def unused_tensor(source: str, name: str) -> SetupError:

@@ -7,7 +7,7 @@ the header.
 import hashlib
 import math
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from baton.backends.quantized import F16, Layout, Quantized
 from baton.errors import SetupError
 from baton.model_files import INDEX, SINGLE, read_index, weight_files
-from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields
+from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields, top_module
 from baton.models.weights.quantized.matrix import SavedMatrix
 from baton.models.weights.quantized.methods import QuantizationConfig, read_quantization
 from baton.models.weights.tensor_files import (
@@ -85,7 +85,8 @@ class _Saved(NamedTuple):
 class Safetensors:
     """Implements `Checkpoint`, for the language model. A tower's tensors are set aside."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, unused: Collection[str] = ()) -> None:
+        """`unused` are top-level modules to ignore."""
         manifest = read_manifest(folder)
         self.name = manifest.source if manifest else str(folder)
         self._files = (manifest and manifest.files) or list(map(scan, weight_files(folder)))
@@ -94,17 +95,19 @@ class Safetensors:
             name.removeprefix(_COMPILED): _Saved(tensor, number)
             for number, file in enumerate(self._files)
             for name, tensor in file.tensors.items()
+            if top_module(name.removeprefix(_COMPILED)) not in unused
         }
         self._fields = read_fields(folder)
         self._tower: dict[str, _Saved] = {}
-        if family := family_of(self._fields):
+        family = family_of(self._fields)
+        if family or (unused and "text_config" in self._fields):
             saved, self._tensors = self._tensors, {}
             for name, tensor in saved.items():
-                if in_tower(family, name):
+                if family and in_tower(family, name):
                     self._tower[name] = tensor
                 elif self._tensors.setdefault(decoder_name(name), tensor) is not tensor:
                     raise SetupError(f"{self.name} has {decoder_name(name)} under two names")
-            if not self._tower:
+            if family and not self._tower:
                 raise SetupError(f"{self.name} lacks the tensors of {' and '.join(family.towers)}")
         elif is_bare(self._tensors):
             self._tensors = {
@@ -207,7 +210,7 @@ class Safetensors:
                 return rows.values().take(np.argsort(self.input_order(name)), axis=1)
             return rows.values()
         tensor, file = self._tensors[name]
-        row, kind = math.prod(tensor.shape[1:]), np.dtype(_TYPES[tensor.dtype])
+        row, kind = math.prod(tensor.row_shape), np.dtype(_TYPES[tensor.dtype])
         offset = tensor.offset + start * row * kind.itemsize
         path, _ = self._find(file)
         values: NDArray[Any] = np.fromfile(path, kind, (stop - start) * row, offset=offset)
@@ -217,7 +220,7 @@ class Safetensors:
             values = (values.astype(np.uint32) << 16).view(np.float32)
         if not np.isfinite(values).all():
             raise SetupError(f"{name} in {self.name} holds a NaN or an infinity")
-        return values.astype(np.float32, copy=False).reshape(-1, *tensor.shape[1:])
+        return values.astype(np.float32, copy=False).reshape(-1, *tensor.row_shape)
 
     def layout(self, name: str) -> Layout | None:
         if matrix := self._matrices.get(name):
@@ -231,18 +234,21 @@ class Safetensors:
         rows = matrix.read(start, stop)
         self.confirm(name)
         size = sum(tensor.size for tensor in matrix.parts.tensors.values())
-        self._progress.add(size * (stop - start) // matrix.shape[0])
+        self._progress.add(size * (stop - start) // math.prod(matrix.shape[:-1]))
         return rows
 
     def input_order(self, name: str) -> NDArray[np.int32]:
         self.confirm(name)
         return self._matrices[name].input_order
 
-    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+    def mapped(self, name: str, rows: slice | None = None) -> tuple[NDArray[Any], str]:
         tensor = self._tensors[name].tensor
         _check_type(name, tensor.dtype)
-        self._progress.add(tensor.size)
-        return self._map(self._tensors[name]), tensor.dtype
+        values = self._map(self._tensors[name])
+        if rows:
+            values = values.reshape(-1, *tensor.row_shape)[rows]
+        self._progress.add(values.nbytes)
+        return values, tensor.dtype
 
     def _map(self, saved: _Saved) -> NDArray[Any]:
         tensor, (path, _) = saved.tensor, self._find(saved.file)

@@ -55,6 +55,11 @@ class Tensor(Struct, frozen=True):
     shape: tuple[int, ...]
     digest: bytes = b""
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """A vector's rows are single values. A stack of matrices has all of their rows."""
+        return self.shape[1:][-1:]
+
     def repeats(self, pattern: bytes) -> bool:
         """Whether the tensor's bytes are this pattern over and over. It reads no file."""
         return self.digest == _digest_of_repeats(pattern, self.size)

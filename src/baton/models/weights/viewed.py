@@ -1,0 +1,169 @@
+"""Reads a checkpoint through `Views`, so that each weight is a vector or a matrix by name."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.backends.ops import Checkpoint
+from baton.backends.quantized import F16, Layout, Quantized
+from baton.errors import SetupError
+from baton.models.weights.views import NUMBER, View, Views
+from baton.protocol.model import ModelConfig
+
+
+class Saved(Checkpoint, Protocol):
+    """A checkpoint's files. A stack of matrices is read as one matrix, with all of their rows."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    @property
+    def parameters(self) -> int: ...
+
+    @property
+    def tower(self) -> str: ...
+
+    @property
+    def tower_parameters(self) -> int: ...
+
+    def mapped(self, name: str, rows: slice | None = None) -> tuple[NDArray[Any], str]: ...
+
+    def resolve_tie(self, config: ModelConfig) -> ModelConfig: ...
+
+    def check_unwritten(self) -> None: ...
+
+
+class _Place(NamedTuple):
+    """Where one weight is."""
+
+    view: View
+    source: str
+    number: int | None  # its place in a stack
+
+    def saved_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The source's shape, without a stack's axis, that gives a weight of this shape."""
+        shape = (shape[0] * self.parts, *shape[1:])
+        return shape[::-1] if self.view.transposed else shape
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.view.rows == "all" else 2
+
+    def rows(self, count: int) -> range:
+        """The weight's rows, out of this many."""
+        return {
+            "all": range(count),
+            "first half": range(count // 2),
+            "second half": range(count // 2, count),
+            "even": range(0, count, 2),
+            "odd": range(1, count, 2),
+        }[self.view.rows]
+
+    def select(self, whole: NDArray[Any]) -> NDArray[Any]:
+        """Takes the source's values, or one member of a stack."""
+        whole = whole.T if self.view.transposed else whole
+        rows = self.rows(len(whole))
+        return whole[rows.start : rows.stop : rows.step]
+
+
+class Viewed:
+    """Implements `Checkpoint`."""
+
+    def __init__(self, saved: Saved, views: Views) -> None:
+        self.saved, self._views = saved, views
+        self.name, self.digest, self.parameters = saved.name, saved.digest, saved.parameters
+        self.tower, self.tower_parameters = saved.tower, saved.tower_parameters
+        self.resolve_tie, self.check_unwritten = saved.resolve_tie, saved.check_unwritten
+        self._place = functools.cache(self._find)
+        # Each row of a transpose needs the whole matrix, so the last two are kept.
+        self._read_whole = functools.lru_cache(maxsize=2)(saved.read)
+
+    def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        sources: dict[str, tuple[int, ...]] = {}
+        uses: Counter[str] = Counter()
+        parts: dict[str, int] = {}
+        for name, shape in shapes.items():
+            place = self._place(name)
+            source, shape = place.source, place.saved_shape(shape)
+            if place.number is not None:
+                shape = (place.number + 1, *shape)
+            sources[source] = max(shape, sources.get(source, shape))  # the tallest stack
+            uses[source] += 1
+            parts[source] = place.parts * (1 if place.number is None else sources[source][0])
+        self.saved.require(sources)
+        for source, count in parts.items():
+            if uses[source] < count:
+                raise SetupError(f"{self.name}: the model uses only a part of {source}")
+
+    def layout(self, name: str) -> Layout | None:
+        """Groups of codes lie along a saved row, so a quantized matrix's transpose is expanded."""
+        view, source, _ = self._place(name)
+        layout = self.saved.layout(source)
+        return None if view.plus_one or (view.transposed and layout != F16) else layout
+
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
+        place = self._place(name)
+        shape, member = self._member(place)
+        if place.view.transposed or len(shape) == 1:
+            whole = self._read_whole(place.source, member.start, member.stop).reshape(shape)
+            values = place.select(whole)[start:stop].copy()
+        else:
+            rows = self._saved_rows(place, start, stop)
+            values = self.saved.read(place.source, rows.start, rows.stop)[:: rows.step]
+        return values + np.float32(1) if place.view.plus_one else np.ascontiguousarray(values)
+
+    def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
+        place = self._place(name)
+        if place.view.transposed:
+            return Quantized(F16, self.read(name, start, stop).astype(np.float16))
+        rows = self._saved_rows(place, start, stop)
+        found = self.saved.read_quantized(place.source, rows.start, rows.stop)
+        arrays: list[Any] = list(found[1:])
+        arrays = [a if a is None else np.ascontiguousarray(a[:: rows.step]) for a in arrays]
+        return Quantized(found.layout, *arrays)
+
+    def input_order(self, name: str) -> NDArray[np.int32]:
+        return self.saved.input_order(self._place(name).source)
+
+    def mapped(self, name: str) -> tuple[NDArray[Any], str]:
+        place = self._place(name)
+        shape, member = self._member(place)
+        if place.view.plus_one or self.layout(name) != self.saved.layout(place.source):
+            return self.read(name, 0, shape[-1 if place.view.transposed else 0]), "F32"
+        if len(shape) > 1 and not place.view.transposed:
+            rows = self._saved_rows(place, 0, shape[0])
+            values, dtype = self.saved.mapped(place.source, slice(rows.start, rows.stop))
+            return values[:: rows.step], dtype
+        values, dtype = self.saved.mapped(place.source, member)
+        return place.select(values.reshape(shape)), dtype
+
+    def confirm(self, name: str) -> None:
+        self.saved.confirm(self._place(name).source)
+
+    def _find(self, name: str) -> _Place:
+        numbers, places = NUMBER.findall(name), []
+        for view in self._views.get(NUMBER.sub("{}", name), ()):
+            is_stack = view.source.count("{}") < len(numbers)
+            number = int(numbers[-1]) if is_stack else None
+            places.append(_Place(view, view.source.format(*numbers), number))
+        found = [place for place in places if place.source in self.saved.shapes]
+        return (found or places or [_Place(View(name), name, None)])[0]
+
+    def _member(self, place: _Place) -> tuple[tuple[int, ...], slice]:
+        """The shape and the saved rows of the source, or of the weight's member of a stack."""
+        shape = self.saved.shapes[place.source]
+        if place.number is None:
+            return shape, slice(0, shape[0])
+        height = math.prod(shape[1:-1])  # in a stack of vectors, each is one row
+        return shape[1:], slice(place.number * height, (place.number + 1) * height)
+
+    def _saved_rows(self, place: _Place, start: int, stop: int) -> range:
+        """Where these rows of a matrix that is not transposed are in its source."""
+        shape, member = self._member(place)
+        rows = place.rows(shape[0])[start:stop]
+        return range(member.start + rows.start, member.start + rows[-1] + 1, rows.step)
