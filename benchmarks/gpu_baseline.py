@@ -72,9 +72,10 @@ class Baseline:
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor, bias: None, parts: int) -> None:
         total.addmm_(x, weight.T)
 
-    def swiglu(self, x: Tensor, gate_up: Tensor) -> Tensor:
+    def glu(self, x: Tensor, gate_up: Tensor, *options: Any) -> Tensor:
+        assert options == ("silu", None, None)
         if self.own is reference:
-            return reference.swiglu(x, gate_up)
+            return reference.glu(x, gate_up)
         both, width = functional.linear(x, gate_up), len(gate_up) // 2
         out = x.new_empty((len(x), width))
         _silu_mul[len(x), triton.cdiv(width, _COLUMNS)](both, out, width, _COLUMNS)
@@ -84,7 +85,14 @@ class Baseline:
         return self.own.rotate_and_store(qkv, _by_token(keys), _by_token(values), *rest)
 
     def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, step: Step, scale: float, window: int
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        step: Step,
+        scale: float,
+        window: int,
+        sinks: None,
     ) -> Tensor:
         if not (shape := self.shape):
             return self.own.attend(queries, _by_token(keys), _by_token(values), step, scale, window)

@@ -27,6 +27,7 @@ def run(*arguments, **variables):
     [
         "kernels",
         "sampling_kernels",
+        pytest.param("experts", marks=pytest.mark.slow),
         pytest.param("quantized", marks=pytest.mark.slow),
         pytest.param("same_bits", marks=pytest.mark.slow),
     ],
@@ -45,6 +46,7 @@ def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
     kernels = [json.loads(line) for line in said.splitlines()]
     names = [kernel["name"] for kernel in kernels]
     own = {"_rms_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
+    own |= {"_choose", "_group", "_mix"} if capability == 90 else set()
     assert set(names) == own | sampling_cases.KERNELS
     # One binary serves prompts and decodes alike, for each of the four kinds of heads.
     assert names.count("_rms_norm") == 1

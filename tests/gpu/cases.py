@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from baton.backends.batch import Chunk, flatten
+from baton.backends.ops import Expert, Weight
 from baton.backends.torch import kernels
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.packed import Packed
@@ -12,7 +13,7 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.models import rotary
 from baton.models.arch.llama import Llama
-from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.model import PAGE_TOKENS, FullAttention, ModelConfig, Rope, SlidingWindow
 from baton.protocol.pages import pages_for
 from tests.support.quantized import FORMATS, random_quantized
 from tests.support.steps import device_step
@@ -73,6 +74,48 @@ def llama_8b_layers(layers):
     return Llama(*sizes, max_position_embeddings=131072).model_config()
 
 
+_GROUPS = SlidingWindow((0,), 3, Rope(10.0, amplitude=1.2)), FullAttention((1,))
+EVERY_OPERATION = ModelConfig(50, 32, 32, 2, 6, 6, 8, 512, 1e-6, Rope(1e4), True, cache=_GROUPS)
+
+
+def every_operation(ops, biased=False, **options):
+    """A forward pass for `EVERY_OPERATION`: a layer like Gemma's, and then one like gpt-oss's."""
+
+    def normed(x, name):
+        return ops.rms_norm(x, Weight(name, (32,)), 1e-6)
+
+    def attended(x, layer, **more):
+        projections = (Weight(f"{kind}.{layer}", (48, 32), "heads") for kind in "qkv")
+        qkv, window = ops.linear(x, *projections), EVERY_OPERATION.window(layer)
+        x = ops.attention(qkv, layer, wanted_only=layer == 1, window=window, norms=None, **more)
+        return ops.linear(x, Weight(f"o.{layer}", (32, 48), "columns"), biases=[bias("o", "whole")])
+
+    def bias(name, split="expert"):
+        return Weight(f"{name}.bias", (32,), split)
+
+    def expert(number):
+        names = [f"expert.{number}.{kind}" for kind in ("gate", "up", "down")]
+        biases = tuple(map(bias, names)) if biased else ()
+        return Expert(*(Weight(name, (32, 32), "expert") for name in names), biases)
+
+    table = Weight("table", (50, 32), "vocab")
+    x = ops.scale(ops.embed(table), 5.5)
+    x = ops.add(x, normed(attended(normed(x, "first"), 0, scale=0.6), "second"))
+    gated = ops.glu(x, *(Weight(name, (32, 32), "rows") for name in ("gate", "up")), "gelu")
+    x = ops.add(x, ops.linear(gated, Weight("down", (32, 32), "columns")), 0.3)
+    seen = attended(normed(x, "third"), 1, sinks=Weight("sinks", (6,), "rows"))
+    x = ops.add(ops.keep_wanted(x), seen)
+    inputs = normed(x, "fourth")
+    scores = ops.linear(inputs, Weight("router", (5, 32)))
+    x = ops.add(x, ops.experts(inputs, scores, [*map(expert, range(5))], chosen=3, **options), 2.0)
+    return ops.scale(ops.linear(ops.take_pooled(x), table), 0.25)
+
+
+def frequencies_of(config):
+    ropes = map(config.rope_of, range(config.layers))
+    return {rope: rotary.frequencies(rope, config.head_dim) for rope in ropes}
+
+
 class MetaWeights:
     """A checkpoint with no values. `layout` gives a matrix's layout from its name."""
 
@@ -84,14 +127,11 @@ class MetaWeights:
         return np.arange(self._shapes[name][1], dtype=np.int32)
 
 
-def meta_runner(config, layout=lambda _: None):
+def meta_runner(config, layout=lambda _: None, forward=None):
     """A GPU's runner with no memory behind it. The caller must keep its kernels from running."""
     rank = Rank(META)
     rank.dtype, rank.kernels = torch.bfloat16, kernels
-    model = (
-        lambda ops: Llama.forward(config, ops),
-        rotary.frequencies(config.rope, config.head_dim),
-    )
+    model = forward or (lambda ops: Llama.forward(config, ops)), frequencies_of(config)
     network = TorchOps(config, *model, MetaWeights(layout), rank)
     network._shards._read = lambda weight: torch.empty(weight.shape, device=META)
     network._shards._fill = lambda *_: None

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -43,7 +44,8 @@ def run_attention(sequences, heads, kv_heads, dim, window, softcap, kv_type):
     qkv, turns = normal(META, rows, heads + 2 * kv_heads, dim), normal(META, rows, dim).float()
     rotation = (turns, (scale, scale, 1e-6)) if window else ()
     queries = kernels.rotate_and_store(qkv, *pages, *rotation)
-    kernels.attend(queries, *pages, dim**-0.5, window, softcap)
+    sinks = normal(META, heads) if dim == 96 else None
+    kernels.attend(queries, *pages, dim**-0.5, window, softcap, sinks)
 
 
 def run_packed_products():
@@ -52,11 +54,20 @@ def run_packed_products():
     def factors(name, rows, inputs=range(4096)):
         return normal(META, rows, len(inputs)), Packed(FORMATS[name], 8192, inputs, META)
 
-    kernels.swiglu(*factors("Q5_K", 300))
+    kernels.glu(*factors("Q5_K", 300))
     kernels.linear(*factors("IQ4_NL", 1))
     kernels.gated_linear(*factors("FP8", 300), normal(META, 300, 8192).float())
     kernels.partial_products(*factors("AWQ", 64, range(1376, 2752)), None, 1)
     kernels.add_linear(normal(META, 300, 8192), *factors("Q6_K", 300, range(11008)), None, 8)
+
+
+def run_experts(rows):
+    """At gpt-oss's size. The first stack is packed and the second is not."""
+    x = torch.empty(rows, 2880, dtype=torch.bfloat16, device=META)
+    routing = kernels.route(x.new_empty(rows, 32).float(), 4, True, range(32))
+    gate_up = Packed(FORMATS["MXFP4"], 32 * 2 * 2880, range(2880), META)
+    gated = kernels.glu(x, gate_up, "clamped", x.new_empty(len(gate_up)), routing)
+    kernels.mix(kernels.linear(gated, x.new_empty(32 * 2880, 2880), None, None, routing), routing)
 
 
 def describe(kernel):
@@ -95,12 +106,16 @@ def main(capability):
     sampling_cases.launch_all(3)
     run_packed_products()
     kernels.add_parts(normal(META, 3, 4096), normal(META, 8, 3, 4096))  # a slice uses this
+    for rows in (1, 2048) if capability == 90 else ():
+        run_experts(rows)
     is_trial = False
     for sequences in STEPS:
         runner.compute(text_step(sequences))
         for heads in OTHER_HEADS:
             run_attention(sequences, *heads)
         sampling_cases.launch_all(len(sequences))
+        if capability == 90:
+            run_experts(sum(rows for rows, _ in sequences))
 
 
 if __name__ == "__main__":

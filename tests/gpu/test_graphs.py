@@ -3,6 +3,7 @@
 import pytest
 import torch
 import triton
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -13,7 +14,15 @@ from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.step import to_device
 from baton.models.config import read_config
 from baton.worker.load import network_builder
-from tests.gpu.cases import META, llama_8b_layers, meta_runner, mixed_layouts, text_step
+from tests.gpu.cases import (
+    EVERY_OPERATION,
+    META,
+    every_operation,
+    llama_8b_layers,
+    meta_runner,
+    mixed_layouts,
+    text_step,
+)
 
 
 def test_a_bucket_wastes_under_half_of_its_rows_and_there_are_few():
@@ -42,10 +51,18 @@ class Recorder(TorchDispatchMode):
             self.work.append(value)
 
 
-@pytest.mark.parametrize(("layout", "kernels"), [(lambda _: None, 9), (mixed_layouts, 10)])
-def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch, layout, kernels):
+@pytest.mark.parametrize(
+    ("model", "kernels"),
+    [
+        ([llama_8b_layers(2)], 20),
+        ([llama_8b_layers(2), mixed_layouts], 22),
+        ([replace(EVERY_OPERATION, max_positions=131072), lambda _: None, every_operation], 29),
+    ],
+    ids=["Llama", "packed", "experts"],
+)
+def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch, model, kernels):
     """A meta tensor has no values, so a sync or a shape that depends on them raises."""
-    recorder, runner = Recorder(monkeypatch), meta_runner(llama_8b_layers(2), layout)
+    recorder, runner = Recorder(monkeypatch), meta_runner(*model)
     runner.compute(text_step([(2, 2)]))  # which loads the weights
     found = []
     for lengths in ([1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]):
@@ -59,7 +76,7 @@ def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatc
             runner._graphs.run(step)
         found.append(recorder.work)
     assert found[0] == found[1]
-    assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == 2 * kernels + 2
+    assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == kernels
     with pytest.raises(RuntimeError, match="meta"):
         step.tokens[0].item()
 

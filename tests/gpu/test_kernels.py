@@ -51,9 +51,9 @@ def test_products(device, rows, outputs, inputs):
     found = kernels.linear(x, weight, bias, torch.float32)
     assert_close(found, reference.linear(*exact), atol=1e-4, rtol=1e-4)
     assert torch.equal(kernels.linear(x, weight, bias), found.bfloat16())
-    assert_close(kernels.swiglu(x, both), reference.swiglu(x.float(), both.float()).bfloat16())
+    assert_close(kernels.glu(x, both), reference.glu(x.float(), both.float()).bfloat16())
     gates = kernels.linear(x, weight, None, torch.float32)
-    assert torch.equal(kernels.gated_linear(x, both[outputs:], gates), kernels.swiglu(x, both))
+    assert torch.equal(kernels.gated_linear(x, both[outputs:], gates), kernels.glu(x, both))
     parts = kernels.partial_products(x, weight, bias, 8)
     assert_close(parts, reference.partial_products(*exact, 8).bfloat16())
     expected = total.clone()
@@ -118,6 +118,13 @@ def test_attention_in_a_mixed_step(device, heads, kv_heads, dim, window, softcap
     queries = normal(device, sum(rows for rows, _ in MIXED), heads, dim)
     pages = paged(device, MIXED, kv_heads, dim)
     check_attention(queries, *pages, 2 * dim**-0.5, window, softcap)
+
+
+def test_attention_with_sinks(device):
+    """They range from one that changes nothing to one that outweighs every key."""
+    sinks = torch.tensor([-50, 0.5, 4, 200], dtype=torch.bfloat16, device=device)
+    pages = paged(device, [(1, 1), (20, 40), (1, 300)], 2, 16)
+    check_attention(normal(device, 22, 4, 16), *pages, 0.3, 0, 0.0, sinks)
 
 
 @pytest.mark.parametrize(("dim", "window"), [(128, 0), (80, 40)])

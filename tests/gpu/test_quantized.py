@@ -18,10 +18,9 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.weights import Shards
 from baton.errors import SetupError
-from baton.models import rotary
 from baton.models.arch.llama import Llama
 from baton.models.sizes import WeightSizes
-from tests.gpu.cases import META, normal, random_packed
+from tests.gpu.cases import META, frequencies_of, normal, random_packed
 from tests.models.slices import run_ranks
 from tests.support.quantized import FORMATS, RandomCheckpoint
 
@@ -82,7 +81,7 @@ def test_every_product_is_that_of_the_values_for_any_number_of_rows(device, name
         else:
             kernels.add_parts(total, kernels.partial_products(x, weight, bias, 8))
         exact = kernels.linear(x, weight, bias, torch.float32)
-        return torch.cat([exact, kernels.swiglu(x, weight), total], dim=1)
+        return torch.cat([exact, kernels.glu(x, weight), total], dim=1)
 
     expected = products(x, matrix)
     # A tensor core may get a packed weight's inputs in another order than a plain one's.
@@ -107,7 +106,7 @@ def checkpoint_of(model):
 
 def builder(config, checkpoint, quantization="none"):
     forward = partial(Llama.forward, config)
-    model = forward, rotary.frequencies(config.rope, config.head_dim), checkpoint
+    model = forward, frequencies_of(config), checkpoint
     TorchOps(config, *model, Rank(META))  # so that the ranks' threads find the tensors drawn
     return lambda rank: TorchOps(config, *model, rank, quantization)
 

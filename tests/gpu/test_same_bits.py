@@ -41,7 +41,7 @@ def test_products_of_any_number_of_rows(device, outputs, inputs):
         else:
             kernels.add_parts(total, kernels.partial_products(x, both[:outputs], None, 8))
         exact = kernels.linear(x, both[:outputs], None, torch.float32)
-        return torch.cat([exact, kernels.swiglu(x, both), total], dim=1)
+        return torch.cat([exact, kernels.glu(x, both), total], dim=1)
 
     expected = products(x)
     for rows in (1, 16, 17, 100):

@@ -89,7 +89,8 @@ def network_builder(
 
     checkpoint = open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
-    frequencies = rotary.frequencies(config.rope, config.head_dim)
+    ropes = map(config.rope_of, range(config.layers))
+    frequencies = {rope: rotary.frequencies(rope, config.head_dim) for rope in ropes}
     return partial(TorchOps, config, forward, frequencies, checkpoint, quantization=quantization)
 
 

@@ -4,23 +4,38 @@ Each `Weight` says how it is split among the ranks. The residual stream is whole
 a Llama layer sums over the ranks twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.ops import Checkpoint, Forward, HeadNorms, Weight, trace_weights
-from baton.backends.torch.packed import Packed
+from baton.backends.ops import (
+    Activation,
+    Checkpoint,
+    Expert,
+    Forward,
+    HeadNorms,
+    Ops,
+    Weight,
+    trace_weights,
+)
+from baton.backends.torch.packed import Matrix, Packed
 from baton.backends.torch.rank import Rank
+from baton.backends.torch.routing import Routing
 from baton.backends.torch.step import Step
-from baton.backends.torch.weights import Fused, Shards
-from baton.protocol.model import ModelConfig, Quantization
+from baton.backends.torch.weights import Fused, Shards, Stack
+from baton.errors import SetupError
+from baton.protocol.model import ModelConfig, Quantization, Rope
 
 # Up to this many rows, a product's parts are written out. Above it, one kernel adds them up.
 _FEW_ROWS = 256
+
+Factors = tuple[Tensor, Matrix, Tensor | None]  # a product's inputs, weight and bias
 
 
 @dataclass
@@ -44,14 +59,14 @@ class TorchOps:
     is_capturable = True
     _step: Step
     _kv: Tensor
-    _turns: Tensor
+    _turns: dict[Rope, Tensor]
     _pooled: Tensor
 
     def __init__(
         self,
         config: ModelConfig,
         forward: Forward,
-        frequencies: NDArray[np.float32],
+        frequencies: Mapping[Rope, NDArray[np.float32]],
         checkpoint: Checkpoint,
         rank: Rank,
         quantization: Quantization = "none",
@@ -61,17 +76,26 @@ class TorchOps:
         self._shards = Shards(checkpoint, rank, config.head_dim, quantization)
         for weight in weights:
             self._shards.check(weight)
+        self._routers = _trace_routers(forward)
+        if (fewest := min(self._routers.values(), default=rank.count)) < rank.count:
+            raise SetupError(f"a slice of {rank.count} does not fit the model's {fewest} experts")
         self._config, self._forward, self._rank = config, forward, rank
         self._load = self._shards.tensor
         self._kernels = rank.kernels
-        self._frequencies = torch.from_numpy(frequencies).to(rank.device)
-        self._axes = torch.tensor(config.rope.axes, dtype=torch.int64, device=rank.device)
+        self._ropes = {
+            rope: (
+                torch.from_numpy(own).to(rank.device),
+                torch.tensor(rope.axes, dtype=torch.int64, device=rank.device),
+            )
+            for rope, own in frequencies.items()
+        }
 
     def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
-        self._step, self._kv = step, kv
-        places = step.grid[self._axes].T if len(step.grid) else step.positions[:, None]
-        angles = places.float() * self._frequencies
-        self._turns = torch.cat([angles.cos(), angles.sin()], dim=1) * self._config.rope.amplitude
+        self._step, self._kv, self._turns = step, kv, {}
+        for rope, (frequencies, axes) in self._ropes.items():
+            places = step.grid[axes].T if len(step.grid) and rope.axes else step.positions[:, None]
+            angles = places.float() * frequencies
+            self._turns[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
         logits = self._whole(self._forward(self))
         del self._step, self._kv
         return self._pooled, logits
@@ -103,12 +127,17 @@ class TorchOps:
         return Value(self._kernels.rms_norm(x.matrix, self._load(scale), epsilon, x.take_parts()))
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
+        if weights[0].split == "columns":
+            [weight] = weights
+            zeros = x.matrix.new_zeros((len(x.matrix), weight.shape[0]))
+            return self.add_linear(Value(zeros), x, weight, biases)
         self._rank.beats += 1
         is_logits, results = weights[0].split == "vocab", []
+        dtype = torch.float32 if is_logits or weights in self._routers else None
         for fused in self._shards.matrices(*weights):
             bias = self._load(*biases[: fused.pieces]) if biases else None
             factors, biases = (self._inputs(x, fused), fused.matrix, bias), biases[fused.pieces :]
-            results.append(self._kernels.linear(*factors, torch.float32 if is_logits else None))
+            results.append(self._kernels.linear(*factors, dtype))
         out = torch.cat(results, dim=1) if len(results) > 1 else results[0]
         return Value(self._rank.gather_columns(out, weights[0].shape[0]) if is_logits else out)
 
@@ -123,30 +152,72 @@ class TorchOps:
         own_parts = parts_of(weight, kernels.PARTS, ranks)
         [fused] = self._shards.matrices(weight)
         factors = self._inputs(x, fused, ranks), fused.matrix, bias, own_parts
-        if len(matrix) <= _FEW_ROWS:
-            parts = kernels.partial_products(*factors)
-            return Value(matrix, rank.all_gather(parts) if ranks > 1 else parts)
         if ranks > 1:
-            return Value(rank.add_parts_by_rows(matrix, kernels.partial_products(*factors)))
+            return self._add_over_ranks(matrix, kernels.partial_products(*factors))
+        if len(matrix) <= _FEW_ROWS:
+            return Value(matrix, kernels.partial_products(*factors))
         kernels.add_linear(matrix, *factors)
         return total
 
-    def glu(self, x: Value, gate: Weight, up: Weight) -> Value:
+    def glu(self, x: Value, gate: Weight, up: Weight, activation: Activation = "silu") -> Value:
         self._rank.beats += 1
-        kernels, (first, *rest) = self._kernels, self._shards.matrices(gate, up)
-        if not rest:
-            return Value(kernels.swiglu(self._inputs(x, first), first.matrix))
-        gates = kernels.linear(self._inputs(x, first), first.matrix, None, torch.float32)
-        return Value(kernels.gated_linear(self._inputs(x, rest[0]), rest[0].matrix, gates))
+        factors = [(self._inputs(x, f), f.matrix, None) for f in self._shards.matrices(gate, up)]
+        return Value(self._gated(factors, activation))
+
+    def add(self, total: Value, x: Value, factor: float = 1.0) -> Value:
+        self._kernels.add_parts(self._whole(total), self._whole(x)[None], factor)
+        return total
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return Value(self._whole(x).mul_(factor))
+
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        experts: Sequence[Expert],
+        *,
+        chosen: int,
+        renormalise: bool = True,
+        activation: Activation = "silu",
+    ) -> Value:
+        rank, kernels, matrix = self._rank, self._kernels, self._whole(x)
+        rank.beats += 1
+        own = rank.share(len(experts))
+        *gate_up, down = self._shards.stacks(experts[own.start : own.stop])
+        if not len(matrix):
+            return Value(matrix.new_empty((0, experts[0].down.shape[0])))
+        routing = kernels.route(self._whole(scores), chosen, renormalise, own)
+        factors = [_routed_factors(matrix, stack, routing) for stack in gate_up]
+        gated = self._gated(factors, activation, routing)
+        results = kernels.linear(*_routed_factors(gated, down, routing), None, routing)
+        if rank.count == 1:
+            return Value(kernels.mix(results, routing))
+        count = rank.count if kernels.PARTS % rank.count else kernels.PARTS
+        parts = kernels.partial_mixtures(results, routing, rank.share(count), count)
+        return self._add_over_ranks(torch.zeros_like(parts[0]), parts)
 
     def attention(
-        self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+        self,
+        qkv: Value,
+        layer: int,
+        *,
+        wanted_only: bool,
+        window: int,
+        norms: HeadNorms | None,
+        scale: float | None = None,
+        sinks: Weight | None = None,
     ) -> Value:
         step, dim, kernels = self._step, self._config.head_dim, self._kernels
         heads, pages = self._whole(qkv).unflatten(1, (-1, dim)), self._kv[layer].unbind()
         scales = norms and (self._load(norms.query), self._load(norms.key), norms.epsilon)
-        queries = kernels.rotate_and_store(heads, *pages, step, self._turns, scales)
-        attended = Value(kernels.attend(queries, *pages, step, dim**-0.5, window).flatten(1))
+        turns = self._turns[self._config.rope_of(layer)]
+        queries = kernels.rotate_and_store(heads, *pages, step, turns, scales)
+        scale = dim**-0.5 if scale is None else scale
+        # A rank has the sinks of its own query heads.
+        own_sinks = sinks and self._load(Weight(sinks.name, sinks.shape, "rows"))
+        out = kernels.attend(queries, *pages, step, scale, window, sinks=own_sinks)
+        attended = Value(out.flatten(1))
         return self.keep_wanted(attended) if wanted_only else attended
 
     def keep_wanted(self, x: Value) -> Value:
@@ -158,10 +229,30 @@ class TorchOps:
         return Value(x.matrix[self._step.scored]) if len(self._pooled) else x
 
     def sums_like_one_rank(self) -> bool:
-        """Whether this slice cuts every product into the same parts as a single rank does."""
+        """Whether this slice cuts products and experts into the same parts as a single rank."""
         parts, ranks = self._kernels.PARTS, self._rank.count
+        if self._routers and parts % ranks:
+            return False
         divided = (w for w in trace_weights(self._forward) if w.split == "columns")
         return all(ranks * parts_of(w, parts, ranks) == parts_of(w, parts, 1) for w in divided)
+
+    def _add_over_ranks(self, total: Tensor, parts: Tensor) -> Value:
+        if len(total) <= _FEW_ROWS:
+            return Value(total, self._rank.all_gather(parts))
+        return Value(self._rank.add_parts_by_rows(total, parts))
+
+    def _gated(
+        self, factors: list[Factors], activation: Activation, routing: Routing | None = None
+    ) -> Tensor:
+        """The factors are of gate and up as one matrix, or of each."""
+        kernels, (x, matrix, bias) = self._kernels, factors[-1]
+        out: Tensor
+        if len(factors) == 1:
+            out = kernels.glu(x, matrix, activation, bias, routing)
+        else:
+            gates = kernels.linear(*factors[0], torch.float32, routing)
+            out = kernels.gated_linear(x, matrix, gates, activation, bias, routing)
+        return out
 
     def _whole(self, x: Value) -> Tensor:
         if (parts := x.take_parts()) is not None:
@@ -176,6 +267,28 @@ class TorchOps:
         if ranks > 1:
             matrix = self._rank.all_gather(matrix[None].contiguous()).transpose(0, 1).flatten(1)
         return matrix.index_select(1, fused.order)
+
+
+def _routed_factors(x: Tensor, stack: Stack, routing: Routing) -> Factors:
+    """If the experts have orders of their own, each pair gets its inputs in its expert's order."""
+    if stack.orders is not None:
+        experts = (routing.choices - routing.own.start).clamp(0, len(routing.own) - 1)
+        orders = stack.orders[experts.flatten()]
+        x = x.gather(1, orders.view(len(x), -1)).view(orders.shape)
+    return x, stack.matrix, stack.bias
+
+
+def _trace_routers(forward: Forward) -> dict[tuple[Weight, ...], int]:
+    """The weights of each `linear` that scores experts, and how many experts it scores.
+
+    Those scores stay in fp32, since in bf16 close ones would tie.
+    """
+    routers: dict[tuple[Weight, ...], int] = {}
+    ops: Any = SimpleNamespace(**dict.fromkeys(vars(Ops), lambda *_, **__: None))
+    ops.linear = lambda x, *weights, **_: weights
+    ops.experts = lambda x, scores, experts, **_: routers.update({scores: len(experts)})
+    forward(ops)
+    return routers
 
 
 def parts_of(weight: Weight, parts: int, ranks: int) -> int:

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.backends.ops import Activation
+from baton.backends.sharding import share
 from baton.backends.torch.packed import Matrix, Packed, slabs
 from baton.backends.torch.pages import LARGEST_CODE, LEAST_PEAK, codes_and_scales, hadamard_size
+from baton.backends.torch.routing import Routing
 from baton.backends.torch.step import Step, Task
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for
@@ -23,22 +26,45 @@ PARTS = 1  # how many parts a product is cut into, over all ranks, if a slice di
 
 
 def linear(
-    x: Tensor, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
+    """With a `routing`, the weight and the bias are those of this rank's experts, concatenated.
+
+    The result then has a row for each pair, and x may have too. Other ranks' pairs are not written.
+    """
+    if routing:
+        return _routed_linear(x, weight, bias, routing).to(dtype or x.dtype)
     if isinstance(weight, Packed):
         return partial_products(x, weight, bias, 1)[0].to(dtype or x.dtype)
     return functional.linear(x, weight, bias).to(dtype or x.dtype)
 
 
-def swiglu(x: Tensor, gate_up: Matrix) -> Tensor:
-    """`gate_up` is the two weights concatenated."""
-    gate, up = linear(x, gate_up).chunk(2, dim=1)
-    return functional.silu(gate) * up
+def glu(
+    x: Tensor,
+    gate_up: Matrix,
+    activation: Activation = "silu",
+    bias: Tensor | None = None,
+    routing: Routing | None = None,
+) -> Tensor:
+    """`gate_up` is the two weights concatenated, and so is the bias."""
+    gate, up = linear(x, gate_up, bias, None, routing).chunk(2, dim=1)
+    return _activate(gate, up, activation)
 
 
-def gated_linear(x: Tensor, up: Matrix, gates: Tensor) -> Tensor:
-    """`swiglu` for two weights that are not stored alike. `gates` is the first product, in fp32."""
-    return (functional.silu(gates) * linear(x, up)).to(x.dtype)
+def gated_linear(
+    x: Tensor,
+    up: Matrix,
+    gates: Tensor,
+    activation: Activation = "silu",
+    bias: Tensor | None = None,
+    routing: Routing | None = None,
+) -> Tensor:
+    """`glu` for two weights that are not stored alike. `gates` is the first product, in fp32."""
+    return _activate(gates, linear(x, up, bias, None, routing), activation).to(x.dtype)
 
 
 def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> Tensor:
@@ -53,13 +79,40 @@ def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int)
     return torch.stack([linear(*pair, None if number else bias) for number, pair in pairs])
 
 
-def add_parts(total: Tensor, parts: Tensor) -> None:
-    """In place. The parts are summed in order and in fp32, and their sum is added."""
-    total.copy_(total + sum(parts.float()))
+def add_parts(total: Tensor, parts: Tensor, factor: float = 1.0) -> None:
+    """In place. The parts are summed in order and in fp32, and factor * their sum is added."""
+    total.copy_(torch.add(total, sum(parts.float()), alpha=factor))
 
 
 def add_linear(total: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> None:
     add_parts(total, partial_products(x, weight, bias, parts))
+
+
+def route(scores: Tensor, chosen: int, renormalise: bool, own: range) -> Routing:
+    """Chooses each row's experts as `Ops.experts` says, and lists the pairs of those in `own`."""
+    (rows, experts), scores = scores.shape, scores.float()
+    choices = scores.argsort(dim=1, descending=True, stable=True)[:, :chosen].sort().values
+    if renormalise:
+        weights = scores.gather(1, choices).softmax(1)
+    else:
+        weights = scores.softmax(1).gather(1, choices)
+    is_own = choices.flatten() == torch.arange(own.start, own.stop, device=scores.device)[:, None]
+    pairs = is_own.argsort(dim=1, descending=True, stable=True)[:, :rows]
+    return Routing(choices.int(), weights, pairs.int(), is_own.sum(1).int(), own, experts)
+
+
+def mix(results: Tensor, routing: Routing) -> Tensor:
+    """Each row's weighted sum of its pairs' results, on a rank that has all the experts."""
+    return partial_mixtures(results, routing, range(1), 1)[0]
+
+
+def partial_mixtures(results: Tensor, routing: Routing, own: range, parts: int) -> Tensor:
+    """Cuts the experts into `parts`, and mixes each of those in `own`: [own, rows, width]."""
+    choices = routing.choices[:, :, None]
+    weighted = results.unflatten(0, routing.choices.shape) * routing.weights[:, :, None]
+    shares = (share(routing.experts, part, parts) for part in own)
+    sums = [weighted.where((choices >= s.start) & (choices < s.stop), 0).sum(1) for s in shares]
+    return torch.stack(sums).to(results.dtype)
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float, parts: Tensor | None = None) -> Tensor:
@@ -110,11 +163,13 @@ def attend(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal, over KV that has been written. The result is contiguous, and zero for padding.
 
     A query sees the last `window` keys, or with 0 all of them. With a `softcap`, a scaled score s
-    becomes softcap * tanh(s / softcap). What lies past a sequence's end may be anything, even NaN.
+    becomes softcap * tanh(s / softcap). `sinks` has one more score for each head, whose value is
+    zero. What lies past a sequence's end may be anything, even NaN.
     """
     out = queries.new_zeros(queries.shape)
     last_spans = [end - 1 for start, end in pairwise(step.span_starts.tolist()) if end > start]
@@ -131,19 +186,56 @@ def attend(
         positions = torch.arange(first, task.high, device=queries.device)
         behind = positions[-task.rows :, None] - positions
         visible = (behind >= 0) & (behind < (window or task.high))
-        out[rows] = _attend(own, keys, values, visible, scale, softcap).transpose(0, 1)
+        out[rows] = _attend(own, keys, values, visible, scale, softcap, sinks).transpose(0, 1)
     return out
 
 
+def _routed_linear(x: Tensor, stack: Matrix, bias: Tensor | None, routing: Routing) -> Tensor:
+    outputs = len(stack) // len(routing.own)
+    out = x.new_empty((routing.choices.numel(), outputs))
+    for expert, count in enumerate(routing.counts.tolist()):
+        if not count:
+            continue
+        pairs, first = routing.pairs[expert, :count], expert * outputs
+        own = x[pairs // (len(out) // len(x))]
+        for rows in slabs(range(first, first + outputs), x.shape[1]):
+            values = stack.values(rows).to(x.dtype) if isinstance(stack, Packed) else stack[rows]
+            product = linear(own, values, None if bias is None else bias[rows])
+            out[pairs, rows.start - first : rows.stop - first] = product
+    return out
+
+
+def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(gate) * up
+        case "gelu":
+            return functional.gelu(gate, approximate="tanh") * up
+        case "clamped":
+            gate = gate.clamp(max=7)
+            return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, softcap: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[heads, rows, dim]. The heads that share keys are taken as more rows."""
     grouped = queries.reshape(len(keys), -1, queries.shape[2])
     visible = visible.repeat(len(queries) // len(keys), 1)
-    if softcap:
-        scores = softcap * torch.tanh(grouped @ keys.mT * (scale / softcap))
-        attended = scores.masked_fill_(~visible, -torch.inf).softmax(2) @ values
+    if softcap or sinks is not None:
+        scores = grouped @ keys.mT
+        scores = softcap * torch.tanh(scores * (scale / softcap)) if softcap else scores * scale
+        scores.masked_fill_(~visible, -torch.inf)
+        if sinks is not None:
+            of_rows = sinks.float().repeat_interleave(queries.shape[1]).view(len(keys), -1, 1)
+            scores = torch.cat([scores, of_rows], dim=2)
+        attended = scores.softmax(2)[:, :, : keys.shape[1]] @ values
     else:
         attention = functional.scaled_dot_product_attention
         attended = attention(grouped[None], keys[None], values[None], visible, scale=scale)

@@ -1,7 +1,8 @@
 """Reads a rank's shards of the weights onto its device. Quantized matrices stay packed."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.backends.ops import Checkpoint, Weight
+from baton.backends.ops import Checkpoint, Expert, Weight
 from baton.backends.quantize import layout_of, read_as
 from baton.backends.quantized import F16, Layout, Quantized, from_bf16
 from baton.backends.torch.packed import Matrix, Packed, slabs
@@ -29,6 +30,14 @@ class Fused(NamedTuple):
     order: Tensor | None  # the input that each column is for, if they are not in order
 
 
+class Stack(NamedTuple):
+    """The same projection of each of a rank's experts, as one matrix."""
+
+    matrix: Matrix
+    bias: Tensor | None
+    orders: Tensor | None  # [experts, inputs]: each one's `Fused.order`
+
+
 class Shards:
     """Each weight is read once, when it is first asked for."""
 
@@ -39,6 +48,7 @@ class Shards:
         self._head_dim, self._quantization = head_dim, quantization
         self._tensors: dict[tuple[Weight, ...], Tensor] = {}
         self._matrices: dict[tuple[Weight, ...], list[Fused]] = {}
+        self._stacks: dict[Expert, list[Stack]] = {}
 
     def check(self, weight: Weight) -> None:
         """Refuses a weight that this slice cannot divide."""
@@ -63,6 +73,33 @@ class Shards:
             found = self._matrices[weights] = [self._fuse(list(run), *key) for key, run in runs]
         return found
 
+    def stacks(self, experts: Sequence[Expert]) -> list[Stack]:
+        """Gate, up and down. If the first two are stored alike, each up follows its gate in one."""
+        if (found := self._stacks.get(experts[0])) is None:
+            alike = all(self._storage(each.gate) == self._storage(each.up) for each in experts)
+            kinds = [slice(0, 2)] if alike else [slice(0, 1), slice(1, 2)]
+            found = [self._stack(experts, kind) for kind in (*kinds, slice(2, 3))]
+            self._stacks[experts[0]] = found
+        return found
+
+    def _stack(self, experts: Sequence[Expert], kinds: slice) -> Stack:
+        """`kinds` picks from an expert's gate, up and down."""
+        matrices = [(each.gate, each.up, each.down)[kinds] for each in experts]
+        layouts, orders = zip(*(self._storage(own[0]) for own in matrices), strict=True)
+        for own, layout in zip(matrices, layouts, strict=True):
+            if layout != layouts[0]:
+                raise SetupError(
+                    f"{own[0].name} is not stored like {matrices[0][0].name}; the torch back end "
+                    "needs one format for all of a layer's experts"
+                )
+        biases = [bias for each in experts for bias in each.biases[kinds]]
+        inputs = np.frombuffer(b"".join(orders), np.int32).reshape(len(experts), -1)
+        return Stack(
+            self._fuse([weight for own in matrices for weight in own], layouts[0], b"").matrix,
+            self.tensor(*biases) if biases else None,
+            torch.tensor(inputs).long().to(self._rank.device) if orders[0] else None,
+        )
+
     def _storage(self, weight: Weight) -> tuple[Layout | None, bytes]:
         """A matrix's layout, and the order of its columns if it has one."""
         layout = layout_of(self._checkpoint, weight, self._quantization)
@@ -77,10 +114,7 @@ class Shards:
             return Fused(self.tensor(*weights), len(weights), None)
         rank, columns = self._rank, self._range(weights[0], 1)
         packed = Packed(layout, sum(len(self._range(w, 0)) for w in weights), columns, rank.device)
-        first_row = 0
-        for weight in weights:
-            self._fill(packed, first_row, weight)
-            first_row += len(self._range(weight, 0))
+        self._fill(packed, weights)
         inputs = np.frombuffer(order, np.int32)[columns.start : columns.stop]
         return Fused(packed, len(weights), torch.tensor(inputs).to(rank.device) if order else None)
 
@@ -90,25 +124,29 @@ class Shards:
             self._checkpoint, weight.name, self._rank, self._range(weight, axis), axis
         )
 
-    def _fill(self, packed: Packed, first_row: int, weight: Weight) -> None:
+    def _fill(self, packed: Packed, weights: list[Weight]) -> None:
         """Every rank quantizes whole rows, so the values do not depend on the slice's size."""
-        checkpoint, rows = self._checkpoint, self._range(weight, 0)
+        checkpoint = self._checkpoint
+        pieces = [(w.name, slab) for w in weights for slab in slabs(self._range(w, 0), w.shape[1])]
+        first_rows = accumulate((slab.stop - slab.start for _, slab in pieces), initial=0)
 
         @torch.inference_mode()
-        def fill(slab: slice) -> None:
-            found = read_as(checkpoint, weight.name, packed.layout, slab.start, slab.stop)
+        def fill(piece: tuple[str, slice], first_row: int) -> None:
+            name, slab = piece
+            found = read_as(checkpoint, name, packed.layout, slab.start, slab.stop)
             if not _is_finite(found):
-                raise _not_finite(checkpoint, weight.name)
-            packed.write(first_row + slab.start - rows.start, found)
+                raise _not_finite(checkpoint, name)
+            packed.write(first_row, found)
 
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as threads:
-            list(threads.map(fill, slabs(rows, weight.shape[1])))
-        checkpoint.confirm(weight.name)
+            list(threads.map(fill, pieces, first_rows))
+        for weight in weights:
+            checkpoint.confirm(weight.name)
 
     def _range(self, weight: Weight, axis: int) -> range:
         """This rank's part of one axis of a weight."""
         size = weight.shape[axis]
-        if weight.split == "whole" or axis != (weight.split == "columns"):
+        if weight.split in ("whole", "expert") or axis != (weight.split == "columns"):
             return range(size)
         if weight.split == "heads":
             return self._rank.head_rows(size, self._head_dim)

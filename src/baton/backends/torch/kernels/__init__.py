@@ -13,13 +13,14 @@ but a product's tile. An offset that grows with rows or pages is 64 bits wide.
 """
 
 from baton.backends.torch.kernels.attention import attend
+from baton.backends.torch.kernels.experts import mix, partial_mixtures, route
 from baton.backends.torch.kernels.linear import (
     PARTS,
     add_linear,
     gated_linear,
+    glu,
     linear,
     partial_products,
-    swiglu,
 )
 from baton.backends.torch.kernels.rows import add_parts, rms_norm, rotate_and_store
 
@@ -29,9 +30,12 @@ __all__ = [
     "add_parts",
     "attend",
     "gated_linear",
+    "glu",
     "linear",
+    "mix",
+    "partial_mixtures",
     "partial_products",
     "rms_norm",
     "rotate_and_store",
-    "swiglu",
+    "route",
 ]

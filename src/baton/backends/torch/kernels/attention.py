@@ -58,6 +58,7 @@ def attend(
     scale: float,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, key_pages.shape[1]
     queries, out = queries.contiguous(), queries.new_empty(queries.shape)
@@ -79,6 +80,7 @@ def attend(
             tasks,
             count,
             step.pages,
+            sinks,
             tiles,
             int(decodes),
             float(scale),
@@ -106,6 +108,7 @@ def attend(
             out,
             step.decodes,
             step.span_starts,
+            sinks,
             dim,
             dim_tile,
             _MERGED_AT_ONCE,
@@ -123,6 +126,7 @@ def _attend(
     tasks: tl.tensor,
     count: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     decodes: tl.tensor,
     scale: tl.tensor,
@@ -212,6 +216,8 @@ def _attend(
             tl.store(partial + DIM, best, is_real)
             tl.store(partial + DIM + 1, total, is_real)
         else:
+            if sinks is not None:
+                total += _sink_weight(sinks + kv_head * GROUP + numbers % GROUP, best)
             tl.store(out + base + offsets, _average(result, total), kept)
 
 
@@ -221,6 +227,7 @@ def _merge(
     out: tl.tensor,
     decodes: tl.tensor,
     span_starts: tl.tensor,
+    sinks: tl.tensor,
     DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -238,6 +245,8 @@ def _merge(
             span_best = tl.load(partial + DIM, exists, _NO_SCORE)
             span_total = tl.load(partial + DIM + 1, exists, 0.0)
             best, total, result = _fold(best, total, result, span_best, span_total, span_result)
+    if sinks is not None:
+        total += _sink_weight(sinks + head, best)
     at = ((tl.load(decodes + decode).to(tl.int64) * heads + head) * DIM)[:, None] + dims
     tl.store(out + at, _average(result, total), dims < DIM)
 
@@ -262,6 +271,12 @@ def _fold(
     old, new = tl.exp2(best - higher), tl.exp2(span_best - higher)
     result = tl.fma(result, tl.broadcast_to(old[:, None], result.shape), span_result * new[:, None])
     return higher, tl.fma(total, old, span_total * new), result
+
+
+@triton.jit
+def _sink_weight(sink: tl.tensor, best: tl.tensor) -> tl.tensor:
+    """Beside the best key's weight of 1. The limit keeps it finite, and far above the keys' sum."""
+    return tl.exp2(tl.minimum(tl.load(sink).to(tl.float32) * _LOG2_E - best, 100.0))
 
 
 @triton.jit

@@ -11,9 +11,13 @@ ranks, and also gives a small batch enough programs to fill the GPU.
 A packed weight is unpacked a tile at a time, and rounded to bf16. Its tiles begin with whole
 groups, wherever a part begins, and activations outside the part are taken as zero. So on any slice
 the tensor cores add the same runs of 16 inputs.
+
+With a `Routing`, the weight is a stack of experts' matrices, and the result has a row for each
+pair. A tile holds pairs of one expert, so an expert that no row has chosen is not read.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,9 +25,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.backends.ops import Activation
 from baton.backends.torch.kernels.layout import padded, shared_bytes
 from baton.backends.torch.kernels.unpacking import unpack_tile
 from baton.backends.torch.packed import PADDING, Matrix, Packed
+from baton.backends.torch.routing import Routing
 
 PARTS = 8
 _STORE, _GATE, _ADD = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -31,6 +37,8 @@ _TOKEN_TILES = (16, 64, 128)
 _FEW_ROWS = 256  # up to here, reading the weight takes longer than multiplying by it
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 _HALF_SHARED = 110 << 10  # lets two programs share a multiprocessor
+_GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))  # 1 + tanh(y) is 2 sigmoid(2 y)
+_padded = triton.constexpr_function(padded)
 
 
 class Tile(NamedTuple):
@@ -42,18 +50,37 @@ class Tile(NamedTuple):
 
 
 def linear(
-    x: Tensor, weight: Matrix, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
-    out = x.new_empty((len(x), len(weight)), dtype=dtype)
-    return _launch(x, weight, bias, out, _STORE.value, 1)
+    out = x.new_empty(_result_shape(x, len(weight), routing), dtype=dtype)
+    return _launch(x, weight, bias, out, _STORE.value, routing=routing)
 
 
-def swiglu(x: Tensor, gate_up: Matrix) -> Tensor:
-    return _launch(x, gate_up, None, x.new_empty((len(x), len(gate_up) // 2)), _GATE.value, 1)
+def glu(
+    x: Tensor,
+    gate_up: Matrix,
+    activation: Activation = "silu",
+    bias: Tensor | None = None,
+    routing: Routing | None = None,
+) -> Tensor:
+    out = x.new_empty(_result_shape(x, len(gate_up) // 2, routing))
+    return _launch(x, gate_up, bias, out, _GATE.value, activation=activation, routing=routing)
 
 
-def gated_linear(x: Tensor, up: Matrix, gates: Tensor) -> Tensor:
-    return _launch(x, up, None, x.new_empty(gates.shape), _STORE.value, 1, gates.contiguous())
+def gated_linear(
+    x: Tensor,
+    up: Matrix,
+    gates: Tensor,
+    activation: Activation = "silu",
+    bias: Tensor | None = None,
+    routing: Routing | None = None,
+) -> Tensor:
+    out = x.new_empty(gates.shape)
+    return _launch(x, up, bias, out, _STORE.value, 1, gates.contiguous(), activation, routing)
 
 
 def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> Tensor:
@@ -65,41 +92,54 @@ def add_linear(total: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, pa
     _launch(x, weight, bias, total, _ADD.value, parts)
 
 
+def _result_shape(x: Tensor, outputs: int, routing: Routing | None) -> tuple[int, int]:
+    return (routing.choices.numel(), outputs // len(routing.own)) if routing else (len(x), outputs)
+
+
 def _launch(
     x: Tensor,
     weight: Matrix,
     bias: Tensor | None,
     out: Tensor,
     ending: int,
-    parts: int,
+    parts: int = 1,
     gates: Tensor | None = None,
+    activation: Activation | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
-    (rows, inputs), outputs = x.shape, out.shape[-1]
+    inputs, (rows, outputs) = x.shape[1], out.shape[-2:]
     assert out.is_contiguous()
     assert inputs % parts == 0
     if not rows:
         return out
     part, side_by_side = inputs // parts, 1 if ending == _ADD.value else parts
-    tokens = next((size for size in _TOKEN_TILES if rows <= size), _TOKEN_TILES[-1])
-    shape = tokens if rows <= _FEW_ROWS else None, outputs * side_by_side, part, ending
+    tokens, programs = _token_tile(rows, routing), outputs * side_by_side
+    shape = tokens, programs * (routing.choices.shape[1] if routing else 1), part, ending
     storage: tuple[object, ...]
     if isinstance(weight, Packed):
         tile, storage = choose_packed_tile(*shape), (weight.layout, weight.skipped, weight.lead)
         unused = max((weight.lead + number * part) % tile.inputs for number in range(parts))
     else:
         tile, storage, unused = choose_tile(*shape), (None, 0, 0), 0
-    _product[-(-outputs // tile.outputs), -(-rows // tile.tokens), side_by_side](
+    token_tiles, experts = -(-rows // tile.tokens), len(routing.own) if routing else 1
+    if routing:  # at worst, each expert's last tile has one pair
+        token_tiles = min(rows, token_tiles + experts - 1)
+    _product[-(-outputs // tile.outputs), token_tiles, side_by_side](
         x.contiguous(),
         weight.arrays if isinstance(weight, Packed) else weight,
         bias,
         gates,
         out,
         rows,
+        *((routing.pairs, routing.counts, routing.choices.shape[1]) if routing else (None,) * 3),
+        rows // len(x),
+        experts,
         outputs,
         inputs,
         parts,
         -(-(unused + part) // tile.inputs),
         ending,
+        activation,
         *storage,
         tile.outputs,
         tile.tokens,
@@ -109,6 +149,16 @@ def _launch(
         enable_fp_fusion=False,
     )
     return out
+
+
+def _token_tile(rows: int, routing: Routing | None) -> int | None:
+    """Experts have only two widths, so that a worker's smallest and largest steps compile both."""
+    narrow, wide = _TOKEN_TILES[0], _TOKEN_TILES[-1]
+    if routing:
+        return narrow if rows <= narrow * routing.experts else wide
+    return next(
+        (size for size in _TOKEN_TILES if rows <= size), wide if rows <= _FEW_ROWS else None
+    )
 
 
 @functools.cache
@@ -146,11 +196,17 @@ def _product(
     gates: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    CHOSEN: tl.constexpr,
+    REPEATS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     STEPS: tl.constexpr,
     ENDING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LAYOUT: tl.constexpr,
     SKIPPED: tl.constexpr,
     LEAD: tl.constexpr,
@@ -161,7 +217,8 @@ def _product(
     """The grid is (outputs, tokens, parts). With `_ADD`, one program does all the parts in turn.
 
     A part takes `STEPS` tiles. With a `LAYOUT`, `weight` is the arrays of a `Packed`, and
-    `SKIPPED` and `LEAD` are its fields.
+    `SKIPPED` and `LEAD` are its fields. `pairs` and `counts` are a `Routing`'s. A row of x serves
+    `REPEATS` rows of `out`.
     """
     PART: tl.constexpr = INPUTS // PARTS
     ROWS: tl.constexpr = 2 * OUTPUTS if ENDING == _GATE else OUTPUTS
@@ -171,9 +228,16 @@ def _product(
     )
     part = tl.program_id(2)
     outputs = (output_tile * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE))[:, None]
-    tokens = (token_tile * TOKEN_TILE + tl.arange(0, TOKEN_TILE))[None, :]
-    inputs, clamped = tl.arange(0, INPUT_TILE), tl.minimum(outputs, OUTPUTS - 1)
-    activations = x + tokens.to(tl.int64) * INPUTS + inputs[:, None] - LEAD
+    if pairs is None:
+        tokens, first_row = token_tile * TOKEN_TILE + tl.arange(0, TOKEN_TILE), 0
+    else:
+        expert, tokens = _find_pairs(pairs, counts, token_tile, rows, CHOSEN, EXPERTS, TOKEN_TILE)
+        if expert >= EXPERTS:
+            return
+        first_row = expert * ROWS
+    tokens = tokens[None, :]
+    inputs, clamped = tl.arange(0, INPUT_TILE), first_row + tl.minimum(outputs, OUTPUTS - 1)
+    activations = x + (tokens // REPEATS).to(tl.int64) * INPUTS + inputs[:, None] - LEAD
     if LAYOUT is None:
         weights = weight + clamped.to(tl.int64) * INPUTS + inputs[None, :]
 
@@ -181,6 +245,8 @@ def _product(
     second = tl.zeros([OUTPUT_TILE, TOKEN_TILE], tl.float32)  # the up projection, or earlier parts
     if bias is not None:
         sums += tl.where(part == 0, tl.load(bias + clamped).to(tl.float32), 0.0)
+        if ENDING == _GATE:
+            second += tl.load(bias + OUTPUTS + clamped).to(tl.float32)
     for step in range(STEPS * (PARTS if ENDING == _ADD else 1)):
         begin = LEAD + (part + step // STEPS) * PART
         start = begin + step % STEPS * INPUT_TILE
@@ -195,11 +261,11 @@ def _product(
             else:
                 values = unpack_tile(
                     weight,
-                    outputs + half * OUTPUTS,
+                    first_row + outputs + half * OUTPUTS,
                     outputs < OUTPUTS,
                     start,
                     LAYOUT,
-                    ROWS,
+                    EXPERTS * ROWS,
                     SKIPPED,
                     LEAD + INPUTS,
                     INPUT_TILE,
@@ -217,8 +283,45 @@ def _product(
     kept = (outputs < OUTPUTS) & (tokens < rows)
     if gates is not None:
         sums, second = tl.load(gates + at, kept, 0.0), sums
-    if ENDING == _GATE or gates is not None:
-        sums = sums * tl.sigmoid(sums) * second
+    if ACTIVATION is not None:
+        sums = _activate(sums, second, ACTIVATION)
     if ENDING == _ADD:
         sums = tl.load(out + at, kept, 0.0).to(tl.float32) + second
     tl.store(out + at, sums.to(out.dtype.element_ty), kept)
+
+
+@triton.jit
+def _find_pairs(
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    tile: tl.tensor,
+    all_pairs: tl.tensor,
+    CHOSEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's expert and its pairs, padded with `all_pairs`.
+
+    Tiles are dealt to the experts in order. A spare tile gets an expert of `EXPERTS` or more.
+    """
+    experts = tl.arange(0, _padded(EXPERTS))
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = (sizes + TILE - 1) // TILE
+    is_before = tl.cumsum(tiles) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    places = (tile - tl.sum(tl.where(is_before, tiles, 0))) * TILE + tl.arange(0, TILE)
+    is_pair = places < tl.sum(tl.where(experts == expert, sizes, 0))
+    at = pairs + expert.to(tl.int64) * (all_pairs // CHOSEN) + places
+    return expert, tl.load(at, is_pair, all_pairs)
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        slope = gate
+    elif ACTIVATION == "gelu":
+        slope = _GELU * (gate + 0.044715 * gate * gate * gate)
+    else:
+        gate, up = tl.minimum(gate, 7.0), tl.minimum(tl.maximum(up, -7.0), 7.0) + 1
+        slope = 1.702 * gate
+    return gate * tl.sigmoid(slope) * up

@@ -16,24 +16,42 @@ _LARGEST_CODE, _LEAST_PEAK = tl.constexpr(float(pages.LARGEST_CODE)), tl.constex
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # an fp32 of this size has no fraction, so adding it rounds
 
 
-def add_parts(total: Tensor, parts: Tensor) -> None:
+def add_parts(total: Tensor, parts: Tensor, factor: float = 1.0) -> None:
     rows, width = total.shape
     assert total.is_contiguous()
     if rows:
         grid = rows, -(-width // _COLUMNS)
-        _add_parts[grid](total, parts.contiguous(), len(parts), width, _COLUMNS)
+        _add_parts[grid](
+            total,
+            parts.contiguous(),
+            len(parts),
+            float(factor),
+            width,
+            _COLUMNS,
+            enable_fp_fusion=False,
+        )
 
 
 @triton.jit(do_not_specialize=["count"])
 def _add_parts(
-    total: tl.tensor, parts: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+    total: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    FACTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    _added(total, parts, count, tl.program_id(1) * TILE + tl.arange(0, TILE), WIDTH)
+    _added(total, parts, count, tl.program_id(1) * TILE + tl.arange(0, TILE), WIDTH, FACTOR)
 
 
 @triton.jit
 def _added(
-    total: tl.tensor, parts: tl.tensor, count: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+    total: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> tl.tensor:
     """Adds the parts to the program's row of `total`, and returns what it has stored there."""
     row, inside = tl.program_id(0).to(tl.int64), columns < WIDTH
@@ -43,6 +61,8 @@ def _added(
         for offset in tl.static_range(_PARTS_AT_ONCE):
             at = ((first + offset) * tl.num_programs(0) + row) * WIDTH + columns
             sums += tl.load(parts + at, inside & (first + offset < count), 0.0).to(tl.float32)
+    if FACTOR != 1:
+        sums *= FACTOR
     after = (before.to(tl.float32) + sums).to(before.dtype)
     # In a small tile several warps hold one element, and all must have read it before it changes.
     tl.debug_barrier()
@@ -83,7 +103,7 @@ def _rms_norm(
 ) -> None:
     columns = tl.arange(0, TILE)
     factors = tl.load(scale + columns, columns < WIDTH, 0.0).to(tl.float32)
-    row = _added(x, parts, count, columns, WIDTH).to(tl.float32)
+    row = _added(x, parts, count, columns, WIDTH, 1).to(tl.float32)
     normed = row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * factors
     tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + columns, normed, columns < WIDTH)
 
