@@ -15,7 +15,7 @@ from tests.support.steps import run_step
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[] if k == "qwen3_moe" else pytest.mark.cuda) for k in FAMILIES]
+    "kind", [pytest.param(k, marks=[] if k == "qwen2_moe" else pytest.mark.cuda) for k in FAMILIES]
 )
 def test_a_prompt_and_its_decode_match_transformers(device, tmp_path, kind):
     """tests/models covers every family on a CPU, so only one is run there."""

@@ -12,9 +12,13 @@ from transformers import (
 )
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from baton.models.config import parameter_count, read_config
+from baton.backends.ops import trace_weights
+from baton.models.checkpoint import open_checkpoint
+from baton.models.config import forward_of, parameter_count, read_config
 from baton.models.rotary import frequencies
-from tests.support.models import TINY, all_logits, family, load, write_model
+from tests.models.slices import run_slice
+from tests.support.models import EXPERTS, MULTIPLIERS, TINY, all_logits, family, load, write_model
+from tests.support.plain_ops import PlainOps
 from tests.support.tools import PROSE
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -111,12 +115,74 @@ def test_each_family_is_the_model_that_transformers_builds(name, fields, tmp_pat
     assert_as_close_as_their_bf16(*compare(folder, tmp_path, length=600))
 
 
+GRANITE_4 = MULTIPLIERS | {
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "layer_types": ["attention"] * 2,
+    "shared_intermediate_size": 80,
+}
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+SAVED_BY_TRANSFORMERS = {
+    "granite": ("Granite", MULTIPLIERS | {"attention_bias": True}),
+    "granite moe": ("GraniteMoe", MULTIPLIERS | EXPERTS | {"tie_word_embeddings": True}),
+    "granite 4": ("GraniteMoeHybrid", GRANITE_4),
+    "mixtral": ("Mixtral", EXPERTS | {"sliding_window": 40}),
+    "qwen3 moe": ("Qwen3Moe", QWEN3_MOE | WINDOWS),
+    "qwen3 moe renormalised": ("Qwen3Moe", QWEN3_MOE | {"norm_topk_prob": True, "head_dim": 32}),
+}
+TOKENS = np.random.default_rng(0).integers(1000, size=150).tolist()
+
+
+@pytest.fixture(scope="module", params=SAVED_BY_TRANSFORMERS)
+def saved(request, tmp_path_factory):
+    """One model, with its makers' tensors and with those that transformers 5 holds in memory."""
+    name, fields = SAVED_BY_TRANSFORMERS[request.param]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | family(name) | fields))
+    for weight in model.parameters():
+        weight.data = weight.data.normal_(weight.ndim == 1, 0.15).bfloat16().float()
+    folders = [tmp_path_factory.mktemp(form) for form in ("published", "held")]
+    model.save_pretrained(folders[0])
+    model.save_pretrained(folders[1], save_original_format=False)
+    return folders, their_logits(folders[0], TOKENS, torch.float32)
+
+
+class ExactOps(PlainOps):
+    round = staticmethod(np.asarray)
+
+
+def test_either_form_of_a_family_is_exactly_the_model_of_transformers(saved):
+    folders, exact = saved
+    for folder in folders:
+        config, checkpoint = read_config(folder), open_checkpoint(folder)
+        shapes = {weight.name: weight.shape for weight in trace_weights(forward_of(config))}
+        checkpoint.require(shapes)
+        tensors = {name: checkpoint.read(name, 0, shape[0]) for name, shape in shapes.items()}
+        ours = forward_of(config)(ExactOps(config, TOKENS, tensors))
+        np.testing.assert_allclose(ours, exact, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["native", "two torch ranks"])
+def test_a_back_end_is_as_close_as_their_bf16(saved, backend, tmp_path):
+    """Rounding sends a few tokens to other experts, so the largest error is a matter of chance."""
+    (folder, _), exact = saved
+    if backend == "native":
+        ours = all_logits(load(folder, tmp_path), TOKENS)
+    else:
+        ours = run_slice(folder, 2, TOKENS)[0].numpy()
+    rounded = their_logits(folder, TOKENS, torch.bfloat16)
+    ours, theirs = (np.quantile(np.abs(each - exact), [0.5, 0.9]) for each in (ours, rounded))
+    assert (ours <= theirs).all()
+
+
 def both_configs(folder, fields):
     (folder / "config.json").write_text(json.dumps(fields))
     return read_config(folder), AutoConfig.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize(
+    "name", ["Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe", "Mixtral", "Granite", "GraniteMoe"]
+)
 def test_absent_fields_have_the_defaults_of_their_family(name, tmp_path):
     sizes = {field: value for field, value in TINY.items() if field.endswith("_size")}
     fields = {"num_hidden_layers": 30, "num_attention_heads": 64, "use_sliding_window": True}

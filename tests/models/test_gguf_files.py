@@ -140,12 +140,14 @@ def test_the_tokens_that_the_file_suppresses_are_banned(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "mamba"}, "architecture 'mamba'.*llama, qwen2"),
+        ({"general.architecture": "falcon"}, "architecture 'falcon'.*llama, qwen2"),
+        ({"general.architecture": "qwen35"}, "'qwen35'. has .*DeltaNet.*llama.cpp.*Qwen3-MoE"),
         ({"general.architecture": "clip"}, "not a model.*mmproj"),
         ({"general.architecture": None}, "lacks the key general.architecture"),
         ({"general.type": "adapter"}, "not a model.*LoRA"),
         ({"llama.context_length": None}, "lacks the key llama.context_length"),
-        ({"llama.expert_count": 8}, "llama.expert_count = 8 is not supported"),
+        ({"llama.expert_count": 8}, "lacks the key llama.expert_used_count"),
+        ({"llama.expert_used_count": 2}, "llama.expert_used_count = 2 is not supported"),
         ({"llama.attention.causal": False}, "llama.attention.causal = False is not"),
         ({"llama.logit_scale": 2.0}, "llama.logit_scale = 2.0 is not supported"),
         ({"llama.pooling_type": 4}, "llama.pooling_type = 4 is not supported"),

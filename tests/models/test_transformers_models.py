@@ -47,14 +47,16 @@ GEMMA = WINDOWED | {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS |= {"shared_expert_intermediate_size": 16}
 FAMILIES = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": GEMMA,
     "phi3": WINDOWED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 96},
-    "mixtral": WINDOWED | {"num_local_experts": 5},
-    "qwen3_moe": GATED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "phimoe": WINDOWED | {"num_local_experts": 5},
+    "qwen2_moe": GATED | EXPERTS,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "granite": GATED | {"logits_scaling": 2.0, "attention_multiplier": 0.4, "attention_bias": True},
+    "cohere": GATED | {"logit_scale": 0.5, "attention_bias": True},
     "llama": GATED | {"mlp_bias": True, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
 }
 TOKENS, OTHER = np.random.default_rng(0).integers(3, VOCAB, (2, 80)).tolist()
@@ -149,7 +151,7 @@ def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("gemma3_text", 4), ("mixtral", 2), ("qwen3_moe", 4), ("granite", 2)]
+    ("kind", "count"), [("gemma3_text", 4), ("phimoe", 2), ("qwen2_moe", 4), ("cohere", 2)]
 )
 def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     model = write(tmp_path, configure(kind))
@@ -166,7 +168,7 @@ def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     [
         ("gpt2", {}, "GPT2LMHeadModel.*sizes do: 1$"),
         ("phi3", {}, "Phi3ForCausalLM.*sizes do: 1$"),
-        ("mixtral", {"num_local_experts": 2}, "2 experts; these sizes do: 1, 2$"),
+        ("phimoe", {"num_local_experts": 2}, "2 experts; these sizes do: 1, 2$"),
     ],
 )
 def test_a_slice_that_the_model_cannot_fill_is_refused(kind, fields, message, tmp_path):
@@ -182,25 +184,25 @@ def test_the_context_ends_before_the_rotary_frequencies_would_change(tmp_path):
 
 def test_yarn_stretches_the_context(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-    configure("qwen3_moe", rope_parameters=yarn).save_pretrained(tmp_path)
+    configure("qwen2_moe", rope_parameters=yarn).save_pretrained(tmp_path)
     assert read_config(tmp_path).max_positions == 1024
 
 
 def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
-    write(tmp_path, configure("mixtral"))
+    write(tmp_path, configure("phimoe"))
     config = read_config(tmp_path)
     assert parameter_count(config) == pytest.approx(Safetensors(tmp_path).parameters, rel=0.01)
-    configure(
-        "mixtral", num_experts_per_tok=1, architectures=["MixtralForCausalLM"]
-    ).save_pretrained(tmp_path)
+    configure("phimoe", num_experts_per_tok=1, architectures=["PhimoeForCausalLM"]).save_pretrained(
+        tmp_path
+    )
     assert read_config(tmp_path).transformers_model != config.transformers_model
 
 
 @pytest.mark.parametrize(
     ("kind", "fields", "named"),
     [
-        ("mamba2", {}, "'mamba2'.*(state-space|linear_attention)"),
-        ("qwen3_next", {}, "linear_attention"),
+        ("rwkv", {}, "'rwkv'.*state-space"),
+        ("minimax", {}, "linear_attention"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv"),
         ("recurrent_gemma", {}, "recurrent"),
         ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
@@ -257,7 +259,7 @@ def test_a_saved_head_that_differs_from_a_tied_embedding_is_used(kind, tmp_path)
     assert_close([each.chosen for each in outcome.prompt_logprobs], wanted)
 
 
-@pytest.mark.parametrize("kind", ["granite", "gemma3_text"])
+@pytest.mark.parametrize("kind", ["cohere", "gemma3_text"])
 def test_an_added_scaling_keeps_the_saved_base_frequency(kind):
     fields = configure(kind).to_dict()
     nested = kind == "gemma3_text"
@@ -285,7 +287,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
     ],
 )
 def test_wrong_tensors_are_refused_by_name(edit, message, tmp_path):
-    write(tmp_path, configure("mixtral"))
+    write(tmp_path, configure("phimoe"))
     file = tmp_path / "model.safetensors"
     tensors = safetensors.torch.load(file.read_bytes())
     edit(tensors)

@@ -6,6 +6,7 @@ import pytest
 
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.gguf_models import WIDE, write_gguf
+from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE
@@ -114,10 +115,16 @@ def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected, fla
     assert choices(replies) == alone != expected
 
 
-def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests):
+@pytest.mark.parametrize(
+    "family",
+    [{}, {"architecture": "granitemoe"} | EXPERTS | MULTIPLIERS],
+    ids=["dense", "experts"],
+)
+def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests, family):
     """The split server reads the model from a split file."""
-    types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_1", "ffn": "Q4_K"}
-    model = {"types": types | {"": "Q4_0"}, "vocab_size": 300, **WIDE, "num_hidden_layers": 2}
+    types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_1"}
+    types |= {"ffn_gate_inp": "F32", "ffn": "Q4_K", "": "Q4_0"}
+    model = {"types": types, "vocab_size": 300, **WIDE, "num_hidden_layers": 2} | family
     requests = [each | {"prompt": [i % 300 for i in each["prompt"]]} for each in requests]
     with Server(write_gguf(tmp_path / "whole.gguf", **model)) as server:
         alone = choices([server.complete(**request) for request in requests])

@@ -1,6 +1,7 @@
 """Small GGUF files with random weights, written by the gguf package."""
 
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -14,7 +15,16 @@ from tests.support.models import TINY, family, random_tensors
 # The K types need rows that are a multiple of 256.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant:"
-_CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3moe": "Qwen3Moe"}
+_CLASSES |= {"granite": "Granite", "granitemoe": "GraniteMoe"}
+_OPTION_KEYS = {
+    "experts": "expert_count",
+    "chosen": "expert_used_count",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
 
 
 def random_blocks(kind, rows, inputs, rng):
@@ -35,6 +45,14 @@ def interleave(tensor, heads):
     return tensor[order.ravel()]
 
 
+def _stack_experts(tensors):
+    """As the converter does. Each stack has its experts' name, without their numbers."""
+    groups = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(re.sub(r"experts\.\d+", "experts", name), []).append(tensor)
+    return {name: np.stack(each) if "experts" in name else each[0] for name, each in groups.items()}
+
+
 def write_gguf(path, architecture="llama", *, types=None, keys=None, edit=None, split=0, **fields):
     """Writes the model that `write_model` does with these fields, and returns its first file.
 
@@ -50,10 +68,11 @@ def write_gguf(path, architecture="llama", *, types=None, keys=None, edit=None, 
     known = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture], config.layers)
     tensors = {}
-    for name, tensor in random_tensors(config).items():
+    for name, tensor in _stack_experts(random_tensors(config)).items():
         heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(name.split(".")[-2])
         own = names.get_name(name, (".weight", ".bias"))
-        tensors[own] = interleave(tensor, heads) if heads and architecture == "llama" else tensor
+        is_interleaved = heads and not architecture.startswith("qwen")
+        tensors[own] = interleave(tensor, heads) if is_interleaved else tensor
     if edit:
         edit(tensors)
 
@@ -69,7 +88,8 @@ def write_gguf(path, architecture="llama", *, types=None, keys=None, edit=None, 
         try:
             stored = gguf.quantize(tensor, kind)
         except NotImplementedError:
-            stored = random_blocks(kind, *tensor.shape, rng)
+            *rows, inputs = tensor.shape
+            stored = random_blocks(kind, np.prod(rows), inputs, rng).reshape(*rows, -1)
         writer.add_tensor(name, stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -91,6 +111,9 @@ def _metadata(architecture, config):
         "attention.layer_norm_rms_epsilon": config.norm_epsilon,
         "rope.freq_base": config.rope.theta,
     }
+    sizes |= {key: config.options[n] for n, key in _OPTION_KEYS.items() if n in config.options}
+    if architecture == "qwen3moe":
+        sizes["expert_feed_forward_length"] = config.intermediate
     tokens = ["<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "the"]
     unused = [f"[PAD{i}]" for i in range(len(tokens), config.vocab)]
     return {f"{architecture}.{key}": value for key, value in sizes.items()} | {

@@ -55,10 +55,13 @@ def random_tensors(config, seed=0):
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
         "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
     }
+    experts = config.options.get("experts", 0)
+    for mlp in [f"mlp.experts.{i}" for i in range(experts)] or ["mlp"]:
+        layer |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        layer[f"{mlp}.down_proj"] = (hidden, inner)
+    if experts:
+        layer["mlp.gate"] = (experts, hidden)
     if config.options.get("qk_norm"):
         layer |= {f"self_attn.{name}_norm": (config.head_dim,) for name in "qk"}
     shapes = {f"model.layers.{i}.{n}": s for i in range(config.layers) for n, s in layer.items()}
@@ -79,8 +82,21 @@ def random_tensors(config, seed=0):
 
 
 def family(name, head="ForCausalLM"):
-    """The config fields that make `write_model` write a Llama, Mistral, Qwen2 or Qwen3."""
-    return {"model_type": name.lower(), "architectures": [name + head]}
+    """The config fields that name a family.
+
+    `write_model` can write those that save each weight under the name that `forward` gives it.
+    """
+    model_type = {"Qwen3Moe": "qwen3_moe"}.get(name, name.lower())
+    return {"model_type": model_type, "architectures": [name + head]}
+
+
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 
 
 def write_model(folder, *, tokenizer=None, seed=0, edit=None, **fields):

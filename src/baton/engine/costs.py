@@ -64,7 +64,11 @@ class StepTimer:
 
 
 def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: float = 2) -> Costs:
-    """`weight_bytes` is the mean size of one weight."""
+    """`weight_bytes` is the mean size of one weight.
+
+    With experts, a step of one token reads only the chosen ones. Further streams choose others,
+    which the timings then add to `stream`.
+    """
     body, head = config.layer_parameters, config.vocab * config.hidden
     kv_bytes = config.page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads

@@ -13,7 +13,7 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.backends.ops import Forward, trace_weights
+from baton.backends.ops import Expert, Forward, trace_weights
 from baton.errors import SetupError
 from baton.extras import require_extra
 from baton.model_files import convert
@@ -22,6 +22,7 @@ from baton.models.arch import ARCHITECTURES, find_architecture
 from baton.models.arch.base import Architecture
 from baton.models.checkpoint import open_checkpoint
 from baton.models.rope_fields import gather_rope, rope_type
+from baton.models.unsupported import find_unsupported
 from baton.models.weights.quantized.methods import read_quantization
 from baton.models.weights.safetensors import HEAD, has_weights, is_bare, tensor_names
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
@@ -41,12 +42,14 @@ class _Multimodal(Struct):
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     fields = gather_rope(multimodal.read_fields(folder), path)
-    read_quantization(folder, fields)  # it refuses the formats that Baton does not read
     kind, family = convert(fields, _Kind, path), multimodal.family_of(fields)
+    found = f"{', '.join(kind.architectures or ['a model'])} (model_type {kind.model_type!r})"
+    if unsupported := find_unsupported(fields):
+        raise SetupError(f"{found} in {folder} {unsupported.explain('--engine vllm')}")
+    read_quantization(folder, fields)  # it refuses the formats that Baton does not read
     if family and kind.architectures in (None, [f"{family.stem}ForConditionalGeneration"]):
         return _read_multimodal(fields, family, path)
     architecture = find_architecture(kind.model_type) if kind.model_type in ARCHITECTURES else None
-    found = f"{', '.join(kind.architectures or ['a model'])} (model_type {kind.model_type!r})"
     if not (architecture and architecture.standalone):
         return _read_for_transformers(folder, fields, found)
     with_head, headless = f"{architecture.__name__}ForCausalLM", f"{architecture.__name__}Model"
@@ -105,9 +108,27 @@ def _read_architecture(model_type: str, fields: dict[str, Any], path: Path) -> M
         config = replace(parsed.model_config(), architecture=model_type)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from error
-    weights = trace_weights(forward_of(config))
-    matrices = [w.shape for w in weights if len(w.shape) > 1 and w.split != "vocab"]
-    return replace(config, layer_parameters=sum(map(math.prod, matrices)))
+    return _with_traced_sizes(config)
+
+
+def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
+    """A token is multiplied only by the experts that it chooses, and each rank needs an expert."""
+    limits = [config.heads]
+
+    def for_one_token(ops: Any) -> None:
+        def choose(x: None, scores: None, experts: list[Expert], chosen: int, **_: Any) -> None:
+            limits.append(len(experts))
+            record(experts[:chosen])
+
+        record, ops.experts = ops.experts, choose
+        forward_of(config)(ops)
+
+    matrices = [w for w in trace_weights(for_one_token) if len(w.shape) > 1 and w.split != "vocab"]
+    return replace(
+        config,
+        layer_parameters=sum(math.prod(matrix.shape) for matrix in matrices),
+        max_ranks=min(limits) if 1 < min(limits) < config.heads else 0,
+    )
 
 
 def _text_fields(
@@ -145,6 +166,8 @@ def _transformers_variant(
     for name in architecture.left_to_transformers:
         if fields.get(name) not in (None, architecture.fixed[name]):
             return f"{name} = {fields[name]!r}"
+    if variant := architecture.transformers_variant(fields):
+        return variant
     kind = rope_type(fields.get("rope_scaling") or fields.get("rope_parameters"))
     return f"rope_type {kind!r}" if kind in ("dynamic", "longrope") else None
 

@@ -7,10 +7,15 @@ from baton.models.arch.base import Architecture
 
 # By the `model_type` in config.json.
 ARCHITECTURES = {
+    "granite": "baton.models.arch.granite:Granite",
+    "granitemoe": "baton.models.arch.granite:GraniteMoe",
+    "granitemoehybrid": "baton.models.arch.granite:GraniteMoeHybrid",
     "llama": "baton.models.arch.llama:Llama",
     "mistral": "baton.models.arch.mistral:Mistral",
+    "mixtral": "baton.models.arch.mixtral:Mixtral",
     "qwen2": "baton.models.arch.qwen2:Qwen2",
     "qwen3": "baton.models.arch.qwen3:Qwen3",
+    "qwen3_moe": "baton.models.arch.qwen3_moe:Qwen3Moe",
     "qwen2_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
     "qwen2_5_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
     "qwen3_vl_text": "baton.models.arch.qwen3_vl:Qwen3VL",

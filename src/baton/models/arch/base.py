@@ -1,6 +1,7 @@
 """The interface that each architecture implements. llama.py is the example to follow."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -30,6 +31,11 @@ class Architecture(Struct):
     # any, the text of `<name>ForConditionalGeneration` is served too, from its `text_config`. That
     # model's own model_type then needs a line in `ARCHITECTURES`.
     unused: ClassVar[tuple[str, ...]] = ()
+
+    @staticmethod
+    def transformers_variant(fields: Mapping[str, Any]) -> str | None:
+        """Names a setting that sends the model to transformers, where `fixed` cannot say it."""
+        return None
 
     def model_config(self) -> ModelConfig:
         """The model's sizes and cache groups, and in `options` whatever else `forward` reads.

@@ -1,8 +1,9 @@
 """Llama: RMSNorm, grouped-query attention with rotary positions, and a SwiGLU MLP.
 
-Mistral and the Qwen models subclass its config and share its forward pass.
+Most other families subclass its config, and share its forward pass or its blocks.
 """
 
+from collections.abc import Callable
 from typing import ClassVar, Literal
 
 from msgspec.structs import replace
@@ -15,23 +16,16 @@ from baton.models.rope_fields import RopeFields, Theta
 from baton.protocol.model import ModelConfig, Options, Rope, attention_groups
 
 
-def forward(config: ModelConfig, ops: Ops[V]) -> V:
-    embedding = Weight("model.embed_tokens.weight", (config.vocab, config.hidden), "vocab")
-    x = ops.embed(embedding)
-    for layer in range(config.layers):
-        if layer < config.media_depth:
-            x = ops.merge_media(x, layer)
-        x = decoder_layer(config, ops, x, layer, f"model.layers.{layer}")
-    x = ops.rms_norm(x, Weight("model.norm.weight", (config.hidden,)), config.norm_epsilon)
-    x = ops.take_pooled(x)
-    if not config.generates:
-        return x
-    head = embedding if config.tied else Weight("lm_head.weight", embedding.shape, "vocab")
-    return ops.linear(x, head)
-
-
-def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: str) -> V:
-    """`layer` is the layer's place in the KV cache, and `prefix` begins its tensors' names."""
+def attention_block(
+    config: ModelConfig,
+    ops: Ops[V],
+    x: V,
+    layer: int,
+    prefix: str,
+    factor: float = 1,
+    scale: float | None = None,
+) -> V:
+    """x + factor * attention. `scale` replaces the usual multiplier of the scores."""
 
     def weight(name: str, split: Split, *shape: int) -> Weight:
         return Weight(f"{prefix}.{name}.weight", shape, split)
@@ -39,7 +33,7 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     def bias(name: str, width: int, split: Split = "heads") -> Weight:
         return Weight(f"{prefix}.self_attn.{name}.bias", (width,), split)
 
-    hidden, inner, options = config.hidden, config.intermediate, config.options
+    hidden, options = config.hidden, config.options
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 
     qkv_biases = bias("q_proj", queries), bias("k_proj", keys), bias("v_proj", keys)
@@ -55,19 +49,50 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     norms = HeadNorms(q_norm, k_norm, config.norm_epsilon) if options.get("qk_norm") else None
     # Once the last layer has written its KV, only rows that need logits matter.
     last = layer == config.layers - 1
-    attended = ops.attention(qkv, layer, wanted_only=last, window=config.window(layer), norms=norms)
+    attended = ops.attention(
+        qkv, layer, wanted_only=last, window=config.window(layer), norms=norms, scale=scale
+    )
     if last:
         x = ops.keep_wanted(x)
     o_proj = weight("self_attn.o_proj", "columns", hidden, queries)
     o_bias = [bias("o_proj", hidden, "whole")] if options.get("output_bias") else []
-    x = ops.add_linear(x, attended, o_proj, o_bias)
+    if factor == 1:
+        return ops.add_linear(x, attended, o_proj, o_bias)
+    return ops.add(x, ops.linear(attended, o_proj, biases=o_bias), factor)
 
-    gated = ops.glu(
-        ops.rms_norm(x, weight("post_attention_layernorm", "whole", hidden), config.norm_epsilon),
-        weight("mlp.gate_proj", "rows", inner, hidden),
-        weight("mlp.up_proj", "rows", inner, hidden),
-    )
-    return ops.add_linear(x, gated, weight("mlp.down_proj", "columns", hidden, inner))
+
+def mlp_block(config: ModelConfig, ops: Ops[V], x: V, prefix: str, factor: float = 1) -> V:
+    """x + factor * MLP."""
+    hidden, inner = config.hidden, config.intermediate
+    norm = Weight(f"{prefix}.post_attention_layernorm.weight", (hidden,))
+    gate = Weight(f"{prefix}.mlp.gate_proj.weight", (inner, hidden), "rows")
+    up = Weight(f"{prefix}.mlp.up_proj.weight", (inner, hidden), "rows")
+    down = Weight(f"{prefix}.mlp.down_proj.weight", (hidden, inner), "columns")
+    gated = ops.glu(ops.rms_norm(x, norm, config.norm_epsilon), gate, up)
+    if factor == 1:
+        return ops.add_linear(x, gated, down)
+    return ops.add(x, ops.linear(gated, down), factor)
+
+
+def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: str) -> V:
+    """`layer` is the layer's place in the KV cache, and `prefix` begins its tensors' names."""
+    x = attention_block(config, ops, x, layer, prefix)
+    return mlp_block(config, ops, x, prefix)
+
+
+def forward(config: ModelConfig, ops: Ops[V], decoder_layer: Callable[..., V] = decoder_layer) -> V:
+    embedding = Weight("model.embed_tokens.weight", (config.vocab, config.hidden), "vocab")
+    x = ops.embed(embedding)
+    for layer in range(config.layers):
+        if layer < config.media_depth:
+            x = ops.merge_media(x, layer)
+        x = decoder_layer(config, ops, x, layer, f"model.layers.{layer}")
+    x = ops.rms_norm(x, Weight("model.norm.weight", (config.hidden,)), config.norm_epsilon)
+    x = ops.take_pooled(x)
+    if not config.generates:
+        return x
+    head = embedding if config.tied else Weight("lm_head.weight", embedding.shape, "vocab")
+    return ops.linear(x, head)
 
 
 def sizes(*values: int) -> dict[str, int]:
@@ -112,7 +137,10 @@ class Llama(Architecture):
     }
     left_to_transformers: ClassVar[tuple[str, ...]] = ("hidden_act", "mlp_bias")
     nested_defaults = sizes(32000, 4096, 11008, 32, 32)
-    forward = staticmethod(forward)
+
+    @staticmethod
+    def forward(config: ModelConfig, ops: Ops[V]) -> V:
+        return forward(config, ops)
 
     def model_config(self) -> ModelConfig:
         kv_heads = self.num_key_value_heads or self.num_attention_heads
@@ -152,7 +180,8 @@ class Llama(Architecture):
     def sliding(self) -> tuple[int | None, int]:
         """The window's size, and the first layer that has it unless `layer_types` is given."""
         if self.sliding_window is not None:
-            raise SetupError(f"sliding_window = {self.sliding_window} is not supported for Llama")
+            name = type(self).__name__
+            raise SetupError(f"sliding_window = {self.sliding_window} is not supported for {name}")
         return None, 0
 
     def _windows(self) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta
 
 from baton.model_files import Count, Positive
+from baton.models.arch.experts import ExpertCount
 from baton.models.weights.views import NUMBER, View, Views
 
 MAX_LAYERS = 1024
@@ -28,6 +29,23 @@ _KEYS: Keys = {
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps", Positive),
     "rope.freq_base": ("rope_theta", Positive),
 }
+EXPERT_KEYS: Keys = {
+    "expert_count": ("num_local_experts", ExpertCount),
+    "expert_used_count": ("num_experts_per_tok", Count),
+}
+_GRANITE_KEYS: Keys = {
+    **_KEYS,
+    "embedding_scale": ("embedding_multiplier", Positive),
+    "attention.scale": ("attention_multiplier", Positive),
+    "residual_scale": ("residual_multiplier", Positive),
+    "logit_scale": ("logits_scaling", Positive),
+}
+# A dense Granite 4 keeps the sizes of parts that it does not have. Their tensors would be refused.
+_GRANITE_IGNORED = (
+    "expert_shared_feed_forward_length",
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count"),
+    *("ssm.inner_size", "ssm.time_step_rank"),
+)
 # Keys that are accepted only with the value that turns them off.
 NEUTRAL = {
     "attention.causal": True,
@@ -35,6 +53,7 @@ NEUTRAL = {
     "attention.max_alibi_bias": 0,
     "attention.sliding_window": 0,
     "expert_count": 0,
+    "expert_shared_feed_forward_length": 0,
     "expert_used_count": 0,
     "nextn_predict_layers": 0,
     "tensor_data_layout": "Meta AI original pth",
@@ -76,6 +95,8 @@ class Architecture(NamedTuple):
     keys: Keys = _KEYS
     tensors: Mapping[str, str] = _TENSORS
     views: Views = _EXPERTS  # their sources have the names that `tensors` gives
+    with_experts: str = ""  # the model_type of a file whose expert_count is not 0
+    ignored: tuple[str, ...] = ()  # keys that have no effect
 
     def usual_name(self, name: str) -> str | None:
         """transformers' name for one of the file's tensors."""
@@ -88,11 +109,25 @@ class Architecture(NamedTuple):
         return usual_name.split(".")[-2] in self.interleaved
 
 
-# By `general.architecture`. Mistral and SmolLM are saved as llama.
+_GRANITE = Architecture(
+    "granite",
+    interleaved=("q_proj", "k_proj"),
+    keys=_GRANITE_KEYS,
+    with_experts="granitemoe",
+    ignored=_GRANITE_IGNORED,
+)
+# By `general.architecture`. Mistral, Mixtral and SmolLM are saved as llama.
 ARCHITECTURES = {
-    "llama": Architecture("llama", interleaved=("q_proj", "k_proj")),
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
+    "llama": Architecture("llama", interleaved=("q_proj", "k_proj"), with_experts="mixtral"),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture(
+        "qwen3",
+        keys={**_KEYS, "expert_feed_forward_length": ("moe_intermediate_size", Count)},
+        with_experts="qwen3_moe",
+    ),
 }
 
 

@@ -9,7 +9,8 @@ import msgspec
 
 from baton.errors import SetupError
 from baton.model_files import Count, Positive
-from baton.models.gguf.architectures import ARCHITECTURES, NEUTRAL, Architecture, Keys
+from baton.models.gguf.architectures import ARCHITECTURES, EXPERT_KEYS, NEUTRAL, Architecture, Keys
+from baton.models.unsupported import UNSUPPORTED
 from baton.models.weights.tensor_files import Tensor
 
 Fields = dict[str, Any]
@@ -80,6 +81,9 @@ def architecture_of(metadata: Mapping[str, Any], source: str) -> Architecture:
         raise SetupError(f"{source} is not a model, but {_NOT_MODELS[kind]}.")
     if name is None:
         raise SetupError(f"{source} lacks the key general.architecture")
+    if name in UNSUPPORTED:
+        advice = UNSUPPORTED[name].explain("llama.cpp, or from safetensors with --engine vllm")
+        raise SetupError(f"{source} (architecture {name!r}) {advice}")
     if name not in ARCHITECTURES:
         raise SetupError(
             f"{source} has the architecture {name!r:.60}; from GGUF, Baton serves "
@@ -99,9 +103,12 @@ def config_files(
     keys = _Section(metadata, f"{name}.", source)
     if missing := [key for key in _REQUIRED.split() if key not in keys.left]:
         raise SetupError(f"{source} lacks the key {name}.{missing[0]}")
+    _simplify(keys, architecture)
     fields = keys.take_all(architecture.keys)
     fields.setdefault("num_key_value_heads", fields["num_attention_heads"])
     fields.setdefault("head_dim", fields["hidden_size"] // fields["num_attention_heads"])
+    if architecture.model_type == "granite":
+        _complete_granite(keys, fields)
     fields |= {
         ARCHITECTURE_FIELD: name,
         "model_type": architecture.model_type,
@@ -110,6 +117,8 @@ def config_files(
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "rope_scaling": _rope_scaling(keys, rope_freqs),
     }
+    if architecture.with_experts and keys.left.get("expert_count"):
+        fields = _expert_fields(keys) | fields | {"model_type": architecture.with_experts}
     files = {"config.json": fields} | _pooling_files(keys)
     _check_sizes(keys, fields, tensors)
     for key, value in keys.left.items():
@@ -128,6 +137,29 @@ def generation_config(metadata: Mapping[str, Any], stop_ids: list[int], source: 
         tokens = range(len(metadata["tokenizer.ggml.tokens"]))  # llama.cpp ignores other ids too
         fields["suppress_tokens"] = [token for token in banned if token in tokens]
     return json.dumps(fields | {"eos_token_id": stop_ids}, indent=2)
+
+
+def _simplify(keys: _Section, architecture: Architecture) -> None:
+    """Drops the ignored keys. A count of KV heads may be given once for each layer."""
+    for key in architecture.ignored:
+        keys.left.pop(key, None)
+    counts = keys.left.get("attention.head_count_kv")
+    if isinstance(counts, list) and counts and counts.count(counts[0]) == len(counts):
+        keys.left["attention.head_count_kv"] = counts[0]
+
+
+def _complete_granite(keys: _Section, fields: Fields) -> None:
+    """Follows llama.cpp, where it reads Granite's keys differently from other models'."""
+    if not keys.take("rope.scaling.finetuned", bool, True):
+        raise keys.refusal("rope.scaling.finetuned", False, "is not supported: it means no rope")
+    fields.setdefault("attention_multiplier", max(fields["head_dim"], 1) ** -0.5)
+
+
+def _expert_fields(keys: _Section) -> Fields:
+    if "expert_used_count" not in keys.left:
+        raise SetupError(f"{keys.source} lacks the key {keys.prefix}expert_used_count")
+    # llama.cpp always renormalises the chosen experts' weights, and has one default for the base.
+    return keys.take_all(EXPERT_KEYS) | {"norm_topk_prob": True, "rope_theta": 10000.0}
 
 
 def _vocab_size(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> int:

@@ -1,0 +1,49 @@
+"""Well-known families that Baton cannot compute: what each has, and what to run instead.
+
+They are refused from their config alone, without torch. For any other family that Baton lacks,
+transformers/probe.py finds the reason.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Unsupported(NamedTuple):
+    feature: str
+    relative: str  # the nearest family that Baton computes
+
+    def explain(self, other_engine: str) -> str:
+        return (
+            f"has {self.feature}, which Baton lacks. Serve it with {other_engine}, "
+            f"or use {self.relative}."
+        )
+
+
+_DELTANET = Unsupported("recurrent gated DeltaNet layers (linear_attention)", "Qwen3 or Qwen3-MoE")
+_GEMMA4 = Unsupported("layers that differ in their heads' size or share their KV", "Gemma 3")
+_MAMBA = Unsupported(
+    "Mamba (state-space) layers",
+    "a model that has only attention, such as Granite 3, or Granite 4 without -h- in its name",
+)
+# Each has its values of `model_type`, and then any others of a GGUF's `general.architecture`.
+_NAMES = {
+    _DELTANET: (
+        "qwen3_next qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3next qwen35 qwen35moe"
+    ),
+    _GEMMA4: "gemma4 gemma4_text gemma4_unified",
+    _MAMBA: (
+        "mamba mamba2 falcon_mamba jamba bamba zamba zamba2 falcon_h1 nemotron_h "
+        "falcon-h1 nemotron_h_moe granitehybrid"
+    ),
+}
+UNSUPPORTED = {name: family for family, names in _NAMES.items() for name in names.split()}
+
+
+def find_unsupported(fields: Mapping[str, Any]) -> Unsupported | None:
+    """Takes the fields of config.json."""
+    if (model_type := str(fields.get("model_type"))) != "granitemoehybrid":
+        return UNSUPPORTED.get(model_type)
+    # Granite 4's dense models have the same model_type. By default, every layer is Mamba.
+    kinds = fields.get("layer_types") or fields.get("layers_block_type")
+    attends = isinstance(kinds, list) and all(k in ("attention", "full_attention") for k in kinds)
+    return None if attends else _MAMBA
