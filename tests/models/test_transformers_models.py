@@ -51,7 +51,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 EXPERTS |= {"shared_expert_intermediate_size": 16}
 FAMILIES = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
-    "gemma3_text": GEMMA,
+    "gemma3_text": GEMMA | {"attention_bias": True},  # without biases, Baton computes it
     "phi3": WINDOWED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 96},
     "phimoe": WINDOWED | {"num_local_experts": 5},
     "qwen2_moe": GATED | EXPERTS,
@@ -139,7 +139,7 @@ def test_an_embedding_is_pooled_beside_a_draw(tmp_path):
     assert drawn.tokens[0] == reference(model, OTHER)[-1].argmax()
 
 
-def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
+def test_gemma_3_with_a_tower_and_biases_serves_its_text(tmp_path):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     tower |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     config = transformers.Gemma3Config(
@@ -151,7 +151,7 @@ def test_gemma_3_with_a_tower_serves_its_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("gemma3_text", 4), ("phimoe", 2), ("qwen2_moe", 4), ("cohere", 2)]
+    ("kind", "count"), [("gemma2", 4), ("phimoe", 2), ("qwen2_moe", 4), ("cohere", 2)]
 )
 def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     model = write(tmp_path, configure(kind))
@@ -205,11 +205,11 @@ def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
         ("minimax", {}, "linear_attention"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv"),
         ("recurrent_gemma", {}, "recurrent"),
-        ("gpt_oss", {"num_hidden_layers": 2}, "attention sinks"),
+        ("granite_swa", {"num_hidden_layers": 2}, "attention sinks"),
         ("bloom", {}, "AttentionInterface"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("llama4_text", {}, "chunked attention"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
         ("bert", {}, "bidirectional"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("t5", {}, "encoder-decoder"),

@@ -10,6 +10,7 @@ from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE
+from tests.support.windowed_models import GEMMA, GPT_OSS, MXFP4, write_windowed
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 11}
 
@@ -130,6 +131,17 @@ def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests, family):
         alone = choices([server.complete(**request) for request in requests])
     parts = write_gguf(tmp_path / "parts.gguf", split=8, **model)
     with Server(parts, *SPLIT, "--step-tokens", 13) as server:
+        replies = server.complete_together(requests)
+        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
+    assert choices(replies) == alone
+
+
+@pytest.mark.parametrize("fields", [GEMMA, GPT_OSS | MXFP4], ids=["gemma", "gpt-oss"])
+def test_windows_and_sinks_are_just_as_steady(smol, tmp_path, requests, fields):
+    model = write_windowed(tmp_path, fields | {"vocab_size": 49200}, tokenizer=smol)
+    with Server(model) as server:
+        alone = choices([server.complete(**request) for request in requests])
+    with Server(model, *SPLIT, "--step-tokens", 13) as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone

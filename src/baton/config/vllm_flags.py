@@ -134,7 +134,7 @@ _VALUES: dict[str, dict[str, str | None]] = {
 }
 # vLLM's values of --quantization that name the files' format, or a kernel for that format.
 QUANT_METHODS = {
-    **{name: name for name in ("awq", "gptq", "fp8", "compressed-tensors", "gguf")},
+    **{name: name for name in ("awq", "gptq", "fp8", "mxfp4", "compressed-tensors", "gguf")},
     "awq_marlin": "awq",
     "gptq_marlin": "gptq",
 }

@@ -52,7 +52,8 @@ def read_config(folder: Path) -> ModelConfig:
     architecture = find_architecture(kind.model_type) if kind.model_type in ARCHITECTURES else None
     if not (architecture and architecture.standalone):
         return _read_for_transformers(folder, fields, found)
-    with_head, headless = f"{architecture.__name__}ForCausalLM", f"{architecture.__name__}Model"
+    with_head = f"{architecture.__name__}ForCausalLM"
+    headless = architecture.headless or f"{architecture.__name__}Model"
     text = fields
     if architecture.unused and "text_config" in fields:
         with_head = f"{architecture.__name__}ForConditionalGeneration"

@@ -11,6 +11,7 @@ from baton.errors import SHUTTING_DOWN
 from baton.frontend.service import Service
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
+from baton.models.multimodal import read_fields
 from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
@@ -21,6 +22,14 @@ from baton.telemetry.kv_events import KvEvents
 from baton.telemetry.status import RequestStatus, RequestSummary, Stats
 
 log = logging.getLogger(__name__)
+
+
+def _media_advice(plan: LaunchPlan) -> str:
+    """Ends the error that media gets if the model is served as text."""
+    if not plan.engine.decodes_media:
+        return PASS_THROUGH
+    has_tower = "vision_config" in read_fields(plan.folder)
+    return "; Baton does not use its vision tower, so try --engine vllm" if has_tower else ""
 
 
 class Frontend(Observer):
@@ -71,7 +80,7 @@ class Frontend(Observer):
             model,
             self.dispatcher,
             self._intake,
-            media_advice="" if plan.engine.decodes_media else PASS_THROUGH,
+            media_advice=_media_advice(plan),
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
             traces=traces,

@@ -7,6 +7,9 @@ from baton.models.arch.base import Architecture
 
 # By the `model_type` in config.json.
 ARCHITECTURES = {
+    "gemma3": "baton.models.arch.gemma3:Gemma3",
+    "gemma3_text": "baton.models.arch.gemma3:Gemma3",
+    "gpt_oss": "baton.models.arch.gpt_oss:GptOss",
     "granite": "baton.models.arch.granite:Granite",
     "granitemoe": "baton.models.arch.granite:GraniteMoe",
     "granitemoehybrid": "baton.models.arch.granite:GraniteMoeHybrid",

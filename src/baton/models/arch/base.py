@@ -23,6 +23,8 @@ class Architecture(Struct):
     left_to_transformers: ClassVar[tuple[str, ...]] = ()
     # False for a language model that is served only as part of a multimodal model.
     standalone: ClassVar[bool] = True
+    # transformers' class for the language model without its output layer, if not `<name>Model`.
+    headless: ClassVar[str] = ""
     # The values of required fields that a multimodal model's `text_config` may leave out.
     nested_defaults: ClassVar[dict[str, int]] = {}
     # Where the weights that `forward` names are, if safetensors files have them in another form.

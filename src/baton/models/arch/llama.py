@@ -15,6 +15,8 @@ from baton.models.arch.base import Architecture
 from baton.models.rope_fields import RopeFields, Theta
 from baton.protocol.model import ModelConfig, Options, Rope, attention_groups
 
+LayerType = Literal["full_attention", "sliding_attention"]
+
 
 def attention_block(
     config: ModelConfig,
@@ -101,6 +103,11 @@ def sizes(*values: int) -> dict[str, int]:
     return dict(zip(names.split(), values, strict=True))
 
 
+def full_every(period: int, layers: int) -> list[LayerType]:
+    """The layers' types, if all but the last of each `period` layers have a window."""
+    return ["sliding_attention" if (i + 1) % period else "full_attention" for i in range(layers)]
+
+
 class Llama(Architecture):
     vocab_size: Count
     hidden_size: Count
@@ -118,7 +125,7 @@ class Llama(Architecture):
     tie_word_embeddings: bool = False
     attention_bias: bool | None = None
     sliding_window: int | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[LayerType] | None = None
 
     fixed: ClassVar[dict[str, object]] = {
         "hidden_act": "silu",

@@ -116,8 +116,41 @@ _GRANITE = Architecture(
     with_experts="granitemoe",
     ignored=_GRANITE_IGNORED,
 )
+_WINDOW_KEYS: Keys = {**_KEYS, "attention.sliding_window": ("sliding_window", int)}
+_GEMMA3 = Architecture(
+    "gemma3_text",
+    keys={
+        **_WINDOW_KEYS,
+        "attention.sliding_window_pattern": ("sliding_window_pattern", Count),
+        "rope.freq_base_swa": ("rope_local_base_freq", Positive),
+    },
+    tensors={
+        **_TENSORS,
+        "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
+        "blk.{}.ffn_norm": "model.layers.{}.pre_feedforward_layernorm",
+        "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
+    },
+    views={},  # the converter has already added one to each norm's weights
+)
+_GPT_OSS = Architecture(
+    "gpt_oss",
+    keys={**_WINDOW_KEYS, "expert_feed_forward_length": ("intermediate_size", Count)},
+    tensors={
+        **{own: usual for own, usual in _TENSORS.items() if own != "blk.{}.ffn_norm"},
+        "blk.{}.attn_sinks": "model.layers.{}.self_attn.sinks",
+        "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
+        "blk.{}.ffn_gate_inp": "model.layers.{}.mlp.router",
+    },
+    views={
+        **_EXPERTS,
+        "model.layers.{}.self_attn.sinks": [View("model.layers.{}.self_attn.sinks.weight")],
+    },
+    with_experts="gpt_oss",
+)
 # By `general.architecture`. Mistral, Mixtral and SmolLM are saved as llama.
 ARCHITECTURES = {
+    "gemma3": _GEMMA3,
+    "gpt-oss": _GPT_OSS,
     "granite": _GRANITE,
     "granitemoe": _GRANITE,
     "llama": Architecture("llama", interleaved=("q_proj", "k_proj"), with_experts="mixtral"),

@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.quantized import F16, Layout, Quantized
+from baton.models.weights.quantized import mxfp4
 
 Array = NDArray[Any]
 Fields = tuple[Array | None, ...]  # those of `Quantized` after the layout, for each block
 
 _IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _IQ4_LEVELS = tuple(value + 128 for value in _IQ4_VALUES)
-_FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # e2m1's magnitudes times 2, which makes them integers
-_FP4_LEVELS = tuple(12 + sign * value for sign in (1, -1) for value in _FP4_DOUBLED)
 
 
 class BlockType(NamedTuple):
@@ -96,9 +95,7 @@ def _iq4_xs(d: Array, scales_high: Array, scales_low: Array, low: Array) -> Fiel
 
 
 def _mxfp4(exponent: Array, low: Array) -> Fields:
-    """The scale is 2 ** (exponent - 128), since the levels are doubled. bf16 holds it exactly."""
-    scales = np.ldexp(np.float32(1), exponent.astype(np.int32) - 128)
-    return _spread(low, 4, 16), (scales.view(np.uint32) >> 16).astype(np.uint16)
+    return _spread(low, 4, 16), mxfp4.scales_of(exponent)
 
 
 def _signed(values: Array) -> Array:
@@ -141,9 +138,5 @@ BLOCK_TYPES = {
         {"d": 2, "scales_high": 2, "scales_low": 4, "low": 128},
         _iq4_xs,
     ),
-    "MXFP4": BlockType(
-        Layout("int", 4, 32, "bf16", zero=12, levels=_FP4_LEVELS),
-        {"exponent": 1, "low": 16},
-        _mxfp4,
-    ),
+    "MXFP4": BlockType(mxfp4.MXFP4, {"exponent": 1, "low": 16}, _mxfp4),
 }

@@ -117,6 +117,11 @@ def config_files(
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "rope_scaling": _rope_scaling(keys, rope_freqs),
     }
+    if architecture.model_type == "gemma3_text":
+        _complete_gemma3(fields)
+    if architecture.model_type == "gpt_oss":
+        # The original model's setting, which the converter did not always record.
+        fields["rope_scaling"].setdefault("truncate", False)
     if architecture.with_experts and keys.left.get("expert_count"):
         fields = _expert_fields(keys) | fields | {"model_type": architecture.with_experts}
     files = {"config.json": fields} | _pooling_files(keys)
@@ -153,6 +158,15 @@ def _complete_granite(keys: _Section, fields: Fields) -> None:
     if not keys.take("rope.scaling.finetuned", bool, True):
         raise keys.refusal("rope.scaling.finetuned", False, "is not supported: it means no rope")
     fields.setdefault("attention_multiplier", max(fields["head_dim"], 1) ** -0.5)
+
+
+def _complete_gemma3(fields: Fields) -> None:
+    """The file has no scale for attention. As in llama.cpp, 62 layers mean the 27B model's."""
+    is_27b = fields["num_hidden_layers"] == 62
+    width = fields["hidden_size"] // fields["num_attention_heads"]
+    fields["query_pre_attn_scalar"] = width if is_27b else fields["head_dim"]
+    if not fields.get("sliding_window"):
+        fields["sliding_window_pattern"] = 1  # every layer has full attention
 
 
 def _expert_fields(keys: _Section) -> Fields:

@@ -49,25 +49,29 @@ class Parts(NamedTuple):
     module: str
     tensors: dict[str, Tensor]
     mapped: Callable[[str], NDArray[Any]]  # maps a tensor into memory, given its whole name
+    separator: str  # between the module's name and the part's
+
+    def name(self, part: str) -> str:
+        return self.module + self.separator + part
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.module}.{part}" for part in self.tensors]
+        return [self.name(part) for part in self.tensors]
 
     def array(self, part: str) -> NDArray[Any]:
-        return self.mapped(f"{self.module}.{part}")
+        return self.mapped(self.name(part))
 
     def tensor(self, part: str, dtypes: Collection[str]) -> Tensor:
         if not (tensor := self.tensors.get(part)):
-            raise SetupError(f"the tensor {self.module}.{part} is missing")
+            raise SetupError(f"the tensor {self.name(part)} is missing")
         if tensor.dtype not in dtypes:
-            raise SetupError(f"{self.module}.{part} is {tensor.dtype}, not {' or '.join(dtypes)}")
+            raise SetupError(f"{self.name(part)} is {tensor.dtype}, not {' or '.join(dtypes)}")
         return tensor
 
     def matrix_shape(self, part: str, dtype: str) -> tuple[int, int]:
         shape = self.tensor(part, [dtype]).shape
         if len(shape) != 2 or 0 in shape:
-            raise SetupError(f"{self.module}.{part} has shape {shape}, and should be a matrix")
+            raise SetupError(f"{self.name(part)} has shape {shape}, and should be a matrix")
         return shape
 
     def require(self, part: str, dtypes: Collection[str], shape: tuple[int, ...]) -> None:
@@ -75,7 +79,7 @@ class Parts(NamedTuple):
         saved = self.tensor(part, dtypes).shape
         if [n for n in saved if n != 1] != [n for n in shape if n != 1]:
             raise SetupError(
-                f"{self.module}.{part} has shape {saved}; the quantization config implies {shape}"
+                f"{self.name(part)} has shape {saved}; the quantization config implies {shape}"
             )
 
     def equals(self, part: str, values: NDArray[Any]) -> bool:
@@ -91,6 +95,7 @@ class SavedMatrix(ABC):
     """
 
     PARTS: tuple[str, ...]  # every tensor that it may use
+    SEPARATOR = "."
 
     def __init__(self, parts: Parts, scheme: Scheme) -> None:
         self.parts, self.scheme = parts, scheme
@@ -103,8 +108,11 @@ class SavedMatrix(ABC):
         """Whether a module with these tensors was quantized."""
 
     @abstractmethod
-    def _check(self) -> tuple[tuple[int, int], Layout]:
-        """Checks the tensors' types and shapes. Returns (outputs, inputs), and the layout."""
+    def _check(self) -> tuple[tuple[int, ...], Layout]:
+        """Checks the tensors' types and shapes. Returns (outputs, inputs), and the layout.
+
+        A stack of matrices has one more axis in front, and is read as if it were one tall matrix.
+        """
 
     @abstractmethod
     def _codes(self, start: int, stop: int) -> NDArray[np.uint8]:
@@ -114,9 +122,9 @@ class SavedMatrix(ABC):
     def _scales(self, start: int, stop: int) -> NDArray[Any]:
         """[rows, the file's groups]"""
 
-    @abstractmethod
     def _zero_points(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """[rows, the file's groups]"""
+        """[rows, the file's groups], if the layout has them."""
+        raise NotImplementedError
 
     def read(self, start: int, stop: int) -> Quantized:
         layout, module = self.layout, self.parts.module
@@ -130,7 +138,7 @@ class SavedMatrix(ABC):
         if layout.reordered:
             codes = codes.take(self.input_order, axis=1)
         # A file's group may span several of the layout's.
-        groups = np.arange(0, self.shape[1], layout.group) // self.scheme.group
+        groups = np.arange(0, self.shape[-1], layout.group) // self.scheme.group
         offsets = None
         if layout.offsets == "zero_points":
             centred = self._zero_points(start, stop) - np.uint8(layout.zero)

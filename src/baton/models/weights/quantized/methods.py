@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from baton.errors import SetupError
 from baton.model_files import read_loose_json
 from baton.models.weights.formats import ADVICE
-from baton.models.weights.quantized import awq, compressed_tensors, fp8, gptq
+from baton.models.weights.quantized import awq, compressed_tensors, fp8, gptq, mxfp4
 from baton.models.weights.quantized.matrix import Parts, SavedMatrix, Scheme, Unsupported
 from baton.models.weights.tensor_files import Tensor
 
@@ -28,6 +28,7 @@ _METHODS = {
         compressed_tensors.read_schemes, compressed_tensors.CompressedMatrix
     ),
     "fp8": _Method(fp8.read_schemes, fp8.Fp8Matrix),
+    "mxfp4": _Method(mxfp4.read_schemes, mxfp4.Mxfp4Matrix),
 }
 # The files in which AutoGPTQ and AutoAWQ save their settings, with the method that each implies.
 CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -44,11 +45,11 @@ class QuantizationConfig(NamedTuple):
         kind = _METHODS[self.method].matrix
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors.items():
-            module, _, part = name.rpartition(".")
+            module, _, part = name.rpartition(kind.SEPARATOR)
             if part in kind.PARTS:
                 modules[module][part] = tensor
         return {
-            f"{module}.weight": self._matrix(kind, Parts(module, parts, mapped))
+            f"{module}.weight": self._matrix(kind, Parts(module, parts, mapped, kind.SEPARATOR))
             for module, parts in modules.items()
             if self.schemes and kind.is_quantized(parts)
         }
