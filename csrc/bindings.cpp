@@ -27,6 +27,12 @@ using Ints = Array<const int32_t, nb::ndim<1>>;
 using Vector = Array<const float, nb::ndim<1>>;
 using Floats = Array<const float, nb::ndim<2>>;
 
+// A packed matrix, its columns, layout, input order and bias, and what is done with the product.
+using ProductFields = std::tuple<Panels, int, nb::object, std::optional<Ints>,
+                                 std::optional<Vector>, Ending, Activation>;
+// A buffer, and the weights and epsilon of an RMSNorm to read it through.
+using SourceFields = std::tuple<int, std::optional<Vector>, float>;
+
 void require(bool holds, const char* what) {
   if (!holds) throw nb::value_error(what);
 }
@@ -129,26 +135,56 @@ class Machine {
     program_.add(MediaOp{slice, buffer});
   }
 
-  void linear(Panels weights, int columns, nb::handle layout, const std::optional<Ints>& order,
-              Ending ending, int in, int out, int column, const std::optional<Vector>& norm,
-              float epsilon, const std::optional<Vector>& bias) {
-    const Matrix matrix = keep(weights, shaped_matrix(columns, program_.width(in), layout), order);
+  void linear(const ProductFields& fields, const SourceFields& source, int out, int column) {
+    const Source in = read_source(source, program_.width(std::get<0>(source)));
     require(column >= 0 && column % kBlock == 0, "a product must start at a multiple of 16");
-    const int room = program_.width(out) - column;
-    require(ending == Ending::kSwiglu ? columns / 2 == room : columns - kBlock <= room,
-            "the weights and the output differ in width");
-    require(in != out && stages_[in] != Stage::kEmpty, "the input must be another, filled buffer");
-    const bool fresh = column == 0 && (ending == Ending::kStore || ending == Ending::kSwiglu);
-    require(fresh || stages_[out] == stages_[in], "the output's rows differ from the input's");
-    stages_[out] = stages_[in];
-    program_.add(LinearOp{matrix, ending, keep(norm, matrix.depth), epsilon, in, out,
-                          keep(bias, columns), column});
+    const Product product =
+        read_product(fields, program_.width(in.buffer), program_.width(out) - column);
+    require(in.buffer != out, "the output must be another buffer");
+    const bool fresh =
+        column == 0 && (product.ending == Ending::kStore || product.ending == Ending::kGlu);
+    require(fresh || stages_[out] == stages_[in.buffer],
+            "the output's rows differ from the input's");
+    stages_[out] = stages_[in.buffer];
+    program_.add(LinearOp{product, in, out, column});
+  }
+
+  void add(const SourceFields& source, float factor, int out) {
+    const Source in = read_source(source, program_.width(out));
+    require(program_.width(in.buffer) >= program_.width(out), "the input is too narrow");
+    require(stages_[out] == stages_[in.buffer], "the output's rows differ from the input's");
+    program_.add(AddOp{in, factor, out});
+  }
+
+  void scale(int buffer, float factor) {
+    require(stages_.at(buffer) != Stage::kEmpty, "the buffer is empty");
+    program_.add(ScaleOp{factor, buffer});
+  }
+
+  // Each expert is its products in order: one or two that give `inner` columns, and then the last.
+  void experts(const std::vector<std::vector<ProductFields>>& experts, int inner, int chosen,
+               bool renormalise, const SourceFields& source, int scores, int out) {
+    const int count = int(experts.size()), depth = program_.width(std::get<0>(source));
+    ExpertsOp op{{}, chosen, renormalise, read_source(source, depth), scores, out};
+    require(chosen > 0 && chosen <= count && count <= kMaxExperts, "too many or too few experts");
+    require(program_.width(scores) >= count && stages_[scores] == stages_[op.in.buffer],
+            "each row needs a score for each expert");
+    require(op.in.buffer != out && scores != out, "the output must be another buffer");
+    for (const auto& products : experts) {
+      require(products.size() == 2 || products.size() == 3, "an expert is two or three products");
+      Expert& expert = op.experts.emplace_back();
+      for (size_t i = 0; i + 1 < products.size(); ++i)
+        expert.up.push_back(read_product(products[i], depth, inner));
+      expert.down = read_product(products.back(), inner, program_.width(out));
+    }
+    stages_[out] = stages_[scores];
+    program_.add(op);
   }
 
   void attention(Array<Word, nb::shape<-1, -1, 2, -1, -1>> pages, bool int8, int layer, int heads,
                  int in, int out, bool wanted_only, int window,
                  const std::optional<Vector>& query_norm, const std::optional<Vector>& key_norm,
-                 float epsilon) {
+                 float epsilon, float scale, const std::optional<Vector>& sinks, int rope) {
     const int kv_heads = int(pages.shape(3)), dim = program_.width(out) / std::max(heads, 1);
     require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim,
             "a head must be a multiple of 16 wide, up to 256");
@@ -160,14 +196,17 @@ class Machine {
     require(program_.width(out) == heads * dim, "the heads and the output differ in width");
     require(stages_[in] == Stage::kAllRows, "attention needs every row");
     require(window >= 0, "the window is negative");
+    require(rope >= 0 && scale >= 0, "the rope or the scale is negative");
+    ropes_ = std::max(ropes_, size_t(rope) + 1);
     held_.emplace_back(pages);
     head_dim_ = dim;
     pages_ = std::min(pages_, int(pages.shape(0)));
     stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
     const size_t layer_words = 2 * kv_heads * pages.shape(4);
     const KvLayer kv{pages.data() + layer * layer_words, pages.shape(1) * layer_words, int8};
-    const AttentionStyle style{window, keep(query_norm, dim), keep(key_norm, dim), epsilon};
-    program_.add(AttentionOp{heads, kv_heads, dim, kv, wanted_only, in, out, style});
+    const AttentionStyle style{window, keep(query_norm, dim), keep(key_norm, dim), epsilon,
+                               scale,  keep(sinks, heads)};
+    program_.add(AttentionOp{heads, kv_heads, dim, kv, wanted_only, in, out, style, rope});
   }
 
   void keep_wanted(int buffer) {
@@ -201,8 +240,8 @@ class Machine {
     require(page == pages.size(), "the page tables must cover the chunks");
     require(below(tokens, vocab_), "a token is outside the vocabulary");
     require(below(pages, pages_), "a page is outside the pool");
-    require(!head_dim_ || (rotary.shape(0) == row && int(rotary.shape(1)) == head_dim_),
-            "each token needs a row of cosines and sines");
+    require(!head_dim_ || (rotary.shape(0) == ropes_ * row && int(rotary.shape(1)) == head_dim_),
+            "each token needs a row of cosines and sines for each rope");
     size_t taken = 0;
     for (const auto& [first, values] : media) {
       require(media_width_ > 0, "the model takes no media");
@@ -284,6 +323,21 @@ class Machine {
             std::move(banned)};
   }
 
+  Source read_source(const SourceFields& fields, int width) {
+    const auto& [buffer, norm, epsilon] = fields;
+    require(stages_.at(buffer) != Stage::kEmpty, "the input is empty");
+    return {buffer, keep(norm, width), epsilon};
+  }
+
+  // `room` is how many columns of output there is space for.
+  Product read_product(const ProductFields& fields, int depth, int room) {
+    const auto& [weights, columns, layout, order, bias, ending, activation] = fields;
+    const Matrix matrix = keep(weights, shaped_matrix(columns, depth, layout), order);
+    require(ending == Ending::kGlu ? columns / 2 == room : columns - kBlock <= room,
+            "the weights and the output differ in width");
+    return {matrix, ending, keep(bias, columns), activation};
+  }
+
   const float* keep(const std::optional<Vector>& vector, int width) {
     if (!vector) return nullptr;
     require(int(vector->size()) == width, "a norm or a bias has another width");
@@ -312,7 +366,7 @@ class Machine {
   std::vector<Stage> stages_;  // of each buffer, after the operations added so far
   std::vector<nb::ndarray<nb::ro>> held_;
   int vocab_ = INT_MAX, pages_ = INT_MAX, head_dim_ = 0;
-  size_t media_width_ = 0;
+  size_t media_width_ = 0, ropes_ = 1;
 };
 
 }  // namespace
@@ -328,6 +382,7 @@ NB_MODULE(_native, m) {
   m.attr("STEP") = kStep;
   m.attr("DEPTH_UNIT") = kDepthUnit;
   m.attr("PAGE_TOKENS") = kPageTokens;
+  m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("CORE_WORDS") = Board::kCoreWords;
   m.def("mark_cores", [](Array<uint64_t, nb::shape<-1, Board::kCoreWords>> words,
@@ -357,7 +412,11 @@ NB_MODULE(_native, m) {
       .value("STORE", Ending::kStore)
       .value("ADD", Ending::kAdd)
       .value("GATED", Ending::kGated)
-      .value("SWIGLU", Ending::kSwiglu);
+      .value("GLU", Ending::kGlu);
+  nb::enum_<Activation>(m, "Activation")
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu)
+      .value("CLAMPED", Activation::kClamped);
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
@@ -370,12 +429,16 @@ NB_MODULE(_native, m) {
       .def("embed", &Machine::embed, "table"_a.noconvert(), "columns"_a, "layout"_a.none(),
            "order"_a.noconvert().none(), "out"_a)
       .def("merge_media", &Machine::merge_media)
-      .def("linear", &Machine::linear, "weights"_a.noconvert(), "columns"_a, "layout"_a.none(),
-           "order"_a.noconvert().none(), "ending"_a, "source"_a, "out"_a, "column"_a,
-           "norm"_a.noconvert().none(), "epsilon"_a, "bias"_a.noconvert().none())
+      .def("linear", &Machine::linear, "product"_a.noconvert(), "source"_a.noconvert(), "out"_a,
+           "column"_a)
+      .def("add", &Machine::add, "source"_a.noconvert(), "factor"_a, "out"_a)
+      .def("scale", &Machine::scale)
+      .def("experts", &Machine::experts, "experts"_a.noconvert(), "inner"_a, "chosen"_a,
+           "renormalise"_a, "source"_a.noconvert(), "scores"_a, "out"_a)
       .def("attention", &Machine::attention, "pages"_a.noconvert(), "int8"_a, "layer"_a, "heads"_a,
            "source"_a, "out"_a, "wanted_only"_a, "window"_a, "query_norm"_a.noconvert().none(),
-           "key_norm"_a.noconvert().none(), "epsilon"_a)
+           "key_norm"_a.noconvert().none(), "epsilon"_a, "scale"_a, "sinks"_a.noconvert().none(),
+           "rope"_a)
       .def("keep_wanted", &Machine::keep_wanted)
       .def("take_pooled", &Machine::take_pooled, "buffer"_a, "norm"_a.noconvert(), "epsilon"_a,
            "out"_a)

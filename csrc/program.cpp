@@ -74,42 +74,28 @@ Rows Program::execute(const MediaOp& op, const Batch& batch) {
   return rows;
 }
 
-Rows Program::execute(const LinearOp& op, const Batch&) {
-  const Rows in = buffers_[op.in].rows;
-  const Rows out = resize(op.out, in.count);
-  if (in.count == 0) return out;
-  const Codes codes = op.weights.layout.codes;
-  const LinearKernels& kernels = codes == Codes::kBf16  ? kernels_.bf16
-                                 : codes == Codes::kInt ? kernels_.integers
-                                                        : kernels_.floats;
-  const Tiling tiling = kernels.tiling(op.weights);
-  const int tile_rows = tiling.rows, tiles = divide_up(in.count, tile_rows);
-  const Linear linear{.weights = op.weights,
-                      .ending = op.ending,
-                      .norm = op.norm,
-                      .epsilon = op.epsilon,
-                      .in = in.data,
-                      .rows = in.count,
-                      .operand = operand_.reserve(tiles * tiling.bytes),
-                      .out = out.data + op.column,
-                      .out_stride = out.width,
-                      .out_width = out.width - op.column,
-                      .bias = op.bias};
-
-  pool_.each(tiles, [&](int tile) {
-    for (int row = tile * tile_rows; row < std::min(in.count, (tile + 1) * tile_rows); ++row)
-      kernels.prepare(linear, row);
-  });
-
-  const int blocks = divide_up(tiles, tiling.item_tiles);
-  const int panels = op.weights.columns / kPanel;
-  pool_.each(blocks * panels, [&](int item) {
-    const int block = item / panels;
-    const int row = block * tiles / blocks * tile_rows;
-    const int end = std::min(in.count, (block + 1) * tiles / blocks * tile_rows);
-    kernels.multiply(linear, row, end - row, item % panels);
+Rows Program::execute(const AddOp& op, const Batch&) {
+  const Rows in = buffers_[op.in.buffer].rows, out = buffers_[op.out].rows;
+  pool_.each(out.count, [&](size_t row) {
+    const float* from = in.data + row * in.width;
+    if (op.in.norm) {
+      thread_local Scratch scratch;
+      float* normalised = static_cast<float*>(scratch.reserve(out.width * sizeof(float)));
+      kernels_.normalise(from, op.in.norm, out.width, op.in.epsilon, normalised);
+      from = normalised;
+    }
+    float* to = out.data + row * out.width;
+    for (int i = 0; i < out.width; ++i) to[i] += op.factor * from[i];
   });
   return out;
+}
+
+Rows Program::execute(const ScaleOp& op, const Batch&) {
+  const Rows rows = buffers_[op.buffer].rows;
+  pool_.each(rows.count, [&](size_t row) {
+    for (float& value : std::span(rows.data + row * rows.width, rows.width)) value *= op.factor;
+  });
+  return rows;
 }
 
 Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {

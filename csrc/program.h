@@ -23,14 +23,44 @@ struct MediaOp {
   int buffer;
 };
 
+// A buffer, read through an RMSNorm unless `norm` is null.
+struct Source {
+  int buffer;
+  const float* norm = nullptr;
+  float epsilon = 0;
+};
+
 struct LinearOp {
-  Matrix weights;
-  Ending ending;
-  const float* norm;
-  float epsilon;
-  int in, out;
-  const float* bias = nullptr;
+  Product product;
+  Source in;
+  int out;
   int column = 0;  // of `out`, where the product starts
+};
+
+struct AddOp {
+  Source in;
+  float factor;
+  int out;
+};
+
+struct ScaleOp {
+  float factor;
+  int buffer;
+};
+
+constexpr int kMaxExperts = 1024;
+
+struct Expert {
+  std::vector<Product> up;  // gates and values together, or else one after the other
+  Product down;
+};
+
+struct ExpertsOp {
+  std::vector<Expert> experts;
+  int chosen;
+  bool renormalise;
+  Source in;
+  int scores, out;
 };
 
 struct AttentionOp {
@@ -39,6 +69,7 @@ struct AttentionOp {
   bool wanted_only;
   int in, out;
   AttentionStyle style = {};
+  int rope = 0;  // which of the batch's rotary tables it uses
 };
 
 struct KeepWantedOp {
@@ -51,7 +82,8 @@ struct TakePooledOp {
   int buffer, out;
 };
 
-using Op = std::variant<EmbedOp, MediaOp, LinearOp, AttentionOp, KeepWantedOp, TakePooledOp>;
+using Op = std::variant<EmbedOp, MediaOp, LinearOp, AddOp, ScaleOp, ExpertsOp, AttentionOp,
+                        KeepWantedOp, TakePooledOp>;
 
 struct Chunk {
   Span span;
@@ -68,7 +100,7 @@ struct Media {
 
 struct Batch {
   std::span<const int32_t> tokens;
-  const float* rotary;
+  const float* rotary;        // [rope][token][head_dim]
   std::vector<Chunk> chunks;  // they cover the tokens, in order
   std::vector<Media> media = {};
 };
@@ -118,16 +150,21 @@ class Program {
   Rows execute(const EmbedOp&, const Batch&);
   Rows execute(const MediaOp&, const Batch&);
   Rows execute(const LinearOp&, const Batch&);
+  Rows execute(const AddOp&, const Batch&);
+  Rows execute(const ScaleOp&, const Batch&);
+  Rows execute(const ExpertsOp&, const Batch&);
   Rows execute(const AttentionOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);
   Rows execute(const TakePooledOp&, const Batch&);
+  // Computes several products, with the threads sharing out all of their work at once.
+  void multiply(std::span<Linear> linears);
 
   const Kernels& kernels_;
   Pool& pool_;
   std::vector<Op> ops_;
   std::vector<double> seconds_;
   std::vector<Buffer> buffers_;
-  Scratch operand_;
+  Scratch operand_, expert_inner_, expert_out_;
 };
 
 }  // namespace baton

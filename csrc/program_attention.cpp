@@ -67,8 +67,9 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
 
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, out_rows);
-  const Attention attention{op.heads, op.kv_heads,  op.head_dim, op.kv,   in.data,
-                            in.width, batch.rotary, out.data,    op.style};
+  const float* rotary = batch.rotary + op.rope * batch.tokens.size() * op.head_dim;
+  const Attention attention{op.heads, op.kv_heads, op.head_dim, op.kv,   in.data,
+                            in.width, rotary,      out.data,    op.style};
   const AttentionKernels& kernels = *(op.kv.int8 ? kernels_.int8_kv : kernels_.bf16_kv);
   pool_.each(int(writes.size()) * op.kv_heads,
              [&](int i) { kernels.write_kv(attention, writes[i / op.kv_heads], i % op.kv_heads); });

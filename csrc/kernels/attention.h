@@ -71,7 +71,10 @@ void write_kv(const Attention& op, const Span& span, int kv_head) {
   }
 }
 
-BATON_INLINE float score_scale(int dim) { return kLog2e / __builtin_sqrtf(float(dim)); }
+// Turns a dot product into a power of two.
+BATON_INLINE float score_scale(const Attention& op) {
+  return op.style.scale ? kLog2e * op.style.scale : kLog2e / __builtin_sqrtf(float(op.head_dim));
+}
 
 // One query's result, as its blocks are merged in order.
 struct Result {
@@ -80,9 +83,10 @@ struct Result {
 
   BATON_INLINE void start(const Attention& op, const Queries& item, int query) {
     const size_t row = item.out_row + query / item.heads;
-    values = op.out + (row * op.heads + item.head + query % item.heads) * op.head_dim;
-    maximum = -kInfinity;
-    total = 0;
+    const int head = item.head + query % item.heads;
+    values = op.out + (row * op.heads + head) * op.head_dim;
+    maximum = op.style.sinks ? op.style.sinks[head] * kLog2e / score_scale(op) : -kInfinity;
+    total = op.style.sinks ? 1 : 0;
     for (int i = 0; i < op.head_dim; i += kLanes) store(values + i, Vec{});
   }
 
@@ -120,7 +124,7 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
   const Span& span = item.span;
   const int dim = op.head_dim;
   const int rows = span.count * item.heads;  // query r is token r / heads, head r % heads
-  const float scale = score_scale(dim);
+  const float scale = score_scale(op);
 
   alignas(64) typename Kv::Left queries[kMaxQueries][kRowStride];
   float query_scales[kMaxQueries];
@@ -197,7 +201,7 @@ void merge_partials(const Attention& op, const Queries& item) {
     result.start(op, item, r);
     for (int block = item.block; block < key_blocks(item.span); ++block) {
       const float* partial = item.partials + size_t(block * item.heads + r) * partial_floats(dim);
-      result.merge(load<Weighed>(partial + dim), partial, dim, score_scale(dim));
+      result.merge(load<Weighed>(partial + dim), partial, dim, score_scale(op));
     }
     result.finish(dim);
   }

@@ -30,6 +30,8 @@ struct AttentionStyle {
   const float* query_norm = nullptr;
   const float* key_norm = nullptr;
   float epsilon = 0;
+  float scale = 0;               // of the scores; 0 is 1 / sqrt(head_dim)
+  const float* sinks = nullptr;  // one more score for each head, whose value is zero
 };
 
 struct Attention {

@@ -18,25 +18,35 @@ namespace baton {
 
 constexpr int kBlock = 16;  // every width is a multiple of this
 
+// How a gate and a value are combined. backends/ops.py has the formulas.
+enum class Activation { kSilu, kGelu, kClamped };
+
 enum class Ending {
-  kStore,   // out = product
-  kAdd,     // out += product
-  kGated,   // out = silu(out) * product
-  kSwiglu,  // a panel holds 16 gate columns and then 16 up columns; out = silu(gate) * up
+  kStore,  // out = product
+  kAdd,    // out += product
+  kGated,  // out holds gates, which are combined with the product
+  kGlu,    // a panel holds 16 columns of gates and then 16 of values, which are combined
 };
 
-struct Linear {
+// A matrix, and what is done with its product.
+struct Product {
   Matrix weights;
   Ending ending;
+  const float* bias = nullptr;  // added to the product's columns
+  Activation activation = Activation::kSilu;
+};
+
+// A product for one step's rows.
+struct Linear : Product {
   const float* norm;  // RMSNorm weights to apply to the input first, or null
   float epsilon;
-  const float* in;  // [row][weights.depth]
+  const float* in;       // [row][weights.depth]
+  const int32_t* picks;  // the row of `in` for each row, or null if they are the same
   int rows;
-  void* operand;  // the input, rounded and tiled by `prepare`
   float* out;
   int out_stride;
   int out_width;
-  const float* bias;  // added to the product's columns, or null
+  void* operand = nullptr;  // the input, rounded and tiled by `prepare`
 };
 
 struct Tiling {

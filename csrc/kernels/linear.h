@@ -1,4 +1,4 @@
-// Linear layers, with RMSNorm fused before them and SwiGLU or a residual add after.
+// Linear layers, with RMSNorm fused before them and a gate or a residual add after.
 #pragma once
 
 #include "tile.h"
@@ -15,7 +15,7 @@ struct Input {
   float scale;
 
   BATON_INLINE Input(const Linear& op, int row)
-      : values(op.in + size_t(row) * op.weights.depth),
+      : values(op.in + size_t(op.picks ? op.picks[row] : row) * op.weights.depth),
         norm(op.norm),
         order(op.weights.order),
         depth(op.weights.depth),
@@ -55,7 +55,16 @@ void prepare(const Linear& op, int row) {
     for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
 }
 
-BATON_INLINE Vec silu(Vec x) { return x / (1.0f + exp2(x * -kLog2e)); }
+// x * sigmoid(y)
+BATON_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.0f + exp2(y * -kLog2e)); }
+
+BATON_INLINE Vec combine(Activation activation, Vec gate, Vec value) {
+  if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * value;
+  if (activation == Activation::kGelu)  // (1 + tanh(y)) / 2 is sigmoid(2 * y)
+    return times_sigmoid(gate, (gate + 0.044715f * gate * gate * gate) * 1.59576912f) * value;
+  gate = smaller(gate, splat(7));
+  return times_sigmoid(gate, gate * 1.702f) * (larger(smaller(value, splat(7)), splat(-7)) + 1.0f);
+}
 
 // Writes one row of one panel's products.
 BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
@@ -63,9 +72,10 @@ BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
     for (int i = 0; i < kPanel; i += kLanes)
       store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
   float* out = op.out + size_t(row) * op.out_stride;
-  if (op.ending == Ending::kSwiglu) {
+  if (op.ending == Ending::kGlu) {
     for (int i = 0; i < kBlock; i += kLanes)
-      store(out + panel * kBlock + i, silu(load(sums + i)) * load(sums + kBlock + i));
+      store(out + panel * kBlock + i,
+            combine(op.activation, load(sums + i), load(sums + kBlock + i)));
     return;
   }
   out += panel * kPanel;
@@ -73,7 +83,7 @@ BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
   for (int i = 0; i < columns; i += kLanes) {
     Vec value = load(sums + i);
     if (op.ending == Ending::kAdd) value = load(out + i) + value;
-    if (op.ending == Ending::kGated) value = silu(load(out + i)) * value;
+    if (op.ending == Ending::kGated) value = combine(op.activation, load(out + i), value);
     store(out + i, value);
   }
 }

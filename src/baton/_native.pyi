@@ -12,6 +12,7 @@ PLANES: int
 STEP: int
 DEPTH_UNIT: int
 PAGE_TOKENS: int
+MAX_EXPERTS: int
 MAX_HEAD_DIM: int
 CORE_WORDS: int
 
@@ -25,7 +26,17 @@ class Ending(Enum):
     STORE = 0
     ADD = 1
     GATED = 2
-    SWIGLU = 3
+    GLU = 3
+
+class Activation(Enum):
+    SILU = 0
+    GELU = 1
+    CLAMPED = 2
+
+_Vector = NDArray[np.float32] | None
+_Order = NDArray[np.int32] | None
+_Product = tuple[NDArray[np.uint32], int, Layout | None, _Order, _Vector, Ending, Activation]
+_Source = tuple[int, _Vector, float]
 
 class Machine:
     def __init__(self, isa: str, threads: int) -> None: ...
@@ -49,19 +60,18 @@ class Machine:
         out: int,
     ) -> None: ...
     def merge_media(self, buffer: int, slice: int, /) -> None: ...
-    def linear(
+    def linear(self, product: _Product, source: _Source, out: int, column: int) -> None: ...
+    def add(self, source: _Source, factor: float, out: int) -> None: ...
+    def scale(self, buffer: int, factor: float, /) -> None: ...
+    def experts(
         self,
-        weights: NDArray[np.uint32],
-        columns: int,
-        layout: Layout | None,
-        order: NDArray[np.int32] | None,
-        ending: Ending,
-        source: int,
+        experts: Sequence[Sequence[_Product]],
+        inner: int,
+        chosen: int,
+        renormalise: bool,
+        source: _Source,
+        scores: int,
         out: int,
-        column: int,
-        norm: NDArray[np.float32] | None,
-        epsilon: float,
-        bias: NDArray[np.float32] | None,
     ) -> None: ...
     def attention(
         self,
@@ -76,6 +86,9 @@ class Machine:
         query_norm: NDArray[np.float32] | None,
         key_norm: NDArray[np.float32] | None,
         epsilon: float,
+        scale: float,
+        sinks: _Vector,
+        rope: int,
     ) -> None: ...
     def keep_wanted(self, buffer: int, /) -> None: ...
     def take_pooled(

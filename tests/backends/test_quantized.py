@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from baton import _native
-from baton.backends.native.tracing import Trace
 from baton.backends.ops import Weight
 from baton.backends.quantized import Layout, Quantized
 from tests.support.models import bf16
+from tests.support.native_layer import TOKENS, Layer
 from tests.support.quantized import FORMATS, RandomCheckpoint
 
 LAYOUTS = FORMATS | {
@@ -19,38 +19,6 @@ LAYOUTS = FORMATS | {
     )
     for bits, group in [(2, 128), (3, 32), (4, 16), (8, 16)]
 }
-TOKENS = 150  # more rows than one item of work takes
-
-
-class Layer:
-    """An embedding table, and whatever `forward` does with its rows."""
-
-    def __init__(self, checkpoint, depth, forward, isa, threads=1):
-        self.machine = _native.Machine(isa, threads)
-        table = Weight("a.table.weight", (TOKENS, depth))
-
-        def layout_of(weight):
-            checkpoint.require({weight.name: weight.shape})
-            return checkpoint.layout(weight.name)
-
-        trace = Trace(self.machine, None, None, layout_of)
-        forward(trace, trace.embed(table))
-        packed = {each: np.zeros(each.nbytes, np.uint8) for each in trace.tensors}
-        for tensor, data in packed.items():
-            for offset, piece in tensor.pack(checkpoint):
-                data[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
-        trace.build({tensor: data.view(tensor.dtype) for tensor, data in packed.items()})
-
-    def run(self, sizes=(TOKENS,)):
-        """Takes every token through, in batches of these sizes."""
-        tokens, results = np.arange(TOKENS, dtype=np.int32), []
-        for size in itertools.cycle(sizes):
-            batch, tokens = tokens[:size], tokens[size:]
-            if not len(batch):
-                return np.concatenate(results)
-            pages = np.zeros(-(-len(batch) // _native.PAGE_TOKENS), np.int32)
-            chunks = [(0, len(batch), 0, False)]
-            results.append(self.machine.run(batch, np.zeros((0, 0), "f4"), chunks, pages).copy())
 
 
 def rounded(x, layout):
@@ -124,7 +92,6 @@ def test_weights_that_share_an_input_may_differ_in_layout(isa, names):
     biases = [Weight(f"a.{i}.bias", (48,)) for i in range(3)]
     layouts = {each.name: FORMATS.get(name) for each, name in zip(weights, names, strict=True)}
     checkpoint = RandomCheckpoint(layouts.get)
-    checkpoint.require({bias.name: bias.shape for bias in biases})
 
     joined = Layer(checkpoint, 256, lambda ops, x: ops.linear(x, *weights, biases=biases), isa)
     x = bf16(checkpoint.tensors["a.table.weight"])

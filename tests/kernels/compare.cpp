@@ -61,8 +61,8 @@ std::vector<Word> random_words(const Matrix& matrix, Random& random) {
   return words;
 }
 
-// Odd, or zero if there was a NaN. Its six matrices take `layouts` in turn, and KV is then int8.
-// Without layouts, all is bf16.
+// Odd, or zero if there was a NaN. Its first six matrices take `layouts` in turn, and KV is then
+// int8. Without layouts, all is bf16.
 unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   const bool int8 = layouts;
   Random random;
@@ -88,8 +88,9 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   const int attended = program.add_buffer(kHeads * kDim), gated = program.add_buffer(kInner);
   const int logits = program.add_buffer(kVocab);
   const auto linear = [&](int columns, Ending ending, const float* scale, int in, int out) {
-    program.add(LinearOp{matrix(columns, program.width(in)), ending, scale, 1e-5f, in, out,
-                         out == qkv ? rotary.data() : nullptr});
+    const float* bias = out == qkv ? rotary.data() : nullptr;
+    program.add(
+        LinearOp{{matrix(columns, program.width(in)), ending, bias}, {in, scale, 1e-5f}, out});
   };
   program.add(EmbedOp{matrix(kVocab, kHidden), x});
   linear(qkv_width, Ending::kStore, norm.data(), x, qkv);
@@ -100,11 +101,20 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
                           false,
                           qkv,
                           attended,
-                          {270, norm.data(), norm.data() + kDim, 1e-5f}});
+                          {270, norm.data(), norm.data() + kDim, 1e-5f, 0.2f, rotary.data()}});
   linear(kHidden, Ending::kAdd, nullptr, attended, x);
-  linear(2 * kInner, Ending::kSwiglu, norm.data(), x, gated);
+  linear(2 * kInner, Ending::kGlu, norm.data(), x, gated);
   linear(kHidden, Ending::kAdd, nullptr, gated, x);
   linear(kVocab, Ending::kStore, norm.data(), x, logits);
+  layouts = nullptr;
+  const int mixed = program.add_buffer(kHidden);
+  ExpertsOp mixture{{}, 2, false, {x, norm.data(), 1e-5f}, logits, mixed};
+  for (Activation activation : {Activation::kSilu, Activation::kGelu, Activation::kClamped})
+    mixture.experts.push_back({{{matrix(32, kHidden), Ending::kGlu, rotary.data(), activation}},
+                               {matrix(kHidden, 16), Ending::kStore}});
+  program.add(mixture);
+  program.add(AddOp{{mixed, norm.data(), 1e-5f}, 0.3f, x});
+  linear(kVocab, Ending::kAdd, norm.data(), x, logits);
 
   uint64_t hash = 0;
   const auto mix = [&](auto value) {

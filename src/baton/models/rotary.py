@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.protocol.model import Rope
+from baton.protocol.model import ModelConfig, Rope
 
 
 def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
@@ -18,6 +18,11 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
         kept = _yarn_ramp(rope, head_dim)
     scaled: NDArray[np.float64] = plain * (kept + (1 - kept) / rope.factor)
     return np.asarray(scaled / np.array(rope.divisors or 1), np.float32)
+
+
+def frequencies_by_rope(config: ModelConfig) -> dict[Rope, NDArray[np.float32]]:
+    ropes = set(map(config.rope_of, range(config.layers)))
+    return {rope: frequencies(rope, config.head_dim) for rope in ropes}
 
 
 def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:

@@ -71,7 +71,7 @@ def load_native(
 ) -> NativeBackend:
     config, checkpoint = fingerprint.config, open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
-    frequencies = rotary.frequencies(config.rope, config.head_dim)
+    frequencies = rotary.frequencies_by_rope(config)
     model = fingerprint, forward, frequencies, checkpoint
     kind = OverlappedBackend if os.environ.get("BATON_OVERLAP") == "1" else NativeBackend
     return kind(*model, pages=pages, placement=placement, cache_dir=cache_dir)
@@ -89,8 +89,7 @@ def network_builder(
 
     checkpoint = open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
-    ropes = map(config.rope_of, range(config.layers))
-    frequencies = {rope: rotary.frequencies(rope, config.head_dim) for rope in ropes}
+    frequencies = rotary.frequencies_by_rope(config)
     return partial(TorchOps, config, forward, frequencies, checkpoint, quantization=quantization)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +13,14 @@ from numpy.typing import NDArray
 from baton import _native
 from baton.backends.batch import Batch, ModelInput
 from baton.backends.native import cache
+from baton.backends.native.rotary import RotaryTable
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops, trace_weights
 from baton.backends.outputs import PendingStep, at_once
 from baton.backends.quantize import layout_of
 from baton.errors import SetupError
-from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.model import Fingerprint, ModelConfig, Rope
 from baton.protocol.workers import Placement
-
-# Computing a step's rotary angles takes 1% of a small model's step, and less as the context grows.
-_TABLED_POSITIONS = 4096
 
 
 def choose_isa() -> str:
@@ -55,24 +53,20 @@ class NativeBackend:
         self,
         outline: Fingerprint,
         forward: Callable[[Ops[Value]], Value],
-        frequencies: NDArray[np.float32],
+        frequencies: Mapping[Rope, NDArray[np.float32]],
         checkpoint: Checkpoint,
         *,
         pages: memoryview,
         placement: Placement,
         cache_dir: Path,
     ) -> None:
-        """`pages` is the memory of the KV pool, and `frequencies` are the rotary ones.
+        """`pages` is the memory of the KV pool, and `frequencies` are those of each rope.
 
         `outline` is the fingerprint, less the digest of the packed weights.
         """
         config, quantization = outline.config, outline.quantization
         check_shapes(config)
         self.isa = choose_isa()
-        self._frequencies = frequencies
-        self._amplitude = config.rope.amplitude
-        self._axes = np.array(config.rope.axes, np.intp)
-        self._tabled = self._rotary(range(_TABLED_POSITIONS), [])
         self._machine = _native.Machine(self.isa, 1)
         self.arrange(placement)
         pool = np.frombuffer(pages, np.uint32)
@@ -84,6 +78,7 @@ class NativeBackend:
         forward(trace)
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
+        self._rotary = [RotaryTable(rope, frequencies[rope]) for rope in trace.ropes]
         self._pooled = trace.pooled
         self._labels = [label for label, _ in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
@@ -118,10 +113,7 @@ class NativeBackend:
         positions: list[int] = []
         for first, count, _, _ in inputs.chunks:
             positions += range(first, first + count)
-        if inputs.grids or max(positions, default=0) >= _TABLED_POSITIONS:
-            rotary = self._rotary(positions, inputs.grids)
-        else:
-            rotary = self._tabled.take(positions, 0)
+        rotary = np.concatenate([table.rows(positions, inputs.grids) for table in self._rotary])
         media = [
             (row, np.frombuffer(values, np.float32).reshape(count, -1))
             for row, count, values in inputs.media
@@ -135,16 +127,3 @@ class NativeBackend:
         for label, seconds in zip(self._labels, self._machine.seconds(), strict=True):
             totals[label] += seconds
         return totals
-
-    def _rotary(
-        self, positions: Sequence[int], grids: list[tuple[int, bytes]]
-    ) -> NDArray[np.float32]:
-        """Cosines and sines for each position. A grid replaces the positions of its rows."""
-        # The angle is fp32, as in training. Its cosine is fp64, whose last bits may vary by CPU
-        # without reaching the fp32 result.
-        angles = (np.array(positions, np.float32)[:, None] * self._frequencies).astype(np.float64)
-        for row, grid in grids:
-            by_pair = np.frombuffer(grid, np.int64).reshape(3, -1)[self._axes].T.astype(np.float32)
-            angles[row : row + len(by_pair)] = by_pair * self._frequencies
-        turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return np.asarray(turns * self._amplitude, np.float32)

@@ -33,10 +33,11 @@ class Vector:
 
 @dataclass(frozen=True)
 class Bias:
-    """The biases of a matrix's parts, end to end and padded to its columns."""
+    """The biases of a matrix's parts, in the order of its columns and padded like them."""
 
     parts: tuple[Weight, ...]
     columns: int
+    alternate: bool = False
     dtype = np.float32
 
     @property
@@ -44,7 +45,10 @@ class Bias:
         return 4 * self.columns
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
-        values = np.concatenate([checkpoint.read(p.name, 0, p.shape[0]) for p in self.parts])
+        parts = [checkpoint.read(part.name, 0, part.shape[0]) for part in self.parts]
+        if self.alternate:
+            parts = [np.hstack([part.reshape(-1, BLOCK) for part in parts]).ravel()]
+        values = np.concatenate(parts)
         yield 0, np.pad(values, (0, self.columns - len(values)))
 
 

@@ -4,23 +4,37 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from baton import _native
 from baton._native import Ending, Machine
 from baton.backends.native.packing import Bias, Matrix, Packed, Vector
-from baton.backends.ops import HeadNorms, Weight
+from baton.backends.ops import Activation, Expert, HeadNorms, Weight
 from baton.backends.quantized import Layout
-from baton.protocol.model import ModelConfig
+from baton.errors import SetupError
+from baton.protocol.model import ModelConfig, Rope
 
 
 @dataclass(frozen=True)
 class Value:
     buffer: int
     write: int  # counts the writes to the buffer; a later write makes this value invalid
-    norm: tuple[Vector, float] | None = None  # an RMSNorm that the next linear layer will apply
+    norm: tuple[Vector, float] | None = None  # an RMSNorm that the operation which reads it applies
+
+
+class Product(NamedTuple):
+    """A matrix and what is done with its product, as the machine takes them."""
+
+    matrix: Matrix
+    columns: int
+    layout: Layout | None
+    order: Packed | None
+    bias: Bias | None
+    ending: Ending
+    activation: _native.Activation
 
 
 class Trace:
@@ -35,6 +49,7 @@ class Trace:
     ) -> None:
         self.tensors: dict[Packed, None] = {}  # in order of first use
         self.steps: list[tuple[str, partial[None]]] = []  # a label, and a call to the machine
+        self.ropes: dict[Rope, int] = {}  # each one's place among a step's rotary tables
         self.pooled = -1  # the buffer that `take_pooled` fills
         self._machine = machine
         self._pages = pages
@@ -46,12 +61,14 @@ class Trace:
 
     def build(self, tensors: Mapping[Packed, NDArray[Any]]) -> None:
         for _, step in self.steps:
-            step.func(*(tensors[a] if isinstance(a, Packed) else a for a in step.args))
+            step.func(*_replaced(step.args, tensors.__getitem__))
 
     def embed(self, table: Weight) -> Value:
         [matrix] = self._matrices(table)
         out = self._buffer("embed", matrix.depth)
-        self._add("embed", self._machine.embed, *_arguments_for(matrix), out)
+        self._add(
+            "embed", self._machine.embed, matrix, matrix.columns, matrix.layout, matrix.order, out
+        )
         return self._write(out)
 
     def merge_media(self, x: Value, depth: int) -> Value:
@@ -67,38 +84,92 @@ class Trace:
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         *others, last = self._matrices(*weights)
         out = self._buffer("linear", sum(matrix.outputs for matrix in others) + last.columns)
-        column = part = 0
+        column = 0
         for matrix in (*others, last):
-            own_biases = biases[part : part + len(matrix.parts)]
-            self._multiply(x, weights, matrix, Ending.STORE, out, column, own_biases)
-            column, part = column + matrix.outputs, part + len(matrix.parts)
+            own, biases = biases[: len(matrix.parts)], biases[len(matrix.parts) :]
+            self._multiply(x, weights, _product(matrix, Ending.STORE, own), out, column)
+            column += matrix.outputs
         return self._write(out)
 
     def add_linear(
         self, total: Value, x: Value, weight: Weight, biases: Sequence[Weight] = ()
     ) -> Value:
         [matrix], out = self._matrices(weight), self._read(total)
-        self._multiply(x, [weight], matrix, Ending.ADD, out, 0, biases)
+        self._multiply(x, [weight], _product(matrix, Ending.ADD, biases), out)
         return self._write(out)
 
-    def glu(self, x: Value, gate: Weight, up: Weight) -> Value:
-        matrices, out = self._matrices(gate, up), self._buffer("swiglu", gate.shape[0])
-        if len(matrices) == 1:
-            self._multiply(x, [gate, up], replace(matrices[0], alternate=True), Ending.SWIGLU, out)
-        else:
-            self._multiply(x, [gate, up], matrices[0], Ending.STORE, out)
-            self._multiply(x, [gate, up], matrices[1], Ending.GATED, out)
+    def glu(self, x: Value, gate: Weight, up: Weight, activation: Activation = "silu") -> Value:
+        out = self._buffer("glu", gate.shape[0])
+        for product in self._gated(gate, up, (), activation):
+            self._multiply(x, [gate, up], product, out)
+        return self._write(out)
+
+    def add(self, total: Value, x: Value, factor: float = 1.0) -> Value:
+        out = self._read(total)
+        self._add("add", self._machine.add, self._source(x), factor, out)
+        return self._write(out)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        buffer = self._read(x)
+        self._add("scale", self._machine.scale, buffer, factor)
+        return self._write(buffer)
+
+    def experts(
+        self,
+        x: Value,
+        scores: Value,
+        experts: Sequence[Expert],
+        *,
+        chosen: int,
+        renormalise: bool = True,
+        activation: Activation = "silu",
+    ) -> Value:
+        width, inner = experts[0].down.shape
+        if inner % _native.BLOCK or len(experts) > _native.MAX_EXPERTS:
+            raise SetupError(
+                f"a layer has {len(experts)} experts of width {inner}; the kernels take up to "
+                f"{_native.MAX_EXPERTS}, whose width is a multiple of {_native.BLOCK}"
+            )
+        products = [
+            [
+                *self._gated(gate, up, biases[:2], activation),
+                _product(self._matrices(down)[0], Ending.STORE, biases[2:]),
+            ]
+            for gate, up, down, biases in experts
+        ]
+        inputs, out = (self._source(x), self._read(scores)), self._buffer("experts", width)
+        self._add(
+            "experts", self._machine.experts, products, inner, chosen, renormalise, *inputs, out
+        )
         return self._write(out)
 
     def attention(
-        self, qkv: Value, layer: int, *, wanted_only: bool, window: int, norms: HeadNorms | None
+        self,
+        qkv: Value,
+        layer: int,
+        *,
+        wanted_only: bool,
+        window: int,
+        norms: HeadNorms | None,
+        scale: float | None = None,
+        sinks: Weight | None = None,
     ) -> Value:
-        heads, int8 = self._config.heads, self._config.kv_type == "int8"
-        source, out = self._read(qkv), self._buffer("attention", heads * self._config.head_dim)
-        arguments = (self._pages, int8, layer, heads, source, out, wanted_only, window)
-        scales = (Vector(norms.query), Vector(norms.key)) if norms else (None, None)
-        epsilon = norms.epsilon if norms else 0.0
-        self._add("attention", self._machine.attention, *arguments, *scales, epsilon)
+        config = self._config
+        source, out = self._read(qkv), self._buffer("attention", config.heads * config.head_dim)
+        self._add(
+            "attention",
+            self._machine.attention,
+            *(self._pages, config.kv_type == "int8", layer, config.heads),
+            *(source, out, wanted_only, window),
+            *(
+                (Vector(norms.query), Vector(norms.key), norms.epsilon)
+                if norms
+                else (None, None, 0.0)
+            ),
+            scale or 0.0,
+            sinks and Vector(sinks),
+            self.ropes.setdefault(config.rope_of(layer), len(self.ropes)),
+        )
         self._write(source)  # rotated in place
         return self._write(out)
 
@@ -124,27 +195,29 @@ class Trace:
 
         return [Matrix(tuple(parts), layout) for (layout, _), parts in groupby(weights, kind)]
 
+    def _gated(
+        self, gate: Weight, up: Weight, biases: Sequence[Weight], activation: Activation
+    ) -> list[Product]:
+        first, *rest = self._matrices(gate, up)
+        if not rest:
+            return [_product(replace(first, alternate=True), Ending.GLU, biases, activation)]
+        gates = _product(first, Ending.STORE, biases[:1])
+        return [gates, _product(rest[0], Ending.GATED, biases[1:], activation)]
+
     def _multiply(
-        self,
-        x: Value,
-        weights: Sequence[Weight],
-        matrix: Matrix,
-        ending: Ending,
-        out: int,
-        column: int = 0,
-        biases: Sequence[Weight] = (),
+        self, x: Value, weights: Sequence[Weight], product: Product, out: int, column: int = 0
     ) -> None:
-        """`matrix` holds some or all of `weights`, and fills `out` from `column` on."""
-        source = self._read(replace(x, norm=None))
-        norm, epsilon = x.norm or (None, 0.0)
-        bias = Bias(tuple(biases), matrix.columns) if biases else None
+        """The product is of some or all of `weights`, and fills `out` from `column` on."""
         label = "+".join(weight.name.split(".")[-2] for weight in weights)
-        arguments = (*_arguments_for(matrix), ending, source, out, column, norm, epsilon, bias)
-        self._add(label, self._machine.linear, *arguments)
+        self._add(label, self._machine.linear, product, self._source(x), out, column)
+
+    def _source(self, x: Value) -> tuple[int, Vector | None, float]:
+        norm, epsilon = x.norm or (None, 0.0)
+        return self._read(replace(x, norm=None)), norm, float(epsilon)
 
     def _add(self, label: str, operation: Callable[..., None], *arguments: object) -> None:
         """Records a call for `build`, which replaces each `Packed` argument with its data."""
-        self.tensors |= dict.fromkeys(each for each in arguments if isinstance(each, Packed))
+        _replaced(arguments, self.tensors.setdefault)
         self.steps.append((label, partial(operation, *arguments)))
 
     def _buffer(self, kind: str, width: int) -> int:
@@ -160,9 +233,24 @@ class Trace:
         if value.write != self._writes[value.buffer]:
             raise ValueError("this value's buffer has been written again")
         if value.norm:
-            raise ValueError("only a linear layer can read a normalised value")
+            raise ValueError("this operation cannot read a normalised value")
         return value.buffer
 
 
-def _arguments_for(matrix: Matrix) -> tuple[object, ...]:
-    return matrix, matrix.columns, matrix.layout, matrix.order
+def _product(
+    matrix: Matrix, ending: Ending, biases: Sequence[Weight], activation: Activation = "silu"
+) -> Product:
+    bias = Bias(tuple(biases), matrix.columns, matrix.alternate) if biases else None
+    kind = _native.Activation[activation.upper()]
+    return Product(matrix, matrix.columns, matrix.layout, matrix.order, bias, ending, kind)
+
+
+def _replaced(arguments: Sequence[Any], change: Callable[[Packed], Any]) -> tuple[Any, ...]:
+    """Applies `change` to each `Packed` among the arguments, however deeply it is nested."""
+
+    def one(each: Any) -> Any:
+        if isinstance(each, tuple | list):
+            return _replaced(each, change)
+        return change(each) if isinstance(each, Packed) else each
+
+    return tuple(map(one, arguments))

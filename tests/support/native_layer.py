@@ -1,0 +1,48 @@
+"""Runs a few operations on the native kernels, with no model around them."""
+
+import itertools
+
+import numpy as np
+
+from baton import _native
+from baton.backends.native.tracing import Trace
+from baton.backends.ops import Weight, trace_weights
+
+TOKENS = 150  # more rows than one item of work takes
+
+
+class Layer:
+    """An embedding table, and whatever `forward` does with its rows."""
+
+    def __init__(self, checkpoint, depth, forward, isa, threads=1):
+        self.machine = _native.Machine(isa, threads)
+        table = Weight("a.table.weight", (TOKENS, depth))
+
+        checkpoint.require(
+            {
+                each.name: each.shape
+                for each in trace_weights(lambda ops: forward(ops, ops.embed(table)))
+            }
+        )
+
+        def layout_of(weight):
+            return checkpoint.layout(weight.name)
+
+        trace = Trace(self.machine, None, None, layout_of)
+        forward(trace, trace.embed(table))
+        packed = {each: np.zeros(each.nbytes, np.uint8) for each in trace.tensors}
+        for tensor, data in packed.items():
+            for offset, piece in tensor.pack(checkpoint):
+                data[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
+        trace.build({tensor: data.view(tensor.dtype) for tensor, data in packed.items()})
+
+    def run(self, sizes=(TOKENS,)):
+        """Takes every token through, in batches of these sizes."""
+        tokens, results = np.arange(TOKENS, dtype=np.int32), []
+        for size in itertools.cycle(sizes):
+            batch, tokens = tokens[:size], tokens[size:]
+            if not len(batch):
+                return np.concatenate(results)
+            pages = np.zeros(-(-len(batch) // _native.PAGE_TOKENS), np.int32)
+            chunks = [(0, len(batch), 0, False)]
+            results.append(self.machine.run(batch, np.zeros((0, 0), "f4"), chunks, pages).copy())
