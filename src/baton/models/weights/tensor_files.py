@@ -25,7 +25,7 @@ _BLOCK_BYTES = 1 << 20
 _DIGEST_BYTES = 16
 # NumPy has neither bf16 nor fp8, so those are read as their bits.
 NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F8_E4M3": "u1"}
-NUMPY_TYPES |= {"I8": "i1", "I32": "<i4", "I64": "<i8"}
+NUMPY_TYPES |= {"I8": "i1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
 
 
 class Stamp(NamedTuple):
