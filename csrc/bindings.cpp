@@ -31,7 +31,7 @@ using Floats = Array<const float, nb::ndim<2>>;
 using ProductFields = std::tuple<Panels, int, nb::object, std::optional<Ints>,
                                  std::optional<Vector>, Ending, Activation>;
 // A buffer, and the weights and epsilon of an RMSNorm to read it through.
-using SourceFields = std::tuple<int, std::optional<Vector>, float>;
+using SourceFields = std::tuple<int, std::optional<Vector>, double>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw nb::value_error(what);
@@ -326,7 +326,7 @@ class Machine {
   Source read_source(const SourceFields& fields, int width) {
     const auto& [buffer, norm, epsilon] = fields;
     require(stages_.at(buffer) != Stage::kEmpty, "the input is empty");
-    return {buffer, keep(norm, width), epsilon};
+    return {buffer, keep(norm, width), float(epsilon)};
   }
 
   // `room` is how many columns of output there is space for.
