@@ -47,13 +47,12 @@ GEMMA = WINDOWED | {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-EXPERTS |= {"shared_expert_intermediate_size": 16}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS |= {"shared_expert_intermediate_size": 4}  # every rank holds all of it
 FAMILIES = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": GEMMA | {"attention_bias": True},  # without biases, Baton computes it
     "phi3": WINDOWED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 96},
-    "phimoe": WINDOWED | {"num_local_experts": 5},
     "qwen2_moe": GATED | EXPERTS,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "cohere": GATED | {"logit_scale": 0.5, "attention_bias": True},
@@ -151,7 +150,7 @@ def test_gemma_3_with_a_tower_and_biases_serves_its_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("gemma2", 4), ("phimoe", 2), ("qwen2_moe", 4), ("cohere", 2)]
+    ("kind", "count"), [("gemma2", 4), ("qwen2_moe", 2), ("qwen2_moe", 4), ("cohere", 2)]
 )
 def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     model = write(tmp_path, configure(kind))
@@ -168,7 +167,7 @@ def test_a_slice_divides_the_layers_and_the_experts(kind, count, tmp_path):
     [
         ("gpt2", {}, "GPT2LMHeadModel.*sizes do: 1$"),
         ("phi3", {}, "Phi3ForCausalLM.*sizes do: 1$"),
-        ("phimoe", {"num_local_experts": 2}, "2 experts; these sizes do: 1, 2$"),
+        ("qwen2_moe", {"num_experts": 2}, "2 experts; these sizes do: 1, 2$"),
     ],
 )
 def test_a_slice_that_the_model_cannot_fill_is_refused(kind, fields, message, tmp_path):
@@ -189,12 +188,12 @@ def test_yarn_stretches_the_context(tmp_path):
 
 
 def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
-    write(tmp_path, configure("phimoe"))
+    write(tmp_path, configure("qwen2_moe"))
     config = read_config(tmp_path)
     assert parameter_count(config) == pytest.approx(Safetensors(tmp_path).parameters, rel=0.01)
-    configure("phimoe", num_experts_per_tok=1, architectures=["PhimoeForCausalLM"]).save_pretrained(
-        tmp_path
-    )
+    configure(
+        "qwen2_moe", num_experts_per_tok=1, architectures=["Qwen2MoeForCausalLM"]
+    ).save_pretrained(tmp_path)
     assert read_config(tmp_path).transformers_model != config.transformers_model
 
 
@@ -272,7 +271,7 @@ def test_an_added_scaling_keeps_the_saved_base_frequency(kind):
     assert rope["attention_factor"] == pytest.approx(0.5693, abs=1e-4)
 
 
-EXPERT = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
+EXPERT = "model.layers.1.mlp.experts.3.gate_proj.weight"
 
 
 @pytest.mark.parametrize(
@@ -287,7 +286,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.3.w1.weight"
     ],
 )
 def test_wrong_tensors_are_refused_by_name(edit, message, tmp_path):
-    write(tmp_path, configure("phimoe"))
+    write(tmp_path, configure("qwen2_moe"))
     file = tmp_path / "model.safetensors"
     tensors = safetensors.torch.load(file.read_bytes())
     edit(tensors)

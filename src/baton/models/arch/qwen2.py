@@ -1,5 +1,7 @@
 """Qwen2 and Qwen2.5: Llama with biases on Q, K and V, and optional windows in the last layers."""
 
+from typing import ClassVar
+
 from baton.model_files import Count
 from baton.models.arch.llama import Llama, sizes
 from baton.protocol.model import Options
@@ -12,7 +14,7 @@ class Qwen2(Llama):
     use_sliding_window: bool | None = None
     max_window_layers: int = 28  # in spite of its name, how many layers come before the windows
 
-    left_to_transformers = ("hidden_act",)
+    left_to_transformers: ClassVar[tuple[str, ...]] = ("hidden_act",)
     nested_defaults = sizes(151936, 4096, 22016, 32, 32)
 
     def options(self) -> Options:
