@@ -14,8 +14,8 @@
 namespace baton {
 namespace {
 
-constexpr int kIntRows = kPortable ? 1 : kLanes == 16 ? 8 : 4;  // in a tile
-constexpr int kIntItemRows = 128;  // that share the work of unpacking a panel
+constexpr int kIntRows = kPortable ? 1 : kLanes == 16 ? 8 : 6;  // in a tile
+constexpr int kIntItemRows = 144;  // that share the work of unpacking a panel
 constexpr int kSlice = kSuperGroup;
 
 // Without a dot product, sums are 16 bits wide. Levels above 63 would overflow them, so each of
@@ -252,16 +252,16 @@ BATON_APART void int_tile(const Inputs<kRun>* left, const Levels right, const Sl
   upcoming.next = ahead.next;
 }
 
-// Up to kRows rows, as tiles whose heights are powers of two.
+// Up to kRows rows, as one full tile or as tiles of 4, 2 and 1.
 template <int kRows, int kLines, int kRun, class Levels>
 BATON_INLINE void int_tiles(int rows, const Inputs<kRun>* left, const Levels& right,
                             const SliceFactors& factors, int k, int end, float* totals,
                             Upcoming& upcoming) {
-  const int done = rows & kRows;
+  const int done = rows >= kRows ? kRows : 0;
   if (done) int_tile<kRows, kLines>(left, right, factors, k, end, totals, upcoming);
   if constexpr (kRows > 1)
-    int_tiles<kRows / 2, kLines>(rows, left + done, right, factors, k, end, totals + done * kPanel,
-                                 upcoming);
+    int_tiles<(kRows > 4 ? 4 : kRows / 2), kLines>(rows - done, left + done, right, factors, k, end,
+                                                   totals + done * kPanel, upcoming);
 }
 
 // Rarer layouts always go through the cache, which keeps the build short.
