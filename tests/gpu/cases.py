@@ -11,8 +11,8 @@ from baton.backends.torch.packed import Packed
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
-from baton.models import rotary
 from baton.models.arch.llama import Llama
+from baton.models.rotary import frequencies_by_rope
 from baton.protocol.model import PAGE_TOKENS, FullAttention, ModelConfig, Rope, SlidingWindow
 from baton.protocol.pages import pages_for
 from tests.support.quantized import FORMATS, random_quantized
@@ -111,11 +111,6 @@ def every_operation(ops, biased=False, **options):
     return ops.scale(ops.linear(ops.take_pooled(x), table), 0.25)
 
 
-def frequencies_of(config):
-    ropes = map(config.rope_of, range(config.layers))
-    return {rope: rotary.frequencies(rope, config.head_dim) for rope in ropes}
-
-
 class MetaWeights:
     """A checkpoint with no values. `layout` gives a matrix's layout from its name."""
 
@@ -131,7 +126,7 @@ def meta_runner(config, layout=lambda _: None, forward=None):
     """A GPU's runner with no memory behind it. The caller must keep its kernels from running."""
     rank = Rank(META)
     rank.dtype, rank.kernels = torch.bfloat16, kernels
-    model = forward or (lambda ops: Llama.forward(config, ops)), frequencies_of(config)
+    model = forward or (lambda ops: Llama.forward(config, ops)), frequencies_by_rope(config)
     network = TorchOps(config, *model, MetaWeights(layout), rank)
     network._shards._read = lambda weight: torch.empty(weight.shape, device=META)
     network._shards._fill = lambda *_: None

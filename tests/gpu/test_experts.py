@@ -13,8 +13,9 @@ from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.errors import SetupError
+from baton.models.rotary import frequencies_by_rope
 from tests.gpu.cases import EVERY_OPERATION as CONFIG
-from tests.gpu.cases import META, every_operation, frequencies_of, normal, random_packed
+from tests.gpu.cases import META, every_operation, normal, random_packed
 from tests.models.slices import run_ranks
 from tests.support.plain_ops import PlainOps
 from tests.support.quantized import FORMATS, RandomCheckpoint
@@ -96,7 +97,7 @@ def model(name, choose=None):
     by_kind = dict(zip(("gate", "up", "down"), map(FORMATS.get, formats), strict=True))
     checkpoint = RandomCheckpoint(choose or (lambda n: by_kind.get(n.partition("expert.")[2][2:])))
     forward = partial(every_operation, **options)
-    build = partial(TorchOps, CONFIG, forward, frequencies_of(CONFIG), checkpoint)
+    build = partial(TorchOps, CONFIG, forward, frequencies_by_rope(CONFIG), checkpoint)
     build(Rank(META))  # so that the ranks' threads find the tensors drawn
     return build, forward, checkpoint
 

@@ -20,7 +20,8 @@ from baton.backends.torch.weights import Shards
 from baton.errors import SetupError
 from baton.models.arch.llama import Llama
 from baton.models.sizes import WeightSizes
-from tests.gpu.cases import META, frequencies_of, normal, random_packed
+from baton.models.rotary import frequencies_by_rope
+from tests.gpu.cases import META, normal, random_packed
 from tests.models.slices import run_ranks
 from tests.support.quantized import FORMATS, RandomCheckpoint
 
@@ -106,7 +107,7 @@ def checkpoint_of(model):
 
 def builder(config, checkpoint, quantization="none"):
     forward = partial(Llama.forward, config)
-    model = forward, frequencies_of(config), checkpoint
+    model = forward, frequencies_by_rope(config), checkpoint
     TorchOps(config, *model, Rank(META))  # so that the ranks' threads find the tensors drawn
     return lambda rank: TorchOps(config, *model, rank, quantization)
 

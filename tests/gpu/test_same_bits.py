@@ -89,8 +89,9 @@ def test_attention_in_any_chunk_or_decoded(
     [
         family("Qwen3") | {"attention_bias": True},
         on_gpu(family("Mistral") | {"sliding_window": 40}),
+        on_gpu(family("Qwen3Moe") | {"num_experts": 16, "moe_intermediate_size": 96}),
     ],
-    ids=["Qwen3", "Mistral"],
+    ids=["Qwen3", "Mistral", "Qwen3-MoE"],
 )
 def test_a_decoder_in_one_pass_in_chunks_and_in_padded_decodes(device, tmp_path, fields):
     config, rank = read_config(write_model(tmp_path, **SMALL | fields)), Rank(device)

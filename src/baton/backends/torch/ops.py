@@ -242,13 +242,12 @@ class TorchOps:
         return Value(self._rank.add_parts_by_rows(total, parts))
 
     def _gated(
-        self, factors: list[Factors], activation: Activation, routing: Routing | None = None
+        self, factors: Sequence[Factors], activation: Activation, routing: Routing | None = None
     ) -> Tensor:
         """The factors are of gate and up as one matrix, or of each."""
         kernels, (x, matrix, bias) = self._kernels, factors[-1]
-        out: Tensor
         if len(factors) == 1:
-            out = kernels.glu(x, matrix, activation, bias, routing)
+            out: Tensor = kernels.glu(x, matrix, activation, bias, routing)
         else:
             gates = kernels.linear(*factors[0], torch.float32, routing)
             out = kernels.gated_linear(x, matrix, gates, activation, bias, routing)

@@ -84,7 +84,7 @@ class Shards:
 
     def _stack(self, experts: Sequence[Expert], kinds: slice) -> Stack:
         """`kinds` picks from an expert's gate, up and down."""
-        matrices = [(each.gate, each.up, each.down)[kinds] for each in experts]
+        matrices = [[each.gate, each.up, each.down][kinds] for each in experts]
         layouts, orders = zip(*(self._storage(own[0]) for own in matrices), strict=True)
         for own, layout in zip(matrices, layouts, strict=True):
             if layout != layouts[0]:
