@@ -19,8 +19,8 @@ from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.weights import Shards
 from baton.errors import SetupError
 from baton.models.arch.llama import Llama
-from baton.models.sizes import WeightSizes
 from baton.models.rotary import frequencies_by_rope
+from baton.models.sizes import WeightSizes
 from tests.gpu.cases import META, normal, random_packed
 from tests.models.slices import run_ranks
 from tests.support.quantized import FORMATS, RandomCheckpoint
