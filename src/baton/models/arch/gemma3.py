@@ -128,7 +128,7 @@ class Gemma3(Llama):
 
     def model_config(self) -> ModelConfig:
         config = super().model_config()
-        fields = self.rope_parameters and self.rope_parameters.sliding_attention
+        fields = (self.rope_parameters or _RopeByLayerType()).sliding_attention
         rope = self._rope(fields, self.rope_local_base_freq or 1e4, config.head_dim)
         cache = [replace(g, rope=rope) if isinstance(g, SlidingWindow) else g for g in config.cache]
         return replace(config, cache=tuple(cache))
@@ -140,7 +140,7 @@ class Gemma3(Llama):
         return self.sliding_window, 0
 
     def rope(self, head_dim: int) -> Rope:
-        fields = self.rope_parameters and self.rope_parameters.full_attention
+        fields = (self.rope_parameters or _RopeByLayerType()).full_attention
         return self._rope(self.rope_scaling or fields, self.rope_theta or 1e6, head_dim)
 
     def _rope(self, fields: RopeFields | None, theta: float, head_dim: int) -> Rope:
