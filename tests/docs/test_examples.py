@@ -9,6 +9,7 @@ import pytest
 from baton.models.hub import find_folder
 from tests.docs.pages import FILES, PAGES, split, write_files
 from tests.docs.terminal import BIN, Terminal
+from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.media_files import photograph
 from tests.support.media_models import write_media_model
 from tests.support.tools import ROOT
@@ -16,7 +17,8 @@ from tests.support.tools import ROOT
 # Patterns of "page: command". test_flags.py still parses those of `baton`, and test_names.py finds
 # the scripts, targets and extras of the others.
 NOT_RUN = {
-    r"^performance.md: (baton|python benchmarks/|.*vllm serve)": "measurements, which take minutes",
+    r"^performance.md: (baton|python benchmarks/|.*vllm serve|llama-server)": "slow measurements",
+    r"-GGUF:Q4_K_M": "it is a large download; tests/models/test_hub.py fetches from a stand-in",
     r"^vllm.md: baton|--engine vllm": "it needs vLLM; `make test-vllm` runs the like",
     r": pip install": "it would change this environment; tests/deploy installs the packages",
     r": (make (test|format)|\.ci/run)": "it is what runs these tests, or their like on a GPU",
@@ -93,6 +95,8 @@ def clone(tmp_path_factory, tiny):
     write_media_model(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
     for name in ("MODEL", "HuggingFaceTB/SmolLM2-1.7B-Instruct"):
         (folder / name).symlink_to(tiny)
+    for name in ("MODEL", "SmolLM2-1.7B-Instruct"):
+        write_gguf(folder / f"{name}-Q4_K_M.gguf", types={"": "Q4_K"}, vocab_size=300, **WIDE)
     find_folder("openai-community/gpt2")
     (folder / "photo.jpg").write_bytes(photograph())
     write_files(folder)
