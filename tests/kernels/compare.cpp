@@ -141,8 +141,10 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
 
 int main() {
   auto isas = supported_isas();
+#ifdef __x86_64__
   isas.push_back({"avx512_emulated", &avx512_emulated});
   isas.push_back({"avx512bf16_emulated", &avx512bf16_emulated});
+#endif
   for (const auto& [name, kernels] : isas)
     std::printf("%s %llu\n", name.c_str(),
                 run(*kernels, nullptr) * run(*kernels, kLayouts) * run(*kernels, kLayouts + 6));

@@ -25,7 +25,8 @@ def here():
 
 @pytest.mark.slow
 def test_every_instruction_set_gives_the_same_bits(here):
-    assert {"portable", "avx512_emulated", "avx512bf16_emulated"} <= here.keys()
+    if platform.machine() == "x86_64":
+        assert {"avx512_emulated", "avx512bf16_emulated"} <= here.keys()
     assert here["portable"] != "0", "the results hold a NaN"
     assert here == dict.fromkeys(here, here["portable"])
 

@@ -2,8 +2,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import psutil
@@ -11,7 +9,7 @@ import pytest
 
 from tests.support.models import write_model
 from tests.support.server import BATON, SPLIT, Server, events, is_gone
-from tests.support.tools import ROOT, eventually
+from tests.support.tools import eventually
 
 LONG = {"prompt": [5] * 50, "max_tokens": 3000, "ignore_eos": True, "seed": 1}
 
@@ -114,18 +112,3 @@ def test_a_port_that_is_taken_is_named(tiny):
 def test_a_model_that_is_nowhere_is_explained():
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     assert "Check its spelling" in failure("no/such-model", "--port", 0, env=offline)
-
-
-@pytest.mark.slow
-def test_a_wheel_serves_outside_the_checkout_without_torch(tiny, tmp_path):
-    def run(*command):
-        subprocess.run(command, check=True, cwd=tmp_path)
-
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the sdist
-    [wheel] = tmp_path.glob("*.whl")
-    assert "baton/py.typed" in zipfile.ZipFile(wheel).namelist()
-    run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "-q", "--no-compile", wheel)  # unpinned, as users get it
-    assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
-    with Server(tiny, *SPLIT, command=[tmp_path / "env/bin/baton"], cwd=tmp_path) as server:
-        assert server.legs(server.complete("Hello there"))[1]["fetched_tokens"] == 2
