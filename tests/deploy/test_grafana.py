@@ -92,7 +92,7 @@ def test_every_query_has_finite_data_after_some_traffic(tiny, tmp_path):
         usages = []
         for _ in range(2):  # a rate needs two samples, and some series begin with their first event
             usages.append(server.complete(PROSE, max_tokens=20)["usage"])
-            server.refusal("/v1/completions", {"prompt": PROSE, "max_tokens": -2})
+            server.refusal("/v1/completions", {"prompt": PROSE, "temperature": -1})
             prometheus.wait_for_scrape()
         for variable in BOARD["templating"]["list"][1:]:
             prometheus.choose(variable)
