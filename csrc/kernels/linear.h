@@ -98,7 +98,7 @@ void multiply(const Linear& op, int row, int rows, int panel) {
   const int depth = op.weights.depth;
   const size_t words = depth / 2 / kPlanes, stride = plane_stride(op.weights);
   const Word* weights = op.weights.data + panel * words * kPanel;
-  const Right right{&weights, 1, depth, stride, kPanel};
+  const Right right{weights, depth, stride, kPanel};
   const Element* operand = static_cast<const Element*>(op.operand);
 
   // One pass over the panel streams it. With more, the next panel arrives in the meantime.

@@ -17,11 +17,9 @@ BATON_INLINE size_t tiled(int row, int k, int depth) {
          row % kTileRows * kBlock + k % kBlock;
 }
 
-// The right side: pieces that follow one another along K. In each, the columns of word w start at
-// w % kPlanes * stride + w / kPlanes * leap.
+// The right side. The columns of word w start at w % kPlanes * stride + w / kPlanes * leap.
 struct Right {
-  const Word* const* pieces;
-  int count;
+  const Word* data;
   int depth;
   size_t stride;
   size_t leap;
@@ -81,16 +79,14 @@ BATON_APART void tile(const Element* left, const Right& right, int column, float
   const Word* next = ahead.next;
   const size_t stride = right.stride, leap = right.leap;
   const size_t next_stride = ahead.stride, next_leap = ahead.leap;
-  for (int piece = 0; piece < right.count; ++piece) {
-    const Word* pairs = right.pieces[piece] + column;
-    for (int k = 0; k < right.depth; k += 2 * kPlanes, pairs += leap, next += next_leap) {
-      BATON_UNROLL
-      for (int plane = 0; plane < kPlanes; ++plane, left += 2) {
-        prefetch<kColumns>(next + plane * next_stride);
-        add_pair<kBlock>(sums, left, pairs + plane * stride);
-      }
-      if (k % kBlock) left += kBlock * (kTileRows - 1);
+  const Word* pairs = right.data + column;
+  for (int k = 0; k < right.depth; k += 2 * kPlanes, pairs += leap, next += next_leap) {
+    BATON_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane, left += 2) {
+      prefetch<kColumns>(next + plane * next_stride);
+      add_pair<kBlock>(sums, left, pairs + plane * stride);
     }
+    if (k % kBlock) left += kBlock * (kTileRows - 1);
   }
   ahead.next = next;
   BATON_UNROLL
