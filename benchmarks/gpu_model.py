@@ -14,6 +14,7 @@ from baton.backends.quantize import INT4, INT8
 from baton.model_files import INDEX
 from baton.models.config import forward_of, read_config
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.page_layout import page_layout
 
 
 class Size(NamedTuple):
@@ -91,7 +92,7 @@ def decode_bytes(config: ModelConfig, keys: float, int4: bool = False) -> float:
     qkv, rest, head = _matrix_sizes(config)
     in_layers, in_head = (INT4.bytes_per_value, INT8.bytes_per_value) if int4 else (2, 2)
     weights = in_layers * config.layers * (qkv + rest) + in_head * head
-    return weights + keys * config.page_bytes / PAGE_TOKENS
+    return weights + keys * page_layout(config).page_bytes / PAGE_TOKENS
 
 
 def prefill_operations(config: ModelConfig, tokens: int) -> int:

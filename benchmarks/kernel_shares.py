@@ -19,6 +19,7 @@ from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
 from baton.models.sizes import measure_weights
 from baton.protocol.model import PAGE_TOKENS, KvType, ModelConfig, Quantization
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Placement
@@ -56,7 +57,7 @@ def work(
     return {
         "q_proj+k_proj+v_proj": linear(c.hidden * (queries + 2 * keys), c.layers, rows * c.layers),
         "attention": (
-            sequences * (before + new) * c.page_bytes / PAGE_TOKENS,
+            sequences * (before + new) * page_layout(c).page_bytes / PAGE_TOKENS,
             4 * queries * trimmed * (before + (new + 1) / 2),
         ),
         "o_proj": linear(c.hidden * queries, c.layers, trimmed),
@@ -81,9 +82,9 @@ def main() -> None:
     config = replace(read_config(folder), kv_type=options.kv_cache_dtype)
     weight_bytes = measure_weights(folder, config, options.quantization).bytes_per_value
     pages = max(sequences * pages_for(before + new) for sequences, new, before in steps)
-    memory = mmap.mmap(-1, pages * config.page_bytes)
+    memory = mmap.mmap(-1, pages * page_layout(config).page_bytes)
     for _ in range(pages):
-        memory.write(b"\x80\x3c" * (config.page_bytes // 2))
+        memory.write(b"\x80\x3c" * (page_layout(config).page_bytes // 2))
     backend = load_native(
         folder,
         read_fingerprint(folder, config, options.quantization),

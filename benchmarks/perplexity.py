@@ -14,6 +14,7 @@ from baton.config.groups import default_cache_dir
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder
 from baton.protocol.model import KvType, Quantization
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
 from baton.text.tokenizer.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ def perplexity(
     backend = load_native(
         folder,
         read_fingerprint(folder, config, quantization),
-        memoryview(mmap.mmap(-1, len(pages) * config.page_bytes)),
+        memoryview(mmap.mmap(-1, len(pages) * page_layout(config).page_bytes)),
         Placement(len(allowed_cpus())),
         default_cache_dir(),
     )

@@ -25,6 +25,7 @@ from baton.models.config import read_config
 from baton.models.hub import find_folder
 from baton.protocol.lease import Extent
 from baton.protocol.messages import Source
+from baton.protocol.page_layout import page_layout
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Transfer
 from baton.transfer.arena import Arena
@@ -104,7 +105,7 @@ def _copies(transfer: Transfer, page_bytes: int) -> Iterator[dict[str, Callable[
 
 def _compare(transfer: Transfer, *baselines: str, label: str = "") -> None:
     """They take turns, so that a noisy moment falls on all."""
-    page_bytes = read_config(find_folder(SMOL)).page_bytes
+    page_bytes = page_layout(read_config(find_folder(SMOL))).page_bytes
     rates: dict[str, list[float]] = {name: [] for name in (transfer, *baselines)}
     with _copies(transfer, page_bytes) as copies:
         for _ in range(ROUNDS):

@@ -8,6 +8,7 @@ from baton.config.settings import Settings
 from baton.controller.plan.memory import kv_pages
 from baton.errors import SetupError
 from baton.models.config import read_config
+from baton.protocol.page_layout import page_layout
 
 GB = 1 << 30
 
@@ -89,7 +90,9 @@ def test_a_host_s_workers_share_what_the_weights_leave(smol):
     def total(workers, **fields):
         settings = Settings("m", workers=workers, **fields)
         return (
-            workers * config.page_bytes * kv_pages(settings, config, 2 * GB, 8 * GB, [1] * workers)
+            workers
+            * page_layout(config).page_bytes
+            * kv_pages(settings, config, 2 * GB, 8 * GB, [1] * workers)
         )
 
     assert 2 * GB < total(4) < total(1) < 3 * GB

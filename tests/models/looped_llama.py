@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from baton.backends.ops import Weight
 from baton.model_files import Count
 from baton.models.arch.llama import Llama, decoder_layer
-from baton.protocol.model import FullAttention
+from baton.protocol.model import AttentionLayers
 
 
 class LoopedLlama(Llama):
@@ -15,7 +15,7 @@ class LoopedLlama(Llama):
         config = super().model_config()
         layers = config.layers * self.num_loops  # each pass keeps its own keys and values
         options = config.options | {"num_loops": self.num_loops}
-        cache = (FullAttention(tuple(range(layers))),)
+        cache = (AttentionLayers(tuple(range(layers))),)
         return replace(config, layers=layers, options=options, cache=cache)
 
     @staticmethod

@@ -195,7 +195,9 @@ def test_absent_fields_have_the_defaults_of_their_family(name, tmp_path):
     assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
     window = getattr(theirs, "sliding_window", None)
     windows = [getattr(layer.self_attn, "sliding_window", window) for layer in model.model.layers]
-    assert [ours.window(layer) for layer in range(30)] == [window or 0 for window in windows]
+    assert [ours.attention_of(layer).window for layer in range(30)] == [
+        window or 0 for window in windows
+    ]
 
 
 @pytest.mark.parametrize(

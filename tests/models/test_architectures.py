@@ -12,7 +12,8 @@ from baton.errors import SetupError
 from baton.models.arch import ARCHITECTURES
 from baton.models.config import parameter_count, read_config
 from baton.models.weights.safetensors import Safetensors
-from baton.protocol.model import Fingerprint, FullAttention, SlidingWindow
+from baton.protocol.model import AttentionLayers, Fingerprint
+from baton.protocol.page_layout import page_layout
 from tests.models.slices import run_slice
 from tests.support.models import TINY, all_logits, family, load, random_tensors, write_model
 
@@ -59,7 +60,7 @@ def test_a_new_architecture_runs_on_each_back_end(backend, unrolled, tmp_path):
 def test_sizes_and_costs_come_from_the_forward_pass(unrolled, tmp_path):
     looped = read_config(folder := write_looped(tmp_path / "looped", 2))
     assert parameter_count(looped) == Safetensors(folder).parameters
-    assert looped.page_bytes == read_config(unrolled).page_bytes
+    assert page_layout(looped).page_bytes == page_layout(read_config(unrolled)).page_bytes
     assert guess_costs(looped, 1) == guess_costs(read_config(unrolled), 1)
 
 
@@ -91,6 +92,6 @@ def test_layers_are_grouped_by_their_window_and_share_one_page(tmp_path):
     fields = family("Mistral") | {"num_hidden_layers": 3, "sliding_window": 40}
     mixed = read_config(write_model(tmp_path, layer_types=kinds, **fields))
     plain = read_config(write_model(tmp_path, num_hidden_layers=3))
-    assert mixed.cache == (FullAttention((1,)), SlidingWindow((0, 2), 40))
-    assert plain.cache == (FullAttention((0, 1, 2)),)
-    assert mixed.page_bytes == plain.page_bytes == 3 * 2 * 2 * 32 * 16 * 2
+    assert mixed.cache == (AttentionLayers((1,)), AttentionLayers((0, 2), 40))
+    assert plain.cache == (AttentionLayers((0, 1, 2)),)
+    assert page_layout(mixed).page_bytes == page_layout(plain).page_bytes == 3 * 2 * 2 * 32 * 16 * 2

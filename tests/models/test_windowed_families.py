@@ -230,6 +230,6 @@ def test_what_a_gemma_gguf_leaves_out_is_as_in_llama_cpp(tmp_path):
     absent = "attention.sliding_window_pattern", "rope.freq_base_swa"
     largest = convert("27b", {"num_hidden_layers": 62}, *absent)
     assert largest.options["attention_scale"] == (largest.hidden / largest.heads) ** -0.5
-    assert [largest.window(i) for i in range(7)] == [20, 20, 20, 20, 20, 0, 20]
-    assert largest.rope_of(0).theta == 10000
-    assert convert("full", {}, "attention.sliding_window").window(0) == 0
+    assert [largest.attention_of(i).window for i in range(7)] == [20, 20, 20, 20, 20, 0, 20]
+    assert largest.attention_of(0).rope.theta == 10000
+    assert convert("full", {}, "attention.sliding_window").attention_of(0).window == 0

@@ -20,6 +20,7 @@ from tokenizers import (
 from baton.backends.batch import Chunk
 from baton.backends.native.packing import to_bf16
 from baton.models.config import read_config, read_fingerprint
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement
 from baton.worker.load import load_native
@@ -163,7 +164,7 @@ def load(
     folder, cache_dir, *, threads=2, pages=64, node=0, quantization="none", kv_type="bfloat16"
 ):
     config = replace(read_config(folder), kv_type=kv_type)
-    memory = mmap.mmap(-1, pages * config.page_bytes)
+    memory = mmap.mmap(-1, pages * page_layout(config).page_bytes)
     memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
     placement = Placement(threads, node=node)
     return load_native(

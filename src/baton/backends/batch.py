@@ -12,7 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from baton.protocol.media import Span
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.model import ModelConfig
 from baton.protocol.sequence import Logprobs, Reduction, Sampling
 
 
@@ -50,11 +50,14 @@ class Chunk(Struct, frozen=True, gc=False):
 
     tokens: list[int]
     position: int
-    pages: list[int]  # from the sequence's first token to the chunk's last
+    # For each table in turn, the pages that `PageLayout.pages_read` names. A recurrent model's
+    # state pages follow: those to read, and then those to write, which may be the same. At position
+    # 0 the state is zero, whatever the pages to read hold.
+    pages: list[int]
     sample: SampleRequest | None = None
     logprobs: LogprobsRequest | None = None
     pool: PoolRequest | None = None
-    copy_from: int | None = None  # a page to copy into the chunk's first page beforehand
+    copies: Sequence[tuple[int, int]] = ()  # source and target pages, copied before the step
     media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
     embeddings: Mapping[bytes, memoryview] | None = None  # by item; may be longer than the item
 
@@ -72,10 +75,13 @@ class ModelInput(Struct, frozen=True, array_like=True, gc=False):
     tokens: list[int]  # `-1 - r` is the token sampled from row `r` of the previous step's logits
     # For each chunk: its first position, its rows, its wanted rows, and whether those are pooled.
     chunks: list[tuple[int, int, int, bool]]
-    pages: list[int]  # each chunk's page table, one after another
+    pages: list[int]  # each chunk's `pages`, one after another
     copies: list[tuple[int, int]]  # source and target pages, copied before the pass
     media: list[tuple[int, int, memoryview]]  # first row, row count and fp32 embeddings
     grids: list[tuple[int, bytes]]  # first row, and rotary positions as int64 [3][rows]
+    # First row and row count of runs whose rows all see keys up to the run's last. How far back
+    # they see is as for any row.
+    bidirectional: list[tuple[int, int]] = []
 
 
 class Batch(NamedTuple):
@@ -100,8 +106,7 @@ def flatten(chunks: Sequence[Chunk], config: ModelConfig, wanted: Sequence[int])
     """`wanted` says how many of each chunk's last rows need an output."""
     flat = ModelInput([], [], [], [], [], [])
     for chunk, rows in zip(chunks, wanted, strict=True):
-        if chunk.copy_from is not None:
-            flat.copies.append((chunk.copy_from, chunk.pages[chunk.position // PAGE_TOKENS]))
+        flat.copies.extend(chunk.copies)
         if chunk.media:
             _add_media(flat, chunk, config)
         flat.tokens.extend(chunk.tokens)
@@ -120,6 +125,10 @@ def _add_media(flat: ModelInput, chunk: Chunk, config: ModelConfig) -> None:
             if len(rows) < len(inside) * row_bytes:
                 raise ValueError("a chunk lacks the embeddings of its media, or has smaller ones")
             flat.media.append((first_row + inside.start - chunk.position, len(inside), rows))
+            if config.bidirectional_media:
+                if inside.stop < span.end:
+                    raise ValueError("a chunk ends inside media whose rows see each other")
+                flat.bidirectional.append(flat.media[-1][:2])
     if config.rope.axes:
         flat.grids.append((first_row, grid_positions(chunk).tobytes()))
 

@@ -27,8 +27,9 @@ V = TypeVar("V")
 Split = Literal["whole", "rows", "heads", "vocab", "columns", "expert"]
 
 # How a gate g and a value v are combined. "silu" and "gelu" (the tanh approximation) give f(g) * v.
-# "clamped" is gpt-oss's g * sigmoid(1.702 g) * (v + 1), with g at most 7 and v between -7 and 7.
-Activation = Literal["silu", "gelu", "clamped"]
+# "sigmoid" gives sigmoid(g) * v. "clamped" is gpt-oss's g * sigmoid(1.702 g) * (v + 1), with g at
+# most 7 and v between -7 and 7.
+Activation = Literal["silu", "gelu", "sigmoid", "clamped"]
 
 
 class Weight(Struct, frozen=True):
@@ -37,14 +38,16 @@ class Weight(Struct, frozen=True):
     name: str
     shape: tuple[int, ...]
     split: Split = "whole"
+    heads: int = 0  # for a split by heads, how many there are, unless each has the model's head_dim
 
 
 class HeadNorms(NamedTuple):
     """RMSNorm for each head of the queries and keys, before they are rotated."""
 
     query: Weight
-    key: Weight
+    key: Weight | None  # None for a layer that has no keys of its own
     epsilon: float
+    values: bool = False  # whether each head of the values is normalised too, with no weights
 
 
 class Expert(NamedTuple):
@@ -56,6 +59,14 @@ class Expert(NamedTuple):
     biases: tuple[Weight, ...] = ()  # of all three, in that order, or none
 
 
+class DeltaNet(NamedTuple):
+    """The small weights of a gated DeltaNet layer. A slice splits each by key heads."""
+
+    conv: tuple[Weight, Weight, Weight]  # for queries, keys and values, each [channel, token]
+    log_rates: Weight  # A_log, for each value head
+    step_biases: Weight  # dt_bias, for each value head
+
+
 class Ops(Protocol[V]):
     """Where an operation may overwrite a value, that value must not be used again."""
 
@@ -65,7 +76,8 @@ class Ops(Protocol[V]):
     def merge_media(self, x: V, depth: int) -> V:
         """Puts media embeddings into their rows. At depth 0 they replace x, and later they add."""
 
-    def rms_norm(self, x: V, scale: Weight, epsilon: float) -> V: ...
+    def rms_norm(self, x: V, scale: Weight | None, epsilon: float) -> V:
+        """If `scale` is narrower than x, each run of that many columns is normalised by itself."""
 
     def linear(self, x: V, *weights: Weight, biases: Sequence[Weight] = ()) -> V:
         """Multiplies by each weight and concatenates the results. Give all the biases or none."""
@@ -79,8 +91,17 @@ class Ops(Protocol[V]):
     def add(self, total: V, x: V, factor: float = 1.0) -> V:
         """total + factor * x, which may overwrite `total`."""
 
-    def scale(self, x: V, factor: float) -> V:
-        """factor * x, which may overwrite x."""
+    def scale(self, x: V, factor: float | Weight) -> V:
+        """factor * x, which may overwrite x. A weight is a vector of one element."""
+
+    def gate(self, x: V, gates: V, activation: Activation) -> V:
+        """Combines each value with its gate, and may overwrite x. A row may have a single gate."""
+
+    def softcap(self, x: V, cap: float) -> V:
+        """cap * tanh(x / cap), which may overwrite x."""
+
+    def columns(self, x: V, start: int, stop: int) -> V:
+        """A copy of some columns of a value that is whole on every rank."""
 
     def experts(
         self,
@@ -91,11 +112,13 @@ class Ops(Protocol[V]):
         chosen: int,
         renormalise: bool = True,
         activation: Activation = "silu",
+        scales: Weight | None = None,
     ) -> V:
         """Takes each row of x through the `chosen` experts that have its highest scores.
 
         Ties go to the lower number. The results are added in the experts' order, weighted by the
-        softmax of the chosen scores, or without `renormalise`, of all the scores.
+        softmax of the chosen scores, or without `renormalise`, of all the scores. `scales` has a
+        further factor for each expert.
         """
 
     def attention(
@@ -104,17 +127,28 @@ class Ops(Protocol[V]):
         layer: int,
         *,
         wanted_only: bool,
-        window: int,
         norms: HeadNorms | None,
         scale: float | None = None,
         sinks: Weight | None = None,
+        shares_kv: bool = False,
     ) -> V:
         """Rotates queries and keys, writes every row's KV to its page, and attends causally.
 
-        The rope is `config.rope_of(layer)`. A query sees the last `window` keys, or with 0 all of
-        them. Scores are multiplied by `scale`, which by default is head_dim ** -0.5. `sinks` has
-        one more score for each head, whose value is zero. With `wanted_only`, the result has only
-        the rows that `keep_wanted` keeps. It may overwrite `qkv`.
+        The window, the heads' shape and the rope are those of `config.attention_of(layer)`. Scores
+        are multiplied by `scale`, which by default is head_dim ** -0.5. `sinks` has one more score
+        for each head, whose value is zero. With `wanted_only`, the result has only the rows that
+        `keep_wanted` keeps. It may overwrite `qkv`.
+
+        With `shares_kv`, nothing is written: the input is only the queries of the wanted rows, and
+        they read the KV of `layer`, which is an earlier layer. `wanted_only` must be set too.
+        """
+
+    def delta_net(self, qkv: V, betas: V, steps: V, layer: int, weights: DeltaNet) -> V:
+        """A causal convolution with SiLU, and then the gated delta rule, token by token.
+
+        It needs every row. `betas` and `steps` have a column for each value head, as in_proj_b and
+        in_proj_a give them. Queries and keys are L2-normalised. A row of the result is
+        [value head][value dim].
         """
 
     def keep_wanted(self, x: V) -> V:

@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 from baton.backends.batch import Chunk
 from baton.protocol.costs import Costs
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.page_layout import page_layout
 
 # The assumed speed of one core, until it has been measured.
 _BYTES_PER_SECOND = 10e9
@@ -70,7 +71,7 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
     which the timings then add to `stream`.
     """
     body, head = config.layer_parameters, config.vocab * config.hidden
-    kv_bytes = config.page_bytes / PAGE_TOKENS
+    kv_bytes = page_layout(config).page_bytes / PAGE_TOKENS
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
     fixed = _FIXED_SECONDS
     if gpus:

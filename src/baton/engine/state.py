@@ -172,7 +172,7 @@ class SequenceState:
             sample,
             logprobs,
             pool,
-            copy_from,
+            () if copy_from is None else [(copy_from, self.pages[self.scheduled // PAGE_TOKENS])],
             self.media,
             embeddings,
         )

@@ -7,7 +7,8 @@ from baton.protocol.model import ModelConfig, Rope
 
 
 def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
-    """Radians per position, for each pair of a head's dimensions."""
+    """Radians per position, for each pair of dimensions that is rotated."""
+    head_dim = rope.dims or head_dim
     plain = rope.theta ** -(np.arange(0, head_dim, 2) / head_dim)
     # The share of each frequency that is left unscaled. Llama 3 and YaRN keep the fast ones.
     kept = np.zeros_like(plain)
@@ -17,12 +18,13 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
     elif rope.kind == "yarn":
         kept = _yarn_ramp(rope, head_dim)
     scaled: NDArray[np.float64] = plain * (kept + (1 - kept) / rope.factor)
+    scaled[rope.turning_pairs or head_dim :] = 0
     return np.asarray(scaled / np.array(rope.divisors or 1), np.float32)
 
 
 def frequencies_by_rope(config: ModelConfig) -> dict[Rope, NDArray[np.float32]]:
-    ropes = set(map(config.rope_of, range(config.layers)))
-    return {rope: frequencies(rope, config.head_dim) for rope in ropes}
+    """Groups whose heads differ in width must have different ropes, if only by `dims`."""
+    return {g.rope: frequencies(g.rope, g.head_dim) for g in config.attention if g.rope}
 
 
 def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:

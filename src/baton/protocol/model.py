@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8", "int4"]
@@ -36,30 +36,45 @@ class Rope(Struct, frozen=True):
     axes: tuple[int, ...] = ()
     # One for each frequency, if any. A GGUF has Llama 3's scaling only in this form.
     divisors: tuple[float, ...] = ()
+    # Partial rotary: only a head's first `dims` dimensions turn, as if they were the whole head.
+    dims: int = 0
+    # If not 0, only this many of the fastest pairs turn, and the others stand still.
+    turning_pairs: int = 0
 
 
-class FullAttention(Struct, frozen=True, tag=True):
-    """Layers whose queries see every earlier key."""
-
-    layers: tuple[int, ...]
-
-
-class SlidingWindow(Struct, frozen=True, tag=True):
-    """Layers whose queries see only the last `size` keys, their own included."""
+class AttentionLayers(Struct, frozen=True, tag=True):
+    """Layers that keep keys and values of one shape. A zero or None means the model's own."""
 
     layers: tuple[int, ...]
-    size: int
-    rope: Rope | None = None  # if it is not the model's
+    window: int = 0  # how many keys a query sees, its own included; 0 is all of them
+    kv_heads: int = 0
+    head_dim: int = 0
+    rope: Rope | None = None
+
+    def first_page(self, position: int) -> int:
+        """The first page that the token at `position` reads."""
+        return max(0, position + 1 - self.window) // PAGE_TOKENS if self.window else 0
 
 
-# Layers that keep the same kind of state for a sequence.
-CacheGroup = FullAttention | SlidingWindow
+class RecurrentLayers(Struct, frozen=True, tag=True):
+    """Gated DeltaNet layers, whose state has the same size after any number of tokens."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int  # a multiple of `key_heads`; neighbours share a key head
+    key_dim: int
+    value_dim: int
+    conv_width: int  # in tokens
+
+
+# Layers that keep the same kind of state for a sequence. One that reads another's KV is in none.
+CacheGroup = AttentionLayers | RecurrentLayers
 
 
 def attention_groups(windows: Sequence[int]) -> tuple[CacheGroup, ...]:
     """Groups the layers by the size of their windows, where 0 means full attention."""
     layers = {n: tuple(i for i, w in enumerate(windows) if w == n) for n in sorted(set(windows))}
-    return tuple(SlidingWindow(layers[n], n) if n else FullAttention(layers[n]) for n in layers)
+    return tuple(AttentionLayers(layers[n], n) for n in layers)
 
 
 class ModelConfig(Struct, frozen=True):
@@ -83,6 +98,8 @@ class ModelConfig(Struct, frozen=True):
     # How many hidden states a row of media has: one in place of the token's embedding, and then
     # one to be added after each of the first layers. 0 for a model that reads only text.
     media_depth: int = 0
+    # Whether the rows of a media span see all of that span. A chunk then never ends inside one.
+    bidirectional_media: bool = False
     # For a model that transformers computes: its class, a colon, and a digest of its config.
     transformers_model: str = ""
     max_ranks: int = 0  # the largest slice, or 0 if only the number of heads limits it
@@ -98,14 +115,27 @@ class ModelConfig(Struct, frozen=True):
             width = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate
             force_setattr(self, "layer_parameters", self.layers * self.hidden * width)
 
-    def window(self, layer: int) -> int:
-        """How many keys a query of this layer sees, or 0 for all of them."""
-        group = next(group for group in self.cache if layer in group.layers)
-        return group.size if isinstance(group, SlidingWindow) else 0
+    @property
+    def attention(self) -> list[AttentionLayers]:
+        """The groups of attention layers, with the model's own sizes and rope filled in."""
+        return [
+            replace(
+                group,
+                kv_heads=group.kv_heads or self.kv_heads,
+                head_dim=group.head_dim or self.head_dim,
+                rope=group.rope or self.rope,
+            )
+            for group in self.cache
+            if isinstance(group, AttentionLayers)
+        ]
 
-    def rope_of(self, layer: int) -> Rope:
-        group = next(group for group in self.cache if layer in group.layers)
-        return (group.rope if isinstance(group, SlidingWindow) else None) or self.rope
+    @property
+    def recurrent(self) -> RecurrentLayers | None:
+        """A model has at most one such group."""
+        return next((group for group in self.cache if isinstance(group, RecurrentLayers)), None)
+
+    def attention_of(self, layer: int) -> AttentionLayers:
+        return next(group for group in self.attention if layer in group.layers)
 
     @property
     def media_width(self) -> int:
@@ -114,17 +144,6 @@ class ModelConfig(Struct, frozen=True):
     @property
     def embedding_block_bytes(self) -> int:
         return PAGE_TOKENS * self.media_width * 4
-
-    @property
-    def head_bytes(self) -> int:
-        """One head's keys in a page, or its values. In int8, each token has an fp32 scale too."""
-        return PAGE_TOKENS * (self.head_dim + 4 if self.kv_type == "int8" else 2 * self.head_dim)
-
-    @property
-    def page_bytes(self) -> int:
-        """All groups share one page, which holds keys and values in the layers' order."""
-        layers = sum(len(group.layers) for group in self.cache)
-        return layers * 2 * self.kv_heads * self.head_bytes
 
 
 class Fingerprint(Struct, frozen=True):

@@ -22,6 +22,7 @@ from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
 from baton.models.sizes import measure_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
+from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.staging import Staging
@@ -48,7 +49,7 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
     if spec.backend == "torch" and spec.role != "encode":
         return _load_torch(spec, folder, fingerprint, shared)
     pages = spec.limits.pages
-    arena = Arena(pages, config.page_bytes, shared=shared)
+    arena = Arena(pages, page_layout(config).page_bytes, shared=shared)
     if spec.role != "encode":
         native = load_native(
             folder, fingerprint, arena.memory, spec.placement, Path(spec.cache_dir)
@@ -132,6 +133,6 @@ def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared
 
     build = network_builder(folder, fingerprint.config, spec.quantization)
     backend = TorchBackend(fingerprint, build, spec)
-    copier, page_bytes = TorchPageCopier(backend), fingerprint.config.page_bytes
+    copier, page_bytes = TorchPageCopier(backend), page_layout(fingerprint.config).page_bytes
     store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
     return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)

@@ -7,11 +7,12 @@ from baton.backends.sharding import kv_heads_of
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.page_layout import page_layout
 
 
 def shard_bytes(config: ModelConfig, rank: Rank) -> int:
     """The size of this rank's part of one page."""
-    return config.page_bytes // config.kv_heads * len(rank.kv_heads(config.kv_heads))
+    return page_layout(config).page_bytes // config.kv_heads * len(rank.kv_heads(config.kv_heads))
 
 
 class KVCache:

@@ -4,6 +4,7 @@ from baton.config.settings import Settings
 from baton.errors import SetupError
 from baton.models.sizes import WeightSizes
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits
 
@@ -62,7 +63,9 @@ def kv_pages(
     """Each worker's pages. `slices` has their ranks, and `weight_bytes` counts every copy."""
     workers = len(slices)
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
-    fitting = spare // sum(kv_copies(config, ranks) for ranks in slices) // config.page_bytes
+    fitting = (
+        spare // sum(kv_copies(config, ranks) for ranks in slices) // page_layout(config).page_bytes
+    )
     if fitting < 2:
         can_quantize = not (config.transformers_model or is_quantized)
         advice = ["--quantization int8"] if can_quantize else []
@@ -85,7 +88,7 @@ def kv_pages(
 
 def kv_pages_of_share(config: ModelConfig, spare_bytes: int, share: float) -> int:
     """The pages of a worker with this share of a host. `spare_bytes` excludes the weights."""
-    return int((spare_bytes * share - _PROCESS_BYTES) * _KV_SHARE / config.page_bytes)
+    return int((spare_bytes * share - _PROCESS_BYTES) * _KV_SHARE / page_layout(config).page_bytes)
 
 
 def kv_pages_for_more(
@@ -95,8 +98,12 @@ def kv_pages_for_more(
 
     `spare_bytes` is the memory that was free at launch, less the weights.
     """
-    spare = spare_bytes - (len(held) + count + 1) * _PROCESS_BYTES - sum(held) * config.page_bytes
-    if (fitting := spare // count // config.page_bytes) < least:
+    spare = (
+        spare_bytes
+        - (len(held) + count + 1) * _PROCESS_BYTES
+        - sum(held) * page_layout(config).page_bytes
+    )
+    if (fitting := spare // count // page_layout(config).page_bytes) < least:
         raise SetupError(
             f"there is no memory for {count} more worker(s) with KV for {least * PAGE_TOKENS} "
             "tokens; start with a smaller --kv-tokens to leave room"
@@ -112,10 +119,10 @@ def server_kv_bytes(
     This never refuses a model, since the weights may go to accelerators.
     """
     if settings.kv_tokens:
-        return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * config.page_bytes
+        return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * page_layout(config).page_bytes
     least, most = _SERVER_KV_BYTES
     if free_bytes is not None:
         spare = free_bytes // max(1, len(settings.roles)) - weight_bytes - _SERVER_BYTES
         most = min(most, max(least, int(spare * _KV_SHARE)))
     tokens = settings.max_num_seqs * (settings.max_model_len or config.max_positions)
-    return min(most, pages_for(tokens + SERVER_SPARE_TOKENS) * config.page_bytes)
+    return min(most, pages_for(tokens + SERVER_SPARE_TOKENS) * page_layout(config).page_bytes)

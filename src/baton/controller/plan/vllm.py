@@ -25,6 +25,7 @@ from baton.models.stamp import check_unchanged
 from baton.models.vllm_config import read_rough_config
 from baton.protocol import vllm_args
 from baton.protocol.model import Fingerprint
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Role, VllmSpec, WorkerSpec
 from baton.router.router import Router
@@ -79,7 +80,9 @@ class VllmPlan(EnginePlan):
         is_wide = vllm_args.value(settings.vllm_args, "dtype") in ("float32", "float")
         sized = replace(config, head_dim=config.head_dim * (1 + is_wide))
         self._kv_bytes = memory.server_kv_bytes(settings, sized, self._weight_bytes(), free_bytes)
-        self.limits = memory.limits(settings, max(1, self._kv_bytes // sized.page_bytes))
+        self.limits = memory.limits(
+            settings, max(1, self._kv_bytes // page_layout(sized).page_bytes)
+        )
 
     def default_ranks(self, role: Role) -> int:
         arguments = vllm_settings.server_arguments(self._settings, role)

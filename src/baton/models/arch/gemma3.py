@@ -13,7 +13,7 @@ from baton.model_files import Count, Positive
 from baton.models.arch.llama import Llama, full_every, sizes
 from baton.models.rope_fields import RopeFields, Theta
 from baton.models.weights.views import View, Views
-from baton.protocol.model import ModelConfig, Options, Rope, SlidingWindow
+from baton.protocol.model import ModelConfig, Options, Rope
 
 
 def forward(config: ModelConfig, ops: Ops[V]) -> V:
@@ -53,7 +53,6 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int) -> V:
         qkv,
         layer,
         wanted_only=last,
-        window=config.window(layer),
         norms=HeadNorms(q_norm, k_norm, config.norm_epsilon),
         scale=float(config.options["attention_scale"]),
     )
@@ -130,7 +129,7 @@ class Gemma3(Llama):
         config = super().model_config()
         fields = (self.rope_parameters or _RopeByLayerType()).sliding_attention
         rope = self._rope(fields, self.rope_local_base_freq or 1e4, config.head_dim)
-        cache = [replace(g, rope=rope) if isinstance(g, SlidingWindow) else g for g in config.cache]
+        cache = [replace(group, rope=rope) if group.window else group for group in config.attention]
         return replace(config, cache=tuple(cache))
 
     def options(self) -> Options:

@@ -47,9 +47,7 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     sinks = Weight(f"{prefix}.self_attn.sinks", (config.heads,), "rows")
     # Once the last layer has written its KV, only rows that need logits matter.
     last = layer == config.layers - 1
-    attended = ops.attention(
-        qkv, layer, wanted_only=last, window=config.window(layer), norms=None, sinks=sinks
-    )
+    attended = ops.attention(qkv, layer, wanted_only=last, norms=None, sinks=sinks)
     if last:
         x = ops.keep_wanted(x)
     x = ops.add_linear(x, attended, o_proj, biases(o_proj))

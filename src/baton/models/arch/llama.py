@@ -51,9 +51,7 @@ def attention_block(
     norms = HeadNorms(q_norm, k_norm, config.norm_epsilon) if options.get("qk_norm") else None
     # Once the last layer has written its KV, only rows that need logits matter.
     last = layer == config.layers - 1
-    attended = ops.attention(
-        qkv, layer, wanted_only=last, window=config.window(layer), norms=norms, scale=scale
-    )
+    attended = ops.attention(qkv, layer, wanted_only=last, norms=norms, scale=scale)
     if last:
         x = ops.keep_wanted(x)
     o_proj = weight("self_attn.o_proj", "columns", hidden, queries)

@@ -70,7 +70,12 @@ class TransformersModel:
         queries = rank.kernels.rotate_and_store(qkv.to(rank.dtype), *pages, self._step)
         scale = config.head_dim**-0.5 if scaling is None else float(scaling)
         attended: Tensor = rank.kernels.attend(
-            queries, *pages, self._step, scale, config.window(layer), float(softcap or 0)
+            queries,
+            *pages,
+            self._step,
+            scale,
+            config.attention_of(layer).window,
+            float(softcap or 0),
         )
         return attended[None].to(query.dtype)
 
