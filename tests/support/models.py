@@ -1,5 +1,6 @@
 """Small models with random weights, and ways to run them."""
 
+import itertools
 import json
 import mmap
 import shutil
@@ -160,10 +161,28 @@ def write_llama2_tokenizer(folder, *, special=(), metaspace=False, **config):
     return folder
 
 
+def chunk_pages(config, start, stop, first=0):
+    """`Chunk.pages` for the tokens from `start` to `stop` of a sequence.
+
+    The sequence has the `pages_needed` pages from `first` on. Its state is updated in place.
+    """
+    layout = page_layout(config)
+    state = list(range(first, first + layout.state_pages))
+    first, tables = first + len(state), len(layout.tables)
+    read = enumerate(layout.pages_read(start, stop))
+    return [first + n * tables + table for table, numbers in read for n in numbers] + state + state
+
+
+def pages_needed(config, tokens):
+    layout = page_layout(config)
+    return layout.state_pages + len(layout.tables) * pages_for(tokens)
+
+
 def load(
-    folder, cache_dir, *, threads=2, pages=64, node=0, quantization="none", kv_type="bfloat16"
+    folder, cache_dir, *, threads=2, pages=None, node=0, quantization="none", kv_type="bfloat16"
 ):
     config = replace(read_config(folder), kv_type=kv_type)
+    pages = pages or pages_needed(config, 2048)
     memory = mmap.mmap(-1, pages * page_layout(config).page_bytes)
     memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
     placement = Placement(threads, node=node)
@@ -177,12 +196,14 @@ def load(
 
 
 def all_logits(backend, tokens, chunk=None, media=(), embeddings=None):
-    rows, chunk = [], chunk or len(tokens)
-    for start in range(0, len(tokens), chunk):
-        part = tokens[start : start + chunk]
-        pages = list(range(pages_for(start + len(part))))
-        keys = {span.key for span in media if span.start < start + chunk and start < span.end}
+    """`chunk` is the size of every chunk, or a list of sizes that is repeated as needed."""
+    config, rows, start = backend.fingerprint.config, [], 0
+    sizes = itertools.cycle(chunk if isinstance(chunk, list) else [chunk or len(tokens)])
+    while part := tokens[start : start + next(sizes)]:
+        stop = start + len(part)
+        keys = {span.key for span in media if span.start < stop and start < span.end}
         given = {key: embeddings[key] for key in keys} or None
-        step = Chunk(part, start, pages, None, media=media, embeddings=given)
+        step = Chunk(part, start, chunk_pages(config, start, stop), media=media, embeddings=given)
         rows.append(step_logits(backend, [step], [len(part)]).copy())
-    return np.concatenate(rows)[:, : backend.fingerprint.config.vocab]
+        start = stop
+    return np.concatenate(rows)[:, : config.vocab]

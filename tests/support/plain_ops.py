@@ -2,7 +2,11 @@
 
 import numpy as np
 
+from baton.backends.ops import Weight
 from baton.models import rotary
+from baton.models.arch import find_architecture
+from baton.models.checkpoint import open_checkpoint
+from baton.models.config import read_config
 from tests.support.models import bf16, random_tensors
 
 
@@ -20,6 +24,8 @@ def activate(gate, up, activation):
         return gate * sigmoid(gate) * up
     if activation == "gelu":
         return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "sigmoid":
+        return sigmoid(gate) * up
     assert activation == "clamped"
     gate, up = np.minimum(gate, 7), np.clip(up, -7, 7)
     return gate * sigmoid(1.702 * gate) * (up + 1)
@@ -36,6 +42,7 @@ class PlainOps:
     def __init__(self, config, tokens, tensors=None):
         self.config, self.tokens = config, tokens
         self.tensors = random_tensors(config) if tensors is None else tensors
+        self.kv = {}  # by layer, for the layers that share it
 
     def read(self, weight):
         return self.tensors[weight.name]
@@ -50,7 +57,9 @@ class PlainOps:
         return x  # the sequence is all text
 
     def rms_norm(self, x, scale, epsilon):
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * self.read(scale)
+        runs = x.reshape(*x.shape[:-1], -1, scale.shape[0] if scale else x.shape[-1])
+        runs = runs / np.sqrt((runs * runs).mean(-1, keepdims=True) + epsilon)
+        return (runs * (self.read(scale) if scale else 1)).reshape(x.shape)
 
     def linear(self, x, *weights, biases=()):
         product = np.hstack([self.multiply(x, self.read(weight)) for weight in weights])
@@ -66,12 +75,24 @@ class PlainOps:
         return total + factor * x
 
     def scale(self, x, factor):
-        return factor * x
+        return (self.read(factor) if isinstance(factor, Weight) else factor) * x
 
-    def experts(self, x, scores, experts, *, chosen, renormalise=True, activation="silu"):
+    def gate(self, x, gates, activation):
+        return activate(gates, x, activation)
+
+    def softcap(self, x, cap):
+        return cap * np.tanh(x / cap)
+
+    def columns(self, x, start, stop):
+        return x[:, start:stop]
+
+    def experts(
+        self, x, scores, experts, *, chosen, renormalise=True, activation="silu", scales=None
+    ):
         places = np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1)
         picked = places < chosen
         shares = softmax(np.where(picked, scores, -np.inf) if renormalise else scores)
+        shares = shares * (self.read(scales) if scales else 1)
         total = np.zeros((len(x), experts[0].down.shape[0]))
         for i, (gate, up, down, biases) in enumerate(experts):
             if (rows := picked[:, i]).any():
@@ -80,31 +101,84 @@ class PlainOps:
                 total[rows] += shares[rows, i, None] * self.linear(gated, down, biases=biases[2:])
         return total
 
-    def attention(self, qkv, layer, *, wanted_only, window, norms, scale=None, sinks=None):
-        c, count, rope = self.config, len(qkv), self.config.rope_of(layer)
-        heads = qkv.reshape(count, -1, c.head_dim).transpose(1, 0, 2)
-        q, k, v = np.split(heads, [c.heads, c.heads + c.kv_heads])
+    def attention(self, qkv, layer, *, wanted_only, norms, scale=None, sinks=None, shares_kv=False):
+        count, heads, group = len(qkv), self.config.heads, self.config.attention_of(layer)
+        by_head = qkv.reshape(count, -1, group.head_dim).transpose(1, 0, 2)
+        q, k, v = np.split(by_head, [heads, heads + group.kv_heads])
         if norms:
             q = self.rms_norm(q, norms.query, norms.epsilon)
-            k = self.rms_norm(k, norms.key, norms.epsilon)
-        angles = np.arange(count)[:, None] * rotary.frequencies(rope, c.head_dim)
-
-        def rotated(x):
-            low, high = np.split(x, 2, axis=-1)
-            z = (low + 1j * high) * rope.amplitude * np.exp(1j * angles)
-            return self.round(np.concatenate([z.real, z.imag], -1)).astype(float)
-
-        k, v = (x.repeat(c.heads // c.kv_heads, 0) for x in (rotated(k), self.round(v)))
-        scores = rotated(q) @ k.transpose(0, 2, 1) * (c.head_dim**-0.5 if scale is None else scale)
-        seen = np.tri(count) > np.tri(count, k=-(window or count))
-        sink = np.full((c.heads, count, 1), self.read(sinks)[:, None, None] if sinks else -np.inf)
+        if shares_kv:
+            assert wanted_only
+            assert not k.size
+        else:
+            k = self.rms_norm(k, norms.key, norms.epsilon) if norms else k
+            v = self.rms_norm(v, None, norms.epsilon) if norms and norms.values else v
+            self.kv[layer] = self.rotate(k, group.rope), self.round(v)
+        k, v = (x.repeat(heads // group.kv_heads, 0) for x in self.kv[layer])
+        scale = group.head_dim**-0.5 if scale is None else scale
+        scores = self.rotate(q, group.rope) @ k.transpose(0, 2, 1) * scale
+        seen = np.tri(count) > np.tri(count, k=-(group.window or count))
+        sink = np.full((heads, count, 1), self.read(sinks)[:, None, None] if sinks else -np.inf)
         weights = softmax(np.concatenate([np.where(seen, scores, -np.inf), sink], -1))[..., :-1]
         return (weights @ v).transpose(1, 0, 2).reshape(count, -1)
+
+    def rotate(self, x, rope):
+        """x is [head][token][dimension]."""
+        frequencies = rotary.frequencies(rope, x.shape[-1])
+        angles = np.arange(x.shape[1])[:, None] * frequencies
+        low, high, still = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+        z = (low + 1j * high) * rope.amplitude * np.exp(1j * angles)
+        return self.round(np.concatenate([z.real, z.imag, still], -1)).astype(float)
+
+    def delta_net(self, qkv, betas, steps, layer, weights):
+        group, count = self.config.recurrent, len(qkv)
+        taps = np.vstack([self.read(part) for part in weights.conv])
+        padded = np.pad(qkv, [(group.conv_width - 1, 0), (0, 0)])
+        mixed = sum(padded[i : i + count] * taps[:, i] for i in range(group.conv_width))
+        keys = group.key_heads * group.key_dim
+        q, k, v = np.split(mixed * sigmoid(mixed), [keys, 2 * keys], axis=-1)
+
+        def unit_heads(x):
+            x = x.reshape(count, group.key_heads, -1)
+            x = x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+            return x.repeat(group.value_heads // group.key_heads, 1)
+
+        q, k = unit_heads(q) / np.sqrt(group.key_dim), unit_heads(k)
+        v, betas = v.reshape(count, group.value_heads, -1), sigmoid(betas)
+        steps = np.logaddexp(0, steps + self.read(weights.step_biases))
+        decays = np.exp(-np.exp(self.read(weights.log_rates)) * steps)
+        state, rows = np.zeros((group.value_heads, group.key_dim, group.value_dim)), []
+        for t in range(count):
+            state *= decays[t, :, None, None]
+            change = betas[t, :, None] * (v[t] - np.einsum("hk,hkv->hv", k[t], state))
+            state += k[t, :, :, None] * change[:, None]
+            rows.append(np.einsum("hk,hkv->hv", q[t], state).ravel())
+        return np.array(rows)
 
     def keep_wanted(self, x):
         return x
 
     take_pooled = keep_wanted
+
+
+class CheckpointOps(PlainOps):
+    """Reads a model's folder as a back end does, and rounds nothing."""
+
+    round = staticmethod(np.asarray)
+
+    def __init__(self, folder, tokens):
+        super().__init__(read_config(folder), tokens, {})
+        self.checkpoint = open_checkpoint(folder)
+
+    def read(self, weight):
+        values = self.checkpoint.read(weight.name, 0, weight.shape[0])
+        assert values.shape == weight.shape, weight.name
+        return values
+
+
+def exact_logits(folder, tokens):
+    ops = CheckpointOps(folder, tokens)
+    return find_architecture(ops.config.architecture).forward(ops.config, ops)
 
 
 def int8(rows):
