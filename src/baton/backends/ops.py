@@ -39,6 +39,7 @@ class Weight(Struct, frozen=True):
     shape: tuple[int, ...]
     split: Split = "whole"
     heads: int = 0  # for a split by heads, how many there are, unless each has the model's head_dim
+    small: bool = False  # a matrix that `--quantization` would harm, and save little on
 
 
 class HeadNorms(NamedTuple):

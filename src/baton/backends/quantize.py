@@ -29,7 +29,8 @@ def layout_of(checkpoint: Checkpoint, weight: Weight, quantization: Quantization
     is a router, which is small, and whose errors would send tokens to other experts.
     """
     saved = checkpoint.layout(weight.name)
-    if quantization == "none" or saved not in (None, F16) or weight.split == "whole":
+    is_spared = weight.small or weight.split == "whole"
+    if quantization == "none" or saved not in (None, F16) or is_spared:
         return saved
     # The embedding and the output layer lose the most in 4 bits.
     return INT4 if quantization == "int4" and weight.split != "vocab" else INT8

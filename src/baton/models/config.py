@@ -114,7 +114,7 @@ def _read_architecture(model_type: str, fields: dict[str, Any], path: Path) -> M
 
 def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
     """A token is multiplied only by the experts that it chooses, and each rank needs an expert."""
-    limits = [config.heads]
+    limits = [config.heads, config.recurrent.key_heads if config.recurrent else config.heads]
 
     def for_one_token(ops: Any) -> None:
         def choose(x: None, scores: None, experts: list[Expert], chosen: int, **_: Any) -> None:

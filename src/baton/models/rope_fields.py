@@ -33,7 +33,7 @@ class RopeFields(Struct, forbid_unknown_fields=True):
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Positive | None = None
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
@@ -45,7 +45,7 @@ class RopeFields(Struct, forbid_unknown_fields=True):
 
     def read(self, default_theta: float, original_positions: int) -> Rope:
         kind, theta = self.rope_type or self.type, self.rope_theta or default_theta
-        if self.partial_rotary_factor != 1:
+        if self.partial_rotary_factor not in (None, 1):
             raise SetupError("partial_rotary_factor is not supported")
 
         def needed(field: str) -> Any:

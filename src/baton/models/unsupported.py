@@ -19,7 +19,6 @@ class Unsupported(NamedTuple):
         )
 
 
-_DELTANET = Unsupported("recurrent gated DeltaNet layers (linear_attention)", "Qwen3 or Qwen3-MoE")
 _GEMMA4 = Unsupported("layers that differ in their heads' size or share their KV", "Gemma 3")
 _MAMBA = Unsupported(
     "Mamba (state-space) layers",
@@ -27,9 +26,6 @@ _MAMBA = Unsupported(
 )
 # Each has its values of `model_type`, and then any others of a GGUF's `general.architecture`.
 _NAMES = {
-    _DELTANET: (
-        "qwen3_next qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen3next qwen35 qwen35moe"
-    ),
     _GEMMA4: "gemma4 gemma4_text gemma4_unified",
     _MAMBA: (
         "mamba mamba2 falcon_mamba jamba bamba zamba zamba2 falcon_h1 nemotron_h "

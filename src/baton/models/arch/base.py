@@ -1,6 +1,7 @@
 """The interface that each architecture implements. llama.py is the example to follow."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -38,6 +39,11 @@ class Architecture(Struct):
     def transformers_variant(fields: Mapping[str, Any]) -> str | None:
         """Names a setting that sends the model to transformers, where `fixed` cannot say it."""
         return None
+
+    @classmethod
+    def views_for(cls, fields: Mapping[str, Any], path: Path) -> Views:
+        """`views`, and any that depend on the sizes in the language model's fields."""
+        return cls.views
 
     def model_config(self) -> ModelConfig:
         """The model's sizes and cache groups, and in `options` whatever else `forward` reads.

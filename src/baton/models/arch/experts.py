@@ -19,9 +19,15 @@ _GATE, _UP, _DOWN = (f"{_LAYER}.mlp.experts.{{}}.{n}_proj.weight" for n in ("gat
 
 
 def experts_block(config: ModelConfig, ops: Ops[V], x: V, prefix: str, factor: float = 1) -> V:
-    """x + factor * the chosen experts' results. `config.intermediate` is one expert's width."""
+    """x + factor * the chosen experts' results."""
+    norm = Weight(f"{prefix}.post_attention_layernorm.weight", (config.hidden,))
+    normed = ops.rms_norm(x, norm, config.norm_epsilon)
+    return ops.add(x, routed_experts(config, ops, normed, prefix), factor)
+
+
+def routed_experts(config: ModelConfig, ops: Ops[V], normed: V, prefix: str) -> V:
+    """`config.intermediate` is one expert's width."""
     hidden, inner, count = config.hidden, config.intermediate, int(config.options["experts"])
-    norm = Weight(f"{prefix}.post_attention_layernorm.weight", (hidden,))
     scorer = Weight(f"{prefix}.mlp.gate.weight", (count, hidden))
     experts = [
         Expert(
@@ -31,19 +37,17 @@ def experts_block(config: ModelConfig, ops: Ops[V], x: V, prefix: str, factor: f
         )
         for i in range(count)
     ]
-    normed = ops.rms_norm(x, norm, config.norm_epsilon)
-    mixed = ops.experts(
+    return ops.experts(
         normed,
         ops.linear(normed, scorer),
         experts,
         chosen=int(config.options["chosen"]),
         renormalise=bool(config.options["renormalise"]),
     )
-    return ops.add(x, mixed, factor)
 
 
 def routing(experts: int, chosen: int, *, renormalise: bool = True) -> Options:
-    """The options that `experts_block` reads."""
+    """The options that `routed_experts` reads."""
     if chosen > experts:
         raise SetupError(f"num_experts_per_tok is {chosen}, but there are only {experts} experts")
     return {"experts": experts, "chosen": chosen, "renormalise": renormalise}

@@ -100,7 +100,7 @@ class Safetensors:
         self._fields = read_fields(folder)
         self._tower: dict[str, _Saved] = {}
         family = family_of(self._fields)
-        if family or (unused and "text_config" in self._fields):
+        if family or (unused and not is_bare(self._tensors)):
             saved, self._tensors = self._tensors, {}
             for name, tensor in saved.items():
                 if family and in_tower(family, name):

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 from baton.backends.ops import Checkpoint
 from baton.backends.quantized import F16, Layout, Quantized
 from baton.errors import SetupError
-from baton.models.weights.views import NUMBER, View, Views
+from baton.models.weights.views import NUMBER, Part, View, Views
 from baton.protocol.model import ModelConfig
+
+Rows = NDArray[np.int64]
 
 
 class Saved(Checkpoint, Protocol):
@@ -47,28 +50,50 @@ class _Place(NamedTuple):
 
     def saved_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The source's shape, without a stack's axis, that gives a weight of this shape."""
-        shape = (shape[0] * self.parts, *shape[1:])
+        shape = (int(shape[0] / self.share), *shape[1:])
+        if self.view.squeezed:
+            return shape[0], 1, *shape[1:]
         return shape[::-1] if self.view.transposed else shape
 
     @property
-    def parts(self) -> int:
-        return 1 if self.view.rows == "all" else 2
+    def share(self) -> Fraction:
+        """How much of the source, or of its member of a stack, the weight is."""
+        if isinstance(part := self.view.rows, Part):
+            return Fraction(part.sizes[part.number], sum(part.sizes))
+        return Fraction(1, 1 if part == "all" else 2)
 
-    def rows(self, count: int) -> range:
+    def rows(self, count: int) -> Rows:
         """The weight's rows, out of this many."""
+        rows = np.arange(count)
+        if isinstance(part := self.view.rows, Part):
+            first = sum(part.sizes[: part.number])
+            runs = rows.reshape(-1, sum(part.sizes))
+            return runs[:, first : first + part.sizes[part.number]].ravel()
         return {
-            "all": range(count),
-            "first half": range(count // 2),
-            "second half": range(count // 2, count),
-            "even": range(0, count, 2),
-            "odd": range(1, count, 2),
-        }[self.view.rows]
+            "all": rows,
+            "first half": rows[: count // 2],
+            "second half": rows[count // 2 :],
+            "even": rows[::2],
+            "odd": rows[1::2],
+        }[part]
 
     def select(self, whole: NDArray[Any]) -> NDArray[Any]:
         """Takes the source's values, or one member of a stack."""
         whole = whole.T if self.view.transposed else whole
-        rows = self.rows(len(whole))
-        return whole[rows.start : rows.stop : rows.step]
+        return _join([whole[run] for run in _runs(self.rows(len(whole)))])
+
+
+def _runs(rows: Rows) -> list[slice]:
+    """The same rows as slices, so that each is one read. Every other row is one slice too."""
+    steps = np.diff(rows)
+    step = 2 if (steps == 2).all() else 1
+    runs = np.split(rows, np.flatnonzero(steps != step) + 1)
+    return [slice(int(run[0]), int(run[-1]) + 1, step) for run in runs]
+
+
+def _join(pieces: list[Any]) -> Any:
+    """A single piece is not copied, so a mapping stays one. Absent fields stay None."""
+    return pieces[0] if len(pieces) == 1 or pieces[0] is None else np.concatenate(pieces)
 
 
 class Viewed:
@@ -85,19 +110,19 @@ class Viewed:
 
     def require(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         sources: dict[str, tuple[int, ...]] = {}
-        uses: Counter[str] = Counter()
-        parts: dict[str, int] = {}
+        used: defaultdict[str, Fraction] = defaultdict(Fraction)
+        members: dict[str, int] = {}
         for name, shape in shapes.items():
             place = self._place(name)
             source, shape = place.source, place.saved_shape(shape)
             if place.number is not None:
                 shape = (place.number + 1, *shape)
             sources[source] = max(shape, sources.get(source, shape))  # the tallest stack
-            uses[source] += 1
-            parts[source] = place.parts * (1 if place.number is None else sources[source][0])
+            used[source] += place.share
+            members[source] = 1 if place.number is None else sources[source][0]
         self.saved.require(sources)
-        for source, count in parts.items():
-            if uses[source] < count:
+        for source, count in members.items():
+            if used[source] < count:
                 raise SetupError(f"{self.name}: the model uses only a part of {source}")
 
     def layout(self, name: str) -> Layout | None:
@@ -113,19 +138,22 @@ class Viewed:
             whole = self._read_whole(place.source, member.start, member.stop).reshape(shape)
             values = place.select(whole)[start:stop].copy()
         else:
-            rows = self._saved_rows(place, start, stop)
-            values = self.saved.read(place.source, rows.start, rows.stop)[:: rows.step]
+            read, runs = self.saved.read, self._saved_runs(place, start, stop)
+            values = _join([read(place.source, r.start, r.stop)[:: r.step] for r in runs])
         return values + np.float32(1) if place.view.plus_one else np.ascontiguousarray(values)
 
     def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
         place = self._place(name)
         if place.view.transposed:
             return Quantized(F16, self.read(name, start, stop).astype(np.float16))
-        rows = self._saved_rows(place, start, stop)
-        found = self.saved.read_quantized(place.source, rows.start, rows.stop)
-        arrays: list[Any] = list(found[1:])
-        arrays = [a if a is None else np.ascontiguousarray(a[:: rows.step]) for a in arrays]
-        return Quantized(found.layout, *arrays)
+        pieces = []
+        for run in self._saved_runs(place, start, stop):
+            found = self.saved.read_quantized(place.source, run.start, run.stop)
+            arrays: list[Any] = list(found[1:])
+            pieces.append(
+                [a if a is None else np.ascontiguousarray(a[:: run.step]) for a in arrays]
+            )
+        return Quantized(found.layout, *(_join(list(each)) for each in zip(*pieces, strict=True)))
 
     def input_order(self, name: str) -> NDArray[np.int32]:
         return self.saved.input_order(self._place(name).source)
@@ -136,9 +164,11 @@ class Viewed:
         if place.view.plus_one or self.layout(name) != self.saved.layout(place.source):
             return self.read(name, 0, shape[-1 if place.view.transposed else 0]), "F32"
         if len(shape) > 1 and not place.view.transposed:
-            rows = self._saved_rows(place, 0, shape[0])
-            values, dtype = self.saved.mapped(place.source, slice(rows.start, rows.stop))
-            return values[:: rows.step], dtype
+            pieces = []
+            for run in self._saved_runs(place, 0, shape[0]):
+                values, dtype = self.saved.mapped(place.source, slice(run.start, run.stop))
+                pieces.append(values[:: run.step])
+            return _join(pieces), dtype
         values, dtype = self.saved.mapped(place.source, member)
         return place.select(values.reshape(shape)), dtype
 
@@ -162,8 +192,7 @@ class Viewed:
         height = math.prod(shape[1:-1])  # in a stack of vectors, each is one row
         return shape[1:], slice(place.number * height, (place.number + 1) * height)
 
-    def _saved_rows(self, place: _Place, start: int, stop: int) -> range:
+    def _saved_runs(self, place: _Place, start: int, stop: int) -> list[slice]:
         """Where these rows of a matrix that is not transposed are in its source."""
         shape, member = self._member(place)
-        rows = place.rows(shape[0])[start:stop]
-        return range(member.start + rows.start, member.start + rows[-1] + 1, rows.step)
+        return _runs(member.start + place.rows(shape[0])[start:stop])

@@ -11,15 +11,23 @@ from typing import Literal, NamedTuple
 NUMBER = re.compile(r"(?<=\.)(0|[1-9][0-9]*)(?=\.)")  # of a layer or an expert, in a tensor's name
 
 
+class Part(NamedTuple):
+    """A tensor's rows are runs of these sizes, once or over and over. This is one run of each."""
+
+    sizes: tuple[int, ...]
+    number: int
+
+
 class View(NamedTuple):
-    """A weight as a part of a saved tensor. The fields apply in this order."""
+    """A weight as a part of a saved tensor. It is transposed before its rows are taken."""
 
     # Each {} takes the next number in the weight's name. If one number is left over, the tensor is
     # a stack, and that number is the weight's place on its first axis.
     source: str
     transposed: bool = False
-    rows: Literal["all", "first half", "second half", "even", "odd"] = "all"
+    rows: Literal["all", "first half", "second half", "even", "odd"] | Part = "all"
     plus_one: bool = False
+    squeezed: bool = False  # whether the source has a middle axis of one, as a convolution's does
 
 
 # By a weight's name, with {} for each number: the ways in which it may have been saved. The first

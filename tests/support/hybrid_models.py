@@ -1,0 +1,113 @@
+"""Small Qwen3.5 and Qwen3-Next models with random weights, in the forms that Qwen publishes."""
+
+import json
+import shutil
+
+import numpy as np
+import safetensors.numpy
+
+from baton.backends.ops import trace_weights
+from baton.models.checkpoint import open_checkpoint
+from baton.models.config import forward_of, read_config
+from tests.support.models import TINY, bf16
+
+# Layers 0 and 2 are DeltaNet, and 1 and 3 are attention.
+_HYBRID = TINY | {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "intermediate_size": 96,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
+_EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+_ROPE = {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}
+_MROPE = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+
+
+def _named(model_type, name):
+    return {"model_type": model_type, "architectures": [f"{name}ForCausalLM"]}
+
+
+QWEN3_5 = _HYBRID | _named("qwen3_5_text", "Qwen3_5") | {"rope_parameters": _ROPE | _MROPE}
+QWEN3_5_MOE = QWEN3_5 | _EXPERTS | _named("qwen3_5_moe_text", "Qwen3_5Moe")
+QWEN3_NEXT = _HYBRID | _EXPERTS | _ROPE | _named("qwen3_next", "Qwen3Next")
+
+
+def write_hybrid(folder, fields=QWEN3_5, *, tokenizer=None, edit=None):
+    """`fields` is the whole config. `edit` may change the tensors before they are saved."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields))
+    tensors = hybrid_tensors(read_config(folder))
+    if edit:
+        edit(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    if tokenizer:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(tokenizer / name, folder / name)
+    return folder
+
+
+def hybrid_tensors(config):
+    """The heads forget at rates from a few tokens to a few hundred, so a lost state shows."""
+    rng, sizes = np.random.default_rng(0), config.recurrent
+    shapes = {"model.embed_tokens": (config.vocab, config.hidden), "model.norm": (config.hidden,)}
+    if not config.tied:
+        shapes["lm_head"] = (config.vocab, config.hidden)
+    for i in range(config.layers):
+        mixer = _delta_net_shapes(config) if i in sizes.layers else _attention_shapes(config)
+        shapes |= {f"model.layers.{i}.{n}": s for n, s in (mixer | _mlp_shapes(config)).items()}
+    tensors = {
+        f"{name}.weight": rng.normal(name.endswith("attn.norm"), 1 / np.sqrt(shape[-1]), shape)
+        for name, shape in shapes.items()
+    }
+    for i in sizes.layers:
+        rates = rng.permutation(np.linspace(-6, -1, sizes.value_heads))
+        tensors[f"model.layers.{i}.linear_attn.A_log"] = rates
+        tensors[f"model.layers.{i}.linear_attn.dt_bias"] = rng.normal(0, 1, sizes.value_heads)
+    return {name: bf16(tensor) for name, tensor in tensors.items()}
+
+
+def _delta_net_shapes(config):
+    sizes, hidden, heads = config.recurrent, config.hidden, config.recurrent.value_heads
+    values = heads * sizes.value_dim
+    channels = 2 * sizes.key_heads * sizes.key_dim + values
+    rows = {"qkv": channels, "z": values, "b": heads, "a": heads}
+    if config.architecture == "qwen3_next":
+        rows = {"qkvz": channels + values, "ba": 2 * heads}
+    shapes = {f"in_proj_{name}": (count, hidden) for name, count in rows.items()}
+    shapes |= {"conv1d": (channels, 1, sizes.conv_width), "norm": (sizes.value_dim,)}
+    shapes["out_proj"] = (hidden, values)
+    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def _attention_shapes(config):
+    hidden, head = config.hidden, config.head_dim
+    queries, keys = config.heads * head, config.kv_heads * head
+    shapes = {"q_proj": (2 * queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
+    shapes |= {"o_proj": (hidden, queries), "q_norm": (head,), "k_norm": (head,)}
+    return {f"self_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def _mlp_shapes(config):
+    hidden, widths = config.hidden, {"mlp": config.intermediate}
+    shapes = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
+    if experts := config.options.get("experts"):
+        widths = {f"mlp.experts.{i}": config.intermediate for i in range(experts)}
+        widths["mlp.shared_expert"] = config.options["shared_width"]
+        shapes |= {"mlp.gate": (experts, hidden), "mlp.shared_expert_gate": (1, hidden)}
+    for mlp, inner in widths.items():
+        shapes |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        shapes[f"{mlp}.down_proj"] = (hidden, inner)
+    return shapes
+
+
+def read_weights(folder):
+    """Each weight by the name that `forward` gives it, as `PlainOps` takes them."""
+    checkpoint, weights = open_checkpoint(folder), trace_weights(forward_of(read_config(folder)))
+    checkpoint.require({weight.name: weight.shape for weight in weights})
+    return {weight.name: checkpoint.read(weight.name, 0, weight.shape[0]) for weight in weights}
