@@ -182,7 +182,6 @@ def test_each_rank_of_a_slice_needs_an_expert(tmp_path):
     [
         ({"model_type": "qwen3_5_moe"}, "gated DeltaNet.*--engine vllm, or use Qwen3"),
         ({"model_type": "qwen3_next"}, "gated DeltaNet.*--engine vllm, or use Qwen3"),
-        ({"model_type": "gemma4"}, "share their KV.*--engine vllm, or use Gemma 3"),
         ({"model_type": "jamba"}, "Mamba .*--engine vllm, or use .*Granite 3"),
         (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "Mamba .*without -h-"),
         (GRANITE_4 | {"layer_types": None}, "Mamba .*without -h-"),

@@ -1,4 +1,4 @@
-"""Small Gemma 3 and gpt-oss models with random weights, in the forms that their makers publish."""
+"""Small Gemma and gpt-oss models with random weights, in the forms that their makers publish."""
 
 import json
 import shutil
@@ -7,7 +7,8 @@ import gguf
 import numpy as np
 import safetensors.numpy
 
-from baton.models.config import read_config
+from baton.backends.ops import trace_weights
+from baton.models.config import forward_of, read_config
 from tests.support.gguf_models import write_gguf
 from tests.support.models import EXPERTS, TINY, bf16, family, random_tensors
 
@@ -18,6 +19,30 @@ GEMMA = (
     | {"model_type": "gemma3_text", "tie_word_embeddings": True, "query_pre_attn_scalar": 20}
     | {"sliding_window_pattern": 2, "rope_theta": 5000.0, "rope_local_base_freq": 100.0}
     | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+)
+# As the 31B model.
+GEMMA4_DENSE = (
+    _WINDOWED
+    | family("Gemma4")
+    | {"model_type": "gemma4_text", "tie_word_embeddings": True, "final_logit_softcapping": 4.0}
+    | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 64}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 500.0}
+            | {"partial_rotary_factor": 0.25},
+        }
+    }
+)
+# Every kind of layer at once: E2B's embeddings and shared KV, and 26B-A4B's experts.
+GEMMA4 = (
+    GEMMA4_DENSE
+    | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"layer_types": ["sliding_attention", *GEMMA4_DENSE["layer_types"] * 2]}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": TINY["vocab_size"]}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
 )
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 1024}
 GPT_OSS = (
@@ -35,7 +60,8 @@ def write_windowed(folder, fields, *, tokenizer=None, edit=None):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields))
     config = read_config(folder)
-    tensors = _gpt_oss_tensors(config) if "experts" in config.options else _gemma_tensors(config)
+    makers = {"gpt_oss": _gpt_oss_tensors, "gemma3": _gemma_tensors, "gemma4": _gemma4_tensors}
+    [tensors] = (make(config) for name, make in makers.items() if name in config.architecture)
     if "quantization_config" not in fields:
         tensors = expand_mxfp4(tensors)
     if edit:
@@ -55,6 +81,30 @@ def _gemma_tensors(config):
     norms = {f"layers.{i}.{name}": n for i in range(config.layers) for name, n in sizes.items()}
     norms["norm"] = config.hidden
     return tensors | {f"model.{k}.weight": bf16(rng.normal(0, 0.2, n)) for k, n in norms.items()}
+
+
+def _gemma4_tensors(config):
+    rng, tensors = np.random.default_rng(1), {}
+    for weight in dict.fromkeys(trace_weights(forward_of(config))):
+        if len(weight.shape) > 1:
+            values = rng.normal(0, 1.5 / np.sqrt(weight.shape[1]), weight.shape)
+        else:
+            # Attention's scores have no scale but these norms. The router's have a small one.
+            means = {"k_norm.weight": 0.25, "router.scale": 8}
+            mean = next((m for ending, m in means.items() if weight.name.endswith(ending)), 1)
+            values = mean * rng.normal(1, 0.2, weight.shape)
+        tensors[weight.name] = bf16(values)
+    count = config.options.get("experts", 0)
+    for layer in [f"model.layers.{i}" for i in range(config.layers) if count]:
+        gates, ups, downs = (
+            np.stack(
+                [tensors.pop(f"{layer}.mlp.experts.{i}.{n}_proj.weight") for i in range(count)]
+            )
+            for n in ("gate", "up", "down")
+        )
+        tensors[f"{layer}.experts.gate_up_proj"] = np.concatenate([gates, ups], axis=1)
+        tensors[f"{layer}.experts.down_proj"] = downs
+    return tensors
 
 
 def _gpt_oss_tensors(config):

@@ -19,14 +19,12 @@ class Unsupported(NamedTuple):
         )
 
 
-_GEMMA4 = Unsupported("layers that differ in their heads' size or share their KV", "Gemma 3")
 _MAMBA = Unsupported(
     "Mamba (state-space) layers",
     "a model that has only attention, such as Granite 3, or Granite 4 without -h- in its name",
 )
 # Each has its values of `model_type`, and then any others of a GGUF's `general.architecture`.
 _NAMES = {
-    _GEMMA4: "gemma4 gemma4_text gemma4_unified",
     _MAMBA: (
         "mamba mamba2 falcon_mamba jamba bamba zamba zamba2 falcon_h1 nemotron_h "
         "falcon-h1 nemotron_h_moe granitehybrid"

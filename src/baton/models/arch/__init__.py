@@ -9,6 +9,10 @@ from baton.models.arch.base import Architecture
 ARCHITECTURES = {
     "gemma3": "baton.models.arch.gemma3:Gemma3",
     "gemma3_text": "baton.models.arch.gemma3:Gemma3",
+    "gemma4": "baton.models.arch.gemma4:Gemma4",
+    "gemma4_text": "baton.models.arch.gemma4:Gemma4",
+    "gemma4_unified": "baton.models.arch.gemma4:Gemma4Unified",
+    "gemma4_unified_text": "baton.models.arch.gemma4:Gemma4Unified",
     "gpt_oss": "baton.models.arch.gpt_oss:GptOss",
     "granite": "baton.models.arch.granite:Granite",
     "granitemoe": "baton.models.arch.granite:GraniteMoe",

@@ -19,14 +19,21 @@ from baton.protocol.model import ModelConfig, Options, Rope
 def forward(config: ModelConfig, ops: Ops[V]) -> V:
     embedding = Weight("model.embed_tokens.weight", (config.vocab, config.hidden), "vocab")
     x = ops.scale(ops.embed(embedding), config.hidden**0.5)
+    if config.media_depth:
+        x = ops.merge_media(x, 0)
     for layer in range(config.layers):
         x = decoder_layer(config, ops, x, layer)
+    return output_block(config, ops, x, embedding)
+
+
+def output_block(config: ModelConfig, ops: Ops[V], x: V, embedding: Weight) -> V:
     x = ops.rms_norm(x, Weight("model.norm.weight", (config.hidden,)), config.norm_epsilon)
     x = ops.take_pooled(x)
     if not config.generates:
         return x
     head = embedding if config.tied else Weight("lm_head.weight", embedding.shape, "vocab")
-    return ops.linear(x, head)
+    logits, cap = ops.linear(x, head), float(config.options["logit_cap"])
+    return ops.softcap(logits, cap) if cap else logits
 
 
 def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int) -> V:
@@ -85,7 +92,6 @@ _VARIANTS: dict[str, object] = {
     "hidden_activation": "gelu_pytorch_tanh",
     "attention_bias": False,
     "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
 }
 
 
@@ -100,6 +106,7 @@ class Gemma3(Llama):
     max_position_embeddings: Count = 131072
     tie_word_embeddings: bool = True
     query_pre_attn_scalar: Positive = 256
+    final_logit_softcapping: Positive | None = None
     sliding_window: int | None = 4096
     rope_parameters: _RopeByLayerType | None = None  # type: ignore[assignment]
     # Older configs have these two, `rope_theta` and `rope_scaling` in place of `layer_types` and
@@ -133,7 +140,10 @@ class Gemma3(Llama):
         return replace(config, cache=tuple(cache))
 
     def options(self) -> Options:
-        return {"attention_scale": self.query_pre_attn_scalar**-0.5}
+        return {
+            "attention_scale": self.query_pre_attn_scalar**-0.5,
+            "logit_cap": self.final_logit_softcapping or 0.0,
+        }
 
     def sliding(self) -> tuple[int | None, int]:
         return self.sliding_window, 0

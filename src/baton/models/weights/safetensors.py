@@ -57,6 +57,13 @@ def is_leftover(name: str) -> bool:
     return bool(_LEFTOVER.search(name))
 
 
+def is_spare_kv(name: str, used: Container[str]) -> bool:
+    """Whether it would make keys or values in a layer that shares another's, as Gemma 4 saves."""
+    attention, _, module = name.removesuffix(".weight").rpartition(".")
+    shares = f"{attention}.q_proj.weight" in used and f"{attention}.k_proj.weight" not in used
+    return shares and module in ("k_proj", "v_proj", "k_norm")
+
+
 def has_weights(folder: Path) -> bool:
     if manifest := read_manifest(folder):
         return bool(manifest.files)
@@ -194,7 +201,8 @@ class Safetensors:
                 _check_type(name, saved.dtype)
         for name in (*self._tensors, *self._matrices):
             is_twice = name in self._tensors and name in self._matrices
-            if is_twice or not (name in shapes or is_leftover(name) or self._is_empty_bias(name)):
+            is_spare = is_leftover(name) or is_spare_kv(name, shapes) or self._is_empty_bias(name)
+            if is_twice or not (name in shapes or is_spare):
                 raise SetupError(f"{self.name} has a tensor that the model does not use: {name}")
 
     def _is_empty_bias(self, name: str) -> bool:
