@@ -17,7 +17,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant:"
 _CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3moe": "Qwen3Moe"}
 _CLASSES |= {"granite": "Granite", "granitemoe": "GraniteMoe"}
-_CLASSES |= {"gemma3": "Gemma3", "gpt-oss": "GptOss"}
+_CLASSES |= {"gemma3": "Gemma3", "gemma4": "Gemma4", "gpt-oss": "GptOss"}
 _OPTION_KEYS = {
     "experts": "expert_count",
     "chosen": "expert_used_count",

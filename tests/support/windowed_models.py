@@ -144,6 +144,8 @@ def expand_mxfp4(tensors):
 def convert_to_gguf(folder, path, *, keys=None, types=None):
     """Does to a folder from `write_windowed` what llama.cpp's converter does."""
     fields, config = json.loads((folder / "config.json").read_text()), read_config(folder)
+    if fields["model_type"] == "gemma4_text":
+        return _convert_gemma4(folder, fields, path, keys, types)
     is_gemma = fields["model_type"] == "gemma3_text"
     kind = gguf.MODEL_ARCH.GEMMA3 if is_gemma else gguf.MODEL_ARCH.GPT_OSS
     names, architecture = gguf.get_tensor_name_map(kind, config.layers), gguf.MODEL_ARCH_NAMES[kind]
@@ -172,3 +174,40 @@ def convert_to_gguf(folder, path, *, keys=None, types=None):
         own["expert_feed_forward_length"] = config.intermediate
     keys = {f"{architecture}.{key}": value for key, value in (own | (keys or {})).items()}
     return write_gguf(path, architecture, edit=convert, keys=keys, types=types, **fields)
+
+
+def _convert_gemma4(folder, fields, path, keys, types):
+    config = read_config(folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, config.layers)
+    full, sliding = config.attention
+    scales = {"router.scale": "ffn_gate_inp", "router.per_expert_scale": "ffn_down_exps"}
+
+    def convert(tensors):
+        tensors.clear()
+        turns = np.arange(full.head_dim // 2) < full.rope.turning_pairs
+        tensors["rope_freqs.weight"] = np.where(turns, 1, 1e30).astype(np.float32)
+        for name, tensor in safetensors.numpy.load_file(folder / "model.safetensors").items():
+            if scale := scales.get(name.split(".", 3)[-1]):
+                tensors[f"blk.{name.split('.')[2]}.{scale}.scale"] = tensor
+            else:
+                tensors[names.get_name(name.removesuffix(".weight")) + ".weight"] = tensor
+
+    groups = [full if kind == "full_attention" else sliding for kind in fields["layer_types"]]
+    shared = fields["num_kv_shared_layers"]
+    widths = [1] * (config.layers - shared) + [1 + config.options["double_wide_mlp"]] * shared
+    own = {
+        "feed_forward_length": [config.intermediate * each for each in widths],
+        "expert_feed_forward_length": fields.get("moe_intermediate_size"),
+        "embedding_length_per_layer_input": fields["hidden_size_per_layer_input"],
+        "final_logit_softcapping": fields["final_logit_softcapping"],
+        "attention.head_count_kv": [group.kv_heads for group in groups],
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window": sliding.window,
+        "attention.sliding_window_pattern": [group is sliding for group in groups],
+    }
+    for ending, group in ("", full), ("_swa", sliding):
+        own[f"rope.freq_base{ending}"] = group.rope.theta
+        for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+            own[key + ending] = group.head_dim
+    keys = {f"gemma4.{key}": value for key, value in (own | (keys or {})).items()}
+    return write_gguf(path, "gemma4", edit=convert, keys=keys, types=types, **fields)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta
 
 from baton.model_files import Count, Positive
-from baton.models.arch.experts import ExpertCount
+from baton.models.arch.experts import ExpertCount, any_of, stacked
 from baton.models.weights.views import NUMBER, View, Views
 
 MAX_LAYERS = 1024
@@ -122,6 +122,7 @@ _GEMMA3 = Architecture(
     keys={
         **_WINDOW_KEYS,
         "attention.sliding_window_pattern": ("sliding_window_pattern", Count),
+        "final_logit_softcapping": ("final_logit_softcapping", Positive),
         "rope.freq_base_swa": ("rope_local_base_freq", Positive),
     },
     tensors={
@@ -131,6 +132,46 @@ _GEMMA3 = Architecture(
         "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
     },
     views={},  # the converter has already added one to each norm's weights
+)
+_GEMMA4 = Architecture(
+    "gemma4_text",
+    keys={
+        **_WINDOW_KEYS,
+        # These two may have a value for each layer.
+        "feed_forward_length": ("intermediate_size", Count | list[Count]),
+        "attention.head_count_kv": ("num_key_value_heads", Count | list[Count]),
+        "attention.shared_kv_layers": ("num_kv_shared_layers", int),
+        "embedding_length_per_layer_input": ("hidden_size_per_layer_input", int),
+        "expert_count": ("num_experts", int),
+        "expert_used_count": ("top_k_experts", int),
+        "expert_feed_forward_length": ("moe_intermediate_size", int),
+        "final_logit_softcapping": ("final_logit_softcapping", Positive),
+    },
+    tensors={
+        **_GEMMA3.tensors,
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+        "blk.{}.inp_gate": "model.layers.{}.per_layer_input_gate",
+        "blk.{}.proj": "model.layers.{}.per_layer_projection",
+        "blk.{}.post_norm": "model.layers.{}.post_per_layer_input_norm",
+        "blk.{}.layer_output_scale": "model.layers.{}.layer_scalar",
+        "blk.{}.pre_ffw_norm_2": "model.layers.{}.pre_feedforward_layernorm_2",
+        "blk.{}.post_ffw_norm_1": "model.layers.{}.post_feedforward_layernorm_1",
+        "blk.{}.post_ffw_norm_2": "model.layers.{}.post_feedforward_layernorm_2",
+        "blk.{}.ffn_gate_inp": "model.layers.{}.router.proj",
+        "blk.{}.ffn_gate_up_exps": "model.layers.{}.mlp.experts.gate_up_proj",
+    },
+    views={
+        **any_of(
+            stacked("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight"), _EXPERTS
+        ),
+        "model.layers.{}.layer_scalar": [View("model.layers.{}.layer_scalar.weight")],
+        "model.layers.{}.router.scale": [View("model.layers.{}.router.proj.scale")],
+        "model.layers.{}.router.per_expert_scale": [
+            View("model.layers.{}.mlp.experts.down_proj.scale")
+        ],
+    },
 )
 _GPT_OSS = Architecture(
     "gpt_oss",
@@ -150,6 +191,7 @@ _GPT_OSS = Architecture(
 # By `general.architecture`. Mistral, Mixtral and SmolLM are saved as llama.
 ARCHITECTURES = {
     "gemma3": _GEMMA3,
+    "gemma4": _GEMMA4,
     "gpt-oss": _GPT_OSS,
     "granite": _GRANITE,
     "granitemoe": _GRANITE,

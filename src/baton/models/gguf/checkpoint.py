@@ -16,6 +16,7 @@ from baton.models.gguf.architectures import ARCHITECTURES
 from baton.models.gguf.blocks import BLOCK_TYPES
 from baton.models.gguf.config import ARCHITECTURE_FIELD
 from baton.models.multimodal import read_fields
+from baton.models.weights.safetensors import is_spare_kv
 from baton.models.weights.tensor_files import MANIFEST, Stamp, Tensor, read_manifest, stamp_of
 from baton.progress import Progress
 from baton.protocol.model import ModelConfig
@@ -89,7 +90,7 @@ class Gguf:
                     f"{self.name}: {own(name)} has shape {found}; the metadata implies {shape}"
                 )
         for name in self._tensors:
-            if name not in shapes:
+            if name not in shapes and not is_spare_kv(name, shapes):
                 raise unused_tensor(self.name, own(name))
 
     def layout(self, name: str) -> Layout | None:

@@ -126,6 +126,8 @@ def config_files(
         fields = _expert_fields(keys) | fields | {"model_type": architecture.with_experts}
     files = {"config.json": fields} | _pooling_files(keys)
     _check_sizes(keys, fields, tensors)
+    if architecture.model_type == "gemma4_text":
+        _complete_gemma4(keys, fields, tensors)
     for key, value in keys.left.items():
         if key not in NEUTRAL or value != NEUTRAL[key]:
             raise keys.refusal(key, value)
@@ -167,6 +169,62 @@ def _complete_gemma3(fields: Fields) -> None:
     fields["query_pre_attn_scalar"] = width if is_27b else fields["head_dim"]
     if not fields.get("sliding_window"):
         fields["sliding_window_pattern"] = 1  # every layer has full attention
+
+
+def _complete_gemma4(keys: _Section, fields: Fields, tensors: Mapping[str, Tensor]) -> None:
+    """The usual keys are for full attention, and those that end in _swa are for windows."""
+    layers, full_width = fields["num_hidden_layers"], fields["head_dim"]
+
+    def by_layer(key: str, value: Any) -> list[Any]:
+        if value is None:
+            raise SetupError(f"{keys.source} lacks the key {keys.prefix}{key}")
+        if isinstance(value, list) and len(value) != layers:
+            raise keys.refusal(key, value, f"must have a value for each of {layers} layers")
+        return value if isinstance(value, list) else [value] * layers
+
+    pattern = "attention.sliding_window_pattern"
+    slides = by_layer(pattern, keys.take(pattern, list[bool]))
+    if slides[-1]:
+        raise keys.refusal(pattern, slides, "is not supported: the last layer has a window")
+    kv_heads = by_layer("attention.head_count_kv", fields["num_key_value_heads"])
+    inner = by_layer("feed_forward_length", fields["intermediate_size"])
+    width = keys.take("attention.key_length_swa", Count, full_width)
+    for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
+        if (value := keys.take(key, int, width)) != width:
+            raise keys.refusal(key, value, f"is not supported: it must be {width}, a head's size")
+    share = _turning_share(fields["rope_scaling"].pop("rope_freqs", ()), full_width, keys.source)
+    full_rope = {"rope_type": "proportional", "partial_rotary_factor": share}
+    for name in ("num_experts", "top_k_experts", "moe_intermediate_size"):
+        fields[name] = fields.get(name) or None
+    fields.setdefault("hidden_size_per_layer_input", 0)
+    fields |= {
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "head_dim": width,
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            i: {"head_dim": width if slides[i] else full_width, "num_key_value_heads": kv_heads[i]}
+            for i in range(layers)
+        },
+        "rope_parameters": {
+            "full_attention": full_rope | {"rope_theta": fields.pop("rope_theta", 1e4)},
+            "sliding_attention": {"rope_theta": keys.take("rope.freq_base_swa", Positive, 1e4)},
+        },
+        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in tensors,
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
+        "vocab_size_per_layer_input": fields["vocab_size"],
+    }
+
+
+def _turning_share(divisors: Sequence[float], head_dim: int, source: str) -> float:
+    """The converter stops a proportional rope's slower pairs by dividing them by 1e30."""
+    turning = divisors.count(1)
+    if 2 * len(divisors) != head_dim or any(each < 1e20 for each in divisors[turning:]):
+        raise SetupError(
+            f"{source}: {ROPE_FREQS} must have {head_dim // 2} values: ones, and then 1e30"
+        )
+    return min((turning + 0.5) / len(divisors), 1)  # the count of pairs is rounded down
 
 
 def _expert_fields(keys: _Section) -> Fields:
