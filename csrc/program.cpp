@@ -74,6 +74,15 @@ Rows Program::execute(const MediaOp& op, const Batch& batch) {
   return rows;
 }
 
+Rows Program::execute(const NormOp& op, const Batch&) {
+  const Rows in = buffers_[op.in].rows, out = resize(op.out, in.count);
+  pool_.each(in.count, [&](size_t row) {
+    for (size_t at = row * in.width; at < (row + 1) * in.width; at += op.width)
+      kernels_.normalise(in.data + at, op.norm, op.width, op.epsilon, out.data + at);
+  });
+  return out;
+}
+
 Rows Program::execute(const AddOp& op, const Batch&) {
   const Rows in = buffers_[op.in.buffer].rows, out = buffers_[op.out].rows;
   pool_.each(out.count, [&](size_t row) {
@@ -98,13 +107,38 @@ Rows Program::execute(const ScaleOp& op, const Batch&) {
   return rows;
 }
 
+Rows Program::execute(const GateOp& op, const Batch&) {
+  const Rows gates = buffers_[op.gates].rows, rows = buffers_[op.buffer].rows;
+  pool_.each(rows.count, [&](size_t row) {
+    kernels_.gate(op.activation, gates.data + row * gates.width, op.single,
+                  rows.data + row * rows.width, rows.width);
+  });
+  return rows;
+}
+
+Rows Program::execute(const SoftcapOp& op, const Batch&) {
+  const Rows rows = buffers_[op.buffer].rows;
+  pool_.each(rows.count, [&](size_t row) {
+    kernels_.softcap(rows.data + row * rows.width, rows.width, op.cap);
+  });
+  return rows;
+}
+
+Rows Program::execute(const ColumnsOp& op, const Batch&) {
+  const Rows in = buffers_[op.in].rows, out = resize(op.out, in.count);
+  for (size_t row = 0; row < size_t(in.count); ++row)
+    std::copy_n(in.data + row * in.width + op.start, out.width, out.data + row * out.width);
+  return out;
+}
+
 Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {
   Rows& rows = buffers_[op.buffer].rows;
   const size_t width = rows.width;
   rows.count = 0;
-  for (const auto& [span, wanted, pooled] : batch.chunks) {
+  for (const Chunk& chunk : batch.chunks) {
+    const int wanted = chunk.wanted;
     std::memmove(rows.data + rows.count * width,
-                 rows.data + (span.row + span.count - wanted) * width,
+                 rows.data + (chunk.span.row + chunk.span.count - wanted) * width,
                  wanted * width * sizeof(float));
     rows.count += wanted;
   }
@@ -119,10 +153,8 @@ Rows Program::execute(const TakePooledOp& op, const Batch& batch) {
   rows.count = out.count = 0;
   for (const Chunk& chunk : batch.chunks)
     for (int i = 0; i < chunk.wanted; ++i, row += width) {
-      if (chunk.pooled)
-        kernels_.normalise(row, op.norm, rows.width, op.epsilon, out.data + out.count++ * width);
-      else
-        std::memmove(rows.data + rows.count++ * width, row, width * sizeof(float));
+      Rows& to = chunk.pooled ? out : rows;
+      std::memmove(to.data + to.count++ * width, row, width * sizeof(float));
     }
   return rows;
 }

@@ -30,6 +30,13 @@ struct Source {
   float epsilon = 0;
 };
 
+struct NormOp {
+  const float* norm;  // or null
+  int width;          // of each run of columns that is normalised by itself
+  float epsilon;
+  int in, out;
+};
+
 struct LinearOp {
   Product product;
   Source in;
@@ -48,6 +55,22 @@ struct ScaleOp {
   int buffer;
 };
 
+struct GateOp {
+  Activation activation;
+  bool single;  // one gate for a whole row
+  int gates, buffer;
+};
+
+struct SoftcapOp {
+  float cap;
+  int buffer;
+};
+
+struct ColumnsOp {
+  int start;
+  int in, out;
+};
+
 constexpr int kMaxExperts = 1024;
 
 struct Expert {
@@ -61,6 +84,7 @@ struct ExpertsOp {
   bool renormalise;
   Source in;
   int scores, out;
+  const float* scales = nullptr;
 };
 
 struct AttentionOp {
@@ -69,7 +93,21 @@ struct AttentionOp {
   bool wanted_only;
   int in, out;
   AttentionStyle style = {};
-  int rope = 0;  // which of the batch's rotary tables it uses
+  int table = 0;
+  int rope_start = 0;  // the widths of the batch's rotary tables that come before its own
+};
+
+// Where a layer's recurrent state is. protocol/page_layout.py describes the stripes.
+struct StateLayer {
+  Word* pool;
+  size_t page_words, stripe_words;
+  size_t start, words;  // within a key head's joined stripes
+};
+
+struct DeltaNetOp {
+  DeltaNet net;
+  StateLayer state;
+  int qkv, betas, steps, out;
 };
 
 struct KeepWantedOp {
@@ -77,18 +115,18 @@ struct KeepWantedOp {
 };
 
 struct TakePooledOp {
-  const float* norm;
-  float epsilon;
   int buffer, out;
 };
 
-using Op = std::variant<EmbedOp, MediaOp, LinearOp, AddOp, ScaleOp, ExpertsOp, AttentionOp,
-                        KeepWantedOp, TakePooledOp>;
+using Op = std::variant<EmbedOp, MediaOp, NormOp, LinearOp, AddOp, ScaleOp, GateOp, SoftcapOp,
+                        ColumnsOp, ExpertsOp, AttentionOp, DeltaNetOp, KeepWantedOp, TakePooledOp>;
 
 struct Chunk {
-  Span span;
-  int wanted;           // how many of its last tokens need an output
-  bool pooled = false;  // those outputs are hidden states, not logits
+  Span span;                           // with no pages
+  int wanted;                          // how many of its last tokens need an output
+  bool pooled;                         // those outputs are hidden states, not logits
+  std::vector<const int32_t*> tables;  // each starts at the first page that the chunk reads
+  const int32_t *state_in = nullptr, *state_out = nullptr;  // pages of recurrent state
 };
 
 // Embeddings for `count` of the batch's tokens, from `row` on.
@@ -100,9 +138,11 @@ struct Media {
 
 struct Batch {
   std::span<const int32_t> tokens;
-  const float* rotary;        // [rope][token][head_dim]
+  const float* rotary;        // [rope][token][its width]
   std::vector<Chunk> chunks;  // they cover the tokens, in order
   std::vector<Media> media = {};
+  // The first row and the count of each run whose rows see one another, in order.
+  std::vector<std::pair<int, int>> bidirectional = {};
 };
 
 struct Rows {
@@ -149,11 +189,16 @@ class Program {
   Rows& resize(int buffer, int count);
   Rows execute(const EmbedOp&, const Batch&);
   Rows execute(const MediaOp&, const Batch&);
+  Rows execute(const NormOp&, const Batch&);
   Rows execute(const LinearOp&, const Batch&);
   Rows execute(const AddOp&, const Batch&);
   Rows execute(const ScaleOp&, const Batch&);
+  Rows execute(const GateOp&, const Batch&);
+  Rows execute(const SoftcapOp&, const Batch&);
+  Rows execute(const ColumnsOp&, const Batch&);
   Rows execute(const ExpertsOp&, const Batch&);
   Rows execute(const AttentionOp&, const Batch&);
+  Rows execute(const DeltaNetOp&, const Batch&);
   Rows execute(const KeepWantedOp&, const Batch&);
   Rows execute(const TakePooledOp&, const Batch&);
   // Computes several products, with the threads sharing out all of their work at once.
@@ -164,7 +209,7 @@ class Program {
   std::vector<Op> ops_;
   std::vector<double> seconds_;
   std::vector<Buffer> buffers_;
-  Scratch operand_, expert_inner_, expert_out_;
+  Scratch operand_, expert_inner_, expert_out_, rotary_;
 };
 
 }  // namespace baton

@@ -10,8 +10,38 @@ namespace {
 // With fewer items than this, threads would stand idle while the last ones finish.
 constexpr int kItemsPerThread = 8;
 
-Span part_of(const Span& span, int from, int count) {
-  return {span.row + from, std::min(count, span.count - from), span.position + from, span.pages};
+Span part_of(Span span, int from, int count) {
+  span.row += from;
+  span.position += from;
+  span.count = std::min(count, span.count - from);
+  return span;
+}
+
+// Cuts a span where a bidirectional run starts or ends, and lets each part see to its run's end.
+std::vector<Span> cut_at_runs(Span span, const Batch& batch) {
+  std::vector<Span> parts;
+  for (const auto& [first, count] : batch.bidirectional) {
+    if (first + count <= span.row || first >= span.row + span.count) continue;
+    const int start = std::max(0, first - span.row), stop = first + count - span.row;
+    parts.push_back(part_of(span, 0, start));
+    parts.push_back(part_of(span, start, stop - start));
+    parts.back().sees_to = span.position + stop;
+    span = part_of(span, stop, span.count);
+  }
+  parts.push_back(span);
+  return parts;
+}
+
+// The rotary table's rows for the wanted tokens alone.
+const float* wanted_rotary(const float* rotary, size_t width, const Batch& batch,
+                           Scratch& scratch) {
+  float* kept = static_cast<float*>(scratch.reserve(batch.tokens.size() * width * sizeof(float)));
+  float* to = kept;
+  for (const Chunk& chunk : batch.chunks) {
+    const float* end = rotary + (chunk.span.row + chunk.span.count) * width;
+    to = std::copy(end - chunk.wanted * width, end, to);
+  }
+  return kept;
 }
 
 // Where items are few, replaces each that decodes a long context with one for each block of its
@@ -49,17 +79,28 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   std::vector<Span> writes;
   std::vector<Queries> items;
   int out_rows = 0;
-  for (const auto& [span, wanted, pooled] : batch.chunks) {
+  for (const Chunk& chunk : batch.chunks) {
+    Span span = chunk.span;
+    span.pages = chunk.tables[op.table];
+    span.first_page = first_key(span.position, op.style.window) / kPageTokens;
+    Span asking = op.wanted_only ? part_of(span, span.count - chunk.wanted, chunk.wanted) : span;
+    std::vector<Span> parts = cut_at_runs(asking, batch);
+    if (op.style.shares_kv) {  // the input has only the wanted rows
+      for (Span& part : parts) part.row += out_rows - asking.row;
+      asking.row = out_rows;
+      span = asking;
+    }
     // One thread writes all of a page's head, because neighbouring tokens share words.
     for (int from = 0; from < span.count; from += writes.back().count)
       writes.push_back(part_of(span, from, kPageTokens - (span.position + from) % kPageTokens));
-    const Span asking = op.wanted_only ? part_of(span, span.count - wanted, wanted) : span;
     for (int head = 0; head < op.heads;) {
       const int count = std::min(heads, group - head % group);
-      for (int from = 0; from < asking.count; from += tokens) {
-        const int block = first_key(asking.position + from, op.style.window) / kKeyBlock;
-        items.push_back({part_of(asking, from, tokens), head, count, out_rows + from, block});
-      }
+      for (const Span& part : parts)
+        for (int from = 0; from < part.count; from += tokens) {
+          const Span own = part_of(part, from, tokens);
+          const int block = first_key(own.position, op.style.window) / kKeyBlock;
+          items.push_back({own, head, count, out_rows + own.row - asking.row, block});
+        }
       head += count;
     }
     out_rows += asking.count;
@@ -67,7 +108,8 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
 
   const Rows in = buffers_[op.in].rows;
   const Rows out = resize(op.out, out_rows);
-  const float* rotary = batch.rotary + op.rope * batch.tokens.size() * op.head_dim;
+  const float* rotary = batch.rotary + op.rope_start * batch.tokens.size();
+  if (op.style.shares_kv) rotary = wanted_rotary(rotary, op.style.rotary_dims, batch, rotary_);
   const Attention attention{op.heads, op.kv_heads, op.head_dim, op.kv,   in.data,
                             in.width, rotary,      out.data,    op.style};
   const AttentionKernels& kernels = *(op.kv.int8 ? kernels_.int8_kv : kernels_.bf16_kv);

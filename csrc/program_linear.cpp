@@ -42,7 +42,8 @@ void choose(const Kernels& kernels, const ExpertsOp& op, const float* scores,
     total = 0;
     for (const Choice& choice : choices) total += powers[choice.expert];
   }
-  for (Choice& choice : choices) choice.weight = powers[choice.expert] / total;
+  for (Choice& choice : choices)
+    choice.weight = powers[choice.expert] / total * (op.scales ? op.scales[choice.expert] : 1);
 }
 
 float* reserve_rows(Scratch& scratch, size_t count, size_t width) {

@@ -9,6 +9,7 @@
 
 #include "kv_bf16.h"
 #include "kv_int8.h"
+#include "rows.h"
 
 namespace baton {
 namespace {
@@ -19,6 +20,11 @@ BATON_INLINE Word* keys_of(const Attention& op, int page, int kv_head) {
 
 BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
   return keys_of(op, page, op.kv_heads + kv_head);
+}
+
+// The pages behind a window are gone. Any other serves in their place, since its keys are hidden.
+BATON_INLINE int page_at(const Span& span, int number) {
+  return span.pages[larger(0, number - span.first_page)];
 }
 
 // For rows of activations, which are too far apart for the CPU to foresee.
@@ -35,16 +41,11 @@ BATON_INLINE void rotate(float* __restrict low, float* __restrict high, const fl
   }
 }
 
-void normalise(const float* in, const float* norm, int count, float epsilon, float* out) {
-  const float scale = inverse_rms(in, count, epsilon);
-  for (int i = 0; i < count; i += kLanes) store(out + i, load(in + i) * scale * load(norm + i));
-}
-
 // For one KV head and its query heads. The span lies within one page.
 template <class Kv>
 void write_kv(const Attention& op, const Span& span, int kv_head) {
   const int dim = op.head_dim, half = dim / 2, group = op.heads / op.kv_heads;
-  const int page = span.pages[span.position / kPageTokens];
+  const int turned = op.style.rotary_dims, page = page_at(span, span.position / kPageTokens);
   Word *keys = keys_of(op, page, kv_head), *values = values_of(op, page, kv_head);
   // A key touches a cache line for each pair. Stores would wait for those lines one by one.
   const int first_slot = span.position % kPageTokens;
@@ -54,7 +55,7 @@ void write_kv(const Attention& op, const Span& span, int kv_head) {
     const size_t row = span.row + t;
     float* qkv = op.qkv + row * op.qkv_width;
     float *queries = qkv + kv_head * group * dim, *key = qkv + (op.heads + kv_head) * dim;
-    const float* value = key + op.kv_heads * dim;
+    float* value = key + op.kv_heads * dim;
     if (t + 1 < span.count) {
       prefetch_floats(queries + op.qkv_width, group * dim);
       prefetch_floats(key + op.qkv_width, dim);
@@ -62,10 +63,12 @@ void write_kv(const Attention& op, const Span& span, int kv_head) {
     }
     const auto place = [&](float* head, const float* norm) {
       if (norm) normalise(head, norm, dim, op.style.epsilon, head);
-      rotate(head, head + half, op.rotary + row * dim, half);
+      rotate(head, head + turned / 2, op.rotary + row * turned, turned / 2);
     };
     for (int head = 0; head < group; ++head) place(queries + head * dim, op.style.query_norm);
+    if (op.style.shares_kv) continue;
     place(key, op.style.key_norm);
+    if (op.style.value_norm) normalise(value, nullptr, dim, op.style.epsilon, value);
     Kv::write_key(key, dim, first_slot + t, keys);
     Kv::write_value(value, dim, first_slot + t, values);
   }
@@ -108,11 +111,11 @@ struct Result {
 
 BATON_INLINE BlockPages pages_of(const Attention& op, const Queries& item, int block) {
   const int kv_head = item.head / (op.heads / op.kv_heads), first = block * kBlockPages;
-  const int last = (item.span.position + item.span.count - 1) / kPageTokens;
+  const int last = (keys_seen(item.span) - 1) / kPageTokens;
   BlockPages pages;
   pages.count = smaller(kBlockPages, last + 1 - first);
   for (int p = 0; p < kBlockPages; ++p) {
-    const int page = item.span.pages[smaller(first + p, last)];
+    const int page = page_at(item.span, smaller(first + p, last));
     pages.heads[p][0] = keys_of(op, page, kv_head);
     pages.heads[p][1] = values_of(op, page, kv_head);
   }
@@ -129,12 +132,12 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
   alignas(64) typename Kv::Left queries[kMaxQueries][kRowStride];
   float query_scales[kMaxQueries];
   Result results[kMaxQueries];
-  int lengths[kMaxQueries];
+  int positions[kMaxQueries];
   for (int r = 0; r < rows; ++r) {
     const int token = r / item.heads, head = item.head + r % item.heads;
     const float* query = op.qkv + size_t(span.row + token) * op.qkv_width + head * dim;
     query_scales[r] = Kv::put_query(query, dim, queries[r]);
-    lengths[r] = span.position + token + 1;
+    positions[r] = span.position + token;
     if (!item.partials) results[r].start(op, item, r);
   }
 
@@ -154,7 +157,8 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
       return larger(0, smaller(kKeyBlock, key - block * kKeyBlock));
     };
     const auto visible_to = [&](int r) {
-      return Visible{within(first_key(lengths[r] - 1, op.style.window)), within(lengths[r])};
+      return Visible{within(first_key(positions[r], op.style.window)),
+                     within(larger(positions[r] + 1, span.sees_to))};
     };
     for (int first = 0; first < rows; first += kTileRows) {
       const int tile_rows = smaller(kTileRows, rows - first);

@@ -7,7 +7,7 @@ namespace baton {
 
 constexpr int kPageTokens = 32;
 constexpr int kKeyBlock = 256;  // keys that share one softmax maximum, by absolute position
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 constexpr int kMaxQueries = 72;  // query rows in one item of attention
 
 // One layer of the KV pool. A page is [layer][K or V][head]. A head is pairs of bf16 or of int8:
@@ -32,6 +32,9 @@ struct AttentionStyle {
   float epsilon = 0;
   float scale = 0;               // of the scores; 0 is 1 / sqrt(head_dim)
   const float* sinks = nullptr;  // one more score for each head, whose value is zero
+  int rotary_dims = 0;           // how many of a head's first dimensions are rotated
+  bool value_norm = false;       // RMSNorm for each head of the values, with no weights
+  bool shares_kv = false;        // the input is only queries, and nothing is written
 };
 
 struct Attention {
@@ -41,7 +44,7 @@ struct Attention {
   KvLayer kv;
   float* qkv;  // [row][qkv_width]: queries, keys, values
   int qkv_width;
-  const float* rotary;  // [row][head_dim]: cosines, then sines
+  const float* rotary;  // [row][rotary_dims]: cosines, then sines
   float* out;           // [row][heads * head_dim]
   AttentionStyle style;
 };
@@ -51,7 +54,9 @@ struct Span {
   int row;
   int count;
   int position;
-  const int32_t* pages;
+  const int32_t* pages = nullptr;  // the layer's page table
+  int first_page = 0;              // the number, within the sequence, of the table's first page
+  int sees_to = 0;  // if not 0, each token sees the keys before this position, later ones too
 };
 
 // The first key that the token at `position` sees.
@@ -59,8 +64,12 @@ static constexpr int first_key(int position, int window) {
   return window && position >= window ? position + 1 - window : 0;
 }
 
+static constexpr int keys_seen(const Span& span) {
+  return span.sees_to ? span.sees_to : span.position + span.count;
+}
+
 static constexpr int key_blocks(const Span& span) {
-  return (span.position + span.count + kKeyBlock - 1) / kKeyBlock;
+  return (keys_seen(span) + kKeyBlock - 1) / kKeyBlock;
 }
 
 // One item of attention: a span's tokens, with `heads` query heads that share a KV head.

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which BATON_KERNELS names.
 #include "attention.h"
+#include "delta_net.h"
 #include "linear.h"
 #include "linear_float.h"
 #include "linear_int.h"
@@ -14,6 +15,9 @@ extern const Kernels BATON_KERNELS = {
     read_column,
     &kAttention<Bf16Kv>,
     &kAttention<Int8Kv>,
+    delta_net,
+    gate,
+    softcap,
     normalise,
     maximum,
     exponentiate,

@@ -19,7 +19,7 @@ namespace baton {
 constexpr int kBlock = 16;  // every width is a multiple of this
 
 // How a gate and a value are combined. backends/ops.py has the formulas.
-enum class Activation { kSilu, kGelu, kClamped };
+enum class Activation { kSilu, kGelu, kSigmoid, kClamped };
 
 enum class Ending {
   kStore,  // out = product
@@ -64,12 +64,33 @@ struct LinearKernels {
 
 struct AttentionKernels;  // in attention_op.h
 
+// The shape and the small weights of a gated DeltaNet layer.
+struct DeltaNet {
+  int key_heads, value_heads, key_dim, value_dim, conv_width;
+  const float* conv[3];  // for queries, keys and values, each [token][channel]
+  const float *log_rates, *step_biases;
+};
+
+// Consecutive tokens of one sequence. The inputs are overwritten.
+struct DeltaRows {
+  int count;
+  float* qkv;            // [row][qkv_width]
+  float *betas, *steps;  // [row][gates_width]
+  int qkv_width, gates_width;
+  float* out;  // [row][value head][value dim]
+};
+
 struct Kernels {
   LinearKernels bf16, integers, floats;
   // One column of a matrix, in fp32.
   void (*read_column)(const Matrix&, int column, float* out);
   const AttentionKernels *bf16_kv, *int8_kv;
-  // RMSNorm of one row.
+  // `state` is one key head's in one layer, as protocol/page_layout.py describes it.
+  void (*delta_net)(const DeltaNet&, const DeltaRows&, int key_head, float* state);
+  // With `single`, all the values have the first gate.
+  void (*gate)(Activation, const float* gates, bool single, float* values, int count);
+  void (*softcap)(float* values, int count, float cap);
+  // RMSNorm of one row. `norm` may be null.
   void (*normalise)(const float* in, const float* norm, int count, float epsilon, float* out);
   float (*maximum)(const float* values, int count);
   // out = 2 ^ ((values - shift) * scale), padded to a block; returns the sum.

@@ -5,7 +5,7 @@
 // and keeps their dot products.
 //
 // Queries, and a block's weights, are rounded to 16-bit integers with a scale for each row. Both
-// products are then exact integers however they are computed: 256 * 127 * 32767 is below 2 ^ 31.
+// products are then exact integers however they are computed: 512 * 127 * 32767 is below 2 ^ 31.
 #pragma once
 
 #include "attention_tile.h"

@@ -1,6 +1,7 @@
 // Linear layers, with RMSNorm fused before them and a gate or a residual add after.
 #pragma once
 
+#include "rows.h"
 #include "tile.h"
 
 namespace baton {
@@ -53,17 +54,6 @@ void prepare(const Linear& op, int row) {
   Element* to = static_cast<Element*>(op.operand) + tiled(row, 0, depth);
   for (int k = 0; k < depth; k += kBlock, to += kBlock * kTileRows)
     for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
-}
-
-// x * sigmoid(y)
-BATON_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.0f + exp2(y * -kLog2e)); }
-
-BATON_INLINE Vec combine(Activation activation, Vec gate, Vec value) {
-  if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * value;
-  if (activation == Activation::kGelu)  // (1 + tanh(y)) / 2 is sigmoid(2 * y)
-    return times_sigmoid(gate, (gate + 0.044715f * gate * gate * gate) * 1.59576912f) * value;
-  gate = smaller(gate, splat(7));
-  return times_sigmoid(gate, gate * 1.702f) * (larger(smaller(value, splat(7)), splat(-7)) + 1.0f);
 }
 
 // Writes one row of one panel's products.

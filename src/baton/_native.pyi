@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.backends.quantized import Layout
+from baton.protocol.model import RecurrentLayers
 
 BLOCK: int
 PANEL: int
@@ -31,7 +32,8 @@ class Ending(Enum):
 class Activation(Enum):
     SILU = 0
     GELU = 1
-    CLAMPED = 2
+    SIGMOID = 2
+    CLAMPED = 3
 
 _Vector = NDArray[np.float32] | None
 _Order = NDArray[np.int32] | None
@@ -50,6 +52,9 @@ class Machine:
     def progress(self) -> int: ...
     def rest(self) -> None: ...
     def own_share(self) -> float: ...
+    def use_pages(
+        self, pages: NDArray[np.uint32], int8: bool, windows: Sequence[int], state_pages: int
+    ) -> None: ...
     def buffer(self, width: int, /) -> int: ...
     def embed(
         self,
@@ -60,40 +65,54 @@ class Machine:
         out: int,
     ) -> None: ...
     def merge_media(self, buffer: int, slice: int, /) -> None: ...
+    def rms_norm(self, source: int, norm: _Vector, epsilon: float, out: int) -> None: ...
     def linear(self, product: _Product, source: _Source, out: int, column: int) -> None: ...
     def add(self, source: _Source, factor: float, out: int) -> None: ...
-    def scale(self, buffer: int, factor: float, /) -> None: ...
+    def scale(self, buffer: int, factor: NDArray[np.float32], /) -> None: ...
+    def gate(self, buffer: int, gates: int, single: bool, activation: Activation, /) -> None: ...
+    def softcap(self, buffer: int, cap: float, /) -> None: ...
+    def columns(self, source: int, start: int, out: int, /) -> None: ...
     def experts(
         self,
         experts: Sequence[Sequence[_Product]],
         inner: int,
         chosen: int,
         renormalise: bool,
+        scales: _Vector,
         source: _Source,
         scores: int,
         out: int,
     ) -> None: ...
     def attention(
         self,
-        pages: NDArray[np.uint32],
-        int8: bool,
-        layer: int,
+        place: tuple[int, int],
         heads: int,
+        kv_heads: int,
         source: int,
         out: int,
         wanted_only: bool,
-        window: int,
-        query_norm: NDArray[np.float32] | None,
-        key_norm: NDArray[np.float32] | None,
-        epsilon: float,
+        shares_kv: bool,
+        norms: tuple[_Vector, _Vector, float, bool],
         scale: float,
         sinks: _Vector,
-        rope: int,
+        rope_start: int,
+        rotary_dims: int,
+    ) -> None: ...
+    def delta_net(
+        self,
+        shape: RecurrentLayers,
+        layer: int,
+        stripe_bytes: int,
+        conv: Sequence[NDArray[np.float32]],
+        log_rates: NDArray[np.float32],
+        step_biases: NDArray[np.float32],
+        qkv: int,
+        betas: int,
+        steps: int,
+        out: int,
     ) -> None: ...
     def keep_wanted(self, buffer: int, /) -> None: ...
-    def take_pooled(
-        self, buffer: int, norm: NDArray[np.float32], epsilon: float, out: int
-    ) -> None: ...
+    def take_pooled(self, buffer: int, out: int, /) -> None: ...
     def rows(self, buffer: int, /) -> NDArray[np.float32]: ...
     def run(
         self,
@@ -102,6 +121,7 @@ class Machine:
         chunks: Sequence[tuple[int, int, int, bool]],
         pages: NDArray[np.int32],
         media: Sequence[tuple[int, NDArray[np.float32]]] = (),
+        bidirectional: Sequence[tuple[int, int]] = (),
     ) -> NDArray[np.float32]: ...
     def sample(
         self,

@@ -78,7 +78,7 @@ def test_the_binding_checks_media(row, shape, message):
     out = machine.buffer(16)
     machine.embed(np.zeros(_native.matrix_bytes(32, 16, None)[1] // 4, "u4"), 32, None, None, out)
     machine.merge_media(out, 1)
-    step = np.zeros(2, "i4"), np.zeros((2, 16), "f4"), [(0, 2, 2, False)], np.zeros(1, "i4")
+    step = np.zeros(2, "i4"), np.zeros(0, "f4"), [(0, 2, 2, False)], np.zeros(0, "i4")
     with pytest.raises(ValueError, match=message):
         machine.run(*step, [(row, np.zeros(shape, "f4"))])
 

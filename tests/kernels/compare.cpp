@@ -16,7 +16,7 @@ using namespace baton;
 namespace {
 
 constexpr int kVocab = 224, kHidden = 112, kInner = 176, kHeads = 6, kKvHeads = 2, kDim = 48;
-constexpr int kTokens = 300, kPages = 10;
+constexpr int kTokens = 300, kPages = 10, kRotated = 32;
 
 struct Random {
   uint32_t state = 1;
@@ -79,7 +79,7 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   for (int32_t& token : tokens) token = int(random.next() % kVocab);
   std::iota(table.rbegin(), table.rend(), 0);
   const size_t page_words = 2 * kKvHeads * head_words(kDim, int8);
-  std::vector<Word> pages(kPages * page_words, 0xffffffff);
+  std::vector<Word> pages((kPages + 4) * page_words, 0xffffffff);
 
   Pool pool(2);
   Program program(kernels, pool);
@@ -94,14 +94,15 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   };
   program.add(EmbedOp{matrix(kVocab, kHidden), x});
   linear(qkv_width, Ending::kStore, norm.data(), x, qkv);
-  program.add(AttentionOp{kHeads,
-                          kKvHeads,
-                          kDim,
-                          {pages.data(), page_words, int8},
-                          false,
-                          qkv,
-                          attended,
-                          {270, norm.data(), norm.data() + kDim, 1e-5f, 0.2f, rotary.data()}});
+  program.add(AttentionOp{
+      kHeads,
+      kKvHeads,
+      kDim,
+      {pages.data(), page_words, int8},
+      false,
+      qkv,
+      attended,
+      {270, norm.data(), norm.data() + kDim, 1e-5f, 0.2f, rotary.data(), kRotated, true}});
   linear(kHidden, Ending::kAdd, nullptr, attended, x);
   linear(2 * kInner, Ending::kGlu, norm.data(), x, gated);
   linear(kHidden, Ending::kAdd, nullptr, gated, x);
@@ -114,7 +115,24 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
                                {matrix(kHidden, 16), Ending::kStore}});
   program.add(mixture);
   program.add(AddOp{{mixed, norm.data(), 1e-5f}, 0.3f, x});
+  // Two key heads of 16, and two value heads of 80, whose state is spread over four pages.
+  const int betas = program.add_buffer(16), steps = program.add_buffer(16);
+  const int recurred = program.add_buffer(160), normed = program.add_buffer(160);
+  const int32_t state_pages[] = {kPages + 2, kPages, kPages + 3, kPages + 1};
+  const float* small = rotary.data();
+  program.add(ColumnsOp{0, x, betas});
+  program.add(ColumnsOp{16, x, steps});
+  program.add(DeltaNetOp{{2, 2, 16, 80, 4, {small, small + 128, small + 256}, small, small + 2},
+                         {pages.data(), page_words, 416, 16, 16 * 80 + 3 * 112},
+                         qkv,
+                         betas,
+                         steps,
+                         recurred});
+  program.add(NormOp{norm.data(), 80, 1e-5f, recurred, normed});
+  program.add(GateOp{Activation::kSigmoid, true, x, normed});
+  linear(kHidden, Ending::kAdd, nullptr, normed, x);
   linear(kVocab, Ending::kAdd, norm.data(), x, logits);
+  program.add(SoftcapOp{30, logits});
 
   uint64_t hash = 0;
   const auto mix = [&](auto value) {
@@ -122,9 +140,11 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   };
   // Chunks of 1, 2, 3 ... tokens meet every height of tile.
   for (int position = 0, count = 1; position < kTokens; position += count++) {
-    const Rows rows = program.run({{tokens.data() + position, size_t(count)},
-                                   rotary.data() + position * kDim,
-                                   {{{0, count, position, table.data()}, count}}});
+    const int32_t* live = table.data() + first_key(position, 270) / kPageTokens;
+    const Rows rows =
+        program.run({{tokens.data() + position, size_t(count)},
+                     rotary.data() + position * kRotated,
+                     {{{0, count, position}, count, false, {live}, state_pages, state_pages}}});
     for (int i = 0; i < rows.count * rows.width; ++i) {
       if (rows.data[i] != rows.data[i]) return 0;
       mix(rows.data[i]);

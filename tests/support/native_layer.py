@@ -28,7 +28,7 @@ class Layer:
         def layout_of(weight):
             return checkpoint.layout(weight.name)
 
-        trace = Trace(self.machine, None, None, layout_of)
+        trace = Trace(self.machine, None, layout_of)
         forward(trace, trace.embed(table))
         packed = {each: np.zeros(each.nbytes, np.uint8) for each in trace.tensors}
         for tensor, data in packed.items():
@@ -43,6 +43,7 @@ class Layer:
             batch, tokens = tokens[:size], tokens[size:]
             if not len(batch):
                 return np.concatenate(results)
-            pages = np.zeros(-(-len(batch) // _native.PAGE_TOKENS), np.int32)
             chunks = [(0, len(batch), 0, False)]
-            results.append(self.machine.run(batch, np.zeros((0, 0), "f4"), chunks, pages).copy())
+            results.append(
+                self.machine.run(batch, np.zeros(0, "f4"), chunks, np.zeros(0, "i4")).copy()
+            )

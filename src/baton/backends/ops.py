@@ -147,9 +147,9 @@ class Ops(Protocol[V]):
     def delta_net(self, qkv: V, betas: V, steps: V, layer: int, weights: DeltaNet) -> V:
         """A causal convolution with SiLU, and then the gated delta rule, token by token.
 
-        It needs every row. `betas` and `steps` have a column for each value head, as in_proj_b and
-        in_proj_a give them. Queries and keys are L2-normalised. A row of the result is
-        [value head][value dim].
+        It needs every row, and may overwrite its inputs. `betas` and `steps` have a column for
+        each value head, as in_proj_b and in_proj_a give them. Queries and keys are L2-normalised.
+        A row of the result is [value head][value dim].
         """
 
     def keep_wanted(self, x: V) -> V:

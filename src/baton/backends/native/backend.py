@@ -20,6 +20,7 @@ from baton.backends.outputs import PendingStep, at_once
 from baton.backends.quantize import layout_of
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig, Rope
+from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Placement
 
 
@@ -32,15 +33,18 @@ def choose_isa() -> str:
 
 
 def check_shapes(config: ModelConfig) -> None:
-    for field, width in [
-        ("hidden_size", config.hidden),
-        ("intermediate_size", config.intermediate),
-        ("head_dim", config.head_dim),
-    ]:
+    widths = [("hidden_size", config.hidden), ("intermediate_size", config.intermediate)]
+    widths += [("head_dim", group.head_dim) for group in config.attention]
+    if state := config.recurrent:
+        widths += [
+            ("linear_key_head_dim", state.key_dim),
+            ("linear_value_head_dim", state.value_dim),
+        ]
+    for field, width in widths:
         if width % _native.BLOCK:
             raise SetupError(f"{field} is {width}; the kernels need a multiple of {_native.BLOCK}")
-    if config.head_dim > _native.MAX_HEAD_DIM:
-        raise SetupError(f"head_dim is {config.head_dim}; the limit is {_native.MAX_HEAD_DIM}")
+        if field == "head_dim" and width > _native.MAX_HEAD_DIM:
+            raise SetupError(f"head_dim is {width}; the limit is {_native.MAX_HEAD_DIM}")
 
 
 class NativeBackend:
@@ -69,18 +73,20 @@ class NativeBackend:
         self.isa = choose_isa()
         self._machine = _native.Machine(self.isa, 1)
         self.arrange(placement)
-        pool = np.frombuffer(pages, np.uint32)
-        self._pool = pool.reshape(-1, config.layers, 2, config.kv_heads, config.head_bytes // 4)
+        layout = page_layout(config)
+        self._pool = np.frombuffer(pages, np.uint32).reshape(-1, layout.page_bytes // 4)
+        windows = [table.window for table in layout.tables]
+        self._machine.use_pages(self._pool, config.kv_type == "int8", windows, layout.state_pages)
 
         checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
         layouts = partial(layout_of, checkpoint, quantization=quantization)
-        trace = Trace(self._machine, self._pool, config, layouts)
+        trace = Trace(self._machine, config, layouts)
         forward(trace)
         weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
         trace.build(weights.tensors)
         self._rotary = [RotaryTable(rope, frequencies[rope]) for rope in trace.ropes]
-        self._pooled = trace.pooled
-        self._labels = [label for label, _ in trace.steps]
+        self._pooled = trace.pooled.number
+        self._labels = [step.label for step in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
         self.fingerprint = replace(outline, weights=weights.digest)
 
@@ -113,13 +119,13 @@ class NativeBackend:
         positions: list[int] = []
         for first, count, _, _ in inputs.chunks:
             positions += range(first, first + count)
-        rotary = np.concatenate([table.rows(positions, inputs.grids) for table in self._rotary])
+        rotary = np.concatenate([each.rows(positions, inputs.grids) for each in self._rotary], None)
         media = [
             (row, np.frombuffer(values, np.float32).reshape(count, -1))
             for row, count, values in inputs.media
         ]
         tokens, pages = np.array(inputs.tokens, np.int32), np.array(inputs.pages, np.int32)
-        return self._machine.run(tokens, rotary, inputs.chunks, pages, media)
+        return self._machine.run(tokens, rotary, inputs.chunks, pages, media, inputs.bidirectional)
 
     def seconds(self) -> dict[str, float]:
         """The time spent so far in each kind of operation."""

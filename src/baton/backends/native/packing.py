@@ -1,5 +1,6 @@
 """Packs weights into the form that the kernels read, which csrc/kernels/matrix.h defines."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,15 +21,17 @@ Segment = tuple[int, NDArray[Any]]  # a byte offset in the packed tensor, and wh
 
 @dataclass(frozen=True)
 class Vector:
+    """A small tensor in fp32. A matrix is transposed."""
+
     weight: Weight
     dtype = np.float32
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.weight.shape[0]
+        return 4 * math.prod(self.weight.shape)
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
-        yield 0, checkpoint.read(self.weight.name, 0, self.weight.shape[0])
+        yield 0, checkpoint.read(self.weight.name, 0, self.weight.shape[0]).T.ravel()
 
 
 @dataclass(frozen=True)

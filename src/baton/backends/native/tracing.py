@@ -1,9 +1,9 @@
 """Turns an architecture into a native program, by running its code once on stand-in values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +12,46 @@ from numpy.typing import NDArray
 from baton import _native
 from baton._native import Ending, Machine
 from baton.backends.native.packing import Bias, Matrix, Packed, Vector
-from baton.backends.ops import Activation, Expert, HeadNorms, Weight
+from baton.backends.ops import Activation, DeltaNet, Expert, HeadNorms, Weight
 from baton.backends.quantized import Layout
 from baton.errors import SetupError
 from baton.protocol.model import ModelConfig, Rope
+from baton.protocol.page_layout import page_layout
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Holds a value. Buffers that are never in use together share one of the machine's."""
+
+    columns: int
+    writes: int = 0
+    is_read: bool = False
+    number: int = -1  # the machine's, once the program is built
+
+    @property
+    def width(self) -> int:
+        return self.columns + -self.columns % _native.BLOCK
 
 
 @dataclass(frozen=True)
 class Value:
-    buffer: int
-    write: int  # counts the writes to the buffer; a later write makes this value invalid
-    norm: tuple[Vector, float] | None = None  # an RMSNorm that the operation which reads it applies
+    buffer: Buffer
+    write: int  # a later write to the buffer makes this value invalid
+    # If this is an RMSNorm: its input, weights and epsilon. Some operations can apply it as they
+    # read, and if all do, the buffer is never filled.
+    norm: "tuple[Value, Vector, float] | None" = None
+
+    @property
+    def is_valid(self) -> bool:
+        return self.write == self.buffer.writes
+
+
+class Step(NamedTuple):
+    """A call to the machine. `build` replaces each `Packed` and `Buffer` among the arguments."""
+
+    label: str
+    operation: Callable[..., None]
+    arguments: tuple[Any, ...]
 
 
 class Product(NamedTuple):
@@ -41,78 +70,96 @@ class Trace:
     """Implements `Ops`. It records tensors and steps, and `build` makes the program of them."""
 
     def __init__(
-        self,
-        machine: Machine,
-        pages: NDArray[np.uint32],
-        config: ModelConfig,
-        layout_of: Callable[[Weight], Layout | None],
+        self, machine: Machine, config: ModelConfig, layout_of: Callable[[Weight], Layout | None]
     ) -> None:
         self.tensors: dict[Packed, None] = {}  # in order of first use
-        self.steps: list[tuple[str, partial[None]]] = []  # a label, and a call to the machine
-        self.ropes: dict[Rope, int] = {}  # each one's place among a step's rotary tables
-        self.pooled = -1  # the buffer that `take_pooled` fills
+        self.steps: list[Step] = []
+        self.ropes: dict[Rope, int] = {}  # each one's width, in the order of a step's rotary tables
+        self.pooled = Buffer(0)  # filled by `take_pooled`
         self._machine = machine
-        self._pages = pages
         self._config = config
         self._layout_of = layout_of
-        # Layers reuse buffers: there is one for each kind and width of result.
-        self._buffers: dict[tuple[str, int], int] = {}
-        self._writes: dict[int, int] = {}
 
     def build(self, tensors: Mapping[Packed, NDArray[Any]]) -> None:
-        for _, step in self.steps:
-            step.func(*_replaced(step.args, tensors.__getitem__))
+        self.steps = [s for s in self.steps if s.label != "rms_norm" or s.arguments[-1].is_read]
+        buffers = [dict.fromkeys(_among(step.arguments, Buffer)) for step in self.steps]
+        last = {buffer: i for i, used in enumerate(buffers) for buffer in used}
+        free: defaultdict[int, list[int]] = defaultdict(list)  # the machine's buffers, by width
+
+        def resolve(each: Packed | Buffer) -> NDArray[Any] | int:
+            if not isinstance(each, Buffer):
+                return tensors[each]
+            if each.number < 0:
+                spare = free[each.width]
+                each.number = spare.pop() if spare else self._machine.buffer(each.width)
+            return each.number
+
+        for i, step in enumerate(self.steps):
+            step.operation(*_replaced(step.arguments, resolve))
+            for buffer in buffers[i]:
+                if last[buffer] == i and buffer is not self.pooled:
+                    free[buffer.width].append(buffer.number)
 
     def embed(self, table: Weight) -> Value:
         [matrix] = self._matrices(table)
-        out = self._buffer("embed", matrix.depth)
-        self._add(
-            "embed", self._machine.embed, matrix, matrix.columns, matrix.layout, matrix.order, out
-        )
-        return self._write(out)
+        out = Buffer(matrix.depth)
+        self._add("embed", matrix, matrix.columns, matrix.layout, matrix.order, out)
+        return _write(out)
 
     def merge_media(self, x: Value, depth: int) -> Value:
-        buffer = self._read(x)
-        self._add("merge_media", self._machine.merge_media, buffer, depth)
-        return self._write(buffer)
+        self._add("merge_media", _read(x), depth)
+        return _write(x.buffer)
 
-    def rms_norm(self, x: Value, scale: Weight, epsilon: float) -> Value:
-        self._read(x)
-        self.tensors[Vector(scale)] = None
-        return replace(x, norm=(Vector(scale), epsilon))
+    def rms_norm(self, x: Value, scale: Weight | None, epsilon: float) -> Value:
+        out, norm = Buffer(x.buffer.columns), scale and Vector(scale)
+        self._add("rms_norm", _read(x), norm, epsilon, out)
+        if norm and norm.weight.shape == (out.columns,):
+            return replace(_write(out), norm=(x, norm, float(epsilon)))
+        return _write(out)
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
-        *others, last = self._matrices(*weights)
-        out = self._buffer("linear", sum(matrix.outputs for matrix in others) + last.columns)
-        column = 0
-        for matrix in (*others, last):
+        out, column = Buffer(sum(weight.shape[0] for weight in weights)), 0
+        for matrix in self._matrices(*weights):
             own, biases = biases[: len(matrix.parts)], biases[len(matrix.parts) :]
             self._multiply(x, weights, _product(matrix, Ending.STORE, own), out, column)
             column += matrix.outputs
-        return self._write(out)
+        return _write(out)
 
     def add_linear(
         self, total: Value, x: Value, weight: Weight, biases: Sequence[Weight] = ()
     ) -> Value:
-        [matrix], out = self._matrices(weight), self._read(total)
-        self._multiply(x, [weight], _product(matrix, Ending.ADD, biases), out)
-        return self._write(out)
+        [matrix] = self._matrices(weight)
+        self._multiply(x, [weight], _product(matrix, Ending.ADD, biases), _read(total))
+        return _write(total.buffer)
 
     def glu(self, x: Value, gate: Weight, up: Weight, activation: Activation = "silu") -> Value:
-        out = self._buffer("glu", gate.shape[0])
+        out = Buffer(gate.shape[0])
         for product in self._gated(gate, up, (), activation):
             self._multiply(x, [gate, up], product, out)
-        return self._write(out)
+        return _write(out)
 
     def add(self, total: Value, x: Value, factor: float = 1.0) -> Value:
-        out = self._read(total)
-        self._add("add", self._machine.add, self._source(x), factor, out)
-        return self._write(out)
+        self._add("add", _source(x), factor, _read(total))
+        return _write(total.buffer)
 
-    def scale(self, x: Value, factor: float) -> Value:
-        buffer = self._read(x)
-        self._add("scale", self._machine.scale, buffer, factor)
-        return self._write(buffer)
+    def scale(self, x: Value, factor: float | Weight) -> Value:
+        vector = Vector(factor) if isinstance(factor, Weight) else np.array([factor], np.float32)
+        self._add("scale", _read(x), vector)
+        return _write(x.buffer)
+
+    def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
+        kind = _native.Activation[activation.upper()]
+        self._add("gate", _read(x), _read(gates), gates.buffer.columns == 1, kind)
+        return _write(x.buffer)
+
+    def softcap(self, x: Value, cap: float) -> Value:
+        self._add("softcap", _read(x), cap)
+        return _write(x.buffer)
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        out = Buffer(stop - start)
+        self._add("columns", _read(x), start, out)
+        return _write(out)
 
     def experts(
         self,
@@ -123,6 +170,7 @@ class Trace:
         chosen: int,
         renormalise: bool = True,
         activation: Activation = "silu",
+        scales: Weight | None = None,
     ) -> Value:
         width, inner = experts[0].down.shape
         if inner % _native.BLOCK or len(experts) > _native.MAX_EXPERTS:
@@ -137,11 +185,9 @@ class Trace:
             ]
             for gate, up, down, biases in experts
         ]
-        inputs, out = (self._source(x), self._read(scores)), self._buffer("experts", width)
-        self._add(
-            "experts", self._machine.experts, products, inner, chosen, renormalise, *inputs, out
-        )
-        return self._write(out)
+        routing, out = (chosen, renormalise, scales and Vector(scales)), Buffer(width)
+        self._add("experts", products, inner, *routing, _source(x), _read(scores), out)
+        return _write(out)
 
     def attention(
         self,
@@ -149,42 +195,51 @@ class Trace:
         layer: int,
         *,
         wanted_only: bool,
-        window: int,
         norms: HeadNorms | None,
         scale: float | None = None,
         sinks: Weight | None = None,
+        shares_kv: bool = False,
     ) -> Value:
-        config = self._config
-        source, out = self._read(qkv), self._buffer("attention", config.heads * config.head_dim)
+        config, group = self._config, self._config.attention_of(layer)
+        rope, out = group.rope or config.rope, Buffer(config.heads * group.head_dim)
+        rotated = self.ropes.setdefault(rope, rope.dims or group.head_dim)
+        rope_start = sum(self.ropes[each] for each in takewhile(rope.__ne__, self.ropes))
+        query, key, epsilon, values = norms or (None, None, 0.0, False)
         self._add(
             "attention",
-            self._machine.attention,
-            *(self._pages, config.kv_type == "int8", layer, config.heads),
-            *(source, out, wanted_only, window),
-            *(
-                (Vector(norms.query), Vector(norms.key), norms.epsilon)
-                if norms
-                else (None, None, 0.0)
-            ),
-            scale or 0.0,
-            sinks and Vector(sinks),
-            self.ropes.setdefault(config.rope_of(layer), len(self.ropes)),
+            *(page_layout(config).place(layer), config.heads, group.kv_heads),
+            *(_read(qkv), out, wanted_only, shares_kv),
+            (query and Vector(query), key and Vector(key), float(epsilon), values),
+            *(scale or 0.0, sinks and Vector(sinks), rope_start, rotated),
         )
-        self._write(source)  # rotated in place
-        return self._write(out)
+        _write(qkv.buffer)  # rotated in place
+        return _write(out)
+
+    def delta_net(
+        self, qkv: Value, betas: Value, steps: Value, layer: int, weights: DeltaNet
+    ) -> Value:
+        if (shape := self._config.recurrent) is None:
+            raise ValueError("the model has no cache group for recurrent layers")
+        out = Buffer(shape.value_heads * shape.value_dim)
+        self._add(
+            "delta_net",
+            *(shape, shape.layers.index(layer), page_layout(self._config).stripe_bytes),
+            [Vector(each) for each in weights.conv],
+            *(Vector(weights.log_rates), Vector(weights.step_biases)),
+            *(_read(qkv), _read(betas), _read(steps), out),
+        )
+        for overwritten in (qkv, betas, steps):
+            _write(overwritten.buffer)
+        return _write(out)
 
     def keep_wanted(self, x: Value) -> Value:
-        buffer = self._read(x)
-        self._add("keep_wanted", self._machine.keep_wanted, buffer)
-        return self._write(buffer)
+        self._add("keep_wanted", _read(x))
+        return _write(x.buffer)
 
     def take_pooled(self, x: Value) -> Value:
-        if x.norm is None:
-            raise ValueError("hidden states are pooled after the last norm")
-        buffer, (norm, epsilon) = self._read(replace(x, norm=None)), x.norm
-        self.pooled = self._buffer("pooled", norm.weight.shape[0])
-        self._add("take_pooled", self._machine.take_pooled, buffer, norm, epsilon, self.pooled)
-        return replace(self._write(buffer), norm=x.norm)
+        self.pooled = Buffer(x.buffer.columns)
+        self._add("take_pooled", _read(x), self.pooled)
+        return _write(x.buffer)
 
     def _matrices(self, *weights: Weight) -> list[Matrix]:
         """Joins neighbours that have the same layout. A reordered weight has its own order."""
@@ -205,36 +260,35 @@ class Trace:
         return [gates, _product(rest[0], Ending.GATED, biases[1:], activation)]
 
     def _multiply(
-        self, x: Value, weights: Sequence[Weight], product: Product, out: int, column: int = 0
+        self, x: Value, weights: Sequence[Weight], product: Product, out: Buffer, column: int = 0
     ) -> None:
         """The product is of some or all of `weights`, and fills `out` from `column` on."""
         label = "+".join(weight.name.split(".")[-2] for weight in weights)
-        self._add(label, self._machine.linear, product, self._source(x), out, column)
+        self._add("linear", product, _source(x), out, column, label=label)
 
-    def _source(self, x: Value) -> tuple[int, Vector | None, float]:
-        norm, epsilon = x.norm or (None, 0.0)
-        return self._read(replace(x, norm=None)), norm, float(epsilon)
+    def _add(self, operation: str, *arguments: object, label: str = "") -> None:
+        self.tensors |= dict.fromkeys(_among(arguments, Packed))
+        self.steps.append(Step(label or operation, getattr(self._machine, operation), arguments))
 
-    def _add(self, label: str, operation: Callable[..., None], *arguments: object) -> None:
-        """Records a call for `build`, which replaces each `Packed` argument with its data."""
-        _replaced(arguments, self.tensors.setdefault)
-        self.steps.append((label, partial(operation, *arguments)))
 
-    def _buffer(self, kind: str, width: int) -> int:
-        if (kind, width) not in self._buffers:
-            self._buffers[kind, width] = self._machine.buffer(width)
-        return self._buffers[kind, width]
+def _write(buffer: Buffer) -> Value:
+    buffer.writes += 1
+    return Value(buffer, buffer.writes)
 
-    def _write(self, buffer: int) -> Value:
-        self._writes[buffer] = self._writes.get(buffer, 0) + 1
-        return Value(buffer, self._writes[buffer])
 
-    def _read(self, value: Value) -> int:
-        if value.write != self._writes[value.buffer]:
-            raise ValueError("this value's buffer has been written again")
-        if value.norm:
-            raise ValueError("this operation cannot read a normalised value")
-        return value.buffer
+def _read(value: Value) -> Buffer:
+    if not value.is_valid:
+        raise ValueError("this value has been overwritten")
+    value.buffer.is_read = True
+    return value.buffer
+
+
+def _source(x: Value) -> tuple[Buffer, Vector | None, float]:
+    """The input of an operation that can apply an RMSNorm as it reads."""
+    if x.norm and x.is_valid and x.norm[0].is_valid:
+        source, weights, epsilon = x.norm
+        return _read(source), weights, epsilon
+    return _read(x), None, 0.0
 
 
 def _product(
@@ -245,12 +299,21 @@ def _product(
     return Product(matrix, matrix.columns, matrix.layout, matrix.order, bias, ending, kind)
 
 
-def _replaced(arguments: Sequence[Any], change: Callable[[Packed], Any]) -> tuple[Any, ...]:
-    """Applies `change` to each `Packed` among the arguments, however deeply it is nested."""
+def _among(arguments: Sequence[Any], kind: Any) -> Iterator[Any]:
+    """The arguments of one type, however deeply they are nested."""
+    for each in arguments:
+        if isinstance(each, tuple | list):
+            yield from _among(each, kind)
+        elif isinstance(each, kind):
+            yield each
 
+
+def _replaced(
+    arguments: Sequence[Any], change: Callable[[Packed | Buffer], Any]
+) -> tuple[Any, ...]:
     def one(each: Any) -> Any:
         if isinstance(each, tuple | list):
             return _replaced(each, change)
-        return change(each) if isinstance(each, Packed) else each
+        return change(each) if isinstance(each, Packed | Buffer) else each
 
     return tuple(map(one, arguments))
