@@ -92,8 +92,9 @@ class Baseline:
         step: Step,
         scale: float,
         window: int,
-        sinks: None,
+        *options: Any,
     ) -> Tensor:
+        assert options == (0.0, None, 0)
         if not (shape := self.shape):
             return self.own.attend(queries, _by_token(keys), _by_token(values), step, scale, window)
         self.attentions += 1

@@ -17,17 +17,22 @@ def kv_heads_of(total: int, rank: int, ranks: int) -> range:
 
 def fitting_sizes(config: ModelConfig) -> list[int]:
     """The numbers of ranks that the model can be divided among."""
+    key_heads = config.recurrent.key_heads if config.recurrent else 0
     return [
         size
         for size in range(1, (config.max_ranks or config.heads) + 1)
-        if not config.heads % size and not (config.kv_heads % size and size % config.kv_heads)
+        if not (config.heads % size or key_heads % size)
+        and not any(group.kv_heads % size and size % group.kv_heads for group in config.attention)
     ]
 
 
 def check_size(config: ModelConfig, ranks: int) -> None:
     if ranks in (sizes := fitting_sizes(config)):
         return
-    limit = f"the model's {config.heads} heads and {config.kv_heads} KV heads"
+    kv_heads = " or ".join(map(str, sorted({group.kv_heads for group in config.attention})))
+    limit = f"the model's {config.heads} heads and {kv_heads} KV heads"
+    if config.recurrent and config.recurrent.key_heads % ranks:
+        limit = f"the {config.recurrent.key_heads} key heads of the model's recurrent layers"
     if config.max_ranks == 1:
         limit = f"{config.transformers_model.partition(':')[0]}, whose layers Baton cannot divide"
     elif ranks > config.max_ranks > 0 and config.max_ranks < config.heads:

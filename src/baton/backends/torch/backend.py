@@ -28,10 +28,11 @@ from baton.backends.torch.sampling import sample
 from baton.backends.torch.warmup import trial_batch, trial_batches, trial_pages
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
+from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
-_MAX_HEAD_DIM = 256  # wider tiles of attention do not fit a GPU's shared memory
+_MAX_HEAD_DIM = 512  # wider tiles of attention do not fit a GPU's shared memory
 
 
 class TorchBackend:
@@ -45,7 +46,8 @@ class TorchBackend:
         self.device = self._rank.device
         self.isa = self.device.type
         self.overlaps = self._rank.uses_triton
-        if self.isa == "cuda" and (dim := self._config.head_dim) > _MAX_HEAD_DIM:
+        dim = max(group.head_dim for group in self._config.attention)
+        if self.isa == "cuda" and dim > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
         with _explaining_oom(spec):
@@ -115,16 +117,16 @@ class TorchBackend:
     def _size_pool(self) -> int:
         """Trial steps load the weights, compile the kernels, and show what a step needs at most."""
         spec, config = self._spec, self._config
-        self._allocate(2)
+        self._allocate(trial_pages(config, 2))
         self.submit(trial_batch(config, 2, 1)).result()
         if self.device.type != "cuda":
             return spec.limits.pages
-        self._allocate(trial_pages(config, spec.limits))
+        self._allocate(trial_pages(config, spec.limits.step_tokens))
         for batch in trial_batches(config, spec.limits):
             self.submit(batch).result()
         with self._group.broadcast(Measure()):
             fitting = self._runner.measure(spec)
-        return pool_size(spec, fitting)
+        return pool_size(spec, page_layout(config), fitting)
 
 
 def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:

@@ -20,12 +20,14 @@ from baton.backends.torch.step import (
     MOST_SPANS,
     SPAN_KEYS,
     Arrays,
+    Scan,
     Step,
     lay_out,
     pack,
     view_step,
 )
 from baton.protocol.model import ModelConfig
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,13 @@ def is_decode(inputs: ModelInput) -> bool:
     return not inputs.media and all(chunk[1:] == (1, 1, False) for chunk in inputs.chunks)
 
 
+def _most_pages(config: ModelConfig) -> int:
+    """That one decode can list."""
+    layout, longest = page_layout(config), config.max_positions
+    seen = (min(table.window or longest, longest) for table in layout.tables)
+    return sum(pages_for(keys) + 1 for keys in seen) + 2 * layout.state_pages
+
+
 class DecodeGraphs:
     """A graph holds the addresses of the weights and the KV cache, so make this after them.
 
@@ -60,9 +69,9 @@ class DecodeGraphs:
     def load(self, inputs: ModelInput) -> Step:
         """Copies a decode step into its bucket's buffer."""
         rows = bucket_of(len(inputs.tokens))
-        arrays = self._padded(lay_out(inputs), rows)
+        arrays = self._padded(lay_out(inputs, self._config), rows)
         if rows not in self._steps:
-            most_pages = np.zeros(rows * pages_for(self._config.max_positions), np.int32)
+            most_pages = np.zeros(rows * _most_pages(self._config), np.int32)
             buffer = pack(arrays | {"pages": most_pages}, self._device).to(self._device)
             self._steps[rows] = buffer, view_step(arrays, buffer)
         (buffer, step), packed = self._steps[rows], pack(arrays, self._device)
@@ -89,7 +98,7 @@ class DecodeGraphs:
         return outputs
 
     def _padded(self, arrays: Arrays, rows: int) -> Arrays:
-        """Gives each array a shape that depends only on `rows`. Padding has no keys and no slot."""
+        """Gives each array a shape that depends only on `rows`. Padding uses no page."""
 
         def pad(array: Any, size: int, value: int = 0) -> Any:
             padded = np.full((size, *array.shape[1:]), value, np.int32)
@@ -101,10 +110,15 @@ class DecodeGraphs:
         grid = arrays["grid"]
         if config.rope.axes and not len(grid):
             grid = np.tile(arrays["positions"], (3, 1))
+        if len(scans := arrays["scans"]):
+            padding = [Scan(row, 1, 0, -1) for row in range(len(scans), rows)]
+            arrays = arrays | {"scans": np.vstack([scans, *padding]), "owners": every_row}
         return arrays | {
             "tokens": pad(arrays["tokens"], rows),
             "positions": pad(arrays["positions"], rows),
-            "slots": pad(arrays["slots"], rows, -1),
+            "slots": pad(arrays["slots"].T, rows, -1).T,
+            "shifts": pad(arrays["shifts"].T, rows).T,
+            "last_keys": pad(arrays["last_keys"], rows * config.bidirectional_media),
             "grid": pad(grid.T, rows).T,
             "decodes": every_row,
             "span_starts": pad(arrays["span_starts"], rows + 1, len(arrays["spans"])),

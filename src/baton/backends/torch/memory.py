@@ -7,10 +7,11 @@ the others hold at that moment: each has a fixed part of the GPU, whether or not
 import torch
 from torch import distributed
 
-from baton.backends.torch.kv_cache import shard_bytes
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.page_layout import PageLayout
 from baton.protocol.workers import WorkerSpec
 
 # Kept free on each GPU, for pages in transit and for the allocator's fragmentation.
@@ -33,17 +34,17 @@ def room_for_kv(
     return min(int(total * utilization / workers) - _CONTEXT_BYTES, free + reserved) - peak
 
 
-def pages_that_fit(spec: WorkerSpec, config: ModelConfig, rank: Rank, trial_pool: int) -> int:
+def pages_that_fit(spec: WorkerSpec, rank: Rank, trial_pool: KVCache) -> int:
     """The pages that fit on the slice's fullest GPU. Every rank calls this after the trial steps.
 
-    `trial_pool` is the size in bytes of the KV pool that those steps used, which will be freed.
+    `trial_pool` is the pool that those steps used, which will be freed.
     """
     free, total = torch.cuda.mem_get_info()
     reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
     share = spec.gpu_memory_utilization, spec.placement.workers_per_device
-    room = room_for_kv(total, free, reserved, peak - trial_pool, *share)
+    room = room_for_kv(total, free, reserved, peak - trial_pool.memory.nbytes, *share)
     spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
-    least = torch.tensor([(room - spare) // shard_bytes(config, rank)], device=rank.device)
+    least = torch.tensor([(room - spare) // trial_pool.shard_bytes], device=rank.device)
     if rank.group:
         options = distributed.AllreduceOptions()
         options.reduceOp = distributed.ReduceOp.MIN
@@ -51,14 +52,15 @@ def pages_that_fit(spec: WorkerSpec, config: ModelConfig, rank: Rank, trial_pool
     return int(least)
 
 
-def pool_size(spec: WorkerSpec, fitting: int) -> int:
+def pool_size(spec: WorkerSpec, layout: PageLayout, fitting: int) -> int:
     """The pool's size in pages, if `fitting` pages fit. Raises if that is too few."""
-    if fitting < (spec.limits.pages if spec.exact_pages else 2):
+    tables, state = len(layout.tables), 2 * layout.state_pages
+    if fitting < (spec.limits.pages if spec.exact_pages else 2 * tables + state):
         workers = spec.placement.workers_per_device
         shared = f", divided among {workers} workers on each GPU" * (workers > 1)
         remedy = "use fewer workers or more GPUs" if workers > 1 else "use a larger slice"
         raise SetupError(
-            f"there is room for {max(0, fitting) * PAGE_TOKENS} tokens of KV at "
+            f"there is room for {max(0, fitting - state) // tables * PAGE_TOKENS} tokens of KV at "
             f"--gpu-memory-utilization {spec.gpu_memory_utilization}{shared}; raise that, "
             f"{remedy}, or lower --step-tokens{' or --kv-tokens' * spec.exact_pages}"
         )

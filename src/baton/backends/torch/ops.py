@@ -17,6 +17,7 @@ from torch import Tensor
 from baton.backends.ops import (
     Activation,
     Checkpoint,
+    DeltaNet,
     Expert,
     Forward,
     HeadNorms,
@@ -24,8 +25,10 @@ from baton.backends.ops import (
     Weight,
     trace_weights,
 )
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.packed import Matrix, Packed
 from baton.backends.torch.rank import Rank
+from baton.backends.torch.reference import Norms
 from baton.backends.torch.routing import Routing
 from baton.backends.torch.step import Step
 from baton.backends.torch.weights import Fused, Shards, Stack
@@ -58,7 +61,7 @@ class TorchOps:
 
     is_capturable = True
     _step: Step
-    _kv: Tensor
+    _cache: KVCache
     _turns: dict[Rope, Tensor]
     _pooled: Tensor
 
@@ -82,6 +85,7 @@ class TorchOps:
         self._config, self._forward, self._rank = config, forward, rank
         self._load = self._shards.tensor
         self._kernels = rank.kernels
+        self._groups = {layer: group for group in config.attention for layer in group.layers}
         self._ropes = {
             rope: (
                 torch.from_numpy(own).to(rank.device),
@@ -90,14 +94,14 @@ class TorchOps:
             for rope, own in frequencies.items()
         }
 
-    def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
-        self._step, self._kv, self._turns = step, kv, {}
+    def forward(self, step: Step, cache: KVCache) -> tuple[Tensor, Tensor]:
+        self._step, self._cache, self._turns = step, cache, {}
         for rope, (frequencies, axes) in self._ropes.items():
             places = step.grid[axes].T if len(step.grid) and rope.axes else step.positions[:, None]
             angles = places.float() * frequencies
             self._turns[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
         logits = self._whole(self._forward(self))
-        del self._step, self._kv
+        del self._step, self._cache
         return self._pooled, logits
 
     def embed(self, table: Weight) -> Value:
@@ -123,8 +127,12 @@ class TorchOps:
             matrix[rows] = matrix[rows] + states if depth else states
         return x
 
-    def rms_norm(self, x: Value, scale: Weight, epsilon: float) -> Value:
-        return Value(self._kernels.rms_norm(x.matrix, self._load(scale), epsilon, x.take_parts()))
+    def rms_norm(self, x: Value, scale: Weight | None, epsilon: float) -> Value:
+        factors = scale and self._load(scale)
+        if factors is None or len(factors) == x.matrix.shape[1]:
+            return Value(self._kernels.rms_norm(x.matrix, factors, epsilon, x.take_parts()))
+        runs = self._whole(x).reshape(-1, len(factors))
+        return Value(self._kernels.rms_norm(runs, factors, epsilon).view(x.matrix.shape))
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         if weights[0].split == "columns":
@@ -168,8 +176,19 @@ class TorchOps:
         self._kernels.add_parts(self._whole(total), self._whole(x)[None], factor)
         return total
 
-    def scale(self, x: Value, factor: float) -> Value:
-        return Value(self._whole(x).mul_(factor))
+    def scale(self, x: Value, factor: float | Weight) -> Value:
+        loaded = self._shards.floats(factor) if isinstance(factor, Weight) else factor
+        return Value(self._whole(x).mul_(loaded))
+
+    def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
+        return Value(self._kernels.gate(self._whole(x), self._whole(gates), activation))
+
+    def softcap(self, x: Value, cap: float) -> Value:
+        matrix = self._whole(x)
+        return Value(matrix.float().div_(cap).tanh_().mul_(cap).to(matrix.dtype))
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        return Value(self._whole(x)[:, start:stop].clone(memory_format=torch.contiguous_format))
 
     def experts(
         self,
@@ -180,6 +199,7 @@ class TorchOps:
         chosen: int,
         renormalise: bool = True,
         activation: Activation = "silu",
+        scales: Weight | None = None,
     ) -> Value:
         rank, kernels, matrix = self._rank, self._kernels, self._whole(x)
         rank.beats += 1
@@ -188,6 +208,8 @@ class TorchOps:
         if not len(matrix):
             return Value(matrix.new_empty((0, experts[0].down.shape[0])))
         routing = kernels.route(self._whole(scores), chosen, renormalise, own)
+        if scales:
+            routing.weights.mul_(self._shards.floats(scales)[routing.choices])
         factors = [_routed_factors(matrix, stack, routing) for stack in gate_up]
         gated = self._gated(factors, activation, routing)
         results = kernels.linear(*_routed_factors(gated, down, routing), None, routing)
@@ -203,22 +225,40 @@ class TorchOps:
         layer: int,
         *,
         wanted_only: bool,
-        window: int,
         norms: HeadNorms | None,
         scale: float | None = None,
         sinks: Weight | None = None,
+        shares_kv: bool = False,
     ) -> Value:
-        step, dim, kernels = self._step, self._config.head_dim, self._kernels
-        heads, pages = self._whole(qkv).unflatten(1, (-1, dim)), self._kv[layer].unbind()
-        scales = norms and (self._load(norms.query), self._load(norms.key), norms.epsilon)
-        turns = self._turns[self._config.rope_of(layer)]
-        queries = kernels.rotate_and_store(heads, *pages, step, turns, scales)
-        scale = dim**-0.5 if scale is None else scale
-        # A rank has the sinks of its own query heads.
-        own_sinks = sinks and self._load(Weight(sinks.name, sinks.shape, "rows"))
-        out = kernels.attend(queries, *pages, step, scale, window, sinks=own_sinks)
+        step, group, kernels = self._step, self._groups[layer], self._kernels
+        assert group.rope
+        *pages, table = self._cache.layers[layer]
+        heads = self._whole(qkv).unflatten(1, (-1, group.head_dim))
+        if not len(heads):
+            return qkv
+        if len(heads) < len(step.tokens):  # with `shares_kv`; attention's tasks cover every row
+            wanted, heads = heads, heads.new_zeros((len(step.tokens), *heads.shape[1:]))
+            heads[step.wanted] = wanted
+        scales = norms and Norms(
+            self._load(norms.query), norms.key and self._load(norms.key), *norms[2:]
+        )
+        queries = kernels.rotate_and_store(
+            heads, *pages, step, self._turns[group.rope], scales, table, not shares_kv
+        )
+        scale = group.head_dim**-0.5 if scale is None else scale
+        own_sinks = sinks and self._load(_by_heads(sinks))
+        out = kernels.attend(queries, *pages, step, scale, group.window, 0.0, own_sinks, table)
         attended = Value(out.flatten(1))
         return self.keep_wanted(attended) if wanted_only else attended
+
+    def delta_net(
+        self, qkv: Value, betas: Value, steps: Value, layer: int, weights: DeltaNet
+    ) -> Value:
+        runs = weights.conv, [weights.log_rates], [weights.step_biases]
+        loaded = tuple(self._shards.floats(*map(_by_heads, run)) for run in runs)
+        inputs = map(self._whole, (qkv, betas, steps))
+        place = self._cache.state, self._step, self._config.recurrent, layer
+        return Value(self._kernels.delta_net(*inputs, loaded, *place))
 
     def keep_wanted(self, x: Value) -> Value:
         wanted = self._step.wanted
@@ -266,6 +306,11 @@ class TorchOps:
         if ranks > 1:
             matrix = self._rank.all_gather(matrix[None].contiguous()).transpose(0, 1).flatten(1)
         return matrix.index_select(1, fused.order)
+
+
+def _by_heads(weight: Weight) -> Weight:
+    """Of a weight with equal rows for each head, a rank has those of its own heads."""
+    return Weight(weight.name, weight.shape, "rows")
 
 
 def _routed_factors(x: Tensor, stack: Stack, routing: Routing) -> Factors:

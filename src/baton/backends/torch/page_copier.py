@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.kv_cache import clear_tail
 from baton.backends.torch.streams import SideStream
 from baton.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS
 
 
 class _CopyStream:
@@ -63,8 +61,6 @@ class TorchPageCopier:
     def read_pages(self, pages: list[int], tokens: int, target: memoryview | Tensor) -> None:
         with self._out.taken():
             data = self._backend.read_pages(pages)
-            if kept := tokens % PAGE_TOKENS:
-                clear_tail(self._backend.fingerprint.config, data[-1], kept)
             _tensor(target).copy_(data.flatten(), non_blocking=True)
 
     def write_pages(self, pages: list[int], source: memoryview | Tensor) -> None:

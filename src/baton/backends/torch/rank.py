@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, distributed
@@ -15,6 +15,9 @@ from baton.backends.sharding import kv_heads_of, share
 from baton.backends.torch import reference
 from baton.backends.torch.step import Step
 from baton.errors import SetupError
+
+if TYPE_CHECKING:
+    from baton.backends.torch.kv_cache import KVCache
 
 
 @contextlib.contextmanager
@@ -137,9 +140,8 @@ class Network(Protocol):
     def sums_like_one_rank(self) -> bool:
         """False if the size of the slice is all that keeps its bits from being a single rank's."""
 
-    def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, step: Step, cache: "KVCache") -> tuple[Tensor, Tensor]:
         """Writes the step's KV, and gives the hidden states of `pooled` and the logits of `scored`.
 
-        `kv` is [layers, K or V, pages, this rank's kv heads, ...], where `pages.py` describes the
-        rest. Only the first rank's results are used.
+        Only the first rank's results are used.
         """

@@ -7,7 +7,9 @@ Heads are [rows, heads, dim]. A layer's keys or values are [pages, kv heads, ...
 `pages.py` describes the rest.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +20,21 @@ from baton.backends.sharding import share
 from baton.backends.torch.packed import Matrix, Packed, slabs
 from baton.backends.torch.pages import LARGEST_CODE, LEAST_PEAK, codes_and_scales, hadamard_size
 from baton.backends.torch.routing import Routing
-from baton.backends.torch.step import Step, Task
-from baton.protocol.model import PAGE_TOKENS
+from baton.backends.torch.step import Scan, Step, Task
+from baton.protocol.model import PAGE_TOKENS, RecurrentLayers
 from baton.protocol.pages import pages_for
 
 PARTS = 1  # how many parts a product is cut into, over all ranks, if a slice divides its inputs
+L2_EPSILON = 1e-6  # for the norms of a DeltaNet's queries and keys
+
+
+class Norms(NamedTuple):
+    """`HeadNorms`, with its weights loaded."""
+
+    query: Tensor
+    key: Tensor | None
+    epsilon: float
+    values: bool = False
 
 
 def linear(
@@ -65,6 +77,11 @@ def gated_linear(
 ) -> Tensor:
     """`glu` for two weights that are not stored alike. `gates` is the first product, in fp32."""
     return _activate(gates, linear(x, up, bias, None, routing), activation).to(x.dtype)
+
+
+def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    """`gates` has x's shape, or one column."""
+    return _activate(gates.float(), x.float(), activation).to(x.dtype)
 
 
 def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> Tensor:
@@ -115,7 +132,9 @@ def partial_mixtures(results: Tensor, routing: Routing, own: range, parts: int) 
     return torch.stack(sums).to(results.dtype)
 
 
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float, parts: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, scale: Tensor | None, epsilon: float, parts: Tensor | None = None
+) -> Tensor:
     """Of [rows, width]. Any `parts` are first added to x, as by `add_parts`."""
     if parts is not None:
         add_parts(x, parts)
@@ -128,24 +147,31 @@ def rotate_and_store(
     value_pages: Tensor,
     step: Step,
     turns: Tensor | None = None,
-    norms: tuple[Tensor, Tensor, float] | None = None,
+    norms: Norms | None = None,
+    table: int = 0,
+    has_kv: bool = True,
 ) -> Tensor:
     """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
-    `turns` are fp32 [rows, dim]: cosines, and then sines. With `norms`, each head is first
-    normalised with the scale for queries or that for keys.
+    `turns` are fp32 cosines and then sines, with a column for each of a head's first channels. The
+    other channels do not turn. With `norms`, each head is first normalised. Without `has_kv`, there
+    are only queries.
     """
-    kv_heads = key_pages.shape[1]
-    queries, keys, values = qkv.float().tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+    kv_heads = key_pages.shape[1] * has_kv
+    queries, keys, values = qkv.float().split([qkv.shape[1] - 2 * kv_heads, *[kv_heads] * 2], dim=1)
     if norms:
-        queries, keys = _normed(queries, norms[0], norms[2]), _normed(keys, norms[1], norms[2])
+        queries = _normed(queries, norms.query, norms.epsilon)
+        keys = keys if norms.key is None else _normed(keys, norms.key, norms.epsilon)
+        values = _normed(values, None, norms.epsilon) if norms.values else values
     if turns is not None:
         queries, keys = _rotated(queries, turns), _rotated(keys, turns)
     if key_pages.dtype == torch.int8:
         size = hadamard_size(qkv.shape[2])
         queries, keys = _hadamard(queries, size) / size, _hadamard(keys, size)
-    is_real = step.slots >= 0
-    page, place = step.slots[is_real] // PAGE_TOKENS, step.slots[is_real] % PAGE_TOKENS
+    if not has_kv:
+        return queries.to(qkv.dtype)
+    is_real = (slots := step.slots[table]) >= 0
+    page, place = slots[is_real] // PAGE_TOKENS, slots[is_real] % PAGE_TOKENS
     for pages, heads in ((key_pages, keys[is_real]), (value_pages, values[is_real])):
         codes, scales = codes_and_scales(pages)
         if scales is not None:
@@ -164,18 +190,21 @@ def attend(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    table: int = 0,
 ) -> Tensor:
-    """Causal, over KV that has been written. The result is contiguous, and zero for padding.
+    """Attends over KV that has been written. The result is contiguous, and zero for padding.
 
-    A query sees the last `window` keys, or with 0 all of them. With a `softcap`, a scaled score s
-    becomes softcap * tanh(s / softcap). `sinks` has one more score for each head, whose value is
-    zero. What lies past a sequence's end may be anything, even NaN.
+    A query sees the last `window` keys up to its own, or with 0 all of them, and any later ones up
+    to its `Step.last_keys`. With a `softcap`, a scaled score s becomes softcap * tanh(s / softcap).
+    `sinks` has one more score for each head, whose value is zero. What lies past a sequence's end
+    may be anything, even NaN.
     """
     out = queries.new_zeros(queries.shape)
     last_spans = [end - 1 for start, end in pairwise(step.span_starts.tolist()) if end > start]
     for task in map(Task._make, step.blocks.tolist() + step.spans[last_spans].tolist()):
         first = max(0, task.position + 1 - window) if window else 0
-        pages = step.pages[task.table :][first // PAGE_TOKENS : pages_for(task.high)]
+        at = task.table + (int(step.shifts[table, task.first_row]) if len(step.shifts) else 0)
+        pages = step.pages[at + first // PAGE_TOKENS : at + pages_for(task.high)]
         seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + task.high - first)
         keys, values = (
             _widened(each[pages]).transpose(0, 1).flatten(1, 2)[:, seen]
@@ -184,10 +213,78 @@ def attend(
         rows = slice(task.first_row, task.first_row + task.rows)
         own = queries[rows].float().transpose(0, 1)
         positions = torch.arange(first, task.high, device=queries.device)
-        behind = positions[-task.rows :, None] - positions
-        visible = (behind >= 0) & (behind < (window or task.high))
+        last = (step.last_keys if len(step.last_keys) else step.positions)[rows, None]
+        behind = step.positions[rows, None] - positions
+        visible = (positions <= last) & (behind < (window or task.high))
         out[rows] = _attend(own, keys, values, visible, scale, softcap, sinks).transpose(0, 1)
     return out
+
+
+def delta_net(
+    qkv: Tensor,
+    betas: Tensor,
+    steps: Tensor,
+    weights: tuple[Tensor, Tensor, Tensor],
+    state: Tensor,
+    step: Step,
+    group: RecurrentLayers,
+    layer: int,
+) -> Tensor:
+    """`Ops.delta_net` for the key heads in `state`, which is `KVCache.state`.
+
+    `weights` are a `DeltaNet`'s in fp32, with its three convolutions concatenated.
+    """
+    (conv, log_rates, step_biases), (_, heads, stripe) = weights, state.shape
+    dim, taps = group.key_dim, group.conv_width
+    values = group.value_heads // group.key_heads * group.value_dim
+    floats = dim * values + (taps - 1) * (2 * dim + values)
+
+    def by_key_head(x: Tensor) -> Tensor:
+        parts = x.float().split([heads * dim, heads * dim, heads * values], dim=1)
+        return torch.cat([part.unflatten(1, (heads, -1)) for part in parts], dim=2)
+
+    inputs, conv, out = (
+        by_key_head(qkv),
+        by_key_head(conv.T),
+        qkv.new_zeros(len(qkv), heads * values),
+    )
+    decays = (-log_rates.exp() * functional.softplus(steps.float() + step_biases)).exp()
+    decays, betas = (x.view(len(x), heads, -1, 1, 1) for x in (decays, betas.float().sigmoid()))
+    pieces = list(_stripes(group.layers.index(layer) * floats, floats, stripe))
+    count = -(-len(group.layers) * floats // stripe)
+    for scan in map(Scan._make, step.scans.tolist()):
+        if scan.table < 0:
+            continue
+        pages, own = step.pages[scan.table :][: 2 * count].tolist(), state.new_zeros(heads, floats)
+        for number, in_stripe, in_layer in pieces if scan.position else ():
+            own[:, in_layer] = state[pages[number], :, in_stripe]
+        matrices = own[:, : dim * values].view(heads, -1, dim, group.value_dim)
+        history = own[:, dim * values :].view(heads, taps - 1, -1).transpose(0, 1)
+        seen = torch.cat([history, inputs[scan.first_row :][: scan.rows]])
+        history.copy_(seen[scan.rows :])
+        mixed = functional.silu(sum(seen[n : n + scan.rows] * conv[n] for n in range(taps)))
+        queries, keys = (_unit(mixed[:, :, None, n : n + dim]) for n in (0, dim))
+        targets = mixed[:, :, 2 * dim :].unflatten(2, (-1, 1, group.value_dim))
+        tokens = zip(queries[:, :, None] * dim**-0.5, keys[:, :, None], targets, strict=True)
+        for row, (query, key, target) in enumerate(tokens, scan.first_row):
+            matrices *= decays[row]
+            matrices += key.mT * ((target - key @ matrices) * betas[row])
+            out[row] = (query @ matrices).flatten()
+        for number, in_stripe, in_layer in pieces:
+            state[pages[count + number], :, in_stripe] = own[:, in_layer]
+    return out
+
+
+def _stripes(start: int, count: int, stripe: int) -> Iterator[tuple[int, slice, slice]]:
+    """For each state page that has some of these floats: their place there, and among them."""
+    for number in range(start // stripe, -(-(start + count) // stripe)):
+        first = number * stripe
+        low, high = max(first, start), min(first + stripe, start + count)
+        yield number, slice(low - first, high - first), slice(low - start, high - start)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_EPSILON)
 
 
 def _routed_linear(x: Tensor, stack: Matrix, bias: Tensor | None, routing: Routing) -> Tensor:
@@ -211,6 +308,8 @@ def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
             return functional.silu(gate) * up
         case "gelu":
             return functional.gelu(gate, approximate="tanh") * up
+        case "sigmoid":
+            return torch.sigmoid(gate) * up
         case "clamped":
             gate = gate.clamp(max=7)
             return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
@@ -255,10 +354,12 @@ def _hadamard(heads: Tensor, size: int) -> Tensor:
 
 
 def _rotated(heads: Tensor, turns: Tensor) -> Tensor:
-    (low, high), (cos, sin) = heads.chunk(2, dim=2), turns[:, None].chunk(2, dim=2)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+    cos, sin = turns[:, None].chunk(2, dim=2)
+    low, high, still = heads.tensor_split([cos.shape[2], turns.shape[1]], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=2)
 
 
-def _normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+def _normed(x: Tensor, scale: Tensor | None, epsilon: float) -> Tensor:
     x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * scale
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    return x if scale is None else x * scale

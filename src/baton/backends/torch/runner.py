@@ -60,13 +60,12 @@ class ModelRunner:
     @torch.inference_mode()
     def compute(self, inputs: ModelInput) -> tuple[Tensor, Tensor]:
         """Starts a step, and gives its pooled rows and its logits. A GPU fills them in later."""
-        for source, target in inputs.copies:
-            self.kv_cache.copy(source, target)
+        self.kv_cache.prepare(inputs)
         graphs = self._graphs if is_decode(inputs) else None
-        step = graphs.load(inputs) if graphs else to_device(inputs, self.rank.device)
+        step = graphs.load(inputs) if graphs else to_device(inputs, self._config, self.rank.device)
         if min(inputs.tokens) < 0:
             self._fill_in_sampled(step.tokens)
-        return graphs.run(step) if graphs else self.network.forward(step, self.kv_cache.kv)
+        return graphs.run(step) if graphs else self.network.forward(step, self.kv_cache)
 
     def allocate(self, pages: int) -> None:
         del self.kv_cache
@@ -77,11 +76,11 @@ class ModelRunner:
             torch.cuda.reset_peak_memory_stats()
         self.kv_cache = KVCache(self._config, self.rank, pages)
         if self.network.is_capturable:
-            forward = partial(self.network.forward, kv=self.kv_cache.kv)
+            forward = partial(self.network.forward, cache=self.kv_cache)
             self._graphs = DecodeGraphs(forward, self._config, device)
 
     def measure(self, spec: WorkerSpec) -> int:
-        return pages_that_fit(spec, self._config, self.rank, self.kv_cache.kv.nbytes)
+        return pages_that_fit(spec, self.rank, self.kv_cache)
 
     def _fill_in_sampled(self, tokens: Tensor) -> None:
         """Replaces each token -1 - r with what was sampled from row r of the last step."""

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.batch import ModelInput
-from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.page_layout import PageLayout, page_layout
 
 BLOCK_ROWS = 64  # of a prompt, in one task of attention
 SPAN_KEYS = 256  # attention reduces this many keys alone, so a change to it changes answers
@@ -27,7 +28,18 @@ class Task(NamedTuple):
     position: int  # of the first row
     low: int  # the position of the first key
     high: int  # the position after the last key
-    table: int  # where the sequence's page table starts in `Step.pages`
+    # Where the sequence's first page table starts in `Step.pages`. A window's table lacks its first
+    # pages, and this is where it would start with them, so it may be negative.
+    table: int
+
+
+class Scan(NamedTuple):
+    """The rows of one sequence, which a recurrent layer takes in order."""
+
+    first_row: int
+    rows: int
+    position: int  # of the first row
+    table: int  # where its state pages start in `Step.pages`, or -1 for padding
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,9 @@ class Step:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]: page * PAGE_TOKENS + the place in that page, or -1 for padding
+    slots: Tensor  # [tables, rows]: page * PAGE_TOKENS + the place in that page, or -1 for padding
+    shifts: Tensor  # [tables, rows]: what to add to `Task.table`; [0, rows] if there is one table
+    last_keys: Tensor  # [rows]: the last position that each sees; empty if the model is causal
     grid: Tensor  # [3, rows] of rotary positions; [0, rows] if they are `positions`
     blocks: Tensor  # the `Task`s of sequences that have several rows: some rows and all their keys
     block_count: Tensor  # [1]
@@ -48,17 +62,19 @@ class Step:
     span_starts: Tensor  # [decodes + 1]: where each one's tasks begin in `spans`
     spans: Tensor  # the `Task`s of `decodes`: one row and some of its keys
     span_count: Tensor  # [1]: the tasks after these are padding
+    scans: Tensor  # a `Scan` for each sequence; empty if the model has no recurrent layers
+    owners: Tensor  # [rows]: each one's number in `scans`, if there are any
     wanted: Tensor  # the rows whose output is needed
     pooled: Tensor  # which of the wanted rows are needed as hidden states
     scored: Tensor  # which of them are needed as logits
     media_rows: Tensor
-    pages: Tensor  # each sequence's page table, one after another
+    pages: Tensor  # each sequence's `Chunk.pages`, one after another
     media: Tensor | None = None  # fp32 [len(media_rows), media_width]
 
 
-def to_device(inputs: ModelInput, device: torch.device) -> Step:
+def to_device(inputs: ModelInput, config: ModelConfig, device: torch.device) -> Step:
     """Everything but the media goes to the device in one copy, which the host does not wait for."""
-    arrays, media = lay_out(inputs), None
+    arrays, media = lay_out(inputs, config), None
     if inputs.media:
         values = np.concatenate([np.frombuffer(data, np.float32) for _, _, data in inputs.media])
         media = _pinned(values, device).to(device, non_blocking=True)
@@ -66,27 +82,38 @@ def to_device(inputs: ModelInput, device: torch.device) -> Step:
     return view_step(arrays, pack(arrays, device).to(device, non_blocking=True), media)
 
 
-def lay_out(inputs: ModelInput) -> Arrays:
+def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
     """The fields of a `Step`, on the host."""
-    firsts, counts, wanted_counts, pools = np.array(inputs.chunks, np.int64).T
-    first_rows, lengths = _starts(counts)[:-1], firsts + counts
-    pages, tables = np.array(inputs.pages, np.int64), _starts(-(-lengths // PAGE_TOKENS))[:-1]
+    chunks, layout = np.array(inputs.chunks, np.int64), page_layout(config)
+    firsts, counts, wanted_counts, pools = chunks.T
+    first_rows, pages = _starts(counts)[:-1], np.array(inputs.pages, np.int64)
+    skipped, listed = listed_pages(chunks, layout)
+    if listed.sum() != len(pages):
+        raise ValueError(f"a step lists {len(pages)} pages, where it needs {listed.sum()}")
+    starts = (_starts(listed)[:-1].reshape(listed.shape) - skipped).T
     owners, numbers = _enumerate(counts)
     positions = firsts[owners] + numbers
-    page_of_row = pages[tables[owners] + positions // PAGE_TOKENS]
+    tables = starts[:-1, owners]
+    slots = pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    last_keys = positions.copy()
+    for row, count in inputs.bidirectional:
+        last_keys[row : row + count] = positions[row + count - 1]
     wanted = np.flatnonzero(numbers >= (counts - wanted_counts)[owners])
     is_pooled = pools[owners[wanted]] > 0
     grid = np.tile(positions, (3 * bool(inputs.grids), 1))
     for row, data in inputs.grids:
         places = np.frombuffer(data, np.int64).reshape(3, -1)
         grid[:, row : row + places.shape[1]] = places
-    sequences = np.stack([first_rows, counts, firsts, tables])
-    blocks = _blocks(*sequences[:, counts > 1])
+    sequences = np.stack([first_rows, counts, firsts, starts[0]])
+    blocks = _blocks(last_keys, *sequences[:, counts > 1])
     span_starts, spans = _spans(*sequences[:, counts == 1])
+    scans, none = np.vstack([sequences[:3], starts[-1]]).T, slice(0)
     return {
         "tokens": np.array(inputs.tokens),
         "positions": positions,
-        "slots": page_of_row * PAGE_TOKENS + positions % PAGE_TOKENS,
+        "slots": slots,
+        "shifts": tables - tables[0] if len(tables) > 1 else tables[none],
+        "last_keys": last_keys if config.bidirectional_media else last_keys[none],
         "grid": grid,
         "blocks": blocks,
         "block_count": np.array([len(blocks)]),
@@ -94,12 +121,27 @@ def lay_out(inputs: ModelInput) -> Arrays:
         "span_starts": span_starts,
         "spans": spans,
         "span_count": np.array([len(spans)]),
+        "scans": scans if layout.state_pages else scans[none],
+        "owners": owners if layout.state_pages else owners[none],
         "wanted": wanted,
         "pooled": np.flatnonzero(is_pooled),
         "scored": np.flatnonzero(~is_pooled),
         "media_rows": np.array([row + n for row, count, _ in inputs.media for n in range(count)]),
         "pages": pages,  # last, so that its length moves no other field
     }
+
+
+def listed_pages(chunks: NDArray[Any], layout: PageLayout) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`PageLayout.pages_read` for all of a step's chunks: the first pages, and the counts.
+
+    Each has a row for each chunk, and a column for each table and then one for the state pages.
+    """
+    firsts, ends = chunks[:, :1], chunks[:, :1] + chunks[:, 1:2]
+    windows = np.array([*(table.window for table in layout.tables), 0])
+    skipped = np.maximum(firsts + 1 - windows, 0) // PAGE_TOKENS * (windows > 0)
+    counts = -(-ends // PAGE_TOKENS) - skipped
+    counts[:, -1] = 2 * layout.state_pages
+    return skipped, counts
 
 
 def pack(arrays: Arrays, device: torch.device) -> Tensor:
@@ -122,12 +164,17 @@ def view_step(arrays: Arrays, packed: Tensor, media: Tensor | None = None) -> St
 
 
 def _blocks(
-    first_rows: NDArray[Any], counts: NDArray[Any], firsts: NDArray[Any], tables: NDArray[Any]
+    last_keys: NDArray[Any],
+    first_rows: NDArray[Any],
+    counts: NDArray[Any],
+    firsts: NDArray[Any],
+    tables: NDArray[Any],
 ) -> NDArray[Any]:
     owners, numbers = _enumerate(-(-counts // BLOCK_ROWS))
     before = numbers * BLOCK_ROWS
     rows, positions = np.minimum(counts[owners] - before, BLOCK_ROWS), firsts[owners] + before
-    fields = first_rows[owners] + before, rows, positions, 0 * rows, positions + rows
+    starts = first_rows[owners] + before
+    fields = starts, rows, positions, 0 * rows, last_keys[starts + rows - 1] + 1
     # The blocks with the most keys start first, so that the GPU's programs end together.
     return np.stack([*fields, tables[owners]], axis=1)[np.argsort(-positions)]
 

@@ -17,6 +17,7 @@ from baton.backends.batch import (
 from baton.backends.torch.graphs import bucket_of
 from baton.backends.torch.sampling import trial_samplings
 from baton.protocol.model import ModelConfig
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits
 
@@ -24,13 +25,14 @@ from baton.protocol.workers import Limits
 _SCORED_ROWS = 257
 
 
-def trial_pages(config: ModelConfig, limits: Limits) -> int:
-    return pages_for(_longest(config, limits)) + limits.max_num_seqs
+def trial_pages(config: ModelConfig, prompt: int) -> int:
+    """The pool that a trial step needs for a prompt of up to that many tokens."""
+    return len(set(_pages(config, min(prompt, config.max_positions))))
 
 
 def trial_batches(config: ModelConfig, limits: Limits) -> Iterator[Batch]:
     """The largest comes first, so that the others reuse its memory."""
-    tokens, slots = _longest(config, limits), limits.max_num_seqs
+    tokens, slots = min(limits.step_tokens, config.max_positions), limits.max_num_seqs
     yield trial_batch(config, tokens, slots)
     for power in range(1, min(tokens, _SCORED_ROWS).bit_length() + 1):
         yield trial_batch(config, min(tokens, 1 << power), 0)
@@ -40,11 +42,11 @@ def trial_batches(config: ModelConfig, limits: Limits) -> Iterator[Batch]:
 
 def trial_batch(config: ModelConfig, prompt: int, streams: int) -> Batch:
     """A batch of one prompt and some streams, which uses every feature of sampling."""
-    samplings, pages = trial_samplings(config.vocab), list(range(pages_for(prompt)))
+    samplings, pages = trial_samplings(config.vocab), _pages(config, prompt)
     chunks = []
     for number in range(streams):
         draw = SampleRequest(samplings[number % len(samplings)], 1, 1, [0])
-        chunks.append(Chunk([0], 0, [len(pages) + number], draw if config.generates else None))
+        chunks.append(Chunk([0], 0, _pages(config, 1), draw if config.generates else None))
     if prompt and config.generates:
         score = LogprobsRequest([0] * min(prompt, _SCORED_ROWS), 1, config.vocab)
         chunks.append(Chunk([0] * prompt, 0, pages, logprobs=score))
@@ -53,5 +55,9 @@ def trial_batch(config: ModelConfig, prompt: int, streams: int) -> Batch:
     return make_batch(chunks, config)
 
 
-def _longest(config: ModelConfig, limits: Limits) -> int:
-    return min(limits.step_tokens, config.max_positions)
+def _pages(config: ModelConfig, tokens: int) -> list[int]:
+    """All sequences share pages. They write the same KV there, and none reads any state."""
+    layout = page_layout(config)
+    tables, state = len(layout.tables), list(range(layout.state_pages))
+    pages = [len(state) + n * tables + t for t in range(tables) for n in range(pages_for(tokens))]
+    return pages + state + state

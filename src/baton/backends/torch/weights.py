@@ -47,6 +47,7 @@ class Shards:
         self._checkpoint, self._rank = checkpoint, rank
         self._head_dim, self._quantization = head_dim, quantization
         self._tensors: dict[tuple[Weight, ...], Tensor] = {}
+        self._floats: dict[tuple[Weight, ...], Tensor] = {}
         self._matrices: dict[tuple[Weight, ...], list[Fused]] = {}
         self._stacks: dict[Expert, list[Stack]] = {}
 
@@ -64,6 +65,12 @@ class Shards:
         if (tensor := self._tensors.get(weights)) is None:
             shards = [self._read(weight).to(self._rank.dtype) for weight in weights]
             tensor = self._tensors[weights] = torch.cat(shards) if len(shards) > 1 else shards[0]
+        return tensor
+
+    def floats(self, *weights: Weight) -> Tensor:
+        """As `tensor`, but in fp32, for small weights that bf16 would round too much."""
+        if (tensor := self._floats.get(weights)) is None:
+            tensor = self._floats[weights] = torch.cat([self._read(w).float() for w in weights])
         return tensor
 
     def matrices(self, *weights: Weight) -> list[Fused]:
@@ -149,7 +156,9 @@ class Shards:
         if weight.split in ("whole", "expert") or axis != (weight.split == "columns"):
             return range(size)
         if weight.split == "heads":
-            return self._rank.head_rows(size, self._head_dim)
+            return self._rank.head_rows(
+                size, size // weight.heads if weight.heads else self._head_dim
+            )
         return self._rank.share(size)
 
 

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from baton.backends.batch import Chunk, flatten
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Step, to_device
 from baton.models.multimodal import read_fields
 from baton.models.rope_fields import gather_rope
 from baton.models.transformers import meta_model, weights
 from baton.models.weights.safetensors import Safetensors
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
+from baton.protocol.model import ModelConfig
+from baton.protocol.page_layout import page_layout
 
 _TRIAL_TOKENS, _TRIAL_SPLIT = 12, 3
 
@@ -22,13 +24,14 @@ class TransformersModel:
     """Implements `Network`. The nth call of attention in a step uses layer n of the KV cache."""
 
     is_capturable = False  # transformers' code may read tensors on the host
-    _kv: Tensor
+    _cache: KVCache
     _pooled: Tensor
 
     def __init__(self, folder: Path, config: ModelConfig, rank: Rank) -> None:
         self._config, self._rank = config, rank
         self._step: Step | None = None
         self._layer = 0
+        self._windows = {n: group.window for group in config.attention for n in group.layers}
         fields = gather_rope(read_fields(folder), folder / "config.json")
         with meta_model.refusing_errors(folder, fields), meta_model.building():
             # On a GPU, transformers picks a grouped product if the model has one.
@@ -40,11 +43,11 @@ class TransformersModel:
         with meta_model.refusing_errors(folder, fields):
             self._use_paged_attention()
 
-    def forward(self, step: Step, kv: Tensor) -> tuple[Tensor, Tensor]:
-        self._step, self._kv, self._layer = step, kv, 0
+    def forward(self, step: Step, cache: KVCache) -> tuple[Tensor, Tensor]:
+        self._step, self._cache, self._layer = step, cache, 0
         ids, positions = step.tokens[None].long(), step.positions[None].long()
         output = self._model(input_ids=ids, position_ids=positions, use_cache=False)
-        del self._kv
+        del self._cache
         return self._pooled, output.logits[0, :, : self._config.vocab]
 
     def sums_like_one_rank(self) -> bool:
@@ -66,16 +69,17 @@ class TransformersModel:
         self._layer += 1
         rank.beats += 1
         qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
-        pages = self._kv[layer].unbind()
-        queries = rank.kernels.rotate_and_store(qkv.to(rank.dtype), *pages, self._step)
+        *pages, table = self._cache.layers[layer]
+        queries = rank.kernels.rotate_and_store(qkv.to(rank.dtype), *pages, self._step, table=table)
         scale = config.head_dim**-0.5 if scaling is None else float(scaling)
         attended: Tensor = rank.kernels.attend(
             queries,
             *pages,
             self._step,
             scale,
-            config.attention_of(layer).window,
+            self._windows[layer],
             float(softcap or 0),
+            table=table,
         )
         return attended[None].to(query.dtype)
 
@@ -107,14 +111,14 @@ class TransformersModel:
         meta_model.body(model).register_forward_hook(self._take_pooled)
         model.get_output_embeddings().register_forward_pre_hook(self._keep_scored)
 
-        heads = len(rank.kv_heads(config.kv_heads))
-        shape = config.layers, 2, 2, heads, PAGE_TOKENS, config.head_dim
-        kv = torch.zeros(shape, dtype=rank.dtype, device=rank.device)
-        first = flatten([Chunk(prompt[:_TRIAL_SPLIT], 0, [0])], config, [0])
-        self.forward(to_device(first, rank.device), kv)
-        chunks = [Chunk(other, 0, [1]), Chunk(prompt[_TRIAL_SPLIT:], _TRIAL_SPLIT, [0])]
+        tables = len(page_layout(config).tables)  # each sequence has one page in each
+        cache = KVCache(config, rank, 2 * tables, rank.dtype)
+        own, others = list(range(tables)), list(range(tables, 2 * tables))
+        first = flatten([Chunk(prompt[:_TRIAL_SPLIT], 0, own)], config, [0])
+        self.forward(to_device(first, config, rank.device), cache)
+        chunks = [Chunk(other, 0, others), Chunk(prompt[_TRIAL_SPLIT:], _TRIAL_SPLIT, own)]
         rest = flatten(chunks, config, [0, count - _TRIAL_SPLIT])
-        _, paged = self.forward(to_device(rest, rank.device), kv)
+        _, paged = self.forward(to_device(rest, config, rank.device), cache)
 
         errors = (paged.float() - plain).std(1) / plain.std(1).clamp(min=1e-6)
         # In bf16, rounding alone may send a few tokens to other experts.

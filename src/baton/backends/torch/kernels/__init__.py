@@ -13,6 +13,7 @@ but a product's tile. An offset that grows with rows or pages is 64 bits wide.
 """
 
 from baton.backends.torch.kernels.attention import attend
+from baton.backends.torch.kernels.delta_rule import delta_net
 from baton.backends.torch.kernels.experts import mix, partial_mixtures, route
 from baton.backends.torch.kernels.linear import (
     PARTS,
@@ -22,13 +23,15 @@ from baton.backends.torch.kernels.linear import (
     linear,
     partial_products,
 )
-from baton.backends.torch.kernels.rows import add_parts, rms_norm, rotate_and_store
+from baton.backends.torch.kernels.rows import add_parts, gate, rms_norm, rotate_and_store
 
 __all__ = [
     "PARTS",
     "add_linear",
     "add_parts",
     "attend",
+    "delta_net",
+    "gate",
     "gated_linear",
     "glu",
     "linear",

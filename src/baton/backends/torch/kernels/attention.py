@@ -29,7 +29,6 @@ from baton.backends.torch.step import BLOCK_ROWS, SPAN_KEYS, Step, Task
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TASK_FIELDS = tl.constexpr(len(Task._fields))
 _NO_SCORE = tl.constexpr(-1e30)  # the best score of no keys; finite, so that it can be subtracted
-_QUERY_TILE = 64
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _MERGED_AT_ONCE = 8
 
@@ -38,10 +37,13 @@ class _Tile(NamedTuple):
     keys: int
     warps: int
     stages: int  # half of those after the first go to the page table, and half to the pages
+    queries: int = 64
 
 
 def _tile(dim_tile: int, is_int8: bool) -> _Tile:
     """Heads up to 256 wide stay in registers, or nearly in int8, and fit sm_86's shared memory."""
+    if dim_tile > 256:
+        return _Tile(32, 8, 3, 16)
     if dim_tile > 128:
         return _Tile(32, 8, 5 if shared_bytes() > 128 << 10 else 3)
     # From Hopper on, tensor cores read shared memory directly, leaving registers for more keys.
@@ -59,6 +61,7 @@ def attend(
     window: int = 0,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    table: int = 0,
 ) -> Tensor:
     (_, heads, dim), kv_heads = queries.shape, key_pages.shape[1]
     queries, out = queries.contiguous(), queries.new_empty(queries.shape)
@@ -69,7 +72,7 @@ def attend(
     partials = queries.new_empty((max(1, len(step.spans)), heads, dim + 4), dtype=torch.float32)
 
     def launch(tasks: Tensor, count: Tensor, *, decodes: bool) -> None:
-        tiles = -(-group * (1 if decodes else BLOCK_ROWS) // _QUERY_TILE)
+        tiles = -(-group * (1 if decodes else BLOCK_ROWS) // tile.queries)
         programs = len(tasks) * tiles * kv_heads
         if decodes:  # a CUDA graph has room for many more spans than it usually gets
             programs = min(programs, _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(out.device))
@@ -80,6 +83,8 @@ def attend(
             tasks,
             count,
             step.pages,
+            step.shifts[table] if len(step.shifts) else None,
+            step.last_keys if len(step.last_keys) else None,
             sinks,
             tiles,
             int(decodes),
@@ -91,7 +96,7 @@ def attend(
             group,
             dim,
             dim_tile,
-            _QUERY_TILE,
+            tile.queries,
             tile.keys,
             SPAN_KEYS,
             num_warps=tile.warps,
@@ -118,7 +123,7 @@ def attend(
     return out
 
 
-@triton.jit(do_not_specialize=["tiles", "decodes"])
+@triton.jit(do_not_specialize=["tiles", "decodes"], do_not_specialize_on_alignment=["shifts"])
 def _attend(
     queries: tl.tensor,
     out: tl.tensor,
@@ -126,6 +131,8 @@ def _attend(
     tasks: tl.tensor,
     count: tl.tensor,
     pages: tl.tensor,
+    shifts: tl.tensor,
+    last_keys: tl.tensor,
     sinks: tl.tensor,
     tiles: tl.tensor,
     decodes: tl.tensor,
@@ -159,13 +166,24 @@ def _attend(
         task = tasks + number * _TASK_FIELDS
         first_row, rows, position = tl.load(task), tl.load(task + 1), tl.load(task + 2)
         low, high, table = tl.load(task + 3), tl.load(task + 4), pages + tl.load(task + 5)
-        high = tl.minimum(high, position + (first + QUERY_TILE - 1) // GROUP + 1)
+        if shifts is not None:
+            table += tl.load(shifts + first_row)
+        last_row = (first + QUERY_TILE - 1) // GROUP
+        if last_keys is None:
+            high = tl.minimum(high, position + last_row + 1)
+        else:
+            high = tl.minimum(
+                high, tl.load(last_keys + first_row + tl.minimum(last_row, rows - 1)) + 1
+            )
         high = tl.where(first < rows * GROUP, high, 0)
         if WINDOW:
             low = tl.maximum(low, position + first // GROUP + 1 - WINDOW)
 
         numbers = first + tl.arange(0, QUERY_TILE)
         positions, head = position + numbers // GROUP, numbers % GROUP
+        last = positions
+        if last_keys is not None:
+            last = tl.load(last_keys + first_row + tl.minimum(numbers // GROUP, rows - 1))
         base = (first_row.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
         offsets = ((numbers // GROUP * HEADS + head) * DIM)[:, None] + dims
         kept = (numbers < rows * GROUP)[:, None] & (dims < DIM)
@@ -191,8 +209,8 @@ def _attend(
                 scores = tanh * (SOFTCAP * _LOG2_E)
             else:
                 scores *= scale * _LOG2_E
-            # A task's keys end with a whole tile or at its last row, so this hides any past `high`.
-            visible = places[None, :] <= positions[:, None]
+            # A task's keys end with a whole tile or with its last row's, so none past `high` shows.
+            visible = places[None, :] <= last[:, None]
             if WINDOW:
                 visible &= places[None, :] > positions[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))

@@ -284,7 +284,7 @@ def _product(
     if gates is not None:
         sums, second = tl.load(gates + at, kept, 0.0), sums
     if ACTIVATION is not None:
-        sums = _activate(sums, second, ACTIVATION)
+        sums = activate(sums, second, ACTIVATION)
     if ENDING == _ADD:
         sums = tl.load(out + at, kept, 0.0).to(tl.float32) + second
     tl.store(out + at, sums.to(out.dtype.element_ty), kept)
@@ -316,9 +316,11 @@ def _find_pairs(
 
 
 @triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         slope = gate
+    elif ACTIVATION == "sigmoid":
+        gate, slope = 1.0, gate
     elif ACTIVATION == "gelu":
         slope = _GELU * (gate + 0.044715 * gate * gate * gate)
     else:

@@ -5,8 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.backends.ops import Activation
 from baton.backends.torch import pages
 from baton.backends.torch.kernels.layout import PAGE, padded, page_arguments
+from baton.backends.torch.kernels.linear import activate
+from baton.backends.torch.reference import Norms
 from baton.backends.torch.step import Step
 
 _COLUMNS = 1024  # 16 bytes for each thread of four warps
@@ -70,7 +73,43 @@ def _added(
     return after
 
 
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float, parts: Tensor | None = None) -> Tensor:
+def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    out, (rows, width) = x.new_empty(x.shape), x.shape
+    if rows:
+        _gate[rows, -(-width // _COLUMNS)](
+            x.contiguous(),
+            gates.contiguous(),
+            out,
+            activation,
+            gates.shape[1],
+            width,
+            _COLUMNS,
+            enable_fp_fusion=False,
+        )
+    return out
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at, inside = row * WIDTH + columns, columns < WIDTH
+    own = tl.load(gates + row * GATES + columns % GATES, inside, 0.0).to(tl.float32)
+    tl.store(
+        out + at, activate(own, tl.load(x + at, inside, 0.0).to(tl.float32), ACTIVATION), inside
+    )
+
+
+def rms_norm(
+    x: Tensor, scale: Tensor | None, epsilon: float, parts: Tensor | None = None
+) -> Tensor:
     assert parts is None or x.is_contiguous()
     x = x.contiguous()
     out, (rows, width) = torch.empty_like(x), x.shape
@@ -102,7 +141,9 @@ def _rms_norm(
     TILE: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, TILE)
-    factors = tl.load(scale + columns, columns < WIDTH, 0.0).to(tl.float32)
+    factors = (
+        1.0 if scale is None else tl.load(scale + columns, columns < WIDTH, 0.0).to(tl.float32)
+    )
     row = _added(x, parts, count, columns, WIDTH, 1).to(tl.float32)
     normed = row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * factors
     tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + columns, normed, columns < WIDTH)
@@ -114,16 +155,19 @@ def rotate_and_store(
     value_pages: Tensor,
     step: Step,
     turns: Tensor | None = None,
-    norms: tuple[Tensor, Tensor, float] | None = None,
+    norms: Norms | None = None,
+    table: int = 0,
+    has_kv: bool = True,
 ) -> Tensor:
-    (rows, all_heads, dim), kv_heads = qkv.shape, key_pages.shape[1]
+    (rows, all_heads, dim), kv_heads = qkv.shape, key_pages.shape[1] * has_kv
     queries = qkv.new_empty((rows, all_heads - 2 * kv_heads, dim))
     _rotate_and_store[rows, -(-all_heads // _HEADS)](
         qkv.contiguous(),
         queries,
-        step.slots,
+        step.slots[table],
         turns,
-        *(norms or (None, None, 0.0)),
+        0 if turns is None else turns.shape[1],
+        *(norms or (None, None, 0.0, False)),
         *page_arguments(key_pages, value_pages),
         queries.shape[1],
         kv_heads,
@@ -137,15 +181,17 @@ def rotate_and_store(
     return queries
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rotate_and_store(
     qkv: tl.tensor,
     queries: tl.tensor,
     slots: tl.tensor,
     turns: tl.tensor,
+    TURNED: tl.constexpr,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     epsilon: tl.tensor,
+    NORMS_VALUES: tl.constexpr,
     key_pages: tl.tensor,
     key_scales: tl.tensor,
     value_pages: tl.tensor,
@@ -160,8 +206,8 @@ def _rotate_and_store(
     DIM_TILE: tl.constexpr,
     HADAMARD_LEVELS: tl.constexpr,
 ) -> None:
-    """The grid is (rows, tiles of heads). A channel turns with its partner in the other half."""
-    HALF: tl.constexpr = DIM // 2
+    """The grid is (rows, tiles of heads). A channel turns with the one `HALF` away."""
+    HALF: tl.constexpr = TURNED // 2
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_TILE)[None, :]
     heads = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
@@ -170,18 +216,26 @@ def _rotate_and_store(
     plain = tl.load(at, is_head & inside, 0.0).to(tl.float32)
     x = plain
     if query_norm is not None:
-        of_queries = tl.load(query_norm + dims, inside, 0.0)
-        factors = tl.where(is_query, of_queries, tl.load(key_norm + dims, inside, 0.0))
-        x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None] * factors.to(tl.float32)
+        factors = tl.load(query_norm + dims, inside, 0.0)
+        if key_norm is not None:
+            factors = tl.where(is_query, factors, tl.load(key_norm + dims, inside, 0.0))
+        inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None]
+        x *= inverse * factors.to(tl.float32)
+        if key_norm is None:
+            x = tl.where(is_query, x, plain)
+        if NORMS_VALUES:
+            plain *= inverse
     if turns is not None:
-        cos = tl.load(turns + row * DIM + dims % HALF, inside, 0.0)
-        sin = tl.load(turns + row * DIM + HALF + dims % HALF, inside, 0.0)
-        x = x * cos + _channels(x, (dims + HALF) % DIM) * tl.where(dims < HALF, -sin, sin)
+        cos = tl.load(turns + row * TURNED + dims % HALF, dims < TURNED, 1.0)
+        sin = tl.load(turns + row * TURNED + HALF + dims % HALF, dims < TURNED, 0.0)
+        x = x * cos + _channels(x, (dims + HALF) % TURNED) * tl.where(dims < HALF, -sin, sin)
     if key_scales is not None:
         for level in tl.static_range(HADAMARD_LEVELS):
             x = _channels(x, dims ^ 1 << level) + tl.where((dims >> level & 1) == 0, x, -x)
         x *= tl.where(is_query, 1 / (1 << HADAMARD_LEVELS), 1.0)
     tl.store(queries + (row * HEADS + heads) * DIM + dims, x, is_query & inside)
+    if KV_HEADS == 0:
+        return
 
     x, slot = tl.where(is_value, plain, x), tl.load(slots + row).to(tl.int64)
     is_key, is_value = ~(is_query | is_value) & (slot >= 0), is_value & is_head & (slot >= 0)
