@@ -23,18 +23,16 @@ def run(*arguments, **variables):
 
 
 @pytest.mark.parametrize(
-    "name",
+    "names",
     [
-        "kernels",
-        "sampling_kernels",
-        pytest.param("experts", marks=pytest.mark.slow),
-        pytest.param("quantized", marks=pytest.mark.slow),
-        pytest.param("same_bits", marks=pytest.mark.slow),
+        "kernels sampling_kernels",
+        pytest.param("experts layouts quantized same_bits", marks=pytest.mark.slow),
     ],
 )
-def test_in_the_interpreter(name):
+def test_in_the_interpreter(names):
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    said = run("pytest", "-q", "-m", "triton", f"tests/gpu/test_{name}.py", **variables)
+    files = [f"tests/gpu/test_{name}.py" for name in names.split()]
+    said = run("pytest", "-q", "-m", "triton", *files, **variables)
     assert re.search(r"\d+ passed", said)
     assert "skipped" not in said
 
@@ -46,15 +44,17 @@ def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
     kernels = [json.loads(line) for line in said.splitlines()]
     names = [kernel["name"] for kernel in kernels]
     own = {"_rms_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
+    own |= {"_gate", "_convolve", "_recur"}
     own |= {"_choose", "_group", "_mix"} if capability == 90 else set()
     assert set(names) == own | sampling_cases.KERNELS
-    # One binary serves prompts and decodes alike, for each of the four kinds of heads.
-    assert names.count("_rms_norm") == 1
-    assert names.count("_attend") == names.count("_rotate_and_store") == 4
+    # One binary serves prompts and decodes alike, for each of the five kinds of heads.
+    assert names.count("_rms_norm") == names.count("_convolve") == names.count("_recur") == 1
+    assert names.count("_attend") == names.count("_rotate_and_store") == 5
     for kernel in kernels:
         assert kernel["is_trial"], kernel
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled"] == 0, kernel
         if kernel["name"] in ("_attend", "_product"):
-            assert kernel["products"] == ["wgmma" if capability == 90 else "mma"], kernel
+            is_tall = capability == 90 and kernel["dim"] != 512  # wgmma takes 64 rows
+            assert kernel["products"] == ["wgmma" if is_tall else "mma"], kernel
             assert kernel["prefetches"], kernel

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, flatten
 from baton.backends.ops import Expert, Weight
@@ -11,17 +12,22 @@ from baton.backends.torch.packed import Packed
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
+from baton.backends.torch.step import to_device
 from baton.models.arch.llama import Llama
 from baton.models.rotary import frequencies_by_rope
-from baton.protocol.model import PAGE_TOKENS, FullAttention, ModelConfig, Rope, SlidingWindow
+from baton.protocol.model import PAGE_TOKENS, AttentionLayers, ModelConfig, Rope
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
+from tests.support.models import chunk_pages, pages_needed
 from tests.support.quantized import FORMATS, random_quantized
-from tests.support.steps import device_step
+from tests.support.steps import ONE_TABLE, device_step
 
 META = torch.device("meta")  # its tensors have shapes and no values
 
 
 def normal(device, *shape, seed=0, dtype=torch.bfloat16):
+    if device == META:
+        return torch.empty(shape, dtype=dtype, device=META)
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 
 
@@ -63,10 +69,55 @@ def paged(device, sequences, kv_heads, dim, kv_type="bfloat16"):
     return *kv.unbind(), device_step(pieces, device)
 
 
-def text_step(sequences):
+def windowed_step(device, sequences, window, runs=()):
+    """A step of (rows, length) sequences with a full table and a window's, and its pool's size.
+
+    `runs` are bidirectional.
+    """
+    groups = AttentionLayers((0,)), AttentionLayers((1,), window)
+    config = replace(ONE_TABLE, layers=2, cache=groups, bidirectional_media=True)
+    each = pages_needed(config, max(length for _, length in sequences))
+    chunks = [
+        Chunk([0] * rows, end - rows, chunk_pages(config, end - rows, end, number * each))
+        for number, (rows, end) in enumerate(sequences)
+    ]
+    inputs = replace(flatten(chunks, config, [1] * len(chunks)), bidirectional=list(runs))
+    return to_device(inputs, config, device), each * len(chunks)
+
+
+def recurrent_step(device, group, sequences, apart=False):
+    """A step of (rows, length) sequences, and a pool whose stripes end within a layer's matrices.
+
+    With `apart`, the state is written to other pages than it is read from.
+    """
+    attention = AttentionLayers((9,), kv_heads=group.key_heads, head_dim=group.key_dim // 2)
+    config = replace(ONE_TABLE, cache=(attention, group))
+    layout = page_layout(config)
+    count, chunks = layout.state_pages, []
+    for number, (rows, end) in enumerate(sequences):
+        own = list(range(2 * number * count, 2 * (number + 1) * count))[::-1]
+        pages = [0] * pages_for(end) + (own if apart else own[:count] * 2)
+        chunks.append(Chunk([0] * rows, end - rows, pages))
+    shape = 2 * count * len(chunks), group.key_heads, layout.stripe_bytes // 4
+    step = to_device(flatten(chunks, config, [1] * len(chunks)), config, device)
+    return normal(device, *shape, seed=9, dtype=torch.float32), step
+
+
+def delta_inputs(device, group, rows, dtype=torch.bfloat16):
+    """The projections and the weights that `delta_net` takes."""
+    heads = group.value_heads
+    channels = 2 * group.key_heads * group.key_dim + heads * group.value_dim
+    widths, shapes = (channels, heads, heads), ((channels, group.conv_width), (heads,), (heads,))
+    return (
+        *(normal(device, rows, width, seed=n, dtype=dtype) for n, width in enumerate(widths)),
+        tuple(normal(device, *s, seed=n, dtype=torch.float32) - n for n, s in enumerate(shapes)),
+    )
+
+
+def text_step(sequences, config=ONE_TABLE):
     """The input for (rows, length) sequences, which each want their last row."""
-    chunks = [Chunk([0] * n, end - n, [0] * pages_for(end)) for n, end in sequences]
-    return flatten(chunks, None, [1] * len(chunks))
+    chunks = [Chunk([0] * n, end - n, chunk_pages(config, end - n, end)) for n, end in sequences]
+    return flatten(chunks, config, [1] * len(chunks))
 
 
 def llama_8b_layers(layers):
@@ -74,7 +125,7 @@ def llama_8b_layers(layers):
     return Llama(*sizes, max_position_embeddings=131072).model_config()
 
 
-_GROUPS = SlidingWindow((0,), 3, Rope(10.0, amplitude=1.2)), FullAttention((1,))
+_GROUPS = AttentionLayers((0,), 3, rope=Rope(10.0, amplitude=1.2)), AttentionLayers((1,))
 EVERY_OPERATION = ModelConfig(50, 32, 32, 2, 6, 6, 8, 512, 1e-6, Rope(1e4), True, cache=_GROUPS)
 
 
@@ -86,8 +137,8 @@ def every_operation(ops, biased=False, **options):
 
     def attended(x, layer, **more):
         projections = (Weight(f"{kind}.{layer}", (48, 32), "heads") for kind in "qkv")
-        qkv, window = ops.linear(x, *projections), EVERY_OPERATION.window(layer)
-        x = ops.attention(qkv, layer, wanted_only=layer == 1, window=window, norms=None, **more)
+        qkv = ops.linear(x, *projections)
+        x = ops.attention(qkv, layer, wanted_only=layer == 1, norms=None, **more)
         return ops.linear(x, Weight(f"o.{layer}", (32, 48), "columns"), biases=[bias("o", "whole")])
 
     def bias(name, split="expert"):
@@ -106,7 +157,7 @@ def every_operation(ops, biased=False, **options):
     seen = attended(normed(x, "third"), 1, sinks=Weight("sinks", (6,), "rows"))
     x = ops.add(ops.keep_wanted(x), seen)
     inputs = normed(x, "fourth")
-    scores = ops.linear(inputs, Weight("router", (5, 32)))
+    scores = ops.scale(ops.linear(inputs, Weight("router", (5, 32))), 0.5)
     x = ops.add(x, ops.experts(inputs, scores, [*map(expert, range(5))], chosen=3, **options), 2.0)
     return ops.scale(ops.linear(ops.take_pooled(x), table), 0.25)
 

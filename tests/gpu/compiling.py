@@ -15,10 +15,22 @@ from triton.backends.compiler import GPUTarget
 from baton.backends.torch import kernels
 from baton.backends.torch.kernels import layout
 from baton.backends.torch.packed import Packed
+from baton.backends.torch.reference import Norms
 from baton.backends.torch.warmup import trial_batches
+from baton.protocol.model import RecurrentLayers
 from baton.protocol.workers import Limits
 from tests.gpu import sampling_cases
-from tests.gpu.cases import META, llama_8b_layers, meta_runner, normal, paged, text_step
+from tests.gpu.cases import (
+    META,
+    delta_inputs,
+    llama_8b_layers,
+    meta_runner,
+    normal,
+    paged,
+    recurrent_step,
+    text_step,
+    windowed_step,
+)
 from tests.support.quantized import FORMATS
 
 # Heads as in Phi-3 and Gemma 2, and with int8 KV: their count, KV heads, size, window and cap.
@@ -42,10 +54,24 @@ def run_attention(sequences, heads, kv_heads, dim, window, softcap, kv_type):
     rows = sum(rows for rows, _ in sequences)
     pages, scale = paged(META, sequences, kv_heads, dim, kv_type), normal(META, dim)
     qkv, turns = normal(META, rows, heads + 2 * kv_heads, dim), normal(META, rows, dim).float()
-    rotation = (turns, (scale, scale, 1e-6)) if window else ()
+    rotation = (turns, Norms(scale, scale, 1e-6)) if window else ()
     queries = kernels.rotate_and_store(qkv, *pages, *rotation)
     sinks = normal(META, heads) if dim == 96 else None
     kernels.attend(queries, *pages, dim**-0.5, window, softcap, sinks)
+
+
+def run_recurrent_and_wide_layers(sequences):
+    """Qwen3.5's DeltaNet and gate, and Gemma 4's full attention, with its second page table."""
+    rows, group = sum(rows for rows, _ in sequences), RecurrentLayers((0, 1), 16, 32, 128, 128, 4)
+    state, step = recurrent_step(META, group, sequences)
+    for layer in group.layers:
+        out = kernels.delta_net(*delta_inputs(META, group, rows), state, step, group, layer)
+    kernels.gate(out, out, "sigmoid")
+    step, _ = windowed_step(META, sequences, 512)
+    pages, scale = normal(META, 2, 2, 1, 32, 512), normal(META, 512)
+    rotation = normal(META, rows, 128).float(), Norms(scale, scale, 1e-6, True)
+    queries = kernels.rotate_and_store(normal(META, rows, 10, 512), *pages, step, *rotation, 1)
+    kernels.attend(queries, *pages, step, 1.0, table=1)
 
 
 def run_packed_products():
@@ -74,9 +100,11 @@ def describe(kernel):
     [cubin] = (path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx = kernel.asm["ptx"]
+    ptx, source = kernel.asm["ptx"], kernel.src
+    constants = {source.fn.arg_names[path[0]]: value for path, value in source.constants.items()}
     return {
         "name": kernel.name,
+        "dim": constants.get("DIM"),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -103,6 +131,7 @@ def main(capability):
         runner.compute(batch.inputs)
     for heads in OTHER_HEADS:
         run_attention([(2, 2), (1, 1)], *heads)
+    run_recurrent_and_wide_layers([(2, 2), (1, 1)])
     sampling_cases.launch_all(3)
     run_packed_products()
     kernels.add_parts(normal(META, 3, 4096), normal(META, 8, 3, 4096))  # a slice uses this
@@ -113,6 +142,7 @@ def main(capability):
         runner.compute(text_step(sequences))
         for heads in OTHER_HEADS:
             run_attention(sequences, *heads)
+        run_recurrent_and_wide_layers(sequences)
         sampling_cases.launch_all(len(sequences))
         if capability == 90:
             run_experts(sum(rows for rows, _ in sequences))

@@ -1,6 +1,7 @@
 """The back end on the device, with batches, chunks and moved pages, against itself on the CPU."""
 
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,16 +10,15 @@ from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
 from baton.backends.torch.backend import TorchBackend
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.memory import room_for_kv
 from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
 from baton.models.config import read_config, read_fingerprint
-from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import pages_for
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from baton.worker.load import network_builder
-from tests.support.models import family, write_model
-from tests.support.steps import device_step, run_step
+from tests.support.models import chunk_pages, family, write_model
+from tests.support.steps import ONE_TABLE, device_step, run_step
 
 TOKENS = np.random.default_rng(0).integers(1000, size=301).tolist()
 
@@ -42,8 +42,8 @@ def load(folder, platform, pages=32, kv_type="bfloat16", **fields):
     )
 
 
-def chunk(start, stop, first_page=0, **fields):
-    pages = [first_page + n for n in range(pages_for(stop))]
+def chunk(start, stop, first_page=0, config=ONE_TABLE, **fields):
+    pages = chunk_pages(config, start, stop, first_page)
     fields = fields or {"logprobs": LogprobsRequest(TOKENS[start + 1 : stop + 1], 0, 1000)}
     return Chunk(TOKENS[start:stop], start, pages, **fields)
 
@@ -70,10 +70,11 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
     folder = write_model(tmp_path, **fields)
     expected = logprobs(load(folder, "cpu"), chunk(0, 300))
     backend = load(folder, device.type)
-    run_step(backend, [chunk(0, 100, logprobs=None)])
-    found = logprobs(backend, chunk(100, 290), chunk(0, 1, 16))
+    own = partial(chunk, config=backend.fingerprint.config)
+    run_step(backend, [own(0, 100, logprobs=None)])
+    found = logprobs(backend, own(100, 290), own(0, 1, 16))
     for n in range(10):
-        found += logprobs(backend, chunk(290 + n, 291 + n), chunk(1 + n, 2 + n, 16))
+        found += logprobs(backend, own(290 + n, 291 + n), own(1 + n, 2 + n, 16))
     rows = [*range(100, 290), 0, *(row for n in range(10) for row in (290 + n, 1 + n))]
     assert_near(found, np.take(expected, rows), device)
 
@@ -120,8 +121,8 @@ def test_a_pool_that_cannot_fit_is_refused(model, fields):
 @pytest.mark.cuda
 def test_a_forward_pass_never_waits_for_the_device(device, model):
     network = network_builder(model, config := read_config(model))(Rank(device))
-    shape = config.layers, 2, 16, config.kv_heads, PAGE_TOKENS, config.head_dim
-    kv = torch.zeros(shape, dtype=torch.bfloat16, device=device)
+    kv = KVCache(config, Rank(device), 16)
+    kv.memory.zero_()
     step = device_step([([1, 2], 0, [15], 1), ([3], 300, [*range(10)], 1)], device)
     _, expected = network.forward(step, kv)  # which loads the weights
     torch.cuda.set_sync_debug_mode("error")

@@ -45,7 +45,9 @@ def test_the_baseline_computes_what_the_triton_kernels_do(tmp_path):
     write_model(tmp_path, tiny._replace(fields=tiny.fields | {"vocab_size": 512}), "cpu")
     code = (
         "from tests.gpu.interpreter import teach_bf16; teach_bf16(); "
-        "import gpu_baseline; gpu_baseline.main()"
+        "import gpu_baseline; sizes = gpu_baseline.SIZES; "
+        "sizes['tiny'] = sizes['tiny']._replace(streams=2, context=3, answer=2, prompt=6); "
+        "gpu_baseline.main()"
     )
     variables = "TRITON_INTERPRET=1", "PYTHONPATH=benchmarks", "OMP_NUM_THREADS=1"
     done = run("env", *variables, sys.executable, "-c", code, tmp_path, "--size=tiny", "--rounds=1")

@@ -140,12 +140,12 @@ def test_a_long_prompt_on_a_slice_has_the_bits_of_one_rank(device):
 def test_replayed_decodes_give_the_logits_of_one_pass(device, caplog, name):
     rank = Rank(device)
     runner = ModelRunner(CONFIG, rank, model(name)[0](rank))
-    runner.allocate(2)
-    _, expected = runner.compute(flatten([Chunk(TOKENS, 0, [0])], CONFIG, [len(TOKENS)]))
-    _, none = runner.compute(flatten([Chunk(TOKENS[:4], 0, [1])], CONFIG, [0]))
+    runner.allocate(4)
+    _, expected = runner.compute(flatten([Chunk(TOKENS, 0, [0, 1])], CONFIG, [len(TOKENS)]))
+    _, none = runner.compute(flatten([Chunk(TOKENS[:4], 0, [2, 3])], CONFIG, [0]))
     assert none.shape == (0, CONFIG.vocab)
     for position in (4, 5):
-        step = flatten([Chunk([TOKENS[position]], position, [1])], CONFIG, [1])
+        step = flatten([Chunk([TOKENS[position]], position, [2, 3])], CONFIG, [1])
         found = runner.compute(step)[1][0]
         assert_close(found, expected[position], rtol=0, atol=0 if rank.uses_triton else 1e-2)
     assert not caplog.records

@@ -1,5 +1,7 @@
 """Decode steps from a fixed buffer, and what a CUDA graph needs of them."""
 
+import json
+
 import pytest
 import torch
 import triton
@@ -12,7 +14,7 @@ from baton.backends.torch import graphs
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.step import to_device
-from baton.models.config import read_config
+from baton.models.config import forward_of, read_config
 from baton.worker.load import network_builder
 from tests.gpu.cases import (
     EVERY_OPERATION,
@@ -23,6 +25,8 @@ from tests.gpu.cases import (
     mixed_layouts,
     text_step,
 )
+from tests.support.hybrid_models import QWEN3_5_MOE
+from tests.support.windowed_models import GEMMA4
 
 
 def test_a_bucket_wastes_under_half_of_its_rows_and_there_are_few():
@@ -57,16 +61,24 @@ class Recorder(TorchDispatchMode):
         ([llama_8b_layers(2)], 20),
         ([llama_8b_layers(2), mixed_layouts], 22),
         ([replace(EVERY_OPERATION, max_positions=131072), lambda _: None, every_operation], 29),
+        (QWEN3_5_MOE, 95),
+        (GEMMA4, 150),
     ],
-    ids=["Llama", "packed", "experts"],
+    ids=["Llama", "packed", "experts", "Qwen3.5", "Gemma 4"],
 )
-def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(monkeypatch, model, kernels):
+def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(
+    monkeypatch, tmp_path, model, kernels
+):
     """A meta tensor has no values, so a sync or a shape that depends on them raises."""
+    if isinstance(model, dict):
+        (tmp_path / "config.json").write_text(json.dumps(model))
+        config = replace(read_config(tmp_path), max_positions=131072, bidirectional_media=True)
+        model = config, lambda _: None, forward_of(config)
     recorder, runner = Recorder(monkeypatch), meta_runner(*model)
-    runner.compute(text_step([(2, 2)]))  # which loads the weights
+    runner.compute(text_step([(2, 2)], model[0]))  # which loads the weights
     found = []
     for lengths in ([1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]):
-        inputs = text_step([(1, length) for length in lengths])
+        inputs = text_step([(1, length) for length in lengths], model[0])
         assert graphs.is_decode(inputs)
         # A new buffer each time, so that nothing is the same merely because it was kept.
         runner.allocate(8)
@@ -92,11 +104,12 @@ def decode_steps(device, model, spoil=None):
         chunks = [Chunk([10 * n + position], position, [n]) for n in range(min(streams, 7))]
         inputs = flatten(chunks, config, [1] * len(chunks))
         if position == 0:
-            runner.kv_cache.kv.zero_()
+            runner.kv_cache.memory.zero_()
         found = runner.compute(inputs)[1][: len(chunks)].clone()
-        assert not runner.kv_cache.kv[:, :, 7].any(), "padding has written to a page"
+        assert not runner.kv_cache.memory[7].any(), "padding has written to a page"
         with torch.inference_mode():
-            yield found, runner.network.forward(to_device(inputs, device), runner.kv_cache.kv)[1]
+            step = to_device(inputs, config, device)
+            yield found, runner.network.forward(step, runner.kv_cache)[1]
 
 
 def check(steps, device):

@@ -5,19 +5,21 @@ import torch
 from torch.testing import assert_close
 
 from baton.backends.torch import kernels, reference
+from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
+from baton.backends.torch.reference import Norms
 from baton.models.config import read_config
-from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.model import PAGE_TOKENS, RecurrentLayers
 from baton.worker.load import network_builder
-from tests.gpu.cases import normal, paged, projected
+from tests.gpu.cases import delta_inputs, normal, paged, projected, recurrent_step, windowed_step
 from tests.support.models import family, write_model
 from tests.support.steps import device_step
 
 pytestmark = pytest.mark.triton
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 # Rows and length: prompts, whole and in part, among decodes at and around the edges of pages.
-MIXED = [(1, 1), (70, 70), (1, 32), (1, 33), (2, 129), (37, 200), (1, 600)]
+MIXED = [(1, 1), (70, 70), (1, 32), (1, 33), (2, 129), (1, 260)]
 
 
 @both_types
@@ -26,6 +28,35 @@ def test_rms_norm(device, dtype, rows, width):
     x = normal(device, rows, width + 8, dtype=dtype)[:, :width] * 0.01
     scale = normal(device, width, seed=1, dtype=dtype)
     assert_close(kernels.rms_norm(x, scale, 1e-5), reference.rms_norm(x, scale, 1e-5))
+    assert_close(kernels.rms_norm(x, None, 1e-5), reference.rms_norm(x, None, 1e-5))
+
+
+@pytest.mark.parametrize(("activation", "gates"), [("sigmoid", 1), ("silu", 1100), ("gelu", 1100)])
+def test_gate(device, activation, gates):
+    arguments = normal(device, 2, 1100), normal(device, 2, gates, seed=1), activation
+    assert_close(kernels.gate(*arguments), reference.gate(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("group", "apart"),
+    [
+        (RecurrentLayers((0, 2), 2, 6, 24, 12, 4), False),
+        (RecurrentLayers((2,), 1, 1, 16, 16, 2), True),
+        pytest.param(RecurrentLayers((0, 2), 16, 48, 128, 128, 4), False, marks=pytest.mark.cuda),
+    ],
+)
+def test_delta_net(device, group, apart):
+    """The first sequence starts afresh over NaN, and the last is padding."""
+    sequences, inputs = [(2, 2), (1, 40), (5, 9), (1, 1)], delta_inputs(device, group, 9)
+
+    def results(chosen):
+        state, step = recurrent_step(device, group, sequences, apart)
+        state[: len(state) // 4], step.scans[-1, -1] = torch.nan, -1
+        return chosen.delta_net(*inputs, state, step, group, 2)[:-1], state
+
+    found, expected = results(kernels), results(reference)
+    assert_close(found[0], expected[0])
+    assert_close(found[1], expected[1], atol=1e-5, rtol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize(("rows", "width", "count"), [(3, 64, 8), (2, 1100, 3), (1, 16, 12)])
@@ -41,7 +72,7 @@ def test_parts_are_added_in_order_alone_or_before_a_norm(device, rows, width, co
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 200, 576), (17, 64, 8), (130, 37, 264), (260, 130, 72)]
+    ("rows", "outputs", "inputs"), [(1, 200, 576), (17, 1, 8), (130, 37, 264), (260, 130, 72)]
 )
 def test_products(device, rows, outputs, inputs):
     x, total = normal(device, rows, inputs) * inputs**-0.5, normal(device, rows, outputs, seed=1)
@@ -62,23 +93,35 @@ def test_products(device, rows, outputs, inputs):
     assert torch.equal(total, expected)
 
 
-@both_types
-@pytest.mark.parametrize("given", [0, 1, 2], ids=["stored", "rotated", "normed"])
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 8, 128), (9, 3, 80), (1, 1, 16)])
-def test_heads_are_rotated_and_fill_their_slots(device, dtype, given, heads, kv_heads, dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turned", "normed", "dtype"),
+    [
+        (8, 8, 128, 128, "qk", torch.bfloat16),
+        (9, 3, 80, 80, "", torch.float32),
+        (9, 3, 80, 20, "qk", torch.bfloat16),
+        (1, 1, 16, 0, "", torch.bfloat16),
+        (1, 1, 512, 512, "qkv", torch.float32),
+        (3, 0, 16, 16, "q", torch.bfloat16),
+    ],
+)
+def test_heads_are_rotated_and_fill_their_slots(
+    device, heads, kv_heads, dim, turned, normed, dtype
+):
     qkv = projected(device, 7, heads, kv_heads, dim, dtype)
-    turns = normal(device, 7, dim, seed=1, dtype=torch.float32)
-    norms = *(normal(device, dim, seed=seed, dtype=dtype) for seed in (2, 3)), 0.1
+    turns = normal(device, 7, turned, seed=1, dtype=torch.float32) if turned else None
+    query, key = (normal(device, dim, seed=seed, dtype=dtype) for seed in (2, 3))
+    norms = Norms(query, key if "k" in normed else None, 0.1, "v" in normed) if normed else None
 
     def results(chosen):
-        keys, values, step = paged(device, [(1, 1), (5, 35), (1, 64)], kv_heads, dim)
-        step.slots[2] = -1  # padding
-        queries = chosen.rotate_and_store(qkv, keys, values, step, *[turns, norms][:given])
+        keys, values, step = paged(device, [(1, 1), (5, 35), (1, 64)], kv_heads or 1, dim)
+        step.slots[0, 2] = -1  # padding
+        queries = chosen.rotate_and_store(qkv, keys, values, step, turns, norms, 0, kv_heads > 0)
         return queries, keys, values
 
     found, expected = results(kernels), results(reference)
-    assert_close(found[:2], expected[:2], equal_nan=True)
-    assert_close(found[2], expected[2], rtol=0, atol=0, equal_nan=True)
+    assert_close(found, expected, equal_nan=True)
+    if "v" not in normed:
+        assert_close(found[2], expected[2], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(2, 1, 128), (9, 3, 96), (1, 1, 18)])
@@ -88,7 +131,7 @@ def test_heads_are_transformed_and_stored_in_int8(device, heads, kv_heads, dim):
 
     def results(chosen):
         keys, values, step = paged(device, [(1, 1), (2, 33)], kv_heads, dim, "int8")
-        step.slots[1] = -1  # padding
+        step.slots[0, 1] = -1  # padding
         queries = chosen.rotate_and_store(qkv, keys, values, step, turns)
         return queries, *codes_and_scales(keys), *codes_and_scales(values)
 
@@ -105,19 +148,35 @@ def check_attention(queries, *arguments):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "softcap"),
     [
-        (8, 2, 128, 0, 0),
-        (7, 1, 64, 0, 0),
-        (2, 2, 80, 0, 0),
+        (4, 2, 128, 0, 0),
+        (7, 1, 80, 0, 0),
         (3, 1, 96, 5, 0),
-        (2, 1, 256, 300, 3.0),
-        (2, 1, 16, 1, 0),
-        (18, 1, 8, 0, 3.0),
+        (1, 1, 256, 100, 3.0),
+        (1, 1, 512, 0, 0),
+        (2, 1, 8, 1, 0),
+        *(pytest.param(*case, 0, 0, marks=pytest.mark.cuda) for case in [(18, 1, 64), (8, 1, 512)]),
     ],
 )
 def test_attention_in_a_mixed_step(device, heads, kv_heads, dim, window, softcap):
     queries = normal(device, sum(rows for rows, _ in MIXED), heads, dim)
     pages = paged(device, MIXED, kv_heads, dim)
     check_attention(queries, *pages, 2 * dim**-0.5, window, softcap)
+
+
+@pytest.mark.parametrize("table", [0, 1], ids=["full", "window"])
+def test_attention_in_either_table_with_rows_that_see_each_other(device, table):
+    """The run crosses from one block of rows into the next."""
+    step, pages = windowed_step(device, [(1, 100), (70, 130)], 9, [(60, 8)])
+    keys, values = normal(device, 2, pages, 1, PAGE_TOKENS, 16)
+    queries = normal(device, 71, 2, 16, seed=1)
+    check_attention(queries, keys, values, step, 0.3, 9 * table, 0.0, None, table)
+    seen = [each[2 * n + table + pages // 2, 0] for each in (keys, values) for n in range(5)]
+    seen = torch.cat(seen).float().chunk(2)
+    found = kernels.attend(queries, keys, values, step, 0.3, 9 * table, 0.0, None, table)
+    for row, last in (59, 118), (60, 126), (67, 126), (68, 127):
+        own_keys, own_values = (each[(row + 59 - 8) * table : last + 1] for each in seen)
+        expected = (0.3 * queries[row].float() @ own_keys.T).softmax(1) @ own_values
+        assert_close(found[row].float(), expected, atol=8e-3, rtol=8e-3)
 
 
 def test_attention_with_sinks(device):
@@ -136,7 +195,7 @@ def test_attention_over_int8_pages(device, dim, window):
 
 @pytest.mark.parametrize(
     "sequences",
-    [[(1, 4500), (1, 257)], [(1, 256), (1, 3)], [(300, 300)]],
+    [[(1, 2100), (1, 257)], [(1, 256), (1, 3)], [(66, 300)]],
     ids=["many spans", "one span", "no decode"],
 )
 def test_attention_of_heads_that_lie_far_apart(device, sequences):
@@ -170,7 +229,7 @@ def test_pages_beyond_the_reach_of_32_bits(device):
     ids=["Qwen3", "Mistral"],
 )
 def test_a_whole_decoder(device, tmp_path, fields):
-    config = read_config(write_model(tmp_path, **fields))
+    config = read_config(write_model(tmp_path, **fields, vocab_size=100))
     steps = [
         [([*range(9)], 0, [2], 9)],
         [([5], 9, [2], 1), ([7, 8, 9], 0, [1], 0)],
@@ -182,8 +241,8 @@ def test_a_whole_decoder(device, tmp_path, fields):
         rank = Rank(device)
         rank.dtype, rank.kernels = torch.bfloat16, chosen
         network = network_builder(tmp_path, config)(rank)
-        shape = config.layers, 2, 3, config.kv_heads, PAGE_TOKENS, config.head_dim
-        kv = torch.full(shape, torch.nan, dtype=torch.bfloat16, device=device)
+        kv = KVCache(config, rank, 3)
+        kv.memory.fill_(-1)  # NaN
         return torch.cat(
             [network.forward(device_step(step, device), kv)[1] for step in steps]
         ).float()

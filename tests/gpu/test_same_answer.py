@@ -28,13 +28,14 @@ SEEDED, GREEDY = {"temperature": 0.9}, {"temperature": 0}
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.5}
 GRAMMAR = {"structured_outputs": {"regex": "( w[0-9]{1,3}){200}"}}
 # A prompt's length on a GPU, its length in the interpreter, and the request's fields. A page has 32
-# tokens and a span of attention 256, so some prompts end at a boundary and some answers cross one.
+# tokens and a span of attention 256, or 64 in the interpreter. So some prompts end at a boundary,
+# and some answers cross one.
 KINDS = {
     "greedy": (7, 2, GREEDY),
     "one token": (1, 1, SEEDED),
     "a whole page": (32, 32, GREEDY),
     "into a page": (30, 31, SEEDED),
-    "into a span": (250, 255, GREEDY),
+    "into a span": (250, 63, GREEDY),
     "a whole span": (256, 3, SEEDED),
     "many spans": (2500, 4, GREEDY),
     "top-p": (100, 2, SEEDED | {"top_p": 0.8}),

@@ -3,20 +3,23 @@
 The interpreter shows that the order of the sums is the same. Only a GPU shows that the bits are.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
 from baton.backends.batch import Chunk, flatten
-from baton.backends.torch import kernels, step
+from baton.backends.torch import kernels, ops, step
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.models.config import read_config
+from baton.protocol.model import PAGE_TOKENS, RecurrentLayers
 from baton.protocol.pages import pages_for
 from baton.worker.load import network_builder
-from tests.gpu.cases import normal, paged
+from tests.gpu.cases import delta_inputs, normal, paged, recurrent_step
 from tests.models.slices import run_slice
-from tests.support.models import family, write_model
+from tests.support.models import chunk_pages, family, write_model
 from tests.support.steps import device_step
 
 pytestmark = pytest.mark.triton
@@ -85,6 +88,24 @@ def test_attention_in_any_chunk_or_decoded(
 
 
 @pytest.mark.parametrize(
+    "group",
+    [RecurrentLayers((0,), 1, 2, 16, 8, 4), on_gpu(RecurrentLayers((0,), 16, 32, 128, 128, 4))],
+)
+def test_delta_net_in_any_chunks(device, group):
+    *projections, weights = delta_inputs(device, group, 8, torch.float32)
+
+    def results(*ends):
+        state, outs = recurrent_step(device, group, [(1, 1)])[0], []
+        for start, stop in pairwise([0, *ends]):
+            _, own = recurrent_step(device, group, [(stop - start, stop)])
+            inputs = (each[start:stop].clone() for each in projections)
+            outs.append(kernels.delta_net(*inputs, weights, state, own, group, 0))
+        return torch.cat(outs), state
+
+    torch.testing.assert_close(results(1, 3, 7, 8), results(8), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
     "fields",
     [
         family("Qwen3") | {"attention_bias": True},
@@ -94,31 +115,36 @@ def test_attention_in_any_chunk_or_decoded(
     ids=["Qwen3", "Mistral", "Qwen3-MoE"],
 )
 def test_a_decoder_in_one_pass_in_chunks_and_in_padded_decodes(device, tmp_path, fields):
+    """The interpreter has no time to fill a span, so its decodes cross only the end of a page."""
+    edge = step.SPAN_KEYS if device.type == "cuda" else PAGE_TOKENS
     config, rank = read_config(write_model(tmp_path, **SMALL | fields)), Rank(device)
     runner = ModelRunner(config, rank, network_builder(tmp_path, config)(rank))
     runner.allocate(18)
-    runner.kv_cache.kv.fill_(torch.nan)
+    runner.kv_cache.memory.fill_(-1)  # NaN
 
     def logits(*pieces):
         chunks = [
-            Chunk(TOKENS[start:stop], start, [first_page + n for n in range(pages_for(stop))])
+            Chunk(TOKENS[start:stop], start, chunk_pages(config, start, stop, first_page))
             for start, stop, first_page in pieces
         ]
         rows = [row for start, stop, _ in pieces for row in range(start, stop)]
         _, found = runner.compute(flatten(chunks, config, [len(c.tokens) for c in chunks]))
         return found[: len(rows)].clone(), rows
 
-    expected, _ = logits((0, 270, 0))
+    expected, _ = logits((0, edge + 2, 0))
     assert expected.dtype == torch.float32
-    decodes = [[(255 + n, 256 + n, 9), (40 * n, 40 * n + 1, 0), (n, n + 1, 0)] for n in (1, 2, 3)]
-    for pieces in [[(0, 5, 9)], [(5, 255, 9), (9, 10, 0)], [(255, 256, 9)], *decodes]:
+    decodes = [[(edge + n, edge + n + 1, 9), (20 + n, 21 + n, 0), (n, n + 1, 0)] for n in (0, 1)]
+    for pieces in [[(0, 5, 9)], [(5, edge - 1, 9), (9, 10, 0)], [(edge - 1, edge, 9)], *decodes]:
         found, rows = logits(*pieces)
         assert torch.equal(found, expected[rows]), pieces
 
 
-@pytest.mark.parametrize(("ranks", "tokens"), [(2, 259), (4, 5), (8, 3), on_gpu(8, 259)])
-def test_a_slice_has_the_bits_of_one_rank(device, tmp_path, ranks, tokens):
-    """The ranks are threads that share the device."""
+@pytest.mark.parametrize(
+    ("ranks", "tokens"), [(2, 5), (4, 3), (8, 2), on_gpu(2, 259), on_gpu(8, 259)]
+)
+def test_a_slice_has_the_bits_of_one_rank(device, monkeypatch, tmp_path, ranks, tokens):
+    """The ranks are threads that share the device. Five rows take the path of a long prompt."""
+    monkeypatch.setattr(ops, "_FEW_ROWS", 4)
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16}
     write_model(tmp_path, **SMALL | family("Qwen3") | heads | {"num_hidden_layers": 1})
     found, network = run_slice(tmp_path, ranks, TOKENS[:tokens], device)

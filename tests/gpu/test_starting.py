@@ -11,7 +11,9 @@ from baton.backends.torch.memory import pool_size, room_for_kv
 from baton.backends.torch.rank import Rank
 from baton.cluster.launch.processes import start_worker
 from baton.errors import SetupError
+from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Limits, Part, Placement, WorkerSpec
+from tests.support.steps import ONE_TABLE
 
 SPEC = WorkerSpec("a", "both", "", "", (), "", None, Limits(2, 2, 2), Placement(1, platform="cuda"))
 
@@ -47,7 +49,7 @@ def test_a_part_of_a_shared_gpu_does_not_depend_on_what_the_others_have_loaded()
 def test_a_part_that_is_too_small_names_the_sharing():
     spec = replace(SPEC, placement=Placement(1, platform="cuda", workers_per_device=4))
     with pytest.raises(SetupError, match=r"among 4 workers on each GPU.*use fewer workers"):
-        pool_size(spec, -7)
+        pool_size(spec, page_layout(ONE_TABLE), -7)
 
 
 def test_what_a_library_prints_goes_to_the_log_and_is_no_cause_of_death(capfd):

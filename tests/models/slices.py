@@ -9,8 +9,8 @@ from baton.backends.sharding import check_size
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
 from baton.models.config import read_config
-from baton.protocol.pages import pages_for
 from baton.worker.load import network_builder
+from tests.support.models import chunk_pages, pages_needed
 from tests.support.steps import device_step
 
 CPU = torch.device("cpu")
@@ -26,6 +26,9 @@ class ThreadRank(Rank):
         gathered = list(parts)
         barrier.wait(60)
         return gathered
+
+    def scatter(self, own, parts):
+        own.copy_(self.gather(torch.stack(parts) if parts else own)[0][self.number])
 
     def add_up(self, x):
         return x.copy_(sum(self.gather(x)))
@@ -44,17 +47,23 @@ def run_slice(folder, count, tokens, device=CPU):
 
 
 def run_ranks(config, build, count, tokens, device):
-    group = Barrier(count), [None] * count
     check_size(config, count)
-    pages = list(range(pages_for(len(tokens))))
+    pages = chunk_pages(config, 0, len(tokens))
 
-    def run(number):
-        rank = ThreadRank(device, number, count, group)
+    def run(rank):
         network = build(rank)
-        step = device_step([(tokens, 0, pages, len(tokens))], rank.device)
-        kv = KVCache(config, rank, len(pages)).kv.to(rank.dtype)
+        step = device_step([(tokens, 0, pages, len(tokens))], rank.device, config)
+        cache = KVCache(config, rank, pages_needed(config, len(tokens)), rank.dtype)
+        cache.memory.fill_(-1)  # NaN
         with torch.inference_mode():
-            return network.forward(step, kv)[1], network
+            return network.forward(step, cache)[1], network
 
+    return on_ranks(count, device, run)
+
+
+def on_ranks(count, device, run):
+    """Calls `run` with each rank, and returns the first one's result."""
+    group = Barrier(count), [None] * count
+    ranks = [ThreadRank(device, number, count, group) for number in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        return next(threads.map(run, range(count)))
+        return next(threads.map(run, ranks))

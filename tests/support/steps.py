@@ -2,6 +2,9 @@
 
 from baton.backends.batch import Chunk, SampleRequest, flatten, make_batch
 from baton.backends.outputs import PendingStep
+from baton.protocol.model import ModelConfig, Rope
+
+ONE_TABLE = ModelConfig(1, 1, 1, 1, 1, 1, 2, 1 << 20, 0.0, Rope(1.0), True)
 
 
 def sample_after(sampling, tokens, prompt_length):
@@ -22,9 +25,11 @@ def step_logits(backend, chunks, wanted):
     return backend.logits(flatten(chunks, backend.fingerprint.config, wanted))
 
 
-def device_step(sequences, device):
+def device_step(sequences, device, config=ONE_TABLE):
     """Each sequence is text: its tokens, first position, pages and count of wanted rows."""
     from baton.backends.torch.step import to_device
 
     chunks = [Chunk(*sequence[:3]) for sequence in sequences]
-    return to_device(flatten(chunks, None, [sequence[3] for sequence in sequences]), device)
+    return to_device(
+        flatten(chunks, config, [sequence[3] for sequence in sequences]), config, device
+    )

@@ -42,7 +42,7 @@ async def start(rig, name, role, backend="torch", transfer="tcp", **changes):
 
 
 def pool(worker):
-    return worker.backend._runner.kv_cache.kv
+    return worker.backend._runner.kv_cache.memory
 
 
 def exact_logprobs(rig, ids):
@@ -119,7 +119,7 @@ async def test_an_abandoned_pull_keeps_its_pages_until_it_has_stopped_writing(tm
         assert taker.engine.load().pages.pinned == 7
         woken.set()
         await until(lambda: not taker.engine.load().pages.pinned)
-        assert pool(taker).isfinite().any(0).any(0).flatten(1).any(1).sum() == len(written) == 1
+        assert (pool(taker) != -1).flatten(1).any(1).sum() == len(written) == 1
 
 
 @pytest.mark.parametrize(("loser", "call"), [(0, "read_pages"), (1, "write_pages")])

@@ -330,6 +330,7 @@ def _trace_routers(forward: Forward) -> dict[tuple[Weight, ...], int]:
     routers: dict[tuple[Weight, ...], int] = {}
     ops: Any = SimpleNamespace(**dict.fromkeys(vars(Ops), lambda *_, **__: None))
     ops.linear = lambda x, *weights, **_: weights
+    ops.scale = lambda x, factor: x
     ops.experts = lambda x, scores, experts, **_: routers.update({scores: len(experts)})
     forward(ops)
     return routers
