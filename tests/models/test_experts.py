@@ -180,8 +180,7 @@ def test_each_rank_of_a_slice_needs_an_expert(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "qwen3_5_moe"}, "gated DeltaNet.*--engine vllm, or use Qwen3"),
-        ({"model_type": "qwen3_next"}, "gated DeltaNet.*--engine vllm, or use Qwen3"),
+        ({"model_type": "qwen4_moe"}, "sparse attention.*--engine vllm, or use Qwen3.5"),
         ({"model_type": "jamba"}, "Mamba .*--engine vllm, or use .*Granite 3"),
         (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "Mamba .*without -h-"),
         (GRANITE_4 | {"layer_types": None}, "Mamba .*without -h-"),

@@ -141,7 +141,7 @@ def test_the_tokens_that_the_file_suppresses_are_banned(tmp_path):
     ("keys", "message"),
     [
         ({"general.architecture": "falcon"}, "architecture 'falcon'.*llama, qwen2"),
-        ({"general.architecture": "qwen35"}, "'qwen35'. has .*DeltaNet.*llama.cpp.*Qwen3-MoE"),
+        ({"general.architecture": "qwen4exp"}, "'qwen4exp'. has sparse.*llama.cpp.*Qwen3.5"),
         ({"general.architecture": "clip"}, "not a model.*mmproj"),
         ({"general.architecture": None}, "lacks the key general.architecture"),
         ({"general.type": "adapter"}, "not a model.*LoRA"),

@@ -18,6 +18,7 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% end
 _CLASSES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3moe": "Qwen3Moe"}
 _CLASSES |= {"granite": "Granite", "granitemoe": "GraniteMoe"}
 _CLASSES |= {"gemma3": "Gemma3", "gemma4": "Gemma4", "gpt-oss": "GptOss"}
+_CLASSES |= {"qwen35": "Qwen3_5", "qwen35moe": "Qwen3_5Moe", "qwen3next": "Qwen3Next"}
 _OPTION_KEYS = {
     "experts": "expert_count",
     "chosen": "expert_used_count",
@@ -46,7 +47,7 @@ def interleave(tensor, heads):
     return tensor[order.ravel()]
 
 
-def _stack_experts(tensors):
+def stack_experts(tensors):
     """As the converter does. Each stack has its experts' name, without their numbers."""
     groups = {}
     for name, tensor in tensors.items():
@@ -69,7 +70,7 @@ def write_gguf(path, architecture="llama", *, types=None, keys=None, edit=None, 
     known = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture], config.layers)
     tensors = {}
-    for name, tensor in _stack_experts(random_tensors(config)).items():
+    for name, tensor in stack_experts(random_tensors(config)).items():
         heads = {"q_proj": config.heads, "k_proj": config.kv_heads}.get(name.split(".")[-2])
         own = names.get_name(name, (".weight", ".bias"))
         is_interleaved = heads and not architecture.startswith("qwen")

@@ -3,12 +3,12 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import safetensors.numpy
 
-from baton.backends.ops import trace_weights
-from baton.models.checkpoint import open_checkpoint
-from baton.models.config import forward_of, read_config
+from baton.models.config import read_config
+from tests.support.gguf_models import stack_experts, write_gguf
 from tests.support.models import TINY, bf16
 
 # Layers 0 and 2 are DeltaNet, and 1 and 3 are attention.
@@ -106,8 +106,53 @@ def _mlp_shapes(config):
     return shapes
 
 
-def read_weights(folder):
-    """Each weight by the name that `forward` gives it, as `PlainOps` takes them."""
-    checkpoint, weights = open_checkpoint(folder), trace_weights(forward_of(read_config(folder)))
-    checkpoint.require({weight.name: weight.shape for weight in weights})
-    return {weight.name: checkpoint.read(weight.name, 0, weight.shape[0]) for weight in weights}
+def convert_to_gguf(folder, path, *, types=None, keys=None, edit=None):
+    """Does to a folder from `write_hybrid` what llama.cpp's converter does, with a draft head."""
+    fields, config = json.loads((folder / "config.json").read_text()), read_config(folder)
+    sizes, is_next = config.recurrent, config.architecture == "qwen3_next"
+    architecture = "qwen3next" if is_next else "qwen35" + "moe" * ("experts" in config.options)
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.layers)
+    values = sizes.value_heads * sizes.value_dim
+
+    def tile(rows):
+        """Reorders the value heads, which are the last rows."""
+        last = rows[-values:]
+        by_head = last.reshape(sizes.key_heads, sizes.value_heads // sizes.key_heads, -1)
+        return np.concatenate([rows[:-values], by_head.swapaxes(0, 1).reshape(last.shape)])
+
+    def convert(tensors):
+        tensors.clear()
+        saved = safetensors.numpy.load_file(folder / "model.safetensors")
+        for name, tensor in stack_experts(dict(sorted(saved.items()))).items():
+            tensor = -np.exp(tensor) if name.endswith("A_log") else tensor.squeeze()
+            if name.endswith("norm.weight") and "linear_attn" not in name:
+                tensor = tensor + 1
+            elif "linear_attn" in name and "norm" not in name and not is_next:
+                tensor = tile(tensor.T).T if "out_proj" in name else tile(tensor)
+            own = names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
+            if "qkvz" in name:
+                own = f"blk.{name.split('.')[2]}.ssm_in.weight"
+            tensors[own] = tensor.copy()
+        tensors[f"blk.{config.layers}.nextn.enorm.weight"] = np.ones(config.hidden, "f4")
+        if edit:
+            edit(tensors)
+
+    own = {
+        "block_count": config.layers + 1,
+        "nextn_predict_layers": 1,
+        "full_attention_interval": fields["full_attention_interval"],
+        "rope.dimension_count": config.rope.dims,
+        "ssm.conv_kernel": sizes.conv_width,
+        "ssm.state_size": sizes.key_dim,
+        "ssm.group_count": sizes.key_heads,
+        "ssm.time_step_rank": sizes.value_heads,
+        "ssm.inner_size": values,
+    }
+    if not is_next:
+        own["rope.dimension_sections"] = [*_MROPE["mrope_section"], 0]
+    if "experts" in config.options:
+        own |= {"feed_forward_length": None, "expert_feed_forward_length": config.intermediate}
+        own["expert_shared_feed_forward_length"] = config.options["shared_width"]
+    keys = {f"{architecture}.{key}": value for key, value in (own | (keys or {})).items()}
+    return write_gguf(path, architecture, edit=convert, keys=keys, types=types, **fields)

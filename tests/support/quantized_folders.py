@@ -135,7 +135,7 @@ def write_quantized(source, folder, form, *, only="_proj.weight", edit=None):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     original, tensors, values = Safetensors(source), {}, {}
     for name, shape in original.shapes.items():
-        values[name] = original.read(name, 0, shape[0])
+        values[name] = original.read(name, 0, shape[0]).reshape(shape)
         if name.endswith(only):
             parts, values[name] = write(values[name])
             tensors |= {name.removesuffix("weight") + part: each for part, each in parts.items()}

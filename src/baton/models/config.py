@@ -190,4 +190,6 @@ def _refuse_unsupported(
 ) -> None:
     for name, supported in sorted(architecture.fixed.items()):
         if name not in skip and fields.get(name) not in (None, supported):
-            raise SetupError(f"{path}: {name} = {fields[name]!r} is not supported")
+            raise SetupError(
+                f"{path}: {name} = {fields[name]!r} is not supported. Try --engine vllm."
+            )

@@ -23,8 +23,10 @@ _MAMBA = Unsupported(
     "Mamba (state-space) layers",
     "a model that has only attention, such as Granite 3, or Granite 4 without -h- in its name",
 )
+_QWEN4 = Unsupported("sparse attention with an indexer, and gated residual streams", "Qwen3.5")
 # Each has its values of `model_type`, and then any others of a GGUF's `general.architecture`.
 _NAMES = {
+    _QWEN4: "qwen4 qwen4_text qwen4_moe qwen4_moe_text qwen4_exp qwen4_exp_text qwen4exp",
     _MAMBA: (
         "mamba mamba2 falcon_mamba jamba bamba zamba zamba2 falcon_h1 nemotron_h "
         "falcon-h1 nemotron_h_moe granitehybrid"

@@ -132,6 +132,7 @@ class Qwen3_5(llama.Llama):
     linear_num_value_heads: Count = 32
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None  # type: ignore[assignment]
     full_attention_interval: Count = 4  # used if there is no `layer_types`
+    output_gate_type: Literal["silu", "swish"] | None = None  # two names for DeltaNet's gate
 
     fixed: ClassVar[dict[str, object]] = {
         **{name: v for name, v in llama.Llama.fixed.items() if name != "partial_rotary_factor"},

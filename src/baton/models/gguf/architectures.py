@@ -4,13 +4,14 @@ To add an architecture that models/arch computes, add a line to `ARCHITECTURES`,
 and tensors to the tables. A key or a tensor that no table has is refused by name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
 from baton.model_files import Count, Positive
 from baton.models.arch.experts import ExpertCount, any_of, stacked
+from baton.models.gguf import qwen3_5
 from baton.models.weights.views import NUMBER, View, Views
 
 MAX_LAYERS = 1024
@@ -85,6 +86,10 @@ _EXPERTS: Views = {
     for projection in ("gate_proj", "up_proj", "down_proj")
     for part in (f"{projection}.weight", f"{projection}.bias")
 }
+# In some files, one stack has both the gates and the up projections.
+_EITHER_EXPERTS = any_of(
+    stacked("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight"), _EXPERTS
+)
 
 
 class Architecture(NamedTuple):
@@ -95,6 +100,8 @@ class Architecture(NamedTuple):
     keys: Keys = _KEYS
     tensors: Mapping[str, str] = _TENSORS
     views: Views = _EXPERTS  # their sources have the names that `tensors` gives
+    # More views, which depend on the sizes in config.json.
+    sized_views: Callable[[Mapping[str, Any]], Views] = lambda _: {}
     with_experts: str = ""  # the model_type of a file whose expert_count is not 0
     ignored: tuple[str, ...] = ()  # keys that have no effect
 
@@ -106,7 +113,7 @@ class Architecture(NamedTuple):
         return _translate(name, {usual: own for own, usual in self.tensors.items()}) or name
 
     def is_interleaved(self, usual_name: str) -> bool:
-        return usual_name.split(".")[-2] in self.interleaved
+        return usual_name.rpartition(".")[0].endswith(self.interleaved)
 
 
 _GRANITE = Architecture(
@@ -163,9 +170,7 @@ _GEMMA4 = Architecture(
         "blk.{}.ffn_gate_up_exps": "model.layers.{}.mlp.experts.gate_up_proj",
     },
     views={
-        **any_of(
-            stacked("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight"), _EXPERTS
-        ),
+        **_EITHER_EXPERTS,
         "model.layers.{}.layer_scalar": [View("model.layers.{}.layer_scalar.weight")],
         "model.layers.{}.router.scale": [View("model.layers.{}.router.proj.scale")],
         "model.layers.{}.router.per_expert_scale": [
@@ -188,6 +193,16 @@ _GPT_OSS = Architecture(
     },
     with_experts="gpt_oss",
 )
+_QWEN3_5 = Architecture(
+    "qwen3_5_text",
+    keys={**_KEYS, **qwen3_5.KEYS},
+    tensors={
+        **{own: usual for own, usual in _TENSORS.items() if own != "blk.{}.ffn_norm"},
+        **qwen3_5.TENSORS,
+    },
+    views=_EITHER_EXPERTS,
+    sized_views=qwen3_5.views,
+)
 # By `general.architecture`. Mistral, Mixtral and SmolLM are saved as llama.
 ARCHITECTURES = {
     "gemma3": _GEMMA3,
@@ -198,6 +213,9 @@ ARCHITECTURES = {
     "llama": Architecture("llama", interleaved=("q_proj", "k_proj"), with_experts="mixtral"),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
+    "qwen35": _QWEN3_5,
+    "qwen35moe": _QWEN3_5._replace(with_experts="qwen3_5_moe_text"),
+    "qwen3next": _QWEN3_5._replace(with_experts="qwen3_next"),
     "qwen3moe": Architecture(
         "qwen3",
         keys={**_KEYS, "expert_feed_forward_length": ("moe_intermediate_size", Count)},
@@ -207,6 +225,7 @@ ARCHITECTURES = {
 
 
 def _translate(name: str, table: Mapping[str, str]) -> str | None:
-    stem, _, ending = name.rpartition(".")
+    """A few names have no ending, such as `.weight`."""
+    stem = name if NUMBER.sub("{}", name) in table else name.rpartition(".")[0]
     found = None if "{" in stem else table.get(NUMBER.sub("{}", stem))
-    return found and f"{found.format(*NUMBER.findall(stem))}.{ending}"
+    return found and f"{found.format(*NUMBER.findall(stem))}{name.removeprefix(stem)}"

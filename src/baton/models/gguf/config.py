@@ -9,6 +9,7 @@ import msgspec
 
 from baton.errors import SetupError
 from baton.model_files import Count, Positive
+from baton.models.gguf import qwen3_5
 from baton.models.gguf.architectures import ARCHITECTURES, EXPERT_KEYS, NEUTRAL, Architecture, Keys
 from baton.models.unsupported import UNSUPPORTED
 from baton.models.weights.tensor_files import Tensor
@@ -101,7 +102,11 @@ def config_files(
     """config.json and any pooling files, as text by name. `tensors` have the file's names."""
     architecture, name = architecture_of(metadata, source), metadata["general.architecture"]
     keys = _Section(metadata, f"{name}.", source)
-    if missing := [key for key in _REQUIRED.split() if key not in keys.left]:
+    is_qwen3_5 = architecture.model_type == "qwen3_5_text"
+    if is_qwen3_5 and (width := keys.left.get("expert_feed_forward_length")):
+        keys.left.setdefault("feed_forward_length", width)  # no layer has a dense MLP
+    required = [*_REQUIRED.split(), *(qwen3_5.REQUIRED if is_qwen3_5 else ())]
+    if missing := [key for key in required if key not in keys.left]:
         raise SetupError(f"{source} lacks the key {name}.{missing[0]}")
     _simplify(keys, architecture)
     fields = keys.take_all(architecture.keys)
@@ -124,6 +129,8 @@ def config_files(
         fields["rope_scaling"].setdefault("truncate", False)
     if architecture.with_experts and keys.left.get("expert_count"):
         fields = _expert_fields(keys) | fields | {"model_type": architecture.with_experts}
+    if is_qwen3_5:
+        _complete_qwen3_5(keys, fields)
     files = {"config.json": fields} | _pooling_files(keys)
     _check_sizes(keys, fields, tensors)
     if architecture.model_type == "gemma4_text":
@@ -225,6 +232,25 @@ def _turning_share(divisors: Sequence[float], head_dim: int, source: str) -> flo
             f"{source}: {ROPE_FREQS} must have {head_dim // 2} values: ones, and then 1e30"
         )
     return min((turning + 0.5) / len(divisors), 1)  # the count of pairs is rounded down
+
+
+def _complete_qwen3_5(keys: _Section, fields: Fields) -> None:
+    heads, head_dim = fields["linear_num_value_heads"], fields["head_dim"]
+    if (width := keys.take("ssm.inner_size", Count)) % heads:
+        raise keys.refusal("ssm.inner_size", width, f"is not a multiple of {heads} heads")
+    fields["linear_value_head_dim"] = width // heads
+    # The count of dimensions is rounded down from this share.
+    turning = keys.take("rope.dimension_count", Count, head_dim)
+    if turning > head_dim:
+        raise keys.refusal("rope.dimension_count", turning, "is more than the size of a head")
+    fields["partial_rotary_factor"] = min((turning + 0.5) / head_dim, 1)
+    if sections := keys.take("rope.dimension_sections", list[int]):
+        fields["rope_scaling"]["mrope_section"] = sections[:3]
+    if recurrent := keys.take("attention.recurrent_layers", list[bool]):
+        kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
+        fields["layer_types"] = kinds[: fields["num_hidden_layers"]]  # without a draft head's
+    if "num_local_experts" in fields:
+        fields["num_experts"] = fields.pop("num_local_experts")
 
 
 def _expert_fields(keys: _Section) -> Fields:

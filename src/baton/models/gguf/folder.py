@@ -15,9 +15,10 @@ from typing import Any
 import msgspec
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.models.gguf.architectures import Architecture
+from baton.models.gguf.architectures import MAX_LAYERS, Architecture
 from baton.models.gguf.checkpoint import dequantize, is_expanded, unused_tensor
 from baton.models.gguf.config import ROPE_FREQS, architecture_of, config_files, generation_config
 from baton.models.gguf.header import Header, read_header
@@ -95,6 +96,7 @@ def _fill(folder: Path, parts: Mapping[Path, Stamp], check: Callable[[Path], Non
     source = str(next(iter(parts)))
     metadata, listed = _read_parts(list(parts))
     architecture = architecture_of(metadata, source)
+    _drop_draft_layers(metadata, listed)
     rope_freqs = _take_rope_freqs(listed)
     tensors = {name: tensor for part in listed.values() for name, tensor in part.items()}
     _write(folder, config_files(metadata, tensors, rope_freqs, source))
@@ -149,6 +151,19 @@ def _check_place(path: Path, header: Header, number: int, count: int) -> None:
         )
 
 
+def _drop_draft_layers(metadata: dict[str, Any], listed: Mapping[Path, dict[str, Tensor]]) -> None:
+    """A head that drafts tokens for speculative decoding is saved as the model's last layers."""
+    prefix = metadata["general.architecture"]
+    drafts, total = f"{prefix}.nextn_predict_layers", f"{prefix}.block_count"
+    count, layers = metadata.get(drafts), metadata.get(total)
+    if isinstance(count, int) and isinstance(layers, int) and 0 < count < layers <= MAX_LAYERS:
+        metadata |= {drafts: 0, total: layers - count}
+        dropped = tuple(f"blk.{layer}." for layer in range(layers - count, layers))
+        for tensors in listed.values():
+            for name in [name for name in tensors if name.startswith(dropped)]:
+                del tensors[name]
+
+
 def _take_rope_freqs(listed: Mapping[Path, dict[str, Tensor]]) -> list[float]:
     """Removes that tensor from the list and reads it, since it belongs in the config."""
     for path, tensors in listed.items():
@@ -187,5 +202,7 @@ def _renamed(
     for name, tensor in tensors.items():
         if not (usual := architecture.usual_name(name)):
             raise unused_tensor(source, name)
+        if usual.endswith("shared_expert_gate.weight") and len(tensor.shape) == 1:
+            tensor = replace(tensor, shape=(1, *tensor.shape))  # llama-quantize drops the one
         renamed[usual] = tensor
     return renamed

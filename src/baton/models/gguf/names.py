@@ -15,8 +15,8 @@ _TYPE = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
-# Hidden files, as macOS leaves beside each real one, and media projectors.
-_NOT_A_MODEL = re.compile(r"^\.|mmproj", re.IGNORECASE)
+# Hidden files, as macOS leaves beside each real one, media projectors, and draft heads.
+_NOT_A_MODEL = re.compile(r"^\.|mmproj|^mtp-", re.IGNORECASE)
 _IMATRIX = re.compile(r"(^|[-_.])imatrix(_\w+)?\.gguf$", re.IGNORECASE)
 
 

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton.backends.ops import Checkpoint
@@ -64,23 +65,34 @@ class _Place(NamedTuple):
 
     def rows(self, count: int) -> Rows:
         """The weight's rows, out of this many."""
-        rows = np.arange(count)
+        rows: Rows = np.arange(count)
         if isinstance(part := self.view.rows, Part):
             first = sum(part.sizes[: part.number])
             runs = rows.reshape(-1, sum(part.sizes))
-            return runs[:, first : first + part.sizes[part.number]].ravel()
-        return {
-            "all": rows,
-            "first half": rows[: count // 2],
-            "second half": rows[count // 2 :],
-            "even": rows[::2],
-            "odd": rows[1::2],
-        }[part]
+            rows = runs[:, first : first + part.sizes[part.number]].ravel()
+        else:
+            rows = {
+                "all": rows,
+                "first half": rows[: count // 2],
+                "second half": rows[count // 2 :],
+                "even": rows[::2],
+                "odd": rows[1::2],
+            }[part]
+        return _in_order(rows, self.view.row_order)
+
+    def columns(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """Puts the columns of some saved rows in the weight's order."""
+        order = self.view.column_order
+        return rows.take(_in_order(np.arange(rows.shape[1]), order), axis=1) if order else rows
 
     def select(self, whole: NDArray[Any]) -> NDArray[Any]:
         """Takes the source's values, or one member of a stack."""
         whole = whole.T if self.view.transposed else whole
         return _join([whole[run] for run in _runs(self.rows(len(whole)))])
+
+
+def _in_order(places: Rows, order: tuple[int, ...]) -> Rows:
+    return places.reshape(len(order), -1)[list(order)].ravel() if order else places
 
 
 def _runs(rows: Rows) -> list[slice]:
@@ -126,10 +138,17 @@ class Viewed:
                 raise SetupError(f"{self.name}: the model uses only a part of {source}")
 
     def layout(self, name: str) -> Layout | None:
-        """Groups of codes lie along a saved row, so a quantized matrix's transpose is expanded."""
+        """Groups of codes lie along a saved row, and cannot be taken apart.
+
+        So a quantized matrix's transpose is expanded, and its columns stay in their saved order.
+        """
         view, source, _ = self._place(name)
         layout = self.saved.layout(source)
-        return None if view.plus_one or (view.transposed and layout != F16) else layout
+        if view.plus_one or view.minus_exp or (view.transposed and layout != F16):
+            return None
+        if view.column_order and layout and layout != F16:
+            return replace(layout, reordered=True)
+        return layout
 
     def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
         place = self._place(name)
@@ -140,11 +159,18 @@ class Viewed:
         else:
             read, runs = self.saved.read, self._saved_runs(place, start, stop)
             values = _join([read(place.source, r.start, r.stop)[:: r.step] for r in runs])
-        return values + np.float32(1) if place.view.plus_one else np.ascontiguousarray(values)
+        if place.view.minus_exp:
+            if (values >= 0).any():
+                raise SetupError(f"{self.name} must hold {name} as -exp of it, which is negative")
+            # In fp64, so that the result does not depend on the CPU's instructions.
+            return np.log(-values.astype(np.float64)).astype(np.float32)
+        values = np.ascontiguousarray(place.columns(values))
+        return values + np.float32(1) if place.view.plus_one else values
 
     def read_quantized(self, name: str, start: int, stop: int) -> Quantized:
-        place = self._place(name)
-        if place.view.transposed:
+        place, layout = self._place(name), self.layout(name)
+        assert layout
+        if layout == F16 and (place.view.transposed or place.view.column_order):
             return Quantized(F16, self.read(name, start, stop).astype(np.float16))
         pieces = []
         for run in self._saved_runs(place, start, stop):
@@ -153,22 +179,26 @@ class Viewed:
             pieces.append(
                 [a if a is None else np.ascontiguousarray(a[:: run.step]) for a in arrays]
             )
-        return Quantized(found.layout, *(_join(list(each)) for each in zip(*pieces, strict=True)))
+        return Quantized(layout, *(_join(list(each)) for each in zip(*pieces, strict=True)))
 
     def input_order(self, name: str) -> NDArray[np.int32]:
-        return self.saved.input_order(self._place(name).source)
+        view, source, _ = self._place(name)
+        saved = self.saved.input_order(source)
+        inputs = np.argsort(_in_order(np.arange(len(saved)), view.column_order))
+        return inputs[saved].astype(np.int32)
 
     def mapped(self, name: str) -> tuple[NDArray[Any], str]:
         place = self._place(name)
         shape, member = self._member(place)
-        if place.view.plus_one or self.layout(name) != self.saved.layout(place.source):
+        is_computed = place.view.plus_one or place.view.minus_exp
+        if is_computed or self.layout(name) != self.saved.layout(place.source):
             return self.read(name, 0, shape[-1 if place.view.transposed else 0]), "F32"
         if len(shape) > 1 and not place.view.transposed:
             pieces = []
             for run in self._saved_runs(place, 0, shape[0]):
                 values, dtype = self.saved.mapped(place.source, slice(run.start, run.stop))
                 pieces.append(values[:: run.step])
-            return _join(pieces), dtype
+            return place.columns(_join(pieces)), dtype
         values, dtype = self.saved.mapped(place.source, member)
         return place.select(values.reshape(shape)), dtype
 

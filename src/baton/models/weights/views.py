@@ -28,6 +28,10 @@ class View(NamedTuple):
     rows: Literal["all", "first half", "second half", "even", "odd"] | Part = "all"
     plus_one: bool = False
     squeezed: bool = False  # whether the source has a middle axis of one, as a convolution's does
+    minus_exp: bool = False  # whether the source holds -exp(weight)
+    # For a weight whose rows or columns are in equal blocks: the place that each was saved in.
+    row_order: tuple[int, ...] = ()
+    column_order: tuple[int, ...] = ()
 
 
 # By a weight's name, with {} for each number: the ways in which it may have been saved. The first
