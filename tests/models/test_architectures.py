@@ -87,11 +87,14 @@ def test_a_slice_splits_each_weight_as_the_architecture_says(name, fields, ranks
     np.testing.assert_allclose(split, whole, rtol=0, atol=1e-4)
 
 
-def test_layers_are_grouped_by_their_window_and_share_one_page(tmp_path):
+def test_layers_are_grouped_by_their_window_and_each_group_has_its_own_pages(tmp_path):
     kinds = ["sliding_attention", "full_attention", "sliding_attention"]
     fields = family("Mistral") | {"num_hidden_layers": 3, "sliding_window": 40}
     mixed = read_config(write_model(tmp_path, layer_types=kinds, **fields))
     plain = read_config(write_model(tmp_path, num_hidden_layers=3))
     assert mixed.cache == (AttentionLayers((1,)), AttentionLayers((0, 2), 40))
     assert plain.cache == (AttentionLayers((0, 1, 2)),)
-    assert page_layout(mixed).page_bytes == page_layout(plain).page_bytes == 3 * 2 * 2 * 32 * 16 * 2
+    layer_bytes = 2 * 2 * 32 * 16 * 2
+    assert page_layout(plain).page_bytes == 3 * layer_bytes
+    assert page_layout(mixed).page_bytes == layer_bytes
+    assert [table.layers for table in page_layout(mixed).tables] == [(1,), (0,), (2,)]

@@ -1,4 +1,4 @@
-"""Gemma 3 and gpt-oss against transformers, in each form that they are published in."""
+"""Gemma 3, Gemma 4 and gpt-oss against transformers, in each form that they are published in."""
 
 import json
 
@@ -16,14 +16,26 @@ from baton.models.gguf.blocks import BLOCK_TYPES
 from baton.models.hub import find_folder
 from tests.models.slices import run_slice
 from tests.support.models import all_logits, load
+from tests.support.plain_ops import exact_logits
 from tests.support.server import Server
-from tests.support.windowed_models import GEMMA, GPT_OSS, MXFP4, convert_to_gguf, write_windowed
+from tests.support.windowed_models import (
+    GEMMA,
+    GEMMA4,
+    GEMMA4_DENSE,
+    GPT_OSS,
+    MXFP4,
+    convert_to_gguf,
+    write_windowed,
+)
 
 TOKENS = np.random.default_rng(0).integers(1000, size=90).tolist()
 EXPERTS = "model.layers.1.mlp.experts"
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
-each_family = pytest.mark.parametrize("fields", [GEMMA, GPT_OSS], ids=["gemma", "gpt-oss"])
+E2B = GEMMA4 | {"attention_k_eq_v": False, "enable_moe_block": False}
+FAMILIES = {"gemma": GEMMA, "gemma 4": GEMMA4, "e2b": E2B, "gpt-oss": GPT_OSS}
+each_family = pytest.mark.parametrize("fields", FAMILIES.values(), ids=FAMILIES)
+UNIFIED = {"model_type": "gemma4_unified_text", "architectures": ["Gemma4UnifiedForCausalLM"]}
 
 
 def their_model(folder, dtype=torch.float32):
@@ -45,13 +57,33 @@ def write_config(folder, fields):
     return folder
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        GEMMA | {"final_logit_softcapping": 3.0},
+        GEMMA4,
+        E2B,
+        GEMMA4_DENSE | UNIFIED,
+    ],
+    ids=["soft cap", "gemma 4", "e2b", "12b"],
+)
+def test_the_forward_pass_is_exactly_that_of_transformers(fields, tmp_path):
+    folder = write_windowed(tmp_path, fields)
+    np.testing.assert_allclose(
+        exact_logits(folder, TOKENS), their_logits(folder), rtol=0, atol=1e-4
+    )
+
+
 @each_family
 def test_the_native_back_end_is_as_close_to_transformers_as_their_bf16(fields, tmp_path):
     folder = write_windowed(tmp_path / "model", fields)
     exact, rounded = their_logits(folder), their_logits(folder, torch.bfloat16)
-    ours = all_logits(load(folder, tmp_path), TOKENS)
-    assert np.abs(ours - exact).mean() <= np.abs(rounded - exact).mean()
-    assert np.abs(ours - exact).max() <= np.abs(rounded - exact).max()
+    backend = load(folder, tmp_path)
+    ours = all_logits(backend, TOKENS)
+    np.testing.assert_array_equal(all_logits(backend, TOKENS, [33, 1, 1, 29, 7]), ours)
+    # In five layers, rounding sends a few tokens to other experts, and chance says how many.
+    for measure in [np.median] if fields is GEMMA4 else [np.mean, np.max]:
+        assert measure(np.abs(ours - exact)) <= measure(np.abs(rounded - exact))
 
 
 @each_family
@@ -59,7 +91,9 @@ def test_the_torch_back_end_equals_transformers_on_any_slice(fields, tmp_path):
     exact = their_logits(write_windowed(tmp_path, fields))
     for ranks in (1, 2, 4):
         np.testing.assert_allclose(run_slice(tmp_path, ranks, TOKENS)[0], exact, rtol=0, atol=1e-3)
-    assert parameter_count(read_config(tmp_path)) == their_model(tmp_path).num_parameters()
+    theirs = their_model(tmp_path)
+    scalars = sum(name.endswith("layer_scalar") for name, _ in theirs.named_buffers())
+    assert parameter_count(read_config(tmp_path)) == theirs.num_parameters() + scalars
 
 
 def without(fields, *names):
@@ -81,8 +115,21 @@ GEMMA_4B |= {"num_hidden_layers": 34, "sliding_window": 1024, "rope_scaling": GE
         SIZES | {"model_type": "gpt_oss"},
         without(GPT_OSS, "num_local_experts") | {"num_experts": 3},
         {"model_type": "gemma3", "text_config": GEMMA_4B},
+        GEMMA4,
+        {"model_type": "gemma4", "text_config": {"num_hidden_layers": 13}},
+        {"model_type": "gemma4_unified", "text_config": {"num_hidden_layers": 13}},
     ],
-    ids=["gemma", "gpt-oss", "gemma's defaults", "gpt-oss's defaults", "num_experts", "nested"],
+    ids=[
+        "gemma",
+        "gpt-oss",
+        "gemma's defaults",
+        "gpt-oss's defaults",
+        "num_experts",
+        "nested",
+        "gemma 4",
+        "gemma 4's defaults",
+        "12b's defaults",
+    ],
 )
 def test_a_config_means_the_same_once_transformers_has_filled_it_in(fields, tmp_path):
     published = write_config(tmp_path / "published", fields)
@@ -90,8 +137,10 @@ def test_a_config_means_the_same_once_transformers_has_filled_it_in(fields, tmp_
     filled = json.loads(theirs.to_json_string(use_diff=False))
     text = filled.get("text_config", filled)
     assert {"layer_types", "rope_parameters", "head_dim"} <= text.keys()
-    for older in ("sliding_window_pattern", "rope_local_base_freq", "rope_theta", "num_experts"):
+    for older in ("sliding_window_pattern", "rope_local_base_freq", "rope_theta"):
         text.pop(older, None)
+    if "num_local_experts" in text:
+        text.pop("num_experts", None)
     assert read_config(write_config(tmp_path / "filled", filled)) == read_config(published)
 
 
@@ -144,9 +193,8 @@ def test_a_config_that_would_be_computed_wrongly_is_refused(fields, message, tmp
         read_config(write_config(tmp_path, fields))
 
 
-@pytest.mark.parametrize("field", ["final_logit_softcapping", "attn_logit_softcapping"])
-def test_gemma_with_a_soft_cap_is_left_to_transformers(field, tmp_path):
-    config = read_config(write_config(tmp_path, GEMMA | {field: 30.0}))
+def test_gemma_with_a_soft_cap_in_attention_is_left_to_transformers(tmp_path):
+    config = read_config(write_config(tmp_path, GEMMA | {"attn_logit_softcapping": 30.0}))
     assert config.transformers_model.startswith("Gemma3ForCausalLM")
 
 
@@ -208,10 +256,12 @@ def test_damaged_mxfp4_is_refused_by_name(edit, message, tmp_path):
     ("fields", "types"),
     [
         (GEMMA | {"query_pre_attn_scalar": 32}, {"": "BF16"}),
+        (GEMMA4, {"": "BF16"}),
+        (GEMMA4_DENSE, {"": "BF16"}),
         (GPT_OSS, {"bias": "F32", "": "BF16"}),
         (GPT_OSS | MXFP4, {"exps.weight": "MXFP4"}),
     ],
-    ids=["gemma", "gpt-oss", "mxfp4"],
+    ids=["gemma", "gemma 4", "dense gemma 4", "gpt-oss", "mxfp4"],
 )
 def test_a_gguf_gives_the_logits_of_its_safetensors(fields, types, tmp_path):
     original = write_windowed(tmp_path / "original", fields)
