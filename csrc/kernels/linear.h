@@ -83,6 +83,12 @@ BATON_APART void finish_rows(const Linear& op, float (*sums)[kPanel], int row, i
   for (int r = 0; r < rows; ++r) finish(op, sums[r], row + r, panel);
 }
 
+// How many times the tiles of these rows walk along a panel.
+BATON_INLINE int passes_over(int rows) {
+  const auto passes_for = [](int count) { return count == 0 ? 0 : is_wide(count) ? 1 : 2; };
+  return rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows);
+}
+
 // Takes the rows past one panel of bf16 weights, a tile at a time.
 void multiply(const Linear& op, int row, int rows, int panel) {
   const int depth = op.weights.depth;
@@ -92,8 +98,7 @@ void multiply(const Linear& op, int row, int rows, int panel) {
   const Element* operand = static_cast<const Element*>(op.operand);
 
   // One pass over the panel streams it. With more, the next panel arrives in the meantime.
-  const auto passes_for = [](int count) { return count == 0 ? 0 : is_wide(count) ? 1 : 2; };
-  const size_t passes = rows / kTileRows * passes_for(kTileRows) + passes_for(rows % kTileRows);
+  const size_t passes = passes_over(rows);
   constexpr size_t kStreamWords = 192;
   Ahead ahead{weights + (passes == 1 ? kStreamWords : words * kPanel), stride,
               (kPanel + passes - 1) / passes};

@@ -31,17 +31,16 @@ void prepare_float(const Linear& op, int row) {
 
 // Adds one group to `totals`.
 template <Codes kCodes, int kRows>
-BATON_APART void float_tile(const float* left, const Panel& panel, int first, int end, bool fetch,
-                            float* totals) {
+BATON_APART void float_tile(const float* left, const Panel& panel, int first, int end,
+                            float* totals, Ahead& ahead) {
   constexpr int kColumns = is_wide(kRows) ? kPanel : kBlock, kVecs = kColumns / kLanes;
-  constexpr int kInputWords = kPanel / (kCodes == Codes::kF16 ? 2 : 4);
-  for (int column = 0; column < kPanel; column += kColumns, fetch = false) {
+  const Word* next = ahead.next;
+  const size_t stride = ahead.stride, leap = ahead.leap;
+  for (int column = 0; column < kPanel; column += kColumns) {
     Vec sums[kRows][kVecs] = {};
     for (int k = first; k < end; k += kStep) {
-      const Word *step = panel.step(k), *next = panel.first_plane(k + 2 * kPlanes * kStep);
-      next = fetch ? next + k / kStep % kPlanes * kStep * kInputWords / kPlanes : step;
-      const size_t stride = fetch ? panel.stride() : 0;
-      for (int i = 0; i < kStep; i += kPlanes, next += kInputWords) {
+      const Word* step = panel.step(k);
+      for (int i = 0; i < kStep; i += kPlanes, next += leap) {
         BATON_UNROLL
         for (int plane = 0; plane < kPlanes; ++plane) {
           __builtin_prefetch(next + plane * stride, 0, 2);
@@ -71,6 +70,7 @@ BATON_APART void float_tile(const float* left, const Panel& panel, int first, in
       }
     }
   }
+  ahead.next = next;
 }
 
 template <Codes kCodes, int kRows = kTileRows>
@@ -85,14 +85,17 @@ void multiply_float(const Linear& op, int first, int rows, int panel_number) {
   const Panel panel(op.weights, panel_number);
   const int depth = padded_depth(op.weights);
   panel.prefetch_factors(0, depth, depth);
+  // One tile streams the panel. With more, the next panel arrives in the meantime.
+  const Word* next = panel.first_plane(rows <= kTileRows ? 2 * layout.group : depth);
+  Ahead ahead{next, panel.stride(),
+              size_t(divide_up(kPanel * layout.bits / 32, passes_over(rows)))};
   for (int row = first; row < first + rows; row += kTileRows) {
     const int count = smaller(kTileRows, first + rows - row);
     const auto tile = layout.codes == Codes::kF16 ? float_tile_for<Codes::kF16>(count)
                                                   : float_tile_for<Codes::kFp8>(count);
     alignas(64) float totals[kTileRows][kPanel] = {};
     for (int k = 0; k < depth; k += layout.group)
-      tile(floats_for(op, row), panel, k, smaller(depth, k + layout.group), row == first,
-           totals[0]);
+      tile(floats_for(op, row), panel, k, smaller(depth, k + layout.group), totals[0], ahead);
     finish_rows(op, totals, row, count, panel_number);
   }
 }
