@@ -23,12 +23,12 @@ from baton.media.limits import Limits
 from baton.media.processor.processor import Processor
 from baton.media.tower.tower import Tower
 from baton.models.hub import find_folder
+from baton.models.multimodal import OPTIONAL_TOWERS
 from tests.support.media_files import cat, clip, page, saved, tone, wav
-from tests.support.media_models import FAMILIES, model_class, write_media_model
+from tests.support.media_models import FAMILIES, QWENS, model_class, write_media_model
 
-QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 SEEING = tuple(family for family in FAMILIES if family != "qwen2_audio")
-WATCHING = ("smolvlm", *QWENS)
+WATCHING = ("smolvlm", *QWENS[:-1])  # the last differs from the one before only in its decoder
 LOCAL = {"use_kernels": False, "local_files_only": True}
 CAT = saved(cat())
 
@@ -166,6 +166,7 @@ def test_an_image_is_what_transformers_makes_of_it(rigs, family, size):
             {"min_pixels": 150_000, "max_pixels": 200_000, "videos_kwargs": {"max_pixels": 9}},
             {"size": {"shortest_edge": 150_000, "longest_edge": 200_000}},
         ),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 100}, None),
     ],
 )
 def test_options_set_an_images_resolution(rigs, family, options, theirs):
@@ -298,7 +299,18 @@ def test_every_media_token_is_reserved(rigs, family):
     rig = rigs(family)
     added = rig.theirs.tokenizer.get_added_vocab().keys()
     chat = {"<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"}
-    assert set(rig.processor.reserved) == added - chat - {"<end_of_utterance>"}
+    assert set(rig.processor.reserved) == set(filter(str.strip, added)) - chat - {
+        "<end_of_utterance>"
+    }
+    if tower := OPTIONAL_TOWERS.get(family):  # the frontend knows these without the processor
+        assert tower.placeholders == rig.processor.placeholders
+        assert set(tower.reserved) == set(rig.processor.reserved)
+
+
+def test_low_detail_takes_no_crops(rigs):
+    rig, options = rigs("gemma3"), {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 100}
+    assert [stretch.rows for stretch in rig.prepare("image", CAT, **options).stretches] == [36] * 3
+    assert rig.prepare("image", CAT, "low", **options) == rig.prepare("image", CAT)
 
 
 def test_a_requests_options_are_laid_over_the_servers(rigs):
@@ -314,7 +326,7 @@ def test_a_requests_options_are_laid_over_the_servers(rigs):
     assert prepare("video", pan(57), fps=1) == rig.prepare("video", pan(57), fps=1, max_pixels=5000)
 
 
-@pytest.mark.parametrize("family", QWENS)
+@pytest.mark.parametrize("family", QWENS[:3])
 def test_low_detail_and_a_ceiling_bound_what_options_ask_for(rigs, family):
     rig = rigs(family)
     assert 128 <= rig.prepare("image", CAT, "low", min_pixels=10**9).rows <= 256
@@ -333,6 +345,7 @@ def test_low_detail_and_a_ceiling_bound_what_options_ask_for(rigs, family):
         ("smolvlm", {"size": {"longest_edge": 1}}, ">= 2 .*longest_edge"),
         ("smolvlm", {"size": {"height": 3}}, "height"),
         ("smolvlm", {"fps": float("nan")}, "fps"),
+        ("gemma3", {"pan_and_scan_max_num_crops": 17}, "<= 16 .*max_num_crops"),
         ("qwen2_vl", {"max_pixels": "many"}, "max_pixels"),
         ("qwen2_vl", {"max_pixels": 0}, "max_pixels"),
         ("qwen2_vl", {"min_pixels": 9, "max_pixels": 8}, "min_pixels is above"),
@@ -372,7 +385,7 @@ def test_precomputed_embeddings_stand_for_their_image(rigs, family, dtype):
     tensors = {"image_embeds": torch.from_numpy(rig.encode(item)).to(dtype)}
     if family in QWENS:
         tensors["image_grid_thw"] = rig.theirs.image_processor([cat()])["image_grid_thw"]
-    elif family != "llava":
+    elif family not in ("llava", "gemma3"):
         tensors |= {"rows": torch.tensor(2), "cols": torch.tensor(2)}
     given = rig.prepare("image_embeds", safetensors.torch.save(tensors))
     assert (given.text, given.token, given.stretches) == (item.text, item.token, item.stretches)

@@ -9,12 +9,17 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from baton.backends.batch import Chunk, flatten
+from baton.backends.torch.kv_cache import KVCache
+from baton.backends.torch.rank import Rank
+from baton.backends.torch.step import to_device
+from baton.models.checkpoint import open_checkpoint
 from baton.models.config import parameter_count, read_config
-from baton.models.weights.safetensors import Safetensors
 from baton.protocol.media import Span, Stretch
+from baton.worker.load import network_builder
 from tests.models.test_against_transformers import assert_as_close_as_their_bf16
-from tests.support.media_models import FAMILIES, model_class, write_media_model
-from tests.support.models import all_logits, load
+from tests.support.media_models import FAMILIES, QWENS, model_class, write_media_model
+from tests.support.models import all_logits, chunk_pages, load, pages_needed
 
 ANSWER = list(range(300, 340))
 
@@ -37,12 +42,14 @@ def processed(folder, family):
     else:
         kinds = ["image", "image"]
         media = {"images": [rng.integers(256, size=(h, 150, 3), dtype="u1") for h in (90, 200)]}
-    if family.endswith("_vl"):
+    if family in QWENS:
         kinds.insert(1, "video")
         media["videos"] = [rng.integers(256, size=(6, 100, 150, 3), dtype="u1")]
         about = {"total_num_frames": 6, "fps": 2, "frames_indices": list(range(6))}
         media |= {"video_metadata": [about], "cap_pixels_per_frame": False}
     content = [p for kind in kinds for p in ({"type": kind}, {"type": "text", "text": "and"})]
+    if family == "gemma3":  # even pictures with no text between them do not see each other
+        del content[1]
     processor = AutoProcessor.from_pretrained(folder)
     chat = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(chat, add_generation_prompt=True)
@@ -92,7 +99,7 @@ def cases(tmp_path_factory):
         is_media = [token in ids for token in tokens]
         slices = [given["inputs_embeds"][0, is_media], *given.get("deepstack_visual_embeds", ())]
         embeddings = {b"item": memoryview(torch.cat(slices, 1).numpy().tobytes())}
-        positions = given["position_ids"] if family.endswith("_vl") else None
+        positions = given["position_ids"] if family in QWENS else None
         spans = tuple(find_spans(is_media, positions))
         # Only the language model is rounded, since ours is given exact embeddings too.
         for part in (model.get_decoder(), model.lm_head):
@@ -103,9 +110,19 @@ def cases(tmp_path_factory):
     return case
 
 
+def chunk_sizes(case, size):
+    """A chunk runs on to the end of a picture whose rows see each other."""
+    whole = case.spans if read_config(case.folder).bidirectional_media else ()
+    ends = [0]
+    while ends[-1] < len(case.tokens):
+        end = min(ends[-1] + (size or len(case.tokens)), len(case.tokens))
+        ends.append(next((span.end for span in whole if span.start < end < span.end), end))
+    return np.diff(ends).tolist()
+
+
 def our_logits(case, cache_dir, chunk=None, threads=2):
-    backend = load(case.folder, cache_dir, threads=threads)
-    return all_logits(backend, case.tokens, chunk, case.spans, case.embeddings)
+    backend = load(case.folder, cache_dir, threads=threads, pages=128)
+    return all_logits(backend, case.tokens, chunk_sizes(case, chunk), case.spans, case.embeddings)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -123,11 +140,39 @@ def test_bits_do_not_depend_on_chunks_or_threads(family, cases, tmp_path):
         assert np.array_equal(our_logits(case, tmp_path, chunk, threads), whole)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("chunk", [None, 23])
+@torch.inference_mode()
+def test_the_torch_back_end_matches_transformers_in_fp32(family, chunk, cases):
+    case, rank = cases(family), Rank(torch.device("cpu"))
+    config, start, logits = read_config(case.folder), 0, []
+    network = network_builder(case.folder, config)(rank)
+    kv_cache = KVCache(config, rank, pages_needed(config, len(case.tokens)), rank.dtype)
+    for size in chunk_sizes(case, chunk):
+        tokens, pages = case.tokens[start : start + size], chunk_pages(config, start, start + size)
+        part = Chunk(tokens, start, pages, media=case.spans, embeddings=case.embeddings)
+        step = to_device(flatten([part], config, [size]), config, rank.device)
+        logits.append(network.forward(step, kv_cache)[1])
+        start += size
+    np.testing.assert_allclose(torch.cat(logits), case.exact, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "qwen3_5"])
 def test_the_comparison_would_notice_plain_positions(family, cases, tmp_path):
     case = cases(family)
     plain = [Span(s.start, Stretch(s.stretch.rows), s.key, s.first, s.total) for s in case.spans]
     wrong = our_logits(case._replace(spans=tuple(plain)), tmp_path)
+    assert np.abs(wrong - case.exact).mean() > 10 * np.abs(case.rounded - case.exact).mean()
+
+
+def test_the_comparison_would_notice_a_picture_whose_rows_are_causal(cases, tmp_path):
+    case = cases("gemma3")
+    rows = [
+        Span(span.start + row, Stretch(1), span.key, span.first + row, span.total)
+        for span in case.spans
+        for row in range(span.stretch.rows)
+    ]
+    wrong = our_logits(case._replace(spans=tuple(rows)), tmp_path)
     assert np.abs(wrong - case.exact).mean() > 10 * np.abs(case.rounded - case.exact).mean()
 
 
@@ -141,6 +186,6 @@ def test_a_folder_that_transformers_saves_again_is_the_same_model(
     model.save_pretrained(tmp_path, save_original_format=original, max_shard_size="500KB")
     ours, again = load(folder, tmp_path).fingerprint, load(tmp_path, tmp_path).fingerprint
     assert (again.weights, again.config) == (ours.weights, ours.config)
-    saved = Safetensors(tmp_path)
+    saved = open_checkpoint(tmp_path)
     assert saved.parameters == parameter_count(read_config(tmp_path))
     assert saved.parameters + saved.tower_parameters == model.num_parameters()

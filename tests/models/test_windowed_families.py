@@ -17,7 +17,6 @@ from baton.models.hub import find_folder
 from tests.models.slices import run_slice
 from tests.support.models import all_logits, load
 from tests.support.plain_ops import exact_logits
-from tests.support.server import Server
 from tests.support.windowed_models import (
     GEMMA,
     GEMMA4,
@@ -154,19 +153,9 @@ def test_gemma_with_a_tower_is_its_text_model(original_names, tmp_path):
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(text.state_dict())
     whole.save_pretrained(tmp_path / "whole", save_original_format=original_names)
-    assert read_config(tmp_path / "whole").media_depth == 0
+    assert read_config(tmp_path / "whole").bidirectional_media
     logits = [all_logits(load(each, tmp_path), TOKENS) for each in (plain, tmp_path / "whole")]
     np.testing.assert_array_equal(*logits)
-
-
-def test_a_picture_sent_to_gemma_is_told_that_the_tower_is_not_used(smol, tmp_path):
-    text = GEMMA | {"vocab_size": 49200}
-    fields = {"model_type": "gemma3", "text_config": text, "vision_config": TOWER}
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    request = {"messages": [{"role": "user", "content": [picture]}]}
-    with Server(write_windowed(tmp_path, fields, tokenizer=smol)) as server:
-        message = server.refusal("/v1/chat/completions", request)["message"]
-    assert "takes only text, and no image; Baton does not use its vision tower" in message
 
 
 def test_gemma_saved_without_its_output_layer_is_the_same_model(tmp_path):

@@ -6,7 +6,20 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from tests.support.tools import PROSE
 
-FAMILIES = ("smolvlm", "idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")
+_STEMS = {
+    "smolvlm": "SmolVLM",
+    "idefics3": "Idefics3",
+    "llava": "Llava",
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2_5_VL",
+    "qwen3_vl": "Qwen3VL",
+    "qwen2_audio": "Qwen2Audio",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+    "gemma3": "Gemma3",
+}
+FAMILIES = tuple(_STEMS)
+QWENS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")  # they take video too
 
 _TEXT = {
     "vocab_size": 512,
@@ -23,6 +36,16 @@ _VISION = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
+_DELTA_NET = {
+    "layer_types": ["full_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+# A token takes every expert, so that no rounding changes a choice. Routing has its own tests.
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2}
+_EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
 
 
 def write_media_model(folder, family):
@@ -32,18 +55,24 @@ def write_media_model(folder, family):
     import transformers
 
     build = {"smolvlm": _smol, "idefics3": _smol, "llava": _llava, "qwen2_audio": _qwen_audio}
+    build["gemma3"] = _gemma
     config, processor, renames = build.get(family, _qwen_vl)(transformers, family)
     config.architectures = [model_class(family).__name__]
     with torch.random.fork_rng([]):
-        shapes = {n: t.shape for n, t in model_class(family)(config).state_dict().items()}
+        initial = model_class(family)(config).state_dict()
+    if tied := family == "gemma3":
+        del initial["lm_head.weight"]
     generator = torch.Generator().manual_seed(0)
     tensors = {}
-    for name, shape in sorted(shapes.items()):
-        values = torch.randn(shape, generator=generator)
+    for name, tensor in sorted(initial.items()):
+        values = torch.randn(shape := tensor.shape, generator=generator)
         if len(shape) > 1:
-            values *= 1.0 if "embed_tokens" in name else 1.2 / shape[1:].numel() ** 0.5
-        else:
-            values = 0.1 * values + name.endswith("weight")
+            inputs = shape[-1] if "experts" in name else shape[1:].numel()
+            values *= 1.0 if "embed_tokens" in name and not tied else 1.2 / inputs**0.5
+        elif name.endswith("A_log"):
+            values -= 4  # so that the state lasts from a picture to the answer
+        else:  # a norm that adds one to its weight starts from zero
+            values = 0.1 * values + (name.endswith("weight") and bool(tensor.any()))
         for old, new in renames:
             name = re.sub(old, new, name)
         tensors[name] = values.bfloat16()
@@ -59,8 +88,7 @@ def write_media_model(folder, family):
 def model_class(family):
     import transformers
 
-    stems = ("SmolVLM", "Idefics3", "Llava", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen2Audio")
-    return getattr(transformers, stems[FAMILIES.index(family)] + "ForConditionalGeneration")
+    return getattr(transformers, _STEMS[family] + "ForConditionalGeneration")
 
 
 def _tokenizer(tf, special, *, roles=None, adds_bos=False, **named):
@@ -169,22 +197,21 @@ def _llava(tf, _):
         image_seq_length=16,
         tie_word_embeddings=False,
     )
-    tower = r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model."
-    return config, processor, [*_WRAPPED, tower]
+    return config, processor, [*_WRAPPED, _OLD_TOWER]
 
 
 def _qwen_vl(tf, family):
-    """A row for each 28 pixels square (32 in Qwen3-VL), and from 4 to 48 rows a picture."""
+    """A row for each 28 pixels square (32 from Qwen3 on), and from 4 to 48 rows a picture."""
     names = {
         "image": "<|image_pad|>",
         "video": "<|video_pad|>",
         "vision_start": "<|vision_start|>",
         "vision_end": "<|vision_end|>",
     }
-    special = ["<|im_start|>", *names.values()]
+    special = ["<|im_start|>", *names.values(), "<|vision_pad|>"]
     tokenizer = _tokenizer(tf, special, eos_token="<|im_end|>", pad_token="<|endoftext|>")
     marks = {kind: f"<|vision_start|>{names[kind]}<|vision_end|>" for kind in ("image", "video")}
-    patch = 16 if family == "qwen3_vl" else 14
+    patch = 16 if family.startswith("qwen3") else 14
 
     def sizes(most):
         area = (2 * patch) ** 2
@@ -206,11 +233,15 @@ def _qwen_vl(tf, family):
         kinds = tf.Qwen2_5_VLConfig, tf.Qwen2_5_VLProcessor
         vision |= newer | {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
     else:
-        kinds = tf.Qwen3VLConfig, tf.Qwen3VLProcessor
+        kinds = getattr(tf, f"{_STEMS[family]}Config"), tf.Qwen3VLProcessor
         vision |= newer | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
         rope |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
         text["head_dim"] = 32
         video, renames = tf.Qwen3VLVideoProcessor(**sizes(96)), []
+    if family.startswith("qwen3_5"):
+        del vision["deepstack_visual_indexes"]
+        rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}
+        text |= _DELTA_NET | (_EXPERTS if family == "qwen3_5_moe" else {})
     ids = {f"{n}_token_id": tokenizer.convert_tokens_to_ids(token) for n, token in names.items()}
     config = kinds[0](text_config=text, vision_config=vision, tie_word_embeddings=False, **ids)
     processor = kinds[1](
@@ -220,6 +251,42 @@ def _qwen_vl(tf, family):
         chat_template=_chatml(_parts(**marks)),
     )
     return config, processor, renames
+
+
+def _gemma(tf, _):
+    """Every picture is 36 rows, which is more than a page and more than the window."""
+    roles = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
+    named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    tokenizer = _tokenizer(tf, ["<|im_start|>"], roles=roles, adds_bos=True, **named)
+    # As in Gemma's vocabulary, so the newlines around a picture join those beside them.
+    tokenizer.add_tokens(["\n" * count for count in range(1, 6)])
+    # Like Gemma's, it writes only the first part of a system message.
+    template = (
+        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
+        "{% if m.role == 'system' and m.content is not string %}{{ m.content[0].text }}{% else %}"
+        + _parts(image="<start_of_image>")
+        + "{% endif %}</s>\n{% endfor %}"
+        + "{% if add_generation_prompt %}<|im_start|>model\n{% endif %}"
+    )
+    processor = tf.Gemma3Processor(
+        image_processor=tf.Gemma3ImageProcessor(size={"height": 48, "width": 48}),
+        tokenizer=tokenizer,
+        chat_template=template,
+        image_seq_length=36,
+    )
+    windows = {"sliding_window": 20, "head_dim": 32, "query_pre_attn_scalar": 32}
+    windows["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+    config = tf.Gemma3Config(
+        text_config=_TEXT | windows | _ends(tokenizer),
+        vision_config=_VISION | {"image_size": 48, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=36,
+        **{f"{role}_index": getattr(tokenizer, f"{role}_id") for role in roles},
+    )
+    return config, processor, [*_WRAPPED, _OLD_TOWER]
 
 
 def _qwen_audio(tf, _):
@@ -260,3 +327,4 @@ _WRAPPED = [
     (r"^language_model\.(?!model\.|lm_head)", "language_model.model."),
     (r"^lm_head", "language_model.lm_head"),
 ]
+_OLD_TOWER = r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model."

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from baton.errors import RequestError
+from baton.media.decode.video import read_video
 from baton.media.limits import Limits
 from baton.media.processor.processor import Processor
 from baton.protocol.media import Item, Stretch
@@ -17,7 +18,7 @@ from baton.text.conversation import Call, Conversation, Function, MediaPart, Tur
 from baton.text.template.placeholders import Placeholders, find_spans
 from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
-from tests.support.media_files import cat, saved, tone, wav
+from tests.support.media_files import cat, clip, saved, tone, wav
 from tests.support.media_models import write_media_model
 from tests.support.models import write_llama2_tokenizer
 
@@ -54,7 +55,9 @@ def medium(model, name, kind="image", data=None):
     return MediaPart(kind, item, name)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_vl", "qwen3_vl", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "family", ["smolvlm", "llava", "qwen2_vl", "qwen3_vl", "qwen2_audio", "gemma3"]
+)
 def test_ids_are_those_of_transformers(load, family):
     from transformers import AutoProcessor
 
@@ -89,6 +92,20 @@ def test_ids_are_those_of_transformers(load, family):
         keys = [item.key for item in items for _ in range(item.rows)]
         places = [i for i, token in enumerate(prompt.ids) if token == a.item.token]
         assert rows == list(zip(keys, places, strict=True))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_video_has_no_brackets_besides_those_of_its_steps(load, family):
+    from transformers import AutoProcessor
+
+    model, data = load(family), clip([cat()[:64, i : i + 64] for i in range(4)], 2)
+    reference = AutoProcessor.from_pretrained(model.folder)
+    text = reference.apply_chat_template([{"role": "user", "content": [{"type": "video"}]}])
+    frames = read_video(data, Limits(), lambda _: range(4)).frames
+    about = [{"total_num_frames": 4, "fps": 2}]
+    inputs = reference(text=text, videos=[frames], video_metadata=about, cap_pixels_per_frame=False)
+    turns = [Turn("user", [medium(model, "a", "video", data)])]
+    assert write(model, turns, add_generation_prompt=False).ids == list(inputs["input_ids"][0])
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_vl"])

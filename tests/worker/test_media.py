@@ -5,12 +5,13 @@ import asyncio
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers import AutoProcessor
 
 from baton.errors import RequestError
 from baton.media.limits import Limits as MediaLimits
 from baton.media.processor.processor import Processor
-from baton.protocol.sequence import Sampling, Sequence
+from baton.protocol.sequence import Sampling, Scope, Sequence
 from baton.protocol.workers import Limits, Placement
 from baton.text.template.placeholders import find_spans
 from tests.support.media_files import cat, saved, tone, wav
@@ -28,7 +29,7 @@ def torch_threads():
     torch.set_num_threads(count)
 
 
-def prepare(folder, family):
+def prepare(folder, family, text=TEXT):
     """A sequence, its payloads, and transformers' inputs for the same."""
     hears = family == "qwen2_audio"
     kind, data = ("audio", wav(tone(3))) if hears else ("image", saved(cat()))
@@ -40,14 +41,14 @@ def prepare(folder, family):
     media = (
         {"audio": [tone(3).astype("f4")], "sampling_rate": 16000} if hears else {"images": [cat()]}
     )
-    inputs = theirs(text=TEXT.format(ours.placeholders[kind]), return_tensors="pt", **media)
-    ids = tuple(theirs.tokenizer(TEXT.format(item.text)).input_ids)
+    inputs = theirs(text=text.format(ours.placeholders[kind]), return_tensors="pt", **media)
+    ids = tuple(theirs.tokenizer(text.format(item.text)).input_ids)
     sampling = Sampling(6, len(theirs.tokenizer), logprobs=0)
     return Sequence(ids, sampling, media=find_spans(ids, [item])), {item.key: item.payload}, inputs
 
 
 async def start(rig, folder, role, transfer="tcp", step_tokens=64, threads=1):
-    limits = Limits(64 * (role != "encode"), step_tokens, 8, embedding_blocks=32)
+    limits = Limits(128 * (role != "encode"), step_tokens, 8, embedding_blocks=32)
     changes = {"folder": str(folder), "limits": limits, "placement": Placement(threads)}
     return await rig.start(rig.build(role, role, transfer, **changes))
 
@@ -92,6 +93,26 @@ async def test_split_or_not_the_answer_is_that_of_transformers(family, tmp_path)
     exact = reference(folder, family, inputs, output, vocab, torch.float32)
     ours = np.array([logprobs.chosen for _, logprobs, *_ in whole])
     np.testing.assert_allclose(ours, exact, atol=0.08)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+async def test_a_second_question_about_a_picture_gets_the_cold_answer(family, tmp_path):
+    """It resumes from the pages of a window, or from a snapshot of the recurrent state."""
+    folder = write_media_model(tmp_path / "model", family)
+    first, payloads, _ = prepare(folder, family)
+    followed, *_ = prepare(folder, family, TEXT + " And what colour is it?")
+    changed, *_ = prepare(folder, family, "Look at this: {} Is it a cat?")
+    async with running(tmp_path / "rig") as rig:
+        await start(rig, folder, "encode")
+        await start(rig, folder, "both", step_tokens=23)
+        await generate(rig, first, payloads)
+        for number, second in enumerate([followed, changed]):
+            stream = rig.frontend.submit([[second]], payloads)
+            warm = await answer(rig.frontend, stream)
+            if second is followed:
+                assert stream.seqs[0].legs[0].counts.cached > second.media[0].start
+            cold = replace(second, scope=Scope(salt=bytes([number])))
+            assert (await generate(rig, cold, payloads))[0] == warm
 
 
 async def test_an_item_that_its_tower_cannot_read_fails_alone(tmp_path):

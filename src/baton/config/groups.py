@@ -125,6 +125,8 @@ class EngineGroup:
     """The longest gap that prompts may cause in streams. Default: 80, or 2.5 steps."""
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.5
     """Each encoding worker's cache of embeddings."""
+    language_model_only: bool = False
+    """Serve only the text of Gemma 3 or Qwen3.5."""
     cpus: Annotated[str, "LIST"] | None = None
     """CPUs for the workers to share, such as 0-3,8. Default: all allowed."""
     lend_cores: bool = True

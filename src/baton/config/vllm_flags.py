@@ -59,7 +59,6 @@ RULES: dict[str, Rule] = {
         "kv_cache_memory_bytes num_gpu_blocks_override",
         Rule(advice="--kv-tokens sizes the KV pool"),
     ),
-    "language_model_only": Rule(switch=True, advice="--limit-mm-per-prompt can refuse media"),
     "enable_mm_embeds": Rule(switch=True, advice="image_embeds are always taken, as safetensors"),
     "interleave_mm_strings": Rule(switch=True, advice="parts always keep their order"),
     **_each("guided_decoding_backend", Rule(advice="grammars run on llguidance")),

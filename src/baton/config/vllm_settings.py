@@ -55,6 +55,8 @@ def check_engine(settings: Settings) -> None:
         raise SetupError("--launcher thread cannot hold a vLLM server; use process or ray")
     if settings.quantization != "none":
         raise misplaced("--quantization")
+    if settings.language_model_only:
+        raise misplaced("--language-model-only")
     if settings.transfer in ("shm", "tcp"):
         raise SetupError(f"--transfer {settings.transfer} is for Baton's engine; vLLM's uses NIXL")
     if settings.passthrough:

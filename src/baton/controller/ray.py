@@ -40,7 +40,7 @@ from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.worker import main as child
-from baton.worker.load import config_of
+from baton.worker.load import config_of, loads_tower_at_start
 
 log = logging.getLogger("baton.controller.ray")  # on a node, __name__ is __main__
 _snapshots: list[Snapshot] = []  # held for as long as the worker runs
@@ -150,7 +150,7 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
         spec = replace(spec, limits=replace(spec.limits, step_tokens=options.gpu_step_tokens))
     if spec.transfer == "nixl":
         find_nixl()
-    if spec.encodes and spec.limits.embedding_blocks:
+    if loads_tower_at_start(spec, options.fingerprint.config):
         require_extra("multimodal", "this model")
     folder = _open_snapshot(options, spec)
     pages = 0 if spec.role == "encode" else _pages(options, share, spec, folder)
@@ -165,7 +165,9 @@ def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
     if not snapshot.is_filled:
         source = find_folder(options.model, options.revision, cache_dir=Path(spec.cache_dir))
         on_cpu = spec.backend == "torch" and not spec.placement.devices
-        snapshot.fill(source, weights=True, writable=not options.revision, copy_all=on_cpu)
+        tower = bool(spec.limits.embedding_blocks)  # there are none if only text is served
+        writable = not options.revision
+        snapshot.fill(source, weights=True, writable=writable, copy_all=on_cpu, tower=tower)
         found = read_fingerprint(
             snapshot.folder, config_of(spec, snapshot.folder), spec.quantization
         )

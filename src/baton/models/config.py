@@ -63,6 +63,8 @@ def read_config(folder: Path) -> ModelConfig:
     if variant := _transformers_variant(architecture, text, path):
         return _read_for_transformers(folder, fields, f"{found} with {variant}")
     config = _read_architecture(str(kind.model_type), text, path)
+    if tower := multimodal.optional_tower_of(fields):
+        config = replace(config, media_depth=1, bidirectional_media=tower.bidirectional)
     names = tensor_names(folder)
     bare = kind.architectures == [headless] or is_bare(names)
     return replace(config, generates=not bare or config.tied or HEAD in names)
@@ -135,7 +137,7 @@ def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
 def _text_fields(
     architecture: type[Architecture], fields: dict[str, Any], path: Path
 ) -> dict[str, Any]:
-    """The language model's fields, for a multimodal model of which only the text is served."""
+    """The language model's fields, for a multimodal model whose tower is optional or unused."""
     outer = convert(fields, _Multimodal, path)
     text = architecture.nested_defaults | (outer.text_config or {})
     tied = outer.tie_word_embeddings

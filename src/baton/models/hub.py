@@ -268,8 +268,11 @@ def _is_usable(folder: Path) -> bool:
     """Whether a cached folder has the files without which a model must be downloaded."""
     if not all(file.exists() for file in [folder / "tokenizer.json", *weight_files(folder)]):
         return False
-    has_processor = any((folder / name).exists() for name in _PROCESSOR_FILES)
-    return has_processor or not family_of(read_fields(folder))
+    return has_processor(folder) or not family_of(read_fields(folder))
+
+
+def has_processor(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _PROCESSOR_FILES)
 
 
 def _download(model: str, revision: str | None, check: Check | None) -> Path:

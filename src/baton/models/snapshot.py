@@ -28,7 +28,7 @@ from msgspec.structs import replace
 from baton.errors import SetupError
 from baton.model_files import SINGLE, weight_files
 from baton.models.hub import small_files
-from baton.models.multimodal import family_of, in_tower, read_fields
+from baton.models.multimodal import family_of, in_tower, optional_tower_of, read_fields
 from baton.models.weights.tensor_files import (
     MANIFEST,
     Manifest,
@@ -62,9 +62,18 @@ class Snapshot:
         return (self.folder / MANIFEST).exists()
 
     def fill(
-        self, source: Path, *, weights: bool, writable: bool = True, copy_all: bool = False
+        self,
+        source: Path,
+        *,
+        weights: bool,
+        writable: bool = True,
+        copy_all: bool = False,
+        tower: bool = True,
     ) -> None:
-        """`writable` is false for the hub's cache, whose files are never written in place."""
+        """`writable` is false for the hub's cache, whose files are never written in place.
+
+        `tower` is false if the model's tower will not be loaded.
+        """
         with self._explain_errors(), _locked(self.folder / _CHANGING, fcntl.LOCK_EX):
             if self.is_filled:
                 return
@@ -72,7 +81,7 @@ class Snapshot:
                 (copy := self.folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
             if not (manifest := read_manifest(source)):  # the source may be a snapshot itself
-                files = self._keep_weights(source, writable, copy_all) if weights else []
+                files = self._keep_weights(source, writable, copy_all, tower) if weights else []
                 manifest = Manifest(str(source), files)
             elif not (source / _IN_USE).exists():  # or the folder that was derived from a GGUF
                 keep = self._copy_whole if writable and copy_all else self._keep_open
@@ -86,7 +95,9 @@ class Snapshot:
         shutil.rmtree(self.folder, ignore_errors=True)
         self._release()
 
-    def _keep_weights(self, source: Path, writable: bool, copy_all: bool) -> list[WeightFile]:
+    def _keep_weights(
+        self, source: Path, writable: bool, copy_all: bool, tower: bool
+    ) -> list[WeightFile]:
         files = [self._keep_open(scan(path, self._cache_dir)) for path in weight_files(source)]
         if not writable:
             for path in weight_files(source):  # a tower is loaded by the files' usual names
@@ -94,12 +105,13 @@ class Snapshot:
                 link.unlink(missing_ok=True)
                 link.symlink_to(path)
             return files
-        family = family_of(read_fields(self.folder))
+        fields = read_fields(self.folder)
+        family = family_of(fields) or optional_tower_of(fields)
         chosen = [
             (file, name)
             for file in files
             for name in file.tensors
-            if copy_all or (family and in_tower(family, name))
+            if copy_all or (tower and family and in_tower(family, name))
         ]
         if not chosen:
             return files

@@ -11,7 +11,8 @@ from baton.errors import SHUTTING_DOWN
 from baton.frontend.service import Service
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
-from baton.models.multimodal import read_fields
+from baton.models.gguf.checkpoint import is_gguf
+from baton.models.multimodal import optional_tower, read_fields
 from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
@@ -28,6 +29,10 @@ def _media_advice(plan: LaunchPlan) -> str:
     """Ends the error that media gets if the model is served as text."""
     if not plan.engine.decodes_media:
         return PASS_THROUGH
+    if refusal := plan.engine.encoder_refusal:
+        return f"; {refusal}"
+    if is_gguf(plan.folder):
+        return "; a GGUF has no tower, so if the original model has one, serve its safetensors"
     has_tower = "vision_config" in read_fields(plan.folder)
     return "; Baton does not use its vision tower, so try --engine vllm" if has_tower else ""
 
@@ -54,10 +59,11 @@ class Frontend(Observer):
         self._intake: Intake | None = None
 
     async def start(self) -> None:
-        if self._plan.config.media_depth and self._plan.engine.decodes_media:
+        plan, engine = self._plan, self._plan.engine
+        if plan.config.media_depth and engine.decodes_media and not engine.encoder_refusal:
             from baton.server.media import open_intake
 
-            self._intake = open_intake(self._plan.settings, self._plan.folder)
+            self._intake = open_intake(plan.settings, plan.folder, optional_tower(plan.config))
         start_background_tasks(self.controller)
         await self.controller.start()
 

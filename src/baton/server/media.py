@@ -11,7 +11,8 @@ from baton.media.fetch import Fetcher
 from baton.media.files import PASS_THROUGH, FileWrapper
 from baton.media.intake import Intake
 from baton.media.processor.client import ProcessorClient
-from baton.media.processor.messages import Setup
+from baton.media.processor.messages import Ready, Setup
+from baton.models.multimodal import OptionalTower
 from baton.models.vllm_config import media_tokens
 from baton.protocol.media import Modality
 from baton.text.template.placeholders import Placeholders
@@ -19,12 +20,17 @@ from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
 
 
-def open_intake(settings: Settings, folder: Path) -> Intake:
+def open_intake(settings: Settings, folder: Path, optional: OptionalTower | None) -> Intake:
+    """With an `optional` tower, the processor waits for the first item, unless a flag is for it."""
     limits = settings.limits_on_media
     defaults = json.dumps(settings.mm_processor_kwargs, sort_keys=True)
+    known = None
+    if optional and not (settings.encode or settings.mm_processor_kwargs):
+        known = Ready(optional.placeholders, optional.reserved)
+    setup = Setup(str(folder), limits, defaults)
     return Intake(
         _fetcher(settings),
-        ProcessorClient(Setup(str(folder), limits, defaults), settings.mm_processor_timeout),
+        ProcessorClient(setup, settings.mm_processor_timeout, known=known),
         limits,
         settings.limit_mm_per_prompt,
         shaping=msgspec.json.encode([defaults, limits]),

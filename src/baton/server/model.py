@@ -5,6 +5,7 @@ import dataclasses
 from baton.controller.plan.plan import LaunchPlan
 from baton.frontend.admission import ServedModel
 from baton.media.processor.messages import Ready
+from baton.models.multimodal import optional_tower
 from baton.models.pooling import read_pooling
 from baton.text.chat_format import ChatFormat
 from baton.text.template.placeholders import Placeholders
@@ -15,10 +16,14 @@ from baton.text.traced import trust
 
 def read_model(plan: LaunchPlan) -> ServedModel:
     settings, tokenizer = plan.settings, Tokenizer(plan.folder)
+    placeholders = None
+    if tower := optional_tower(plan.config):  # a text prompt is the same whether it is used or not
+        placeholders = Placeholders(tokenizer, tower.placeholders, tower.reserved, joins_texts=True)
+        tokenizer = placeholders.tokenizer
     return ServedModel(
         names=settings.model_names,
         tokenizer=tokenizer,
-        chat_format=_chat_format(plan, tokenizer),
+        chat_format=_chat_format(plan, tokenizer, placeholders),
         defaults=plan.defaults,
         pooling=read_pooling(plan.folder),
         vocab=plan.config.vocab,
@@ -35,13 +40,15 @@ def read_model(plan: LaunchPlan) -> ServedModel:
 
 def with_media(model: ServedModel, plan: LaunchPlan, ready: Ready) -> ServedModel:
     """Adds to the model the media placeholders that its processor has reported."""
+    if optional_tower(plan.config):  # `read_model` has added them
+        return model
     placeholders = Placeholders(model.tokenizer, ready.placeholders, ready.reserved)
     chat_format = _chat_format(plan, placeholders.tokenizer, placeholders)
     return dataclasses.replace(model, tokenizer=placeholders.tokenizer, chat_format=chat_format)
 
 
 def _chat_format(
-    plan: LaunchPlan, tokenizer: Tokenizer, placeholders: Placeholders | None = None
+    plan: LaunchPlan, tokenizer: Tokenizer, placeholders: Placeholders | None
 ) -> ChatFormat:
     settings = plan.settings
     template = ChatTemplate(plan.folder, tokenizer, settings.chat_template, placeholders)

@@ -16,10 +16,12 @@ from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.overlapped import OverlappedBackend
 from baton.errors import SetupError
+from baton.extras import require_extra
 from baton.models import rotary
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, read_config, read_fingerprint
 from baton.models.hub import find_folder
+from baton.models.multimodal import optional_tower
 from baton.models.sizes import measure_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.page_layout import page_layout
@@ -98,6 +100,7 @@ def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
     """Call this before `load`: a GPU loads its tower now, and the KV pool takes what is left."""
 
     def load_tower() -> "Tower":
+        require_extra("multimodal", "the model's tower")
         from baton.backends.torch.tp_group import take_device
         from baton.media.tower.tower import Tower
 
@@ -108,6 +111,12 @@ def tower_loader(spec: WorkerSpec) -> "Callable[[], Tower]":
         tower = load_tower()
         return lambda: tower
     return load_tower
+
+
+def loads_tower_at_start(spec: WorkerSpec, config: ModelConfig) -> bool:
+    """An optional tower waits for the first item, except on a worker that has no other job."""
+    is_wanted = spec.encodes and spec.limits.embedding_blocks > 0
+    return is_wanted and (spec.role == "encode" or not optional_tower(config))
 
 
 def weights_folder(spec: WorkerSpec) -> Path:

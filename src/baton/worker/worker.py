@@ -52,7 +52,13 @@ from baton.transfer.selection import Transports
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
-from baton.worker.load import bytes_per_weight, check_can_start, load, tower_loader
+from baton.worker.load import (
+    bytes_per_weight,
+    check_can_start,
+    load,
+    loads_tower_at_start,
+    tower_loader,
+)
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.transfers import Transfers
 
@@ -100,7 +106,7 @@ class Worker:
             self._encoder = Encoder(
                 load_tower, arena, spec.placement, self._lock, self._changing, self._start_thread
             )
-            if spec.encodes:
+            if loads_tower_at_start(spec, config):
                 self._encoder.load()
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         self._threads: set[threading.Thread] = set()

@@ -11,7 +11,7 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
-from baton.controller.plan import backends, memory
+from baton.controller.plan import backends, memory, towers
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.quantization import check_quantization, mention_weights
@@ -20,6 +20,7 @@ from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import read_config, read_fingerprint
 from baton.models.hub import find_folder, find_small_files
+from baton.models.multimodal import optional_tower
 from baton.models.sizes import WeightSizes, estimate_weights, measure_weights
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import has_weights
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 
 
 class BatonPlan(EnginePlan):
-    encoder_refusal = None
     can_repin = decodes_media = loads_weights = True
 
     def __init__(self, settings: Settings, topology: host.Topology) -> None:
@@ -55,13 +55,20 @@ class BatonPlan(EnginePlan):
         self.arithmetic = self._first_arithmetic()
 
         with_weights = bool(settings.roles) or has_weights(self.source)
+        self.encoder_refusal = None
+        if optional_tower(config):
+            self.encoder_refusal = towers.refusal_from_setup(settings, self.source)
         self.snapshot = Snapshot(settings.cache_dir)
         self.snapshot.fill(
             self.source,
             weights=with_weights,
             writable=bool(settings.local_folder),
             copy_all=settings.launcher != "ray" and any(map(self._is_torch_on_cpu, settings.roles)),
+            tower=config.media_depth > 0 and not self.encoder_refusal,
         )
+        if optional_tower(config) and with_weights and not self.encoder_refusal:
+            self.encoder_refusal = towers.refusal_from_weights(self.snapshot.folder)
+        self._mention_tower()
         # If the weights have not been downloaded, a worker that is added later downloads them.
         is_remote = not (with_weights or settings.local_folder)
         self._download = (settings.model, self.source.name) if is_remote else None
@@ -160,8 +167,18 @@ class BatonPlan(EnginePlan):
         slices = [ranks for role, ranks in self._initial if self.uses_devices(role)]
         backends.check_room(self.devices, config, slices)
         only_decodes = self._settings.join and set(self._settings.roles) == {"decode"}
-        if config.media_depth and not only_decodes:
+        needs_tower = self._settings.encode or not optional_tower(config)
+        if config.media_depth and needs_tower and not only_decodes:
             require_extra("multimodal", "this model")
+
+    def _mention_tower(self) -> None:
+        settings, refusal = self._settings, self.encoder_refusal
+        if refusal and settings.encode:
+            raise SetupError(f"--encode cannot be used: {refusal}")
+        if refusal:
+            log.info("only text is served: %s", refusal)
+        elif settings.language_model_only and self.config.media_depth:
+            log.warning("--language-model-only is ignored, since this model's tower is required")
 
     def _budget_memory(self, with_weights: bool) -> Limits:
         """Sizes the KV pool and the embedding cache of the workers that are started at launch."""
@@ -172,7 +189,7 @@ class BatonPlan(EnginePlan):
             mention_weights(settings, folder, sizes)
         tower_parameters = open_checkpoint(folder).tower_parameters if with_weights else 0
         blocks = media_bytes = 0
-        if config.media_depth and not missing_packages("multimodal"):
+        if config.media_depth and not (self.encoder_refusal or missing_packages("multimodal")):
             cache_bytes = int(settings.mm_cache_gb * 2**30)
             blocks = max(1, cache_bytes // config.embedding_block_bytes)
             media_bytes = memory.encoder_bytes(settings, tower_parameters, cache_bytes)
@@ -187,9 +204,15 @@ class BatonPlan(EnginePlan):
             # None of this host's memory is needed for KV yet.
             return pages_for(settings.kv_tokens or settings.max_model_len or config.max_positions)
         taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
-        return memory.kv_pages(
-            settings, config, taken, host.free_memory(), slices, sizes.is_quantized
-        )
+        try:
+            return memory.kv_pages(
+                settings, config, taken, host.free_memory(), slices, sizes.is_quantized
+            )
+        except SetupError as error:
+            if not (media_bytes and optional_tower(config)):
+                raise
+            advice = f"--language-model-only frees the {media_bytes / 1e9:.1f} GB kept for images."
+            raise SetupError(f"{str(error).removesuffix('.')}. {advice}") from None
 
     def _slices_in_host_memory(self, shapes: list[WorkerShape]) -> list[int]:
         """The number of ranks of each worker whose KV pool is in the host's memory."""

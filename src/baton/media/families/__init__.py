@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from baton.errors import SetupError
 
 # A family's module has the name of its model_type, except for these.
-_ALIASES = {"idefics3": "smolvlm"}
+_ALIASES = {"idefics3": "smolvlm", "qwen3_5_moe": "qwen3_5"}
 
 
 def read_pretrained(auto: Any, folder: Path, **more: Any) -> Any:

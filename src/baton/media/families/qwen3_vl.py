@@ -8,10 +8,16 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 from transformers.video_utils import VideoMetadata
 
 from baton.media.families import qwen2_vl
-from baton.protocol.media import Stretch
+from baton.protocol.media import Modality, Stretch
 
 
 class Family(qwen2_vl.Family):
+    @property
+    def placeholders(self) -> dict[Modality, str]:
+        # Each step of a video has its own brackets, which replace the template's.
+        start, end = self.processor.vision_start_token, self.processor.vision_end_token
+        return super().placeholders | {"video": start + self.processor.video_token + end}
+
     @property
     def width(self) -> int:
         return super().width * (1 + len(self.config.vision_config.deepstack_visual_indexes))

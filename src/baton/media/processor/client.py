@@ -73,15 +73,30 @@ class _Process:
 
 
 class ProcessorClient:
-    def __init__(self, setup: Setup, seconds: float, command: Sequence[str] = _COMMAND) -> None:
-        """Starts the process. `seconds` is an item's deadline, from when work on it begins."""
+    def __init__(
+        self,
+        setup: Setup,
+        seconds: float,
+        command: Sequence[str] = _COMMAND,
+        known: Ready | None = None,
+    ) -> None:
+        """Starts the process. `seconds` is an item's deadline, from when work on it begins.
+
+        If what the process would report is `known`, it is started only by the first item.
+        """
+        self._known = known
+        self._process: _Process | None = None
         self._setup, self._seconds, self._command = setup, seconds, command
         self._closed = False
         self._free_threads = asyncio.Semaphore(THREADS)
         self._acquiring = asyncio.Lock()  # so that an item that needs every thread is not starved
-        self._start()
+        if not known:
+            self._start()
 
     async def ready(self) -> Ready:
+        if self._known:
+            return self._known
+        assert self._process
         if isinstance(started := await asyncio.shield(self._process.started), str):
             raise SetupError(started)
         return started
@@ -101,12 +116,14 @@ class ProcessorClient:
 
     async def close(self) -> None:
         self._closed = True
-        self._process.kill(SHUTTING_DOWN)
-        await self._process.child.wait()
+        if self._process:
+            self._process.kill(SHUTTING_DOWN)
+            await self._process.child.wait()
 
-    def _start(self) -> None:
+    def _start(self) -> _Process:
         self._process = _Process(self._command, self._setup)
         self._watcher = asyncio.create_task(self._restart_when_lost(self._process))
+        return self._process
 
     async def _restart_when_lost(self, process: _Process) -> None:
         """A process that never became ready is restarted only when the next item comes."""
@@ -132,9 +149,9 @@ class ProcessorClient:
 
     async def _running(self) -> _Process:
         while not self._closed:
-            if self._process.rpc.closed.is_set():
-                self._start()
             process = self._process
+            if process is None or process.rpc.closed.is_set():
+                process = self._start()
             if isinstance(started := await asyncio.shield(process.started), str):
                 raise RequestError(started, status=503)
             if not process.rpc.closed.is_set():

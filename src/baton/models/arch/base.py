@@ -30,9 +30,9 @@ class Architecture(Struct):
     nested_defaults: ClassVar[dict[str, int]] = {}
     # Where the weights that `forward` names are, if safetensors files have them in another form.
     views: ClassVar[Views] = {}
-    # Top-level modules that a folder may hold and that are not loaded: towers and draft heads. With
-    # any, the text of `<name>ForConditionalGeneration` is served too, from its `text_config`. That
-    # model's own model_type then needs a line in `ARCHITECTURES`.
+    # Top-level modules that a folder may hold beside the language model: towers and draft heads.
+    # With any, `<name>ForConditionalGeneration` is served too, from its `text_config`. That model's
+    # own model_type then needs a line in `ARCHITECTURES`, and in `OPTIONAL_TOWERS` to take media.
     unused: ClassVar[tuple[str, ...]] = ()
 
     @staticmethod

@@ -20,7 +20,14 @@ from numpy.typing import NDArray
 from baton.backends.quantized import F16, Layout, Quantized
 from baton.errors import SetupError
 from baton.model_files import INDEX, SINGLE, read_index, weight_files
-from baton.models.multimodal import decoder_name, family_of, in_tower, read_fields, top_module
+from baton.models.multimodal import (
+    decoder_name,
+    family_of,
+    in_tower,
+    optional_tower_of,
+    read_fields,
+    top_module,
+)
 from baton.models.weights.quantized.matrix import SavedMatrix
 from baton.models.weights.quantized.methods import QuantizationConfig, read_quantization
 from baton.models.weights.tensor_files import (
@@ -133,6 +140,16 @@ class Safetensors:
         )
         if quantization:
             self._gather_matrices(quantization)
+        if optional := optional_tower_of(self._fields):
+            tower = {
+                name: _Saved(tensor, number)
+                for number, file in enumerate(self._files)
+                for name, tensor in file.tensors.items()
+                if in_tower(optional, name)
+            }
+            # A quantized tower cannot be run, and is no reason to refuse the text.
+            if all(saved.tensor.dtype in _TYPES for saved in tower.values()):
+                self._tower = tower
 
     def _gather_matrices(self, quantization: QuantizationConfig) -> None:
         def find(among: Mapping[str, _Saved]) -> dict[str, SavedMatrix]:

@@ -13,9 +13,10 @@ class ContentWriter:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._parts: dict[Modality, _Part] = {}
-        self._lists = False
+        self._lists = self._joins_texts = False
         if not template.placeholders:
             return
+        self._joins_texts = template.placeholders.joins_texts
         probe = self._probe(_text("probe"))
         # A template that expects a text prints the list.
         self._lists = "probe" in probe and "'type'" not in probe
@@ -30,9 +31,9 @@ class ContentWriter:
             self._parts |= {each: _text(trust(written[each])) for each in written.keys() - known}
 
     def write(self, content: Content) -> str | list[_Part]:
-        if not self._lists:
-            return text_of(content)
         parts = parts_of(content)
+        if not self._lists or (self._joins_texts and all(isinstance(p, str) for p in parts)):
+            return text_of(content)
         return [_text(p) if isinstance(p, str) else self._parts[p.modality] for p in parts]
 
     def _probe(self, part: _Part) -> str:

@@ -17,9 +17,18 @@ from baton.text.traced import Traced, concat, is_trusted, trust
 
 class Placeholders:
     def __init__(
-        self, tokenizer: Tokenizer, spellings: Mapping[Modality, str], reserved: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        spellings: Mapping[Modality, str],
+        reserved: Collection[str],
+        *,
+        joins_texts: bool = False,
     ) -> None:
-        """`spellings` has the template's placeholder by modality; `reserved`, all media tokens."""
+        """`spellings` has the template's placeholder by modality; `reserved`, all media tokens.
+
+        With `joins_texts`, a message without media is given to the template as one string.
+        """
+        self.joins_texts = joins_texts
         self.written = dict(spellings)
         self._placeholder = _any_of(spellings.values())
         self.tokenizer = tokenizer.with_media_tokens(reserved)
