@@ -34,7 +34,9 @@ def test_a_page_holds_what_the_docs_say(isa, dim, tmp_path):
     def first_page(kv_type):
         backend = load(folder, tmp_path, kv_type=kv_type)
         all_logits(backend, some_tokens(32))
-        return backend._pool[0].reshape(2, backend.fingerprint.config.kv_heads, -1)  # [K or V][head][word]
+        return backend._pool[0].reshape(
+            2, backend.fingerprint.config.kv_heads, -1
+        )  # [K or V][head][word]
 
     def by_token(keys, values):
         keys = keys.reshape(-1, dim // 2, 32, 2).transpose(0, 2, 1, 3)

@@ -9,16 +9,17 @@ from baton.backends.batch import Chunk
 from baton.errors import SetupError
 from baton.models.arch import llama
 from baton.models.config import read_config
-from baton.protocol.pages import pages_for
-from tests.support.models import all_logits, family, load, write_model
+from tests.support.hybrid_models import write_hybrid
+from tests.support.models import all_logits, chunk_pages, family, load, pages_needed, write_model
 from tests.support.plain_ops import PlainInt8Ops, PlainOps
 from tests.support.steps import step_logits
+from tests.support.windowed_models import GEMMA4, write_windowed
 
 SHAPES = {
     "grouped": {},
     "odd widths": {"hidden_size": 80, "num_attention_heads": 3, "num_key_value_heads": 1}
     | {"head_dim": 48, "vocab_size": 1001},
-    "wide heads": {"num_attention_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
+    "wide heads": {"num_attention_heads": 2, "head_dim": 512, "tie_word_embeddings": True},
     "one KV head for many": {"num_attention_heads": 75, "num_key_value_heads": 1, "head_dim": 16},
     "biases and head norms": family("Qwen3") | {"attention_bias": True, "head_dim": 48},
     "a window within a block": family("Mistral") | {"num_key_value_heads": 1, "sliding_window": 20},
@@ -73,16 +74,28 @@ def test_bits_do_not_depend_on_chunks_threads_or_the_cpu(
         assert np.array_equal(all_logits(backends[threads], tokens, chunk), expected)
 
 
-def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(isa, load_each, tmp_path):
-    backend, rng = load_each(write_model(tmp_path), tmp_path, pages=160), random.Random(0)
+WRITERS = {
+    "dense": write_model,
+    "recurrent": write_hybrid,
+    "shared KV": partial(write_windowed, fields=GEMMA4),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_bits_do_not_depend_on_neighbours_or_on_which_pages_are_used(
+    isa, load_each, kind, tmp_path
+):
+    config, rng = read_config(folder := WRITERS[kind](tmp_path)), random.Random(0)
+    each = pages_needed(config, 320)
+    backend = load_each(folder, tmp_path, pages=16 * each)
     prompts = [some_tokens(rng.randrange(1, 320), seed) for seed in range(16)]
     alone = [all_logits(backend, prompt) for prompt in prompts]
-    shuffled, done = rng.sample(range(160), 160), [0] * 16
+    shuffled, done = rng.sample(range(16 * each), 16 * each), [0] * 16
     while active := [i for i in range(16) if done[i] < len(prompts[i])]:
         chunks, wanted, expected = [], [], []
         for i in active:
             end = min(len(prompts[i]), done[i] + rng.choice([1, 1, 5, 70]))
-            pages = shuffled[10 * i :][: pages_for(end)]
+            pages = [shuffled[page] for page in chunk_pages(config, done[i], end, each * i)]
             chunks.append(Chunk(prompts[i][done[i] : end], done[i], pages, None))
             wanted.append(rng.randint(0, min(2, end - done[i])))
             expected.append(alone[i][end - wanted[-1] : end])
