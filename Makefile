@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+INSTALL_ARGS ?=
 PYTHON ?= python3
 VLLM ?= vllm
 BENCH ?=
@@ -9,7 +10,7 @@ MINUTES ?= 8
 
 BIN := .venv/bin
 GPU := build/gpu
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(INSTALL_ARGS)
 NATIVE := $(wildcard csrc/*.* csrc/kernels/*)
 CPP := $(NATIVE) $(wildcard tests/kernels/*.cpp benchmarks/*.cpp)
 INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
@@ -17,10 +18,10 @@ INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(NATIVE)
 # Seconds that test-gpu has left, less 20 for stopping. It is never 0, which `timeout` takes as no limit.
 BEGAN := $(shell date +%s)
 LEFT = $$(left=$$(($(BEGAN) + 60 * $(MINUTES) - 20 - $$(date +%s))); echo $$((left > 0 ? left : 1)))
-# Only these plugins are loaded, since the host may have any others.
+# Only the plugins that pyproject.toml names are loaded, since the host may have any others.
 GPU_TESTS = HF_HUB_OFFLINE=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=2 \
 	timeout --foreground --signal INT --kill-after 15 $(LEFT) \
-	$(GPU)/bin/python -m pytest -p asyncio -p timeout -p xdist --slow --quiet --tb short -ra
+	$(GPU)/bin/python -m pytest --slow --quiet --tb short -ra
 GPU_FILES := tests/gpu tests/backends/test_sampling.py --ignore tests/gpu/test_benchmark.py
 # This test measures the GPU's free memory, so no other may run beside it.
 ALONE := test_the_pool_takes
@@ -30,8 +31,11 @@ ALONE := test_the_pool_takes
 serve: .venv/.serve
 	exec $(BIN)/baton serve "$(MODEL)" --prefill 1 --decode 1 --split always $(ARGS)
 
+# The tests start hundreds of Python processes, which share bytecode and load only the plugins that pyproject.toml names.
+# Two test processes share two cores, so a thread that spins while it waits takes a core from one that has work.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # In an environment that is layered over PYTHON's, so it has that one's torch and changes nothing there.
 # The benchmark has the GPU to itself, and two thirds of the time that the installation leaves.
@@ -73,6 +77,10 @@ format: .venv/.dev
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv .venv
+
+$(BIN)/cmake: constraints.txt | $(BIN)/python
+	$(INSTALL) cmake
+	@touch $@
 
 .venv/.serve: $(INPUTS) | $(BIN)/python
 	@echo "Installing Baton into .venv and compiling its kernels. This takes about a minute."

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.faults import HELD_AT
 from tests.support.gateway import Gateway
 from tests.support.tools import PROSE, eventually
+
+pytestmark = pytest.mark.slow
 
 TOKENS = 128  # of the long answer, in a context of 256
 

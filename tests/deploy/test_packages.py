@@ -61,7 +61,8 @@ def from_wheel(sdist, wheel):
 
 def sources(*folders):
     paths = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
-    return {str(path.relative_to(ROOT)) for path in paths if path.suffix not in (".pyc", ".so")}
+    kept = [path for path in paths if path.parent.name != "__pycache__" and path.suffix != ".so"]
+    return {str(path.relative_to(ROOT)) for path in kept}
 
 
 def page_files(server):

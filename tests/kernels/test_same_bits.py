@@ -2,25 +2,21 @@
 
 import platform
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.tools import ROOT, require
+from tests.kernels.building import ARM_COMPILER, build, build_for_arm
+from tests.support.tools import require
 
 
-def hashes(name, *options, runner=()):
-    cmake, build = Path(sys.executable).with_name("cmake"), ROOT / "build" / name
-    subprocess.run([cmake, "-S", ROOT, "-B", build, "-DCMAKE_CXX_FLAGS=-O2", *options], check=True)
-    subprocess.run([cmake, "--build", build, "--parallel", "2"], check=True)
-    output = subprocess.check_output([*runner, build / "tests/kernels/compare"], text=True)
+def hashes(*command):
+    output = subprocess.check_output(command, text=True)
     return dict(line.split() for line in output.splitlines())
 
 
 @pytest.fixture(scope="module")
 def here():
-    return hashes("compare")
+    return hashes(build())
 
 
 @pytest.mark.slow
@@ -34,13 +30,7 @@ def test_every_instruction_set_gives_the_same_bits(here):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm machine runs NEON itself")
 @pytest.mark.slow
 def test_neon_gives_the_same_bits_as_x86(here):
-    arm = hashes(
-        "compare-arm",
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        f"-DCMAKE_CXX_COMPILER={require('aarch64-linux-gnu-g++')}",
-        "-DCMAKE_EXE_LINKER_FLAGS=-static",
-        runner=[require("qemu-aarch64")],
-    )
+    require(ARM_COMPILER)
+    arm = hashes(require("qemu-aarch64"), build_for_arm())
     assert {"neon", "neondot"} <= arm.keys()
     assert arm == dict.fromkeys(arm, here["portable"])

@@ -13,6 +13,8 @@ from tests.support.media_models import write_media_model
 from tests.support.server import SPLIT, events
 from tests.support.tools import eventually
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 CAT, NEGATIVE = saved(cat()), saved(255 - cat())
 

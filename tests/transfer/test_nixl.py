@@ -15,20 +15,14 @@ from tests.support.tools import ROOT, eventually, require_module
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cases", ["nixl_pulls.py", "nixl_embeddings.py", "nixl_staged.py"])
-def test_nixl(cases, tmp_path):
+def test_nixl(tmp_path):
     require_module("nixl_cu12")
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+    names = ["nixl_pulls.py", "nixl_embeddings.py", "nixl_staged.py"]
+    files = map(Path(__file__).with_name, names)  # in one process, since each imports torch
     with Namespace() as alone:
         subprocess.run(
-            [
-                *alone.command,
-                sys.executable,
-                "-m",
-                "pytest",
-                *options,
-                Path(__file__).with_name(cases),
-            ],
+            [*alone.command, sys.executable, "-m", "pytest", *options, *files],
             env=os.environ | {"UCX_TLS": "tcp", "HF_HUB_OFFLINE": "1"},
             check=True,
             timeout=200,

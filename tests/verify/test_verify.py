@@ -55,6 +55,7 @@ def verify(tiny):
     assert not any(each.get("VERIFY_TEST") == mark for each in environments)
 
 
+@pytest.mark.slow
 def test_answers_survive_every_kind_of_fault(verify):
     out, _ = (process := verify()).communicate(timeout=200)
     assert process.returncode == 0, out
