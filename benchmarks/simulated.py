@@ -162,7 +162,7 @@ class Cluster:
             self.at(self.now + seconds, partial(self._finish_step, worker, plan))
         for action in engine.take_actions():
             if isinstance(action, Fetch):
-                self._pull(worker, action, action.first * PAGE_TOKENS)
+                self._pull(worker, action, 0)
             elif isinstance(action, Abandon):
                 self._wake(action.fetch.source.endpoint.address)
             else:
@@ -175,14 +175,14 @@ class Cluster:
         self._attend(worker)
 
     def _pull(self, worker: str, fetch: Fetch, copied: int) -> None:
-        """Copies what the holder has by now, and comes back for the rest."""
+        """Copies what the holder has by now, and comes back for the rest. It counts pages."""
         holder = fetch.source.endpoint.address
-        lease = self.engines[holder].read_lease(fetch.source.lease, 0, self.now)
+        lease = self.engines[holder].read_lease(fetch.source.lease, fetch.selection, 0, self.now)
         if not lease or fetch.seq.status is not SequenceStatus.RESERVED:
             self.at(self.now, partial(self._finish_pull, worker, fetch, copied, True))
-        elif (filled := min(lease.filled, fetch.tokens)) > copied or lease.final:
-            moment = self.now + self.costs.moved * max(0, filled - copied)
-            is_last = lease.final or filled == fetch.tokens
+        elif (filled := len(lease.blocks)) > copied or lease.final:
+            moment = self.now + self.costs.moved * PAGE_TOKENS * (filled - copied)
+            is_last = lease.final or filled == len(fetch.pages)
             self.at(moment, partial(self._finish_pull, worker, fetch, filled, is_last))
         else:
             self._waiting[holder].append(partial(self._pull, worker, fetch, copied))

@@ -41,7 +41,9 @@ ROUNDS = 15
 
 
 class Lender:
-    def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent:
+    def wait_for_blocks(
+        self, lease: LegId, selection: object, first: int, timeout: float
+    ) -> Extent:
         return Extent(ORDER[first:], PAGES, True)
 
     def has_lease(self, lease: LegId) -> bool:

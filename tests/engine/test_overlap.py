@@ -70,7 +70,7 @@ def test_a_stop_token_is_reported_at_once_and_its_pages_are_kept_for_one_more_st
 def test_nothing_is_planned_after_a_hand_off():
     loop = Loop(sequence(60), hand_off=True)
     loop.run()
-    assert (loop.rows(), loop.worker.outbox[-1]) == ([48, 12], Released(LEG, 61))
+    assert (loop.rows(), loop.worker.outbox[-1]) == ([48, 12], Released(LEG, 61, lent=60))
 
 
 def test_a_cancel_waits_only_for_the_steps_in_flight_and_others_go_on_overlapping():

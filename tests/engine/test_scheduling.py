@@ -28,15 +28,15 @@ def hits(simulation, item):
 def test_freed_pages_are_used_before_untouched_ones():
     pool = PagePool(1000)
     for _ in range(10):
-        pages = pool.allocate(3)
-        assert sorted(pages) == [0, 1, 2]
-        pool.release(pages)
+        block = pool.allocate(0, 3)
+        assert sorted(block.pages) == [0, 1, 2]
+        pool.release([block])
     pool.audit([])
 
 
 def test_the_audit_notices_a_page_that_nobody_owns():
     pool = PagePool(4)
-    pool.allocate(1)
+    pool.allocate(0, 1)
     with pytest.raises(AssertionError, match="holders"):
         pool.audit([])
 

@@ -29,7 +29,7 @@ class Rig:
         )
         self.holder = Holder(self.lending, self, host)
 
-    def wait_for_blocks(self, lease, first, timeout):
+    def wait_for_blocks(self, lease, selection, first, timeout):
         end = min(first + self.step, len(self.blocks))
         return Extent(self.blocks[first:end], end, end == len(self.blocks))
 

@@ -4,23 +4,30 @@ import math
 from collections import Counter
 
 from baton.engine.state import SequenceStatus
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.media import page_marks
 from baton.protocol.messages import Cancel, Released, Reserved, Run, Token
-from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import page_keys, root_key
+from baton.protocol.model import PAGE_TOKENS, Fingerprint
+from baton.protocol.pages import page_keys, part_key, root_key
 from baton.router.handoff import Began, Ended, Fail, Phase, Publish
 from baton.router.legs import Send
-from tests.support.simulation import FINGERPRINT, Simulation, inputs, right_answer, running_hashes
-
-_FINGERPRINT = FINGERPRINT.digest()
+from tests.support.simulation import (
+    MODELS,
+    Simulation,
+    inputs,
+    right_answer,
+    running_hashes,
+    state_page,
+)
 
 
 class CheckedSimulation(Simulation):
-    def __init__(self, *workers, **options):
+    def __init__(self, *workers, config=MODELS["plain"], **options):
+        self.config, self.shape = config, CacheShape(config)
         self.seen = Counter()
         self.items, self.answers = {}, {}
         self.aborted, self.ended = set(), set()
-        self._contents = {}  # of a page, by its key
+        self._contents = {}  # of a block's pages, by its key
         self._holders = {}  # by sequence, the leg that was told to run and has not been stopped
         self._deaths = Counter()  # by sequence, of its holders since its last token
         self._reserved, self._published, self._granted = set(), set(), set()
@@ -32,9 +39,16 @@ class CheckedSimulation(Simulation):
             self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
             tokens = [*item.prompt, *self.answers[seq.number]]
             state = running_hashes(inputs(tokens, 0, item.media), item.scope.salt)
-            keys = page_keys(root_key(_FINGERPRINT, item.scope), tokens, page_marks(item.media))
+            root = root_key(Fingerprint("w", self.config).digest(), item.scope)
+            keys = page_keys(root, tokens, page_marks(item.media))
             for page, key in enumerate(keys):
-                self._contents[key] = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+                hashes = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+                parts = [
+                    [[each + table for each in hashes] for table in group.tables]
+                    for group in self.shape.groups
+                ]
+                parts.append([state_page(hashes[-1], i) for i in range(self.shape.state_pages)])
+                self._contents |= {part_key(key, part): each for part, each in enumerate(parts)}
         return seqs
 
     def abort(self, number):
@@ -87,9 +101,17 @@ class CheckedSimulation(Simulation):
         )
         for seq, chunk in plan.items():
             assert not seq.deferred, "a command is kept waiting"
-            assert chunk.position + len(chunk.tokens) <= self.items[seq.leg.sequence].kv_tokens
-            if chunk.copy_from is not None:
-                self.seen["tail" if seq.copy_sources else "forked page"] += 1
+            end = chunk.position + len(chunk.tokens)
+            assert end <= self.items[seq.leg.sequence].kv_tokens
+            for span in seq.media if self.config.bidirectional_media else ():
+                assert not span.start < end < span.end, "a chunk ends inside a span"
+                self.seen["start inside a span"] += span.start < chunk.position < span.end
+            self.seen["window moved"] += any(table.first for table in seq.tables)
+            if seq.state and seq.state.current:
+                self.seen["snapshot hit"] += seq.state.current.was_hit
+            if chunk.copies:
+                is_tail = any(span.end == chunk.position for span in seq.media)
+                self.seen["tail" if is_tail else "forked page"] += 1
                 self.seen["copy planned ahead"] += bool(worker.plan)
             if seq in worker.plan:
                 self.seen[f"{'token' if chunk.tokens[0] < 0 else 'prompt'} planned ahead"] += 1
@@ -109,20 +131,29 @@ class CheckedSimulation(Simulation):
 
     def _changed(self, worker):
         super()._changed(worker)
-        for page, key in worker.engine._cache.pool._keys.items():
-            assert worker.memory[page] == self._contents[key], "a published page is wrong"
+        pool = worker.engine._cache.pool
+        for page in pool._free:  # so that reading one is noticed, even if it is not used again
+            worker.memory[page] = [-1] * PAGE_TOKENS
+        for key, block in pool._by_key.items():
+            contents = [worker.memory[page] for page in block.pages]
+            assert contents == self._contents[key], "a published page is wrong"
         self._check_steps_in_flight(worker)
 
     def _check_steps_in_flight(self, worker):
         """They use only pinned pages, and nothing else has a page that one of them writes."""
         cache, writers = worker.engine._cache, {}
         for seq, chunk in [*worker.plan.items(), *(worker.ahead or {}).items()]:
-            assert chunk.pages == seq.pages[: len(chunk.pages)], "a page in flight was given up"
-            assert chunk.copy_from is None or chunk.copy_from in cache.pool._holds
-            for page in chunk.pages[chunk.position // PAGE_TOKENS :]:
+            held = {p: block for block in seq.blocks() + seq.copy_sources for p in block.pages}
+            used = {*chunk.pages, *(source for source, _ in chunk.copies)}
+            assert used <= held.keys(), "a page in flight was given up"
+            tables, _, written = worker.pages_of(chunk)
+            first = chunk.position // PAGE_TOKENS
+            written += [page for pages in tables for n, page in pages.items() if n >= first]
+            for page in written:
                 assert writers.setdefault(page, seq) is seq, "a page has two writers"
-                assert page not in cache.pool._keys, "a page in flight is published"
-        taken = {*cache.pulls.held_pages(), *cache.leases.held_pages()}
+                assert not held[page].key, "a page in flight is published"
+        lent = *cache.pulls.held_blocks(), *cache.leases.held_blocks()
+        taken = {page for block in lent for page in block.pages}
         assert taken.isdisjoint(writers), "a page in flight is lent or pulled into"
 
     def _collect_from_router(self):

@@ -1,4 +1,4 @@
-"""Seeded fault schedules: `python -m tests.support.schedules FIRST COUNT`.
+"""Seeded fault schedules: `python -m tests.support.schedules FIRST COUNT [MODEL]`.
 
 A seed decides everything, so one that fails replays with a COUNT of 1. A connection keeps its
 order, as the real one does: a message that is late holds up those behind it.
@@ -28,19 +28,20 @@ from baton.protocol.messages import (
 from baton.protocol.sequence import Grammar, Scope
 from baton.router.tickets import REPUBLISH_SECONDS
 from tests.support.rules import CheckedSimulation
-from tests.support.simulation import TEST, FakeWorker, right_answer, sequence, with_media
+from tests.support.simulation import MODELS, TEST, FakeWorker, right_answer, sequence, with_media
 
 ROLES = ("prefill", "decode", "both")
 _KINDS = get_args(Command | Directive | Report | Notice)
 _TURNS = 28
-_ROOMY = 8  # pages that any sequence fits in
+_ROOMY = 256  # tokens; any sequence is shorter
 
 
 class Schedule(CheckedSimulation):
-    def __init__(self, seed):
+    def __init__(self, seed, model="plain"):
         rng = random.Random(f"policy {seed}")
         split = rng.choice(["always", "always", "auto", "never"])
-        super().__init__(seed=seed, split=split, router=rng.choice(["kv"] * 4 + ["round-robin"]))
+        router = rng.choice(["kv"] * 4 + ["round-robin"])
+        super().__init__(seed=seed, split=split, router=router, config=MODELS[model])
         self.fail_copies = rng.choice([0, 0, 0.2])
         # How often a step lets the other threads go first. With none, workers run far ahead.
         self._promptness = rng.choice([0, 0.7, 0.9])
@@ -102,8 +103,9 @@ class Schedule(CheckedSimulation):
         staying = [self.workers[m.info.id] for m in states if not m.draining and m.capacity]
         if self._media:
             self.add_worker("encode")
-        if not any(w.info.limits.pages >= _ROOMY and Leaving() not in w.outbox for w in staying):
-            self.add_worker(pages=_ROOMY)
+        roomy = self.shape.most_pages(_ROOMY)
+        if not any(w.info.limits.pages >= roomy and Leaving() not in w.outbox for w in staying):
+            self.add_worker(pages=roomy)
         self.tick(1 + REPUBLISH_SECONDS * self._queues)
         self.run()
         for worker in [w for name, w in self.workers.items() if name not in self.router.workers]:
@@ -114,15 +116,22 @@ class Schedule(CheckedSimulation):
     def add_worker(self, role=None, pages=None):
         rng, name = self.random, f"w{len(self._everyone)}"
         limits = (
-            pages or rng.choice([4, 6, 8, 12, 32]),
+            pages or self._pool_size(rng.choice([4, 6, 8, 12, 32])),
             rng.choice([20, 48, 200]),
             rng.randint(2, 6),
         )
         role, overlaps = role or rng.choice(ROLES), rng.random() < 0.5
-        self._everyone.append(FakeWorker(name, role, *limits, overlaps=overlaps))
+        self._everyone.append(
+            FakeWorker(name, role, *limits, overlaps=overlaps, config=self.config)
+        )
         self.join(self._everyone[-1])
         if self._queues:
             self._announce()
+
+    def _pool_size(self, pages):
+        """The small pools are the least that a sequence of so many pages fits in."""
+        size = self.shape.most_pages if pages <= 8 else self.shape.pool_pages
+        return size(32 * pages)
 
     def request(self):
         rng = self.random
@@ -322,19 +331,19 @@ FAULTS = {
 }
 
 
-def play(seeds):
+def play(seeds, model="plain"):
     """In how many schedules each state was reached, and the error of each seed that failed."""
     reached, failures = Counter(), {}
     for seed in seeds:
         try:
-            reached.update(Schedule(seed).play().keys())
+            reached.update(Schedule(seed, model).play().keys())
         except Exception as error:
             failures[seed] = error
     return reached, failures
 
 
-def main(first, count):
-    reached, failures = play(range(first, first + count))
+def main(first, count, model="plain"):
+    reached, failures = play(range(first, first + count), model)
     for state, schedules in sorted(reached.items()):
         print(f"{schedules:7} {state}")
     for seed, error in failures.items():
@@ -346,4 +355,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

@@ -3,11 +3,12 @@
 A page here holds a running hash of the tokens up to each of its positions, and a token is chosen
 from all of a sequence's pages. So a page that is stale, misplaced or missing changes the answer.
 So does a page of another salt, or a grammar's mask for another position, or a wrong row of media.
+A window's pages and a recurrent state hold the same hashes, and a step checks all that it reads.
 """
 
 import random
 from collections import defaultdict, deque
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 
 from msgspec.structs import replace
 
@@ -20,7 +21,16 @@ from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.protocol.costs import Costs
 from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Directive, Token
-from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
+from baton.protocol.model import (
+    PAGE_TOKENS,
+    AttentionLayers,
+    Fingerprint,
+    ModelConfig,
+    RecurrentLayers,
+    Rope,
+    attention_groups,
+)
+from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
@@ -33,6 +43,14 @@ from baton.router.worker_state import Reason
 VOCAB = 100
 _CONFIG = ModelConfig(VOCAB, 16, 16, 1, 1, 1, 16, 4096, 1e-5, Rope(1e4), True, media_depth=1)
 FINGERPRINT = Fingerprint("w", _CONFIG)
+_RECURRENT = RecurrentLayers((3, 4), 1, 1, 16, 16, 4)  # two pages of state
+MODELS = {
+    "plain": _CONFIG,
+    "windowed": replace(_CONFIG, cache=attention_groups([20, 20, 0]), bidirectional_media=True),
+    "only windows": replace(_CONFIG, cache=attention_groups([40, 8])),
+    "hybrid": replace(_CONFIG, cache=(AttentionLayers((0,)), _RECURRENT)),
+    "hybrid with windows": replace(_CONFIG, cache=(*attention_groups([33, 0]), _RECURRENT)),
+}
 # About those of a small model on one core.
 COSTS = Costs(step=0.01, stream=0.002, key=1e-6, token=0.002, pair=5e-7, moved=2e-5)
 TEST = Reason("policy", "test")
@@ -74,6 +92,10 @@ def running_hashes(tokens, salt=b""):
     return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=first))[1:]
 
 
+def state_page(last_hash, index):
+    return [last_hash - 1 - index] * PAGE_TOKENS
+
+
 def mask_after(length):
     return length.to_bytes(4, "little")
 
@@ -100,26 +122,38 @@ def served(simulation, item):
     return seq
 
 
-def worker_info(name, role, limits, costs=COSTS):
+def worker_info(name, role, limits, costs=COSTS, config=_CONFIG):
     abilities = frozenset(
         ["encode"] + ["reserve", "stream_pages", "recall", "share"] * (role != "encode")
     )
-    endpoint = Endpoint("tcp", name, name)
+    endpoint, fingerprint = Endpoint("tcp", name, name), Fingerprint("w", config)
     return WorkerInfo(
-        name, role, 0, "", "fake", "fake", abilities, FINGERPRINT, limits, endpoint, costs
+        name, role, 0, "", "fake", "fake", abilities, fingerprint, limits, endpoint, costs
     )
 
 
 class FakeWorker:
     def __init__(
-        self, name, role, pages=64, step_tokens=48, max_num_seqs=8, gap=None, *, overlaps=False
+        self,
+        name,
+        role,
+        pages=64,
+        step_tokens=48,
+        max_num_seqs=8,
+        gap=None,
+        *,
+        overlaps=False,
+        config=_CONFIG,
     ):
         pages *= role != "encode"
-        self.info = worker_info(name, role, Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS))
+        limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS)
+        self.info = worker_info(name, role, limits, config=config)
+        self.layout = page_layout(config)
         self.blocks = [[-1] * PAGE_TOKENS for _ in range(_BLOCKS)]
         self.encodings = []
         self.rows_encoded = 0
-        self.engine = Engine(FINGERPRINT, self.info.limits, COSTS)
+        self.engine = Engine(self.info.fingerprint, limits, COSTS)
+        self.rows = 0  # computed so far
         self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
         self.inbox, self.outbox = deque(), deque()
         self.claims = deque()  # the tickets that it has pulled, on their way to the frontend
@@ -153,11 +187,41 @@ class FakeWorker:
         self.sampled = {row: outputs[row].tokens[0] for row in self.draws}
         return outputs
 
+    def pages_of(self, chunk):
+        """Each table's pages by their numbers, and the pages of state to read and to write."""
+        pages, layout = iter(chunk.pages), self.layout
+        ranges = layout.pages_read(chunk.position, chunk.position + len(chunk.tokens))
+        tables = [dict(zip(each, islice(pages, len(each)), strict=True)) for each in ranges]
+        state = list(pages)
+        assert len(state) == 2 * layout.state_pages
+        return tables, state[: layout.state_pages], state[layout.state_pages :]
+
+    def _read(self, seq, chunk, tables, state_pages):
+        """The hashes before the chunk, from a table of full attention if there is one."""
+        start = chunk.position
+
+        def read(pages):
+            values = chain(*map(self.memory.__getitem__, pages.values()))
+            return list(values)[: start - PAGE_TOKENS * next(iter(pages))]
+
+        if self.layout.tables[0].window:
+            hashes = running_hashes(inputs(seq.tokens[:start], 0, seq.media), seq.scope.salt)
+        else:
+            hashes = read(tables[0])
+        for table, pages in enumerate(tables):
+            if table or self.layout.tables[0].window:
+                expected = [each + table for each in hashes[PAGE_TOKENS * next(iter(pages)) :]]
+                assert read(pages) == expected, "a window's page is wrong"
+        for index, page in enumerate(state_pages if start else ()):
+            assert self.memory[page] == state_page(hashes[-1], index), "a state is wrong"
+        return hashes
+
     def _compute(self, number, seq, chunk):
-        if chunk.copy_from is not None:
-            page = chunk.pages[chunk.position // PAGE_TOKENS]
-            self.memory[page] = self.memory[chunk.copy_from].copy()
-        state = list(chain(*map(self.memory.__getitem__, chunk.pages)))[: chunk.position]
+        for source, target in chunk.copies:
+            self.memory[target] = self.memory[source].copy()
+        tables, state_read, state_written = self.pages_of(chunk)
+        state = self._read(seq, chunk, tables, state_read)
+        self.rows += len(chunk.tokens)
         last = state[-1] if state else int.from_bytes(seq.scope.salt, "little")
         ids = [token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens]
         values = inputs(
@@ -165,7 +229,11 @@ class FakeWorker:
         )
         for position, token in enumerate(values, chunk.position):
             state.append(last := hash((last, token)))
-            self.memory[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = last
+            page, offset = divmod(position, PAGE_TOKENS)
+            for table, pages in enumerate(tables):
+                self.memory[pages[page]][offset] = last + table
+        for index, page in enumerate(state_written):
+            self.memory[page] = state_page(last, index)
         tokens = (draw(state, seq.sampling, self.draws[number]),) if number in self.draws else ()
         if not chunk.logprobs:
             return StepOutput(tokens)
@@ -311,7 +379,10 @@ class Simulation:
 
     def plan(self, worker, rows=()):
         plan = worker.engine.plan(rows)
-        assert sum(len(chunk.tokens) for chunk in plan.values()) <= worker.info.limits.step_tokens
+        # The rows of a span that cannot be cut may go over the budget.
+        rows = sum(len(chunk.tokens) for chunk in plan.values())
+        excess = max((seq.longest_span for seq in plan), default=0)
+        assert rows <= worker.info.limits.step_tokens + excess
         return plan
 
     def sample(self, worker):
@@ -355,15 +426,16 @@ class Simulation:
         """Follows transfer/wire.py, and yields wherever another thread could get in."""
         name, lease = fetch.source.endpoint.address, fetch.source.lease
         if is_media := isinstance(fetch, EmbeddingFetch):
-            first, targets, rows = 0, range(pages_for(fetch.rows)), []
+            selection, targets, rows = None, range(pages_for(fetch.rows)), []
         else:
-            first, targets = fetch.first, fetch.pages
+            selection, targets = fetch.selection, fetch.pages
+        first = 0
         while targets and fetch not in taker.abandoned:
             holder = self.workers.get(name)
             if holder and holder.asleep:
                 yield False
                 continue
-            extent = holder and holder.engine.read_lease(lease, first, self.now)
+            extent = holder and holder.engine.read_lease(lease, selection, first, self.now)
             if not extent:
                 return
             if not extent.blocks and not extent.final:
@@ -386,7 +458,7 @@ class Simulation:
             if pairs and is_media:
                 taker.engine.encoder_inputs.fill(fetch, extent.filled, rows)
             elif pairs:
-                taker.engine.fetched(fetch, extent.filled)
+                taker.engine.fetched(fetch, extent.filled // PAGE_TOKENS)
             if extent.final:
                 return
             first, targets = first + len(pairs), targets[len(pairs) :]

@@ -41,7 +41,7 @@ class GpuRig(Rig):
         self.taking = Transports(None, {b"f": self.target}, "t", "j", "127.0.0.1")
         self.holder = Holder(self.lending, self, "127.0.0.1")
 
-    def wait_for_blocks(self, lease, first, timeout):
+    def wait_for_blocks(self, lease, selection, first, timeout):
         return Extent(self.blocks[first:], FILLED, True)
 
     def __exit__(self, *_):

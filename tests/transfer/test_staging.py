@@ -44,7 +44,9 @@ def staged(pool, batch, shared=False):
 def rig(request):
     with Rig(request.param) as rig:
         rig.transfer, rig.blocks = request.param, [5, 2, 7, 0, 3]
-        rig.wait_for_blocks = lambda _, first, __: Extent(rig.blocks[first:], FILLED, True)
+        rig.wait_for_blocks = lambda lease, selection, first, timeout: Extent(
+            rig.blocks[first:], FILLED, True
+        )
         rig.store = rig.lending.stores[b"f"] = staged(rig.source, 2, shared=True)
         yield rig
         rig.store.close()

@@ -8,7 +8,6 @@ import typer
 
 from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl
 from baton.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import WorkerStatus
 
 SILENCE = 10.0  # seconds without a reply, after which the server counts as absent
@@ -57,6 +56,6 @@ def _media(worker: WorkerStatus) -> str:
 
 def _row(worker: WorkerStatus) -> list[str]:
     pages = worker.pages
-    counts = (worker.pid, worker.threads, worker.running, worker.waiting, pages.total * PAGE_TOKENS)
+    counts = (worker.pid, worker.threads, worker.running, worker.waiting, worker.kv_tokens)
     shares = (f"{part / max(pages.total, 1):.0%}" for part in (pages.pinned, pages.cached))
     return [worker.id, worker.role, worker.state, worker.host, *map(str, counts), *shares]

@@ -35,9 +35,9 @@ from baton.models.config import read_fingerprint
 from baton.models.hub import commit_of, find_folder
 from baton.models.sizes import measure_weights
 from baton.models.snapshot import Snapshot
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.joining import FrontendAddress
-from baton.protocol.model import PAGE_TOKENS, Fingerprint
-from baton.protocol.pages import pages_for
+from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Placement, WorkerSpec
 from baton.worker import main as child
 from baton.worker.load import config_of, loads_tower_at_start
@@ -154,8 +154,12 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
         require_extra("multimodal", "this model")
     folder = _open_snapshot(options, spec)
     pages = 0 if spec.role == "encode" else _pages(options, share, spec, folder)
-    if 0 < pages * PAGE_TOKENS < options.max_length:
-        log.warning("its KV pool limits the context to %d tokens", pages * PAGE_TOKENS)
+    if (
+        0
+        < (capacity := CacheShape(options.fingerprint.config).capacity(pages))
+        < options.max_length
+    ):
+        log.warning("its KV pool limits the context to %d tokens", capacity)
     return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=pages))
 
 
@@ -217,7 +221,7 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
         return most
     own = memory.kv_pages_of_share(config, share.node_memory - taken, share.cpus / share.node_cpus)
     own //= memory.kv_copies(config, spec.ranks)
-    return min(most, max(own, pages_for(options.max_length)))
+    return min(most, max(own, CacheShape(config).most_pages(options.max_length)))
 
 
 if __name__ == "__main__":

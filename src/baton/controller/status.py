@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 
 from baton.cluster.launch.supervisor import SupervisedWorker
 from baton.controller.plan.engine import EnginePlan
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Load, WorkerStatus
 from baton.router.worker_state import WorkerState
 
@@ -27,6 +26,7 @@ def status_of(
     if worker:
         fields |= {name: getattr(worker.info, name) for name in _FROM_INFO}
         fields.update(state="ready", role=worker.role, threads=worker.threads)
+        fields["kv_tokens"] = worker.shape.pool_tokens(load.pages.total)
     elif child:
         fields["backend"], fields["isa"] = engine.label(child.spec)
         fields.update(pid=child.handle.pid, host=socket.gethostname() if is_local else "")
@@ -47,5 +47,5 @@ def log_line(worker: WorkerStatus) -> str:
         engine = f"{worker.ranks} rank(s) of torch on {where}"
     else:
         engine = f"{worker.threads} thread(s) on {worker.isa} kernels"
-    kv = f", KV for {worker.pages.total * PAGE_TOKENS} tokens" if worker.pages.total else ""
+    kv = f", KV for {worker.kv_tokens} tokens" if worker.pages.total else ""
     return f"{worker.id}: role {worker.role}, pid {worker.pid}, {engine}{kv}"

@@ -1,11 +1,13 @@
 """Estimates what a worker's steps and page pulls cost, and refines that from their timings."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
 from baton.backends.batch import Chunk
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.page_layout import page_layout
@@ -19,6 +21,8 @@ _FIXED_SECONDS = 2e-4
 _GPU_BYTES_PER_SECOND = 1e12
 _GPU_FLOPS = 150e12
 _GPU_LAYER_SECONDS = 2e-4
+# Costs are linear in the context, so windows are counted as they are at this length.
+_USUAL_CONTEXT = 2048
 _LEARNING_RATE = 0.25
 # Limits how far one slow step, held up by a page fault or another process, can move a cost.
 _MAX_RATIO = 2.0
@@ -71,7 +75,13 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
     which the timings then add to `stream`.
     """
     body, head = config.layer_parameters, config.vocab * config.hidden
-    kv_bytes = page_layout(config).page_bytes / PAGE_TOKENS
+    shape, page_bytes = CacheShape(config), page_layout(config).page_bytes
+    state_bytes = shape.state_pages * page_bytes
+    kv_bytes = (shape.usual_pages(1, _USUAL_CONTEXT) * page_bytes - state_bytes) / _USUAL_CONTEXT
+    attending = sum(
+        len(group.layers) * group.head_dim * min(1, (group.window or math.inf) / _USUAL_CONTEXT)
+        for group in config.attention
+    )
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
     fixed = _FIXED_SECONDS
     if gpus:
@@ -79,11 +89,11 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
         fixed += _GPU_LAYER_SECONDS * config.layers
     return Costs(
         step=fixed + weight_bytes * (body + head) / reading,
-        stream=2 * (body + head) / computing,
+        stream=2 * (body + head) / computing + 2 * state_bytes / reading,
         key=2 * kv_bytes / reading,
-        token=2 * body / computing,
-        pair=6 * config.layers * config.heads * config.head_dim / computing,
-        moved=kv_bytes / _MOVED_BYTES_PER_SECOND,
+        token=2 * (body + state_bytes) / computing,
+        pair=6 * config.heads * attending / computing,
+        moved=shape.width * page_bytes / PAGE_TOKENS / _MOVED_BYTES_PER_SECOND,
     )
 
 
@@ -108,7 +118,7 @@ def after_step(
     return Costs(*(cost * scale for cost, scale in zip(astuple(costs), scales, strict=True)))
 
 
-def after_pull(costs: Costs, tokens: int, seconds: float) -> Costs:
+def after_pull(costs: Costs, tokens: float, seconds: float) -> Costs:
     return replace(costs, moved=costs.moved * nudge(seconds / tokens / costs.moved))
 
 

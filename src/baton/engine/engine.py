@@ -24,8 +24,9 @@ from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.engine.validate import refusal_reason
 from baton.protocol import messages as m
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
-from baton.protocol.lease import Extent
+from baton.protocol.lease import Extent, Selection
 from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, root_key
@@ -36,10 +37,11 @@ from baton.protocol.workers import Limits, Load
 class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
         self._config = fingerprint.config
-        self._capacity = limits.pages * PAGE_TOKENS
+        self._shape = CacheShape(self._config)
+        self._capacity = self._shape.capacity(limits.pages)
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
-        self._scheduler = Scheduler(limits, costs, self._actions)
+        self._scheduler = Scheduler(limits, self._shape, costs, self._actions)
         self._cache = self._scheduler.cache
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
@@ -130,16 +132,16 @@ class Engine:
         self._actions.append(m.Refused(seq.leg, reason))
         self._apply(m.Cancel(seq.leg), now)
 
-    def fetched(self, fetch: Fetch, tokens: int, seconds: float = 0.0) -> None:
-        """The holder has confirmed the fetch's pages up to `tokens`. Copying took `seconds`."""
+    def fetched(self, fetch: Fetch, pages: int, seconds: float = 0.0) -> None:
+        """The holder has confirmed the fetch's first `pages` pages. Copying took `seconds`."""
         if self._cache.pulls.is_wanted(fetch):
-            seq = fetch.seq
-            tokens = max(seq.computed, min(tokens, fetch.tokens))
-            seq.fetched += tokens - seq.computed
+            seq, computed, received = fetch.seq, fetch.seq.computed, fetch.received_pages
+            self._cache.receive(fetch, pages)
+            seq.fetched += seq.computed - computed
             seq.pull_seconds += seconds
-            if seconds and tokens - seq.computed >= PAGE_TOKENS:
-                self._scheduler.costs = after_pull(self.costs, tokens - seq.computed, seconds)
-            self._cache.commit(seq, tokens)
+            if seconds and (copied := fetch.received_pages - received):
+                tokens = copied * PAGE_TOKENS / self._shape.width
+                self._scheduler.costs = after_pull(self.costs, tokens, seconds)
 
     def fetch_ended(self, fetch: Fetch) -> None:
         """The fetch has stopped writing, whether or not it was complete."""
@@ -147,8 +149,13 @@ class Engine:
         self._scheduler.proceed(fetch.seq)
         self._scheduler.admit_takers()
 
-    def read_lease(self, lease: LegId, first: int, now: float) -> Extent | None:
-        return self._cache.leases.read(lease, first, now) or self.embeddings.read(lease, first, now)
+    def read_lease(
+        self, lease: LegId, selection: Selection | None, first: int, now: float
+    ) -> Extent | None:
+        """A taker of embeddings wants them all, and has no selection."""
+        if selection is None:
+            return self.embeddings.read(lease, first, now)
+        return self._cache.leases.read(lease, selection, first, now)
 
     def has_lease(self, lease: LegId) -> bool:
         return lease in self._cache.leases or lease in self.embeddings
@@ -224,8 +231,8 @@ class Engine:
             case m.Lend():
                 root = root_key(self._fingerprint, command.scope)
                 keys = page_keys(root, command.tokens, page_marks(command.media))
-                self._cache.leases.lend_cached(command.leg, self._cache.pool.find(keys), now)
-                self._actions.append(m.Offered(command.leg))
+                self._cache.lend(command.leg, keys, now)
+                self._actions.append(m.Offered(command.leg, self._cache.leases.tokens(command.leg)))
             case m.Encode():
                 self.embeddings.open(command, now)
             case m.Supply() if seq:
@@ -234,6 +241,7 @@ class Engine:
                 self._scheduler.offer(seq)
             case m.Pull() if seq and seq.mode is Mode.RESERVE:
                 seq.source, seq.pull_to = command.source, command.tokens
+                seq.source_goes_on = command.goes_on
                 self._scheduler.proceed(seq)
             case m.Release() if seq:
                 self._release(seq, now)
@@ -245,17 +253,17 @@ class Engine:
         self, seq: SequenceState, chunk: Chunk, output: StepOutput, now: float
     ) -> None:
         end = chunk.position + len(chunk.tokens)
-        if chunk.sample and not output.tokens:  # its mask was late, so the last row runs again
-            end -= 1
+        # If its mask was late, the last row runs again.
+        if unwanted := int(chunk.sample is not None and not output.tokens):
             seq.mask_is_late = seq.mask is None
         if chunk.logprobs or chunk.pool:
-            seq.output_rows = end
+            seq.output_rows = end - unwanted
             seq.prompt_logprobs += output.prompt_logprobs or []
             seq.pooled[:] = output.pooled or b""
+        self._cache.commit(seq, end, unwanted)
         if chunk.position < seq.prompt_length:
-            seq.computed_prompt += min(end, seq.prompt_length) - chunk.position
-        self._cache.commit(seq, end)
-        if end == len(seq.tokens):
+            seq.computed_prompt += min(seq.computed, seq.prompt_length) - chunk.position
+        if seq.computed == len(seq.tokens):
             self._emit(seq, output, now)
 
     def _cache_events(self) -> m.CacheEvents:
@@ -273,7 +281,11 @@ class Engine:
         if seq and (isinstance(command, m.Reserve) or seq.mode is not Mode.RESERVE):
             return
         hand_off = isinstance(command, m.Run) and command.hand_off
-        if reason := refusal_reason(sequence, self._config, self._capacity, hand_off=hand_off):
+        capacity, longest_span = self._capacity, 0
+        if sequence.media and self._config.bidirectional_media:
+            longest_span = max(span.stretch.rows for span in sequence.media)
+            capacity = self._shape.capacity(self._cache.pool.total, longest_span)
+        if reason := refusal_reason(sequence, self._config, capacity, hand_off=hand_off):
             self._actions.append(m.Refused(leg, reason))
             if seq:
                 self._end(seq)
@@ -281,11 +293,14 @@ class Engine:
         is_new = seq is None
         if seq is None:
             root = root_key(self._fingerprint, sequence.scope)
-            seq = self._seqs[leg] = SequenceState.of(leg, sequence, root)
+            seq = self._seqs[leg] = SequenceState.of(leg, sequence, root, longest_span)
         seq.tokens[seq.prompt_length :] = sequence.output
         if isinstance(command, m.Run):
             seq.mode = Mode.HAND_OFF if command.hand_off else Mode.RUN
             seq.source, seq.pull_to = command.source, sequence.length - 1
+            if command.source and command.source.tokens is not None:
+                seq.pull_to = min(seq.pull_to, command.source.tokens)
+            seq.source_goes_on = False
             seq.isolated = command.isolated
             self._prefills += command.hand_off
             # With no source, the holder is lost. It may be frozen with its end of a pull open.
@@ -338,7 +353,8 @@ class Engine:
 
     def _release(self, seq: SequenceState, now: float) -> None:
         self._cache.leases.inherit(seq, now)
-        self._actions.append(m.Released(seq.leg, len(seq.tokens)))
+        lent = self._cache.leases.tokens(seq.leg)
+        self._actions.append(m.Released(seq.leg, len(seq.tokens), lent=lent))
         self._end(seq)
 
     def _end(self, seq: SequenceState) -> None:

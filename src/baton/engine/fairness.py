@@ -124,5 +124,5 @@ class SlotShares:
     def _is_modest(self, seqs: list[SequenceState]) -> bool:
         return (
             len(seqs) <= _MODEST_SHARE * self._limits.max_num_seqs
-            and sum(len(seq.pages) for seq in seqs) <= _MODEST_SHARE * self._limits.pages
+            and sum(seq.pages for seq in seqs) <= _MODEST_SHARE * self._limits.pages
         )

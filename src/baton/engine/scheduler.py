@@ -5,9 +5,10 @@ A step serves the decoding sequences first. Prompts get the rest of its token bu
 least a quarter, and a bounded share of its time if anything decodes. If there are more decoding
 sequences than the budget allows, they take turns. fairness.py orders the prompts.
 
-A sequence is admitted with pages for all of its tokens, so only a new token can find the pool full.
-Then leases are revoked first, then reservations, and then the newest sequence of whoever has the
-most is preempted. That is never the oldest running one, so the scheduler always makes progress.
+A sequence is admitted with the pages that its tokens need, so it is mostly a new token that finds
+the pool full. Then leases are revoked first, then reservations, and then the newest sequence of
+whoever has the most is preempted. That is never the oldest running one, so the scheduler always
+makes progress.
 
 A step may be planned while the one before it is in flight, and then goes on from where that ends.
 It is left empty if it would have to preempt, or if an isolated sequence is running. The next plan
@@ -29,9 +30,9 @@ from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch, EncoderInputs
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.protocol import messages as m
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs, prompt_allowance
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import pages_for
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
 # What the engine asks its worker to do, and that with what it asks the worker to send.
@@ -50,15 +51,18 @@ class _StepInFlightError(Exception):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, costs: Costs, actions: list[Action]) -> None:
+    def __init__(
+        self, limits: Limits, shape: CacheShape, costs: Costs, actions: list[Action]
+    ) -> None:
         self.limits = limits
         self.costs = costs
-        self.cache = KVCacheManager(limits.pages)
+        self.cache = KVCacheManager(limits.pages, shape)
         self.encoder_inputs = EncoderInputs(actions)
         self.waiting = WaitingQueue()  # bounded by what the frontends admit
         self.reserved: dict[SequenceState, None] = {}
         self.running: dict[SequenceState, None] = {}  # oldest first
         self.preemptions = 0
+        self._shape = shape
         self._actions = actions
         self._in_flight: Plan = {}  # the step that the one being planned will follow
 
@@ -101,9 +105,10 @@ class Scheduler:
         """Takes a reserved sequence as far as it can go: pull what is missing, and then run."""
         if seq.status is not SequenceStatus.RESERVED or self.cache.pulls.get(seq):
             return
-        if seq.computed > seq.reusable or not self.cache.grow(seq):
+        cache = self.cache
+        if seq.computed > seq.reusable or not (cache.follow_source(seq) and cache.grow(seq)):
             self._requeue(seq)  # it will find its full pages again in the prefix cache
-        elif fetch := self.cache.start_pull(seq):
+        elif fetch := cache.start_pull(seq):
             self._actions.append(fetch)
         elif seq.mode is not Mode.RESERVE:
             seq.source = None
@@ -186,26 +191,34 @@ class Scheduler:
         """Adds up to `budget` of the sequence's tokens to the plan, and returns how many."""
         if seq.deferred:  # otherwise it would always be in flight, and its commands would starve
             return 0
-        copy_from = embeddings = None
-        if seq.fork_of and budget > 0:
+        if budget <= 0 or seq.room <= seq.scheduled:
+            return 0
+        embeddings, limit = None, seq.length - seq.mask_is_late
+        if seq.fork_of:
             parent, seq.fork_of = seq.fork_of, None
-            if parent in plan:  # so that it keeps its page until the copy is made
-                copy_from = self.cache.fork(seq, parent)
-        if seq.media and budget > 0:
-            if copy_from is None and not seq.in_flight:
-                copy_from = self.cache.skip_media_tail(seq)
-            budget = min(budget, self.encoder_inputs.computable(seq) - seq.scheduled)
+            if parent in plan:
+                self.cache.fork(seq, parent)
+        if seq.media:
+            if not seq.in_flight:
+                self.cache.skip_media_tail(seq)
+            limit = min(limit, self.encoder_inputs.computable(seq))
             embeddings = self.encoder_inputs.embeddings(seq)
         if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs:
             scored = sum(len(chunk.logprobs.targets) for chunk in plan.values() if chunk.logprobs)
             budget = min(budget, _MAX_LOGPROB_ROWS - scored)
         start = seq.scheduled
-        end = min(seq.length - seq.mask_is_late, start + budget, len(seq.pages) * PAGE_TOKENS)
+        end = min(limit, start + budget)
+        if seq.state or end > seq.room:
+            end = self.cache.chunk_end(seq, end)
+        if seq.longest_span and end > start and (span := seq.span_around(end)):
+            # It stops before the span, or if it starts there, goes over its budget to the end.
+            is_ready = span.start <= start and span.end <= min(limit, seq.room)
+            end = span.end if is_ready else span.start
         if end > start:
             if not (seq.announced and seq.decodes):
                 seq.announced = True
                 self._actions.append(m.Computing(seq.leg, seq.computed))
-            plan[seq] = seq.chunk(end, copy_from, embeddings)
+            plan[seq] = seq.chunk(end, self.cache.begin_step(seq, end), embeddings)
         return max(0, end - start)
 
     # Admission
@@ -217,7 +230,8 @@ class Scheduler:
     def _fits(self, seq: SequenceState, victims: Collection[SequenceState] = ()) -> bool:
         """A spare page for each other sequence keeps a new one from being preempted at once."""
         others = len(self.running) + len(self.reserved) - len(victims)
-        return others < self.limits.max_num_seqs and self.cache.spare_after(seq, victims) >= others
+        has_slot = others < self.limits.max_num_seqs
+        return has_slot and self.cache.spare_after(seq, victims) >= others * self._shape.width
 
     def _admit_next(self) -> SequenceState | None:
         seq: SequenceState | None = self.waiting.first()
@@ -246,20 +260,20 @@ class Scheduler:
     def _enough_await_media(self) -> bool:
         idle = [s for s in self._admitted if s.awaits_media and s.computed < s.media[-1].end]
         slots = max(1, min(_MAX_AWAITING_MEDIA, self.limits.max_num_seqs // 2))
-        return len(idle) >= slots or 2 * sum(len(s.pages) for s in idle) > self.limits.pages
+        return len(idle) >= slots or 2 * sum(s.pages for s in idle) > self.limits.pages
 
     # Making room
 
     def _make_room(self) -> None:
         for seq in list(self.running):
-            if seq.length > len(seq.pages) * PAGE_TOKENS and seq in self.running:
+            if seq.length > seq.room and seq in self.running:
                 self._grow(seq)
         if not self.running:
             self._pass_reservations()
         if self.waiting:
             self._preempt_for_fairness()
             self._backfill()
-        if self.cache.pool.available < CROWDED_PAGES * len(self.running):
+        if self.cache.pool.available < CROWDED_PAGES * self._shape.width * len(self.running):
             self._report_low_on_pages()
 
     def _may_be_blocked(self) -> bool:
@@ -267,7 +281,8 @@ class Scheduler:
         if not self.waiting or self.cache.pulls.freeing:
             return False
         admitted = len(self.running) + len(self.reserved)
-        needed = pages_for(len(self.waiting.first().tokens)) + admitted
+        first, shape = self.waiting.first(), self._shape
+        needed = shape.most_pages(len(first.tokens), first.longest_span) + admitted * shape.width
         return admitted >= self.limits.max_num_seqs or needed > self.cache.pool.available
 
     def _preempt_for_fairness(self) -> None:
@@ -301,7 +316,7 @@ class Scheduler:
                 self._preempt(passers)
                 self._admit(first)
             return
-        longest = min(len(first.tokens) // 4, self.limits.pages * PAGE_TOKENS // 8)
+        longest = min(len(first.tokens) // 4, self._shape.pool_tokens(self.limits.pages) // 8)
         ahead = []
         for seq in list(self.waiting):
             if len(seq.tokens) > longest or seq.awaits_media:
@@ -325,15 +340,15 @@ class Scheduler:
     def _report_low_on_pages(self) -> None:
         """Asks the router to move the newest sequences elsewhere, before they are preempted."""
         staying = [seq for seq in self.running if not seq.asked_to_move]
-        leaving = sum(len(seq.pages) for seq in self.running if seq.asked_to_move)
+        leaving = sum(seq.pages for seq in self.running if seq.asked_to_move)
         spare = self.cache.pool.available + leaving
-        while len(staying) > 1 and spare < CROWDED_PAGES * len(staying):
+        while len(staying) > 1 and spare < CROWDED_PAGES * self._shape.width * len(staying):
             (newest := staying.pop()).asked_to_move = True
-            spare += len(newest.pages)
+            spare += newest.pages
             self._actions.append(m.LowOnPages(newest.leg))
 
     def _grow(self, seq: SequenceState) -> None:
-        """Finds a page for a running sequence's new token, unless the sequence is preempted."""
+        """Finds pages for a running sequence's next step, unless the sequence is preempted."""
         while seq in self.running and not self.cache.grow(seq) and not self.cache.pulls.freeing:
             if self._in_flight:
                 raise _StepInFlightError

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
+from baton.engine.cache.pages import Block
+from baton.engine.cache.recurrent import RecurrentState
+from baton.engine.cache.tables import BlockTable
 from baton.protocol.cache_events import Stored
 from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Command, Source
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import page_keys, pages_for, short_key, tail_key
+from baton.protocol.pages import page_keys, short_key, tail_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, Sequence, TokenCounts
 
 RequestKey = str | LegId
@@ -53,6 +56,7 @@ class SequenceState:
     user: str
     media: tuple[Span, ...]
     marks: Mapping[int, bytes]  # what the media add to each page's key
+    longest_span: int  # of media whose rows see each other, and so need one chunk; otherwise 0
 
     # Scheduling
     status: SequenceStatus = SequenceStatus.WAITING
@@ -70,15 +74,21 @@ class SequenceState:
     deferred: list[Command] = field(default_factory=list)  # they wait until none is in flight
 
     # KV, which only the cache manager changes
-    pages: list[int] = field(default_factory=list)
-    computed: int = 0  # tokens whose KV is in `pages`
+    tables: list[BlockTable] = field(default_factory=list)  # one for each group, once admitted
+    state: RecurrentState | None = None
+    computed: int = 0  # tokens whose KV it has
+    awaited: int = 0  # if not 0, its windows and state are yet to be pulled, for this position
+    room: int = 0  # the position up to which it has pages to compute
+    checkpoints: set[int] = field(default_factory=set)  # see `PrefixCache.checkpoints`
+    passing_snapshot: Block | None = None  # one that its next snapshot makes needless
     fork_of: "SequenceState | None" = None  # its prompt's first choice, until its first step
-    copy_sources: list[int] = field(default_factory=list)  # a page pinned for one step's copy
+    copy_sources: list[Block] = field(default_factory=list)  # pinned for one step's copy
 
     # Hand-offs
     offered: bool = False  # its lease has been opened
     source: Source | None = None
     pull_to: int = 0  # how many tokens the source can supply
+    source_goes_on: bool = False  # see `Pull.goes_on`
     pull_failed: bool = False
 
     # Where its KV came from, in tokens, and what the frontend was last told of that
@@ -97,9 +107,9 @@ class SequenceState:
     mask_is_late: bool = False  # a step has had to go on without the mask
 
     @classmethod
-    def of(cls, leg: LegId, s: Sequence, root_key: bytes) -> "SequenceState":
+    def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> "SequenceState":
         start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
-        return cls(*start, s.scope, s.request, s.user, s.media, page_marks(s.media))
+        return cls(*start, s.scope, s.request, s.user, s.media, page_marks(s.media), longest_span)
 
     def move(self, status: SequenceStatus) -> None:
         if status not in _MOVES[self.status]:
@@ -117,6 +127,19 @@ class SequenceState:
     @property
     def is_taker(self) -> bool:
         return self.mode is Mode.RESERVE or self.source is not None
+
+    @property
+    def may_discard_steps(self) -> bool:
+        """Whether a step's last row may have to be computed again, as when a mask is late."""
+        return self.sampling.grammar is not None
+
+    @property
+    def pages(self) -> int:
+        return sum(len(block.pages) for block in self.blocks())
+
+    def blocks(self) -> list[Block]:
+        kv = [block for table in self.tables for block in table.blocks]
+        return kv + self.state.blocks() if self.state else kv
 
     @property
     def length(self) -> int:
@@ -146,8 +169,13 @@ class SequenceState:
             return len(self.tokens)
         return self.output_rows if self.needs_prompt_outputs else len(self.tokens) - 1
 
+    def span_around(self, position: int) -> Span | None:
+        """The span that a chunk would cut by ending at `position`, if none may be cut."""
+        spans = self.media if self.longest_span else ()
+        return next((span for span in spans if span.start < position < span.end), None)
+
     def chunk(
-        self, end: int, copy_from: int | None, embeddings: Mapping[bytes, memoryview] | None
+        self, end: int, pages: list[int], embeddings: Mapping[bytes, memoryview] | None
     ) -> Chunk:
         """The tokens from `scheduled` to `end`, with the outputs that are needed of them.
 
@@ -164,7 +192,6 @@ class SequenceState:
             if s.prompt_logprobs is not None:
                 targets = tokens[max(start, self.reusable) + 1 : end + 1]
                 logprobs = LogprobsRequest(targets, s.prompt_logprobs, s.vocab) if targets else None
-        pages = self.pages[: pages_for(end)]
         return Chunk(
             tokens[start:end] or [self.placeholder],
             start,
@@ -172,10 +199,19 @@ class SequenceState:
             sample,
             logprobs,
             pool,
-            () if copy_from is None else [(copy_from, self.pages[self.scheduled // PAGE_TOKENS])],
+            self._copies() if self.copy_sources and not self.in_flight else (),
             self.media,
             embeddings,
         )
+
+    def _copies(self) -> list[tuple[int, int]]:
+        page = self.computed // PAGE_TOKENS
+        pairs = zip(self.copy_sources, self.tables, strict=True)
+        return [
+            copy
+            for source, own in pairs
+            for copy in zip(source.pages, own[page].pages, strict=True)
+        ]
 
     def starts_with(self, other: "SequenceState") -> bool:
         """Whether this sequence's KV starts with all of the other's."""

@@ -9,7 +9,7 @@ from baton.protocol.sequence import Sampling, Sequence
 def refusal_reason(
     sequence: Sequence, config: ModelConfig, capacity: int, *, hand_off: bool
 ) -> str | None:
-    """`capacity` is the worker's KV, in tokens."""
+    """`capacity` is the longest sequence that the worker has pages for."""
     sampling = sequence.sampling
     tokens = [*sequence.prompt, *sequence.output, *(token for token, _ in sampling.bias)]
     if not sequence.prompt or len(sequence.output) >= sampling.max_tokens:

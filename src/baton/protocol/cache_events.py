@@ -24,8 +24,18 @@ class Removed(_Event, frozen=True):
     key: int
 
 
+class PartStored(_Event, frozen=True):
+    """`Stored` is about a page's first block. This is about another: a window's, or a snapshot."""
+
+    key: int
+
+
+class PartRemoved(_Event, frozen=True):
+    key: int
+
+
 class Cleared(_Event, frozen=True):
     pass
 
 
-CacheEvent = Stored | Removed | Cleared
+CacheEvent = Stored | Removed | PartStored | PartRemoved | Cleared

@@ -17,7 +17,7 @@ class Costs(Struct, frozen=True, array_like=True):
     key: float  # and for each token of its context
     token: float  # for each prompt token
     pair: float  # and for each token before it
-    moved: float  # to pull one token's KV
+    moved: float  # to pull one token's KV, for every layer
 
     def prefill(self, start: int, end: int) -> float:
         return (end - start) * (self.token + self.pair * (start + end) / 2)

@@ -51,6 +51,7 @@ class Source(Struct, frozen=True):
     endpoint: Endpoint
     lease: LegId
     handover: bytes = b""  # a vLLM holder's transfer parameters, which may be used only once
+    tokens: int | None = None  # where the lease ends, if it has stopped growing
 
 
 class Reserve(_Message, frozen=True):
@@ -114,6 +115,7 @@ class Pull(_Message, frozen=True):
     leg: LegId
     source: Source
     tokens: int
+    goes_on: bool = False  # the holder is decoding, so its windows and state must wait for `Run`
 
 
 class Release(_Message, frozen=True):
@@ -149,6 +151,7 @@ class Computing(_Message, frozen=True):
 
 class Offered(_Message, frozen=True):
     leg: LegId
+    lent: int | None = None  # in answer to `Lend`, the tokens that the lease has
 
 
 class NeedEmbeddings(_Message, frozen=True):
@@ -182,6 +185,7 @@ class Released(_Message, frozen=True):
     length: int
     handover: bytes = b""  # what a taker needs to pull from a holder that can only "hand_over"
     counts: TokenCounts | None = None
+    lent: int | None = None  # the tokens that its lease has
 
 
 class Dropped(_Message, frozen=True):

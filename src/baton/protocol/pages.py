@@ -51,6 +51,11 @@ def tail_key(parent: bytes, tokens: Sequence[int], mark: bytes) -> bytes:
     return hashlib.sha256(b"tail" + parent + data + mark).digest()
 
 
+def part_key(key: bytes, part: int) -> bytes:
+    """The key of one of a page's blocks (see cache_shape.py). Its short key is `short ^ part`."""
+    return bytes([key[0] ^ part]) + key[1:] if part else key
+
+
 def short_key(key: bytes) -> int:
     """A page's key in routing hints, where a collision costs only a poor route."""
     return int.from_bytes(key[:8], "little")

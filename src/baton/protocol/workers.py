@@ -29,7 +29,8 @@ Ability = Literal[
 
 # Shorter prompts may overtake a prompt for at most this many times its own length.
 OVERTAKING = 8
-# A worker with fewer spare pages than this for each running sequence asks for one to be moved.
+# A worker with fewer spare pages than this, for each table of each running sequence, asks for a
+# sequence to be moved.
 CROWDED_PAGES = 2
 
 
@@ -164,6 +165,7 @@ class WorkerStatus(Load, frozen=True, kw_only=True):
     isa: str
     cpus: tuple[int, ...]
     threads: int
+    kv_tokens: int = 0  # the size of its pool, as --kv-tokens counts it
     ranks: int = 1
     devices: tuple[str, ...] = ()
     url: str = ""

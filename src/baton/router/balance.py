@@ -79,5 +79,6 @@ def _least_loaded(workers: list[WorkerState], seq: RoutedSequence) -> WorkerStat
 def _has_room(worker: WorkerState, leg: Leg) -> bool:
     """Whether the worker could take the leg and keep twice the spare pages of `LowOnPages`."""
     needed = sum(each.length + each.tokens + PAGE_TOKENS for each in (leg, *worker.legs))
-    spare = 2 * CROWDED_PAGES * PAGE_TOKENS * (len(worker.streams) + 1)
-    return worker.fits(needed + spare) and len(worker.legs) < worker.info.limits.max_num_seqs
+    spare = 2 * CROWDED_PAGES * worker.shape.width * (len(worker.streams) + 1)
+    pages, limits = worker.shape.usual_pages(len(worker.legs) + 1, needed), worker.info.limits
+    return pages + spare <= limits.pages and len(worker.legs) < limits.max_num_seqs

@@ -262,9 +262,9 @@ class RoutedSequence:
             self._from_holder(self.holder, report, now)
         elif self.holder and self._taker and report.leg == self._taker.id:
             self._from_taker(self.holder, self._taker, report, now)
-        elif self.holder and self._lender and report == m.Offered(self._lender.id):
-            if self.phase is Phase.AWAITING_PREFIX:
-                self.holder.fetches_prefix = True
+        elif self.holder and self._lender and report.leg == self._lender.id:
+            if isinstance(report, m.Offered) and self.phase is Phase.AWAITING_PREFIX:
+                self._lender.lent, self.holder.fetches_prefix = report.lent, True
                 self._start(self.holder, now)
         elif error := self.encodes.receive(report, now):
             self.fail(error, now)
@@ -286,10 +286,13 @@ class RoutedSequence:
                     holder.worker.expect(holder, report.position)
             case m.Offered() if self._taker:
                 # A running holder lends only full pages. The rest follows its release.
-                tokens = length if holder.stage == "prefill" else whole_pages(length - 1)
-                self._all_legs.send(self._taker, m.Pull(self._taker.id, holder.source(), tokens))
+                goes_on = holder.stage != "prefill"
+                tokens = whole_pages(length - 1) if goes_on else length
+                pull = m.Pull(self._taker.id, holder.source(), tokens, goes_on)
+                self._all_legs.send(self._taker, pull)
             case m.Released():
                 holder.handover, holder.counts = report.handover, report.counts or holder.counts
+                holder.lent = report.lent
                 self._replace_holder(now, lends=report.length == length)
             case m.Dropped():
                 self._replace_holder(now)

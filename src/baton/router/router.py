@@ -331,6 +331,8 @@ class Router:
         sequence = follower.sequence()
         if leg.stage == "prefill" and sequence.sampling.max_tokens > 1:
             return False
+        if leg.stage == "decode" and not leg.worker.shape.is_plain:
+            return False  # it pulled no snapshot, and maybe not the window, for the last page
         reason = Reason("choice", "it shares the prefill of its prompt's first choice")
         follower.place(Route(leg.worker, None, reason, sequence.length - 1, fork_of=leg.id), now)
         return True

@@ -21,7 +21,14 @@ import zmq.asyncio
 
 from baton.addresses import family_of, zmq_endpoint
 from baton.errors import SetupError
-from baton.protocol.cache_events import CacheEvent, Cleared, Removed, Stored
+from baton.protocol.cache_events import (
+    CacheEvent,
+    Cleared,
+    PartRemoved,
+    PartStored,
+    Removed,
+    Stored,
+)
 from baton.protocol.messages import CacheEvents
 from baton.protocol.model import PAGE_TOKENS
 from baton.router.dispatcher import Observer
@@ -82,9 +89,9 @@ class KvEvents(Observer):
             self._publish(self._ranks.pop(worker), [Cleared()])
 
     def _publish(self, rank: int, events: list[CacheEvent]) -> None:
-        if events and not self._publisher.closed:
+        if not self._publisher.closed and (translated := translate(events)):
             number = next(self._numbers).to_bytes(8, "big")
-            payload = msgspec.msgpack.encode([time.time(), translate(events), rank])
+            payload = msgspec.msgpack.encode([time.time(), translated, rank])
             self._kept.append((number, payload))
             self._publisher.send_multipart([self._topic, number, payload])
 
@@ -105,7 +112,8 @@ class KvEvents(Observer):
 def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
     """Converts events to vLLM's.
 
-    A chain of stored pages, or a run of removals, becomes one event.
+    A chain of stored pages, or a run of removals, becomes one event. Only a page's first block is
+    reported, which is that of full attention if the model has any.
     """
     translated: list[dict[str, Any]] = []
     last: CacheEvent | None = None
@@ -127,6 +135,8 @@ def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
                 translated[-1]["block_hashes"].append(event.key)
             case Cleared():
                 translated.append({"type": "AllBlocksCleared"})
+            case PartStored() | PartRemoved():
+                continue
         last = event
     return translated
 

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from baton.addresses import join_address
 from baton.protocol.credentials import derive
-from baton.protocol.lease import Extent
+from baton.protocol.lease import Extent, Selection
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, TransportName
@@ -29,7 +29,9 @@ _PROOF_SECONDS = 2.0
 
 
 class Lender(Protocol):
-    def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
+    def wait_for_blocks(
+        self, lease: LegId, selection: Selection | None, first: int, timeout: float
+    ) -> Extent | None:
         """Returns the blocks that are ready from `first` on, or None if the lease has ended."""
 
     def has_lease(self, lease: LegId) -> bool: ...
@@ -139,7 +141,9 @@ class Holder:
         transport = self._transports.by_name[opening.transfer]
         while True:
             want = wire.receive(connection, wire.Want)
-            extent = self._lender.wait_for_blocks(lease, want.first, wire.KEEPALIVE_SECONDS)
+            extent = self._lender.wait_for_blocks(
+                lease, opening.selection, want.first, wire.KEEPALIVE_SECONDS
+            )
             if extent is None:
                 return "the lease has ended"
             wanted, rows = extent.blocks[: want.count], extent.filled - want.first * PAGE_TOKENS

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from baton.addresses import family_of, split_address
-from baton.protocol.lease import Extent
+from baton.protocol.lease import Extent, Selection
 from baton.protocol.messages import Source
 from baton.protocol.workers import TransportName
 from baton.transfer import wire
@@ -20,13 +20,19 @@ class Taker:
     """One pull. `abandon` may be called from any thread."""
 
     def __init__(
-        self, transports: Transports, source: Source, store: Store, fingerprint: bytes
+        self,
+        transports: Transports,
+        source: Source,
+        store: Store,
+        fingerprint: bytes,
+        selection: Selection | None = None,
     ) -> None:
         self.seconds = 0.0  # how long the latest copy took
         self._transports = transports
         self._peer = source.endpoint
         self._subject = source.endpoint.incarnation, fingerprint, source.lease
         self._store = store
+        self._selection = selection
         self._connection: socket.socket | None = None
         self._abandoned = False
 
@@ -83,7 +89,7 @@ class Taker:
     ) -> Iterator[int]:
         transport, store = self._transports.by_name[transfer], self._store
         proof = wire.proof(self._transports.token, *self._subject)
-        opening = wire.Open(proof, *self._subject, transfer)
+        opening = wire.Open(proof, *self._subject, transfer, self._selection)
         wire.send(connection, opening, wire.Want(first, min(len(targets), store.batch)))
         # A client waits during the last blocks' copy, so prepare them while the holder computes.
         store.expect(targets[-_LAST_BLOCKS:])

@@ -20,7 +20,7 @@ import msgspec
 from msgspec import Struct
 
 from baton.protocol.credentials import derive
-from baton.protocol.lease import Extent
+from baton.protocol.lease import Extent, Selection
 from baton.protocol.sequence import LegId
 from baton.protocol.workers import TransportName
 
@@ -50,6 +50,7 @@ class Open(Struct, frozen=True, tag=True):
     fingerprint: bytes
     lease: LegId
     transfer: TransportName
+    selection: Selection | None = None  # for KV, the pages that `Want` counts through
 
 
 class Want(Struct, frozen=True, tag=True):

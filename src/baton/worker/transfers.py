@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from baton.engine.cache.pulls import Fetch
 from baton.engine.engine import Engine
 from baton.engine.media.inputs import EmbeddingFetch
-from baton.protocol.model import Fingerprint
+from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import pages_for
 from baton.transfer.arena import Arena
 from baton.transfer.selection import Transports
@@ -38,7 +38,7 @@ class Transfers:
         self._takers: dict[Fetch | EmbeddingFetch, Taker] = {}
 
     def fetch(self, fetch: Fetch) -> None:
-        taker = Taker(self._transports, fetch.source, self._pages, self._digest)
+        taker = Taker(self._transports, fetch.source, self._pages, self._digest, fetch.selection)
         self._takers[fetch] = taker
         self._start_thread("baton-pull", self._fetch, fetch, taker)
 
@@ -58,9 +58,9 @@ class Transfers:
 
     def _fetch(self, fetch: Fetch, taker: Taker) -> None:
         with self._noting_failure(fetch):
-            for tokens in taker.pull(fetch.first, fetch.pages):
+            for rows in taker.pull(0, fetch.pages):
                 with self._changing() as engine:
-                    engine.fetched(fetch, tokens, taker.seconds)
+                    engine.fetched(fetch, rows // PAGE_TOKENS, taker.seconds)
         with self._changing() as engine:
             self._takers.pop(fetch, None)
             engine.fetch_ended(fetch)

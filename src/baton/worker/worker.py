@@ -29,7 +29,7 @@ from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.engine.scheduler import Plan, Work
-from baton.protocol.lease import Extent
+from baton.protocol.lease import Extent, Selection
 from baton.protocol.messages import (
     AdminRequest,
     AdminResult,
@@ -183,16 +183,19 @@ class Worker:
             self._sessions,
         )
 
-    def wait_for_blocks(self, lease: LegId, first: int, timeout: float) -> Extent | None:
+    def wait_for_blocks(
+        self, lease: LegId, selection: Selection | None, first: int, timeout: float
+    ) -> Extent | None:
+        def read() -> Extent | None:
+            return self.engine.read_lease(lease, selection, first, time.monotonic())
+
         def has_news() -> bool:
-            extent = self.engine.read_lease(lease, first, time.monotonic())
+            extent = read()
             return self._stopping or extent is None or bool(extent.blocks) or extent.final
 
         with self._lock:
             self._pages.wait_for(has_news, timeout)
-            return (
-                None if self._stopping else self.engine.read_lease(lease, first, time.monotonic())
-            )
+            return None if self._stopping else read()
 
     def has_lease(self, lease: LegId) -> bool:
         with self._lock:

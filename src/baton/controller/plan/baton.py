@@ -24,8 +24,8 @@ from baton.models.multimodal import optional_tower
 from baton.models.sizes import WeightSizes, estimate_weights, measure_weights
 from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import has_weights
-from baton.protocol.model import PAGE_TOKENS, ModelConfig
-from baton.protocol.pages import pages_for
+from baton.protocol.cache_shape import CacheShape
+from baton.protocol.model import ModelConfig
 from baton.protocol.workers import Limits, Role, WorkerSpec
 from baton.router.router import Router
 from baton.worker.load import check_can_start
@@ -86,8 +86,8 @@ class BatonPlan(EnginePlan):
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
         self.limits = self._budget_memory(with_weights)
-        if self.limits.pages * PAGE_TOKENS < self.max_length:
-            self.max_length = self.limits.pages * PAGE_TOKENS
+        if (capacity := CacheShape(config).capacity(self.limits.pages)) < self.max_length:
+            self.max_length = capacity
             log.warning("the KV pool limits the context to %d tokens", self.max_length)
         self.replica_max_model_len = self.max_length
 
@@ -118,7 +118,9 @@ class BatonPlan(EnginePlan):
         spare = self._free_bytes - self._weight_bytes(config, self._sizes, held, added)
         copies_of = partial(memory.kv_copies, config)
         pools = [s.limits.pages * copies_of(s.ranks) for s in held if not s.placement.devices]
-        least = pages if self._settings.kv_tokens else pages_for(self.max_length)
+        least = (
+            pages if self._settings.kv_tokens else CacheShape(config).most_pages(self.max_length)
+        )
         copies = sum(map(copies_of, slices))
         return min(pages, memory.kv_pages_for_more(config, spare, pools, copies, least))
 
@@ -202,7 +204,8 @@ class BatonPlan(EnginePlan):
         settings, slices = self._settings, self._slices_in_host_memory(self._initial)
         if settings.launcher == "ray" or not slices:
             # None of this host's memory is needed for KV yet.
-            return pages_for(settings.kv_tokens or settings.max_model_len or config.max_positions)
+            tokens = settings.kv_tokens or settings.max_model_len or config.max_positions
+            return CacheShape(config).pool_pages(tokens)
         taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
         try:
             return memory.kv_pages(

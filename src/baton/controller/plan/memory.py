@@ -3,6 +3,7 @@
 from baton.config.settings import Settings
 from baton.errors import SetupError
 from baton.models.sizes import WeightSizes
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
@@ -43,13 +44,15 @@ def torch_bytes(sizes: WeightSizes, ranks: int, *, on_cpu: bool, share: float = 
 
 def kv_copies(config: ModelConfig, ranks: int) -> int:
     """How many copies of each page a slice holds. Ranks beyond the KV heads duplicate them."""
-    return max(1, ranks // config.kv_heads)
+    return max(1, *(ranks // group.kv_heads for group in config.attention))
 
 
 def most_pages(settings: Settings, config: ModelConfig) -> int:
     """The most pages that a worker could use. A worker on a GPU takes as many as fit."""
-    length = settings.max_model_len or config.max_positions
-    return pages_for(settings.kv_tokens or 0) or settings.max_num_seqs * (pages_for(length) + 1)
+    shape, length = CacheShape(config), settings.max_model_len or config.max_positions
+    if settings.kv_tokens:
+        return shape.pool_pages(settings.kv_tokens)
+    return settings.max_num_seqs * shape.pool_pages(length + PAGE_TOKENS)
 
 
 def kv_pages(
@@ -61,12 +64,12 @@ def kv_pages(
     is_quantized: bool = False,
 ) -> int:
     """Each worker's pages. `slices` has their ranks, and `weight_bytes` counts every copy."""
-    workers = len(slices)
+    workers, shape = len(slices), CacheShape(config)
     spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
     fitting = (
         spare // sum(kv_copies(config, ranks) for ranks in slices) // page_layout(config).page_bytes
     )
-    if fitting < 2:
+    if fitting < (least := shape.pool_pages(2 * PAGE_TOKENS)):
         can_quantize = not (config.transformers_model or is_quantized)
         advice = ["--quantization int8"] if can_quantize else []
         advice += ["--quantization int4"] if settings.quantization == "int8" else []
@@ -77,13 +80,13 @@ def kv_pages(
             f"Use {' or '.join([*advice, 'a smaller model'])}."
         )
     if settings.kv_tokens is None:
-        return min(int(fitting * _KV_SHARE), most_pages(settings, config))
-    if pages_for(settings.kv_tokens) > fitting:
+        return min(max(least, int(fitting * _KV_SHARE)), most_pages(settings, config))
+    if shape.pool_pages(settings.kv_tokens) > fitting:
         raise SetupError(
             f"--kv-tokens {settings.kv_tokens} does not fit in memory; "
-            f"there is room for {fitting * PAGE_TOKENS} on each of {workers} worker(s)"
+            f"there is room for {shape.pool_tokens(fitting)} on each of {workers} worker(s)"
         )
-    return pages_for(settings.kv_tokens)
+    return shape.pool_pages(settings.kv_tokens)
 
 
 def kv_pages_of_share(config: ModelConfig, spare_bytes: int, share: float) -> int:
@@ -104,8 +107,9 @@ def kv_pages_for_more(
         - sum(held) * page_layout(config).page_bytes
     )
     if (fitting := spare // count // page_layout(config).page_bytes) < least:
+        tokens = CacheShape(config).pool_tokens(least)
         raise SetupError(
-            f"there is no memory for {count} more worker(s) with KV for {least * PAGE_TOKENS} "
+            f"there is no memory for {count} more worker(s) with KV for {tokens} "
             "tokens; start with a smaller --kv-tokens to leave room"
         )
     return max(least, int(fitting * _KV_SHARE))
@@ -116,7 +120,8 @@ def server_kv_bytes(
 ) -> int:
     """The size of a vLLM server's KV pool on a CPU. `free_bytes` is None for another host.
 
-    This never refuses a model, since the weights may go to accelerators.
+    This never refuses a model, since the weights may go to accelerators. `config` is a rough one,
+    which has one page for every 32 tokens.
     """
     if settings.kv_tokens:
         return pages_for(settings.kv_tokens + SERVER_SPARE_TOKENS) * page_layout(config).page_bytes

@@ -1,143 +1,378 @@
-"""Gives sequences their KV pages, and says where each can resume.
+"""Gives sequences their pages, and moves them along as they are computed, cached or pulled.
 
-Only this class changes a sequence's `pages`, or moves its `computed` count. The scheduler decides
+Only this class changes a sequence's blocks, or moves its `computed` count. The scheduler decides
 who gets memory, and never which pages.
 
-A model's cache groups (`ModelConfig.cache`) all share one page for now, so one pool serves them
-all, and every group can resume at the end of any full page.
+- For full attention, a sequence has blocks for all its tokens.
+- For a window, it has the blocks that it still sees and a few ahead, even in a long prompt.
+- For recurrent layers, it has its state, and a spare block if its next step must keep that.
+- A taker's windows and state are laid out for the position that it will pull. Until they arrive it
+  cannot compute, and if they never do it starts again from the prefix cache.
+- Snapshots, and longer chunks for windows, get only pages that no sequence is about to need.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterable
 
 from baton.engine.cache.leases import Leases
-from baton.engine.cache.pages import PagePool
+from baton.engine.cache.pages import Block, PagePool
+from baton.engine.cache.prefix import PrefixCache
 from baton.engine.cache.pulls import Fetch, Pulls
-from baton.engine.state import SequenceState
+from baton.engine.cache.recurrent import RecurrentState
+from baton.engine.cache.tables import BlockTable
+from baton.engine.state import Mode, SequenceState
+from baton.protocol.cache_shape import CacheShape, PageGroup
+from baton.protocol.lease import Selection
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import pages_for, whole_pages
+from baton.protocol.sequence import LegId
 
 
 class KVCacheManager:
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, shape: CacheShape) -> None:
+        self.shape = shape
         self.pool = PagePool(pages)
-        self.leases = Leases(self.pool)
+        self.leases = Leases(self.pool, shape)
         self.pulls = Pulls(self.pool)
+        self._prefixes = PrefixCache(self.pool, shape)
+        self._sequences = 0  # that have pages
+        # The group of each of the layout's tables, and its column there.
+        self._columns = [
+            (part, group.tables.index(table))
+            for table in range(shape.width)
+            for part, group in enumerate(shape.groups)
+            if table in group.tables
+        ]
+
+    # Admission and growth
 
     def match(self, seq: SequenceState) -> int:
         """The furthest position that the sequence could resume from, using the prefix cache."""
-        return PAGE_TOKENS * len(self._cached_pages(seq))
+        return self._prefixes.resume_position(seq.key, seq.reusable)
 
     def spare_after(self, seq: SequenceState, victims: Collection[SequenceState] = ()) -> int:
         """The pages that would be left after allocating for `seq`, if `victims` were released."""
-        hits = self._cached_pages(seq)
-        needed = pages_for(len(seq.tokens)) - len(hits) + self.pool.unpinned(hits)
-        freed = self.pool.freed_by(Counter(page for each in victims for page in each.pages))
-        return self.pool.available + len(freed.difference(hits)) - needed
+        hits = self._prefixes.hits(seq.key, max(self.match(seq), self._pull_goal(seq)))
+        needed = self.shape.state_pages * (1 if hits.snapshot else 1 + seq.may_discard_steps)
+        for group, first, run in zip(self.shape.groups, hits.firsts, hits.runs, strict=True):
+            needed += group.width * (_stop(seq, group, first) - first - len(run))
+        shared = set(hits.blocks())
+        needed += sum(len(block.pages) for block in shared if not block.holds)
+        released = Counter(block for each in victims for block in each.blocks())
+        freed = (b for b, holds in released.items() if b.holds == holds and b not in shared)
+        return self.pool.available + sum(len(block.pages) for block in freed) - needed
 
     def allocate(self, seq: SequenceState) -> None:
-        """Gives a sequence that has no pages enough for its tokens, cached ones first."""
-        self.skip_cached(seq)
+        """Gives a sequence that has no pages what it needs, cached blocks first."""
+        self._sequences += 1
+        seq.tables = [BlockTable(*each) for each in enumerate(self.shape.groups)]
+        if self.shape.state_pages:
+            seq.state = RecurrentState(self.pool, may_discard=seq.may_discard_steps)
+        if not self.shape.is_plain:
+            seq.checkpoints = self._prefixes.checkpoints(seq)
+        seq.computed = self.match(seq)
+        self._skip_to(seq, max(seq.computed, self._pull_goal(seq)))
         self.grow(seq)
 
+    def follow_source(self, seq: SequenceState) -> bool:
+        """Lays a reserved sequence out for what it is to pull now. False if it must start again."""
+        goal, reached = self._pull_goal(seq), seq.awaited or seq.computed
+        if goal > reached:
+            self._skip_to(seq, goal)
+        return not seq.awaited or goal >= reached
+
     def grow(self, seq: SequenceState) -> bool:
-        """Adds the pages that its tokens lack. False, and no change, if there are too few."""
-        missing = pages_for(seq.length) - len(seq.pages)
-        if can_grow := missing <= self.pool.available:
-            seq.pages += self.pool.allocate(missing)
+        """Adds the blocks that its next step needs. False, and none are added, if too few exist."""
+        stops = [_stop(seq, table.group, table.first) for table in seq.tables]
+        states = max(0, seq.state.lacking) if seq.state else 0
+        needed = self._pages_to(seq, stops) + states * self.shape.state_pages
+        if can_grow := needed <= self.pool.available:
+            self._extend(seq, stops)
+            if seq.state:
+                seq.state.spare += [self._new_state() for _ in range(states)]
+        _measure_room(seq)
         return can_grow
+
+    # Skipping what is cached
 
     def skip_cached(self, seq: SequenceState) -> bool:
         """Moves the sequence past any of its next pages that the prefix cache has by now.
 
         False if there are some, but it cannot give up its own until its step in flight is recorded.
         """
-        first = seq.scheduled // PAGE_TOKENS
-        if hits := self._cached_pages(seq, first):
-            if seq.in_flight:
-                return False
-            end = first + len(hits)
-            self.pool.hold(hits)
-            self.pool.release(seq.pages[first:end])
-            seq.pages[first:end] = hits
-            seq.computed = end * PAGE_TOKENS
+        position = self._prefixes.resume_position(seq.key, seq.reusable, seq.scheduled)
+        if position <= seq.scheduled or not self._can_move(seq):
+            return True
+        if seq.in_flight:
+            return False
+        self._skip_to(seq, position)
+        self.grow(seq)
         return True
 
-    def fork(self, seq: SequenceState, parent: SequenceState) -> int | None:
-        """Resumes a prompt's later choice at its last token. Returns the page to copy, if it can.
+    def fork(self, seq: SequenceState, parent: SequenceState) -> None:
+        """Resumes a prompt's later choice at its last token, if it can.
 
         The prefix cache has only full pages, so the last, partial one comes from the first choice.
+        A recurrent model has no state for that token, and computes the page again.
         """
         shared = len(seq.tokens) - 1
-        if parent.computed < shared or seq.reusable != shared:
-            return None
+        if seq.state or parent.computed < shared or seq.reusable != shared:
+            return
         if not seq.computed == whole_pages(shared) < shared:
-            return None
+            return
         if seq.media and seq.media[-1].end > shared:  # the last token would wait for an encoder
-            return None
-        seq.computed = shared
-        return parent.pages[shared // PAGE_TOKENS]
+            return
+        page = shared // PAGE_TOKENS
+        if all(table.first <= page for table in parent.tables):
+            self._copy_partial_page(seq, [table[page] for table in parent.tables], shared)
 
-    def skip_media_tail(self, seq: SequenceState) -> int | None:
+    def skip_media_tail(self, seq: SequenceState) -> None:
         """Resumes past the end of an image, if a cached partial page covers that.
 
-        The image then need not be encoded again. Returns the page to copy.
+        The image then need not be encoded again.
         """
         number, offset = divmod(seq.computed, PAGE_TOKENS)
         if offset or seq.needs_prompt_outputs or not (tail := seq.tail(number, seq.reusable)):
-            return None
-        end, page = tail[0], self.pool.find_tail(tail[1])
+            return
+        end, blocks = tail[0], self._prefixes.find_tail(tail[1])
         # The copy is made in a step, so there must be a token that can be computed at once.
         is_stuck = end + seq.mask_is_late == len(seq.tokens)
-        if page is None or is_stuck or any(span.start == end for span in seq.media):
-            return None
-        self.pool.hold([page])
-        seq.copy_sources.append(page)
+        if blocks is None or is_stuck or any(span.start == end for span in seq.media):
+            return
         if seq.cached == seq.computed:
             seq.cached = end
-        seq.computed = end
-        return page
+        self._copy_partial_page(seq, blocks, end)
+
+    # Steps
+
+    def chunk_end(self, seq: SequenceState, end: int) -> int:
+        """How far towards `end` its next chunk can go. It stops where a snapshot is wanted."""
+        if seq.state:
+            start, interval = seq.scheduled, self.shape.snapshot_interval
+            ahead = (position for position in seq.checkpoints if position > start)
+            end = min(end, start - start % interval + interval, *ahead)
+        if end > seq.room > 0 and self.shape.has_windows:
+            stops = [pages_for(end)] * len(seq.tables)
+            if self._can_spare(self._pages_to(seq, stops)):
+                self._extend(seq, stops)
+                _measure_room(seq)
+        return min(end, seq.room)
+
+    def begin_step(self, seq: SequenceState, end: int) -> list[int]:
+        """`Chunk.pages` for its tokens from `scheduled` to `end`, which must then be computed."""
+        tables, stop = seq.tables, pages_for(end)
+        if self.shape.is_plain and self.shape.width == 1:
+            return tables[0].columns[0][:stop]
+        start, pages = seq.scheduled, []
+        places = [slice(t.group.first_read(start) - t.first, stop - t.first) for t in tables]
+        for part, column in self._columns:
+            pages += tables[part].columns[column][places[part]]
+        if seq.state:
+            is_wanted = not end % PAGE_TOKENS and (
+                end >= seq.prompt_length or self._is_lasting_snapshot(seq, end)
+            )
+            takes_snapshot = is_wanted and self._can_spare(self.shape.state_pages)
+            pages += seq.state.begin_step(self._new_state() if takes_snapshot else None)
+            _measure_room(seq)
+        return pages
+
+    def commit(self, seq: SequenceState, end: int, unwanted: int = 0) -> None:
+        """Takes the sequence's oldest step, which ended at `end`, less its `unwanted` last rows.
+
+        Recurrent state cannot lose a row, so it then loses the whole step.
+        """
+        if seq.copy_sources:
+            self.pool.release(seq.copy_sources)
+            seq.copy_sources = []
+        if seq.state is None:
+            end -= unwanted
+        elif unwanted:
+            seq.state.discard_step()
+            end = seq.computed
+        elif snapshot := seq.state.commit_step():
+            self._publish_snapshot(seq, snapshot, end)
+        turns_page, seq.computed = end // PAGE_TOKENS > seq.computed // PAGE_TOKENS, end
+        if turns_page:
+            for table in seq.tables:
+                for page in range(table.filled, end // PAGE_TOKENS):
+                    self._publish(seq, table, page)
+                self._slide(seq, table, end)
+        if seq.state:
+            seq.state.trim()
+            _measure_room(seq)
+        # What it has just given up is replaced at once, before a newcomer can take the room.
+        if seq.room < seq.length and not self.shape.is_plain:
+            self.grow(seq)
+
+    # Hand-offs
+
+    def lend(self, leg: LegId, keys: list[bytes], now: float) -> None:
+        """Opens a lease on as much of these pages as another worker could resume from."""
+        position = self._prefixes.resume_position(keys.__getitem__, len(keys) * PAGE_TOKENS)
+        self.leases.lend_cached(leg, self._prefixes.hits(keys.__getitem__, position), position, now)
 
     def start_pull(self, seq: SequenceState) -> Fetch | None:
         """A fetch of what the sequence lacks and its source has, if there is any."""
-        tokens = min(seq.pull_to, seq.reusable)
-        if seq.source is None or seq.pull_failed or seq.computed >= tokens:
+        if seq.source is None or seq.pull_failed:
+            return None
+        tokens, tables, state = min(seq.pull_to, seq.reusable), seq.tables, seq.state
+        has_every_part = self.shape.is_plain or not seq.source_goes_on
+        if not has_every_part:  # while the holder decodes, only full attention stays as it is
+            tokens = whole_pages(min(tokens, seq.awaited))
+            tables, state = tables[: self.shape.has_full_attention], None
+            if not tables or seq.computed >= tokens:
+                return None
+        elif seq.computed >= tokens and not seq.awaited:
             return None
         # A partial page is overwritten whole, so it no longer counts.
         seq.fetched -= seq.computed % PAGE_TOKENS
         seq.computed = whole_pages(seq.computed)
-        first = seq.computed // PAGE_TOKENS
-        fetch = Fetch(seq, seq.source, first, seq.pages[first : pages_for(tokens)], tokens)
-        self.pulls.start(fetch)
+        selection = Selection(tokens, tuple(table.filled for table in tables), state is not None)
+        targets = [
+            (page, state.spare[-1] if state and part == len(tables) else tables[part][page])
+            for part, page in self.shape.pull_order(selection)
+        ]
+        self.pulls.start(fetch := Fetch(seq, seq.source, selection, targets, has_every_part))
         return fetch
 
-    def commit(self, seq: SequenceState, computed: int) -> None:
-        """The sequence's KV is now valid up to `computed`. Its full pages join the prefix cache."""
-        for page in range(seq.computed // PAGE_TOKENS, computed // PAGE_TOKENS):
-            if self.pool.publish(seq.pages[page], seq.key(page)):
-                self.pool.events.append(seq.stored(page))
-            self._publish_tail(seq, page, computed)
-        seq.computed = computed
-        if seq.copy_sources:
-            self.pool.release([seq.copy_sources.pop()])
+    def receive(self, fetch: Fetch, pages: int) -> None:
+        """The fetch's first `pages` pages are valid. Its full blocks join the prefix cache."""
+        seq, tokens = fetch.seq, fetch.selection.tokens
+        for page, block in fetch.receive(pages):
+            is_full = page < tokens // PAGE_TOKENS
+            if seq.state and block.part == self.shape.state_part:
+                seq.state.current = seq.state.spare.pop()
+                if is_full and self._can_spare(self.shape.state_pages):
+                    self._prefixes.publish(seq, block, page)
+                    seq.state.spare.append(self._new_state())
+            elif is_full:
+                self._publish(seq, seq.tables[block.part], page)
+        self._count_full_attention(seq)
+        if fetch.is_complete and fetch.has_every_part:
+            seq.computed, seq.awaited = tokens, 0
+            seq.checkpoints.add(whole_pages(tokens))
 
     def release(self, seq: SequenceState) -> Fetch | None:
         """Takes the sequence's pages back. Returns its pull, if any, which must be stopped."""
-        pull = self.pulls.abandon(seq)
-        if not pull and seq.computed % PAGE_TOKENS:
-            self._publish_tail(seq, seq.computed // PAGE_TOKENS, seq.computed)
-        self.pool.release(seq.pages)
-        seq.pages, seq.computed = [], 0
+        if not seq.tables:
+            return None
+        pull, page = self.pulls.abandon(seq), seq.computed // PAGE_TOKENS
+        if seq.computed % PAGE_TOKENS and not (pull or seq.awaited):
+            for table in seq.tables:
+                self._prefixes.publish_tail(seq, table[page], page, seq.computed)
+        if seq.state:
+            seq.state.reset()
+        self._refresh_checkpoints(seq)
+        self.pool.release([block for table in seq.tables for block in table.blocks])
+        self._sequences -= 1
+        seq.tables, seq.state, seq.passing_snapshot = [], None, None
+        seq.computed = seq.awaited = seq.room = 0
         return pull
 
     def audit(self, seqs: Iterable[SequenceState]) -> None:
         """Checks that these sequences, the leases and the pulls account for every pinned page."""
-        held = [page for seq in seqs for page in seq.pages + seq.copy_sources]
-        self.pool.audit(held + self.leases.held_pages() + self.pulls.held_pages())
+        held = [block for seq in seqs for block in seq.blocks() + seq.copy_sources]
+        self.pool.audit(held + self.leases.held_blocks() + self.pulls.held_blocks())
 
-    def _cached_pages(self, seq: SequenceState, first: int = 0) -> list[int]:
-        return self.pool.find(map(seq.key, range(first, seq.reusable // PAGE_TOKENS)))
+    # Moving a sequence
 
-    def _publish_tail(self, seq: SequenceState, page: int, computed: int) -> None:
-        if seq.media and (tail := seq.tail(page, computed)):
-            self.pool.publish_tail(seq.pages[page], tail[1])
+    def _pull_goal(self, seq: SequenceState) -> int:
+        """The position whose windows and state it expects to pull, or 0."""
+        if self.shape.is_plain or seq.pull_failed:
+            return 0
+        if seq.source and not seq.source_goes_on:
+            return min(seq.pull_to, seq.reusable)
+        return len(seq.tokens) - 1 if seq.mode is Mode.RESERVE else 0
+
+    def _skip_to(self, seq: SequenceState, position: int) -> None:
+        """Takes what the cache has of what it needs at `position`. Anything else is awaited."""
+        hits = self._prefixes.hits(seq.key, position, [table.filled for table in seq.tables])
+        self.pool.hold(found := hits.blocks())
+        for block in found:
+            block.was_hit = True
+        for table, run in zip(seq.tables, hits.runs, strict=True):
+            self._slide(seq, table, position)
+            self.pool.release(table.adopt(run))
+        if seq.state:
+            seq.state.reset(hits.snapshot)
+        if hits.is_whole:
+            seq.computed, seq.awaited = position, 0
+        else:
+            seq.awaited = position
+            self._count_full_attention(seq)
+
+    def _can_move(self, seq: SequenceState) -> bool:
+        """Whether there are pages for new windows and state, even if others pin its old ones."""
+        windows = (group for group in self.shape.groups if group.window)
+        pages = sum(group.width * group.blocks(seq.length, seq.longest_span) for group in windows)
+        return pages + 2 * self.shape.state_pages <= self.pool.available
+
+    def _count_full_attention(self, seq: SequenceState) -> None:
+        if self.shape.has_full_attention:
+            seq.computed = max(seq.computed, seq.tables[0].filled * PAGE_TOKENS)
+
+    def _copy_partial_page(self, seq: SequenceState, sources: list[Block], end: int) -> None:
+        self.pool.hold(sources)
+        seq.copy_sources, seq.computed = sources, end
+
+    def _publish(self, seq: SequenceState, table: BlockTable, page: int) -> None:
+        self._prefixes.publish(seq, table[page], page)
+        table.filled = page + 1
+
+    def _slide(self, seq: SequenceState, table: BlockTable, position: int) -> None:
+        """Releases the blocks behind a window."""
+        group, first = table.group, table.first
+        for page, block in enumerate(table.drop_before(group.first_kept(position)), first):
+            is_likely = any(
+                group.first_read(each) <= page <= each // PAGE_TOKENS for each in seq.checkpoints
+            )
+            self.pool.release([block], unlikely=not is_likely)
+
+    # What stays cached
+
+    def _is_lasting_snapshot(self, seq: SequenceState, position: int) -> bool:
+        return position in seq.checkpoints or not position % self.shape.snapshot_interval
+
+    def _publish_snapshot(self, seq: SequenceState, snapshot: Block, end: int) -> None:
+        """An answer leaves a snapshot at each page's end, and only its latest stays."""
+        self._prefixes.publish(seq, snapshot, end // PAGE_TOKENS - 1)
+        former = seq.passing_snapshot
+        if former and former.key and not (former.holds or former.was_hit):
+            self.pool.evict(former)
+        seq.passing_snapshot = None if self._is_lasting_snapshot(seq, end) else snapshot
+
+    def _refresh_checkpoints(self, seq: SequenceState) -> None:
+        """Their windows and snapshots were released long ago, and should last as its KV does."""
+        for position in sorted(seq.checkpoints):
+            if not self.shape.is_plain and position <= seq.computed:
+                filled = [0 if t.group.window else position // PAGE_TOKENS for t in seq.tables]
+                self.pool.hold(blocks := self._prefixes.hits(seq.key, position, filled).blocks())
+                self.pool.release(blocks)
+
+    # New blocks
+
+    def _can_spare(self, pages: int) -> bool:
+        """Whether every sequence could still start a new page."""
+        return pages + self._sequences * self.shape.width <= self.pool.available
+
+    def _new_state(self) -> Block:
+        return self.pool.allocate(self.shape.state_part, self.shape.state_pages)
+
+    def _pages_to(self, seq: SequenceState, stops: list[int]) -> int:
+        pairs = zip(seq.tables, stops, strict=True)
+        return sum(table.group.width * max(0, stop - table.stop) for table, stop in pairs)
+
+    def _extend(self, seq: SequenceState, stops: list[int]) -> None:
+        for table, stop in zip(seq.tables, stops, strict=True):
+            part, width = table.part, table.group.width
+            table.append([self.pool.allocate(part, width) for _ in range(table.stop, stop)])
+
+
+def _stop(seq: SequenceState, group: PageGroup, first: int) -> int:
+    """The page up to which a sequence must have the group's blocks, if they begin at `first`."""
+    return min(pages_for(seq.length), first + group.blocks(seq.length, seq.longest_span))
+
+
+def _measure_room(seq: SequenceState) -> None:
+    lacks_state = seq.state and seq.state.lacking > 0
+    seq.room = 0 if lacks_state else PAGE_TOKENS * min(table.stop for table in seq.tables)

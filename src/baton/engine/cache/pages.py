@@ -1,122 +1,155 @@
-"""The page pool and its prefix cache.
+"""The page pool, which hands pages out in blocks and keeps released blocks under their keys.
 
-A page is pinned while anything holds it. After that it is cached if it has a key, and free if not.
-Cached pages are evicted least recently used first.
+A block is pinned while anything holds it. After that it is cached if it has a key, and its pages
+are free if not. Blocks that no likely hit needs are evicted first, then the least recently used.
 
-A page in which a media item ends also has a "tail" key, for its tokens up to that point. With it,
+A block in which a media item ends also has a "tail" key, for its tokens up to that point. With it,
 another question about the same item needs none of the item's embeddings.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from baton.protocol.cache_events import CacheEvent, Cleared, Removed
+from baton.protocol.cache_events import CacheEvent, Cleared, PartRemoved, Removed
 from baton.protocol.pages import short_key
 from baton.protocol.workers import PageCounts
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Pages that are held, cached and evicted together. See protocol/cache_shape.py."""
+
+    part: int
+    pages: list[int]
+    holds: int = 1
+    key: bytes | None = None  # once it has one, it must not be written again
+    tail: bytes | None = None
+    was_hit: bool = False
 
 
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.events: list[CacheEvent] = []  # the manager adds `Stored`; the engine sends them
-        self._holds: dict[int, int] = {}
+        self.available = total  # the pages that are not pinned
+        self.events: list[CacheEvent] = []  # `PrefixCache` adds what is stored; the engine sends
         self._free: list[int] = []
         self._untouched = 0  # pages from here up have never been used, and cost no memory yet
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
-        self._by_tail: dict[bytes, int] = {}
-        self._tails: dict[int, bytes] = {}
-
-    @property
-    def available(self) -> int:
-        return self.total - len(self._holds)
+        self._cached: OrderedDict[Block, None] = OrderedDict()
+        self._unlikely: OrderedDict[Block, None] = OrderedDict()  # cached too, and evicted first
+        self._by_key: dict[bytes, Block] = {}
+        self._by_tail: dict[bytes, Block] = {}
 
     def counts(self) -> PageCounts:
-        return PageCounts(self.total, len(self._holds), len(self._cached))
+        pinned = self.total - self.available
+        return PageCounts(self.total, pinned, self._untouched - len(self._free) - pinned)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest prefix of `keys` that is here."""
-        pages = []
+    def get(self, key: bytes) -> Block | None:
+        return self._by_key.get(key)
+
+    def find(self, keys: Iterable[bytes]) -> list[Block]:
+        """The blocks of the longest prefix of `keys` that is here."""
+        blocks = []
         for key in keys:
-            if (page := self._by_key.get(key)) is None:
+            if (block := self._by_key.get(key)) is None:
                 break
-            pages.append(page)
-        return pages
+            blocks.append(block)
+        return blocks
 
-    def find_tail(self, key: bytes) -> int | None:
+    def find_tail(self, key: bytes) -> Block | None:
         return self._by_tail.get(key)
 
-    def unpinned(self, pages: Iterable[int]) -> int:
-        return sum(page not in self._holds for page in pages)
+    def hold(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            if not block.holds:
+                self._unlist(block)
+                self.available -= len(block.pages)
+            block.holds += 1
 
-    def freed_by(self, holds: Counter[int]) -> set[int]:
-        """The pages that nothing would pin if these holds were released."""
-        return {page for page, count in holds.items() if self._holds[page] == count}
+    def allocate(self, part: int, width: int) -> Block:
+        if width > self.available:
+            raise ValueError(f"{width} pages were asked for, and {self.available} are available")
+        self.available -= width
+        return Block(part, [self._take() for _ in range(width)])
 
-    def hold(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._cached.pop(page, None)
-            self._holds[page] = self._holds.get(page, 0) + 1
-
-    def allocate(self, count: int) -> list[int]:
-        if count > self.available:
-            raise ValueError(f"{count} pages were asked for, and {self.available} are available")
-        pages = [self._take() for _ in range(count)]
-        self.hold(pages)
-        return pages
-
-    def release(self, pages: list[int], *, evict_first: bool = False) -> None:
+    def release(
+        self, blocks: list[Block], *, evict_first: bool = False, unlikely: bool = False
+    ) -> None:
+        """`unlikely` says that no hit is expected on these blocks, unless they have had one."""
         # In reverse, so that a prefix is evicted later than the pages that follow it.
-        for page in pages if evict_first else reversed(pages):
-            self._holds[page] -= 1
-            if self._holds[page] == 0:
-                del self._holds[page]
-                if page in self._keys or page in self._tails:
-                    self._cached[page] = None
-                    self._cached.move_to_end(page, last=not evict_first)
-                else:
-                    self._free.append(page)
+        for block in blocks if evict_first else reversed(blocks):
+            block.holds -= 1
+            if block.holds:
+                continue
+            self.available += len(block.pages)
+            if block.key or block.tail:
+                queue = self._unlikely if unlikely and not block.was_hit else self._cached
+                queue[block] = None
+                queue.move_to_end(block, last=not evict_first)
+            else:
+                self._free += block.pages
 
-    def publish(self, page: int, key: bytes) -> bool:
-        """Caches a full page, unless its key is cached already. It must not be written again."""
-        if is_new := key not in self._by_key:
-            self._by_key[key] = page
-            self._keys[page] = key
-        return is_new
+    def publish(self, block: Block, key: bytes) -> bool:
+        """Caches a finished block. True if the key is new.
 
-    def publish_tail(self, page: int, key: bytes) -> None:
-        if key not in self._by_tail and page not in self._tails:
-            self._by_tail[key], self._tails[page] = page, key
+        It takes the place of a copy that nothing holds, which would be evicted before the blocks
+        that follow this one.
+        """
+        if former := self._by_key.get(key):
+            if former.holds:
+                return False
+            former.key, block.was_hit = None, former.was_hit
+            self.evict(former)
+        self._by_key[key], block.key = block, key
+        return former is None
+
+    def publish_tail(self, block: Block, key: bytes) -> None:
+        if key not in self._by_tail and not block.tail:
+            self._by_tail[key], block.tail = block, key
+
+    def evict(self, block: Block) -> None:
+        """Frees a cached block."""
+        self._unlist(block)
+        if block.tail:
+            del self._by_tail[block.tail]
+        if block.key:
+            del self._by_key[block.key]
+            self.events.append((PartRemoved if block.part else Removed)(short_key(block.key)))
+        block.key = block.tail = None
+        self._free += block.pages
 
     def short_keys(self) -> list[int]:
         return list(map(short_key, self._by_key))
 
     def forget(self) -> None:
-        self._free += self._cached
-        for names in (self._cached, self._by_key, self._keys, self._by_tail, self._tails):
+        for block in [*self._by_key.values(), *self._by_tail.values()]:
+            block.key = block.tail = None
+        self._free += [page for block in (*self._cached, *self._unlikely) for page in block.pages]
+        for names in (self._cached, self._unlikely, self._by_key, self._by_tail):
             names.clear()
         self.events.append(Cleared())
 
-    def audit(self, held: Iterable[int]) -> None:
+    def audit(self, held: Iterable[Block]) -> None:
         """Checks the pool against every hold that its users know of."""
-        assert Counter(held) == self._holds, "a page's holds do not match its holders"
-        everywhere = [*self._holds, *self._free, *self._cached]
+        holds, cached = Counter(held), [*self._cached, *self._unlikely]
+        pinned = [page for block in holds for page in block.pages]
+        is_counted = all(block.holds == count for block, count in holds.items())
+        is_counted &= len(pinned) == self.total - self.available
+        assert is_counted, "a block's holds do not match its holders"
+        everywhere = [*pinned, *self._free, *(page for block in cached for page in block.pages)]
         assert sorted(everywhere) == list(range(self._untouched)), "a page is lost or listed twice"
-        assert {page: key for key, page in self._by_key.items()} == self._keys
-        assert {page: key for key, page in self._by_tail.items()} == self._tails
-        assert self._cached.keys() == (self._keys.keys() | self._tails.keys()) - self._holds.keys()
+        blocks = [*holds, *cached]
+        assert {block.key: block for block in blocks if block.key} == self._by_key
+        assert {block.tail: block for block in blocks if block.tail} == self._by_tail
+        assert all((block.key or block.tail) and not block.holds for block in cached)
+
+    def _unlist(self, block: Block) -> None:
+        del (self._cached if block in self._cached else self._unlikely)[block]
 
     def _take(self) -> int:
-        if self._free:
-            return self._free.pop()
-        if self._untouched < self.total:
-            self._untouched += 1
-            return self._untouched - 1
-        page, _ = self._cached.popitem(last=False)
-        if tail := self._tails.pop(page, None):
-            del self._by_tail[tail]
-        if key := self._keys.pop(page, None):
-            del self._by_key[key]
-            self.events.append(Removed(short_key(key)))
-        return page
+        if not self._free:
+            if self._untouched < self.total:
+                self._untouched += 1
+                return self._untouched - 1
+            self.evict(next(iter(self._unlikely or self._cached)))
+        return self._free.pop()

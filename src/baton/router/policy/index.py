@@ -3,13 +3,17 @@
 It holds only hints. If an event is missed, the router asks that worker for its whole list again.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from baton.protocol.cache_events import Cleared, Removed, Stored
+from baton.protocol.cache_events import Cleared, PartRemoved, PartStored, Removed, Stored
+from baton.protocol.cache_shape import CacheShape
 from baton.protocol.messages import CacheEvents
 from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import whole_pages
 from baton.router.worker_state import Leg, WorkerState
 
 # A prompt that is still being computed is indexed at every 4th page, in the last 8 such places.
@@ -60,9 +64,9 @@ class PrefixIndex:
         known = self._known[worker]
         for event in batch.events:
             match event:
-                case Stored():
+                case Stored() | PartStored():
                     self._store(worker, [event.key])
-                case Removed():
+                case Removed() | PartRemoved():
                     self._drop(worker, [event.key])
                 case Cleared():
                     self._drop(worker, known.keys.copy())
@@ -73,8 +77,24 @@ class PrefixIndex:
         was_whole, known.awaited = known.awaited is not None, batch.number + 1 if is_whole else None
         return is_whole or not was_whole
 
-    def find(self, keys: list[int]) -> list[tuple[int, int]]:
-        """Returns (cached tokens, the bit set of workers with just that many), longest first."""
+    def find(self, keys: list[int], shape: CacheShape | None = None) -> list[tuple[int, int]]:
+        """Returns (cached tokens, the bit set of workers with just that many), longest first.
+
+        With a `shape`, a prefix counts only as far as a sequence could resume from it.
+        """
+        if shape is None or shape.is_plain:
+            return self._chains(keys)
+        everyone = [(len(keys) * PAGE_TOKENS, -1)]
+        found = defaultdict[int, int](int)
+        for tokens, bits in self._chains(keys) if shape.has_full_attention else everyone:
+            for worker in self.workers(bits):
+                has = partial(_has_block, self._known[worker].keys, keys)
+                if pages := shape.resume_page(has, tokens // PAGE_TOKENS):
+                    found[pages * PAGE_TOKENS] |= worker.bit
+        return sorted(found.items(), reverse=True)
+
+    def _chains(self, keys: list[int]) -> list[tuple[int, int]]:
+        """As `find`, for the unbroken runs of pages from the start."""
         found, left, pages = [], -1, 0
         for key in keys:
             if (holders := self._holders.get(key, 0) & left) != left and pages:
@@ -87,7 +107,7 @@ class PrefixIndex:
         return found[::-1]
 
     def workers(self, bits: int) -> list[WorkerState]:
-        if bits.bit_count() == 1:
+        if bits in self._workers:
             return [self._workers[bits]]
         return [worker for bit, worker in self._workers.items() if bit & bits]
 
@@ -108,7 +128,10 @@ class PrefixIndex:
                     == pending.tokens[shared : shared + PAGE_TOKENS]
                 ):
                     shared += PAGE_TOKENS
-                return shared, pending.leg.worker
+                worker = pending.leg.worker
+                if worker.shape.state_pages and shared < whole_pages(len(pending.tokens) - 1):
+                    shared -= shared % worker.shape.snapshot_interval
+                return shared, worker
         return 0, None
 
     def prune(self) -> None:
@@ -126,3 +149,7 @@ class PrefixIndex:
             self._known[worker].keys.discard(key)
             if holders := self._holders.pop(key, 0) & ~worker.bit:
                 self._holders[key] = holders
+
+
+def _has_block(held: set[int], keys: list[int], part: int, page: int) -> bool:
+    return keys[page] ^ part in held

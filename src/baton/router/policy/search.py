@@ -49,13 +49,15 @@ class Search:
         self._length = sequence.length
         self._workers, self._router, self._turns = workers, router, turns
         tokens = sequence.prompt + sequence.output
-        fingerprint = next((w.fingerprint for w in workers if w.role != "encode"), None)
-        if fingerprint and not sequence.needs_prompt_outputs:
+        model = next((w for w in workers if w.role != "encode"), None)
+        if model and not sequence.needs_prompt_outputs:
             # Hash only a little beyond the longest cached prefix, and never the last token's page.
+            # With nothing but windows, a hit does not need the first pages, so hash them all.
+            goes_on = index.__contains__ if model.shape.has_full_attention else bool
             marks = page_marks(sequence.media)
-            self.keys = short_keys(fingerprint, sequence.scope, tokens, index.__contains__, marks)
+            self.keys = short_keys(model.fingerprint, sequence.scope, tokens, goes_on, marks)
             del self.keys[(self._length - 1) // PAGE_TOKENS :]
-        self._prefixes = index.find(self.keys)
+        self._prefixes = index.find(self.keys, model.shape if model else None)
         pending, self._pending_on = index.find_pending(self.keys, tokens)
         self._pending = min(pending, self._length - 1)
         self._groups: list[list[WorkerState]] = []
@@ -107,4 +109,5 @@ class Search:
 
 
 def _pull_cost(worker: WorkerState, tokens: int) -> float:
-    return _PULL_WEIGHT * worker.costs.moved * tokens
+    pages = worker.shape.usual_pages(bool(tokens), tokens)
+    return _PULL_WEIGHT * worker.costs.moved * pages * PAGE_TOKENS / worker.shape.width

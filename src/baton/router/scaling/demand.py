@@ -86,4 +86,4 @@ def _others(worker: WorkerState) -> list[float]:
 
 
 def _room(worker: WorkerState, streams: int, context_tokens: int) -> float:
-    return max(streams / worker.info.limits.max_num_seqs, context_tokens / worker.capacity)
+    return max(streams / worker.info.limits.max_num_seqs, worker.fullness(streams, context_tokens))
