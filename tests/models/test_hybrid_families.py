@@ -11,6 +11,7 @@ import transformers
 from baton.backends.ops import trace_weights
 from baton.backends.quantize import INT4, layout_of
 from baton.backends.quantized import from_bf16
+from baton.backends.sharding import check_size
 from baton.errors import SetupError
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import check_weights, forward_of, parameter_count, read_config
@@ -115,7 +116,7 @@ SHORT = {"num_hidden_layers": 4}
         UNUSUAL,
         {"model_type": "qwen3_5_text"},
         {"model_type": "qwen3_next"} | SHORT,
-        {"model_type": "qwen3_5_moe", "text_config": A3B | SHORT},
+        {"model_type": "qwen3_5_moe", "text_config": A3B | SHORT, "vision_config": {}},
     ],
     ids=["unusual", "defaults", "next's defaults", "nested"],
 )
@@ -145,6 +146,11 @@ def test_a_config_means_the_same_once_transformers_has_filled_it_in(fields, tmp_
 def test_a_config_that_would_be_computed_wrongly_is_refused(fields, message, tmp_path):
     with pytest.raises(SetupError, match=message):
         read_config(write_config(tmp_path, fields))
+
+
+def test_a_slice_must_divide_the_key_heads(tmp_path):
+    with pytest.raises(SetupError, match=r"the 2 key heads .* these sizes do: 1, 2$"):
+        check_size(read_config(write_config(tmp_path, QWEN3_NEXT)), 4)
 
 
 def test_a_fused_tensor_of_the_wrong_size_is_refused_by_name(tmp_path):

@@ -31,12 +31,12 @@ def check_size(config: ModelConfig, ranks: int) -> None:
         return
     kv_heads = " or ".join(map(str, sorted({group.kv_heads for group in config.attention})))
     limit = f"the model's {config.heads} heads and {kv_heads} KV heads"
-    if config.recurrent and config.recurrent.key_heads % ranks:
-        limit = f"the {config.recurrent.key_heads} key heads of the model's recurrent layers"
     if config.max_ranks == 1:
         limit = f"{config.transformers_model.partition(':')[0]}, whose layers Baton cannot divide"
     elif ranks > config.max_ranks > 0 and config.max_ranks < config.heads:
         limit = f"the model's {config.max_ranks} experts"
+    if config.recurrent and config.recurrent.key_heads % ranks:
+        limit = f"the {config.recurrent.key_heads} key heads of the model's recurrent layers"
     raise SetupError(
         f"a slice of {ranks} does not fit {limit}; these sizes do: {', '.join(map(str, sizes))}"
     )

@@ -115,7 +115,10 @@ def _read_architecture(model_type: str, fields: dict[str, Any], path: Path) -> M
 
 
 def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
-    """A token is multiplied only by the experts that it chooses, and each rank needs an expert."""
+    """A token is multiplied only by the experts that it chooses.
+
+    Each rank of a slice needs an expert, and a key head of the recurrent layers.
+    """
     limits = [config.heads, config.recurrent.key_heads if config.recurrent else config.heads]
 
     def for_one_token(ops: Any) -> None:

@@ -117,6 +117,7 @@ class Viewed:
         self.tower, self.tower_parameters = saved.tower, saved.tower_parameters
         self.resolve_tie, self.check_unwritten = saved.resolve_tie, saved.check_unwritten
         self._place = functools.cache(self._find)
+        self._rows = functools.lru_cache(maxsize=16)(_Place.rows)  # a matrix is read in many parts
         # Each row of a transpose needs the whole matrix, so the last two are kept.
         self._read_whole = functools.lru_cache(maxsize=2)(saved.read)
 
@@ -225,4 +226,4 @@ class Viewed:
     def _saved_runs(self, place: _Place, start: int, stop: int) -> list[slice]:
         """Where these rows of a matrix that is not transposed are in its source."""
         shape, member = self._member(place)
-        return _runs(member.start + place.rows(shape[0])[start:stop])
+        return _runs(member.start + self._rows(place, shape[0])[start:stop])
