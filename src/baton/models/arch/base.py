@@ -41,7 +41,7 @@ class Architecture(Struct):
         return None
 
     @classmethod
-    def views_for(cls, fields: Mapping[str, Any], path: Path) -> Views:
+    def views_for(cls, fields: dict[str, Any], path: Path) -> Views:
         """`views`, and any that depend on the sizes in the language model's fields."""
         return cls.views
 

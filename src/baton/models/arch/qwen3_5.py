@@ -150,7 +150,7 @@ class Qwen3_5(llama.Llama):
         return llama.forward(config, ops, decoder_layer)
 
     @classmethod
-    def views_for(cls, fields: Mapping[str, Any], path: Path) -> Views:
+    def views_for(cls, fields: dict[str, Any], path: Path) -> Views:
         model = convert(fields, cls, path)
         head = {"q_proj": model.head_dim, "gate_proj": model.head_dim}
         return {

@@ -18,6 +18,7 @@ from baton.models.gguf.config import ARCHITECTURE_FIELD
 from baton.models.multimodal import read_fields
 from baton.models.weights.safetensors import is_spare_kv
 from baton.models.weights.tensor_files import MANIFEST, Stamp, Tensor, read_manifest, stamp_of
+from baton.models.weights.views import Views
 from baton.progress import Progress
 from baton.protocol.model import ModelConfig
 
@@ -48,7 +49,7 @@ class Gguf:
         self._head_dim: int = fields["head_dim"]
         self._tensors = {name: t for file in self._files for name, t in file.tensors.items()}
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self.views = {**self._architecture.views, **self._architecture.sized_views(fields)}
+        self.views: Views = {**self._architecture.views, **self._architecture.sized_views(fields)}
         self._file_of = {name: n for n, file in enumerate(self._files) for name in file.tensors}
         self._found: dict[int, tuple[str, Stamp]] = {}  # by the file's number
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._tensors.values())

@@ -88,7 +88,7 @@ class _Place(NamedTuple):
     def select(self, whole: NDArray[Any]) -> NDArray[Any]:
         """Takes the source's values, or one member of a stack."""
         whole = whole.T if self.view.transposed else whole
-        return _join([whole[run] for run in _runs(self.rows(len(whole)))])
+        return np.asarray(_join([whole[run] for run in _runs(self.rows(len(whole)))]))
 
 
 def _in_order(places: Rows, order: tuple[int, ...]) -> Rows:
