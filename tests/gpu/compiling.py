@@ -54,6 +54,8 @@ def run_attention(sequences, heads, kv_heads, dim, window, softcap, kv_type):
     rows = sum(rows for rows, _ in sequences)
     pages, scale = paged(META, sequences, kv_heads, dim, kv_type), normal(META, dim)
     qkv, turns = normal(META, rows, heads + 2 * kv_heads, dim), normal(META, rows, dim).float()
+    if softcap:  # Gemma's windows have a table of their own, and its pictures are bidirectional
+        pages = *pages[:2], windowed_step(META, sequences, window)[0]
     rotation = (turns, Norms(scale, scale, 1e-6)) if window else ()
     queries = kernels.rotate_and_store(qkv, *pages, *rotation)
     sinks = normal(META, heads) if dim == 96 else None

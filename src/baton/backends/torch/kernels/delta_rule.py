@@ -53,7 +53,7 @@ def delta_net(
         -(-len(group.layers) * floats // stripe),
         group.value_dim,
         _COLUMNS,
-        num_warps=4,
+        num_warps=8,
         enable_fp_fusion=False,
     )
     return out
