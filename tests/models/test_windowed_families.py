@@ -113,7 +113,7 @@ GEMMA_4B |= {"num_hidden_layers": 34, "sliding_window": 1024, "rope_scaling": GE
         SIZES | {"model_type": "gemma3_text"},
         SIZES | {"model_type": "gpt_oss"},
         without(GPT_OSS, "num_local_experts") | {"num_experts": 3},
-        {"model_type": "gemma3", "text_config": GEMMA_4B},
+        {"model_type": "gemma3", "text_config": GEMMA_4B, "vision_config": TOWER},
         GEMMA4,
         {"model_type": "gemma4", "text_config": {"num_hidden_layers": 13}},
         {"model_type": "gemma4_unified", "text_config": {"num_hidden_layers": 13}},
