@@ -32,7 +32,10 @@ STALLED_SECONDS = 1800.0
 PREFIX_WAIT_SECONDS = 0.5
 # How long media wait for a dead encode worker's replacement, before another worker loads the tower.
 ENCODER_SECONDS = 30.0
-_NO_ENCODER = "no worker can encode this request's media; add one that is not a decode worker"
+_NO_ENCODER = (
+    "no worker can encode this request's media; add one that has the multimodal extra and is not "
+    "a decode worker"
+)
 
 
 class Router:
