@@ -17,10 +17,11 @@ from baton.models.config import read_config
 from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Limits
 from baton.worker.load import network_builder
-from tests.models.slices import CPU, on_ranks, run_slice
+from tests.models.slices import CPU, on_ranks
 from tests.support.hybrid_models import QWEN3_5_MOE, write_hybrid
-from tests.support.models import chunk_pages, pages_needed
+from tests.support.models import chunk_pages, load, pages_needed
 from tests.support.plain_ops import exact_logits
+from tests.support.steps import step_logits
 from tests.support.windowed_models import GEMMA4, write_windowed
 
 TOKENS = np.random.default_rng(0).integers(100, size=90).tolist()
@@ -63,13 +64,6 @@ def assert_near(found, expected, share=0.03):
     found, expected = (torch.as_tensor(each).cpu().float() for each in (found, expected))
     assert found.isfinite().all()
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < share
-
-
-@each_model
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_plain_torch_computes_what_numpy_does(folders, name, ranks):
-    found, _ = run_slice(folders[name], ranks, TOKENS)
-    np.testing.assert_allclose(found, exact_logits(folders[name], TOKENS), rtol=0, atol=1e-3)
 
 
 @each_model
@@ -144,6 +138,42 @@ def test_pages_are_sent_alike_by_any_slice_before_and_after_they_are_used(
         assert torch.equal(unused, sent)
         assert torch.equal(converted, sent)
         assert_near(logits, expected, 0.01)
+
+
+@each_model
+@pytest.mark.parametrize("kv_type", ["bfloat16", "int8"])
+def test_a_sequence_goes_from_torch_to_native_and_back(device, folders, tmp_path, name, kv_type):
+    """It changes hands within a page, and at an odd token, which shares its word with the next."""
+    runner = Runner(folders[name], Rank(device), kv_type)
+    native, cache = load(folders[name], tmp_path, kv_type=kv_type), runner.kv_cache
+    expected = runner.logits(runner.chunk(2, 0, 90))
+    runner.logits(runner.chunk(0, 0, 41))
+    pages = runner.chunk(0, 41, 42).pages
+    native._pool.view(np.uint8)[pages] = cache.read_pages(pages).cpu().numpy()
+    found = step_logits(native, [runner.chunk(0, 41, 71)], [30])[:, :100]
+    assert_near(found, expected[41:71], 0.05)
+    pages = runner.chunk(0, 71, 72).pages
+    data = torch.from_numpy(native._pool.view(np.uint8)[pages]).to(device)
+    cache.write_pages([page + runner.each for page in pages], data)
+    assert_near(runner.logits(runner.chunk(1, 71, 90)), expected[71:], 0.05)
+
+
+@each_model
+def test_a_picture_has_the_positions_and_sees_the_rows_that_it_does_natively(
+    device, folders, tmp_path, name
+):
+    runner, native = Runner(folders[name], Rank(device)), load(folders[name], tmp_path)
+    runner._config = config = replace(runner.config, bidirectional_media=True)
+    inputs = flatten([runner.chunk(0, 0, 30)], config, [25])
+    text = runner.compute(inputs)[1]
+    if config.rope.axes:
+        places = np.random.default_rng(0).integers(100, size=(3, 30))
+        inputs = replace(inputs, grids=[(0, places.tobytes())])
+    else:
+        inputs = replace(inputs, bidirectional=[(5, 25)])
+    found = runner.compute(inputs)[1]
+    assert_near(found, native.logits(inputs)[:, :100], 0.05)
+    assert (found - text).norm() > 0.15 * text.norm()
 
 
 @each_model

@@ -48,7 +48,11 @@ def logits_of(model):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_forward_pass_is_that_of_transformers(name, tmp_path):
     theirs = their_model(write_hybrid(tmp_path, FAMILIES[name]))
-    np.testing.assert_allclose(exact_logits(tmp_path, TOKENS), logits_of(theirs), rtol=0, atol=1e-3)
+    expected = logits_of(theirs)
+    np.testing.assert_allclose(exact_logits(tmp_path, TOKENS), expected, rtol=0, atol=1e-3)
+    for ranks in (1, 2):
+        on_torch, _ = run_slice(tmp_path, ranks, TOKENS[:70])
+        np.testing.assert_allclose(on_torch, expected[:70], rtol=0, atol=1e-3)
     config = read_config(tmp_path)
     assert parameter_count(config) == theirs.num_parameters()
     assert measure_weights(tmp_path, config, "none").total_bytes() == 2 * theirs.num_parameters()
