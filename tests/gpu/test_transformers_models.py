@@ -21,9 +21,9 @@ def test_a_prompt_and_its_decode_match_transformers(device, tmp_path, kind):
     """tests/models covers every family on a CPU, so only one is run there."""
     expected = reference(write(tmp_path, configure(kind)))[range(79), TOKENS[1:]]
     backend = load(tmp_path, device.type)
-    found = run_step(backend, [scoring(0, 70, [3, 1, 0])])[0].prompt_logprobs
+    found = run_step(backend, [scoring(backend, 0, 70)])[0].prompt_logprobs
     for at in range(70, 79):
-        found += run_step(backend, [scoring(at, at + 1, [3, 1, 0])])[0].prompt_logprobs
+        found += run_step(backend, [scoring(backend, at, at + 1)])[0].prompt_logprobs
     errors = (expected.new_tensor([each.chosen for each in found]) - expected).abs()
     # Rounding to bf16 sends a few tokens to other experts, which a median passes over.
     assert errors.median() < 0.05

@@ -24,7 +24,7 @@ from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Limits, Placement, WorkerSpec
 from baton.worker.load import network_builder
 from tests.models.slices import run_slice
-from tests.support.models import TINY
+from tests.support.models import TINY, chunk_pages
 from tests.support.server import SPLIT, Server
 from tests.support.steps import run_step, sample_after
 
@@ -85,17 +85,17 @@ def reference(model, tokens=TOKENS):
 
 def start(folder):
     config = read_config(folder)
-    spec = WorkerSpec("w", "both", str(folder), "", (), "", None, Limits(8, 256, 8), Placement(1))
+    spec = WorkerSpec("w", "both", str(folder), "", (), "", None, Limits(16, 256, 8), Placement(1))
     return TorchBackend(
         read_fingerprint(folder, config, "none"), network_builder(folder, config), spec
     )
 
 
-def scoring(first, end, pages):
+def scoring(backend, first, end, first_page=0):
     return Chunk(
         TOKENS[first:end],
         first,
-        pages,
+        chunk_pages(backend.fingerprint.config, first, end, first_page),
         logprobs=LogprobsRequest(TOKENS[first + 1 : end + 1], 0, VOCAB),
     )
 
@@ -111,13 +111,16 @@ def assert_close(found, wanted):
 def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
     wanted = reference(write(tmp_path, configure(kind)))
     prefill, decode = start(tmp_path), start(tmp_path)
-    found = run_step(prefill, [scoring(0, 37, [3, 1])])[0].prompt_logprobs
-    _, output = run_step(prefill, [Chunk(OTHER, 0, [0, 2, 4]), scoring(37, 60, [3, 1])])
+    found = run_step(prefill, [scoring(prefill, 0, 37)])[0].prompt_logprobs
+    config = prefill.fingerprint.config
+    other = Chunk(OTHER, 0, chunk_pages(config, 0, 80, 8))
+    _, output = run_step(prefill, [other, scoring(prefill, 37, 60)])
     found += output.prompt_logprobs
-    decode.write_pages([5, 2], prefill.read_pages([3, 1]))
+    pages = chunk_pages(config, 59, 60)
+    decode.write_pages([page + 5 for page in pages], prefill.read_pages(pages))
     beats = decode.progress()
     for at in range(60, 79):
-        [output] = run_step(decode, [scoring(at, at + 1, [5, 2, 0][: at // 32 + 1])])
+        [output] = run_step(decode, [scoring(decode, at, at + 1, 5)])
         found += output.prompt_logprobs
     assert_close([each.chosen for each in found], wanted[range(79), TOKENS[1:]])
     assert decode.progress() - beats == 19 * 2
@@ -126,11 +129,12 @@ def test_a_family_matches_transformers_across_a_hand_off(kind, tmp_path):
 def test_an_embedding_is_pooled_beside_a_draw(tmp_path):
     model = write(tmp_path, configure("gemma2"))
     draw = sample_after(Sampling(1, VOCAB, 0.0), OTHER, len(OTHER))
+    config = read_config(tmp_path)
     pooled, drawn = run_step(
         start(tmp_path),
         [
-            Chunk(TOKENS, 0, [0, 1, 2], pool=PoolRequest("sum", 80, b"")),
-            Chunk(OTHER, 0, [3, 4, 5], draw),
+            Chunk(TOKENS, 0, chunk_pages(config, 0, 80), pool=PoolRequest("sum", 80, b"")),
+            Chunk(OTHER, 0, chunk_pages(config, 0, 80, 8), draw),
         ],
     )
     states = model.model(torch.tensor([TOKENS])).last_hidden_state[0].detach()
@@ -145,7 +149,7 @@ def test_gemma_3_with_a_tower_and_biases_serves_its_text(tmp_path):
         text_config=configure("gemma3_text"), vision_config=tower, mm_tokens_per_image=4
     )
     wanted = reference(write(tmp_path, config, transformers.AutoModelForImageTextToText))
-    [found] = run_step(start(tmp_path), [scoring(0, 79, [0, 1, 2])])
+    [found] = run_step(backend := start(tmp_path), [scoring(backend, 0, 79)])
     assert_close([each.chosen for each in found.prompt_logprobs], wanted[range(79), TOKENS[1:]])
 
 
@@ -253,7 +257,7 @@ def test_a_saved_head_that_differs_from_a_tied_embedding_is_used(kind, tmp_path)
     safetensors.torch.save_file(tensors | leftovers, file)
     fields = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(fields | {"tie_word_embeddings": True}))
-    [outcome] = run_step(start(tmp_path), [scoring(0, 30, [0])])
+    [outcome] = run_step(backend := start(tmp_path), [scoring(backend, 0, 30)])
     wanted = reference(model)[range(30), TOKENS[1:31]]
     assert_close([each.chosen for each in outcome.prompt_logprobs], wanted)
 

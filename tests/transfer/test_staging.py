@@ -27,9 +27,9 @@ class Copier:
     def pin(self, memory):
         pass
 
-    def read_pages(self, pages, tokens, target):
+    def read_pages(self, pages, target):
         target[:] = b"".join(map(self.pool.block, pages))
-        self.exported.append(tokens)
+        self.exported.append(len(pages))
 
     def write_pages(self, pages, source):
         for index, page in enumerate(pages):
@@ -72,7 +72,7 @@ def test_a_copy_counts_only_as_far_as_the_smaller_slot_goes(rig, batch, expected
     pull = rig.taker(into=staged(rig.target, batch)).pull(0, [0, 1, 2, 3, 4])
     assert list(pull) == [*expected, FILLED]
     assert arrived(rig, rig.target)
-    assert rig.store._copier.exported == [expected[0]] * len(expected) + [5]
+    assert rig.store._copier.exported == [expected[0] // 32] * len(expected) + [1]
 
 
 def test_more_pulls_than_slots_do_not_mix(rig):

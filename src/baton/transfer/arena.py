@@ -58,7 +58,7 @@ class Arena:
             np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def lending(
-        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
+        self, blocks: list[int], transfer: TransportName, connection: socket.socket
     ) -> contextlib.nullcontext[Place]:
         return contextlib.nullcontext((self, blocks))
 

@@ -146,8 +146,8 @@ class Holder:
             )
             if extent is None:
                 return "the lease has ended"
-            wanted, rows = extent.blocks[: want.count], extent.filled - want.first * PAGE_TOKENS
-            with store.lending(wanted, rows, opening.transfer, connection) as (memory, blocks):
+            wanted = extent.blocks[: want.count]
+            with store.lending(wanted, opening.transfer, connection) as (memory, blocks):
                 wire.send(connection, _as_lent(extent, want.first, blocks))
                 if blocks:
                     transport.send(connection, memory, blocks)

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from baton.errors import SetupError
-from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import Transfer, TransportName
 from baton.transfer import wire
 from baton.transfer.arena import Arena
@@ -49,7 +48,7 @@ class PageCopier(Protocol):
     def view(self, mapping: Mapping) -> Any:
         """Gives bytes on the GPU in the same form as `allot` does."""
 
-    def read_pages(self, pages: list[int], tokens: int, target: Any) -> None: ...
+    def read_pages(self, pages: list[int], target: Any) -> None: ...
 
     def write_pages(self, pages: list[int], source: Any) -> None: ...
 
@@ -153,7 +152,7 @@ class Staging:
 
     @contextlib.contextmanager
     def lending(
-        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
+        self, blocks: list[int], transfer: TransportName, connection: socket.socket
     ) -> Iterator[Place]:
         pages, patience = blocks[: self.batch], wire.KEEPALIVE_SECONDS
         with self._out.taking(patience) if pages else contextlib.nullcontext() as slot:
@@ -161,7 +160,7 @@ class Staging:
                 yield self._host, []
                 return
             place, memory = self._place(slot, len(pages), transfer)
-            self._copier.read_pages(pages, min(filled, len(pages) * PAGE_TOKENS), memory)
+            self._copier.read_pages(pages, memory)
             with self._out.waiting_on(connection):
                 yield place
 

@@ -33,12 +33,9 @@ class Store(Protocol):
         """A hint that these blocks will soon be written."""
 
     def lending(
-        self, blocks: list[int], filled: int, transfer: TransportName, connection: socket.socket
+        self, blocks: list[int], transfer: TransportName, connection: socket.socket
     ) -> AbstractContextManager[Place]:
-        """Gives a place to read the first of `blocks` from: all of them, some or none.
-
-        `filled` is how many rows (tokens) of `blocks` hold data.
-        """
+        """Gives a place to read the first of `blocks` from: all of them, some or none."""
 
     def landing(
         self, targets: list[int], transfer: TransportName, connection: socket.socket

@@ -185,7 +185,7 @@ class KVCache:
         return [kv_heads_of(form.heads, n, self._rank.count) for n in range(self._rank.count)]
 
     def _typed(self, words: Tensor) -> Tensor:
-        return words.view(self._dtype).unflatten(-1, (PAGE_TOKENS, -1))
+        return torch.unflatten(words.view(self._dtype), -1, (PAGE_TOKENS, -1))
 
     @contextlib.contextmanager
     def _in_turn(self) -> Iterator[None]:

@@ -128,7 +128,7 @@ class TorchOps:
         return x
 
     def rms_norm(self, x: Value, scale: Weight | None, epsilon: float) -> Value:
-        factors = scale and self._load(scale)
+        factors = self._load(scale) if scale else None
         if factors is None or len(factors) == x.matrix.shape[1]:
             return Value(self._kernels.rms_norm(x.matrix, factors, epsilon, x.take_parts()))
         runs = self._whole(x).reshape(-1, len(factors))
@@ -240,7 +240,7 @@ class TorchOps:
             wanted, heads = heads, heads.new_zeros((len(step.tokens), *heads.shape[1:]))
             heads[step.wanted] = wanted
         scales = norms and Norms(
-            self._load(norms.query), norms.key and self._load(norms.key), *norms[2:]
+            self._load(norms.query), self._load(norms.key) if norms.key else None, *norms[2:]
         )
         queries = kernels.rotate_and_store(
             heads, *pages, step, self._turns[group.rope], scales, table, not shares_kv

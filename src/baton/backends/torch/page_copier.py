@@ -58,7 +58,7 @@ class TorchPageCopier:
         """`mapping` has a `__cuda_array_interface__`, and the tensor keeps it alive."""
         return torch.as_tensor(mapping, device=self._backend.device)
 
-    def read_pages(self, pages: list[int], tokens: int, target: memoryview | Tensor) -> None:
+    def read_pages(self, pages: list[int], target: memoryview | Tensor) -> None:
         with self._out.taken():
             data = self._backend.read_pages(pages)
             _tensor(target).copy_(data.flatten(), non_blocking=True)

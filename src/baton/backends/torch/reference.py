@@ -158,7 +158,8 @@ def rotate_and_store(
     are only queries.
     """
     kv_heads = key_pages.shape[1] * has_kv
-    queries, keys, values = qkv.float().split([qkv.shape[1] - 2 * kv_heads, *[kv_heads] * 2], dim=1)
+    sizes = [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads]
+    queries, keys, values = torch.split(qkv.float(), sizes, dim=1)
     if norms:
         queries = _normed(queries, norms.query, norms.epsilon)
         keys = keys if norms.key is None else _normed(keys, norms.key, norms.epsilon)
@@ -243,11 +244,8 @@ def delta_net(
         parts = x.float().split([heads * dim, heads * dim, heads * values], dim=1)
         return torch.cat([part.unflatten(1, (heads, -1)) for part in parts], dim=2)
 
-    inputs, conv, out = (
-        by_key_head(qkv),
-        by_key_head(conv.T),
-        qkv.new_zeros(len(qkv), heads * values),
-    )
+    inputs, conv = by_key_head(qkv), by_key_head(conv.T).movedim(0, 2)
+    out = qkv.new_zeros(len(qkv), heads * values)
     decays = (-log_rates.exp() * functional.softplus(steps.float() + step_biases)).exp()
     decays, betas = (x.view(len(x), heads, -1, 1, 1) for x in (decays, betas.float().sigmoid()))
     pieces = list(_stripes(group.layers.index(layer) * floats, floats, stripe))
@@ -262,7 +260,7 @@ def delta_net(
         history = own[:, dim * values :].view(heads, taps - 1, -1).transpose(0, 1)
         seen = torch.cat([history, inputs[scan.first_row :][: scan.rows]])
         history.copy_(seen[scan.rows :])
-        mixed = functional.silu(sum(seen[n : n + scan.rows] * conv[n] for n in range(taps)))
+        mixed = functional.silu((seen.unfold(0, taps, 1) * conv).sum(3))
         queries, keys = (_unit(mixed[:, :, None, n : n + dim]) for n in (0, dim))
         targets = mixed[:, :, 2 * dim :].unflatten(2, (-1, 1, group.value_dim))
         tokens = zip(queries[:, :, None] * dim**-0.5, keys[:, :, None], targets, strict=True)
