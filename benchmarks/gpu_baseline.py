@@ -27,7 +27,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from baton.backends.batch import Batch, Chunk, LogprobsRequest, SampleRequest, make_batch
 from baton.backends.torch import reference
 from baton.backends.torch.backend import TorchBackend
-from baton.backends.torch.rank import Network, Rank
+from baton.backends.torch.network import Network
+from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import Step
 from baton.models.config import read_config
 from baton.protocol.model import PAGE_TOKENS, Fingerprint

@@ -13,7 +13,8 @@ from baton.backends.outputs import PendingStep, Sampled, SamplerInput
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
 from baton.backends.torch.memory import pool_size
-from baton.backends.torch.rank import Network, Rank
+from baton.backends.torch.network import Network
+from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import (
     AllocateCache,
     Compute,

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -13,11 +13,7 @@ from torch.nn import functional
 
 from baton.backends.sharding import kv_heads_of, share
 from baton.backends.torch import reference
-from baton.backends.torch.step import Step
 from baton.errors import SetupError
-
-if TYPE_CHECKING:
-    from baton.backends.torch.kv_cache import KVCache
 
 
 @contextlib.contextmanager
@@ -130,18 +126,3 @@ class Rank:
         padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         parts = [part[:, :n] for part, n in zip(self.gather(padded), widths, strict=False)]
         return torch.cat(parts, dim=1) if parts else x
-
-
-class Network(Protocol):
-    """One rank's part of a model."""
-
-    is_capturable: bool  # whether `forward` can be replayed as a CUDA graph
-
-    def sums_like_one_rank(self) -> bool:
-        """False if the size of the slice is all that keeps its bits from being a single rank's."""
-
-    def forward(self, step: Step, cache: "KVCache") -> tuple[Tensor, Tensor]:
-        """Writes the step's KV, and gives the hidden states of `pooled` and the logits of `scored`.
-
-        Only the first rank's results are used.
-        """

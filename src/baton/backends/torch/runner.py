@@ -10,7 +10,8 @@ from baton.backends.batch import ModelInput
 from baton.backends.torch.graphs import DecodeGraphs, is_decode
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.memory import pages_that_fit
-from baton.backends.torch.rank import Network, Rank
+from baton.backends.torch.network import Network
+from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import to_device
 from baton.protocol.model import ModelConfig
 from baton.protocol.workers import WorkerSpec
