@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from baton.engine.cache.manager import KVCacheManager
+from baton.engine.cache.recurrent import RecurrentState
 from baton.engine.engine import Engine
 from baton.engine.scheduler import Scheduler
 from baton.router.handoff import RoutedSequence
@@ -37,6 +39,22 @@ def test_every_rule_holds_through_every_schedule():
     assert [state for state in STATES if reached[state] < 3] == []
 
 
+@pytest.mark.parametrize(
+    ("model", "states"),
+    [
+        ("windowed", ["window moved", "forked page", "preempted"]),
+        ("only windows", ["window moved", "forked page"]),
+        ("hybrid", ["snapshot hit", "preempted"]),
+        ("hybrid with windows", ["window moved", "snapshot hit"]),
+    ],
+)
+def test_the_rules_hold_with_windows_and_recurrent_state(model, states):
+    reached, failures = play(range(25), model)
+    assert not failures, f"replay one with: python -m tests.support.schedules SEED 1 '{model}'"
+    usual = "fetched", "drained", "late mask", "token planned ahead", "leg: resumed"
+    assert [state for state in (*states, *usual) if not reached[state]] == []
+
+
 def test_a_seed_replays_in_any_process():
     script = (
         "from tests.support.schedules import Schedule\n"
@@ -55,7 +73,7 @@ def test_a_seed_replays_in_any_process():
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "check", "without", "symptom"),
+    ("owner", "method", "check", "without", "symptom", "model"),
     [
         (
             RoutedSequence,
@@ -63,17 +81,53 @@ def test_a_seed_replays_in_any_process():
             "report.leg == self.holder.id",
             "report.leg.epoch <= self.holder.id.epoch",
             "a token is not from the holder",
+            "plain",
         ),
-        (Engine, "has_lease", "lease in self._cache.leases", "True", "is wrong"),
-        (Engine, "_emit", "if seq.in_flight:", "if False:", "a page in flight was given up"),
-        (Scheduler, "_schedule", "if seq.deferred:", "if False:", "a command is kept waiting"),
+        (Engine, "has_lease", "lease in self._cache.leases", "True", "is wrong", "plain"),
+        (
+            Engine,
+            "_emit",
+            "if seq.in_flight:",
+            "if False:",
+            "a page in flight was given up",
+            "plain",
+        ),
+        (
+            Scheduler,
+            "_schedule",
+            "if seq.deferred:",
+            "if False:",
+            "a command is kept waiting",
+            "plain",
+        ),
+        (
+            KVCacheManager,
+            "commit",
+            "elif unwanted:",
+            "elif (end := end - unwanted) < 0:",
+            "is wrong",
+            "hybrid",
+        ),
+        (RecurrentState, "begin_step", " or self._keeps_latest", "", "is published", "hybrid"),
+        (KVCacheManager, "follow_source", "goal >= reached", "True", "is wrong", "windowed"),
     ],
-    ids=["epoch", "lease", "stop token", "deferred command"],
+    ids=[
+        "epoch",
+        "lease",
+        "stop token",
+        "deferred command",
+        "state twice",
+        "snapshot",
+        "lost pull",
+    ],
 )
-def test_a_schedule_fails_without_the_check(monkeypatch, owner, method, check, without, symptom):
+def test_a_schedule_fails_without_the_check(
+    monkeypatch, owner, method, check, without, symptom, model
+):
     source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
     assert check in source
     names = dict(vars(inspect.getmodule(owner)))
     exec(source.replace(check, without), names)
     monkeypatch.setattr(owner, method, names[method])
-    assert any(symptom in str(error) for seed in SEEDS for error in play([seed])[1].values())
+    errors = (error for seed in SEEDS for error in play([seed], model)[1].values())
+    assert any(symptom in str(error) for error in errors)

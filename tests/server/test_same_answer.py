@@ -4,13 +4,16 @@ import os
 
 import pytest
 
+from baton.models.config import read_config
+from baton.protocol.cache_shape import CacheShape
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.gguf_models import WIDE, write_gguf
+from tests.support.hybrid_models import QWEN3_5_MOE, write_hybrid
 from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server
 from tests.support.tools import PROSE
-from tests.support.windowed_models import GEMMA, GPT_OSS, MXFP4, write_windowed
+from tests.support.windowed_models import GEMMA, GEMMA4, GPT_OSS, MXFP4, write_windowed
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 11}
 
@@ -136,15 +139,31 @@ def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests, family):
     assert choices(replies) == alone
 
 
-@pytest.mark.parametrize("fields", [GEMMA, GPT_OSS | MXFP4], ids=["gemma", "gpt-oss"])
-def test_windows_and_sinks_are_just_as_steady(smol, tmp_path, requests, fields):
-    model = write_windowed(tmp_path, fields | {"vocab_size": 49200}, tokenizer=smol)
+@pytest.mark.parametrize(
+    ("write", "fields"),
+    [
+        pytest.param(write_windowed, GEMMA, id="gemma 3"),
+        pytest.param(write_windowed, GEMMA4 | {"vocab_size_per_layer_input": 49200}, id="gemma 4"),
+        pytest.param(write_windowed, GPT_OSS | MXFP4, id="gpt-oss"),
+        pytest.param(write_hybrid, QWEN3_5_MOE, id="qwen3.5"),
+    ],
+)
+def test_windows_and_recurrent_state_are_just_as_steady(smol, tmp_path, requests, write, fields):
+    """The longest prompt passes every window, and the first regular snapshot."""
+    model = write(tmp_path, fields | {"vocab_size": 49200}, tokenizer=smol)
+    interval = CacheShape(read_config(model)).snapshot_interval
+    requests = [*requests, requests[1] | {"prompt": list(range(7, interval + 47)), "n": 2}]
+    lengths = [len(request["prompt"]) for request in requests]
     with Server(model) as server:
         alone = choices([server.complete(**request) for request in requests])
-    with Server(model, *SPLIT, "--step-tokens", 13) as server:
+    with Server(model, *SPLIT, "--step-tokens", 13, env=overlapping(True)) as server:
         replies = server.complete_together(requests)
-        assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
-    assert choices(replies) == alone
+        decodes = [server.legs(reply)[1] for reply in replies[:4]]
+        assert [leg["fetched_tokens"] for leg in decodes] == lengths[:4]
+        assert [leg["computed_prompt_tokens"] for leg in decodes] == [0] * 4
+        again = server.complete_together(requests)
+    assert choices(replies) == choices(again) == alone
+    assert cached(again) == [(length - 1) // 32 * 32 for length in lengths]
 
 
 @pytest.mark.parametrize("weights", ["gptq", "int4"])

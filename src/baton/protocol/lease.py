@@ -1,13 +1,17 @@
 """The part of a lease that a taker wants, and the part that is ready for it to read."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+_Position = Annotated[int, Meta(ge=0, lt=2**25)]  # beyond any model's context
 
 
 class Selection(Struct, frozen=True, array_like=True):
     """The KV that a taker lacks. Its pages are numbered from 0, in `CacheShape.pull_order`."""
 
-    tokens: int  # the position up to which it is wanted
-    firsts: tuple[int, ...]  # the first page that is wanted of each group; groups may be left off
+    tokens: _Position  # the position up to which it is wanted
+    firsts: tuple[_Position, ...]  # the first page wanted of each group; later groups may be absent
     state: bool = False  # whether the recurrent state at `tokens` is wanted too
 
 
