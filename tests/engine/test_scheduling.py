@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from baton.backends.batch import Chunk
-from baton.engine.cache.pages import PagePool
 from baton.engine.costs import after_step
+from baton.engine.memory.pool import PagePool
 from baton.protocol.costs import Costs
 from baton.protocol.messages import Refused, Run
 from baton.protocol.sequence import LegId, Scope

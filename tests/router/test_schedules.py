@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from baton.engine.cache.manager import KVCacheManager
-from baton.engine.cache.recurrent import RecurrentState
 from baton.engine.engine import Engine
+from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.scheduler import Scheduler
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play

@@ -191,16 +191,9 @@ class Scheduler:
         """Adds up to `budget` of the sequence's tokens to the plan, and returns how many."""
         if seq.deferred:  # otherwise it would always be in flight, and its commands would starve
             return 0
-        if budget <= 0 or seq.room <= seq.scheduled:
-            return 0
         embeddings, limit = None, seq.length - seq.mask_is_late
-        if seq.fork_of:
-            parent, seq.fork_of = seq.fork_of, None
-            if parent in plan:
-                self.cache.fork(seq, parent)
-        if seq.media:
-            if not seq.in_flight:
-                self.cache.skip_media_tail(seq)
+        if (seq.fork_of or seq.media) and budget > 0:
+            self._skip_partial_page(seq, plan)
             limit = min(limit, self.encoder_inputs.computable(seq))
             embeddings = self.encoder_inputs.embeddings(seq)
         if seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs:
@@ -214,12 +207,22 @@ class Scheduler:
             # It stops before the span, or if it starts there, goes over its budget to the end.
             is_ready = span.start <= start and span.end <= min(limit, seq.room)
             end = span.end if is_ready else span.start
-        if end > start:
-            if not (seq.announced and seq.decodes):
-                seq.announced = True
-                self._actions.append(m.Computing(seq.leg, seq.computed))
-            plan[seq] = seq.chunk(end, self.cache.begin_step(seq, end), embeddings)
-        return max(0, end - start)
+        if end <= start:
+            return 0
+        if not (seq.announced and seq.decodes):
+            seq.announced = True
+            self._actions.append(m.Computing(seq.leg, seq.computed))
+        plan[seq] = seq.chunk(end, self.cache.begin_step(seq, end), embeddings)
+        return end - start
+
+    def _skip_partial_page(self, seq: SequenceState, plan: Plan) -> None:
+        """Moves the sequence into its next page, if another's copy of that page is of use."""
+        parent, seq.fork_of = seq.fork_of, None
+        if seq.room > seq.computed and not seq.in_flight:
+            if parent and parent in plan:
+                self.cache.fork(seq, parent)
+            if seq.media:
+                self.cache.skip_media_tail(seq)
 
     # Admission
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
-from baton.engine.cache.pages import Block
-from baton.engine.cache.recurrent import RecurrentState
-from baton.engine.cache.tables import BlockTable
+from baton.engine.memory.pool import Block
+from baton.engine.memory.recurrent import RecurrentState
+from baton.engine.memory.tables import BlockTable
 from baton.protocol.cache_events import Stored
 from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Command, Source

@@ -1,1 +1,1 @@
-"""The KV cache: its pages, the leases on them, and pulls into them."""
+"""The KV cache: which pages each sequence gets, the prefix cache, leases and pulls."""

@@ -11,8 +11,8 @@ An ended lease never reopens, so one that is still open after a copy was valid t
 from dataclasses import dataclass
 from itertools import islice
 
-from baton.engine.cache.pages import Block, PagePool
 from baton.engine.cache.prefix import Hits
+from baton.engine.memory.pool import Block, PagePool
 from baton.engine.state import Mode, SequenceState
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.lease import Extent, Selection
@@ -71,7 +71,7 @@ class Leases:
         """Pins the blocks of a sequence that is being released, if it has a lease."""
         if self._live.pop(seq.leg, None):
             runs = [table.blocks[: pages_for(seq.computed) - table.first] for table in seq.tables]
-            state = seq.state and seq.state.current
+            state = seq.state.current if seq.state else None
             own = Hits([table.first for table in seq.tables], runs, state, is_whole=True)
             self._pin(seq.leg, own, seq.computed, now, from_cache=False)
 

@@ -15,11 +15,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from baton.engine.cache.leases import Leases
-from baton.engine.cache.pages import Block, PagePool
 from baton.engine.cache.prefix import PrefixCache
 from baton.engine.cache.pulls import Fetch, Pulls
-from baton.engine.cache.recurrent import RecurrentState
-from baton.engine.cache.tables import BlockTable
+from baton.engine.memory.pool import Block, PagePool
+from baton.engine.memory.recurrent import RecurrentState
+from baton.engine.memory.tables import BlockTable
 from baton.engine.state import Mode, SequenceState
 from baton.protocol.cache_shape import CacheShape, PageGroup
 from baton.protocol.lease import Selection
@@ -36,6 +36,7 @@ class KVCacheManager:
         self.pulls = Pulls(self.pool)
         self._prefixes = PrefixCache(self.pool, shape)
         self._sequences = 0  # that have pages
+        self._has_one_table = shape.is_plain and shape.width == 1
         # The group of each of the layout's tables, and its column there.
         self._columns = [
             (part, group.tables.index(table))
@@ -161,7 +162,7 @@ class KVCacheManager:
     def begin_step(self, seq: SequenceState, end: int) -> list[int]:
         """`Chunk.pages` for its tokens from `scheduled` to `end`, which must then be computed."""
         tables, stop = seq.tables, pages_for(end)
-        if self.shape.is_plain and self.shape.width == 1:
+        if self._has_one_table:
             return tables[0].columns[0][:stop]
         start, pages = seq.scheduled, []
         places = [slice(t.group.first_read(start) - t.first, stop - t.first) for t in tables]
@@ -184,24 +185,25 @@ class KVCacheManager:
         if seq.copy_sources:
             self.pool.release(seq.copy_sources)
             seq.copy_sources = []
-        if seq.state is None:
+        start, state = seq.computed, seq.state
+        if state is None:
             end -= unwanted
         elif unwanted:
-            seq.state.discard_step()
-            end = seq.computed
-        elif snapshot := seq.state.commit_step():
+            state.discard_step()
+            end = start
+        elif snapshot := state.commit_step():
             self._publish_snapshot(seq, snapshot, end)
-        turns_page, seq.computed = end // PAGE_TOKENS > seq.computed // PAGE_TOKENS, end
-        if turns_page:
+        seq.computed = end
+        if end // PAGE_TOKENS > start // PAGE_TOKENS:
             for table in seq.tables:
                 for page in range(table.filled, end // PAGE_TOKENS):
                     self._publish(seq, table, page)
                 self._slide(seq, table, end)
-        if seq.state:
-            seq.state.trim()
+        if state:
+            state.trim()
             _measure_room(seq)
         # What it has just given up is replaced at once, before a newcomer can take the room.
-        if seq.room < seq.length and not self.shape.is_plain:
+        if not self.shape.is_plain and seq.room < seq.length:
             self.grow(seq)
 
     # Hand-offs

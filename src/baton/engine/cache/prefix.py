@@ -7,7 +7,7 @@ that each window still sees, and the snapshot of recurrent state at just that po
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from baton.engine.cache.pages import Block, PagePool
+from baton.engine.memory.pool import Block, PagePool
 from baton.engine.state import SequenceState
 from baton.protocol.cache_events import PartStored
 from baton.protocol.cache_shape import CacheShape
@@ -91,4 +91,5 @@ class PrefixCache:
         return found if len(found) == len(parts) else None
 
     def _run(self, key: PageKeys, part: int, first: int, stop: int) -> list[Block]:
-        return self._pool.find(part_key(key(page), part) for page in range(first, stop))
+        keys = map(key, range(first, stop))
+        return self._pool.find((part_key(each, part) for each in keys) if part else keys)

@@ -7,7 +7,7 @@ not used again until it has stopped.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from baton.engine.cache.pages import Block, PagePool
+from baton.engine.memory.pool import Block, PagePool
 from baton.engine.state import SequenceState
 from baton.protocol.lease import Selection
 from baton.protocol.messages import Source

@@ -10,7 +10,7 @@ To save memory, a step overwrites the block that it reads if nobody can want the
 from collections import deque
 from typing import NamedTuple
 
-from baton.engine.cache.pages import Block, PagePool
+from baton.engine.memory.pool import Block, PagePool
 
 
 class _Write(NamedTuple):

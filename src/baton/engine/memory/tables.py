@@ -1,6 +1,6 @@
 """A sequence's blocks for one group of page tables."""
 
-from baton.engine.cache.pages import Block
+from baton.engine.memory.pool import Block
 from baton.protocol.cache_shape import PageGroup
 
 

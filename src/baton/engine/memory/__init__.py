@@ -1,0 +1,1 @@
+"""The page pool, and the blocks of it that one sequence holds."""
