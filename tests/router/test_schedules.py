@@ -55,6 +55,10 @@ def test_the_rules_hold_with_windows_and_recurrent_state(model, states):
     assert [state for state in (*states, *usual) if not reached[state]] == []
 
 
+def test_fairness_does_not_leave_a_worker_with_only_reservations():
+    assert play([1652], "hybrid")[1] == {}
+
+
 def test_a_seed_replays_in_any_process():
     script = (
         "from tests.support.schedules import Schedule\n"

@@ -37,6 +37,8 @@ _ROOMY = 256  # tokens; any sequence is shorter
 
 
 class Schedule(CheckedSimulation):
+    most_moves = 20_000
+
     def __init__(self, seed, model="plain"):
         rng = random.Random(f"policy {seed}")
         split = rng.choice(["always", "always", "auto", "never"])

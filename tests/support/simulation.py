@@ -244,6 +244,8 @@ class FakeWorker:
 class Simulation:
     """Each move is one thread's turn. Tests script the moves, or let the seed choose."""
 
+    most_moves = 1_000_000  # in one `run`
+
     def __init__(self, *workers, seed=0, split="always", **policy):
         self.random = random.Random(seed)
         self.router = Router("frontend", RoutingOptions(split, **policy))
@@ -282,7 +284,7 @@ class Simulation:
     def run(self, until=lambda: False, *, frozen=()):
         """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
         self._collect()
-        for _ in range(1_000_000):
+        for _ in range(self.most_moves):
             if until():
                 return True
             if not self.move(frozen):

@@ -301,6 +301,9 @@ class Scheduler:
                     return
                 shares.remove(victim)
                 victims.append(victim)
+            active = {seq for seq in self._admitted if seq.mode is not Mode.RESERVE}
+            if newcomer.mode is Mode.RESERVE and active and active.issubset(victims):
+                return  # only reservations would be left, and `_pass_reservations` would undo that
             self._preempt(victims)
             if not self._admit(newcomer):
                 return
