@@ -26,6 +26,7 @@ from tests.support.models import (
     write_model,
 )
 from tests.support.quantized_folders import awq, fp8, gptq, write_quantized
+from tests.support.windowed_models import GEMMA4, GPT_OSS
 
 QWEN3_MOE = family("Qwen3Moe") | EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True}
 GRANITE_4 = family("GraniteMoeHybrid") | {
@@ -201,3 +202,11 @@ def test_a_refusal_says_what_baton_lacks_and_what_to_run(fields, message, tmp_pa
 )
 def test_a_variant_that_baton_lacks_goes_to_transformers(fields, tmp_path):
     assert config_of(tmp_path, fields).transformers_model.startswith(fields["architectures"][0])
+
+
+@pytest.mark.parametrize("fields", [QWEN3_MOE, GEMMA4, GPT_OSS], ids=["qwen3", "gemma4", "gpt-oss"])
+def test_a_second_forward_pass_does_not_name_every_expert_again(tmp_path, fields):
+    forward = forward_of(config_of(tmp_path, fields))
+    first, second = ([w for w in trace_weights(forward) if w.split == "expert"] for _ in range(2))
+    assert first
+    assert list(map(id, first)) == list(map(id, second))

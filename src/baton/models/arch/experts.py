@@ -3,6 +3,7 @@
 The weights have Qwen3-MoE's names. Each family's `views` say where its own files keep them.
 """
 
+from functools import cache
 from typing import Annotated
 
 from msgspec import Meta
@@ -29,20 +30,25 @@ def routed_experts(config: ModelConfig, ops: Ops[V], normed: V, prefix: str) -> 
     """`config.intermediate` is one expert's width."""
     hidden, inner, count = config.hidden, config.intermediate, int(config.options["experts"])
     scorer = Weight(f"{prefix}.mlp.gate.weight", (count, hidden))
-    experts = [
+    return ops.experts(
+        normed,
+        ops.linear(normed, scorer),
+        experts_of(prefix, count, hidden, inner),
+        chosen=int(config.options["chosen"]),
+        renormalise=bool(config.options["renormalise"]),
+    )
+
+
+@cache
+def experts_of(prefix: str, count: int, hidden: int, inner: int) -> tuple[Expert, ...]:
+    """Cached, since torch runs the forward pass each step, and a model may have 30,000 experts."""
+    return tuple(
         Expert(
             Weight(f"{prefix}.mlp.experts.{i}.gate_proj.weight", (inner, hidden), "expert"),
             Weight(f"{prefix}.mlp.experts.{i}.up_proj.weight", (inner, hidden), "expert"),
             Weight(f"{prefix}.mlp.experts.{i}.down_proj.weight", (hidden, inner), "expert"),
         )
         for i in range(count)
-    ]
-    return ops.experts(
-        normed,
-        ops.linear(normed, scorer),
-        experts,
-        chosen=int(config.options["chosen"]),
-        renormalise=bool(config.options["renormalise"]),
     )
 
 

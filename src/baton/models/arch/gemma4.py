@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from baton.backends.ops import Expert, HeadNorms, Ops, Split, V, Weight
+from baton.backends.ops import HeadNorms, Ops, Split, V, Weight
 from baton.errors import SetupError
 from baton.model_files import Count, Positive
 from baton.models.arch import experts
@@ -79,17 +79,14 @@ def feed_forward_block(config: ModelConfig, ops: Ops[V], x: V, layer: int) -> V:
     def norm(name: str, value: V) -> V:
         return _norm(config, ops, value, f"{prefix}.{name}")
 
-    def mlp(name: str, inner: int, first: Split, second: Split) -> Expert:
-        return Expert(
-            Weight(f"{prefix}.{name}.gate_proj.weight", (inner, hidden), first),
-            Weight(f"{prefix}.{name}.up_proj.weight", (inner, hidden), first),
-            Weight(f"{prefix}.{name}.down_proj.weight", (hidden, inner), second),
-        )
+    def mlp(name: str, split: Split, *shape: int) -> Weight:
+        return Weight(f"{prefix}.mlp.{name}_proj.weight", shape, split)
 
     is_wide = options["double_wide_mlp"] and layer > _last_with_kv(config)
-    dense = mlp("mlp", config.intermediate * (2 if is_wide else 1), "rows", "columns")
-    gated = ops.glu(norm("pre_feedforward_layernorm", x), dense.gate, dense.up, "gelu")
-    out = ops.linear(gated, dense.down)
+    width = config.intermediate * (2 if is_wide else 1)
+    gate, up = mlp("gate", "rows", width, hidden), mlp("up", "rows", width, hidden)
+    gated = ops.glu(norm("pre_feedforward_layernorm", x), gate, up, "gelu")
+    out = ops.linear(gated, mlp("down", "columns", hidden, width))
     if count := int(options.get("experts", 0)):
         out, inner = norm("post_feedforward_layernorm_1", out), int(options["expert_width"])
         normed = ops.rms_norm(x, Weight(f"{prefix}.router.scale", (hidden,)), config.norm_epsilon)
@@ -97,7 +94,7 @@ def feed_forward_block(config: ModelConfig, ops: Ops[V], x: V, layer: int) -> V:
         mixed = ops.experts(
             norm("pre_feedforward_layernorm_2", x),
             ops.scale(scores, hidden**-0.5),
-            [mlp(f"mlp.experts.{i}", inner, "expert", "expert") for i in range(count)],
+            experts.experts_of(prefix, count, hidden, inner),
             chosen=int(options["chosen"]),
             activation="gelu",
             scales=Weight(f"{prefix}.router.per_expert_scale", (count,)),

@@ -3,12 +3,13 @@
 Every projection has a bias.
 """
 
+from functools import cache
 from typing import ClassVar
 
 from baton.backends.ops import Expert, Ops, Split, V, Weight
 from baton.model_files import Count, Positive
 from baton.models.arch import llama
-from baton.models.arch.experts import ExpertCount, routing
+from baton.models.arch.experts import ExpertCount, experts_of, routing
 from baton.models.arch.llama import Llama
 from baton.models.rope_fields import RopeFields, Theta
 from baton.models.weights.views import View, Views
@@ -25,15 +26,15 @@ def biases(*weights: Weight) -> tuple[Weight, ...]:
     return tuple(map(bias, weights))
 
 
+@cache
+def biased_experts(prefix: str, count: int, hidden: int, inner: int) -> tuple[Expert, ...]:
+    plain = experts_of(prefix, count, hidden, inner)
+    return tuple(Expert(gate, up, down, biases(gate, up, down)) for gate, up, down, _ in plain)
+
+
 def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: str) -> V:
     def weight(name: str, split: Split, *shape: int) -> Weight:
         return Weight(f"{prefix}.{name}.weight", shape, split)
-
-    def expert(number: int) -> Expert:
-        gate = weight(f"mlp.experts.{number}.gate_proj", "expert", inner, hidden)
-        up = weight(f"mlp.experts.{number}.up_proj", "expert", inner, hidden)
-        down = weight(f"mlp.experts.{number}.down_proj", "expert", hidden, inner)
-        return Expert(gate, up, down, biases(gate, up, down))
 
     hidden, inner, count = config.hidden, config.intermediate, int(config.options["experts"])
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -58,7 +59,7 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     mixed = ops.experts(
         normed,
         ops.linear(normed, router, biases=biases(router)),
-        [expert(number) for number in range(count)],
+        biased_experts(prefix, count, hidden, inner),
         chosen=int(config.options["chosen"]),
         activation="clamped",
     )
