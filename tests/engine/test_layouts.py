@@ -9,7 +9,7 @@ from baton.protocol.cache_shape import CacheShape
 from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Refused, Run
 from baton.protocol.model import Fingerprint, attention_groups
-from baton.protocol.page_layout import page_layout
+from baton.protocol.page_layout import head_bytes, page_layout
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Grammar, LegId, Scope
 from baton.protocol.workers import Limits
@@ -77,6 +77,15 @@ def test_a_long_context_pins_little_more_than_its_layers_need(
     assert needed <= min(pinned[True]) <= max(pinned[True]) < 1.1 * needed
     assert max(pinned[False]) < 1.25 * needed  # a prompt has a step's pages too
     engine.audit()
+
+
+def test_if_one_group_must_waste_part_of_its_pages_the_other_still_fills_its_own():
+    """Gemma 4 26B-A4B's shapes. A page that fits its full layers would waste more in windows."""
+    full, sliding = attention_groups([1024 if (layer + 1) % 6 else 0 for layer in range(30)])
+    cache = replace(full, kv_heads=2, head_dim=512), replace(sliding, kv_heads=8, head_dim=256)
+    config = replace(MODELS["plain"], layers=30, cache=cache)
+    assert page_layout(config).page_bytes == 2 * 8 * head_bytes(256, config.kv_type)
+    assert [group.width for group in CacheShape(config).groups] == [3, 25]
 
 
 @pytest.mark.parametrize("model", MODELS)

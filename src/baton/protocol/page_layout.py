@@ -66,16 +66,18 @@ def _lay_out(
         starts = range(0, len(group.layers), fitting)
         return [replace(group, layers=group.layers[first : first + fitting]) for first in starts]
 
-    def unused_share(page_bytes: int) -> float:
-        return max(
+    def unused_shares(page_bytes: int) -> list[float]:
+        """The worst group's comes first. Small shares all count alike."""
+        shares = (
             1 - len(group.layers) * size / (len(tables_of(group, page_bytes)) * page_bytes)
             for group, size in layer_bytes.items()
         )
+        return sorted((max(share, _UNUSED_SHARE) for share in shares), reverse=True)
 
     sizes = {n * size for g, size in layer_bytes.items() for n in range(1, len(g.layers) + 1)}
     page_bytes = min(
         (size for size in sizes if size >= max(layer_bytes.values())),
-        key=lambda size: (max(unused_share(size), _UNUSED_SHARE), -size),
+        key=lambda size: (unused_shares(size), -size),
     )
     tables = tuple(table for group in groups for table in tables_of(group, page_bytes))
     if state is None:
