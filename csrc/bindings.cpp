@@ -85,7 +85,7 @@ NB_MODULE(_native, m) {
       .def("take_pooled", &Machine::take_pooled)
       .def("rows", &Machine::rows, nb::rv_policy::reference_internal)
       .def("run", &Machine::run, "tokens"_a, "rotary"_a, "chunks"_a, "pages"_a,
-           "media"_a = nb::tuple(), "bidirectional"_a = nb::tuple(),
+           "media"_a = nb::tuple(), "bidirectional"_a = nb::tuple(), "drafts"_a = nb::tuple(),
            nb::rv_policy::reference_internal)
       .def("sample", &Machine::sample)
       .def("seconds", &Machine::seconds);

@@ -227,10 +227,10 @@ class Machine {
   }
 
   // A chunk is (position, count, wanted, pooled). `media` is embeddings, each with the row of
-  // its first token. `pages` and `bidirectional` are as in backends/batch.py.
+  // its first token. `pages`, `bidirectional` and `drafts` are as in backends/batch.py.
   auto run(Ints tokens, Vector rotary, const std::vector<std::tuple<int, int, int, bool>>& chunks,
            Ints pages, const std::vector<std::pair<int, Floats>>& media,
-           std::vector<std::pair<int, int>> bidirectional) {
+           std::vector<std::pair<int, int>> bidirectional, const std::vector<int>& drafts) {
     Batch batch{{tokens.data(), tokens.size()}, rotary.data(), {}};
     size_t row = 0, page = 0;
     for (const auto& [position, count, wanted, pooled] : chunks) {
@@ -244,7 +244,10 @@ class Machine {
         chunk.tables.push_back(take_pages(divide_up(position + count, kPageTokens) -
                                           first_key(position, window) / kPageTokens));
       chunk.state_in = take_pages(state_pages_);
-      chunk.state_out = take_pages(state_pages_);
+      const int drafted = batch.chunks.size() < drafts.size() ? drafts[batch.chunks.size()] : 0;
+      require(drafted >= 0 && drafted < count, "a chunk must start with a token that is no draft");
+      for (int i = 0; state_pages_ && i <= drafted; ++i)
+        chunk.states_out.push_back(take_pages(state_pages_));
       batch.chunks.push_back(std::move(chunk));
       row += count;
     }

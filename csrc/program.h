@@ -126,7 +126,9 @@ struct Chunk {
   int wanted;                          // how many of its last tokens need an output
   bool pooled;                         // those outputs are hidden states, not logits
   std::vector<const int32_t*> tables;  // each starts at the first page that the chunk reads
-  const int32_t *state_in = nullptr, *state_out = nullptr;  // pages of recurrent state
+  // Pages of recurrent state: before the chunk, and after each of its last few rows.
+  const int32_t* state_in = nullptr;
+  std::vector<const int32_t*> states_out = {};
 };
 
 // Embeddings for `count` of the batch's tokens, from `row` on.

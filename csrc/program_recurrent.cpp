@@ -36,14 +36,17 @@ Rows Program::execute(const DeltaNetOp& op, const Batch& batch) {
         std::memcpy(state + at, piece, words * sizeof(Word));
       });
 
-    const auto own = [&](Rows rows) { return rows.data + size_t(chunk.span.row) * rows.width; };
-    const DeltaRows rows{chunk.span.count, own(qkv),    own(betas), own(steps),
-                         qkv.width,        betas.width, own(out)};
-    kernels_.delta_net(op.net, rows, key_head, state);
-
-    for_each_piece(op.state, chunk.state_out, key_head, [&](Word* piece, size_t at, size_t words) {
-      std::memcpy(piece, state + at, words * sizeof(Word));
-    });
+    int row = chunk.span.row, end = row + chunk.span.count - int(chunk.states_out.size());
+    for (const int32_t* pages : chunk.states_out) {
+      const auto own = [&](Rows rows) { return rows.data + size_t(row) * rows.width; };
+      const DeltaRows rows{++end - row, own(qkv),    own(betas), own(steps),
+                           qkv.width,   betas.width, own(out)};
+      kernels_.delta_net(op.net, rows, key_head, state);
+      for_each_piece(op.state, pages, key_head, [&](Word* piece, size_t at, size_t words) {
+        std::memcpy(piece, state + at, words * sizeof(Word));
+      });
+      row = end;
+    }
   });
   return out;
 }

@@ -122,6 +122,7 @@ class Machine:
         pages: NDArray[np.int32],
         media: Sequence[tuple[int, NDArray[np.float32]]] = (),
         bidirectional: Sequence[tuple[int, int]] = (),
+        drafts: Sequence[int] = (),
     ) -> NDArray[np.float32]: ...
     def sample(
         self,

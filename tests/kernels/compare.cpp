@@ -144,7 +144,7 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
     const Rows rows =
         program.run({{tokens.data() + position, size_t(count)},
                      rotary.data() + position * kRotated,
-                     {{{0, count, position}, count, false, {live}, state_pages, state_pages}}});
+                     {{{0, count, position}, count, false, {live}, state_pages, {state_pages}}}});
     for (int i = 0; i < rows.count * rows.width; ++i) {
       if (rows.data[i] != rows.data[i]) return 0;
       mix(rows.data[i]);

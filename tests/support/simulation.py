@@ -371,7 +371,7 @@ class Simulation:
             if worker.overlaps:
                 return True
         if worker.overlaps and worker.ahead is None:
-            rows = [row if row in worker.draws else None for row in range(len(worker.plan))]
+            rows = [[row] * (row in worker.draws) for row in range(len(worker.plan))]
             worker.ahead = self.plan(worker, rows)
             return True
         plan, outputs = worker.plan, worker.compute()

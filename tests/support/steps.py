@@ -17,6 +17,7 @@ def run_step(backend, chunks):
 
 def collect(sampler, chunks, hidden, masks):
     """The outputs of a step whose forward pass has been computed."""
+    masks = {number: [mask] for number, mask in masks.items()}
     return PendingStep(chunks, lambda: hidden, sampler).sample(masks).outputs(hidden)
 
 

@@ -17,13 +17,14 @@ from baton.protocol.sequence import Logprobs, Reduction, Sampling
 
 
 class SampleRequest(Struct, frozen=True, gc=False):
-    """Asks for the token at `position` to be sampled."""
+    """Asks for the token at `position` to be sampled, and one more after each right draft."""
 
     sampling: Sampling
     position: int
     prompt_length: int = 0
     # The tokens before it, for penalties. The last is there once the step before is recorded.
     history: Sequence[int] = ()
+    drafts: Sequence[int] = ()  # guesses at the tokens from `position` on; the chunk ends with them
 
 
 class LogprobsRequest(Struct, frozen=True):
@@ -45,14 +46,15 @@ class PoolRequest(Struct, frozen=True):
 class Chunk(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence, to be computed in one step.
 
-    Requests apply to its last rows: first the rows for `logprobs`, and then one for `sample`.
+    Requests apply to its last rows: first the rows for `logprobs`, and then those for `sample`.
     """
 
     tokens: list[int]
     position: int
     # For each table in turn, the pages that `PageLayout.pages_read` names. A recurrent model's
     # state pages follow: those to read, and then those to write, which may be the same. At position
-    # 0 the state is zero, whatever the pages to read hold.
+    # 0 the state is zero, whatever the pages to read hold. With n drafts there are n + 1 sets to
+    # write: the state after each of the last n + 1 rows. Only the last set may be the one to read.
     pages: list[int]
     sample: SampleRequest | None = None
     logprobs: LogprobsRequest | None = None
@@ -66,7 +68,12 @@ class Chunk(Struct, frozen=True, gc=False):
         """How many of its last rows need an output."""
         if self.pool:
             return self.pool.rows
-        return (len(self.logprobs.targets) if self.logprobs else 0) + (self.sample is not None)
+        scored = len(self.logprobs.targets) if self.logprobs else 0
+        return scored + (1 + len(self.sample.drafts) if self.sample else 0)
+
+    @property
+    def drafts(self) -> Sequence[int]:
+        return self.sample.drafts if self.sample else ()
 
 
 class ModelInput(Struct, frozen=True, array_like=True, gc=False):
@@ -82,6 +89,7 @@ class ModelInput(Struct, frozen=True, array_like=True, gc=False):
     # First row and row count of runs whose rows all see keys up to the run's last. How far back
     # they see is as for any row.
     bidirectional: list[tuple[int, int]] = []
+    drafts: list[int] = []  # for each chunk, how many of its last rows are drafts
 
 
 class Batch(NamedTuple):
@@ -111,6 +119,7 @@ def flatten(chunks: Sequence[Chunk], config: ModelConfig, wanted: Sequence[int])
             _add_media(flat, chunk, config)
         flat.tokens.extend(chunk.tokens)
         flat.pages.extend(chunk.pages)
+        flat.drafts.append(len(chunk.drafts))
         flat.chunks.append((chunk.position, len(chunk.tokens), rows, chunk.pool is not None))
     return flat
 

@@ -26,21 +26,27 @@ class PendingStep(NamedTuple):
     wait: Callable[[], NDArray[np.float32]]  # for the forward pass; gives the rows to be pooled
     sampler: Sampler
 
-    def sample(self, masks: Mapping[int, bytes]) -> "SamplingStep":
-        """Starts sampling. `masks` are the grammars' masks that are ready, by chunk number."""
+    def sample(self, masks: Mapping[int, Sequence[bytes]]) -> "SamplingStep":
+        """Starts sampling. `masks` are the grammars' masks that are ready, by chunk number.
+
+        A chunk has a mask for its next token, and one after each draft. Rows that lack theirs are
+        not sampled.
+        """
         inputs: list[SamplerInput] = []
-        rows: list[int | None] = []
+        rows: list[range] = []
         row = 0
         for number, chunk in enumerate(self.chunks):
             if chunk.logprobs:
                 inputs += _scoring(chunk.logprobs, row)
                 row += len(chunk.logprobs.targets)
-            if (sample := chunk.sample) and (not sample.sampling.grammar or number in masks):
-                inputs.append(_sampling(sample, row, masks.get(number, b"")))
-                rows.append(row)
-            else:
-                rows.append(None)
-            row += sample is not None
+            sampled = []
+            if sample := chunk.sample:
+                count = 1 + len(sample.drafts)
+                own = masks.get(number, ())[:count] if sample.sampling.grammar else [b""] * count
+                sampled = [_sampling(sample, i, row + i, mask) for i, mask in enumerate(own)]
+            inputs += sampled
+            rows.append(range(row, row + len(sampled)))
+            row += count if sample else 0
         return SamplingStep(self.chunks, rows, self.wait, self.sampler(inputs) if inputs else list)
 
     def result(self) -> list[StepOutput]:
@@ -53,7 +59,7 @@ class SamplingStep(NamedTuple):
     """A step whose sampling has started. The next may be submitted before this is waited for."""
 
     chunks: Sequence[Chunk]
-    rows: list[int | None]  # for each chunk, the row of logits that its token is sampled from
+    rows: list[range]  # for each chunk, the rows of logits that are sampled
     wait: Callable[[], NDArray[np.float32]]
     sampled: Callable[[], list[Sampled]]
 
@@ -61,16 +67,14 @@ class SamplingStep(NamedTuple):
         """An output for each chunk. `hidden` is what `wait` gave, so the KV is in its pages."""
         results = iter(self.sampled())
         outputs = []
-        for chunk, row in zip(self.chunks, self.rows, strict=True):
+        for chunk, rows in zip(self.chunks, self.rows, strict=True):
             output, scores = _NOTHING, None
             if chunk.logprobs:
                 count = len(chunk.logprobs.targets)
                 scores = [Logprobs(*each[1:]) for each in islice(results, count)]
                 output = StepOutput(prompt_logprobs=scores)
-            if chunk.sample and row is not None:
-                found = next(results)
-                logprobs = () if chunk.sample.sampling.logprobs is None else (Logprobs(*found[1:]),)
-                output = StepOutput(found[:1], logprobs, scores)
+            if chunk.sample and rows:
+                output = _accept(chunk.sample, list(islice(results, len(rows))), scores)
             if chunk.pool:
                 states, hidden = np.split(hidden, [chunk.pool.rows])
                 end = chunk.position + len(chunk.tokens)
@@ -84,6 +88,18 @@ def at_once(sample: Callable[[list[SamplerInput]], list[Sampled]]) -> Sampler:
     return lambda inputs: sample(inputs).copy
 
 
+def _accept(
+    sample: SampleRequest, found: list[Sampled], scores: list[Logprobs] | None
+) -> StepOutput:
+    """A row counts only if every draft before it was the token that was sampled there."""
+    kept = 1
+    while kept < len(found) and found[kept - 1][0] == sample.drafts[kept - 1]:
+        kept += 1
+    del found[kept:]
+    logprobs = [] if sample.sampling.logprobs is None else [Logprobs(*each[1:]) for each in found]
+    return StepOutput(tuple(each[0] for each in found), tuple(logprobs), scores)
+
+
 def _scoring(score: LogprobsRequest, first_row: int) -> list[SamplerInput]:
     return [
         (row, (score.vocab, 0.0, 0, 1.0, 0, 0, 0, score.top, 0.0, target), None)
@@ -91,12 +107,15 @@ def _scoring(score: LogprobsRequest, first_row: int) -> list[SamplerInput]:
     ]
 
 
-def _sampling(sample: SampleRequest, row: int, mask: bytes) -> SamplerInput:
-    s, position = sample.sampling, sample.position
+def _sampling(sample: SampleRequest, drafts: int, row: int, mask: bytes) -> SamplerInput:
+    """For the token after the first so many drafts."""
+    s, position = sample.sampling, sample.position + drafts
     top = -1 if s.logprobs is None else s.logprobs
     fields = s.vocab, s.temperature, s.top_k, s.top_p, s.seed, s.choice, position, top, s.min_p, -1
     banned = s.stop_ids if position - sample.prompt_length < s.min_tokens else ()
     history = sample.history if s.penalises else ()
+    if history and drafts:
+        history = [*history, *sample.drafts[:drafts]]
     if not (s.bias or history or mask or banned):
         return row, fields, None
     penalties = s.repetition_penalty, s.frequency_penalty, s.presence_penalty

@@ -123,6 +123,8 @@ class EngineGroup:
     """Sequences that run at once."""
     gap_target: Annotated[_Time, "MS"] | None = None
     """The longest gap that prompts may cause in streams. Default: 80, or 2.5 steps."""
+    speculate: bool = True
+    """Check guesses at the next tokens when that is faster. Answers do not change."""
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.5
     """Each encoding worker's cache of embeddings."""
     language_model_only: bool = False

@@ -102,11 +102,12 @@ def after_step(
 ) -> Costs:
     """Corrects the costs after `steps`, each in proportion to its part of the predicted time.
 
-    `own_share` is the part of the work that was not done on borrowed cores.
+    `own_share` is the part of the work that was not done on borrowed cores. `seconds` leaves out
+    what drafts cost.
     """
     streams = keys = tokens = pairs = 0.0
     for chunk in chunks:
-        if (count := len(chunk.tokens)) == 1:
+        if (count := len(chunk.tokens) - len(chunk.drafts)) == 1:
             streams, keys = streams + 1, keys + chunk.position
         else:
             tokens, pairs = tokens + count, pairs + count * (chunk.position + count / 2)

@@ -12,7 +12,7 @@ so that a GPU never waits for the host, a second step may be planned behind the 
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from baton.backends.batch import Chunk, StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
@@ -21,6 +21,7 @@ from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
+from baton.engine.speculation.drafts import Draft
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.engine.validate import refusal_reason
 from baton.protocol import messages as m
@@ -30,7 +31,7 @@ from baton.protocol.lease import Extent, Selection
 from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, root_key
-from baton.protocol.sequence import LegId
+from baton.protocol.sequence import Finish, LegId
 from baton.protocol.workers import Limits, Load
 
 
@@ -83,17 +84,17 @@ class Engine:
         self._message_counts.received(command)
         self._apply(command, now)
 
-    def plan(self, sampled_rows: Iterable[int | None] = ()) -> Plan:
+    def plan(self, sampled_rows: Iterable[Sequence[int]] = ()) -> Plan:
         """The next step, which must be recorded unless it is empty.
 
-        If a step is in flight, `sampled_rows` has an item for each of its chunks: the row of logits
-        from which the sequence's one next token is being sampled, or None.
+        If a step is in flight, `sampled_rows` has, for each of its chunks, the rows of logits
+        that are being sampled.
         """
         assert len(self._in_flight) < 2
         before = self._in_flight[0] if self._in_flight else {}
-        for seq, row in zip(before, sampled_rows, strict=False):
-            if row is not None and seq.may_continue:
-                seq.placeholder = -1 - row
+        for seq, rows in zip(before, sampled_rows, strict=False):
+            if rows and seq.may_continue and not seq.drafts.planned:
+                seq.placeholder = -1 - rows[0]
         if plan := self._scheduler.plan(before):
             self._in_flight.append(plan)
         for seq, chunk in plan.items():
@@ -120,6 +121,8 @@ class Engine:
     def timed(self, timing: Timing, own_share: float) -> None:
         """Learns from steps' time. `own_share` of their work was done on the worker's own cores."""
         chunks, steps, seconds = timing
+        if all(chunk.sample and len(chunk.tokens) == 1 + len(chunk.drafts) for chunk in chunks):
+            seconds = self._scheduler.speculator.timed(timing, self.costs)
         self._scheduler.costs = after_step(self.costs, chunks, seconds, own_share, steps)
 
     def masked(self, seq: SequenceState, mask: bytes) -> None:
@@ -127,6 +130,10 @@ class Engine:
         seq.mask, seq.mask_is_late = mask, False
         if seq.mode is Mode.RESERVE:
             self._scheduler.proceed(seq)
+
+    def drafted(self, seq: SequenceState, draft: Draft) -> None:
+        """Takes a draft that was made outside the engine. One that is out of date is ignored."""
+        seq.drafts.offer(draft)
 
     def mask_failed(self, seq: SequenceState, reason: str, now: float) -> None:
         self._actions.append(m.Refused(seq.leg, reason))
@@ -253,9 +260,12 @@ class Engine:
         self, seq: SequenceState, chunk: Chunk, output: StepOutput, now: float
     ) -> None:
         end = chunk.position + len(chunk.tokens)
-        # If its mask was late, the last row runs again.
-        if unwanted := int(chunk.sample is not None and not output.tokens):
+        # Each row that was to be sampled and gave no token: a wrong draft's, or one with no mask.
+        unwanted = 1 + len(chunk.drafts) - len(output.tokens) if chunk.sample else 0
+        if unwanted and not output.tokens:
             seq.mask_is_late = seq.mask is None
+        if draft := seq.drafts.planned:
+            self._accept_drafts(seq, draft, len(chunk.drafts), output)
         if chunk.logprobs or chunk.pool:
             seq.output_rows = end - unwanted
             seq.prompt_logprobs += output.prompt_logprobs or []
@@ -265,6 +275,16 @@ class Engine:
             seq.computed_prompt += min(seq.computed, seq.prompt_length) - chunk.position
         if seq.computed == len(seq.tokens):
             self._emit(seq, output, now)
+
+    def _accept_drafts(
+        self, seq: SequenceState, draft: Draft, checked: int, output: StepOutput
+    ) -> None:
+        """Reports all of a step's tokens but the last. No draft is one that ends the sequence."""
+        seq.drafts.planned, accepted = None, max(0, len(output.tokens) - 1)
+        seq.drafted[draft.source] += checked
+        seq.accepted[draft.source] += accepted
+        for number in range(accepted):
+            self._report(seq, output, number)
 
     def _cache_events(self) -> m.CacheEvents:
         pool = self._cache.pool
@@ -322,34 +342,38 @@ class Engine:
             self._actions.append(ComputeMask(seq))
 
     def _emit(self, seq: SequenceState, output: StepOutput, now: float) -> None:
-        """Reports a step's tokens, up to one that ends the sequence."""
+        """Reports a step's last token, and does what follows from it."""
         seq.isolated = False
-        # A pooled sequence samples nothing, and ends with a token that has no meaning.
-        for number, token in enumerate(output.tokens or (0,)):
-            is_scored = seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
-            seq.tokens.append(token)
-            report = m.Token(
-                seq.leg,
-                len(seq.tokens) - 1,
-                token,
-                finish := seq.finish(),
-                output.logprobs[number] if output.logprobs else None,
-                seq.new_counts(),
-                seq.prompt_logprobs if is_scored else None,
-                output.pooled,
-            )
-            self._actions.append(report)
-            if finish:
-                self._cache.leases.end(seq.leg)
-                if seq.in_flight:
-                    seq.move(SequenceStatus.STOPPED)
-                else:
-                    self._end(seq)
-                return
-        if seq.mode is Mode.HAND_OFF:
+        if self._report(seq, output, -1):
+            self._cache.leases.end(seq.leg)
+            if seq.in_flight:
+                seq.move(SequenceStatus.STOPPED)
+            else:
+                self._end(seq)
+        elif seq.mode is Mode.HAND_OFF:
             self._release(seq, now)
         else:
             self._ask_for_mask(seq)
+
+    def _report(self, seq: SequenceState, output: StepOutput, number: int) -> Finish | None:
+        """Adds one of a step's tokens to the sequence, and sends it."""
+        # A pooled sequence samples nothing, and ends with a token that has no meaning.
+        token, position = output.tokens[number] if output.tokens else 0, len(seq.tokens)
+        is_scored = seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
+        seq.drafts.learn(position, token)
+        seq.tokens.append(token)
+        report = m.Token(
+            seq.leg,
+            position,
+            token,
+            seq.finish(),
+            output.logprobs[number] if output.logprobs else None,
+            seq.new_counts(),
+            seq.prompt_logprobs if is_scored else None,
+            output.pooled,
+        )
+        self._actions.append(report)
+        return report.finish
 
     def _release(self, seq: SequenceState, now: float) -> None:
         self._cache.leases.inherit(seq, now)

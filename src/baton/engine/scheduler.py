@@ -12,12 +12,13 @@ makes progress.
 
 A step may be planned while the one before it is in flight, and then goes on from where that ends.
 It is left empty if it would have to preempt, or if an isolated sequence is running. The next plan
-then finds nothing in flight, and may do either.
+then finds nothing in flight, and may do either. The same goes for drafts, which need a sequence's
+latest token, and leave it unknown where the next step starts. A step with prompts has no drafts.
 """
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 
@@ -25,9 +26,11 @@ from baton.backends.batch import Chunk
 from baton.engine.cache.manager import KVCacheManager
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.fairness import SlotShares, WaitingQueue
-from baton.engine.grammar import ComputeMask, DropGrammar
+from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch, EncoderInputs
+from baton.engine.speculation.drafts import Draft
+from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.protocol import messages as m
 from baton.protocol.cache_shape import CacheShape
@@ -36,7 +39,8 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
 # What the engine asks its worker to do, and that with what it asks the worker to send.
-Work = Fetch | Abandon | ComputeMask | DropGrammar | Encoding | EmbeddingFetch | AbandonEmbeddings
+GrammarWork = ComputeMask | ComputeDraftMasks | DropGrammar
+Work = Fetch | Abandon | GrammarWork | Encoding | EmbeddingFetch | AbandonEmbeddings
 Action = m.Report | m.CacheEvents | m.CachedMedia | m.Counted | Work
 Plan = dict[SequenceState, Chunk]
 
@@ -62,12 +66,15 @@ class Scheduler:
         self.reserved: dict[SequenceState, None] = {}
         self.running: dict[SequenceState, None] = {}  # oldest first
         self.preemptions = 0
+        self.speculator = Speculator(limits, costs)
         self._shape = shape
         self._actions = actions
         self._in_flight: Plan = {}  # the step that the one being planned will follow
 
     def plan(self, in_flight: Plan) -> Plan:
         self._in_flight = in_flight
+        if any(seq.drafts.planned for seq in in_flight):
+            return {}
         try:
             self._make_room()
         except _StepInFlightError:
@@ -79,9 +86,12 @@ class Scheduler:
             if seq.isolated and (in_flight or self._schedule(seq, budget, plan)):
                 return plan
         decoding = [seq for seq in self.running if seq.decodes]
-        if len(decoding) == len(self.running) <= budget and not self.waiting:  # as in most steps
+        if len(decoding) == len(self.running) <= budget and not self._can_admit():  # as is usual
+            drafts = self.speculator.choose(decoding, self.costs) if self.limits.speculate else {}
+            if drafts and in_flight:
+                return {}
             for seq in decoding:
-                self._schedule(seq, 1, plan)
+                self._schedule(seq, 1, plan, drafts.get(seq))
         else:
             self._plan_mixed(decoding, plan)
         self.waiting.clock += sum(len(chunk.tokens) for chunk in plan.values())
@@ -187,7 +197,9 @@ class Scheduler:
             else:
                 return
 
-    def _schedule(self, seq: SequenceState, budget: int, plan: Plan) -> int:
+    def _schedule(
+        self, seq: SequenceState, budget: int, plan: Plan, draft: Draft | None = None
+    ) -> int:
         """Adds up to `budget` of the sequence's tokens to the plan, and returns how many."""
         if seq.deferred:  # otherwise it would always be in flight, and its commands would starve
             return 0
@@ -212,7 +224,9 @@ class Scheduler:
         if not (seq.announced and seq.decodes):
             seq.announced = True
             self._actions.append(m.Computing(seq.leg, seq.computed))
-        plan[seq] = seq.chunk(end, self.cache.begin_step(seq, end), embeddings)
+        drafts = self._take_draft(seq, draft) if draft else ()
+        pages = self.cache.begin_step(seq, end + len(drafts), len(drafts))
+        plan[seq] = seq.chunk(end, pages, embeddings, drafts)
         return end - start
 
     def _skip_partial_page(self, seq: SequenceState, plan: Plan) -> None:
@@ -223,6 +237,14 @@ class Scheduler:
                 self.cache.fork(seq, parent)
             if seq.media:
                 self.cache.skip_media_tail(seq)
+
+    def _take_draft(self, seq: SequenceState, draft: Draft) -> Sequence[int]:
+        """As many of the draft's tokens as there are spare pages for."""
+        tokens = draft.tokens[: self.cache.make_room_for_drafts(seq, len(draft.tokens))]
+        seq.drafts.planned, seq.draft_masks = draft if tokens else None, []
+        if tokens and seq.sampling.grammar:
+            self._actions.append(ComputeDraftMasks(seq, tokens))
+        return tokens
 
     # Admission
 
@@ -235,6 +257,10 @@ class Scheduler:
         others = len(self.running) + len(self.reserved) - len(victims)
         has_slot = others < self.limits.max_num_seqs
         return has_slot and self.cache.spare_after(seq, victims) >= others * self._shape.width
+
+    def _can_admit(self) -> bool:
+        """Whether a waiting sequence may get a slot."""
+        return bool(self.waiting) and len(self._admitted) < self.limits.max_num_seqs
 
     def _admit_next(self) -> SequenceState | None:
         seq: SequenceState | None = self.waiting.first()

@@ -1,6 +1,8 @@
 """A worker's state for one leg of a sequence."""
 
+from collections import Counter
 from collections.abc import Mapping
+from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -8,6 +10,8 @@ from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequ
 from baton.engine.memory.pool import Block
 from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.memory.tables import BlockTable
+from baton.engine.speculation.drafts import Drafts, DraftSource
+from baton.engine.speculation.matching import TextMatch
 from baton.protocol.cache_events import Stored
 from baton.protocol.media import Span, page_marks
 from baton.protocol.messages import Command, Source
@@ -57,6 +61,7 @@ class SequenceState:
     media: tuple[Span, ...]
     marks: Mapping[int, bytes]  # what the media add to each page's key
     longest_span: int  # of media whose rows see each other, and so need one chunk; otherwise 0
+    drafts: Drafts
 
     # Scheduling
     status: SequenceStatus = SequenceStatus.WAITING
@@ -96,6 +101,8 @@ class SequenceState:
     fetched: int = 0
     computed_prompt: int = 0
     pull_seconds: float = 0.0
+    drafted: Counter[DraftSource] = field(default_factory=Counter)
+    accepted: Counter[DraftSource] = field(default_factory=Counter)
     reported: TokenCounts | None = None
 
     # The outputs of the prompt's first `output_rows` rows, which are sent with the first token
@@ -105,11 +112,14 @@ class SequenceState:
 
     mask: bytes | None = None  # the tokens that its grammar allows next
     mask_is_late: bool = False  # a step has had to go on without the mask
+    draft_masks: list[bytes] = field(default_factory=list)  # after each draft of its step in flight
 
     @classmethod
     def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> "SequenceState":
         start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
-        return cls(*start, s.scope, s.request, s.user, s.media, page_marks(s.media), longest_span)
+        media = s.media, page_marks(s.media), longest_span
+        drafters = [TextMatch(s.prediction), TextMatch()] if s.prediction else [TextMatch()]
+        return cls(*start, s.scope, s.request, s.user, *media, Drafts(drafters))
 
     def move(self, status: SequenceStatus) -> None:
         if status not in _MOVES[self.status]:
@@ -175,9 +185,13 @@ class SequenceState:
         return next((span for span in spans if span.start < position < span.end), None)
 
     def chunk(
-        self, end: int, pages: list[int], embeddings: Mapping[bytes, memoryview] | None
+        self,
+        end: int,
+        pages: list[int],
+        embeddings: Mapping[bytes, memoryview] | None,
+        drafts: Tokens[int] = (),
     ) -> Chunk:
-        """The tokens from `scheduled` to `end`, with the outputs that are needed of them.
+        """The tokens from `scheduled` to `end` and then `drafts`, with the outputs that are needed.
 
         It shares `tokens` and `pooled`, which the step before it may yet add to.
         """
@@ -188,12 +202,12 @@ class SequenceState:
             pool = PoolRequest(s.reduction, end - owed, self.pooled) if end > owed else None
         else:
             if end >= len(tokens):
-                sample = SampleRequest(s, end, self.prompt_length, tokens)
+                sample = SampleRequest(s, end, self.prompt_length, tokens, drafts)
             if s.prompt_logprobs is not None:
                 targets = tokens[max(start, self.reusable) + 1 : end + 1]
                 logprobs = LogprobsRequest(targets, s.prompt_logprobs, s.vocab) if targets else None
         return Chunk(
-            tokens[start:end] or [self.placeholder],
+            [*tokens[start:end], *drafts] or [self.placeholder],
             start,
             pages,
             sample,
@@ -255,9 +269,11 @@ class SequenceState:
 
     def new_counts(self) -> TokenCounts | None:
         """None if the frontend already has them."""
-        counts = TokenCounts(
-            self.cached or 0, self.fetched, self.computed_prompt, self.pull_seconds
-        )
+        kv = self.cached or 0, self.fetched, self.computed_prompt, self.pull_seconds
+        counts = TokenCounts(*kv)
+        if self.drafted:
+            predicted = self.drafted["prediction"], self.accepted["prediction"]
+            counts = TokenCounts(*kv, 0, self.drafted.total(), self.accepted.total(), *predicted)
         if counts == self.reported:
             return None
         self.reported = counts

@@ -91,6 +91,7 @@ class Sequence(Struct, frozen=True):
     media: tuple[Span, ...] = ()
     forward: Forward | None = None
     user: str = OPERATOR  # workers are shared fairly between users, and then between their requests
+    prediction: tuple[int, ...] = ()  # what the client expects the answer to be like
 
     @property
     def history(self) -> str | None:
@@ -137,10 +138,15 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class TokenCounts(Struct, frozen=True, array_like=True):
-    """Where a leg's KV came from, in tokens."""
+    """Where a leg's KV came from, and what became of its drafts, in tokens."""
 
     cached: int = 0
     fetched: int = 0
     computed_prompt: int = 0
     pull_seconds: float = 0.0  # spent copying
     expansion: int = 0  # how much longer the prompt became, where the worker reads "files"
+    drafted: int = 0  # that a step checked
+    accepted: int = 0
+    # The part of those two that came from the request's `prediction`.
+    predicted: int = 0
+    accepted_predicted: int = 0

@@ -41,6 +41,7 @@ class Limits(Struct, frozen=True):
     gap_target: float | None = None  # in seconds; see costs.prompt_allowance
     embedding_blocks: int = 0
     max_length: int | None = None  # of prompt and answer, if the worker has its own limit
+    speculate: bool = False
 
 
 class Placement(Struct, frozen=True):

@@ -25,7 +25,7 @@ from baton.cluster.host.cores import CoreMark
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import StepTimer, guess_costs
 from baton.engine.engine import Engine
-from baton.engine.grammar import ComputeMask, DropGrammar
+from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.engine.scheduler import Plan, Work
@@ -320,7 +320,7 @@ class Worker:
             for peer in self._frontends.welcomed.values():
                 peer.client.send([self._status_for(peer, status)])
 
-    def _ready_masks(self, backend: Backend, plan: Plan) -> dict[int, bytes]:
+    def _ready_masks(self, backend: Backend, plan: Plan) -> dict[int, list[bytes]]:
         seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
         if not seqs:
             return {}
@@ -329,7 +329,7 @@ class Worker:
             # A step that overlaps has only just begun, and its logits take at least this long.
             seconds = _MASK_SECONDS + self.engine.costs.step * backend.overlaps
             self._work.wait_for(lambda: not any(map(due, seqs.values())), seconds)
-            return {number: seq.mask for number, seq in seqs.items() if seq.mask}
+            return {n: [seq.mask, *seq.draft_masks] for n, seq in seqs.items() if seq.mask}
 
     def _control_loop(self) -> None:
         frontends = self._frontends
@@ -402,6 +402,8 @@ class Worker:
                 self._transfers.abandon(work.fetch)
             case ComputeMask():
                 self._masks.ask(work.seq)
+            case ComputeDraftMasks():
+                pass
             case DropGrammar():
                 self._masks.forget(work.seq)
             case Encoding():

@@ -125,7 +125,8 @@ class NativeBackend:
             for row, count, values in inputs.media
         ]
         tokens, pages = np.array(inputs.tokens, np.int32), np.array(inputs.pages, np.int32)
-        return self._machine.run(tokens, rotary, inputs.chunks, pages, media, inputs.bidirectional)
+        runs, drafts = inputs.bidirectional, inputs.drafts
+        return self._machine.run(tokens, rotary, inputs.chunks, pages, media, runs, drafts)
 
     def seconds(self) -> dict[str, float]:
         """The time spent so far in each kind of operation."""

@@ -159,8 +159,24 @@ class KVCacheManager:
                 _measure_room(seq)
         return min(end, seq.room)
 
-    def begin_step(self, seq: SequenceState, end: int) -> list[int]:
-        """`Chunk.pages` for its tokens from `scheduled` to `end`, which must then be computed."""
+    def make_room_for_drafts(self, seq: SequenceState, count: int) -> int:
+        """How many of so many drafts its next step can have. They get only spare pages."""
+        length = len(seq.tokens)
+        if seq.state:
+            # Each needs a block of state. Only a step's last row can leave a snapshot.
+            count = min(count, -length % PAGE_TOKENS)
+            while count and not self._can_spare(count * self.shape.state_pages):
+                count -= 1
+            seq.state.spare += [self._new_state() for _ in range(count)]
+            return count
+        stops = [pages_for(length + count)] * len(seq.tables)
+        if length + count > seq.room and self._can_spare(self._pages_to(seq, stops)):
+            self._extend(seq, stops)
+            _measure_room(seq)
+        return min(count, seq.room - length)
+
+    def begin_step(self, seq: SequenceState, end: int, drafts: int = 0) -> list[int]:
+        """`Chunk.pages` for its rows from `scheduled` to `end`, which must then be computed."""
         tables, stop = seq.tables, pages_for(end)
         if self._has_one_table:
             return tables[0].columns[0][:stop]
@@ -173,14 +189,14 @@ class KVCacheManager:
                 end >= seq.prompt_length or self._is_lasting_snapshot(seq, end)
             )
             takes_snapshot = is_wanted and self._can_spare(self.shape.state_pages)
-            pages += seq.state.begin_step(self._new_state() if takes_snapshot else None)
+            pages += seq.state.begin_step(self._new_state() if takes_snapshot else None, drafts)
             _measure_room(seq)
         return pages
 
     def commit(self, seq: SequenceState, end: int, unwanted: int = 0) -> None:
         """Takes the sequence's oldest step, which ended at `end`, less its `unwanted` last rows.
 
-        Recurrent state cannot lose a row, so it then loses the whole step.
+        Recurrent state can lose only drafted rows. If it must lose more, it loses the whole step.
         """
         if seq.copy_sources:
             self.pool.release(seq.copy_sources)
@@ -188,11 +204,13 @@ class KVCacheManager:
         start, state = seq.computed, seq.state
         if state is None:
             end -= unwanted
-        elif unwanted:
+        elif unwanted > state.drafts:
             state.discard_step()
             end = start
-        elif snapshot := state.commit_step():
-            self._publish_snapshot(seq, snapshot, end)
+        else:
+            end -= unwanted
+            if snapshot := state.commit_step(unwanted):
+                self._publish_snapshot(seq, snapshot, end)
         seq.computed = end
         if end // PAGE_TOKENS > start // PAGE_TOKENS:
             for table in seq.tables:
