@@ -48,11 +48,18 @@ class Series:
     rounds: list[Figures] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
     last_gaps: list[tuple[float, float]] = field(default_factory=list)
+    answers: list[str | None] = field(default_factory=list)  # to real text; None for a failure
+    speculates: bool = False  # as far as the server says
 
     def add(self, run: LoadResult, targets: Targets) -> None:
         self.rounds.append(measure(run, targets))
         self.errors.update(outcome.error for outcome in run.outcomes if outcome.error)
         self.last_gaps = run.gaps
+        self.answers += [None if o.error else o.text for o in run.outcomes if o.job.is_text]
+
+    def same_answers(self, base: "Series") -> int:
+        pairs = zip(self.answers, base.answers, strict=True)
+        return sum(ours is not None and ours == theirs for ours, theirs in pairs)
 
     def spread(self, figure: str) -> Spread | None:
         return _spread([figures[figure] for figures in self.rounds])
@@ -68,6 +75,7 @@ def measure(run: LoadResult, targets: Targets) -> Figures:
     tokens = sum(outcome.tokens for outcome in served) + run.unfinished_tokens
     figures: Figures = {
         "output_tokens_per_s": tokens / run.seconds,
+        "decode_tokens_per_s": _decode_rate(served),
         "prompt_tokens_per_s": sum(o.job.prompt_tokens for o in served) / run.seconds,
         "goodput_per_s": sum(map(targets.met_by, served)) / run.seconds,
         "requests": len(run.outcomes),
@@ -82,6 +90,13 @@ def measure(run: LoadResult, targets: Targets) -> Figures:
     figures["second_ttft_p50_ms"] = _percentile(again, 50)
     figures["quiet_gap_p99_ms"] = _percentile(run.quiet_gaps, 99)
     return figures
+
+
+def _decode_rate(served: list[Outcome]) -> float | None:
+    """One stream's tokens a second, after its first token."""
+    streams = [outcome for outcome in served if outcome.tokens > 1 and len(outcome.arrivals) > 1]
+    seconds = sum(outcome.arrivals[-1] - outcome.arrivals[0] for outcome in streams)
+    return sum(outcome.tokens - 1 for outcome in streams) / seconds if seconds else None
 
 
 def _percentile(seconds: Sequence[float], rank: int) -> float | None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from baton.bench.jobs import Job, Outcome, Sender
 from baton.bench.pictures import data_url, new_picture
+from baton.bench.prompts import Prompts, TextName, TextOptions, read_prompts
 
 Name = Literal["single", "prefill", "batch", "mixed", "turns", "images"]
 USUAL: tuple[Name, ...] = ("single", "prefill", "batch", "mixed")
@@ -40,15 +41,25 @@ class Users:
     requests: int
 
     async def run(self, sender: Sender) -> LoadResult:
-        jobs = itertools.repeat(self.job, self.requests)
+        return await _closed_loop(sender, itertools.repeat(self.job, self.requests), self.users)
 
-        async def user() -> None:
-            for job in jobs:
-                await sender.send(job)
 
-        start = time.perf_counter()
-        await asyncio.gather(*(user() for _ in range(self.users)))
-        return _judge_all(sender.outcomes, start)
+@dataclass(frozen=True)
+class Texts:
+    """A closed loop of real text. Each round has other requests, the same for every server."""
+
+    prompts: Prompts
+    options: TextOptions
+
+    @property
+    def requests(self) -> int:
+        users = self.options.users
+        return max(users, self.options.requests or users * self.prompts.requests)
+
+    async def run(self, sender: Sender) -> LoadResult:
+        first = sender.round_number * self.requests
+        jobs = (self.prompts.job(first + n, self.options) for n in range(self.requests))
+        return await _closed_loop(sender, jobs, self.options.users)
 
 
 @dataclass(frozen=True)
@@ -155,7 +166,7 @@ class Turns:
         return _judge_all(sender.outcomes, start)
 
 
-Load = Users | Arrivals | Mixed | Images | Turns
+Load = Users | Texts | Arrivals | Mixed | Images | Turns
 
 
 class Scenario(NamedTuple):
@@ -183,6 +194,11 @@ def workload(name: Name, answer: int) -> Scenario:
             return Scenario(name, Images(Job(32, answer), 4, 2, 2), headlines)
 
 
+def text_workload(name: TextName, options: TextOptions) -> Scenario:
+    headlines = ("output_tokens_per_s", "decode_tokens_per_s")
+    return Scenario(name, Texts(read_prompts(name), options), headlines)
+
+
 def question(picture: str, number: int) -> Job:
     return Job(0, LONG_PROMPT.output_tokens, picture=picture, question=QUESTIONS[number])
 
@@ -205,6 +221,16 @@ def concurrent(users: int, job: Job, requests: int) -> Scenario:
     headlines = ("output_tokens_per_s", "gap_p99_ms")
     name = "1 user" if users == 1 else f"{users} users"
     return Scenario(name, Users(job, users, requests), headlines, ("users", users))
+
+
+async def _closed_loop(sender: Sender, jobs: Iterator[Job], users: int) -> LoadResult:
+    async def user() -> None:
+        for job in jobs:
+            await sender.send(job)
+
+    start = time.perf_counter()
+    await asyncio.gather(*(user() for _ in range(users)))
+    return _judge_all(sender.outcomes, start)
 
 
 @contextlib.asynccontextmanager

@@ -9,10 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from baton.bench.figures import Series, Spread, Targets
+from baton.bench.loads import Texts
 
 FORMAT_VERSION = 1
 LABELS = {
     "output_tokens_per_s": "output tokens/s",
+    "decode_tokens_per_s": "tokens/s after the first",
     "prompt_tokens_per_s": "prompt tokens/s",
     "goodput_per_s": "good requests/s",
     **{f"ttft_{rank}_ms": f"TTFT {rank}, ms" for rank in ("mean", "p50", "p99", "max")},
@@ -21,6 +23,10 @@ LABELS = {
     "quiet_gap_p99_ms": "gap p99, no pictures, ms",
 }
 _MAX_ERRORS = 3
+_FLATTERED = (
+    "speculates, so these figures may be far too good: a model repeats itself after a random "
+    "prompt. Serve with --no-speculate, or use --workload edit,document,chat,json."
+)
 
 
 def tables(results: list[list[Series]]) -> Iterator[RenderableType]:
@@ -40,8 +46,13 @@ def tables(results: list[list[Series]]) -> Iterator[RenderableType]:
                 ratios = [_ratio(series.ratio(figure, base)) for series in row[1:]]
                 table.add_row("  ratio (range)", "1", *ratios)
         table.add_row("failures", *(_failures(series) for series in row))
+        if base.answers and len(row) > 1:
+            same = [f"{series.same_answers(base)} of {len(base.answers)}" for series in row[1:]]
+            table.add_row("identical answers", "-", *same)
         yield table
         for series in row:
+            if series.speculates and not isinstance(series.scenario.load, Texts):
+                yield Text(f"  {series.server.label} {_FLATTERED}")
             for error, count in series.errors.most_common(_MAX_ERRORS):
                 yield Text(f"  {series.server.label}: {count} x {error[:200]!r}")
 
@@ -56,6 +67,8 @@ def to_json(results: list[list[Series]], targets: Targets) -> bytes:
             "ratios": {figure: series.ratio(figure, row[0]) for figure in LABELS},
             "rounds": series.rounds,
             "errors": dict(series.errors),
+            "speculates": series.speculates,
+            "identical_answers": series.same_answers(row[0]) if series.answers else None,
         }
         for row in results
         for series in row

@@ -30,11 +30,15 @@ async def compare(
         for client, name in zip(clients, names, strict=True):
             if error := await _warm_up(client, name):
                 raise ClientError(f"{client.url} failed its warm-up: {error}")
+        speculating = [await _speculates(client) for client in clients]
 
         progress = stack.enter_context(_progress())
         total = rounds * len(servers) * sum(scenario.load.requests for scenario in scenarios)
         bar = progress.add_task("", total=total)
-        results = [[Series(scenario, server) for server in servers] for scenario in scenarios]
+        results = [
+            [Series(scenario, s, speculates=on) for s, on in zip(servers, speculating, strict=True)]
+            for scenario in scenarios
+        ]
         for scenario, row in zip(scenarios, results, strict=True):
             # Users that keep streaming send as many requests as they have time for.
             uncounted = scenario.load.short if isinstance(scenario.load, Mixed | Images) else None
@@ -48,8 +52,8 @@ async def compare(
                     index = turn % len(servers)
                     progress.update(bar, description=f"{scenario.name}: {servers[index].label}")
                     await _warm_up(clients[index], names[index])
-                    run = await scenario.load.run(Sender(clients[index], names[index], advance))
-                    row[index].add(run, targets)
+                    sender = Sender(clients[index], names[index], advance, number)
+                    row[index].add(await scenario.load.run(sender), targets)
         return results
 
 
@@ -57,6 +61,14 @@ async def _warm_up(client: Client, model: str) -> str | None:
     """Returns any error. It precedes every run, since an idle server may have been paged out."""
     run = await _WARM_UP.run(Sender(client, model))
     return run.outcomes[0].error
+
+
+async def _speculates(client: Client) -> bool:
+    """Only Baton has this route, and it shows it only to the operator's key."""
+    try:
+        return any(worker["speculates"] for worker in (await client.get("/cluster"))["workers"])
+    except (ClientError, LookupError, TypeError):
+        return False
 
 
 def _progress() -> Progress:

@@ -26,7 +26,11 @@ def bench(
     ] = None,
     workload: Annotated[
         str | None,
-        flag(_LOAD, "Any of single,prefill,batch,mixed,turns,images. Default: the first four."),
+        flag(
+            _LOAD,
+            "Any of single,prefill,batch,mixed (the default), turns,images, "
+            "and of real text edit,document,chat,json.",
+        ),
     ] = None,
     rate: Annotated[str | None, flag(_LOAD, "Poisson arrivals a second, such as 0.5,1,2.")] = None,
     concurrency: Annotated[str | None, flag(_LOAD, "Users at once, such as 1,4,16.")] = None,
@@ -39,13 +43,18 @@ def bench(
     input_tokens: Annotated[
         int, flag(_SHAPE, "Prompt length for --rate and --concurrency.", 1, _MAX_TOKENS)
     ] = 128,
-    output_tokens: Annotated[int, flag(_SHAPE, "Answer length.", 1, _MAX_TOKENS)] = 128,
+    output_tokens: Annotated[
+        int | None,
+        flag(_SHAPE, "Answer length. Default: 128. For real text, a limit.", 1, _MAX_TOKENS),
+    ] = None,
+    users: Annotated[int, flag(_SHAPE, "Users at once, for real text.", 1, _MAX_USERS)] = 1,
+    temperature: Annotated[float, flag(_SHAPE, "For real text.", 0, 2)] = 0.0,
     long_share: Annotated[
         float, flag(_SHAPE, "The share of --rate's requests that are 1,536 in, 4 out.", 0, 1)
     ] = 0.0,
     length_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's lengths.", 0, 100)] = 1.0,
     time_scale: Annotated[float, flag(_SHAPE, "Multiplies a trace's times.", 0, 10**6)] = 1.0,
-    seed: Annotated[int, flag(_SHAPE, "Seeds the Poisson arrival times.", 0)] = 0,
+    seed: Annotated[int, flag(_SHAPE, "Seeds arrival times, and real text's requests.", 0)] = 0,
     ttft_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
     gap_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
     json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
@@ -60,22 +69,27 @@ def bench(
     from baton.bench.client import ClientError
     from baton.bench.figures import Server, Targets
     from baton.bench.jobs import Job
+    from baton.bench.prompts import TextName, TextOptions
     from baton.bench.rounds import compare
     from baton.bench.trace import replay
 
     _check_outputs(json, plot)
-    if math.isnan(length_scale + time_scale):
-        raise SetupError("--length-scale and --time-scale take numbers")
-    known: dict[str, loads.Name] = {name: name for name in get_args(loads.Name)}
+    if math.isnan(length_scale + time_scale + temperature):
+        raise SetupError("--length-scale, --time-scale and --temperature take numbers")
+    job = Job(input_tokens, output_tokens or 128)
+    options = TextOptions(users, requests, output_tokens, temperature, seed)
+    known = {name: loads.workload(name, job.output_tokens) for name in get_args(loads.Name)}
+    known |= {name: loads.text_workload(name, options) for name in get_args(TextName)}
     names = workload.split(",") if workload else [] if rate or concurrency or trace else loads.USUAL
     if unknown := set(names) - set(known):
         raise SetupError(f"--workload takes {', '.join(known)}, not {min(unknown)!r}")
-    job = Job(input_tokens, output_tokens)
-    scenarios = [loads.workload(known[name], output_tokens) for name in names]
+    if (users > 1 or temperature) and not set(names) & set(get_args(TextName)):
+        raise SetupError("--users and --temperature need --workload edit, document, chat or json")
+    scenarios = [known[name] for name in names]
     for each in _numbers("--rate", rate, float):
         scenarios.append(loads.poisson(each, job, requests or 64, seed, long_share))
-    for users in map(int, _numbers("--concurrency", concurrency, int)):
-        scenarios.append(loads.concurrent(users, job, max(users, requests or 2 * users)))
+    for count in map(int, _numbers("--concurrency", concurrency, int)):
+        scenarios.append(loads.concurrent(count, job, max(count, requests or 2 * count)))
     if trace:
         scenarios.append(replay(trace, requests or _MAX_REQUESTS, length_scale, time_scale))
 

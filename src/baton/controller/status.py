@@ -27,6 +27,7 @@ def status_of(
         fields |= {name: getattr(worker.info, name) for name in _FROM_INFO}
         fields.update(state="ready", role=worker.role, threads=worker.threads)
         fields["kv_tokens"] = worker.shape.pool_tokens(load.pages.total)
+        fields["speculates"] = worker.info.limits.speculate
     elif child:
         fields["backend"], fields["isa"] = engine.label(child.spec)
         fields.update(pid=child.handle.pid, host=socket.gethostname() if is_local else "")

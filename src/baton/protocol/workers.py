@@ -170,3 +170,4 @@ class WorkerStatus(Load, frozen=True, kw_only=True):
     ranks: int = 1
     devices: tuple[str, ...] = ()
     url: str = ""
+    speculates: bool = False
