@@ -26,7 +26,7 @@ class Speculator:
     def choose(self, seqs: Collection[SequenceState], costs: Costs) -> dict[SequenceState, Draft]:
         """The drafts for a step in which these sequences decode, and nothing else is computed."""
         rows, keys = len(seqs), costs.key * sum(seq.computed for seq in seqs)
-        if not (rows and self.has_spare_rows(rows, keys)):
+        if not rows or self.row_costs.lacks_baseline(rows) or not self.has_spare_rows(rows, keys):
             return {}
         drafts: dict[SequenceState, Draft] = {}
         candidates: list[tuple[float, SequenceState]] = []
@@ -34,7 +34,7 @@ class Speculator:
             if (room := room_for_drafts(seq)) and (best := seq.drafts.best(seq.tokens)):
                 drafts[seq], reaches = best
                 for token, reach in zip(drafts[seq].tokens[:room], reaches, strict=False):
-                    if token in seq.sampling.stop_ids or token >= seq.sampling.vocab:
+                    if token in seq.sampling.stop_ids or not 0 <= token < seq.sampling.vocab:
                         break  # the row after it would be of no use
                     candidates.append((reach, seq))
         candidates.sort(key=lambda each: -each[0])

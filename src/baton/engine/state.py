@@ -118,8 +118,8 @@ class SequenceState:
     def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> "SequenceState":
         start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
         media = s.media, page_marks(s.media), longest_span
-        drafters = [TextMatch(s.prediction), TextMatch()] if s.prediction else [TextMatch()]
-        return cls(*start, s.scope, s.request, s.user, *media, Drafts(drafters))
+        predicting = [TextMatch(s.prediction, len(s.prompt))] if s.prediction else []
+        return cls(*start, s.scope, s.request, s.user, *media, Drafts([*predicting, TextMatch()]))
 
     def move(self, status: SequenceStatus) -> None:
         if status not in _MOVES[self.status]:

@@ -21,19 +21,19 @@ def _as_text(tokens: Sequence[int]) -> str:
 class TextMatch:
     """Implements `Drafter`. With no `prediction`, it searches the sequence's own tokens."""
 
-    def __init__(self, prediction: Sequence[int] = ()) -> None:
+    def __init__(self, prediction: Sequence[int] = (), prompt_length: int = 0) -> None:
         self._prediction = prediction
         self._source: DraftSource = "prediction" if prediction else "text"
         self._text = ""
-        self._seen = 0  # how many of the sequence's tokens
+        self._seen = prompt_length  # how many of the sequence's tokens
         self._cursor = 0  # the place in the text that the next token is expected from
-        self._matched = 0  # how many tokens before the cursor equal the sequence's last
+        # How many tokens before the cursor equal the sequence's last. An answer is expected to
+        # start as its prediction does.
+        self._matched = _LONG_MATCH if prediction else 0
 
     def draft(self, tokens: Sequence[int]) -> Draft | None:
         text = self._prediction or tokens
         self._text += _as_text(text[len(self._text) :])
-        if self._prediction and not self._seen:  # the answer is expected to start as it does
-            self._seen, self._matched = len(tokens) - 1, _LONG_MATCH
         new, self._seen = tokens[self._seen :], len(tokens)
         if self._matched and self._text.startswith(_as_text(new), self._cursor):
             self._cursor += len(new)

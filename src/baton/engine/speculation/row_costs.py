@@ -6,6 +6,7 @@ a size that looks worth trying is tried, and is then known.
 """
 
 import bisect
+import math
 import statistics
 from collections import deque
 
@@ -14,7 +15,7 @@ from baton.protocol.costs import Costs
 _SAMPLES = 5  # for each size; their median ignores a step that was held up
 _TRUSTED_SAMPLES = 3
 _LIFE_STEPS = 500  # a size that has not been used for this long is tried again
-_LEVEL_RATE = 0.2
+_MAX_LEVEL = 4
 _HOPE = 0.6  # the share of its estimated cost that an untried row is expected to take
 
 
@@ -25,6 +26,7 @@ class RowCosts:
         self._guess = costs
         # The host's speed drifts. Sizes that are known track that, and the others follow them.
         self._level = 1.0
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)  # steps of trusted sizes
         self._samples: dict[int, deque[float]] = {}
         self._medians: dict[int, float] = {}
         self._used_at: dict[int, int] = {}
@@ -40,24 +42,49 @@ class RowCosts:
         if below is None or above is None:
             nearest = below or above
             scale = self._medians[nearest] / self._hoped(nearest) if nearest else 1
-            return self._level * scale * self._hoped(rows)
+            return self._level * min(scale * self._hoped(rows), self._extrapolated(rows))
         low, high = self._medians[below], self._medians[above]
         return self._level * (low + (high - low) * (rows - below) / (above - below))
 
+    def lacks_baseline(self, rows: int) -> bool:
+        """Whether only larger steps are known, so that nothing shows what their rows cost."""
+        return bool(self._sizes) and rows < self._sizes[0]
+
     def measured(self, rows: int, seconds: float) -> None:
         samples = self._samples.setdefault(rows, deque(maxlen=_SAMPLES))
-        expected = self.seconds(rows)
-        if len(samples) >= _TRUSTED_SAMPLES:
-            self._level *= min(max(seconds / expected, 0.5), 2) ** _LEVEL_RATE
-        elif not samples and self._sizes:  # one slow step must not rule a size out
-            samples.append(expected / self._level)
-        samples.append(seconds / self._level)
-        self._medians[rows] = statistics.median(samples)
+        if not samples:  # one slow step must not rule a size out
+            samples.append(self.seconds(rows) / self._level)
+        is_trusted = len(samples) >= _TRUSTED_SAMPLES
+        # A run of one size tells only how fast the host is, and nothing of how sizes compare.
+        if not is_trusted or any(size != rows for size, _ in self._recent):
+            samples.append(seconds / self._level)
+            self._medians[rows] = statistics.median_low(samples)
         self._steps += 1
         self._used_at[rows] = self._steps
+        if is_trusted:
+            self._recent.append((rows, seconds))
+            self._follow_host()
         for size in [n for n, step in self._used_at.items() if self._steps - step > _LIFE_STEPS]:
             del self._samples[size], self._medians[size], self._used_at[size]
         self._sizes = sorted(self._medians)
+
+    def _follow_host(self) -> None:
+        known = ((size, seconds) for size, seconds in self._recent if size in self._medians)
+        self._level = statistics.median_low(s / self._medians[size] for size, s in known)
+        # Only the product of the level and a median is measured, so they could part without limit.
+        if not 1 / _MAX_LEVEL < self._level < _MAX_LEVEL:
+            for size, samples in self._samples.items():
+                self._samples[size] = deque((s * self._level for s in samples), _SAMPLES)
+                self._medians[size] *= self._level
+            self._level = 1.0
+
+    def _extrapolated(self, rows: int) -> float:
+        """Past the largest known size, a row is hoped to cost what those before it did."""
+        if not self._sizes or not 2 * self._sizes[0] <= self._sizes[-1] < rows:
+            return math.inf
+        first, last = self._sizes[0], self._sizes[-1]
+        each = max(0, self._medians[last] - self._medians[first]) / (last - first)
+        return self._medians[last] + each * (rows - last)
 
     def _hoped(self, rows: int) -> float:
         """Arithmetic is hoped to hide behind the reading of weights for as long as it can."""
