@@ -57,6 +57,17 @@ class Engine:
     def costs(self) -> Costs:
         return self._scheduler.costs
 
+    @property
+    def has_rows_for_drafts(self) -> bool:
+        """Whether good drafts would be worth checking, if all running sequences were decoding."""
+        scheduler, rows = self._scheduler, len(self._scheduler.running)
+        return scheduler.limits.speculate and scheduler.speculator.has_spare_rows(max(rows, 1), 0)
+
+    @property
+    def would_check_drafts(self) -> bool:
+        """Whether the next step would, so that drafts that are about to come are worth a wait."""
+        return self.has_rows_for_drafts and self._scheduler.only_decodes
+
     def take_actions(self) -> list[Action]:
         # Cache events go first, so that a frontend knows of a token's pages before the token.
         events = [self._cache_events()] if self._cache.pool.events or self._sends_all_keys else []

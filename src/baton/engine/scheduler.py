@@ -258,6 +258,11 @@ class Scheduler:
         has_slot = others < self.limits.max_num_seqs
         return has_slot and self.cache.spare_after(seq, victims) >= others * self._shape.width
 
+    @property
+    def only_decodes(self) -> bool:
+        """Whether the next step would have no prompt in it."""
+        return all(seq.decodes for seq in self.running) and not self._can_admit()
+
     def _can_admit(self) -> bool:
         """Whether a waiting sequence may get a slot."""
         return bool(self.waiting) and len(self._admitted) < self.limits.max_num_seqs

@@ -69,6 +69,8 @@ _STATUS_SECONDS = 0.1
 _PROGRESS_SECONDS = 0.02
 # How long a step waits, once it has its logits, for the masks of grammars that are usually quick.
 _MASK_SECONDS = 0.005
+# The most that a step waits for grammars' guesses before it is planned, as a share of its own time.
+_GUESS_SHARE = 0.1
 
 
 class _Step(NamedTuple):
@@ -252,6 +254,8 @@ class Worker:
     def _plan(self, backend: Backend, current: _Step | None) -> Plan:
         """If there is nothing to compute and nothing in flight, waits a while for work."""
         with self._lock:
+            if not current and self.engine.would_check_drafts:
+                self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
             plan = self.engine.plan(current.sampling.rows if current else ())
             self._act()
             is_idle = not (plan or current)
@@ -401,9 +405,11 @@ class Worker:
             case AbandonEmbeddings():
                 self._transfers.abandon(work.fetch)
             case ComputeMask():
-                self._masks.ask(work.seq)
+                # Guesses must leave the grammar process time for the step's masks.
+                has_rows = self.engine.has_rows_for_drafts
+                self._masks.ask(work.seq, self.engine.costs.step / 2 if has_rows else 0)
             case ComputeDraftMasks():
-                pass
+                self._masks.ask_for_drafts(work.seq, work.drafts)
             case DropGrammar():
                 self._masks.forget(work.seq)
             case Encoding():
