@@ -119,7 +119,7 @@ BATON_INLINE void times_pages(int rows, const typename Kv::Left* left, const Pag
   if constexpr (kRows == 1 && kLanes >= 8)
     for (; column + 2 * kPanel <= right.columns; column += 2 * kPanel)
       page_tile<Kv, kRows, 2 * kPanel>(left, right, column, out, prefetcher);
-  if constexpr (is_wide(kRows))
+  if constexpr (is_wide(kRows + Kv::kSpareRows))
     for (; column + kPanel <= right.columns; column += kPanel)
       page_tile<Kv, kRows, kPanel>(left, right, column, out, prefetcher);
   for (; column < right.columns; column += kBlock)

@@ -12,6 +12,7 @@ struct Bf16Kv {
   using Left = Element;
   using Pair = Word;
   using Sums = Vec;
+  static constexpr int kSpareRows = 0;
 
   static BATON_INLINE void write_key(const float* key, int dim, int slot, Word* keys) {
     for (int i = 0; i < dim; i += kLanes) {

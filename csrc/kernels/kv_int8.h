@@ -76,6 +76,7 @@ struct Int8Kv {
   using Left = int16_t;
   using Pair = int8_t[2];
   using Sums = Ints;
+  static constexpr int kSpareRows = kLanes < 16;  // `add` needs the registers of one more row
 
   // Where a head's scales start, in words.
   static constexpr int scales_at(int dim) { return kPageTokens * dim / 4; }

@@ -44,16 +44,11 @@ BATON_APART void float_tile(const float* left, const Panel& panel, int first, in
         BATON_UNROLL
         for (int plane = 0; plane < kPlanes; ++plane) {
           __builtin_prefetch(next + plane * stride, 0, 2);
-          Vec weights[kVecs];
-          BATON_UNROLL
-          for (int v = 0; v < kVecs; ++v)
-            weights[v] = floats_of(step, kCodes, i + plane, column + v * kLanes);
-          BATON_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const Vec x = splat(left[(k + i + plane) * kTileRows + r]);
-            BATON_UNROLL
-            for (int v = 0; v < kVecs; ++v) sums[r][v] = multiply_add(x, weights[v], sums[r][v]);
-          }
+          const float* inputs = left + (k + i + plane) * kTileRows;
+          const auto weights = [&](int v) BATON_INLINE_LAMBDA {
+            return floats_of(step, kCodes, i + plane, column + v * kLanes);
+          };
+          add_outer(sums, [&](int r) BATON_INLINE_LAMBDA { return splat(inputs[r]); }, weights);
         }
       }
     }

@@ -5,7 +5,7 @@
 // runs are scaled and added in order. So the bits are the same in any batch and on any CPU.
 //
 // A panel is taken a slice at a time. Its factors and levels are unpacked into the L1 cache, and
-// every row is multiplied by them. For up to three rows, the levels are unpacked in registers.
+// every row is multiplied by them. For a few rows, the levels are unpacked in registers.
 #pragma once
 
 #include "linear.h"
@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kIntRows = kPortable ? 1 : kLanes == 16 ? 8 : 6;  // in a tile
 constexpr int kIntItemRows = 144;  // that share the work of unpacking a panel
+constexpr int kFusedRows = 6;      // the most for which levels are unpacked in registers
 constexpr int kSlice = kSuperGroup;
 
 // Without a dot product, sums are 16 bits wide. Levels above 63 would overflow them, so each of
@@ -264,6 +265,14 @@ BATON_INLINE void int_tiles(int rows, const Inputs<kRun>* left, const Levels& ri
                                                    totals + done * kPanel, upcoming);
 }
 
+// One tile of just so many rows.
+template <int kRows, int kLines>
+BATON_INLINE void fused_tile(int rows, auto&&... arguments) {
+  if constexpr (kRows > 1)
+    if (rows < kRows) return fused_tile<kRows - 1, kLines>(rows, arguments...);
+  int_tile<kRows, kLines>(arguments...);
+}
+
 // Rarer layouts always go through the cache, which keeps the build short.
 constexpr bool is_common(int bits, int run) { return bits < 4 ? run == 16 : bits == 6 || run > 16; }
 
@@ -275,7 +284,9 @@ BATON_APART void multiply_runs(const Linear& op, int row, int rows, int panel_nu
   const Packed packed{panel, lookup_table(layout.levels)};
   const auto unpack_slice_factors = factor_unpacker(layout);
   const int depth = padded_depth(op.weights);
-  const int tiles = rows / kIntRows + __builtin_popcount(rows % kIntRows);
+  constexpr bool kCanFuse = !kPortable && is_common(kBits, kRun);
+  const int tiles =
+      kCanFuse && rows <= kFusedRows ? 1 : rows / kIntRows + __builtin_popcount(rows % kIntRows);
   constexpr int kPlaneBytes = kBits * kPanel * sizeof(Word) / kPlanes;
   Upcoming upcoming{nullptr, panel.stride() * sizeof(Word), divide_up(kPlaneBytes, tiles)};
 
@@ -288,10 +299,10 @@ BATON_APART void multiply_runs(const Linear& op, int row, int rows, int panel_nu
     upcoming.next = reinterpret_cast<const char*>(panel.first_plane(k + kSlice));
     panel.prefetch_factors(k, end, depth);
     unpack_slice_factors(panel, kRun, k, end, factors);
-    if constexpr (!kPortable && is_common(kBits, kRun))
-      if (rows < 4) {
-        int_tiles<2, divide_up(kPlaneBytes, 64)>(rows, inputs_of<kRun>(op, row, k), packed, factors,
-                                                 k, end, totals[0], upcoming);
+    if constexpr (kCanFuse)
+      if (rows <= kFusedRows) {
+        fused_tile<kFusedRows, divide_up(kPlaneBytes, 64)>(
+            rows, inputs_of<kRun>(op, row, k), packed, factors, k, end, totals[0], upcoming);
         continue;
       }
     unpack_levels(packed, k, end, levels);

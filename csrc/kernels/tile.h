@@ -10,6 +10,28 @@ namespace {
 constexpr int kSums = kRegisters * 3 / 4;
 constexpr int kTileRows = kSums / larger(2, kBlockVecs);
 
+// Whether a tile of this many rows has registers for a whole panel's columns.
+constexpr bool is_wide(int rows) { return rows * (kPanel / kLanes) <= kSums; }
+
+// sums[r][v] += left(r) * right(v). Whichever side is shorter is kept in registers.
+template <int kRows, int kVecs>
+BATON_INLINE void add_outer(Vec (&sums)[kRows][kVecs], const auto& left, const auto& right) {
+  constexpr bool kKeepsLeft = kRows < kVecs;
+  constexpr int kShorter = smaller(kRows, kVecs), kLonger = larger(kRows, kVecs);
+  Vec kept[kShorter];
+  BATON_UNROLL
+  for (int i = 0; i < kShorter; ++i) kept[i] = kKeepsLeft ? left(i) : right(i);
+  BATON_UNROLL
+  for (int j = 0; j < kLonger; ++j) {
+    const Vec other = kKeepsLeft ? right(j) : left(j);
+    BATON_UNROLL
+    for (int i = 0; i < kShorter; ++i) {
+      Vec& sum = kKeepsLeft ? sums[i][j] : sums[j][i];
+      sum = multiply_add(other, kept[i], sum);
+    }
+  }
+}
+
 // The left side of a product is tiled as [row / kTileRows][k / kBlock][row % kTileRows][k %
 // kBlock].
 BATON_INLINE size_t tiled(int row, int k, int depth) {
@@ -55,18 +77,12 @@ BATON_INLINE void add_pair(Vec (&sums)[kRows][kVecs], const Element* left, const
   for (int odd = 1; odd >= 0; --odd) {
     // Hides that both halves load the same pairs: keeping them in registers would spill sums.
     if constexpr (kRows > 2) asm("" : "+r"(right));
-    Vec w[kVecs];
-    BATON_UNROLL
-    for (int v = 0; v < kVecs; ++v) {
+    const auto weights = [&](int v) BATON_INLINE_LAMBDA {
       const Bits pairs = load<Bits>(right + v * kLanes);
-      w[v] = !odd ? even_of(pairs) : kRows == kTileRows ? odd_of_tight(pairs) : odd_of(pairs);
-    }
-    BATON_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec x = splat(left[r * kStride + odd]);
-      BATON_UNROLL
-      for (int v = 0; v < kVecs; ++v) sums[r][v] = multiply_add(x, w[v], sums[r][v]);
-    }
+      return !odd ? even_of(pairs) : kRows * kVecs == kSums ? odd_of_tight(pairs) : odd_of(pairs);
+    };
+    add_outer(
+        sums, [&](int r) BATON_INLINE_LAMBDA { return splat(left[r * kStride + odd]); }, weights);
   }
 #endif
 }
@@ -95,9 +111,6 @@ BATON_APART void tile(const Element* left, const Right& right, int column, float
     for (int v = 0; v < kVecs; ++v) store(out + size_t(r) * out_stride + v * kLanes, sums[r][v]);
   }
 }
-
-// Whether a tile of this many rows has registers for a whole panel's columns.
-constexpr bool is_wide(int rows) { return kLanes == 16 || (rows + 1) * (kPanel / kLanes) <= kSums; }
 
 // out[rows][columns] = left * right, for at most kTileRows rows.
 template <int kRows = kTileRows>
