@@ -178,7 +178,7 @@ async def serve(
     folder: Path, *more: str
 ) -> AsyncIterator[tuple[PrivateServer, contextlib.AsyncExitStack]]:
     flags = ["--backend=torch", "--served-model-name=m", f"--cache-dir={folder / 'cache'}"]
-    server = PrivateServer(str(folder), [*flags, *more])
+    server = PrivateServer(str(folder), [*flags, "--no-speculate", *more])
     try:
         async with contextlib.AsyncExitStack() as stack:
             yield stack.enter_context(server), stack

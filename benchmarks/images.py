@@ -94,7 +94,7 @@ def cores(process: psutil.Process) -> set[int]:
 
 async def gaps(flags: list[str], rounds: int) -> dict[str, list[float]]:
     figures = defaultdict(list)
-    with PrivateServer(MODEL, [*flags, "--no-lend-cores"]) as server:
+    with PrivateServer(MODEL, [*flags, "--no-lend-cores", "--no-speculate"]) as server:
         async with await server.connect() as client:
             await ask(client, new_picture())
             others = {w.role: psutil.Process(w.pid) for w in await pools.workers(client)}

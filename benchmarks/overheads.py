@@ -67,6 +67,7 @@ class Server:
 @contextlib.contextmanager
 def serving(model: str | Path, *flags: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "baton", "serve", str(model), "--port", "0", *flags]
+    command.append("--no-speculate")  # random prompts would flatter it
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process)

@@ -124,7 +124,7 @@ async def measure(
 
 
 async def main(rounds: int) -> None:
-    with PrivateServer(SMOL, ["--workers=2", "--kv-tokens=16384"]) as server:
+    with PrivateServer(SMOL, ["--workers=2", "--kv-tokens=16384", "--no-speculate"]) as server:
         async with await server.connect() as client:
             for count, context in itertools.product(STREAMS, CONTEXTS):
                 figures = await measure(server, client, count, context, rounds)

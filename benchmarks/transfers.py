@@ -139,6 +139,7 @@ def frontend() -> None:
 
         def start(verb: str, *flags: str, **options: int) -> subprocess.Popen[str]:
             command = [sys.executable, "-m", "baton", verb, folder, "--cache-dir", folder, *flags]
+            command.append("--no-speculate")  # random prompts would flatter it
             process = stack.enter_context(subprocess.Popen(command, text=True, **options))
             stack.callback(process.terminate)
             return process

@@ -19,6 +19,7 @@ PROMPT, ANSWER, ROUNDS = 32, 128, 3
 def start(model: str, *flags: str) -> tuple[subprocess.Popen[str], str, float]:
     began = time.perf_counter()
     command = [sys.executable, "-m", "baton", "serve", model, "--port", "0", *flags]
+    command.append("--no-speculate")  # `generate` does not speculate either
     server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     assert server.stderr
     for line in server.stderr:

@@ -35,6 +35,16 @@ def test_each_choice_has_its_own_logprobs(server):
             assert best >= max(second, entry.logprob) >= second >= third
 
 
+def test_a_prediction_changes_no_answer(server):
+    fields = {"n": 2, "seed": 1, "temperature": 1, "logprobs": True, "max_tokens": 16}
+    plain = chat(server, [user("Hi")], **fields)
+    prediction = {"type": "content", "content": plain.choices[0].message.content}
+    predicted = chat(server, [user("Hi")], prediction=prediction, **fields)
+    assert predicted.choices == plain.choices
+    assert plain.usage.completion_tokens_details is None
+    assert predicted.usage.completion_tokens_details.accepted_prediction_tokens < 32
+
+
 def test_parts_and_the_developer_role_are_plain_turns(server):
     parts = [{"type": "text", "text": text} for text in "ab"]
     given = [{"role": "developer", "content": parts}, user(parts[:1])]

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.clients import user
 from tests.support.server import BATON, SPLIT, Server, events
 from tests.support.tools import eventually
 
@@ -54,7 +55,7 @@ def test_metrics_agree_with_the_replies(server):
     for name, count in [
         ("time_to_first_token", 2),
         ("request_queue_time", 2),
-        ("inter_token_latency", 8),
+        ("inter_token_latency", 8 - sum(leg["accepted_tokens"] for leg in legs)),
         ("transfer", 2),
     ]:
         assert grown(f"{name}_seconds_count") == grown(f"{name}_seconds_bucket", le="+Inf") == count
@@ -63,6 +64,39 @@ def test_metrics_agree_with_the_replies(server):
     assert grown("requests_total", outcome="completed") == 2
     assert grown("requests_total", outcome="invalid") == 2
     assert replies[0]["id"] not in server.log
+
+
+def test_drafts_are_counted_alike_in_usage_legs_and_metrics(server):
+    body = {"messages": [user("Hi")], "logit_bias": {server.token(" the"): 100}, "n": 2}
+    body |= {"max_tokens": 30, "prediction": {"type": "content", "content": " the" * 40}}
+
+    def ask(**fields):
+        server.wait_idle()
+        before, reply = scrape(server), server.call("/v1/chat/completions", body | fields)
+        details = reply["usage"]["completion_tokens_details"]
+        # A worker checks no drafts while its steps seem too slow for them.
+        return details["accepted_prediction_tokens"] and (before, reply, *details.values())
+
+    before, reply, accepted, rejected = eventually(ask)
+    after, legs = scrape(server), server.legs(reply)
+    assert [choice["message"]["content"] for choice in reply["choices"]] == [" the" * 30] * 2
+    assert (reply["usage"]["completion_tokens"], rejected) == (60, 0)
+    drafted = sum(leg["drafted_tokens"] for leg in legs)
+    assert accepted <= sum(leg["accepted_tokens"] for leg in legs) == drafted
+    for name, count in [
+        ("vllm:spec_decode_num_draft_tokens_total", drafted),
+        ("vllm:spec_decode_num_accepted_tokens_total", drafted),
+        ("baton:inter_token_latency_seconds_count", 58 - drafted),
+    ]:
+        assert after(name) - before(name) == count
+
+    # The stop string ends among one step's tokens, and those after it are not in the answer.
+    _, reply, accepted, _ = eventually(lambda: ask(stop=" the" * 3, n=1))
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]) == (
+        "",
+        3,
+    )
+    assert accepted <= 2
 
 
 def test_gauges_follow_a_stream_until_its_client_leaves(server):

@@ -12,6 +12,7 @@ from baton.bench.client import Client
 from baton.bench.figures import Series, Targets, measure
 from baton.bench.figures import Server as Named
 from baton.bench.jobs import Job, Outcome, Sender
+from baton.bench.prompts import TextOptions
 from baton.bench.trace import replay
 from baton.errors import SetupError
 from tests.support.server import BATON, SPLIT, Server
@@ -24,11 +25,11 @@ TRACE = "".join(json.dumps(line) + "\n" for line in LINES)
 EVENT = b'data: {"choices": [{"text": "x"}]}\n\n'
 
 
-async def run_against(handler, load):
+async def run_against(handler, load, round_number=0):
     app = web.Application()
-    app.add_routes([web.post("/v1/completions", handler)])
+    app.add_routes([web.post(f"/v1/{chat}completions", handler) for chat in ("", "chat/")])
     async with TestServer(app) as server, Client(str(server.make_url("/v1"))) as client:
-        return await load.run(Sender(client, "m"))
+        return await load.run(Sender(client, "m", round_number=round_number))
 
 
 async def test_arrivals_do_not_wait_for_replies():
@@ -67,6 +68,28 @@ async def test_a_failure_is_counted_and_earns_no_throughput(status, body, error)
     assert (figures["failures"], figures["output_tokens_per_s"]) == (3, 0)
 
 
+@pytest.mark.parametrize("name", ["edit", "document", "chat", "json"])
+async def test_real_text_is_new_in_each_round_and_counted_by_usage(name):
+    scenario, bodies = loads.text_workload(name, TextOptions(requests=2, temperature=0.7)), []
+    event = b'data: {"choices": [{"delta": {"content": "a b c"}}]}\n\n'
+    usage = b'data: {"usage": {"prompt_tokens": 9, "completion_tokens": 6}}\n\n'
+
+    async def answer(request):
+        bodies.append(await request.json())
+        return web.Response(body=2 * event + usage * (len(bodies) != 4) + b"data: [DONE]\n\n")
+
+    first, again, later = (Series(scenario, Named("", "")) for _ in range(3))
+    for series, number in [(first, 0), (again, 0), (later, 1)]:
+        series.add(run := await run_against(answer, scenario.load, number), Targets())
+    assert [(o.tokens, o.job.prompt_tokens) for o in run.outcomes] == [(6, 9)] * 2
+    assert "no usage" in next(iter(again.errors))
+    assert (later.same_answers(first), again.same_answers(first)) == (2, 1)
+    asked = [(b["messages"][0]["content"].splitlines()[0], b["seed"]) for b in bodies]
+    assert (asked[:2], len(dict(asked))) == (asked[2:4], 4)
+    assert len({body["cache_salt"] for body in bodies}) == 3
+    assert {(b["temperature"], b["ignore_eos"]) for b in bodies} == {(0.7, False)}
+
+
 def test_figures_and_goodput():
     arrivals = [[0.1, 0.2, 0.3], [0.9, 1.0, 1.1], [0.2, 0.3, 1.3]]
     outcomes = [Outcome(Job(10, 3), 0, times, 3) for times in arrivals]
@@ -75,6 +98,7 @@ def test_figures_and_goodput():
     figures = measure(run, Targets(ttft_ms=500, gap_ms=200))
     expected = {"output_tokens_per_s": 4.5, "prompt_tokens_per_s": 15, "goodput_per_s": 0.5}
     expected |= {"ttft_p50_ms": 200, "ttft_max_ms": 900, "gap_p50_ms": 100, "gap_max_ms": 1000}
+    expected |= {"decode_tokens_per_s": 4}
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
 
 
@@ -132,6 +156,7 @@ def bench(*arguments):
         (["--rate", "0"], "--rate"),
         (["--rate", "nan"], "--rate"),
         (["--concurrency", "1.5"], "--concurrency"),
+        (["--temperature", "1"], "need --workload"),
         (["--trace", "missing"], "cannot read missing"),
         (["--json", "missing/out.json"], "cannot write"),
         (["--plot", "out.txt"], ".png"),
@@ -146,10 +171,10 @@ def test_bad_flags_are_refused_before_anything_runs(flags, message):
 
 def test_every_load_runs_against_two_real_servers(tiny, tmp_path):
     (tmp_path / "trace").write_text(TRACE)
-    with Server(tiny) as whole, Server(tiny, *SPLIT) as split:
+    with Server(tiny) as whole, Server(tiny, *SPLIT, "--no-speculate") as split:
         result = bench(
             *[f"[whole]$={whole.url}", f"split={split.url}/v1", "--rounds", 2, "--requests", 4],
-            *["--workload", "single,prefill,batch,mixed", "--output-tokens", 16],
+            *["--workload", "single,prefill,batch,mixed,chat,json", "--output-tokens", 16],
             *["--rate", "50,100", "--concurrency", "1,4", "--ttft-target", 0],
             *["--trace", tmp_path / "trace", "--time-scale", 0.01],
             *["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"],
@@ -158,7 +183,10 @@ def test_every_load_runs_against_two_real_servers(tiny, tmp_path):
     assert "[whole]$" in result.stdout
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert len(results) == 2 * 9
+    assert len(results) == 2 * 11
+    warned = [line.split()[0] for line in result.stdout.splitlines() if " speculates," in line]
+    assert warned == ["[whole]$"] * 9
+    assert [e["identical_answers"] for e in results if e["scenario"] in ("chat", "json")] == [8] * 4
     for entry in results:
         assert (len(entry["rounds"]), entry["errors"]) == (2, {})
         assert entry["ratios"]["ttft_p50_ms"]["median"] > 0

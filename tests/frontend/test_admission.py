@@ -282,3 +282,24 @@ def test_a_models_defaults_give_way_to_the_request(model):
     asked = admitted.prompts[0][0].sampling
     assert (asked.temperature, asked.presence_penalty, asked.min_tokens) == (1, 0, 3)
     assert (asked.bias, admitted.stops) == (((7, -100), (8, 1)), [".", "END"])
+
+
+def predict(model, content):
+    return admit(model, ChatRequest, messages=[user("Hi")], prediction={"content": content})
+
+
+def test_a_prediction_is_plain_text_that_the_model_does_not_see(model):
+    whole = predict(model, "One </s> two")
+    assert whole.prompt == admit(model, ChatRequest, messages=[user("Hi")]).prompt
+    assert model.tokenizer.decode(whole.prediction) == "One </s> two"
+    parts = [{"type": "text", "text": text} for text in ("One </", "s> two")]
+    assert predict(model, parts).prediction == whole.prediction
+    assert predict(model, []).prediction == ()
+    assert len(predict(model, BOOK[: 20 * CONTEXT]).prediction) == CONTEXT
+
+
+@pytest.mark.parametrize("content", [BOOK, None, [{"type": "image_url", "text": ""}]], ids=type)
+def test_a_bad_prediction_is_named(model, content):
+    with pytest.raises(RequestError) as refusal:
+        predict(model, content)
+    assert refusal.value.param.startswith("prediction")

@@ -293,8 +293,8 @@ class Engine:
         """Reports all of a step's tokens but the last. No draft is one that ends the sequence."""
         seq.drafts.planned, accepted = None, max(0, len(output.tokens) - 1)
         seq.drafted[draft.source] += checked
-        seq.accepted[draft.source] += accepted
         for number in range(accepted):
+            seq.accepted[draft.source] += 1  # one by one, since a stop string may end it at any
             self._report(seq, output, number)
 
     def _cache_events(self) -> m.CacheEvents:

@@ -28,6 +28,7 @@ from baton.text.chat_format import ChatFormat, RenderedPrompt
 from baton.text.conversation import Conversation
 from baton.text.template.placeholders import find_spans
 from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.traced import Traced
 
 # No more characters than this are tokenised for each token of context. A longer text is refused,
 # unless the request asks for truncation.
@@ -155,6 +156,7 @@ def admit_prompts(
     rendered: RenderedPrompt | None = None,
     continues: bool = True,
     media: tuple[Span, ...] = (),
+    prediction: tuple[int, ...] = (),
 ) -> AdmittedRequest:
     """Makes a sequence for each choice of each prompt. Errors call the prompts `param`."""
     if not model.generates:
@@ -184,7 +186,8 @@ def admit_prompts(
         first = replace(sampling, max_tokens=limit, min_tokens=least, seed=seed)
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
-        groups.append([Sequence(prompt, s, scope=scope(request), media=media) for s in samplings])
+        sequence = Sequence(prompt, first, scope=scope(request), media=media, prediction=prediction)
+        groups.append([replace(sequence, sampling=each) for each in samplings])
     markers = rendered.markers if rendered else ()
     return AdmittedRequest(
         groups,
@@ -205,6 +208,7 @@ def admit_conversation(
     conversation: Conversation,
     param: str,
     logprobs: int | None,
+    prediction: str = "",
 ) -> AdmittedRequest:
     """Renders and tokenises a chat, and admits it as one prompt."""
     conversation.structure_param, conversation.structure = request.structure()
@@ -227,7 +231,15 @@ def admit_conversation(
         rendered=rendered,
         continues=conversation.continue_final_message or rendered.grammar is not None,
         media=find_spans(prompt, rendered.items),
+        prediction=_read_prediction(model, prediction) if prediction else (),
     )
+
+
+def _read_prediction(model: ServedModel, text: str) -> tuple[int, ...]:
+    """It is only a hint, so it is cut to the context's length rather than refused."""
+    # As in a message, no character of a `Traced` client's text can spell a control token.
+    ids = tokenize(model, Traced(text), "prediction", add_special_tokens=False)
+    return tuple(ids[: model.max_length])
 
 
 def _truncation(model: ServedModel, request: PromptRequest) -> Truncation | None:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
 from baton.protocol.messages import Token
-from baton.protocol.sequence import Finish, Logprobs, Sequence
+from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, TokenCounts
 from baton.router.dispatcher import Dispatcher
 from baton.router.handoff import RoutedSequence
 from baton.telemetry.usage import cached_tokens, expansion
@@ -130,6 +130,8 @@ class OutputProcessor:
         # By prompt. They arrive with the first token of its first choice, before any other token.
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
         self.reduced: dict[int, bytes] = {}
+        # Each leg's counts at its last token that is part of the answer. A step may give more.
+        self._predicted: dict[LegId, TokenCounts] = {}
         self._dispatcher = dispatcher
         self.stream = dispatcher.submit(admitted.prompts, admitted.payloads)
 
@@ -144,6 +146,12 @@ class OutputProcessor:
     @property
     def cached_tokens(self) -> int:
         return sum(map(cached_tokens, self._first_choices))
+
+    @property
+    def prediction_tokens(self) -> tuple[int, int]:
+        """Of the prediction's tokens that were checked, those in the answer and the others."""
+        accepted = sum(counts.accepted_predicted for counts in self._predicted.values())
+        return accepted, sum(counts.predicted for counts in self._predicted.values()) - accepted
 
     @property
     def _first_choices(self) -> list[RoutedSequence]:
@@ -175,6 +183,8 @@ class OutputProcessor:
                 self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
             if token and token.reduced:
                 self.reduced[index] = token.reduced
+            if token and token.counts and token.counts.predicted:
+                self._predicted[token.leg] = token.counts
             deltas.append(delta := choice.read(token))
             self.completion_tokens += delta.token is not None
             if delta.finish:

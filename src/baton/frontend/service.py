@@ -186,6 +186,8 @@ class Service:
             prompt_tokens=output.prompt_tokens,
             cached_tokens=output.cached_tokens,
             completion_tokens=output.completion_tokens,
+            drafted_tokens=sum(leg.counts.drafted for seq in seqs for leg in seq.legs),
+            accepted_tokens=sum(leg.counts.accepted for seq in seqs for leg in seq.legs),
             seconds=round(time.monotonic() - seqs[0].arrived, 4),
         )
 

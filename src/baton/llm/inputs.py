@@ -33,6 +33,7 @@ _CHAT_OPTIONS = (
     "continue_final_message",
     "mm_processor_kwargs",
     "parallel_tool_calls",
+    "prediction",
     "tool_choice",
     "tools",
 )

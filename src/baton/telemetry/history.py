@@ -155,6 +155,8 @@ def _describe(choice: int, leg: Leg, arrived: float) -> LegStatus:
         fetched_tokens=leg.counts.fetched,
         computed_prompt_tokens=leg.counts.computed_prompt,
         output_tokens=leg.tokens,
+        drafted_tokens=leg.counts.drafted,
+        accepted_tokens=leg.counts.accepted,
         routed_ms=_since(arrived, leg.opened),
         started_ms=_since(arrived, leg.started),
         computing_ms=_since(arrived, leg.computing),

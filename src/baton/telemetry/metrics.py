@@ -18,7 +18,7 @@ from prometheus_client.metrics_core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.protocol.messages import Token
-from baton.protocol.sequence import Reply
+from baton.protocol.sequence import LegId, Reply, TokenCounts
 from baton.router.dispatcher import Observer
 from baton.router.handoff import RoutedSequence
 from baton.router.router import Router
@@ -44,6 +44,12 @@ _TOKENS = {
     "generation": "Tokens generated.",
     "encoded_media": "Rows of embeddings that workers computed.",
     "cached_media": "Rows of embeddings found in a cache.",
+    "drafted": "Drafted tokens that a step checked.",
+    "accepted": "Drafted tokens that were right.",
+}
+_VLLM_NAMES = {
+    "drafted": "vllm:spec_decode_num_draft_tokens",
+    "accepted": "vllm:spec_decode_num_accepted_tokens",
 }
 # Each one's name, help and labels. In `Totals`, its label values are joined by spaces.
 _LABELLED_COUNTERS = [
@@ -139,6 +145,7 @@ class Metrics(Observer):
         self._routes: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[str] = Counter()
         self._last_token: dict[RoutedSequence, float] = {}
+        self._counted: dict[LegId, TokenCounts] = {}  # of legs that have had drafts
         self._listed: list[WorkerState] = []
         self._listing = b""
         self._listing_expires = 0.0
@@ -184,8 +191,11 @@ class Metrics(Observer):
             self._tokens["generation"] += 1
         elif not (token.reply and token.reply.data and is_stream(token.reply)):
             return  # an unstreamed reply from vLLM has no token times
+        is_draft = self._count_drafts(token)
         if (last := self._last_token.get(seq)) is None:
             self._first_token(seq, now)
+        elif is_draft:
+            return  # a step's last token counts its one gap; gaps of zero would hide long ones
         else:
             self._gap.add(now - last)
         self._last_token[seq] = now
@@ -199,6 +209,7 @@ class Metrics(Observer):
     def ended(self, seq: RoutedSequence, now: float) -> None:
         self._last_token.pop(seq, None)
         for leg in seq.legs:
+            self._counted.pop(leg.id, None)
             if leg.stage == "encode":
                 self._tokens["encoded_media"] += leg.counts.computed_prompt
                 self._tokens["cached_media"] += leg.counts.cached
@@ -207,6 +218,15 @@ class Metrics(Observer):
             if leg.counts.fetched:
                 self._tokens["fetched"] += leg.counts.fetched
                 self._transfer.add(leg.counts.pull_seconds)
+
+    def _count_drafts(self, token: Token) -> bool:
+        """Returns whether the token is an accepted draft."""
+        if not ((counts := token.counts) and counts.drafted):
+            return False
+        before, self._counted[token.leg] = self._counted.get(token.leg, TokenCounts()), counts
+        self._tokens["drafted"] += counts.drafted - before.drafted
+        self._tokens["accepted"] += counts.accepted - before.accepted
+        return counts.accepted > before.accepted
 
     def _first_token(self, seq: RoutedSequence, now: float) -> None:
         self._ttft.add(now - seq.arrived)
@@ -232,8 +252,8 @@ class Metrics(Observer):
         for histogram in self._histograms:
             yield histogram.metric(self._labels, counts[histogram.name])
         for name, text in _TOKENS.items():
-            tokens = counts["tokens"][name]
-            yield self._metric(f"baton:{name}_tokens", "counter", text, [({}, tokens)])
+            full_name = _VLLM_NAMES.get(name, f"baton:{name}_tokens")
+            yield self._metric(full_name, "counter", text, [({}, counts["tokens"][name])])
         for name, text, labels in _LABELLED_COUNTERS:
             samples = [
                 (dict(zip(labels, key.split(), strict=True)), count)

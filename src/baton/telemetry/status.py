@@ -47,6 +47,8 @@ class LegStatus(Struct):
     fetched_tokens: int
     computed_prompt_tokens: int
     output_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     routed_ms: float | None
     started_ms: float | None
     computing_ms: float | None

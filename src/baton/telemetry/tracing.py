@@ -85,6 +85,8 @@ class Traces:
             "baton.fetched_tokens": leg.counts.fetched,
             "baton.computed_prompt_tokens": leg.counts.computed_prompt,
             "baton.output_tokens": leg.tokens,
+            "baton.drafted_tokens": leg.counts.drafted,
+            "baton.accepted_tokens": leg.counts.accepted,
             "baton.transfer_seconds": leg.counts.pull_seconds,
         }
         span = self._tracer.start_span(

@@ -1,4 +1,4 @@
-// Five figures, each with its last two minutes. The page keeps that history, and the server none.
+// Six figures, each with its last two minutes. The page keeps that history, and the server none.
 
 import { byId, element, write } from "./dom.js";
 import { NONE, count, duration, percent } from "./format.js";
@@ -16,6 +16,7 @@ const TILES = [
   { name: "ttft", title: "Time to first token", lines: ["mean", "p95"], show: duration, target: "ttft_ms" },
   { name: "gap", title: "Gap between tokens", lines: ["mean", "p95"], show: duration, target: "gap_ms" },
   { name: "throughput", title: "Tokens a second", lines: ["output", "prompt"], show: count, tick: short },
+  { name: "drafts", title: "Drafts a second", lines: ["accepted", "drafted"], show: count, tick: short },
   { name: "cache", title: "Cache hits", lines: ["of prompt tokens"], show: percent, top: 100 },
   { name: "errors", title: "Errors a second", lines: ["failed or shed", "invalid"], show: count },
 ];

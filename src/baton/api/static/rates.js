@@ -25,6 +25,7 @@ export function rates(before, after, seconds) {
     gap: latency(before.gap, after.gap),
     throughput: [more("tokens", "generation") / seconds, prompt / seconds],
     cache: [prompt ? (100 * more("tokens", "cached")) / prompt : null],
+    drafts: [more("tokens", "accepted") / seconds, more("tokens", "drafted") / seconds],
     errors: [errors / seconds, more("requests", "invalid") / seconds],
   };
 }

@@ -100,6 +100,7 @@ function lane({ leg: { worker } }) {
       leg.fetched_tokens && `${plural(leg.fetched_tokens, unit)} fetched`,
       leg.computed_prompt_tokens && `${plural(leg.computed_prompt_tokens, unit)} computed`,
       leg.output_tokens && `${plural(leg.output_tokens, unit)} written`,
+      leg.drafted_tokens && `${count(leg.accepted_tokens)} of ${count(leg.drafted_tokens)} drafted tokens accepted`,
     ];
     write(work, done.filter(Boolean).join(", "));
     write(reason, `Why here: ${leg.reason}`);

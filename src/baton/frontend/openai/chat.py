@@ -8,7 +8,14 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
-from baton.frontend.openai.common import LAZY_LIST, ChunkWriter, PromptLogprobs, Usage, json_parts
+from baton.frontend.openai.common import (
+    LAZY_LIST,
+    ChunkWriter,
+    PredictionTokens,
+    PromptLogprobs,
+    Usage,
+    json_parts,
+)
 from baton.frontend.openai.content import MediaItems, MessageContent, attachments_of, read_content
 from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import MAX_MESSAGES, Alternatives, GenerationRequest, Unsupported
@@ -95,6 +102,22 @@ class Tool(Struct):
         return self.function or flat
 
 
+class PredictedPart(Struct):
+    text: str
+    type: Literal["text"] | None = None
+
+
+class Prediction(Struct):
+    """A text that the client expects the answer to be like. It is a source of drafts."""
+
+    content: str | list[PredictedPart]
+    type: Literal["content"] | None = None
+
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class ConversationRequest(GenerationRequest, kw_only=True):
     """The fields that /v1/chat/completions and /v1/responses share."""
 
@@ -145,6 +168,7 @@ class ChatRequest(ConversationRequest, kw_only=True):
     include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    prediction: Prediction | None = None
 
     def attachments(self) -> list[Attachment]:
         return attachments_in(self.messages)
@@ -166,7 +190,8 @@ class ChatRequest(ConversationRequest, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         conversation = self.as_conversation(items or {})
-        return admit_conversation(model, self, conversation, "messages", logprobs)
+        prediction = self.prediction.text() if self.prediction else ""
+        return admit_conversation(model, self, conversation, "messages", logprobs, prediction)
 
     def writer(self, model: ServedModel, output: OutputProcessor) -> "ChatWriter":
         return ChatWriter(model, output, self)
@@ -261,6 +286,12 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         extras = self._usage(), self._prompt_ids(first), self._prompt_logprobs(first)
         reply = ChatCompletion(*self._head, "chat.completion", LAZY_LIST, *extras)
         return json_parts(reply, map(self._whole_choice, choices))
+
+    def _usage(self, written: int | None = None) -> Usage:
+        usage = super()._usage(written)
+        if self._request.prediction:
+            usage.completion_tokens_details = PredictionTokens(*self.output.prediction_tokens)
+        return usage
 
     def _whole_choice(self, deltas: list[Delta]) -> ChatChoice:
         message, choice = self._read(deltas)

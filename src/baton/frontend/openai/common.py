@@ -44,11 +44,17 @@ class CachedTokens(Struct):
     cached_tokens: int
 
 
+class PredictionTokens(Struct):
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
+    completion_tokens_details: PredictionTokens | UnsetType = UNSET
 
 
 class RankedLogprob(Struct):
