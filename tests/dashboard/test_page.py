@@ -119,6 +119,7 @@ def test_health_is_judged_against_the_targets(server, gateway, page):
     unlock(page, gateway)
     eventually(lambda: shows("ttft", "p95 over 0 ms.*p95") and shows("gap", "target 60 s.*p95"))
     eventually(lambda: shows("cache", r"[1-9]\d%") and shows("throughput", "second[1-9]"))
+    assert shows("drafts", r"\daccepted.*drafted \d")
 
 
 def test_the_keyboard_reaches_the_controls_and_keeps_its_place(server, gateway, page):

@@ -18,6 +18,7 @@ from tests.support.tools import ROOT
 # the scripts, targets and extras of the others.
 NOT_RUN = {
     r"^performance.md: (baton|python benchmarks/|.*vllm serve|llama-server)": "slow measurements",
+    r"^speculation.md: python benchmarks/": "a slow measurement",
     r"-GGUF:Q4_K_M": "it is a large download; tests/models/test_hub.py fetches from a stand-in",
     r"^vllm.md: baton|--engine vllm": "it needs vLLM; `make test-vllm` runs the like",
     r": pip install": "it would change this environment; tests/deploy installs the packages",

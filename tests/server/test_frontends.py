@@ -177,7 +177,9 @@ def test_metrics_count_every_frontend_and_each_worker_once(three):
     }
     wanted = {name: everyone[0].total(name) + count for name, count in grows.items()}
     for each in everyone:
-        each.complete(**ASK)
+        legs = each.legs(each.complete(**ASK))
+        accepted = sum(leg["accepted_tokens"] for leg in legs)  # they came with no gap
+        wanted["baton:inter_token_latency_seconds_count"] -= accepted
         each.refusal(TEXT, b"{")
     pages = sum(worker["pages"]["total"] for worker in three.workers())
     for each in everyone:
