@@ -8,8 +8,11 @@ import itertools
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from baton.backends.batch import StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
@@ -17,7 +20,7 @@ from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
 from baton.engine.state import SequenceStatus
 from baton.protocol.costs import Costs
-from baton.protocol.messages import Directive
+from baton.protocol.messages import Directive, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint, ModelConfig, Rope
 from baton.protocol.sequence import Sampling, Sequence
 from baton.protocol.workers import Endpoint, Limits, Role, WorkerInfo
@@ -54,6 +57,13 @@ class Traffic(NamedTuple):
         return arrivals
 
 
+@dataclass
+class _Step:
+    plan: dict
+    seconds: float  # that it takes on the cores that it has now
+    end: float
+
+
 class Cluster:
     def __init__(
         self,
@@ -63,16 +73,21 @@ class Cluster:
         policy: RoutingOptions,
         *,
         pulls: bool = True,
+        costs_alone: Costs | None = None,
     ) -> None:
+        """With `costs_alone`, cores are lent. They are a worker's costs while no other is busy."""
+        self.costs_alone = costs_alone
         self.costs, self.limits, self.policy = costs, limits, policy
         self.router = Router("frontend", policy)
         self.now = 0.0
         self.engines: dict[str, Engine] = {}
         self.computed: Counter[str] = Counter()
+        self.token_times: dict[int, list[float]] = defaultdict(list)  # by sequence
         self.changes: list[tuple[float, Change]] = []
         self._abilities = frozenset(["reserve", "stream_pages"] if pulls else [])
         self._starting: dict[str, Role] = {}
-        self._busy: set[str] = set()
+        self._steps: dict[str, _Step] = {}  # by worker
+        self._rests: dict[str, float] = {}  # when each worker's latest rest ends
         self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)  # pulls, by holder
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._names = itertools.count(), map(str, itertools.count())
@@ -90,6 +105,8 @@ class Cluster:
                 for action in actions:
                     if isinstance(action, Send):
                         self._deliver(action)
+                    elif isinstance(action, Token):
+                        self.token_times[action.leg.sequence].append(self.now)
                     elif isinstance(action, Drained):
                         self.router.lose(action.worker_id, self.now)
 
@@ -100,10 +117,14 @@ class Cluster:
         def submit(sequence: Sequence) -> None:
             seqs.extend(self.router.submit([[sequence]], self.now))
 
+        def tick() -> None:
+            self.router.tick(self.now)
+            if self.router.seqs or len(seqs) < len(arrivals):
+                self.at(self.now + 1, tick)
+
         for moment, sequence in arrivals:
             self.at(moment, partial(submit, sequence))
-        for second in range(int(arrivals[-1][0])):
-            self.at(second, partial(self.router.tick, second))
+        self.at(0, tick)
         self.run()
         assert all(len(r.output) == r.sequence().sampling.max_tokens for r in seqs)
         return seqs
@@ -140,26 +161,24 @@ class Cluster:
 
     def _deliver(self, send: Send) -> None:
         if isinstance(send.command, Directive):
-            self.engines[send.worker_id].direct(send.command)
+            self.engines[send.worker_id].direct(send.command, self.now)
         else:
             self.engines[send.worker_id].handle(send.command, self.now)
         self._attend(send.worker_id)
 
     def _attend(self, worker: str) -> None:
-        engine, costs = self.engines[worker], self.costs
+        engine = self.engines[worker]
         self._wake(worker)
-        if worker not in self._busy and (plan := engine.plan()):
-            self._busy.add(worker)
-            seconds = costs.step
-            for chunk in plan.values():
-                self.computed[worker] += (count := len(chunk.tokens))
-                decoding = costs.stream + costs.key * chunk.position
-                seconds += (
-                    decoding
-                    if count == 1
-                    else costs.prefill(chunk.position, chunk.position + count)
-                )
-            self.at(self.now + seconds, partial(self._finish_step, worker, plan))
+        if (rest := engine.rest_seconds(self.now)) > 1e-9:
+            if self._rests.get(worker) != (end := round(self.now + rest, 9)):
+                self._rests[worker] = end
+                self.at(end, partial(self._attend, worker))
+        elif worker not in self._steps and (plan := engine.plan()):
+            self.computed[worker] += sum(len(chunk.tokens) for chunk in plan.values())
+            seconds = _step_seconds(self.costs, plan)
+            self._steps[worker] = _Step(plan, seconds, self.now + seconds)
+            self.at(self.now + seconds, partial(self._finish_step, worker))
+            self._share_cores()
         for action in engine.take_actions():
             if isinstance(action, Fetch):
                 self._pull(worker, action, 0)
@@ -168,11 +187,25 @@ class Cluster:
             else:
                 self.router.receive(worker, action, self.now)
 
-    def _finish_step(self, worker: str, plan: dict) -> None:
-        outcomes = [StepOutput((0,) if chunk.sample else ()) for chunk in plan.values()]
-        self._busy.remove(worker)
-        self.engines[worker].record(plan, outcomes, self.now)
+    def _finish_step(self, worker: str) -> None:
+        if (step := self._steps.get(worker)) is None or step.end != self.now:
+            return  # its end has moved
+        del self._steps[worker]
+        outcomes = [StepOutput((0,) if chunk.sample else ()) for chunk in step.plan.values()]
+        (engine := self.engines[worker]).record(step.plan, outcomes, self.now)
         self._attend(worker)
+        if self.costs_alone:
+            self.router.receive(worker, replace(engine.status(), neighbourhood="host"), self.now)
+            self._share_cores()
+
+    def _share_cores(self) -> None:
+        """Moves the ends of the steps that have gained or lost cores."""
+        for worker, step in self._steps.items() if self.costs_alone else ():
+            costs = self.costs_alone if len(self._steps) == 1 else self.costs
+            if (seconds := _step_seconds(costs, step.plan)) != step.seconds:
+                step.end = self.now + (step.end - self.now) * seconds / step.seconds
+                step.seconds = seconds
+                self.at(step.end, partial(self._finish_step, worker))
 
     def _pull(self, worker: str, fetch: Fetch, copied: int) -> None:
         """Copies what the holder has by now, and comes back for the rest. It counts pages."""
@@ -198,3 +231,12 @@ class Cluster:
             self._attend(worker)
         else:
             self._pull(worker, fetch, filled)
+
+
+def _step_seconds(costs: Costs, plan: dict) -> float:
+    return costs.step + sum(
+        costs.stream + costs.key * chunk.position
+        if len(chunk.tokens) == 1
+        else costs.prefill(chunk.position, chunk.position + len(chunk.tokens))
+        for chunk in plan.values()
+    )

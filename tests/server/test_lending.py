@@ -1,6 +1,8 @@
-"""A long prefill in one step, on a prefill worker whose neighbour is idle."""
+"""Long prefills, on a prefill worker that may borrow its neighbour's cores."""
 
 import contextlib
+import http.client
+import json
 import os
 import time
 
@@ -65,6 +67,26 @@ def test_cores_are_not_borrowed_while_their_owner_works(server):
         assert server.workers()[1]["running"]
     assert share < 0.1
     server.wait_idle()
+
+
+def test_a_decode_worker_lends_between_its_steps_while_prompts_queue(deep):
+    flags = "--prefill", 1, "--decode", 1, "--split", "auto", "--kv-tokens", 32768
+    with Server(deep, *flags) as server, contextlib.ExitStack() as replies:
+
+        def send(prompt, max_tokens):
+            body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+            client = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            replies.callback(client.close)
+            client.request("POST", "/v1/completions", json.dumps(body))
+
+        worker, neighbour = server.workers()
+        send([5], 20000)
+        eventually(lambda: server.workers()[1]["running"])
+        before = seconds_on(neighbour["cpus"], worker)
+        for token in range(4):
+            send([token] * 30000, 1)
+        eventually(lambda: seconds_on(neighbour["cpus"], worker) > before + 0.1)
+        assert server.workers()[1]["running"]
 
 
 def test_a_step_longer_than_the_timeout_is_not_taken_for_a_stuck_one(server):

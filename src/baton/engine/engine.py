@@ -52,6 +52,7 @@ class Engine:
         self._event_batches = 0
         self._sends_all_keys = False  # with the next batch of cache events
         self._prefills = 0
+        self._lends_until = self._stepped_at = 0.0
 
     @property
     def costs(self) -> Costs:
@@ -61,7 +62,7 @@ class Engine:
     def has_rows_for_drafts(self) -> bool:
         """Whether good drafts would be worth checking, if all running sequences were decoding."""
         scheduler, rows = self._scheduler, len(self._scheduler.running)
-        return scheduler.limits.speculate and scheduler.speculator.has_spare_rows(max(rows, 1), 0)
+        return scheduler.speculates and scheduler.speculator.has_spare_rows(max(rows, 1), 0)
 
     @property
     def would_check_drafts(self) -> bool:
@@ -87,6 +88,8 @@ class Engine:
                 self.embeddings.forget()
             case m.ClearCache():
                 self._cache.pool.forget()
+            case m.LendCores():
+                self._lends_until = now + directive.seconds
             case m.Count():
                 if not self._message_counts.check(directive):
                     self.drop_frontend(directive.frontend, now)
@@ -94,6 +97,14 @@ class Engine:
     def handle(self, command: m.Command, now: float) -> None:
         self._message_counts.received(command)
         self._apply(command, now)
+
+    def rest_seconds(self, now: float) -> float:
+        """How long to wait before the next `plan`, so that another worker can use the cores."""
+        scheduler = self._scheduler
+        scheduler.lends_cores = now < self._lends_until
+        if self._in_flight or not scheduler.lends_cores:
+            return 0.0
+        return max(0.0, min(self._stepped_at + scheduler.slack(), self._lends_until) - now)
 
     def plan(self, sampled_rows: Iterable[Sequence[int]] = ()) -> Plan:
         """The next step, which must be recorded unless it is empty.
@@ -115,6 +126,7 @@ class Engine:
     def record(self, plan: Plan, outputs: list[StepOutput], now: float) -> None:
         oldest = self._in_flight.popleft()
         assert plan is oldest
+        self._stepped_at = now
         commands: list[m.Command] = []
         for (seq, chunk), output in zip(plan.items(), outputs, strict=True):
             seq.in_flight -= len(chunk.tokens)

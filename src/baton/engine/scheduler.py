@@ -34,7 +34,7 @@ from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.protocol import messages as m
 from baton.protocol.cache_shape import CacheShape
-from baton.protocol.costs import Costs, prompt_allowance
+from baton.protocol.costs import Costs, prompt_allowance, spare_seconds
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
@@ -66,10 +66,15 @@ class Scheduler:
         self.reserved: dict[SequenceState, None] = {}
         self.running: dict[SequenceState, None] = {}  # oldest first
         self.preemptions = 0
+        self.lends_cores = False  # its spare time goes to another worker's prompts, not to drafts
         self.speculator = Speculator(limits, costs)
         self._shape = shape
         self._actions = actions
         self._in_flight: Plan = {}  # the step that the one being planned will follow
+
+    @property
+    def speculates(self) -> bool:
+        return self.limits.speculate and not self.lends_cores
 
     def plan(self, in_flight: Plan) -> Plan:
         self._in_flight = in_flight
@@ -87,7 +92,7 @@ class Scheduler:
                 return plan
         decoding = [seq for seq in self.running if seq.decodes]
         if len(decoding) == len(self.running) <= budget and not self._can_admit():  # as is usual
-            drafts = self.speculator.choose(decoding, self.costs) if self.limits.speculate else {}
+            drafts = self.speculator.choose(decoding, self.costs) if self.speculates else {}
             if drafts and in_flight:
                 return {}
             for seq in decoding:
@@ -96,6 +101,17 @@ class Scheduler:
             self._plan_mixed(decoding, plan)
         self.waiting.clock += sum(len(chunk.tokens) for chunk in plan.values())
         return plan
+
+    def slack(self) -> float:
+        """How long after the last step the next may start. Only streams that ran here can wait."""
+        seqs, limits = self.running, self.limits
+        if self.waiting or not 0 < len(seqs) <= limits.step_tokens:
+            return 0.0
+        if not all(seq.decodes and seq.announced for seq in seqs):
+            return 0.0
+        decoding = self.costs.decode(len(seqs), sum(seq.computed for seq in seqs))
+        longest = self.costs.prefill(0, limits.step_tokens)  # as if the prompts were in its step
+        return min(spare_seconds(decoding, limits.gap_target), longest)
 
     def enqueue(self, seq: SequenceState) -> None:
         cached = self.cache.match(seq)

@@ -26,7 +26,12 @@ class Costs(Struct, frozen=True, array_like=True):
         return self.step + streams * self.stream + keys * self.key
 
 
+def spare_seconds(decode_seconds: float, gap_target: float | None) -> float:
+    """What a step of decoding leaves of the gap target."""
+    target = gap_target or max(_GAP_SECONDS, _GAP_STEPS * decode_seconds)
+    return max(target - decode_seconds, 0)
+
+
 def prompt_allowance(decode_seconds: float, gap_target: float | None) -> float:
     """How long a step that decodes may also spend on prompts."""
-    target = gap_target or max(_GAP_SECONDS, _GAP_STEPS * decode_seconds)
-    return max(target - decode_seconds, _LEAST_SHARE * decode_seconds)
+    return max(spare_seconds(decode_seconds, gap_target), _LEAST_SHARE * decode_seconds)

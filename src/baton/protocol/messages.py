@@ -356,11 +356,17 @@ class ClearCache(_Message, frozen=True):
     """Empty the prefix cache. Running sequences keep their pages."""
 
 
+class LendCores(_Message, frozen=True):
+    """For this long, decode only as often as the gap target asks, and lend the cores in between."""
+
+    seconds: float  # 0 ends it
+
+
 Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply
 _OnPages = Reserved | Offered | CaughtUp | Released | LowOnPages
 Report = Token | Computing | Refused | Dropped | _OnPages | NeedEmbeddings | Encoded | Supplied
 # Messages that are not about one leg.
-Directive = AskCache | ClearCache | ClearMedia | Count
+Directive = AskCache | ClearCache | ClearMedia | Count | LendCores
 Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | RoleChanged | AttachRefused
 WorkerCommand = (
     SetPlacement | Leave | SetRole | AttachFrontends

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8", "int4"]

@@ -18,6 +18,7 @@ from baton.protocol.workers import Role, WorkerInfo
 from baton.router.balance import moves
 from baton.router.handoff import Action, Drained, Phase, RoutedSequence
 from baton.router.legs import Send
+from baton.router.lending import LENDING_SECONDS, should_lend
 from baton.router.limits import AdmissionLimits, Queued
 from baton.router.pacing import RequestPacer
 from baton.router.policy.choice import Route, RoutingOptions, RoutingPolicy
@@ -44,6 +45,7 @@ class Router:
         self.seqs: dict[int, RoutedSequence] = {}
         self.index = PrefixIndex()
         self._incarnation = incarnation
+        self._options = options
         self._limits = AdmissionLimits(options, self.workers)
         self._policy = RoutingPolicy(options, self.index)
         self._pacers: dict[RoutedSequence, RequestPacer] = {}  # for requests with several sequences
@@ -189,6 +191,7 @@ class Router:
         for name, worker in self.workers.items():
             worker.fade(0 if self._ticked is None else now - self._ticked)
             self._actions.append(Send(name, m.Count(self._incarnation, worker.commands)))
+            self._review_lending(worker, now, renew=True)
         self._ticked = now
         self._tickets.review(self.seqs.values(), now)
         for seq in list(self.seqs.values()):
@@ -223,6 +226,7 @@ class Router:
                 if worker.neighbourhood != notice.neighbourhood:
                     worker.neighbourhood = notice.neighbourhood
                     self._group_neighbours()
+                self._review_lending(worker, now)
                 is_current = self.index.is_current(worker, notice.next_events)
             case m.CacheEvents():
                 is_current = self.index.apply(worker, notice)
@@ -265,6 +269,12 @@ class Router:
     def _balance(self, now: float, *, evenly: bool = False) -> None:
         for seq, to, reason in moves(self.workers.values(), self.seqs.values(), now, evenly=evenly):
             seq.move(to, reason, now)
+
+    def _review_lending(self, worker: WorkerState, now: float, *, renew: bool = False) -> None:
+        lends = should_lend(worker, self._options, now)
+        if lends != worker.lends_cores or (lends and renew):
+            worker.lends_cores = lends
+            self._actions.append(Send(worker.info.id, m.LendCores(LENDING_SECONDS * lends)))
 
     def _group_neighbours(self) -> None:
         groups: dict[str | None, list[WorkerState]] = {}

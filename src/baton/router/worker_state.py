@@ -85,6 +85,7 @@ class WorkerState:
         self.threads = 1
         self.neighbourhood: str | None = None  # names its `core_group`
         self.core_group: list[WorkerState] = []  # workers that borrow each other's idle cores
+        self.lends_cores = False  # it has been asked to rest between steps; see lending.py
         self.commands = self.reports = 0  # messages sent to it and received from it
         self.leases: set[Leg] = set()  # closed legs whose pages another worker may still pull
         self.shape = CacheShape(info.fingerprint.config)

@@ -5,6 +5,7 @@ back end computes or a transfer copies, so a worker answers at once in the middl
 """
 
 import itertools
+import math
 import os
 import secrets
 import socket
@@ -39,6 +40,7 @@ from baton.protocol.messages import (
     ClearMedia,
     Count,
     Heartbeat,
+    LendCores,
     LoadReport,
     SetPlacement,
     Status,
@@ -254,9 +256,10 @@ class Worker:
     def _plan(self, backend: Backend, current: _Step | None) -> Plan:
         """If there is nothing to compute and nothing in flight, waits a while for work."""
         with self._lock:
+            rest = self.engine.rest_seconds(time.monotonic())
             if not current and self.engine.would_check_drafts:
                 self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
-            plan = self.engine.plan(current.sampling.rows if current else ())
+            plan = {} if rest else self.engine.plan(current.sampling.rows if current else ())
             self._act()
             is_idle = not (plan or current)
             if (now := time.monotonic()) - self._reported > _STATUS_SECONDS or is_idle:
@@ -264,7 +267,7 @@ class Worker:
                 self.send_status()
             if is_idle:
                 backend.rest()
-                self._work.wait(_TICK_MILLISECONDS / 1000)
+                self._work.wait(min(rest or math.inf, _TICK_MILLISECONDS / 1000))
             elif plan:
                 self._step = next(self._step_numbers)
                 self._timer.submitted(now)
@@ -362,7 +365,7 @@ class Worker:
                 self._sessions.answer_heartbeat(
                     peer, self._status_for(peer, self._current_status())
                 )
-            case AskCache() | ClearCache() | ClearMedia() | Count():
+            case AskCache() | ClearCache() | ClearMedia() | Count() | LendCores():
                 self.engine.direct(message, now)
             case SetPlacement():
                 self._placement = message.placement

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.protocol.costs import prompt_allowance
+from baton.protocol.costs import prompt_allowance, spare_seconds
 from baton.protocol.workers import OVERTAKING
 from baton.router.policy.search import Option
 from baton.router.worker_state import WorkerState
@@ -46,7 +46,15 @@ def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> F
 
 
 def _speedup(worker: WorkerState) -> float:
-    """How much faster the worker runs for borrowing the cores of its idle neighbours."""
+    """How much faster the worker runs for borrowing the cores of its neighbours."""
     others = (w for w in worker.core_group if w is not worker)
-    idle = [w for w in others if all(leg.started is None for leg in w.legs)]
-    return 1 + sum(w.threads for w in idle) / worker.threads
+    return 1 + sum(w.threads * _idle_share(w) for w in others) / worker.threads
+
+
+def _idle_share(worker: WorkerState) -> float:
+    if all(leg.started is None for leg in worker.legs):
+        return 1.0
+    if not worker.lends_cores or worker.prompts:
+        return 0.0
+    decode = worker.decode_seconds
+    return 1 - decode / (decode + spare_seconds(decode, worker.info.limits.gap_target))

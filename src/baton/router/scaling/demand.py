@@ -63,7 +63,9 @@ def _of_worker(
     spare = prompt_allowance(costs.step, worker.info.limits.gap_target)
     spent = costs.decode(count, context_tokens) - costs.step
     # Steps that are shorter than the target come more often, and so do their tokens.
-    pace = 1.0 if prompts else max(1.0, (costs.step + spare) / (costs.step + spent))
+    pace = max(1.0, (costs.step + spare) / (costs.step + spent))
+    if prompts or worker.lends_cores:
+        pace = 1.0
     decode = min(count, max(pace * spent / spare, _room(worker, count, context_tokens)))
     if not (work := sum(prompts)):
         return Demand(0, decode, 0, count)

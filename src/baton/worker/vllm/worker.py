@@ -183,7 +183,7 @@ class VllmWorker:
             case m.AskCache():
                 self._sends_all_keys = True
                 self._flush()
-            case m.ClearCache() | m.ClearMedia() | m.SetPlacement():
+            case m.ClearCache() | m.ClearMedia() | m.SetPlacement() | m.LendCores():
                 pass  # admin actions reset vLLM's caches, and its cores are fixed
             case _:
                 self._sessions.request_log.received(message)
