@@ -85,21 +85,25 @@ def windowed_step(device, sequences, window, runs=()):
     return to_device(inputs, config, device), each * len(chunks)
 
 
-def recurrent_step(device, group, sequences, apart=False):
+def recurrent_step(device, group, sequences, apart=False, drafts=0):
     """A step of (rows, length) sequences, and a pool whose stripes end within a layer's matrices.
 
-    With `apart`, the state is written to other pages than it is read from.
+    With `apart`, the state is written to other pages than it is read from. The last `drafts`
+    rows of each sequence are drafts, as far as it has more than one.
     """
     attention = AttentionLayers((9,), kv_heads=group.key_heads, head_dim=group.key_dim // 2)
     config = replace(ONE_TABLE, cache=(attention, group))
     layout = page_layout(config)
     count, chunks = layout.state_pages, []
+    each, drafted = (2 + drafts) * count, [min(drafts, rows - 1) for rows, _ in sequences]
     for number, (rows, end) in enumerate(sequences):
-        own = list(range(2 * number * count, 2 * (number + 1) * count))[::-1]
-        pages = [0] * pages_for(end) + (own if apart else own[:count] * 2)
+        own = list(range(number * each, (number + 1) * each))[::-1]
+        read, earlier = own[:count], own[2 * count :][: drafted[number] * count]
+        pages = [0] * pages_for(end) + read + earlier + (own[count : 2 * count] if apart else read)
         chunks.append(Chunk([0] * rows, end - rows, pages))
-    shape = 2 * count * len(chunks), group.key_heads, layout.stripe_bytes // 4
-    step = to_device(flatten(chunks, config, [1] * len(chunks)), config, device)
+    shape = each * len(chunks), group.key_heads, layout.stripe_bytes // 4
+    inputs = replace(flatten(chunks, config, [1] * len(chunks)), drafts=drafted)
+    step = to_device(inputs, config, device)
     return normal(device, *shape, seed=9, dtype=torch.float32), step
 
 

@@ -15,6 +15,7 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.step import to_device
 from baton.models.config import forward_of, read_config
+from baton.protocol.page_layout import page_layout
 from baton.worker.load import network_builder
 from tests.gpu.cases import (
     EVERY_OPERATION,
@@ -77,8 +78,12 @@ def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(
     recorder, runner = Recorder(monkeypatch), meta_runner(*model)
     runner.compute(text_step([(2, 2)], model[0]))  # which loads the weights
     found = []
-    for lengths in ([1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]):
-        inputs = text_step([(1, length) for length in lengths], model[0])
+    lengths = [1, 2, 3, 4, 5], [100_000, 257, 9, 9, 9, 9, 5000, 64]
+    steps = [text_step([(1, length) for length in each], model[0]) for each in lengths]
+    drafted = text_step([(1, 9), (5, 258)], model[0])
+    drafted.chunks[1], drafted.drafts[1] = (253, 5, 5, False), 4
+    drafted.pages.extend([0] * 4 * page_layout(model[0]).state_pages)
+    for inputs in [*steps, drafted]:
         assert graphs.is_decode(inputs)
         # A new buffer each time, so that nothing is the same merely because it was kept.
         runner.allocate(8)
@@ -87,7 +92,7 @@ def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(
         with recorder:
             runner._graphs.run(step)
         found.append(recorder.work)
-    assert found[0] == found[1]
+    assert found[0] == found[1] == found[2]
     assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == kernels
     with pytest.raises(RuntimeError, match="meta"):
         step.tokens[0].item()

@@ -50,13 +50,27 @@ def test_delta_net(device, group, apart):
     sequences, inputs = [(2, 2), (1, 40), (5, 9), (1, 1)], delta_inputs(device, group, 9)
 
     def results(chosen):
-        state, step = recurrent_step(device, group, sequences, apart)
+        state, step = recurrent_step(device, group, sequences, apart, drafts=2)
         state[: len(state) // 4], step.scans[-1, -1] = torch.nan, -1
         return chosen.delta_net(*inputs, state, step, group, 2)[:-1], state
 
     found, expected = results(kernels), results(reference)
     assert_close(found[0], expected[0])
     assert_close(found[1], expected[1], atol=1e-5, rtol=1e-4, equal_nan=True)
+
+
+def test_the_state_after_each_draft_has_the_bits_of_a_step_that_ends_there(device):
+    group = RecurrentLayers((2,), 1, 1, 16, 16, 4)
+    *inputs, weights = delta_inputs(device, group, 3)
+
+    def written(rows, drafts):
+        state, step = recurrent_step(device, group, [(rows, rows)], drafts=drafts)
+        kernels.delta_net(*(x[:rows] for x in inputs), weights, state.zero_(), step, group, 2)
+        return state[step.pages[1:][: len(state)]].chunk(2 + drafts)[1:]
+
+    for rows, found in enumerate(written(3, 2), 1):
+        assert found.any()
+        assert torch.equal(found, *written(rows, 0))
 
 
 @pytest.mark.parametrize(("rows", "width", "count"), [(3, 64, 8), (2, 1100, 3), (1, 16, 12)])

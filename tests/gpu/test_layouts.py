@@ -6,15 +6,16 @@ import torch
 from msgspec.structs import replace
 from torch.testing import assert_close
 
-from baton.backends.batch import Chunk, flatten
+from baton.backends.batch import Chunk, SampleRequest, flatten
 from baton.backends.sharding import check_size
-from baton.backends.torch import kv_cache
+from baton.backends.torch import graphs, kv_cache
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.warmup import trial_batches, trial_pages
 from baton.errors import SetupError
 from baton.models.config import read_config
 from baton.protocol.page_layout import page_layout
+from baton.protocol.sequence import Sampling
 from baton.protocol.workers import Limits
 from baton.worker.load import network_builder
 from tests.models.slices import CPU, on_ranks
@@ -53,6 +54,14 @@ class Runner(ModelRunner):
     def chunk(self, sequence, start, stop):
         pages = chunk_pages(self.config, start, stop, sequence * self.each)
         return Chunk(TOKENS[start:stop], start, pages)
+
+    def drafted(self, sequence, start, stop, spare):
+        """All rows but the first are drafts. The states before them go to pages from `spare` on."""
+        chunk, count = self.chunk(sequence, start, stop), page_layout(self.config).state_pages
+        at = len(chunk.pages) - count
+        chunk.pages[at:at] = range(spare, spare + count * (stop - start - 1))
+        sample = SampleRequest(Sampling(1, 100), start + 1, drafts=chunk.tokens[1:])
+        return replace(chunk, sample=sample)
 
     def logits(self, *chunks, wanted=None):
         wanted = wanted or [len(chunk.tokens) for chunk in chunks]
@@ -97,6 +106,34 @@ def test_chunks_and_padded_decodes_give_the_logits_of_one_pass(device, folders, 
     assert runner.logits(runner.chunk(2, 4, 9), wanted=[0]).shape == (0, 100)
     assert_near(runner.logits(runner.chunk(2, 9, 70), wanted=[3]), expected[67:70])
     assert not caplog.records
+
+
+@each_model
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_drafts_are_padded_decodes_and_a_sequence_goes_on_after_any(device, folders, name, ranks):
+    def steps(rank):
+        runner = Runner(folders[name], rank)
+        count, spare = page_layout(runner.config).state_pages, 3 * runner.each
+        runner.allocate(spare + 3 * count)
+        runner.kv_cache.memory.fill_(-1)
+        if runner._graphs and ranks > 1:
+            runner._graphs._capture = None  # the ranks are threads, which wait for each other
+        expected = runner.logits(runner.chunk(2, 0, 66))
+        runner.logits(runner.chunk(0, 0, 62), runner.chunk(1, 0, 9))
+        chunks = runner.drafted(0, 62, 66, spare), runner.chunk(1, 9, 10)
+        assert graphs.is_decode(flatten(chunks, runner.config, [4, 1]))
+        found = [runner.logits(*chunks)]
+        for accepted in range(3):
+            after, first = runner.chunk(0, 63 + accepted, 64 + accepted), spare + accepted * count
+            at = len(after.pages) - 2 * count
+            after.pages[at : at + count] = range(first, first + count)
+            found.append(runner.logits(after))
+        return torch.cat(found), expected[
+            [62, 63, 64, 65, 9, 63, 64, 65]
+        ] if not rank.number else None
+
+    found, expected = on_ranks(ranks, device, steps)
+    assert_close(found, expected, rtol=0, atol=0 if device.type == "cuda" else 0.05)
 
 
 def test_state_may_be_written_to_other_pages_than_it_is_read_from(device, folders):

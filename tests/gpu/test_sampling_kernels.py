@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from baton.backends.batch import Chunk, LogprobsRequest
+from baton.backends.batch import Chunk, LogprobsRequest, SampleRequest
+from baton.backends.outputs import PendingStep
 from baton.backends.torch.sampling import sample
 from baton.protocol.sequence import Grammar, Sampling
 from tests.gpu.sampling_cases import requests_for
@@ -167,6 +168,21 @@ def test_penalties_follow_a_history_that_grows_or_is_rewritten(device):
     assert history == [0, 0, 0, 1, 0]
     history[1:] = [1, 1, 1, 1]
     assert step() == [0]
+
+
+def test_each_drafted_row_has_its_own_history_and_mask(device):
+    sampling, history = Sampling(9, 4, frequency_penalty=1.0, grammar=Grammar("", (3,))), [0]
+    logits = [[2.5, 1.2, 0.1, 0]] * 4
+    for drafts, masks, expected in [
+        ([0, 0, 1], [b"\x0f"] * 4, [0, 0, 1, 0]),
+        ([1, 1, 2], [b"\x0f", b"\x0e", b"\x0e", b"\x0e"], [0, 1, 2, 3]),
+    ]:
+        sample = SampleRequest(sampling, len(history), 1, history, drafts)
+        requests = []
+        step = PendingStep([Chunk([], 0, [], sample)], None, requests.extend)
+        step.sample({0: masks})
+        assert check(device, logits, requests) == expected
+        history.append(0)
 
 
 def test_stop_ids_are_banned_unless_the_mask_allows_nothing_else(device):

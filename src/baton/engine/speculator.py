@@ -22,6 +22,7 @@ class Speculator:
     def __init__(self, limits: Limits, costs: Costs) -> None:
         self.row_costs = RowCosts(costs)
         self._limits = limits
+        self._most_rows = min(limits.step_tokens, limits.decode_rows)
 
     def choose(self, seqs: Collection[SequenceState], costs: Costs) -> dict[SequenceState, Draft]:
         """The drafts for a step in which these sequences decode, and nothing else is computed."""
@@ -42,7 +43,7 @@ class Speculator:
         plain = self.row_costs.seconds(rows) + keys
         longest = self.longest_step(plain)
         expected, best_rate, count = float(rows), _LEAST_GAIN * rows / plain, 0
-        for added, (reach, seq) in enumerate(candidates[: self._limits.step_tokens - rows], 1):
+        for added, (reach, seq) in enumerate(candidates[: self._most_rows - rows], 1):
             expected += reach
             keys += costs.pair * seq.computed
             if (seconds := self.row_costs.seconds(rows + added) + keys) > longest:
@@ -64,9 +65,7 @@ class Speculator:
     def has_spare_rows(self, rows: int, keys_seconds: float) -> bool:
         """Whether a very good draft for each of so many sequences would be worth checking."""
         plain, doubled = (self.row_costs.seconds(n) + keys_seconds for n in (rows, 2 * rows))
-        return (
-            rows < self._limits.step_tokens and (1 + _BEST_CHANCE) * plain > _LEAST_GAIN * doubled
-        )
+        return rows < self._most_rows and (1 + _BEST_CHANCE) * plain > _LEAST_GAIN * doubled
 
     def longest_step(self, plain_seconds: float) -> float:
         """How long a step may take with its drafts. Only the operator's gap target is binding."""

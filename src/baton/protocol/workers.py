@@ -32,6 +32,7 @@ OVERTAKING = 8
 # A worker with fewer spare pages than this, for each table of each running sequence, asks for a
 # sequence to be moved.
 CROWDED_PAGES = 2
+_DRAFTED_ROWS = 64  # drafts may fill a step up to this, even on a worker with fewer slots
 
 
 class Limits(Struct, frozen=True):
@@ -42,6 +43,11 @@ class Limits(Struct, frozen=True):
     embedding_blocks: int = 0
     max_length: int | None = None  # of prompt and answer, if the worker has its own limit
     speculate: bool = False
+
+    @property
+    def decode_rows(self) -> int:
+        """The most rows in a step with no prompt, drafts included. A GPU keeps memory for them."""
+        return max(self.max_num_seqs, min(self.step_tokens, _DRAFTED_ROWS) * self.speculate)
 
 
 class Placement(Struct, frozen=True):

@@ -2,13 +2,14 @@
 
 A step is padded to the next of a few sizes, its bucket. A bucket's first step runs eagerly and is
 then captured. Every later one only refills the buffer. A CPU does the same, and calls the forward
-pass where a GPU replays the graph.
+pass where a GPU replays the graph. Drafts count as rows, and need no graphs of their own.
 """
 
 import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,13 @@ def bucket_of(rows: int) -> int:
 
 
 def is_decode(inputs: ModelInput) -> bool:
-    """Whether every sequence has one row of text, and wants its logits."""
-    return not inputs.media and all(chunk[1:] == (1, 1, False) for chunk in inputs.chunks)
+    """Whether every sequence has one row of text and then any drafts, and wants their logits."""
+    chunks = zip(inputs.chunks, inputs.drafts or repeat(0), strict=False)
+    return not inputs.media and all(chunk[1:] == (1 + n, 1 + n, False) for chunk, n in chunks)
 
 
 def _most_pages(config: ModelConfig) -> int:
-    """That one decode can list."""
+    """That one decode can list. A draft adds fewer."""
     layout, longest = page_layout(config), config.max_positions
     seen = (min(table.window or longest, longest) for table in layout.tables)
     return sum(pages_for(keys) + 1 for keys in seen) + 2 * layout.state_pages
@@ -111,8 +113,12 @@ class DecodeGraphs:
         if config.rope.axes and not len(grid):
             grid = np.tile(arrays["positions"], (3, 1))
         if len(scans := arrays["scans"]):
-            padding = [Scan(row, 1, 0, -1) for row in range(len(scans), rows)]
-            arrays = arrays | {"scans": np.vstack([scans, *padding]), "owners": every_row}
+            # Each row of padding has a scan. With drafts some scans are left, which have no rows.
+            used, count = len(arrays["tokens"]), len(scans)
+            padding = [Scan(row, 1, 0, 0, -1) for row in range(used, rows)]
+            scans = np.vstack([scans, *padding, *[Scan(0, 0, 0, 0, -1)] * (used - count)])
+            owners = np.concatenate([arrays["owners"], count + np.arange(rows - used)])
+            arrays = arrays | {"scans": scans, "owners": owners}
         return arrays | {
             "tokens": pad(arrays["tokens"], rows),
             "positions": pad(arrays["positions"], rows),

@@ -98,7 +98,7 @@ class KVCache:
             self._page_forms[target] = self._page_forms[source]
         if not self._is_mixed:
             return
-        _, counts = listed_pages(np.array(inputs.chunks), self._layout)
+        _, counts = listed_pages(inputs, self._layout)
         pages = np.array(inputs.pages)
         forms = np.tile(self._listed_forms, len(counts)).repeat(counts.ravel())
         has_arrived = self._page_forms[pages] == self._arrived

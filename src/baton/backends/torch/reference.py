@@ -253,13 +253,13 @@ def delta_net(
     for scan in map(Scan._make, step.scans.tolist()):
         if scan.table < 0:
             continue
-        pages, own = step.pages[scan.table :][: 2 * count].tolist(), state.new_zeros(heads, floats)
+        pages = step.pages[scan.table :][: (2 + scan.drafts) * count].tolist()
+        own, end = state.new_zeros(heads, floats), scan.first_row + scan.rows
         for number, in_stripe, in_layer in pieces if scan.position else ():
             own[:, in_layer] = state[pages[number], :, in_stripe]
         matrices = own[:, : dim * values].view(heads, -1, dim, group.value_dim)
         history = own[:, dim * values :].view(heads, taps - 1, -1).transpose(0, 1)
         seen = torch.cat([history, inputs[scan.first_row :][: scan.rows]])
-        history.copy_(seen[scan.rows :])
         mixed = functional.silu((seen.unfold(0, taps, 1) * conv).sum(3))
         queries, keys = (_unit(mixed[:, :, None, n : n + dim]) for n in (0, dim))
         targets = mixed[:, :, 2 * dim :].unflatten(2, (-1, 1, group.value_dim))
@@ -268,8 +268,10 @@ def delta_net(
             matrices *= decays[row]
             matrices += key.mT * ((target - key @ matrices) * betas[row])
             out[row] = (query @ matrices).flatten()
-        for number, in_stripe, in_layer in pieces:
-            state[pages[count + number], :, in_stripe] = own[:, in_layer]
+            if (written := row + 2 + scan.drafts - end) > 0:  # which set of pages
+                history.copy_(seen[row + 1 - scan.first_row :][: taps - 1])
+                for number, in_stripe, in_layer in pieces:
+                    state[pages[written * count + number], :, in_stripe] = own[:, in_layer]
     return out
 
 

@@ -39,6 +39,7 @@ class Scan(NamedTuple):
     first_row: int
     rows: int
     position: int  # of the first row
+    drafts: int  # the state before each of so many last rows is written too
     table: int  # where its state pages start in `Step.pages`, or -1 for padding
 
 
@@ -56,9 +57,9 @@ class Step:
     shifts: Tensor  # [tables, rows]: what to add to `Task.table`; [0, rows] if there is one table
     last_keys: Tensor  # [rows]: the last position that each sees; empty if the model is causal
     grid: Tensor  # [3, rows] of rotary positions; [0, rows] if they are `positions`
-    blocks: Tensor  # the `Task`s of sequences that have several rows: some rows and all their keys
+    blocks: Tensor  # the `Task`s of prompts: some rows and all their keys
     block_count: Tensor  # [1]
-    decodes: Tensor  # the rows of sequences that have one row
+    decodes: Tensor  # the rows of sequences that have one row, or one and then drafts
     span_starts: Tensor  # [decodes + 1]: where each one's tasks begin in `spans`
     spans: Tensor  # the `Task`s of `decodes`: one row and some of its keys
     span_count: Tensor  # [1]: the tasks after these are padding
@@ -87,7 +88,7 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
     chunks, layout = np.array(inputs.chunks, np.int64), page_layout(config)
     firsts, counts, wanted_counts, pools = chunks.T
     first_rows, pages = _starts(counts)[:-1], np.array(inputs.pages, np.int64)
-    skipped, listed = listed_pages(chunks, layout)
+    skipped, listed = listed_pages(inputs, layout)
     if listed.sum() != len(pages):
         raise ValueError(f"a step lists {len(pages)} pages, where it needs {listed.sum()}")
     starts = (_starts(listed)[:-1].reshape(listed.shape) - skipped).T
@@ -104,10 +105,13 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
     for row, data in inputs.grids:
         places = np.frombuffer(data, np.int64).reshape(3, -1)
         grid[:, row : row + places.shape[1]] = places
-    sequences = np.stack([first_rows, counts, firsts, starts[0]])
-    blocks = _blocks(last_keys, *sequences[:, counts > 1])
-    span_starts, spans = _spans(*sequences[:, counts == 1])
-    scans, none = np.vstack([sequences[:3], starts[-1]]).T, slice(0)
+    drafts = _drafts(inputs)
+    is_prompt = counts > 1 + drafts
+    blocks = _blocks(last_keys, *np.stack([first_rows, counts, firsts, starts[0]])[:, is_prompt])
+    # A step's keys are written before any is read, so a drafted row attends as a decode does.
+    decodes = np.flatnonzero(~is_prompt[owners])
+    span_starts, spans = _spans(decodes, positions[decodes], tables[0, decodes])
+    scans, none = np.stack([first_rows, counts, firsts, drafts, starts[-1]], axis=1), slice(0)
     return {
         "tokens": np.array(inputs.tokens),
         "positions": positions,
@@ -117,7 +121,7 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
         "grid": grid,
         "blocks": blocks,
         "block_count": np.array([len(blocks)]),
-        "decodes": first_rows[counts == 1],
+        "decodes": decodes,
         "span_starts": span_starts,
         "spans": spans,
         "span_count": np.array([len(spans)]),
@@ -131,17 +135,22 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
     }
 
 
-def listed_pages(chunks: NDArray[Any], layout: PageLayout) -> tuple[NDArray[Any], NDArray[Any]]:
+def listed_pages(inputs: ModelInput, layout: PageLayout) -> tuple[NDArray[Any], NDArray[Any]]:
     """`PageLayout.pages_read` for all of a step's chunks: the first pages, and the counts.
 
     Each has a row for each chunk, and a column for each table and then one for the state pages.
     """
+    chunks = np.array(inputs.chunks, np.int64)
     firsts, ends = chunks[:, :1], chunks[:, :1] + chunks[:, 1:2]
     windows = np.array([*(table.window for table in layout.tables), 0])
     skipped = np.maximum(firsts + 1 - windows, 0) // PAGE_TOKENS * (windows > 0)
     counts = -(-ends // PAGE_TOKENS) - skipped
-    counts[:, -1] = 2 * layout.state_pages
+    counts[:, -1] = (2 + _drafts(inputs)) * layout.state_pages
     return skipped, counts
+
+
+def _drafts(inputs: ModelInput) -> NDArray[Any]:
+    return np.array(inputs.drafts or [0] * len(inputs.chunks), np.int64)
 
 
 def pack(arrays: Arrays, device: torch.device) -> Tensor:
@@ -180,7 +189,7 @@ def _blocks(
 
 
 def _spans(
-    rows: NDArray[Any], ones: NDArray[Any], positions: NDArray[Any], tables: NDArray[Any]
+    rows: NDArray[Any], positions: NDArray[Any], tables: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """A task for each span of keys. If that is too many, each decode's first task takes several."""
     spans, in_first = positions // SPAN_KEYS + 1, 1
@@ -189,7 +198,7 @@ def _spans(
     owners, numbers = _enumerate(counts)
     ends = (numbers + in_first) * SPAN_KEYS
     low, high = np.where(numbers, ends - SPAN_KEYS, 0), np.minimum(ends, positions[owners] + 1)
-    fields = rows[owners], ones[owners], positions[owners], low, high, tables[owners]
+    fields = rows[owners], np.ones_like(owners), positions[owners], low, high, tables[owners]
     return _starts(counts), np.stack(fields, axis=1)
 
 

@@ -36,8 +36,9 @@ def trial_batches(config: ModelConfig, limits: Limits) -> Iterator[Batch]:
     yield trial_batch(config, tokens, slots)
     for power in range(1, min(tokens, _SCORED_ROWS).bit_length() + 1):
         yield trial_batch(config, min(tokens, 1 << power), 0)
-    for rows in sorted({bucket_of(streams + 1) for streams in range(slots)}, reverse=True):
-        yield trial_batch(config, 0, min(rows, slots))
+    most = limits.decode_rows  # a drafted row has a stream's shapes
+    for rows in sorted({bucket_of(streams + 1) for streams in range(most)}, reverse=True):
+        yield trial_batch(config, 0, min(rows, most))
 
 
 def trial_batch(config: ModelConfig, prompt: int, streams: int) -> Batch:

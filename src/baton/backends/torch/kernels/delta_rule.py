@@ -125,8 +125,8 @@ def _recur(
     CHANNELS: tl.constexpr = 2 * KEY_DIM + VALUES
     GROUP: tl.constexpr = VALUES // VALUE_DIM
     scan, key_head = scans + tl.program_id(0) * _SCAN_FIELDS, tl.program_id(1)
-    first_row, rows, table = tl.load(scan), tl.load(scan + 1), tl.load(scan + 3)
-    read, written = pages + table, pages + table + STATE_PAGES
+    first_row, rows, table = tl.load(scan), tl.load(scan + 1), tl.load(scan + 4)
+    drafts, read = tl.load(scan + 3), pages + table
     dims = tl.arange(0, _padded(KEY_DIM))[:, None]
     columns = (tl.program_id(2) * TILE + tl.arange(0, TILE))[None, :]
     is_dim, is_column = dims < KEY_DIM, columns < VALUES
@@ -137,34 +137,40 @@ def _recur(
     places = start + (columns // VALUE_DIM * KEY_DIM + dims) * VALUE_DIM + columns % VALUE_DIM
     kept = is_dim & is_column & (tl.load(scan + 2) > 0)
     matrix = tl.load(_locate(state, read, places, kept, PAGE_STRIDE, STRIPE), kept, 0.0)
-    for number in range(rows):
-        row = (first_row + number).to(tl.int64)
-        own = mixed + (row * KEY_HEADS + key_head) * CHANNELS
-        query, key = tl.load(own + dims, is_dim, 0.0), tl.load(own + KEY_DIM + dims, is_dim, 0.0)
-        value = tl.load(own + 2 * KEY_DIM + columns, is_column, 0.0)
-        at = row * KEY_HEADS * GROUP + heads
-        beta = tl.sigmoid(tl.load(betas + at, is_column, 0.0).to(tl.float32))
-        size = tl.load(steps + at, is_column, 0.0).to(tl.float32) + bias
-        matrix *= tl.exp(rate * (tl.maximum(size, 0.0) + tl.log(1 + tl.exp(-tl.abs(size)))))
-        matrix += key * ((value - tl.sum(matrix * key, 0)[None, :]) * beta)
-        result = tl.sum(matrix * query, 0)[None, :]
-        tl.store(out + (row * KEY_HEADS + key_head) * VALUES + columns, result, is_column)
-    # The pages to write may be those that were read, and several warps may hold one element.
-    tl.debug_barrier()
-    kept = is_dim & is_column & (table >= 0)
-    tl.store(_locate(state, written, places, kept, PAGE_STRIDE, STRIPE), matrix, kept)
+    # The state is written after the rows before the drafts, and then after each draft.
+    for part in range(drafts + 1):
+        stop, written = rows - drafts + part, read + (part + 1) * STATE_PAGES
+        for number in range(tl.where(part > 0, stop - 1, 0), stop):
+            row = (first_row + number).to(tl.int64)
+            own = mixed + (row * KEY_HEADS + key_head) * CHANNELS
+            query = tl.load(own + dims, is_dim, 0.0)
+            key = tl.load(own + KEY_DIM + dims, is_dim, 0.0)
+            value = tl.load(own + 2 * KEY_DIM + columns, is_column, 0.0)
+            at = row * KEY_HEADS * GROUP + heads
+            beta = tl.sigmoid(tl.load(betas + at, is_column, 0.0).to(tl.float32))
+            size = tl.load(steps + at, is_column, 0.0).to(tl.float32) + bias
+            matrix *= tl.exp(rate * (tl.maximum(size, 0.0) + tl.log(1 + tl.exp(-tl.abs(size)))))
+            matrix += key * ((value - tl.sum(matrix * key, 0)[None, :]) * beta)
+            result = tl.sum(matrix * query, 0)[None, :]
+            tl.store(out + (row * KEY_HEADS + key_head) * VALUES + columns, result, is_column)
+        # The pages to write may be those that were read, and several warps may hold one element.
+        tl.debug_barrier()
+        is_real = is_dim & is_column & (table >= 0)
+        tl.store(_locate(state, written, places, is_real, PAGE_STRIDE, STRIPE), matrix, is_real)
 
-    if tl.program_id(2) == 0:
-        channels = tl.arange(0, _padded(CHANNELS))
-        inside = (channels < CHANNELS) & (table >= 0)
-        for older in tl.static_range(WIDTH - 1):
-            inputs = _inputs(
-                qkv, scan, pages, state, start, rows - (WIDTH - 1) + older, channels, inside,
-                PAGE_STRIDE, STRIPE, KEY_HEADS, KEY_DIM, VALUES, WIDTH,
-            )  # fmt: skip
-            tl.debug_barrier()
-            history = start + KEY_DIM * VALUES + older * CHANNELS + channels
-            tl.store(_locate(state, written, history, inside, PAGE_STRIDE, STRIPE), inputs, inside)
+        if tl.program_id(2) == 0:
+            channels = tl.arange(0, _padded(CHANNELS))
+            inside = (channels < CHANNELS) & (table >= 0)
+            for older in tl.static_range(WIDTH - 1):
+                inputs = _inputs(
+                    qkv, scan, pages, state, start, stop - (WIDTH - 1) + older, channels, inside,
+                    PAGE_STRIDE, STRIPE, KEY_HEADS, KEY_DIM, VALUES, WIDTH,
+                )  # fmt: skip
+                tl.debug_barrier()
+                history = start + KEY_DIM * VALUES + older * CHANNELS + channels
+                tl.store(
+                    _locate(state, written, history, inside, PAGE_STRIDE, STRIPE), inputs, inside
+                )
 
 
 @triton.jit
@@ -190,7 +196,7 @@ def _inputs(
     new = tl.load(row + _columns(channels, KEY_HEADS, KEY_DIM, VALUES), inside & (token >= 0), 0.0)
     places = start + KEY_DIM * VALUES + (WIDTH - 1 + token) * CHANNELS + channels
     is_old = inside & (token < 0) & (tl.load(scan + 2) > 0)
-    old = _locate(state, pages + tl.load(scan + 3), places, is_old, PAGE_STRIDE, STRIPE)
+    old = _locate(state, pages + tl.load(scan + 4), places, is_old, PAGE_STRIDE, STRIPE)
     return tl.where(token >= 0, new.to(tl.float32), tl.load(old, is_old, 0.0))
 
 

@@ -1,5 +1,6 @@
 """The host's side of the sampling kernels: it turns requests into jobs, and scores into results."""
 
+import copy
 import math
 import struct
 from array import array
@@ -59,6 +60,15 @@ class _Seen:
         self._count(history)
         return prompt_length == self._prompt_length <= len(history) and self._tokens == history
 
+    def with_draft(self, history: Sequence[int], prompt_length: int) -> "_Seen | None":
+        """A copy for `history`, if that is this one and one more token."""
+        if len(history) != len(self._tokens) + 1 or history[:-1] != self._tokens:
+            return None
+        other = copy.copy(self)
+        other._tokens, other._places = self._tokens.copy(), self._places.copy()
+        other.pairs = self.pairs[:]
+        return other if other.follow(history, prompt_length) else None
+
     def _count(self, history: Sequence[int]) -> None:
         for token in history[len(self._tokens) :]:
             if token not in self._places:
@@ -83,6 +93,7 @@ class _Plan:
         self.scored: list[Job] = []
         self.words = bytearray(4)  # an empty tensor has no address
         self.seen: dict[int, _Seen] = {}
+        self._latest: _Seen | None = None
 
     def add(self, row: int, draw: _Draw, edits: _Edits | None) -> None:
         if not (0 < draw.vocab <= self._width and draw.forced < self._width):
@@ -126,10 +137,7 @@ class _Plan:
             packed = b"".join(struct.pack("if", *pair) for pair in biases.items())
             fields.update(biases_at=self._write(packed), biases=len(biases))
         if history := edits.history:
-            seen = _last_seen.pop(id(history), None)
-            if not (seen and seen.follow(history, edits.prompt_length)):
-                seen = _Seen(history, edits.prompt_length)
-            self.seen[id(history)] = seen
+            seen = self._latest = self._count(history, edits.prompt_length)
             fields.update(
                 seen_at=self._write(seen.pairs.tobytes()),
                 seen=len(seen.pairs) // 2,
@@ -138,6 +146,16 @@ class _Plan:
                 presence=edits.presence,
             )
         return fields
+
+    def _count(self, history: Sequence[int], prompt_length: int) -> _Seen:
+        """A drafted row goes on from the row before. Its list is new, and so is not remembered."""
+        if self._latest and (seen := self._latest.with_draft(history, prompt_length)):
+            return seen
+        seen = _last_seen.pop(id(history), None)
+        if not (seen and seen.follow(history, prompt_length)):
+            seen = _Seen(history, prompt_length)
+        self.seen[id(history)] = seen
+        return seen
 
     def _new_list(self) -> int:
         self._lists += 1
