@@ -52,6 +52,7 @@ NB_MODULE(_native, m) {
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
+      .def(nb::init<Machine*>(), "host"_a, nb::keep_alive<1, 2>())
       .def("arrange", &Machine::arrange, "threads"_a, "board"_a.noconvert().none(), "own"_a,
            "others"_a)
       .def("progress", &Machine::progress)

@@ -11,11 +11,19 @@ namespace {
 class Machine {
  public:
   Machine(const std::string& isa, int threads)
-      : kernels_(kernels_named(isa)), pool_(std::max(threads, 1)), program_(kernels_, pool_) {}
+      : kernels_(kernels_named(isa)),
+        own_pool_(std::in_place, std::max(threads, 1)),
+        pool_(*own_pool_),
+        program_(kernels_, pool_) {}
+
+  // Another program on the threads of `host`, which must outlive it. The two take turns.
+  explicit Machine(Machine* host)
+      : kernels_(host->kernels_), pool_(host->pool_), program_(kernels_, pool_) {}
 
   // `board` has a row for each core, and is shared with the workers whose cores `others` are.
   void arrange(int threads, std::optional<Array<uint64_t, nb::shape<-1, Board::kCoreWords>>> board,
                const std::vector<int>& own, const std::vector<int>& others) {
+    require(own_pool_.has_value(), "its threads are another machine's");
     Lending lending;
     if (board && !own.empty()) {
       const auto listed = [&](int core) { return core >= 0 && size_t(core) < board->shape(0); };
@@ -391,7 +399,8 @@ class Machine {
 
   const Kernels& kernels_;
   nb::ndarray<> board_;  // outlives the pool
-  Pool pool_;
+  std::optional<Pool> own_pool_;
+  Pool& pool_;
   Program program_;
   std::vector<Stage> stages_;  // of each buffer, after the operations added so far
   std::vector<nb::ndarray<nb::ro>> held_;

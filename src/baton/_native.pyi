@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,10 @@ _Product = tuple[NDArray[np.uint32], int, Layout | None, _Order, _Vector, Ending
 _Source = tuple[int, _Vector, float]
 
 class Machine:
+    @overload
     def __init__(self, isa: str, threads: int) -> None: ...
+    @overload
+    def __init__(self, host: Machine) -> None: ...
     def arrange(
         self,
         threads: int,

@@ -125,6 +125,10 @@ class EngineGroup:
     """The longest gap that prompts may cause in streams. Default: 80, or 2.5 steps."""
     speculate: bool = True
     """Check guesses at the next tokens when that is faster. Answers do not change."""
+    draft_model: Annotated[str, "MODEL"] | None = None
+    """A small model with the same vocabulary, to make those guesses."""
+    draft_revision: Annotated[str, "REVISION"] | None = None
+    """Its branch, tag or commit on the hub."""
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.5
     """Each encoding worker's cache of embeddings."""
     language_model_only: bool = False

@@ -72,6 +72,10 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
                 f"--kv-cache-dtype takes auto, bfloat16 or int8, not {self.kv_cache_dtype!r}; "
                 "for 8-bit KV, use int8"
             )
+        if self.draft_model and not self.speculate:
+            raise SetupError("--draft-model cannot go with --no-speculate")
+        if self.draft_revision and not self.draft_model:
+            raise SetupError("--draft-revision needs --draft-model")
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))

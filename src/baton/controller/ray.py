@@ -26,6 +26,7 @@ from baton.config.network import own_address
 from baton.config.settings import Settings
 from baton.controller.plan import memory
 from baton.controller.plan.backends import backend_of, check_platform
+from baton.controller.plan.drafts import draft_bytes
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.extras import find_nixl, require_extra
@@ -59,6 +60,7 @@ class RayWorkerOptions(Struct, frozen=True):
     gpu_step_tokens: int
     wants_gpus: bool  # see EnginePlan for these two
     loads_weights: bool
+    draft: tuple[str, str | None, str] | None = None  # the draft's model, revision and snapshot
 
 
 def ray_launcher(
@@ -76,6 +78,7 @@ def ray_launcher(
             bind = _bind_host(node_address)
         return zmq_endpoint(node_address, membership.listen(bind, settings.cluster_port))
 
+    draft = engine.draft_model
     has_own_cache = settings.cache_dir != default_cache_dir()
     options = RayWorkerOptions(
         model=settings.local_folder or settings.model,
@@ -89,6 +92,7 @@ def ray_launcher(
         gpu_step_tokens=settings.gpu_step_tokens,
         wants_gpus=engine.wants_gpus,
         loads_weights=engine.loads_weights,
+        draft=(draft.model, draft.revision, draft.snapshot.name) if draft else None,
     )
     first = [shape.ranks for shape in plan.initial_shapes]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
@@ -153,6 +157,8 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
     if loads_tower_at_start(spec, options.fingerprint.config):
         require_extra("multimodal", "this model")
     folder = _open_snapshot(options, spec)
+    if options.draft and spec.role != "encode":
+        spec = replace(spec, draft_folder=str(_open_draft(*options.draft, Path(spec.cache_dir))))
     pages = 0 if spec.role == "encode" else _pages(options, share, spec, folder)
     if (
         0
@@ -178,6 +184,14 @@ def _open_snapshot(options: RayWorkerOptions, spec: WorkerSpec) -> Path:
         if reason := found.mismatch(options.fingerprint):
             snapshot.close()  # so that the next try looks at the folder again
             raise SetupError(f"{source} on this node cannot be served: {reason}")
+    return snapshot.folder
+
+
+def _open_draft(model: str, revision: str | None, name: str, cache_dir: Path) -> Path:
+    _snapshots.append(snapshot := Snapshot(cache_dir, name))
+    if not snapshot.is_filled:
+        source = find_folder(model, revision, cache_dir=cache_dir)
+        snapshot.fill(source, weights=True, writable=not revision, tower=False)
     return snapshot.folder
 
 
@@ -209,6 +223,8 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
     ranks = spec.part.count if spec.part else spec.ranks  # on this node
     if spec.backend == "torch":
         taken = memory.torch_bytes(sizes, ranks, on_cpu=True, share=ranks / spec.ranks)
+    if spec.draft_folder:
+        taken += sum(draft_bytes(Path(spec.draft_folder), spec.backend))
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
         taken += memory.encoder_bytes(

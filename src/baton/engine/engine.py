@@ -22,6 +22,7 @@ from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.speculation.drafts import Draft
+from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.engine.validate import refusal_reason
 from baton.protocol import messages as m
@@ -68,6 +69,17 @@ class Engine:
     def would_check_drafts(self) -> bool:
         """Whether the next step would, so that drafts that are about to come are worth a wait."""
         return self.has_rows_for_drafts and self._scheduler.only_decodes
+
+    @property
+    def speculator(self) -> Speculator:
+        return self._scheduler.speculator
+
+    def decoding(self) -> list[SequenceState]:
+        """The sequences of the next step, if all of them decode, so that it may have drafts."""
+        scheduler = self._scheduler
+        decode = all(s.prompt_length <= s.computed == len(s.tokens) - 1 for s in scheduler.running)
+        may_draft = decode and scheduler.speculates and not scheduler.can_admit()
+        return list(scheduler.running) if may_draft else []
 
     def take_actions(self) -> list[Action]:
         # Cache events go first, so that a frontend knows of a token's pages before the token.

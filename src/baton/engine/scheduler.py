@@ -91,7 +91,7 @@ class Scheduler:
             if seq.isolated and (in_flight or self._schedule(seq, budget, plan)):
                 return plan
         decoding = [seq for seq in self.running if seq.decodes]
-        if len(decoding) == len(self.running) <= budget and not self._can_admit():  # as is usual
+        if len(decoding) == len(self.running) <= budget and not self.can_admit():  # as is usual
             drafts = self.speculator.choose(decoding, self.costs) if self.speculates else {}
             if drafts and in_flight:
                 return {}
@@ -277,9 +277,9 @@ class Scheduler:
     @property
     def only_decodes(self) -> bool:
         """Whether the next step would have no prompt in it."""
-        return all(seq.decodes for seq in self.running) and not self._can_admit()
+        return all(seq.decodes for seq in self.running) and not self.can_admit()
 
-    def _can_admit(self) -> bool:
+    def can_admit(self) -> bool:
         """Whether a waiting sequence may get a slot."""
         return bool(self.waiting) and len(self._admitted) < self.limits.max_num_seqs
 

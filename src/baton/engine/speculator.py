@@ -21,6 +21,7 @@ _BEST_CHANCE = 0.95  # that any draft is assumed to have, before one is looked f
 class Speculator:
     def __init__(self, limits: Limits, costs: Costs) -> None:
         self.row_costs = RowCosts(costs)
+        self.spent = 0.0  # seconds that a model has spent on drafts for the step to be planned
         self._limits = limits
         self._most_rows = min(limits.step_tokens, limits.decode_rows)
 
@@ -42,6 +43,7 @@ class Speculator:
 
         plain = self.row_costs.seconds(rows) + keys
         longest = self.longest_step(plain)
+        plain, keys = plain + self.spent, keys + self.spent
         expected, best_rate, count = float(rows), _LEAST_GAIN * rows / plain, 0
         for added, (reach, seq) in enumerate(candidates[: self._most_rows - rows], 1):
             expected += reach

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Self
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest, SampleRequest
 from baton.engine.memory.pool import Block
@@ -115,7 +116,7 @@ class SequenceState:
     draft_masks: list[bytes] = field(default_factory=list)  # after each draft of its step in flight
 
     @classmethod
-    def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> "SequenceState":
+    def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> Self:
         start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
         media = s.media, page_marks(s.media), longest_span
         predicting = [TextMatch(s.prediction, len(s.prompt))] if s.prediction else []

@@ -117,6 +117,7 @@ class WorkerSpec(Struct, frozen=True):
     rank: int = 0  # only rank 0 is a worker; the others run its commands
     # The model's id and commit on the hub, if `folder` has only the small files.
     download: tuple[str, str] | None = None
+    draft_folder: str | None = None  # of --draft-model
 
 
 class Endpoint(Struct, frozen=True):

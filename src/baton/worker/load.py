@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from baton.backends.backend import Backend
+from baton.backends.drafting import DraftNetwork, draft_pages, draft_quantization
 from baton.backends.native import cache
 from baton.backends.native.backend import NativeBackend, choose_isa
 from baton.backends.native.overlapped import OverlappedBackend
@@ -42,6 +43,7 @@ class Loaded(NamedTuple):
     store: Store  # where transfers find the pages
     arithmetic: str
     isa: str
+    draft: DraftNetwork | None = None
 
 
 def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
@@ -56,7 +58,8 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
         native = load_native(
             folder, fingerprint, arena.memory, spec.placement, Path(spec.cache_dir)
         )
-        return Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
+        loaded = Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
+        return loaded._replace(draft=_load_native_draft(spec, native))
     isa = choose_isa() if spec.backend == "native" else spec.placement.platform
     return Loaded(None, fingerprint, pages, arena, "", isa)
 
@@ -70,14 +73,19 @@ def bytes_per_weight(spec: WorkerSpec, config: ModelConfig) -> float:
 
 
 def load_native(
-    folder: Path, fingerprint: Fingerprint, pages: memoryview, placement: Placement, cache_dir: Path
+    folder: Path,
+    fingerprint: Fingerprint,
+    pages: memoryview,
+    placement: Placement,
+    cache_dir: Path,
+    host: NativeBackend | None = None,
 ) -> NativeBackend:
     config, checkpoint = fingerprint.config, open_checkpoint(folder)
     forward = forward_of(checkpoint.resolve_tie(config))
     frequencies = rotary.frequencies_by_rope(config)
     model = fingerprint, forward, frequencies, checkpoint
     kind = OverlappedBackend if os.environ.get("BATON_OVERLAP") == "1" else NativeBackend
-    return kind(*model, pages=pages, placement=placement, cache_dir=cache_dir)
+    return kind(*model, pages=pages, placement=placement, cache_dir=cache_dir, host=host)
 
 
 def network_builder(
@@ -136,12 +144,33 @@ def check_can_start(spec: WorkerSpec) -> None:
             raise
 
 
+def _load_native_draft(spec: WorkerSpec, target: NativeBackend) -> DraftNetwork | None:
+    if not spec.draft_folder:
+        return None
+    config = read_config(folder := Path(spec.draft_folder))
+    quantization, pages = draft_quantization("native"), draft_pages(config)
+    pool = Arena(pages, page_layout(config).page_bytes, shared=False).memory
+    outline, cache_dir = Fingerprint("", config, quantization), Path(spec.cache_dir)
+    draft = load_native(folder, outline, pool, spec.placement, cache_dir, target)
+    size = measure_weights(folder, config, quantization).bytes_per_value
+    return DraftNetwork(config, pages, size, draft.submit)
+
+
 def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared: bool) -> Loaded:
-    from baton.backends.torch.backend import TorchBackend
+    from baton.backends.torch.backend import Draft, TorchBackend
     from baton.backends.torch.page_copier import TorchPageCopier
 
     build = network_builder(folder, fingerprint.config, spec.quantization)
-    backend = TorchBackend(fingerprint, build, spec)
+    if spec.draft_folder:
+        config = read_config(folder := Path(spec.draft_folder))
+        model = Draft(config, network_builder(folder, config))
+        backend = TorchBackend(fingerprint, build, spec, model)
+        size = measure_weights(folder, config, draft_quantization("torch")).bytes_per_value
+        draft = DraftNetwork(config, draft_pages(config), size, backend.submit_draft)
+    else:
+        backend, draft = TorchBackend(fingerprint, build, spec), None
     copier, page_bytes = TorchPageCopier(backend), page_layout(fingerprint.config).page_bytes
     store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
-    return Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)
+    return Loaded(
+        backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa, draft
+    )

@@ -51,6 +51,7 @@ from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.selection import Transports
+from baton.worker.drafting.drafter import ModelDrafter
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
@@ -96,6 +97,7 @@ class Worker:
         gpus = spec.ranks if loaded.isa == "cuda" else 0
         costs = guess_costs(config, spec.placement.threads, gpus, bytes_per_weight(spec, config))
         self.engine = Engine(fingerprint, self._limits, costs)
+        self._drafter = loaded.draft and ModelDrafter(loaded.draft, spec, on_gpu=gpus > 0)
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
@@ -244,6 +246,8 @@ class Worker:
                 self._pin(placed.cpus)
                 backend.arrange(placed)
             must_pause = self._stopping or placed != self._placement
+            if self._drafter and not must_pause:
+                must_pause = self._draft(self._drafter, is_busy=current is not None)
             plan = {} if must_pause else self._plan(backend, current)
             pending = backend.submit(make_batch(list(plan.values()), config)) if plan else None
             if current:
@@ -253,12 +257,33 @@ class Worker:
                 self._record(backend, current, is_followed=False)
                 current = None
 
+    def _draft(self, drafter: ModelDrafter, *, is_busy: bool) -> bool:
+        """Gives the drafter a turn if that pays. True if the step in flight must end first."""
+        with self._lock:
+            if not is_busy:  # a good guess spares the drafter its turn
+                self._wait_for_guesses()
+            self.engine.speculator.spent = 0
+            turn = None if self._sessions.role == "prefill" else drafter.plan(self.engine)
+            if turn is None or is_busy:
+                return turn is not None
+            self._step, start = next(self._step_numbers), time.monotonic()
+        drafts = drafter.run(turn)
+        with self._lock:
+            self._step, self.engine.speculator.spent = None, time.monotonic() - start
+            for seq, draft in drafts.items():
+                self.engine.drafted(seq, draft)
+        return False
+
+    def _wait_for_guesses(self) -> None:
+        if self.engine.would_check_drafts:
+            self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
+
     def _plan(self, backend: Backend, current: _Step | None) -> Plan:
         """If there is nothing to compute and nothing in flight, waits a while for work."""
         with self._lock:
             rest = self.engine.rest_seconds(time.monotonic())
-            if not current and self.engine.would_check_drafts:
-                self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
+            if not (current or self._drafter):
+                self._wait_for_guesses()
             plan = {} if rest else self.engine.plan(current.sampling.rows if current else ())
             self._act()
             is_idle = not (plan or current)
@@ -367,6 +392,8 @@ class Worker:
                 )
             case AskCache() | ClearCache() | ClearMedia() | Count() | LendCores():
                 self.engine.direct(message, now)
+                if self._drafter and isinstance(message, ClearCache):
+                    self._drafter.forget()
             case SetPlacement():
                 self._placement = message.placement
                 if self._encoder:

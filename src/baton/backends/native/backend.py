@@ -63,16 +63,19 @@ class NativeBackend:
         pages: memoryview,
         placement: Placement,
         cache_dir: Path,
+        host: "NativeBackend | None" = None,
     ) -> None:
         """`pages` is the memory of the KV pool, and `frequencies` are those of each rope.
 
-        `outline` is the fingerprint, less the digest of the packed weights.
+        `outline` is the fingerprint, less the digest of the packed weights. With a `host`, it runs
+        on that back end's threads, between that one's steps.
         """
         config, quantization = outline.config, outline.quantization
         check_shapes(config)
         self.isa = choose_isa()
-        self._machine = _native.Machine(self.isa, 1)
-        self.arrange(placement)
+        self._machine = _native.Machine(host._machine) if host else _native.Machine(self.isa, 1)
+        if not host:
+            self.arrange(placement)
         layout = page_layout(config)
         self._pool = np.frombuffer(pages, np.uint32).reshape(-1, layout.page_bytes // 4)
         windows = [table.window for table in layout.tables]

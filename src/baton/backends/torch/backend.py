@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.backends.batch import Batch
+from baton.backends.drafting import CONTEXT_TOKENS, MOST_SEQUENCES, draft_pages
 from baton.backends.outputs import PendingStep, Sampled, SamplerInput
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
@@ -30,16 +32,25 @@ from baton.backends.torch.warmup import trial_batch, trial_batches, trial_pages
 from baton.errors import SetupError
 from baton.protocol.model import Fingerprint, ModelConfig
 from baton.protocol.page_layout import page_layout
-from baton.protocol.workers import Placement, WorkerSpec
+from baton.protocol.workers import Limits, Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
 _MAX_HEAD_DIM = 512  # wider tiles of attention do not fit a GPU's shared memory
 
 
+class Draft(NamedTuple):
+    """A network that drafts for the model."""
+
+    config: ModelConfig
+    build: Build
+
+
 class TorchBackend:
     name = "torch"
 
-    def __init__(self, fingerprint: Fingerprint, build: Build, spec: WorkerSpec) -> None:
+    def __init__(
+        self, fingerprint: Fingerprint, build: Build, spec: WorkerSpec, draft: Draft | None = None
+    ) -> None:
         self.fingerprint = fingerprint
         self._config, self._spec = fingerprint.config, spec
         self._group = tp_group.TPGroup(spec)
@@ -53,6 +64,8 @@ class TorchBackend:
         self.arrange(spec.placement)
         with _explaining_oom(spec):
             self._runner = ModelRunner(self._config, self._rank, build(self._rank))
+            if draft:  # first, so that the KV pool takes what it leaves
+                self._load_draft(draft)
             self.pages = self._size_pool()
             self._allocate(self.pages)
         self.arithmetic = "torch-cpu"
@@ -62,11 +75,21 @@ class TorchBackend:
             self.arithmetic = f"cuda-sm{major}{minor}{size}"
 
     def submit(self, batch: Batch) -> PendingStep:
+        return self._submit(self._runner, batch, self._group.broadcast(Compute(batch.inputs)))
+
+    def submit_draft(self, batch: Batch) -> PendingStep:
+        """A step of the draft model, which rank 0 runs alone."""
+        return self._submit(self._draft_runner, batch, contextlib.nullcontext())
+
+    def _submit(
+        self, runner: ModelRunner, batch: Batch, others: contextlib.AbstractContextManager[None]
+    ) -> PendingStep:
+        """Entering `others` starts the other ranks' parts."""
         # Each thread starts with the thread count that was set last, which may be a tower's.
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        with self._on_device(), self._group.broadcast(Compute(batch.inputs)):
-            hidden, logits = self._runner.compute(batch.inputs)
+        with self._on_device(), others:
+            hidden, logits = runner.compute(batch.inputs)
             hidden = hidden.float().to("cpu", non_blocking=True)
             done = torch.cuda.current_stream().record_event() if self.isa == "cuda" else None
 
@@ -77,7 +100,7 @@ class TorchBackend:
 
         def start_sampling(inputs: list[SamplerInput]) -> Callable[[], list[Sampled]]:
             with self._on_device():
-                self._runner.sampled, results = sample(logits, inputs, self._rank.uses_triton)
+                runner.sampled, results = sample(logits, inputs, self._rank.uses_triton)
             return results
 
         return PendingStep(batch.chunks, wait, start_sampling)
@@ -114,6 +137,16 @@ class TorchBackend:
     def _allocate(self, pages: int) -> None:
         with self._group.broadcast(AllocateCache(pages)):
             self._runner.allocate(pages)
+
+    def _load_draft(self, draft: Draft) -> None:
+        config, rank = draft.config, Rank(self.device)
+        self._draft_runner = ModelRunner(config, rank, draft.build(rank))
+        self._draft_runner.allocate(draft_pages(config))
+        self.submit_draft(trial_batch(config, 2, 1)).result()
+        if self.device.type == "cuda":
+            tokens = min(self._spec.limits.step_tokens, CONTEXT_TOKENS)
+            for batch in trial_batches(config, Limits(0, tokens, MOST_SEQUENCES)):
+                self.submit_draft(batch).result()
 
     def _size_pool(self) -> int:
         """Trial steps load the weights, compile the kernels, and show what a step needs at most."""

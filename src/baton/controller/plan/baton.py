@@ -11,7 +11,7 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
-from baton.controller.plan import backends, memory, towers
+from baton.controller.plan import backends, drafts, memory, towers
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.quantization import check_quantization, mention_weights
@@ -41,6 +41,7 @@ class BatonPlan(EnginePlan):
         if settings.transfer == "nixl":
             find_nixl()
         self._isa = choose_isa()
+        self._draft_folder: Path | None = None
         self._initial = settings.initial_shapes(self.default_ranks)
         self.devices = backends.choose_devices(settings)
         declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
@@ -53,6 +54,11 @@ class BatonPlan(EnginePlan):
         self._check_model(config)
         self._backend_of = partial(backends.backend_of, settings, config)
         self.arithmetic = self._first_arithmetic()
+
+        roles: list[Role] = [role for role in settings.roles if role != "encode"] or ["both"]
+        chosen = set(map(self._backend_of, roles))
+        self.draft_model = draft = drafts.open_draft_model(settings, self.source, chosen)
+        self._draft_folder = draft.snapshot.folder if draft else None
 
         with_weights = bool(settings.roles) or has_weights(self.source)
         self.encoder_refusal = None
@@ -102,6 +108,7 @@ class BatonPlan(EnginePlan):
         if self.uses_devices(spec.role):  # the worker takes as many pages as its GPUs can hold
             pages = limits.pages and memory.most_pages(self._settings, self.config)
             limits = replace(limits, pages=pages, step_tokens=self._settings.gpu_step_tokens)
+        spec = replace(spec, draft_folder=str(self._draft_folder) if self._draft_folder else None)
         return replace(spec, limits=limits, backend=backend, download=self._download)
 
     def worker_kind(self, spec: WorkerSpec) -> object:
@@ -148,6 +155,8 @@ class BatonPlan(EnginePlan):
 
     def close(self) -> None:
         self.snapshot.close()
+        if self.draft_model:
+            self.draft_model.snapshot.close()
 
     def _is_torch_on_cpu(self, role: Role) -> bool:
         return self._backend_of(role) == "torch" and not self.uses_devices(role)
@@ -228,7 +237,10 @@ class BatonPlan(EnginePlan):
         held: list[WorkerSpec],
         added: list[WorkerShape],
     ) -> int:
-        """Native workers share one copy of the weights per NUMA node. Torch workers share none."""
+        """Native workers share one copy of the weights per NUMA node. Torch workers share none.
+
+        A draft model's weights and KV are counted too.
+        """
         nodes = [s.placement.node for s in held if s.backend == "native"]
         torches = [(s.ranks, bool(s.placement.devices)) for s in held if s.backend == "torch"]
         for role, ranks in added:
@@ -237,4 +249,8 @@ class BatonPlan(EnginePlan):
             elif role != "encode":
                 torches.append((ranks, self.uses_devices(role)))
         own = sum(memory.torch_bytes(sizes, n, on_cpu=not gpus) for n, gpus in torches)
+        if folder := self._draft_folder:
+            weights, kv = drafts.draft_bytes(folder, "native")
+            own += len(set(nodes)) * weights + len(nodes) * kv
+            own += sum(not gpus for _, gpus in torches) * sum(drafts.draft_bytes(folder, "torch"))
         return len(set(nodes)) * sizes.total_bytes() + own

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from baton.cluster.host.devices import Devices
 from baton.config.slices import WorkerShape
+from baton.controller.plan.drafts import DraftModel
 from baton.models.snapshot import Snapshot
 from baton.protocol.defaults import GenerationDefaults
 from baton.protocol.model import Fingerprint, ModelConfig
@@ -19,6 +20,7 @@ from baton.router.router import Router
 class EnginePlan(Protocol):
     source: Path  # the model's own folder
     snapshot: Snapshot  # a stable copy of that folder, which every process reads
+    draft_model: DraftModel | None = None
     config: ModelConfig
     defaults: GenerationDefaults
     fingerprint: Fingerprint  # a worker that joins must match it

@@ -177,13 +177,7 @@ class KVCacheManager:
 
     def begin_step(self, seq: SequenceState, end: int, drafts: int = 0) -> list[int]:
         """`Chunk.pages` for its rows from `scheduled` to `end`, which must then be computed."""
-        tables, stop = seq.tables, pages_for(end)
-        if self._has_one_table:
-            return tables[0].columns[0][:stop]
-        start, pages = seq.scheduled, []
-        places = [slice(t.group.first_read(start) - t.first, stop - t.first) for t in tables]
-        for part, column in self._columns:
-            pages += tables[part].columns[column][places[part]]
+        pages = self._pages_read(seq, seq.scheduled, pages_for(end))
         if seq.state:
             is_wanted = not end % PAGE_TOKENS and (
                 end >= seq.prompt_length or self._is_lasting_snapshot(seq, end)
@@ -191,6 +185,16 @@ class KVCacheManager:
             takes_snapshot = is_wanted and self._can_spare(self.shape.state_pages)
             pages += seq.state.begin_step(self._new_state() if takes_snapshot else None, drafts)
             _measure_room(seq)
+        return pages
+
+    def _pages_read(self, seq: SequenceState, start: int, stop: int) -> list[int]:
+        """The KV pages that rows from position `start` on read, up to page `stop`."""
+        tables, pages = seq.tables, []
+        if self._has_one_table:
+            return tables[0].columns[0][:stop]
+        places = [slice(t.group.first_read(start) - t.first, stop - t.first) for t in tables]
+        for part, column in self._columns:
+            pages += tables[part].columns[column][places[part]]
         return pages
 
     def commit(self, seq: SequenceState, end: int, unwanted: int = 0) -> None:

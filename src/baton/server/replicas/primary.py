@@ -166,6 +166,8 @@ def _settings_for(number: int, plan: LaunchPlan, host: str, port: int) -> Settin
         host=host,
         port=port,
         cluster_port=settings.cluster_port and settings.cluster_port + number,
+        draft_model=None,
+        draft_revision=None,
         workers=0,
         encode=0,
         prefill=0,
