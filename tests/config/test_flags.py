@@ -29,6 +29,12 @@ from tests.support.server import BATON, Server
         ("--api-key a_1 b -q int8", {"api_key": ("a_1", "b"), "quantization": "int8"}),
         ("""--allowed-origins '["http://a", "*"]'""", {"allowed_origins": ("http://a", "*")}),
         ("--allowed-origins http://a http://b", {"allowed_origins": ("http://a", "http://b")}),
+        ("""-sc '{"method": "ngram"}'""", {"draft_model": "none"}),
+        ("--spec-method qwen3_next_mtp", {"draft_model": "mtp"}),
+        (
+            "--speculative-config.revision v1 --spec-model a/b",
+            {"draft_model": "a/b", "draft_revision": "v1"},
+        ),
         ("--tool-call-parser llama4_json", {"tool_call_parser": "llama3_json"}),
         (
             """--kv-events-config '{"enable_kv_cache_events": true, "topic": "kv"}'""",
@@ -99,6 +105,12 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--api-key --port 1", "needs a value"),
         ("--kv-events-config.port 1", "unknown field"),
         ("--kv-events 1 --kv-events-config.enable_kv_cache_events true", "only one of"),
+        ("--spec-method eagle3 --spec-model a/b", "eagle3 is not supported; use ngram"),
+        ("--spec-method draft_model", "needs a model"),
+        ("--spec-method mtp --speculative-config.tree 1", "tree is not supported"),
+        ("--spec-method mtp --draft-model a/b", "only one of"),
+        ("--draft-model a/b --no-speculate", "cannot go with"),
+        ("--engine vllm --spec-method mtp", "after `--`"),
         ("--kv-events-topic kv", "need --kv-events"),
         ("--workers 200 --decode 57", "256 workers"),
         ("--limit-mm-per-prompt.images 1", "--limit-mm-per-prompt"),
@@ -112,6 +124,11 @@ def test_what_baton_cannot_do_is_answered_with_advice(read, flags, advice):
     message = read(f"m {flags}")
     assert advice in message
     assert "secret" not in message
+
+
+def test_tuning_for_speculation_has_no_effect(read, caplog):
+    assert read("m --spec-method suffix --spec-tokens 4").draft_model == "none"
+    assert "num_speculative_tokens (speculation tunes itself)" in caplog.text
 
 
 def test_an_unknown_flag_is_an_error(read):

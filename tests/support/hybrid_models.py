@@ -72,6 +72,17 @@ def hybrid_tensors(config):
     return {name: bf16(tensor) for name, tensor in tensors.items()}
 
 
+def add_head(tensors):
+    """An `edit` that adds a multi-token head, whose layer is a copy of layer 3."""
+    rng, hidden = np.random.default_rng(1), len(tensors["model.norm.weight"])
+    for name in [name for name in tensors if name.startswith("model.layers.3.")]:
+        tensors[name.replace("model.layers.3", "mtp.layers.0")] = tensors[name].copy()
+    tensors["mtp.fc.weight"] = bf16(rng.normal(0, 0.1, (hidden, 2 * hidden)))
+    for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        tensors[f"mtp.{name}.weight"] = bf16(rng.normal(0, 0.3, hidden))
+    return tensors
+
+
 def _delta_net_shapes(config):
     sizes, hidden, heads = config.recurrent, config.hidden, config.recurrent.value_heads
     values = heads * sizes.value_dim

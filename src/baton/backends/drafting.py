@@ -23,6 +23,7 @@ class DraftNetwork(NamedTuple):
     bytes_per_weight: float
     # As `Backend.submit`. Call it only while the back end has no step in flight.
     submit: Callable[[Batch], PendingStep]
+    is_head: bool = False  # it takes the target's hidden states; see models/draft_head.py
 
 
 def draft_pages(config: ModelConfig) -> int:

@@ -19,12 +19,19 @@ Sampler = Callable[[list[SamplerInput]], Callable[[], list[Sampled]]]
 _NOTHING = StepOutput()
 
 
+def _no_states() -> NDArray[np.float32]:
+    return np.empty((0, 0), np.float32)
+
+
 class PendingStep(NamedTuple):
     """A step that has been submitted. Call `sample` before submitting another."""
 
     chunks: Sequence[Chunk]
     wait: Callable[[], NDArray[np.float32]]  # for the forward pass; gives the rows to be pooled
     sampler: Sampler
+    # The hidden state of each row of logits, if a draft head needs them. Call it after `wait`. On a
+    # back end that does not overlap, they are valid until its next step.
+    states: Callable[[], NDArray[np.float32]] = _no_states
 
     def sample(self, masks: Mapping[int, Sequence[bytes]]) -> "SamplingStep":
         """Starts sampling. `masks` are the grammars' masks that are ready, by chunk number.

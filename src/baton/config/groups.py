@@ -126,7 +126,7 @@ class EngineGroup:
     speculate: bool = True
     """Check guesses at the next tokens when that is faster. Answers do not change."""
     draft_model: Annotated[str, "MODEL"] | None = None
-    """A small model with the same vocabulary, to make those guesses."""
+    """A small model to make guesses, or none. Default: the model's mtp head, if any."""
     draft_revision: Annotated[str, "REVISION"] | None = None
     """Its branch, tag or commit on the hub."""
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.5

@@ -72,10 +72,10 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
                 f"--kv-cache-dtype takes auto, bfloat16 or int8, not {self.kv_cache_dtype!r}; "
                 "for 8-bit KV, use int8"
             )
-        if self.draft_model and not self.speculate:
+        if self.draft_model not in (None, "none") and not self.speculate:
             raise SetupError("--draft-model cannot go with --no-speculate")
-        if self.draft_revision and not self.draft_model:
-            raise SetupError("--draft-revision needs --draft-model")
+        if self.draft_revision and not self.separate_draft_model:
+            raise SetupError("--draft-revision needs a --draft-model that is on the hub")
         self._check_cluster()
         _check_url("--url", self.url, ("http", "https"))
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
@@ -91,6 +91,14 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
     def kv_type(self) -> KvType:
         """For Baton's own engine. vLLM servers get --kv-cache-dtype as it was given."""
         return _KV_TYPES.get(self.kv_cache_dtype, "bfloat16")
+
+    @property
+    def separate_draft_model(self) -> str | None:
+        return None if self.draft_model in ("mtp", "none") else self.draft_model
+
+    @property
+    def wants_draft_head(self) -> bool:
+        return self.speculate and self.draft_model in (None, "mtp")
 
     @property
     def asks_for_torch(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from baton.config.vllm_speculation import SHORTHANDS, read_speculation
 from baton.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ RULES: dict[str, Rule] = {
     "max_num_batched_tokens": Rule(setting="step_tokens"),
     "data_parallel_size": Rule(setting="workers"),
     "kv_events_config": Rule(setting="kv_events"),
+    **dict.fromkeys(("speculative_config", *SHORTHANDS), Rule(setting="draft_model")),
     "distributed_executor_backend": Rule(setting="launcher"),
     "device_memory_utilization": Rule(setting="gpu_memory_utilization"),
     **_each(
@@ -79,7 +81,6 @@ RULES: dict[str, Rule] = {
     **_only("enable_prefix_caching", "to keep requests apart, give each a cache_salt", True),
     **_only("enable_lora", "merge the adapter into its base model with PEFT", False),
     **_only("lora_modules max_loras max_lora_rank", "merge the adapter with PEFT"),
-    **_only("speculative_config spec_method spec_model spec_tokens", "leave it out"),
     **_only("scheduling_policy", "requests are served in order of arrival", "fcfs"),
     **_only("download_dir", "set HF_HUB_CACHE to that folder"),
     **_only("hf_token", "set HF_TOKEN"),
@@ -121,6 +122,7 @@ SHORT = {
     "-dp": "data_parallel_size",
     "-ep": "enable_expert_parallel",
     "-cc": "compilation_config",
+    "-sc": "speculative_config",
     "-O": "optimization_level",
 }
 
@@ -170,6 +172,12 @@ def translate(options: dict[str, Any]) -> dict[str, Any]:
             if options.get(name) is not None:
                 raise SetupError(f"give only one of {spell(name)} and --kv-events-config")
             options[name] = value
+    speculation = dict.fromkeys(("speculative_config", *SHORTHANDS))
+    if any(options.get(name) is not None for name in speculation):
+        if options.get("draft_model") is not None:
+            raise SetupError("give only one of --draft-model and --speculative-config")
+        config = _decode_json(options.get("speculative_config"))
+        options = options | speculation | read_speculation(config, options, ignored)
     has_torch = "torch" in map(options.get, ("backend", "prefill_backend", "decode_backend"))
     for name, value in options.items():
         if value is None:

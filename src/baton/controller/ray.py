@@ -33,6 +33,7 @@ from baton.extras import find_nixl, require_extra
 from baton.model_files import default_cache_dir
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import read_fingerprint
+from baton.models.draft_head import find_head
 from baton.models.hub import commit_of, find_folder
 from baton.models.sizes import measure_weights
 from baton.models.snapshot import Snapshot
@@ -224,7 +225,9 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
     if spec.backend == "torch":
         taken = memory.torch_bytes(sizes, ranks, on_cpu=True, share=ranks / spec.ranks)
     if spec.draft_folder:
-        taken += sum(draft_bytes(Path(spec.draft_folder), spec.backend))
+        taken += sum(draft_bytes(Path(spec.draft_folder), spec.backend, spec.quantization))
+    elif spec.draft_head and (head := find_head(folder, config)):
+        taken += sum(draft_bytes(head, spec.backend, spec.quantization))
     if spec.encodes and (blocks := spec.limits.embedding_blocks):
         cache_bytes = blocks * config.embedding_block_bytes
         taken += memory.encoder_bytes(

@@ -12,6 +12,7 @@ from baton.backends.quantize import layout_of
 from baton.backends.quantized import F16, Layout
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, parameter_count
+from baton.models.draft_head import DraftHead
 from baton.models.multimodal import read_fields
 from baton.models.weights.quantized.methods import read_quantization
 from baton.protocol.model import ModelConfig, Quantization
@@ -46,6 +47,10 @@ def measure_weights(folder: Path, config: ModelConfig, quantization: Quantizatio
     weights = dict.fromkeys(trace_weights(forward_of(checkpoint.resolve_tie(config))))
     checkpoint.require({weight.name: weight.shape for weight in weights})
     return _count(weights, lambda weight: layout_of(checkpoint, weight, quantization))
+
+
+def measure_head(head: DraftHead, quantization: Quantization) -> WeightSizes:
+    return _count(head.weights, lambda weight: layout_of(head.checkpoint, weight, quantization))
 
 
 def estimate_weights(folder: Path, config: ModelConfig, quantization: Quantization) -> WeightSizes:

@@ -118,6 +118,7 @@ class WorkerSpec(Struct, frozen=True):
     # The model's id and commit on the hub, if `folder` has only the small files.
     download: tuple[str, str] | None = None
     draft_folder: str | None = None  # of --draft-model
+    draft_head: bool = False  # it drafts with the model's multi-token head, if there is one
 
 
 class Endpoint(Struct, frozen=True):

@@ -21,9 +21,10 @@ from baton.extras import require_extra
 from baton.models import rotary
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import forward_of, read_config, read_fingerprint
+from baton.models.draft_head import find_head
 from baton.models.hub import find_folder
 from baton.models.multimodal import optional_tower
-from baton.models.sizes import measure_weights
+from baton.models.sizes import measure_head, measure_weights
 from baton.protocol.model import Fingerprint, ModelConfig, Quantization
 from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Placement, WorkerSpec
@@ -32,7 +33,7 @@ from baton.transfer.staging import Staging
 from baton.transfer.store import Store
 
 if TYPE_CHECKING:
-    from baton.backends.torch.backend import Build
+    from baton.backends.torch.backend import Build, Draft
     from baton.media.tower.tower import Tower
 
 
@@ -59,7 +60,7 @@ def load(spec: WorkerSpec, *, shared: bool) -> Loaded:
             folder, fingerprint, arena.memory, spec.placement, Path(spec.cache_dir)
         )
         loaded = Loaded(native, native.fingerprint, pages, arena, native.arithmetic, native.isa)
-        return loaded._replace(draft=_load_native_draft(spec, native))
+        return loaded._replace(draft=_load_native_draft(spec, folder, native))
     isa = choose_isa() if spec.backend == "native" else spec.placement.platform
     return Loaded(None, fingerprint, pages, arena, "", isa)
 
@@ -144,16 +145,44 @@ def check_can_start(spec: WorkerSpec) -> None:
             raise
 
 
-def _load_native_draft(spec: WorkerSpec, target: NativeBackend) -> DraftNetwork | None:
-    if not spec.draft_folder:
+def torch_head(spec: WorkerSpec, folder: Path, config: ModelConfig) -> "Draft | None":
+    """The model's multi-token head, which every rank of a slice loads."""
+    from baton.backends.torch.backend import Draft
+    from baton.backends.torch.ops import TorchOps
+
+    if not (spec.draft_head and (head := find_head(folder, config))):
         return None
-    config = read_config(folder := Path(spec.draft_folder))
-    quantization, pages = draft_quantization("native"), draft_pages(config)
-    pool = Arena(pages, page_layout(config).page_bytes, shared=False).memory
-    outline, cache_dir = Fingerprint("", config, quantization), Path(spec.cache_dir)
-    draft = load_native(folder, outline, pool, spec.placement, cache_dir, target)
-    size = measure_weights(folder, config, quantization).bytes_per_value
-    return DraftNetwork(config, pages, size, draft.submit)
+    model = head.config, head.forward, rotary.frequencies_by_rope(head.config), head.checkpoint
+    return Draft(head.config, partial(TorchOps, *model, quantization=spec.quantization), True)
+
+
+def _load_native_draft(spec: WorkerSpec, folder: Path, host: NativeBackend) -> DraftNetwork | None:
+    def pool(config: ModelConfig) -> memoryview:
+        return Arena(draft_pages(config), page_layout(config).page_bytes, shared=False).memory
+
+    placement, cache_dir = spec.placement, Path(spec.cache_dir)
+    if spec.draft_folder:
+        config = read_config(folder := Path(spec.draft_folder))
+        outline = Fingerprint("", config, draft_quantization("native"))
+        draft = load_native(folder, outline, pool(config), placement, cache_dir, host)
+        size = measure_weights(folder, config, outline.quantization).bytes_per_value
+        return DraftNetwork(config, draft_pages(config), size, draft.submit)
+    if not (spec.draft_head and (head := find_head(folder, host.fingerprint.config))):
+        return None
+    config = head.config
+    draft = NativeBackend(
+        Fingerprint("", config, spec.quantization),
+        head.forward,
+        rotary.frequencies_by_rope(config),
+        head.checkpoint,
+        pages=pool(config),
+        placement=placement,
+        cache_dir=cache_dir,
+        host=host,
+        is_head=True,
+    )
+    size = measure_head(head, spec.quantization).bytes_per_value
+    return DraftNetwork(config, draft_pages(config), size, draft.submit, is_head=True)
 
 
 def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared: bool) -> Loaded:
@@ -161,16 +190,15 @@ def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared
     from baton.backends.torch.page_copier import TorchPageCopier
 
     build = network_builder(folder, fingerprint.config, spec.quantization)
+    draft = torch_head(spec, folder, fingerprint.config)
     if spec.draft_folder:
-        config = read_config(folder := Path(spec.draft_folder))
-        model = Draft(config, network_builder(folder, config))
-        backend = TorchBackend(fingerprint, build, spec, model)
-        size = measure_weights(folder, config, draft_quantization("torch")).bytes_per_value
-        draft = DraftNetwork(config, draft_pages(config), size, backend.submit_draft)
-    else:
-        backend, draft = TorchBackend(fingerprint, build, spec), None
+        config = read_config(own := Path(spec.draft_folder))
+        draft = Draft(config, network_builder(own, config, draft_quantization("torch")))
+    backend = TorchBackend(fingerprint, build, spec, draft)
     copier, page_bytes = TorchPageCopier(backend), page_layout(fingerprint.config).page_bytes
     store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
-    return Loaded(
-        backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa, draft
-    )
+    loaded = Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)
+    if not draft:
+        return loaded
+    pages, submit = draft_pages(draft.config), backend.submit_draft
+    return loaded._replace(draft=DraftNetwork(draft.config, pages, 2, submit, draft.is_head))

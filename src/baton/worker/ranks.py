@@ -102,7 +102,8 @@ def follow(spec: WorkerSpec) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     from baton.backends.torch import backend
-    from baton.worker.load import config_of, network_builder, weights_folder
+    from baton.worker.load import config_of, network_builder, torch_head, weights_folder
 
     config = config_of(spec, folder := weights_folder(spec))
-    backend.follow(config, network_builder(folder, config, spec.quantization), spec)
+    build = network_builder(folder, config, spec.quantization)
+    backend.follow(config, build, spec, torch_head(spec, folder, config))

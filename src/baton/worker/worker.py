@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from baton.backends.backend import Backend
 from baton.backends.batch import make_batch
-from baton.backends.outputs import SamplingStep
+from baton.backends.outputs import PendingStep, SamplingStep
 from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
 from baton.engine.cache.pulls import Abandon, Fetch
@@ -52,6 +52,7 @@ from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.selection import Transports
 from baton.worker.drafting.drafter import ModelDrafter
+from baton.worker.drafting.head import HeadDrafter
 from baton.worker.encoder import Encoder
 from baton.worker.frontends import Peer
 from baton.worker.grammar import Masks
@@ -78,6 +79,7 @@ _GUESS_SHARE = 0.1
 
 class _Step(NamedTuple):
     plan: Plan
+    pending: PendingStep
     sampling: SamplingStep
 
 
@@ -97,7 +99,10 @@ class Worker:
         gpus = spec.ranks if loaded.isa == "cuda" else 0
         costs = guess_costs(config, spec.placement.threads, gpus, bytes_per_weight(spec, config))
         self.engine = Engine(fingerprint, self._limits, costs)
-        self._drafter = loaded.draft and ModelDrafter(loaded.draft, spec, on_gpu=gpus > 0)
+        self._drafter: ModelDrafter | None = None
+        if draft := loaded.draft:
+            kind = HeadDrafter if draft.is_head else ModelDrafter
+            self._drafter = kind(draft, spec, on_gpu=gpus > 0)
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)  # a step may have something to do
         self._pages = threading.Condition(self._lock)  # a lease may have changed
@@ -252,7 +257,9 @@ class Worker:
             pending = backend.submit(make_batch(list(plan.values()), config)) if plan else None
             if current:
                 self._record(backend, current, is_followed=bool(plan))
-            current = pending and _Step(plan, pending.sample(self._ready_masks(backend, plan)))
+            current = pending and _Step(
+                plan, pending, pending.sample(self._ready_masks(backend, plan))
+            )
             if current and not backend.overlaps:
                 self._record(backend, current, is_followed=False)
                 current = None
@@ -303,6 +310,8 @@ class Worker:
         hidden = step.sampling.wait()
         waited = time.monotonic() - start
         outputs = step.sampling.outputs(hidden)
+        if isinstance(self._drafter, HeadDrafter):
+            self._drafter.observe(step.plan, step.sampling.rows, outputs, step.pending.states())
         with self._lock:
             now = time.monotonic()
             if not is_followed:

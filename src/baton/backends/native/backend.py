@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from baton import _native
 from baton.backends.batch import Batch, ModelInput
 from baton.backends.native import cache
+from baton.backends.native.packing import Matrix, Packed
 from baton.backends.native.rotary import RotaryTable
 from baton.backends.native.tracing import Trace, Value
 from baton.backends.ops import Checkpoint, Ops, trace_weights
@@ -52,6 +54,8 @@ class NativeBackend:
 
     arithmetic = "native-1"
     overlaps = False
+    _machine: _native.Machine
+    _vocab_tensors: dict[Packed, NDArray[Any]]  # the embedding and the output layer
 
     def __init__(
         self,
@@ -64,11 +68,13 @@ class NativeBackend:
         placement: Placement,
         cache_dir: Path,
         host: "NativeBackend | None" = None,
+        is_head: bool = False,
     ) -> None:
         """`pages` is the memory of the KV pool, and `frequencies` are those of each rope.
 
         `outline` is the fingerprint, less the digest of the packed weights. With a `host`, it runs
-        on that back end's threads, between that one's steps.
+        on that back end's threads, between that one's steps. If it `is_head`, it uses that one's
+        embedding and output layer too.
         """
         config, quantization = outline.config, outline.quantization
         check_shapes(config)
@@ -85,10 +91,15 @@ class NativeBackend:
         layouts = partial(layout_of, checkpoint, quantization=quantization)
         trace = Trace(self._machine, config, layouts)
         forward(trace)
-        weights = cache.load(checkpoint, list(trace.tensors), cache_dir, placement.node)
-        trace.build(weights.tensors)
+        shared = host._vocab_tensors if host and is_head else {}
+        own = [tensor for tensor in trace.tensors if tensor not in shared]
+        weights = cache.load(checkpoint, own, cache_dir, placement.node)
+        trace.build(weights.tensors | shared)
+        tables = [m for m in own if isinstance(m, Matrix) and m.parts[0].split == "vocab"]
+        vocab: list[Packed] = [*tables, *(table.order for table in tables if table.order)]
+        self._vocab_tensors = {tensor: weights.tensors[tensor] for tensor in vocab}
         self._rotary = [RotaryTable(rope, frequencies[rope]) for rope in trace.ropes]
-        self._pooled = trace.pooled.number
+        self._pooled, self._states = trace.pooled.number, trace.states.number
         self._labels = [step.label for step in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
         self.fingerprint = replace(outline, weights=weights.digest)
@@ -113,7 +124,8 @@ class NativeBackend:
 
     def submit(self, batch: Batch) -> PendingStep:
         sampler = at_once(partial(self._machine.sample, self.logits(batch.inputs)))
-        return PendingStep(batch.chunks, partial(self._machine.rows, self._pooled), sampler)
+        pooled, states = (partial(self._machine.rows, n) for n in (self._pooled, self._states))
+        return PendingStep(batch.chunks, pooled, sampler, states)
 
     def logits(self, inputs: ModelInput) -> NDArray[np.float32]:
         """Runs the forward pass. The wanted rows' logits are valid until the next call."""

@@ -38,7 +38,10 @@ class OverlappedBackend(NativeBackend):
             return results
 
         hidden = self._later(forward)
-        return PendingStep(batch.chunks, hidden, lambda inputs: self._later(lambda: sample(inputs)))
+        states = self._later(lambda: self._step.states().copy())
+        return PendingStep(
+            batch.chunks, hidden, lambda inputs: self._later(lambda: sample(inputs)), states
+        )
 
     @cached_property
     def _queue(self) -> deque[Callable[[], None]]:

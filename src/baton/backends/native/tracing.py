@@ -76,6 +76,7 @@ class Trace:
         self.steps: list[Step] = []
         self.ropes: dict[Rope, int] = {}  # each one's width, in the order of a step's rotary tables
         self.pooled = Buffer(0)  # filled by `take_pooled`
+        self.states = Buffer(0)  # the rows that it leaves for the output layer
         self._machine = machine
         self._config = config
         self._layout_of = layout_of
@@ -97,7 +98,7 @@ class Trace:
         for i, step in enumerate(self.steps):
             step.operation(*_replaced(step.arguments, resolve))
             for buffer in buffers[i]:
-                if last[buffer] == i and buffer is not self.pooled:
+                if last[buffer] == i and buffer not in (self.pooled, self.states):
                     free[buffer.width].append(buffer.number)
 
     def embed(self, table: Weight) -> Value:
@@ -237,7 +238,7 @@ class Trace:
         return _write(x.buffer)
 
     def take_pooled(self, x: Value) -> Value:
-        self.pooled = Buffer(x.buffer.columns)
+        self.pooled, self.states = Buffer(x.buffer.columns), x.buffer
         self._add("take_pooled", _read(x), self.pooled)
         return _write(x.buffer)
 

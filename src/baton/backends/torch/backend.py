@@ -16,6 +16,7 @@ from baton.backends.sharding import share
 from baton.backends.torch import tp_group
 from baton.backends.torch.memory import pool_size
 from baton.backends.torch.network import Network
+from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import (
     AllocateCache,
@@ -36,6 +37,7 @@ from baton.protocol.workers import Limits, Placement, WorkerSpec
 
 Build = Callable[[Rank], Network]
 _MAX_HEAD_DIM = 512  # wider tiles of attention do not fit a GPU's shared memory
+_STATE_ROWS = 1024  # more than the rows of logits of any step that a head drafts after
 
 
 class Draft(NamedTuple):
@@ -43,6 +45,17 @@ class Draft(NamedTuple):
 
     config: ModelConfig
     build: Build
+    is_head: bool = False  # every rank then runs its part, with the model's own output layer
+
+    def load(self, target: ModelRunner) -> ModelRunner:
+        rank = target.rank if self.is_head else Rank(target.rank.device)
+        runner = ModelRunner(self.config, rank, network := self.build(rank))
+        if self.is_head:
+            assert isinstance(network, TorchOps)
+            assert isinstance(target.network, TorchOps)
+            network.become_head_of(target.network, _STATE_ROWS)
+        runner.allocate(draft_pages(self.config))
+        return runner
 
 
 class TorchBackend:
@@ -78,8 +91,11 @@ class TorchBackend:
         return self._submit(self._runner, batch, self._group.broadcast(Compute(batch.inputs)))
 
     def submit_draft(self, batch: Batch) -> PendingStep:
-        """A step of the draft model, which rank 0 runs alone."""
-        return self._submit(self._draft_runner, batch, contextlib.nullcontext())
+        """A step of the draft network. Rank 0 runs a separate model alone."""
+        if self._draft_runner.rank is not self._rank:
+            return self._submit(self._draft_runner, batch, contextlib.nullcontext())
+        others = self._group.broadcast(Compute(batch.inputs, is_head=True))
+        return self._submit(self._draft_runner, batch, others)
 
     def _submit(
         self, runner: ModelRunner, batch: Batch, others: contextlib.AbstractContextManager[None]
@@ -91,6 +107,10 @@ class TorchBackend:
         with self._on_device(), others:
             hidden, logits = runner.compute(batch.inputs)
             hidden = hidden.float().to("cpu", non_blocking=True)
+            states = hidden[:0]
+            if isinstance(ops := runner.network, TorchOps) and ops.states is not None:
+                states = ops.states[: len(logits)]
+                states = states.to("cpu", torch.float32, non_blocking=True, copy=True)
             done = torch.cuda.current_stream().record_event() if self.isa == "cuda" else None
 
         def wait() -> NDArray[np.float32]:
@@ -103,7 +123,7 @@ class TorchBackend:
                 runner.sampled, results = sample(logits, inputs, self._rank.uses_triton)
             return results
 
-        return PendingStep(batch.chunks, wait, start_sampling)
+        return PendingStep(batch.chunks, wait, start_sampling, states.numpy)
 
     def read_pages(self, pages: list[int]) -> Tensor:
         """Gives uint8 [pages, page_bytes] on `device`, using the current stream. Thread-safe."""
@@ -139,9 +159,7 @@ class TorchBackend:
             self._runner.allocate(pages)
 
     def _load_draft(self, draft: Draft) -> None:
-        config, rank = draft.config, Rank(self.device)
-        self._draft_runner = ModelRunner(config, rank, draft.build(rank))
-        self._draft_runner.allocate(draft_pages(config))
+        config, self._draft_runner = draft.config, draft.load(self._runner)
         self.submit_draft(trial_batch(config, 2, 1)).result()
         if self.device.type == "cuda":
             tokens = min(self._spec.limits.step_tokens, CONTEXT_TOKENS)
@@ -163,11 +181,12 @@ class TorchBackend:
         return pool_size(spec, page_layout(config), fitting)
 
 
-def follow(config: ModelConfig, build: Build, spec: WorkerSpec) -> None:
+def follow(config: ModelConfig, build: Build, spec: WorkerSpec, head: Draft | None = None) -> None:
     """Runs a rank other than rank 0, until rank 0 ends."""
     rank, commands = tp_group.join(spec)
     with _explaining_oom(spec):
-        _run_commands(ModelRunner(config, rank, build(rank)), commands, spec)
+        runner = ModelRunner(config, rank, build(rank))
+        _run_commands(runner, head.load(runner) if head else None, commands, spec)
 
 
 @contextlib.contextmanager
@@ -182,9 +201,13 @@ def _explaining_oom(spec: WorkerSpec) -> Iterator[None]:
         ) from error
 
 
-def _run_commands(runner: ModelRunner, commands: Iterator[RankCommand], spec: WorkerSpec) -> None:
+def _run_commands(
+    runner: ModelRunner, head: ModelRunner | None, commands: Iterator[RankCommand], spec: WorkerSpec
+) -> None:
     for command in commands:
         match command:
+            case Compute() if head and command.is_head:
+                head.compute(command.inputs)
             case Compute():
                 runner.compute(command.inputs)
             case ReadPages():

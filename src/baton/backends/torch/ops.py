@@ -60,6 +60,9 @@ class TorchOps:
     """Implements `Network` and `Ops`. Each weight is loaded when a step first uses it."""
 
     is_capturable = True
+    # If set, it is filled with the hidden states of a step's first rows of logits. Its address is
+    # fixed, so a CUDA graph fills it too.
+    states: Tensor | None = None
     _step: Step
     _cache: KVCache
     _turns: dict[Rope, Tensor]
@@ -266,7 +269,19 @@ class TorchOps:
 
     def take_pooled(self, x: Value) -> Value:
         self._pooled = self._whole(x)[self._step.pooled]
-        return Value(x.matrix[self._step.scored]) if len(self._pooled) else x
+        scored = Value(x.matrix[self._step.scored]) if len(self._pooled) else x
+        if self.states is not None:
+            self.states[: len(scored.matrix)] = scored.matrix[: len(self.states)]
+        return scored
+
+    def become_head_of(self, target: "TorchOps", rows: int) -> None:
+        """Uses the target's embedding and output layer. Both then keep so many rows of states."""
+        for weight in trace_weights(self._forward):
+            if weight.split == "vocab":
+                self._shards.share(weight, target._shards)
+        for each in (self, target):
+            size = rows, self._config.hidden
+            each.states = torch.zeros(size, dtype=self._rank.dtype, device=self._rank.device)
 
     def sums_like_one_rank(self) -> bool:
         """Whether this slice cuts products and experts into the same parts as a single rank."""

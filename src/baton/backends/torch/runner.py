@@ -23,6 +23,7 @@ class _RankCommand(Struct, frozen=True, tag=True, array_like=True):
 
 class Compute(_RankCommand, frozen=True):
     inputs: ModelInput
+    is_head: bool = False  # it is a step of the multi-token head
 
 
 class ReadPages(_RankCommand, frozen=True):

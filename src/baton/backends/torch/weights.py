@@ -80,6 +80,10 @@ class Shards:
             found = self._matrices[weights] = [self._fuse(list(run), *key) for key, run in runs]
         return found
 
+    def share(self, weight: Weight, owner: "Shards") -> None:
+        """Uses the owner's copy of a matrix."""
+        self._matrices[weight,] = owner.matrices(weight)
+
     def stacks(self, experts: Sequence[Expert]) -> list[Stack]:
         """Gate, up and down. If the first two are stored alike, each up follows its gate in one."""
         if (found := self._stacks.get(experts[0])) is None:

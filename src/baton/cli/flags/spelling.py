@@ -19,7 +19,10 @@ from baton.protocol import vllm_args
 EXTRA_OPTIONS = "baton.extra_options"
 _ORIGINS = {name: get_origin(each.kind) for name, each in SETTINGS.items() if name != "vllm_args"}
 _LISTS = {name for name in _ORIGINS if _ORIGINS[name] is tuple}
-_OBJECTS = {name for name in _ORIGINS if _ORIGINS[name] is dict} | {"kv_events_config"}
+_OBJECTS = {name for name in _ORIGINS if _ORIGINS[name] is dict} | {
+    "kv_events_config",
+    "speculative_config",
+}
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 

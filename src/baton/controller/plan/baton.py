@@ -19,6 +19,7 @@ from baton.errors import SetupError
 from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.checkpoint import open_checkpoint
 from baton.models.config import read_config, read_fingerprint
+from baton.models.draft_head import DraftHead
 from baton.models.hub import find_folder, find_small_files
 from baton.models.multimodal import optional_tower
 from baton.models.sizes import WeightSizes, estimate_weights, measure_weights
@@ -41,7 +42,7 @@ class BatonPlan(EnginePlan):
         if settings.transfer == "nixl":
             find_nixl()
         self._isa = choose_isa()
-        self._draft_folder: Path | None = None
+        self._draft: Path | DraftHead | None = None  # a draft model's folder, or the head
         self._initial = settings.initial_shapes(self.default_ranks)
         self.devices = backends.choose_devices(settings)
         declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
@@ -58,7 +59,6 @@ class BatonPlan(EnginePlan):
         roles: list[Role] = [role for role in settings.roles if role != "encode"] or ["both"]
         chosen = set(map(self._backend_of, roles))
         self.draft_model = draft = drafts.open_draft_model(settings, self.source, chosen)
-        self._draft_folder = draft.snapshot.folder if draft else None
 
         with_weights = bool(settings.roles) or has_weights(self.source)
         self.encoder_refusal = None
@@ -79,6 +79,11 @@ class BatonPlan(EnginePlan):
         is_remote = not (with_weights or settings.local_folder)
         self._download = (settings.model, self.source.name) if is_remote else None
         self.fingerprint = read_fingerprint(self.snapshot.folder, config, settings.quantization)
+
+        if draft:
+            self._draft = draft.snapshot.folder
+        elif with_weights:
+            self._draft = drafts.open_draft_head(settings, self.snapshot.folder, config)
 
         self.max_length = settings.max_model_len or config.max_positions
         if self.max_length > config.max_positions:
@@ -108,7 +113,10 @@ class BatonPlan(EnginePlan):
         if self.uses_devices(spec.role):  # the worker takes as many pages as its GPUs can hold
             pages = limits.pages and memory.most_pages(self._settings, self.config)
             limits = replace(limits, pages=pages, step_tokens=self._settings.gpu_step_tokens)
-        spec = replace(spec, draft_folder=str(self._draft_folder) if self._draft_folder else None)
+        if isinstance(self._draft, Path):
+            spec = replace(spec, draft_folder=str(self._draft))
+        elif self._draft or self._download:
+            spec = replace(spec, draft_head=self._settings.wants_draft_head)
         return replace(spec, limits=limits, backend=backend, download=self._download)
 
     def worker_kind(self, spec: WorkerSpec) -> object:
@@ -249,8 +257,11 @@ class BatonPlan(EnginePlan):
             elif role != "encode":
                 torches.append((ranks, self.uses_devices(role)))
         own = sum(memory.torch_bytes(sizes, n, on_cpu=not gpus) for n, gpus in torches)
-        if folder := self._draft_folder:
-            weights, kv = drafts.draft_bytes(folder, "native")
+        if self._draft:
+            bytes_on = partial(
+                drafts.draft_bytes, self._draft, quantization=self._settings.quantization
+            )
+            weights, kv = bytes_on("native")
             own += len(set(nodes)) * weights + len(nodes) * kv
-            own += sum(not gpus for _, gpus in torches) * sum(drafts.draft_bytes(folder, "torch"))
+            own += sum(not gpus for _, gpus in torches) * sum(bytes_on("torch"))
         return len(set(nodes)) * sizes.total_bytes() + own

@@ -1,4 +1,4 @@
-"""Finds and checks `--draft-model`, and estimates the memory that drafting takes."""
+"""Finds and checks the draft model or head, and estimates the memory that drafting takes."""
 
 import json
 import logging
@@ -11,9 +11,11 @@ from baton.backends.native.backend import check_shapes
 from baton.config.settings import Settings
 from baton.errors import SetupError
 from baton.models.config import read_config
+from baton.models.draft_head import DraftHead, find_head, open_head
 from baton.models.hub import commit_of, find_folder
-from baton.models.sizes import measure_weights
+from baton.models.sizes import measure_head, measure_weights
 from baton.models.snapshot import Snapshot
+from baton.protocol.model import ModelConfig, Quantization
 from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import BackendName
 
@@ -31,7 +33,7 @@ def open_draft_model(
     settings: Settings, target: Path, backends: Collection[BackendName]
 ) -> DraftModel | None:
     """`target` is the folder of the model that it drafts for, and `backends` are to run it."""
-    if not (model := settings.draft_model):
+    if not (model := settings.separate_draft_model):
         return None
 
     def check(folder: Path, *_: object) -> None:
@@ -59,10 +61,27 @@ def open_draft_model(
     return DraftModel(snapshot, model, commit_of(source))
 
 
-def draft_bytes(folder: Path, backend: BackendName) -> tuple[int, int]:
-    """The host memory of a draft model's weights, and of one worker's KV for it."""
-    config = read_config(folder)
-    sizes = measure_weights(folder, config, draft_quantization(backend))
+def open_draft_head(settings: Settings, folder: Path, config: ModelConfig) -> DraftHead | None:
+    """The model's multi-token head, if workers are to draft with it."""
+    try:
+        opener = open_head if settings.draft_model == "mtp" else find_head
+        head = opener(folder, config) if settings.wants_draft_head else None
+    except SetupError as error:
+        raise SetupError(f"{settings.model} has no multi-token head to use: {error}") from error
+    if head and settings.roles:
+        log.info("the model's multi-token head drafts tokens, whenever that is faster")
+    return head
+
+
+def draft_bytes(
+    draft: Path | DraftHead, backend: BackendName, quantization: Quantization
+) -> tuple[int, int]:
+    """The host memory of a draft model's or head's weights, and of one worker's KV for it."""
+    if isinstance(draft, Path):
+        config = read_config(draft)
+        sizes = measure_weights(draft, config, draft_quantization(backend))
+    else:
+        config, sizes = draft.config, measure_head(draft, quantization)
     weights = sizes.total_bytes(float_bytes=2 if backend == "native" else 4)
     return weights, draft_pages(config) * page_layout(config).page_bytes
 

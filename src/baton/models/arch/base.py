@@ -56,3 +56,8 @@ class Architecture(Struct):
     def forward(config: ModelConfig, ops: Ops[V]) -> V:
         """Computes a step's logits. Each `Weight` that it names says how a slice splits it."""
         raise NotImplementedError
+
+    @staticmethod
+    def draft_forward(config: ModelConfig, ops: Ops[V]) -> V:
+        """The multi-token head's pass, if `unused` has "mtp". See models/draft_head.py."""
+        raise NotImplementedError

@@ -81,12 +81,20 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
 
 
 def forward(config: ModelConfig, ops: Ops[V], decoder_layer: Callable[..., V] = decoder_layer) -> V:
-    embedding = Weight("model.embed_tokens.weight", (config.vocab, config.hidden), "vocab")
-    x = ops.embed(embedding)
+    x = ops.embed(embedding_of(config))
     for layer in range(config.layers):
         if layer < config.media_depth:
             x = ops.merge_media(x, layer)
         x = decoder_layer(config, ops, x, layer, f"model.layers.{layer}")
+    return output_layer(config, ops, x)
+
+
+def embedding_of(config: ModelConfig) -> Weight:
+    return Weight("model.embed_tokens.weight", (config.vocab, config.hidden), "vocab")
+
+
+def output_layer(config: ModelConfig, ops: Ops[V], x: V) -> V:
+    embedding = embedding_of(config)
     x = ops.rms_norm(x, Weight("model.norm.weight", (config.hidden,)), config.norm_epsilon)
     x = ops.take_pooled(x)
     if not config.generates:

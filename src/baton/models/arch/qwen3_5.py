@@ -3,7 +3,7 @@
 Only the first quarter of a head is rotated. Later releases keep this `model_type`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -93,10 +93,27 @@ def decoder_layer(config: ModelConfig, ops: Ops[V], x: V, layer: int, prefix: st
     return llama.mlp_block(config, ops, mixer_block(config, ops, x, layer, prefix), prefix)
 
 
+def draft_forward(config: ModelConfig, ops: Ops[V], decoder_layer: Callable[..., V]) -> V:
+    """The multi-token head. It takes a token, and the hidden state that it was drawn from."""
+
+    def normed(x: V, name: str) -> V:
+        scale = Weight(f"model.pre_fc_norm_{name}.weight", (config.hidden,))
+        return ops.rms_norm(x, scale, config.norm_epsilon)
+
+    embedding, square = llama.embedding_of(config), (config.hidden, config.hidden)
+    tokens = normed(ops.embed(embedding), "embedding")
+    states = normed(ops.merge_media(ops.embed(embedding), 0), "hidden")  # they replace every row
+    x = ops.linear(tokens, Weight("model.fc_embedding.weight", square))
+    x = ops.add_linear(x, states, Weight("model.fc_hidden.weight", square))
+    return llama.output_layer(config, ops, decoder_layer(config, ops, x, 0, "model.layers.0"))
+
+
 DELTA_NET, ATTENTION = "model.layers.{}.linear_attn", "model.layers.{}.self_attn"
 # These multiply by one more than their saved weights. DeltaNet's own norm does not.
 _NORMS = (
     "model.norm.weight",
+    "model.pre_fc_norm_embedding.weight",
+    "model.pre_fc_norm_hidden.weight",
     "model.layers.{}.input_layernorm.weight",
     "model.layers.{}.post_attention_layernorm.weight",
     f"{ATTENTION}.q_norm.weight",
@@ -148,6 +165,10 @@ class Qwen3_5(llama.Llama):
     @staticmethod
     def forward(config: ModelConfig, ops: Ops[V]) -> V:
         return llama.forward(config, ops, decoder_layer)
+
+    @staticmethod
+    def draft_forward(config: ModelConfig, ops: Ops[V]) -> V:
+        return draft_forward(config, ops, decoder_layer)
 
     @classmethod
     def views_for(cls, fields: dict[str, Any], path: Path) -> Views:

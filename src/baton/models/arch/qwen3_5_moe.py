@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from baton.backends.ops import Ops, Split, V, Weight
 from baton.model_files import Count
 from baton.models.arch import experts, llama
-from baton.models.arch.qwen3_5 import Qwen3_5, mixer_block
+from baton.models.arch.qwen3_5 import Qwen3_5, draft_forward, mixer_block
 from baton.models.arch.qwen3_moe import Qwen3Moe
 from baton.models.weights.views import Views
 from baton.protocol.model import ModelConfig, Options
@@ -48,6 +48,10 @@ class Qwen3_5Moe(Qwen3_5):
     @staticmethod
     def forward(config: ModelConfig, ops: Ops[V]) -> V:
         return llama.forward(config, ops, decoder_layer)
+
+    @staticmethod
+    def draft_forward(config: ModelConfig, ops: Ops[V]) -> V:
+        return draft_forward(config, ops, decoder_layer)
 
     def model_config(self) -> ModelConfig:
         return replace(super().model_config(), intermediate=self.moe_intermediate_size)

@@ -7,7 +7,7 @@ the header.
 import hashlib
 import math
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,17 +99,19 @@ class _Saved(NamedTuple):
 class Safetensors:
     """Implements `Checkpoint`, for the language model. A tower's tensors are set aside."""
 
-    def __init__(self, folder: Path, unused: Collection[str] = ()) -> None:
-        """`unused` are top-level modules to ignore."""
+    def __init__(
+        self, folder: Path, unused: Collection[str] = (), rename: Callable[[str], str | None] = str
+    ) -> None:
+        """`unused` are top-level modules to ignore. So is a tensor that `rename` gives no name."""
         manifest = read_manifest(folder)
         self.name = manifest.source if manifest else str(folder)
         self._files = (manifest and manifest.files) or list(map(scan, weight_files(folder)))
         self._found: dict[int, tuple[str, Stamp]] = {}  # by the file's number
         self._tensors = {
-            name.removeprefix(_COMPILED): _Saved(tensor, number)
+            own: _Saved(tensor, number)
             for number, file in enumerate(self._files)
             for name, tensor in file.tensors.items()
-            if top_module(name.removeprefix(_COMPILED)) not in unused
+            if (own := rename(name.removeprefix(_COMPILED))) and top_module(own) not in unused
         }
         self._fields = read_fields(folder)
         self._tower: dict[str, _Saved] = {}

@@ -112,7 +112,7 @@ class Viewed:
     """Implements `Checkpoint`."""
 
     def __init__(self, saved: Saved, views: Views) -> None:
-        self.saved, self._views = saved, views
+        self.saved, self.views = saved, views
         self.name, self.digest, self.parameters = saved.name, saved.digest, saved.parameters
         self.tower, self.tower_parameters = saved.tower, saved.tower_parameters
         self.resolve_tie, self.check_unwritten = saved.resolve_tie, saved.check_unwritten
@@ -208,7 +208,7 @@ class Viewed:
 
     def _find(self, name: str) -> _Place:
         numbers, places = NUMBER.findall(name), []
-        for view in self._views.get(NUMBER.sub("{}", name), ()):
+        for view in self.views.get(NUMBER.sub("{}", name), ()):
             is_stack = view.source.count("{}") < len(numbers)
             number = int(numbers[-1]) if is_stack else None
             places.append(_Place(view, view.source.format(*numbers), number))

@@ -78,7 +78,7 @@ class _Guess:
     reach: float = 1.0  # the chance that all of it is right
 
     def add(self, output: StepOutput) -> None:
-        seq, prior = self.follower.seq, _prior(output, self.follower.seq.sampling)
+        seq, prior = self.follower.seq, _prior(output)
         self.tokens += output.tokens
         self.priors.append(prior)
         self.follower.priors.append(prior)
@@ -91,10 +91,13 @@ class _Guess:
         return has_room and self.tokens[-1] not in seq.sampling.stop_ids
 
 
-def _prior(output: StepOutput, sampling: sequence.Sampling) -> float:
-    """The chance that the target samples this token too, from the network's own probability."""
+def _prior(output: StepOutput) -> float:
+    """The chance that the target samples this token too, from the network's own probability.
+
+    The line fits SmolLM2-135M drafting for SmolLM2-1.7B, greedy and sampled alike.
+    """
     confidence = math.exp(logprob) if (logprob := output.logprobs[0].chosen) <= 0 else 0
-    return 0.2 + 0.77 * confidence
+    return 0.14 + 0.85 * confidence
 
 
 class ModelDrafter:
@@ -193,6 +196,8 @@ class ModelDrafter:
         shadow = Shadow.of(seq.leg, sequence.Sequence(tuple(new), own), root_key)
         shadow.mode = Mode.RUN
         follower = Follower(seq, shadow, start, self._cache.match(shadow), len(seq.tokens))
+        if former := self._followers.get(seq):
+            follower.priors, follower.drafted_at = former.priors, former.drafted_at
         self._followers[seq] = follower
         return follower
 
