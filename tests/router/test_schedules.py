@@ -30,6 +30,10 @@ STATES = [
     *("ticket published again", "ticket after a death", "broker lost with tickets"),
     *(f"{what} planned ahead" for what in ("token", "prompt", "copy", "late mask,")),
     *("row after a stop", "command waits for two steps"),
+    *(f"drafts: {fate}" for fate in ("all right", "some right", "none right", "over a page's end")),
+    *(f"drafts with {what}" for what in ("no mask", "some masks", "every mask", "media")),
+    *("drafts with a lease", "drafts with a command waiting"),
+    *("drafts from a prediction", "lease after wrong drafts"),
 ]
 
 
@@ -52,6 +56,7 @@ def test_the_rules_hold_with_windows_and_recurrent_state(model, states):
     reached, failures = play(range(25), model)
     assert not failures, f"replay one with: python -m tests.support.schedules SEED 1 '{model}'"
     usual = "fetched", "drained", "late mask", "token planned ahead", "leg: resumed"
+    usual += "drafts: all right", "drafts: some right", "drafts: none right"
     assert [state for state in (*states, *usual) if not reached[state]] == []
 
 
@@ -107,13 +112,16 @@ def test_a_seed_replays_in_any_process():
         (
             KVCacheManager,
             "commit",
-            "elif unwanted:",
-            "elif (end := end - unwanted) < 0:",
+            "elif unwanted > state.drafts:",
+            "elif (end := end - unwanted, unwanted := 0) is None:",
             "is wrong",
             "hybrid",
         ),
         (RecurrentState, "begin_step", " or self._keeps_latest", "", "is published", "hybrid"),
         (KVCacheManager, "follow_source", "goal >= reached", "True", "is wrong", "windowed"),
+        (RecurrentState, "commit_step", "-1 - rejected", "-1", "state is wrong", "hybrid"),
+        (RecurrentState, "commit_step", " and not rejected", "", "page is wrong", "hybrid"),
+        (Scheduler, "plan", "if drafts and in_flight:", "if False:", "drafts overlap", "plain"),
     ],
     ids=[
         "epoch",
@@ -123,6 +131,9 @@ def test_a_seed_replays_in_any_process():
         "state twice",
         "snapshot",
         "lost pull",
+        "state of a wrong draft",
+        "snapshot of a wrong draft",
+        "drafts behind a step",
     ],
 )
 def test_a_schedule_fails_without_the_check(

@@ -28,6 +28,9 @@ class CheckedSimulation(Simulation):
         self.items, self.answers = {}, {}
         self.aborted, self.ended = set(), set()
         self._contents = {}  # of a block's pages, by its key
+        self._hashes = {}  # of each sequence's prompt and answer
+        self._drafts = {}  # by leg, how many were checked and how many accepted
+        self._last_leg = {}  # by sequence, the one that gave its latest token
         self._holders = {}  # by sequence, the leg that was told to run and has not been stopped
         self._deaths = Counter()  # by sequence, of its holders since its last token
         self._reserved, self._published, self._granted = set(), set(), set()
@@ -39,6 +42,7 @@ class CheckedSimulation(Simulation):
             self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
             tokens = [*item.prompt, *self.answers[seq.number]]
             state = running_hashes(inputs(tokens, 0, item.media), item.scope.salt)
+            self._hashes[seq.number] = state
             root = root_key(Fingerprint("w", self.config).digest(), item.scope)
             keys = page_keys(root, tokens, page_marks(item.media))
             for page, key in enumerate(keys):
@@ -99,6 +103,9 @@ class CheckedSimulation(Simulation):
         assert len(together) == 1 or not any(s.isolated for s in together) or not plan, (
             "a suspect has company"
         )
+        if any(chunk.drafts for chunk in (*worker.plan.values(), *plan.values())):
+            assert worker.info.limits.speculate, "a worker drafts though it was told not to"
+            assert not (worker.plan and plan), "drafts overlap another step"
         for seq, chunk in plan.items():
             assert not seq.deferred, "a command is kept waiting"
             end = chunk.position + len(chunk.tokens)
@@ -125,6 +132,28 @@ class CheckedSimulation(Simulation):
             self.seen["row after a stop"] += seq.status is SequenceStatus.STOPPED
             self.seen["command waits for two steps"] += bool(seq.deferred) and chunk.tokens[0] < 0
 
+    def record(self, worker, plan, outputs):
+        for (seq, chunk), output in zip(plan.items(), outputs, strict=True):
+            if chunk.drafts:
+                self._count_drafts(worker, seq, chunk, len(output.tokens) - 1)
+        super().record(worker, plan, outputs)
+
+    def _count_drafts(self, worker, seq, chunk, accepted):
+        """`accepted` is -1 if the step gave no token at all."""
+        count, seen = len(chunk.drafts), self.seen
+        before = self._drafts.get(seq.leg, (0, 0))
+        self._drafts[seq.leg] = before[0] + count, before[1] + max(accepted, 0)
+        fate = {count: "all", 0: "none"}.get(accepted, "some")
+        seen[f"drafts: {fate} right"] += accepted >= 0
+        seen["drafts: over a page's end"] += chunk.position % PAGE_TOKENS + count >= PAGE_TOKENS
+        if seq.sampling.grammar:
+            masks = "every mask" if len(seq.draft_masks) >= count else "some masks"
+            seen[f"drafts with {masks if accepted >= 0 else 'no mask'}"] += 1
+        seen["drafts with media"] += bool(seq.media)
+        seen["drafts with a lease"] += worker.engine.has_lease(seq.leg)
+        seen["drafts with a command waiting"] += bool(seq.deferred)
+        seen["drafts from a prediction"] += seq.drafts.planned.source == "prediction"
+
     def _stop(self, leg):
         if self._holders.get(leg.sequence) == leg:
             del self._holders[leg.sequence]
@@ -138,6 +167,24 @@ class CheckedSimulation(Simulation):
             contents = [worker.memory[page] for page in block.pages]
             assert contents == self._contents[key], "a published page is wrong"
         self._check_steps_in_flight(worker)
+        self._check_leases(worker)
+
+    def _check_leases(self, worker):
+        """A released sequence lends only right rows and the right state, whether or not read."""
+        for leg, lease in worker.engine._cache.leases._pinned.items():
+            if lease.from_cache:
+                continue
+            hashes = self._hashes[leg.sequence][: lease.tokens]
+            for (part, page), block in lease.blocks.items():
+                if part == self.shape.state_part:
+                    right = [state_page(hashes[-1], i) for i in range(len(block.pages))]
+                else:
+                    rows = hashes[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
+                    right = [[row + t for row in rows] for t in self.shape.groups[part].tables]
+                lent = [worker.memory[each][: len(right[0])] for each in block.pages]
+                assert lent == right, "a leased page is wrong"
+            drafted, accepted = self._drafts.get(leg, (0, 0))
+            self.seen["lease after wrong drafts"] += drafted > accepted
 
     def _check_steps_in_flight(self, worker):
         """They use only pinned pages, and nothing else has a page that one of them writes."""
@@ -147,6 +194,8 @@ class CheckedSimulation(Simulation):
             used = {*chunk.pages, *(source for source, _ in chunk.copies)}
             assert used <= held.keys(), "a page in flight was given up"
             tables, _, written = worker.pages_of(chunk)
+            before_drafts = written[: len(chunk.drafts) * self.shape.state_pages]
+            assert all(chunk.pages.count(page) == 1 for page in before_drafts), "a state is lost"
             first = chunk.position // PAGE_TOKENS
             written += [page for pages in tables for n, page in pages.items() if n >= first]
             for page in written:
@@ -188,6 +237,10 @@ class CheckedSimulation(Simulation):
                 assert seq.number not in self.ended, "a sequence has two endings"
                 self.ended.add(seq.number)
                 self.seen["fetched"] += any(leg.counts.fetched for leg in seq.legs)
+                if self.endings.get(seq.number) in (["stop"], ["length"]):
+                    last = next(leg for leg in seq.legs if leg.id == self._last_leg[seq.number])
+                    counts = last.counts.drafted, last.counts.accepted
+                    assert counts == self._drafts.get(last.id, (0, 0)), "drafts are miscounted"
 
     def _check_token(self, number, token):
         item, answer, count = self.items[number], self.answers[number], len(self.output[number])
@@ -200,7 +253,7 @@ class CheckedSimulation(Simulation):
                 self.scores[number]
                 == running_hashes(inputs(item.prompt, 0, item.media), item.scope.salt)[:-1]
             )
-        self._deaths[number] = 0
+        self._deaths[number], self._last_leg[number] = 0, token.leg
 
     def _check_loads(self):
         router = self.router

@@ -13,6 +13,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from baton.engine.cache.leases import LEASE_SECONDS
+from baton.engine.speculation.drafts import MAX_DRAFT, Draft
 from baton.errors import RequestError
 from baton.protocol.messages import (
     ClearCache,
@@ -20,15 +21,27 @@ from baton.protocol.messages import (
     Command,
     Counted,
     Directive,
+    Encode,
+    Encoded,
     Leaving,
     Notice,
     Report,
     Run,
+    Supplied,
+    Supply,
 )
 from baton.protocol.sequence import Grammar, Scope
 from baton.router.tickets import REPUBLISH_SECONDS
 from tests.support.rules import CheckedSimulation
-from tests.support.simulation import MODELS, TEST, FakeWorker, right_answer, sequence, with_media
+from tests.support.simulation import (
+    MODELS,
+    TEST,
+    VOCAB,
+    FakeWorker,
+    right_answer,
+    sequence,
+    with_media,
+)
 
 ROLES = ("prefill", "decode", "both")
 _KINDS = get_args(Command | Directive | Report | Notice)
@@ -59,6 +72,11 @@ class Schedule(CheckedSimulation):
         self._broker_is_up = True
         self._overdue = []  # tickets and claims that are held up, each with the box it is due in
         self._mishaps = rng.choice([0.1, 0.4]) * self._queues  # the share of those that go astray
+        # Drafts have their own random numbers. A schedule in four has no drafts, and in the others
+        # some workers have none.
+        self._drafting = random.Random(f"drafts {seed}")
+        self._speculating = 0.8 if seed % 4 else 0
+        self._accuracies = self._drafting.choice([[1], [0], [0.7], [1, 0, 0.7]])
 
     def play(self):
         rng = self.random
@@ -123,9 +141,8 @@ class Schedule(CheckedSimulation):
             rng.randint(2, 6),
         )
         role, overlaps = role or rng.choice(ROLES), rng.random() < 0.5
-        self._everyone.append(
-            FakeWorker(name, role, *limits, overlaps=overlaps, config=self.config)
-        )
+        options = {"overlaps": overlaps, "speculates": self._drafting.random() < self._speculating}
+        self._everyone.append(FakeWorker(name, role, *limits, **options, config=self.config))
         self.join(self._everyone[-1])
         if self._queues:
             self._announce()
@@ -138,9 +155,10 @@ class Schedule(CheckedSimulation):
     def request(self):
         rng = self.random
         length = rng.choice([rng.randint(1, 150), 32 * rng.randint(1, 4) - rng.randint(-1, 6)])
+        is_long = self._drafting.random() < self._speculating / 3
         item = sequence(
             length,
-            rng.choice([1, 2, 3, 5, 8, 16]),
+            rng.choice([1, 2, 3, 5, 8, 16]) + 24 * is_long,
             start=rng.randrange(3),
             prompt_logprobs=0 if rng.random() < 0.15 else None,
             grammar=Grammar("", ()) if rng.random() < 0.2 else None,
@@ -155,6 +173,8 @@ class Schedule(CheckedSimulation):
         if rng.random() < 0.1:
             stop_ids = (rng.choice(right_answer(item)),)
             item = replace(item, sampling=replace(item.sampling, stop_ids=stop_ids))
+        if self._drafting.random() < self._speculating / 4:
+            item = replace(item, prediction=tuple(self._spoilt(right_answer(item), 0.9)))
         choices = range(rng.choice([1, 1, 1, 1, 2, 3]))
         try:
             self.submit_choices(
@@ -218,6 +238,27 @@ class Schedule(CheckedSimulation):
         if worker.plan:
             self.seen["step after fencing"] += worker.info.id not in self.router.workers
         return super().step(worker)
+
+    def plan(self, worker, rows=()):
+        for seq in worker.engine._scheduler.running if self._speculating else ():
+            if self._drafting.random() < 0.7:
+                self._draft(worker, seq)
+        return super().plan(worker, rows)
+
+    def _draft(self, worker, seq):
+        """It may be out of date, or ahead, or run past the answer's end. It claims to be right."""
+        rng = self._drafting
+        position = max(seq.prompt_length, len(seq.tokens) + rng.choice([0] * 8 + [-2, -1, 1]))
+        rest = self.answers[seq.leg.sequence][position - seq.prompt_length :] + [0] * MAX_DRAFT
+        tokens = self._spoilt(rest[: rng.randint(1, MAX_DRAFT)], rng.choice(self._accuracies))
+        seq.drafts._records.clear()
+        worker.engine.drafted(seq, Draft("model", position, tokens, [0.9] * len(tokens)))
+
+    def _spoilt(self, tokens, accuracy):
+        """A wrong token may be outside the vocabulary."""
+        rng = self._drafting
+        wrong = (rng.choice([(token + 1) % VOCAB] * 20 + [-1, VOCAB]) for token in tokens)
+        return [a if rng.random() < accuracy else b for a, b in zip(tokens, wrong, strict=True)]
 
     def _hold_up(self, move, worker):
         self._late[move, worker] = self._turn + self.random.randint(1, 8)
@@ -299,6 +340,8 @@ class Schedule(CheckedSimulation):
     def _lose_message(self, _):
         """The next one of some kinds. Rare kinds are then lost about as often as they can be."""
         self._doomed.update(self.random.sample(_KINDS, 2))
+        if self._media:  # few schedules have these
+            self._doomed.add(self.random.choice([Encode, Encoded, Supply, Supplied]))
 
     def _lose_answer(self, worker):
         """A command is lost, and so is the answer that would tell of it."""

@@ -8,14 +8,14 @@ A window's pages and a recurrent state hold the same hashes, and a step checks a
 
 import random
 from collections import defaultdict, deque
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, repeat
 
 from msgspec.structs import replace
 
 from baton.backends.batch import StepOutput
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.engine import Engine
-from baton.engine.grammar import ComputeMask, DropGrammar
+from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.protocol.costs import Costs
@@ -143,10 +143,11 @@ class FakeWorker:
         gap=None,
         *,
         overlaps=False,
+        speculates=False,
         config=_CONFIG,
     ):
         pages *= role != "encode"
-        limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS)
+        limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS, speculate=speculates)
         self.info = worker_info(name, role, limits, config=config)
         self.layout = page_layout(config)
         self.blocks = [[-1] * PAGE_TOKENS for _ in range(_BLOCKS)]
@@ -159,12 +160,13 @@ class FakeWorker:
         self.claims = deque()  # the tickets that it has pulled, on their way to the frontend
         self.overlaps = overlaps
         self.plan = {}  # the oldest step in flight
-        self.draws = None  # once its sampling has started: the mask of each row that is sampled
+        self.draws = None  # once its sampling has started: the masks of each chunk that is sampled
         self.ahead = None  # the step behind it, once that has been planned; it may be empty
         self.sampled = {}  # the tokens of the last step that was computed, by row
         self.pulls = {}
         self.abandoned = set()
         self.masks = {}  # those being worked out, by sequence
+        self.draft_masks = {}  # the same, for the drafts of its step
         self.asleep = False  # its pages cannot be pulled meanwhile
         self.missed = False  # a command to it has been lost
 
@@ -179,7 +181,8 @@ class FakeWorker:
         for row, (seq, chunk) in enumerate(self.plan.items()):
             if chunk.sample and (seq.mask or not seq.sampling.grammar):
                 assert len(chunk.sample.history) == chunk.sample.position, "a history is short"
-                self.draws[row] = seq.mask
+                masks = [seq.mask, *seq.draft_masks] if seq.sampling.grammar else repeat(None)
+                self.draws[row] = list(islice(masks, 1 + len(chunk.drafts)))
 
     def compute(self):
         """Computes the oldest step, as late as can be: just before it is recorded."""
@@ -193,7 +196,7 @@ class FakeWorker:
         ranges = layout.pages_read(chunk.position, chunk.position + len(chunk.tokens))
         tables = [dict(zip(each, islice(pages, len(each)), strict=True)) for each in ranges]
         state = list(pages)
-        assert len(state) == 2 * layout.state_pages
+        assert len(state) == (2 + len(chunk.drafts)) * layout.state_pages
         return tables, state[: layout.state_pages], state[layout.state_pages :]
 
     def _read(self, seq, chunk, tables, state_pages):
@@ -232,9 +235,14 @@ class FakeWorker:
             page, offset = divmod(position, PAGE_TOKENS)
             for table, pages in enumerate(tables):
                 self.memory[pages[page]][offset] = last + table
-        for index, page in enumerate(state_written):
-            self.memory[page] = state_page(last, index)
-        tokens = (draw(state, seq.sampling, self.draws[number]),) if number in self.draws else ()
+        undrafted = len(state) - len(chunk.drafts)
+        for place, page in enumerate(state_written):
+            drafts, index = divmod(place, self.layout.state_pages)
+            self.memory[page] = state_page(state[undrafted - 1 + drafts], index)
+        tokens = ()
+        for drafts, mask in enumerate(self.draws.get(number, ())):
+            if tokens == tuple(chunk.drafts[:drafts]):
+                tokens += (draw(state[: undrafted + drafts], seq.sampling, mask),)
         if not chunk.logprobs:
             return StepOutput(tokens)
         rows = range(len(state) - bool(chunk.sample))[-len(chunk.logprobs.targets) :]
@@ -303,6 +311,7 @@ class Simulation:
                 (self.step, True),
                 (self.pull, worker.pulls),
                 (self.mask, worker.masks),
+                (self.mask_drafts, worker.draft_masks),
                 (self.encode, worker.encodings),
                 (self.take_ticket, self.tickets),
                 (self.claim, worker.claims),
@@ -376,8 +385,12 @@ class Simulation:
             return True
         plan, outputs = worker.plan, worker.compute()
         worker.plan, worker.draws, worker.ahead = worker.ahead or {}, None, None
-        worker.engine.record(plan, outputs, self.now)
+        self.record(worker, plan, outputs)
         return True
+
+    def record(self, worker, plan, outputs):
+        worker.draft_masks.clear()
+        worker.engine.record(plan, outputs, self.now)
 
     def plan(self, worker, rows=()):
         plan = worker.engine.plan(rows)
@@ -393,6 +406,13 @@ class Simulation:
     def mask(self, worker):
         seq = self.random.choice(list(worker.masks))
         worker.engine.masked(seq, worker.masks.pop(seq))
+        return True
+
+    def mask_drafts(self, worker):
+        """All of a sequence's, or only the first few."""
+        seq = self.random.choice(list(worker.draft_masks))
+        masks = worker.draft_masks.pop(seq)
+        seq.draft_masks = masks[: self.random.randint(1, 2 * len(masks))]
         return True
 
     def encode(self, worker):
@@ -476,6 +496,9 @@ class Simulation:
                 worker.encodings.append(action)
             elif isinstance(action, ComputeMask):
                 worker.masks[action.seq] = mask_after(len(action.seq.tokens))
+            elif isinstance(action, ComputeDraftMasks):
+                lengths = range(first := len(action.seq.tokens) + 1, first + len(action.drafts))
+                worker.draft_masks[action.seq] = list(map(mask_after, lengths))
             elif isinstance(action, DropGrammar):
                 worker.masks.pop(action.seq, None)
             else:
