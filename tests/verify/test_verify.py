@@ -63,6 +63,7 @@ def test_answers_survive_every_kind_of_fault(verify):
         assert re.search(rf"^{kind} +[1-9]", out, re.M), out
     assert re.search(r"^identical +([1-9]\d*) of \1 answers", out, re.M), out
     assert re.search(r"^changed hands +[1-9]", out, re.M), out
+    assert re.search(r"^drafts +[1-9][\d,]* tokens accepted", out, re.M), out
     assert "0 sequences, 0 pages, 0 leases, 0 descriptors, 0 processes" in out
     assert "skipped" not in out
 

@@ -42,6 +42,8 @@ def cases(seed: int, context: int) -> list[Case]:
     penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5}
     schema = {"type": "json_schema", "json_schema": {"name": "trip", "schema": _TRIP}}
     tool = {"type": "function", "function": {"name": "book", "parameters": _TRIP, "strict": True}}
+    # With so few tokens to choose from, any model repeats itself, and some drafts are right.
+    few = dict.fromkeys(("200", "201"), 100)
     return [
         case("greedy", COMPLETIONS, 8, 96, temperature=0, logprobs=0),
         case("sampled", COMPLETIONS, 40, 64, top_p=0.95, top_k=50, min_p=0.01),
@@ -52,6 +54,7 @@ def cases(seed: int, context: int) -> list[Case]:
         case("JSON schema", COMPLETIONS, 20, 64, response_format=schema, logprobs=1),
         case("chat logprobs", CHAT, 150, 48, logprobs=True, top_logprobs=5),
         case("tool call", CHAT, 20, 80, tools=[tool], tool_choice="required", logprobs=True),
+        case("repetition", COMPLETIONS, 20, 96, temperature=0.3, logit_bias=few, logprobs=1),
     ]
 
 

@@ -27,6 +27,8 @@ class Findings:
     identical: int = 0
     abandoned: int = 0
     events: int = 0
+    drafted: int = 0  # tokens that were checked, in the identical answers
+    accepted: int = 0
     interrupted: Counter[str] = field(default_factory=Counter)  # by case
     difference: Difference | None = None  # the first one
     error: str | None = None  # the first one

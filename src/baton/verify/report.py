@@ -55,6 +55,7 @@ def _totals(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "identical", f"{findings.identical} of {findings.answers} answers"
     yield "disconnected", f"{findings.abandoned} more, identical as far as they were read"
     yield "compared", f"{findings.events:,} events"
+    yield "drafts", f"{findings.accepted:,} tokens accepted, of {findings.drafted:,} checked"
     kinds = f"{len(findings.interrupted)} of the {len(findings.cases)} kinds"
     yield "changed hands", f"{findings.interrupted.total()} answers after their prefill, of {kinds}"
     if findings.pauses:

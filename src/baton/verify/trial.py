@@ -1,4 +1,4 @@
-"""One run: record answers on a quiet worker, replay them under faults, and look for leaks."""
+"""One run: record answers on a quiet worker, replay them with drafts and faults, look for leaks."""
 
 import asyncio
 import random
@@ -28,7 +28,7 @@ async def trial(
 ) -> Findings:
     findings = Findings()
     show("starting one worker", None)
-    with PrivateServer(model, flags) as server:
+    with PrivateServer(model, [*flags, "--no-speculate"]) as server:
         async with await server.connect() as client:
             try:
                 recording = await _record(client, seed, findings, show)
