@@ -15,6 +15,7 @@ import torch
 
 from baton.protocol.model import PAGE_TOKENS
 from benchmarks.gpu_model import write_tokenizer
+from tests.support.drafts import DraftForcer
 from tests.support.faults import Saboteur
 from tests.support.models import write_model
 from tests.support.server import SPLIT, Server
@@ -74,11 +75,17 @@ def saboteur(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def serve(tmp_path_factory, saboteur):
+def forcer(tmp_path_factory):
+    return DraftForcer(tmp_path_factory.mktemp("drafts"))
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory, saboteur, forcer):
     require_module("triton")
     tokenizer = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), SHAPE["vocab_size"])
     model = write_model(tmp_path_factory.mktemp("model"), tokenizer=tokenizer, **SHAPE)
-    variables = os.environ | saboteur.env | {"PYTHONPATH": str(Path(__file__).parent / "site")}
+    path = os.pathsep.join([str(Path(__file__).parent / "site"), forcer.env["PYTHONPATH"]])
+    variables = os.environ | saboteur.env | forcer.env | {"PYTHONPATH": path}
     variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     variables |= {} if GPUS else {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     # Other tests share the machine, and a worker that they hold up should not be replaced.
@@ -139,6 +146,15 @@ def test_together(quiet, expected):
     replies = together(quiet, cache_salt="afresh")
     assert_same(replies, expected)
     assert not any(map(cached, replies.values()))
+
+
+@pytest.mark.parametrize("kind", ["right", "wrong", *["random"] * bool(GPUS)])
+def test_with_drafts(quiet, forcer, expected, kind):
+    """The interpreter has time for one request, whose answer has room for one draft."""
+    with forcer.checking(kind):
+        name = "seeded penalties"
+        replies = together(quiet) if GPUS else {name: quiet.complete(**REQUESTS[name])}
+    assert_same(replies, {name: expected[name] for name in replies})
 
 
 @pytest.mark.cuda

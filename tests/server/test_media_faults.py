@@ -54,6 +54,7 @@ def server(tmp_path_factory):
     ) as server:
         server.expected = said(server.call(CHAT, body()))
         assert len(server.expected) == 30
+        server.drafts.use("random")
         yield server
 
 
@@ -70,6 +71,12 @@ def test_only_the_encoder_loads_torch_and_it_has_no_language_model(server):
     assert [role for role, text in maps.items() if "libtorch" in text] == ["encode"]
     packed = os.environ["XDG_CACHE_HOME"]
     assert {role for role, text in maps.items() if packed in text} == {"prefill", "decode"}
+
+
+@pytest.mark.parametrize("kind", ["right", "wrong", "random"])
+def test_drafts_change_nothing(server, kind):
+    with server.drafts.checking(kind):
+        assert said(server.call(CHAT, body())) == server.expected
 
 
 def test_two_pictures_of_one_size_share_nothing(server):

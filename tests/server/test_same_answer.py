@@ -1,12 +1,17 @@
-"""The promise, on a real model: every arrangement gives what one quiet worker gives."""
+"""The promise, on a real model: every arrangement gives what one quiet worker gives.
+
+The quiet worker has --no-speculate. The others are forced to check drafts of some kind.
+"""
 
 import os
+from contextlib import contextmanager
 
 import pytest
 
 from baton.models.config import read_config
 from baton.protocol.cache_shape import CacheShape
 from baton.text.tokenizer.tokenizer import Tokenizer
+from tests.support.drafts import DraftForcer
 from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.hybrid_models import QWEN3_5_MOE, write_hybrid
 from tests.support.models import EXPERTS, MULTIPLIERS
@@ -16,6 +21,18 @@ from tests.support.tools import PROSE
 from tests.support.windowed_models import GEMMA, GEMMA4, GPT_OSS, MXFP4, write_windowed
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 11}
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 1, "presence_penalty": 0.5}
+# What a draft's rows must get right, other than logits.
+FEATURES = [
+    {"prompt": "one two one two", "max_tokens": 14, "logprobs": 1} | fields
+    for fields in [
+        SEEDED | PENALTIES | {"n": 2},
+        {"temperature": 0, "frequency_penalty": 2, "logit_bias": {"500": 30}, "min_tokens": 6}
+        | {"stop_token_ids": [500]},
+        SEEDED | {"structured_outputs": {"regex": "([a-f][0-9]){20}"}},
+        {"prompt": "1, 2, 3, 4,", "temperature": 0, "stop": "7,"},
+    ]
+]
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +50,34 @@ def requests(smol):
 
 
 @pytest.fixture(scope="module")
-def quiet(smol):
-    with Server(smol) as server:
+def forcer(tmp_path_factory):
+    return DraftForcer(tmp_path_factory.mktemp("drafts"))
+
+
+@pytest.fixture(scope="module")
+def serve(forcer):
+    @contextmanager
+    def serve(model, *flags, drafts, overlaps=False):
+        env = os.environ | forcer.env | {"BATON_OVERLAP": str(int(overlaps))}
+        off = ["--no-speculate"] * (drafts == "none")
+        with Server(model, *flags, *off, env=env) as server, forcer.checking(drafts):
+            yield server
+
+    return serve
+
+
+@pytest.fixture(scope="module")
+def quiet(smol, forcer):
+    with Server(smol, "--no-speculate", env=os.environ | forcer.env) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def featured(quiet):
+    replies = [quiet.complete(**request) for request in FEATURES]
+    endings = [reply["choices"][0]["finish_reason"] for reply in replies]
+    assert endings == ["length", "stop", "length", "stop"]
+    return with_usage(replies)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +95,8 @@ def cached(replies):
     return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
 
 
-def overlapping(is_on):
-    return os.environ | {"BATON_OVERLAP": str(int(is_on))}
+def with_usage(replies):
+    return [(reply["choices"], reply["usage"]["completion_tokens"]) for reply in replies]
 
 
 def test_from_cache(quiet, requests, expected):
@@ -62,22 +104,24 @@ def test_from_cache(quiet, requests, expected):
     assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
 
 
-def test_among_15_others(smol, requests, expected):
+def test_among_15_others(serve, smol, requests, expected):
     others = [{"prompt": [100 + i] * (3 + 2 * i), "max_tokens": 14} for i in range(12)]
-    with Server(smol) as server:
+    with serve(smol, drafts="random") as server:
         assert choices(server.complete_together(others + requests)[12:]) == expected
 
 
 @pytest.mark.parametrize(
-    "flags", [["--step-tokens", 1], ["--step-tokens", 13], ["--workers", 2]], ids=str
+    ("flags", "drafts"),
+    [(["--step-tokens", 1], "none"), (["--step-tokens", 13], "right"), (["--workers", 2], "wrong")],
+    ids=str,
 )
-def test_with_any_step_and_any_threads(smol, requests, expected, flags):
-    with Server(smol, *flags) as server:
+def test_with_any_step_and_any_threads(serve, smol, requests, expected, flags, drafts):
+    with serve(smol, *flags, drafts=drafts) as server:
         assert choices(server.complete_together(requests)) == expected
 
 
-def test_on_one_thread(smol, quiet, requests, expected):
-    with Server(smol, "--cpus", quiet.workers()[0]["cpus"][0]) as server:
+def test_on_one_thread(serve, smol, quiet, requests, expected):
+    with serve(smol, "--cpus", quiet.workers()[0]["cpus"][0], drafts="right") as server:
         assert [worker["threads"] for worker in server.workers()] == [1]
         assert choices(server.complete_together(requests)) == expected
 
@@ -85,35 +129,41 @@ def test_on_one_thread(smol, quiet, requests, expected):
 @pytest.mark.parametrize(
     "flags", [[], pytest.param(SPLIT, marks=pytest.mark.slow)], ids=["alone", "split"]
 )
-def test_with_overlapped_steps(smol, requests, expected, flags):
-    with Server(smol, "--step-tokens", 13, *flags, env=overlapping(True)) as server:
+def test_with_overlapped_steps(serve, smol, requests, expected, featured, flags):
+    with serve(smol, "--step-tokens", 13, *flags, drafts="random", overlaps=True) as server:
         assert choices(server.complete_together(requests)) == expected
+        assert with_usage(server.complete_together(FEATURES)) == featured
         replies = [server.complete(**request) for request in requests]
         assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
 
 
 @pytest.mark.parametrize(
-    ("flags", "overlaps"),
-    [([], False), (SPLIT, False), pytest.param([], True, marks=pytest.mark.slow)],
+    ("flags", "drafts", "overlaps"),
+    [
+        ([], "wrong", False),
+        (SPLIT, "random", False),
+        pytest.param([], "random", True, marks=pytest.mark.slow),
+    ],
     ids=["alone", "split", "overlapped"],
 )
-def test_under_preemption(smol, quiet, requests, flags, overlaps):
+def test_under_preemption(serve, smol, quiet, requests, flags, drafts, overlaps):
     longer = [
         request | {"prompt": request["prompt"][:30], "max_tokens": 70} for request in requests[:3]
     ]
-    with Server(smol, "--kv-tokens", 160, *flags, env=overlapping(overlaps)) as server:
+    alone = choices(quiet.complete_together(longer))
+    with serve(smol, "--kv-tokens", 160, *flags, drafts=drafts, overlaps=overlaps) as server:
         replies = server.complete_together(longer)
         assert server.workers()[-1]["preemptions"] > 0
         if flags:
             assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [30] * 3
-    assert choices(replies) == choices(quiet.complete_together(longer))
+    assert choices(replies) == alone
 
 
 @pytest.mark.parametrize("flag", ["--quantization", "--kv-cache-dtype"])
-def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected, flag):
-    with Server(smol, flag, "int8") as server:
+def test_int8_is_its_own_answer_and_just_as_steady(serve, smol, requests, expected, flag):
+    with serve(smol, flag, "int8", drafts="none") as server:
         alone = choices([server.complete(**request) for request in requests])
-    with Server(smol, flag, "int8", *SPLIT, "--step-tokens", 13) as server:
+    with serve(smol, flag, "int8", *SPLIT, "--step-tokens", 13, drafts="random") as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone != expected
@@ -124,16 +174,16 @@ def test_int8_is_its_own_answer_and_just_as_steady(smol, requests, expected, fla
     [{}, {"architecture": "granitemoe"} | EXPERTS | MULTIPLIERS],
     ids=["dense", "experts"],
 )
-def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests, family):
+def test_a_gguf_of_mixed_types_is_just_as_steady(serve, tmp_path, requests, family):
     """The split server reads the model from a split file."""
     types = {"attn_v": "Q6_K", "attn_output": "IQ4_XS", "ffn_down": "Q5_1"}
     types |= {"ffn_gate_inp": "F32", "ffn": "Q4_K", "": "Q4_0"}
     model = {"types": types, "vocab_size": 300, **WIDE, "num_hidden_layers": 2} | family
     requests = [each | {"prompt": [i % 300 for i in each["prompt"]]} for each in requests]
-    with Server(write_gguf(tmp_path / "whole.gguf", **model)) as server:
+    with serve(write_gguf(tmp_path / "whole.gguf", **model), drafts="none") as server:
         alone = choices([server.complete(**request) for request in requests])
     parts = write_gguf(tmp_path / "parts.gguf", split=8, **model)
-    with Server(parts, *SPLIT, "--step-tokens", 13) as server:
+    with serve(parts, *SPLIT, "--step-tokens", 13, drafts="random") as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone
@@ -148,41 +198,48 @@ def test_a_gguf_of_mixed_types_is_just_as_steady(tmp_path, requests, family):
         pytest.param(write_hybrid, QWEN3_5_MOE, id="qwen3.5"),
     ],
 )
-def test_windows_and_recurrent_state_are_just_as_steady(smol, tmp_path, requests, write, fields):
+def test_windows_and_recurrent_state_are_just_as_steady(
+    serve, forcer, smol, tmp_path, requests, write, fields
+):
     """The longest prompt passes every window, and the first regular snapshot."""
     model = write(tmp_path, fields | {"vocab_size": 49200}, tokenizer=smol)
     interval = CacheShape(read_config(model)).snapshot_interval
     requests = [*requests, requests[1] | {"prompt": list(range(7, interval + 47)), "n": 2}]
     lengths = [len(request["prompt"]) for request in requests]
-    with Server(model) as server:
+    with serve(model, drafts="none") as server:
         alone = choices([server.complete(**request) for request in requests])
-    with Server(model, *SPLIT, "--step-tokens", 13, env=overlapping(True)) as server:
+    with serve(model, *SPLIT, "--step-tokens", 13, drafts="random", overlaps=True) as server:
         replies = server.complete_together(requests)
         decodes = [server.legs(reply)[1] for reply in replies[:4]]
         assert [leg["fetched_tokens"] for leg in decodes] == lengths[:4]
         assert [leg["computed_prompt_tokens"] for leg in decodes] == [0] * 4
-        again = server.complete_together(requests)
-    assert choices(replies) == choices(again) == alone
-    assert cached(again) == [(length - 1) // 32 * 32 for length in lengths]
+        assert choices(replies) == alone
+        for kind in ("right", "wrong", "random"):
+            with forcer.checking(kind):
+                again = server.complete_together(requests)
+            assert choices(again) == alone
+            assert cached(again) == [(length - 1) // 32 * 32 for length in lengths]
 
 
 @pytest.mark.parametrize("weights", ["gptq", "int4"])
-def test_4_bits_are_just_as_steady(tiny, tmp_path, requests, weights):
+def test_4_bits_are_just_as_steady(serve, tiny, tmp_path, requests, weights):
     model = tiny
     if weights == "gptq":
         write_quantized(tiny, model := tmp_path / "gptq", gptq(symmetric=False, shuffled=True))
-    with Server(model, "--quantization", weights) as server:
+    with serve(model, "--quantization", weights, drafts="none") as server:
         alone = choices([server.complete(**request) for request in requests])
-    with Server(model, "--quantization", weights, *SPLIT, "--step-tokens", 13) as server:
+    flags = ["--quantization", weights, *SPLIT, "--step-tokens", 13]
+    with serve(model, *flags, drafts="random") as server:
         replies = server.complete_together(requests)
         assert [server.legs(reply)[1]["fetched_tokens"] for reply in replies] == [90, 64, 31, 1]
     assert choices(replies) == alone
 
 
-@pytest.mark.parametrize("transfer", ["shm", "tcp"])
-def test_split(smol, requests, expected, transfer):
-    with Server(smol, *SPLIT, "--transfer", transfer, "--step-tokens", 32) as server:
+@pytest.mark.parametrize(("transfer", "drafts"), [("shm", "right"), ("tcp", "wrong")])
+def test_split(serve, smol, requests, expected, featured, transfer, drafts):
+    with serve(smol, *SPLIT, "--transfer", transfer, "--step-tokens", 32, drafts=drafts) as server:
         assert len({worker["pid"] for worker in server.workers()}) == 2
+        assert with_usage(server.complete_together(FEATURES)) == featured
         for hits, fetched in [([0] * 4, [90, 64, 31, 1]), ([64, 32, 0, 0], [26, 0, 31, 1])]:
             replies = server.complete_together(requests)
             assert (choices(replies), cached(replies)) == (expected, hits)

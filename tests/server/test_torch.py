@@ -7,6 +7,7 @@ from itertools import islice
 import psutil
 import pytest
 
+from tests.support.drafts import DraftForcer
 from tests.support.hosts import Namespace
 from tests.support.models import write_model
 from tests.support.server import BATON, Joiner, Process, Server, events, is_gone
@@ -59,12 +60,15 @@ def ranks_of(worker):
     return [first, *first.children()]
 
 
-def test_slices_of_three_and_one_hand_off_both_ways_with_the_native_answer(smol):
+def test_slices_of_three_and_one_hand_off_both_ways_with_the_native_answer(smol, tmp_path):
+    """With right and wrong drafts, though the native answer had none."""
+    drafts = DraftForcer(tmp_path)
+    env = os.environ | drafts.env
     requests = [GREEDY | {"prompt": prompt} for prompt in CLEAR_CUT]
-    with Server(smol, *SMALL) as native:
+    with Server(smol, *SMALL, "--no-speculate", env=env) as native:
         expected = [native.complete(**request) for request in requests]
     flags = ["--backend", "torch", "--prefill-slices", 3, "--decode-slices", 1]
-    with Server(smol, *SMALL, *flags) as server:
+    with Server(smol, *SMALL, *flags, env=env) as server, drafts.checking("random"):
         three, one = workers = server.workers()
         assert [(each["backend"], each["ranks"]) for each in workers] == [
             ("torch", 3),
@@ -108,7 +112,8 @@ def test_slices_with_4_bit_weights_and_int8_kv_hand_off(tiny):
 def test_a_slice_is_replaced_whole_when_a_rank_dies_or_freezes(tiny):
     flags = ["--decode-backend", "torch", "--decode-slices", 2, "--prefill", 1, "--allow-mixed"]
     request = FORCED | {"max_tokens": 600, "stream": True, "ignore_eos": True}
-    with Server(tiny, *SMALL, *flags, "--worker-timeout", 3) as server:
+    # The answer is one token over and over, so drafts could finish it before the fault.
+    with Server(tiny, *SMALL, *flags, "--worker-timeout", 3, "--no-speculate") as server:
         worker, answers = server.workers()[1], []
         for fault, cause in [
             (signal.SIGKILL, "its rank 1 has ended: signal 9"),

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.support.drafts import DraftForcer
 from tests.support.server import Server, events
 from tests.support.tools import eventually
 
@@ -123,7 +124,9 @@ class SabotagedServer(Server):
     def __init__(self, model, faults, *flags):
         saboteur = Saboteur(faults)
         self.faults, self.fault = faults, saboteur.fault
-        super().__init__(model, "--kv-tokens", 4096, *flags, env=os.environ | saboteur.env)
+        self.drafts = DraftForcer(faults)
+        env = os.environ | saboteur.env | self.drafts.env
+        super().__init__(model, "--kv-tokens", 4096, *flags, env=env)
 
 
 class FaultyServer(SabotagedServer):
@@ -139,9 +142,12 @@ class FaultyServer(SabotagedServer):
 
     @contextmanager
     def midway(self):
-        """Holds a crowd in mid-answer. Afterwards its answers must be the undisturbed ones."""
+        """Holds a crowd in mid-answer. Afterwards its answers must be the undisturbed ones.
+
+        Those had no drafts, and these have right and wrong ones.
+        """
         self.call("/reset_prefix_cache", b"")
-        with ExitStack() as stack:
+        with self.drafts.checking("random"), ExitStack() as stack:
             with self.fault("hold", HELD_AT):
                 crowd = Crowd(self, stack)
                 eventually(crowd.is_held)

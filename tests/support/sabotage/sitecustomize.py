@@ -1,5 +1,6 @@
 """On PYTHONPATH, this makes worker processes misbehave as the files in $FAULTS tell them to.
 
+With $DRAFTS, their drafts are those of forced_drafts.py.
 The frontend sees 2 GB free (4 with encoders), and waits less between tries at a replacement.
 """
 
@@ -15,6 +16,7 @@ def sabotage(folder):
     if (folder / "stillborn").exists():
         os._exit(3)
 
+    from baton.engine import speculator
     from baton.engine.engine import Engine
     from baton.engine.scheduler import Scheduler
     from baton.transfer import transports
@@ -26,11 +28,17 @@ def sabotage(folder):
 
     plan, fetched, build = Scheduler.plan, Engine.fetched, Worker.__init__
 
-    def held_plan(*arguments):
+    def held_at():
         try:
-            tokens = int((folder / "hold").read_text())
+            return int((folder / "hold").read_text())
         except FileNotFoundError:
-            return plan(*arguments)
+            return sys.maxsize
+
+    def held_room(seq, room=speculator.room_for_drafts):
+        return max(0, min(room(seq), held_at() + seq.prompt_length - len(seq.tokens) - 1))
+
+    def held_plan(*arguments):
+        tokens = held_at()
         chunks = plan(*arguments).items()
         return {s: c for s, c in chunks if c.position + 1 - s.prompt_length < tokens}
 
@@ -61,13 +69,18 @@ def sabotage(folder):
             time.sleep(0.01)
         encode(self, task, tile)
 
-    Encoder._encode = held_tile
+    Encoder._encode, speculator.room_for_drafts = held_tile, held_room
     Scheduler.plan, Engine.fetched, Worker.__init__ = held_plan, noted_fetch, faulty_build
 
 
 if "baton.worker.main" in sys.orig_argv:
-    sabotage(Path(os.environ["FAULTS"]))
-elif "serve" in sys.orig_argv:
+    if "FAULTS" in os.environ:
+        sabotage(Path(os.environ["FAULTS"]))
+    if "DRAFTS" in os.environ:
+        from forced_drafts import force_drafts
+
+        force_drafts(Path(os.environ["DRAFTS"]))
+elif "serve" in sys.orig_argv and "FAULTS" in os.environ:
     from baton.cluster.host import topology as host
     from baton.cluster.launch import supervisor
 
