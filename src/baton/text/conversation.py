@@ -11,11 +11,30 @@ from baton.text.grammar.compile import Structure
 from baton.text.traced import Traced, concat
 
 
+class InputGrammar(msgspec.Struct):
+    """The texts that a custom tool takes."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+INPUT = "input"  # the name of a custom tool's only parameter
+
+
 class Function(msgspec.Struct):
+    """A tool that the model may call.
+
+    OpenAI's custom tools take one free text, not JSON. No template knows of them, so each is a
+    function whose only parameter is the string `INPUT`.
+    """
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    # What the value of `INPUT` must match, however the model's format quotes it. A function that
+    # has one is also `strict`.
+    input_grammar: InputGrammar | None = None
 
     def as_tool(self) -> dict[str, Any]:
         """The form that a template takes. Some fail without a description or parameters."""
@@ -82,12 +101,22 @@ class Conversation(msgspec.Struct, kw_only=True):
     turns: list[Turn]
     functions: list[Function] = []
     choice: Literal["none", "auto", "required"] | Function = "auto"
+    # If given, only the functions with these names may be called. The prompt still lists them all,
+    # so it does not change, and the grammar must keep the model from calling the others.
+    allowed: frozenset[str] | None = None
     parallel: bool = True
     structure: Structure | None = None
     structure_param: str = "response_format"
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    def callable_functions(self) -> list[Function]:
+        """The functions that this reply may call."""
+        if self.choice == "none":
+            return []
+        names = {self.choice.name} if isinstance(self.choice, Function) else self.allowed
+        return [function for function in self.functions if names is None or function.name in names]
 
     def media(self) -> list[MediaPart]:
         parts = (part for turn in self.turns for part in parts_of(turn.content))

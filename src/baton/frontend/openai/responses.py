@@ -37,7 +37,7 @@ from baton.frontend.requests import (
     unsupported,
 )
 from baton.media.intake import Attachment
-from baton.text.conversation import Content, Conversation, Function, Turn, text_of
+from baton.text.conversation import Content, Conversation, Turn, text_of
 from baton.text.grammar.compile import Structure
 from baton.text.tools.parser import CallArguments, CallStart, ParsedDelta, Reasoning, Text
 
@@ -61,8 +61,13 @@ class InputItem(Struct):
     function_call: CalledFunction | None = None
 
 
-class FunctionTool(Function, tag="function"):
+class FunctionTool(Struct, tag="function"):
     """A tool as a reply repeats it."""
+
+    name: str
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: bool | None
 
 
 class NamedFunction(Struct, tag="function"):
@@ -285,7 +290,7 @@ class ResponsesWriter(StreamWriter[ResponsesRequest]):
             max_output_tokens=request.max_output_tokens,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
-            tools=[FunctionTool(*astuple(tool.read())) for tool in request.tools or ()],
+            tools=[FunctionTool(*astuple(tool.read())[:4]) for tool in request.tools or ()],
             tool_choice=choice if isinstance(choice, str) else NamedFunction(choice.name),
             parallel_tool_calls=request.parallel_tool_calls is not False,
             text=text if text and text.format else TextOptions(TextFormat("text")),
