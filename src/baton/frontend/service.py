@@ -272,4 +272,4 @@ def new_id(prefix: str) -> str:
 def _is_short(request: CompletionRequest) -> bool:
     prompt = request.prompt
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return is_one and len(prompt) <= _INLINE_LENGTH
+    return is_one and len(prompt) + len(request.suffix or "") <= _INLINE_LENGTH

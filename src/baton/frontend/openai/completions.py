@@ -8,15 +8,16 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import astuple
 
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_prompts, read_prompt
+from baton.frontend.infill import Infill
 from baton.frontend.openai.common import LAZY_LIST, ChunkWriter, PromptLogprobs, Usage, json_parts
 from baton.frontend.output import Delta, FinishReason, OutputProcessor
 from baton.frontend.requests import (
     Alternatives,
     GenerationRequest,
     Prompts,
-    Unsupported,
     each_prompt,
     prompt_param,
+    unsupported,
 )
 from baton.protocol.sequence import Logprobs
 from baton.text.detokenizer import Detokenizer
@@ -27,9 +28,9 @@ _DEFAULT_TOKENS = 16  # OpenAI's default for max_tokens
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prefix: ClassVar[str] = "cmpl-"
-    unsupported: ClassVar[Unsupported] = GenerationRequest.unsupported | {"suffix": [""]}
 
     prompt: Prompts
+    suffix: str | None = None
     logprobs: Alternatives | bool | None = None
     echo: bool | None = None
 
@@ -45,12 +46,14 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         param, structure = self.structure()
         scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
         given = each_prompt(self.prompt, "prompt")
-        prompts = [
-            read_prompt(model, self, each, prompt_param("prompt", i, len(given)), special=True)
-            for i, each in enumerate(given)
-        ]
+        infill = self._infill(model)
+        prompts = []
+        for index, each in enumerate(given):
+            name = prompt_param("prompt", index, len(given))
+            each = infill.prompt(each, name) if infill else each
+            prompts.append(read_prompt(model, self, each, name, special=True))
         return admit_prompts(
-            model,
+            infill.model if infill else model,
             self,
             prompts,
             "prompt",
@@ -59,6 +62,15 @@ class CompletionRequest(GenerationRequest, kw_only=True):
             prompt_logprobs=max((count for count in scored if count is not None), default=None),
             grammar=compile_structure(structure, param) if structure else None,
         )
+
+    def _infill(self, model: ServedModel) -> Infill | None:
+        if not self.suffix:
+            return None
+        if self.echo:
+            raise unsupported("echo", "it cannot go with suffix")
+        if self.truncate_prompt_tokens:
+            raise unsupported("truncate_prompt_tokens", "with a suffix, shorten the texts instead")
+        return Infill(model, self.suffix, add_special_tokens=self.add_special_tokens is not False)
 
     def writer(self, model: ServedModel, output: OutputProcessor) -> "CompletionWriter":
         return CompletionWriter(model, output, self)
