@@ -28,9 +28,12 @@ WORKDIR /cache
 # Downloads and packed weights.
 VOLUME /cache
 EXPOSE 8000
+# The certificate is for the server's public name, so this probe of loopback cannot verify it.
 HEALTHCHECK --start-period=30m --timeout=5s CMD ["python", "-c", \
-    "import http.client, os; \
-c = http.client.HTTPConnection('127.0.0.1', int(os.environ.get('BATON_PORT', 8000))); \
+    "import http.client as h, os, ssl; \
+at = '127.0.0.1', int(os.environ.get('BATON_PORT', 8000)); \
+c = h.HTTPSConnection(*at, context=ssl._create_unverified_context()) \
+if os.environ.get('BATON_SSL_CERTFILE') else h.HTTPConnection(*at); \
 c.request('GET', '/ready'); raise SystemExit(c.getresponse().status != 200)"]
 # As process 1, Baton would ignore SIGTERM during a download, and reap no dead worker's children.
 ENTRYPOINT ["tini", "--", "baton"]

@@ -176,7 +176,7 @@ def test_a_client_takes_only_the_key_and_the_variables_with_its_name(config, mon
     monkeypatch.setattr(sys, "argv", ["baton", "chat", "Hi", "--config", "c.yaml"])
     with pytest.raises(SystemExit, match="0"):
         main()
-    assert asked == ["u", "k", "Hi", "Be brief.", {"temperature": None, "max_tokens": None}]
+    assert asked == ["u", "k", "Hi", "Be brief.", {"temperature": None, "max_tokens": None}, None]
 
 
 def test_the_command_line_loads_no_tokeniser_or_http_client():

@@ -85,7 +85,7 @@ class Server(Process):
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log
-        said = r'(?:serving .* at|workers to join) (http://[^\s"]+:\d+)[:"\n]'
+        said = r'(?:serving .* at|workers to join) (https?://[^\s"]+:\d+)[:"\n]'
         return (found := re.search(said, self.log)) and found[1]
 
     def open(self, route, body=None, *, method=None, headers=None):

@@ -6,17 +6,26 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
+from baton.tls import client_context, describe_failure
+
 
 class ClientError(Exception):
     pass
 
 
 class Client:
-    def __init__(self, url: str, *, api_key: str | None = None, silence: float = 600.0) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        ca_file: str | None = None,
+        silence: float = 600.0,
+    ) -> None:
         """`url` may end in /v1 or not. A reply that is silent for `silence` seconds has failed."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=client_context(ca_file)),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence),
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             read_bufsize=1 << 20,  # limits an event's size; one may hold a whole prompt's logprobs
@@ -52,8 +61,17 @@ class Client:
             async with self._session.request(method, self.url + route, json=body) as response:
                 await _check(response)
                 return await response.read()
+        except aiohttp.ClientSSLError as error:
+            raise self._tls_error(error) from error
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise ClientError(f"no server answers at {self.url} ({error})") from error
+            # A TLS port hangs up on plain HTTP.
+            hung_up = isinstance(error, aiohttp.ServerDisconnectedError)
+            advice = "; if it has TLS, use https://" * (hung_up and self.url.startswith("http:"))
+            raise ClientError(f"no server answers at {self.url} ({error}){advice}") from error
+
+    def _tls_error(self, error: aiohttp.ClientSSLError) -> ClientError:
+        cause = describe_failure(error.__cause__ or error)
+        return ClientError(f"cannot connect to {self.url}: {cause}")
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         """The events of a streamed reply."""
@@ -74,6 +92,8 @@ class Client:
                     if event.get("error"):
                         raise ClientError(_message(line[5:]))
                     yield event
+        except aiohttp.ClientSSLError as error:
+            raise self._tls_error(error) from error
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             raise ClientError(str(error) or type(error).__name__) from error
         raise ClientError("the stream ended early")

@@ -22,10 +22,14 @@ async def compare(
     targets: Targets,
     model: str | None,
     api_key: str | None,
+    ca_file: str | None = None,
 ) -> list[list[Series]]:
     """Returns, for each scenario, a series for each server."""
     async with contextlib.AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(Client(s.url, api_key=api_key)) for s in servers]
+        clients = [
+            await stack.enter_async_context(Client(s.url, api_key=api_key, ca_file=ca_file))
+            for s in servers
+        ]
         names = [model or await client.model() for client in clients]
         for client, name in zip(clients, names, strict=True):
             if error := await _warm_up(client, name):

@@ -10,7 +10,7 @@ from typing import Annotated, get_args
 
 import typer
 
-from baton.cli.common import DEFAULT_URL, ServerKey, allow_many_connections, flag
+from baton.cli.common import DEFAULT_URL, ServerCa, ServerKey, allow_many_connections, flag
 from baton.errors import SetupError
 
 _LOAD, _SHAPE, _REPORT, _SERVER = "What to run", "Requests", "Report", "Server"
@@ -61,6 +61,7 @@ def bench(
     plot: Annotated[Path | None, flag(_REPORT, "Draw to this .png, .svg or .pdf file.")] = None,
     model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
     api_key: ServerKey = None,
+    ca_file: ServerCa = None,
 ) -> None:
     """Measure and compare OpenAI-compatible servers."""
     from rich.console import Console
@@ -96,7 +97,15 @@ def bench(
     allow_many_connections()
     servers = [Server(*_label_and_url(url)) for url in urls or [DEFAULT_URL]]
     targets = Targets(ttft_target, gap_target)
-    work = compare(servers, scenarios, rounds=rounds, targets=targets, model=model, api_key=api_key)
+    work = compare(
+        servers,
+        scenarios,
+        rounds=rounds,
+        targets=targets,
+        model=model,
+        api_key=api_key,
+        ca_file=ca_file,
+    )
     try:
         results = asyncio.run(work)
     except ClientError as error:
@@ -115,7 +124,7 @@ def bench(
 
 def _label_and_url(text: str) -> tuple[str, str]:
     labelled = re.fullmatch(r"([^=/]+)=(.+)", text)
-    return (labelled[1], labelled[2]) if labelled else (text.removeprefix("http://"), text)
+    return (labelled[1], labelled[2]) if labelled else (re.sub("^https?://", "", text), text)
 
 
 def _numbers(name: str, text: str | None, kind: type[float]) -> list[float]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
+from baton.cli.common import DEFAULT_URL, ServerCa, ServerKey, ServerUrl, flag
 
 
 def chat(
@@ -20,6 +20,7 @@ def chat(
     ] = None,
     max_tokens: Annotated[int | None, flag("Answers", "The longest answer.")] = None,
     api_key: ServerKey = None,
+    ca_file: ServerCa = None,
 ) -> None:
     """Talk to a running server."""
     if temperature is not None and not math.isfinite(temperature):
@@ -27,4 +28,4 @@ def chat(
     from baton.cli.conversation import converse
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    converse(url, api_key, message, system, options)
+    converse(url, api_key, message, system, options, ca_file)

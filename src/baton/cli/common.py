@@ -25,6 +25,8 @@ ServerUrl = Annotated[str, flag("Server", "The server's address.", shape="URL")]
 _KEY_HELP = "The API key to send. Default: $BATON_API_KEY."
 _KEY = typer.Option(help=_KEY_HELP, rich_help_panel="Server", metavar="KEY", callback=server_key)
 ServerKey = Annotated[str | None, _KEY]
+_CA_HELP = "Who may sign an https:// server's certificate. Default: the system's authorities."
+ServerCa = Annotated[str | None, flag("Server", _CA_HELP, shape="FILE")]
 
 
 def allow_many_connections() -> None:

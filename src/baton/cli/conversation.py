@@ -16,14 +16,20 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def converse(
-    url: str, api_key: str | None, message: str | None, system: str | None, options: dict[str, Any]
+    url: str,
+    api_key: str | None,
+    message: str | None,
+    system: str | None,
+    options: dict[str, Any],
+    ca_file: str | None,
 ) -> None:
+    ask = partial(ask_server, url, api_key=api_key, ca_file=ca_file)
     history = [{"role": "system", "content": system}] if system else []
-    body = options | {"model": ask_server(url, Client.model, api_key=api_key)}
+    body = options | {"model": ask(Client.model)}
     if message is not None:
         if (piped := read_piped()).strip():
             message = f"{piped.rstrip()}\n\n{message}".rstrip()
-        return ask_server(url, partial(_turn, body, history, message), api_key=api_key)
+        return ask(partial(_turn, body, history, message))
 
     interactive = sys.stdin.isatty()
     if interactive:
@@ -37,7 +43,7 @@ def converse(
             return
         try:
             if message.strip():
-                ask_server(url, partial(_turn, body, history, message), api_key=api_key)
+                ask(partial(_turn, body, history, message))
         except KeyboardInterrupt:
             pass
         except SetupError as error:

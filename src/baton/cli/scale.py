@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl, flag
+from baton.cli.common import DEFAULT_URL, ServerCa, ServerKey, ServerUrl, flag
 from baton.cli.status import SILENCE, table
 from baton.config.settings import POOL_SIZES
 from baton.errors import SetupError
@@ -18,6 +18,7 @@ def scale(
     timeout: Annotated[int, flag("Waiting", "The longest wait.", 1, shape="SECONDS")] = 600,
     url: ServerUrl = DEFAULT_URL,
     api_key: ServerKey = None,
+    ca_file: ServerCa = None,
 ) -> None:
     """Resize a running server's pools. A pool that is not named keeps its size."""
     from baton.bench.client import Client
@@ -36,4 +37,4 @@ def scale(
         await client.post("/cluster/scale", sizes)
         return await (pools.settle(client, sizes, timeout) if wait else pools.workers(client))
 
-    print(table(ask_server(url, resize, api_key=api_key, silence=SILENCE)))
+    print(table(ask_server(url, resize, api_key=api_key, ca_file=ca_file, silence=SILENCE)))

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from baton.cli.common import DEFAULT_URL, ServerKey, ServerUrl
+from baton.cli.common import DEFAULT_URL, ServerCa, ServerKey, ServerUrl
 from baton.errors import SetupError
 from baton.protocol.workers import WorkerStatus
 
@@ -18,6 +18,7 @@ _NUMBERS = ("PID", "THREADS", "RUNNING", "WAITING", "KV TOKENS", "IN USE", "CACH
 def status(
     url: ServerUrl = DEFAULT_URL,
     api_key: ServerKey = None,
+    ca_file: ServerCa = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print GET /cluster's reply.", rich_help_panel="Output")
     ] = False,
@@ -25,7 +26,13 @@ def status(
     """Show a running server's workers."""
     from baton.cli.client import ask_server
 
-    reply = ask_server(url, lambda client: client.get("/cluster"), api_key=api_key, silence=SILENCE)
+    reply = ask_server(
+        url,
+        lambda client: client.get("/cluster"),
+        api_key=api_key,
+        ca_file=ca_file,
+        silence=SILENCE,
+    )
     try:
         workers = msgspec.convert(reply["workers"], list[WorkerStatus])
     except (msgspec.ValidationError, LookupError, TypeError):

@@ -11,6 +11,7 @@ import msgspec
 from baton.addresses import ANY_IPV4, ANY_IPV6, address_towards
 from baton.errors import SetupError
 from baton.protocol.joining import JOIN_PATH, FrontendAddress, Invitation, join_request
+from baton.tls import client_context, describe_failure
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,8 @@ _MAX_REPLY_BYTES = 1 << 20
 class Polling:
     """Polls a frontend, which may not have started yet and may restart."""
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, ca_file: str | None = None) -> None:
+        self._tls = client_context(ca_file)
         self._url = url.rstrip("/").removesuffix("/v1")
         self._shown = re.sub(r"//[^/]*@", "//", self._url)  # without a password
         self._has_worked = False
@@ -36,7 +38,8 @@ class Polling:
         import aiohttp  # slow to import, and most servers never join another
 
         timeout, trouble = aiohttp.ClientTimeout(_REPLY_SECONDS), None
-        async with aiohttp.ClientSession(timeout=timeout) as session:
+        connector = aiohttp.TCPConnector(ssl=self._tls)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
             while True:
                 try:
                     async with session.post(
@@ -53,6 +56,9 @@ class Polling:
                     # After a successful join, a passing error from a proxy must not end every host.
                     if isinstance(error, SetupError) and not self._has_worked:
                         raise
+                    if isinstance(error, aiohttp.ClientSSLError) and not self._has_worked:
+                        cause = describe_failure(error.__cause__ or error)
+                        raise SetupError(f"cannot join {self._shown}: {cause}") from None
                     found([])
                     if trouble is None:
                         trouble = str(error).replace(self._url, self._shown) or "it does not answer"

@@ -71,6 +71,12 @@ class HttpGroup:
     """Host names that a reverse proxy passes on. Needed only without --api-key."""
     api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
     """Frontend processes that share the port."""
+    ssl_certfile: Annotated[str, "FILE"] | None = None
+    """Serve HTTPS with this PEM certificate, followed by its chain."""
+    ssl_keyfile: Annotated[str, "FILE"] | None = None
+    """Its private key, unencrypted. Default: the one in --ssl-certfile."""
+    ssl_ciphers: Annotated[str, "LIST"] | None = None
+    """The ciphers for TLS 1.2, as OpenSSL spells them. Default: Python's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +84,9 @@ class JoinGroup:
     """Joining a frontend"""
 
     join: Annotated[str, "URL"] | None = field(default=None, repr=False)
-    """A frontend's http:// address, or a broker's nats://."""
+    """A frontend's http:// or https:// address, or a broker's nats://."""
+    ca_file: Annotated[str, "FILE"] | None = None
+    """Who may sign an https:// frontend's certificate. Default: the system's authorities."""
     url: Annotated[str, "ADDRESS"] | None = field(default=None, repr=False)
     """Adopt the vLLM server that is running at this address."""
     vllm_events: Annotated[str, "ENDPOINT[,REPLAY]"] | None = None

@@ -59,6 +59,10 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
             raise SetupError("--workers-per-gpu cannot go with Ray, which assigns whole GPUs")
         if any(not key or key != key.strip() for key in self.api_key):
             raise SetupError("an API key may not be empty, or start or end with a space")
+        if "" in (self.ssl_certfile, self.ssl_keyfile):  # as from an unset shell variable
+            raise SetupError("--ssl-certfile and --ssl-keyfile may not be empty")
+        if (self.ssl_keyfile or self.ssl_ciphers) and not self.ssl_certfile:
+            raise SetupError("--ssl-keyfile and --ssl-ciphers need --ssl-certfile")
         if (self.kv_events_replay or self.kv_events_topic) and not self.kv_events:
             raise SetupError("--kv-events-replay and --kv-events-topic need --kv-events")
         for host in self.allowed_media_domains:
@@ -120,6 +124,8 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
     def _check_cluster(self) -> None:
         _check_url("--join", self.join, ("http", "https", *_BROKERS))
         _check_url("--cluster", self.cluster, _BROKERS)
+        if self.ca_file and urlsplit(self.join or "").scheme != "https":
+            raise SetupError("--ca-file needs --join https://HOST:PORT")
         if self.cluster_token is not None and len(self.cluster_token) < MIN_TOKEN_LENGTH:
             raise SetupError(
                 f"the cluster token needs at least {MIN_TOKEN_LENGTH} characters; "

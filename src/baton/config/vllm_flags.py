@@ -105,13 +105,14 @@ RULES: dict[str, Rule] = {
     **_only("response_role", "answers are the assistant's", "assistant"),
     **_only("return_tokens_as_token_ids", "set that field in each request", False),
     **_each("collect_detailed_traces", Rule(advice="every leg has a span")),
-    **_only(
-        "ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers",
-        "Baton speaks plain HTTP, so end TLS at a reverse proxy",
-    ),
+    **_each("ssl_ca_certs", Rule(advice="clients are not asked for certificates")),
+    **_only("ssl_cert_reqs", "use --api-key, or check certificates at a reverse proxy", 0),
+    **_only("enable_ssl_refresh", "restart the server to load a new certificate", False),
+    **_each("output_tmp_dir", Rule(advice="results go straight to the output file")),
+    **_only("enable_metrics", "`baton serve` always has /metrics, and a batch has no port", False),
     **_only("uds", "use --host and --port"),
     **_only("middleware root_path", _PROXY),
-    **_only("allow_credentials enable_ssl_refresh", _PROXY, False),
+    **_only("allow_credentials", _PROXY, False),
     **_only("allowed_methods allowed_headers", _PROXY, ["*"]),
 }
 

@@ -15,7 +15,7 @@ def start_background_tasks(controller: Controller) -> None:
 
         controller.keep_running(Broker(controller).run())
     elif settings.join:
-        polling = Polling(settings.join, controller.plan.network.token)
+        polling = Polling(settings.join, controller.plan.network.token, settings.ca_file)
         controller.keep_running(polling.run(partial(controller.introduce, "join")))
     if settings.autoscale:
         controller.keep_running(Autoscaler(controller).run())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
@@ -15,6 +16,13 @@ from baton.config.settings import Settings
 from baton.frontend.service import Service
 from baton.server.frontend import Frontend
 from baton.telemetry.status import Cluster
+from baton.tls import server_context
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.ssl_certfile:
+        return None
+    return server_context(settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ciphers)
 
 
 class HttpServer(uvicorn.Server):
@@ -42,6 +50,8 @@ class HttpServer(uvicorn.Server):
                 timeout_graceful_shutdown=2,
             )
         )
+        self.config.load()
+        self.config.ssl = tls_context(settings)
 
     def start(self, listener: socket.socket) -> asyncio.Task[None]:
         self.serving = asyncio.create_task(self.serve([listener]))

@@ -9,11 +9,14 @@ from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
 from baton.server.background import start_background_tasks
 from baton.server.signals import Signals, race
+from baton.tls import client_context
 
 log = logging.getLogger(__name__)
 
 
 def work(settings: Settings) -> None:
+    if settings.ca_file:
+        client_context(settings.ca_file)  # a bad file fails before a download
     uvloop.run(_work(LaunchPlan(settings)))
 
 

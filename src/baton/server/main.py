@@ -16,7 +16,7 @@ from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.server.frontend import Frontend
-from baton.server.http import open_server
+from baton.server.http import open_server, tls_context
 from baton.server.replicas.primary import PrimaryFrontend
 from baton.server.signals import Signals, race
 
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> None:
     if settings.api_server_count > 1:
         _check_replicas(settings)
+    tls_context(settings)  # a bad file fails before a download
     with listen(settings.host, settings.port) as listener:  # a taken port fails before a download
         warn_if_open(listener.getsockname()[0], settings)
     plan = LaunchPlan(settings)
@@ -57,12 +58,13 @@ async def _serve(plan: LaunchPlan, listener: socket.socket) -> None:
     signals = Signals()
     settings = dataclasses.replace(plan.settings, cluster_token=plan.network.token)
     host, port = listener.getsockname()[:2]
+    scheme = "https" if settings.ssl_certfile else "http"
     has_replicas = settings.api_server_count > 1
     frontend = PrimaryFrontend(plan, host, port) if has_replicas else Frontend(plan)
     async with open_server(frontend, frontend, settings) as server:
         await race(
             asyncio.shield(server.start(listener)),
-            _watch(frontend, settings.model, f"http://{join_address(host, port)}"),
+            _watch(frontend, settings.model, f"{scheme}://{join_address(host, port)}"),
             signals.wind_down(frontend.finish, settings.shutdown_timeout),
         )
 
