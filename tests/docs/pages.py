@@ -57,7 +57,11 @@ PAGES = [
     for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
 ]
 # The blocks that stand for a file which a command reads, by page and language.
-FILES = {("serving.md", "yaml"): "baton.yaml", ("bench.md", "json"): "trace.jsonl"}
+FILES = {
+    ("serving.md", "yaml"): "baton.yaml",
+    ("bench.md", "json"): "trace.jsonl",
+    ("batch.md", "json"): "requests.jsonl",
+}
 
 
 def write_files(folder):

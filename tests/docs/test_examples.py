@@ -28,6 +28,8 @@ NOT_RUN = {
     r"RAY_ADDRESS=auto": "it needs 96 CPUs; tests/server/test_ray.py has a small cluster",
     r"--launcher ray": "Ray is slow to start, and tests/server/test_ray.py runs the same",
     r": baton verify": "it takes a minute, and tests/verify runs the same",
+    r"--ssl-certfile|https://llm": "it needs a certificate; tests/server/test_tls.py runs the like",
+    r": baton run-batch": "it prints only a log, and tests/llm/test_batch.py runs the like",
     r"--workload images": "the tiny media model has too few token ids; see tests/bench",
 }
 # The starts of the blocks that are not code.

@@ -21,6 +21,7 @@ FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*(?![\w*-])"
 HOMES = {
     "serve": ["serving.md", "cluster.md", "vllm.md"],
     "worker": ["serving.md", "cluster.md", "vllm.md"],
+    "run-batch": ["batch.md", "serving.md", "cluster.md", "vllm.md"],
     "chat": ["serving.md"],
     "bench": ["bench.md"],
     "status": ["operating.md"],

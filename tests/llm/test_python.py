@@ -327,3 +327,45 @@ def test_chat_takes_pictures_as_urls_and_from_pillow(tmp_path):
     assert upright not in turned
     assert outputs[0].prompt.count("<|image_pad|>") == 1
     assert len(larger.prompt_token_ids) > len(outputs[0].prompt_token_ids)
+
+
+def test_the_tokeniser_agrees_with_transformers(llm, tiny):
+    from transformers import AutoTokenizer
+
+    ours, theirs = llm.get_tokenizer(), AutoTokenizer.from_pretrained(tiny)
+    text = "Héllo, wörld<|im_end|>"
+    ids = theirs.encode(text)
+    for use in [
+        lambda t: (t.encode(text), dict(t([text, "a"], truncation=True, max_length=3))),
+        lambda t: (t(text).input_ids, t.decode(np.array(ids)), t.decode(ids[0])),
+        lambda t: t.batch_decode([ids], skip_special_tokens=True),
+        lambda t: (t.tokenize(text), t.convert_ids_to_tokens(ids), t.convert_tokens_to_ids("a")),
+        lambda t: t.convert_tokens_to_string(t.tokenize(text)),
+        lambda t: (t.eos_token, t.eos_token_id, t.bos_token_id, t.pad_token_id, t.mask_token_id),
+        lambda t: (len(t), t.vocab_size, t.get_vocab(), t.chat_template),
+        lambda t: t.apply_chat_template([HELLO] * 2, tokenize=False, add_generation_prompt=True),
+        lambda t: t.apply_chat_template(HELLO, return_dict=False),
+    ]:
+        assert use(ours) == use(theirs)
+    prompt = ours.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True)
+    assert llm.generate(prompt, SEEDED)[0].outputs == llm.chat(HELLO, SEEDED)[0].outputs
+    with pytest.raises(TypeError, match="return_tensors"):
+        ours.apply_chat_template(HELLO, return_tensors="pt")
+
+
+async def test_the_prefix_cache_can_be_reset(llm, threaded):
+    llm.generate(PROSE)
+    assert llm.generate(PROSE)[0].num_cached_tokens > 0
+    await until_idle(threaded)
+    eventually(lambda: not held(llm.workers()), 5)
+    assert llm.reset_prefix_cache() is await threaded.reset_prefix_cache() is True
+    assert llm.generate(PROSE)[0].num_cached_tokens == 0
+
+
+def test_without_detokenize_there_are_the_same_ids_and_no_text(llm):
+    params = [SEEDED, replace(SEEDED, detokenize=False)]
+    usual, bare = (output.outputs[0] for output in llm.generate(["Hi", "Hi"], params))
+    assert (bare.token_ids, bare.text) == (usual.token_ids, "")
+    assert {each.decoded_token for each in bare.logprobs[0].values()} == {None}
+    with pytest.raises(RequestError, match="stop needs detokenize"):
+        llm.generate("Hi", SamplingParams(stop=".", detokenize=False))

@@ -10,7 +10,7 @@ from baton.cli.chat import chat
 from baton.cli.flags.sources import Command
 from baton.cli.flags.spelling import VllmCommand
 from baton.cli.scale import scale
-from baton.cli.serve import serve, worker
+from baton.cli.serve import run_batch, serve, worker
 from baton.cli.status import status
 from baton.cli.verify import verify
 from baton.errors import SetupError
@@ -44,6 +44,7 @@ def main() -> None:
     app.callback()(_options)
     app.command(cls=VllmCommand)(serve)
     app.command(cls=VllmCommand)(worker)
+    app.command("run-batch", cls=VllmCommand)(run_batch)
     for command in (chat, bench, status, scale, verify):
         app.command(cls=Command)(command)
     try:

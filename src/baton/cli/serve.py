@@ -1,9 +1,11 @@
-"""`baton serve` and `baton worker`. config/groups.py declares their flags."""
+"""`baton serve`, `baton worker` and `baton run-batch`. config/groups.py declares their flags."""
 
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +15,15 @@ from baton.cli.common import allow_many_connections, flag
 from baton.cli.flags.sources import UNKNOWN_VARIABLES
 from baton.cli.flags.spelling import EXTRA_OPTIONS
 from baton.cli.setting_flags import setting_flags
-from baton.config.groups import JoinGroup, PoolsGroup, ServeGroups, SharedGroups
+from baton.config.groups import (
+    ChatGroup,
+    JoinGroup,
+    LaunchGroup,
+    MediaGroup,
+    PoolsGroup,
+    ServeGroups,
+    SharedGroups,
+)
 from baton.config.options import read_settings
 from baton.config.settings import POOL_SIZES, Settings
 from baton.errors import SetupError
@@ -61,6 +71,36 @@ def worker(
 
     with _reporting_errors(settings):
         work(settings)
+
+
+def _file(text: str, *spellings: str) -> Any:
+    return typer.Option(*spellings, help=text, rich_help_panel="Files", metavar="FILE")
+
+
+@setting_flags(SharedGroups, ChatGroup, LaunchGroup, MediaGroup, "router", "split")
+def run_batch(
+    context: typer.Context,
+    input_file: Annotated[str, _file("Requests, one a line.", "--input-file", "-i")],
+    output_file: Annotated[str, _file("Results, in the same order.", "--output-file", "-o")],
+    model: _Model = None,
+    **_: Any,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. The same command resumes a run."""
+    options = _begin(context, "batch")
+    names = [options.pop("input_file"), options.pop("output_file")]
+    if any(name == "-" or "://" in name for name in names):
+        raise SetupError("--input-file and --output-file take local files, and no URL or pipe")
+    settings = read_settings(options)
+
+    from baton.llm.batch import run
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with _reporting_errors(settings):
+            run.run_batch(settings, *(Path(name).expanduser() for name in names))
+    except KeyboardInterrupt:
+        logging.getLogger("baton").warning("interrupted; the same command resumes")
+        raise typer.Exit(130) from None
 
 
 def _begin(context: typer.Context, process_name: str) -> dict[str, Any]:

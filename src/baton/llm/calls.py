@@ -11,6 +11,7 @@ from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.common import rank_logprobs
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
+from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.service import Service
 from baton.llm.outputs import (
@@ -30,7 +31,9 @@ TextRequest = CompletionRequest | ChatRequest
 class BaseCall(ABC, Generic[T]):
     """Created on the caller's thread. After that, only the runtime's event loop touches it."""
 
-    def __init__(self, id: str, request: TextRequest | EmbeddingRequest, sequences: int) -> None:
+    def __init__(
+        self, id: str, request: TextRequest | EmbeddingRequest | ResponsesRequest, sequences: int
+    ) -> None:
         self.id = id
         self.request = request
         self.sequences = sequences
@@ -43,7 +46,8 @@ class BaseCall(ABC, Generic[T]):
 
     @property
     def has_media(self) -> bool:
-        return isinstance(self.request, ChatRequest) and bool(self.request.attachments())
+        request = self.request
+        return isinstance(request, ChatRequest | ResponsesRequest) and bool(request.attachments())
 
     def abort(self) -> None:
         self.aborted = True
@@ -72,9 +76,12 @@ class EmbedCall(BaseCall[EmbeddingRequestOutput]):
 class TextCall(BaseCall[RequestOutput]):
     request: TextRequest
 
-    def __init__(self, id: str, request: TextRequest, kind: RequestOutputKind) -> None:
+    def __init__(
+        self, id: str, request: TextRequest, kind: RequestOutputKind, *, detokenize: bool
+    ) -> None:
         super().__init__(id, request, request.n or 1)
         self.kind = kind
+        self._detokenize = detokenize
         count = request.top_logprobs if isinstance(request, ChatRequest) else request.logprobs
         self._scored = count is not None
         self._choices = [
@@ -101,7 +108,7 @@ class TextCall(BaseCall[RequestOutput]):
             outputs = [_copy(choice) for choice in self._choices]
         ids = output.prompt_of(0)
         if self._prompt_logprobs is None and (scores := output.prompt_logprobs.get(0)) is not None:
-            ranked = (_ranked(service, *each) for each in zip(ids[1:], scores, strict=True))
+            ranked = (self._ranked(service, *each) for each in zip(ids[1:], scores, strict=True))
             self._prompt_logprobs = [None, *ranked]
         status = service.recent.describe(output.id) if output.finished else None
         return RequestOutput(
@@ -117,14 +124,21 @@ class TextCall(BaseCall[RequestOutput]):
 
     def _add(self, service: Service, delta: Delta) -> None:
         choice, token = self._choices[delta.choice], delta.token
-        choice.text += delta.text
+        choice.text += delta.text if self._detokenize else ""
         choice.finish_reason = delta.finish
         choice.stop_reason = delta.stop_reason(self.request.stop_token_ids or ())
         if token:
             choice.token_ids.append(token.id)
         if token and token.logprobs and choice.logprobs is not None:
-            choice.logprobs.append(_ranked(service, token.id, token.logprobs))
+            choice.logprobs.append(self._ranked(service, token.id, token.logprobs))
             choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + token.logprobs.chosen
+
+    def _ranked(self, service: Service, token: int, score: Logprobs) -> dict[int, Logprob]:
+        spell = service.model.tokenizer.spell
+        return {
+            each: Logprob(logprob, rank, spell(each) if self._detokenize else None)
+            for each, logprob, rank in rank_logprobs(token, score)
+        }
 
     def _take(self, index: int) -> CompletionOutput:
         taken = self._choices[index]
@@ -136,8 +150,3 @@ class TextCall(BaseCall[RequestOutput]):
 def _copy(choice: CompletionOutput) -> CompletionOutput:
     logprobs = None if choice.logprobs is None else choice.logprobs.copy()
     return replace(choice, token_ids=choice.token_ids.copy(), logprobs=logprobs)
-
-
-def _ranked(service: Service, token: int, score: Logprobs) -> dict[int, Logprob]:
-    ranked, spell = rank_logprobs(token, score), service.model.tokenizer.spell
-    return {each: Logprob(logprob, rank, spell(each)) for each, logprob, rank in ranked}

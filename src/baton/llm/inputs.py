@@ -141,6 +141,8 @@ def _sampling(params: SamplingParams | None) -> dict[str, Any]:
         return {}
     if not isinstance(params, SamplingParams):
         raise TypeError(f"expected baton's SamplingParams, not {type(params)}")
+    if params.stop and not params.detokenize:
+        raise RequestError("stop needs detokenize=True; use stop_token_ids", param="stop")
     fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
     if params.logit_bias:
         fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}

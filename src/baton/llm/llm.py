@@ -17,7 +17,8 @@ from baton.llm.inputs import Messages, Params, Prompt
 from baton.llm.outputs import EmbeddingRequestOutput, RequestOutput
 from baton.llm.params import RequestOutputKind, SamplingParams
 from baton.llm.progress import progress
-from baton.llm.runtime import Runtime
+from baton.llm.runtime import Runtime, plan_without_http
+from baton.llm.tokenizer import ModelTokenizer
 from baton.protocol.workers import WorkerStatus
 
 T = TypeVar("T")
@@ -30,7 +31,9 @@ class _Base:
         """Returns when every worker is ready. `settings` are the flags of `baton serve`."""
         self._seeds = None if seed is None else random.Random(operator.index(seed))
         self._numbers = itertools.count()
-        self._runtime = Runtime(read_settings({"model": model, **settings}))
+        self._plan = plan_without_http(read_settings({"model": model, **settings}))
+        self._runtime = Runtime(self._plan)
+        self._tokenizer: ModelTokenizer | None = None
         self._runner = self._runtime.runner
         weakref.finalize(self, self._runtime.stop)
 
@@ -44,6 +47,17 @@ class _Base:
         """Stops the workers. A request that is still running raises `RequestError`."""
         self._runtime.close()
 
+    def get_tokenizer(self) -> ModelTokenizer:
+        """The model's tokeniser and chat template, with transformers' common methods."""
+        if self._tokenizer is None:
+            settings, length = self._plan.settings, self._runner.service.model.max_length
+            load = partial(
+                ModelTokenizer, self._plan.folder, settings.model, settings.chat_template, length
+            )
+            # The runtime refuses work once it is closed, when the folder is gone too.
+            self._tokenizer = self._runtime.run(asyncio.to_thread(load))
+        return self._tokenizer
+
     def _name(self, request_id: str | None) -> str:
         return str(next(self._numbers)) if request_id is None else request_id
 
@@ -53,7 +67,8 @@ class _Base:
         if self._seeds and request.seed is None:
             request.seed = self._seeds.getrandbits(64)
         kind = RequestOutputKind(params.output_kind) if params else RequestOutputKind.CUMULATIVE
-        return TextCall(self._name(request_id), request, kind)
+        detokenize = params.detokenize if params else True
+        return TextCall(self._name(request_id), request, kind, detokenize=detokenize)
 
     def _stream_call(
         self, request: TextRequest, params: SamplingParams | None, request_id: str | None
@@ -125,6 +140,11 @@ class LLM(_Base):
         """Ends these requests, or all, with the finish reason `abort`."""
         self._runtime.run(self._runner.abort(_ids(request_id)))
 
+    def reset_prefix_cache(self) -> bool:
+        """Makes every worker forget its cached prefixes. It returns True, as vLLM's does."""
+        self._runtime.run(self._runtime.frontend.clear_caches())
+        return True
+
     def workers(self) -> list[WorkerStatus]:
         return self._runtime.run(self._runtime.frontend.workers())
 
@@ -186,6 +206,10 @@ class AsyncLLM(_Base):
     async def abort(self, request_id: str | Iterable[str] | None = None) -> None:
         """Ends these requests, or all, with the finish reason `abort`."""
         await self._runtime.run_async(self._runner.abort(_ids(request_id)))
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._runtime.run_async(self._runtime.frontend.clear_caches())
+        return True
 
     async def workers(self) -> list[WorkerStatus]:
         return await self._runtime.run_async(self._runtime.frontend.workers())

@@ -9,7 +9,7 @@ from baton.telemetry.status import LegStatus
 class Logprob:
     logprob: float
     rank: int
-    decoded_token: str
+    decoded_token: str | None  # None with detokenize=False
 
 
 @dataclass(slots=True)

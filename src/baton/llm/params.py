@@ -35,6 +35,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
+    detokenize: bool = True
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     logprobs: int | None = None

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress(total: int, shown: bool) -> Iterator[Callable[[], None]]:
+def progress(
+    total: int, shown: bool, label: str = "Prompts", done: int = 0
+) -> Iterator[Callable[[], None]]:
     """Yields a function that counts one prompt as done. Any thread may call it."""
     if not shown or not total:
         yield lambda: None
@@ -24,5 +26,5 @@ def progress(total: int, shown: bool) -> Iterator[Callable[[], None]]:
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task = bar.add_task("Prompts", total=total)
+        task = bar.add_task(label, total=total, completed=done)
         yield lambda: bar.advance(task)

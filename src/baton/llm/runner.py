@@ -64,6 +64,10 @@ class Runner:
             for call in calls:
                 call.abort()
 
+    async def finish(self, call: BaseCall[Any]) -> None:
+        """Admits a call once there are slots for it, and runs it to its end or its error."""
+        await self._start(call)
+
     async def next(self, call: TextCall) -> RequestOutput:
         """Waits for new tokens, and returns the stream's next output."""
         task = self._start(call)

@@ -31,15 +31,18 @@ T = TypeVar("T")
 _open: set["Runtime"] = set()
 
 
+def plan_without_http(settings: Settings) -> LaunchPlan:
+    _check_without_http(settings)
+    # The runner limits what is in flight, and a caller would rather wait than be refused.
+    return LaunchPlan(replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None))
+
+
 class Runtime:
     frontend: Frontend
     runner: Runner
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         """Returns when every worker is ready."""
-        _check_without_http(settings)
-        # The runner limits what is in flight, and a caller would rather wait than be refused.
-        plan = LaunchPlan(replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None))
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
         self._stopping = asyncio.Event()
         self._came_up: Future[None] = Future()
@@ -60,7 +63,9 @@ class Runtime:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Runs `work` on the frontend's loop, and waits for it. Ctrl-C cancels it."""
-        future = self._submit(work)
+        return self.wait(self.submit(work))
+
+    def wait(self, future: Future[T]) -> T:
         try:
             return future.result()
         except concurrent.futures.CancelledError:
@@ -70,7 +75,7 @@ class Runtime:
 
     async def run_async(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            return await asyncio.wrap_future(self._submit(work))
+            return await asyncio.wrap_future(self.submit(work))
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -90,7 +95,7 @@ class Runtime:
             self._ended.wait()  # if Ctrl-C interrupted `join`, Python would mark the thread dead
             self._thread.join()
 
-    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._thread.is_alive():  # in a forked child, it is not
             with self._lock:
                 if self._accepting:

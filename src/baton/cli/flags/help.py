@@ -34,7 +34,7 @@ def _spelling(flag: Any, kind: Any) -> str:
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     shape = "|".join(get_args(kind)) if get_origin(kind) is Literal else _SHAPES.get(kind, "TEXT")
-    return f"{flag.opts[0]} {flag.metavar or shape}"
+    return f"{', '.join(flag.opts)} {flag.metavar or shape}"
 
 
 def _description(param: Any) -> str:

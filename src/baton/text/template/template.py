@@ -102,6 +102,10 @@ class ChatTemplate:
     def mentions(self, *texts: str) -> bool:
         return any(text in source for text in texts for source in self._sources.values())
 
+    @property
+    def source(self) -> str | None:
+        return self._sources.get("default")
+
     def check_override(self, kwargs: dict[str, Any]) -> None:
         """Refuses a --chat-template that drops the user's message in every form that is tried."""
         probe, problems = "probe_text", []

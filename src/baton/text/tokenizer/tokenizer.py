@@ -56,7 +56,8 @@ class Tokenizer:
         )
         self.media_ids: frozenset[int] = frozenset()  # no client text at all can spell these
         self.strips_space = self._spelling.strips_space
-        self.vocab: int = max(self._inner.get_vocab_size(False) - 1, *self._added, 0) + 1
+        self.base_vocab: int = self._inner.get_vocab_size(False)  # without later added tokens
+        self.vocab: int = max(self.base_vocab - 1, *self._added, 0) + 1
 
     @property
     def stop_ids(self) -> set[int]:

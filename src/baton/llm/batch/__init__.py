@@ -1,0 +1,1 @@
+"""`baton run-batch`: answers a file of requests in OpenAI's batch format, without HTTP."""
