@@ -96,7 +96,7 @@ def test_an_aborted_stream_ends_as_cancelled(server):
         ("conversation", "conv_1"),
         ("background", True),
         ("prompt", {"id": "p"}),
-        ("tools", [{"type": "web_search"}]),
+        ("tool_choice", {"type": "web_search"}),
         ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [user([{"type": "input_image", "image_url": "data:,"}])]),
     ],

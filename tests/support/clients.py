@@ -70,6 +70,16 @@ def respond(server, input, *, extra=None, **fields):
         ids = {"id", "call_id"}
         assert streamed.model_dump(exclude=ids) == item.model_dump(exclude=ids)
         deltas = [e.delta for e in said if e.type.endswith(".delta") and e.item_id == streamed.id]
-        is_call = item.type == "function_call"
-        assert "".join(deltas) == (item.arguments if is_call else item.content[0].text)
+        assert "".join(deltas) == _streamed_text(item)
     return whole
+
+
+def _streamed_text(item):
+    match item.type:
+        case "function_call":
+            return item.arguments
+        case "custom_tool_call":
+            return item.input
+        case "local_shell_call":
+            return ""
+    return item.content[0].text

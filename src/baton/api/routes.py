@@ -27,7 +27,8 @@ from baton.frontend import parsing
 from baton.frontend.openai.chat import ChatCompletion, ChatRequest
 from baton.frontend.openai.completions import CompletionRequest, TextCompletion
 from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
-from baton.frontend.openai.responses import ResponsesRequest, ResponsesResponse
+from baton.frontend.openai.responses import ResponsesRequest
+from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.requests import GenerationRequest
 from baton.frontend.service import AnyRequest, Service, new_id

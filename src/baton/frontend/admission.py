@@ -135,8 +135,9 @@ def render_prompt(model: ServedModel, conversation: Conversation) -> RenderedPro
 
 def render_unconstrained(model: ServedModel, conversation: Conversation) -> RenderedPrompt:
     """Renders the same prompt as `render_prompt`, but skips compiling a grammar."""
-    functions = [replace(function, strict=None) for function in conversation.functions]
-    return render_prompt(model, replace(conversation, functions=functions, choice="auto"))
+    functions = [replace(f, strict=None, input_grammar=None) for f in conversation.functions]
+    free = replace(conversation, functions=functions, choice="auto", allowed=None)
+    return render_prompt(model, free)
 
 
 def scope(request: PromptRequest) -> Scope:

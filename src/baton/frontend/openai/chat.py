@@ -1,6 +1,5 @@
 """/v1/chat/completions: the request, and then its reply."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,18 +16,31 @@ from baton.frontend.openai.common import (
     json_parts,
 )
 from baton.frontend.openai.content import MediaItems, MessageContent, attachments_of, read_content
+from baton.frontend.openai.tools import (
+    InputReader,
+    Tool,
+    ToolChoice,
+    ToolMode,
+    Toolset,
+    input_arguments,
+)
 from baton.frontend.output import Delta, FinishReason, OutputProcessor
-from baton.frontend.requests import MAX_MESSAGES, Alternatives, GenerationRequest, Unsupported
+from baton.frontend.requests import (
+    MAX_MESSAGES,
+    Alternatives,
+    GenerationRequest,
+    Unsupported,
+    unsupported,
+)
 from baton.media.intake import Attachment
 from baton.protocol.messages import Token
-from baton.text.conversation import Call, Conversation, Function, Turn, as_json
+from baton.text.conversation import Call, Conversation, Turn, as_json
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.tools.parser import CallArguments, CallStart, ParsedDelta, Reasoning, Text
 
 Role = Literal[
     "system", "developer", "user", "assistant", "tool", "function", "human", "ai", "model"
 ]
-ToolMode = Literal["none", "auto", "required", "any"]
 Arguments = str | dict[str, Any] | None
 CallId = str | int | None
 _SYNONYMS = {
@@ -50,9 +62,25 @@ class CalledFunction(Struct):
         return Call(read_id(call_id) or "", self.name, text)
 
 
+class CalledCustomTool(Struct):
+    name: str
+    input: str
+
+
 class PastToolCall(Struct):
-    function: CalledFunction
+    function: CalledFunction | None = None
     id: CallId = None
+    custom: CalledCustomTool | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.function or self.custom):
+            raise ValueError("Object missing required field `function`")
+
+    def call(self) -> Call:
+        if custom := self.custom:
+            return CalledFunction(custom.name, input_arguments(custom.input)).call(self.id)
+        assert self.function
+        return self.function.call(self.id)
 
 
 class Message(Struct):
@@ -70,7 +98,7 @@ class Message(Struct):
         # Refuse it: the client probably put the text under another key, and it would be lost.
         if self.content is UNSET and role != "assistant":
             raise RequestError(f"{param}.content is required", param=f"{param}.content")
-        calls = [call.function.call(call.id) for call in self.tool_calls or ()]
+        calls = [call.call() for call in self.tool_calls or ()]
         if self.function_call and not calls:
             calls = [self.function_call.call(None)]
         if calls and role != "assistant":
@@ -81,25 +109,6 @@ class Message(Struct):
 
     def given(self) -> MessageContent:
         return None if self.content is UNSET else self.content
-
-
-class Tool(Struct):
-    """A tool in either form: nested under `function` as in chat, or flat as in /v1/responses."""
-
-    function: Function | None = None
-    type: Literal["function"] | None = None
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.function is None and self.name is None:
-            raise ValueError("Object missing required field `function`")
-
-    def read(self) -> Function:
-        flat = Function(self.name or "", self.description, self.parameters, self.strict)
-        return self.function or flat
 
 
 class PredictedPart(Struct):
@@ -123,27 +132,28 @@ class ConversationRequest(GenerationRequest, kw_only=True):
 
     top_logprobs: Alternatives | None = None
     tools: list[Tool] | None = None
-    tool_choice: ToolMode | Tool | None = None
+    tool_choice: ToolMode | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
 
-    def needs_grammar(self) -> bool:
-        strict = any(tool.read().strict for tool in self.tools or ())
-        return strict or self.tool_choice not in (None, "none", "auto") or super().needs_grammar()
+    def toolset(self) -> Toolset:
+        return Toolset(self.tools or ())
 
-    def choice(self) -> Literal["none", "auto", "required"] | Function:
-        if isinstance(choice := self.tool_choice, Tool):
-            return choice.read()
-        return "required" if choice == "any" else choice or "auto"
+    def needs_grammar(self) -> bool:
+        strict = any(function.strict for function in self.toolset().functions)
+        return strict or self.tool_choice not in (None, "none", "auto") or super().needs_grammar()
 
     def _conversation(self, turns: list[Turn], effort: str | None) -> Conversation:
         # Templates look for the reasoning effort under either of these names.
         thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        toolset = self.toolset()
+        choice, allowed = toolset.choose(self.tool_choice)
         return Conversation(
             turns=turns,
-            functions=[tool.read() for tool in self.tools or ()],
-            choice=self.choice(),
+            functions=toolset.functions,
+            choice=choice,
+            allowed=allowed,
             parallel=self.parallel_tool_calls is not False,
             template_kwargs=(thinking if effort else {}) | (self.chat_template_kwargs or {}),
         )
@@ -179,6 +189,9 @@ class ChatRequest(ConversationRequest, kw_only=True):
                 "continue_final_message and add_generation_prompt cannot both be true",
                 param="continue_final_message",
             )
+        for index, tool in enumerate(self.tools or ()):
+            if tool.type in ("namespace", "local_shell"):  # a chat's reply has no form for them
+                raise unsupported(f"tools[{index}].type", f"{tool.type} needs /v1/responses")
         turns = [each.turn(f"messages[{i}]", items) for i, each in enumerate(self.messages)]
         conversation = self._conversation(turns, self.reasoning_effort)
         conversation.continue_final_message = continues = bool(self.continue_final_message)
@@ -228,11 +241,17 @@ class CallFunction(Struct):
     arguments: str
 
 
+class CallCustom(Struct):
+    name: str | UnsetType
+    input: str
+
+
 class ToolCall(Struct):
-    function: CallFunction
-    index: int | UnsetType = UNSET
+    index: int | UnsetType
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: CallFunction | UnsetType = UNSET
+    custom: CallCustom | UnsetType = UNSET
 
 
 class ChatMessage(Struct):
@@ -280,6 +299,8 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         assert rendered
         self._parsers = [rendered.parser() for _ in range(output.choices_per_prompt)]
         self._callers: set[int] = set()  # the choices that have made a tool call
+        self._offers = request.toolset().by_function
+        self._inputs: dict[tuple[int, int], InputReader] = {}  # of custom tools, by choice and call
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         first = choices[0][0]
@@ -320,7 +341,7 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         index, last = deltas[0].choice, deltas[-1]
         parser = self._parsers[index]
         parsed = [parsed for delta in deltas for parsed in parser.add(delta.text)]
-        message = self._join(parsed + parser.flush() if last.finish else parsed)
+        message = self._join(index, parsed + parser.flush() if last.finish else parsed)
         if deltas[0].first:
             message.role = "assistant"
         if message.tool_calls:
@@ -334,24 +355,34 @@ class ChatWriter(ChunkWriter[ChatRequest]):
         )
         if last.finish == "stop" and index in self._callers:
             # As at OpenAI, a call of the function that `tool_choice` names ends with `stop`.
-            is_named = isinstance(self._request.tool_choice, Tool)
+            given = self._request.tool_choice
+            is_named = isinstance(given, ToolChoice) and given.name is not None
             choice.finish_reason = "stop" if is_named else "tool_calls"
         return message, choice
 
-    def _join(self, deltas: list[ParsedDelta]) -> ChatMessage:
+    def _join(self, choice: int, deltas: list[ParsedDelta]) -> ChatMessage:
         content, reasoning = "", ""
-        calls: dict[int, ToolCall] = defaultdict(lambda: ToolCall(CallFunction(UNSET, "")))
+        calls: dict[int, ToolCall] = {}
         for delta in deltas:
             match delta:
                 case Text():
                     content += delta.text
                 case Reasoning():
                     reasoning += delta.text
+                case CallStart() if self._offers[delta.name].type == "custom":
+                    self._inputs[choice, delta.index] = InputReader()
+                    custom = CallCustom(delta.name, "")
+                    calls[delta.index] = ToolCall(delta.index, delta.id, "custom", custom=custom)
                 case CallStart():
                     function = CallFunction(delta.name, "")
-                    calls[delta.index] = ToolCall(function, delta.index, delta.id, "function")
+                    calls[delta.index] = ToolCall(delta.index, delta.id, "function", function)
                 case CallArguments():
-                    calls[delta.index].index = delta.index
-                    calls[delta.index].function.arguments += delta.text
+                    call = calls.setdefault(delta.index, ToolCall(delta.index))
+                    if reader := self._inputs.get((choice, delta.index)):
+                        call.custom = call.custom or CallCustom(UNSET, "")
+                        call.custom.input += reader.add(delta.text)
+                    else:
+                        call.function = call.function or CallFunction(UNSET, "")
+                        call.function.arguments += delta.text
         shown = reasoning if reasoning and self._request.include_reasoning is not False else UNSET
         return ChatMessage(UNSET, content or UNSET, shown, shown, list(calls.values()) or UNSET)

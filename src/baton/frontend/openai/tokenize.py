@@ -12,8 +12,9 @@ from baton.frontend.admission import (
     tokenize,
     tokenize_rendered,
 )
-from baton.frontend.openai.chat import ChatRequest, Message, Tool, attachments_in
+from baton.frontend.openai.chat import ChatRequest, Message, attachments_in
 from baton.frontend.openai.content import MediaItems
+from baton.frontend.openai.tools import Tool
 from baton.frontend.requests import MAX_MESSAGES, Request, Unsupported
 from baton.media.intake import Attachment
 

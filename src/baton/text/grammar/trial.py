@@ -17,6 +17,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from baton.text.grammar.embedding import embed
+
 _LIMITS = {resource.RLIMIT_CPU: 3, resource.RLIMIT_AS: 1 << 30, resource.RLIMIT_CORE: 0}
 STACK = 1 << 20
 _UNLIMITED = 1 << 40
@@ -58,17 +60,29 @@ def _build(parts: list[dict[str, Any]], vocab: int) -> str:
     for part in parts:
         if re.search(r"(?m)^[ \t]*root[ \t]*::=", part.get("lark_grammar", "")):
             part["lark_grammar"] = gbnf_to_lark(part["lark_grammar"])
+        if options := part.pop("embed", None):
+            part["lark_grammar"] = embed(part["lark_grammar"], _first_bytes, **options)
     grammar = json.dumps({"grammars": parts})
+    _first_mask(grammar, vocab)
+    return grammar
+
+
+def _first_bytes(lark: str) -> set[int]:
+    mask = int.from_bytes(_first_mask(LLMatcher.grammar_from_lark(lark), 0), "little")
+    return {byte for byte in range(256) if mask >> byte & 1}
+
+
+def _first_mask(grammar: str, vocab: int) -> bytes:
     tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(vocab)), slices=[])
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits(vocab))
-    matcher.compute_bitmask()
+    mask = matcher.compute_bitmask()
     if error := matcher.get_error():
         if error.startswith("NoExtension"):
             error = "no text matches it"
         elif "unknown special token" in error or "Token range" in error:
             error = "it names a special token, and may only describe text"
         raise ValueError(error)
-    return grammar
+    return mask
 
 
 def try_grammar(parts: list[dict[str, Any]], vocab: int, stack: int = STACK) -> tuple[bool, str]:
