@@ -122,6 +122,25 @@ def test_a_picture_is_the_same_by_any_road(seer, site, files):
     assert [t["logprob"] for t in reply["output"][0]["content"][0]["logprobs"]] == scores(first)
 
 
+def test_a_picture_in_anthropics_blocks_is_the_one_in_chat(seer, site):
+    data = base64.b64encode(CAT).decode()
+    inline = {"type": "image", "source": {"type": "base64", "data": data}}
+    linked = {"type": "image", "source": {"type": "url", "url": site.url}}
+    use = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [linked]}
+    blocks = [user(inline, "What?"), {"role": "assistant", "content": [use]}, user(result)]
+    said = ask(
+        seer,
+        user(image(CAT), "What?"),
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look"}}]},
+        {"role": "tool", "tool_call_id": "1", "content": [image(CAT)]},
+    )
+    reply = seer.call("/v1/messages", ASK | {"messages": blocks})
+    assert reply["content"][0]["text"] == said["choices"][0]["message"]["content"]
+    counted = seer.call("/v1/messages/count_tokens", {"messages": blocks})
+    assert counted["input_tokens"] == said["usage"]["prompt_tokens"]
+
+
 def test_a_url_whose_content_has_changed_is_another_picture(seer, site):
     question = user(image(site.url), image(site.url), "What? " * 20)
     before = ask(seer, question)

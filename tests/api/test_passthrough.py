@@ -113,6 +113,8 @@ def test_a_request_ends_when_its_client_leaves_or_it_is_deleted(front):
     connection.request("POST", TEXT, json.dumps({"act": {"hangs": True}}), front.headers)
     eventually(lambda: seen(worker)["running"])
     front.refusal(TEXT, {}, 429)
+    with front.open("/v1/messages", {}) as refused:
+        assert (refused.status, json.load(refused)["error"]["type"]) == (429, "rate_limit_error")
     connection.close()
     eventually(lambda: not seen(worker)["running"])
 
@@ -134,6 +136,7 @@ def test_a_death_ends_each_stream_in_its_style_and_what_had_not_begun_is_placed_
             data = json.loads(event.removeprefix("event: error\ndata: "))
             assert (fields | {"type": "error"}).items() <= data.items()
             assert "was lost" in data["error"]["message"]
+        assert data["error"]["type"] == "overloaded_error"
         [successor] = front.wait_ready(without=[worker])
         eventually(lambda: seen(successor)["running"] == 1)
         front.call("/cluster/requests/silent", method="DELETE")

@@ -79,19 +79,25 @@ class _Guard:
             self._check_key(scope, headers)
             self._check_site(scope, headers)
         except RequestError as error:
-            app = error_response(error)
+            app = error_response(error, scope)
         await app(scope, receive, send)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
         """Also records the key's user in `scope`."""
         if not self._users or (path := scope["path"]) in OPEN_PATHS or path in dashboard.FILES:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        key = given.strip().encode("latin-1")
-        found = (user for known, user in self._users if hmac.compare_digest(key, known))
-        user = scope["user"] = next(found, None) if scheme.lower() == "bearer" else None
+        found = (
+            user
+            for key in _keys_in(headers)
+            for known, user in self._users
+            if hmac.compare_digest(key, known)
+        )
+        user = scope["user"] = next(found, None)
         if user is None:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+            message = (
+                "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or "
+                "`x-api-key: KEY`"
+            )
             raise RequestError(message, status=401, code="invalid_api_key")
         if user != OPERATOR and _OPERATORS_PATHS.match(path):
             message = "this needs the operator's API key, which is the server's first"
@@ -130,6 +136,13 @@ class _Guard:
             return fetch_site != "same-origin"
         address = origin.partition("://")[2]
         return address != headers.get("host") and address.lower() not in self._hosts
+
+
+def _keys_in(headers: Headers) -> list[bytes]:
+    """The bearer token, and then the key as Anthropic's clients send it. They may send both."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [key.strip().encode("latin-1") for key in keys if key]
 
 
 def _host_name(address: str) -> str:

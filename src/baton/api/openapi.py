@@ -9,6 +9,7 @@ import msgspec
 from starlette.requests import Request
 
 from baton.api.auth import OPEN_PATHS
+from baton.frontend.anthropic.errors import MessagesError, is_messages_route
 from baton.frontend.openai.common import Error, Json
 from baton.frontend.requests import GenerationRequest
 
@@ -27,13 +28,14 @@ class Operation(NamedTuple):
 
 
 def describe(operations: Sequence[Operation]) -> Json:
-    types = list({kind: None for op in operations for kind in (op.request, op.reply) if kind})
+    bodies = (kind for op in operations for kind in (op.request, op.reply) if kind)
+    types = [Error, MessagesError, *dict.fromkeys(bodies)]
     schemas, components = msgspec.json.schema_components(
-        [Error, *types], ref_template="#/components/schemas/{name}"
+        types, ref_template="#/components/schemas/{name}"
     )
     content = {
         kind: {"application/json": {"schema": schema}}
-        for kind, schema in zip([Error, *types], schemas, strict=True)
+        for kind, schema in zip(types, schemas, strict=True)
     }
     paths: dict[str, Json] = {}
     for op in operations:
@@ -41,6 +43,7 @@ def describe(operations: Sequence[Operation]) -> Json:
         replies = {op.media_type: content[op.reply]["application/json"]}
         if op.request and issubclass(op.request, GenerationRequest):
             replies["text/event-stream"] = {}
+        error = MessagesError if is_messages_route(path) else Error
         entry: Json = {
             "summary": op.summary,
             "parameters": [
@@ -50,17 +53,18 @@ def describe(operations: Sequence[Operation]) -> Json:
             ],
             "responses": {
                 "200": {"description": op.summary, "content": replies},
-                "default": {"description": "An error", "content": content[Error]},
+                "default": {"description": "An error", "content": content[error]},
             },
-            "security": [] if path in OPEN_PATHS else [{"key": []}, {}],
+            "security": [] if path in OPEN_PATHS else [{"key": []}, {"x-api-key": []}, {}],
         }
         if op.request:
             entry["requestBody"] = {"required": True, "content": content[op.request]}
         paths.setdefault(path, {})[op.method.lower()] = entry
     key = {"type": "http", "scheme": "bearer", "description": "Needed only with --api-key"}
+    header = {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key"}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": version("baton-serve")},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": {"key": key}},
+        "components": {"schemas": components, "securitySchemes": {"key": key, "x-api-key": header}},
     }

@@ -24,6 +24,8 @@ from baton.api.openapi import Operation
 from baton.api.sse import JsonResponse, OutputResponse, error_response, unless_disconnected
 from baton.errors import RequestError
 from baton.frontend import parsing
+from baton.frontend.anthropic.reply import MessagesResponse
+from baton.frontend.anthropic.request import CountTokensRequest, MessagesRequest, TokenCount
 from baton.frontend.openai.chat import ChatCompletion, ChatRequest
 from baton.frontend.openai.completions import CompletionRequest, TextCompletion
 from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
@@ -31,7 +33,7 @@ from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.requests import GenerationRequest
-from baton.frontend.service import AnyRequest, Service, new_id
+from baton.frontend.service import AnyRequest, Service, TokenRequest, new_id
 from baton.telemetry.status import Cluster
 
 
@@ -72,7 +74,7 @@ def _inference_operations(service: Service) -> list[Operation]:
         stream = isinstance(request, GenerationRequest) and bool(request.stream)
         return OutputResponse(service, request.writer(service.model, output), stream=stream)
 
-    async def tokenize(kind: type[TokenizeRequest | DetokenizeRequest], http: Request) -> Response:
+    async def tokenize(kind: type[TokenRequest], http: Request) -> Response:
         context, request = context_of(http), parsing.convert(await fields(http), kind)
         service.model.check_name(request.model)
 
@@ -86,6 +88,8 @@ def _inference_operations(service: Service) -> list[Operation]:
         ("/v1/completions", "Continue a text", generate, CompletionRequest, TextCompletion),
         ("/v1/chat/completions", "Answer a conversation", generate, ChatRequest, ChatCompletion),
         ("/v1/responses", "Answer, storing nothing", generate, ResponsesRequest, ResponsesResponse),
+        ("/v1/messages", "Answer, in Anthropic's API", generate, MessagesRequest, MessagesResponse),
+        ("/v1/messages/count_tokens", "Count a prompt", tokenize, CountTokensRequest, TokenCount),
         ("/v1/embeddings", "Embed texts", generate, EmbeddingRequest, Embeddings),
         ("/tokenize", "Token ids of a text or a conversation", tokenize, TokenizeRequest, Tokens),
         ("/detokenize", "The text of token ids", tokenize, DetokenizeRequest, Detokenized),
@@ -128,12 +132,13 @@ async def _respond(operation: Operation, http: Request) -> Response:
     return reply if isinstance(reply, Response) else JsonResponse(reply)
 
 
-async def _on_error(_: Request, error: Exception) -> Response:
+async def _on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return error_response(RequestError(error.detail, status=error.status_code), error.headers)
+        refusal = RequestError(error.detail, status=error.status_code)
+        return error_response(refusal, http.scope, error.headers)
     if not isinstance(error, RequestError):
         error = RequestError("internal error; the server's log has the details", status=500)
-    return error_response(error)
+    return error_response(error, http.scope)
 
 
 def build_app(

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.errors import RequestError
+from baton.frontend.anthropic import errors as anthropic
 from baton.frontend.openai.common import ResponseWriter, StreamWriter, error_body, to_json
 from baton.frontend.output import Delta
 from baton.frontend.service import Service
@@ -35,13 +36,17 @@ class JsonResponse(Response):
         return to_json(content)
 
 
-def error_response(error: RequestError, extra: Mapping[str, str] | None = None) -> Response:
+def error_response(
+    error: RequestError, scope: Scope, extra: Mapping[str, str] | None = None
+) -> Response:
+    """The error, in the shape of the API that the request's path belongs to."""
+    body = anthropic.error_body if anthropic.is_messages_route(scope["path"]) else error_body
     headers = dict(extra or {})
     if error.status in (429, 503):
         headers["Retry-After"] = str(error.retry_after)
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JsonResponse(error_body(error), error.status, headers)
+    return JsonResponse(body(error), error.status, headers)
 
 
 async def unless_disconnected(work: Coroutine[Any, Any, T], receive: Receive) -> T:
@@ -137,7 +142,7 @@ class OutputResponse(Response):
             tokens = len(choices) * output.prompt_tokens + output.completion_tokens
             body, has_more = await _next_batch(rest := parts(choices), tokens)
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
             return
         if not has_more:
             await Response(body, media_type=JsonResponse.media_type)(scope, receive, send)

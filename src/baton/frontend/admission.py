@@ -136,7 +136,8 @@ def render_prompt(model: ServedModel, conversation: Conversation) -> RenderedPro
 def render_unconstrained(model: ServedModel, conversation: Conversation) -> RenderedPrompt:
     """Renders the same prompt as `render_prompt`, but skips compiling a grammar."""
     functions = [replace(f, strict=None, input_grammar=None) for f in conversation.functions]
-    free = replace(conversation, functions=functions, choice="auto", allowed=None)
+    choice = "none" if conversation.choice == "none" else "auto"
+    free = replace(conversation, functions=functions, choice=choice, allowed=None)
     return render_prompt(model, free)
 
 
@@ -165,7 +166,8 @@ def admit_prompts(
     choices, (limit_param, asked) = request.n or 1, request.limit()
     if len(prompts) * choices > MAX_SEQUENCES:
         raise RequestError(f"n times the number of prompts may be {MAX_SEQUENCES}", param="n")
-    if asked == 0 and prompt_logprobs is None and not getattr(request, "echo", False):
+    only_reads = prompt_logprobs is not None or getattr(request, "echo", False)
+    if asked == 0 and not (only_reads or request.warms_cache):
         raise RequestError(
             f"{limit_param} may be 0 only with echo or prompt_logprobs", param=limit_param
         )

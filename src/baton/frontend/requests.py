@@ -31,7 +31,7 @@ Prompts = str | list[int | str | list[int]]
 Unsupported = dict[str, list[object]]
 
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
-_Stops = _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
+StopList = Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 # -1 and -2 mean "until the context is full", as in llama.cpp and Ollama.
 _Limit = Annotated[int, Meta(ge=-2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -94,6 +94,7 @@ class ResponseFormat(Struct):
 
 class GenerationRequest(PromptRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = VLLM | LLAMA_CPP | OLLAMA | {"moderation": []}
+    warms_cache: ClassVar[bool] = False  # whether a limit of 0 asks only to cache the prompt
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: _Limit | None = None
@@ -108,7 +109,7 @@ class GenerationRequest(PromptRequest, kw_only=True):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: _Factor | None = None
     logit_bias: _Biases | None = None
-    stop: _Stops | None = None
+    stop: _Stop | StopList | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None

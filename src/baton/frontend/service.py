@@ -14,6 +14,7 @@ import msgspec
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, scope
+from baton.frontend.anthropic.request import CountTokensRequest, MessagesRequest
 from baton.frontend.context import RequestContext
 from baton.frontend.executors import Executors
 from baton.frontend.openai.chat import ChatRequest
@@ -39,7 +40,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-AnyRequest = CompletionRequest | ChatRequest | ResponsesRequest | EmbeddingRequest
+AnyRequest = CompletionRequest | ChatRequest | ResponsesRequest | MessagesRequest | EmbeddingRequest
+# These are answered by the frontend alone.
+TokenRequest = TokenizeRequest | DetokenizeRequest | CountTokensRequest
 T = TypeVar("T")
 A = TypeVar("A", bound=OutputProcessor)
 
@@ -86,7 +89,7 @@ class Service:
         self._model_known.set()
 
     async def read_media(
-        self, request: AnyRequest | TokenizeRequest | DetokenizeRequest, context: RequestContext
+        self, request: AnyRequest | TokenRequest, context: RequestContext
     ) -> MediaItems:
         """Fetches and processes the request's media. Await it before tokenising any prompt."""
         if isinstance(request, DetokenizeRequest):
@@ -122,7 +125,7 @@ class Service:
         self.model.check_name(request.model)
         items = await self.read_media(request, context)
         admit = partial(request.admit, self.model)
-        if isinstance(request, ChatRequest | ResponsesRequest):
+        if isinstance(request, ChatRequest | ResponsesRequest | MessagesRequest):
             admit = partial(request.admit, self.model, items)
         if isinstance(request, GenerationRequest) and request.needs_grammar():
             return await self._executors.run(context.user, "grammar", admit)

@@ -16,6 +16,7 @@ from baton.api.passthrough import hints
 from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.admission import AdmittedRequest, ServedModel
+from baton.frontend.anthropic.errors import error_event
 from baton.frontend.context import RequestContext
 from baton.frontend.openai.common import Json, error_body, error_events, named_event, to_json
 from baton.protocol.sequence import OPERATOR, Forward, Sampling, Scope, Sequence
@@ -52,7 +53,7 @@ def _response_failure(error: RequestError, events: int) -> bytes:
 
 
 def _message_failure(error: RequestError, _: int) -> bytes:
-    return named_event("error", {"error": {"type": "api_error", "message": str(error)}})
+    return error_event(error)
 
 
 def _cohere_failure(error: RequestError, _: int) -> bytes:

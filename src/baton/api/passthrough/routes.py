@@ -52,7 +52,7 @@ async def _forward(service: Service, route: ForwardedRoute, http: Request) -> Re
     try:
         output = await service.run(ForwardedOutput, admit(), name, context)
     except RequestError as error:
-        return sse.error_response(error, {ID_HEADER: name})
+        return sse.error_response(error, http.scope, {ID_HEADER: name})
     return _ForwardedResponse(service, route, output)
 
 
@@ -125,7 +125,7 @@ class _ForwardedResponse(Response):
             if not replies:
                 raise RequestError("the worker gave no reply", status=502)
         except RequestError as error:
-            await sse.error_response(error, {ID_HEADER: output.id})(scope, receive, send)
+            await sse.error_response(error, scope, {ID_HEADER: output.id})(scope, receive, send)
             return
         first, data = replies[0], b"".join(reply.data for reply in replies)
         if first.status >= 400:
