@@ -135,14 +135,16 @@ class CheckedSimulation(Simulation):
     def record(self, worker, plan, outputs):
         for (seq, chunk), output in zip(plan.items(), outputs, strict=True):
             if chunk.drafts:
-                self._count_drafts(worker, seq, chunk, len(output.tokens) - 1)
+                self._count_drafts(worker, seq, chunk, output.tokens)
         super().record(worker, plan, outputs)
 
-    def _count_drafts(self, worker, seq, chunk, accepted):
-        """`accepted` is -1 if the step gave no token at all."""
+    def _count_drafts(self, worker, seq, chunk, tokens):
         count, seen = len(chunk.drafts), self.seen
+        accepted = len(tokens) - 1  # -1 if the step gave no token at all
+        is_cut_short = tokens == tuple(chunk.drafts[: len(tokens)])  # by a late mask
+        checked = max(accepted, 0) if is_cut_short else count
         before = self._drafts.get(seq.leg, (0, 0))
-        self._drafts[seq.leg] = before[0] + count, before[1] + max(accepted, 0)
+        self._drafts[seq.leg] = before[0] + checked, before[1] + max(accepted, 0)
         fate = {count: "all", 0: "none"}.get(accepted, "some")
         seen[f"drafts: {fate} right"] += accepted >= 0
         seen["drafts: over a page's end"] += chunk.position % PAGE_TOKENS + count >= PAGE_TOKENS

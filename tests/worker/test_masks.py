@@ -167,5 +167,9 @@ async def test_a_process_that_ends_over_drafts_costs_no_sequence(tmp_path, monke
             ask(state)
 
         masks._request_draft_masks = ask_and_kill
-        assert (await rig.generate(item))[0] == expected
+        asked, ask_for_drafts = [], masks.ask_for_drafts
+        masks.ask_for_drafts = lambda *step: (asked.append(step), ask_for_drafts(*step))
+        found, [leg] = await rig.generate(item)
+        assert found == expected
+        assert (len(asked), leg.counts.drafted) == (1, 0)  # its later steps got no rows for drafts
         assert (len(killed), suspects, masks._owed, masks._retries) == (1, [], {}, set())

@@ -21,7 +21,7 @@ from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
 from baton.engine.scheduler import Action, Plan, Scheduler
-from baton.engine.speculation.drafts import Draft
+from baton.engine.speculation.drafts import Draft, DraftSource
 from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
 from baton.engine.validate import refusal_reason
@@ -300,7 +300,7 @@ class Engine:
         if unwanted and not output.tokens:
             seq.mask_is_late = seq.mask is None
         if draft := seq.drafts.planned:
-            self._accept_drafts(seq, draft, len(chunk.drafts), output)
+            self._accept_drafts(seq, draft.source, chunk.drafts, output)
         if chunk.logprobs or chunk.pool:
             seq.output_rows = end - unwanted
             seq.prompt_logprobs += output.prompt_logprobs or []
@@ -312,13 +312,15 @@ class Engine:
             self._emit(seq, output, now)
 
     def _accept_drafts(
-        self, seq: SequenceState, draft: Draft, checked: int, output: StepOutput
+        self, seq: SequenceState, source: DraftSource, drafts: Sequence[int], output: StepOutput
     ) -> None:
         """Reports all of a step's tokens but the last. No draft is one that ends the sequence."""
         seq.drafts.planned, accepted = None, max(0, len(output.tokens) - 1)
-        seq.drafted[draft.source] += checked
+        # A draft may also end at a row whose mask was late. The rest of it was then never checked.
+        went_wrong = output.tokens and output.tokens[-1] not in drafts[accepted : accepted + 1]
+        seq.drafted[source] += len(drafts) if went_wrong else accepted
         for number in range(accepted):
-            seq.accepted[draft.source] += 1  # one by one, since a stop string may end it at any
+            seq.accepted[source] += 1  # one by one, since a stop string may end it at any
             self._report(seq, output, number)
 
     def _cache_events(self) -> m.CacheEvents:

@@ -78,6 +78,6 @@ class Speculator:
 
 def room_for_drafts(seq: SequenceState) -> int:
     """How many drafted tokens could be part of the sequence's answer on this worker."""
-    if seq.mode is not Mode.RUN or seq.mask_is_late:
+    if seq.mode is not Mode.RUN or seq.mask_is_late or not seq.gets_draft_masks:
         return 0
     return seq.prompt_length + seq.sampling.max_tokens - len(seq.tokens) - 1

@@ -114,6 +114,7 @@ class SequenceState:
     mask: bytes | None = None  # the tokens that its grammar allows next
     mask_is_late: bool = False  # a step has had to go on without the mask
     draft_masks: list[bytes] = field(default_factory=list)  # after each draft of its step in flight
+    gets_draft_masks: bool = True  # if not, its drafts could not be accepted
 
     @classmethod
     def of(cls, leg: LegId, s: Sequence, root_key: bytes, longest_span: int = 0) -> Self:

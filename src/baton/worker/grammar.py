@@ -5,7 +5,7 @@ Any sequence whose mask was pending may have caused the failure. These suspects 
 time, and a sequence fails only if processes keep dying while it is the one being retried.
 
 If the process ends while it works on drafts, they may be the cause, so nobody becomes a suspect.
-Their sequences get no more help with drafts, and nor does any other until the retries are over.
+Their sequences get no more drafts, and nor does any other with a grammar until retries are over.
 """
 
 import concurrent.futures
@@ -123,6 +123,7 @@ class Masks:
         tokens = seq.tokens[state.sent or seq.prompt_length :]
         state.wants_guess &= self._may_draft(state)
         state.sent, state.asked_at = len(seq.tokens), time.monotonic()
+        seq.gets_draft_masks = self._may_draft(state)
         self._pending[state.key] = seq
         if self._process is None:
             self._process = Child([*_COMMAND, self._folder], FromGrammars)
