@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from baton.config.options import read_settings
 from baton.controller.plan.drafts import open_draft_model
+from baton.engine.speculator import Speculator
 from baton.errors import SetupError
 from baton.protocol.costs import Costs
 from baton.protocol.sequence import Scope
 from baton.protocol.workers import Limits
 from baton.worker import load
-from baton.worker.drafting import drafter
+from baton.worker.drafting import drafter, payoff
 from tests.support.drafting import Recorder, make_drafting_pay
 from tests.support.hybrid_models import write_hybrid
 from tests.support.models import write_llama2_tokenizer, write_model
@@ -95,12 +96,27 @@ async def test_it_reads_a_prompt_once_in_each_scope_and_only_if_that_pays(tmp_pa
         assert max(len(chunk.tokens) for chunk in seen.chunks) <= LIMITS.step_tokens
         assert await tokens_read(item) < 100
         assert await tokens_read(replace(item, scope=Scope(salt=b"another"))) > 300
+        await rig.frontend.clear_caches()
+        assert await tokens_read(item) > 300
         worker._drafter.costs = Costs(0.001, 0, 0, 0.1, 0, 0)  # it reads prompts slowly
         assert await tokens_read(replace(item, scope=Scope(salt=b"a third"))) == 0
         worker._drafter.costs = Costs(1, 0, 0, 1e-6, 0, 0)  # it is as slow as the target
         assert await tokens_read(item) == 0
         make_drafting_pay(worker, monkeypatch, row_seconds=1)  # no row is free
         assert await tokens_read(item) == 0
+
+
+@pytest.mark.parametrize(
+    ("later_rows", "each", "grows"),
+    [([1.3] * 6, 0.01, True), ([1.3, 1.6, 1.9, 2.2, 2.5, 2.8], 0.01, False), ([1] * 6, 0.2, False)],
+    ids=["one costly row", "every row costly", "a slow network"],
+)
+def test_a_draft_of_two_tokens_grows_if_any_longer_one_pays(later_rows, each, grows):
+    speculator = Speculator(LIMITS, Costs(1, 0, 0, 0, 0, 0))
+    speculator.row_costs.seconds = lambda rows: [1, 1, 1, *later_rows][rows - 1]
+    found = payoff.Payoff(payoff.Step(speculator, 1, 0), [], 0, rate=2.5, saving=0.6)
+    reaches = payoff.expected_reaches(0.75, room=6, reach=0.75**2)
+    assert found.is_worth([reaches], each, rows=2, spent=2 * each) == grows
 
 
 def test_the_vocabularies_must_match(tmp_path):

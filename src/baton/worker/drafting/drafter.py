@@ -32,9 +32,10 @@ from baton.worker.drafting import payoff
 from baton.worker.drafting.cache import DraftCache, Shadow
 
 _FIRST_HOPE = 0.65  # the chance that a drafted token is right, until some have been seen
-_RECENT_TOKENS = 24  # that the hope is the mean of
-_FORGETTING_TOKENS = 256  # after so many with no draft, a sequence's record counts half
-_FORGETTING_TURNS = 2000  # and after so many with none at all, so does the network's cost
+_RECENT_TOKENS = 24  # the hope is the mean chance of this many of the latest drafted tokens
+# A network that was found not to pay is tried again in time, as its bad results fade.
+_FORGETTING_TOKENS = 256  # after this many tokens with no draft, a sequence's misses count half
+_FORGETTING_TURNS = 2000  # after this many steps with no turn, the network's cost counts half
 _USUAL_ANSWER = 192  # an answer is expected to go on for this many tokens, or as many as it has
 
 
@@ -85,10 +86,12 @@ class _Guess:
         self.reach *= seq.drafts.chance("model", prior)
 
     @property
-    def can_grow(self) -> bool:
+    def room(self) -> int:
+        """How many more tokens it could have."""
         seq = self.follower.seq
-        has_room = len(self.tokens) < min(MAX_DRAFT, room_for_drafts(seq))
-        return has_room and self.tokens[-1] not in seq.sampling.stop_ids
+        if self.tokens[-1] in seq.sampling.stop_ids:
+            return 0
+        return max(0, min(MAX_DRAFT, room_for_drafts(seq)) - len(self.tokens))
 
 
 def _prior(output: StepOutput) -> float:
@@ -226,13 +229,17 @@ class ModelDrafter:
     def _worth_growing(
         self, turn: Turn, guesses: list[_Guess], growing: list[_Guess], spent: float
     ) -> list[_Guess]:
-        """The most drafts that one more token would pay for, taking the likeliest first."""
-        chances = {g: g.reach * turn.hopes[g.follower.seq] for g in growing if g.can_grow}
-        ranked = sorted(chances, key=lambda guess: -chances[guess])
+        """The most drafts that more tokens would pay for, taking the likeliest first."""
+        reaches = {
+            guess: payoff.expected_reaches(turn.hopes[guess.follower.seq], guess.room, guess.reach)
+            for guess in growing
+            if guess.room
+        }
+        ranked = sorted(reaches, key=lambda guess: -reaches[guess][0])
         rows = sum(len(guess.tokens) for guess in guesses)
         while ranked:
             seconds = self._step_seconds([guess.follower for guess in ranked])
-            if turn.payoff.is_worth([chances[guess] for guess in ranked], rows, seconds, spent):
+            if turn.payoff.is_worth([reaches[guess] for guess in ranked], seconds, rows, spent):
                 break
             ranked.pop()
         return ranked

@@ -1,6 +1,6 @@
 """Estimates whether drafting with a network would give more tokens a second than not."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from baton.engine.speculator import Speculator, room_for_drafts
@@ -31,13 +31,11 @@ class Step(NamedTuple):
         `reaches` has the chance that each token of each draft is accepted. To make all of the
         drafts one token longer takes `each` seconds.
         """
-        best, tokens, rows = (self.sequences / self.seconds(), 0), float(self.sequences), 0
-        for depth in range(1, _DEPTH + 1):
-            added = [own[depth - 1] for own in reaches if len(own) >= depth]
-            tokens, rows = tokens + sum(added), rows + len(added)
-            if not added or (seconds := self.seconds(rows) + depth * each) > self.longest:
+        best = self.sequences / self.seconds(), 0
+        for depth, tokens, rows in _by_depth(reaches):
+            if (seconds := self.seconds(rows) + depth * each) > self.longest:
                 break
-            best = max(best, (tokens / seconds, depth))
+            best = max(best, ((self.sequences + tokens) / seconds, depth))
         return best
 
 
@@ -48,15 +46,37 @@ class Payoff(NamedTuple):
     rate: float  # the tokens a second to expect
     saving: float  # the share of the time that the network saves
 
-    def is_worth(self, chances: Sequence[float], rows: int, seconds: float, spent: float) -> bool:
-        """Whether to spend `seconds` on more tokens, which have these chances of being accepted.
+    def is_worth(
+        self, reaches: Collection[Sequence[float]], each: float, rows: int, spent: float
+    ) -> bool:
+        """Whether to make some drafts longer. So far, `rows` tokens have taken `spent` seconds.
 
-        The network has drafted `rows` tokens so far, in `spent` seconds.
+        `reaches` and `each` are as for `Step.best_rate`, for the tokens that are yet to come.
+        It looks past the next token, since a row that costs much may be followed by free ones.
         """
-        before = self.step.seconds(self.other_rows + rows)
-        after = self.step.seconds(self.other_rows + rows + len(chances))
-        pays = sum(chances) > self.rate * (seconds + max(0, after - before))
-        return pays and spent + seconds + after <= self.step.longest
+        rows += self.other_rows
+        before = self.step.seconds(rows)
+        for depth, tokens, added in _by_depth(reaches):
+            after = self.step.seconds(rows + added)
+            if spent + depth * each + after > self.step.longest:
+                break
+            if tokens > self.rate * (depth * each + max(0, after - before)):
+                return True
+        return False
+
+
+def expected_reaches(hope: float, room: int, reach: float = 1.0) -> list[float]:
+    """The chance that each further token is accepted, after a draft whose own is `reach`."""
+    return [reach * hope**depth for depth in range(1, min(room, _DEPTH) + 1)]
+
+
+def _by_depth(reaches: Collection[Sequence[float]]) -> Iterator[tuple[int, float, int]]:
+    """For each length that drafts could have: the tokens to expect of them, and their rows."""
+    tokens, rows = 0.0, 0
+    for depth in range(1, max(map(len, reaches), default=0) + 1):
+        added = [own[depth - 1] for own in reaches if len(own) >= depth]
+        tokens, rows = tokens + sum(added), rows + len(added)
+        yield depth, tokens, rows
 
 
 def next_step(seqs: Collection[SequenceState], speculator: Speculator, costs: Costs) -> Step | None:
@@ -79,7 +99,7 @@ def estimate(
     for seq in seqs:
         room = min(room_for_drafts(seq), _DEPTH)
         cheap[seq] = best[1][:room] if (best := seq.drafts.best(seq.tokens)) else []
-        reaches = [hopes.get(seq, 0) ** depth for depth in range(1, room + 1)]
+        reaches = expected_reaches(hopes.get(seq, 0), room)
         if sum(reaches) > sum(cheap[seq]):
             better[seq] = reaches
     without, _ = step.best_rate(cheap.values(), 0)
