@@ -5,6 +5,7 @@ The quiet worker has --no-speculate. The others are forced to check drafts of so
 
 import os
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -13,7 +14,7 @@ from baton.protocol.cache_shape import CacheShape
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.drafts import DraftForcer
 from tests.support.gguf_models import WIDE, write_gguf
-from tests.support.hybrid_models import QWEN3_5_MOE, write_hybrid
+from tests.support.hybrid_models import QWEN3_5_MOE, add_head, write_hybrid
 from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server
@@ -129,12 +130,16 @@ def test_on_one_thread(serve, smol, quiet, requests, expected):
 @pytest.mark.parametrize(
     "flags", [[], pytest.param(SPLIT, marks=pytest.mark.slow)], ids=["alone", "split"]
 )
-def test_with_overlapped_steps(serve, smol, requests, expected, featured, flags):
-    with serve(smol, "--step-tokens", 13, *flags, drafts="random", overlaps=True) as server:
+def test_with_overlapped_steps(serve, forcer, smol, requests, expected, featured, flags):
+    """The draft model is the model itself in int8, so it is nearly always right."""
+    flags = ["--step-tokens", 13, "--draft-model", smol, *flags]
+    with serve(smol, *flags, drafts="random", overlaps=True) as server:
         assert choices(server.complete_together(requests)) == expected
         assert with_usage(server.complete_together(FEATURES)) == featured
         replies = [server.complete(**request) for request in requests]
         assert (choices(replies), cached(replies)) == (expected, [64, 32, 0, 0])
+        with forcer.checking("model"):
+            assert with_usage(server.complete_together(FEATURES)) == featured
 
 
 @pytest.mark.parametrize(
@@ -195,26 +200,31 @@ def test_a_gguf_of_mixed_types_is_just_as_steady(serve, tmp_path, requests, fami
         pytest.param(write_windowed, GEMMA, id="gemma 3"),
         pytest.param(write_windowed, GEMMA4 | {"vocab_size_per_layer_input": 49200}, id="gemma 4"),
         pytest.param(write_windowed, GPT_OSS | MXFP4, id="gpt-oss"),
-        pytest.param(write_hybrid, QWEN3_5_MOE, id="qwen3.5"),
+        pytest.param(partial(write_hybrid, edit=add_head), QWEN3_5_MOE, id="qwen3.5"),
     ],
 )
 def test_windows_and_recurrent_state_are_just_as_steady(
-    serve, forcer, smol, tmp_path, requests, write, fields
+    serve, forcer, smol, tiny, tmp_path, requests, write, fields
 ):
-    """The longest prompt passes every window, and the first regular snapshot."""
+    """The longest prompt passes every window, and the first regular snapshot.
+
+    One answer has two tokens to choose from, so a random head or draft model is often right.
+    """
     model = write(tmp_path, fields | {"vocab_size": 49200}, tokenizer=smol)
     interval = CacheShape(read_config(model)).snapshot_interval
-    requests = [*requests, requests[1] | {"prompt": list(range(7, interval + 47)), "n": 2}]
+    longest = requests[1] | {"prompt": list(range(7, interval + 47)), "n": 2}
+    requests = [*requests[:3], requests[3] | {"logit_bias": {"7": 30, "8": 30}}, longest]
     lengths = [len(request["prompt"]) for request in requests]
     with serve(model, drafts="none") as server:
         alone = choices([server.complete(**request) for request in requests])
-    with serve(model, *SPLIT, "--step-tokens", 13, drafts="random", overlaps=True) as server:
+    flags = [*SPLIT, "--step-tokens", 13, "--draft-model", "mtp" if fields is QWEN3_5_MOE else tiny]
+    with serve(model, *flags, drafts="random", overlaps=True) as server:
         replies = server.complete_together(requests)
         decodes = [server.legs(reply)[1] for reply in replies[:4]]
         assert [leg["fetched_tokens"] for leg in decodes] == lengths[:4]
         assert [leg["computed_prompt_tokens"] for leg in decodes] == [0] * 4
         assert choices(replies) == alone
-        for kind in ("right", "wrong", "random"):
+        for kind in ("right", "wrong", "random", "model"):
             with forcer.checking(kind):
                 again = server.complete_together(requests)
             assert choices(again) == alone

@@ -1,7 +1,8 @@
 """Forces drafts of a known kind into a real server's steps, whatever they would cost.
 
 While the kind is "none", workers draft nothing, and record their answers. A later request for a
-recorded answer, to any server with the same `env`, gets drafts that are made from it.
+recorded answer, to any server with the same `env`, gets drafts that are made from it. With the kind
+"model", it gets those of the server's draft model or head instead.
 """
 
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 
 # What must become of the drafts that are checked: "+" is accepted, and "-" is rejected.
 _FATES = {"none": set(), "right": {"+"}, "wrong": {"-"}, "random": {"+", "-"}}
+_FATES["model"] = _FATES["random"]
 
 
 class DraftForcer:

@@ -11,6 +11,7 @@ from baton.engine.engine import Engine
 from baton.engine.speculation.drafts import MAX_DRAFT, Draft, Drafts
 from baton.engine.speculation.row_costs import RowCosts
 from baton.engine.state import SequenceState
+from baton.worker.drafting.drafter import Follower
 
 
 def answer_file(folder, seq):
@@ -40,11 +41,21 @@ class ForcedDrafts(Drafts):
         return (Draft("text", position, rest, sure), sure) if rest else None
 
 
+class ModelDrafts(Drafts):
+    """Goes on trusting a draft model, however often it is wrong."""
+
+    def chance(self, source, prior):
+        return 0.5
+
+
 def force_drafts(folder):
-    make, record, recording = SequenceState.of, Engine.record, set()
+    make, record, recording = SequenceState.of.__func__, Engine.record, set()
 
     def with_forced_drafts(*arguments):
         seq, kind = make(*arguments), (folder / "kind").read_text()
+        if kind == "model" or type(seq) is not SequenceState:  # or it is a draft model's shadow
+            seq.drafts = ModelDrafts()
+            return seq
         path = answer_file(folder, seq)
         if kind == "none":
             recording.add(seq)
@@ -63,6 +74,7 @@ def force_drafts(folder):
             (part := folder / str(os.getpid())).write_text(json.dumps(seq.tokens))
             part.rename(answer_file(folder, seq))
 
-    SequenceState.of, Engine.record = with_forced_drafts, noted_record
+    SequenceState.of, Engine.record = classmethod(with_forced_drafts), noted_record
+    Follower.hope = lambda self: 0.5 * isinstance(self.seq.drafts, ModelDrafts)
     RowCosts.seconds = lambda self, rows: 1.0
     RowCosts.lacks_baseline = lambda self, rows: False
