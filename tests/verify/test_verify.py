@@ -41,8 +41,8 @@ def verify(tiny):
     """Starts the command. Afterwards, nothing that it started may be left."""
     mark, started = uuid.uuid4().hex, []
 
-    def start(**env):
-        command = [*BATON, "verify", tiny, "--seconds=1", "--seed=3", "--worker-timeout=2"]
+    def start(*flags, **env):
+        command = [*BATON, "verify", tiny, "--seconds=1", "--seed=3", "--worker-timeout=2", *flags]
         env = os.environ | env | {"VERIFY_TEST": mark}
         started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
         return started[-1]
@@ -56,8 +56,8 @@ def verify(tiny):
 
 
 @pytest.mark.slow
-def test_answers_survive_every_kind_of_fault(verify):
-    out, _ = (process := verify()).communicate(timeout=200)
+def test_answers_survive_every_kind_of_fault(verify, tiny):
+    out, _ = (process := verify(f"--draft-model={tiny}")).communicate(timeout=200)
     assert process.returncode == 0, out
     for kind in ("kill", "freeze", "stall", "drain", "sigterm", "role", "scale"):
         assert re.search(rf"^{kind} +[1-9]", out, re.M), out

@@ -19,10 +19,11 @@ T = TypeVar("T")
 _RUN, _SERVE = "The run", "As for baton serve"
 _MODEL_FLAGS = ("revision", "chat_template", "quantization", "kv_cache_dtype", "cache_dir")
 _WORKER_FLAGS = ("transfer", "step_tokens", "max_num_seqs", "worker_timeout", "cpus")
+_DRAFT_FLAGS = ("draft_model", "draft_revision")
 _GPU_FLAGS = ("gpu_memory_utilization",)
 
 
-@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, *_GPU_FLAGS, topic=_SERVE)
+@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, *_DRAFT_FLAGS, *_GPU_FLAGS, topic=_SERVE)
 def verify(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, a folder or a GGUF.")],

@@ -28,7 +28,8 @@ async def trial(
 ) -> Findings:
     findings = Findings()
     show("starting one worker", None)
-    with PrivateServer(model, [*flags, "--no-speculate"]) as server:
+    plain = [flag for flag in flags if not flag.startswith("--draft-")]
+    with PrivateServer(model, [*plain, "--no-speculate"]) as server:
         async with await server.connect() as client:
             try:
                 recording = await _record(client, seed, findings, show)
