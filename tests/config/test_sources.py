@@ -94,6 +94,9 @@ def test_the_help_gives_shapes_choices_and_defaults(read, run_line, capsys):
             "mm-processor-kwargs: {size: {longest_edge: 1.5e3}, do_image_splitting: no}",
             """--mm-processor-kwargs '{"size":{"longest_edge":1500},"do_image_splitting":false}'""",
         ),
+        ("draft-model: a/b\ndraft-revision: 1", "--draft-model a/b --draft-revision 1"),
+        ("draft-model: none\nspeculate: false", "--draft-model none --no-speculate"),
+        ("speculative-config: {model: a/b, num_speculative_tokens: 3}", "--draft-model a/b"),
         ("media-limits: {bytes: 1e6}", "--media-limits.bytes 1000000"),
         (
             "default-chat-template-kwargs: {build: 5e2}",

@@ -196,6 +196,25 @@ def test_a_model_that_transformers_computes_is_not_quantized(tiny, tmp_path, mon
         LaunchPlan(Settings(str(folder), backend="torch", quantization="int4"))
 
 
+@pytest.mark.parametrize(
+    ("devices", "activation", "given", "speculates"),
+    [
+        ("", "silu", {"backend": "native"}, True),
+        ("", "silu", {"backend": "native", "speculate": False}, False),
+        ("", "silu", {}, False),
+        ("", "silu", {"speculate": True}, True),
+        ("0", "silu", {}, True),
+        ("0", "gelu", {}, False),  # transformers computes it
+    ],
+)
+async def test_by_default_only_workers_that_keep_their_bits_speculate(
+    serving, tiny, tmp_path, devices, activation, given, speculates
+):
+    model = write_model(tmp_path, tokenizer=tiny, hidden_act=activation)
+    async with serving(devices, model=model, **{"backend": "torch"} | given) as (_, host):
+        assert [worker.spec.limits.speculate for worker in host.workers] == [speculates]
+
+
 def test_other_accelerators_are_left_to_vllm(tiny, monkeypatch):
     monkeypatch.setattr(backends, "find_devices", lambda _: Devices("rocm", ("0",)))
     with pytest.raises(SetupError, match="the devices here are rocm; use --engine vllm"):

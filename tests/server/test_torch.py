@@ -67,7 +67,7 @@ def test_slices_of_three_and_one_hand_off_both_ways_with_the_native_answer(smol,
     requests = [GREEDY | {"prompt": prompt} for prompt in CLEAR_CUT]
     with Server(smol, *SMALL, "--no-speculate", env=env) as native:
         expected = [native.complete(**request) for request in requests]
-    flags = ["--backend", "torch", "--prefill-slices", 3, "--decode-slices", 1]
+    flags = ["--backend", "torch", "--prefill-slices", 3, "--decode-slices", 1, "--speculate"]
     with Server(smol, *SMALL, *flags, env=env) as server, drafts.checking("random"):
         three, one = workers = server.workers()
         assert [(each["backend"], each["ranks"]) for each in workers] == [

@@ -131,8 +131,8 @@ class EngineGroup:
     """Sequences that run at once."""
     gap_target: Annotated[_Time, "MS"] | None = None
     """The longest gap that prompts may cause in streams. Default: 80, or 2.5 steps."""
-    speculate: bool = True
-    """Check guesses at the next tokens when that is faster. Answers do not change."""
+    speculate: bool | None = None
+    """Check guesses at the next tokens. Default: wherever that cannot change answers."""
     draft_model: Annotated[str, "MODEL"] | None = None
     """A small model to make guesses, or none. Default: the model's mtp head, if any."""
     draft_revision: Annotated[str, "REVISION"] | None = None

@@ -76,7 +76,7 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
                 f"--kv-cache-dtype takes auto, bfloat16 or int8, not {self.kv_cache_dtype!r}; "
                 "for 8-bit KV, use int8"
             )
-        if self.draft_model not in (None, "none") and not self.speculate:
+        if self.asks_for_drafts and self.speculate is False:
             raise SetupError("--draft-model cannot go with --no-speculate")
         if self.draft_revision and not self.separate_draft_model:
             raise SetupError("--draft-revision needs a --draft-model that is on the hub")
@@ -102,7 +102,11 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
 
     @property
     def wants_draft_head(self) -> bool:
-        return self.speculate and self.draft_model in (None, "mtp")
+        return self.draft_model in (None, "mtp")
+
+    @property
+    def asks_for_drafts(self) -> bool:
+        return bool(self.speculate) or self.draft_model not in (None, "none")
 
     @property
     def asks_for_torch(self) -> bool:

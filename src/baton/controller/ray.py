@@ -62,6 +62,7 @@ class RayWorkerOptions(Struct, frozen=True):
     wants_gpus: bool  # see EnginePlan for these two
     loads_weights: bool
     draft: tuple[str, str | None, str] | None = None  # the draft's model, revision and snapshot
+    asks_for_drafts: bool = False
 
 
 def ray_launcher(
@@ -94,6 +95,7 @@ def ray_launcher(
         wants_gpus=engine.wants_gpus,
         loads_weights=engine.loads_weights,
         draft=(draft.model, draft.revision, draft.snapshot.name) if draft else None,
+        asks_for_drafts=settings.asks_for_drafts,
     )
     first = [shape.ranks for shape in plan.initial_shapes]
     count = settings.worker_range[1] if settings.worker_range else 2 * max(len(first), 1)
@@ -153,6 +155,8 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
         check_platform(found)
     if devices:
         spec = replace(spec, limits=replace(spec.limits, step_tokens=options.gpu_step_tokens))
+    elif spec.backend == "torch" and not options.asks_for_drafts:  # its bits depend on the batch
+        spec = replace(spec, limits=replace(spec.limits, speculate=False), draft_head=False)
     if spec.transfer == "nixl":
         find_nixl()
     if loads_tower_at_start(spec, options.fingerprint.config):

@@ -30,7 +30,7 @@ def write_help(command: TyperCommand, ctx: Any, formatter: Any) -> None:
 
 def _spelling(flag: Any, kind: Any) -> str:
     if flag.is_flag:
-        return ", ".join(flag.opts + (flag.secondary_opts if flag.default is True else []))
+        return ", ".join(flag.opts + ([] if flag.default is False else flag.secondary_opts))
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     shape = "|".join(get_args(kind)) if get_origin(kind) is Literal else _SHAPES.get(kind, "TEXT")

@@ -82,7 +82,7 @@ class BatonPlan(EnginePlan):
 
         if draft:
             self._draft = draft.snapshot.folder
-        elif with_weights:
+        elif with_weights and any(map(self._speculates, roles)):
             self._draft = drafts.open_draft_head(settings, self.snapshot.folder, config)
 
         self.max_length = settings.max_model_len or config.max_positions
@@ -109,13 +109,14 @@ class BatonPlan(EnginePlan):
         return bool(self.devices.names) and self._settings.asked_backend(role) == "torch"
 
     def complete(self, spec: WorkerSpec) -> WorkerSpec:
-        limits, backend = spec.limits, self._backend_of(spec.role)
+        limits = replace(spec.limits, speculate=self._speculates(spec.role))
+        backend = self._backend_of(spec.role)
         if self.uses_devices(spec.role):  # the worker takes as many pages as its GPUs can hold
             pages = limits.pages and memory.most_pages(self._settings, self.config)
             limits = replace(limits, pages=pages, step_tokens=self._settings.gpu_step_tokens)
         if isinstance(self._draft, Path):
             spec = replace(spec, draft_folder=str(self._draft))
-        elif self._draft or self._download:
+        elif limits.speculate and (self._draft or self._download):
             spec = replace(spec, draft_head=self._settings.wants_draft_head)
         return replace(spec, limits=limits, backend=backend, download=self._download)
 
@@ -165,6 +166,15 @@ class BatonPlan(EnginePlan):
         self.snapshot.close()
         if self.draft_model:
             self.draft_model.snapshot.close()
+
+    def _speculates(self, role: Role) -> bool:
+        """Drafts follow timing, so by default they are used only where they change no bits."""
+        settings = self._settings
+        on_gpu = self.wants_gpus if settings.launcher == "ray" else self.uses_devices(role)
+        is_exact = self._backend_of(role) == "native" or (
+            on_gpu and not self.config.transformers_model
+        )
+        return settings.asks_for_drafts or (is_exact and settings.speculate is None)
 
     def _is_torch_on_cpu(self, role: Role) -> bool:
         return self._backend_of(role) == "torch" and not self.uses_devices(role)

@@ -22,8 +22,8 @@ SERVER_SPARE_TOKENS = 256
 
 
 def limits(settings: Settings, pages: int, embedding_blocks: int = 0) -> Limits:
-    sizes = pages, settings.step_tokens, settings.max_num_seqs
-    return Limits(*sizes, settings.gap_seconds, embedding_blocks, speculate=settings.speculate)
+    gap = settings.gap_seconds
+    return Limits(pages, settings.step_tokens, settings.max_num_seqs, gap, embedding_blocks)
 
 
 def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
