@@ -18,6 +18,8 @@ from baton.server.frontend import Frontend
 from baton.telemetry.status import Cluster
 from baton.tls import server_context
 
+_TLS_CLOSE_SECONDS = 0.5
+
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
     if not settings.ssl_certfile:
@@ -56,6 +58,19 @@ class HttpServer(uvicorn.Server):
     def start(self, listener: socket.socket) -> asyncio.Task[None]:
         self.serving = asyncio.create_task(self.serve([listener]))
         return self.serving
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closing TLS waits for the client to agree, which an idle client never does."""
+
+        def drop_idle() -> None:
+            for connection in list(self.server_state.connections):
+                transport = connection.transport
+                if transport.is_closing() and not transport.get_write_buffer_size():
+                    transport.abort()
+
+        if self.config.ssl:
+            asyncio.get_running_loop().call_later(_TLS_CLOSE_SECONDS, drop_idle)
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
