@@ -90,6 +90,7 @@ def serve(tmp_path_factory, saboteur, forcer):
     variables |= {} if GPUS else {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     # Other tests share the machine, and a worker that they hold up should not be replaced.
     usual = ["--backend", "torch", "--kv-tokens", 16384, "--worker-timeout", PATIENCE]
+    usual += ["--speculate"] * (not GPUS)  # on a CPU that is not the default
     return lambda *flags: Server(model, *usual, *flags, env=variables)
 
 
