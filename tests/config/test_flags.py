@@ -59,6 +59,7 @@ from tests.support.server import BATON, Server
         ),
         ("--encode 1 --workers 0", {"encode": 1, "workers": 0}),
         ("--api-server-count 4", {"api_server_count": 4}),
+        ("--tool-call-parser qwen3_coder --reasoning-parser openai_gptoss", {}),
         ("--reasoning-parser qwen3", {"reasoning_parser": "think"}),
         ("--distributed-executor-backend uni", {"launcher": "thread"}),
         (
@@ -96,7 +97,7 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--enable-ssl-refresh", "restart"),
         ("--download-dir here", "HF_HUB_CACHE"),
         ("--hf-token secret", "HF_TOKEN"),
-        ("--tool-call-parser pythonic", "hermes"),
+        ("--tool-call-parser hermez", "hermes"),
         ("--step-tokens 8 --max-num-batched-tokens 9", "only one of"),
         ("--max-model-len lots", "--max-model-len"),
         ("--kv-tokens 16_384", "--kv-tokens takes a whole number, not '16_384'"),

@@ -9,17 +9,10 @@ from baton.text.chat_format import ChatFormat
 from baton.text.conversation import Call, Conversation, Function, Turn
 from baton.text.grammar.compile import Structure
 from baton.text.template.template import ChatTemplate
-from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
+from baton.text.tools.formats import HERMES, LLAMA
 from tests.text.families import read
 
-CALL_FORMATS = {
-    "smol": HERMES,
-    "qwen": HERMES,
-    "untagged": HERMES,
-    "llama": LLAMA,
-    "mistral": MISTRAL_LIST,
-    "mistral_args": MISTRAL_ARGS,
-}
+CALL_FORMATS = ["smol", "qwen", "untagged", "llama", "mistral", "mistral_args"]
 GO = {
     "type": "object",
     "properties": {"to": {"$ref": "#/$defs/place"}, "then": {"$ref": "#"}},
@@ -63,7 +56,7 @@ def test_any_walk_under_required_gives_calls_that_fit_their_schemas(family, name
             jsonschema.validate(json.loads(arguments), SCHEMAS[function] or {"const": {}})
             called.append(function)
     assert set(called) == set(SCHEMAS)
-    assert model.allows(rendered.grammar, CALL_FORMATS[name].write(GOOD))
+    assert model.allows(rendered.grammar, model.calls.write(GOOD))
 
 
 @pytest.mark.parametrize(("choice", "parallel"), [(Function("go_up"), True), ("required", False)])
@@ -76,9 +69,9 @@ def test_a_named_or_unparallel_call_comes_once(family, choice, parallel):
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_strict_functions_leave_text_free_and_hold_calls_to_their_schemas(family, name):
-    model, call_format = family(name), CALL_FORMATS[name]
+    call_format = (model := family(name)).calls
     grammar = prepare(model, functions=[*FUNCTIONS, Function("s", strict=True)]).grammar
-    before = "So: " + (LLAMA.opener if call_format is LLAMA else "")
+    before = "So: " + call_format.bridge
     for text in ("", "a < b [1] {c}\n", call_format.write(GOOD), before + call_format.write(GOOD)):
         assert model.allows(grammar, text), text
     for text in (call_format.write(BAD), before + call_format.write(BAD)):
@@ -87,7 +80,7 @@ def test_strict_functions_leave_text_free_and_hold_calls_to_their_schemas(family
 
 @pytest.mark.parametrize("name", CALL_FORMATS)
 def test_tools_with_a_structure_allow_either(family, name):
-    model, call_format = family(name), CALL_FORMATS[name]
+    call_format = (model := family(name)).calls
     rendered = prepare(model, structure=PERSON)
     for text in ('{"name": "Ann"}', '{"name": "go", "age": 3}', '{\n  "name":"<tool_call"\n}'):
         assert model.allows(rendered.grammar, text), text
@@ -150,7 +143,7 @@ def test_a_template_that_takes_one_call_a_turn_gets_each_with_its_result(family)
 
 @pytest.mark.parametrize("name", ["mistral", "mistral_args"])
 def test_ids_that_clients_made_fit_mistral_and_still_pair_up(family, name):
-    ids = re.findall(r"<(\w{9})>", prepare(family(name), LOOP).text)
+    ids = re.findall(r'(?:<|"id": "|_ID])(\w{9})\b', prepare(family(name), LOOP).text)
     assert ids[:2] == ids[2:]
     assert len(set(ids)) == 2
 

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from baton.text.tools.formats import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST
+from baton.text.tools.markup import TAG
 from baton.text.tools.parser import CallArguments, OutputParser, Text
 from tests.text.families import read
 
@@ -35,7 +36,7 @@ def test_calls_are_read_as_they_are_written(call_format):
         (HERMES, '<tool_call>{"name": "f"}</tool_call>', "", "{}"),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": [1}</tool_call>B', "B", '{"a": [1}'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cut\\', "", '{"a": "cut\\'),
-        (LLAMA, 'A <|python_tag|>{"name": "f", "parameters": {}}', "A", "{}"),
+        (LLAMA, 'A <|python_tag|>{"name": "f", "parameters": {}}', "A ", "{}"),
         (LLAMA, '{"type": "function", "name": "f", "parameters": {}}', "", "{}"),
         (MISTRAL_LIST, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "a1"}]', "", "{}"),
         (MISTRAL_ARGS, "A[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}", "A", "{}"),
@@ -65,7 +66,7 @@ def test_what_only_looks_like_a_call_is_content(call_format):
 def test_forced_calls_that_are_cut_anywhere_give_no_content(call_format, thought):
     text = (
         thought
-        + (LLAMA.opener if call_format is LLAMA and thought else "")
+        + (LLAMA.bridge if call_format is LLAMA and thought else "")
         + call_format.write(CALLS)
     )
     for end in range(len(text) + 1):
@@ -120,14 +121,22 @@ def test_text_and_arguments_are_passed_on_as_they_come(call_format):
     parser = OutputParser("maybe", call_format, NAMES)
     start, first = parser.add(call_format.write([("f", '{"a": "CUT')]).partition("CUT")[0])
     assert [first, *parser.add("x")] == [CallArguments(0, '{"a": "'), CallArguments(0, "x")]
-    assert re.fullmatch("[a-z0-9]{9}" if call_format.short_ids else r"call_\w{24}", start.id)
+    assert re.fullmatch("[a-z0-9]{9}" if call_format.ids == "short" else r"call_\w{24}", start.id)
 
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_a_damaged_reply_reads_the_same_however_it_is_cut_and_loses_no_word(call_format):
     rng = random.Random(0)
     sound = f"<think>\na\n</think>\n\n{call_format.write(CALLS)} b {call_format.write(CALLS[1:])}"
-    scraps = [*call_format.tags, "</think>", *'{}[]<"\\,; \n', "Ω", "Ω", "Ω", "Ω"]
+    scraps = [
+        *TAG.findall("".join(call_format.markup)),
+        "</think>",
+        *'{}[]<"\\,; \n',
+        "Ω",
+        "Ω",
+        "Ω",
+        "Ω",
+    ]
     for _ in range(1000):
         text = sound
         for _ in range(rng.randrange(5)):

@@ -8,7 +8,7 @@ import pytest
 from baton.errors import RequestError
 from baton.text.conversation import Conversation, Function, Turn
 from baton.text.grammar.compile import Structure, compile_structure
-from baton.text.tools.formats import HERMES, MISTRAL_ARGS
+from baton.text.tools.formats import HERMES
 
 EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+\w{2,}$"
@@ -106,8 +106,8 @@ def test_many_faults_in_many_functions_cost_none_of_the_rest(family):
     properties = {f"p{n}": text(pattern=EMAIL, maxLength=3) for n in range(12)}
     functions = [Function(f"f{n}", None, {"properties": properties}) for n in range(100)]
     grammar = required(model := family("mistral_args"), *functions)
-    assert allows(model, grammar, {"p11": "abc"}, "f99", MISTRAL_ARGS)
-    assert not allows(model, grammar, {"p11": "abcd"}, "f99", MISTRAL_ARGS)
+    assert allows(model, grammar, {"p11": "abc"}, "f99", model.calls)
+    assert not allows(model, grammar, {"p11": "abcd"}, "f99", model.calls)
 
 
 def test_a_strict_function_beside_a_relaxed_one_is_enforced_or_refused(family):

@@ -46,7 +46,7 @@ class ChatGroup:
     default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Variables for the template. A request can override them."""
     tool_call_parser: Annotated[CallFormat, "NAME"] = "auto"
-    """auto, hermes, llama3_json or mistral."""
+    """auto learns it from the template. vLLM's names are accepted."""
     reasoning_parser: Annotated[ReasoningFormat, "NAME"] = "auto"
     """auto, think or none."""
     generation_config: Annotated[Literal["auto", "vllm"], "NAME"] = "auto"

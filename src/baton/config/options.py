@@ -24,7 +24,7 @@ _WITHOUT_TEXT = ("override_generation_config", "mm_processor_kwargs")
 _ADVICE = {
     "generation_config": "--override-generation-config sets other defaults",
     "quantization": f"it may also name the files' format: {', '.join(QUANT_METHODS)}",
-    "reasoning_parser": "auto finds <think> tags by itself",
+    "reasoning_parser": "auto finds the markers from the chat template",
     "tool_call_parser": "auto finds the format from the chat template",
 }
 

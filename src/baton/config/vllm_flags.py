@@ -14,6 +14,7 @@ import msgspec
 
 from baton.config.vllm_speculation import SHORTHANDS, read_speculation
 from baton.errors import SetupError
+from baton.protocol.parsers import VLLM_REASONING_PARSERS, VLLM_TOOL_PARSERS
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +132,14 @@ SHORT = {
 _VALUES: dict[str, dict[str, str | None]] = {
     "launcher": {"mp": "process", "uni": "thread"},
     "max_model_len": {"auto": None, "-1": None},
-    "reasoning_parser": {"deepseek_r1": "think", "qwen3": "think"},
-    "tool_call_parser": {"llama4_json": "llama3_json", "qwen3_json": "hermes"},
+    "reasoning_parser": {
+        **dict.fromkeys(VLLM_REASONING_PARSERS, "auto"),
+        **{"deepseek_r1": "think", "qwen3": "think"},
+    },
+    "tool_call_parser": {
+        **dict.fromkeys(VLLM_TOOL_PARSERS, "auto"),
+        **{"llama4_json": "llama3_json", "qwen3_json": "hermes", "llama4_pythonic": "pythonic"},
+    },
 }
 # vLLM's values of --quantization that name the files' format, or a kernel for that format.
 QUANT_METHODS = {

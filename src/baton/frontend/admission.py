@@ -328,7 +328,7 @@ def _sampling(
     if request.seed is not None and not -(2**63) <= request.seed < 2**64:
         raise RequestError("seed must fit in 64 bits", param="seed")
     check_ids(model, request.stop_token_ids or (), "stop_token_ids")
-    eos = {*model.defaults.stop_ids, *model.tokenizer.stop_ids}
+    eos = {*model.defaults.stop_ids, *model.tokenizer.stop_ids, *model.chat_format.stop_ids}
     end_ids = tuple(sorted(token for token in eos if 0 <= token < model.text_vocab))
     if grammar and not end_ids:
         raise RequestError("this model has no EOS token, so a structured answer could never end")

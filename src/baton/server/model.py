@@ -1,6 +1,7 @@
 """Reads what the frontend needs of a model: its tokeniser, chat template and defaults."""
 
 import dataclasses
+import logging
 
 from baton.controller.plan.plan import LaunchPlan
 from baton.frontend.admission import ServedModel
@@ -13,6 +14,8 @@ from baton.text.template.template import ChatTemplate
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.traced import trust
 
+log = logging.getLogger(__name__)
+
 
 def read_model(plan: LaunchPlan) -> ServedModel:
     settings, tokenizer = plan.settings, Tokenizer(plan.folder)
@@ -20,10 +23,14 @@ def read_model(plan: LaunchPlan) -> ServedModel:
     if tower := optional_tower(plan.config):  # a text prompt is the same whether it is used or not
         placeholders = Placeholders(tokenizer, tower.placeholders, tower.reserved, joins_texts=True)
         tokenizer = placeholders.tokenizer
+    chat_format = _chat_format(plan, tokenizer, placeholders)
+    if plan.config.generates and chat_format.has_template:
+        level = logging.WARNING if chat_format.lacks_format else logging.INFO
+        log.log(level, "%s", chat_format.describe())
     return ServedModel(
         names=settings.model_names,
         tokenizer=tokenizer,
-        chat_format=_chat_format(plan, tokenizer, placeholders),
+        chat_format=chat_format,
         defaults=plan.defaults,
         pooling=read_pooling(plan.folder),
         vocab=plan.config.vocab,
@@ -54,4 +61,5 @@ def _chat_format(
     template = ChatTemplate(plan.folder, tokenizer, settings.chat_template, placeholders)
     if settings.chat_template is not None:
         template.check_override(settings.default_chat_template_kwargs)
-    return ChatFormat(tokenizer, template, settings.tool_call_parser, settings.reasoning_parser)
+    calls, reasoning = settings.tool_call_parser, settings.reasoning_parser
+    return ChatFormat(tokenizer, template, calls, reasoning, plan.defaults.stop_ids)

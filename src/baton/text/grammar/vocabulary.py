@@ -34,6 +34,12 @@ def writable(mask: bytes, ll_tokenizer: LLTokenizer, vocab: int) -> bytes:
     return real.to_bytes(-(-vocab // 8), "little")
 
 
+def is_tag(tokenizer: Tokenizer, token: int) -> bool:
+    """Whether an added token, such as </think>, is never part of a grammar's text."""
+    spelling = tokenizer.token_bytes(token)
+    return token in tokenizer.special_ids or spelling[:1] + spelling[-1:] == b"<>"
+
+
 class _Vocabulary:
     bos_token_id = None
 
@@ -41,8 +47,7 @@ class _Vocabulary:
         self._tokenizer = tokenizer
         self.eos_token_id = end_ids[0]
         self.tokens = list(map(tokenizer.token_bytes, range(tokenizer.vocab)))
-        # A tag such as </think> is never part of a text that a grammar describes.
-        tags = {t for t in tokenizer.added_ids if self.tokens[t][:1] + self.tokens[t][-1:] == b"<>"}
+        tags = {token for token in tokenizer.added_ids if is_tag(tokenizer, token)}
         textless = {token for token, spelling in enumerate(self.tokens) if not spelling}
         special = tokenizer.special_ids.union(tags, textless, end_ids)
         self.special_token_ids = sorted(special)

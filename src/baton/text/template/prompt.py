@@ -7,6 +7,8 @@ result.
 import functools
 import re
 from collections import Counter
+from collections.abc import Collection
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -14,12 +16,23 @@ from msgspec.structs import replace
 
 from baton.errors import RequestError, SetupError
 from baton.text import cancel
-from baton.text.conversation import Call, Content, Conversation, Function, Turn, as_json, join
+from baton.text.conversation import (
+    Call,
+    Content,
+    Conversation,
+    Function,
+    Turn,
+    as_json,
+    join,
+    text_of,
+)
 from baton.text.template.contents import ContentWriter
+from baton.text.template.model_format import choose_format
 from baton.text.template.template import ChatTemplate
 from baton.text.template.turns import fit_calls, fit_roles, pair_results
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.text.tools.formats import END_THINK, HERMES, THINK, ToolCallFormat
+from baton.text.tools.learn import Learner
+from baton.text.tools.markup import landmark
 from baton.text.traced import Traced, plain, trust, trust_matches
 
 _FUNCTION = Function(
@@ -27,7 +40,7 @@ _FUNCTION = Function(
     "A probe.",
     {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}},
 )
-_CALLS = [Call(f"probe000{n}", f"probe_called{n}", '{"x": "y"}') for n in range(2)]
+_CALLS = [Call(f"probe000{n}", f"probe_called{n}", '{"x": "probe_value"}') for n in range(2)]
 _QUESTION = Turn("user", "A question.")
 _ROLES = {"s": "system", "u": "user", "t": "tool"} | dict.fromkeys("abc", "assistant")
 _TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
@@ -35,34 +48,30 @@ _TAG = re.compile(r"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 
 class PromptRenderer:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
-        call_formats: list[ToolCallFormat],
-        forced: bool,
+        self, tokenizer: Tokenizer, template: ChatTemplate, calls: str, stops: Collection[str]
     ) -> None:
-        """Picks the tool-call format that the template writes, or else `call_formats[0]`.
+        """`calls` is --tool-call-parser, and `stops` are the tokens that end a reply.
 
-        If the template writes an unknown format, Baton describes the tools in a system message
-        instead of passing them to the template, unless `forced` is true.
+        If the model's format stays unknown, Baton describes the tools in a system message instead
+        of passing them to the template.
         """
         self._template = template
         self._content = ContentWriter(template)
         self._accepts = functools.cache(self._writes_every_turn)
-        self._arguments_as_text = self._needs_reasoning = False
+        self._arguments_as_text = self._needs_reasoning = self._null_content = False
+        self._reasoning_keys = ["reasoning", "reasoning_content"]
+        self._reasoning_hides_text = False
         # A few templates refuse an assistant turn without a reasoning field, even an empty one.
         self._needs_reasoning = not self._writes_every_turn(False, "uau")
-        # Most templates want a call's arguments as an object. The rest print or concatenate them.
-        as_object = self._history(1, True)
-        self._arguments_as_text = not as_object or "{'x': 'y'}" in as_object
-        offer, history = self._probe([_QUESTION], True), self._history(1, True)
-        called = _CALLS[0].name
-        seen = [f for f in call_formats if re.search(f.pattern.replace("NAME", called), history)]
-        if not history and HERMES in call_formats and HERMES.opener in offer:
-            seen = [HERMES]
-        self.call_format = (seen or call_formats)[0]
-        understood = forced or bool(seen)
-        self._renders_tools = understood and _FUNCTION.name in offer
+        self._find_call_fields()
+        self._find_reasoning_fields()
+        offer = self._probe([_QUESTION], True)
+        self.supports_tools = _FUNCTION.name in offer
+        learner = Learner(self._render_probe, stops)
+        self.format = choose_format(learner, tokenizer, template, calls, offer)
+        self.call_format = self.format.calls
+        understood = bool(self.format.origin)
+        self.renders_tools = understood and self.supports_tools
         # How many calls the template can write in one turn, with and without tools. 2 means any.
         self._max_calls = {
             tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
@@ -75,10 +84,11 @@ class PromptRenderer:
 
     def write(self, conversation: Conversation) -> Traced:
         functions = [] if conversation.choice == "none" else conversation.functions
-        tools = [function.as_tool() for function in functions] if self._renders_tools else []
+        tools = [function.as_tool() for function in functions] if self.renders_tools else []
         accepts = functools.partial(self._accepts, bool(tools))
         turns = pair_results(list(map(self._restore_tags, conversation.turns)), self.call_format)
-        turns = fit_calls(turns, self.call_format, accepts, self._max_calls[bool(tools)])
+        max_calls = self._max_calls[bool(tools)]
+        turns = fit_calls(turns, self.call_format, accepts, max_calls, self.renders_tools)
         if functions and not tools:
             turns = self._with_tool_instructions(turns, functions)
         turns = fit_roles(turns, accepts)
@@ -90,11 +100,40 @@ class PromptRenderer:
             continue_final_message=conversation.continue_final_message,
         )
 
+    def _find_call_fields(self) -> None:
+        """Most templates want a call's arguments as an object. The rest print or concatenate them.
+
+        Beside calls, an empty content is null for a template that would otherwise leave the calls
+        out, or write an empty block of text.
+        """
+        lengths = {}
+        for fields in product((False, True), repeat=2):
+            self._arguments_as_text, self._null_content = fields
+            if (history := self._history(1, True)) and "{'x': 'probe_value'}" not in history:
+                lengths[fields] = self._arguments_as_text, len(history.replace("\n", ""))
+        best = min(lengths, key=lengths.__getitem__, default=(False, False))
+        self._arguments_as_text, self._null_content = best
+
+    def _find_reasoning_fields(self) -> None:
+        """gpt-oss's template calls reasoning `thinking`, and refuses it beside text and a call."""
+        turn = Turn("assistant", calls=_CALLS[:1], reasoning="probe_thought")
+        if "probe_thought" not in self._render_probe([_QUESTION, turn], [_FUNCTION], {}, False):
+            self._reasoning_keys.append("thinking")
+        if self._probe([_QUESTION, turn], True):
+            both = replace(turn, content="A text.")
+            self._reasoning_hides_text = not self._probe([_QUESTION, both], True)
+
     def _find_tags(self, tokenizer: Tokenizer, chat: str) -> frozenset[str]:
         """The control tokens that may appear in a reply's text, except those that delimit turns."""
         shown = tokenizer.control_ids - tokenizer.special_ids - tokenizer.media_ids
         tags = {tag for tag in map(tokenizer.piece, shown) if tag not in chat}
-        return frozenset({*tags, THINK, END_THINK, *self.call_format.tags})
+        markers = self.format.markers
+        markup = [*self.call_format.markup, markers.think, markers.end_think]
+        tags |= {tag for text in markup for tag in _TAG.findall(text) if tag not in chat}
+        # A template may write these in every reply. Some end reasoning as they end a turn.
+        asked = self._render_probe([_QUESTION], [], {}, False)
+        thought = (landmark(markers.think), landmark(markers.end_think))
+        return frozenset({*tags, *(tag for tag in thought if "think" in tag or tag not in asked)})
 
     def _restore_tags(self, turn: Turn) -> Turn:
         """Trusts tags such as <think> in an earlier reply, so that they become tokens again.
@@ -138,15 +177,16 @@ class PromptRenderer:
             }
             for call in turn.calls
         ]
-        optional = {
-            "name": turn.name,
-            "tool_calls": calls,
-            "tool_call_id": turn.call_id,
-            "reasoning": turn.reasoning,
-            "reasoning_content": turn.reasoning,
-        }
+        content, reasoning = turn.content, turn.reasoning
+        if self._reasoning_hides_text and calls and reasoning and content:
+            content, reasoning = "", str(join("\n\n", reasoning, text_of(content)))
+        optional = {"name": turn.name, "tool_calls": calls, "tool_call_id": turn.call_id}
+        optional |= dict.fromkeys(self._reasoning_keys, reasoning)
+        written = (
+            None if self._null_content and calls and not content else self._content.write(content)
+        )
         # The role is trusted, since some templates build a token from it, as in <|user|>.
-        message = {"role": trust(turn.role), "content": self._content.write(turn.content)}
+        message = {"role": trust(turn.role), "content": written}
         if self._needs_reasoning and turn.role == "assistant":
             message["reasoning_content"] = ""
         return message | {key: value for key, value in optional.items() if value}
@@ -174,7 +214,7 @@ class PromptRenderer:
                 turn.name, turn.call_id = call.name, call.id
             turns.append(turn)
         text = self._probe(turns, tools)
-        has_call = call.name in text or not any(turn.calls for turn in turns)
+        has_call = call.name in text or call.id in text or not any(turn.calls for turn in turns)
         return has_call and all(str(turn.content) in text for turn in turns)
 
     def _history(self, count: int, tools: bool) -> str:
@@ -182,12 +222,22 @@ class PromptRenderer:
         calls = _CALLS[:count]
         results = [Turn("tool", f"result_{c.id}", c.name, call_id=c.id) for c in calls]
         text = self._probe([_QUESTION, Turn("assistant", calls=calls), *results], tools)
-        return text if all(c.name in text and f"result_{c.id}" in text for c in calls) else ""
+        written = text.count("probe_value") >= count and all(
+            str(r.content) in text for r in results
+        )
+        return text if written else ""
 
     def _probe(self, turns: list[Turn], tools: bool) -> str:
-        messages = self._messages(turns)
+        return self._render_probe(turns, [_FUNCTION] if tools else [], {}, True)
+
+    def _render_probe(
+        self, turns: list[Turn], functions: list[Function], kwargs: dict[str, Any], prompt: bool
+    ) -> str:
+        messages, tools = self._messages(turns), [function.as_tool() for function in functions]
         try:
-            return self._template.render(messages, [_FUNCTION.as_tool()] if tools else None)
+            return self._template.render(
+                messages, tools or None, kwargs=kwargs, add_generation_prompt=prompt
+            )
         except RequestError:
             cancel.check()  # a cancelled probe must not be cached as a failure
             return ""

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import FILTERS
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -61,6 +62,12 @@ class _Budget:
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+class _Safe(Traced):
+    """A text after the filter `safe`. As in Jinja, what `+` adds to it has its HTML escaped."""
+
+    __slots__ = ()
 
 
 class _GenerationTag(Extension):
@@ -168,6 +175,9 @@ def _added(_: Context, values: list[Any]) -> Any:
     _budget.get().spend(growth.of_sum(values))
     if traced.STRINGS.issuperset(map(type, values)):
         return traced.concat(values)
+    if _Safe in map(type, values):
+        texts = (v if type(v) is _Safe else traced.escaped(v, FILTERS["escape"]) for v in values)
+        return _Safe(traced.concat(texts))
     total = functools.reduce(add, values)
     # A `Markup` string escapes HTML in what is added to it. If that changed nothing, keep the
     # trace.
@@ -209,7 +219,7 @@ def _tracing_filters(filters: dict[str, Any]) -> dict[str, Any]:
         "join": joined,
         "indent": indented,
         "title": lambda text: traced.recased(str(text), title(text)),
-        "safe": lambda text: text if isinstance(text, Traced) else safe(text),
+        "safe": lambda text: _Safe(text) if isinstance(text, Traced) else safe(text),
     }
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from baton.text import cancel
 from baton.text.conversation import Call, Turn, join, parts_of
 from baton.text.tools.formats import ToolCallFormat
+from baton.text.traced import trust
 
 # Whether the template writes every turn of a conversation in this order.
 Accepts = Callable[[str], bool]
@@ -26,7 +27,7 @@ def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
     names: dict[str, str] = {}
     open_calls: dict[tuple[str, str | None], deque[Call]] = defaultdict(deque)
     answered: set[str] = set()
-    paired = []
+    paired, number = [], 0
     for index, turn in enumerate(turns):
         cancel.check()
         if turn.calls:
@@ -36,7 +37,8 @@ def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
             for given in turn.calls:
                 unique = given.id and ("id", given.id) not in open_calls
                 call_id = given.id if unique else f"call_{index}_{len(calls)}"
-                calls.append(replace(given, id=call_format.fit_id(call_id)))
+                calls.append(replace(given, id=call_format.fit_id(call_id, given.name, number)))
+                number += 1
                 names[given.id] = given.name
                 for key in ("id", given.id), ("name", given.name), ("name", None):
                     open_calls[key].append(calls[-1])
@@ -49,17 +51,24 @@ def pair_results(turns: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
                 call_id, name = queue[0].id, queue[0].name
                 answered.add(call_id)
             else:
-                call_id = call_format.fit_id(turn.call_id or f"call_{index}")
                 name = names.get(turn.call_id or "", "")
+                call_id = call_format.fit_id(turn.call_id or f"call_{index}", name)
             turn = replace(turn, call_id=call_id, name=turn.name or name)
         paired.append(turn)
     return paired
 
 
 def fit_calls(
-    turns: list[Turn], call_format: ToolCallFormat, accepts: Accepts, max_calls: int
+    turns: list[Turn],
+    call_format: ToolCallFormat,
+    accepts: Accepts,
+    max_calls: int,
+    has_result_role: bool,
 ) -> list[Turn]:
-    """Fits tool calls to a template that writes `max_calls` in a turn, where 2 means any number."""
+    """Fits tool calls to a template that writes `max_calls` in a turn, where 2 means any number.
+
+    With `has_result_role`, a template that writes no calls still has turns for their results.
+    """
     groups = list(_exchanges(_merge_runs(turns, accepts)))
     fitted: list[Turn] = []
     as_text = False
@@ -91,7 +100,11 @@ def fit_calls(
         elif max_calls and opening == "b" and accepts("ubt"):
             opening = "c"
         if as_text := not (max_calls and accepts(f"u{opening}{rest}")):
-            fitted += _as_text(group, call_format)
+            if not max_calls and has_result_role and first.calls and accepts(f"ua{rest}"):
+                fitted += [*_as_text([first], call_format), *group[1:]]
+                as_text = False
+            else:
+                fitted += _as_text(group, call_format)
         else:
             fitted += group if max_calls > 1 else _one_call_a_turn(group)
     return fitted
@@ -192,7 +205,8 @@ def _as_text(exchange: list[Turn], call_format: ToolCallFormat) -> list[Turn]:
     first, written = exchange[0], []
     if first.calls:
         calls = call_format.write([(call.name, call.arguments) for call in first.calls])
-        text = join("\n", first.content, calls) if first.content else calls
+        gap = trust(call_format.bridge)
+        text = join(gap, first.content, calls) if first.content else calls
         written.append(replace(first, content=text, calls=[]))
     if results := [turn for turn in exchange if turn.role == "tool"]:
         texts = [join(" ", f"Result of {r.name or 'the call'}:", r.content) for r in results]

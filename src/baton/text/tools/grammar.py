@@ -1,53 +1,37 @@
-"""The grammar of a whole reply: reasoning, then calls or a structured answer.
-
-llguidance's lexer takes the longest match and never goes back. So two alternatives that can begin
-with the same text must cut it into the same lexemes.
-"""
+"""The grammar of a whole reply: reasoning, then calls or a structured answer."""
 
 import functools
-import json
-import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from baton.errors import RequestError
-from baton.text.conversation import Conversation, Function
+from baton.text.conversation import INPUT, Conversation, Function
 from baton.text.grammar.compile import (
     compile_parts,
     compile_structure,
     copy_schema,
-    literal,
     relax_schemas,
     spacing,
     structure_part,
 )
 from baton.text.grammar.schemas import Schema, subschemas
-from baton.text.tools.formats import (
-    ARGS,
-    END_THINK,
-    HERMES,
-    LLAMA,
-    MISTRAL_ARGS,
-    THINK,
-    Thinking,
-    ToolCallFormat,
-)
-
-_ANY = "(?s:.*)"
-# The spacing that templates give calls, and so the one that models are trained on.
-_CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from baton.text.tools.formats import Markers, Thinking, ToolCallFormat
+from baton.text.tools.markup import NAME
+from baton.text.tools.parameter_grammar import ParameterGrammar
+from baton.text.tools.rules import ANY, Rules, as_regex
 
 
 def reply_grammar(
-    conversation: Conversation, call_format: ToolCallFormat, thinking: Thinking, ids: dict[str, int]
+    conversation: Conversation,
+    call_format: ToolCallFormat,
+    markers: Markers,
+    thinking: Thinking,
+    ids: dict[str, int],
 ) -> str | None:
-    """`ids` has the tags that are single tokens, which a grammar must refer to by id."""
-    choice = conversation.choice
-    functions = [] if choice == "none" else conversation.functions
-    if isinstance(choice, Function):
-        functions = [function for function in functions if function.name == choice.name]
-    build = functools.partial(_grammar, conversation, call_format, thinking, ids)
+    """`ids` has the markup's special tokens, which a grammar must refer to by id."""
+    functions = conversation.callable_functions()
+    build = functools.partial(_grammar, conversation, call_format, markers, thinking, ids)
     try:
         return build(functions)
     except RequestError as error:
@@ -79,114 +63,132 @@ def reply_grammar(
 def _grammar(
     conversation: Conversation,
     call_format: ToolCallFormat,
+    markers: Markers,
     thinking: Thinking,
     ids: dict[str, int],
     functions: list[Function],
 ) -> str | None:
     choice, structure = conversation.choice, conversation.structure
     param = conversation.structure_param
-    rules = _Rules(call_format, ids)
+    rules = Rules(ids, short_ids=call_format.ids == "short")
     several = conversation.parallel and not isinstance(choice, Function)
-    parts = []
+    reply = _Reply(rules, call_format, markers, functions, several)
     if choice not in ("auto", "none"):
-        answer = rules.calls(functions, several, _CALL_SPACING)
+        answer = reply.calls()
     elif structure is not None:
         alone = compile_structure(structure, param)  # first, so its errors do not blame the tools
-        if not functions and thinking == "never":
+        if not functions and thinking == "never" and not markers.content:
             return alone
-        parts.append({"name": "structure", **structure_part(structure, param)})
-        answer = "@structure"
+        rules.parts.append({"name": "structure", **structure_part(structure, param)})
+        answer = f"{reply.opening} @structure {reply.ending}"
         if functions:
-            blanks = spacing(structure) if call_format is LLAMA else _CALL_SPACING
-            answer += " | " + rules.calls(functions, several, blanks)
-    elif any(function.strict for function in functions):
-        answer = rules.text_then(rules.calls(functions, several, _CALL_SPACING, opened=True))
+            answer += " | " + reply.calls(spacing(structure))
+    elif functions and (conversation.allowed is not None or any(f.strict for f in functions)):
+        answer = reply.text_or_calls()
     else:
         return None
-    lines = [f"start: {rules.reasoning(thinking)} ({answer})", *rules.lines]
-    parts.insert(0, {"name": "reply", "lark_grammar": "\n".join(lines)})
+    lines = [f"start: {reply.reasoning(thinking)} ({answer})", *rules.lines]
+    parts = [{"name": "reply", "lark_grammar": "\n".join(lines)}, *rules.parts]
     return compile_parts(parts, "tools" if functions else param, max(ids.values(), default=0) + 1)
 
 
-class _Rules:
-    """Each method returns a Lark expression, and adds the rules that it needs to `lines`."""
+class _Reply:
+    """Each method returns a Lark expression."""
 
-    def __init__(self, call_format: ToolCallFormat, ids: dict[str, int]) -> None:
-        self.lines: list[str] = []
-        self._call_format = call_format
-        self._ids = ids
+    def __init__(
+        self,
+        rules: Rules,
+        call_format: ToolCallFormat,
+        markers: Markers,
+        functions: list[Function],
+        several: bool,
+    ) -> None:
+        self._rules, self._call_format, self._markers = rules, call_format, markers
+        self._functions, self._several = functions, several
+        self.opening = rules.markup(markers.content[0]) if markers.content else ""
+        self.ending = f"{rules.markup(markers.end_content)}?" if markers.end_content else ""
+        # The spacing that the template gives JSON, and so the one that the model is trained on.
+        item, key = call_format.json_separators
+        self._spacing = {"whitespace_flexible": False, "item_separator": item, "key_separator": key}
 
     def reasoning(self, thinking: Thinking) -> str:
         if thinking == "never":
             return ""
-        thought = self._through("thought", END_THINK) + r' "\n\n"'
-        return thought if thinking == "open" else f"({self._tag(THINK)} {thought})?"
+        thought = self._rules.through(self._markers.end_think)
+        opening = self._rules.markup(self._markers.think.rstrip())
+        return thought if thinking == "open" else f"({opening} {thought})?"
 
-    def calls(
-        self, functions: list[Function], several: bool, blanks: dict[str, Any], opened: bool = False
-    ) -> str:
-        """With `opened`, the first opener is left to the caller."""
-        call_format = self._call_format
-        self.lines.append("call: " + " | ".join(self._call(f, blanks) for f in functions))
-        opener = self._tag(call_format.opener)
-        if call_format is HERMES:
-            self.lines.append(rf'closed: "\n"? call "\n"? {self._tag(call_format.closer)}')
-            first, more, end = "closed", rf'"\n" {opener} closed', ""
-        elif call_format is LLAMA:
-            first, more, end = "call", '"; " call', ""
-            opener = opener + "?" if call_format.opener in self._ids else ""
-        elif call_format is MISTRAL_ARGS:
-            first, more, end = "call", f"{opener} call", ""
+    def calls(self, beside: dict[str, Any] | None = None) -> str:
+        """A reply of calls alone. `beside` is the spacing of a JSON answer that is allowed too."""
+        rules, call_format = self._rules, self._call_format
+        lead = rules.markup(call_format.lead)
+        if not (call_format.is_marked or self._markers.content):
+            lead = self._token_bridge() and f"{self._token_bridge()}?"
+        return f"{lead} {rules.markup(call_format.opener)} {self._opened(beside)}"
+
+    def text_or_calls(self) -> str:
+        rules, call_format = self._rules, self._call_format
+        marker, opened = call_format.after_content, self._opened()
+        if self._markers.content:
+            openings = " | ".join(rules.markup(each) or '""' for each in self._markers.content)
+            text = rules.define(rules.text_without(marker), "TEXT")
+            after = f"{text} {self.ending}"
+            after += f" | {rules.through(marker)} {opened}" if marker else ""
+            return f"{self.calls()} | ({openings}) ({after})"
+        if call_format.is_marked:
+            text = rules.define(rules.text_without(marker), "TEXT")
+            return f"{text} {self.ending} | {rules.through(marker)} {opened}"
+        # These calls need no marker, so free text must not start as they do, or the lexer would
+        # read a call as text.
+        first = as_regex((call_format.opener + call_format.head)[0])
+        free = f"/[^{first}]{ANY}/ & ~/\\s*{first}{ANY}/"
+        text = rules.define(f"{free} & {rules.text_without(marker)}", "TEXT")
+        bridged = f"({text}? {self._token_bridge()})?" if self._token_bridge() else ""
+        return f"{text}? | {bridged} {rules.markup(call_format.opener)} {opened}"
+
+    def _token_bridge(self) -> str:
+        bridge = self._call_format.bridge
+        return self._rules.markup(bridge) if self._rules.is_token(bridge) else ""
+
+    def _opened(self, beside: dict[str, Any] | None = None) -> str:
+        """The calls after the opener."""
+        rules, call_format = self._rules, self._call_format
+        call = rules.define(" | ".join(self._call(each, beside) for each in self._functions))
+        more = ""
+        if self._several and call_format.separator is not None:
+            more = f"({rules.markup(call_format.separator)} {call})*"
+        return f"{call} {more} {rules.markup(call_format.closer)}"
+
+    def _call(self, function: Function, beside: dict[str, Any] | None) -> str:
+        rules, call_format, schema = self._rules, self._call_format, _arguments(function)
+        keys, grammar = call_format.object_keys, function.input_grammar
+        if parameters := call_format.parameters:
+            body = ParameterGrammar(rules, parameters, function, schema, self._spacing).arguments()
+        elif grammar:
+            opening = rules.markup(f'{{"{INPUT}"{call_format.json_separators[1]}"')
+            body = f"{opening} " + rules.custom_input(grammar, '"', quoted=True) + ' "}"'
+        elif beside is not None and keys and not call_format.is_marked:
+            # The call and the answer both begin with a brace, so they need the same lexemes.
+            return rules.json(_whole_call(function.name, schema, *keys), beside, function.strict)
         else:
-            first, more, end = '" "? "[" call', '", " call', '"]"'
-        return f"{'' if opened else opener} {first} {f'({more})*' if several else ''} {end}"
-
-    def text_then(self, calls: str) -> str:
-        """Free text, until the model opens a call."""
-        opener = self._call_format.opener
-        if self._call_format is not LLAMA:
-            return f"{self._through('text', opener)} {calls} | TEXT"
-        # A Llama call needs no opener, so free text must not start with a brace, or the lexer would
-        # read the call as text.
-        self.lines.append(f"TEXT: /[^{{]{_ANY}/ & ~/\\s*\\{{{_ANY}/ & {_without(opener)}")
-        if opener not in self._ids:
-            return f"TEXT? | {calls}"
-        return f"TEXT? | (TEXT? {self._tag(opener)})? {calls}"
-
-    def _through(self, rule: str, tag: str) -> str:
-        """Matches any text through the first `tag`. `rule` in capitals matches the text alone."""
-        self.lines.append(f"{rule.upper()}: /{_ANY}/ & {_without(tag)}")
-        if tag in self._ids:
-            return f"{rule.upper()} {self._tag(tag)}"
-        self.lines.append(f"{rule}[lazy]: /{_ANY}/ {literal(tag)}")
-        return rule
-
-    def _tag(self, tag: str) -> str:
-        return f"<[{self._ids[tag]}]>" if tag in self._ids else literal(tag)
-
-    def _call(self, function: Function, blanks: dict[str, Any]) -> str:
-        schema, head = _arguments(function), ""
-        if self._call_format is MISTRAL_ARGS:
-            head = f"{literal(function.name)} {self._tag(ARGS)} "
-        else:
-            key = self._call_format.key
-            for inner in subschemas(schema):
-                if isinstance(ref := inner.get("$ref"), str) and ref[:2] in ("#", "#/"):
-                    inner["$ref"] = f"#/properties/{key}{ref[1:]}"
-            schema = {
-                "type": "object",
-                "properties": {"name": {"const": function.name}, key: schema},
-                "required": ["name", key],
-                "additionalProperties": False,
-            }
-        loose = not function.strict
-        schema["x-guidance"] = blanks | {"lenient": loose, "coerce_one_of": loose}
-        return f"{head}%json {json.dumps(schema)}"
+            body = rules.json(schema, self._spacing, function.strict)
+        heads = (call_format.head, *call_format.other_heads)
+        *openings, tail = (
+            rules.markup(each.replace(NAME, function.name)) for each in (*heads, call_format.tail)
+        )
+        return f"({' | '.join(openings)}) {body} {tail}"
 
 
-def _without(tag: str) -> str:
-    pattern = re.escape(tag).replace("/", r"\/")
-    return f"~/{_ANY}{pattern}{_ANY}/"
+def _whole_call(name: str, schema: Schema, name_key: str, arguments_key: str) -> Schema:
+    for inner in subschemas(schema):
+        if isinstance(ref := inner.get("$ref"), str) and ref[:2] in ("#", "#/"):
+            inner["$ref"] = f"#/properties/{arguments_key}{ref[1:]}"
+    return {
+        "type": "object",
+        "properties": {name_key: {"const": name}, arguments_key: schema},
+        "required": [name_key, arguments_key],
+        "additionalProperties": False,
+    }
 
 
 def _outline(schema: Schema) -> Schema:
