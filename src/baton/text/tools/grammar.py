@@ -85,6 +85,8 @@ def _grammar(
             answer += " | " + reply.calls(spacing(structure))
     elif functions and (conversation.allowed is not None or any(f.strict for f in functions)):
         answer = reply.text_or_calls()
+    elif conversation.functions and conversation.allowed is not None:  # listed, but none allowed
+        answer = reply.text()
     else:
         return None
     lines = [f"start: {reply.reasoning(thinking)} ({answer})", *rules.lines]
@@ -125,6 +127,12 @@ class _Reply:
         if not (call_format.is_marked or self._markers.content):
             lead = self._token_bridge() and f"{self._token_bridge()}?"
         return f"{lead} {rules.markup(call_format.opener)} {self._opened(beside)}"
+
+    def text(self) -> str:
+        """A reply that does not open a call."""
+        marker = self._call_format.after_content
+        free = self._rules.text_without(marker) if marker else f"/{ANY}/"
+        return f"{self.opening} {self._rules.define(free, 'TEXT')} {self.ending}"
 
     def text_or_calls(self) -> str:
         rules, call_format = self._rules, self._call_format
