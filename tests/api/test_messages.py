@@ -20,6 +20,7 @@ EVENT = TypeAdapter(RawMessageStreamEvent)
 TOOL = {"name": "weather", "input_schema": CITY, "strict": True}
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ONE_CALL = {"type": "any", "disable_parallel_tool_use": True}
+CALL_WEATHER = ONE_CALL | {"type": "tool", "name": "weather"}
 GREEDY = {"temperature": 0}
 PAGE_TOKENS = 32
 
@@ -127,7 +128,7 @@ def test_every_kind_of_block_is_the_conversation_that_chat_would_have(server):
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_chosen_tool_is_called_and_its_events_have_the_sdks_types(server, eager):
     tools = [TOOL | {"eager_input_streaming": eager}, TOOL | {"name": "other"}, SEARCH]
-    fields = {"tools": tools, "tool_choice": ONE_CALL | {"type": "tool", "name": "weather"}}
+    fields = {"tools": tools, "tool_choice": CALL_WEATHER}
     fields |= {"messages": [user("Hi")], "max_tokens": 80}
     reply = ask(server, **fields)
     [call] = reply.content
@@ -186,6 +187,29 @@ def test_each_turn_of_the_sdks_tool_loop_computes_only_its_new_tokens(server, st
         computed = sum(leg["computed_prompt_tokens"] for leg in legs)
         new = prompt_tokens(reply) - prompt_tokens(before)
         assert max(computed, reply.usage.input_tokens) <= new + 2 * PAGE_TOKENS
+
+
+def test_loading_a_deferred_tool_keeps_the_cached_prefix(server):
+    finder = {"name": "find", "description": "Loads a tool. " * 30}
+    deferred = TOOL | {"defer_loading": True}
+    messages = [user("Is it cold? " * 40)]
+    before = ask(server, messages, tools=[finder])
+    assert prompt_tokens(ask(server, messages, tools=[deferred, finder])) == prompt_tokens(before)
+    hosted = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+    listed = ask(server, messages, tools=[deferred, finder, hosted])
+    assert prompt_tokens(listed) > prompt_tokens(before)
+
+    reference = {"type": "tool_reference", "tool_name": "weather"}
+    messages += [
+        assistant([{"type": "tool_use", "id": "1", "name": "find", "input": {}}]),
+        user([{"type": "tool_result", "tool_use_id": "1", "content": [reference]}]),
+    ]
+    body = {"messages": messages, "tools": [deferred, finder], "max_tokens": 80}
+    after = server.call(MESSAGES, body | GREEDY | {"tool_choice": CALL_WEATHER})
+    assert after["usage"]["cache_read_input_tokens"] >= prompt_tokens(before) - 2 * PAGE_TOKENS
+    assert after["content"][0]["name"] == "weather"
+    turn = convert(body, MessagesRequest).as_conversation({}).turns[-1]
+    assert json.dumps(CITY) in turn.content
 
 
 def test_a_limit_of_zero_warms_the_cache(server):

@@ -3,6 +3,7 @@
 import pytest
 
 from baton.errors import RequestError
+from baton.frontend.anthropic.request import MessagesRequest
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.parsing import convert
@@ -100,3 +101,18 @@ def test_a_message_whose_meaning_is_not_plain_is_refused(prompt, message, param)
     with pytest.raises(RequestError) as caught:
         prompt(ChatRequest, messages=[message])
     assert caught.value.param == param
+
+
+def test_a_later_system_message_of_anthropics_is_not_moved_to_the_top(smol):
+    source = """{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}
+{% for m in messages if m.role != 'system' %}({{ m.role }}){{ m.content }}{% endfor %}"""
+    tokenizer = Tokenizer(smol)
+    chat_format = ChatFormat(tokenizer, ChatTemplate(smol, tokenizer, source))
+    turns = [("system", "A"), ("user", "B"), ("assistant", "C"), ("system", "D"), ("user", "E")]
+    body = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    chat, messages = (
+        chat_format.prepare(convert(body, kind).as_conversation({})).text
+        for kind in (ChatRequest, MessagesRequest)
+    )
+    assert chat == "AD(user)B(assistant)C(user)E"
+    assert messages == "A(user)B(assistant)C(user)D(user)E"

@@ -104,9 +104,15 @@ class Conversation(msgspec.Struct, kw_only=True):
     # If given, only the functions with these names may be called. The prompt still lists them all,
     # so it does not change, and the grammar must keep the model from calling the others.
     allowed: frozenset[str] | None = None
+    # The names of functions that the turns define. The prompt's list of tools leaves them out, so
+    # that loading one in mid-conversation keeps the cached prefix.
+    deferred: frozenset[str] = frozenset()
     parallel: bool = True
     structure: Structure | None = None
     structure_param: str = "response_format"
+    # Whether a later system turn must stay where it is. Some templates gather them at the top, so
+    # each new one would change the cached prefix.
+    system_in_place: bool = False
     template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -1,8 +1,8 @@
 """Reads Anthropic's messages, which are lists of content blocks, as a conversation's turns."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from baton.frontend.anthropic.signature import read_signature
 from baton.frontend.openai.content import MediaItems
 from baton.frontend.requests import unsupported
 from baton.media.intake import Attachment
-from baton.text.conversation import Call, Content, MediaPart, Turn, as_json, join
+from baton.text.conversation import Call, Content, Function, MediaPart, Turn, as_json, join
 
 # Claude Code opens its system prompt with this line, which is meant for Anthropic's servers. It
 # holds a hash of the conversation, so in the prompt it would defeat the prefix cache.
@@ -27,6 +27,13 @@ class BlockSource(Struct):
     data: str | None = None
     url: str | None = None
     content: "str | list[Block] | None" = None
+
+
+class ChangedTool(Struct):
+    """The tool that a system message adds or removes."""
+
+    type: str
+    name: str | None = None
 
 
 class Block(Struct):
@@ -47,9 +54,18 @@ class Block(Struct):
     is_error: bool | None = None
     status: str | None = None
     tool_name: str | None = None
+    tool: ChangedTool | None = None
+
+
+class ToolReference(NamedTuple):
+    """The place in a conversation where a deferred tool is loaded."""
+
+    name: str
 
 
 Blocks = str | list[Block] | None
+Part = str | Attachment | ToolReference
+_Resolve = Callable[[Part], str | MediaPart]
 
 
 class InputMessage(Struct):
@@ -57,13 +73,13 @@ class InputMessage(Struct):
     content: str | list[Block]
     clear_at: Literal["next_user_message", "never"] | None = None
 
-    def turns(self, param: str, items: MediaItems) -> list[Turn]:
+    def turns(self, param: str, resolve: _Resolve) -> list[Turn]:
         """A turn for each tool result, and then one for the rest of the message."""
-        turn, results, parts = Turn(self.role), [], list[str | Attachment]()
+        turn, results, parts = Turn(self.role), [], list[Part]()
         for place, block in _each(self.content, f"{param}.content"):
             match block.type, self.role:
                 case "tool_result", "user":
-                    results.append(_result(block, place, items))
+                    results.append(_result(block, place, resolve))
                 case "tool_use", "assistant":
                     name = _required(block.name, f"{place}.name")
                     turn.calls.append(Call(block.id or "", name, as_json(block.input or {})))
@@ -75,16 +91,31 @@ class InputMessage(Struct):
                     raise RequestError(message, param=place)
                 case _:
                     parts += _parts(block, place)
-        turn.content = _content(parts, items)
+        turn.content = _content(parts, resolve)
         return [*results, turn] if parts or not results else results
 
 
-def read_turns(system: Blocks, messages: list[InputMessage], items: MediaItems) -> list[Turn]:
+def read_turns(
+    system: Blocks, messages: list[InputMessage], items: MediaItems, functions: list[Function]
+) -> list[Turn]:
+    unloaded = {function.name: function for function in functions}
+
+    def resolve(part: Part) -> str | MediaPart:
+        if isinstance(part, Attachment):
+            return MediaPart("image", items[part.param], part.param)
+        if isinstance(part, ToolReference):
+            # Only the first reference is expanded, so that small blocks cannot make a huge prompt.
+            if (function := unloaded.pop(part.name, None)) is None:
+                return part.name
+            # Claude Code tells the model to expect a loaded tool in this form.
+            return f"<function>{as_json(function.as_tool()['function'])}</function>"
+        return part
+
     turns = _system_turns(system)
     last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
     for index, message in enumerate(messages):
         if message.clear_at != "next_user_message" or index >= last_user:
-            turns += message.turns(f"messages[{index}]", items)
+            turns += message.turns(f"messages[{index}]", resolve)
     return turns
 
 
@@ -97,7 +128,7 @@ def _system_turns(system: Blocks) -> list[Turn]:
     return [Turn("system", "\n\n".join(filter(None, texts)))] if any(texts) else []
 
 
-def attachments_in(messages: list[InputMessage]) -> list[Attachment]:
+def parts_in(messages: list[InputMessage]) -> list[Part]:
     found = []
     for index, message in enumerate(messages):
         for place, block in _each(message.content, f"messages[{index}].content"):
@@ -105,7 +136,11 @@ def attachments_in(messages: list[InputMessage]) -> list[Attachment]:
                 found += _all_parts(block.content, f"{place}.content")
             elif block.type not in ("tool_use", "thinking"):
                 found += _parts(block, place)
-    return [part for part in found if isinstance(part, Attachment)]
+    return found
+
+
+def attachments_in(messages: list[InputMessage]) -> list[Attachment]:
+    return [part for part in parts_in(messages) if isinstance(part, Attachment)]
 
 
 def _each(blocks: Blocks | dict[str, Any], param: str) -> Iterator[tuple[str, Block]]:
@@ -117,24 +152,24 @@ def _each(blocks: Blocks | dict[str, Any], param: str) -> Iterator[tuple[str, Bl
     return ((f"{param}[{index}]", block) for index, block in enumerate(blocks or ()))
 
 
-def _result(block: Block, param: str, items: MediaItems) -> Turn:
-    content = _content(_all_parts(block.content, f"{param}.content"), items)
+def _result(block: Block, param: str, resolve: _Resolve) -> Turn:
+    content = _content(_all_parts(block.content, f"{param}.content"), resolve)
     if block.is_error or block.status == "failed":  # no chat template has a field for this
         content = join(" ", "Error:", content)
     return Turn("tool", content, call_id=block.tool_use_id)
 
 
-def _content(parts: list[str | Attachment], items: MediaItems) -> Content:
-    read = [p if isinstance(p, str) else MediaPart("image", items[p.param], p.param) for p in parts]
+def _content(parts: list[Part], resolve: _Resolve) -> Content:
+    read = list(map(resolve, parts))
     return read[0] if len(read) == 1 and isinstance(read[0], str) else read or ""
 
 
-def _all_parts(blocks: Blocks | dict[str, Any], param: str) -> list[str | Attachment]:
+def _all_parts(blocks: Blocks | dict[str, Any], param: str) -> list[Part]:
     return [part for place, block in _each(blocks, param) for part in _parts(block, place)]
 
 
-def _parts(block: Block, param: str) -> list[str | Attachment]:
-    """The texts and images that the model is shown for a block."""
+def _parts(block: Block, param: str) -> list[Part]:
+    """The texts, images and tools that the model is shown for a block."""
     headings = [text for text in (block.title, block.context) if text]
     match block.type, block.source:
         case "text", _:
@@ -155,8 +190,14 @@ def _parts(block: Block, param: str) -> list[str | Attachment]:
             raise unsupported(f"{param}.source", advice)
         case "search_result", str(address):
             return [*headings, address, *_all_parts(block.content, f"{param}.content")]
-        case "tool_reference", _:  # every tool is in the prompt already, deferred or not
-            return [_required(block.tool_name, f"{param}.tool_name")]
+        case "tool_reference", _:
+            return [ToolReference(_required(block.tool_name, f"{param}.tool_name"))]
+        case "tool_addition" | "tool_removal", _:
+            if not (block.tool and block.tool.type == "tool_reference"):
+                raise unsupported(f"{param}.tool", "define it in tools, and give a tool_reference")
+            name = _required(block.tool.name, f"{param}.tool.name")
+            is_added = block.type == "tool_addition"
+            return [ToolReference(name) if is_added else f"The tool {name} has been removed."]
         case kind, _ if _LEFT_OUT.fullmatch(kind):
             return []
         case kind, _:

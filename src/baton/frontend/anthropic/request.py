@@ -13,7 +13,14 @@ from baton.frontend.admission import (
     render_unconstrained,
     tokenize_rendered,
 )
-from baton.frontend.anthropic.blocks import Blocks, InputMessage, attachments_in, read_turns
+from baton.frontend.anthropic.blocks import (
+    Blocks,
+    InputMessage,
+    ToolReference,
+    attachments_in,
+    parts_in,
+    read_turns,
+)
 from baton.frontend.anthropic.reply import MessagesWriter
 from baton.frontend.openai.content import MediaItems
 from baton.frontend.output import OutputProcessor
@@ -39,6 +46,7 @@ class MessagesTool(Struct):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
     eager_input_streaming: bool | None = None
+    defer_loading: bool | None = None
 
     @property
     def is_function(self) -> bool:
@@ -107,17 +115,22 @@ class MessagesRequest(GenerationRequest, kw_only=True):
         return is_forced or any(t.strict for t in self.tools or ()) or super().needs_grammar()
 
     def as_conversation(self, items: MediaItems) -> Conversation:
-        turns = read_turns(self.system, self.messages, items)
+        loaded = {part.name for part in parts_in(self.messages) if isinstance(part, ToolReference)}
+        deferred = self._deferred(loaded)
+        functions = [
+            Function(tool.name or "", tool.description, tool.input_schema, tool.strict)
+            for tool in self.tools or ()
+            if tool.is_function and (tool.name not in deferred or tool.name in loaded)
+        ]
+        turns = read_turns(self.system, self.messages, items, functions)
         is_prefilled = turns[-1].role == "assistant" and not turns[-1].calls
         return Conversation(
             turns=turns,
-            functions=[
-                Function(tool.name or "", tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools or ()
-                if tool.is_function
-            ],
+            functions=functions,
+            deferred=deferred,
             choice=self._choice(),
             parallel=not (self.tool_choice and self.tool_choice.disable_parallel_tool_use),
+            system_in_place=True,
             template_kwargs=self._template_kwargs(),
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
@@ -130,6 +143,15 @@ class MessagesRequest(GenerationRequest, kw_only=True):
         eager = {tool.name for tool in self.tools or () if tool.name and tool.eager_input_streaming}
         omits = bool(self.thinking and self.thinking.display == "omitted")
         return MessagesWriter(model, output, self, eager_tools=eager, omits_thinking=omits)
+
+    def _deferred(self, loaded: set[str]) -> frozenset[str]:
+        """The tools that the model is shown only where a message loads them."""
+        tools = self.tools or []
+        if any((tool.type or "").startswith("tool_search") for tool in tools):
+            return frozenset()  # that search runs at Anthropic, so nothing would load them
+        names = frozenset(tool.name for tool in tools if tool.name and tool.defer_loading)
+        chosen = self.tool_choice.name if self.tool_choice else None
+        return names if chosen in loaded else names - {chosen}
 
     def _choice(self) -> Literal["none", "auto", "required"] | Function:
         if (choice := self.tool_choice) is None or choice.type == "auto":

@@ -29,7 +29,7 @@ from baton.text.conversation import (
 from baton.text.template.contents import ContentWriter
 from baton.text.template.model_format import choose_format
 from baton.text.template.template import ChatTemplate
-from baton.text.template.turns import fit_calls, fit_roles, pair_results
+from baton.text.template.turns import fit_calls, fit_roles, keep_system_turns_in_place, pair_results
 from baton.text.tokenizer.tokenizer import Tokenizer
 from baton.text.tools.learn import Learner
 from baton.text.tools.markup import landmark
@@ -81,12 +81,17 @@ class PromptRenderer:
         chat += self._probe([Turn("system", "A text."), _QUESTION], False)
         _check_control_tokens(tokenizer, chat)
         self._tags = self._find_tags(tokenizer, chat)
+        late = self._probe([Turn(_ROLES[letter], f"probe_{letter}_") for letter in "uasu"], False)
+        self._moves_system_turns = 0 <= late.find("probe_s_") < late.find("probe_a_")
 
     def write(self, conversation: Conversation) -> Traced:
         functions = [] if conversation.choice == "none" else conversation.functions
+        functions = [each for each in functions if each.name not in conversation.deferred]
         tools = [function.as_tool() for function in functions] if self.renders_tools else []
         accepts = functools.partial(self._accepts, bool(tools))
         turns = pair_results(list(map(self._restore_tags, conversation.turns)), self.call_format)
+        if conversation.system_in_place and self._moves_system_turns:
+            turns = keep_system_turns_in_place(turns)
         max_calls = self._max_calls[bool(tools)]
         turns = fit_calls(turns, self.call_format, accepts, max_calls, self.renders_tools)
         if functions and not tools:

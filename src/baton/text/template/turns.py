@@ -121,6 +121,13 @@ def fit_roles(turns: list[Turn], accepts: Accepts) -> list[Turn]:
     return fitted
 
 
+def keep_system_turns_in_place(turns: list[Turn]) -> list[Turn]:
+    """Makes later system turns the user's, for a template that would move them to the top."""
+    start = _count_leading_system_turns(turns)
+    later = (replace(t, role="user") if t.role == "system" else t for t in turns[start:])
+    return [*turns[:start], *later]
+
+
 def _merge_runs(turns: list[Turn], accepts: Accepts) -> list[Turn]:
     """Merges consecutive user or assistant turns, if the template does not accept them."""
     merged: list[Turn] = []
@@ -138,7 +145,8 @@ def _fit_system_turns(turns: list[Turn], accepts: Accepts) -> list[Turn]:
     if count > 1 and not accepts("ssu"):
         leading = [_merge(leading)]
     # Mistral's templates write the system turn only if the user's turn is the last.
-    endings = {"assistant": "sua", "tool": "suct"}
+    has_calls = any(turn.calls for turn in rest)  # or they have been rewritten as text
+    endings = {"assistant": "sua", "tool": "suct" if has_calls else "suat"}
     keeps_first = not leading or accepts(endings.get(rest[-1].role, "su") if rest else "s")
     has_late = any(turn.role == "system" for turn in rest)
     keeps_late = not has_late or all(map(accepts, ["suasu", "susu", "usau", "uaus"]))
