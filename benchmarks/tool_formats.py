@@ -51,7 +51,11 @@ FUNCTIONS = [
     function("write_file", content=STRING, count=INTEGER, force={"type": "boolean"}, path=STRING),
     function(
         "search",
-        filter={"type": "object", "properties": {"depth": INTEGER, "kind": STRING}},
+        filter={
+            "type": "object",
+            "properties": {"depth": INTEGER, "kind": STRING},
+            "additionalProperties": STRING,
+        },
         terms={"type": "array", "items": STRING},
     ),
 ]
@@ -162,7 +166,9 @@ def reply_of(model, calls):
     prompt = render(model.source, START).rpartition(START[-1]["content"])[2]
     whole = render(model.source, START + exchange(calls)[:1], prompt=False)
     whole = whole.rpartition(START[-1]["content"])[2]
-    return whole.removeprefix(common_start(prompt, whole))
+    reply = whole.removeprefix(common_start(prompt, whole))
+    # Command R+ puts a turn of its own before the reply's first tag, in a prompt only.
+    return reply.removeprefix("".join(TAG.findall(prompt)[-1:]) * (not whole.startswith(prompt)))
 
 
 def parse(parser, pieces):

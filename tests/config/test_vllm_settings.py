@@ -96,6 +96,7 @@ def test_arguments_reach_the_settings_untouched(run_line):
         (f'{SERVE} --prefill-args "\'secret"', "--prefill-args: no closing quotation"),
         (f"{SERVE} --vllm-command ''", "--vllm-command is empty"),
         (f"{SERVE} --passthrough --encode 1", "--passthrough cannot go with --encode"),
+        (f"{SERVE} --passthrough --tool-call-parser glm45", "vLLM that needs --tool-call-parser"),
         (f"{SERVE} --passthrough --tool-call-parser hermes", "vLLM that needs --tool-call-parser"),
         (f"{SERVE} -- --allowed-media-domains a", "put it before `--`"),
         (f"{SERVE} --passthrough --allowed-media-domains a '*'", "cannot have '*'"),

@@ -135,7 +135,9 @@ def _check_passthrough(settings: Settings) -> None:
             f"--passthrough cannot go with {spell(name)}: the frontend does not read the media "
             "of a request that it passes through"
         )
-    if name := _first_set(settings, _PARSING):
+    # Most of vLLM's parser names are read as `auto`, the default.
+    parsers = sorted(settings.given & {"tool_call_parser", "reasoning_parser"})
+    if name := _first_set(settings, _PARSING) or next(iter(parsers), None):
         raise SetupError(f"with --passthrough, it is vLLM that needs {spell(name)}; {PUT_AFTER}")
     if "*" in settings.allowed_media_domains:
         raise SetupError(

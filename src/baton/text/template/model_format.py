@@ -40,8 +40,7 @@ def choose_format(
     calls, origin = learner.call_format(), "learned from the chat template"
     markers, thinks = learner.markers(calls), learner.reasoning is not None
     if template.mentions(HARMONY_MARKERS.content[0]):
-        separator = calls.separator if calls else None
-        calls, origin = replace(HARMONY, separator=separator), "gpt-oss's channels"
+        calls, origin = _harmony(calls), "gpt-oss's channels"
         markers, thinks = HARMONY_MARKERS, True
     else:
         # The chat template also shows the blanks, so what it gave is kept if the two agree.
@@ -62,7 +61,22 @@ def choose_format(
         origin = f"recognised by {_tag(calls)}" if is_own else ""
     if calls is formats.GRANITE and template.mentions(_GRANITE_3_1_TOOLS):
         calls = formats.GRANITE_3_1
+    closing = markers.end_content
+    is_in_opener = closing and landmark(closing) == landmark(calls.opener)
+    if markers.content and not calls.bridge and not is_in_opener:
+        # The template never puts text before a call. Where reasoning ends as content does, both
+        # are messages, and the same markup leads to the next.
+        is_message = markers.end_think.startswith(closing)
+        calls = replace(calls, bridge=markers.end_think if is_message else closing)
     return ModelFormat(calls, origin, markers, thinks)
+
+
+def _harmony(learned: ToolCallFormat | None) -> ToolCallFormat:
+    """The built-in format, which also reads calls as this model's template writes them."""
+    if not learned:
+        return HARMONY
+    heads = dict.fromkeys([*HARMONY.other_heads, learned.opener + learned.head])
+    return replace(HARMONY, separator=learned.separator and HARMONY.bridge, other_heads=(*heads,))
 
 
 def _agree(learned: ToolCallFormat, other: ToolCallFormat) -> bool:

@@ -223,7 +223,6 @@ HARMONY = ToolCallFormat(
     bridge=_NEXT_MESSAGE,
     other_heads=(
         f" to=functions.{NAME}<|channel|>commentary <|constrain|>json<|message|>",
-        f" to=functions.{NAME}<|channel|>commentary json<|message|>",
         f"<|channel|>analysis to=functions.{NAME} <|constrain|>json<|message|>",
     ),
     stops=("<|call|>", "<|return|>"),

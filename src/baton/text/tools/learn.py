@@ -67,11 +67,13 @@ class Learner:
             opening = ""
         if (self.reasoning or Markers()).think.strip() in opening:  # it takes this for a prefill
             opening = ""
+        before_call, found, _ = self._reply(_CONTENT, [_STRINGS]).partition(_CONTENT)
+        other = self._without_thought(before_call) if found else ""  # it may have another channel
         called = self._calls([_STRINGS])
         closing = self._without_ending(self._ending, called or self._ending)
         return replace(
             self.reasoning or Markers(),
-            content=(opening,) if opening else (),
+            content=tuple(dict.fromkeys([opening, other or opening])) if opening else (),
             end_content=closing if TAG.match(closing.lstrip()) else "",
         )
 
