@@ -224,6 +224,8 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
                     self._emit_item_event("custom_tool_call_input.delta", delta=text)
             case ShellCallItem():  # it has no event for a part of its action
                 self._shell_arguments += text
+            case _:
+                raise AssertionError("the parser gave arguments outside a call")
 
     def _open(self, item: OutputItem) -> None:
         self._close("completed")

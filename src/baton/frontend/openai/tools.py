@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from baton.errors import RequestError
-from baton.frontend.requests import unsupported
+from baton.frontend.requests import Name, unsupported
 from baton.text.conversation import INPUT, Function, InputGrammar, as_json
 
 ToolMode = Literal["none", "auto", "required", "any"]
@@ -61,7 +61,7 @@ class InputFormat(Struct, omit_defaults=True):
 
 
 class ToolFields(Struct):
-    name: str
+    name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -77,7 +77,7 @@ class SingleTool(Struct, omit_defaults=True):
     type: Annotated[str, Meta(max_length=64)] | None = None
     function: ToolFields | None = None
     custom: ToolFields | None = None
-    name: str | None = None
+    name: Name | None = None  # bounded, since a namespace's is copied for each of its tools
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -173,7 +173,7 @@ class Toolset:
             raise unsupported("tool_choice", f"this server cannot run {references[0].type}")
         if not names:
             raise RequestError("tool_choice requires a call, but allows none", param="tool_choice")
-        return ("required", names) if is_list or len(names) > 1 else (Function(*names), None)
+        return ("required", names) if is_list or len(names) > 1 else (Function(min(names)), None)
 
 
 def _key(reference: SingleTool) -> tuple[str | None, str | None]:

@@ -76,7 +76,8 @@ def embed(lark: str, first_bytes: FirstBytes, *, quoted: bool, end: str, without
         return names.setdefault(rule, f"{'RULE' if is_regular else 'rule'}__{len(names)}")
 
     quoter = _Quoter(first_bytes)
-    written, ignored = [], []
+    written: list[str] = []
+    ignored: list[str] = []
     for kind, token in tokens:
         if kind == "head":
             written.append(f"{rename(token['head'])}:")
@@ -134,7 +135,8 @@ class _Quoter:
                 return self._regex(*text[1:].rsplit("/", 1))
             case "imports":
                 return "\n".join(self._imports(text))
-        return text
+            case _:
+                return text
 
     def _imports(self, statement: str) -> Iterator[str]:
         """`%import common.A`, `%import common.A -> B` or `%import common (A, B)`."""
