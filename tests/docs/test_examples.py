@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tomllib
 
 import pytest
 
@@ -38,6 +39,7 @@ PROSE = {
     "frontend  ": "a diagram",
     "host    | plan": "a diagram",
     "handing off would be slower": "a leg's reason",
+    "tool calls: ": "a line of the log",
 }
 # What a page takes to be running already, if that is not the README's server.
 ASSUMED = {"bench.md": ["baton serve MODEL", "baton serve MODEL --port 9000"]}
@@ -72,6 +74,8 @@ def test_every_block_is_run_or_parsed_or_listed(page):
     for language, text in page.blocks:
         if language == "json":
             assert json.loads(text if text.startswith("{") else f"{{{text}}}")
+        elif language == "toml":
+            assert tomllib.loads(text)
         elif language not in ("sh", "python") and (page.name, language) not in FILES:
             assert text.startswith(tuple(PROSE)), f"nothing checks this block:\n{text}"
     for command in page.commands:
