@@ -125,6 +125,12 @@ def test_every_kind_of_block_is_the_conversation_that_chat_would_have(server):
     assert reply.content[0].text == said.choices[0].message.content
 
 
+def test_a_message_s_thinking_blocks_are_one_reasoning():
+    thoughts = [{"type": "thinking", "thinking": part} for part in ("One, ", "two.")]
+    request = convert({"messages": [assistant(thoughts), user("So?")]}, MessagesRequest)
+    assert [turn.reasoning for turn in request.as_conversation({}).turns] == ["One, two.", None]
+
+
 @pytest.mark.parametrize("eager", [False, True])
 def test_a_chosen_tool_is_called_and_its_events_have_the_sdks_types(server, eager):
     tools = [TOOL | {"eager_input_streaming": eager}, TOOL | {"name": "other"}, SEARCH]

@@ -75,7 +75,7 @@ class InputMessage(Struct):
 
     def turns(self, param: str, resolve: _Resolve) -> list[Turn]:
         """A turn for each tool result, and then one for the rest of the message."""
-        turn, results, parts = Turn(self.role), [], list[Part]()
+        turn, results, parts, thoughts = Turn(self.role), [], list[Part](), []
         for place, block in _each(self.content, f"{param}.content"):
             match block.type, self.role:
                 case "tool_result", "user":
@@ -84,14 +84,14 @@ class InputMessage(Struct):
                     name = _required(block.name, f"{place}.name")
                     turn.calls.append(Call(block.id or "", name, as_json(block.input or {})))
                 case "thinking", "assistant":
-                    reasoning = block.thinking or read_signature(block.signature or "")
-                    turn.reasoning = (turn.reasoning or "") + reasoning
+                    thoughts.append(block.thinking or read_signature(block.signature or ""))
                 case "tool_result" | "tool_use" | "thinking", _:
                     message = f"{place}: a {self.role} message cannot have a {block.type} block"
                     raise RequestError(message, param=place)
                 case _:
                     parts += _parts(block, place)
         turn.content = _content(parts, resolve)
+        turn.reasoning = "".join(thoughts) if thoughts else None
         return [*results, turn] if parts or not results else results
 
 
