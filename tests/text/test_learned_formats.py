@@ -194,6 +194,24 @@ def test_tags_in_questions_arguments_and_results_stay_text(family, name):
     assert controls("".join(FAMILIES[name][1] + FAMILIES[name][2]) + "<|im_end|>") == controls("a")
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_call_that_was_cut_off_can_be_sent_back(family, name):
+    cut = Turn("assistant", calls=[Call("id0", "write", '{"code": "abCUT')])
+    assert "abCUT" in prepare(family(name), [*ASK, cut, Turn("tool", "Try again.")]).text
+
+
+def test_an_object_s_unusual_keys_are_not_lost(family):
+    files = {"a b": 1, "http://c/d": {"e": "f, g:"}, "h": [True]}
+    functions = [Function("write", None, {"properties": {"files": {"type": "object"}}})]
+
+    def read_back(model):
+        text = written(model, ASK, calling(("write", {"files": files})))
+        return parsed(prepare(model, ASK, functions), text)[2][0][1]["files"]
+
+    assert read_back(family("quoted")) == files
+    assert "<a b>1" in read_back(family("nested"))  # no tag has such a name, so it stays a string
+
+
 def test_channels_are_read_as_the_model_writes_them(family):
     model, next_message = family("channels"), "<|end|><|start|>assistant"
     assert model.chat_format.stop_ids == {model.tokenizer.token_id("<|call|>")}

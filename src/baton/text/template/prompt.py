@@ -77,6 +77,10 @@ class PromptRenderer:
             tools: sum(understood and bool(self._history(n, tools)) for n in (1, 2))
             for tools in (False, True)
         }
+        # A template that writes arguments one by one may fail on any that are not an object.
+        cut = Turn("assistant", calls=[replace(_CALLS[0], arguments='{"x": "probe_value')])
+        shows_cut = "probe_value" in self._probe([_QUESTION, cut], True)
+        self._needs_object = bool(self._max_calls[True]) and not shows_cut
         chat = self._probe([Turn(_ROLES[letter], "A text.") for letter in "uau"], False)
         chat += self._probe([Turn("system", "A text."), _QUESTION], False)
         _check_control_tokens(tokenizer, chat)
@@ -159,7 +163,8 @@ class PromptRenderer:
             else [tagged(part) if isinstance(part, str) else part for part in turn.content]
         )
         calls = [
-            replace(call, arguments=_normalize_arguments(call.arguments)) for call in turn.calls
+            replace(call, arguments=_normalize_arguments(call.arguments, self._needs_object))
+            for call in turn.calls
         ]
         reasoning = turn.reasoning and tagged(turn.reasoning)
         return replace(turn, content=content, calls=calls, reasoning=reasoning)
@@ -271,9 +276,11 @@ def _arguments(text: str) -> dict[str, Any] | str:
     return {} if value is None else value if isinstance(value, dict) else text
 
 
-def _normalize_arguments(text: str) -> str:
+def _normalize_arguments(text: str, needs_object: bool) -> str:
     """Rewrites arguments with the spacing and escapes that models use, whatever the client sent."""
     arguments = _arguments(text)
+    if needs_object and isinstance(arguments, str):
+        arguments = {"INVALID_JSON": text}
     try:
         return text if isinstance(arguments, str) else as_json(arguments)
     except RecursionError:

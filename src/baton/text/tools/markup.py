@@ -29,7 +29,7 @@ def trailing(text: str) -> str:
     return text[len(text.rstrip(BLANK)) :]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=128)  # bounded, since some markup has a client's key in it
 def landmark(markup: str) -> str:
     """What to search a text for: the markup's start, through a tag or up to a blank or a slot."""
     start = markup.lstrip(BLANK)

@@ -108,14 +108,17 @@ def _literals(quote: str) -> re.Pattern[str]:
     return re.compile(
         rf"{mark}(?P<raw>.*?)(?:{mark}|\Z)"
         r"""|"(?P<double>(?:[^"\\]+|\\.)*+)"?|'(?P<single>(?:[^'\\]+|\\.)*+)'?"""
-        rf"|(?P<word>{KEY_PATTERN}++)(?P<colon>\s*+:)?",
+        r"""|(?<=[{,])(?P<key>[^{}\[\],"'<]+):"""
+        rf"|(?P<word>{KEY_PATTERN}++)",
         re.DOTALL,
     )
 
 
 def _literal(found: re.Match[str]) -> str:
+    if key := found["key"]:
+        return f'"{escape(key.strip())}":'
     if word := found["word"]:
-        return f'"{word}":' if found["colon"] else _CONSTANTS.get(word, word)
+        return _CONSTANTS.get(word, word)
     if found["raw"] is not None:
         return f'"{escape(found["raw"])}"'
     return f'"{respell(found["double"] or found["single"] or "")}"'
@@ -143,11 +146,14 @@ def _members(text: str, form: Parameter) -> list[tuple[str, str]] | None:
     """The keys and texts of the outermost members, or None if `text` is not made of members."""
     closing = re.escape(form.after).replace(KEY, f"{KEY_PATTERN}+")
     opening = re.escape(form.before).replace(KEY, f"({KEY_PATTERN}+)")
-    members, depth, key, start = [], 0, "", 0
+    members, depth, key, start, end = [], 0, "", 0, 0
     for tag in re.finditer(f"{closing}|{opening}", text):
         depth += 1 if tag[1] else -1
         if tag[1] and depth == 1:
+            if text[end : tag.start()].strip():
+                return None
             key, start = tag[1], tag.end()
         elif not tag[1] and depth == 0:
             members.append((key, text[start : tag.start()]))
-    return members if depth == 0 and (members or not text.strip()) else None
+            end = tag.end()
+    return members if depth == 0 and not text[end:].strip() else None
