@@ -64,7 +64,7 @@ async def test_the_images_workload_tells_new_pictures_from_known_ones_and_from_n
     assert b"second question" in table
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
     assert result["errors"] == {}
-    best = {name: spread["low"] for name, spread in result["figures"].items()}
+    best = {name: spread["low"] for name, spread in result["figures"].items() if spread}
     assert best["second_ttft_p50_ms"] < 1000 * ENCODING <= best["ttft_p50_ms"]
     assert best["quiet_gap_p99_ms"] < 1000 * ENCODING <= best["gap_max_ms"]
 

@@ -287,6 +287,7 @@ def test_ctrl_c_held_down_at_a_terminal_ends_all_quietly(tiny, moment):
         assert server.process.returncode == 0
         assert all(map(is_gone, children))
         news = "the weights are|KV pool limits|serving |has joined|shares the port|: role both"
+        news += "|: tool calls: "
         assert [line for line in server.log.splitlines() if not re.search(news, line)] == []
 
 
