@@ -1,8 +1,10 @@
 """The interface between a worker and the back end that computes its steps."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from baton.backends.batch import Batch
+from baton.backends.ops import Lora
 from baton.backends.outputs import PendingStep
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Placement
@@ -28,6 +30,12 @@ class Backend(Protocol):
 
         If the back end `overlaps`, the step before may still be in flight, with its sampling
         started. This one must run after that, and may have negative tokens that refer to it.
+        """
+
+    def load_adapter(self, slot: int, weights: Mapping[str, Lora]) -> None:
+        """Replaces the adapter in a slot. `weights` are by `Weight.name`.
+
+        Call it on the thread that submits steps, for a slot that no step in flight uses.
         """
 
     def arrange(self, placement: Placement) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from baton.protocol.media import Span
@@ -36,17 +37,22 @@ class LogprobsRequest(Struct, frozen=True):
 
 
 class PoolRequest(Struct, frozen=True):
-    """Asks for the last `rows` hidden states to be pooled with those of earlier chunks."""
+    """Asks for the last `rows` hidden states to be pooled with those of earlier chunks.
+
+    For a model that is not causal, "first" with one row asks for the chunk's first hidden state.
+    """
 
     reduction: Reduction
     rows: int
     so_far: bytes | bytearray  # in float64, once the step before is recorded; empty at first
+    spare: int = 0  # set by `make_batch`: wanted rows before those, which are not pooled
 
 
 class Chunk(Struct, frozen=True, gc=False):
     """Consecutive tokens of one sequence, to be computed in one step.
 
     Requests apply to its last rows: first the rows for `logprobs`, and then those for `sample`.
+    For a model that is not causal, a chunk is a whole sequence, at position 0 and with no pages.
     """
 
     tokens: list[int]
@@ -62,12 +68,14 @@ class Chunk(Struct, frozen=True, gc=False):
     copies: Sequence[tuple[int, int]] = ()  # source and target pages, copied before the step
     media: tuple[Span, ...] = ()  # all of the prompt's, since they may shift later positions
     embeddings: Mapping[bytes, memoryview] | None = None  # by item; may be longer than the item
+    second_segment: int = 0  # the first token of type 1, in a pair of texts; 0 if there is none
+    adapter: int = -1  # a slot that `Backend.load_adapter` has filled; -1 for none
 
     @property
     def wanted_rows(self) -> int:
         """How many of its last rows need an output."""
         if self.pool:
-            return self.pool.rows
+            return self.pool.spare + self.pool.rows
         scored = len(self.logprobs.targets) if self.logprobs else 0
         return scored + (1 + len(self.sample.drafts) if self.sample else 0)
 
@@ -81,6 +89,7 @@ class ModelInput(Struct, frozen=True, array_like=True, gc=False):
 
     tokens: list[int]  # `-1 - r` is the token sampled from row `r` of the previous step's logits
     # For each chunk: its first position, its rows, its wanted rows, and whether those are pooled.
+    # The wanted rows are its last. But if the model is not causal, a single one is its first.
     chunks: list[tuple[int, int, int, bool]]
     pages: list[int]  # each chunk's `pages`, one after another
     copies: list[tuple[int, int]]  # source and target pages, copied before the pass
@@ -90,6 +99,8 @@ class ModelInput(Struct, frozen=True, array_like=True, gc=False):
     # they see is as for any row.
     bidirectional: list[tuple[int, int]] = []
     drafts: list[int] = []  # for each chunk, how many of its last rows are drafts
+    second_segments: list[int] = []  # each chunk's `second_segment`; empty for a causal model
+    adapters: list[int] = []  # each chunk's `adapter`; empty if none has one
 
 
 class Batch(NamedTuple):
@@ -107,6 +118,8 @@ class StepOutput(Struct, frozen=True, gc=False):
 
 
 def make_batch(chunks: Sequence[Chunk], config: ModelConfig) -> Batch:
+    if not config.causal:
+        chunks = [_with_spare_row(chunk) for chunk in chunks]
     return Batch(flatten(chunks, config, [chunk.wanted_rows for chunk in chunks]), chunks)
 
 
@@ -121,7 +134,19 @@ def flatten(chunks: Sequence[Chunk], config: ModelConfig, wanted: Sequence[int])
         flat.pages.extend(chunk.pages)
         flat.drafts.append(len(chunk.drafts))
         flat.chunks.append((chunk.position, len(chunk.tokens), rows, chunk.pool is not None))
+    if not config.causal:
+        flat.second_segments.extend(chunk.second_segment for chunk in chunks)
+    if any(chunk.adapter >= 0 for chunk in chunks):
+        flat.adapters.extend(chunk.adapter for chunk in chunks)
     return flat
+
+
+def _with_spare_row(chunk: Chunk) -> Chunk:
+    """To pool only the last row, want the last two, since a single wanted row means the first."""
+    pool = chunk.pool
+    if pool and pool.rows == 1 and pool.reduction != "first" and len(chunk.tokens) > 1:
+        return replace(chunk, pool=replace(pool, spare=1))
+    return chunk
 
 
 def _add_media(flat: ModelInput, chunk: Chunk, config: ModelConfig) -> None:

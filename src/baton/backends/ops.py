@@ -1,7 +1,7 @@
 """The operations that an architecture is written in, and the weights that they name.
 
 A value is a matrix with a row for each token of the step. The rows of all sequences are packed
-together, and only `attention` knows which belong to which.
+together, and only attention and positions depend on which belong to which.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from baton.backends.quantized import Layout, Quantized
+from baton.protocol.model import Rope
 
 V = TypeVar("V")
 
@@ -26,10 +27,10 @@ V = TypeVar("V")
 # - expert: one rank has all of it. The ranks divide a layer's experts among them.
 Split = Literal["whole", "rows", "heads", "vocab", "columns", "expert"]
 
-# How a gate g and a value v are combined. "silu" and "gelu" (the tanh approximation) give f(g) * v.
-# "sigmoid" gives sigmoid(g) * v. "clamped" is gpt-oss's g * sigmoid(1.702 g) * (v + 1), with g at
-# most 7 and v between -7 and 7.
-Activation = Literal["silu", "gelu", "sigmoid", "clamped"]
+# How a gate g and a value v are combined. "silu", "sigmoid", "gelu" (the tanh approximation) and
+# "gelu_erf" (the exact GELU) give f(g) * v. "clamped" is gpt-oss's g * sigmoid(1.702 g) * (v + 1),
+# with g at most 7 and v between -7 and 7.
+Activation = Literal["silu", "gelu", "sigmoid", "clamped", "gelu_erf"]
 
 
 class Weight(Struct, frozen=True):
@@ -40,6 +41,18 @@ class Weight(Struct, frozen=True):
     split: Split = "whole"
     heads: int = 0  # for a split by heads, how many there are, unless each has the model's head_dim
     small: bool = False  # a matrix that `--quantization` would harm, and save little on
+
+
+class Lora(NamedTuple):
+    """An adapter's change to one matrix: `scale * b @ (a @ x)` is added to the product with x.
+
+    Inputs and outputs are in the order that `Checkpoint.read` gives. An adapter's matrices may
+    differ in rank. Parts of one fused matrix share their `a`, which is then the same object.
+    """
+
+    a: NDArray[np.float32]  # [rank, inputs]
+    b: NDArray[np.float32]  # [outputs, rank]
+    scale: float
 
 
 class HeadNorms(NamedTuple):
@@ -69,10 +82,20 @@ class DeltaNet(NamedTuple):
 
 
 class Ops(Protocol[V]):
-    """Where an operation may overwrite a value, that value must not be used again."""
+    """Where an operation may overwrite a value, that value must not be used again.
+
+    In `linear`, `add_linear` and `glu`, each row's product with a weight includes the `Lora` that
+    the row's adapter has for that weight.
+    """
 
     def embed(self, table: Weight) -> V:
         """Each token's row of the table."""
+
+    def embed_positions(self, table: Weight, offset: int) -> V:
+        """For each token, the table's row at the token's position plus `offset`."""
+
+    def embed_segments(self, table: Weight) -> V:
+        """The table's row 1 for the tokens of a chunk's second segment, and row 0 for the rest."""
 
     def merge_media(self, x: V, depth: int) -> V:
         """Puts media embeddings into their rows. At depth 0 they replace x, and later they add."""
@@ -80,11 +103,19 @@ class Ops(Protocol[V]):
     def rms_norm(self, x: V, scale: Weight | None, epsilon: float) -> V:
         """If `scale` is narrower than x, each run of that many columns is normalised by itself."""
 
+    def layer_norm(self, x: V, scale: Weight, bias: Weight | None, epsilon: float) -> V:
+        """(x - mean) / sqrt(variance + epsilon) * scale + bias, in each row. It leaves x alone."""
+
     def linear(self, x: V, *weights: Weight, biases: Sequence[Weight] = ()) -> V:
         """Multiplies by each weight and concatenates the results. Give all the biases or none."""
 
     def add_linear(self, total: V, x: V, weight: Weight, biases: Sequence[Weight] = ()) -> V:
         """total + linear(x, weight), which may overwrite `total`."""
+
+    def activated_linear(
+        self, x: V, weight: Weight, biases: Sequence[Weight], activation: Activation
+    ) -> V:
+        """f(linear(x, weight)), for "silu", "gelu" or "gelu_erf"."""
 
     def glu(self, x: V, gate: Weight, up: Weight, activation: Activation = "silu") -> V:
         """Combines linear(x, gate) and linear(x, up)."""
@@ -142,6 +173,17 @@ class Ops(Protocol[V]):
 
         With `shares_kv`, nothing is written: the input is only the queries of the wanted rows, and
         they read the KV of `layer`, which is an earlier layer. `wanted_only` must be set too.
+        """
+
+    def bidirectional_attention(
+        self, qkv: V, *, wanted_only: bool, rope: Rope | None, window: int
+    ) -> V:
+        """Attends within each chunk, in both directions, and keeps no KV.
+
+        A row sees the keys that are at most `window` rows away, or all of them if that is 0. The
+        heads have the model's own shape, and scores are multiplied by head_dim ** -0.5. With
+        `wanted_only`, the result has only the rows that `keep_wanted` keeps. It may overwrite
+        `qkv`.
         """
 
     def delta_net(self, qkv: V, betas: V, steps: V, layer: int, weights: DeltaNet) -> V:

@@ -83,7 +83,7 @@ class SamplingStep(NamedTuple):
             if chunk.sample and rows:
                 output = _accept(chunk.sample, list(islice(results, len(rows))), scores)
             if chunk.pool:
-                states, hidden = np.split(hidden, [chunk.pool.rows])
+                states, hidden = np.split(hidden, [chunk.wanted_rows])
                 end = chunk.position + len(chunk.tokens)
                 output = StepOutput(pooled=_pool(chunk.pool, states, end))
             outputs.append(output)
@@ -131,10 +131,12 @@ def _sampling(sample: SampleRequest, drafts: int, row: int, mask: bytes) -> Samp
 
 def _pool(request: PoolRequest, states: NDArray[np.float32], end: int) -> bytes:
     """Row by row, so that the bits do not depend on where the chunks were cut."""
-    rows = states.astype(np.float64)
+    rows = states[request.spare :].astype(np.float64)
     if request.reduction == "weighted_sum":
         rows *= np.arange(end - len(rows) + 1, end + 1)[:, None]
     if request.so_far:
         rows = np.vstack([np.frombuffer(request.so_far), rows])
+    if request.reduction == "first":
+        return bytes(rows[0])
     operation = np.maximum if request.reduction == "max" else np.add
     return bytes(operation.accumulate(rows)[-1])

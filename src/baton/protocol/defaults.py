@@ -25,12 +25,14 @@ class GenerationDefaults(Struct, frozen=True):
 
 
 PoolingMode = Literal["last", "first", "mean", "weighted_mean", "mean_sqrt_length", "max"]
+PoolingTask = Literal["embed", "classify"]
+ScoreActivation = Literal["identity", "sigmoid", "softmax"]
 # sentence-transformers gives every model prompts of these names, unless its folder replaces them.
 STANDARD_PROMPTS = {"query": "", "document": ""}
 
 
 class Pooling(Struct, frozen=True):
-    """How a prompt's hidden states become one embedding."""
+    """How a prompt's hidden states become one embedding, or a classifier's scores."""
 
     mode: PoolingMode = "last"
     normalize: bool = True
@@ -40,3 +42,10 @@ class Pooling(Struct, frozen=True):
     max_length: int | None = None  # the most tokens that the model is meant to embed
     dimensions: int | None = None
     refusal: str | None = None  # why Baton cannot compute this folder's embeddings correctly
+    task: PoolingTask = "embed"
+    labels: tuple[str, ...] = ()  # a classifier's, one for each logit; a reranker has one
+    activation: ScoreActivation = "identity"  # turns a classifier's logits into its scores
+    width: int = 0  # of the result, before `dimensions` cuts it; 0 means the model's hidden size
+    # Whether workers apply models/pooling_head.py, which does the mean's division too.
+    has_head: bool = False
+    lower_case: bool = False  # whether texts are put in lower case before they are tokenised

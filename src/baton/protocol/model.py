@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, force_setattr, replace
 
-PROTOCOL_VERSION = 10
+PROTOCOL_VERSION = 11
 PAGE_TOKENS = 32
 
 Quantization = Literal["none", "int8", "int4"]
@@ -93,7 +93,7 @@ class ModelConfig(Struct, frozen=True):
     tied: bool
     architecture: str = ""  # a key of models.arch.ARCHITECTURES; empty if other code computes it
     options: Options = {}  # settings that only this architecture's forward pass reads
-    cache: tuple[CacheGroup, ...] = ()  # if left out, every layer has full attention
+    cache: tuple[CacheGroup, ...] = ()  # if left out, a causal model's layers have full attention
     generates: bool = True  # false if the model has no output layer, and only embeds
     # How many hidden states a row of media has: one in place of the token's embedding, and then
     # one to be added after each of the first layers. 0 for a model that reads only text.
@@ -107,9 +107,12 @@ class ModelConfig(Struct, frozen=True):
     # pass if Baton has one. If left out, it is estimated as for a dense model with a gated MLP.
     layer_parameters: int = 0
     kv_type: KvType = "bfloat16"  # from --kv-cache-dtype, and not from the model's files
+    # False for a model like BERT, whose tokens all see each other. It has no cache and does not
+    # generate, and each sequence is computed whole, in one step.
+    causal: bool = True
 
     def __post_init__(self) -> None:
-        if not self.cache:
+        if self.causal and not self.cache:
             force_setattr(self, "cache", attention_groups([0] * self.layers))
         if not self.layer_parameters:
             width = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate
