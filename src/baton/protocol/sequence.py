@@ -11,7 +11,8 @@ OPERATOR = ""
 
 Finish = Literal["stop", "length"]
 # How a prompt's hidden states are reduced to one. `weighted_sum` weighs position p by p + 1.
-Reduction = Literal["last", "sum", "weighted_sum", "max"]
+# `first` is only for a model that is not causal.
+Reduction = Literal["first", "last", "sum", "weighted_sum", "max"]
 
 
 class Grammar(Struct, frozen=True):
@@ -76,7 +77,7 @@ class Scope(Struct, frozen=True, array_like=True):
     """What a sequence runs on, and whose it is. Only sequences of one scope share KV pages."""
 
     model: str = ""  # empty for the server's first model
-    adapter: str = ""  # empty for none
+    adapter: str = ""  # an `Adapter`'s digest; empty for none
     salt: bytes = b""  # from the API key and `cache_salt`
 
 
@@ -92,6 +93,9 @@ class Sequence(Struct, frozen=True):
     forward: Forward | None = None
     user: str = OPERATOR  # workers are shared fairly between users, and then between their requests
     prediction: tuple[int, ...] = ()  # what the client expects the answer to be like
+    second_segment: int = 0  # in a pair of texts, the first token of type 1; 0 if there is none
+    # For a model that is not causal: how many of the prompt's first tokens are left out of pooling.
+    unpooled: int = 0
 
     @property
     def history(self) -> str | None:

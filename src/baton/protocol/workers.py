@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.adapters import DEFAULT_MAX_LORAS
 from baton.protocol.costs import Costs
 from baton.protocol.model import Fingerprint, KvType, Quantization
 
@@ -24,6 +25,7 @@ Ability = Literal[
     "encode",
     "files",  # it is sent media as files, which it can encode itself
     "forward",  # see Forward
+    "adapters",  # it fetches a sequence's LoRA adapter from the frontend
     "admin",  # it takes an AdminRequest
 ]
 
@@ -43,6 +45,7 @@ class Limits(Struct, frozen=True):
     embedding_blocks: int = 0
     max_length: int | None = None  # of prompt and answer, if the worker has its own limit
     speculate: bool = False
+    max_loras: int = DEFAULT_MAX_LORAS  # the adapters that it keeps loaded, and so a step may mix
 
     @property
     def decode_rows(self) -> int:
@@ -179,3 +182,4 @@ class WorkerStatus(Load, frozen=True, kw_only=True):
     devices: tuple[str, ...] = ()
     url: str = ""
     speculates: bool = False
+    model: str = ""  # the name that its model is served under

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from baton.cluster.membership import WORKER_SECONDS, Membership
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.protocol import messages as m
+from baton.protocol.adapters import Adapter
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
 from baton.router.handoff import Began, Drained, Ended, Fail, Publish, RoutedSequence
@@ -100,9 +101,14 @@ class Dispatcher:
         self.membership.close()
 
     def submit(
-        self, prompts: Iterable[Iterable[Sequence]], payloads: Mapping[bytes, bytes] = {}
+        self,
+        prompts: Iterable[Iterable[Sequence]],
+        payloads: Mapping[bytes, bytes] = {},
+        adapter: Adapter | None = None,
     ) -> Stream:
         """Submits one request: for each prompt, a sequence for each of its choices.
+
+        `adapter` is the one that the sequences' scope names.
 
         The caller must `abort` the stream when it is done with it, however it ends.
         """
