@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from baton.errors import RequestError
-from baton.frontend import executors, service
+from baton.frontend import executors, service, tracker
 from baton.frontend.openai.completions import CompletionRequest
 from baton.protocol.joining import JOIN_PATH, join_request
 from tests.support.clients import WEATHER, user
@@ -111,7 +111,9 @@ async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
 
     monkeypatch.setattr(executors, "MAX_WAITING", 5)
     start = service.Service(
-        SimpleNamespace(check_name=str, names=["m"]), SimpleNamespace(router=None, observers=[])
+        SimpleNamespace(names=["m"]),
+        SimpleNamespace(router=None, observers=[]),
+        tracker.RequestTracker(),
     ).start
     asked = [asyncio.create_task(start(Slow(prompt="a", guided_regex="a"))) for _ in range(6)]
     await asyncio.wait(asked[-1:])

@@ -12,6 +12,7 @@ from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.service import Service
+from baton.frontend.tracker import RequestTracker
 from baton.models.pooling import read_pooling
 from baton.protocol.defaults import Pooling
 from baton.server.frontend import Frontend
@@ -49,7 +50,10 @@ def embed(server, input, **fields):
 
 
 async def embed_in_process(frontend, model, input):
-    service, request = Service(model, frontend.dispatcher), EmbeddingRequest(input=input)
+    service, request = (
+        Service(model, frontend.dispatcher, RequestTracker()),
+        EmbeddingRequest(input=input),
+    )
     output = await service.start(request)
     body = b"".join(request.writer(model, output).parts(await output.whole()))
     service.release(output)
@@ -89,7 +93,7 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
     frontend = Frontend(LaunchPlan(settings))
     try:
         await frontend.start()
-        served = frontend.open_service().model
+        served = frontend.open_services().first.model
         await frontend.come_up()
         for mode, pool in POOLINGS.items():
             model = replace(served, pooling=read_pooling(write_pooling(tmp_path, mode)))

@@ -42,7 +42,9 @@ async def refusal(plan):
     assert plan.limits.embedding_blocks == 0
     frontend = Frontend(plan)
     with pytest.raises(RequestError, match="takes only text, and no image") as refused:
-        await frontend.open_service().read_media(convert(body(), ChatRequest), RequestContext())
+        await frontend.open_services().first.read_media(
+            convert(body(), ChatRequest), RequestContext()
+        )
     await frontend.close()
     return str(refused.value)
 

@@ -41,7 +41,7 @@ async def deploy(monkeypatch):
         frontends.append(frontend := Frontend(LaunchPlan(settings)))
         monkeypatch.setattr(frontend.controller.membership, "send", lambda *_: None)
         await frontend.start()
-        frontend.open_service()
+        frontend.open_services()
         join(frontend, "first", max_length=1000)
         await frontend.come_up()
         return frontend

@@ -1,7 +1,7 @@
 """Builds the HTTP app, and handles the inference routes.
 
-A request's body is parsed here. `Service.start` admits the request (frontend/admission.py) and
-submits it to the router, and `OutputResponse` (sse.py) sends the reply.
+A request's body is parsed here. `Services.start` finds its model, admits it (frontend/admission.py)
+and submits it to the router, and `OutputResponse` (sse.py) sends the reply.
 """
 
 from collections.abc import Awaitable, Callable
@@ -34,6 +34,7 @@ from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.requests import GenerationRequest
 from baton.frontend.service import AnyRequest, Service, TokenRequest, new_id
+from baton.frontend.services import Services
 from baton.telemetry.status import Cluster
 
 
@@ -41,6 +42,7 @@ class ModelCard(Struct):
     id: str
     created: int
     max_model_len: int
+    parent: str | None  # an adapter's model
     object: Literal["model"] = "model"
     owned_by: str = "baton"
 
@@ -58,29 +60,32 @@ class Version(Struct):
     version: str
 
 
-def _inference_operations(service: Service) -> list[Operation]:
+def _inference_operations(services: Services) -> list[Operation]:
     async def fields(http: Request) -> dict[str, object]:
-        file_bytes = service.intake.limits.bytes if service.intake else 0
-        return await read_fields(http, service.model.max_length, file_bytes)
+        # The body names its model, so it gets the largest limits of any model.
+        file_bytes = max(each.intake.limits.bytes if each.intake else 0 for each in services)
+        return await read_fields(http, services.max_length, file_bytes)
 
     async def generate(kind: type[AnyRequest], http: Request) -> Response:
-        context = context_of(http)
+        context, given = context_of(http), {}
         try:
-            request = parsing.convert(await fields(http), kind)
+            request = parsing.convert(given := await fields(http), kind)
         except RequestError as error:
-            service.refused(error, new_id(kind.prefix), context)
+            services.refused(error, str(given.get("model")), new_id(kind.prefix), context)
             raise
-        output = await unless_disconnected(service.start(request, context), http.receive)
+        service, output = await unless_disconnected(services.start(request, context), http.receive)
         stream = isinstance(request, GenerationRequest) and bool(request.stream)
         return OutputResponse(service, request.writer(service.model, output), stream=stream)
 
     async def tokenize(kind: type[TokenRequest], http: Request) -> Response:
         context, request = context_of(http), parsing.convert(await fields(http), kind)
-        service.model.check_name(request.model)
 
         async def reply() -> Response:
-            work = partial(request.reply, service.model, await service.read_media(request, context))
-            return await service.in_thread(context, lambda: JsonResponse(work()))
+            service = await services.find(request.model, None)
+            with service.in_use():
+                items = await service.read_media(request, context)
+                work = partial(request.reply, service.model, items)
+                return await service.in_thread(context, lambda: JsonResponse(work()))
 
         return await unless_disconnected(reply(), http.receive)
 
@@ -100,12 +105,16 @@ def _inference_operations(service: Service) -> list[Operation]:
     ]
 
 
-def _info_operations(service: Service, cluster: Cluster, created: int) -> list[Operation]:
+def _info_operations(services: Services, cluster: Cluster, created: int) -> list[Operation]:
+    def card(service: Service, name: str) -> ModelCard:
+        parent = service.name if name in service.adapters else None
+        return ModelCard(name, created, service.model.max_length, parent)
+
     async def models(http: Request) -> ModelCard | ModelList:
-        model = service.model
-        model.check_name(name := http.path_params.get("name"))
-        card = partial(ModelCard, created=created, max_model_len=model.max_length)
-        return card(name) if name else ModelList(list(map(card, model.names)))
+        if name := http.path_params.get("name"):
+            return card(services.named(name), name)
+        cards = [card(service, name) for service in services for name in service.model.names]
+        return ModelList(cards + [card(each, name) for each in services for name in each.adapters])
 
     async def health(_: Request) -> Status:
         return Status("ok")
@@ -119,8 +128,8 @@ def _info_operations(service: Service, cluster: Cluster, created: int) -> list[O
         return Version(version("baton-serve"))
 
     return [
-        Operation("GET", "/v1/models", "The model, under each of its names", models, ModelList),
-        Operation("GET", "/v1/models/{name:path}", "The model", models, ModelCard),
+        Operation("GET", "/v1/models", "Every model's names, and the adapters", models, ModelList),
+        Operation("GET", "/v1/models/{name:path}", "One model or adapter", models, ModelCard),
         Operation("GET", "/health", "The frontend is running", health, Status),
         Operation("GET", "/ready", "Requests can be served", ready, Status),
         Operation("GET", "/version", "Baton's version", own_version, Version),
@@ -142,7 +151,7 @@ async def _on_error(http: Request, error: Exception) -> Response:
 
 
 def build_app(
-    service: Service,
+    services: Services,
     cluster: Cluster,
     created: int,
     targets: overview.Targets,
@@ -150,17 +159,17 @@ def build_app(
     passthrough: bool = False,
 ) -> Starlette:
     operations = [
-        *_inference_operations(service),
-        *_info_operations(service, cluster, created),
+        *_inference_operations(services),
+        *_info_operations(services, cluster, created),
         *status.operations(cluster),
         *control.operations(cluster, adapters=passthrough),
-        *overview.operations(service, cluster, targets, passthrough=passthrough),
+        *overview.operations(services.first, cluster, targets, passthrough=passthrough),
     ]
     if passthrough:
         from baton.api.passthrough.routes import operations as forwarded
 
         # A forwarded route replaces Baton's route of the same path.
-        by_path = {(op.method, op.path): op for op in operations + forwarded(service)}
+        by_path = {(op.method, op.path): op for op in operations + forwarded(services.first)}
         operations = list(by_path.values())
     description = cache(lambda: openapi.describe(operations))
 

@@ -155,7 +155,7 @@ class OutputResponse(Response):
         await send({"type": "http.response.body", "body": body})
 
     async def _stream(self, writer: StreamWriter[Any], stream: EventStream) -> None:
-        output, memory = writer.output, self._service.replies
+        output, memory = writer.output, self._service.tracker.replies
         async with stream.open():
             events = writer.opening()
             try:

@@ -17,10 +17,12 @@ from baton.frontend.requests import (
     MAX_SEQUENCES,
     GenerationRequest,
     PromptRequest,
+    Task,
     prompt_param,
     unsupported,
 )
 from baton.frontend.truncation import Truncation
+from baton.protocol.adapters import Adapter
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.protocol.media import Span
 from baton.protocol.sequence import Grammar, Sampling, Scope, Sequence
@@ -55,14 +57,15 @@ class ServedModel:
         """The number of ids that have text. The model's vocabulary may be padded beyond it."""
         return min(self.vocab, self.tokenizer.vocab)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise RequestError(
-                f"there is no model {name[:200]!r}; this server has {self.names[0]!r}",
-                param="model",
-                status=404,
-                code="model_not_found",
-            )
+    def refusal(self, task: Task) -> str | None:
+        """Why the model cannot do the task, or None if it can."""
+        if task == "generate":
+            return None if self.generates else "this model has no output layer; use /v1/embeddings"
+        return self.pooling.refusal
+
+    def is_made_for(self, task: Task) -> bool:
+        """Whether the task is its main one. A chat model can embed, but is not made for that."""
+        return self.generates == (task == "generate")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class AdmittedRequest:
     repeats_prompt: bool = False  # the reply repeats the prompt with each choice's first delta
     unread_tokens: int = 0  # prompt tokens that `usage` counts, but that no worker is sent
     payloads: Mapping[bytes, bytes] = field(default_factory=dict)  # the processed media, by key
+    model_name: str = ""  # for the reply: the model's, or its adapter's
+    adapter: Adapter | None = None
 
 
 def tokenize(model: ServedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -161,8 +166,6 @@ def admit_prompts(
     prediction: tuple[int, ...] = (),
 ) -> AdmittedRequest:
     """Makes a sequence for each choice of each prompt. Errors call the prompts `param`."""
-    if not model.generates:
-        raise RequestError("this model has no output layer; use /v1/embeddings", param="model")
     choices, (limit_param, asked) = request.n or 1, request.limit()
     if len(prompts) * choices > MAX_SEQUENCES:
         raise RequestError(f"n times the number of prompts may be {MAX_SEQUENCES}", param="n")

@@ -125,7 +125,7 @@ class OutputProcessor:
         sequences = [sequence for choices in admitted.prompts for sequence in choices]
         self._choices = [_Choice(i, each, admitted, tokenizer) for i, each in enumerate(sequences)]
         self._open = len(sequences)
-        self._sent_tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
+        self.sent_tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
         self.completion_tokens = 0
         # By prompt. They arrive with the first token of its first choice, before any other token.
         self.prompt_logprobs: dict[int, list[Logprobs]] = {}
@@ -133,7 +133,7 @@ class OutputProcessor:
         # Each leg's counts at its last token that is part of the answer. A step may give more.
         self._predicted: dict[LegId, TokenCounts] = {}
         self._dispatcher = dispatcher
-        self.stream = dispatcher.submit(admitted.prompts, admitted.payloads)
+        self.stream = dispatcher.submit(admitted.prompts, admitted.payloads, admitted.adapter)
 
     @property
     def finished(self) -> bool:
@@ -141,7 +141,7 @@ class OutputProcessor:
 
     @property
     def prompt_tokens(self) -> int:
-        return self._sent_tokens + sum(map(expansion, self._first_choices))
+        return self.sent_tokens + sum(map(expansion, self._first_choices))
 
     @property
     def cached_tokens(self) -> int:

@@ -22,6 +22,7 @@ MAX_MESSAGES = 4096
 MAX_NAME_CHARACTERS = 1024
 _NO_LIMIT = 2**62  # tokens, which is more than any context holds
 
+Task = Literal["generate", "embed", "score", "classify"]
 Count = Annotated[int, Meta(ge=0)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARACTERS)]
@@ -57,6 +58,8 @@ class Request(Struct, kw_only=True):
 
 class PromptRequest(Request, kw_only=True):
     """A request whose prompt runs on the workers, unlike /tokenize."""
+
+    task: ClassVar[Task]
 
     request_id: Name | None = None
     cache_salt: Name | None = None
@@ -94,6 +97,7 @@ class ResponseFormat(Struct):
 
 class GenerationRequest(PromptRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = VLLM | LLAMA_CPP | OLLAMA | {"moderation": []}
+    task: ClassVar[Task] = "generate"
     warms_cache: ClassVar[bool] = False  # whether a limit of 0 asks only to cache the prompt
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None

@@ -38,6 +38,7 @@ class BaseCall(ABC, Generic[T]):
         self.request = request
         self.sequences = sequences
         self.task: asyncio.Task[None] | None = None
+        self.service: Service | None = None  # where it was admitted
         self.admitted: AdmittedRequest | None = None  # kept from its batch's check until it starts
         self.output: OutputProcessor | None = None
         self.aborted = False
@@ -57,17 +58,17 @@ class BaseCall(ABC, Generic[T]):
             self.task.cancel()
 
     @abstractmethod
-    def read(self, service: Service) -> T:
+    def read(self) -> T:
         """Builds a result from the unread deltas. `output` is None only after an early abort."""
 
 
 class EmbedCall(BaseCall[EmbeddingRequestOutput]):
     request: EmbeddingRequest
 
-    def read(self, service: Service) -> EmbeddingRequestOutput:
-        if not self.output:
+    def read(self) -> EmbeddingRequestOutput:
+        if not (self.service and self.output):
             raise RequestError("the request was aborted", status=409, code="aborted")
-        [data] = self.request.writer(service.model, self.output).embeddings()
+        [data] = self.request.writer(self.service.model, self.output).embeddings()
         assert isinstance(data.embedding, list)
         ids = list(self.output.prompt_of(0))
         return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
@@ -90,11 +91,11 @@ class TextCall(BaseCall[RequestOutput]):
         ]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
-    def read(self, service: Service) -> RequestOutput:
-        output, request = self.output, self.request
+    def read(self) -> RequestOutput:
+        service, output, request = self.service, self.output, self.request
         text = request.prompt if isinstance(request, CompletionRequest) else None
         prompt = text if isinstance(text, str) else None
-        if not output:
+        if not (service and output):
             for choice in self._choices:
                 choice.finish_reason = "abort"
             return RequestOutput(self.id, prompt, [], None, self._choices, True)
@@ -110,7 +111,7 @@ class TextCall(BaseCall[RequestOutput]):
         if self._prompt_logprobs is None and (scores := output.prompt_logprobs.get(0)) is not None:
             ranked = (self._ranked(service, *each) for each in zip(ids[1:], scores, strict=True))
             self._prompt_logprobs = [None, *ranked]
-        status = service.recent.describe(output.id) if output.finished else None
+        status = service.tracker.recent.describe(output.id) if output.finished else None
         return RequestOutput(
             request_id=self.id,
             prompt=output.admitted.rendered.text if output.admitted.rendered else prompt,

@@ -50,7 +50,7 @@ class _Base:
     def get_tokenizer(self) -> ModelTokenizer:
         """The model's tokeniser and chat template, with transformers' common methods."""
         if self._tokenizer is None:
-            settings, length = self._plan.settings, self._runner.service.model.max_length
+            settings, length = self._plan.settings, self._runner.services.first.model.max_length
             load = partial(
                 ModelTokenizer, self._plan.folder, settings.model, settings.chat_template, length
             )

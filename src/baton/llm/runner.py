@@ -13,7 +13,8 @@ from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
 from baton.frontend.context import RequestContext
 from baton.frontend.output import OutputProcessor
-from baton.frontend.service import Service, new_id
+from baton.frontend.service import new_id
+from baton.frontend.services import Services
 from baton.llm.calls import BaseCall, TextCall
 from baton.llm.inputs import naming_index
 from baton.llm.outputs import RequestOutput
@@ -28,9 +29,9 @@ _KEPT_MEDIA_BYTES = 256 << 20
 
 
 class Runner:
-    def __init__(self, service: Service, slots: int) -> None:
+    def __init__(self, services: Services, slots: int) -> None:
         """At most `slots` sequences run at once."""
-        self.service = service
+        self.services = services
         self.slots = slots
         self._free = asyncio.Semaphore(slots)
         # So that two requests never deadlock, each with some slots.
@@ -101,7 +102,8 @@ class Runner:
                     calls[index].admitted = admitted
 
     async def _prepare(self, call: BaseCall[Any]) -> AdmittedRequest:
-        return await self.service.admit(call.request, RequestContext())
+        call.service = await self.services.find(call.request.model, call.request.task)
+        return await call.service.admit(call.request, RequestContext())
 
     def _start(self, call: BaseCall[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
@@ -121,14 +123,17 @@ class Runner:
     def _read(self, call: BaseCall[T]) -> T:
         if call.task and call.task.done() and not (call.aborted and call.task.cancelled()):
             call.task.result()
-        return call.read(self.service)
+        return call.read()
 
     async def _submit(self, call: BaseCall[Any]) -> OutputProcessor:
         async def admit() -> AdmittedRequest:
-            return call.admitted or await self._prepare(call)
+            return call.admitted or await service.admit(call.request, RequestContext())
 
-        name = new_id(call.request.prefix)
-        return await self.service.run(OutputProcessor, admit(), name, RequestContext())
+        request, checked_by = call.request, call.service
+        service = call.service = await self.services.find(request.model, request.task)
+        if service is not checked_by:  # the model has new weights, and maybe a new tokeniser
+            call.admitted = None
+        return await service.run(OutputProcessor, admit(), new_id(request.prefix), RequestContext())
 
     async def _retry_if_busy(
         self, step: Callable[[BaseCall[Any]], Awaitable[T]], call: BaseCall[Any]
@@ -155,7 +160,8 @@ class Runner:
                     held.callback(self._free.release)
             output = call.output = await self._retry_if_busy(self._submit, call)
             call.admitted = None
-            held.callback(self.service.release, output)
+            assert call.service
+            held.callback(call.service.release, output)
             while not output.finished:
                 deltas = await output.next()
                 call.unread += deltas

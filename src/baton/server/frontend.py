@@ -9,6 +9,7 @@ from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SHUTTING_DOWN
 from baton.frontend.service import Service
+from baton.frontend.services import Services
 from baton.media.files import PASS_THROUGH
 from baton.media.intake import Intake
 from baton.models.gguf.checkpoint import is_gguf
@@ -56,6 +57,7 @@ class Frontend(Observer):
         self.replicas: list[FrontendAddress] = []  # the other frontends on this HTTP port
         self.created = int(time.time())
         self._service: Service | None = None
+        self._services: Services | None = None
         self._intake: Intake | None = None
 
     async def start(self) -> None:
@@ -67,7 +69,7 @@ class Frontend(Observer):
         start_background_tasks(self.controller)
         await self.controller.start()
 
-    def open_service(self) -> Service:
+    def open_services(self) -> Services:
         """Reads the tokeniser and template. Call it after `start`, while the workers load."""
         plan, settings = self._plan, self._plan.settings
         with plan.naming_source():
@@ -82,17 +84,17 @@ class Frontend(Observer):
             from baton.telemetry.tracing import Traces
 
             traces = Traces(settings.otlp_traces_endpoint, model.names[0])
-        self._service = Service(
-            model,
-            self.dispatcher,
-            self._intake,
-            media_advice=_media_advice(plan),
+        self._services = services = Services(
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
             traces=traces,
         )
+        self._service = Service(
+            model, self.dispatcher, services.tracker, self._intake, media_advice=_media_advice(plan)
+        )
+        services.add(self._service)
         self._update_max_length()
-        return self._service
+        return services
 
     def joined(self, worker: str) -> None:
         self._update_max_length()
@@ -119,6 +121,8 @@ class Frontend(Observer):
             await self._intake.close()
         if self._service:
             self._service.close()
+        if self._services:
+            self._services.close()
         if self._kv_events:
             self._kv_events.close()
 
@@ -162,19 +166,21 @@ class Frontend(Observer):
         await self.controller.scale(sizes)
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
-        return self.service.recent.describe(response_id, user)
+        return self.service.tracker.recent.describe(response_id, user)
 
     async def search(self, text: str) -> list[RequestSummary]:
-        return self.service.recent.search(text)
+        return self.service.tracker.recent.search(text)
 
     async def stats(self) -> Stats:
         service = self.service
         return Stats(
-            service.metrics.totals(), service.hand_offs.flows(), dict(self.controller.pools.sizes)
+            service.metrics.totals(),
+            service.tracker.hand_offs.flows(),
+            dict(self.controller.pools.sizes),
         )
 
     async def abort(self, name: str, user: str) -> list[str]:
-        return self.service.abort(name, user)
+        return self.service.tracker.abort(name, user)
 
     async def clear_caches(self) -> None:
         await self.service.clear_caches()

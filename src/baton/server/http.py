@@ -13,7 +13,7 @@ from baton.api.auth import guard, users_by_key
 from baton.api.connection import Connection
 from baton.api.routes import build_app
 from baton.config.settings import Settings
-from baton.frontend.service import Service
+from baton.frontend.services import Services
 from baton.server.frontend import Frontend
 from baton.telemetry.status import Cluster
 from baton.tls import server_context
@@ -31,10 +31,10 @@ class HttpServer(uvicorn.Server):
     serving: asyncio.Task[None] | None = None
 
     def __init__(
-        self, service: Service, cluster: Cluster, settings: Settings, created: int
+        self, services: Services, cluster: Cluster, settings: Settings, created: int
     ) -> None:
         targets = Targets(settings.ttft_target, settings.gap_target)
-        app = build_app(service, cluster, created, targets, passthrough=settings.passthrough)
+        app = build_app(services, cluster, created, targets, passthrough=settings.passthrough)
         assert settings.cluster_token  # the one in use, whether or not it was given
         users = users_by_key(settings.api_key, settings.cluster_token)
         own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]
@@ -86,7 +86,7 @@ async def open_server(
     server = None
     try:
         await frontend.start()
-        yield (server := HttpServer(frontend.open_service(), cluster, settings, frontend.created))
+        yield (server := HttpServer(frontend.open_services(), cluster, settings, frontend.created))
     finally:
         if server:
             server.should_exit = True

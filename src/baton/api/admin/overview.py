@@ -78,7 +78,7 @@ def operations(
             requests={name: int(count) for name, count in counts["requests"].items()},
             flow_seconds=FLOW_SECONDS,
             flows=_busiest(stats.flows),
-            departures=service.departures.departures(),
+            departures=service.tracker.departures.departures(),
             unready=unready,
             closing=unready == SHUTTING_DOWN,
         )

@@ -147,7 +147,7 @@ class _ForwardedResponse(Response):
                 while not output.finished:
                     events += data.count(b"\n\n")
                     await stream.write(data)
-                    self._service.replies.sent(output, output.last_read)
+                    self._service.tracker.replies.sent(output, output.last_read)
                     data = b"".join(reply.data for reply in await output.replies())
                     self._read_id(data)
             except RequestError as error:
@@ -160,4 +160,4 @@ class _ForwardedResponse(Response):
         if output.alias is None and data and self._route.method == "POST":
             found = _ID.search(data, 0, _ID_BYTES)
             output.alias = found[1].decode() if found else output.id
-            self._service.recent.alias(output.id, output.alias)
+            self._service.tracker.recent.alias(output.id, output.alias)

@@ -82,7 +82,9 @@ class MessagesWriter(StreamWriter[GenerationRequest]):
         self._eager_tools = eager_tools
         self._omits_thinking = omits_thinking
         self._tokens = self._thinking_tokens = 0
-        self._message = MessagesResponse(id=output.id, model=model.names[0], usage=self._usage())
+        self._message = MessagesResponse(
+            id=output.id, model=output.admitted.model_name, usage=self._usage()
+        )
         self._block: OutputBlock | None = None  # the block that is being written
         self._pieces: list[str] = []  # its text so far
         self._events: list[bytes] | None = None  # None unless the reply is streamed

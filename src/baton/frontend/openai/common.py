@@ -118,7 +118,7 @@ class ChunkWriter(StreamWriter[G]):
         self._stop_ids = request.stop_token_ids or ()
         self._streamed = 0
         self._scores_written: dict[int, Raw] = {}  # by prompt; all its choices repeat them
-        self._head = output.id, self._created, model.names[0]
+        self._head = output.id, self._created, output.admitted.model_name
 
     @abstractmethod
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> Struct:

@@ -17,6 +17,7 @@ from baton.frontend.requests import (
     Name,
     PromptRequest,
     Prompts,
+    Task,
     Unsupported,
     each_prompt,
     prompt_param,
@@ -37,6 +38,7 @@ _REDUCTIONS: dict[PoolingMode, Reduction] = {
 
 class EmbeddingRequest(PromptRequest, kw_only=True):
     prefix: ClassVar[str] = "embd-"
+    task: ClassVar[Task] = "embed"
     unsupported: ClassVar[Unsupported] = {
         "embed_dtype": ["float32"],
         "endianness": ["native", "little"],
@@ -54,8 +56,6 @@ class EmbeddingRequest(PromptRequest, kw_only=True):
 
     def admit(self, model: ServedModel) -> AdmittedRequest:
         pooling = model.pooling
-        if pooling.refusal:
-            raise RequestError(pooling.refusal, param="model")
         if (self.dimensions or 0) > model.hidden:
             raise RequestError(f"dimensions may be {model.hidden} at most", param="dimensions")
         given = each_prompt(self.input, "input")
@@ -145,7 +145,7 @@ class EmbeddingWriter(ResponseWriter[EmbeddingRequest]):
         output = self.output
         tokens = output.prompt_tokens + output.admitted.unread_tokens
         usage = EmbeddingUsage(tokens, tokens)
-        reply = Embeddings(output.id, self._created, self._model.names[0], LAZY_LIST, usage)
+        reply = Embeddings(output.id, self._created, output.admitted.model_name, LAZY_LIST, usage)
         return json_parts(reply, self.embeddings())
 
     def embeddings(self) -> Iterator[Embedding]:

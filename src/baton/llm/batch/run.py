@@ -19,7 +19,7 @@ from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.output import Delta
 from baton.frontend.requests import each_prompt
-from baton.frontend.service import Service, new_id
+from baton.frontend.service import new_id
 from baton.llm.batch.input import BatchRequest, Line, count_requests, open_input, read_lines
 from baton.llm.batch.output import MODEL_DIGITS, OutputFile, Result
 from baton.llm.calls import BaseCall
@@ -121,9 +121,9 @@ class _Window:
     async def _compute(self, line: Line) -> Result:
         runner = self._runtime.runner
         try:
-            call = _BatchCall(line.request(runner.service.model.max_length))
+            call = _BatchCall(line.request(runner.services.max_length))
             await runner.finish(call)
-            return await asyncio.to_thread(call.read, runner.service)
+            return await asyncio.to_thread(call.read)
         except RequestError as error:
             if error.status in (429, 503):  # not the line's fault, so leave it for the next run
                 raise
@@ -144,13 +144,14 @@ class _BatchCall(BaseCall[Result]):
             sequences = request.n or 1
         super().__init__("", request, sequences)
 
-    def read(self, service: Service) -> Result:
+    def read(self) -> Result:
         """The body that the server would have sent."""
+        assert self.service
         assert self.output
         choices: list[list[Delta]] = [[] for _ in self.output.stream.seqs]
         for delta in self.unread:
             choices[delta.choice].append(delta)
-        parts = self.request.writer(service.model, self.output).parts(choices)
+        parts = self.request.writer(self.service.model, self.output).parts(choices)
         return Result(self.output.id, b"".join(parts))
 
 
