@@ -22,6 +22,7 @@ class Spelling:
         self._byte_level = self._fallback = False
         self._replacements: list[tuple[str, str]] = []
         self._gap = "" if decoders else " "  # with no decoder, tokens are words
+        self._continuation = ""  # marks a piece that continues a word, and so gets no gap
         self.strips_space = not decoders  # whether decoding drops a leading space
         for step in decoders:
             match step:
@@ -36,6 +37,9 @@ class Spelling:
                     self.strips_space = step.get("prepend_scheme") != "never"
                 case {"type": "Strip", "content": " ", "start": 0 | 1 as count, "stop": 0}:
                     self.strips_space = bool(count)
+                case {"type": "WordPiece"}:
+                    self._continuation = step.get("prefix", "##")
+                    self._gap, self.strips_space = " ", True
                 case {"type": "Fuse"}:
                     pass
                 case _:
@@ -48,4 +52,6 @@ class Spelling:
             return bytes(_BYTES[char] for char in piece)
         for old, new in self._replacements:
             piece = piece.replace(old, new)
+        if self._continuation and piece.startswith(self._continuation):
+            return piece.removeprefix(self._continuation).encode()
         return (self._gap + piece).encode()
