@@ -1,5 +1,7 @@
 """Every operation of `Ops` in NumPy: the oracle that the kernels are compared with."""
 
+import math
+
 import numpy as np
 
 from baton.backends.ops import Weight
@@ -24,6 +26,8 @@ def activate(gate, up, activation):
         return gate * sigmoid(gate) * up
     if activation == "gelu":
         return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "gelu_erf":
+        return gate * (1 + np.vectorize(math.erf)(gate / np.sqrt(2))) / 2 * up
     if activation == "sigmoid":
         return sigmoid(gate) * up
     assert activation == "clamped"
@@ -35,12 +39,14 @@ class PlainOps:
     """The operations in float64, on one sequence, with inputs rounded where the kernels round them.
 
     `tensors` has each weight's values by its name. By default they are `write_model`'s.
+    `adapter` has a `Lora` for some of those names.
     """
 
     round = staticmethod(bf16)
 
-    def __init__(self, config, tokens, tensors=None):
+    def __init__(self, config, tokens, tensors=None, *, second_segment=0, adapter=None):
         self.config, self.tokens = config, tokens
+        self.second_segment, self.adapter = second_segment, adapter or {}
         self.tensors = random_tensors(config) if tensors is None else tensors
         self.kv = {}  # by layer, for the layers that share it
 
@@ -53,6 +59,13 @@ class PlainOps:
     def embed(self, table):
         return self.read(table)[self.tokens].astype(float)
 
+    def embed_positions(self, table, offset):
+        return self.read(table)[offset : offset + len(self.tokens)].astype(float)
+
+    def embed_segments(self, table):
+        rows = np.arange(len(self.tokens)) >= (self.second_segment or len(self.tokens))
+        return self.read(table)[rows * min(1, table.shape[0] - 1)].astype(float)
+
     def merge_media(self, x, depth):
         return x  # the sequence is all text
 
@@ -61,12 +74,25 @@ class PlainOps:
         runs = runs / np.sqrt((runs * runs).mean(-1, keepdims=True) + epsilon)
         return (runs * (self.read(scale) if scale else 1)).reshape(x.shape)
 
+    def layer_norm(self, x, scale, bias, epsilon):
+        normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        return normal * self.read(scale) + (self.read(bias) if bias else 0)
+
+    def adapted(self, x, weight):
+        product = self.multiply(x, self.read(weight))
+        if lora := self.adapter.get(weight.name):
+            return product + lora.scale * (x @ lora.a.T @ lora.b.T)
+        return product
+
     def linear(self, x, *weights, biases=()):
-        product = np.hstack([self.multiply(x, self.read(weight)) for weight in weights])
+        product = np.hstack([self.adapted(x, weight) for weight in weights])
         return product + (np.hstack([self.read(bias) for bias in biases]) if biases else 0)
 
     def add_linear(self, total, x, weight, biases=()):
         return total + self.linear(x, weight, biases=biases)
+
+    def activated_linear(self, x, weight, biases, activation):
+        return activate(self.linear(x, weight, biases=biases), 1, activation)
 
     def glu(self, x, gate, up, activation="silu"):
         return activate(self.linear(x, gate), self.linear(x, up), activation)
@@ -122,6 +148,15 @@ class PlainOps:
         weights = softmax(np.concatenate([np.where(seen, scores, -np.inf), sink], -1))[..., :-1]
         return (weights @ v).transpose(1, 0, 2).reshape(count, -1)
 
+    def bidirectional_attention(self, qkv, *, wanted_only, rope, window):
+        count = len(qkv)
+        q, k, v = np.split(qkv.reshape(count, -1, self.config.head_dim).transpose(1, 0, 2), 3)
+        q, k = (self.rotate(x, rope) if rope else self.round(x).astype(float) for x in (q, k))
+        scores = q @ k.transpose(0, 2, 1) * self.config.head_dim**-0.5
+        seen = np.abs(np.arange(count)[:, None] - np.arange(count)) <= (window or count)
+        weights = softmax(np.where(seen, scores, -np.inf))
+        return (weights @ self.round(v)).transpose(1, 0, 2).reshape(count, -1)
+
     def rotate(self, x, rope):
         """x is [head][token][dimension]."""
         frequencies = rotary.frequencies(rope, x.shape[-1])
@@ -166,8 +201,8 @@ class CheckpointOps(PlainOps):
 
     round = staticmethod(np.asarray)
 
-    def __init__(self, folder, tokens):
-        super().__init__(read_config(folder), tokens, {})
+    def __init__(self, folder, tokens, **sequence):
+        super().__init__(read_config(folder), tokens, {}, **sequence)
         self.checkpoint = open_checkpoint(folder)
 
     def read(self, weight):
@@ -176,8 +211,9 @@ class CheckpointOps(PlainOps):
         return values
 
 
-def exact_logits(folder, tokens):
-    ops = CheckpointOps(folder, tokens)
+def exact_logits(folder, tokens, **sequence):
+    """Or, for a model that does not generate, its hidden states. `sequence` goes to `PlainOps`."""
+    ops = CheckpointOps(folder, tokens, **sequence)
     return find_architecture(ops.config.architecture).forward(ops.config, ops)
 
 

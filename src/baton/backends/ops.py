@@ -95,7 +95,10 @@ class Ops(Protocol[V]):
         """For each token, the table's row at the token's position plus `offset`."""
 
     def embed_segments(self, table: Weight) -> V:
-        """The table's row 1 for the tokens of a chunk's second segment, and row 0 for the rest."""
+        """The table's row 1 for the tokens of a chunk's second segment, and row 0 for the rest.
+
+        A table with a single row gives that to every token.
+        """
 
     def merge_media(self, x: V, depth: int) -> V:
         """Puts media embeddings into their rows. At depth 0 they replace x, and later they add."""

@@ -83,7 +83,7 @@ class SamplingStep(NamedTuple):
             if chunk.sample and rows:
                 output = _accept(chunk.sample, list(islice(results, len(rows))), scores)
             if chunk.pool:
-                states, hidden = np.split(hidden, [chunk.wanted_rows])
+                states, hidden = hidden[: chunk.wanted_rows], hidden[chunk.wanted_rows :]
                 end = chunk.position + len(chunk.tokens)
                 output = StepOutput(pooled=_pool(chunk.pool, states, end))
             outputs.append(output)
@@ -139,4 +139,4 @@ def _pool(request: PoolRequest, states: NDArray[np.float32], end: int) -> bytes:
     if request.reduction == "first":
         return bytes(rows[0])
     operation = np.maximum if request.reduction == "max" else np.add
-    return bytes(operation.accumulate(rows)[-1])
+    return bytes(operation.reduce(rows))  # along the first axis, NumPy takes the rows in order

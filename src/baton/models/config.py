@@ -20,7 +20,9 @@ from baton.model_files import convert
 from baton.models import multimodal
 from baton.models.arch import ARCHITECTURES, find_architecture
 from baton.models.arch.base import Architecture
+from baton.models.arch.bidirectional import Bidirectional
 from baton.models.checkpoint import open_checkpoint
+from baton.models.pooling_head import read_head
 from baton.models.rope_fields import gather_rope, rope_type
 from baton.models.unsupported import find_unsupported
 from baton.models.weights.quantized.methods import read_quantization
@@ -52,6 +54,8 @@ def read_config(folder: Path) -> ModelConfig:
     architecture = find_architecture(kind.model_type) if kind.model_type in ARCHITECTURES else None
     if not (architecture and architecture.standalone):
         return _read_for_transformers(folder, fields, found)
+    if issubclass(architecture, Bidirectional):
+        return _read_bidirectional(architecture, fields, found, path)
     with_head = f"{architecture.__name__}ForCausalLM"
     headless = architecture.headless or f"{architecture.__name__}Model"
     text = fields
@@ -79,8 +83,9 @@ def read_fingerprint(folder: Path, config: ModelConfig, quantization: Quantizati
     tokenizer = xxhash.xxh3_128_hexdigest(file.read_bytes()) if file.exists() else ""
     if not has_weights(folder):
         return Fingerprint("", config, quantization, tokenizer=tokenizer)
-    checkpoint = open_checkpoint(folder)
-    return Fingerprint("", config, quantization, checkpoint.tower, checkpoint.digest, tokenizer)
+    checkpoint, head = open_checkpoint(folder), read_head(folder)
+    digests = checkpoint.tower, checkpoint.digest, tokenizer, head.digest if head else ""
+    return Fingerprint("", config, quantization, *digests)
 
 
 def forward_of(config: ModelConfig) -> Forward:
@@ -114,6 +119,20 @@ def _read_architecture(model_type: str, fields: dict[str, Any], path: Path) -> M
     return _with_traced_sizes(config)
 
 
+def _read_bidirectional(
+    architecture: type[Bidirectional], fields: dict[str, Any], found: str, path: Path
+) -> ModelConfig:
+    served = [architecture.__name__ + ending for ending in architecture.kinds]
+    if (fields.get("architectures") or served)[0] not in served:
+        raise SetupError(f"{path} describes {found}; Baton serves {', '.join(served)}")
+    if quantization := read_quantization(path.parent, fields):
+        raise SetupError(
+            f"{path} describes {found} with {quantization.method} weights, which Baton reads only "
+            "for causal models. Use the original, with --quantization int8 if memory is short."
+        )
+    return _read_architecture(fields["model_type"], fields, path)
+
+
 def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
     """A token is multiplied only by the experts that it chooses.
 
@@ -127,6 +146,7 @@ def _with_traced_sizes(config: ModelConfig) -> ModelConfig:
             record(experts[:chosen])
 
         record, ops.experts = ops.experts, choose
+        ops.embed_positions = ops.embed_segments = lambda *_: None  # they multiply nothing
         forward_of(config)(ops)
 
     matrices = [w for w in trace_weights(for_one_token) if len(w.shape) > 1 and w.split != "vocab"]

@@ -17,7 +17,8 @@ from baton.models.config import check_weights, read_config
 from baton.models.gguf import names as gguf_names
 from baton.models.gguf.folder import derive_folder
 from baton.models.multimodal import family_of, read_fields
-from baton.models.pooling import POOLING_FILES, module_files
+from baton.models.pooling import POOLING_FILES, describe_pooling
+from baton.models.pooling_modules import module_files
 from baton.models.weights.formats import check_files, check_small_files
 from baton.models.weights.quantized.methods import CONFIG_FILES
 from baton.models.weights.tensor_files import read_manifest, stamp_of
@@ -97,8 +98,7 @@ def commit_of(folder: Path) -> str:
 def small_files(folder: Path) -> list[Path]:
     """Lists the files, other than weights, that Baton or a media processor may read."""
     found = [file for pattern in _SMALL_FILES for file in folder.glob(pattern)]
-    modules = [folder / name for name in module_files(folder)]
-    found += [file for file in modules if file.is_relative_to(folder) and ".." not in file.parts]
+    found += [folder / name for name in module_files(folder)]
     return sorted(file for file in found if file.is_file())
 
 
@@ -284,6 +284,8 @@ def _download(model: str, revision: str | None, check: Check | None) -> Path:
     if check:
         check(folder, config)
     _fetch_quietly(model, folder, module_files(folder))
+    if not config.causal:
+        describe_pooling(folder)  # a model that cannot be pooled has no other use
     log.info("downloading the weights of %s", model)
     names = [str(file.relative_to(folder)) for file in weight_files(folder)]
     return _fetch(model, folder.name, names, tqdm_class=_progress_bar(model, drawn=True))

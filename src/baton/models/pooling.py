@@ -1,38 +1,33 @@
-"""Reads how a sentence-transformers folder turns hidden states into an embedding."""
+"""Reads how a model's folder turns hidden states into an embedding, or a classifier's scores.
+
+The rules are sentence-transformers'. pooling_head.py computes what is described here.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from baton.errors import SetupError
-from baton.model_files import Count, convert, read_json, read_loose_json
-from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, PoolingMode
+from baton.model_files import Count, convert, read_loose_json
+from baton.models.arch.bidirectional import is_classifier
+from baton.models.checkpoint import bidirectional_of
+from baton.models.head_layers import HeadLayer, Normalize
+from baton.models.pooling_modules import MODULES, Modules, read_modules, torch_class
+from baton.protocol.defaults import STANDARD_PROMPTS, Pooling, ScoreActivation
 
-_MODULES = "modules.json"
-_TRANSFORMER = "sentence_bert_config.json"
-_PROMPTS = "config_sentence_transformers.json"
-POOLING_FILES = [_MODULES, _TRANSFORMER, _PROMPTS]
+# The Transformer module's settings. Early versions named the file after the architecture.
+_TRANSFORMER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
+_SETTINGS = "config_sentence_transformers.json"
+POOLING_FILES = [MODULES, *_TRANSFORMER, _SETTINGS]
 
-# Newer configs name a mode. Older ones have a flag for each, `pooling_mode_` and one of these.
-_MODES: dict[str, PoolingMode] = {
-    "lasttoken": "last",
-    "cls": "first",
-    "cls_token": "first",
-    "mean": "mean",
-    "mean_tokens": "mean",
-    "weightedmean": "weighted_mean",
-    "weightedmean_tokens": "weighted_mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_length",
-    "max": "max",
-    "max_tokens": "max",
+_HARMLESS_TOKENIZER_ARGUMENTS = ("padding_side", "trust_remote_code", "use_fast")
+_SCORE_ACTIVATIONS: dict[str, ScoreActivation] = {
+    "Identity": "identity",
+    "Sigmoid": "sigmoid",
+    "Softmax": "softmax",
 }
-
-_HARMLESS_ARGUMENTS = (
-    "padding_side",
-    "trust_remote_code",
-    "use_fast",
-)  # arguments of the tokeniser
 
 
 class _Transformer(Struct):
@@ -48,88 +43,128 @@ class _Transformer(Struct):
     document_length: int | None = None
 
 
-class _Prompts(Struct):
+class _Settings(Struct):
     """config_sentence_transformers.json."""
 
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: Count | None = None
+    activation_fn: str | None = None  # a CrossEncoder's
 
 
-class _Module(Struct):
-    type: str
-    path: str = ""
+class _Classifier(Struct):
+    """The fields of config.json that describe a classifier's output."""
 
-    @property
-    def kind(self) -> str:
-        """A class of sentence-transformers without its module, which varies by version."""
-        ours = self.type.startswith("sentence_transformers.")
-        return self.type.rpartition(".")[2] if ours else self.type
+    id2label: dict[str, str | int] | None = None
+    num_labels: Annotated[int, Meta(gt=0, le=1 << 20)] = 2
+    problem_type: str | None = None
+    # Where older versions of sentence-transformers saved a CrossEncoder's activation.
+    sentence_transformers: _Settings | None = None
+    sbert_ce_default_activation_function: str | None = None
 
 
 def read_pooling(folder: Path) -> Pooling:
     """A bad file only makes Baton refuse embeddings, since the model may still generate."""
     try:
-        return _read(folder)
+        return describe_pooling(folder)[0]
     except SetupError as error:
         return Pooling(refusal=str(error).replace(f"{folder}/", ""))
 
 
-def module_files(folder: Path) -> list[str]:
-    """The files that modules.json leads to, and that `read_pooling` needs."""
-    try:
-        modules = read_json(folder / _MODULES, list[_Module])
-    except SetupError:
-        return []
-    return [f"{module.path}/config.json" for module in modules if module.kind == "Pooling"]
-
-
-def _read(folder: Path) -> Pooling:
-    model = _optional(folder / "config.json")
-    if model.get("is_causal") is False:
+def describe_pooling(folder: Path) -> tuple[Pooling, list[HeadLayer]]:
+    """Also gives the layers that follow the pooling. It raises SetupError, and reads no weights."""
+    path = folder / "config.json"
+    model = _optional(path)
+    architecture = bidirectional_of(model)
+    if not architecture and model.get("is_causal") is False:
         raise SetupError("the model uses bidirectional attention (is_causal is false)")
-    if not (folder / _MODULES).exists():
-        return Pooling()
-    modules = read_json(folder / _MODULES, list[_Module])
-    kinds = [module.kind for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise SetupError(
-            f"{_MODULES} lists {', '.join(kinds) or 'nothing'}; "
-            "Baton runs Transformer, Pooling and optionally Normalize"
-        )
+    modules = read_modules(folder, has_classifier=bool(architecture) and is_classifier(model))
+    if not (modules or architecture):
+        return Pooling(), []
     if "AutoModel" in (model.get("auto_map") or ()):
         raise SetupError("the model embeds with code of its own (auto_map), which is not run")
-    path = folder / modules[1].path / "config.json"
-    config = read_json(path, dict[str, Any])
-    named = convert(_optional(folder / _PROMPTS), _Prompts, folder / _PROMPTS)
-    prompts = {name: text or "" for name, text in (named.prompts or {}).items()}
-    if (default := named.default_prompt_name) and default not in STANDARD_PROMPTS | prompts:
-        raise SetupError(f"{_PROMPTS} has the default_prompt_name {default!r}, but no such prompt")
-    return Pooling(
-        _mode(config, path),
-        normalize="Normalize" in kinds,
+    if not modules and architecture and is_classifier(model):
+        output = convert(model, _Classifier, path)
+        labels = len(output.id2label or ()) or output.num_labels
+        mode, layers = convert(model, architecture, path).classifier(labels)
+        modules = Modules(mode, layers=layers, gives_scores=True)
+    modules = modules or Modules("mean")
+    if modules.gives_scores and not architecture:
+        raise SetupError("the model is a causal CrossEncoder; Baton scores with bidirectional ones")
+
+    settings = convert(_optional(folder / _SETTINGS), _Settings, folder / _SETTINGS)
+    prompts = {name: text or "" for name, text in (settings.prompts or {}).items()}
+    if (default := settings.default_prompt_name) and default not in STANDARD_PROMPTS | prompts:
+        raise SetupError(f"{_SETTINGS} has the default_prompt_name {default!r}, but no such prompt")
+    transformer = _read_transformer(folder)
+    pooling = Pooling(
+        modules.mode,
+        normalize=modules.normalize,
         prompts=prompts,
         default_prompt=default or "",
-        include_prompt=config.get("include_prompt") is not False,
-        max_length=_max_length(folder, _read_transformer(folder)),
-        dimensions=named.truncate_dim,
+        include_prompt=modules.include_prompt,
+        max_length=_max_length(folder, transformer),
+        dimensions=settings.truncate_dim,
+        width=_width(modules.layers, model),
+        has_head=bool(modules.layers),
+        lower_case=bool(transformer.do_lower_case),
     )
+    if modules.gives_scores:
+        pooling = _with_scores(pooling, convert(model, _Classifier, path), settings)
+    return pooling, modules.layers
+
+
+def _width(layers: list[HeadLayer], model: dict[str, Any]) -> int:
+    """The last layer's, or 0 if there is none. Raises unless each layer fits the one before."""
+    if not layers:
+        return 0
+    width = (model.get("text_config") or model).get("hidden_size")
+    for layer in layers:
+        if not isinstance(layer, Normalize):
+            if width not in (None, layer.inputs):
+                raise SetupError(
+                    f"{layer.folder} takes {layer.inputs} values, but is given {width}"
+                )
+            width = layer.outputs
+    return width or 0
+
+
+def _with_scores(pooling: Pooling, output: _Classifier, settings: _Settings) -> Pooling:
+    names = output.id2label or {}
+    labels = tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(pooling.width))
+    older = output.sentence_transformers or _Settings()
+    named = settings.activation_fn or older.activation_fn
+    activation: ScoreActivation
+    if named := named or output.sbert_ce_default_activation_function:
+        if torch_class(named) not in _SCORE_ACTIVATIONS:
+            known = ", ".join(_SCORE_ACTIVATIONS)
+            raise SetupError(f"the model's activation_fn {named} is not supported ({known} are)")
+        activation = _SCORE_ACTIVATIONS[torch_class(named)]
+    elif output.problem_type == "regression":
+        activation = "identity"
+    elif output.problem_type == "multi_label_classification" or len(labels) == 1:
+        activation = "sigmoid"
+    else:
+        activation = "softmax"
+    return replace(pooling, task="classify", labels=labels, activation=activation)
 
 
 def _read_transformer(folder: Path) -> _Transformer:
     """Refuses settings that would tokenise a text differently from Baton."""
-    settings = convert(_optional(folder / _TRANSFORMER), _Transformer, folder / _TRANSFORMER)
+    name = next((name for name in _TRANSFORMER if (folder / name).exists()), _TRANSFORMER[0])
+    settings = convert(_optional(folder / name), _Transformer, folder / name)
     arguments = (settings.tokenizer_args or {}) | (settings.processor_kwargs or {})
     unsupported = {
-        "do_lower_case": settings.do_lower_case,
         "the message modality": "message" in (settings.modality_config or ()),
         "processing_kwargs": settings.processing_kwargs,
         "query_length": settings.query_length,
         "document_length": settings.document_length,
-    } | {f"the tokeniser's {name}": True for name in arguments if name not in _HARMLESS_ARGUMENTS}
-    for name, value in unsupported.items():
+    }
+    for argument in arguments:
+        unsupported[f"the tokeniser's {argument}"] = argument not in _HARMLESS_TOKENIZER_ARGUMENTS
+    for setting, value in unsupported.items():
         if value:
-            raise SetupError(f"{_TRANSFORMER} sets {name}, which is not supported")
+            raise SetupError(f"{name} sets {setting}, which is not supported")
     return settings
 
 
@@ -138,17 +173,6 @@ def _max_length(folder: Path, settings: _Transformer) -> int | None:
     length = _optional(folder / "tokenizer_config.json").get("model_max_length")
     is_limit = isinstance(length, int) and 0 < length < 2**31  # "no limit" is saved as 10**30
     return settings.max_seq_length or (length if is_limit else None)
-
-
-def _mode(config: dict[str, Any], path: Path) -> PoolingMode:
-    flags = {"pooling_mode_mean_tokens": True} | config  # the library's default
-    prefix = "pooling_mode_"
-    flagged = [n.removeprefix(prefix) for n, on in flags.items() if on and n.startswith(prefix)]
-    match config.get("pooling_mode") or flagged:
-        case str(name) | [str(name)] if name in _MODES:
-            return _MODES[name]
-        case other:
-            raise SetupError(f"{path} asks for the pooling {other}; Baton takes one known mode")
 
 
 def _optional(path: Path) -> dict[str, Any]:

@@ -6,7 +6,8 @@ model's own folder changes nothing that is served.
 - The small files are copied.
 - The weight files are kept open, so they survive being deleted or replaced by a rename.
 - A file could still be overwritten in place, so tensors that are read after the start are copied:
-  the tower's, and on request the language model's. Native workers use the packed weights instead.
+  the tower's, a classifier's, and on request the language model's. Native workers use the packed
+  weights instead.
 - A manifest records every tensor's digest, so bytes that have changed are never loaded.
 
 A process that uses a snapshot holds a shared lock in it. The next start removes unlocked snapshots.
@@ -27,6 +28,7 @@ from msgspec.structs import replace
 
 from baton.errors import SetupError
 from baton.model_files import SINGLE, weight_files
+from baton.models.checkpoint import classifier_name
 from baton.models.hub import small_files
 from baton.models.multimodal import family_of, in_tower, optional_tower_of, read_fields
 from baton.models.weights.tensor_files import (
@@ -111,7 +113,9 @@ class Snapshot:
             (file, name)
             for file in files
             for name in file.tensors
-            if copy_all or (tower and family and in_tower(family, name))
+            if copy_all
+            or classifier_name(fields, name)
+            or (tower and family and in_tower(family, name))
         ]
         if not chosen:
             return files

@@ -158,6 +158,7 @@ class Fingerprint(Struct, frozen=True):
     tower: str = ""  # a digest of the weights that encode media
     checkpoint: str = ""  # a digest of the language model's tensors; empty if they are not here
     tokenizer: str = ""  # a digest of tokenizer.json, which workers use for grammars
+    head: str = ""  # a digest of the layers that follow pooling, if there are any
     page_size: int = PAGE_TOKENS
     protocol_version: int = PROTOCOL_VERSION
     engine: EngineName = "baton"
@@ -175,7 +176,11 @@ class Fingerprint(Struct, frozen=True):
         if not expected.checkpoint:  # a frontend without the weights cannot know these fields
             config = replace(expected.config, generates=self.config.generates)
             expected = replace(
-                expected, config=config, tower=self.tower, checkpoint=self.checkpoint
+                expected,
+                config=config,
+                tower=self.tower,
+                checkpoint=self.checkpoint,
+                head=self.head,
             )
         for field in ("engine", *self.__struct_fields__):
             ours, theirs = getattr(self, field), getattr(expected, field)
@@ -186,7 +191,7 @@ class Fingerprint(Struct, frozen=True):
                     ours, theirs = ours[field], theirs[field]
                     is_flag = field == "kv_type"
                     field = "--kv-cache-dtype" if is_flag else f"the model differs: its {field}"
-                elif field in ("checkpoint", "tower"):
+                elif field in ("checkpoint", "tower", "head"):
                     field = f"the model differs: the digest of its {field}'s weights"
                 elif field == "tokenizer":
                     field = "the model differs: the digest of its tokenizer.json"

@@ -7,6 +7,7 @@ from baton.models.arch.base import Architecture
 
 # By the `model_type` in config.json.
 ARCHITECTURES = {
+    "bert": "baton.models.arch.bert:Bert",
     "gemma3": "baton.models.arch.gemma3:Gemma3",
     "gemma3_text": "baton.models.arch.gemma3:Gemma3",
     "gemma4": "baton.models.arch.gemma4:Gemma4",
@@ -20,6 +21,7 @@ ARCHITECTURES = {
     "llama": "baton.models.arch.llama:Llama",
     "mistral": "baton.models.arch.mistral:Mistral",
     "mixtral": "baton.models.arch.mixtral:Mixtral",
+    "modernbert": "baton.models.arch.modernbert:ModernBert",
     "qwen2": "baton.models.arch.qwen2:Qwen2",
     "qwen3": "baton.models.arch.qwen3:Qwen3",
     "qwen3_moe": "baton.models.arch.qwen3_moe:Qwen3Moe",
@@ -31,6 +33,8 @@ ARCHITECTURES = {
     "qwen2_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
     "qwen2_5_vl_text": "baton.models.arch.qwen2_vl:Qwen2VL",
     "qwen3_vl_text": "baton.models.arch.qwen3_vl:Qwen3VL",
+    "roberta": "baton.models.arch.bert:Roberta",
+    "xlm-roberta": "baton.models.arch.bert:XLMRoberta",
 }
 
 

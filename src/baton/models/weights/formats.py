@@ -19,8 +19,8 @@ def check_files(model: str, names: Collection[str]) -> None:
     weights = SINGLE in names or INDEX in names
     if not weights and "adapter_config.json" in names:
         problem = (
-            "is a LoRA adapter, not a whole model. Merge it into its base model "
-            "(merge_and_unload in PEFT), and serve the folder that save_pretrained writes."
+            "is a LoRA adapter, not a whole model. Serve its base model, with "
+            f"--lora-modules NAME={model}, or merge the two (merge_and_unload in PEFT)."
         )
     elif "hf_quant_config.json" in names:
         problem = f"holds modelopt weights, which Baton does not read. {ADVICE}"
