@@ -62,11 +62,11 @@ def test_a_request_is_counted_and_listed_without_its_text(server):
 
 def test_a_running_request_outlasts_any_number_of_quicker_ones():
     requests, seqs = history.RecentRequests(), [SimpleNamespace(arrived=0.0, legs=[])]
-    requests.add("slow", "", seqs, 1)
+    requests.add("slow", "", seqs, 1, "m")
     for number in range(history.RECENT_SEQUENCES + 1):
-        requests.add(name := f"quick-{number}", "", seqs, 1)
+        requests.add(name := f"quick-{number}", "", seqs, 1, "m")
         requests.alias(name, f"vllm-{number}")
-        requests.end(name, "", "completed", None)
+        requests.end(name, "", "completed", None, "m")
     assert requests.describe("slow").summary.outcome == "running"
     assert requests.describe("quick-0") is requests.describe("vllm-0") is None
     assert requests.describe("quick-1").summary.id == requests.describe("vllm-1").id == "vllm-1"

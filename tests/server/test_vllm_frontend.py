@@ -146,7 +146,7 @@ async def test_usage_is_as_the_workers_counted(deploy, write, expansion):
     frontend.dispatcher.reported("first", [unspoken, word])
     assert [piece.text for piece in (await answer.whole())[0]] == ["", "a"]
     assert (answer.prompt_tokens, answer.cached_tokens) == (3 + expansion, 1)
-    counted = frontend.service.metrics.totals().counts["tokens"]
+    counted = frontend.service.metrics.counts()["tokens"]
     assert (counted["prompt"], counted["cached"]) == (3 + expansion, 1)
 
 

@@ -154,7 +154,6 @@ def build_app(
     services: Services,
     cluster: Cluster,
     created: int,
-    targets: overview.Targets,
     *,
     passthrough: bool = False,
 ) -> Starlette:
@@ -162,8 +161,8 @@ def build_app(
         *_inference_operations(services),
         *_info_operations(services, cluster, created),
         *status.operations(cluster),
-        *control.operations(cluster, adapters=passthrough),
-        *overview.operations(services.first, cluster, targets, passthrough=passthrough),
+        *control.operations(cluster, passthrough=passthrough),
+        *overview.operations(services, cluster, passthrough=passthrough),
     ]
     if passthrough:
         from baton.api.passthrough.routes import operations as forwarded

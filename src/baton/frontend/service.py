@@ -28,7 +28,6 @@ from baton.media.intake import Intake
 from baton.protocol.adapters import Adapter
 from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
-from baton.telemetry.metrics import Metrics
 
 AnyRequest = CompletionRequest | ChatRequest | ResponsesRequest | MessagesRequest | EmbeddingRequest
 # These are answered by the frontend alone.
@@ -60,9 +59,9 @@ class Service(Observer):
         self.intake = intake
         self._media_advice = media_advice
         self._model_known = asyncio.Event()
-        self.metrics = Metrics(self.name, dispatcher.router)
-        dispatcher.observers += [self.metrics, self]
-        tracker.watch(dispatcher)
+        self.metrics = tracker.metrics.watch(self.name, dispatcher, generates=model.generates)
+        dispatcher.observers.append(self)
+        tracker.watch(self.name, dispatcher)
         self._dispatcher = dispatcher
         self._users = 0  # blocks of `in_use`
         self._may_be_idle = asyncio.Event()

@@ -16,7 +16,7 @@ from baton.protocol.sequence import OPERATOR
 from baton.router.dispatcher import Dispatcher
 from baton.router.handoff import RoutedSequence
 from baton.telemetry.history import RecentDepartures, RecentFlows, RecentRequests
-from baton.telemetry.metrics import Metrics, Outcome
+from baton.telemetry.metrics import Metrics, ModelMetrics, Outcome
 from baton.telemetry.request_log import LegLogger
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
     id: str  # the response id
     model: str
-    metrics: Metrics
+    metrics: ModelMetrics
     context: RequestContext
 
 
@@ -48,6 +48,7 @@ class RequestTracker:
         traces: "Traces | None" = None,
     ) -> None:
         self.executors = Executors()
+        self.metrics = Metrics()
         self.recent = RecentRequests()
         self.hand_offs, self.departures = RecentFlows(), RecentDepartures()
         self.replies = ReplyMemory()
@@ -56,8 +57,8 @@ class RequestTracker:
         self._traces = traces
         self._running: dict[OutputProcessor, Record] = {}
 
-    def watch(self, dispatcher: Dispatcher) -> None:
-        dispatcher.observers += [self.hand_offs, self.departures, self.replies]
+    def watch(self, model: str, dispatcher: Dispatcher) -> None:
+        dispatcher.observers += [self.hand_offs, self.departures.observer(model), self.replies]
         if self._log_requests:
             dispatcher.observers.append(LegLogger())
 
@@ -68,7 +69,9 @@ class RequestTracker:
         self, record: Record, output: OutputProcessor, decode: Callable[[Sequence[int]], str]
     ) -> None:
         self._running[output] = record
-        self.recent.add(output.id, record.context.user, output.stream.seqs, output.sent_tokens)
+        adapter = output.admitted.model_name if output.admitted.adapter else None
+        user, seqs = record.context.user, output.stream.seqs
+        self.recent.add(output.id, user, seqs, output.sent_tokens, record.model, adapter)
         if self._log_prompts:
             for choices in output.admitted.prompts:
                 log.info("%s: prompt %r", output.id, decode(choices[0].prompt)[:_LOGGED_CHARACTERS])
@@ -143,7 +146,7 @@ class RequestTracker:
     ) -> None:
         context = record.context
         record.metrics.requests[outcome] += 1
-        self.recent.end(record.id, context.user, outcome, error)
+        self.recent.end(record.id, context.user, outcome, error, record.model)
         details = {"status": error.status if error else None} | details
         self._log_event("request_ended", record, outcome=outcome, **details)
         if self._traces:

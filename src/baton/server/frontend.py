@@ -21,7 +21,7 @@ from baton.router.dispatcher import Observer
 from baton.server.background import start_background_tasks
 from baton.server.model import read_model, with_media
 from baton.telemetry.kv_events import KvEvents
-from baton.telemetry.status import RequestStatus, RequestSummary, Stats
+from baton.telemetry.status import ModelStatus, RequestStatus, RequestSummary, Stats, Targets
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Frontend(Observer):
         if settings.otlp_traces_endpoint:
             from baton.telemetry.tracing import Traces
 
-            traces = Traces(settings.otlp_traces_endpoint, model.names[0])
+            traces = Traces(settings.otlp_traces_endpoint)
         self._services = services = Services(
             log_requests=settings.log_requests,
             log_prompts=settings.enable_log_requests,
@@ -162,7 +162,7 @@ class Frontend(Observer):
     async def set_role(self, worker: str, role: Role) -> None:
         self.controller.set_role(worker, role)
 
-    async def scale(self, sizes: Mapping[Role, int]) -> None:
+    async def scale(self, sizes: Mapping[Role, int], model: str | None = None) -> None:
         await self.controller.scale(sizes)
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
@@ -172,12 +172,10 @@ class Frontend(Observer):
         return self.service.tracker.recent.search(text)
 
     async def stats(self) -> Stats:
-        service = self.service
-        return Stats(
-            service.metrics.totals(),
-            service.tracker.hand_offs.flows(),
-            dict(self.controller.pools.sizes),
-        )
+        tracker, settings = self.service.tracker, self._plan.settings
+        targets = Targets(settings.ttft_target, settings.gap_target)
+        model = ModelStatus(self.service.name, dict(self.controller.pools.sizes), targets)
+        return Stats(tracker.metrics.totals(), tracker.hand_offs.flows(), [model])
 
     async def abort(self, name: str, user: str) -> list[str]:
         return self.service.tracker.abort(name, user)
@@ -192,7 +190,7 @@ class Frontend(Observer):
         await self.dispatcher.run_admin_action(name, body)
 
     async def scrape(self) -> bytes:
-        return self.service.metrics.scrape()
+        return self.service.tracker.metrics.scrape()
 
     async def invite(self, request: JoinRequest) -> Invitation:
         return self.controller.invite(request, self.replicas)

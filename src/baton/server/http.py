@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
-from baton.api.admin.overview import Targets
 from baton.api.auth import guard, users_by_key
 from baton.api.connection import Connection
 from baton.api.routes import build_app
@@ -33,8 +32,7 @@ class HttpServer(uvicorn.Server):
     def __init__(
         self, services: Services, cluster: Cluster, settings: Settings, created: int
     ) -> None:
-        targets = Targets(settings.ttft_target, settings.gap_target)
-        app = build_app(services, cluster, created, targets, passthrough=settings.passthrough)
+        app = build_app(services, cluster, created, passthrough=settings.passthrough)
         assert settings.cluster_token  # the one in use, whether or not it was given
         users = users_by_key(settings.api_key, settings.cluster_token)
         own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]

@@ -3,10 +3,12 @@
 import heapq
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby, islice
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from baton.errors import RequestError
 from baton.protocol.sequence import OPERATOR
@@ -31,6 +33,8 @@ class _Record:
     arrived: float
     prompt_tokens: int
     choices: list[list[Leg]]  # the router's own lists, which grow as the request goes on
+    model: str
+    adapter: str | None
     alias: str | None = None
     ended: float | None = None
     outcome: Outcome | None = None
@@ -50,11 +54,17 @@ class RecentRequests:
         self._sequences = 0  # the number of sequences in `_ended`
 
     def add(
-        self, response_id: str, user: str, seqs: list[RoutedSequence], prompt_tokens: int
+        self,
+        response_id: str,
+        user: str,
+        seqs: list[RoutedSequence],
+        prompt_tokens: int,
+        model: str,
+        adapter: str | None = None,
     ) -> None:
         choices = [seq.legs for seq in seqs]
         self._records[response_id] = _Record(
-            response_id, user, seqs[0].arrived, prompt_tokens, choices
+            response_id, user, seqs[0].arrived, prompt_tokens, choices, model, adapter
         )
 
     def alias(self, response_id: str, alias: str) -> None:
@@ -63,14 +73,20 @@ class RecentRequests:
         record.alias = alias
 
     def end(
-        self, response_id: str, user: str, outcome: Outcome, error: RequestError | None
+        self,
+        response_id: str,
+        user: str,
+        outcome: Outcome,
+        error: RequestError | None,
+        model: str,
     ) -> None:
         """Records how a request ended.
 
         A refused request was never added, so it gets a new record.
         """
         now = time.monotonic()
-        record = self._records.setdefault(response_id, _Record(response_id, user, now, 0, []))
+        refused = _Record(response_id, user, now, 0, [], model, None)
+        record = self._records.setdefault(response_id, refused)
         record.ended, record.outcome = now, outcome
         if error:
             record.status, record.reason = error.status, _reason(error)
@@ -122,6 +138,8 @@ def _summarise(record: _Record) -> RequestSummary:
         elapsed_ms=round(1000 * ((record.ended or now) - record.arrived), 2),
         workers=[worker for worker, _ in islice(path, _LISTED_WORKERS)],
         reason=record.reason,
+        model=record.model,
+        adapter=record.adapter,
     )
 
 
@@ -197,16 +215,24 @@ class RecentFlows(Observer):
         return [Flow(*path, count) for path, count in total.items()]
 
 
-class RecentDepartures(Observer):
+class RecentDepartures:
     def __init__(self) -> None:
-        self._left: deque[tuple[WorkerState, float]] = deque(maxlen=_LISTED_DEPARTURES)
+        self._left: deque[tuple[Departure, float]] = deque(maxlen=_LISTED_DEPARTURES)
 
-    def departed(self, worker: WorkerState, now: float) -> None:
-        self._left.appendleft((worker, now))
+    def observer(self, model: str) -> Observer:
+        """Records the departures of one model's workers."""
+        return _DepartureObserver(model, self._left.appendleft)
 
     def departures(self) -> list[Departure]:
         """The workers that have left, latest first."""
         now = time.monotonic()
-        return [
-            Departure(w.info.id, w.role, w.is_drained, round(now - at, 1)) for w, at in self._left
-        ]
+        return [replace(each, seconds_ago=round(now - at, 1)) for each, at in self._left]
+
+
+@dataclass(eq=False)
+class _DepartureObserver(Observer):
+    model: str
+    record: Callable[[tuple[Departure, float]], None]
+
+    def departed(self, worker: WorkerState, now: float) -> None:
+        self.record((Departure(worker.info.id, self.model, worker.role, worker.is_drained, 0), now))

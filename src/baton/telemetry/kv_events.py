@@ -12,6 +12,7 @@ import logging
 import re
 import time
 from collections import deque
+from collections.abc import Callable
 from socket import AF_INET6
 from typing import Any
 
@@ -44,6 +45,8 @@ _PRIVATE = ("ipc://", "tcp://127.", "tcp://[::1]:")
 
 class KvEvents(Observer):
     def __init__(self, endpoint: str, replay: str | None = None, topic: str = "") -> None:
+        # The served name of the adapter with this digest, if it still has one.
+        self.adapter_name: Callable[[str], str | None] = lambda _: None
         self._topic = topic.encode()
         self._kept: deque[tuple[bytes, bytes]] = deque(maxlen=KEPT_BATCHES)
         self._numbers = itertools.count()

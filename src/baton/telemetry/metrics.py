@@ -7,10 +7,10 @@ prometheus_client's counters would take a lock for every token.
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from prometheus_client import generate_latest
@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 
 from baton.protocol.messages import Token
 from baton.protocol.sequence import LegId, Reply, TokenCounts
-from baton.router.dispatcher import Observer
+from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
 from baton.router.router import Router
 from baton.router.worker_state import Leg, WorkerState
@@ -36,6 +36,16 @@ _TRANSFER_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
 # loop's time, however many workers there are.
 _WORKERS_SHARE = 0.02
 
+_HISTOGRAMS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "time_to_first_token": ("From admission to a first token.", _WAIT_BUCKETS),
+    "inter_token_latency": ("Between a sequence's tokens.", _GAP_BUCKETS),
+    "request_queue_time": ("From admission to a first step.", _WAIT_BUCKETS),
+    "transfer": ("Time spent copying a leg's KV.", _TRANSFER_BUCKETS),
+}
+_SEQUENCES = {
+    "running": "Sequences that have started to run.",
+    "waiting": "Sequences waiting to start.",
+}
 _TOKENS = {
     "prompt": "Prompt tokens of sequences that got a first token.",
     "cached": "Prompt tokens found in a prefix cache.",
@@ -72,23 +82,25 @@ _WORKER_METRICS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
 ]
 
 _Values = dict[str, dict[str, float]]  # by metric, and then by label
+_Sample = tuple[dict[str, str], float]
 
 
 class Totals(Struct, frozen=True):
-    """One frontend's counts. The totals of several frontends can be added."""
+    """One frontend's counts, by model. The totals of several frontends can be added."""
 
-    counts: _Values = {}
-    gauges: _Values = {}
+    counts: dict[str, _Values] = {}
+    gauges: dict[str, _Values] = {}
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(_add(self.counts, other.counts), _add(self.gauges, other.gauges))
 
 
-def _add(left: _Values, right: _Values) -> _Values:
+def _add(left: dict[str, Any], right: dict[str, Any]) -> dict[str, Any]:
+    """Adds two trees of numbers."""
     both = left | right
-    for name in left.keys() & right.keys():
-        ours, theirs = left[name], right[name]
-        both[name] = ours | {label: ours.get(label, 0) + value for label, value in theirs.items()}
+    for key in left.keys() & right.keys():
+        ours, theirs = left[key], right[key]
+        both[key] = _add(ours, theirs) if isinstance(ours, dict) else ours + theirs
     return both
 
 
@@ -97,10 +109,9 @@ def is_stream(reply: Reply) -> bool:
 
 
 class _Histogram:
-    def __init__(self, name: str, text: str, bounds: tuple[float, ...]) -> None:
-        self.name, self._text, self._bounds = f"baton:{name}_seconds", text, bounds
-        self._edges = [*(str(float(bound)) for bound in bounds), "+Inf"]
-        self._counts = [0] * len(self._edges)
+    def __init__(self, name: str) -> None:
+        self.name, self._bounds = name, _HISTOGRAMS[name][1]
+        self._counts = [0] * (len(self._bounds) + 1)
         self._sum = 0.0
 
     def add(self, seconds: float) -> None:
@@ -108,13 +119,12 @@ class _Histogram:
         self._sum += seconds
 
     def values(self) -> dict[str, float]:
-        return {"sum": self._sum, **dict(zip(self._edges, accumulate(self._counts), strict=True))}
+        buckets = zip(_edges(self._bounds), accumulate(self._counts), strict=True)
+        return {"sum": self._sum, **dict(buckets)}
 
-    def metric(self, labels: dict[str, str], values: Mapping[str, float]) -> Metric:
-        metric = HistogramMetricFamily(self.name, self._text, labels=list(labels))
-        buckets = [(edge, values[edge]) for edge in self._edges]
-        metric.add_metric(list(labels.values()), buckets, values["sum"])
-        return metric
+
+def _edges(bounds: tuple[float, ...]) -> list[str]:
+    return [*(str(float(bound)) for bound in bounds), "+Inf"]
 
 
 @dataclass
@@ -127,58 +137,40 @@ class _Collected(Collector):
         return self.metrics
 
 
-class Metrics(Observer):
-    def __init__(self, model_name: str, router: Router) -> None:
+class ModelMetrics(Observer):
+    """One model's counts. They go on when its weights, and so its router, are replaced."""
+
+    def __init__(self, *, generates: bool) -> None:
         self.requests: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
-        self._labels = {"model_name": model_name}
-        self._router = router
-        self._ttft = _Histogram(
-            "time_to_first_token", "From admission to a first token.", _WAIT_BUCKETS
-        )
-        self._gap = _Histogram("inter_token_latency", "Between a sequence's tokens.", _GAP_BUCKETS)
-        self._queue = _Histogram(
-            "request_queue_time", "From admission to a first step.", _WAIT_BUCKETS
-        )
-        self._transfer = _Histogram("transfer", "Time spent copying a leg's KV.", _TRANSFER_BUCKETS)
-        self._histograms = (self._ttft, self._gap, self._queue, self._transfer)
+        self.routers: list[Router] = []  # two during a swap of weights
+        self._generates = generates
+        self._histograms = [_Histogram(name) for name in _HISTOGRAMS]
+        self._ttft, self._gap, self._queue, self._transfer = self._histograms
         self._tokens = dict.fromkeys(_TOKENS, 0)
         self._routes: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[str] = Counter()
         self._last_token: dict[RoutedSequence, float] = {}
         self._counted: dict[LegId, TokenCounts] = {}  # of legs that have had drafts
-        self._listed: list[WorkerState] = []
-        self._listing = b""
-        self._listing_expires = 0.0
 
-    def totals(self) -> Totals:
-        seqs, workers = self._router.seqs.values(), self._router.workers
-        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in seqs)
-        counts: _Values = {
+    def workers(self) -> list[WorkerState]:
+        return [worker for router in self.routers for worker in router.workers.values()]
+
+    def counts(self) -> _Values:
+        return {
             **{histogram.name: histogram.values() for histogram in self._histograms},
             "tokens": dict(self._tokens),
             "requests": {str(outcome): count for outcome, count in self.requests.items()},
             "routes": {" ".join(route): count for route, count in self._routes.items()},
             "hand_offs": dict(self._hand_offs),
         }
-        gauges: _Values = {
+
+    def gauges(self) -> _Values:
+        seqs = [seq for router in self.routers for seq in router.seqs.values()]
+        running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in seqs)
+        return {
             "sequences": {"running": running, "waiting": len(seqs) - running},
-            "backlog": {name: worker.backlog for name, worker in workers.items() if worker.backlog},
+            "backlog": {w.info.id: w.backlog for w in self.workers() if w.backlog},
         }
-        return Totals(counts, gauges)
-
-    def scrape(self, others: Sequence[Totals] = ()) -> bytes:
-        """Renders the metrics, adding the other frontends' totals.
-
-        Pass `others` in the same order each time, or float rounding could make a sum decrease.
-        """
-        totals = sum(others, self.totals())
-        workers, now = list(self._router.workers.values()), time.monotonic()
-        if workers != self._listed or now >= self._listing_expires:
-            start = time.thread_time()
-            self._listed = workers
-            self._listing = generate_latest(_Collected(self._worker_metrics(totals)))
-            self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
-        return generate_latest(_Collected(self._server_metrics(totals))) + self._listing
 
     def began(self, seq: RoutedSequence, leg: Leg) -> None:
         self._routes[leg.stage, leg.reason.cause] += 1
@@ -187,13 +179,21 @@ class Metrics(Observer):
             self._hand_offs[leg.reason.cause] += 1
 
     def token(self, seq: RoutedSequence, token: Token, now: float) -> None:
+        last = self._last_token.get(seq)
+        if last is None and not seq.forwards and seq.sequence.sampling.reduction:
+            # An embedding or a score. It generates nothing, and its wait is not an answer's.
+            self._count_prompt(seq)
+            if not self._generates:
+                self._time_first_token(seq, now)
+            return
         if not seq.forwards:
             self._tokens["generation"] += 1
         elif not (token.reply and token.reply.data and is_stream(token.reply)):
             return  # an unstreamed reply from vLLM has no token times
         is_draft = self._count_drafts(token)
-        if (last := self._last_token.get(seq)) is None:
-            self._first_token(seq, now)
+        if last is None:
+            self._count_prompt(seq)
+            self._time_first_token(seq, now)
         elif is_draft:
             return  # a step's last token counts its one gap; gaps of zero would hide long ones
         else:
@@ -228,54 +228,110 @@ class Metrics(Observer):
         self._tokens["accepted"] += counts.accepted - before.accepted
         return counts.accepted > before.accepted
 
-    def _first_token(self, seq: RoutedSequence, now: float) -> None:
+    def _time_first_token(self, seq: RoutedSequence, now: float) -> None:
         self._ttft.add(now - seq.arrived)
         computing = next((leg.computing for leg in seq.legs if leg.computing), now)
         self._queue.add(computing - seq.arrived)
+
+    def _count_prompt(self, seq: RoutedSequence) -> None:
         leg = next(leg for leg in seq.legs if leg.tokens)
         # As in `usage`, a shared prompt counts once.
         if leg.reason.cause != "choice" and not seq.forwards:
             self._tokens["prompt"] += seq.prompt_length + expansion(seq)
             self._tokens["cached"] += cached_tokens(seq)
 
-    def _server_metrics(self, totals: Totals) -> Iterator[Metric]:
-        counts, sequences = totals.counts, totals.gauges["sequences"]
-        workers = self._router.workers.values()
-        pinned = sum(worker.load.pages.pinned for worker in workers)
-        pages = sum(worker.info.limits.pages for worker in workers)
-        for name, text, value in [
-            ("num_requests_running", "Sequences that have started to run.", sequences["running"]),
-            ("num_requests_waiting", "Sequences waiting to start.", sequences["waiting"]),
-            ("kv_cache_usage_perc", "The share of KV pages in use.", pinned / max(pages, 1)),
-        ]:
-            yield self._metric(f"vllm:{name}", "gauge", text, [({}, value)])
-        for histogram in self._histograms:
-            yield histogram.metric(self._labels, counts[histogram.name])
+
+class Metrics:
+    """The metrics of every model that this frontend serves."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, ModelMetrics] = {}
+        self._listed: list[WorkerState] = []
+        self._listing = b""
+        self._listing_expires = 0.0
+
+    def watch(self, name: str, dispatcher: Dispatcher, *, generates: bool) -> ModelMetrics:
+        """Counts the dispatcher's work as this model's, on top of any earlier dispatcher's."""
+        model = self._models.setdefault(name, ModelMetrics(generates=generates))
+        model.routers.append(dispatcher.router)
+        dispatcher.observers.append(model)
+        return model
+
+    def forget(self, dispatcher: Dispatcher) -> None:
+        """Lets go of a closed dispatcher. What it counted stays."""
+        for model in self._models.values():
+            model.routers = [router for router in model.routers if router is not dispatcher.router]
+
+    def totals(self) -> Totals:
+        return Totals(
+            {name: model.counts() for name, model in self._models.items()},
+            {name: model.gauges() for name, model in self._models.items()},
+        )
+
+    def scrape(self, others: Sequence[Totals] = ()) -> bytes:
+        """Renders the metrics, adding the other frontends' totals.
+
+        Pass `others` in the same order each time, or float rounding could make a sum decrease.
+        """
+        totals, now = sum(others, self.totals()), time.monotonic()
+        workers = [worker for model in self._models.values() for worker in model.workers()]
+        if workers != self._listed or now >= self._listing_expires:
+            start = time.thread_time()
+            self._listed = workers
+            self._listing = generate_latest(_Collected(self._worker_metrics(totals)))
+            self._listing_expires = now + (time.thread_time() - start) / _WORKERS_SHARE
+        return generate_latest(_Collected(self._model_metrics(totals))) + self._listing
+
+    def _model_metrics(self, totals: Totals) -> Iterator[Metric]:
+        def by_model(values: dict[str, _Values], group: str, key: str) -> list[_Sample]:
+            return [({"model_name": model}, values[model][group][key]) for model in self._models]
+
+        for state, text in _SEQUENCES.items():
+            samples = by_model(totals.gauges, "sequences", state)
+            yield _metric(f"vllm:num_requests_{state}", "gauge", text, samples)
+        samples = [({"model_name": n}, _kv_usage(m.workers())) for n, m in self._models.items()]
+        yield _metric("vllm:kv_cache_usage_perc", "gauge", "The share of KV pages in use.", samples)
+        for name, (text, bounds) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"baton:{name}_seconds", text, labels=["model_name"])
+            for model in self._models:
+                values = totals.counts[model][name]
+                family.add_metric([model], [(e, values[e]) for e in _edges(bounds)], values["sum"])
+            yield family
         for name, text in _TOKENS.items():
             full_name = _VLLM_NAMES.get(name, f"baton:{name}_tokens")
-            yield self._metric(full_name, "counter", text, [({}, counts["tokens"][name])])
+            yield _metric(full_name, "counter", text, by_model(totals.counts, "tokens", name))
         for name, text, labels in _LABELLED_COUNTERS:
             samples = [
-                (dict(zip(labels, key.split(), strict=True)), count)
-                for key, count in counts[name].items()
+                ({"model_name": model, **dict(zip(labels, key.split(), strict=True))}, count)
+                for model in self._models
+                for key, count in totals.counts[model][name].items()
             ]
-            yield self._metric(f"baton:{name}", "counter", text, samples)
+            yield _metric(f"baton:{name}", "counter", text, samples)
 
     def _worker_metrics(self, totals: Totals) -> Iterator[Metric]:
-        workers = self._router.workers.values()
+        workers = [
+            ({"model_name": name, "worker": worker.info.id, "role": str(worker.role)}, worker)
+            for name, model in self._models.items()
+            for worker in model.workers()
+        ]
+        backlogs = {w: s for gauges in totals.gauges.values() for w, s in gauges["backlog"].items()}
 
         def backlog(worker: WorkerState) -> float:
-            return totals.gauges["backlog"].get(worker.info.id, 0.0)
+            return backlogs.get(worker.info.id, 0.0)
 
         pending = ("backlog_seconds", "gauge", "Predicted time of its pending prefill.", backlog)
         for name, kind, text, read in [*_WORKER_METRICS, pending]:
-            samples = [({"worker": w.info.id, "role": str(w.role)}, read(w)) for w in workers]
-            yield self._metric(f"baton:worker_{name}", kind, text, samples)
+            samples = [(labels, read(worker)) for labels, worker in workers]
+            yield _metric(f"baton:worker_{name}", kind, text, samples)
 
-    def _metric(
-        self, name: str, kind: str, text: str, samples: list[tuple[dict[str, str], float]]
-    ) -> Metric:
-        metric = Metric(name, text, kind)
-        for labels, value in samples:
-            metric.add_sample(name + "_total" * (kind == "counter"), self._labels | labels, value)
-        return metric
+
+def _kv_usage(workers: list[WorkerState]) -> float:
+    pinned = sum(worker.load.pages.pinned for worker in workers)
+    return pinned / max(sum(worker.info.limits.pages for worker in workers), 1)
+
+
+def _metric(name: str, kind: str, text: str, samples: list[_Sample]) -> Metric:
+    metric = Metric(name, text, kind)
+    for labels, value in samples:
+        metric.add_sample(name + "_total" * (kind == "counter"), labels, value)
+    return metric

@@ -29,6 +29,7 @@ _MAX_SEQUENCES = 128
 # Converts monotonic seconds to Unix nanoseconds. None means now.
 _Clock = Callable[[float | None], int]
 _NAMES = {
+    "model": "gen_ai.request.model",
     "status": "http.response.status_code",
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "completion_tokens": "gen_ai.usage.output_tokens",
@@ -36,12 +37,11 @@ _NAMES = {
 
 
 class Traces:
-    def __init__(self, endpoint: str, model: str) -> None:
+    def __init__(self, endpoint: str) -> None:
         resource = Resource.create({SERVICE_NAME: "baton"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("baton")
-        self._model = model
 
     def close(self) -> None:
         self._provider.shutdown()
@@ -64,7 +64,7 @@ class Traces:
             "llm_request", parent, SpanKind.SERVER, start_time=clock(arrived)
         )
         if span.is_recording():
-            span.set_attributes({"gen_ai.response.id": name, "gen_ai.request.model": self._model})
+            span.set_attribute("gen_ai.response.id", name)
             for key, value in details.items():
                 if isinstance(value, str | int):
                     span.set_attribute(_NAMES.get(key, f"baton.{key}"), value)

@@ -52,7 +52,7 @@ class Done(Struct):
     success: bool = True
 
 
-def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
+def operations(cluster: Cluster, *, passthrough: bool) -> list[Operation]:
     async def workers() -> Workers:
         return Workers(list(await cluster.workers()))
 
@@ -110,7 +110,7 @@ def operations(cluster: Cluster, *, adapters: bool) -> list[Operation]:
         ("/", "start_profile", "Start every vLLM server's profiler", None),
         ("/", "stop_profile", "Stop every vLLM server's profiler", None),
     ]
-    if adapters:
+    if passthrough:
         actions += [
             ("/v1/", "load_lora_adapter", "Load an adapter on every vLLM server", NewAdapter),
             ("/v1/", "unload_lora_adapter", "Unload an adapter from every vLLM server", Adapter),

@@ -3,30 +3,37 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from msgspec import Struct
+from msgspec.structs import asdict
 from starlette.requests import Request
 
 from baton.api.openapi import Operation
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.frontend.admission import ServedModel, render_prompt
 from baton.frontend.service import Service
+from baton.frontend.services import Services
 from baton.protocol.workers import Role
 from baton.router.worker_state import Cause
 from baton.telemetry.history import FLOW_SECONDS
-from baton.telemetry.status import Cluster, Departure, Flow, RequestSummary
+from baton.telemetry.metrics import Totals
+from baton.telemetry.status import (
+    Cluster,
+    Departure,
+    Flow,
+    ModelStatus,
+    RequestSummary,
+    Swap,
+    Targets,
+)
 from baton.text.conversation import Conversation, Turn
 
-Task = Literal["chat", "completion", "embedding"]
+Task = Literal["chat", "completion", "embedding", "classification"]
 
 _LISTED_FLOWS = 256
-
-
-class Targets(Struct, frozen=True):
-    ttft_ms: float | None = None
-    gap_ms: float | None = None
+_TASKS = WeakKeyDictionary[ServedModel, Task]()  # finding one renders the model's template
 
 
 class Histogram(Struct):
@@ -35,17 +42,26 @@ class Histogram(Struct):
     sum_ms: float
 
 
-class Overview(Struct):
+class ModelOverview(Struct):
     model: str
+    adapters: list[str]
+    system_fingerprint: str | None
+    swap: Swap | None
     max_model_len: int
     task: Task
-    passthrough: bool
     targets: Targets
     pools: dict[Role, int]
     ttft: Histogram
     gap: Histogram
     tokens: dict[str, int]
     requests: dict[str, int]
+
+
+class Overview(ModelOverview):
+    """The inherited fields are those of the first model."""
+
+    models: list[ModelOverview]
+    passthrough: bool
     flow_seconds: int
     flows: list[Flow]
     departures: list[Departure]
@@ -57,28 +73,17 @@ class Requests(Struct):
     requests: list[RequestSummary]
 
 
-def operations(
-    service: Service, cluster: Cluster, targets: Targets, *, passthrough: bool
-) -> list[Operation]:
+def operations(services: Services, cluster: Cluster, *, passthrough: bool) -> list[Operation]:
     async def overview(_: Request) -> Overview:
-        model = service.model
-        task = await asyncio.to_thread(_task, model)
         stats, unready = await asyncio.gather(cluster.stats(), cluster.unready())
-        counts = stats.totals.counts
+        models = [await _model(services.named(m.name), m, stats.totals) for m in stats.models]
         return Overview(
-            model=model.names[0],
-            max_model_len=model.max_length,
-            task=task,
+            **asdict(models[0]),
+            models=models,
             passthrough=passthrough,
-            targets=targets,
-            pools=stats.pools,
-            ttft=_histogram(counts["baton:time_to_first_token_seconds"]),
-            gap=_histogram(counts["baton:inter_token_latency_seconds"]),
-            tokens={name: int(count) for name, count in counts["tokens"].items()},
-            requests={name: int(count) for name, count in counts["requests"].items()},
             flow_seconds=FLOW_SECONDS,
             flows=_busiest(stats.flows),
-            departures=service.tracker.departures.departures(),
+            departures=services.tracker.departures.departures(),
             unready=unready,
             closing=unready == SHUTTING_DOWN,
         )
@@ -94,11 +99,30 @@ def operations(
     ]
 
 
-@lru_cache(maxsize=1)
+async def _model(service: Service, status: ModelStatus, totals: Totals) -> ModelOverview:
+    model, counts = service.model, totals.counts[status.name]
+    if model not in _TASKS:
+        _TASKS[model] = await asyncio.to_thread(_task, model)
+    return ModelOverview(
+        model=status.name,
+        adapters=list(service.adapters),
+        system_fingerprint=service.system_fingerprint,
+        swap=status.swap,
+        max_model_len=model.max_length,
+        task=_TASKS[model],
+        targets=status.targets,
+        pools=status.pools,
+        ttft=_histogram(counts["time_to_first_token"]),
+        gap=_histogram(counts["inter_token_latency"]),
+        tokens={name: int(count) for name, count in counts["tokens"].items()},
+        requests={name: int(count) for name, count in counts["requests"].items()},
+    )
+
+
 def _task(model: ServedModel) -> Task:
-    """What the dashboard's chat box can ask of this model."""
+    """What the model is for, and so what the dashboard's chat box can ask of it."""
     if not model.generates:
-        return "embedding"
+        return "embedding" if model.is_made_for("embed") else "classification"
     try:
         render_prompt(model, Conversation(turns=[Turn("user", "Hello")]))
     except RequestError:

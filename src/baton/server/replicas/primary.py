@@ -101,7 +101,7 @@ class PrimaryFrontend(Frontend):
         others = await _quick_answers(each.ask(Cluster.stats) for each in self._processes)
         totals, own = await self._replica_totals(), await super().stats()
         flows = [flow for each in [own, *others] for flow in each.flows]
-        return Stats(sum(totals, own.totals), flows, own.pools)
+        return Stats(sum(totals, own.totals), flows, own.models)
 
     async def abort(self, name: str, user: str) -> list[str]:
         own = await super().abort(name, user)
@@ -113,7 +113,7 @@ class PrimaryFrontend(Frontend):
         await asyncio.gather(*(replica.ask(Cluster.clear_media) for replica in self._processes))
 
     async def scrape(self) -> bytes:
-        return self.service.metrics.scrape(await self._replica_totals())
+        return self.service.tracker.metrics.scrape(await self._replica_totals())
 
     async def _replica_totals(self) -> list[Totals]:
         await asyncio.gather(*(replica.refresh_totals() for replica in self._processes))

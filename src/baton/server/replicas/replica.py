@@ -76,7 +76,7 @@ class _Replica(ReplicaCalls):
         await primary.call(PrimaryCalls.heartbeat, await self.totals())
 
     async def totals(self) -> Totals:
-        return self._frontend.service.metrics.totals()
+        return self._frontend.service.tracker.metrics.totals()
 
     async def finish(self) -> None:
         if self._server.started:
