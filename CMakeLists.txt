@@ -11,8 +11,9 @@ add_compile_options(-ffp-contract=off -fno-math-errno)
 set(warnings -Wall -Wextra -Wno-psabi)
 
 find_package(Threads REQUIRED)
-add_library(core STATIC csrc/isa.cpp csrc/pool.cpp csrc/program.cpp csrc/program_attention.cpp
-                        csrc/program_linear.cpp csrc/program_recurrent.cpp csrc/sample.cpp)
+add_library(core STATIC csrc/adapter.cpp csrc/isa.cpp csrc/pool.cpp csrc/program.cpp
+                        csrc/program_attention.cpp csrc/program_linear.cpp
+                        csrc/program_recurrent.cpp csrc/sample.cpp)
 target_compile_options(core PRIVATE ${warnings})
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)

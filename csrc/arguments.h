@@ -15,7 +15,6 @@
 
 #include "isa.h"
 #include "program.h"
-#include "sample.h"
 
 namespace nb = nanobind;
 
@@ -36,9 +35,16 @@ using ProductFields = std::tuple<Panels, int, nb::object, std::optional<Ints>,
 using SourceFields = std::tuple<int, std::optional<Vector>, double>;
 // The weights for queries and for keys, the epsilon, and whether values are normalised too.
 using HeadNormFields = std::tuple<std::optional<Vector>, std::optional<Vector>, double, bool>;
+// The number of a `linear` operation, and a `LoraPart`'s column, leap, A, B and scale.
+using LoraFields = std::tuple<size_t, int, int, Floats, Floats, float>;
 
 void require(bool holds, const char* what) {
   if (!holds) throw nb::value_error(what);
+}
+
+bool below(const Ints& values, int limit) {
+  return std::all_of(values.data(), values.data() + values.size(),
+                     [&](int value) { return value >= 0 && value < limit; });
 }
 
 auto as_array(const Rows& rows) {
@@ -92,6 +98,28 @@ Matrix shaped_matrix(int columns, int depth, nb::handle layout) {
   require(columns > 0 && columns % kPanel == 0, "a matrix must be whole panels");
   require(depth > 0 && depth % kBlock == 0, "a width must be a multiple of 16");
   return {nullptr, columns, depth, read_layout(layout)};
+}
+
+// Sorts an adapter's weights by operation.
+std::vector<LoraParts> read_loras(const std::vector<LoraFields>& loras,
+                                  const std::vector<Op>& ops) {
+  std::vector<LoraParts> sorted(ops.size());
+  for (const auto& [number, column, leap, a, b, scale] : loras) {
+    const LinearOp* op = number < ops.size() ? std::get_if<LinearOp>(&ops[number]) : nullptr;
+    require(op, "an adapter changes only linear layers");
+    const Matrix& matrix = op->product.weights;
+    const size_t rank = a.shape(0), outputs = b.shape(0);
+    require(rank > 0 && rank <= 1 << 16 && b.shape(1) == rank && a.shape(1) == size_t(matrix.depth),
+            "an adapter's matrices have other shapes");
+    require(column >= 0 && column % kBlock == 0 && (leap == kBlock || leap == kPanel) &&
+                outputs > 0 && column + (outputs - 1) / kBlock * leap < size_t(matrix.columns),
+            "an adapter's outputs lie outside the product");
+    sorted[number].depth = matrix.depth;
+    sorted[number].columns = matrix.columns;
+    sorted[number].parts.push_back(
+        {a.data(), b.data(), int(rank), int(outputs), scale, column, leap});
+  }
+  return sorted;
 }
 
 }  // namespace

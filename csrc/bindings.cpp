@@ -43,12 +43,14 @@ NB_MODULE(_native, m) {
       .value("STORE", Ending::kStore)
       .value("ADD", Ending::kAdd)
       .value("GATED", Ending::kGated)
-      .value("GLU", Ending::kGlu);
+      .value("GLU", Ending::kGlu)
+      .value("ACTIVATED", Ending::kActivated);
   nb::enum_<Activation>(m, "Activation")
       .value("SILU", Activation::kSilu)
       .value("GELU", Activation::kGelu)
       .value("SIGMOID", Activation::kSigmoid)
-      .value("CLAMPED", Activation::kClamped);
+      .value("CLAMPED", Activation::kClamped)
+      .value("GELU_ERF", Activation::kGeluErf);
   // The program keeps pointers into these arrays, so a converted copy would not do.
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a)
@@ -63,9 +65,13 @@ NB_MODULE(_native, m) {
       .def("buffer", &Machine::buffer)
       .def("embed", &Machine::embed, "table"_a.noconvert(), "columns"_a, "layout"_a.none(),
            "order"_a.noconvert().none(), "out"_a)
+      .def("embed_positions", &Machine::embed_positions, "table"_a.noconvert(), "offset"_a, "out"_a)
+      .def("embed_segments", &Machine::embed_segments, "table"_a.noconvert(), "out"_a)
       .def("merge_media", &Machine::merge_media)
       .def("rms_norm", &Machine::rms_norm, "source"_a, "norm"_a.noconvert().none(), "epsilon"_a,
            "out"_a)
+      .def("layer_norm", &Machine::layer_norm, "source"_a, "scale"_a.noconvert(),
+           "bias"_a.noconvert().none(), "epsilon"_a, "out"_a)
       .def("linear", &Machine::linear, "product"_a.noconvert(), "source"_a.noconvert(), "out"_a,
            "column"_a)
       .def("add", &Machine::add, "source"_a.noconvert(), "factor"_a, "out"_a)
@@ -79,14 +85,17 @@ NB_MODULE(_native, m) {
       .def("attention", &Machine::attention, "place"_a, "heads"_a, "kv_heads"_a, "source"_a,
            "out"_a, "wanted_only"_a, "shares_kv"_a, "norms"_a.noconvert(), "scale"_a,
            "sinks"_a.noconvert().none(), "rope_start"_a, "rotary_dims"_a)
+      .def("bidirectional_attention", &Machine::bidirectional_attention)
       .def("delta_net", &Machine::delta_net, "shape"_a, "layer"_a, "stripe_bytes"_a,
            "conv"_a.noconvert(), "log_rates"_a.noconvert(), "step_biases"_a.noconvert(), "qkv"_a,
            "betas"_a, "steps"_a, "out"_a)
       .def("keep_wanted", &Machine::keep_wanted)
       .def("take_pooled", &Machine::take_pooled)
+      .def("load_adapter", &Machine::load_adapter)
       .def("rows", &Machine::rows, nb::rv_policy::reference_internal)
       .def("run", &Machine::run, "tokens"_a, "rotary"_a, "chunks"_a, "pages"_a,
            "media"_a = nb::tuple(), "bidirectional"_a = nb::tuple(), "drafts"_a = nb::tuple(),
+           "second_segments"_a = nb::tuple(), "adapters"_a = nb::tuple(),
            nb::rv_policy::reference_internal)
       .def("sample", &Machine::sample)
       .def("seconds", &Machine::seconds);

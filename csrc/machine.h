@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "sample_rows.h"
 
 namespace baton {
 namespace {
@@ -65,6 +66,21 @@ class Machine {
     program_.add(EmbedOp{matrix, out});
   }
 
+  void embed_positions(const Vector& table, int offset, int out) {
+    const int width = program_.width(out), rows = int(table.size() / width);
+    require(offset >= 0 && offset < rows, "the offset is outside the table");
+    positions_ = std::min(positions_, rows - offset);
+    stages_[out] = Stage::kAllRows;
+    program_.add(LookupOp{keep(table, rows * width) + size_t(offset) * width, 0, out});
+  }
+
+  void embed_segments(const Vector& table, int out) {
+    const int width = program_.width(out), rows = int(table.size() / width);
+    require(rows > 0, "the table is empty");
+    stages_[out] = Stage::kAllRows;
+    program_.add(LookupOp{keep(table, rows * width), rows, out});
+  }
+
   void merge_media(int buffer, int slice) {
     require(stages_.at(buffer) == Stage::kAllRows, "the buffer must hold every row");
     require(slice >= 0, "the slice is negative");
@@ -81,6 +97,14 @@ class Machine {
     program_.add(NormOp{keep(norm, width), width, epsilon, in, out});
   }
 
+  void layer_norm(int in, const Vector& scale, const std::optional<Vector>& bias, float epsilon,
+                  int out) {
+    const int width = program_.width(in);
+    require(width == program_.width(out), "the output has another width");
+    stages_[out] = filled(in);
+    program_.add(LayerNormOp{keep(scale, width), keep(bias, width), epsilon, in, out});
+  }
+
   void linear(const ProductFields& fields, const SourceFields& source, int out, int column) {
     const Source in = read_source(source, program_.width(std::get<0>(source)));
     require(column >= 0 && column % kBlock == 0, "a product must start at a multiple of 16");
@@ -88,11 +112,11 @@ class Machine {
         read_product(fields, program_.width(in.buffer), program_.width(out) - column);
     require(in.buffer != out, "the output must be another buffer");
     const bool fresh =
-        column == 0 && (product.ending == Ending::kStore || product.ending == Ending::kGlu);
+        column == 0 && product.ending != Ending::kAdd && product.ending != Ending::kGated;
     require(fresh || stages_[out] == stages_[in.buffer],
             "the output's rows differ from the input's");
     stages_[out] = stages_[in.buffer];
-    program_.add(LinearOp{product, in, out, column});
+    program_.add(LinearOp{product, in, out, column, stages_[out]});
   }
 
   void add(const SourceFields& source, float factor, int out) {
@@ -154,22 +178,17 @@ class Machine {
                  const std::optional<Vector>& sinks, int rope_start, int rotary_dims) {
     const auto [table, layer] = place;
     const auto& [query_norm, key_norm, epsilon, value_norm] = norms;
-    const int dim = program_.width(out) / std::max(heads, 1);
-    require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim,
-            "a head must be a multiple of 16 wide, up to 512");
-    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "KV heads must divide the heads");
+    const int dim = head_dim(heads, kv_heads, out);
+    use_rope(rope_start, rotary_dims, dim);
     require(table >= 0 && size_t(table) < windows_.size(), "no such page table");
     const size_t layer_words = size_t(2) * kv_heads * head_words(dim, int8_);
     require(layer >= 0 && (layer + 1) * layer_words <= pages_.shape(1), "the pages are too small");
     require(program_.width(in) >= (heads + (shares_kv ? 0 : 2 * kv_heads)) * dim,
             "the input is too narrow");
-    require(program_.width(out) == heads * dim, "the heads and the output differ in width");
     require(shares_kv ? wanted_only && stages_[in] == Stage::kWantedRows
                       : stages_[in] == Stage::kAllRows,
             "attention needs every row, or with shared KV the wanted rows");
-    require(rope_start >= 0 && scale >= 0, "the rope or the scale is negative");
-    require(rotary_dims >= 0 && rotary_dims <= dim, "a head has fewer dimensions than are rotated");
-    rotary_width_ = std::max(rotary_width_, size_t(rope_start) + rotary_dims);
+    require(scale >= 0, "the scale is negative");
     stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
     const KvLayer kv{pages_.data() + layer * layer_words, pages_.shape(1), int8_};
     const AttentionStyle style{
@@ -177,6 +196,19 @@ class Machine {
         keep(sinks, heads), rotary_dims,           value_norm,          shares_kv};
     program_.add(
         AttentionOp{heads, kv_heads, dim, kv, wanted_only, in, out, style, table, rope_start});
+  }
+
+  void bidirectional_attention(int heads, int kv_heads, int in, int out, bool wanted_only,
+                               int window, int rope_start, int rotary_dims) {
+    const int dim = head_dim(heads, kv_heads, out);
+    use_rope(rope_start, rotary_dims, dim);
+    require(program_.width(in) >= (heads + 2 * kv_heads) * dim, "the input is too narrow");
+    require(stages_[in] == Stage::kAllRows, "attention needs every row");
+    require(window >= 0 && window < INT_MAX / 2, "the window is out of range");
+    causal_ = false;
+    stages_[out] = wanted_only ? Stage::kWantedRows : Stage::kAllRows;
+    program_.add(BidirectionalOp{heads, kv_heads, dim, wanted_only, in, out, window, rope_start,
+                                 rotary_dims});
   }
 
   // `shape` is a `RecurrentLayers`, and `layer` is a number among its layers.
@@ -234,17 +266,35 @@ class Machine {
     program_.add(TakePooledOp{buffer, out});
   }
 
+  // Replaces the adapter in a slot with a packed copy of these weights.
+  void load_adapter(int slot, const std::vector<LoraFields>& loras) {
+    require(slot >= 0, "the slot is negative");
+    const std::vector<LoraParts> ops = read_loras(loras, program_.ops());
+    nb::gil_scoped_release release;
+    program_.load_adapter(slot, ops);
+  }
+
   // A chunk is (position, count, wanted, pooled). `media` is embeddings, each with the row of
-  // its first token. `pages`, `bidirectional` and `drafts` are as in backends/batch.py.
+  // its first token. The other lists are as in backends/batch.py.
   auto run(Ints tokens, Vector rotary, const std::vector<std::tuple<int, int, int, bool>>& chunks,
            Ints pages, const std::vector<std::pair<int, Floats>>& media,
-           std::vector<std::pair<int, int>> bidirectional, const std::vector<int>& drafts) {
+           std::vector<std::pair<int, int>> bidirectional, const std::vector<int>& drafts,
+           const std::vector<int>& second_segments, const std::vector<int>& adapters) {
     Batch batch{{tokens.data(), tokens.size()}, rotary.data(), {}};
     size_t row = 0, page = 0;
     for (const auto& [position, count, wanted, pooled] : chunks) {
       require(position >= 0 && count > 0 && position < INT_MAX / 2 - count, "a chunk is empty");
       require(wanted >= 0 && wanted <= count, "a chunk wants more rows than it has");
       Chunk chunk{{int(row), count, position}, wanted, pooled, {}};
+      const auto own = [&](const std::vector<int>& list, int otherwise) {
+        return batch.chunks.size() < list.size() ? list[batch.chunks.size()] : otherwise;
+      };
+      chunk.wants_first = !causal_ && wanted == 1;
+      chunk.second_segment = own(second_segments, 0);
+      chunk.adapter = own(adapters, -1);
+      require(causal_ || position == 0, "a model that is not causal takes whole sequences");
+      require(position + count <= positions_, "a position is outside the model's table");
+      require(chunk.adapter < 0 || program_.has_adapter(chunk.adapter), "the slot has no adapter");
       const auto take_pages = [&](int number) {
         return pages.data() + std::exchange(page, page + number);
       };
@@ -252,7 +302,7 @@ class Machine {
         chunk.tables.push_back(take_pages(divide_up(position + count, kPageTokens) -
                                           first_key(position, window) / kPageTokens));
       chunk.state_in = take_pages(state_pages_);
-      const int drafted = batch.chunks.size() < drafts.size() ? drafts[batch.chunks.size()] : 0;
+      const int drafted = own(drafts, 0);
       require(drafted >= 0 && drafted < count, "a chunk must start with a token that is no draft");
       for (int i = 0; state_pages_ && i <= drafted; ++i)
         chunk.states_out.push_back(take_pages(state_pages_));
@@ -296,69 +346,31 @@ class Machine {
 
   auto rows(int buffer) const { return as_array(program_.rows(buffer)); }
 
-  using DrawFields =
-      std::tuple<int, float, int, float, uint64_t, uint32_t, uint32_t, int, float, int>;
-  using EditFields = std::tuple<std::vector<std::pair<int, float>>, std::vector<int>, size_t, float,
-                                float, float, nb::bytes, std::vector<int>>;
-
-  // Each request is a row of the logits, with its draw and its edits.
-  auto sample(Floats logits,
-              std::vector<std::tuple<size_t, DrawFields, std::optional<EditFields>>> requests) {
-    std::vector<Draw> draws;
-    std::vector<std::optional<Edits>> edits;
-    for (auto& [row, fields, edit] : requests) {
-      const Draw draw = std::apply([](auto... field) { return Draw{field...}; }, fields);
-      require(row < logits.shape(0), "no such row");
-      require(draw.vocab > 0 && size_t(draw.vocab) <= logits.shape(1), "the row is too short");
-      require(draw.forced < int(logits.shape(1)), "a token is outside the vocabulary");
-      require(draw.temperature >= 0, "the temperature is negative");
-      draws.push_back(draw);
-      edits.push_back(edit ? std::optional(read_edits(*edit, draw.vocab)) : std::nullopt);
-    }
-    std::vector<std::tuple<int, float, std::vector<std::pair<int, float>>, int>> results(
-        draws.size());
-    {
-      nb::gil_scoped_release release;
-      pool_.each(int(draws.size()), [&](int i) {
-        const float* row = logits.data() + std::get<0>(requests[i]) * logits.shape(1);
-        auto [token, logprob, rank, top] =
-            baton::sample(kernels_, row, draws[i], edits[i] ? &*edits[i] : nullptr);
-        results[i] = {token, logprob, std::move(top), rank};
-      });
-    }
-    return results;
+  auto sample(Floats logits, SampleRequests requests) {
+    return sample_rows(kernels_, pool_, logits, std::move(requests));
   }
 
   std::vector<double> seconds() const { return program_.seconds(); }
 
  private:
-  enum class Stage { kEmpty, kAllRows, kWantedRows, kLogitRows };
-
-  static bool below(const Ints& values, int limit) {
-    return std::all_of(values.data(), values.data() + values.size(),
-                       [&](int value) { return value >= 0 && value < limit; });
-  }
-
-  static Edits read_edits(EditFields& fields, int vocab) {
-    auto& [bias, history, prompt_length, repetition, frequency, presence, mask, banned] = fields;
-    const auto natural = [](int id) { return id >= 0; };
-    require(std::ranges::all_of(history, natural) && std::ranges::all_of(banned, natural) &&
-                std::ranges::all_of(bias, natural, &std::pair<int, float>::first),
-            "a token is outside the vocabulary");
-    require(mask.size() == 0 || mask.size() * 8 >= size_t(vocab), "the mask is too short");
-    return {std::move(bias),
-            std::move(history),
-            prompt_length,
-            std::max(repetition, 1e-30f),
-            frequency,
-            presence,
-            {static_cast<const uint8_t*>(mask.data()), mask.size()},
-            std::move(banned)};
-  }
-
   Stage filled(int buffer) const {
     require(stages_.at(buffer) != Stage::kEmpty, "the input is empty");
     return stages_[buffer];
+  }
+
+  int head_dim(int heads, int kv_heads, int out) const {
+    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, "KV heads must divide the heads");
+    const int dim = program_.width(out) / heads;
+    require(dim > 0 && dim % kBlock == 0 && dim <= kMaxHeadDim,
+            "a head must be a multiple of 16 wide, up to 512");
+    require(program_.width(out) == heads * dim, "the heads and the output differ in width");
+    return dim;
+  }
+
+  void use_rope(int start, int dims, int head_dim) {
+    require(start >= 0, "the rope is negative");
+    require(dims >= 0 && dims <= head_dim, "a head has fewer dimensions than are rotated");
+    rotary_width_ = std::max(rotary_width_, size_t(start) + dims);
   }
 
   Source read_source(const SourceFields& fields, int width) {
@@ -406,8 +418,8 @@ class Machine {
   std::vector<nb::ndarray<nb::ro>> held_;
   Array<Word, nb::ndim<2>> pages_;
   std::vector<int> windows_;
-  bool int8_ = false;
-  int vocab_ = INT_MAX, state_pages_ = 0;
+  bool int8_ = false, causal_ = true;
+  int vocab_ = INT_MAX, positions_ = INT_MAX, state_pages_ = 0;
   size_t media_width_ = 0, rotary_width_ = 0;
 };
 

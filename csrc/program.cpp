@@ -1,26 +1,10 @@
 #include "program.h"
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 
 namespace baton {
-
-void Scratch::Free::operator()(void* memory) const { std::free(memory); }
-
-void* Scratch::reserve(size_t bytes) {
-  if (bytes > size_) {
-    size_ = 0;
-    memory_.reset();
-    const size_t size = std::bit_ceil(std::max<size_t>(bytes, 64));
-    memory_.reset(std::aligned_alloc(64, size));
-    if (!memory_) throw std::bad_alloc();
-    size_ = size;
-  }
-  return memory_.get();
-}
 
 int Program::add_buffer(int width) {
   buffers_.push_back({{}, {nullptr, 0, width}});
@@ -42,10 +26,11 @@ Rows& Program::resize(int buffer, int count) {
 Rows Program::run(const Batch& batch) {
   Rows last{};
   auto before = std::chrono::steady_clock::now();
-  for (size_t i = 0; i < ops_.size(); ++i) {
-    last = std::visit([&](const auto& op) { return execute(op, batch); }, ops_[i]);
+  group_by_adapter(batch);
+  for (current_ = 0; current_ < ops_.size(); ++current_) {
+    last = std::visit([&](const auto& op) { return execute(op, batch); }, ops_[current_]);
     const auto after = std::chrono::steady_clock::now();
-    seconds_[i] += std::chrono::duration<double>(after - before).count();
+    seconds_[current_] += std::chrono::duration<double>(after - before).count();
     before = after;
   }
   return last;
@@ -55,6 +40,20 @@ Rows Program::execute(const EmbedOp& op, const Batch& batch) {
   const Rows out = resize(op.out, int(batch.tokens.size()));
   pool_.each(out.count, [&](int row) {
     kernels_.read_column(op.table, batch.tokens[row], out.data + size_t(row) * out.width);
+  });
+  return out;
+}
+
+Rows Program::execute(const LookupOp& op, const Batch& batch) {
+  const Rows out = resize(op.out, int(batch.tokens.size()));
+  const size_t width = out.width;
+  pool_.each(int(batch.chunks.size()), [&](int number) {
+    const Chunk& chunk = batch.chunks[number];
+    for (int i = 0; i < chunk.span.count; ++i) {
+      const bool second = chunk.second_segment && i >= chunk.second_segment;
+      const int entry = op.segments ? second && op.segments > 1 : chunk.span.position + i;
+      std::copy_n(op.table + entry * width, width, out.data + (chunk.span.row + i) * width);
+    }
   });
   return out;
 }
@@ -79,6 +78,15 @@ Rows Program::execute(const NormOp& op, const Batch&) {
   pool_.each(in.count, [&](size_t row) {
     for (size_t at = row * in.width; at < (row + 1) * in.width; at += op.width)
       kernels_.normalise(in.data + at, op.norm, op.width, op.epsilon, out.data + at);
+  });
+  return out;
+}
+
+Rows Program::execute(const LayerNormOp& op, const Batch&) {
+  const Rows in = buffers_[op.in].rows, out = resize(op.out, in.count);
+  pool_.each(in.count, [&](size_t row) {
+    const size_t at = row * in.width;
+    kernels_.layer_norm(in.data + at, op.scale, op.bias, in.width, op.epsilon, out.data + at);
   });
   return out;
 }
@@ -138,7 +146,7 @@ Rows Program::execute(const KeepWantedOp& op, const Batch& batch) {
   for (const Chunk& chunk : batch.chunks) {
     const int wanted = chunk.wanted;
     std::memmove(rows.data + rows.count * width,
-                 rows.data + (chunk.span.row + chunk.span.count - wanted) * width,
+                 rows.data + (chunk.span.row + chunk.first_wanted()) * width,
                  wanted * width * sizeof(float));
     rows.count += wanted;
   }

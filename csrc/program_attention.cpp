@@ -1,5 +1,6 @@
 // Divides a layer's attention into items, and shares them out among the threads.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "program.h"
@@ -120,6 +121,52 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
     kernels.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);
   });
   pool_.each(int(split.size()), [&](int i) { kernels.merge_partials(attention, split[i]); });
+  return out;
+}
+
+// An item is one KV head of one chunk. Its keys and values go into pages that belong to the thread
+// and stay in its cache, and the paged kernels read them from there.
+Rows Program::execute(const BidirectionalOp& op, const Batch& batch) {
+  std::vector<int> out_rows{0};
+  int longest = 0;
+  for (const Chunk& chunk : batch.chunks) {
+    out_rows.push_back(out_rows.back() + (op.wanted_only ? chunk.wanted : chunk.span.count));
+    longest = std::max(longest, chunk.span.count);
+  }
+  std::vector<int32_t> table(divide_up(longest, kPageTokens));
+  std::iota(table.begin(), table.end(), 0);
+
+  const Rows in = buffers_[op.in].rows, out = resize(op.out, out_rows.back());
+  const float* rotary = batch.rotary + op.rope_start * batch.tokens.size();
+  const AttentionStyle style{
+      .window = op.window ? op.window + 1 : 0, .rotary_dims = op.rotary_dims, .ahead = op.window};
+  const AttentionKernels& kernels = *kernels_.bf16_kv;
+  const int group = op.heads / op.kv_heads;
+  const size_t page_words = 2 * head_words(op.head_dim, false);
+
+  pool_.each(int(batch.chunks.size()) * op.kv_heads, [&](int item) {
+    const int number = item / op.kv_heads, kv_head = item % op.kv_heads;
+    const Chunk& chunk = batch.chunks[number];
+    thread_local Scratch scratch;
+    Word* pages = static_cast<Word*>(scratch.reserve(table.size() * page_words * sizeof(Word)));
+    const Attention attention{op.heads, op.kv_heads, op.head_dim, {pages, page_words, false, true},
+                              in.data,  in.width,    rotary,      out.data,
+                              style};
+    const Span span{chunk.span.row, chunk.span.count, 0, table.data()};
+    for (int from = 0; from < span.count; from += kPageTokens)
+      kernels.write_kv(attention, part_of(span, from, kPageTokens), kv_head);
+
+    const Span asking = op.wanted_only ? part_of(span, chunk.first_wanted(), chunk.wanted) : span;
+    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
+      for (int from = 0; from < asking.count; from += kMaxQueries) {
+        Span own = part_of(asking, from, kMaxQueries);
+        own.sees_to = span.count;
+        if (op.window) own.sees_to = std::min(span.count, own.position + own.count + op.window);
+        const int block = first_key(own.position, style.window) / kKeyBlock;
+        const Queries queries{own, head, 1, out_rows[number] + from, block};
+        kernels.attend(attention, queries, queries);
+      }
+  });
   return out;
 }
 

@@ -1,6 +1,7 @@
 // Divides linear layers and experts into items, and shares them out among the threads.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "program.h"
 
@@ -52,7 +53,45 @@ float* reserve_rows(Scratch& scratch, size_t count, size_t width) {
 
 }  // namespace
 
-void Program::multiply(std::span<Linear> linears) {
+void Program::group_by_adapter(const Batch& batch) {
+  for (Stage stage : {Stage::kAllRows, Stage::kWantedRows, Stage::kLogitRows}) {
+    std::vector<AdapterRows>& groups = adapter_rows_[size_t(stage)];
+    groups.clear();
+    int row = 0;
+    for (const Chunk& chunk : batch.chunks) {
+      const int first = std::exchange(row, row + chunk.rows_at(stage));
+      if (chunk.adapter < 0) continue;
+      const Adapter* adapter = &adapters_.at(chunk.adapter);
+      auto group = std::ranges::find(groups, adapter, &AdapterRows::adapter);
+      if (group == groups.end()) group = groups.insert(group, {adapter});
+      for (int i = first; i < row; ++i) group->rows.push_back(i);
+    }
+  }
+}
+
+std::vector<std::span<const int32_t>> Program::attach_loras(Linear& linear, Stage stage) {
+  const std::vector<AdapterRows>& groups = adapter_rows_[size_t(stage)];
+  size_t floats = 0;
+  for (const auto& [adapter, rows] : groups)
+    if (const Lora* lora = adapter->lora(current_)) floats += rows.size() * lora->inner;
+  if (floats == 0) return {};
+
+  float* inner = reserve_rows(lora_inner_, floats, 1);
+  lora_rows_.assign(linear.rows, {});
+  linear.loras = lora_rows_.data();
+  const size_t tile_rows = kernels_.bf16.tiling(linear.weights).rows;
+  std::vector<std::span<const int32_t>> tiles;
+  for (const auto& [adapter, rows] : groups)
+    if (const Lora* lora = adapter->lora(current_)) {
+      for (int row : rows) lora_rows_[row] = {lora, std::exchange(inner, inner + lora->inner)};
+      for (size_t i = 0; i < rows.size(); i += tile_rows)
+        tiles.emplace_back(&rows[i], std::min(tile_rows, rows.size() - i));
+    }
+  return tiles;
+}
+
+void Program::multiply(std::span<Linear> linears,
+                       std::span<const std::span<const int32_t>> shrinks) {
   std::vector<Part> parts;
   std::vector<size_t> offsets{0};
   int tiles = 0, items = 0;
@@ -71,7 +110,13 @@ void Program::multiply(std::span<Linear> linears) {
   char* operands = static_cast<char*>(operand_.reserve(offsets.back()));
   for (size_t i = 0; i < linears.size(); ++i) linears[i].operand = operands + offsets[i];
 
-  pool_.each(tiles, [&](int tile) {
+  pool_.each(tiles + int(shrinks.size()), [&](int tile) {
+    if (tile >= tiles) {
+      thread_local Scratch scratch;
+      const std::span<const int32_t> rows = shrinks[tile - tiles];
+      return kernels_.shrink(linears[0], rows.data(), int(rows.size()),
+                             scratch.reserve(kernels_.bf16.tiling(linears[0].weights).bytes));
+    }
     const Part& part = *(std::ranges::upper_bound(parts, tile, {}, &Part::first_tile) - 1);
     const int first = (tile - part.first_tile) * part.tile_rows;
     for (int row = first; row < std::min(part.linear->rows, first + part.tile_rows); ++row)
@@ -94,7 +139,7 @@ Rows Program::execute(const LinearOp& op, const Batch&) {
   const Rows out = resize(op.out, in.count);
   Linear linear{op.product,           op.in.norm, op.in.epsilon,        in.data, nullptr, in.count,
                 out.data + op.column, out.width,  out.width - op.column};
-  multiply({&linear, 1});
+  multiply({&linear, 1}, attach_loras(linear, op.stage));
   return out;
 }
 

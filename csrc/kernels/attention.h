@@ -15,11 +15,13 @@ namespace baton {
 namespace {
 
 BATON_INLINE Word* keys_of(const Attention& op, int page, int kv_head) {
+  if (op.kv.one_head) kv_head = 0;
   return op.kv.data + page * op.kv.page_words + kv_head * head_words(op.head_dim, op.kv.int8);
 }
 
 BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
-  return keys_of(op, page, op.kv_heads + kv_head);
+  const int heads = op.kv.one_head ? 1 : op.kv_heads;
+  return keys_of(op, page, kv_head) + heads * head_words(op.head_dim, op.kv.int8);
 }
 
 // The pages behind a window are gone. Any other serves in their place, since its keys are hidden.
@@ -157,8 +159,9 @@ void attend(const Attention& op, const Queries& item, const Queries& next) {
       return larger(0, smaller(kKeyBlock, key - block * kKeyBlock));
     };
     const auto visible_to = [&](int r) {
+      const int next_key = positions[r] + 1, last = larger(next_key, span.sees_to);
       return Visible{within(first_key(positions[r], op.style.window)),
-                     within(larger(positions[r] + 1, span.sees_to))};
+                     within(op.style.ahead ? smaller(last, next_key + op.style.ahead) : last)};
     };
     for (int first = 0; first < rows; first += kTileRows) {
       const int tile_rows = smaller(kTileRows, rows - first);

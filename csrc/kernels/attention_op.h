@@ -17,6 +17,7 @@ struct KvLayer {
   Word* data;  // this layer's part of page 0
   size_t page_words;
   bool int8;
+  bool one_head = false;  // the pages hold only the KV head that is being worked on
 };
 
 // The size of one head's keys in a page, or of its values.
@@ -35,6 +36,7 @@ struct AttentionStyle {
   int rotary_dims = 0;           // how many of a head's first dimensions are rotated
   bool value_norm = false;       // RMSNorm for each head of the values, with no weights
   bool shares_kv = false;        // the input is only queries, and nothing is written
+  int ahead = 0;                 // if not 0, the most keys after its own that a query sees
 };
 
 struct Attention {

@@ -12,6 +12,7 @@ extern const Kernels BATON_KERNELS = {
     {tiling, prepare, multiply},
     {int_tiling, prepare_int, multiply_int},
     {float_tiling, prepare_float, multiply_float},
+    shrink,
     read_column,
     &kAttention<Bf16Kv>,
     &kAttention<Int8Kv>,
@@ -19,6 +20,7 @@ extern const Kernels BATON_KERNELS = {
     gate,
     softcap,
     normalise,
+    layer_norm,
     maximum,
     exponentiate,
 };

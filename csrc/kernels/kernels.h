@@ -19,13 +19,14 @@ namespace baton {
 constexpr int kBlock = 16;  // every width is a multiple of this
 
 // How a gate and a value are combined. backends/ops.py has the formulas.
-enum class Activation { kSilu, kGelu, kSigmoid, kClamped };
+enum class Activation { kSilu, kGelu, kSigmoid, kClamped, kGeluErf };
 
 enum class Ending {
-  kStore,  // out = product
-  kAdd,    // out += product
-  kGated,  // out holds gates, which are combined with the product
-  kGlu,    // a panel holds 16 columns of gates and then 16 of values, which are combined
+  kStore,      // out = product
+  kAdd,        // out += product
+  kGated,      // out holds gates, which are combined with the product
+  kGlu,        // a panel holds 16 columns of gates and then 16 of values, which are combined
+  kActivated,  // out = the activation of the product
 };
 
 // A matrix, and what is done with its product.
@@ -34,6 +35,22 @@ struct Product {
   Ending ending;
   const float* bias = nullptr;  // added to the product's columns
   Activation activation = Activation::kSilu;
+};
+
+// An adapter's change to one matrix, in bf16. Each of the weights that make up the matrix, and that
+// the adapter changes, has a run of `rank` columns in Ax.
+struct Lora {
+  int rank = 0;   // the highest of those weights', made even; the others are padded with zeros
+  int inner = 0;  // columns of Ax, padded to a block
+  const Word* a = nullptr;  // [panel][depth / 2][column]; the last panel may be a single block
+  const float* scales = nullptr;    // for each column of Ax
+  const Word* b = nullptr;          // [block of the matrix's columns][rank / 2][column]
+  const int32_t* starts = nullptr;  // for each such block, where its run starts, or -1 for none
+};
+
+struct LoraRow {
+  const Lora* lora = nullptr;  // null if the row's product stays as it is
+  void* inner = nullptr;       // its Ax, which `shrink` writes; room for `lora->inner` floats
 };
 
 // A product for one step's rows.
@@ -46,7 +63,8 @@ struct Linear : Product {
   float* out;
   int out_stride;
   int out_width;
-  void* operand = nullptr;  // the input, rounded and tiled by `prepare`
+  void* operand = nullptr;         // the input, rounded and tiled by `prepare`
+  const LoraRow* loras = nullptr;  // for each row, or null if none has an adapter
 };
 
 struct Tiling {
@@ -82,6 +100,8 @@ struct DeltaRows {
 
 struct Kernels {
   LinearKernels bf16, integers, floats;
+  // Ax for `count` rows that have the same adapter. They and `scratch` are at most one bf16 tile.
+  void (*shrink)(const Linear&, const int32_t* rows, int count, void* scratch);
   // One column of a matrix, in fp32.
   void (*read_column)(const Matrix&, int column, float* out);
   const AttentionKernels *bf16_kv, *int8_kv;
@@ -92,6 +112,9 @@ struct Kernels {
   void (*softcap)(float* values, int count, float cap);
   // RMSNorm of one row. `norm` may be null.
   void (*normalise)(const float* in, const float* norm, int count, float epsilon, float* out);
+  // LayerNorm of one row. `bias` may be null.
+  void (*layer_norm)(const float* in, const float* scale, const float* bias, int count,
+                     float epsilon, float* out);
   float (*maximum)(const float* values, int count);
   // out = 2 ^ ((values - shift) * scale), padded to a block; returns the sum.
   float (*exponentiate)(const float* values, int count, float shift, float scale, float* out);

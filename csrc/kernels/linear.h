@@ -1,43 +1,11 @@
 // Linear layers, with RMSNorm fused before them and a gate or a residual add after.
 #pragma once
 
+#include "lora.h"
 #include "rows.h"
-#include "tile.h"
 
 namespace baton {
 namespace {
-
-// One row of the input, normalised if the layer asks for that.
-struct Input {
-  const float* values;
-  const float* norm;
-  const int32_t* order;
-  int depth;
-  float scale;
-
-  BATON_INLINE Input(const Linear& op, int row)
-      : values(op.in + size_t(op.picks ? op.picks[row] : row) * op.weights.depth),
-        norm(op.norm),
-        order(op.weights.order),
-        depth(op.weights.depth),
-        scale(norm ? inverse_rms(values, depth, op.epsilon) : 1.0f) {}
-
-  BATON_INLINE Vec at(int k) const {
-    return norm ? load(values + k) * scale * load(norm + k) : load(values + k);
-  }
-
-  // In the order that the weights are stored in, and with zeros after the end.
-  BATON_INLINE Vec padded(int k) const { return k >= depth ? Vec{} : order ? gathered(k) : at(k); }
-
-  BATON_APART Vec gathered(int k) const {
-    Vec x;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int from = order[k + lane];
-      x[lane] = norm ? values[from] * scale * norm[from] : values[from];
-    }
-    return x;
-  }
-};
 
 // The input rows that one item multiplies should stay in a core's L2 while panels stream past.
 BATON_INLINE Tiling cached_tiling(size_t tile_bytes) {
@@ -49,15 +17,12 @@ Tiling tiling(const Matrix& matrix) {
 }
 
 void prepare(const Linear& op, int row) {
-  const Input input(op, row);
-  const int depth = op.weights.depth;
-  Element* to = static_cast<Element*>(op.operand) + tiled(row, 0, depth);
-  for (int k = 0; k < depth; k += kBlock, to += kBlock * kTileRows)
-    for (int i = 0; i < kBlock; i += kLanes) put(to + i, round_bf16(input.at(k + i)));
+  put_row(Input(op, row), static_cast<Element*>(op.operand) + tiled(row, 0, op.weights.depth));
 }
 
 // Writes one row of one panel's products.
 BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
+  if (op.loras && op.loras[row].lora) expand(op.loras[row], sums, panel);
   if (op.bias)
     for (int i = 0; i < kPanel; i += kLanes)
       store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
@@ -74,6 +39,7 @@ BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
     Vec value = load(sums + i);
     if (op.ending == Ending::kAdd) value = load(out + i) + value;
     if (op.ending == Ending::kGated) value = combine(op.activation, load(out + i), value);
+    if (op.ending == Ending::kActivated) value = combine(op.activation, value, splat(1));
     store(out + i, value);
   }
 }

@@ -29,17 +29,20 @@ class Ending(Enum):
     ADD = 1
     GATED = 2
     GLU = 3
+    ACTIVATED = 4
 
 class Activation(Enum):
     SILU = 0
     GELU = 1
     SIGMOID = 2
     CLAMPED = 3
+    GELU_ERF = 4
 
 _Vector = NDArray[np.float32] | None
 _Order = NDArray[np.int32] | None
 _Product = tuple[NDArray[np.uint32], int, Layout | None, _Order, _Vector, Ending, Activation]
 _Source = tuple[int, _Vector, float]
+_Lora = tuple[int, int, int, NDArray[np.float32], NDArray[np.float32], float]
 
 class Machine:
     @overload
@@ -68,8 +71,13 @@ class Machine:
         order: NDArray[np.int32] | None,
         out: int,
     ) -> None: ...
+    def embed_positions(self, table: NDArray[np.float32], offset: int, out: int) -> None: ...
+    def embed_segments(self, table: NDArray[np.float32], out: int) -> None: ...
     def merge_media(self, buffer: int, slice: int, /) -> None: ...
     def rms_norm(self, source: int, norm: _Vector, epsilon: float, out: int) -> None: ...
+    def layer_norm(
+        self, source: int, scale: NDArray[np.float32], bias: _Vector, epsilon: float, out: int
+    ) -> None: ...
     def linear(self, product: _Product, source: _Source, out: int, column: int) -> None: ...
     def add(self, source: _Source, factor: float, out: int) -> None: ...
     def scale(self, buffer: int, factor: NDArray[np.float32], /) -> None: ...
@@ -102,6 +110,18 @@ class Machine:
         rope_start: int,
         rotary_dims: int,
     ) -> None: ...
+    def bidirectional_attention(
+        self,
+        heads: int,
+        kv_heads: int,
+        source: int,
+        out: int,
+        wanted_only: bool,
+        window: int,
+        rope_start: int,
+        rotary_dims: int,
+        /,
+    ) -> None: ...
     def delta_net(
         self,
         shape: RecurrentLayers,
@@ -117,6 +137,7 @@ class Machine:
     ) -> None: ...
     def keep_wanted(self, buffer: int, /) -> None: ...
     def take_pooled(self, buffer: int, out: int, /) -> None: ...
+    def load_adapter(self, slot: int, loras: Sequence[_Lora], /) -> None: ...
     def rows(self, buffer: int, /) -> NDArray[np.float32]: ...
     def run(
         self,
@@ -127,6 +148,8 @@ class Machine:
         media: Sequence[tuple[int, NDArray[np.float32]]] = (),
         bidirectional: Sequence[tuple[int, int]] = (),
         drafts: Sequence[int] = (),
+        second_segments: Sequence[int] = (),
+        adapters: Sequence[int] = (),
     ) -> NDArray[np.float32]: ...
     def sample(
         self,

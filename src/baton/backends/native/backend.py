@@ -17,7 +17,7 @@ from baton.backends.native import cache
 from baton.backends.native.packing import Matrix, Packed
 from baton.backends.native.rotary import RotaryTable
 from baton.backends.native.tracing import Trace, Value
-from baton.backends.ops import Checkpoint, Ops, trace_weights
+from baton.backends.ops import Checkpoint, Lora, Ops, trace_weights
 from baton.backends.outputs import PendingStep, at_once
 from baton.backends.quantize import layout_of
 from baton.errors import SetupError
@@ -36,7 +36,8 @@ def choose_isa() -> str:
 
 def check_shapes(config: ModelConfig) -> None:
     widths = [("hidden_size", config.hidden), ("intermediate_size", config.intermediate)]
-    widths += [("head_dim", group.head_dim) for group in config.attention]
+    head_dims = [group.head_dim for group in config.attention] or [config.head_dim]
+    widths += [("head_dim", dim) for dim in head_dims]
     if state := config.recurrent:
         widths += [
             ("linear_key_head_dim", state.key_dim),
@@ -82,10 +83,11 @@ class NativeBackend:
         self._machine = _native.Machine(host._machine) if host else _native.Machine(self.isa, 1)
         if not host:
             self.arrange(placement)
-        layout = page_layout(config)
-        self._pool = np.frombuffer(pages, np.uint32).reshape(-1, layout.page_bytes // 4)
-        windows = [table.window for table in layout.tables]
-        self._machine.use_pages(self._pool, config.kv_type == "int8", windows, layout.state_pages)
+        if config.causal:
+            layout, int8 = page_layout(config), config.kv_type == "int8"
+            self._pool = np.frombuffer(pages, np.uint32).reshape(-1, layout.page_bytes // 4)
+            windows = [table.window for table in layout.tables]
+            self._machine.use_pages(self._pool, int8, windows, layout.state_pages)
 
         checkpoint.require({weight.name: weight.shape for weight in trace_weights(forward)})
         layouts = partial(layout_of, checkpoint, quantization=quantization)
@@ -100,9 +102,16 @@ class NativeBackend:
         self._vocab_tensors = {tensor: weights.tensors[tensor] for tensor in vocab}
         self._rotary = [RotaryTable(rope, frequencies[rope]) for rope in trace.ropes]
         self._pooled, self._states = trace.pooled.number, trace.states.number
+        self._products = trace.products
         self._labels = [step.label for step in trace.steps]
         trace.steps.clear()  # a cycle, which would keep the weights and KV until a collection
         self.fingerprint = replace(outline, weights=weights.digest)
+
+    def load_adapter(self, slot: int, weights: Mapping[str, Lora]) -> None:
+        if unknown := sorted(weights.keys() - self._products.keys()):
+            raise SetupError(f"an adapter cannot change {unknown[0]}, which is no linear layer")
+        loras = [(*at, *lora) for name, lora in weights.items() for at in self._products[name]]
+        self._machine.load_adapter(slot, loras)
 
     def arrange(self, placement: Placement) -> None:
         """The new threads inherit the calling thread's CPU affinity."""
@@ -131,17 +140,23 @@ class NativeBackend:
         """Runs the forward pass. The wanted rows' logits are valid until the next call."""
         for source, target in inputs.copies:
             self._pool[target] = self._pool[source]
-        positions: list[int] = []
-        for first, count, _, _ in inputs.chunks:
-            positions += range(first, first + count)
-        rotary = np.concatenate([each.rows(positions, inputs.grids) for each in self._rotary], None)
         media = [
             (row, np.frombuffer(values, np.float32).reshape(count, -1))
             for row, count, values in inputs.media
         ]
         tokens, pages = np.array(inputs.tokens, np.int32), np.array(inputs.pages, np.int32)
-        runs, drafts = inputs.bidirectional, inputs.drafts
-        return self._machine.run(tokens, rotary, inputs.chunks, pages, media, runs, drafts)
+        return self._machine.run(
+            *(tokens, self._rotary_rows(inputs), inputs.chunks, pages, media),
+            *(inputs.bidirectional, inputs.drafts, inputs.second_segments, inputs.adapters),
+        )
+
+    def _rotary_rows(self, inputs: ModelInput) -> NDArray[np.float32]:
+        if not self._rotary:
+            return np.empty(0, np.float32)
+        positions: list[int] = []
+        for first, count, _, _ in inputs.chunks:
+            positions += range(first, first + count)
+        return np.concatenate([each.rows(positions, inputs.grids) for each in self._rotary], None)
 
     def seconds(self) -> dict[str, float]:
         """The time spent so far in each kind of operation."""

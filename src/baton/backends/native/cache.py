@@ -56,9 +56,9 @@ def load(
                 if (data := _map_if_intact(path, size, checkpoint)) is None:
                     if path.exists():
                         log.warning("%s is damaged, so the weights are packed again", path)
-                    _remove_unmapped(cache_dir.glob(f"{prefix}-*"))
+                    remove_unmapped(cache_dir.glob(f"{prefix}-*"))
                     for version in range(1, FORMAT_VERSION):
-                        _remove_unmapped(cache_dir.glob(f"*-node*.v{version}.weights"))
+                        remove_unmapped(cache_dir.glob(f"*-node*.v{version}.weights"))
                     _write(path, checkpoint, tensors, offsets)
                     data = _map_if_intact(path, size, checkpoint)
         if data is None:
@@ -74,9 +74,14 @@ def load(
     )
 
 
+def files_of(checkpoint: Checkpoint, cache_dir: Path) -> list[Path]:
+    """The checkpoint's packed copies, for any quantization and any NUMA node."""
+    return list(cache_dir.glob(f"*-{_suffix(checkpoint)}"))
+
+
 def is_packed(checkpoint: Checkpoint, cache_dir: Path) -> bool:
     """Whether an intact packed copy exists. It reads the whole copy."""
-    paths = cache_dir.glob(f"*-{_suffix(checkpoint)}")
+    paths = files_of(checkpoint, cache_dir)
     sizes = {path: size for path in paths if (size := path.stat().st_size) > _DIGEST_BYTES}
     return any(_map_if_intact(path, size, checkpoint) is not None for path, size in sizes.items())
 
@@ -89,7 +94,7 @@ def _short_hash(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
-def _remove_unmapped(paths: Iterable[Path]) -> None:
+def remove_unmapped(paths: Iterable[Path]) -> None:
     """A file that a worker has mapped stays, since that worker's replacement will need it."""
     for path in paths:
         with contextlib.suppress(OSError), path.open("r+b") as file:

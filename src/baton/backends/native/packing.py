@@ -35,6 +35,14 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class Table(Vector):
+    """A small matrix in fp32, whose rows are looked up."""
+
+    def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
+        yield 0, checkpoint.read(self.weight.name, 0, self.weight.shape[0]).ravel()
+
+
+@dataclass(frozen=True)
 class Bias:
     """The biases of a matrix's parts, in the order of its columns and padded like them."""
 
@@ -98,6 +106,13 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return matrix_bytes(self.columns, self.depth, self.layout)[1]
+
+    def places(self) -> Iterator[tuple[Weight, int, int]]:
+        """Each part, its first column, and the columns from one of its blocks to the next."""
+        column = 0
+        for part in self.parts:
+            yield part, column, PANEL if self.alternate else BLOCK
+            column += BLOCK if self.alternate else part.shape[0]
 
     def pack(self, checkpoint: Checkpoint) -> Iterator[Segment]:
         plane_bytes = matrix_bytes(self.columns, self.depth, self.layout)[0]

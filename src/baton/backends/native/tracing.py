@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from baton import _native
 from baton._native import Ending, Machine
-from baton.backends.native.packing import Bias, Matrix, Packed, Vector
+from baton.backends.native.packing import Bias, Matrix, Packed, Table, Vector
 from baton.backends.ops import Activation, DeltaNet, Expert, HeadNorms, Weight
 from baton.backends.quantized import Layout
 from baton.errors import SetupError
@@ -77,6 +77,8 @@ class Trace:
         self.ropes: dict[Rope, int] = {}  # each one's width, in the order of a step's rotary tables
         self.pooled = Buffer(0)  # filled by `take_pooled`
         self.states = Buffer(0)  # the rows that it leaves for the output layer
+        # By a weight's name: each operation that multiplies by it, and its place in that product.
+        self.products: dict[str, list[tuple[int, int, int]]] = {}
         self._machine = machine
         self._config = config
         self._layout_of = layout_of
@@ -97,6 +99,9 @@ class Trace:
 
         for i, step in enumerate(self.steps):
             step.operation(*_replaced(step.arguments, resolve))
+            if isinstance(product := step.arguments[0], Product):
+                for weight, column, leap in product.matrix.places():
+                    self.products.setdefault(weight.name, []).append((i, column, leap))
             for buffer in buffers[i]:
                 if last[buffer] == i and buffer not in (self.pooled, self.states):
                     free[buffer.width].append(buffer.number)
@@ -105,6 +110,16 @@ class Trace:
         [matrix] = self._matrices(table)
         out = Buffer(matrix.depth)
         self._add("embed", matrix, matrix.columns, matrix.layout, matrix.order, out)
+        return _write(out)
+
+    def embed_positions(self, table: Weight, offset: int) -> Value:
+        out = Buffer(table.shape[1])
+        self._add("embed_positions", Table(table), offset, out)
+        return _write(out)
+
+    def embed_segments(self, table: Weight) -> Value:
+        out = Buffer(table.shape[1])
+        self._add("embed_segments", Table(table), out)
         return _write(out)
 
     def merge_media(self, x: Value, depth: int) -> Value:
@@ -116,6 +131,11 @@ class Trace:
         self._add("rms_norm", _read(x), norm, epsilon, out)
         if norm and norm.weight.shape == (out.columns,):
             return replace(_write(out), norm=(x, norm, float(epsilon)))
+        return _write(out)
+
+    def layer_norm(self, x: Value, scale: Weight, bias: Weight | None, epsilon: float) -> Value:
+        out = Buffer(x.buffer.columns)
+        self._add("layer_norm", _read(x), Vector(scale), bias and Vector(bias), epsilon, out)
         return _write(out)
 
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
@@ -132,6 +152,13 @@ class Trace:
         [matrix] = self._matrices(weight)
         self._multiply(x, [weight], _product(matrix, Ending.ADD, biases), _read(total))
         return _write(total.buffer)
+
+    def activated_linear(
+        self, x: Value, weight: Weight, biases: Sequence[Weight], activation: Activation
+    ) -> Value:
+        [matrix], out = self._matrices(weight), Buffer(weight.shape[0])
+        self._multiply(x, [weight], _product(matrix, Ending.ACTIVATED, biases, activation), out)
+        return _write(out)
 
     def glu(self, x: Value, gate: Weight, up: Weight, activation: Activation = "silu") -> Value:
         out = Buffer(gate.shape[0])
@@ -202,16 +229,28 @@ class Trace:
         shares_kv: bool = False,
     ) -> Value:
         config, group = self._config, self._config.attention_of(layer)
-        rope, out = group.rope or config.rope, Buffer(config.heads * group.head_dim)
-        rotated = self.ropes.setdefault(rope, rope.dims or group.head_dim)
-        rope_start = sum(self.ropes[each] for each in takewhile(rope.__ne__, self.ropes))
+        out = Buffer(config.heads * group.head_dim)
+        rotation = self._rotation(group.rope or config.rope, group.head_dim)
         query, key, epsilon, values = norms or (None, None, 0.0, False)
         self._add(
             "attention",
             *(page_layout(config).place(layer), config.heads, group.kv_heads),
             *(_read(qkv), out, wanted_only, shares_kv),
             (query and Vector(query), key and Vector(key), float(epsilon), values),
-            *(scale or 0.0, sinks and Vector(sinks), rope_start, rotated),
+            *(scale or 0.0, sinks and Vector(sinks), *rotation),
+        )
+        _write(qkv.buffer)  # rotated in place
+        return _write(out)
+
+    def bidirectional_attention(
+        self, qkv: Value, *, wanted_only: bool, rope: Rope | None, window: int
+    ) -> Value:
+        config = self._config
+        out = Buffer(config.heads * config.head_dim)
+        self._add(
+            "bidirectional_attention",
+            *(config.heads, config.kv_heads, _read(qkv), out, wanted_only, window),
+            *(self._rotation(rope, config.head_dim) if rope else (0, 0)),
         )
         _write(qkv.buffer)  # rotated in place
         return _write(out)
@@ -241,6 +280,11 @@ class Trace:
         self.pooled, self.states = Buffer(x.buffer.columns), x.buffer
         self._add("take_pooled", _read(x), self.pooled)
         return _write(x.buffer)
+
+    def _rotation(self, rope: Rope, head_dim: int) -> tuple[int, int]:
+        """The widths of the rotary tables before this rope's, and its own width."""
+        rotated = self.ropes.setdefault(rope, rope.dims or head_dim)
+        return sum(self.ropes[each] for each in takewhile(rope.__ne__, self.ropes)), rotated
 
     def _matrices(self, *weights: Weight) -> list[Matrix]:
         """Joins neighbours that have the same layout. A reordered weight has its own order."""
