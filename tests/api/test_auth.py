@@ -111,7 +111,7 @@ async def test_the_wait_for_a_grammar_is_bounded(monkeypatch):
 
     monkeypatch.setattr(executors, "MAX_WAITING", 5)
     start = service.Service(
-        SimpleNamespace(names=["m"]),
+        SimpleNamespace(names=["m"], generates=True),
         SimpleNamespace(router=None, observers=[]),
         tracker.RequestTracker(),
     ).start

@@ -180,7 +180,7 @@ class ModelMetrics(Observer):
 
     def token(self, seq: RoutedSequence, token: Token, now: float) -> None:
         last = self._last_token.get(seq)
-        if last is None and not seq.forwards and seq.sequence.sampling.reduction:
+        if last is None and not seq.forwards and seq.sequence().sampling.reduction:
             # An embedding or a score. It generates nothing, and its wait is not an answer's.
             self._count_prompt(seq)
             if not self._generates:
