@@ -3,31 +3,33 @@
 from pathlib import Path
 
 from baton.models.arch import ARCHITECTURES, find_architecture
+from baton.models.arch.base import Architecture
 from baton.models.arch.bidirectional import Bidirectional, is_classifier
 from baton.models.gguf.checkpoint import Gguf, is_gguf
 from baton.models.multimodal import read_fields, top_module
 from baton.models.rope_fields import Fields, gather_rope
 from baton.models.weights.safetensors import Safetensors
 from baton.models.weights.viewed import Viewed
+from baton.models.weights.views import Views
 
 
 def open_checkpoint(folder: Path) -> Safetensors | Gguf | Viewed:
     saved: Safetensors | Gguf
-    path = folder / "config.json"
     if is_gguf(folder):
         saved = Gguf(folder)
         views = saved.views
-    elif (model_type := str((fields := read_fields(folder)).get("model_type"))) in ARCHITECTURES:
-        architecture = find_architecture(model_type)
-        if issubclass(architecture, Bidirectional):
-            head = architecture.classifier_modules if is_classifier(fields) else ()
-            saved = Safetensors(folder, architecture.unused + head, architecture.own_name)
-        else:
-            saved = Safetensors(folder, architecture.unused)
-        views = architecture.views_for(_text_fields(fields, path), path)
     else:
-        return Safetensors(folder)
+        saved, views = _open_safetensors(folder), saved_views(folder)
     return Viewed(saved, views) if views else saved
+
+
+def saved_views(folder: Path) -> Views:
+    """Where the forward pass's weights are among the tensors that transformers saves."""
+    path, fields = folder / "config.json", read_fields(folder)
+    if not (architecture := _architecture_of(fields)):
+        return {}
+    fields = gather_rope(fields, path)
+    return architecture.views_for(fields.get("text_config") or fields, path)
 
 
 def open_classifier(folder: Path) -> Safetensors:
@@ -46,12 +48,19 @@ def classifier_name(fields: Fields, saved: str) -> str | None:
 
 def bidirectional_of(fields: Fields) -> type[Bidirectional] | None:
     """Takes the fields of config.json."""
-    if (model_type := str(fields.get("model_type"))) not in ARCHITECTURES:
-        return None
-    architecture = find_architecture(model_type)
-    return architecture if issubclass(architecture, Bidirectional) else None
+    architecture = _architecture_of(fields)
+    return architecture if architecture and issubclass(architecture, Bidirectional) else None
 
 
-def _text_fields(fields: Fields, path: Path) -> Fields:
-    fields = gather_rope(fields, path)
-    return fields.get("text_config") or fields
+def _architecture_of(fields: Fields) -> type[Architecture] | None:
+    model_type = str(fields.get("model_type"))
+    return find_architecture(model_type) if model_type in ARCHITECTURES else None
+
+
+def _open_safetensors(folder: Path) -> Safetensors:
+    fields = read_fields(folder)
+    if bidirectional := bidirectional_of(fields):
+        head = bidirectional.classifier_modules if is_classifier(fields) else ()
+        return Safetensors(folder, bidirectional.unused + head, bidirectional.own_name)
+    architecture = _architecture_of(fields)
+    return Safetensors(folder, architecture.unused if architecture else ())

@@ -6,6 +6,7 @@ For a GGUF, the folder is the one that gguf/folder.py derives from the file.
 import difflib
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,6 +90,23 @@ def find_small_files(
     return folder
 
 
+def find_files(source: str, names: list[str]) -> Path:
+    """Returns a local folder, or downloads these files of a hub id. Only the first must exist."""
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path's methods raise on an impossible name)
+    if os.path.isdir(path):  # noqa: PTH112
+        return Path(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise SetupError(f"{source} is a file; give its folder")
+    if not _may_be_hub_id(source):
+        raise SetupError(f"there is no folder {source}")
+    import huggingface_hub as hub
+
+    with _explain_errors(source, None):
+        folder = Path(hub.hf_hub_download(source, names[0])).parent
+    _fetch_quietly(source, folder, names)
+    return folder
+
+
 def commit_of(folder: Path) -> str:
     """The commit of a folder that was found for a hub id."""
     parts = Path(manifest.source).parts if (manifest := read_manifest(folder)) else folder.parts
@@ -122,9 +140,13 @@ def _local(model: str, revision: str | None, check: CheckFiles) -> Path | None:
         raise SetupError(f"{model} is a file, and not a GGUF; give the model's folder")
     if model.endswith(".gguf"):
         raise SetupError(f"there is no file {model}; for one on the hub, give REPOSITORY:TAG")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+    if not _may_be_hub_id(model):
         raise SetupError(f"there is no folder {model}")
     return None
+
+
+def _may_be_hub_id(name: str) -> bool:
+    return not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
 def _gguf_folder(model: str, revision: str | None, cache_dir: Path | None) -> Path | None:

@@ -107,6 +107,7 @@ def describe_pooling(folder: Path) -> tuple[Pooling, list[HeadLayer]]:
         dimensions=settings.truncate_dim,
         width=_width(modules.layers, model),
         has_head=bool(modules.layers),
+        declared=True,
         lower_case=bool(transformer.do_lower_case),
     )
     if modules.gives_scores:

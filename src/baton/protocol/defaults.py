@@ -48,4 +48,5 @@ class Pooling(Struct, frozen=True):
     width: int = 0  # of the result, before `dimensions` cuts it; 0 means the model's hidden size
     # Whether workers apply models/pooling_head.py, which does the mean's division too.
     has_head: bool = False
+    declared: bool = False  # whether the model is made to embed or classify, unlike a chat model
     lower_case: bool = False  # whether texts are put in lower case before they are tokenised

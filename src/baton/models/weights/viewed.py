@@ -42,7 +42,7 @@ class Saved(Checkpoint, Protocol):
     def check_unwritten(self) -> None: ...
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where one weight is."""
 
     view: View
@@ -91,6 +91,16 @@ class _Place(NamedTuple):
         return np.asarray(_join([whole[run] for run in _runs(self.rows(len(whole)))]))
 
 
+def places_of(views: Views, name: str) -> list[Place]:
+    """The places where a weight may have been saved. There is at least one."""
+    numbers, places = NUMBER.findall(name), []
+    for view in views.get(NUMBER.sub("{}", name), ()):
+        is_stack = view.source.count("{}") < len(numbers)
+        number = int(numbers[-1]) if is_stack else None
+        places.append(Place(view, view.source.format(*numbers), number))
+    return places or [Place(View(name), name, None)]
+
+
 def _in_order(places: Rows, order: tuple[int, ...]) -> Rows:
     return places.reshape(len(order), -1)[list(order)].ravel() if order else places
 
@@ -117,7 +127,7 @@ class Viewed:
         self.tower, self.tower_parameters = saved.tower, saved.tower_parameters
         self.resolve_tie, self.check_unwritten = saved.resolve_tie, saved.check_unwritten
         self._place = functools.cache(self._find)
-        self._rows = functools.lru_cache(maxsize=16)(_Place.rows)  # a matrix is read in many parts
+        self._rows = functools.lru_cache(maxsize=16)(Place.rows)  # a matrix is read in many parts
         # Each row of a transpose needs the whole matrix, so the last two are kept.
         self._read_whole = functools.lru_cache(maxsize=2)(saved.read)
 
@@ -206,16 +216,11 @@ class Viewed:
     def confirm(self, name: str) -> None:
         self.saved.confirm(self._place(name).source)
 
-    def _find(self, name: str) -> _Place:
-        numbers, places = NUMBER.findall(name), []
-        for view in self.views.get(NUMBER.sub("{}", name), ()):
-            is_stack = view.source.count("{}") < len(numbers)
-            number = int(numbers[-1]) if is_stack else None
-            places.append(_Place(view, view.source.format(*numbers), number))
-        found = [place for place in places if place.source in self.saved.shapes]
-        return (found or places or [_Place(View(name), name, None)])[0]
+    def _find(self, name: str) -> Place:
+        places = places_of(self.views, name)
+        return next((place for place in places if place.source in self.saved.shapes), places[0])
 
-    def _member(self, place: _Place) -> tuple[tuple[int, ...], slice]:
+    def _member(self, place: Place) -> tuple[tuple[int, ...], slice]:
         """The shape and the saved rows of the source, or of the weight's member of a stack."""
         shape = self.saved.shapes[place.source]
         if place.number is None:
@@ -223,7 +228,7 @@ class Viewed:
         height = math.prod(shape[1:-1])  # in a stack of vectors, each is one row
         return shape[1:], slice(place.number * height, (place.number + 1) * height)
 
-    def _saved_runs(self, place: _Place, start: int, stop: int) -> list[slice]:
+    def _saved_runs(self, place: Place, start: int, stop: int) -> list[slice]:
         """Where these rows of a matrix that is not transposed are in its source."""
         shape, member = self._member(place)
         return _runs(member.start + self._rows(place, shape[0])[start:stop])
