@@ -181,7 +181,7 @@ def test_yarn_stretches_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ("adapter_config.json adapter_model.safetensors", "LoRA adapter.*Merge"),
+        ("adapter_config.json adapter_model.safetensors", "LoRA adapter.*--lora-modules"),
         ("config.json quantize_config.json gptq_model-4bit.safetensors", "GPTQ.*rename"),
         ("config.json hf_quant_config.json model.safetensors", "modelopt"),
         ("params.json consolidated.safetensors", "no config.json"),

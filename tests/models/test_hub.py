@@ -88,7 +88,7 @@ REFUSED = {
     "org/ggufs:Q4_K_M": ("its tags are Q8",),
     "org/old": ("pytorch_model.bin", "save_pretrained"),
     "org/slow": ("tokenizer.model", "save_pretrained"),
-    "org/lora": ("LoRA", "Merge"),
+    "org/lora": ("LoRA", "--lora-modules NAME=org/lora"),
 }
 
 

@@ -4,7 +4,7 @@ A value is a matrix with a row for each token of the step. The rows of all seque
 together, and only attention and positions depend on which belong to which.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -207,8 +207,11 @@ class Ops(Protocol[V]):
 Forward = Callable[[Ops[Any]], Any]
 
 
-def trace_weights(forward: Forward) -> list[Weight]:
-    """Runs a forward pass without computing, and lists every use of a weight in order."""
+def trace_weights(forward: Forward, only: Iterable[str] = ()) -> list[Weight]:
+    """Runs a forward pass without computing, and lists every use of a weight in order.
+
+    With `only`, it lists just the uses by those operations.
+    """
     weights: list[Weight] = []
 
     def record(*arguments: object, **named: object) -> None:
@@ -218,7 +221,8 @@ def trace_weights(forward: Forward) -> list[Weight]:
             elif isinstance(each, tuple | list):
                 record(*each)
 
-    recorder: Any = SimpleNamespace(**dict.fromkeys(vars(Ops), record))
+    silent = dict.fromkeys(vars(Ops), lambda *_, **__: None)
+    recorder: Any = SimpleNamespace(**silent | dict.fromkeys(only or silent, record))
     forward(recorder)
     return weights
 

@@ -200,8 +200,11 @@ def _check_fit(
             raise SetupError(f"it has matrices for {name}, which layers_to_transform leaves out")
     if isinstance(settings.target_modules, list) and not settings.exclude_modules:
         endings = tuple(f".{ending}" for ending in settings.target_modules)
-        for name in targets:  # a shallower model of the same width passes the checks above
-            if name.endswith(endings) and _in_layers(name, settings.layers) and name not in modules:
+        adapted = {weight for name in modules for weight in targets[name].rows}
+        # The adapter of a shallower model of the same width passes the checks above.
+        for name, target in targets.items():
+            is_named = name.endswith(endings) and _in_layers(name, settings.layers)
+            if is_named and adapted.isdisjoint(target.rows):
                 raise other_model(f"its target_modules include {name}, but it has no such matrices")
 
 

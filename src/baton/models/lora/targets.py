@@ -6,7 +6,7 @@ checkpoint that apply, even over a GGUF: every `Checkpoint` gives its rows in th
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from baton.backends.ops import Weight, trace_weights
 from baton.errors import SetupError
@@ -54,10 +54,5 @@ def plain_name(module: str) -> str:
 
 
 def _projections(config: ModelConfig) -> list[Weight]:
-    def only_products(ops: Any) -> None:
-        for name in vars(ops).keys() - set(_ADAPTED_OPS):
-            setattr(ops, name, lambda *_, **__: None)
-        forward_of(config)(ops)
-
-    weights = dict.fromkeys(trace_weights(only_products))
+    weights = dict.fromkeys(trace_weights(forward_of(config), _ADAPTED_OPS))
     return [weight for weight in weights if len(weight.shape) == 2 and weight.split != "vocab"]

@@ -20,7 +20,7 @@ def check_files(model: str, names: Collection[str]) -> None:
     if not weights and "adapter_config.json" in names:
         problem = (
             "is a LoRA adapter, not a whole model. Serve its base model, with "
-            f"--lora-modules NAME={model}, or merge the two (merge_and_unload in PEFT)."
+            f"--lora-modules NAME={model}."
         )
     elif "hf_quant_config.json" in names:
         problem = f"holds modelopt weights, which Baton does not read. {ADVICE}"
