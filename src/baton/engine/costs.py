@@ -74,7 +74,7 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
     With experts, a step of one token reads only the chosen ones. Further streams choose others,
     which the timings then add to `stream`.
     """
-    body, head = config.layer_parameters, config.vocab * config.hidden
+    body, head = config.layer_parameters, config.vocab * config.hidden * config.causal
     shape, page_bytes = CacheShape(config), page_layout(config).page_bytes
     state_bytes = shape.state_pages * page_bytes
     kv_bytes = (shape.usual_pages(1, _USUAL_CONTEXT) * page_bytes - state_bytes) / _USUAL_CONTEXT
@@ -82,6 +82,8 @@ def guess_costs(config: ModelConfig, threads: int, gpus: int = 0, weight_bytes: 
         len(group.layers) * group.head_dim * min(1, (group.window or math.inf) / _USUAL_CONTEXT)
         for group in config.attention
     )
+    if not config.causal:  # it has no such groups, and twice the pairs
+        attending = 2 * config.layers * config.head_dim
     reading, computing = _BYTES_PER_SECOND * threads, _FLOPS * threads
     fixed = _FIXED_SECONDS
     if gpus:

@@ -15,11 +15,13 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from baton.backends.batch import Chunk, StepOutput
+from baton.engine.adapters import AdapterSlots, LoadAdapter
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import Timing, after_pull, after_step
 from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
+from baton.engine.pooling import PoolingScheduler
 from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.speculation.drafts import Draft, DraftSource
 from baton.engine.speculator import Speculator
@@ -43,7 +45,9 @@ class Engine:
         self._capacity = self._shape.capacity(limits.pages)
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
-        self._scheduler = Scheduler(limits, self._shape, costs, self._actions)
+        kind = Scheduler if self._config.causal else PoolingScheduler
+        self._scheduler = kind(limits, self._shape, costs, self._actions)
+        self._adapters = AdapterSlots(limits.max_loras, self._actions)
         self._cache = self._scheduler.cache
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
@@ -152,6 +156,7 @@ class Engine:
                 seq.deferred.clear()
         for command in commands:
             self._apply(command, now)
+        self._review_adapters()
 
     def timed(self, timing: Timing, own_share: float) -> None:
         """Learns from steps' time. `own_share` of their work was done on the worker's own cores."""
@@ -173,6 +178,16 @@ class Engine:
     def mask_failed(self, seq: SequenceState, reason: str, now: float) -> None:
         self._actions.append(m.Refused(seq.leg, reason))
         self._apply(m.Cancel(seq.leg), now)
+
+    def adapter_loaded(self, load: LoadAdapter) -> None:
+        self._adapters.loaded(load.digest)
+        self._review_adapters()
+
+    def adapter_failed(self, load: LoadAdapter, reason: str) -> None:
+        for seq in self._adapters.failed(load.digest):
+            self._actions.append(m.Refused(seq.leg, f"its adapter did not load: {reason}", 500))
+            self._end(seq)
+        self._review_adapters()
 
     def fetched(self, fetch: Fetch, pages: int, seconds: float = 0.0) -> None:
         """The holder has confirmed the fetch's first `pages` pages. Copying took `seconds`."""
@@ -225,13 +240,14 @@ class Engine:
         seqs = [seq for leg, seq in self._seqs.items() if leg.frontend != frontend]
         running = (seq for seq in seqs if seq.mode is not Mode.RESERVE)
         tokens = sum(len(seq.tokens) - seq.computed - 1 for seq in running)
-        return sum(seq.mode is not Mode.HAND_OFF for seq in seqs), max(0, tokens)
+        streams = sum(seq.mode is not Mode.HAND_OFF for seq in seqs) if self._config.causal else 0
+        return streams, max(0, tokens)
 
     def load(self) -> Load:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running) + self.embeddings.running,
-            waiting=len(scheduler.waiting) + len(scheduler.reserved) + self.embeddings.waiting,
+            waiting=len(self._seqs) - len(scheduler.running) + self.embeddings.waiting,
             leases=len(self._leases()),
             preemptions=scheduler.preemptions,
             pages=self._cache.pool.counts(),
@@ -240,11 +256,20 @@ class Engine:
 
     def status(self) -> m.Status:
         """Send it only after `take_actions`, since it gives the next cache event's number."""
-        return m.Status(self.load(), self.costs, self._event_batches, prefills=self._prefills)
+        return m.Status(
+            self.load(),
+            self.costs,
+            self._event_batches,
+            prefills=self._prefills,
+            adapters=self._adapters.digests,
+            adapters_full=self._adapters.is_full,
+        )
 
     def audit(self) -> None:
         scheduler = self._scheduler
         listed = [*scheduler.waiting, *scheduler.reserved, *scheduler.running]
+        self._adapters.audit(listed)
+        listed += self._adapters.waiting()
         assert sorted(map(id, listed)) == sorted(map(id, self._seqs.values()))
         for seq in listed:
             chunks = [plan[seq] for plan in self._in_flight if seq in plan]
@@ -277,6 +302,8 @@ class Engine:
                 self._actions.append(m.Offered(command.leg, self._cache.leases.tokens(command.leg)))
             case m.Encode():
                 self.embeddings.open(command, now)
+            case m.AdapterPiece():
+                self._adapters.receive(command)
             case m.Supply() if seq:
                 self.encoder_inputs.supply(seq, command)
             case m.Offer() if seq:
@@ -289,7 +316,15 @@ class Engine:
                 self._release(seq, now)
             case m.Offer() | m.Pull() | m.Release() | m.Supply():
                 pass
+        self._review_adapters()
         self._scheduler.admit_takers()
+
+    def _review_adapters(self) -> None:
+        """Gives the scheduler the sequences that were waiting only for their adapters."""
+        if ready := self._adapters.take_ready():
+            for seq in ready:
+                self._scheduler.enqueue(seq)
+            self._scheduler.admit_takers()
 
     def _record_chunk(
         self, seq: SequenceState, chunk: Chunk, output: StepOutput, now: float
@@ -370,7 +405,9 @@ class Engine:
             self._scheduler.proceed(seq)
         else:
             self._ask_for_mask(seq)  # so that its grammar is compiled before anybody waits for it
-        if is_new:
+        if is_new and seq.scope.adapter:
+            self._adapters.add(seq)
+        elif is_new:
             self._scheduler.enqueue(seq)
 
     def _ask_for_mask(self, seq: SequenceState) -> None:
@@ -419,7 +456,12 @@ class Engine:
         self._end(seq)
 
     def _end(self, seq: SequenceState) -> None:
-        self._scheduler.end(seq)
+        if seq.scope.adapter:
+            self._adapters.remove(seq)
+        if seq.scope.adapter and seq.adapter_slot < 0:  # the scheduler never had it
+            seq.move(SequenceStatus.ENDED)
+        else:
+            self._scheduler.end(seq)
         del self._seqs[seq.leg]
         if seq.sampling.grammar:
             self._actions.append(DropGrammar(seq))

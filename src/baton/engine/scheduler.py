@@ -23,6 +23,7 @@ from itertools import chain
 from operator import attrgetter
 
 from baton.backends.batch import Chunk
+from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.manager import KVCacheManager
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.fairness import SlotShares, WaitingQueue
@@ -40,7 +41,8 @@ from baton.protocol.workers import CROWDED_PAGES, Limits
 
 # What the engine asks its worker to do, and that with what it asks the worker to send.
 GrammarWork = ComputeMask | ComputeDraftMasks | DropGrammar
-Work = Fetch | Abandon | GrammarWork | Encoding | EmbeddingFetch | AbandonEmbeddings
+MediaWork = Encoding | EmbeddingFetch | AbandonEmbeddings
+Work = Fetch | Abandon | GrammarWork | MediaWork | LoadAdapter
 Action = m.Report | m.CacheEvents | m.CachedMedia | m.Counted | Work
 Plan = dict[SequenceState, Chunk]
 

@@ -63,6 +63,8 @@ class SequenceState:
     marks: Mapping[int, bytes]  # what the media add to each page's key
     longest_span: int  # of media whose rows see each other, and so need one chunk; otherwise 0
     drafts: Drafts
+    second_segment: int  # these two are as in `Sequence`
+    unpooled: int
 
     # Scheduling
     status: SequenceStatus = SequenceStatus.WAITING
@@ -72,6 +74,7 @@ class SequenceState:
     awaits_media: bool = False  # when it arrived, the prefix cache did not cover its media
     isolated: bool = False  # it may be what crashes workers, so it shares no step until a token
     announced: bool = False  # `Computing` has been sent
+    adapter_slot: int = -1  # once its adapter is loaded, if it has one
     asked_to_move: bool = False  # `LowOnPages` has been sent
 
     # Steps that have been planned and not yet recorded
@@ -121,7 +124,8 @@ class SequenceState:
         start = leg, list(s.prompt), len(s.prompt), s.sampling, Mode.RESERVE, [root_key]
         media = s.media, page_marks(s.media), longest_span
         predicting = [TextMatch(s.prediction, len(s.prompt))] if s.prediction else []
-        return cls(*start, s.scope, s.request, s.user, *media, Drafts([*predicting, TextMatch()]))
+        drafts, pooling = Drafts([*predicting, TextMatch()]), (s.second_segment, s.unpooled)
+        return cls(*start, s.scope, s.request, s.user, *media, drafts, *pooling)
 
     def move(self, status: SequenceStatus) -> None:
         if status not in _MOVES[self.status]:
@@ -135,6 +139,10 @@ class SequenceState:
     @property
     def needs_prompt_outputs(self) -> bool:
         return len(self.tokens) == self.prompt_length and self.sampling.needs_prompt_outputs
+
+    @property
+    def pooled_rows(self) -> int:
+        return self.prompt_length - self.unpooled
 
     @property
     def is_taker(self) -> bool:
@@ -218,6 +226,7 @@ class SequenceState:
             self._copies() if self.copy_sources and not self.in_flight else (),
             self.media,
             embeddings,
+            adapter=self.adapter_slot,
         )
 
     def _copies(self) -> list[tuple[int, int]]:

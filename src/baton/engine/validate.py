@@ -16,17 +16,32 @@ def refusal_reason(
         return "there is nothing to compute"
     if min(tokens) < 0 or max(tokens) >= config.vocab or not 0 < sampling.vocab <= config.vocab:
         return "a token is outside the vocabulary"
-    if sequence.scope.model or sequence.scope.adapter:
-        return "this worker does not have its model or adapter"
+    if sequence.scope.model:
+        return "this worker does not have its model"
     if not _in_range(sampling):
         return "a sampling parameter is out of range"
     if sequence.media and not (config.media_depth and _media_fit(sequence)):
         return "its media do not fit the prompt or the model"
     if not (config.generates or sampling.reduction):
         return "this model only embeds"
+    if not config.causal:
+        return _pooling_refusal(sequence, capacity)
+    if sampling.reduction == "first" or sequence.second_segment or sequence.unpooled:
+        return "a causal model has no segments, and pools up to its last token"
     needed = sequence.length if hand_off else sequence.kv_tokens
     if needed > capacity:
         return f"it needs KV for {needed} tokens, and this worker has {capacity}"
+    return None
+
+
+def _pooling_refusal(sequence: Sequence, capacity: int) -> str | None:
+    length = sequence.length
+    if length > capacity:
+        return f"it has {length} tokens, and this model reads {capacity} at most"
+    if not (0 <= sequence.second_segment < length and 0 <= sequence.unpooled < length):
+        return "its second text, or its first pooled token, is past its end"
+    if sequence.scope.adapter or sequence.sampling.grammar:
+        return "this model takes no adapter and no grammar"
     return None
 
 

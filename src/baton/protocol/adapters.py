@@ -4,7 +4,7 @@ import hashlib
 
 from msgspec import Struct
 
-DEFAULT_MAX_LORAS = 8
+DEFAULT_MAX_LORAS = 16
 
 
 class Adapter(Struct, frozen=True):

@@ -60,7 +60,7 @@ class CacheShape:
         # Whether a sequence can resume wherever it has every earlier page.
         self.is_plain = not (self.has_windows or self.state_pages)
         # Regular snapshots take no more memory than the KV between them.
-        pages = max(_LEAST_SNAPSHOT_PAGES, -(-self.state_pages // self.width))
+        pages = max(_LEAST_SNAPSHOT_PAGES, -(-self.state_pages // max(1, self.width)))
         self.snapshot_interval = PAGE_TOKENS << (pages - 1).bit_length()
         self._max_positions = config.max_positions
 
@@ -75,7 +75,7 @@ class CacheShape:
 
     def pool_tokens(self, pages: int) -> int:
         """The inverse of `pool_pages`."""
-        return max(0, pages - 2 * self.state_pages) // self.width * PAGE_TOKENS
+        return max(0, pages - 2 * self.state_pages) // max(1, self.width) * PAGE_TOKENS
 
     def most_pages(self, tokens: int, longest_chunk: int = 0) -> int:
         """The most that one sequence needs at once. `longest_chunk` is one that cannot be cut."""
@@ -84,6 +84,8 @@ class CacheShape:
 
     def capacity(self, pages: int, longest_chunk: int = 0) -> int:
         """The longest sequence that fits a pool. Windows make it longer than `pool_tokens`."""
+        if not self.width:  # the model keeps no KV
+            return self._max_positions
         longest = pages if self.has_full_attention else max(pages, pages_for(self._max_positions))
         lengths = range(PAGE_TOKENS, (longest + 1) * PAGE_TOKENS, PAGE_TOKENS)
         fitting = bisect.bisect(lengths, pages, key=lambda n: self.most_pages(n, longest_chunk))

@@ -19,6 +19,8 @@ lease as its source. So are the embeddings of an item of media:
     frontend -> encoder  Encode          encoder -> frontend  Offered, Computing, Encoded
     frontend -> holder   Supply          holder -> frontend   Supplied
     frontend -> encoder  Cancel
+
+A worker that lacks a leg's adapter sends NeedAdapter and gets an AdapterPiece, until it has it all.
 """
 
 from typing import Literal
@@ -109,6 +111,16 @@ class Supply(_Message, frozen=True):
     source: Source | None
 
 
+class AdapterPiece(_Message, frozen=True):
+    """The answer to `NeedAdapter`."""
+
+    leg: LegId
+    digest: str
+    offset: int
+    data: bytes
+    is_last: bool
+
+
 class Pull(_Message, frozen=True):
     """Fetch what the reservation lacks of the first `tokens` tokens."""
 
@@ -159,6 +171,13 @@ class NeedEmbeddings(_Message, frozen=True):
 
     leg: LegId
     keys: list[bytes]
+
+
+class NeedAdapter(_Message, frozen=True):
+    """Asks for the next piece of the leg's adapter, from this byte on."""
+
+    leg: LegId
+    offset: int
 
 
 class Encoded(_Message, frozen=True):
@@ -269,6 +288,8 @@ class Status(_Message, frozen=True):
     others_streams: int = 0  # the sequences that it has from other frontends
     others_tokens: int = 0  # their prompt tokens that are not yet computed
     prefills: int = 0  # the prompts that it has been given to prefill and hand off, in total
+    adapters: tuple[str, ...] = ()  # the digests of those that it has, or is loading
+    adapters_full: bool = False  # another adapter would wait for a slot
 
 
 class Leaving(_Message, frozen=True):
@@ -362,9 +383,10 @@ class LendCores(_Message, frozen=True):
     seconds: float  # 0 ends it
 
 
-Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply
+Command = Reserve | Run | Offer | Lend | Pull | Release | Cancel | Encode | Supply | AdapterPiece
 _OnPages = Reserved | Offered | CaughtUp | Released | LowOnPages
-Report = Token | Computing | Refused | Dropped | _OnPages | NeedEmbeddings | Encoded | Supplied
+_OnMedia = NeedEmbeddings | Encoded | Supplied
+Report = Token | Computing | Refused | Dropped | _OnPages | _OnMedia | NeedAdapter
 # Messages that are not about one leg.
 Directive = AskCache | ClearCache | ClearMedia | Count | LendCores
 Notice = Status | CacheEvents | CachedMedia | Counted | Leaving | RoleChanged | AttachRefused

@@ -52,6 +52,8 @@ def head_bytes(head_dim: int, kv_type: KvType) -> int:
 
 
 def page_layout(config: ModelConfig) -> PageLayout:
+    if not config.cache:
+        return PageLayout(0, ())
     return _lay_out(tuple(config.attention), config.recurrent, config.kv_type)
 
 

@@ -64,6 +64,7 @@ class Placement(Struct, frozen=True):
     platform: Platform = "cpu"
     devices: tuple[str, ...] = ()  # as the platform's variable names them; none on a CPU
     workers_per_device: int = 1  # each may fill an equal part of --gpu-memory-utilization
+    reserved_bytes: int = 0  # of each device's memory, kept for other models' workers
 
 
 class VllmSpec(Struct, frozen=True):
@@ -122,6 +123,7 @@ class WorkerSpec(Struct, frozen=True):
     download: tuple[str, str] | None = None
     draft_folder: str | None = None  # of --draft-model
     draft_head: bool = False  # it drafts with the model's multi-token head, if there is one
+    model: str = ""  # its name in the API, which tells apart two models with the same weights
 
 
 class Endpoint(Struct, frozen=True):
@@ -150,6 +152,7 @@ class WorkerInfo(Struct, frozen=True):
     url: str = ""  # of its server, if that is another program
     ranks: int = 1
     devices: tuple[str, ...] = ()  # on its first rank's node
+    model: str = ""  # see `WorkerSpec.model`
 
 
 class PageCounts(Struct, frozen=True):

@@ -114,7 +114,7 @@ class Dispatcher:
         """
         if self._closed:
             raise RequestError(SHUTTING_DOWN, status=503)
-        stream = Stream(self.router.submit(prompts, time.monotonic(), payloads))
+        stream = Stream(self.router.submit(prompts, time.monotonic(), payloads, adapter))
         self._streams |= {seq.number: stream for seq in stream.seqs}
         self._act()
         return stream

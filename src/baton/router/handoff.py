@@ -141,7 +141,7 @@ class RoutedSequence:
         self._by_ticket = False  # its last placement went through the prefill queue
 
     def sequence(self) -> Sequence:
-        return replace(self._sequence, output=tuple(self.output))
+        return replace(self._sequence, output=tuple(self.output)) if self.output else self._sequence
 
     @property
     def has_settled(self) -> bool:
@@ -187,7 +187,8 @@ class RoutedSequence:
     def place(self, route: Route, now: float) -> Leg:
         """Opens the route's legs, and returns the holder."""
         last = len(self.output) + 1 == self._sequence.sampling.max_tokens
-        only_prefills = route.taker or (last and route.holder.role == "prefill")
+        cannot_decode = route.holder.role == "prefill" or not route.holder.is_causal
+        only_prefills = route.taker or (last and cannot_decode)
         stage: Stage = "prefill" if only_prefills else "both"
         holder, self._by_ticket = self._open_holder(route, stage, now), route.by_ticket
         if route.taker:
@@ -215,7 +216,7 @@ class RoutedSequence:
         holder = self.holder
         if self.phase is not Phase.HELD or not holder or holder.worker is worker:
             return False
-        if not worker.fits(self.kv_tokens) or not self.can_leave(holder.worker):
+        if not (worker.is_causal and worker.fits(self.kv_tokens) and self.can_leave(holder.worker)):
             return False
         self._reserve(worker, reason, now)
         self._enter(Phase.MOVING, now)

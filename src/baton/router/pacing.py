@@ -68,4 +68,6 @@ class RequestPacer:
 def _slots(worker: WorkerState) -> int:
     """The slots that one request may fill: all, or 7/8 on a first-come-first-served worker."""
     slots = worker.info.limits.max_num_seqs
+    if not worker.is_causal:  # a step ends all its sequences, so the next steps' must be waiting
+        return _STEPS_AHEAD * slots
     return slots if worker.can("share") else slots - slots // 8

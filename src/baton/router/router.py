@@ -13,8 +13,10 @@ from collections.abc import Collection, Container, Iterable, Mapping
 
 from baton.errors import RequestError
 from baton.protocol import messages as m
+from baton.protocol.adapters import Adapter
 from baton.protocol.sequence import LegId, Sequence
 from baton.protocol.workers import Role, WorkerInfo
+from baton.router.adapters import next_piece
 from baton.router.balance import moves
 from baton.router.handoff import Action, Drained, Phase, RoutedSequence
 from baton.router.legs import Send
@@ -49,6 +51,7 @@ class Router:
         self._limits = AdmissionLimits(options, self.workers)
         self._policy = RoutingPolicy(options, self.index)
         self._pacers: dict[RoutedSequence, RequestPacer] = {}  # for requests with several sequences
+        self._adapters: dict[RoutedSequence, Adapter] = {}  # kept even if they are unloaded
         self._numbers = itertools.count()
         self._actions: list[Action] = []
         self._tickets = Tickets(self.workers, self._policy, self._actions)
@@ -76,10 +79,11 @@ class Router:
         prompts: Iterable[Iterable[Sequence]],
         now: float,
         payloads: Mapping[bytes, bytes] = {},
+        adapter: Adapter | None = None,
     ) -> list[RoutedSequence]:
         """Admits a whole request, or raises. Returns a sequence for each prompt and choice.
 
-        `payloads` has the request's items of media, by key.
+        `payloads` has the request's items of media, by key. `adapter` is the one in its scope.
         """
         choices = [list(each) for each in prompts]
         first, tokens = choices[0][0], sum(len(each[0].prompt) for each in choices)
@@ -95,6 +99,8 @@ class Router:
         groups = [[self._add(sequence, payloads, now) for sequence in each] for each in choices]
         seqs = [seq for group in groups for seq in group]
         self._limits.enqueue(request, groups)
+        if adapter:
+            self._adapters |= dict.fromkeys(seqs, adapter)
         if payloads:
             self._limits.hold_media(seqs[-1], first.user, payloads)
         if route:
@@ -130,7 +136,10 @@ class Router:
             self._notice(worker, message, now)
             return
         worker.reports += 1
-        if seq := self.seqs.get(message.leg.sequence):
+        seq = self.seqs.get(message.leg.sequence)
+        if seq and isinstance(message, m.NeedAdapter):
+            self._send_adapter(worker, seq, message, now)
+        elif seq:
             seq.receive(message, now)
             self._follow_up(seq, now)
             # A sequence can move after its first token, and this worker may want it gone.
@@ -214,6 +223,16 @@ class Router:
         for seq in reversed(list(self.seqs.values())):  # last first, so that none is started
             self._fail(seq, message, now)
 
+    def _send_adapter(
+        self, worker: WorkerState, seq: RoutedSequence, need: m.NeedAdapter, now: float
+    ) -> None:
+        if adapter := self._adapters.get(seq):
+            seq.progressed = now
+            worker.commands += 1
+            self._actions.append(Send(worker.info.id, next_piece(adapter, need)))
+        else:
+            self._fail(seq, "this frontend does not have the request's adapter", now)
+
     def _notice(self, worker: WorkerState, notice: m.Notice, now: float) -> None:
         is_current = True
         match notice:
@@ -222,6 +241,7 @@ class Router:
                 worker.threads, worker.num_attached = notice.threads, notice.num_attached
                 worker.others_streams = notice.others_streams
                 worker.others_tokens = notice.others_tokens
+                worker.adapters, worker.adapters_full = set(notice.adapters), notice.adapters_full
                 worker.refresh()
                 if worker.neighbourhood != notice.neighbourhood:
                     worker.neighbourhood = notice.neighbourhood
@@ -292,7 +312,12 @@ class Router:
 
     def _place(self, seq: RoutedSequence, route: Route, now: float) -> None:
         route = self._tickets.mark(route)
-        self.index.expect(route.keys or [], seq.sequence().prompt, seq.place(route, now))
+        leg = seq.place(route, now)
+        if route.keys:
+            self.index.expect(route.keys, seq.sequence().prompt, leg)
+        if adapter := self._adapters.get(seq):  # so that a burst does not load it everywhere
+            for worker in filter(None, (route.holder, route.taker)):
+                worker.adapters.add(adapter.digest)
 
     def _add(
         self, sequence: Sequence, payloads: Mapping[bytes, bytes], now: float
@@ -317,6 +342,7 @@ class Router:
         if seq.phase is Phase.ENDED:
             del self.seqs[seq.number]
             self._pacers.pop(seq, None)
+            self._adapters.pop(seq, None)
             self._limits.release_media(seq)
         elif seq.phase is Phase.UNPLACED and not self._is_held_back(seq):
             self._route(seq, now)

@@ -89,6 +89,7 @@ class WorkerState:
         self.commands = self.reports = 0  # messages sent to it and received from it
         self.leases: set[Leg] = set()  # closed legs whose pages another worker may still pull
         self.shape = CacheShape(info.fingerprint.config)
+        self.is_causal = info.fingerprint.config.causal  # if not, it has no pages and no streams
         self.capacity = self.shape.capacity(info.limits.pages)  # the longest sequence that fits
         self.costs = info.costs
         self.load = Load()  # as last reported
@@ -98,6 +99,8 @@ class WorkerState:
         self.prompts: dict[Leg, float] = {}  # the seconds of prefill that each leg still needs
         self.backlog = 0.0  # the sum of `prompts`
         self.embeddings: set[int] = set()  # the short keys of the media items that it has cached
+        self.adapters: set[str] = set()  # the digests of those that it has, or has been routed
+        self.adapters_full = False
         self.row_seconds = 0.0  # the measured time to encode one row of embeddings
         self.encoding: dict[Leg, bytes] = {}  # the keys of the items that it has yet to encode
         self.recent = 0.0  # seconds of prefill that it has been given, decaying over time

@@ -195,8 +195,10 @@ def _load_torch(spec: WorkerSpec, folder: Path, fingerprint: Fingerprint, shared
         config = read_config(own := Path(spec.draft_folder))
         draft = Draft(config, network_builder(own, config, draft_quantization("torch")))
     backend = TorchBackend(fingerprint, build, spec, draft)
-    copier, page_bytes = TorchPageCopier(backend), page_layout(fingerprint.config).page_bytes
-    store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
+    store: Store = Arena(0, 0, shared=False)
+    if page_bytes := page_layout(fingerprint.config).page_bytes:
+        copier = TorchPageCopier(backend)
+        store = Staging(copier, backend.pages, page_bytes, spec.transfer, shared=shared)
     loaded = Loaded(backend, fingerprint, backend.pages, store, backend.arithmetic, backend.isa)
     if not draft:
         return loaded

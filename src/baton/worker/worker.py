@@ -23,6 +23,7 @@ from baton.backends.batch import make_batch
 from baton.backends.outputs import PendingStep, SamplingStep
 from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
+from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.costs import StepTimer, guess_costs
 from baton.engine.engine import Engine
@@ -30,6 +31,7 @@ from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
 from baton.engine.scheduler import Plan, Work
+from baton.models.pooling_head import read_head
 from baton.protocol.lease import Extent, Selection
 from baton.protocol.messages import (
     AdminRequest,
@@ -51,6 +53,7 @@ from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.selection import Transports
+from baton.worker.adapters import AdapterLoader
 from baton.worker.drafting.drafter import ModelDrafter
 from baton.worker.drafting.head import HeadDrafter
 from baton.worker.encoder import Encoder
@@ -62,7 +65,9 @@ from baton.worker.load import (
     load,
     loads_tower_at_start,
     tower_loader,
+    weights_folder,
 )
+from baton.worker.pooling import apply_head
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.transfers import Transfers
 
@@ -120,6 +125,9 @@ class Worker:
             if loads_tower_at_start(spec, config):
                 self._encoder.load()
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
+        folder = weights_folder(spec)
+        self._adapters = AdapterLoader(config, folder, self._changing, self._start_thread)
+        self._head = read_head(folder) if self.backend else None
         self._threads: set[threading.Thread] = set()
         self._status: Status | None = None  # as last sent
         self._reported = 0.0  # when the step thread last sent it
@@ -188,6 +196,7 @@ class Worker:
         del (
             self._holder,
             self._masks,
+            self._adapters,
             self._transfers,
             self._encoder,
             self._frontends,
@@ -217,7 +226,9 @@ class Worker:
         check_can_start(self._spec)
 
     def describe(self) -> WorkerInfo:
-        computing: list[Ability] = ["reserve", "stream_pages", "recall", "share"]
+        computing: list[Ability] = ["share"]
+        if self._loaded.fingerprint.config.causal:
+            computing += ["reserve", "stream_pages", "recall", "adapters"]
         abilities = computing if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
@@ -235,6 +246,7 @@ class Worker:
             cpus=self._placement.cpus,
             ranks=self._spec.ranks,
             devices=self._placement.devices,
+            model=self._spec.model,
         )
 
     def _step_loop(self, backend: Backend) -> None:
@@ -250,6 +262,8 @@ class Worker:
                 placed = self._placement
                 self._pin(placed.cpus)
                 backend.arrange(placed)
+            if self._adapters.has_unpacked:
+                self._adapters.install_next(backend)
             must_pause = self._stopping or placed != self._placement
             if self._drafter and not must_pause:
                 must_pause = self._draft(self._drafter, is_busy=current is not None)
@@ -297,7 +311,7 @@ class Worker:
             if (now := time.monotonic()) - self._reported > _STATUS_SECONDS or is_idle:
                 self._reported = now
                 self.send_status()
-            if is_idle:
+            if is_idle and not self._adapters.has_unpacked:
                 backend.rest()
                 self._work.wait(min(rest or math.inf, _TICK_MILLISECONDS / 1000))
             elif plan:
@@ -310,6 +324,8 @@ class Worker:
         hidden = step.sampling.wait()
         waited = time.monotonic() - start
         outputs = step.sampling.outputs(hidden)
+        if self._head:
+            apply_head(self._head, step.plan, outputs)
         if isinstance(self._drafter, HeadDrafter):
             self._drafter.observe(step.plan, step.sampling.rows, outputs, step.pending.states())
         with self._lock:
@@ -451,6 +467,8 @@ class Worker:
                 self._masks.ask_for_drafts(work.seq, work.drafts)
             case DropGrammar():
                 self._masks.forget(work.seq)
+            case LoadAdapter():
+                self._adapters.begin(work)
             case Encoding():
                 assert self._encoder
                 self._encoder.begin(work)

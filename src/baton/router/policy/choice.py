@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -62,6 +63,8 @@ class RoutingPolicy:
         self, sequence: Sequence, workers: Collection[WorkerState], now: float
     ) -> Route | None:
         """Returns the best route, or None if no worker has room for the whole sequence."""
+        if not all(worker.is_causal for worker in workers):
+            return self._whole(sequence, workers)
         search = Search(sequence, workers, self.index, self._options.router, self._turns)
         if (decision := self._decide(sequence, search, now)) is None:
             return None
@@ -86,6 +89,19 @@ class RoutingPolicy:
         search = Search(sequence, workers, self.index, self._options.router, self._turns)
         option = search.to_prefill([holder])
         return Route(holder, None, reason, option.computed, option.lender, keys=search.keys)
+
+    def _whole(self, sequence: Sequence, workers: Collection[WorkerState]) -> Route | None:
+        """With no KV there is nothing to find or hand off. It is quick, since texts are many."""
+        able = [w for w in workers if w.fits(len(sequence.prompt)) and not w.draining]
+        if not able:
+            return None
+        if self._options.router == "round-robin":
+            worker = able[next(self._turns[DECODERS]) % len(able)]
+        else:
+            worker = min(able, key=attrgetter("load_score"))
+        ttft = worker.backlog + worker.costs.step + worker.costs.prefill(0, len(sequence.prompt))
+        reason = Reason("one_token", "the model computes a text whole, in one step", ttft)
+        return Route(worker, None, reason, wait=worker.backlog)
 
     def _decide(self, sequence: Sequence, search: Search, now: float) -> _Decision | None:
         split, length, needed = self._options.split, sequence.length, sequence.kv_tokens

@@ -1,8 +1,8 @@
 """Finds the best worker of a pool for one sequence.
 
 A worker's score is in seconds: its `load_score`, plus the time to compute or fetch the part of the
-prompt that it lacks. Only a few workers are scored: the least loaded of all, and the least loaded
-for each length of cached prefix.
+prompt that it lacks, and to load the adapter. Only a few workers are scored: the least loaded of
+all, of those with each length of cached prefix, and of those with the adapter.
 """
 
 from collections.abc import Collection, Iterator
@@ -14,6 +14,7 @@ from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, RouterName
+from baton.router.adapters import adapter_seconds
 from baton.router.policy.index import PrefixIndex
 from baton.router.worker_state import WorkerState
 
@@ -47,6 +48,7 @@ class Search:
         """`turns` has each pool's round-robin counter."""
         self.keys: list[int] = []
         self._length = sequence.length
+        self._adapter = sequence.scope.adapter if router == "kv" else ""
         self._workers, self._router, self._turns = workers, router, turns
         tokens = sequence.prompt + sequence.output
         model = next((w for w in workers if w.role != "encode"), None)
@@ -81,6 +83,8 @@ class Search:
             return [everyone[next(self._turns[pool]) % len(everyone)]]
         pending = [self._pending_on] if self._pending_on and self._router == "kv" else []
         groups = [everyone, *map(eligible, [*self._groups, pending])]
+        if self._adapter:
+            groups.append([w for w in everyone if self._adapter in w.adapters])
         return list(dict.fromkeys(min(group, key=_BY_LOAD) for group in groups if group))
 
     def to_prefill(self, workers: list[WorkerState]) -> Option:
@@ -89,8 +93,11 @@ class Search:
     def to_take(self, workers: list[WorkerState]) -> WorkerState:
         """The taker with the lowest load score plus time to pull."""
         return min(
-            workers, key=lambda w: w.load_score + _pull_cost(w, self._length - self._held_by(w))
+            workers, key=lambda w: self._wait(w) + _pull_cost(w, self._length - self._held_by(w))
         )
+
+    def _wait(self, worker: WorkerState) -> float:
+        return worker.load_score + adapter_seconds(worker, self._adapter)
 
     def _held_by(self, worker: WorkerState) -> int:
         held = next((tokens for tokens, bits in self._prefixes if bits & worker.bit), 0)
@@ -103,9 +110,9 @@ class Search:
             rest = worker.costs.prefill(longest, self._length)
             pull = _pull_cost(worker, longest - held)
             if rest + pull < work:
-                score = worker.load_score + rest + pull
+                score = self._wait(worker) + rest + pull
                 return Option(score, worker, rest + pull / _PULL_WEIGHT, longest, lender)
-        return Option(worker.load_score + work, worker, work, held)
+        return Option(self._wait(worker) + work, worker, work, held)
 
 
 def _pull_cost(worker: WorkerState, tokens: int) -> float:

@@ -82,7 +82,7 @@ class LegTasks:
                 self._end(name)
             case m.Lend():
                 self._report(m.Dropped(name))
-            case m.Offer() | m.Pull() | m.Release():
+            case m.Offer() | m.Pull() | m.Release() | m.AdapterPiece():
                 pass
 
     def _open(self, name: LegId, sequence: Sequence, files: dict[bytes, bytes]) -> _Leg:
@@ -169,6 +169,8 @@ def _unservable(sequence: Sequence) -> str | None:
         return f"with min_tokens, a vLLM server takes {_MAX_STOP_IDS} stop_token_ids"
     if len(sampling.bias) > _MAX_BIASES:
         return f"a vLLM server takes {_MAX_BIASES} entries of logit_bias"
+    if sequence.scope.adapter and not sequence.forward:
+        return "a vLLM server takes LoRA adapters only with --passthrough"
     if sampling.reduction:
         return "a vLLM server makes embeddings only with --passthrough"
     if sequence.media and sequence.needs_prompt_outputs:
