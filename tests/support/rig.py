@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -35,8 +36,9 @@ async def answer(frontend, stream):
 
 
 class Rig:
-    def __init__(self, folder):
-        self.folder = write_model(folder, tokenizer=write_llama2_tokenizer(folder / "text"))
+    def __init__(self, folder, write=None):
+        write = write or partial(write_model, tokenizer=write_llama2_tokenizer(folder / "text"))
+        self.folder = write(folder)
         self.workers, self.runs = [], []
         self.frontends = [Dispatcher("token", RoutingOptions("always")) for _ in range(2)]
         self.frontend = self.frontends[0]
@@ -63,8 +65,8 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def running(folder):
-    rig = Rig(folder)
+async def running(folder, write=None):
+    rig = Rig(folder, write)
     try:
         yield rig
         await until(lambda: not any(worker.engine.load().pages.pinned for worker in rig.workers))

@@ -117,6 +117,7 @@ class VllmWorker:
             url=server.url,
             ranks=spec.ranks,
             devices=spec.placement.devices,
+            model=spec.model,
         )
 
     def send_status(self) -> None:
