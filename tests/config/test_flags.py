@@ -91,7 +91,7 @@ def test_flags_without_effect_share_one_line(read, caplog):
         ("--dtype float32", "bfloat16"),
         ("--kv-cache-dtype fp8", "use int8"),
         ("--quantization bitsandbytes", "int8, int4, not 'bitsandbytes'"),
-        ("--enable-lora", "merge"),
+        ("--lora-modules a", "NAME=PATH"),
         ("--no-enable-prefix-caching", "cache_salt"),
         ("--ssl-cert-reqs 2", "reverse proxy"),
         ("--enable-ssl-refresh", "restart"),

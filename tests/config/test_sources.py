@@ -121,7 +121,7 @@ def test_a_file_is_read_as_its_flags_are(read, config, text, flags):
         ("port: many", "line 1 (port): "),
         ("port: [1, 2]", "one value"),
         ("enforce-eager: maybe", "true or false"),
-        ("enable-lora: true", "merge the adapter"),
+        ("enable-expert-parallel: true", "leave it out"),
         ("media-limits: 3", "JSON object"),
         ("- port", "must have lines"),
         ("api-key: 'secret", "not valid YAML"),

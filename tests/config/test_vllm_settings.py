@@ -80,7 +80,6 @@ def test_arguments_reach_the_settings_untouched(run_line):
         ("serve m --passthrough", "--passthrough can be given only with --engine vllm"),
         ("serve m --decode-args --a", "--decode-args can be given only with --engine vllm"),
         ("serve m -- --engine vllm", "after `--` can be given only with --engine vllm"),
-        ("worker m --join http://127.0.0.1:1 --served-model-name a", "only with --engine vllm"),
         (f"{SERVE} --launcher thread", "--launcher thread"),
         (f"{SERVE} --transfer shm", "--transfer shm"),
         (f"{SERVE} -q awq", "--quantization; if it is vLLM's, put it after `--`"),

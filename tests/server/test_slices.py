@@ -94,7 +94,7 @@ def serving(tiny, monkeypatch):
         if not any("backend" in name for name in given):
             given |= {"engine": "vllm", "vllm_command": sys.executable}
         plan = LaunchPlan(read_settings({"model": tiny, **given}))
-        plan.topology = Topology({0: list(range(6))})
+        plan.host.topology = Topology({0: list(range(6))})
         controller = Controller(plan)
         try:
             await controller.start()

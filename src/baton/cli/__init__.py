@@ -8,7 +8,7 @@ import typer
 from baton.cli.bench import bench
 from baton.cli.chat import chat
 from baton.cli.flags.sources import Command
-from baton.cli.flags.spelling import VllmCommand
+from baton.cli.flags.spelling import ServeCommand, VllmCommand
 from baton.cli.scale import scale
 from baton.cli.serve import run_batch, serve, worker
 from baton.cli.status import status
@@ -42,7 +42,7 @@ def main() -> None:
         context_settings={"max_content_width": 100},
     )
     app.callback()(_options)
-    app.command(cls=VllmCommand)(serve)
+    app.command(cls=ServeCommand)(serve)
     app.command(cls=VllmCommand)(worker)
     app.command("run-batch", cls=VllmCommand)(run_batch)
     for command in (chat, bench, status, scale, verify):

@@ -13,7 +13,7 @@ import typer
 from baton import log as logs
 from baton.cli.common import allow_many_connections, flag
 from baton.cli.flags.sources import UNKNOWN_VARIABLES
-from baton.cli.flags.spelling import EXTRA_OPTIONS
+from baton.cli.flags.spelling import EXTRA_OPTIONS, MORE_MODELS
 from baton.cli.setting_flags import setting_flags
 from baton.config.groups import (
     ChatGroup,
@@ -30,14 +30,21 @@ from baton.errors import SetupError
 from baton.protocol.workers import Role
 
 _Model = Annotated[str | None, typer.Argument(help="A Hugging Face model id, a folder or a GGUF.")]
+_MoreModels = Annotated[
+    list[str] | None,
+    typer.Argument(help="Flags apply to the first model. --config can give each its own settings."),
+]
 
 
 @setting_flags(SharedGroups, ServeGroups)
-def serve(context: typer.Context, model: _Model = None, **_: Any) -> None:
-    """Serve a model to OpenAI clients. vLLM's common flags are understood too."""
+def serve(
+    context: typer.Context, model: _Model = None, more_models: _MoreModels = None, **_: Any
+) -> None:
+    """Serve models to OpenAI clients. vLLM's common flags are understood too."""
     options = _begin(context, "frontend")
+    others = [{"model": each} for each in options.pop("more_models") or ()]
     options["api_key"] = options["api_key"] or os.environ.get("VLLM_API_KEY") or None
-    settings = read_settings(options)
+    settings = read_settings(options, others or context.meta.get(MORE_MODELS, ()))
 
     from baton.server.main import serve
 
@@ -57,8 +64,6 @@ def worker(
     """Start workers that serve a frontend on this host or another."""
     options = _begin(context, "owner")
     del options["role"]
-    if options["served_model_name"] and options["engine"] != "vllm":
-        raise SetupError("a worker can be given --served-model-name only with --engine vllm")
     if role:
         if any(map(options.get, (*POOL_SIZES.values(), "prefill_slices", "decode_slices"))):
             raise SetupError("give --role for one worker, or pool sizes such as --decode 2")

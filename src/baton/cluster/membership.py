@@ -8,15 +8,14 @@ import asyncio
 import hmac
 import itertools
 import logging
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import zmq
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from baton.cluster.channel import ControlServer
+from baton.cluster.control_port import ControlPort
 from baton.protocol import messages as m
 from baton.protocol.model import Fingerprint
 from baton.protocol.workers import Load, WorkerInfo
@@ -59,8 +58,10 @@ class Listener(Protocol):
 
 
 class Membership:
-    def __init__(self, listener: Listener, token: str, timeout: float) -> None:
-        self.incarnation = secrets.token_hex(8)
+    def __init__(
+        self, listener: Listener, token: str, timeout: float, port: ControlPort | None = None
+    ) -> None:
+        self.names: tuple[str, ...] = ()  # of its model
         self.ready: dict[str, WorkerInfo] = {}  # by id
         self.changed = asyncio.Event()
         self.expected: Fingerprint | None = None  # what is known of it before any worker joins
@@ -76,8 +77,9 @@ class Membership:
         self._lifecycles: dict[str, Lifecycle] = {}  # of the workers that this frontend owns
         self._questions: dict[tuple[str, int], asyncio.Future[m.Answer | None]] = {}
         self._numbers = itertools.count()
-        self._server = ControlServer(self._receive, token)
-        self.address, self.listen = self._server.address, self._server.listen
+        self._port = port = port or ControlPort(token)
+        self._server, self.incarnation = port.server, port.add(self)
+        self.address, self.listen = port.server.address, port.server.listen
         # This task ends only on a bug in the frontend, which `Dispatcher.watch` then raises.
         self.heartbeats = asyncio.create_task(self._send_heartbeats())
 
@@ -86,7 +88,7 @@ class Membership:
         for link, connection in self._by_link.items():
             if connection.info.id not in self._lifecycles:  # owned workers end with it anyway
                 self._send(link, [m.Dismissed("the frontend has stopped")])
-        self._server.close()
+        self._port.remove(self)
 
     def keep_to_own_class(self, arithmetic: str | None) -> None:
         """Accepts only the arithmetic class of this frontend's own workers.
@@ -178,7 +180,20 @@ class Membership:
             for link in self._by_link:
                 self._send(link, [m.Heartbeat()])
 
-    def _receive(self, link: str, messages: list[m.ToFrontend]) -> None:
+    def affinity(self, hello: m.Hello) -> tuple[int, ...]:
+        """Its own workers first, and then those that it would accept, and then the nearest."""
+        info = hello.info
+        return (
+            info.id in self._lifecycles,
+            self._rejection(hello) is None,
+            info.model in self.names,
+            -_differences(info.fingerprint, self.expected or info.fingerprint),
+        )
+
+    def has_link(self, link: str) -> bool:
+        return link in self._by_link
+
+    def receive(self, link: str, messages: list[m.ToFrontend]) -> None:
         connection = self._by_link.get(link)
         info = connection.info if connection else None
         reports: list[m.Report | m.Notice] = []
@@ -206,6 +221,8 @@ class Membership:
     def _greet(self, link: str, hello: m.Hello) -> None:
         info = hello.info
         if reason := self._rejection(hello):
+            if len(self._port.receivers) > 1 and self.names and self._has_token(hello):
+                reason += f" (for {self.names[0]}, the nearest of its models)"
             log.warning("refused %r: %s", info.id, reason)
             self._send(link, [m.Rejected(reason)])
         elif not self._awaits_class or self.allows_mixed or info.role == "encode":
@@ -229,8 +246,11 @@ class Membership:
         self._by_link[link] = self._by_id[hello.info.id] = _Connection(hello.info, link)
         self._send(link, [m.Welcome(self.incarnation)])
 
+    def _has_token(self, hello: m.Hello) -> bool:
+        return hmac.compare_digest(hello.token.encode(), self._token.encode())
+
     def _rejection(self, hello: m.Hello) -> str | None:
-        if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
+        if not self._has_token(hello):
             return "the cluster token is wrong"
         if self.expected and (reason := hello.info.fingerprint.mismatch(self.expected)):
             return reason
@@ -251,3 +271,9 @@ class Membership:
             f"arithmetic is {info.arithmetic}, where the cluster has {ours}; start the frontend "
             "with --allow-mixed to accept answers that differ a little"
         )
+
+
+def _differences(one: Fingerprint, other: Fingerprint) -> int:
+    """How many fields differ, counting those of the model's config."""
+    ours, theirs = (asdict(each) | asdict(each.config) for each in (one, other))
+    return sum(ours[name] != theirs[name] for name in ours if name != "weights")

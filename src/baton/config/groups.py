@@ -7,13 +7,15 @@ In `--help`, a group's docstring is the heading, and the string under a field de
 A string in `Annotated` is the placeholder shown for the flag's value.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from baton.config.adapters import LoraModule
 from baton.model_files import default_cache_dir
+from baton.protocol.adapters import DEFAULT_MAX_LORAS
 from baton.protocol.media import Modality
 from baton.protocol.model import EngineName, Quantization
 from baton.protocol.parsers import CallFormat, ReasoningFormat
@@ -53,6 +55,8 @@ class ChatGroup:
     """Sampling defaults: auto is the model's, vllm is neutral."""
     override_generation_config: dict[str, Any] = field(default_factory=dict)
     """Sampling defaults that override --generation-config."""
+    lora_modules: Annotated[tuple[LoraModule, ...], "NAME=PATH..."] = ()
+    """LoRA adapters. A request picks one by giving its name as the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +141,8 @@ class EngineGroup:
     """A small model to make guesses, or none. Default: the model's mtp head, if any."""
     draft_revision: Annotated[str, "REVISION"] | None = None
     """Its branch, tag or commit on the hub."""
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] = DEFAULT_MAX_LORAS
+    """Adapters that a worker holds at once."""
     mm_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.5
     """Each encoding worker's cache of embeddings."""
     language_model_only: bool = False
@@ -301,3 +307,19 @@ class SharedGroups(
 
 class ServeGroups(ChatGroup, HttpGroup, LaunchGroup, MediaGroup, RoutingGroup, TelemetryGroup):
     """The settings that only `baton serve` takes. `JoinGroup` has those of `baton worker` alone."""
+
+
+# The settings of a whole server. Each of its models has the rest to itself.
+SERVER_SETTINGS = frozenset(
+    [
+        *(
+            each.name
+            for group in (HttpGroup, JoinGroup, VllmGroup, ClusterGroup, LogGroup)
+            for each in fields(group)
+        ),
+        *("vllm_args", "worker_timeout", "shutdown_timeout", "otlp_traces_endpoint"),
+        *("cpus", "lend_cores", "cache_dir", "gpu_memory_utilization", "workers_per_gpu"),
+        *("launcher", "placement", "worker_cpus", "worker_gpus"),
+        *("cluster", "cluster_port", "prefill_queue"),
+    ]
+)

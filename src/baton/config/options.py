@@ -6,14 +6,26 @@ import math
 import os
 import re
 import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
+from baton.config.adapters import read_lora_modules
+from baton.config.groups import SERVER_SETTINGS
 from baton.config.schema import SETTINGS
 from baton.config.settings import Settings
-from baton.config.vllm_flags import LEFT_TO_VLLM, QUANT_METHODS, RULES, misplaced, spell, translate
+from baton.config.vllm_flags import (
+    LEFT_TO_VLLM,
+    QUANT_METHODS,
+    RULES,
+    misplaced,
+    names_torch,
+    spell,
+    translate,
+)
 from baton.config.vllm_settings import POOL_ARGUMENTS, check_engine
 from baton.errors import SetupError
 
@@ -29,16 +41,35 @@ _ADVICE = {
 }
 
 
-def read_settings(options: dict[str, Any]) -> Settings:
+def read_settings(options: dict[str, Any], more_models: Sequence[dict[str, Any]] = ()) -> Settings:
+    """`options` are the server's and its first model's. `more_models` has each other model's."""
+    first = _read_model(options, others_use_torch=any(map(names_torch, more_models)))
+    others = []
+    for each in more_models:
+        try:
+            for name in filter(is_for_whole_server, each):
+                raise SetupError(f"{spell(name)} is a setting of the whole server")
+            others.append(_read_model(each))
+        except SetupError as error:
+            raise SetupError(f"{each.get('model')}: {error}") from None
+    return replace(first, more_models=tuple(others))
+
+
+def is_for_whole_server(name: str) -> bool:
+    """`name` is in Baton's spelling or vLLM's."""
+    return (RULES[name].setting if name in RULES else name) in SERVER_SETTINGS
+
+
+def _read_model(options: dict[str, Any], *, others_use_torch: bool = False) -> Settings:
     if options.get("engine") == "vllm":
         for name, value in options.items():
             is_ours = name not in LEFT_TO_VLLM and (name in SETTINGS or name in RULES)
-            if not is_ours and value is not None and (name, value) != ("quantization", "none"):
+            if not is_ours and value not in (None, ()) and (name, value) != ("quantization", "none"):
                 raise misplaced(spell(name))
     for name in options.keys() - SETTINGS.keys() - RULES.keys():
         close = difflib.get_close_matches(name, [*SETTINGS, *RULES], 1)
         raise SetupError(f"there is no setting {name}" + (f"; try {close[0]}" if close else ""))
-    ours = translate(options)
+    ours = translate(options, others_use_torch=others_use_torch)
     if method := QUANT_METHODS.get(str(ours.get("quantization")).lower()):
         del ours["quantization"]
     values = {name: _read(name, value) for name, value in ours.items()}
@@ -47,6 +78,8 @@ def read_settings(options: dict[str, Any]) -> Settings:
 
 
 def _read(name: str, value: Any) -> Any:
+    if name == "lora_modules":
+        return read_lora_modules(value)
     setting = SETTINGS[name]
     kind = setting.kind
     value = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -31,7 +31,7 @@ def _describe(field: Field[Any], group: type) -> Setting:
 
 
 _GROUPS = [*(each for each in vars(groups).values() if each in Settings.__mro__), Settings]
-_DERIVED = ("given", "quant_method")  # no flag or keyword has these names
+_DERIVED = ("given", "quant_method", "more_models")  # no flag or keyword has these names
 _FIELDS = {field.name: field for field in fields(Settings) if field.name not in _DERIVED}
 # In the order of groups.py, which `--help` follows.
 SETTINGS = {

@@ -6,13 +6,13 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 
-from baton.config.groups import MAX_WORKERS, JoinGroup, ServeGroups, SharedGroups
+from baton.config.groups import MAX_WORKERS, SERVER_SETTINGS, JoinGroup, ServeGroups, SharedGroups
 from baton.config.slices import WorkerShape, read_slices
 from baton.errors import SetupError
 from baton.media.limits import Limits
@@ -22,6 +22,7 @@ from baton.protocol.workers import BackendName, Role
 
 # With fewer tokens in a step, a GPU prefills at a fraction of its speed.
 GPU_STEP_TOKENS = 2048
+MAX_MODELS = 64
 # The setting that sizes each pool, in the order of the stages.
 POOL_SIZES: dict[Role, str] = {
     "encode": "encode",
@@ -43,6 +44,8 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
     quant_method: str | None = field(default=None, repr=False)
     # The names of the settings that the user gave, even if with the default value.
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    # The server's models after this one. `each_model` gives them the server's settings.
+    more_models: "tuple[Settings, ...]" = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for role in ("prefill", "decode"):
@@ -85,7 +88,36 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
         _check_url("--otlp-traces-endpoint", self.otlp_traces_endpoint, ("http", "https", "grpc"))
         # Each of these properties parses a setting, and raises if it is malformed.
         _ = self.limits_on_media, self.fewest_workers, self.worker_range, self.data_port_range
-        self.check_data_ports(max(len(self.roles), self.encode + (self.worker_range or (0, 0))[1]))
+        self._check_models()
+
+    def each_model(self) -> "list[Settings]":
+        """Complete settings for each of the server's models, in order."""
+        shared = {name: getattr(self, name) for name in SERVER_SETTINGS}
+        given = self.given & SERVER_SETTINGS
+        others = [replace(each, **shared, given=each.given | given) for each in self.more_models]
+        return [replace(self, more_models=()), *others]
+
+    def _check_models(self) -> None:
+        models = [self, *self.more_models]
+        if len(models) > MAX_MODELS:
+            raise SetupError(f"a server takes up to {MAX_MODELS} models")
+        names = Counter(name for each in models for name in set(each.model_names))
+        adapters = Counter(module.name for each in models for module in each.lora_modules)
+        for name, count in (names + adapters).items():
+            if count > 1:
+                advice = (
+                    "rename the adapter" if name in adapters else "give one a served-model-name"
+                )
+                raise SetupError(f"two models or adapters have the name {name!r}; {advice}")
+        single = {
+            "--engine vllm": self.engine == "vllm",
+            "--launcher ray": self.launcher == "ray",
+            "--cluster": self.cluster,
+        }
+        for flag in filter(single.get, single) if self.more_models else ():
+            raise SetupError(f"{flag} cannot go with several models; start a server for each")
+        most = [max(len(m.roles), m.encode + (m.worker_range or (0, 0))[1]) for m in models]
+        self.check_data_ports(sum(most))
 
     def asked_backend(self, role: Role) -> BackendName | None:
         pools = {"prefill": self.prefill_backend, "decode": self.decode_backend}
@@ -202,10 +234,13 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
         except msgspec.ValidationError as error:
             raise SetupError(f"--media-limits: {error}") from None
 
+    def step_tokens_or(self, default: int) -> int:
+        is_given = "step_tokens" in self.given or self.step_tokens != Settings.step_tokens
+        return self.step_tokens if is_given else default
+
     @property
     def gpu_step_tokens(self) -> int:
-        is_given = "step_tokens" in self.given or self.step_tokens != Settings.step_tokens
-        return self.step_tokens if is_given else GPU_STEP_TOKENS
+        return self.step_tokens_or(GPU_STEP_TOKENS)
 
     @property
     def model_names(self) -> tuple[str, ...]:

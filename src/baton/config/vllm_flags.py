@@ -80,8 +80,9 @@ RULES: dict[str, Rule] = {
     **_only("media_io_kwargs", "use --mm-processor-kwargs and --media-limits"),
     **_only("video_pruning_rate", "take fewer frames with --mm-processor-kwargs", 0),
     **_only("enable_prefix_caching", "to keep requests apart, give each a cache_salt", True),
-    **_only("enable_lora", "merge the adapter into its base model with PEFT", False),
-    **_only("lora_modules max_loras max_lora_rank", "merge the adapter with PEFT"),
+    "enable_lora": Rule(switch=True, advice="adapters are always accepted"),
+    **_each("max_lora_rank max_cpu_loras", Rule(advice="memory is taken as adapters are loaded")),
+    **_only("lora_dtype", "leave it out", "auto"),
     **_only("scheduling_policy", "requests are served in order of arrival", "fcfs"),
     **_only("download_dir", "set HF_HUB_CACHE to that folder"),
     **_only("hf_token", "set HF_TOKEN"),
@@ -149,7 +150,7 @@ QUANT_METHODS = {
 }
 PUT_AFTER = "put it after `--` (in Python, in vllm_args)"
 # With `--engine vllm`, Baton refuses these, and they must be given to the servers.
-LEFT_TO_VLLM = {*RULES, "quantization", "gpu_memory_utilization"}
+LEFT_TO_VLLM = {*RULES, "quantization", "gpu_memory_utilization", "lora_modules", "max_loras"}
 LEFT_TO_VLLM -= {"max_num_batched_tokens", "kv_events_config"}
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 
@@ -170,7 +171,11 @@ def spell(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def translate(options: dict[str, Any]) -> dict[str, Any]:
+def names_torch(options: dict[str, Any]) -> bool:
+    return "torch" in map(options.get, ("backend", "prefill_backend", "decode_backend"))
+
+
+def translate(options: dict[str, Any], *, others_use_torch: bool = False) -> dict[str, Any]:
     """Gives the options Baton's names and values. An option whose value is None is left out."""
     ours: dict[str, Any] = {}
     ignored: list[str] = []
@@ -186,7 +191,7 @@ def translate(options: dict[str, Any]) -> dict[str, Any]:
             raise SetupError("give only one of --draft-model and --speculative-config")
         config = _decode_json(options.get("speculative_config"))
         options = options | speculation | read_speculation(config, options, ignored)
-    has_torch = "torch" in map(options.get, ("backend", "prefill_backend", "decode_backend"))
+    has_torch = others_use_torch or names_torch(options)
     for name, value in options.items():
         if value is None:
             continue

@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import secrets
-import socket
 from collections import Counter
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.addresses import ANY_IPV4, ANY_IPV6, split_address, zmq_endpoint
+from baton.cluster.control_port import ControlPort, port_name
 from baton.cluster.launch.launcher import Launcher
 from baton.cluster.launch.processes import WORKER_COMMAND, ProcessLauncher
 from baton.cluster.launch.supervisor import Supervisor
@@ -47,19 +48,20 @@ class Controller(Observer):
             max_queued_tokens=settings.max_num_queued_tokens,
             max_queue_seconds=settings.max_queue_seconds,
         )
-        self.dispatcher = Dispatcher(plan.network.token, policy, settings.worker_timeout)
+        token, port = plan.network.token, plan.host.control_port
+        if not (port and port.receivers):
+            port = plan.host.control_port = ControlPort(token)
+        self.dispatcher = Dispatcher(token, policy, settings.worker_timeout, port)
         self.membership = self.dispatcher.membership
+        self.membership.names = settings.model_names
         self.membership.expected = plan.engine.fingerprint
         if any(role != "encode" for role in settings.roles):
             self.membership.keep_to_own_class(plan.engine.arithmetic)
         self.membership.allows_mixed = settings.allow_mixed
-        # Workers that may serve other frontends need ids that are unique across hosts.
-        is_shared = settings.join or settings.cluster
-        prefix = f"{socket.gethostname()[:32]}-{secrets.token_hex(2)}" if is_shared else "worker"
         self._refusers: set[str] = set()  # addresses of frontends that have refused our workers
         self._tasks: list[asyncio.Task[None]] = []
         self._launcher = self._choose_launcher()
-        self.supervisor = Supervisor(self._launcher, self.membership, prefix)
+        self.supervisor = Supervisor(self._launcher, self.membership, plan.host.worker_ids)
         self.pools = Pools(plan, self.dispatcher, self.supervisor)
         self.dispatcher.observers += [self.pools, self]
         self.came_up = False
@@ -109,7 +111,10 @@ class Controller(Observer):
             raise RequestError(f"the cluster token is wrong{advice}", status=401)
         if settings.passthrough and settings.allowed_media_domains:
             raise RequestError(MEDIA_DOMAINS_ADVICE, status=409)
-        frontends = [self.offer(), *replicas]
+        # A port serves all the models, and its name outlasts a change of weights.
+        frontends = [
+            FrontendAddress(port_name(f.name), f.address) for f in [self.offer(), *replicas]
+        ]
         if network.bind in (ANY_IPV4, ANY_IPV6) and not settings.advertise_host:
             ports = {each.name: split_address(each.address)[1] for each in frontends}
             frontends = [
@@ -127,6 +132,7 @@ class Controller(Observer):
 
     def joined(self, worker: str) -> None:
         if any(child.spec.id == worker for child in self.supervisor.children):
+            self.plan.engine.worker_loaded()
             frontends = [each for told in self._frontends.values() for each in told]
             self.membership.send(worker, [AttachFrontends(frontends)])
         else:
@@ -144,7 +150,7 @@ class Controller(Observer):
         is_needed = any(worker.num_attached for worker in self.dispatcher.router.workers.values())
         if self.plan.settings.join and listed <= self._refusers and not is_needed:
             self._fail(SetupError(message))
-        else:
+        elif not self.pools.closing:
             log.warning("%s", message)
 
     @property
@@ -217,14 +223,16 @@ class Controller(Observer):
         children = {child.spec.id: child for child in self.supervisor.children if not child.vacant}
         names = dict.fromkeys([*children, *(name for name in loads if name in workers)])
         engine, is_local = self.plan.engine, self._launcher.is_local
-        return [
+        statuses = [
             status_of(engine, children.get(n), workers.get(n), loads.get(n, Load()), is_local)
             for n in names
         ]
+        return [replace(each, model=self.plan.settings.model_names[0]) for each in statuses]
 
     async def log_workers(self) -> None:
+        has_several = len({tenant.model for tenant in self.plan.host.tenants}) > 1
         for worker in await self.workers():
-            log.info("%s", log_line(worker))
+            log.info("%s%s", log_line(worker), f", for {worker.model}" * has_several)
 
     def drain(self, worker: str) -> None:
         roles = self._staying(worker)
@@ -238,6 +246,7 @@ class Controller(Observer):
     def set_role(self, worker: str, role: Role) -> None:
         if (former := self._staying(worker).get(worker)) is None:
             raise RequestError(f"{worker} is draining", status=409)
+        self.pools.check_role(role, param="role")
         if (role == "encode") != (former == "encode"):
             message = "an encode worker holds other weights than the rest; use /cluster/scale"
             raise RequestError(message, status=409, param="role")

@@ -9,8 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.cluster.host import topology as host
-from baton.cluster.host.cores import CoreTable
-from baton.cluster.host.placement import choose_nodes, lend, share_by_rank, share_for_good
+from baton.cluster.host.placement import share_for_good
 from baton.cluster.launch.supervisor import SupervisedWorker, Supervisor
 from baton.config.groups import MAX_WORKERS
 from baton.config.slices import WorkerShape
@@ -34,14 +33,16 @@ class Pools(Observer):
         self._devices = plan.engine.devices
         # Retired workers whose replacements are waiting for their devices or data port.
         self._awaited: list[SupervisedWorker] = []
-        self._core_table = CoreTable(host.allowed_cpus())
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
+        self.model, self.config = plan.settings.model_names[0], plan.config
+        self.mapped_bytes = plan.engine.mapped_bytes
+        plan.host.enter(self)
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._core_table.close()
+        self._plan.host.leave(self)
 
     async def start(self) -> None:
         await self._add(self._drafts(self._plan.initial_shapes, self._plan.limits.pages))
@@ -53,6 +54,18 @@ class Pools(Observer):
     @property
     def is_empty(self) -> bool:
         return not (self._supervisor.children or self._tasks)
+
+    def workers(self) -> set[SupervisedWorker]:
+        return {*self._supervisor.children, *self._awaited}
+
+    def on_cores(self) -> list[SupervisedWorker]:
+        staying = self._staying() if self._engine.can_repin else []
+        return [child for child in staying if not child.spec.placement.devices]
+
+    def check_role(self, role: Role, param: str) -> None:
+        if role != "both" and not self.config.causal:
+            message = f"{self.model} has no KV to hand off, so its workers have only the role both"
+            raise RequestError(message, param=param)
 
     def role_changed(self, worker: str, role: Role) -> None:
         if child := self._supervisor.find(worker):
@@ -67,6 +80,8 @@ class Pools(Observer):
         async with self._changing:
             if self.closing:
                 raise RequestError("the server is shutting down", status=503)
+            for role in filter(sizes.get, sizes):
+                self.check_role(role, param=role)
             current = self.sizes
             wanted = Counter({**current, **sizes})
             workers = self._dispatcher.router.workers
@@ -124,7 +139,7 @@ class Pools(Observer):
         """Sends the worker its role and cores, which may have changed while it was loading."""
         if child := self._supervisor.find(worker):
             self._dispatcher.set_role(worker, child.spec.role)
-            self._place(child)
+            self.place(child)
             if child.retired:
                 self._dispatcher.drain(worker)
 
@@ -195,20 +210,25 @@ class Pools(Observer):
 
     def _allot(self, specs: list[WorkerSpec]) -> list[tuple[str, ...]]:
         """Chooses devices. A draining worker keeps its devices and data port until it exits."""
-        children = {*self._supervisor.children, *self._awaited}
-        self._plan.settings.check_data_ports(len(children) + len(specs))
-        taken = [device for child in children for device in child.spec.placement.devices]
-        return self._devices.allot([s.ranks for s in specs if self._needs_devices(s)], taken)
+        plan, slices = self._plan, [spec.ranks for spec in specs if self._needs_devices(spec)]
+        plan.host.check_data_ports(len(specs))
+        return plan.host.allot_devices(self, self._devices, slices, fits_beside=plan.fits_beside)
 
     def _placements(self, specs: list[WorkerSpec]) -> list[Placement]:
-        topology, settings = self._plan.topology, self._plan.settings
+        topology, settings = self._plan.host.topology, self._plan.settings
         devices, platform = iter(self._allot(specs)), self._devices.platform
         # A worker with devices is not pinned: a core chosen here might be far from its device.
         cpus = tuple(sorted(host.parse_cpus(settings.cpus))) if settings.cpus else ()
 
         def unpinned(threads: int) -> Placement:
-            own, each = next(devices, ()), self._devices.workers_each
-            return Placement(threads, cpus, platform=platform, devices=own, workers_per_device=each)
+            return Placement(
+                threads,
+                cpus,
+                platform=platform,
+                devices=next(devices, ()),
+                workers_per_device=self._devices.workers_each,
+                reserved_bytes=self._devices.reserved_bytes,
+            )
 
         if self._engine.can_repin:
             shared = iter(self._share_cores([s for s in specs if not self._needs_devices(s)]))
@@ -239,6 +259,7 @@ class Pools(Observer):
         plan, settings = self._plan, self._plan.settings
         spec = WorkerSpec(
             id="",
+            model=self.model,
             role=shape.role,
             folder=str(plan.folder),
             cache_dir=str(settings.cache_dir),
@@ -262,25 +283,8 @@ class Pools(Observer):
         return self._engine.complete(spec)
 
     def _share_cores(self, coming: list[WorkerSpec]) -> list[Placement]:
-        """Divides the cores anew among the CPU workers. Returns the placements of the new ones."""
-        if not self._engine.can_repin:
-            return []
-        topology = self._plan.topology
-        children = [child for child in self._staying() if not child.spec.placement.devices]
-        specs = [child.spec for child in children] + coming
-        nodes = [child.spec.placement.node for child in children]
-        nodes += choose_nodes(topology, nodes, len(coming))
-        own = share_by_rank(topology, nodes, [spec.ranks for spec in specs])
-        table = self._core_table.path if self._plan.settings.lend_cores else None
-        # Only native workers lend cores: no others mark theirs as busy, or return borrowed ones.
-        natives = [n for n, spec in enumerate(specs) if spec.backend == "native"]
-        lent = dict(zip(natives, lend([own[n] for n in natives], table), strict=True))
-        placements = [lent.get(n, placement) for n, placement in enumerate(own)]
-        for child, placement in zip(children, placements, strict=False):
-            child.spec = replace(child.spec, placement=placement)
-            self._place(child)
-        return placements[len(children) :]
+        return self._plan.host.share_cores(self, coming) if self._engine.can_repin else []
 
-    def _place(self, child: SupervisedWorker) -> None:
+    def place(self, child: SupervisedWorker) -> None:
         if self._is_local and self._engine.can_repin:
             self._membership.send(child.spec.id, [SetPlacement(child.spec.placement)])

@@ -103,7 +103,7 @@ def ray_launcher(
     job = Job(
         address=_ray_address(),
         # As with processes, more workers than cores may share them.
-        local_cpus=max(_cores(plan.topology), 0 if settings.worker_cpus else sum(most)),
+        local_cpus=max(_cores(plan.host.topology), 0 if settings.worker_cpus else sum(most)),
         strategy=settings.placement,
         cpus=settings.worker_cpus,
         gpus=settings.worker_gpus,
@@ -164,7 +164,9 @@ def complete_spec(options: RayWorkerOptions, share: Share, spec: WorkerSpec) -> 
     folder = _open_snapshot(options, spec)
     if options.draft and spec.role != "encode":
         spec = replace(spec, draft_folder=str(_open_draft(*options.draft, Path(spec.cache_dir))))
-    pages = 0 if spec.role == "encode" else _pages(options, share, spec, folder)
+    if spec.role == "encode" or not options.fingerprint.config.causal:
+        return replace(spec, folder=str(folder), limits=replace(spec.limits, pages=0))
+    pages = _pages(options, share, spec, folder)
     if (
         0
         < (capacity := CacheShape(options.fingerprint.config).capacity(pages))

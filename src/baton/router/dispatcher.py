@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+from baton.cluster.control_port import ControlPort
 from baton.cluster.membership import WORKER_SECONDS, Membership
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.protocol import messages as m
@@ -73,9 +74,13 @@ class Observer:
 
 class Dispatcher:
     def __init__(
-        self, token: str, options: RoutingOptions, worker_timeout: float = WORKER_SECONDS
+        self,
+        token: str,
+        options: RoutingOptions,
+        worker_timeout: float = WORKER_SECONDS,
+        port: ControlPort | None = None,
     ) -> None:
-        self.membership = Membership(self, token, worker_timeout)
+        self.membership = Membership(self, token, worker_timeout, port)
         self.router = Router(self.membership.incarnation, options)
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     key: str
     value: str | list[str] | None  # as it would be typed after its flag
     has_json: bool  # the value was a mapping or a nested list, and is now JSON text
+    items: "tuple[list[Entry], ...]" = ()  # the settings of each item, if the key is `models`
 
 
 def read_config_file(path: Path) -> list[Entry]:
@@ -75,14 +76,43 @@ def _check_shape(data: bytes, path: Path) -> None:
 def _entry(path: Path, key: Any, node: Any) -> Entry:
     place = f"{path}, line {key.start_mark.line + 1}"
     is_list = isinstance(node, yaml.SequenceNode)
+    if is_list and _text(key).strip().lower() == "models":
+        return Entry(place, "models", None, False, tuple(_model(path, item) for item in node.value))
     items = node.value if is_list else [node]
     texts = list(map(_text, items))
+    if _text(key).lower().replace("_", "-") == "lora-modules":  # an adapter may be called 1.10
+        texts = [
+            msgspec.json.encode(_as_written(item)).decode()
+            if isinstance(item, yaml.MappingNode)
+            else text
+            for item, text in zip(items, texts, strict=True)
+        ]
+        return Entry(place, _text(key), None if node.tag == _NULL else texts, False)
     value = texts if is_list else None if node.tag == _NULL else texts[0]
     has_json = not all(isinstance(item, yaml.ScalarNode) for item in items)
     return Entry(place, _text(key), value, has_json)
+
+
+def _model(path: Path, node: Any) -> list[Entry]:
+    """An item of `models` is a model's name alone, or its settings."""
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if isinstance(node, yaml.MappingNode) and node.value:
+        return [_entry(path, key, value) for key, value in node.value]
+    if isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+        return [Entry(place, "model", _text(node), False)]
+    raise SetupError(f"{place}: an item of models must be `- MODEL` or `- model: MODEL`")
 
 
 def _text(node: Any) -> str:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     return msgspec.json.encode(yaml.SafeLoader("").construct_document(node)).decode()
+
+
+def _as_written(node: Any) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        fields = {_text(key): _as_written(value) for key, value in node.value}
+        if len(fields) < len(node.value):
+            raise ValueError(f"a key is given twice from line {node.start_mark.line + 1} on")
+        return fields
+    return None if node.tag == _NULL else _text(node)

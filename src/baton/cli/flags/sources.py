@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
 import typer
@@ -18,6 +18,9 @@ from typer.core import TyperCommand
 
 from baton.cli.flags.help import write_help
 from baton.errors import SetupError
+
+if TYPE_CHECKING:
+    from baton.cli.flags.config_file import Entry
 
 PREFIX = "BATON_"
 # The key in `ctx.meta` of the `BATON_*` variables that match no flag.
@@ -66,13 +69,15 @@ class Command(TyperCommand):
         given = dict(self._from_variables(ctx))
         variable = given.pop("config", None)
         if path := _config_among(own) or (variable and str(variable.value)):
-            given = self._from_file(Path(path).expanduser()) | given
+            from baton.cli.flags.config_file import read_config_file
+
+            given = self.from_file(ctx, read_config_file(Path(path).expanduser())) | given
         self.take_extras(ctx, given)
         flags = {self._flags[name]: each for name, each in given.items()}
         if nested := [each.source for each in given.values() if each.has_json]:
             raise SetupError(f"{nested[0]} takes no nested value; quote text that has brackets")
         ctx.default_map = {
-            flag.name: _as_list(each.value) if flag.multiple else as_text(each)
+            flag.name: as_list(each.value) if flag.multiple else as_text(each)
             for flag, each in flags.items()
         }
         try:
@@ -103,11 +108,9 @@ class Command(TyperCommand):
             else:
                 ctx.meta.setdefault(UNKNOWN_VARIABLES, []).append(variable)
 
-    def _from_file(self, path: Path) -> dict[str, Given]:
-        from baton.cli.flags.config_file import read_config_file
-
+    def from_file(self, ctx: Any, entries: "list[Entry]") -> dict[str, Given]:
         names, given = [*self._flags, *self.extra_names()], dict[str, Given]()
-        for place, key, value, has_json in read_config_file(path):
+        for place, key, value, has_json, _ in entries:
             if (name := _plain(key)) not in names:
                 close = difflib.get_close_matches(name, list(self._flags), 1)
                 advice = f"try {close[0].replace('_', '-')}" if close else "see --help"
@@ -140,7 +143,7 @@ def _config_flag(prefix: str) -> Any:
 
 def server_key(given: str | None) -> str | None:
     """The API key for a client: the one given, or else the first in the server's variable."""
-    return given or next(iter(_as_list(os.environ.get(f"{PREFIX}API_KEY", ""))), None) or None
+    return given or next(iter(as_list(os.environ.get(f"{PREFIX}API_KEY", ""))), None) or None
 
 
 def as_text(given: Given) -> str:
@@ -149,7 +152,7 @@ def as_text(given: Given) -> str:
     return given.value
 
 
-def _as_list(value: str | list[str]) -> list[str]:
+def as_list(value: str | list[str]) -> list[str]:
     """Reads text as a JSON list if it is one, and otherwise as a single item."""
     if isinstance(value, list):
         return value

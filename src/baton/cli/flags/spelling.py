@@ -4,19 +4,26 @@ import contextlib
 import re
 from collections import deque
 from collections.abc import Collection
-from typing import Any, get_origin
+from typing import TYPE_CHECKING, Any, get_origin
 
 import msgspec
 
-from baton.cli.flags.sources import Command, Given, as_text
+from baton.cli.flags.sources import Command, Given, as_list, as_text
+from baton.config.options import is_for_whole_server
 from baton.config.schema import SETTINGS
 from baton.config.vllm_flags import RULES, SHORT, misplaced, refusal, spell
 from baton.config.vllm_settings import POOL_ARGUMENTS
 from baton.errors import SetupError
 from baton.protocol import vllm_args
 
+if TYPE_CHECKING:
+    from baton.cli.flags.config_file import Entry
+
 # The key in `ctx.meta` of the options that are parsed here, and not by typer.
 EXTRA_OPTIONS = "baton.extra_options"
+# And of the options of each model after the first, if the config file has a list of `models`.
+MORE_MODELS = "baton.more_models"
+_FIRST_MODEL = "baton.first_model"
 _ORIGINS = {name: get_origin(each.kind) for name, each in SETTINGS.items() if name != "vllm_args"}
 _LISTS = {name for name in _ORIGINS if _ORIGINS[name] is tuple}
 _OBJECTS = {name for name in _ORIGINS if _ORIGINS[name] is dict} | {
@@ -51,6 +58,63 @@ class VllmCommand(Command):
         return super().parse_args(ctx, ours)
 
 
+class ServeCommand(VllmCommand):
+    """Also takes `models` in the config file. The first item is read as if it stood at the top."""
+
+    def from_file(self, ctx: Any, entries: "list[Entry]") -> dict[str, Given]:
+        lists = [each for each in entries if each.key.strip().lower() == "models"]
+        rest = [each for each in entries if each not in lists]
+        if not lists:
+            return super().from_file(ctx, entries)
+        if len(lists) > 1:
+            raise SetupError(f"{lists[1].place}: models is given twice")
+        if not (items := lists[0].items):
+            raise SetupError(f"{lists[0].place}: models takes a list, with `- ` before each model")
+        if "model" in super().from_file(ctx, rest):
+            raise SetupError(f"{lists[0].place}: give model or models, and not both")
+        first, *ctx.meta[MORE_MODELS] = [self._model_options(ctx, item) for item in items]
+        ctx.meta[_FIRST_MODEL] = lists[0].place, first["model"]
+        return super().from_file(ctx, [*rest, *items[0]])
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        if _FIRST_MODEL in ctx.meta:
+            place, first = ctx.meta[_FIRST_MODEL]
+            if ctx.params["more_models"] or ctx.params["model"] != first:
+                raise SetupError(f"{place} lists the models, so give none outside the file")
+        return rest
+
+    def _model_options(self, ctx: Any, entries: "list[Entry]") -> dict[str, Any]:
+        options = {}
+        for name, given in super().from_file(ctx, entries).items():
+            if is_for_whole_server(name):
+                raise SetupError(
+                    f"{given.source} is a setting of the whole server; move it out of models"
+                )
+            if given.has_json and name not in {*_OBJECTS, *RULES}:
+                raise SetupError(
+                    f"{given.source} takes no nested value; quote text that has brackets"
+                )
+            is_extra = name in RULES or name in _OBJECTS
+            options[name] = (_read_extra if is_extra else _read_plain)(name, given)
+        if not options.get("model"):
+            raise SetupError(f"{entries[0].place}: this item of models has no `model: MODEL`")
+        return options
+
+
+def _read_plain(name: str, given: Given) -> str | bool | list[str]:
+    """Reads what typer would, for a model that has no flags."""
+    if name in _LISTS:
+        return as_list(given.value)
+    return _read_switch(given) if SETTINGS[name].kind is bool else as_text(given)
+
+
+def _read_switch(given: Given) -> bool:
+    if (text := as_text(given).lower()) not in _TRUE + _FALSE:
+        raise SetupError(f"{given.source} takes true or false")
+    return text in _TRUE
+
+
 def _read_extra(name: str, given: Given) -> Any:
     if isinstance(given.value, list) and name not in _OBJECTS:
         return given.value
@@ -58,9 +122,7 @@ def _read_extra(name: str, given: Given) -> Any:
     if name in _OBJECTS:
         return _fields(given.source, "", text)
     if name in RULES and RULES[name].switch:
-        if text.lower() not in _TRUE + _FALSE:
-            raise SetupError(f"{given.source} takes true or false")
-        return text.lower() in _TRUE
+        return _read_switch(given)
     return text
 
 

@@ -36,6 +36,7 @@ class Devices(NamedTuple):
     platform: Platform = "cpu"
     names: tuple[str, ...] = ()
     workers_each: int = 1  # how many workers one device may hold
+    reserved_bytes: int = 0  # of each device's memory, for workers that have no KV
 
     def allot(self, sizes: list[int], taken: Iterable[str]) -> list[tuple[str, ...]]:
         """Returns a slice of devices for each size. On a CPU, every slice is empty.

@@ -80,17 +80,24 @@ def share_for_good(
     ]
 
 
-def lend(placements: list[Placement], board: str | None) -> list[Placement]:
-    """Lets each worker borrow the other workers' cores on its node, unless they share already."""
+def lend(
+    placements: list[Placement], board: str | None, *, even_if_shared: bool = False
+) -> list[Placement]:
+    """Lets each worker borrow the other workers' cores on its node, unless they share already.
+
+    One model's workers tend to be busy together, but different models' do not: `even_if_shared`.
+    """
 
     def with_borrowed(own: Placement) -> Placement:
         others = [other for other in placements if other.node == own.node and other is not own]
         cpus = [cpu for each in (own, *others) for cpu in each.cpus]
         if not board or not others:
             return own
-        borrowed = tuple(cpu for other in others for cpu in other.cpus[: other.threads])
-        own = replace(own, idle=tuple(sorted(set(borrowed) - set(own.cpus))))
-        return own if len(set(cpus)) < len(cpus) else replace(own, board=board, borrowed=borrowed)
+        theirs = dict.fromkeys(cpu for other in others for cpu in other.cpus[: other.threads])
+        borrowed = tuple(cpu for cpu in theirs if cpu not in own.cpus)
+        own = replace(own, idle=tuple(sorted(borrowed)))
+        may_borrow = even_if_shared or len(set(cpus)) == len(cpus)
+        return replace(own, board=board, borrowed=borrowed) if may_borrow else own
 
     return list(map(with_borrowed, placements))
 

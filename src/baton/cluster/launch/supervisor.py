@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -119,14 +120,16 @@ class SupervisedWorker(Supervised):
 
 
 class Supervisor:
-    """The workers that this process starts. Their ids begin with `prefix`."""
+    """The workers that this process starts. Each takes the next of `ids`."""
 
-    def __init__(self, launcher: Launcher, membership: Membership, prefix: str = "worker") -> None:
+    def __init__(
+        self, launcher: Launcher, membership: Membership, ids: Iterator[str] | None = None
+    ) -> None:
         self.children: list[SupervisedWorker] = []
         self.failures: list[SetupError] = []  # of the workers that it has given up on
         self.launcher, self.membership = launcher, membership
         self.reserve = launcher.reserve
-        self.ids = (f"{prefix}-{number}" for number in itertools.count())
+        self.ids = ids or (f"worker-{number}" for number in itertools.count())
         self.has_served = False
         self._tasks: dict[SupervisedWorker, asyncio.Task[None]] = {}
 

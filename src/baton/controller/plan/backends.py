@@ -9,6 +9,7 @@ from baton.backends.native.backend import check_shapes
 from baton.backends.sharding import check_size, fitting_sizes
 from baton.cluster.host.devices import Devices, find_devices, wants_cpu
 from baton.config.settings import Settings
+from baton.controller.plan.sharing import Room
 from baton.errors import SetupError
 from baton.extras import missing_packages, require_extra
 from baton.protocol.model import ModelConfig
@@ -87,13 +88,26 @@ def choose_devices(settings: Settings) -> Devices:
     return found._replace(workers_each=settings.workers_per_gpu or fewest)
 
 
-def mention_sharing(settings: Settings, devices: Devices) -> None:
-    if (count := devices.workers_each) > 1:
+def share_devices(settings: Settings, devices: Devices, room: Room) -> Devices:
+    """Makes places for the other models' workers too, and says if a GPU is shared."""
+    if not devices.names:
+        return devices
+    fewest = math.ceil(room.kv_gpus / len(devices.names))
+    count = settings.workers_per_gpu or max(devices.workers_each, fewest)
+    if room.kv_gpus > count * len(devices.names):
+        raise SetupError(
+            f"the models' workers need {room.kv_gpus} places on {len(devices.names)} GPU(s); "
+            f"raise --workers-per-gpu to {fewest}"
+        )
+    if count > 1:
         log.warning(
             "up to %d workers share each GPU (%s), and take turns on it; each loads its own "
             "weights, and gets %.0f%% of the GPU's memory",
             *(count, ",".join(devices.names), 100 * settings.gpu_memory_utilization / count),
         )
+    has_gpu_each = count == 1 and room.kv_gpus + room.other_gpus <= len(devices.names)
+    reserved = 0 if has_gpu_each else room.reserved_gpu_bytes
+    return devices._replace(workers_each=count, reserved_bytes=reserved)
 
 
 def check_platform(devices: Devices) -> None:

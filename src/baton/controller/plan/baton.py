@@ -1,5 +1,6 @@
 """The `EnginePlan` for Baton's own engine: reads the model, and budgets the host's memory."""
 
+import contextlib
 import logging
 from functools import partial
 from pathlib import Path
@@ -7,14 +8,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from baton.backends.native.backend import NativeBackend, choose_isa
+from baton.backends.ops import Checkpoint
 from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
-from baton.controller.plan import backends, drafts, memory, towers
+from baton.controller.plan import backends, bidirectional, drafts, memory, towers
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
+from baton.controller.plan.packs import Packs
 from baton.controller.plan.quantization import check_quantization, mention_weights
+from baton.controller.plan.sharing import Needs, Room
 from baton.errors import SetupError
 from baton.extras import find_nixl, missing_packages, require_extra
 from baton.models.checkpoint import open_checkpoint
@@ -27,7 +31,8 @@ from baton.models.snapshot import Snapshot
 from baton.models.weights.safetensors import has_weights
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.model import ModelConfig
-from baton.protocol.workers import Limits, Role, WorkerSpec
+from baton.protocol.page_layout import page_layout
+from baton.protocol.workers import Role, WorkerSpec
 from baton.router.router import Router
 from baton.worker.load import check_can_start
 
@@ -37,8 +42,10 @@ log = logging.getLogger(__name__)
 class BatonPlan(EnginePlan):
     can_repin = decodes_media = loads_weights = True
 
-    def __init__(self, settings: Settings, topology: host.Topology) -> None:
+    def __init__(self, settings: Settings, topology: host.Topology, room: Room | None) -> None:
+        """With no `room`, the model has all the free memory, and every GPU."""
         self._settings, self._topology = settings, topology
+        self.room = room or Room(host.free_memory())
         if settings.transfer == "nixl":
             find_nixl()
         self._isa = choose_isa()
@@ -56,15 +63,29 @@ class BatonPlan(EnginePlan):
         self._backend_of = partial(backends.backend_of, settings, config)
         self.arithmetic = self._first_arithmetic()
 
+        with contextlib.ExitStack() as self._open:
+            self._read_files()
+            self.fit_in(self.room)
+            self._open = self._open.pop_all()
+        backends.mention_transformers(settings, config)
+        nodes = set(choose_nodes(topology, [], len(settings.roles)))
+        if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
+            log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
+
+    def _read_files(self) -> None:
+        settings, config = self._settings, self.config
         roles: list[Role] = [role for role in settings.roles if role != "encode"] or ["both"]
         chosen = set(map(self._backend_of, roles))
         self.draft_model = draft = drafts.open_draft_model(settings, self.source, chosen)
+        if draft:
+            self._open.callback(draft.snapshot.close)
 
         with_weights = bool(settings.roles) or has_weights(self.source)
         self.encoder_refusal = None
         if optional_tower(config):
             self.encoder_refusal = towers.refusal_from_setup(settings, self.source)
         self.snapshot = Snapshot(settings.cache_dir)
+        self._open.callback(self.snapshot.close)
         self.snapshot.fill(
             self.source,
             weights=with_weights,
@@ -85,21 +106,52 @@ class BatonPlan(EnginePlan):
         elif with_weights and any(map(self._speculates, roles)):
             self._draft = drafts.open_draft_head(settings, self.snapshot.folder, config)
 
+        checkpoints: list[Checkpoint] = (
+            [open_checkpoint(self.snapshot.folder)] if with_weights else []
+        )
+        if isinstance(self._draft, DraftHead):
+            checkpoints.append(self._draft.checkpoint)
+        self.packs = Packs(settings.cache_dir, checkpoints)
+        self._open.callback(self.packs.close)
+        self._measure(with_weights)
+
+    def needs(self) -> Needs:
+        settings, config, sizes = self._settings, self.config, self._sizes
+        taken = self._weight_bytes(config, sizes, [], self._initial) + self._media_bytes
+        taken += memory.process_bytes(len(self._initial))
+        ranks = sum(ranks for role, ranks in self._initial if self.uses_devices(role))
+        needs = Needs(taken, gpu_weight_bytes=sizes.total_bytes() if ranks else 0)
+        if not config.causal:
+            return needs._replace(other_gpus=ranks)
+        slices = self._slices_in_host_memory(self._initial)
+        page_bytes = page_layout(config).page_bytes * sum(
+            memory.kv_copies(config, n) for n in slices
+        )
+        context = min(self.limits.pages, CacheShape(config).most_pages(self.max_length))
+        return needs._replace(
+            host_bytes=taken + (self.limits.pages * page_bytes if settings.kv_tokens else 0),
+            context_bytes=context * page_bytes,
+            kv_gpus=ranks,
+        )
+
+    def fit_in(self, room: Room) -> None:
+        """Sizes the KV pools, and limits the context to what they hold."""
+        settings, config, self.room = self._settings, self.config, room
+        self.devices = backends.share_devices(settings, self.devices, room)
         self.max_length = settings.max_model_len or config.max_positions
         if self.max_length > config.max_positions:
             raise SetupError(
                 f"--max-model-len is {self.max_length}, "
                 f"but the model has {config.max_positions} positions"
             )
-        backends.mention_transformers(settings, config)
-        backends.mention_sharing(settings, self.devices)
-        nodes = set(choose_nodes(topology, [], len(settings.roles)))
-        if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
-            log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
-        self.limits = self._budget_memory(with_weights)
-        if (capacity := CacheShape(config).capacity(self.limits.pages)) < self.max_length:
-            self.max_length = capacity
-            log.warning("the KV pool limits the context to %d tokens", self.max_length)
+        pages = self._pages(config, self._sizes, self._media_bytes)
+        if not config.causal:
+            self.limits = bidirectional.limits(settings, self.max_length)
+        else:
+            self.limits = memory.limits(settings, pages, self._embedding_blocks)
+            if (capacity := CacheShape(config).capacity(pages)) < self.max_length:
+                self.max_length = capacity
+                log.warning("the KV pool limits the context to %d tokens", self.max_length)
         self.replica_max_model_len = self.max_length
 
     def default_ranks(self, role: Role) -> int:
@@ -128,10 +180,11 @@ class BatonPlan(EnginePlan):
 
     def pages_for_more(self, held: list[WorkerSpec], added: list[WorkerShape]) -> int:
         config, pages = self.config, self.limits.pages
-        if not (slices := self._slices_in_host_memory(added)):
+        if not (config.causal and (slices := self._slices_in_host_memory(added))):
             return pages
         added = [shape for shape in added if shape.role != "encode"]
-        spare = self._free_bytes - self._weight_bytes(config, self._sizes, held, added)
+        spare = self.room.host_bytes - self._media_bytes
+        spare -= self._weight_bytes(config, self._sizes, held, added)
         copies_of = partial(memory.kv_copies, config)
         pools = [s.limits.pages * copies_of(s.ranks) for s in held if not s.placement.devices]
         least = (
@@ -149,6 +202,9 @@ class BatonPlan(EnginePlan):
     def check_can_start(self, spec: WorkerSpec) -> None:
         check_can_start(spec)
 
+    def worker_loaded(self) -> None:
+        self.packs.hold()
+
     def check_ray(self) -> None:
         chosen = {self._backend_of(role) for role in ("both", "prefill", "decode")}
         if len(chosen) > 1:
@@ -163,13 +219,13 @@ class BatonPlan(EnginePlan):
             )
 
     def close(self) -> None:
-        self.snapshot.close()
-        if self.draft_model:
-            self.draft_model.snapshot.close()
+        self._open.close()
 
     def _speculates(self, role: Role) -> bool:
         """Drafts follow timing, so by default they are used only where they change no bits."""
         settings = self._settings
+        if not self.config.causal:
+            return False
         on_gpu = self.wants_gpus if settings.launcher == "ray" else self.uses_devices(role)
         is_exact = self._backend_of(role) == "native" or (
             on_gpu and not self.config.transformers_model
@@ -192,6 +248,8 @@ class BatonPlan(EnginePlan):
         self._pages(config, estimate_weights(folder, config, self._settings.quantization))
 
     def _check_model(self, config: ModelConfig) -> None:
+        if not config.causal:
+            bidirectional.check_settings(self._settings)
         backends.check_backends(self._settings, config)
         slices = [ranks for role, ranks in self._initial if self.uses_devices(role)]
         backends.check_room(self.devices, config, slices)
@@ -209,8 +267,8 @@ class BatonPlan(EnginePlan):
         elif settings.language_model_only and self.config.media_depth:
             log.warning("--language-model-only is ignored, since this model's tower is required")
 
-    def _budget_memory(self, with_weights: bool) -> Limits:
-        """Sizes the KV pool and the embedding cache of the workers that are started at launch."""
+    def _measure(self, with_weights: bool) -> None:
+        """Finds the memory that the weights and the embedding cache take."""
         settings, config, folder = self._settings, self.config, self.snapshot.folder
         count = measure_weights if with_weights else estimate_weights
         self._sizes = sizes = count(folder, config, settings.quantization)
@@ -224,11 +282,19 @@ class BatonPlan(EnginePlan):
             media_bytes = memory.encoder_bytes(settings, tower_parameters, cache_bytes)
         elif settings.encode:
             raise SetupError(f"{settings.model} reads only text, so --encode has nothing to do")
-        self._free_bytes = host.free_memory() - media_bytes
-        return memory.limits(settings, self._pages(config, sizes, media_bytes), blocks)
+        self._media_bytes, self._embedding_blocks = media_bytes, blocks
+        natives = sum(self._backend_of(role) == "native" for role in settings.roles)
+        self.mapped_bytes = (
+            len(set(choose_nodes(self._topology, [], natives))) * sizes.total_bytes()
+        )
 
     def _pages(self, config: ModelConfig, sizes: WeightSizes, media_bytes: int = 0) -> int:
         settings, slices = self._settings, self._slices_in_host_memory(self._initial)
+        if not config.causal:
+            if settings.launcher != "ray" and slices:
+                taken = self._weight_bytes(config, sizes, [], self._initial)
+                memory.check_weights_fit(taken, self.room.host_bytes, len(slices))
+            return 0
         if settings.launcher == "ray" or not slices:
             # None of this host's memory is needed for KV yet.
             tokens = settings.kv_tokens or settings.max_model_len or config.max_positions
@@ -236,7 +302,7 @@ class BatonPlan(EnginePlan):
         taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
         try:
             return memory.kv_pages(
-                settings, config, taken, host.free_memory(), slices, sizes.is_quantized
+                settings, config, taken, self.room.host_bytes, slices, sizes.is_quantized
             )
         except SetupError as error:
             if not (media_bytes and optional_tower(config)):

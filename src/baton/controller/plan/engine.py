@@ -34,6 +34,7 @@ class EnginePlan(Protocol):
     decodes_media: bool  # whether the frontend decodes media; if not, workers are sent the files
     loads_weights: bool  # if not, a worker's server fetches the model and sizes its KV pool
     wants_gpus: bool  # whether workers ask Ray for GPUs
+    mapped_bytes: int = 0  # of weights that workers map from files on this host
 
     def default_ranks(self, role: Role) -> int:
         """The size of a worker whose pool has no --prefill-slices or --decode-slices."""
@@ -58,6 +59,9 @@ class EnginePlan(Protocol):
 
     def check_can_start(self, spec: WorkerSpec) -> None:
         """Raises if a new worker could not get the model that the server started with."""
+
+    def worker_loaded(self) -> None:
+        """Called whenever one of this process's workers has become ready."""
 
     def check_ray(self) -> None:
         """Raises if the settings do not suit `--launcher ray`."""

@@ -23,7 +23,13 @@ SERVER_SPARE_TOKENS = 256
 
 def limits(settings: Settings, pages: int, embedding_blocks: int = 0) -> Limits:
     gap = settings.gap_seconds
-    return Limits(pages, settings.step_tokens, settings.max_num_seqs, gap, embedding_blocks)
+    sizes = pages, settings.step_tokens, settings.max_num_seqs
+    return Limits(*sizes, gap, embedding_blocks, max_loras=settings.max_loras)
+
+
+def process_bytes(workers: int) -> int:
+    """For the workers' processes, and the frontend's part in serving them."""
+    return (workers + 1) * _PROCESS_BYTES
 
 
 def encoder_bytes(settings: Settings, tower_parameters: int, cache_bytes: int) -> int:
@@ -55,6 +61,15 @@ def most_pages(settings: Settings, config: ModelConfig) -> int:
     return settings.max_num_seqs * shape.pool_pages(length + PAGE_TOKENS)
 
 
+def check_weights_fit(weight_bytes: int, free_bytes: int, workers: int) -> None:
+    """For a model that has no KV."""
+    if weight_bytes + process_bytes(workers) > free_bytes:
+        raise SetupError(
+            f"{free_bytes / 1e9:.1f} GB of memory is free, which is too little for "
+            f"{weight_bytes / 1e9:.1f} GB of weights and {workers} worker(s)"
+        )
+
+
 def kv_pages(
     settings: Settings,
     config: ModelConfig,
@@ -65,7 +80,7 @@ def kv_pages(
 ) -> int:
     """Each worker's pages. `slices` has their ranks, and `weight_bytes` counts every copy."""
     workers, shape = len(slices), CacheShape(config)
-    spare = free_bytes - weight_bytes - (workers + 1) * _PROCESS_BYTES
+    spare = free_bytes - weight_bytes - process_bytes(workers)
     fitting = (
         spare // sum(kv_copies(config, ranks) for ranks in slices) // page_layout(config).page_bytes
     )
@@ -102,9 +117,7 @@ def kv_pages_for_more(
     `spare_bytes` is the memory that was free at launch, less the weights.
     """
     spare = (
-        spare_bytes
-        - (len(held) + count + 1) * _PROCESS_BYTES
-        - sum(held) * page_layout(config).page_bytes
+        spare_bytes - process_bytes(len(held) + count) - sum(held) * page_layout(config).page_bytes
     )
     if (fitting := spare // count // page_layout(config).page_bytes) < least:
         tokens = CacheShape(config).pool_tokens(least)

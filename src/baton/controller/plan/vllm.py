@@ -111,6 +111,9 @@ class VllmPlan(EnginePlan):
     def check_can_start(self, spec: WorkerSpec) -> None:
         check_unchanged(self._model, self._stamp)
 
+    def worker_loaded(self) -> None:
+        pass
+
     def check_ray(self) -> None:
         if self._settings.placement == "span":
             raise SetupError("a vLLM server runs on one node, so --placement takes strict or fill")

@@ -15,6 +15,7 @@ import uvloop
 
 from baton import log as logs
 from baton.config.network import listen
+from baton.controller.host import Host
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.ipc import DisconnectedError, Rpc, RpcMessage, connect_to_parent
@@ -59,8 +60,7 @@ class _Replica(ReplicaCalls):
         config = await primary.call(PrimaryCalls.get_config)
         signals, settings = Signals(), config.settings
         logs.configure(config.name, settings.log_format)
-        plan = LaunchPlan(settings)
-        plan.network = config.network
+        plan = LaunchPlan(settings, Host(settings, config.network))
         self._frontend = frontend = Frontend(plan)
         frontend.created = config.created
         primary.handlers += [self, frontend]
