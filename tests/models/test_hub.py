@@ -11,7 +11,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from baton.models.gguf.checkpoint import Gguf
 from baton.models.hub import commit_of
@@ -23,7 +25,7 @@ from tests.support.models import TINY
 FIND = """
 import json, logging, os, sys
 from baton.models.config import parameter_count
-from baton.models.hub import find_folder, find_small_files
+from baton.models.hub import find_files, find_folder, find_small_files
 from baton import progress
 from baton.errors import SetupError
 
@@ -37,6 +39,8 @@ def check(folder, config):
 
 def find(name):
     try:
+        if "FILES" in os.environ:
+            return str(find_files(name, os.environ["FILES"].split()))
         if "SMALL_FILES" in os.environ:
             return str(find_small_files(name))
         return str(find_folder(*name.split("@"), check=check))
@@ -50,6 +54,8 @@ MODULES = [
     {"type": "sentence_transformers.models.Transformer", "path": ""},
     {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
 ]
+DENSE = {"type": "sentence_transformers.models.Dense", "path": "2_Dense"}
+BERT = TINY | {"model_type": "bert", "architectures": ["BertModel"]}
 PROCESSOR = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 REPOS = {
     "org/plain@main": MODEL | {"pytorch_model.bin": "copy", "original/weights.pth": "copy"},
@@ -67,6 +73,12 @@ REPOS = {
     "org/seeing@main": MODEL
     | {"config.json": {"model_type": "llava", "text_config": TINY}}
     | {name: {} for name in PROCESSOR},
+    "org/bert@main": MODEL
+    | {"config.json": BERT, "modules.json": [*MODULES, DENSE], "1_Pooling/config.json": {}}
+    | {"2_Dense/config.json": {"in_features": 64, "out_features": 8, "bias": False}}
+    | {"2_Dense/model.safetensors": save({"linear.weight": np.ones((8, 64), np.float32)})}
+    | dict.fromkeys(["onnx/model.onnx", "pytorch_model.bin", "2_Dense/pytorch_model.bin"], "copy"),
+    "org/sparse@main": MODEL | {"config.json": BERT, "modules.json": [{"type": "own.Splade"}]},
     "org/gated@main": MODEL,
     "org/huge@main": MODEL | {"config.json": TINY | {"intermediate_size": 1 << 24}},
     "org/hqq@main": MODEL
@@ -76,12 +88,13 @@ REPOS = {
     "org/slow@main": {"config.json": TINY, "tokenizer.model": "", "model.safetensors": "weights"},
     "org/lora@main": {"adapter_config.json": {}, "adapter_model.safetensors": "weights"},
 }
-SERVED = ["org/plain", "org/plain@v2", "org/embedder", "org/seeing"]
+SERVED = ["org/plain", "org/plain@v2", "org/embedder", "org/seeing", "org/bert"]
 REFUSED = {
     "org/gated": ("is gated", "HF_TOKEN"),
     "org/plian": ("spelling", "Did you mean org/plain?"),
     "org/not a name": ("spelling",),
     "org/plain@v3": ("no revision v3",),
+    "org/sparse": ("own.Splade",),
     "org/huge": ("too large",),
     "org/hqq": ("hqq", "--quantization int8"),
     "org/ggufs": ("GGUF", "org/ggufs:Q8"),
@@ -235,6 +248,16 @@ def test_a_frontend_asks_for_a_tag_only_if_it_lacks_the_small_files(hub, tmp_pat
     assert Path(both, "tokenizer.json").exists()
 
 
+def test_an_adapter_is_fetched_and_then_works_offline(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "fetched", set())
+    names = "adapter_config.json adapter_model.safetensors"
+    found, _ = find(tmp_path, hub.server_port, "org/lora", "org/plain", FILES=names)
+    assert sorted(file.name for file in Path(found["org/lora"]).iterdir()) == names.split()
+    assert found["org/plain"] == "org/plain has no adapter_config.json"
+    again, _ = find(tmp_path, hub.server_port, "org/lora", FILES=names, HF_HUB_OFFLINE="1")
+    assert again["org/lora"] == found["org/lora"]
+
+
 def test_pooling_comes_with_the_model(hub):
     assert read_pooling(Path(hub.found["org/embedder"])).mode == "max"
 
@@ -253,6 +276,8 @@ def test_no_weights_are_fetched_but_those_that_are_served(hub):
         ("org/plain@v2", "model.safetensors"),
         ("org/embedder@main", "a.safetensors"),
         ("org/seeing@main", "model.safetensors"),
+        ("org/bert@main", "model.safetensors"),
+        ("org/bert@main", "2_Dense/model.safetensors"),
     }
 
 

@@ -213,7 +213,7 @@ def test_the_config_alone_gives_the_size_and_tells_arithmetic_apart(tmp_path):
         ("falcon", {"alibi": True}, "ALiBi"),
         ("llama4_text", {}, "chunked attention"),
         ("gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
-        ("bert", {}, "bidirectional"),
+        ("electra", {}, "bidirectional"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("t5", {}, "encoder-decoder"),
         ("gemma3n_text", {}, "share their KV"),

@@ -8,7 +8,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +101,12 @@ def find_files(source: str, names: list[str]) -> Path:
         raise SetupError(f"there is no folder {source}")
     import huggingface_hub as hub
 
-    with _explain_errors(source, None):
-        folder = Path(hub.hf_hub_download(source, names[0])).parent
-    _fetch_quietly(source, folder, names)
+    first = None
+    with _explain_errors(source, None), suppress(hub.errors.RemoteEntryNotFoundError):
+        first = hub.hf_hub_download(source, names[0])
+    if not first:
+        raise SetupError(f"{source} has no {names[0]}")
+    _fetch_quietly(source, folder := Path(first).parent, names)
     return folder
 
 
