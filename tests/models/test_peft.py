@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from baton.backends.batch import Chunk
 from tests.models.test_against_transformers import assert_as_close_as_their_bf16
+from tests.models.test_experts import GRANITE_4, QWEN3_MOE, fuse_mlps
 from tests.support.adapters import lora_weights, write_adapter
 from tests.support.hybrid_models import QWEN3_5, QWEN3_NEXT, write_hybrid
 from tests.support.media_models import model_class, write_media_model
-from tests.support.models import EXPERTS, chunk_pages, family, load, write_model
+from tests.support.models import chunk_pages, load, write_model
 from tests.support.plain_ops import exact_logits
 from tests.support.quantized_folders import awq, gptq, write_quantized
 from tests.support.steps import step_logits
@@ -64,14 +65,16 @@ def test_settings_mean_what_they_mean_to_peft(settings, tmp_path):
     assert_same_logits(adapt(folder, init_lora_weights=False, **settings), folder, tmp_path / "a")
 
 
-MIXTRAL = family("Mixtral") | EXPERTS
 SHARED = ["shared_expert.gate_proj", "shared_expert.down_proj", "shared_expert_gate"]
 
 
 @pytest.mark.parametrize(
     ("write", "targets"),
     [
-        pytest.param(lambda f: write_model(f, **MIXTRAL), ATTENTION, id="mixtral"),
+        pytest.param(lambda f: write_model(f, **QWEN3_MOE), ATTENTION, id="qwen3_moe"),
+        pytest.param(
+            lambda f: write_model(f, edit=fuse_mlps, **GRANITE_4), "all-linear", id="granite"
+        ),
         pytest.param(lambda f: write_hybrid(f, QWEN3_5), "all-linear", id="qwen3_5"),
         pytest.param(
             lambda f: write_hybrid(f, QWEN3_NEXT),

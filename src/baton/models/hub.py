@@ -99,11 +99,11 @@ def find_files(source: str, names: list[str]) -> Path:
         raise SetupError(f"{source} is a file; give its folder")
     if not _may_be_hub_id(source):
         raise SetupError(f"there is no folder {source}")
-    import huggingface_hub as hub
+    from huggingface_hub import errors, hf_hub_download
 
     first = None
-    with _explain_errors(source, None), suppress(hub.errors.RemoteEntryNotFoundError):
-        first = hub.hf_hub_download(source, names[0])
+    with _explain_errors(source, None), suppress(errors.RemoteEntryNotFoundError):
+        first = hf_hub_download(source, names[0])
     if not first:
         raise SetupError(f"{source} has no {names[0]}")
     _fetch_quietly(source, folder := Path(first).parent, names)

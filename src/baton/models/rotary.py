@@ -1,8 +1,12 @@
 """Computes the frequencies of rotary position embeddings, with their long-context scalings."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from baton.backends.ops import trace_weights
+from baton.models.arch import find_architecture
 from baton.protocol.model import ModelConfig, Rope
 
 
@@ -24,7 +28,20 @@ def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
 
 def frequencies_by_rope(config: ModelConfig) -> dict[Rope, NDArray[np.float32]]:
     """Groups whose heads differ in width must have different ropes, if only by `dims`."""
+    if not config.causal:  # it has no groups, and its forward pass names the ropes
+        return {rope: frequencies(rope, config.head_dim) for rope in _traced_ropes(config)}
     return {g.rope: frequencies(g.rope, g.head_dim) for g in config.attention if g.rope}
+
+
+def _traced_ropes(config: ModelConfig) -> list[Rope]:
+    ropes: list[Rope | None] = []
+
+    def forward(ops: Any) -> None:
+        ops.bidirectional_attention = lambda qkv, *, rope, **_: ropes.append(rope)
+        find_architecture(config.architecture).forward(config, ops)
+
+    trace_weights(forward)
+    return [rope for rope in dict.fromkeys(ropes) if rope]
 
 
 def _yarn_ramp(rope: Rope, head_dim: int) -> NDArray[np.float64]:
