@@ -9,9 +9,12 @@ from importlib import import_module
 _EXPORTS = {
     "llm.llm": "LLM AsyncLLM",
     "llm.outputs": (
-        "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob RequestOutput"
+        "CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob RequestOutput "
+        "ClassificationOutput ClassificationRequestOutput ScoringOutput ScoringRequestOutput"
     ),
-    "llm.params": "RequestOutputKind SamplingParams StructuredOutputsParams",
+    "llm.params": (
+        "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams"
+    ),
     "errors": "RequestError SetupError",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -2,11 +2,17 @@ from baton.errors import RequestError as RequestError
 from baton.errors import SetupError as SetupError
 from baton.llm.llm import LLM as LLM
 from baton.llm.llm import AsyncLLM as AsyncLLM
+from baton.llm.outputs import ClassificationOutput as ClassificationOutput
+from baton.llm.outputs import ClassificationRequestOutput as ClassificationRequestOutput
 from baton.llm.outputs import CompletionOutput as CompletionOutput
 from baton.llm.outputs import EmbeddingOutput as EmbeddingOutput
 from baton.llm.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
 from baton.llm.outputs import Logprob as Logprob
 from baton.llm.outputs import RequestOutput as RequestOutput
+from baton.llm.outputs import ScoringOutput as ScoringOutput
+from baton.llm.outputs import ScoringRequestOutput as ScoringRequestOutput
+from baton.llm.params import LoRARequest as LoRARequest
+from baton.llm.params import PoolingParams as PoolingParams
 from baton.llm.params import RequestOutputKind as RequestOutputKind
 from baton.llm.params import SamplingParams as SamplingParams
 from baton.llm.params import StructuredOutputsParams as StructuredOutputsParams

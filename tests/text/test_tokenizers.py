@@ -183,9 +183,9 @@ def test_ids_beyond_the_vocabulary_have_no_text(tokenizer):
 
 def test_a_decoder_that_cannot_be_followed_is_refused_by_name(tmp_path):
     inner = tokenizers.Tokenizer(models.WordPiece({"[UNK]": 0}))
-    inner.decoder = decoders.WordPiece()
+    inner.decoder = decoders.CTC()
     inner.save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(SetupError, match="WordPiece"):
+    with pytest.raises(SetupError, match="CTC"):
         Tokenizer(tmp_path)
 
 

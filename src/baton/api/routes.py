@@ -32,10 +32,15 @@ from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
-from baton.frontend.requests import GenerationRequest
+from baton.frontend.pooling.classification import Classifications, ClassifyRequest
+from baton.frontend.pooling.scoring import Ranking, RerankRequest, ScoreRequest, Scores
+from baton.frontend.requests import GenerationRequest, Task
 from baton.frontend.service import AnyRequest, Service, TokenRequest, new_id
 from baton.frontend.services import Services
 from baton.telemetry.status import Cluster
+
+_RERANK = ("/v1/rerank", "/rerank", "/v2/rerank")
+_SCORE = ("/score", "/v1/score")
 
 
 class ModelCard(Struct):
@@ -43,6 +48,7 @@ class ModelCard(Struct):
     created: int
     max_model_len: int
     parent: str | None  # an adapter's model
+    task: Task  # what it is made for
     object: Literal["model"] = "model"
     owned_by: str = "baton"
 
@@ -96,6 +102,12 @@ def _inference_operations(services: Services) -> list[Operation]:
         ("/v1/messages", "Answer, in Anthropic's API", generate, MessagesRequest, MessagesResponse),
         ("/v1/messages/count_tokens", "Count a prompt", tokenize, CountTokensRequest, TokenCount),
         ("/v1/embeddings", "Embed texts", generate, EmbeddingRequest, Embeddings),
+        *(
+            (path, "Sort documents by relevance", generate, RerankRequest, Ranking)
+            for path in _RERANK
+        ),
+        *((path, "Score pairs of texts", generate, ScoreRequest, Scores) for path in _SCORE),
+        ("/classify", "Classify texts", generate, ClassifyRequest, Classifications),
         ("/tokenize", "Token ids of a text or a conversation", tokenize, TokenizeRequest, Tokens),
         ("/detokenize", "The text of token ids", tokenize, DetokenizeRequest, Detokenized),
     ]
@@ -108,7 +120,7 @@ def _inference_operations(services: Services) -> list[Operation]:
 def _info_operations(services: Services, cluster: Cluster, created: int) -> list[Operation]:
     def card(service: Service, name: str) -> ModelCard:
         parent = service.name if name in service.adapters else None
-        return ModelCard(name, created, service.model.max_length, parent)
+        return ModelCard(name, created, service.model.max_length, parent, service.model.main_task)
 
     async def models(http: Request) -> ModelCard | ModelList:
         if name := http.path_params.get("name"):

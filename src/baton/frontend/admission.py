@@ -34,14 +34,34 @@ from baton.text.traced import Traced
 
 # No more characters than this are tokenised for each token of context. A longer text is refused,
 # unless the request asks for truncation.
-_MAX_TOKEN_CHARACTERS = 64
+MAX_TOKEN_CHARACTERS = 64
+
+TASK_VERBS: dict[Task, str] = {
+    "generate": "generate text",
+    "embed": "embed",
+    "score": "score or rerank",
+    "classify": "classify",
+}
+# By a model's main task: what it can do with its hidden states, and how errors describe it.
+_POOLING_TASKS: dict[Task, tuple[Task, ...]] = {
+    "generate": ("embed",),
+    "embed": ("embed", "score"),
+    "score": ("score", "classify"),
+    "classify": ("classify",),
+}
+_KINDS: dict[Task, tuple[str, str]] = {
+    "generate": ("a text generator", "/v1/chat/completions or /v1/completions"),
+    "embed": ("an embedder", "/v1/embeddings"),
+    "score": ("a reranker", "/v1/rerank or /score"),
+    "classify": ("a classifier with several labels", "/classify"),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class ServedModel:
     """What the frontend knows of the model that it serves."""
 
-    names: tuple[str, ...]  # replies carry the first
+    names: tuple[str, ...]  # replies carry the first, unless they are an adapter's
     tokenizer: Tokenizer
     chat_format: ChatFormat
     defaults: GenerationDefaults
@@ -50,6 +70,7 @@ class ServedModel:
     hidden: int
     max_length: int
     generates: bool = True
+    causal: bool = True  # false for an encoder, such as BERT
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -57,15 +78,21 @@ class ServedModel:
         """The number of ids that have text. The model's vocabulary may be padded beyond it."""
         return min(self.vocab, self.tokenizer.vocab)
 
+    @property
+    def main_task(self) -> Task:
+        """What the model was made for. It may do more, as a chat model can embed."""
+        if self.pooling.task == "classify":
+            return "score" if len(self.pooling.labels) == 1 else "classify"
+        return "embed" if self.pooling.declared or not self.generates else "generate"
+
     def refusal(self, task: Task) -> str | None:
         """Why the model cannot do the task, or None if it can."""
-        if task == "generate":
-            return None if self.generates else "this model has no output layer; use /v1/embeddings"
+        if task == "generate" and self.generates:
+            return None
+        if task == "generate" or task not in _POOLING_TASKS[self.main_task]:
+            kind, routes = _KINDS[self.main_task]
+            return f"this model is {kind}, so it cannot {TASK_VERBS[task]}; use {routes}"
         return self.pooling.refusal
-
-    def is_made_for(self, task: Task) -> bool:
-        """Whether the task is its main one. A chat model can embed, but is not made for that."""
-        return self.generates == (task == "generate")
 
 
 @dataclass(frozen=True)
@@ -119,7 +146,7 @@ def read_prompt(
     truncation = _truncation(model, request)
     special = special if request.add_special_tokens is None else request.add_special_tokens
     if isinstance(prompt, str) and truncation:
-        characters = model.max_length * _MAX_TOKEN_CHARACTERS
+        characters = model.max_length * MAX_TOKEN_CHARACTERS
         prompt = truncation.cut_text(prompt, characters, add_special_tokens=special)
     elif isinstance(prompt, str):
         prompt = tokenize(model, prompt, param, add_special_tokens=special)
@@ -267,7 +294,7 @@ def _min_output_tokens(request: GenerationRequest) -> int:
 
 
 def _check_characters(model: ServedModel, text: str, param: str) -> None:
-    if len(text) > model.max_length * _MAX_TOKEN_CHARACTERS:
+    if len(text) > model.max_length * MAX_TOKEN_CHARACTERS:
         raise _too_long(model, f"{param} has {len(text)} characters", param)
 
 

@@ -9,8 +9,10 @@ from typing import Literal, NamedTuple
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
+from baton.frontend.fingerprint import system_fingerprint
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, TokenCounts
+from baton.protocol.workers import WorkerInfo
 from baton.router.dispatcher import Dispatcher
 from baton.router.handoff import RoutedSequence
 from baton.telemetry.usage import cached_tokens, expansion
@@ -132,6 +134,9 @@ class OutputProcessor:
         self.reduced: dict[int, bytes] = {}
         # Each leg's counts at its last token that is part of the answer. A step may give more.
         self._predicted: dict[LegId, TokenCounts] = {}
+        self._legs: set[LegId] = set()  # those that have given a token
+        self._workers: dict[str, WorkerInfo] = {}  # one of each arithmetic class that took part
+        self.system_fingerprint: str | None = None  # known from the first token on
         self._dispatcher = dispatcher
         self.stream = dispatcher.submit(admitted.prompts, admitted.payloads, admitted.adapter)
 
@@ -179,6 +184,9 @@ class OutputProcessor:
         for index, token in await self.stream.next():
             if (choice := self._choices[index]).ended:
                 continue
+            if token and token.leg not in self._legs:
+                self._legs.add(token.leg)
+                self._note_workers(self.stream.seqs[index])
             if token and token.prompt_logprobs is not None:
                 self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
             if token and token.reduced:
@@ -192,6 +200,14 @@ class OutputProcessor:
                 # Close the sequence's legs before the client sees the end of the reply.
                 self._dispatcher.abort(self.stream, index)
         return deltas
+
+    def _note_workers(self, seq: RoutedSequence) -> None:
+        """Updates `system_fingerprint`, which can change again only with --allow-mixed."""
+        for leg in seq.legs:
+            if leg.stage != "encode" and (info := leg.worker.info).arithmetic not in self._workers:
+                self._workers[info.arithmetic] = info
+                adapter = self.admitted.adapter.digest if self.admitted.adapter else ""
+                self.system_fingerprint = system_fingerprint(self._workers.values(), adapter)
 
     async def whole(self) -> list[list[Delta]]:
         """Waits for the request to finish, and returns each choice's deltas."""

@@ -22,6 +22,9 @@ from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.tokenize import DetokenizeRequest, TokenizeRequest
 from baton.frontend.output import OutputProcessor
+from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.request import PoolingRequest
+from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
 from baton.frontend.requests import GenerationRequest, PromptRequest, unsupported
 from baton.frontend.tracker import Record, RequestTracker
 from baton.media.intake import Intake
@@ -29,7 +32,10 @@ from baton.protocol.adapters import Adapter
 from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
 
-AnyRequest = CompletionRequest | ChatRequest | ResponsesRequest | MessagesRequest | EmbeddingRequest
+AnyPoolingRequest = EmbeddingRequest | ScoreRequest | RerankRequest | ClassifyRequest
+AnyRequest = (
+    CompletionRequest | ChatRequest | ResponsesRequest | MessagesRequest | AnyPoolingRequest
+)
 # These are answered by the frontend alone.
 TokenRequest = TokenizeRequest | DetokenizeRequest | CountTokensRequest
 T = TypeVar("T")
@@ -106,7 +112,7 @@ class Service(Observer):
             return {}
         if self.intake:
             await self._model_known.wait()
-        if isinstance(request, CompletionRequest | EmbeddingRequest):
+        if isinstance(request, CompletionRequest | PoolingRequest):
             return {}
         if not (attachments := request.attachments()):
             return {}
@@ -130,12 +136,17 @@ class Service(Observer):
         admitting = self.admit(request, context)
         return await self.run(OutputProcessor, admitting, new_id(request.prefix), context)
 
-    async def admit(self, request: AnyRequest, context: RequestContext) -> AdmittedRequest:
-        """Reads the request's media and runs admission.py on it. No work is started yet."""
+    async def admit(
+        self, request: AnyRequest, context: RequestContext, adapter: Adapter | None = None
+    ) -> AdmittedRequest:
+        """Reads the request's media and runs admission.py on it. No work is started yet.
+
+        A Python caller gives its `adapter` itself. An HTTP request names one as its `model`.
+        """
         # Taken before any `await`, so that unloading the adapter cannot affect this request.
-        adapter = self.adapters.get(name := request.model or "")
+        named = self.adapters.get(name := request.model or "")
         admitted = await self._admit(request, context)
-        return replace(admitted, model_name=name if adapter else self.name, adapter=adapter)
+        return replace(admitted, model_name=name if named else self.name, adapter=adapter or named)
 
     async def _admit(self, request: AnyRequest, context: RequestContext) -> AdmittedRequest:
         items = await self.read_media(request, context)
@@ -144,7 +155,7 @@ class Service(Observer):
             admit = partial(request.admit, self.model, items)
         if isinstance(request, GenerationRequest) and request.needs_grammar():
             return await self.tracker.executors.run(context.user, "grammar", admit)
-        if isinstance(request, CompletionRequest) and _is_short(request):
+        if _is_short(request):
             return admit()
         return await self.in_thread(context, admit)
 
@@ -218,7 +229,12 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
 
 
-def _is_short(request: CompletionRequest) -> bool:
+def _is_short(request: AnyRequest) -> bool:
+    if isinstance(request, PoolingRequest):
+        inputs = request.inputs()
+        return len(inputs) <= 2 and sum(map(len, inputs)) <= _INLINE_LENGTH
+    if not isinstance(request, CompletionRequest):
+        return False
     prompt = request.prompt
     is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return is_one and len(prompt) + len(request.suffix or "") <= _INLINE_LENGTH

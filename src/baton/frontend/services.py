@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from baton.errors import SHUTTING_DOWN, RequestError
+from baton.frontend.admission import TASK_VERBS
 from baton.frontend.context import RequestContext
 from baton.frontend.output import OutputProcessor
 from baton.frontend.requests import Task
@@ -25,12 +26,6 @@ if TYPE_CHECKING:
 HOLD_SECONDS = 600.0
 MAX_HELD = 4096  # each waiting request keeps its body in memory
 _LISTED_NAMES = 16  # in an error
-_VERBS: dict[Task, str] = {
-    "generate": "generate text",
-    "embed": "embed",
-    "score": "score or rerank",
-    "classify": "classify",
-}
 
 
 class Services:
@@ -85,19 +80,15 @@ class Services:
         if task is None:
             return self.named(name)
         able = [service for service in self if not service.model.refusal(task)]
-        if able and not name:
-            return next((each for each in able if each.model.is_made_for(task)), able[0])
-        service = self.named(name)
+        able.sort(key=lambda service: service.model.main_task != task)
+        service = able[0] if able and not name else self.named(name)
         if not (reason := service.model.refusal(task)):
             return service
         if len(self._current) == 1:
             raise RequestError(reason, param="model")
-        if not able:
-            message = f"none of this server's models can {_VERBS[task]}; {service.name!r}: {reason}"
-            raise RequestError(message, param="model")
-        able.sort(key=lambda each: not each.model.is_made_for(task))
-        advice = f"to {_VERBS[task]}, name {able[0].name!r} or no model"
-        raise RequestError(f"{name!r}: {reason}. On this server, {advice}", param="model")
+        verb = TASK_VERBS[task]
+        advice = f"To {verb}, name {able[0].name!r}" if able else f"No model here can {verb}"
+        raise RequestError(f"{name or service.name!r}: {reason}. {advice}", param="model")
 
     async def find(self, name: str | None, task: Task | None) -> Service:
         """Chooses a request's service, and waits while its model is held.

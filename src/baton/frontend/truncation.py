@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from baton.errors import RequestError
 from baton.text.tokenizer.tokenizer import Tokenizer
 
-_FIRST_WINDOW = 1 << 16  # characters; a text up to this long is tokenised whole
+FIRST_WINDOW = 1 << 16  # characters; a text up to this long is tokenised whole
 _LARGEST_WINDOW = 1 << 20  # the caller's `max_characters` may raise it
 # This much of the end that is cut is tokenised too, in case a template wrote BOS or EOS there.
 _EDGE_CHARACTERS = 64
@@ -26,7 +26,7 @@ class Truncation(NamedTuple):
 
     def cut_text(self, text: str, max_characters: int, *, add_special_tokens: bool) -> list[int]:
         """Tokenises only about `max_characters` of the text, even if that gives too few tokens."""
-        window, largest = _FIRST_WINDOW, max(max_characters, _LARGEST_WINDOW) + _SPARE_CHARACTERS
+        window, largest = FIRST_WINDOW, max(max_characters, _LARGEST_WINDOW) + _SPARE_CHARACTERS
         while len(text) > window + _EDGE_CHARACTERS:
             start, end = window, _EDGE_CHARACTERS
             if self.side == "left":
@@ -34,6 +34,12 @@ class Truncation(NamedTuple):
             ends = text[:start] + text[-end:]
             ids = self.tokenizer.encode(ends, add_special_tokens=add_special_tokens)
             usable = len(ids) - _SPARE_TOKENS
+            if usable <= 0 and window == largest:
+                raise RequestError(
+                    f"a text of {len(text)} characters cannot be cut to length, since {window} of "
+                    f"them give only {len(ids)} tokens; send a shorter text",
+                    code="context_length_exceeded",
+                )
             if usable >= self.tokens or window == largest:
                 return self._replace(tokens=min(self.tokens, usable)).cut_ids(ids)
             # Go straight to the size that this window's characters per token suggest.

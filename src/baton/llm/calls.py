@@ -6,22 +6,29 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from baton.errors import RequestError
-from baton.frontend.admission import AdmittedRequest
+from baton.frontend.admission import AdmittedRequest, ServedModel
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.common import rank_logprobs
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.output import Delta, OutputProcessor
-from baton.frontend.service import Service
+from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.scoring import ScoreRequest
+from baton.frontend.service import AnyRequest, Service
 from baton.llm.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     CompletionOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     Logprob,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
 )
-from baton.llm.params import RequestOutputKind
+from baton.llm.params import LoRARequest, RequestOutputKind
+from baton.protocol.adapters import Adapter
 from baton.protocol.sequence import Logprobs
 
 T = TypeVar("T")
@@ -31,12 +38,12 @@ TextRequest = CompletionRequest | ChatRequest
 class BaseCall(ABC, Generic[T]):
     """Created on the caller's thread. After that, only the runtime's event loop touches it."""
 
-    def __init__(
-        self, id: str, request: TextRequest | EmbeddingRequest | ResponsesRequest, sequences: int
-    ) -> None:
+    def __init__(self, id: str, request: AnyRequest, sequences: int) -> None:
         self.id = id
         self.request = request
         self.sequences = sequences
+        self.lora: LoRARequest | None = None
+        self.adapter: Adapter | None = None  # what `lora` names, once it has been read
         self.task: asyncio.Task[None] | None = None
         self.service: Service | None = None  # where it was admitted
         self.admitted: AdmittedRequest | None = None  # kept from its batch's check until it starts
@@ -62,16 +69,51 @@ class BaseCall(ABC, Generic[T]):
         """Builds a result from the unread deltas. `output` is None only after an early abort."""
 
 
-class EmbedCall(BaseCall[EmbeddingRequestOutput]):
-    request: EmbeddingRequest
+class PoolingCall(BaseCall[T]):
+    """One input, or one pair."""
 
-    def read(self) -> EmbeddingRequestOutput:
+    def __init__(self, id: str, request: AnyRequest) -> None:
+        super().__init__(id, request, 1)
+
+    def read(self) -> T:
         if not (self.service and self.output):
             raise RequestError("the request was aborted", status=409, code="aborted")
-        [data] = self.request.writer(self.service.model, self.output).embeddings()
+        ids = [token for [sequence] in self.output.admitted.prompts for token in sequence.prompt]
+        return self._result(self.service.model, self.output, ids)
+
+    @abstractmethod
+    def _result(self, model: ServedModel, output: OutputProcessor, ids: list[int]) -> T: ...
+
+
+class EmbedCall(PoolingCall[EmbeddingRequestOutput]):
+    request: EmbeddingRequest
+
+    def _result(
+        self, model: ServedModel, output: OutputProcessor, ids: list[int]
+    ) -> EmbeddingRequestOutput:
+        [data] = self.request.writer(model, output).embeddings()
         assert isinstance(data.embedding, list)
-        ids = list(self.output.prompt_of(0))
         return EmbeddingRequestOutput(self.id, EmbeddingOutput(data.embedding), ids)
+
+
+class ScoreCall(PoolingCall[ScoringRequestOutput]):
+    request: ScoreRequest
+
+    def _result(
+        self, model: ServedModel, output: OutputProcessor, ids: list[int]
+    ) -> ScoringRequestOutput:
+        [score] = self.request.writer(model, output).scores()
+        return ScoringRequestOutput(self.id, ScoringOutput(score), ids)
+
+
+class ClassifyCall(PoolingCall[ClassificationRequestOutput]):
+    request: ClassifyRequest
+
+    def _result(
+        self, model: ServedModel, output: OutputProcessor, ids: list[int]
+    ) -> ClassificationRequestOutput:
+        [data] = self.request.writer(model, output).classifications()
+        return ClassificationRequestOutput(self.id, ClassificationOutput(data.probs), ids)
 
 
 class TextCall(BaseCall[RequestOutput]):
@@ -121,6 +163,7 @@ class TextCall(BaseCall[RequestOutput]):
             finished=output.finished,
             num_cached_tokens=output.cached_tokens,
             legs=status.legs if status else [],
+            system_fingerprint=output.system_fingerprint,
         )
 
     def _add(self, service: Service, delta: Delta) -> None:

@@ -17,13 +17,19 @@ from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
+from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.scoring import ScoreRequest
 from baton.frontend.requests import Request
-from baton.llm.params import SamplingParams
+from baton.llm.params import LoRARequest, PoolingParams, SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Poolings = PoolingParams | Sequence[PoolingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Texts = str | Sequence[str]
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Request)
 
 _CHAT_OPTIONS = (
@@ -37,7 +43,14 @@ _CHAT_OPTIONS = (
     "tool_choice",
     "tools",
 )
-_EMBED_OPTIONS = ("dimensions", "normalize", "prompt_name", "truncate_prompt_tokens")
+_POOLING_OPTIONS = (
+    "add_special_tokens",
+    "prompt_name",
+    "truncate",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "use_activation",
+)
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
@@ -63,12 +76,32 @@ def each_conversation(messages: Messages | Sequence[Messages]) -> list[Any]:
     return [items] if items and isinstance(items[0], Mapping) else items
 
 
-def each_params(params: Params, count: int) -> Sequence[SamplingParams | None]:
-    if not isinstance(params, Sequence):
-        return [params] * count
-    if len(params) != count:
-        raise RequestError(f"there are {count} prompts, but {len(params)} SamplingParams")
-    return params
+def one_for_each(given: T | Sequence[T], count: int, kind: str) -> Sequence[T]:
+    """An argument that is one value for all `count` prompts, or a list of one for each."""
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"there are {count} prompts, but {len(given)} {kind}")
+    return given
+
+
+def each_lora(given: Loras, count: int) -> list[LoRARequest | None]:
+    each: Sequence[Any] = one_for_each(given, count, "LoRARequests")
+    for lora in each:
+        if not isinstance(lora, LoRARequest | None):
+            raise TypeError(f"expected baton's LoRARequest, not {type(lora)}")
+    return list(each)
+
+
+def each_pair(queries: Texts, documents: Texts) -> tuple[list[str], list[str]]:
+    """A query for each document."""
+    firsts, seconds = ([t] if isinstance(t, str) else list(t) for t in (queries, documents))
+    if len(firsts) not in (1, len(seconds)):
+        raise RequestError(
+            f"there are {len(firsts)} queries and {len(seconds)} documents; "
+            "give one query, or one for each document"
+        )
+    return firsts * len(seconds) if len(firsts) == 1 else firsts, seconds
 
 
 @contextlib.contextmanager
@@ -105,8 +138,34 @@ def chat(messages: Messages, params: SamplingParams | None, options: dict[str, A
     return _request(fields | {"logprobs": count is not None, "top_logprobs": count}, ChatRequest)
 
 
-def embedding(prompt: Prompt, options: dict[str, Any]) -> EmbeddingRequest:
-    return _request(_known(options, _EMBED_OPTIONS) | _prompt(prompt, "input"), EmbeddingRequest)
+def embedding(
+    prompt: Prompt, params: PoolingParams | None, options: dict[str, Any]
+) -> EmbeddingRequest:
+    fields = _pooling(params, options, "dimensions", "normalize") | _prompt(prompt, "input")
+    return _request(fields, EmbeddingRequest)
+
+
+def classification(
+    prompt: Prompt, params: PoolingParams | None, options: dict[str, Any]
+) -> ClassifyRequest:
+    return _request(_pooling(params, options) | _prompt(prompt, "input"), ClassifyRequest)
+
+
+def scoring(
+    query: str, document: str, params: PoolingParams | None, options: dict[str, Any]
+) -> ScoreRequest:
+    fields = _pooling(params, options, "max_tokens_per_doc", "max_tokens_per_query")
+    return _request(fields | {"queries": [query], "documents": [document]}, ScoreRequest)
+
+
+def _pooling(params: PoolingParams | None, options: dict[str, Any], *own: str) -> dict[str, Any]:
+    """The fields of a pooling request. `own` are the keywords that only its kind takes."""
+    if not isinstance(params, PoolingParams | None):
+        raise TypeError(f"expected baton's PoolingParams, not {type(params)}")
+    fields = _given(dataclasses.asdict(params)) if params else {}
+    fields |= _given(options)
+    fields |= fields.pop("tokenization_kwargs", {})
+    return _known(fields, (*own, *_POOLING_OPTIONS))
 
 
 def _without_pil(message: Any, param: str) -> Any:

@@ -11,17 +11,32 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from baton.config.options import read_settings
+from baton.frontend.service import AnyRequest
 from baton.llm import inputs
-from baton.llm.calls import BaseCall, EmbedCall, TextCall, TextRequest
-from baton.llm.inputs import Messages, Params, Prompt
-from baton.llm.outputs import EmbeddingRequestOutput, RequestOutput
-from baton.llm.params import RequestOutputKind, SamplingParams
+from baton.llm.calls import (
+    BaseCall,
+    ClassifyCall,
+    EmbedCall,
+    PoolingCall,
+    ScoreCall,
+    TextCall,
+    TextRequest,
+)
+from baton.llm.inputs import Loras, Messages, Params, Poolings, Prompt, Texts
+from baton.llm.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
+from baton.llm.params import LoRARequest, RequestOutputKind, SamplingParams
 from baton.llm.progress import progress
 from baton.llm.runtime import Runtime, plan_without_http
 from baton.llm.tokenizer import ModelTokenizer
 from baton.protocol.workers import WorkerStatus
 
 T = TypeVar("T")
+C = TypeVar("C", bound=BaseCall[Any])
 
 
 class _Base:
@@ -71,18 +86,29 @@ class _Base:
         return TextCall(self._name(request_id), request, kind, detokenize=detokenize)
 
     def _stream_call(
-        self, request: TextRequest, params: SamplingParams | None, request_id: str | None
+        self,
+        request: TextRequest,
+        params: SamplingParams | None,
+        request_id: str | None,
+        lora_request: LoRARequest | None,
     ) -> TextCall:
-        call = self._text_call(request, params, request_id)
+        [call] = _with_loras([self._text_call(request, params, request_id)], lora_request)
         self._runtime.soon(lambda: self._runner.register(call))
         return call
 
-    def _embed_calls(
-        self, prompts: Prompt | Sequence[Prompt], options: dict[str, Any], request_id: str | None
-    ) -> list[EmbedCall]:
-        make = partial(inputs.embedding, options=options)
-        requests = inputs.each_request(make, inputs.each_prompt(prompts))
-        return [EmbedCall(self._name(request_id), request, 1) for request in requests]
+    def _pooling_calls(
+        self,
+        kind: type[PoolingCall[T]],
+        make: Callable[..., AnyRequest],
+        columns: Sequence[list[Any]],
+        params: Poolings,
+        lora_request: Loras,
+        request_id: str | None = None,
+    ) -> list[PoolingCall[T]]:
+        """`columns` has the prompts, or the queries and the documents."""
+        each: Sequence[Any] = inputs.one_for_each(params, len(columns[0]), "PoolingParams")
+        requests = inputs.each_request(make, *columns, each)
+        return _with_loras([kind(self._name(request_id), r) for r in requests], lora_request)
 
 
 class LLM(_Base):
@@ -94,47 +120,96 @@ class LLM(_Base):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """An output for each prompt, in order."""
         calls = self._text_calls(inputs.completion, inputs.each_prompt(prompts), sampling_params)
-        return self._run_batch(calls, use_tqdm)
+        return self._run_batch(_with_loras(calls, lora_request), use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """An output for each conversation, in order."""
         make = partial(inputs.chat, options=options)
         calls = self._text_calls(make, inputs.each_conversation(messages), sampling_params)
-        return self._run_batch(calls, use_tqdm)
+        return self._run_batch(_with_loras(calls, lora_request), use_tqdm)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, **options: Any
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        return self._run_batch(self._embed_calls(prompts, options, None), use_tqdm)
+        make, columns = partial(inputs.embedding, options=options), [inputs.each_prompt(prompts)]
+        calls = self._pooling_calls(EmbedCall, make, columns, pooling_params, lora_request)
+        return self._run_batch(calls, use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        make, columns = (
+            partial(inputs.classification, options=options),
+            [inputs.each_prompt(prompts)],
+        )
+        calls = self._pooling_calls(ClassifyCall, make, columns, pooling_params, lora_request)
+        return self._run_batch(calls, use_tqdm)
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        /,
+        *,
+        use_tqdm: bool = True,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document, against one query or against its own."""
+        make, columns = (
+            partial(inputs.scoring, options=options),
+            inputs.each_pair(queries, documents),
+        )
+        calls = self._pooling_calls(ScoreCall, make, columns, pooling_params, lora_request)
+        return self._run_batch(calls, use_tqdm)
 
     def stream(
         self,
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs as tokens come. Dropping the iterator aborts the request."""
         request = inputs.completion(prompt, sampling_params)
-        return self._stream(self._stream_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id, lora_request))
 
     def stream_chat(
         self,
         messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         request = inputs.chat(messages, sampling_params, options)
-        return self._stream(self._stream_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id, lora_request))
 
     def abort(self, request_id: str | Iterable[str] | None = None) -> None:
         """Ends these requests, or all, with the finish reason `abort`."""
@@ -151,7 +226,7 @@ class LLM(_Base):
     def _text_calls(
         self, make: Callable[..., TextRequest], prompts: list[Any], params: Params
     ) -> list[TextCall]:
-        each = inputs.each_params(params, len(prompts))
+        each: Sequence[Any] = inputs.one_for_each(params, len(prompts), "SamplingParams")
         requests = inputs.each_request(make, prompts, each)
         return [self._text_call(*pair, None) for pair in zip(requests, each, strict=True)]
 
@@ -182,26 +257,77 @@ class AsyncLLM(_Base):
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as tokens come. Dropping the iterator or cancelling its task aborts it."""
         request = inputs.completion(prompt, sampling_params)
-        return self._stream(self._stream_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id, lora_request))
 
     def chat(
         self,
         messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         request = inputs.chat(messages, sampling_params, options)
-        return self._stream(self._stream_call(request, sampling_params, request_id))
+        return self._stream(self._stream_call(request, sampling_params, request_id, lora_request))
 
     async def embed(
-        self, prompts: Prompt | Sequence[Prompt], request_id: str | None = None, **options: Any
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        request_id: str | None = None,
+        *,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
     ) -> list[EmbeddingRequestOutput]:
-        calls = self._embed_calls(prompts, options, request_id)
-        return await self._runtime.run_async(self._runner.run_batch(calls, lambda: None))
+        make, columns = partial(inputs.embedding, options=options), [inputs.each_prompt(prompts)]
+        calls = self._pooling_calls(
+            EmbedCall, make, columns, pooling_params, lora_request, request_id
+        )
+        return await self._run_batch(calls)
+
+    async def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        request_id: str | None = None,
+        *,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        make, columns = (
+            partial(inputs.classification, options=options),
+            [inputs.each_prompt(prompts)],
+        )
+        calls = self._pooling_calls(
+            ClassifyCall, make, columns, pooling_params, lora_request, request_id
+        )
+        return await self._run_batch(calls)
+
+    async def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        /,
+        request_id: str | None = None,
+        *,
+        pooling_params: Poolings = None,
+        lora_request: Loras = None,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        make, columns = (
+            partial(inputs.scoring, options=options),
+            inputs.each_pair(queries, documents),
+        )
+        calls = self._pooling_calls(
+            ScoreCall, make, columns, pooling_params, lora_request, request_id
+        )
+        return await self._run_batch(calls)
 
     async def abort(self, request_id: str | Iterable[str] | None = None) -> None:
         """Ends these requests, or all, with the finish reason `abort`."""
@@ -214,6 +340,9 @@ class AsyncLLM(_Base):
     async def workers(self) -> list[WorkerStatus]:
         return await self._runtime.run_async(self._runtime.frontend.workers())
 
+    async def _run_batch(self, calls: Sequence[BaseCall[T]]) -> list[T]:
+        return await self._runtime.run_async(self._runner.run_batch(calls, lambda: None))
+
     async def _stream(self, call: TextCall) -> AsyncGenerator[RequestOutput, None]:
         try:
             while not (output := await self._runtime.run_async(self._runner.next(call))).finished:
@@ -221,6 +350,12 @@ class AsyncLLM(_Base):
             yield output
         finally:
             self._runtime.soon(call.abort)
+
+
+def _with_loras(calls: list[C], lora_request: Loras) -> list[C]:
+    for call, lora in zip(calls, inputs.each_lora(lora_request, len(calls)), strict=True):
+        call.lora = lora
+    return calls
 
 
 def _ids(request_id: str | Iterable[str] | None) -> set[str] | None:

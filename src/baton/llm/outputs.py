@@ -36,6 +36,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     legs: list[LegStatus] = field(default_factory=list, repr=False)  # empty until finished
+    system_fingerprint: str | None = None
 
 
 @dataclass(slots=True)
@@ -51,5 +52,35 @@ class EmbeddingOutput:
 class EmbeddingRequestOutput:
     request_id: str
     outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    request_id: str
+    outputs: ClassificationOutput
     prompt_token_ids: list[int]
     finished: bool = True

@@ -1,5 +1,6 @@
-"""The sampling parameters of the Python API. The names and defaults are vLLM's."""
+"""The parameters of the Python API. The names and defaults are vLLM's."""
 
+import os
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -42,3 +43,23 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+
+@dataclass(kw_only=True, slots=True)
+class PoolingParams:
+    """For embeddings, scores and classes. None means the model's default."""
+
+    use_activation: bool | None = None  # normalises an embedding, or turns logits into scores
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LoRARequest:
+    """Names a PEFT adapter. It is read once for each name, id and path, unless `load_inplace`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str] = ""  # empty for one of `lora_modules`
+    base_model_name: str | None = None  # a note for the caller, as in vLLM
+    load_inplace: bool = False

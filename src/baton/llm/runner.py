@@ -15,6 +15,7 @@ from baton.frontend.context import RequestContext
 from baton.frontend.output import OutputProcessor
 from baton.frontend.service import new_id
 from baton.frontend.services import Services
+from baton.llm.adapters import AdapterCache, ReadAdapter
 from baton.llm.calls import BaseCall, TextCall
 from baton.llm.inputs import naming_index
 from baton.llm.outputs import RequestOutput
@@ -29,10 +30,11 @@ _KEPT_MEDIA_BYTES = 256 << 20
 
 
 class Runner:
-    def __init__(self, services: Services, slots: int) -> None:
+    def __init__(self, services: Services, slots: int, read_adapter: ReadAdapter) -> None:
         """At most `slots` sequences run at once."""
         self.services = services
         self.slots = slots
+        self._adapters = AdapterCache(services, read_adapter)
         self._free = asyncio.Semaphore(slots)
         # So that two requests never deadlock, each with some slots.
         self._slot_lock = asyncio.Lock()
@@ -58,6 +60,7 @@ class Runner:
         for call in calls:
             self._start(call, checked)
         try:
+            await self._read_adapters(calls)
             await self._check(calls)
             checked.set()
             return await asyncio.gather(*map(finish, calls))
@@ -82,6 +85,15 @@ class Runner:
             if ids is None or call.id in ids:
                 call.abort()
 
+    async def _read_adapters(self, calls: Sequence[BaseCall[Any]]) -> None:
+        """The calls are of one task, and so go to one model."""
+        if not (asking := [(call, call.lora) for call in calls if call.lora]):
+            return
+        model = self.services.choose(None, calls[0].request.task).name
+        adapters = await self._adapters.get(model, (lora for _, lora in asking))
+        for call, lora in asking:
+            call.adapter = adapters[lora]
+
     async def _check(self, calls: Sequence[BaseCall[Any]]) -> None:
         """Admits each call, and keeps the result so it is tokenised once.
 
@@ -103,7 +115,7 @@ class Runner:
 
     async def _prepare(self, call: BaseCall[Any]) -> AdmittedRequest:
         call.service = await self.services.find(call.request.model, call.request.task)
-        return await call.service.admit(call.request, RequestContext())
+        return await call.service.admit(call.request, RequestContext(), call.adapter)
 
     def _start(self, call: BaseCall[Any], after: asyncio.Event | None = None) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
@@ -127,7 +139,9 @@ class Runner:
 
     async def _submit(self, call: BaseCall[Any]) -> OutputProcessor:
         async def admit() -> AdmittedRequest:
-            return call.admitted or await service.admit(call.request, RequestContext())
+            return call.admitted or await service.admit(
+                call.request, RequestContext(), call.adapter
+            )
 
         request, checked_by = call.request, call.service
         service = call.service = await self.services.find(request.model, request.task)
@@ -153,6 +167,8 @@ class Runner:
     async def _run(self, call: BaseCall[Any], after: asyncio.Event | None) -> None:
         if after:
             await after.wait()
+        else:
+            await self._read_adapters([call])
         with contextlib.ExitStack() as held:
             async with self._slot_lock:
                 for _ in range(min(call.sequences, self.slots)):

@@ -143,7 +143,9 @@ class Runtime:
         # Enough to fill every worker, and never so many that the router refuses one.
         most = MAX_WORKERS if settings.broker or settings.autoscale else len(settings.roles)
         slots = min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
-        self.runner = Runner(self.frontend.open_services(), slots)
+        self.runner = Runner(
+            self.frontend.open_services(), slots, lambda *asked: self.frontend.read_adapter(*asked)
+        )
         await self.frontend.come_up(partial(log.warning, "waiting for workers to join: %s"))
         self._came_up.set_result(None)
         await self.frontend.watch()

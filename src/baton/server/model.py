@@ -37,6 +37,7 @@ def read_model(plan: LaunchPlan) -> ServedModel:
         hidden=plan.config.hidden,
         max_length=plan.max_length,
         generates=plan.config.generates,
+        causal=plan.config.causal,
         # The operator's values may hold control tokens, as the template itself may.
         template_kwargs={
             name: trust(value) if isinstance(value, str) else value

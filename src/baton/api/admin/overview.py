@@ -122,7 +122,7 @@ async def _model(service: Service, status: ModelStatus, totals: Totals) -> Model
 def _task(model: ServedModel) -> Task:
     """What the model is for, and so what the dashboard's chat box can ask of it."""
     if not model.generates:
-        return "embedding" if model.is_made_for("embed") else "classification"
+        return "embedding" if model.main_task == "embed" else "classification"
     try:
         render_prompt(model, Conversation(turns=[Turn("user", "Hello")]))
     except RequestError:

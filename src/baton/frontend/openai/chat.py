@@ -278,6 +278,7 @@ class ChatCompletion(Struct):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None
     object: Literal["chat.completion", "chat.completion.chunk"]
     choices: list[ChatChoice]
     usage: Usage | UnsetType | None = UNSET

@@ -118,7 +118,12 @@ class ChunkWriter(StreamWriter[G]):
         self._stop_ids = request.stop_token_ids or ()
         self._streamed = 0
         self._scores_written: dict[int, Raw] = {}  # by prompt; all its choices repeat them
-        self._head = output.id, self._created, output.admitted.model_name
+
+    @property
+    def _head(self) -> tuple[str, int, str, str | None]:
+        """The fields that open the reply and each of its chunks."""
+        output = self.output
+        return output.id, self._created, output.admitted.model_name, output.system_fingerprint
 
     @abstractmethod
     def _chunk(self, delta: Delta | None, usage: Usage | UnsetType | None) -> Struct:

@@ -98,6 +98,7 @@ class TextCompletion(Struct):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None
     choices: list[TextChoice]
     usage: Usage | UnsetType | None = UNSET
     object: Literal["text_completion"] = "text_completion"

@@ -16,16 +16,21 @@ from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
+from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
+from baton.frontend.service import AnyRequest
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 64 << 20
-BatchRequest = ChatRequest | CompletionRequest | EmbeddingRequest | ResponsesRequest
-_ROUTES: dict[str, type[BatchRequest]] = {
+_ROUTES: dict[str, type[AnyRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
     "/v1/embeddings": EmbeddingRequest,
     "/v1/responses": ResponsesRequest,
+    **dict.fromkeys(["/score", "/v1/score"], ScoreRequest),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], RerankRequest),
+    "/classify": ClassifyRequest,
 }
 # Files that were joined with `cat` may have a byte-order mark on any line.
 _PADDING = "\ufeff\x1a \t\r\n"
@@ -48,7 +53,7 @@ class Line(NamedTuple):
     custom_id: str | int | None
     content: _Envelope | str  # or what is wrong with the line
 
-    def request(self, context_tokens: int) -> BatchRequest:
+    def request(self, context_tokens: int) -> AnyRequest:
         if isinstance(self.content, str):
             raise RequestError(f"line {self.number}: {self.content}", code="invalid_line")
         fields = parsing.decode(bytes(self.content.body), context_tokens)

@@ -16,11 +16,11 @@ from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.output import Delta
+from baton.frontend.pooling.request import PoolingRequest
 from baton.frontend.requests import each_prompt
-from baton.frontend.service import new_id
-from baton.llm.batch.input import BatchRequest, Line, count_requests, open_input, read_lines
+from baton.frontend.service import AnyRequest, new_id
+from baton.llm.batch.input import Line, count_requests, open_input, read_lines
 from baton.llm.batch.output import MODEL_DIGITS, OutputFile, Result
 from baton.llm.calls import BaseCall
 from baton.llm.progress import progress
@@ -135,9 +135,9 @@ class _Window:
 
 
 class _BatchCall(BaseCall[Result]):
-    def __init__(self, request: BatchRequest) -> None:
-        if isinstance(request, EmbeddingRequest):
-            sequences = len(each_prompt(request.input, "input"))
+    def __init__(self, request: AnyRequest) -> None:
+        if isinstance(request, PoolingRequest):
+            sequences = len(request.inputs())
         elif isinstance(request, CompletionRequest):
             sequences = len(each_prompt(request.prompt, "prompt")) * (request.n or 1)
         else:

@@ -1,7 +1,8 @@
 """Reads a folder's tokeniser files.
 
-tokenizer.json alone says how text is split. tokenizer_config.json gives tokens their roles, such as
-`eos_token`, and may add tokens that tokenizer.json lacks.
+tokenizer.json says how text is split. tokenizer_config.json gives tokens their roles, such as
+`eos_token`, and may add tokens that tokenizer.json lacks. For BERT's and XLM-RoBERTa's classes it
+also overrides a part of tokenizer.json, as it does in transformers.
 """
 
 from pathlib import Path
@@ -43,6 +44,13 @@ class TokenizerSpec(NamedTuple):
     config: dict[str, Any]
     special_tokens: dict[str, str]  # by role, such as eos_token
 
+    @property
+    def has_token_types(self) -> bool:
+        """Whether transformers passes a pair's token types on to the model."""
+        if isinstance(inputs := self.config.get("model_input_names"), list):
+            return "token_type_ids" in inputs
+        return "Roberta" not in _class_name(self.config)
+
 
 def read_spec(folder: Path) -> TokenizerSpec:
     file = read_json(folder / "tokenizer.json", _File)
@@ -53,11 +61,28 @@ def read_spec(folder: Path) -> TokenizerSpec:
         named = _add_tokens(file, config)
     except msgspec.ValidationError as error:
         raise SetupError(f"{folder}: a token in the tokeniser's config: {error}") from error
+    _apply_class(file, config)
     return TokenizerSpec(msgspec.json.encode(file).decode(), _steps(file.decoder), config, named)
 
 
 def _optional(path: Path) -> dict[str, Any]:
     return read_loose_json(path) if path.exists() else {}
+
+
+def _class_name(config: dict[str, Any]) -> str:
+    return str(config.get("tokenizer_class")).removesuffix("Fast")
+
+
+def _apply_class(file: _File, config: dict[str, Any]) -> None:
+    name, normalizer = _class_name(config), file.normalizer or {}
+    if name == "BertTokenizer" and normalizer.get("type") == "BertNormalizer":
+        normalizer["lowercase"] = bool(config.get("do_lower_case", True))
+        normalizer["strip_accents"] = config.get("strip_accents")
+        normalizer["handle_chinese_chars"] = bool(config.get("tokenize_chinese_chars", True))
+    if name == "XLMRobertaTokenizer" and (file.pre_tokenizer or {}).get("type") == "Metaspace":
+        # Without this, a space at the end of a text would be a token.
+        steps = [{"type": "WhitespaceSplit"}, file.pre_tokenizer]
+        file.pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
 
 
 def _steps(stage: Stage | None) -> list[Stage]:

@@ -4,9 +4,9 @@ import copy
 import functools
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import tokenizers
 
@@ -25,6 +25,18 @@ _HTML = re.compile(
 )
 # A prefix for text from the middle of a prompt, so that it is not tokenised as the start of one.
 _MIDDLE = secrets.token_hex(16)
+_BATCH = 64  # texts that are tokenised between two checks that the request is still wanted
+_NO_TOKEN = 2**32 - 1
+
+
+class PairLayout(NamedTuple):
+    """The special tokens around the two texts of a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    # How many of `between` have token type 0. Later tokens have type 1, unless this is None.
+    first_type_between: int | None
 
 
 class Tokenizer:
@@ -39,6 +51,8 @@ class Tokenizer:
         self._inner.encode_special_tokens = bool(spec.config.get("split_special_tokens"))
         # The special tokens, such as BOS and EOS, that go before and after a text.
         self.prefix_ids, self.suffix_ids = _added_around(self._inner, spec)
+        self._post_processor = self._inner.post_processor
+        self._has_token_types = spec.has_token_types
         self._inner.post_processor = None  # `encode` adds its tokens
         self._spelling = Spelling(spec.decoders)
         self._bytes: dict[int, bytes] = {}  # filled as tokens are met
@@ -74,6 +88,29 @@ class Tokenizer:
             else self._inner.encode_batch_fast([text])[0].ids
         )
         return self.prefix_ids + ids + self.suffix_ids if add_special_tokens else ids
+
+    def encode_each(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """`encode` for many plain texts, in less time for each."""
+        if self.media_ids:
+            return [self.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+        before, after = (self.prefix_ids, self.suffix_ids) if add_special_tokens else ([], [])
+        encoded = []
+        for start in range(0, len(texts), _BATCH):
+            cancel.check()
+            batch = self._inner.encode_batch_fast(texts[start : start + _BATCH])
+            encoded += [before + each.ids + after for each in batch]
+        return encoded
+
+    @functools.cached_property
+    def pair_layout(self) -> PairLayout:
+        if self._post_processor is None:
+            return PairLayout([], [], [], None)
+        pair = self._post_processor.process(_placeholder_text(), _placeholder_text())
+        ids, types = pair.ids, pair.type_ids
+        first, second = (index for index, token in enumerate(ids) if token == _NO_TOKEN)
+        is_typed = self._has_token_types and types[second] == 1
+        typed = types[first + 1 : second].count(0) if is_typed else None
+        return PairLayout(ids[:first], ids[first + 1 : second], ids[second + 1 :], typed)
 
     def with_media_tokens(self, spellings: Iterable[str]) -> Self:
         other = copy.copy(self)
@@ -166,12 +203,17 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
 
+def _placeholder_text() -> tokenizers.Encoding:
+    """A text of one token that no vocabulary has, to see what a post-processor puts around it."""
+    text = tokenizers.Encoding()
+    text.pad(1, pad_id=_NO_TOKEN)
+    return text
+
+
 def _added_around(inner: tokenizers.Tokenizer, spec: TokenizerSpec) -> tuple[list[int], list[int]]:
     """The ids before and after a text: the post-processor's, and those that the config asks for."""
-    text, no_token = tokenizers.Encoding(), 2**32 - 1
-    text.pad(1, pad_id=no_token)
-    ids = inner.post_process(text).ids
-    before, after = ids[: ids.index(no_token)], ids[ids.index(no_token) + 1 :]
+    ids = inner.post_process(_placeholder_text()).ids
+    before, after = ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
 
     def missing(role: str, present: list[int]) -> list[int]:
         if not (spec.config.get(f"add_{role}") and role in spec.special_tokens):
