@@ -163,4 +163,3 @@ def test_admin_actions_reach_every_server_from_any_frontend(smol):
 
 def test_batons_own_workers_have_no_admin_actions(server):
     assert "start_profile" in server.refusal("/start_profile", b"", 409)["message"]
-    server.refusal("/v1/load_lora_adapter", ADAPTER, 404)

@@ -11,7 +11,9 @@ from tests.support.tools import PROSE, eventually
 
 TEXT = "/v1/completions"
 OPERATOR, ANN, BOB = ({"Authorization": f"Bearer {key}"} for key in ("first", "ann", "bob"))
-EVERYONES = re.compile(r"/v1/|/(de)?tokenize|/version|/cluster/requests/{")
+EVERYONES = re.compile(
+    r"/v1/(?!(un)?load_)|/(de)?tokenize|/version|/cluster/requests/{|/(v2/)?rerank|/score|/classify"
+)
 
 
 @pytest.fixture(

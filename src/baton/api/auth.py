@@ -30,7 +30,7 @@ OPEN_PATHS = ("/health", "/ready", JOIN_PATH)
 ID_HEADER = "x-baton-request-id"  # gives Baton's request id on a reply from vLLM
 # This covers all of /cluster except /cluster/requests/ID, which checks the request's user itself.
 _OPERATORS_PATHS = re.compile(
-    r"/(cluster(?!/requests/.)|metrics|reset_|clear_|start_|stop_|v1/load_|v1/unload_)"
+    r"/(cluster(?!/requests/.)|metrics|reset_|clear_|start_|stop_|update_|v1/load_|v1/unload_)"
 )
 # Names that no other site can point at this machine: localhost, and addresses.
 _LOCAL_HOST = re.compile(r"(.*\.)?localhost|[\d.]*|\[.*\]")

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from baton.api import dashboard, openapi
-from baton.api.admin import control, overview, status
+from baton.api.admin import control, overview, status, weights
 from baton.api.auth import context_of
 from baton.api.body import read_fields
 from baton.api.openapi import Operation
@@ -173,7 +173,8 @@ def build_app(
         *_inference_operations(services),
         *_info_operations(services, cluster, created),
         *status.operations(cluster),
-        *control.operations(cluster, passthrough=passthrough),
+        *control.operations(services, cluster, passthrough=passthrough),
+        *weights.operations(cluster, passthrough=passthrough),
         *overview.operations(services, cluster, passthrough=passthrough),
     ]
     if passthrough:

@@ -38,10 +38,12 @@ class Client:
         await self._session.close()
 
     async def model(self) -> str:
-        """The first model that the server lists."""
+        """The first listed model that generates. Only Baton's list says which ones do not."""
         try:
-            return str(msgspec.json.decode(await self._read("GET", "/v1/models"))["data"][0]["id"])
-        except (msgspec.DecodeError, LookupError, TypeError) as error:
+            cards = msgspec.json.decode(await self._read("GET", "/v1/models"))["data"]
+            generating = (card for card in cards if card.get("task", "generate") == "generate")
+            return str(next(generating, cards[0])["id"])
+        except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
             raise ClientError(f"{self.url}/v1/models lists no model") from error
 
     async def get(self, route: str) -> Any:

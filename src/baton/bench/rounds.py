@@ -34,7 +34,7 @@ async def compare(
         for client, name in zip(clients, names, strict=True):
             if error := await _warm_up(client, name):
                 raise ClientError(f"{client.url} failed its warm-up: {error}")
-        speculating = [await _speculates(client) for client in clients]
+        speculating = [await _speculates(*pair) for pair in zip(clients, names, strict=True)]
 
         progress = stack.enter_context(_progress())
         total = rounds * len(servers) * sum(scenario.load.requests for scenario in scenarios)
@@ -67,11 +67,14 @@ async def _warm_up(client: Client, model: str) -> str | None:
     return run.outcomes[0].error
 
 
-async def _speculates(client: Client) -> bool:
+async def _speculates(client: Client, model: str) -> bool:
     """Only Baton has this route, and it shows it only to the operator's key."""
     try:
-        return any(worker["speculates"] for worker in (await client.get("/cluster"))["workers"])
-    except (ClientError, LookupError, TypeError):
+        workers = (await client.get("/cluster"))["workers"]
+        # No worker has an adapter's name or a model's second name, so then any of them counts.
+        own = [worker for worker in workers if worker.get("model") == model]
+        return any(worker["speculates"] for worker in own or workers)
+    except (ClientError, LookupError, TypeError, AttributeError):
         return False
 
 

@@ -59,7 +59,9 @@ def bench(
     gap_target: Annotated[float | None, flag(_REPORT, "For goodput, in ms.", 0)] = None,
     json: Annotated[Path | None, flag(_REPORT, "Write every figure to this file.")] = None,
     plot: Annotated[Path | None, flag(_REPORT, "Draw to this .png, .svg or .pdf file.")] = None,
-    model: Annotated[str | None, flag(_SERVER, "Default: each server's first.")] = None,
+    model: Annotated[
+        str | None, flag(_SERVER, "Default: each server's first that generates.")
+    ] = None,
     api_key: ServerKey = None,
     ca_file: ServerCa = None,
 ) -> None:

@@ -48,8 +48,13 @@ def table(workers: list[WorkerStatus]) -> str:
     if any(worker.ranks > 1 for worker in workers):
         for row, cell in zip(rows, ["RANKS", *(str(w.ranks) for w in workers)], strict=True):
             row.append(cell)
+    words = len(_WORDS)
+    if len({worker.model for worker in workers}) > 1:
+        words += 1
+        for row, cell in zip(rows, ["MODEL", *(w.model for w in workers)], strict=True):
+            row.insert(1, cell)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.ljust] * len(_WORDS) + [str.rjust] * (len(widths) - len(_WORDS))
+    pads = [str.ljust] * words + [str.rjust] * (len(widths) - words)
     return "\n".join(
         "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True))
         for row in rows

@@ -52,6 +52,7 @@ class KvEvents(Observer):
         self._numbers = itertools.count()
         self._ranks: dict[str, int] = {}
         self._next_numbers: dict[str, int] = {}  # the number of each worker's next batch
+        self._adapters: dict[int, dict[int, str]] = {}  # by rank; see `translate`
         self._replaying: asyncio.Task[None] | None = None
         self._context = zmq.Context()
         self._context.linger = 0
@@ -92,7 +93,8 @@ class KvEvents(Observer):
             self._publish(self._ranks.pop(worker), [Cleared()])
 
     def _publish(self, rank: int, events: list[CacheEvent]) -> None:
-        if not self._publisher.closed and (translated := translate(events)):
+        translated = translate(events, self._adapters.setdefault(rank, {}), self.adapter_name)
+        if translated and not self._publisher.closed:
             number = next(self._numbers).to_bytes(8, "big")
             payload = msgspec.msgpack.encode([time.time(), translated, rank])
             self._kept.append((number, payload))
@@ -112,31 +114,42 @@ class KvEvents(Observer):
             await send([client, b"", b"", _END, b""])
 
 
-def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
+def translate(
+    events: list[CacheEvent], adapters: dict[int, str], adapter_name: Callable[[str], str | None]
+) -> list[dict[str, Any]]:
     """Converts events to vLLM's.
 
     A chain of stored pages, or a run of removals, becomes one event. Only a page's first block is
     reported, which is that of full attention if the model has any.
+
+    Only a first page names its adapter, so `adapters` keeps the name for each cached page with one.
     """
     translated: list[dict[str, Any]] = []
     last: CacheEvent | None = None
     for event in events:
         match event:
             case Stored():
+                adapter = None if event.parent is None else adapters.get(event.parent)
+                if event.scope and (digest := event.scope.adapter):
+                    adapter = adapter_name(digest) or digest
+                if adapter:
+                    adapters[event.key] = adapter
                 if not (isinstance(last, Stored) and last.key == event.parent):
-                    translated.append(_empty_stored_event(event.parent))
+                    translated.append(_empty_stored_event(event.parent, adapter))
                 salt = event.scope.salt.decode(errors="replace") if event.scope else ""
                 translated[-1]["block_hashes"].append(event.key)
                 translated[-1]["token_ids"] += event.tokens
-                extra = [key.hex() for key in event.media] + [salt] * bool(salt)
+                extra = list(filter(None, [adapter, *(key.hex() for key in event.media), salt]))
                 translated[-1]["extra_keys"].append(extra or None)
             case Removed():
+                adapters.pop(event.key, None)
                 if not isinstance(last, Removed):
                     translated.append(
                         {"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM}
                     )
                 translated[-1]["block_hashes"].append(event.key)
             case Cleared():
+                adapters.clear()
                 translated.append({"type": "AllBlocksCleared"})
             case PartStored() | PartRemoved():
                 continue
@@ -144,7 +157,7 @@ def translate(events: list[CacheEvent]) -> list[dict[str, Any]]:
     return translated
 
 
-def _empty_stored_event(parent: int | None) -> dict[str, Any]:
+def _empty_stored_event(parent: int | None, adapter: str | None) -> dict[str, Any]:
     return {
         "type": "BlockStored",
         "block_hashes": [],
@@ -153,7 +166,7 @@ def _empty_stored_event(parent: int | None) -> dict[str, Any]:
         "block_size": PAGE_TOKENS,
         "lora_id": None,
         "medium": _MEDIUM,
-        "lora_name": None,
+        "lora_name": adapter,
         "extra_keys": [],
         "group_idx": 0,
     }

@@ -15,22 +15,28 @@ _POLL_SECONDS = 0.2
 _STILL_SECONDS = 15.0
 
 
-async def workers(client: Client) -> list[WorkerStatus]:
+async def workers(client: Client, model: str | None = None) -> list[WorkerStatus]:
+    """The workers of `model`, or of every model."""
     reply = await client.get("/cluster")
     try:
-        return msgspec.convert(reply["workers"], list[WorkerStatus])
+        listed = msgspec.convert(reply["workers"], list[WorkerStatus])
     except (msgspec.ValidationError, LookupError, TypeError) as error:
         message = f"what answers at {client.url} lists no workers; is it a Baton server?"
         raise ClientError(message) from error
+    return [worker for worker in listed if model in (None, worker.model)]
 
 
 async def settle(
-    client: Client, sizes: Mapping[Role, int], seconds: float, gone: str | None = None
+    client: Client,
+    sizes: Mapping[Role, int],
+    seconds: float,
+    gone: str | None = None,
+    model: str | None = None,
 ) -> list[WorkerStatus]:
     """Waits until the pools have these sizes, every worker is ready, and worker `gone` has left."""
     began = changed = time.monotonic()
     while True:
-        listed, now = await workers(client), time.monotonic()
+        listed, now = await workers(client, model), time.monotonic()
         counts = Counter(worker.role for worker in listed)
         unsettled = [w for w in listed if w.state != "ready" or w.id == gone]
         wrong = [

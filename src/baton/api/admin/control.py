@@ -1,7 +1,8 @@
-"""The operator's routes that change the cluster.
+"""The operator's routes that change the workers and their caches.
 
-Drain, role and scale reply at once, and /cluster shows their progress. The profiler and adapter
-routes run an admin action on every vLLM server, and reply when all have finished.
+Drain, role and scale reply at once, and /cluster shows their progress. The profiler's routes, and
+with --passthrough the adapters', run an admin action on every vLLM server, and reply when all have
+finished.
 """
 
 from functools import partial
@@ -11,11 +12,13 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.requests import Request as HttpRequest
 
+from baton.api.admin.weights import Adapter, NewAdapter
 from baton.api.body import read_body, read_fields
 from baton.api.openapi import Operation
 from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.requests import Request
+from baton.frontend.services import Services
 from baton.protocol.joining import JOIN_PATH, Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role
@@ -40,19 +43,15 @@ class Scale(Request, kw_only=True):
     workers: _Size | None = None
 
 
-class Adapter(Request, kw_only=True):
-    lora_name: str
-
-
-class NewAdapter(Adapter, kw_only=True):
-    lora_path: str  # a path on each vLLM server's host
+class Scaled(Workers):
+    model: str
 
 
 class Done(Struct):
     success: bool = True
 
 
-def operations(cluster: Cluster, *, passthrough: bool) -> list[Operation]:
+def operations(services: Services, cluster: Cluster, *, passthrough: bool) -> list[Operation]:
     async def workers() -> Workers:
         return Workers(list(await cluster.workers()))
 
@@ -65,11 +64,11 @@ def operations(cluster: Cluster, *, passthrough: bool) -> list[Operation]:
         await cluster.set_role(http.path_params["id"], request.role)
         return await workers()
 
-    async def scale(http: HttpRequest) -> Workers:
+    async def scale(http: HttpRequest) -> Scaled:
         fields = await read_fields(http)
         request = parsing.convert(fields, Scale)
         # Refuse a misspelt pool, or the caller would believe that its size had changed.
-        if unknown := fields.keys() - _POOLS.keys():
+        if unknown := fields.keys() - _POOLS.keys() - {"model"}:
             name = min(unknown)[:100]
             message = f"there is no pool {name!r}: only encode, prefill, decode, both"
             raise RequestError(message, param=name)
@@ -77,8 +76,9 @@ def operations(cluster: Cluster, *, passthrough: bool) -> list[Operation]:
         sizes = [(pool, size) for pool, size in given if size is not None]
         if not sizes or len(dict(sizes)) < len(sizes):
             raise RequestError('give a size for one or more pools, once each: {"decode": 2}')
-        await cluster.scale(dict(sizes))
-        return await workers()
+        model = services.named(request.model).name
+        await cluster.scale(dict(sizes), model)
+        return Scaled(list(await cluster.workers()), model)
 
     async def join(http: HttpRequest) -> Invitation:
         # This route needs no API key, so the body that anyone can send it is kept small.
@@ -119,7 +119,7 @@ def operations(cluster: Cluster, *, passthrough: bool) -> list[Operation]:
     return [
         Operation("POST", f"{one}/drain", "Move a worker's sequences, and end it", drain, Workers),
         Operation("POST", f"{one}/role", "Change a worker's role", role, Workers, SetRole),
-        Operation("POST", "/cluster/scale", "Change the pools' sizes", scale, Workers, Scale),
+        Operation("POST", "/cluster/scale", "Resize a model's pools", scale, Scaled, Scale),
         Operation("POST", JOIN_PATH, "Used by `baton worker`", join, Invitation),
         Operation("POST", "/reset_prefix_cache", "Forget every cached prefix", reset_pages, Done),
         Operation("POST", "/clear_kv_blocks", "Forget every cached prefix", reset_pages, Done),

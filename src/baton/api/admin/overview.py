@@ -30,9 +30,14 @@ from baton.telemetry.status import (
 )
 from baton.text.conversation import Conversation, Turn
 
-Task = Literal["chat", "completion", "embedding", "classification"]
+Task = Literal["chat", "completion", "embedding", "reranking", "classification"]
 
 _LISTED_FLOWS = 256
+_POOLING_TASKS: dict[str, Task] = {
+    "embed": "embedding",
+    "score": "reranking",
+    "classify": "classification",
+}
 _TASKS = WeakKeyDictionary[ServedModel, Task]()  # finding one renders the model's template
 
 
@@ -122,7 +127,7 @@ async def _model(service: Service, status: ModelStatus, totals: Totals) -> Model
 def _task(model: ServedModel) -> Task:
     """What the model is for, and so what the dashboard's chat box can ask of it."""
     if not model.generates:
-        return "embedding" if model.main_task == "embed" else "classification"
+        return _POOLING_TASKS[model.main_task]
     try:
         render_prompt(model, Conversation(turns=[Turn("user", "Hello")]))
     except RequestError:
