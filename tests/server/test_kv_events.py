@@ -9,8 +9,9 @@ import pytest
 import zmq
 
 from baton.errors import SetupError
-from baton.protocol.cache_events import Removed
+from baton.protocol.cache_events import Removed, Stored
 from baton.protocol.messages import CacheEvents
+from baton.protocol.sequence import Scope
 from baton.telemetry.kv_events import KEPT_BATCHES, KvEvents
 from tests.support.server import SPLIT, Server
 from tests.support.tools import eventually
@@ -130,3 +131,21 @@ async def test_an_endpoint_that_cannot_be_used_is_named():
         for endpoint in ["nonsense", "70000", taken.address]:
             with pytest.raises(SetupError, match=endpoint):
                 KvEvents(endpoint)
+
+
+async def test_every_page_of_an_adapter_has_its_name_though_only_the_first_says_it():
+    def page(key, parent=None, scope=None):
+        return Stored(key, parent, (key,) * 32, scope)
+
+    batches = [
+        [page(1, scope=Scope(adapter="d1")), page(2, scope=Scope())],
+        [page(3, 1), page(4, 2), page(5, scope=Scope(adapter="unloaded"))],
+    ]
+    with closing(KvEvents("0")) as events:
+        events.adapter_name = {"d1": "sql"}.get
+        for number, batch in enumerate(batches):
+            events.cached("a", CacheEvents(number, batch))
+        heard = await asyncio.to_thread(replay, events.replay_address, 0)
+    stored = [event for batch in heard.values() for event in batch.events]
+    assert [event.lora_name for event in stored] == ["sql", None, "sql", None, "unloaded"]
+    assert [event.extra_keys for event in stored[2:4]] == [[("sql",)], [None]]

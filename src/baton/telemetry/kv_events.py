@@ -59,7 +59,7 @@ class KvEvents(Observer):
         self._context.sndhwm = 2 * KEPT_BATCHES  # for each peer; a whole replay must fit
         self._context.maxmsgsize = 4096  # peers send only topics and numbers
         self._publisher = self._context.socket(zmq.PUB)
-        self._replayer = zmq.asyncio.Socket(self._context, zmq.ROUTER)
+        self._replayer = self._context.socket(zmq.ROUTER, socket_class=zmq.asyncio.Socket)
         self.replay_address: str | None = None
         try:
             self.address = _bind_or_connect(self._publisher, endpoint, "--kv-events")
