@@ -8,8 +8,15 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from baton.backends.quantize import layout_of, quantize
 from baton.errors import SetupError
-from baton.models.config import check_weights, parameter_count, read_config, read_fingerprint
+from baton.models.config import (
+    check_weights,
+    forward_of,
+    parameter_count,
+    read_config,
+    read_fingerprint,
+)
 from baton.models.pooling import read_pooling
 from baton.models.sizes import estimate_weights, measure_weights
 from baton.models.snapshot import Snapshot
@@ -17,7 +24,7 @@ from baton.protocol.workers import Placement
 from baton.worker.load import load_native
 from tests.models.pooled import cosine, pooled
 from tests.support.encoder_models import FAMILIES, MAX_TOKENS, add_dense, write_encoder
-from tests.support.plain_ops import exact_logits
+from tests.support.plain_ops import CheckpointOps, exact_logits
 
 TOKENS = np.random.default_rng(0).integers(4, 1000, size=50).tolist()
 ROPES = {
@@ -103,6 +110,19 @@ def test_the_names_and_buffers_of_old_checkpoints_change_nothing(tmp_path):
     assert fingerprint(old) == fingerprint(write_encoder(tmp_path / "clean"))
 
 
+class RoundedOps(CheckpointOps):
+    """Computes exactly, with the weights that `--quantization` leaves."""
+
+    def __init__(self, folder, quantization):
+        super().__init__(folder, TOKENS)
+        self.quantization = quantization
+
+    def read(self, weight):
+        values = super().read(weight)
+        layout = values.ndim > 1 and layout_of(self.checkpoint, weight, self.quantization)
+        return quantize(values, layout).values() if layout else values
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sizes_and_quantization(family, tmp_path, cache_dir):
     folder = write_encoder(tmp_path, family)
@@ -112,12 +132,13 @@ def test_sizes_and_quantization(family, tmp_path, cache_dir):
     assert parameter_count(config) == sum(p.numel() for p in sizes.values())
     matrices = [p for name, p in sizes.items() if p.dim() == 2 and "embeddings" not in name]
     assert config.layer_parameters == sum(p.numel() for p in matrices)
-    for quantization, least in [("int8", 0.999), ("int4", 0.95)]:
+    for quantization in ("int8", "int4"):
         measured = measure_weights(folder, config, quantization)
         assert measured.is_quantized
         assert measured == estimate_weights(folder, config, quantization)
         ours = pooled(folder, TOKENS, backend=native(folder, cache_dir, quantization))
-        assert cosine(ours, pooled(folder, TOKENS)) > least
+        rounded = forward_of(config)(RoundedOps(folder, quantization)).mean(0)
+        assert cosine(ours, rounded) > 0.999
 
 
 @pytest.mark.parametrize(
