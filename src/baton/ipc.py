@@ -12,6 +12,7 @@ asyncio's subprocesses are not used, since they may take over SIGCHLD in a libra
 import asyncio
 import contextlib
 import fcntl
+import inspect
 import itertools
 import logging
 import os
@@ -266,8 +267,9 @@ class Rpc:
             if not reply.done():
                 reply.set_exception(DisconnectedError())
 
-    def _post_call(self, method: Callable[..., Any], arguments: object) -> int:
-        encoded, payload = _encode(arguments)
+    def _post_call(self, method: Callable[..., Any], arguments: tuple[object, ...]) -> int:
+        (bound := inspect.signature(method).bind(None, *arguments)).apply_defaults()
+        encoded, payload = _encode(bound.args[1:])
         self._channel.post(_Call(number := next(self._numbers), method.__name__, encoded), payload)
         return number
 

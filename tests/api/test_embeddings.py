@@ -15,7 +15,7 @@ from baton.frontend.service import Service
 from baton.frontend.tracker import RequestTracker
 from baton.models.pooling import read_pooling
 from baton.protocol.defaults import Pooling
-from baton.server.frontend import Frontend
+from baton.server.deployment import Deployment
 from tests.support.models import write_pooling
 from tests.support.tools import PROSE
 
@@ -90,10 +90,11 @@ async def test_each_mode_that_a_folder_can_name(llama, tmp_path):
         hidden_states(llama),
         Settings(str(llama), prefill=1, decode=1, split="always"),
     )
-    frontend = Frontend(LaunchPlan(settings))
+    frontend = Deployment(LaunchPlan(settings), RequestTracker())
     try:
         await frontend.start()
-        served = frontend.open_services().first.model
+        await frontend.open_service()
+        served = frontend.service.model
         await frontend.come_up()
         for mode, pool in POOLINGS.items():
             model = replace(served, pooling=read_pooling(write_pooling(tmp_path, mode)))

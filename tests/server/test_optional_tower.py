@@ -15,7 +15,8 @@ from baton.errors import RequestError, SetupError
 from baton.frontend.context import RequestContext
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.parsing import convert
-from baton.server.frontend import Frontend
+from baton.frontend.tracker import RequestTracker
+from baton.server.deployment import Deployment
 from baton.server.model import read_model
 from baton.text.conversation import Conversation, Turn
 from tests.server.test_media_faults import CHAT, body, said
@@ -40,12 +41,11 @@ def plan_for(model, **options):
 
 async def refusal(plan):
     assert plan.limits.embedding_blocks == 0
-    frontend = Frontend(plan)
+    deployment = Deployment(plan, RequestTracker())
+    await deployment.open_service()
     with pytest.raises(RequestError, match="takes only text, and no image") as refused:
-        await frontend.open_services().first.read_media(
-            convert(body(), ChatRequest), RequestContext()
-        )
-    await frontend.close()
+        await deployment.service.read_media(convert(body(), ChatRequest), RequestContext())
+    await deployment.close()
     return str(refused.value)
 
 

@@ -4,19 +4,22 @@ import pytest
 
 from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
+from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 
 
 @pytest.mark.parametrize("broken", ["deadlines", "heartbeats"])
 async def test_a_fault_in_a_timer_ends_the_server(tiny, broken):
-    frontend = Frontend(LaunchPlan(Settings(str(tiny), launcher="thread", kv_tokens=1024)))
+    plan = LaunchPlan(Settings(str(tiny), launcher="thread", kv_tokens=1024))
+    frontend = Frontend(Deployments(plan.settings))
     try:
-        await frontend.start()
+        await frontend.start([plan])
         await frontend.come_up()
+        [deployment] = frontend.deployments
         if broken == "deadlines":
-            frontend.dispatcher.starting = None
+            deployment.dispatcher.starting = None
         else:
-            frontend.controller.membership._by_id["nobody"] = None
+            deployment.controller.membership._by_id["nobody"] = None
         with pytest.raises((TypeError, AttributeError), match="NoneType"):
             await frontend.watch()
     finally:

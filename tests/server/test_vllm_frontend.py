@@ -16,12 +16,13 @@ from baton.errors import RequestError
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.parsing import convert
+from baton.frontend.tracker import RequestTracker
 from baton.models.hub import find_small_files
 from baton.protocol.media import FILE_ROWS, File
 from baton.protocol.messages import Token
 from baton.protocol.sequence import TokenCounts
 from baton.protocol.workers import Limits
-from baton.server.frontend import Frontend
+from baton.server.deployment import Deployment
 from baton.text.tokenizer.tokenizer import Tokenizer
 from tests.support.simulation import worker_info
 
@@ -38,10 +39,10 @@ async def deploy(monkeypatch):
 
     async def deploy(model, **options):
         settings = read_settings({"model": model, "engine": "vllm", "workers": 0, **options})
-        frontends.append(frontend := Frontend(LaunchPlan(settings)))
+        frontends.append(frontend := Deployment(LaunchPlan(settings), RequestTracker()))
         monkeypatch.setattr(frontend.controller.membership, "send", lambda *_: None)
         await frontend.start()
-        frontend.open_services()
+        await frontend.open_service()
         join(frontend, "first", max_length=1000)
         await frontend.come_up()
         return frontend
@@ -123,7 +124,7 @@ async def test_what_only_vllm_s_own_frontend_takes_is_refused_with_advice(deploy
     with pytest.raises(RequestError, match="32 media items in all"):
         await chat(frontend, *[PICTURE] * 33)
     with pytest.raises(RequestError, match="--encoder-cache-dir"):
-        await frontend.scale({"encode": 1})
+        await frontend.controller.scale({"encode": 1})
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,8 @@ class _Base:
         """Returns when every worker is ready. `settings` are the flags of `baton serve`."""
         self._seeds = None if seed is None else random.Random(operator.index(seed))
         self._numbers = itertools.count()
-        self._plan = plan_without_http(read_settings({"model": model, **settings}))
-        self._runtime = Runtime(self._plan)
+        plans = plan_without_http(read_settings({"model": model, **settings}))
+        self._plan, self._runtime = plans[0], Runtime(plans)
         self._tokenizer: ModelTokenizer | None = None
         self._runner = self._runtime.runner
         weakref.finalize(self, self._runtime.stop)

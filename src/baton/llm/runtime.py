@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 
 from baton.config.groups import MAX_WORKERS
 from baton.config.settings import Settings
-from baton.controller.plan.plan import LaunchPlan
+from baton.controller.plan.plan import LaunchPlan, plan_models
 from baton.errors import RequestError, SetupError
 from baton.llm.runner import Runner
+from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 
 log = logging.getLogger(__name__)
@@ -31,17 +32,18 @@ T = TypeVar("T")
 _open: set["Runtime"] = set()
 
 
-def plan_without_http(settings: Settings) -> LaunchPlan:
+def plan_without_http(settings: Settings) -> list[LaunchPlan]:
     _check_without_http(settings)
     # The runner limits what is in flight, and a caller would rather wait than be refused.
-    return LaunchPlan(replace(settings, max_num_queued_tokens=2**62, max_queue_seconds=None))
+    patient = partial(replace, max_num_queued_tokens=2**62, max_queue_seconds=None)
+    return plan_models(patient(settings, more_models=tuple(map(patient, settings.more_models))))
 
 
 class Runtime:
     frontend: Frontend
     runner: Runner
 
-    def __init__(self, plan: LaunchPlan) -> None:
+    def __init__(self, plans: list[LaunchPlan]) -> None:
         """Returns when every worker is ready."""
         self._loop = asyncio.SelectorEventLoop()  # whatever policy the caller has set
         self._stopping = asyncio.Event()
@@ -51,7 +53,7 @@ class Runtime:
         self._reason = "this LLM is closed"
         self._ended = threading.Event()
         self._thread = threading.Thread(
-            target=self._main, args=[plan], name="baton-frontend", daemon=True
+            target=self._main, args=[plans], name="baton-frontend", daemon=True
         )
         _open.add(self)
         self._thread.start()
@@ -106,9 +108,9 @@ class Runtime:
     def _refusal(self) -> RequestError:
         return RequestError(self._reason, status=503)
 
-    def _main(self, plan: LaunchPlan) -> None:
+    def _main(self, plans: list[LaunchPlan]) -> None:
         try:
-            self._loop.run_until_complete(self._run_until_stopped(plan))
+            self._loop.run_until_complete(self._run_until_stopped(plans))
         except BaseException as error:
             if not self._came_up.done():
                 self._came_up.set_exception(error)
@@ -119,9 +121,9 @@ class Runtime:
             _open.discard(self)
             self._ended.set()
 
-    async def _run_until_stopped(self, plan: LaunchPlan) -> None:
-        self.frontend = Frontend(plan)
-        serving = asyncio.create_task(self._serve(plan.settings))
+    async def _run_until_stopped(self, plans: list[LaunchPlan]) -> None:
+        self.frontend = Frontend(Deployments(plans[0].settings))
+        serving = asyncio.create_task(self._serve(plans))
         serving.add_done_callback(lambda _: self._stopping.set())
         await self._stopping.wait()
         error = serving.exception() if serving.done() else None
@@ -138,17 +140,20 @@ class Runtime:
         if error and not self._came_up.done():
             raise error
 
-    async def _serve(self, settings: Settings) -> None:
-        await self.frontend.start()
-        # Enough to fill every worker, and never so many that the router refuses one.
-        most = MAX_WORKERS if settings.broker or settings.autoscale else len(settings.roles)
-        slots = min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
-        self.runner = Runner(
-            self.frontend.open_services(), slots, lambda *asked: self.frontend.read_adapter(*asked)
-        )
+    async def _serve(self, plans: list[LaunchPlan]) -> None:
+        await self.frontend.start(plans)
+        queues = [plan.settings.max_num_queued_reqs for plan in plans]
+        slots = min(max(_slots(plan.settings) for plan in plans), *queues)
+        self.runner = Runner(self.frontend.services, slots, self.frontend.read_adapter)
         await self.frontend.come_up(partial(log.warning, "waiting for workers to join: %s"))
         self._came_up.set_result(None)
         await self.frontend.watch()
+
+
+def _slots(settings: Settings) -> int:
+    """Enough sequences to fill every worker, and never so many that the router refuses one."""
+    most = MAX_WORKERS if settings.broker or settings.autoscale else len(settings.roles)
+    return min(settings.max_num_queued_reqs, most * settings.max_num_seqs)
 
 
 def _check_without_http(settings: Settings) -> None:

@@ -1,196 +1,171 @@
-"""`Frontend`: joins a controller, which has the workers, to the service that takes requests."""
+"""`Frontend`: the models of one frontend process, from start-up to shutdown. It is a `Cluster`."""
 
-import dataclasses
-import logging
+import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
-from baton.errors import SHUTTING_DOWN
-from baton.frontend.service import Service
-from baton.frontend.services import Services
-from baton.media.files import PASS_THROUGH
-from baton.media.intake import Intake
-from baton.models.gguf.checkpoint import is_gguf
-from baton.models.multimodal import optional_tower, read_fields
-from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
+from baton.errors import RequestError, SetupError
+from baton.protocol.adapters import Adapter
+from baton.protocol.joining import Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
-from baton.router.dispatcher import Observer
-from baton.server.background import start_background_tasks
-from baton.server.model import read_model, with_media
-from baton.telemetry.kv_events import KvEvents
-from baton.telemetry.status import ModelStatus, RequestStatus, RequestSummary, Stats, Targets
-
-log = logging.getLogger(__name__)
-
-
-def _media_advice(plan: LaunchPlan) -> str:
-    """Ends the error that media gets if the model is served as text."""
-    if not plan.engine.decodes_media:
-        return PASS_THROUGH
-    if refusal := plan.engine.encoder_refusal:
-        return f"; {refusal}"
-    if is_gguf(plan.folder):
-        return "; a GGUF has no tower, so if the original model has one, serve its safetensors"
-    has_tower = "vision_config" in read_fields(plan.folder)
-    return "; Baton does not use its vision tower, so try --engine vllm" if has_tower else ""
+from baton.server import adapters
+from baton.server.changes import Changes
+from baton.server.deployment import Deployment
+from baton.server.deployments import Deployments
+from baton.server.tasks import race, together
+from baton.telemetry.status import (
+    ModelStatus,
+    RequestStatus,
+    RequestSummary,
+    Stats,
+    Targets,
+    WeightsUpdate,
+)
 
 
-class Frontend(Observer):
-    def __init__(self, plan: LaunchPlan) -> None:
-        self._plan = plan
-        settings = plan.settings
-        self._kv_events = (
-            KvEvents(settings.kv_events, settings.kv_events_replay, settings.kv_events_topic)
-            if settings.kv_events
-            else None
-        )
-        self.controller = controller = Controller(plan)
-        self.dispatcher = controller.dispatcher
-        self.watch = controller.watch
-        self.dispatcher.observers.append(self)
-        self.dispatcher.starting = self._starting_roles
-        if self._kv_events:
-            self.dispatcher.observers.append(self._kv_events)
-        self.replicas: list[FrontendAddress] = []  # the other frontends on this HTTP port
+class Frontend:
+    def __init__(self, deployments: Deployments) -> None:
+        self.deployments = deployments
+        self.services = deployments.services
         self.created = int(time.time())
-        self._service: Service | None = None
-        self._services: Services | None = None
-        self._intake: Intake | None = None
+        self.watch = deployments.watch
+        self._tracker = self.services.tracker
+        self._changes = Changes(deployments)
 
-    async def start(self) -> None:
-        plan, engine = self._plan, self._plan.engine
-        if plan.config.media_depth and engine.decodes_media and not engine.encoder_refusal:
-            from baton.server.media import open_intake
-
-            self._intake = open_intake(plan.settings, plan.folder, optional_tower(plan.config))
-        start_background_tasks(self.controller)
-        await self.controller.start()
-
-    def open_services(self) -> Services:
-        """Reads the tokeniser and template. Call it after `start`, while the workers load."""
-        plan, settings = self._plan, self._plan.settings
-        with plan.naming_source():
-            model = read_model(plan)
-        if plan.config.media_depth and not plan.engine.decodes_media:
-            from baton.server.media import open_file_intake
-
-            with plan.naming_source():
-                self._intake = open_file_intake(settings, plan.folder, model.tokenizer)
-        traces = None
-        if settings.otlp_traces_endpoint:
-            from baton.telemetry.tracing import Traces
-
-            traces = Traces(settings.otlp_traces_endpoint)
-        self._services = services = Services(
-            log_requests=settings.log_requests,
-            log_prompts=settings.enable_log_requests,
-            traces=traces,
-        )
-        self._service = Service(
-            model, self.dispatcher, services.tracker, self._intake, media_advice=_media_advice(plan)
-        )
-        services.add(self._service)
-        self._update_max_length()
-        return services
-
-    def joined(self, worker: str) -> None:
-        self._update_max_length()
-
-    def left(self, worker: str) -> None:
-        self._update_max_length()
-
-    def _starting_roles(self) -> list[Role]:
-        """Until the first workers are ready, a worker of any role may be about to join."""
-        return self.controller.starting_roles() if self.controller.came_up else ["both"]
-
-    def _update_max_length(self) -> None:
-        """Limits the context to what the workers can hold, which may differ from config.json."""
-        lengths = self._plan.engine.length_limits(self.dispatcher.router)
-        if self._service and lengths:
-            length = min(*lengths, self._plan.settings.max_model_len or lengths[0])
-            if length != self._service.model.max_length:
-                log.info("the context is %d tokens, which is what the workers can hold", length)
-                self._service.model = dataclasses.replace(self._service.model, max_length=length)
-
-    async def close(self) -> None:
-        await self.controller.close()
-        if self._intake:
-            await self._intake.close()
-        if self._service:
-            self._service.close()
-        if self._services:
-            self._services.close()
-        if self._kv_events:
-            self._kv_events.close()
-
-    @property
-    def service(self) -> Service:
-        assert self._service
-        return self._service
-
-    async def unready(self) -> str | None:
-        controller = self.controller
-        if controller.pools.closing:
-            return SHUTTING_DOWN
-        if controller.came_up and controller.serves:
-            return None
-        awaited = controller.awaited()
-        return (
-            f"waiting for workers to join: {awaited}" if awaited else "workers are still starting"
-        )
+    async def start(self, plans: Sequence[LaunchPlan]) -> None:
+        """Starts every model's workers, and returns when requests can be queued for them."""
+        first = [self.deployments.add(plan) for plan in plans]
+        modules = []  # read first, so that a bad one fails before any worker starts
+        for deployment in first:
+            for name, path in deployment.plan.settings.lora_modules:
+                with _naming_module(name):
+                    modules.append((deployment, name, await adapters.read(path, deployment.plan)))
+        for deployment in first:
+            await deployment.start()
+            deployment.start_autoscaling()
+        await together(*(deployment.open_service() for deployment in first))
+        for deployment in first:
+            await self.deployments.activate(deployment.number, [])
+        for deployment, name, adapter in modules:
+            with _naming_module(name):
+                adapters.check_name(name, self.services, deployment.service, replace=False)
+                await self._changes.install(deployment, name, adapter)
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
-        """Returns when the media processor and every worker are ready. See `Controller.come_up`."""
-        if self._intake and self._service:
-            with self._plan.naming_source():
-                ready = await self._intake.start()
-                self._service.open_media(with_media(self._service.model, self._plan, ready))
-        await self.controller.come_up(waiting)
+        """Returns when every model is ready. `waiting` is told who has yet to join."""
+
+        async def one(deployment: Deployment) -> None:
+            prefix = f"{deployment.name}: " if len(self.deployments.current) > 1 else ""
+            try:
+                await deployment.come_up(lambda who: waiting(prefix + who))
+            except SetupError as error:
+                raise SetupError(f"{prefix}{error}") from error
+            self.deployments.monitor(deployment)
+
+        await race(together(*map(one, self.deployments.current.values())), self.watch())
 
     async def finish(self) -> None:
-        await self.controller.finish()
+        """Stops accepting requests and changes, and waits for the running requests."""
+        await self.stop_accepting()
+        await asyncio.gather(*(deployment.controller.finish() for deployment in self.deployments))
+
+    async def stop_accepting(self) -> None:
+        self.deployments.refuse_more()
+        await self._changes.cancel()
+
+    async def close(self) -> None:
+        await self.stop_accepting()
+        await self._changes.swaps.close()
+        await self.deployments.close_all()
+
+    async def log_workers(self) -> None:
+        for deployment in self.deployments:
+            await deployment.controller.log_workers()
+
+    async def read_adapter(self, path: str, model: str | None = None) -> Adapter:
+        """Reads and checks an adapter, but does not serve it under a name."""
+        return await adapters.read(path, self.deployments.for_adapter(model).plan)
+
+    async def unready(self) -> str | None:
+        return self.deployments.not_ready()
 
     async def workers(self) -> list[WorkerStatus]:
-        return await self.controller.workers()
+        lists = await asyncio.gather(*(each.controller.workers() for each in self.deployments))
+        return [worker for workers in lists for worker in workers]
 
     async def drain(self, worker: str) -> None:
-        self.controller.drain(worker)
+        self._with_worker(worker).controller.drain(worker)
 
     async def set_role(self, worker: str, role: Role) -> None:
-        self.controller.set_role(worker, role)
+        self._with_worker(worker).controller.set_role(worker, role)
 
     async def scale(self, sizes: Mapping[Role, int], model: str | None = None) -> None:
-        await self.controller.scale(sizes)
+        self._changes.swaps.check_settled(deployment := self.deployments.named(model))
+        await deployment.controller.scale(sizes)
+
+    async def load_adapter(self, name: str, path: str, model: str | None, replace: bool) -> None:
+        await self._changes.load_adapter(name, path, model, replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._changes.unload_adapter(name)
+
+    async def update_weights(
+        self, path: str, model: str | None, revision: str | None
+    ) -> WeightsUpdate:
+        return await self._changes.update_weights(path, model, revision)
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
-        return self.service.tracker.recent.describe(response_id, user)
+        return self._tracker.recent.describe(response_id, user)
 
     async def search(self, text: str) -> list[RequestSummary]:
-        return self.service.tracker.recent.search(text)
+        return self._tracker.recent.search(text)
 
     async def stats(self) -> Stats:
-        tracker, settings = self.service.tracker, self._plan.settings
-        targets = Targets(settings.ttft_target, settings.gap_target)
-        model = ModelStatus(self.service.name, dict(self.controller.pools.sizes), targets)
-        return Stats(tracker.metrics.totals(), tracker.hand_offs.flows(), [model])
+        models = list(map(self._model_status, self.deployments.current.values()))
+        return Stats(self._tracker.metrics.totals(), self._tracker.hand_offs.flows(), models)
 
     async def abort(self, name: str, user: str) -> list[str]:
-        return self.service.tracker.abort(name, user)
+        return self._tracker.abort(name, user)
 
     async def clear_caches(self) -> None:
-        await self.service.clear_caches()
+        await together(*(service.clear_caches() for service in self.services))
 
     async def clear_media(self) -> None:
-        await self.service.clear_media()
+        await together(*(service.clear_media() for service in self.services))
 
     async def run_admin_action(self, name: AdminAction, body: bytes) -> None:
-        await self.dispatcher.run_admin_action(name, body)
+        """Only vLLM servers take these. If there are none, the first model says so."""
+        current = list(self.deployments.current.values())
+        chosen = [each for each in current if each.plan.settings.engine == "vllm"] or current[:1]
+        await together(*(each.dispatcher.run_admin_action(name, body) for each in chosen))
 
     async def scrape(self) -> bytes:
-        return self.service.tracker.metrics.scrape()
+        return self._tracker.metrics.scrape()
 
     async def invite(self, request: JoinRequest) -> Invitation:
-        return self.controller.invite(request, self.replicas)
+        deployment = self.deployments.named(None)
+        return deployment.controller.invite(request, deployment.replicas)
+
+    def _with_worker(self, worker: str) -> Deployment:
+        for deployment in self.deployments:
+            if worker in deployment.worker_ids:
+                self._changes.swaps.check_settled(deployment)
+                return deployment
+        raise RequestError("no worker has this id", status=404, param="id")
+
+    def _model_status(self, deployment: Deployment) -> ModelStatus:
+        name, settings = deployment.name, deployment.plan.settings
+        targets = Targets(settings.ttft_target, settings.gap_target)
+        sizes = dict(deployment.controller.pools.sizes)
+        return ModelStatus(name, sizes, targets, self._changes.swaps.status(name))
+
+
+@contextlib.contextmanager
+def _naming_module(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise SetupError(f"--lora-modules {name}: {error}") from error

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 
 import uvicorn
 
@@ -78,13 +78,13 @@ class HttpServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def open_server(
-    frontend: Frontend, cluster: Cluster, settings: Settings
+    frontend: Frontend, starting: Awaitable[None], cluster: Cluster, settings: Settings
 ) -> AsyncIterator[HttpServer]:
-    """Starts the frontend, and gives its server, which does not listen yet. Closes both after."""
+    """Gives the frontend's server after `starting`. It does not listen yet. Closes both after."""
     server = None
     try:
-        await frontend.start()
-        yield (server := HttpServer(frontend.open_services(), cluster, settings, frontend.created))
+        await starting
+        yield (server := HttpServer(frontend.services, cluster, settings, frontend.created))
     finally:
         if server:
             server.should_exit = True

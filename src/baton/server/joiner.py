@@ -7,8 +7,9 @@ import uvloop
 from baton.config.settings import Settings
 from baton.controller.controller import Controller
 from baton.controller.plan.plan import LaunchPlan
-from baton.server.background import start_background_tasks
-from baton.server.signals import Signals, race
+from baton.server.background import start_autoscaler, start_discovery
+from baton.server.signals import Signals
+from baton.server.tasks import race
 from baton.tls import client_context
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,8 @@ async def _work(plan: LaunchPlan) -> None:
 
 
 async def _watch(controller: Controller) -> None:
-    start_background_tasks(controller)
+    start_discovery(controller)
+    start_autoscaler(controller)
     await controller.start()
     await controller.come_up()
     await controller.log_workers()

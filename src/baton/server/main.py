@@ -13,12 +13,14 @@ import uvloop
 from baton.addresses import join_address
 from baton.config.network import listen
 from baton.config.settings import Settings
-from baton.controller.plan.plan import LaunchPlan
+from baton.controller.plan.plan import LaunchPlan, plan_models
 from baton.errors import SetupError
+from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 from baton.server.http import open_server, tls_context
 from baton.server.replicas.primary import PrimaryFrontend
-from baton.server.signals import Signals, race
+from baton.server.signals import Signals
+from baton.server.tasks import race
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +31,14 @@ def serve(settings: Settings) -> None:
     tls_context(settings)  # a bad file fails before a download
     with listen(settings.host, settings.port) as listener:  # a taken port fails before a download
         warn_if_open(listener.getsockname()[0], settings)
-    plan = LaunchPlan(settings)
+    plans = plan_models(settings)
     listener = listen(settings.host, settings.port)
     if settings.api_server_count > 1:
         with listener:  # binding without SO_REUSEPORT proved that no other server has the port
             port = listener.getsockname()[1]
         listener = listen(settings.host, port, shared=True)
     with listener:
-        uvloop.run(_serve(plan, listener))
+        uvloop.run(_serve(plans, listener))
 
 
 def _check_replicas(settings: Settings) -> None:
@@ -54,24 +56,27 @@ def warn_if_open(address: str, settings: Settings) -> None:
         log.warning("anyone who can reach %s can use this server; set --api-key", address)
 
 
-async def _serve(plan: LaunchPlan, listener: socket.socket) -> None:
-    signals = Signals()
-    settings = dataclasses.replace(plan.settings, cluster_token=plan.network.token)
+async def _serve(plans: list[LaunchPlan], listener: socket.socket) -> None:
+    signals, first = Signals(), plans[0]
+    settings = dataclasses.replace(first.settings, cluster_token=first.network.token)
     host, port = listener.getsockname()[:2]
     scheme = "https" if settings.ssl_certfile else "http"
-    has_replicas = settings.api_server_count > 1
-    frontend = PrimaryFrontend(plan, host, port) if has_replicas else Frontend(plan)
-    async with open_server(frontend, frontend, settings) as server:
+    if settings.api_server_count > 1:
+        frontend: Frontend = PrimaryFrontend(first, host, port)
+    else:
+        frontend = Frontend(Deployments(settings))
+    models = ", ".join(plan.settings.model for plan in plans)
+    async with open_server(frontend, frontend.start(plans), frontend, settings) as server:
         await race(
             asyncio.shield(server.start(listener)),
-            _watch(frontend, settings.model, f"{scheme}://{join_address(host, port)}"),
+            _watch(frontend, models, f"{scheme}://{join_address(host, port)}"),
             signals.wind_down(frontend.finish, settings.shutdown_timeout),
         )
 
 
-async def _watch(frontend: Frontend, model: str, url: str) -> None:
+async def _watch(frontend: Frontend, models: str, url: str) -> None:
     await frontend.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
     gc.freeze()  # a full collection over all the objects of start-up would stall every stream
-    await frontend.controller.log_workers()
-    log.info("serving %s at %s", model, url)
+    await frontend.log_workers()
+    log.info("serving %s at %s", models, url)
     await frontend.watch()

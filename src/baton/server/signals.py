@@ -7,19 +7,9 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 
+from baton.server.tasks import race
+
 log = logging.getLogger(__name__)
-
-
-async def race(*work: Awaitable[object]) -> None:
-    """Returns or raises as the first of `work` to finish does, and cancels the others."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class Signals:

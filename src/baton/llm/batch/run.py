@@ -51,13 +51,14 @@ def run_batch(settings: Settings, source: Path, target: Path) -> None:
         total = count_requests(file)
         output = stack.enter_context(contextlib.closing(OutputFile(target)))
         output.read_earlier(read_lines(file))
-        plan = plan_without_http(settings)
-        stack.callback(plan.engine.close)
-        output.start(_model_digest(plan))
+        plans = plan_without_http(settings)
+        for plan in plans:
+            stack.callback(plan.engine.close)
+        output.start(_model_digest(plans[0]))
         if output.lines:
             log.info("%s already has %d of the %d results", target, output.lines, total)
         if output.lines < total:
-            runtime = stack.enter_context(contextlib.closing(Runtime(plan)))
+            runtime = stack.enter_context(contextlib.closing(Runtime(plans)))
             with progress(total, True, "Requests", output.lines) as advance:
                 remaining = itertools.islice(read_lines(file), output.lines, None)
                 _Window(runtime, output, advance).run(remaining)

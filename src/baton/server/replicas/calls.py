@@ -1,6 +1,7 @@
-"""What the primary frontend and a replica call on each other, besides the methods of `Cluster`.
+"""What the primary frontend and a replica call on each other.
 
-The primary answers a `Cluster` method for the whole server. A replica answers only for itself.
+They also call the methods of `Cluster`, which the primary answers for the whole server and a
+replica only for itself. The primary calls the steps of a replica's `Deployments`.
 """
 
 from typing import Protocol
@@ -17,19 +18,26 @@ HEARTBEAT_SECONDS = 1.0
 
 class ReplicaConfig(Struct, frozen=True):
     name: str
-    settings: Settings
+    settings: Settings  # the first model's, which include those of the server as a whole
     network: Network
     created: int  # the time that /v1/models shows
 
 
 class PrimaryCalls(Protocol):
     async def get_config(self) -> ReplicaConfig: ...
-    async def started(self, address: FrontendAddress) -> None: ...
+    async def enroll(self) -> None:
+        """Returns when the replica has every model and adapter, and is told of all changes."""
+
     async def expected_workers(self) -> set[str]: ...
     async def listening(self) -> None: ...
     async def heartbeat(self, totals: Totals) -> None: ...
 
 
 class ReplicaCalls(Protocol):
+    async def open_deployment(self, number: int, settings: Settings) -> FrontendAddress:
+        """Reads a model, and returns the address that its workers are to dial."""
+
+    async def open_media(self, number: int) -> None: ...
+    async def connected_workers(self) -> set[str]: ...
     async def totals(self) -> Totals: ...
     async def finish(self) -> None: ...

@@ -9,16 +9,16 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
-from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.server.frontend import Frontend
 from baton.server.replicas.calls import ReplicaConfig
 from baton.server.replicas.process import ReplicaProcess
-from baton.server.signals import race
+from baton.server.replicas.replicated import ReplicatedDeployments, settings_for
+from baton.server.tasks import race, together
 from baton.telemetry.history import latest
 from baton.telemetry.metrics import Totals
 from baton.telemetry.status import Cluster, RequestStatus, RequestSummary, Stats
@@ -31,20 +31,25 @@ _REMINDER_SECONDS = 10.0
 
 
 class PrimaryFrontend(Frontend):
-    def __init__(self, plan: LaunchPlan, host: str, port: int) -> None:
-        super().__init__(plan)
-        self._processes: list[ReplicaProcess] = []
-        for number in range(1, plan.settings.api_server_count):
-            settings = _settings_for(number, plan, host, port)
-            config = ReplicaConfig(f"frontend-{number}", settings, plan.network, self.created)
-            self._processes.append(ReplicaProcess(config, self, self._replica_changed))
+    deployments: ReplicatedDeployments
+
+    def __init__(self, first: LaunchPlan, host: str, port: int) -> None:
+        super().__init__(ReplicatedDeployments(first.settings))
+        self._processes = self.deployments.replicas
+        for number in range(1, first.settings.api_server_count):
+            settings = dataclasses.replace(settings_for(number, first), host=host, port=port)
+            config = ReplicaConfig(f"frontend-{number}", settings, first.network, self.created)
+            self._processes.append(
+                ReplicaProcess(number, config, self, self.deployments.enroll, self._replica_changed)
+            )
         self._has_workers = asyncio.Event()
         self._all_listened = asyncio.Event()
 
-    async def start(self) -> None:
-        await super().start()
-        for replica in self._processes:
-            self.controller.keep_running(replica.run())
+    async def start(self, plans: Sequence[LaunchPlan]) -> None:
+        async with self.deployments.changing():  # the replicas enroll when this block ends
+            for replica in self._processes:
+                self.deployments.keep_running(replica.run())
+            await super().start(plans)
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         await super().come_up(waiting)
@@ -52,23 +57,27 @@ class PrimaryFrontend(Frontend):
         # `watch` raises if a replica fails to start.
         await race(self._all_listened.wait(), self.watch(), self._log_waiting())
 
+    async def stop_accepting(self) -> None:
+        for replica in self._processes:
+            replica.retired = True
+        await super().stop_accepting()
+
     async def finish(self) -> None:
         """The replicas end first, or the workers would be drained from under their streams."""
-        self._begin_shutdown()
-        await asyncio.gather(*(replica.finish() for replica in self._processes))
+        await together(self.stop_accepting(), *(replica.finish() for replica in self._processes))
         await super().finish()
 
     async def close(self) -> None:
         """Ends the workers first, or each would log the loss of every replica."""
-        self._begin_shutdown()
-        await self.controller.supervisor.close()
+        await self.stop_accepting()
+        await asyncio.gather(*(each.controller.supervisor.close() for each in self.deployments))
         await asyncio.gather(*(replica.close() for replica in self._processes))
         await super().close()
 
     async def expected_workers(self) -> set[str]:
         """The workers that a replica should reach before it listens."""
         await self._has_workers.wait()
-        return {name for name, each in self.dispatcher.router.workers.items() if not each.draining}
+        return set().union(*(each.staying_workers for each in self.deployments.current.values()))
 
     async def unready(self) -> str | None:
         """A replica that is being replaced takes no connections, so the server stays ready."""
@@ -113,7 +122,7 @@ class PrimaryFrontend(Frontend):
         await asyncio.gather(*(replica.ask(Cluster.clear_media) for replica in self._processes))
 
     async def scrape(self) -> bytes:
-        return self.service.tracker.metrics.scrape(await self._replica_totals())
+        return self.services.tracker.metrics.scrape(await self._replica_totals())
 
     async def _replica_totals(self) -> list[Totals]:
         await asyncio.gather(*(replica.refresh_totals() for replica in self._processes))
@@ -123,23 +132,16 @@ class PrimaryFrontend(Frontend):
         while True:
             await asyncio.sleep(_REMINDER_SECONDS)
             for replica in self._processes:
-                if replica.address and not replica.listens:
-                    name, address = replica.name, replica.address.address
+                if replica.addresses and not replica.listens:
+                    name, address = replica.name, next(iter(replica.addresses.values())).address
                     log.info("waiting for %s, which workers must reach at %s", name, address)
 
     def _replica_changed(self) -> None:
-        self.replicas = [replica.address for replica in self._processes if replica.address]
-        self.controller.introduce("replicas", self.replicas)
+        self.deployments.introduce_replicas()
         if all(replica.listens for replica in self._processes):
             self._all_listened.set()
             for replica in self._processes:
                 replica.may_restart = True
-
-    def _begin_shutdown(self) -> None:
-        self.controller.pools.closing = True
-        self.dispatcher.refuse_more()
-        for replica in self._processes:
-            replica.retired = True
 
 
 async def _quick_answers(calls: Iterable[Awaitable[T | None]]) -> list[T]:
@@ -151,33 +153,3 @@ async def _quick_answers(calls: Iterable[Awaitable[T | None]]) -> list[T]:
         return None
 
     return list(filter(None, await asyncio.gather(*map(in_time, calls))))
-
-
-def _settings_for(number: int, plan: LaunchPlan, host: str, port: int) -> Settings:
-    settings = plan.settings
-    return dataclasses.replace(
-        settings,
-        # The primary has resolved these, and a replica must not resolve them differently.
-        model=str(plan.folder),
-        revision=None,
-        served_model_name=settings.model_names,
-        max_model_len=plan.engine.replica_max_model_len,
-        cluster_token=plan.network.token,
-        host=host,
-        port=port,
-        cluster_port=settings.cluster_port and settings.cluster_port + number,
-        draft_model=None,
-        draft_revision=None,
-        workers=0,
-        encode=0,
-        prefill=0,
-        decode=0,
-        prefill_slices=None,
-        decode_slices=None,
-        min_workers=0,
-        launcher="process",
-        autoscale=None,
-        kv_events=None,
-        kv_events_replay=None,
-        kv_events_topic="",
-    )

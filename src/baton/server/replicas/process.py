@@ -29,14 +29,23 @@ class ReplicaProcess(Supervised):
     """Answers the replica's `PrimaryCalls`, and leaves its other calls to `primary`."""
 
     def __init__(
-        self, config: ReplicaConfig, primary: object, on_change: Callable[[], None]
+        self,
+        number: int,
+        config: ReplicaConfig,
+        primary: object,
+        enroll: Callable[["ReplicaProcess"], Awaitable[None]],
+        on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when `address` or `listens` changes."""
-        self.name, self._config = config.name, config
-        self.address: FrontendAddress | None = None  # once the replica has started
+        """`on_change` is called when the replica begins to listen, and when it is lost."""
+        self.number, self.name, self._config = number, config.name, config
+        self.addresses: dict[int, FrontendAddress] = {}  # for each deployment's workers to dial
+        self.changing = asyncio.Lock()  # held by an enrollment, or by a change of the models
+        self.is_enrolled = False
         self.listens = False
         self.may_restart = False  # until the server is up, a replica's failure is the server's
-        self._primary, self._on_change = primary, on_change
+        self._primary, self._enroll, self._on_change = primary, enroll, on_change
+        self._enrolling: asyncio.Task[Any] | None = None
+        self._calls: Rpc | None = None  # `_rpc`, from when its enrollment begins until it is lost
         self._rpc: Rpc | None = None
         self._earlier = self._latest = Totals()  # of the processes that have ended, and of this one
         self._is_slow = False
@@ -62,14 +71,16 @@ class ReplicaProcess(Supervised):
         """Counts missed heartbeats and not time, so a pause of the primary kills no replica."""
         # A replica holds streams, so it may pause for longer than a worker may.
         patience = max(3.0, 3 * self._config.settings.worker_timeout)
-        while self._silent_seconds < (patience if self.address else _START_SECONDS):
+        while self._silent_seconds < (patience if self.is_enrolled else _START_SECONDS):
             self._silent_seconds += HEARTBEAT_SECONDS
             await asyncio.sleep(HEARTBEAT_SECONDS)
         return "it stopped answering"
 
     def on_lost(self) -> None:
         self._earlier, self._latest = Totals(self.totals.counts), Totals()
-        self.address, self.listens = None, False
+        self.addresses, self.is_enrolled, self.listens, self._calls = {}, False, False, None
+        if self._enrolling:
+            self._enrolling.cancel()
         self._on_change()
 
     def next_delay(self) -> float | None:
@@ -81,9 +92,8 @@ class ReplicaProcess(Supervised):
 
     async def finish(self) -> None:
         """Lets the replica's requests finish, and then ends it."""
-        if self._rpc and self.address:
-            with contextlib.suppress(DisconnectedError):
-                await self._rpc.call(ReplicaCalls.finish)
+        if self.is_enrolled:
+            await self.call(ReplicaCalls.finish)
             await self.refresh_totals()
         await self.close()
 
@@ -91,19 +101,40 @@ class ReplicaProcess(Supervised):
         if self._rpc:
             await self.stop()
 
+    async def call(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """Gives None if the replica has ended. One that freezes is ended, which bounds the wait."""
+        with contextlib.suppress(DisconnectedError):
+            if self._calls:
+                return await self._calls.call(method, *args, **kwargs)
+        return None
+
     async def ask(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T | None:
-        """Calls the replica. Gives None if none is running, since then it holds no request."""
+        """A `call` that should be quick. Gives None if the replica can hold no request yet."""
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                if self._rpc and self.address:
-                    return await self._rpc.call(method, *args, **kwargs)
-        except DisconnectedError:
-            pass
+                return await self.call(method, *args, **kwargs) if self.is_enrolled else None
         except TimeoutError:
             raise RequestError(f"{self.name} does not answer", status=503) from None
-        return None
+
+    async def take_step(
+        self, step: Callable[Concatenate[Any, P], Awaitable[None]], *args: P.args, **kw: P.kwargs
+    ) -> None:
+        """A replica that fails a step is replaced, or it would serve other models than the rest."""
+        try:
+            await self.call(step, *args, **kw)
+        except (RequestError, SetupError) as error:
+            log.error("%s could not follow a change: %s", self.name, error)
+            self.handle.kill()
+
+    def tell(
+        self, method: Callable[Concatenate[Any, P], Awaitable[None]], *args: P.args, **kw: P.kwargs
+    ) -> None:
+        if self._calls:
+            self._calls.notify(method, *args, **kw)
 
     @property
     def totals(self) -> Totals:
@@ -121,9 +152,12 @@ class ReplicaProcess(Supervised):
     async def get_config(self) -> ReplicaConfig:
         return self._config
 
-    async def started(self, address: FrontendAddress) -> None:
-        self.address, self.exit_seconds, self._silent_seconds = address, _EXIT_SECONDS, 0.0
-        self._on_change()
+    async def enroll(self) -> None:
+        self._enrolling = asyncio.current_task()
+        async with self.changing:
+            self._calls = self._rpc
+            await self._enroll(self)
+            self.is_enrolled, self.exit_seconds, self._silent_seconds = True, _EXIT_SECONDS, 0.0
 
     async def listening(self) -> None:
         self.listens = True
@@ -131,5 +165,6 @@ class ReplicaProcess(Supervised):
         self._on_change()
 
     async def heartbeat(self, totals: Totals) -> None:
-        if self.address:  # or `on_lost` has already added this process's totals to the earlier ones
-            self._latest, self._is_slow, self._silent_seconds = totals, False, 0.0
+        self._silent_seconds = 0.0
+        if self.is_enrolled:  # or `on_lost` has added this process's totals to the earlier ones
+            self._latest, self._is_slow = totals, False

@@ -15,18 +15,24 @@ import uvloop
 
 from baton import log as logs
 from baton.config.network import listen
+from baton.config.settings import Settings
 from baton.controller.host import Host
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.ipc import DisconnectedError, Rpc, RpcMessage, connect_to_parent
+from baton.protocol.joining import FrontendAddress
+from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 from baton.server.http import HttpServer, open_server
 from baton.server.replicas.calls import HEARTBEAT_SECONDS, PrimaryCalls, ReplicaCalls
-from baton.server.signals import Signals, race
+from baton.server.signals import Signals
+from baton.server.tasks import in_thread, race, until
 from baton.telemetry.metrics import Totals
 from baton.telemetry.status import Cluster
 
 _ANSWER_SECONDS = 30.0
+# These may take minutes. Their deadlines are in the primary.
+_SLOW_METHODS = ("run_admin_action", "update_weights", "load_adapter", "unload_adapter")
 # How long a replica that could already serve waits for the rest of the primary's workers.
 _STRAGGLER_SECONDS = 10.0
 
@@ -45,14 +51,14 @@ class _ClusterProxy:
         if name in ("unready", "describe") and (own := await getattr(self._own, name)(*arguments)):
             return own
         try:
-            # An admin action may take minutes, and has a deadline in the primary.
-            async with asyncio.timeout(None if name == "run_admin_action" else _ANSWER_SECONDS):
+            async with asyncio.timeout(None if name in _SLOW_METHODS else _ANSWER_SECONDS):
                 return await self._primary.call(getattr(Cluster, name), *arguments)
         except TimeoutError:
             raise RequestError("the primary frontend does not answer", status=503) from None
 
 
 class _Replica(ReplicaCalls):
+    _host: Host
     _frontend: Frontend
     _server: HttpServer
 
@@ -60,23 +66,41 @@ class _Replica(ReplicaCalls):
         config = await primary.call(PrimaryCalls.get_config)
         signals, settings = Signals(), config.settings
         logs.configure(config.name, settings.log_format)
-        plan = LaunchPlan(settings, Host(settings, config.network))
-        self._frontend = frontend = Frontend(plan)
+        self._host = Host(settings, config.network)
+        self._frontend = frontend = Frontend(Deployments(settings))
         frontend.created = config.created
-        primary.handlers += [self, frontend]
+        primary.handlers += [self, frontend, frontend.deployments]
         cluster: Any = _ClusterProxy(primary, frontend)
-        async with open_server(frontend, cluster, settings) as self._server:
-            await primary.call(PrimaryCalls.started, frontend.controller.offer())
+        enrolling = race(primary.call(PrimaryCalls.enroll), self._send_heartbeats(primary))
+        async with open_server(frontend, enrolling, cluster, settings) as self._server:
             await race(
                 self._serve(primary, settings.host, settings.port),
                 self._send_heartbeats(primary),
+                frontend.watch(),
                 signals.wind_down(self.finish, settings.shutdown_timeout),
                 primary.closed.wait(),
             )
         await primary.call(PrimaryCalls.heartbeat, await self.totals())
 
+    async def open_deployment(self, number: int, settings: Settings) -> FrontendAddress:
+        plan = await in_thread(
+            lambda: LaunchPlan(settings, self._host), lambda plan: plan.engine.close()
+        )
+        deployment = self._frontend.deployments.add(plan, number)
+        await deployment.start()
+        await deployment.open_service()
+        deployment.controller.came_up = True  # the primary waits for the workers
+        self._frontend.deployments.monitor(deployment)
+        return deployment.controller.offer()
+
+    async def open_media(self, number: int) -> None:
+        await self._frontend.deployments[number].open_media()
+
+    async def connected_workers(self) -> set[str]:
+        return set().union(*(each.worker_ids for each in self._frontend.deployments))
+
     async def totals(self) -> Totals:
-        return self._frontend.service.tracker.metrics.totals()
+        return self._frontend.services.tracker.metrics.totals()
 
     async def finish(self) -> None:
         if self._server.started:
@@ -85,11 +109,11 @@ class _Replica(ReplicaCalls):
         await self._frontend.finish()
 
     async def _serve(self, primary: Rpc, host: str, port: int) -> None:
-        await self._frontend.come_up()
+        await until(lambda: not self._frontend.deployments.not_ready())
         expected = await primary.call(PrimaryCalls.expected_workers)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while not expected <= self._frontend.controller.membership.ready.keys():
+                while not expected <= await self.connected_workers():
                     await asyncio.sleep(0.02)
                     expected = await primary.call(PrimaryCalls.expected_workers)
         gc.freeze()  # a full collection over all the objects of start-up would stall every stream
