@@ -1,14 +1,17 @@
-"""Makes Triton's interpreter round and add as a GPU does.
+"""Makes Triton's interpreter round and add as a GPU does, and spares it work that has no effect.
 
 By itself it multiplies bf16 as if the bits were integers, rounds to bf16 downwards, and adds a
 product's terms in an order that follows the tile's shape.
 """
 
+import dataclasses
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 
@@ -43,3 +46,23 @@ def teach_bf16():
 
     GridExecutor.__call__ = launch_alone
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast_impl, create_dot
+    _skip_idle_work()
+
+
+def _skip_idle_work():
+    """That is about half of the interpreter's time."""
+    # It repeats each integer operation in 64 bits, for an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches `triton.language` for each call of a function. Here nothing needs that undone.
+    patch, patched = interpreter._patch_lang, set()
+    kept = SimpleNamespace(restore=lambda: None)
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return kept
+
+    interpreter._patch_lang = patch_once
