@@ -43,13 +43,15 @@ def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
     said = run("tests.gpu.compiling", str(capability), TRITON_CACHE_DIR=str(tmp_path))
     kernels = [json.loads(line) for line in said.splitlines()]
     names = [kernel["name"] for kernel in kernels]
-    own = {"_rms_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
-    own |= {"_gate", "_convolve", "_recur"}
+    own = {"_norm", "_product", "_rotate_and_store", "_attend", "_merge", "_add_parts"}
+    own |= {"_gate", "_convolve", "_recur", "_shrink", "_expand"}
     own |= {"_choose", "_group", "_mix"} if capability == 90 else set()
     assert set(names) == own | sampling_cases.KERNELS
-    # One binary serves prompts and decodes alike, for each of the five kinds of heads.
-    assert names.count("_rms_norm") == names.count("_convolve") == names.count("_recur") == 1
-    assert names.count("_attend") == names.count("_rotate_and_store") == 5
+    # One binary serves prompts and decodes alike, for each of the six kinds of heads.
+    assert names.count("_convolve") == names.count("_recur") == 1
+    assert names.count("_attend") == names.count("_rotate_and_store") == 6
+    # There are two kinds of norm, and two products with adapters of any rank.
+    assert names.count("_norm") == names.count("_shrink") == names.count("_expand") == 2
     for kernel in kernels:
         assert kernel["is_trial"], kernel
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
@@ -57,4 +59,4 @@ def test_every_kernel_compiles_before_serving_and_fits(capability, tmp_path):
         if kernel["name"] in ("_attend", "_product"):
             is_tall = capability == 90 and kernel["dim"] != 512  # wgmma takes 64 rows
             assert kernel["products"] == ["wgmma" if is_tall else "mma"], kernel
-            assert kernel["prefetches"], kernel
+            assert kernel["prefetches"] or kernel["steps"] == 1, kernel  # one tile has no next

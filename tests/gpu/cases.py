@@ -5,19 +5,24 @@ import torch
 from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, flatten
-from baton.backends.ops import Expert, Weight
+from baton.backends.ops import Expert, Lora, Weight, trace_weights
 from baton.backends.torch import kernels
+from baton.backends.torch.adapters import SentLora
+from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.packed import Packed
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.runner import ModelRunner
+from baton.backends.torch.runner import LoadAdapter, ModelRunner
 from baton.backends.torch.step import to_device
 from baton.models.arch.llama import Llama
+from baton.models.config import read_config, read_fingerprint
 from baton.models.rotary import frequencies_by_rope
 from baton.protocol.model import PAGE_TOKENS, AttentionLayers, ModelConfig, Rope
 from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.worker.load import network_builder
 from tests.support.models import chunk_pages, pages_needed
 from tests.support.quantized import FORMATS, random_quantized
 from tests.support.steps import ONE_TABLE, device_step
@@ -122,6 +127,34 @@ def text_step(sequences, config=ONE_TABLE):
     """The input for (rows, length) sequences, which each want their last row."""
     chunks = [Chunk([0] * n, end - n, chunk_pages(config, end - n, end)) for n, end in sequences]
     return flatten(chunks, config, [1] * len(chunks))
+
+
+def worker_spec(folder="", platform="cpu", pages=32, **fields):
+    placement = Placement(torch.get_num_threads(), platform=platform)
+    limits = Limits(pages, 512, 8)
+    return WorkerSpec("a", "both", str(folder), "", (), "", None, limits, placement, **fields)
+
+
+def load_backend(folder, platform, pages=32, kv_type="bfloat16", **fields):
+    config = replace(read_config(folder), kv_type=kv_type)
+    model = read_fingerprint(folder, config, "none"), network_builder(folder, config)
+    return TorchBackend(*model, worker_spec(folder, platform, pages, **fields))
+
+
+def random_loras(forward, rank, names):
+    """For the matrices that have one of `names` in theirs."""
+    rng, loras = np.random.default_rng(rank), {}
+    for weight in trace_weights(forward):
+        if len(weight.shape) == 2 and any(name in weight.name for name in names):
+            shapes = (rank, weight.shape[1]), (weight.shape[0], rank)
+            a, b = (rng.standard_normal(s, np.float32) * s[1] ** -0.5 for s in shapes)
+            loras[weight.name] = Lora(a, b, 0.7)
+    return loras
+
+
+def load_adapter(runner, slot, loras):
+    command = LoadAdapter(slot, {name: SentLora.of(lora) for name, lora in loras.items()})
+    assert runner.load_adapter(command, worker_spec())
 
 
 def llama_8b_layers(layers):

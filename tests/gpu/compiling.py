@@ -7,16 +7,21 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
+from baton.backends.batch import Chunk, flatten
 from baton.backends.torch import kernels
 from baton.backends.torch.kernels import layout
 from baton.backends.torch.packed import Packed
 from baton.backends.torch.reference import Norms
 from baton.backends.torch.warmup import trial_batches
+from baton.models.arch.bert import Bert
+from baton.models.arch.llama import Llama
 from baton.protocol.model import RecurrentLayers
 from baton.protocol.workers import Limits
 from tests.gpu import sampling_cases
@@ -24,9 +29,11 @@ from tests.gpu.cases import (
     META,
     delta_inputs,
     llama_8b_layers,
+    load_adapter,
     meta_runner,
     normal,
     paged,
+    random_loras,
     recurrent_step,
     text_step,
     windowed_step,
@@ -98,6 +105,13 @@ def run_experts(rows):
     kernels.mix(kernels.linear(gated, x.new_empty(32 * 2880, 2880), None, None, routing), routing)
 
 
+def run_adapters(runner, config, sequences, slot, rank):
+    """The gate and up have a product in fp32 of their own, and the down one in parts."""
+    loras = random_loras(partial(Llama.forward, config), rank, ("up_proj", "down_proj"))
+    load_adapter(runner, slot, loras)
+    runner.compute(replace(text_step(sequences), adapters=[slot] * len(sequences)))
+
+
 def describe(kernel):
     [cubin] = (path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
@@ -107,6 +121,7 @@ def describe(kernel):
     return {
         "name": kernel.name,
         "dim": constants.get("DIM"),
+        "steps": constants.get("STEPS"),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -129,6 +144,8 @@ def main(capability):
     triton.JITFunction.run = compile_only
     is_trial, config = True, llama_8b_layers(2)
     runner = meta_runner(config)
+    # MiniLM's sizes. Its texts are short, since a longer one would only add tiles of products.
+    bert = Bert(30522, 384, 1536, 1, 12, max_position_embeddings=16).model_config()
     for batch in trial_batches(config, Limits(0, 2048, 256)):
         runner.compute(batch.inputs)
     for heads in OTHER_HEADS:
@@ -139,7 +156,17 @@ def main(capability):
     kernels.add_parts(normal(META, 3, 4096), normal(META, 8, 3, 4096))  # a slice uses this
     for rows in (1, 2048) if capability == 90 else ():
         run_experts(rows)
+    # Adapters have no trial steps. These are the sizes for which their first steps compile.
+    for sequences in STEPS[0], STEPS[-1]:
+        run_adapters(runner, config, sequences, 0, 8)
+    encoder = meta_runner(bert, forward=partial(Bert.forward, bert))
+    for batch in trial_batches(bert, Limits(0, 16, 16)):
+        encoder.compute(batch.inputs)
     is_trial = False
+    for sequences in STEPS[1], STEPS[2], [(1, 9), (999, 999)]:
+        run_adapters(runner, config, sequences, 5, 40)
+    for sizes in [1], [16], [3, 1, 7]:
+        encoder.compute(flatten([Chunk([0] * n, 0, []) for n in sizes], bert, [1] * len(sizes)))
     for sequences in STEPS:
         runner.compute(text_step(sequences))
         for heads in OTHER_HEADS:

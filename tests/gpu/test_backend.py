@@ -6,17 +6,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, LogprobsRequest, PoolRequest
-from baton.backends.torch.backend import TorchBackend
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.memory import room_for_kv
 from baton.backends.torch.rank import Rank
 from baton.errors import SetupError
-from baton.models.config import read_config, read_fingerprint
-from baton.protocol.workers import Limits, Placement, WorkerSpec
+from baton.models.config import read_config
 from baton.worker.load import network_builder
+from tests.gpu.cases import load_backend
 from tests.support.models import chunk_pages, family, write_model
 from tests.support.steps import ONE_TABLE, device_step, run_step
 
@@ -30,16 +28,6 @@ def release_memory():
     if torch.cuda.is_available():
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def load(folder, platform, pages=32, kv_type="bfloat16", **fields):
-    config = replace(read_config(folder), kv_type=kv_type)
-    placement = Placement(torch.get_num_threads(), platform=platform)
-    limits = Limits(pages, 512, 8)
-    spec = WorkerSpec("a", "both", str(folder), "", (), "", None, limits, placement, **fields)
-    return TorchBackend(
-        read_fingerprint(folder, config, "none"), network_builder(folder, config), spec
-    )
 
 
 def chunk(start, stop, first_page=0, config=ONE_TABLE, **fields):
@@ -68,8 +56,8 @@ def assert_near(found, expected, device):
 )
 def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fields):
     folder = write_model(tmp_path, **fields)
-    expected = logprobs(load(folder, "cpu"), chunk(0, 300))
-    backend = load(folder, device.type)
+    expected = logprobs(load_backend(folder, "cpu"), chunk(0, 300))
+    backend = load_backend(folder, device.type)
     own = partial(chunk, config=backend.fingerprint.config)
     run_step(backend, [own(0, 100, logprobs=None)])
     found = logprobs(backend, own(100, 290), own(0, 1, 16))
@@ -82,14 +70,16 @@ def test_chunks_and_batches_give_the_logprobs_of_one_pass(device, tmp_path, fiel
 def test_hidden_states_are_pooled(device, model):
     def pooled(platform):
         chunks = [chunk(0, 5, 8), chunk(0, 50, pool=PoolRequest("sum", 50, b""))]
-        return np.frombuffer(run_step(load(model, platform), chunks)[1].pooled) / 50
+        return np.frombuffer(run_step(load_backend(model, platform), chunks)[1].pooled) / 50
 
     assert_near(pooled(device.type), pooled("cpu"), device)
 
 
 @pytest.mark.parametrize("kv_type", ["bfloat16", "int8"])
 def test_pages_go_to_the_cpu_and_come_back(device, model, kv_type):
-    here, there = (load(model, platform, kv_type=kv_type) for platform in (device.type, "cpu"))
+    here, there = (
+        load_backend(model, platform, kv_type=kv_type) for platform in (device.type, "cpu")
+    )
     expected = logprobs(there, chunk(0, 100, 16))[70:]
     run_step(here, [chunk(0, 70, logprobs=None)])
     there.write_pages([4, 5, 6], sent := here.read_pages([0, 1, 2]).cpu())
@@ -102,11 +92,17 @@ def test_what_others_hold_of_a_device_is_not_room():
     assert room_for_kv(total=1000, free=600, reserved=300, peak=350, utilization=0.9) == 450
 
 
+def test_memory_that_is_kept_for_another_model_is_not_room_before_or_after_it_loads():
+    total, held, kept = 40 << 30, 10 << 30, 3 << 30
+    for free in (29 << 30, 26 << 30):
+        assert room_for_kv(total, free, held, held, 0.9, kept=kept) == 22 << 30
+
+
 @pytest.mark.cuda
 def test_the_pool_takes_what_its_share_of_memory_leaves(model):
     free, total = torch.cuda.mem_get_info()
     share = 1 - free / total / 2
-    backend = load(model, "cuda", 2**30, gpu_memory_utilization=share)
+    backend = load_backend(model, "cuda", 2**30, gpu_memory_utilization=share)
     assert len(logprobs(backend, chunk(0, 300, backend.pages - 10))) == 300
     assert 0 < share * total - (total - torch.cuda.mem_get_info()[0]) < 3 * 2**30
 
@@ -115,7 +111,7 @@ def test_the_pool_takes_what_its_share_of_memory_leaves(model):
 @pytest.mark.parametrize("fields", [{"gpu_memory_utilization": 0.001}, {"exact_pages": True}])
 def test_a_pool_that_cannot_fit_is_refused(model, fields):
     with pytest.raises(SetupError, match="--gpu-memory-utilization"):
-        load(model, "cuda", 2**30, **fields)
+        load_backend(model, "cuda", 2**30, **fields)
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """Decode steps from a fixed buffer, and what a CUDA graph needs of them."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from baton.backends.torch import graphs
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import ModelRunner
 from baton.backends.torch.step import to_device
+from baton.models.arch.llama import Llama
 from baton.models.config import forward_of, read_config
 from baton.protocol.page_layout import page_layout
 from baton.worker.load import network_builder
@@ -22,8 +24,10 @@ from tests.gpu.cases import (
     META,
     every_operation,
     llama_8b_layers,
+    load_adapter,
     meta_runner,
     mixed_layouts,
+    random_loras,
     text_step,
 )
 from tests.support.hybrid_models import QWEN3_5_MOE
@@ -96,6 +100,35 @@ def test_a_captured_step_reads_no_value_on_the_host_and_has_one_shape(
     assert sum(isinstance(each, triton.JITFunction) for each in found[0]) == kernels
     with pytest.raises(RuntimeError, match="meta"):
         step.tokens[0].item()
+
+
+def test_adapters_have_graphs_of_their_own_which_outlast_a_load_that_fits_them(monkeypatch):
+    config = llama_8b_layers(1)
+    recorder, runner = Recorder(monkeypatch), meta_runner(config)
+    loras = partial(random_loras, partial(Llama.forward, config))
+
+    @torch.inference_mode()
+    def work(*slots):
+        inputs = replace(text_step([(1, 9)] * 4), adapters=list(slots))
+        runner.compute(inputs)  # as a GPU does before it captures
+        step, recorder.work = runner._graphs.load(inputs), []
+        with recorder:
+            runner._graphs.run(step)
+        return recorder.work.copy()
+
+    plain = work()
+    load_adapter(runner, 3, loras(20, ("proj",)))
+    first = work(3, -1, -1, 3)
+    launches = [sum(isinstance(each, triton.JITFunction) for each in w) for w in (plain, first)]
+    assert launches[1] - launches[0] == 2 * 4 + 1  # two for each product, and the activation
+    load_adapter(runner, 0, loras(4, ("v_proj",)))
+    assert len(runner._graphs._replays) == 2
+    assert work(0, 0, 0, -1) == first
+    for slot, rank, name in (4, 4, "proj"), (0, 33, "proj"), (0, 4, "lm_head"):
+        load_adapter(runner, slot, loras(rank, (name,)))
+        assert len(runner._graphs._replays) == 1
+        assert work(slot, -1, -1, slot) != first
+    assert work() == plain
 
 
 def decode_steps(device, model, spoil=None):

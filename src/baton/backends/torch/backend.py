@@ -1,7 +1,7 @@
 """The torch back end: runs a batch on one device, or on a slice of several."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from baton.backends.batch import Batch
 from baton.backends.drafting import CONTEXT_TOKENS, MOST_SEQUENCES, draft_pages
+from baton.backends.ops import Lora
 from baton.backends.outputs import PendingStep, Sampled, SamplerInput
 from baton.backends.sharding import share
 from baton.backends.torch import tp_group
+from baton.backends.torch.adapters import SentLora
 from baton.backends.torch.memory import pool_size
 from baton.backends.torch.network import Network
 from baton.backends.torch.ops import TorchOps
@@ -21,6 +23,7 @@ from baton.backends.torch.rank import Rank
 from baton.backends.torch.runner import (
     AllocateCache,
     Compute,
+    LoadAdapter,
     Measure,
     ModelRunner,
     RankCommand,
@@ -71,7 +74,7 @@ class TorchBackend:
         self.device = self._rank.device
         self.isa = self.device.type
         self.overlaps = self._rank.uses_triton
-        dim = max(group.head_dim for group in self._config.attention)
+        dim = max((g.head_dim for g in self._config.attention), default=self._config.head_dim)
         if self.isa == "cuda" and dim > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim is {dim}; on a GPU the limit is {_MAX_HEAD_DIM}")
         self.arrange(spec.placement)
@@ -125,6 +128,17 @@ class TorchBackend:
 
         return PendingStep(batch.chunks, wait, start_sampling, states.numpy)
 
+    def load_adapter(self, slot: int, weights: Mapping[str, Lora]) -> None:
+        """Raises SetupError, and changes nothing, if the adapter does not fit the model or GPU."""
+        self._runner.adapters.check(weights)
+        command = LoadAdapter(slot, {name: SentLora.of(lora) for name, lora in weights.items()})
+        with self._on_device(), self._group.broadcast(command):
+            if not self._runner.load_adapter(command, self._spec):
+                raise SetupError(
+                    "there is no room for the adapter in the memory that --gpu-memory-utilization "
+                    f"{self._spec.gpu_memory_utilization} leaves; lower that, or --max-loras"
+                )
+
     def read_pages(self, pages: list[int]) -> Tensor:
         """Gives uint8 [pages, page_bytes] on `device`, using the current stream. Thread-safe."""
         with self._group.broadcast(ReadPages(pages)):
@@ -176,6 +190,8 @@ class TorchBackend:
         self._allocate(trial_pages(config, spec.limits.step_tokens))
         for batch in trial_batches(config, spec.limits):
             self.submit(batch).result()
+        if not config.causal:
+            return 0
         with self._group.broadcast(Measure()):
             fitting = self._runner.measure(spec)
         return pool_size(spec, page_layout(config), fitting)
@@ -218,6 +234,8 @@ def _run_commands(
                 runner.measure(spec)
             case AllocateCache():
                 runner.allocate(command.pages)
+            case LoadAdapter():
+                runner.load_adapter(command, spec)
             case SetThreads() if spec.part and spec.part.first:  # another node's cores are its own
                 _set_threads(spec.placement.threads, spec)
             case SetThreads():

@@ -3,6 +3,8 @@
 A step is padded to the next of a few sizes, its bucket. A bucket's first step runs eagerly and is
 then captured. Every later one only refills the buffer. A CPU does the same, and calls the forward
 pass where a GPU replays the graph. Drafts count as rows, and need no graphs of their own.
+
+Steps in which some row has an adapter have other graphs, so the rest launch nothing for adapters.
 """
 
 import contextlib
@@ -64,25 +66,26 @@ class DecodeGraphs:
 
     def __init__(self, forward: Forward, config: ModelConfig, device: torch.device) -> None:
         self._forward, self._config, self._device = forward, config, device
-        self._steps: dict[int, tuple[Tensor, Step]] = {}
-        self._replays: dict[int, Callable[[], Outputs]] = {}
+        # Both are by the numbers of rows and of groups that have an adapter.
+        self._steps: dict[tuple[int, int], tuple[Tensor, Step]] = {}
+        self._replays: dict[tuple[int, int], Callable[[], Outputs]] = {}
         self._capture = _Capturer() if device.type == "cuda" else None
 
     def load(self, inputs: ModelInput) -> Step:
         """Copies a decode step into its bucket's buffer."""
         rows = bucket_of(len(inputs.tokens))
         arrays = self._padded(lay_out(inputs, self._config), rows)
-        if rows not in self._steps:
+        if (size := (rows, len(arrays["adapted"]))) not in self._steps:
             most_pages = np.zeros(rows * _most_pages(self._config), np.int32)
             buffer = pack(arrays | {"pages": most_pages}, self._device).to(self._device)
-            self._steps[rows] = buffer, view_step(arrays, buffer)
-        (buffer, step), packed = self._steps[rows], pack(arrays, self._device)
+            self._steps[size] = buffer, view_step(arrays, buffer)
+        (buffer, step), packed = self._steps[size], pack(arrays, self._device)
         buffer[: len(packed)].copy_(packed, non_blocking=True)
         return step
 
     def run(self, step: Step) -> Outputs:
         """Computes the step that `load` gave. The outputs include the rows of padding."""
-        if replay := self._replays.get(rows := len(step.tokens)):
+        if replay := self._replays.get(size := (len(step.tokens), len(step.adapted))):
             return replay()
         replay = eager = partial(self._forward, step)
         outputs = eager()
@@ -96,8 +99,12 @@ class DecodeGraphs:
                     "one, which is slower and gives the same answers: %s",
                     str(error.__context__ or error).partition("\n")[0],
                 )
-        self._replays[rows] = replay
+        self._replays[size] = replay
         return outputs
+
+    def forget_adapters(self) -> None:
+        """The steps that have adapters will be captured again."""
+        self._replays = {size: replay for size, replay in self._replays.items() if not size[1]}
 
     def _padded(self, arrays: Arrays, rows: int) -> Arrays:
         """Gives each array a shape that depends only on `rows`. Padding uses no page."""
@@ -119,19 +126,27 @@ class DecodeGraphs:
             scans = np.vstack([scans, *padding, *[Scan(0, 0, 0, 0, -1)] * (used - count)])
             owners = np.concatenate([arrays["owners"], count + np.arange(rows - used)])
             arrays = arrays | {"scans": scans, "owners": owners}
-        return arrays | {
-            "tokens": pad(arrays["tokens"], rows),
-            "positions": pad(arrays["positions"], rows),
-            "slots": pad(arrays["slots"].T, rows, -1).T,
-            "shifts": pad(arrays["shifts"].T, rows).T,
-            "last_keys": pad(arrays["last_keys"], rows * config.bidirectional_media),
-            "grid": pad(grid.T, rows).T,
-            "decodes": every_row,
-            "span_starts": pad(arrays["span_starts"], rows + 1, len(arrays["spans"])),
-            "spans": pad(arrays["spans"], spans),
-            "wanted": every_row,
-            "scored": every_row,
-        }
+        if len(groups := arrays["adapted"]):
+            groups = pad(groups, 1 << (len(groups) - 1).bit_length(), -1)
+        return (
+            arrays
+            | {
+                "tokens": pad(arrays["tokens"], rows),
+                "positions": pad(arrays["positions"], rows),
+                "slots": pad(arrays["slots"].T, rows, -1).T,
+                "shifts": pad(arrays["shifts"].T, rows).T,
+                "last_keys": pad(arrays["last_keys"], rows * config.bidirectional_media),
+                "grid": pad(grid.T, rows).T,
+                "decodes": every_row,
+                "span_starts": pad(arrays["span_starts"], rows + 1, len(arrays["spans"])),
+                "spans": pad(arrays["spans"], spans),
+                "wanted": every_row,
+                "scored": every_row,
+                "adapted": groups,
+                "adapted_wanted": groups[:0],  # every row is wanted and scored
+                "adapted_scored": groups[:0],
+            }
+        )
 
 
 class _Capturer:

@@ -134,6 +134,8 @@ class KVCache:
         shapes = {
             f: torch.Size([f.runs, len(rank.kv_heads(f.heads)), f.words]) for f in self._forms
         }
+        if not shapes:  # the model keeps no KV
+            return torch.empty(pages, 0, dtype=torch.int32, device=rank.device), {}
         if not self._is_mixed:  # a layer's pages can then lie together, as attention reads them
             [(form, (runs, *rest))] = shapes.items()
             memory = torch.empty(runs, pages, *rest, dtype=torch.int32, device=rank.device)

@@ -5,7 +5,6 @@ the others hold at that moment: each has a fixed part of the GPU, whether or not
 """
 
 import torch
-from torch import distributed
 
 from baton.backends.torch.kv_cache import KVCache
 from baton.backends.torch.rank import Rank
@@ -23,15 +22,23 @@ _CONTEXT_BYTES = 1 << 30
 
 
 def room_for_kv(
-    total: int, free: int, reserved: int, peak: int, utilization: float, workers: int = 1
+    total: int,
+    free: int,
+    reserved: int,
+    peak: int,
+    utilization: float,
+    workers: int = 1,
+    kept: int = 0,
 ) -> int:
     """In bytes, for one of a device's `workers`. torch holds `reserved` now, and has held `peak`.
 
     What is neither free nor torch's is the context, NCCL's buffers, or another process's.
+    `kept` is for the workers of models with no KV, which may or may not have loaded yet.
     """
-    if workers == 1:
+    if workers == 1 and not kept:
         return int(total * utilization) - (total - free - reserved) - peak
-    return min(int(total * utilization / workers) - _CONTEXT_BYTES, free + reserved) - peak
+    own = int((total * utilization - kept) / workers) - _CONTEXT_BYTES
+    return min(own, free + reserved) - peak
 
 
 def pages_that_fit(spec: WorkerSpec, rank: Rank, trial_pool: KVCache) -> int:
@@ -41,15 +48,22 @@ def pages_that_fit(spec: WorkerSpec, rank: Rank, trial_pool: KVCache) -> int:
     """
     free, total = torch.cuda.mem_get_info()
     reserved, peak = torch.cuda.memory_reserved(), torch.cuda.max_memory_reserved()
-    share = spec.gpu_memory_utilization, spec.placement.workers_per_device
+    placement = spec.placement
+    share = spec.gpu_memory_utilization, placement.workers_per_device, placement.reserved_bytes
     room = room_for_kv(total, free, reserved, peak - trial_pool.memory.nbytes, *share)
     spare = _SPARE_BYTES + _TOWER_BYTES * bool(spec.limits.embedding_blocks)
-    least = torch.tensor([(room - spare) // trial_pool.shard_bytes], device=rank.device)
-    if rank.group:
-        options = distributed.AllreduceOptions()
-        options.reduceOp = distributed.ReduceOp.MIN
-        rank.group.allreduce([least], options).wait()
-    return int(least)
+    return rank.least((room - spare) // trial_pool.shard_bytes)
+
+
+def room_for_adapters(spec: WorkerSpec, rank: Rank) -> int | None:
+    """The worker's part of what --gpu-memory-utilization leaves, or None on a CPU.
+
+    Any server may be sent an adapter, and this way one that gets none gives up no KV for them.
+    """
+    if rank.device.type != "cuda":
+        return None
+    total = torch.cuda.get_device_properties(rank.device).total_memory
+    return int(total * (1 - spec.gpu_memory_utilization) / spec.placement.workers_per_device)
 
 
 def pool_size(spec: WorkerSpec, layout: PageLayout, fitting: int) -> int:

@@ -5,7 +5,7 @@ a Llama layer sums over the ranks twice.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +25,9 @@ from baton.backends.ops import (
     Weight,
     trace_weights,
 )
+from baton.backends.torch.adapters import Adapters
 from baton.backends.torch.kv_cache import KVCache
+from baton.backends.torch.loras import Loras
 from baton.backends.torch.packed import Matrix, Packed
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.reference import Norms
@@ -33,7 +35,7 @@ from baton.backends.torch.routing import Routing
 from baton.backends.torch.step import Step
 from baton.backends.torch.weights import Fused, Shards, Stack
 from baton.errors import SetupError
-from baton.protocol.model import ModelConfig, Quantization, Rope
+from baton.protocol.model import PAGE_TOKENS, ModelConfig, Quantization, Rope
 
 # Up to this many rows, a product's parts are written out. Above it, one kernel adds them up.
 _FEW_ROWS = 256
@@ -86,6 +88,7 @@ class TorchOps:
         if (fewest := min(self._routers.values(), default=rank.count)) < rank.count:
             raise SetupError(f"a slice of {rank.count} does not fit the model's {fewest} experts")
         self._config, self._forward, self._rank = config, forward, rank
+        self.adapters = Adapters(weights, self._shards, rank)
         self._load = self._shards.tensor
         self._kernels = rank.kernels
         self._groups = {layer: group for group in config.attention for layer in group.layers}
@@ -108,20 +111,13 @@ class TorchOps:
         return self._pooled, logits
 
     def embed(self, table: Weight) -> Value:
-        rank, [(matrix, _, order)] = self._rank, self._shards.matrices(table)
+        return self._look_up(table, self._step.tokens)
 
-        def look_up(ids: Tensor) -> Tensor:
-            if not isinstance(matrix, Packed):
-                return matrix[ids]
-            rows = matrix.values(ids).to(rank.dtype).contiguous()
-            return rows if order is None else rows[:, order.argsort()]
+    def embed_positions(self, table: Weight, offset: int) -> Value:
+        return self._look_up(table, self._step.positions + offset)
 
-        if not rank.group or table.split == "whole":
-            return Value(look_up(self._step.tokens))
-        ids = self._step.tokens - rank.share(table.shape[0]).start
-        local = ids.clamp(0, len(matrix) - 1)
-        # All ranks but one add zeros, so the order of this sum does not matter.
-        return Value(rank.add_up(look_up(local) * (local == ids)[:, None]))
+    def embed_segments(self, table: Weight) -> Value:
+        return self._look_up(table, self._step.segments.clamp(max=table.shape[0] - 1))
 
     def merge_media(self, x: Value, depth: int) -> Value:
         if (media := self._step.media) is not None:
@@ -137,19 +133,19 @@ class TorchOps:
         runs = self._whole(x).reshape(-1, len(factors))
         return Value(self._kernels.rms_norm(runs, factors, epsilon).view(x.matrix.shape))
 
+    def layer_norm(self, x: Value, scale: Weight, bias: Weight | None, epsilon: float) -> Value:
+        weights = self._load(scale), self._load(bias) if bias else None
+        return Value(self._kernels.layer_norm(x.matrix, *weights, epsilon, x.take_parts()))
+
     def linear(self, x: Value, *weights: Weight, biases: Sequence[Weight] = ()) -> Value:
         if weights[0].split == "columns":
             [weight] = weights
             zeros = x.matrix.new_zeros((len(x.matrix), weight.shape[0]))
             return self.add_linear(Value(zeros), x, weight, biases)
         self._rank.beats += 1
-        is_logits, results = weights[0].split == "vocab", []
+        is_logits = weights[0].split == "vocab"
         dtype = torch.float32 if is_logits or weights in self._routers else None
-        for fused in self._shards.matrices(*weights):
-            bias = self._load(*biases[: fused.pieces]) if biases else None
-            factors, biases = (self._inputs(x, fused), fused.matrix, bias), biases[fused.pieces :]
-            results.append(self._kernels.linear(*factors, dtype))
-        out = torch.cat(results, dim=1) if len(results) > 1 else results[0]
+        out = self._products(x, weights, biases, dtype)
         return Value(self._rank.gather_columns(out, weights[0].shape[0]) if is_logits else out)
 
     def add_linear(
@@ -163,15 +159,28 @@ class TorchOps:
         own_parts = parts_of(weight, kernels.PARTS, ranks)
         [fused] = self._shards.matrices(weight)
         factors = self._inputs(x, fused, ranks), fused.matrix, bias, own_parts
-        if ranks > 1:
-            return self._add_over_ranks(matrix, kernels.partial_products(*factors))
-        if len(matrix) <= _FEW_ROWS:
-            return Value(matrix, kernels.partial_products(*factors))
-        kernels.add_linear(matrix, *factors)
-        return total
+        lora = self._lora(x, weight)
+        if ranks == 1 and len(matrix) > _FEW_ROWS and not lora:
+            kernels.add_linear(matrix, *factors)
+            return total
+        parts = kernels.partial_products(*factors)
+        if lora:
+            kernels.add_lora(parts, *lora)
+        return self._add_over_ranks(matrix, parts) if ranks > 1 else Value(matrix, parts)
+
+    def activated_linear(
+        self, x: Value, weight: Weight, biases: Sequence[Weight], activation: Activation
+    ) -> Value:
+        self._rank.beats += 1
+        [fused], bias = self._shards.matrices(weight), self._load(*biases) if biases else None
+        inputs = self._inputs(x, fused)
+        return Value(self._kernels.activated_linear(inputs, fused.matrix, bias, activation))
 
     def glu(self, x: Value, gate: Weight, up: Weight, activation: Activation = "silu") -> Value:
         self._rank.beats += 1
+        if self._lora(x, gate, up):  # in fp32, so that the other rows get the fused kernel's bits
+            gates, values = self._products(x, (gate, up), (), torch.float32).chunk(2, dim=1)
+            return Value(self._kernels.gate(values, gates, activation, self._rank.dtype))
         factors = [(self._inputs(x, f), f.matrix, None) for f in self._shards.matrices(gate, up)]
         return Value(self._gated(factors, activation))
 
@@ -254,6 +263,22 @@ class TorchOps:
         attended = Value(out.flatten(1))
         return self.keep_wanted(attended) if wanted_only else attended
 
+    def bidirectional_attention(
+        self, qkv: Value, *, wanted_only: bool, rope: Rope | None, window: int
+    ) -> Value:
+        """The keys and values go to pages of their own, so the causal model's kernels serve."""
+        step, dim = self._step, self._config.head_dim
+        heads = self._whole(qkv).unflatten(1, (-1, dim))
+        kv_heads = len(self._rank.kv_heads(self._config.kv_heads))
+        keys, values = heads.new_empty((2, len(step.pages), kv_heads, PAGE_TOKENS, dim))
+        turns = self._turns[rope] if rope else None
+        queries = self._kernels.rotate_and_store(heads, keys, values, step, turns)
+        if window:
+            step = replace(step, last_keys=step.last_keys.minimum(step.positions + window))
+        out = self._kernels.attend(queries, keys, values, step, dim**-0.5, window and window + 1)
+        attended = Value(out.flatten(1))
+        return self.keep_wanted(attended) if wanted_only else attended
+
     def delta_net(
         self, qkv: Value, betas: Value, steps: Value, layer: int, weights: DeltaNet
     ) -> Value:
@@ -290,6 +315,46 @@ class TorchOps:
             return False
         divided = (w for w in trace_weights(self._forward) if w.split == "columns")
         return all(ranks * parts_of(w, parts, ranks) == parts_of(w, parts, 1) for w in divided)
+
+    def _look_up(self, table: Weight, ids: Tensor) -> Value:
+        rank, [(matrix, _, order)] = self._rank, self._shards.matrices(table)
+
+        def rows_of(ids: Tensor) -> Tensor:
+            if not isinstance(matrix, Packed):
+                return matrix[ids]
+            rows = matrix.values(ids).to(rank.dtype).contiguous()
+            return rows if order is None else rows[:, order.argsort()]
+
+        if not rank.group or table.split == "whole":
+            return Value(rows_of(ids))
+        ids = ids - rank.share(table.shape[0]).start
+        local = ids.clamp(0, len(matrix) - 1)
+        # All ranks but one add zeros, so the order of this sum does not matter.
+        return Value(rank.add_up(rows_of(local) * (local == ids)[:, None]))
+
+    def _products(
+        self,
+        x: Value,
+        weights: Sequence[Weight],
+        biases: Sequence[Weight],
+        dtype: torch.dtype | None,
+    ) -> Tensor:
+        """This rank's outputs of each weight, concatenated."""
+        results = []
+        for fused in self._shards.matrices(*weights):
+            bias = self._load(*biases[: fused.pieces]) if biases else None
+            factors, biases = (self._inputs(x, fused), fused.matrix, bias), biases[fused.pieces :]
+            results.append(self._kernels.linear(*factors, dtype))
+        out = torch.cat(results, dim=1) if len(results) > 1 else results[0]
+        if lora := self._lora(x, *weights):
+            self._kernels.add_lora(out, *lora)
+        return out
+
+    def _lora(self, x: Value, *weights: Weight) -> tuple[Tensor, Loras, Tensor] | None:
+        """What `add_lora` takes after the result, or None if there is nothing to add."""
+        groups = self._step.adapted_among(len(x.matrix))
+        loras = self.adapters.of(weights) if len(groups) else None
+        return (self._whole(x), loras, groups) if loras else None
 
     def _add_over_ranks(self, total: Tensor, parts: Tensor) -> Value:
         if len(total) <= _FEW_ROWS:

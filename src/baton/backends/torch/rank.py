@@ -71,6 +71,12 @@ class Rank:
                 self.group.allreduce([x]).wait()
         return x
 
+    def least(self, number: int) -> int:
+        """The least of every rank's number. It waits for the device."""
+        if not self.group:
+            return number
+        return int(self.all_gather(torch.tensor([number], device=self.device)).min())
+
     def broadcast(self, x: Tensor) -> None:
         """Overwrites x with rank 0's."""
         if self.group:

@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from baton.backends.ops import Activation
 from baton.backends.sharding import share
+from baton.backends.torch.loras import Loras
 from baton.backends.torch.packed import Matrix, Packed, slabs
 from baton.backends.torch.pages import LARGEST_CODE, LEAST_PEAK, codes_and_scales, hadamard_size
 from baton.backends.torch.routing import Routing
@@ -55,6 +56,12 @@ def linear(
     return functional.linear(x, weight, bias).to(dtype or x.dtype)
 
 
+def activated_linear(
+    x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation
+) -> Tensor:
+    return _activate(linear(x, weight, bias), x.new_ones(()), activation)
+
+
 def glu(
     x: Tensor,
     gate_up: Matrix,
@@ -79,9 +86,11 @@ def gated_linear(
     return _activate(gates, linear(x, up, bias, None, routing), activation).to(x.dtype)
 
 
-def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+def gate(
+    x: Tensor, gates: Tensor, activation: Activation, dtype: torch.dtype | None = None
+) -> Tensor:
     """`gates` has x's shape, or one column."""
-    return _activate(gates.float(), x.float(), activation).to(x.dtype)
+    return _activate(gates.float(), x.float(), activation).to(dtype or x.dtype)
 
 
 def partial_products(x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> Tensor:
@@ -103,6 +112,24 @@ def add_parts(total: Tensor, parts: Tensor, factor: float = 1.0) -> None:
 
 def add_linear(total: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, parts: int) -> None:
     add_parts(total, partial_products(x, weight, bias, parts))
+
+
+def add_lora(out: Tensor, x: Tensor, loras: Loras, groups: Tensor) -> None:
+    """Adds each row's B(Ax) to the result of `linear`, or by parts to `partial_products`'.
+
+    `groups` are as in `Step.adapted`, and list the rows that have an adapter.
+    """
+    parts = out if out.dim() == 3 else out[None]
+    for slot in set(groups[:, 0].tolist()) - {-1}:
+        rows = groups[groups[:, 0] == slot, 1:].flatten()
+        rows = rows[rows >= 0]
+        inputs = x[rows].chunk(len(parts), dim=1)
+        for pair, own in zip(loras.pairs[slot], parts.split(loras.widths, dim=2), strict=True):
+            if pair is None:
+                continue
+            for part, a in enumerate(pair.a.chunk(len(parts), dim=1)):
+                change = linear(linear(inputs[part], a).float(), pair.b.float())
+                own[part, rows] = (own[part, rows] + change).to(out.dtype)
 
 
 def route(scores: Tensor, chosen: int, renormalise: bool, own: range) -> Routing:
@@ -139,6 +166,16 @@ def rms_norm(
     if parts is not None:
         add_parts(x, parts)
     return _normed(x, scale, epsilon).to(x.dtype)
+
+
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, parts: Tensor | None = None
+) -> Tensor:
+    """Any `parts` are first added to x, as in `rms_norm`."""
+    if parts is not None:
+        add_parts(x, parts)
+    shift = None if bias is None else bias.float()
+    return functional.layer_norm(x.float(), scale.shape, scale.float(), shift, epsilon).to(x.dtype)
 
 
 def rotate_and_store(
@@ -204,19 +241,20 @@ def attend(
     last_spans = [end - 1 for start, end in pairwise(step.span_starts.tolist()) if end > start]
     for task in map(Task._make, step.blocks.tolist() + step.spans[last_spans].tolist()):
         first = max(0, task.position + 1 - window) if window else 0
+        rows = slice(task.first_row, task.first_row + task.rows)
+        last = (step.last_keys if len(step.last_keys) else step.positions)[rows, None]
+        end = int(last[-1]) + 1
         at = task.table + (int(step.shifts[table, task.first_row]) if len(step.shifts) else 0)
-        pages = step.pages[at + first // PAGE_TOKENS : at + pages_for(task.high)]
-        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + task.high - first)
+        pages = step.pages[at + first // PAGE_TOKENS : at + pages_for(end)]
+        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + end - first)
         keys, values = (
             _widened(each[pages]).transpose(0, 1).flatten(1, 2)[:, seen]
             for each in (key_pages, value_pages)
         )
-        rows = slice(task.first_row, task.first_row + task.rows)
         own = queries[rows].float().transpose(0, 1)
-        positions = torch.arange(first, task.high, device=queries.device)
-        last = (step.last_keys if len(step.last_keys) else step.positions)[rows, None]
+        positions = torch.arange(first, end, device=queries.device)
         behind = step.positions[rows, None] - positions
-        visible = (positions <= last) & (behind < (window or task.high))
+        visible = (positions <= last) & (behind < (window or end))
         out[rows] = _attend(own, keys, values, visible, scale, softcap, sinks).transpose(0, 1)
     return out
 
@@ -308,6 +346,8 @@ def _activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
             return functional.silu(gate) * up
         case "gelu":
             return functional.gelu(gate, approximate="tanh") * up
+        case "gelu_erf":
+            return functional.gelu(gate) * up
         case "sigmoid":
             return torch.sigmoid(gate) * up
         case "clamped":

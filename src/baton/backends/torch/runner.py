@@ -1,5 +1,6 @@
 """One rank's model and KV cache, and the commands that rank 0 broadcasts to every rank."""
 
+import contextlib
 from functools import partial
 
 import torch
@@ -7,12 +8,15 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton.backends.batch import ModelInput
+from baton.backends.torch.adapters import Adapters, SentLora
 from baton.backends.torch.graphs import DecodeGraphs, is_decode
 from baton.backends.torch.kv_cache import KVCache
-from baton.backends.torch.memory import pages_that_fit
+from baton.backends.torch.memory import pages_that_fit, room_for_adapters
 from baton.backends.torch.network import Network
+from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.rank import Rank
 from baton.backends.torch.step import to_device
+from baton.errors import SetupError
 from baton.protocol.model import ModelConfig
 from baton.protocol.workers import WorkerSpec
 
@@ -42,13 +46,18 @@ class AllocateCache(_RankCommand, frozen=True):
     pages: int
 
 
+class LoadAdapter(_RankCommand, frozen=True):
+    slot: int
+    loras: dict[str, SentLora]
+
+
 class SetThreads(_RankCommand, frozen=True):
     """The threads of rank 0's node, which the ranks there share."""
 
     threads: int
 
 
-RankCommand = Compute | ReadPages | WritePages | Measure | AllocateCache | SetThreads
+RankCommand = Compute | ReadPages | WritePages | Measure | AllocateCache | LoadAdapter | SetThreads
 
 
 class ModelRunner:
@@ -77,12 +86,34 @@ class ModelRunner:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         self.kv_cache = KVCache(self._config, self.rank, pages)
-        if self.network.is_capturable:
+        if self.network.is_capturable and self._config.causal:
             forward = partial(self.network.forward, cache=self.kv_cache)
             self._graphs = DecodeGraphs(forward, self._config, device)
 
     def measure(self, spec: WorkerSpec) -> int:
         return pages_that_fit(spec, self.rank, self.kv_cache)
+
+    @property
+    def adapters(self) -> Adapters:
+        if not (isinstance(self.network, TorchOps) and self._config.causal):
+            raise SetupError("adapters need a causal model of one of Baton's own architectures")
+        return self.network.adapters
+
+    @torch.inference_mode()
+    def load_adapter(self, command: LoadAdapter, spec: WorkerSpec) -> bool:
+        """Returns false, with the slot as it was, if any rank has no room for the adapter."""
+        adapters, room, pairs = self.adapters, room_for_adapters(spec, self.rank), None
+        step_bytes = (spec.limits.step_tokens + spec.limits.decode_rows) * adapters.row_bytes()
+        if room is None or adapters.bytes_with(command.slot, command.loras) + step_bytes <= room:
+            with contextlib.suppress(torch.OutOfMemoryError):  # other programs have that room
+                pairs = adapters.upload(command.loras)
+        if not self.rank.least(int(pairs is not None)) or pairs is None:
+            return False
+        extent = adapters.extent
+        adapters.put(command.slot, pairs)
+        if self._graphs and adapters.extent != extent:
+            self._graphs.forget_adapters()
+        return True
 
     def _fill_in_sampled(self, tokens: Tensor) -> None:
         """Replaces each token -1 - r with what was sampled from row r of the last step."""

@@ -16,8 +16,10 @@ from baton.protocol.page_layout import PageLayout, page_layout
 BLOCK_ROWS = 64  # of a prompt, in one task of attention
 SPAN_KEYS = 256  # attention reduces this many keys alone, so a change to it changes answers
 MOST_SPANS = 4096  # tasks of all decodes in a step, which bounds the memory for their results
+GROUP_ROWS = 16  # that have one adapter, in one task of its kernels
 
 Arrays = dict[str, NDArray[Any]]
+_NO_GROUPS = np.empty((0, 1 + GROUP_ROWS), np.int32)
 
 
 class Task(NamedTuple):
@@ -55,7 +57,8 @@ class Step:
     positions: Tensor  # [rows]
     slots: Tensor  # [tables, rows]: page * PAGE_TOKENS + the place in that page, or -1 for padding
     shifts: Tensor  # [tables, rows]: what to add to `Task.table`; [0, rows] if there is one table
-    last_keys: Tensor  # [rows]: the last position that each sees; empty if the model is causal
+    last_keys: Tensor  # [rows]: the last position that each sees; empty if that is always its own
+    segments: Tensor  # [rows]: 1 in the second text of a pair, or 0; empty if the model is causal
     grid: Tensor  # [3, rows] of rotary positions; [0, rows] if they are `positions`
     blocks: Tensor  # the `Task`s of prompts: some rows and all their keys
     block_count: Tensor  # [1]
@@ -68,9 +71,19 @@ class Step:
     wanted: Tensor  # the rows whose output is needed
     pooled: Tensor  # which of the wanted rows are needed as hidden states
     scored: Tensor  # which of them are needed as logits
+    # The rows that have an adapter, in groups: a slot and then `GROUP_ROWS` rows, padded with -1.
+    adapted: Tensor
+    adapted_wanted: Tensor  # the same for a value that has only the wanted rows
+    adapted_scored: Tensor  # and for one that has only the scored rows
     media_rows: Tensor
     pages: Tensor  # each sequence's `Chunk.pages`, one after another
     media: Tensor | None = None  # fp32 [len(media_rows), media_width]
+
+    def adapted_among(self, rows: int) -> Tensor:
+        """The groups for a value that has so many rows."""
+        if rows == len(self.tokens):
+            return self.adapted
+        return self.adapted_wanted if rows == len(self.wanted) else self.adapted_scored
 
 
 def to_device(inputs: ModelInput, config: ModelConfig, device: torch.device) -> Step:
@@ -85,21 +98,22 @@ def to_device(inputs: ModelInput, config: ModelConfig, device: torch.device) -> 
 
 def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
     """The fields of a `Step`, on the host."""
-    chunks, layout = np.array(inputs.chunks, np.int64), page_layout(config)
-    firsts, counts, wanted_counts, pools = chunks.T
-    first_rows, pages = _starts(counts)[:-1], np.array(inputs.pages, np.int64)
-    skipped, listed = listed_pages(inputs, layout)
-    if listed.sum() != len(pages):
-        raise ValueError(f"a step lists {len(pages)} pages, where it needs {listed.sum()}")
-    starts = (_starts(listed)[:-1].reshape(listed.shape) - skipped).T
+    firsts, counts, wanted_counts, pools = np.array(inputs.chunks, np.int64).T
+    first_rows = _starts(counts)[:-1]
+    pages, starts = _page_tables(inputs, config) if config.causal else _scratch_tables(counts)
     owners, numbers = _enumerate(counts)
     positions = firsts[owners] + numbers
     tables = starts[:-1, owners]
     slots = pages[tables + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    last_keys = positions.copy()
+    last_keys = positions.copy() if config.causal else counts[owners] - 1
     for row, count in inputs.bidirectional:
         last_keys[row : row + count] = positions[row + count - 1]
-    wanted = np.flatnonzero(numbers >= (counts - wanted_counts)[owners])
+    is_wanted, segments = numbers >= (counts - wanted_counts)[owners], numbers[:0]
+    if not config.causal:
+        is_wanted = np.where(wanted_counts[owners] == 1, numbers == 0, is_wanted)
+        seconds = np.array(inputs.second_segments)[owners]
+        segments = (seconds > 0) & (numbers >= seconds)
+    wanted = np.flatnonzero(is_wanted)
     is_pooled = pools[owners[wanted]] > 0
     grid = np.tile(positions, (3 * bool(inputs.grids), 1))
     for row, data in inputs.grids:
@@ -117,7 +131,10 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
         "positions": positions,
         "slots": slots,
         "shifts": tables - tables[0] if len(tables) > 1 else tables[none],
-        "last_keys": last_keys if config.bidirectional_media else last_keys[none],
+        "last_keys": last_keys[none]
+        if config.causal and not config.bidirectional_media
+        else last_keys,
+        "segments": segments,
         "grid": grid,
         "blocks": blocks,
         "block_count": np.array([len(blocks)]),
@@ -125,14 +142,46 @@ def lay_out(inputs: ModelInput, config: ModelConfig) -> Arrays:
         "span_starts": span_starts,
         "spans": spans,
         "span_count": np.array([len(spans)]),
-        "scans": scans if layout.state_pages else scans[none],
-        "owners": owners if layout.state_pages else owners[none],
+        "scans": scans if config.recurrent else scans[none],
+        "owners": owners if config.recurrent else owners[none],
         "wanted": wanted,
         "pooled": np.flatnonzero(is_pooled),
         "scored": np.flatnonzero(~is_pooled),
+        "adapted": _groups(inputs.adapters, owners),
+        "adapted_wanted": _groups(inputs.adapters, owners[wanted]),
+        "adapted_scored": _groups(inputs.adapters, owners[wanted[~is_pooled]]),
         "media_rows": np.array([row + n for row, count, _ in inputs.media for n in range(count)]),
         "pages": pages,  # last, so that its length moves no other field
     }
+
+
+def _page_tables(inputs: ModelInput, config: ModelConfig) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`Step.pages`, and where each chunk starts there: a row for each table, and one for state."""
+    skipped, listed = listed_pages(inputs, page_layout(config))
+    if listed.sum() != len(inputs.pages):
+        raise ValueError(f"a step lists {len(inputs.pages)} pages, where it needs {listed.sum()}")
+    starts = _starts(listed)[:-1].reshape(listed.shape) - skipped
+    return np.array(inputs.pages, np.int64), starts.T
+
+
+def _scratch_tables(counts: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The same for a model with no cache, whose attention has pages that last for one layer."""
+    starts = _starts(-(-counts // PAGE_TOKENS))
+    return np.arange(starts[-1]), np.tile(starts[:-1], (2, 1))
+
+
+def _groups(adapters: list[int], owners: NDArray[Any]) -> NDArray[Any]:
+    """`Step.adapted`, for rows that belong to those chunks."""
+    if not adapters:
+        return _NO_GROUPS
+    slots = np.array(adapters)[owners]
+    rows = np.argsort(slots, kind="stable")[np.count_nonzero(slots < 0) :]
+    used, counts = np.unique(slots[rows], return_counts=True)
+    sizes, (kinds, numbers) = -(-counts // GROUP_ROWS), _enumerate(counts)
+    groups = np.full((sizes.sum(), 1 + GROUP_ROWS), -1)
+    groups[:, 0] = used.repeat(sizes)
+    groups[_starts(sizes)[kinds] + numbers // GROUP_ROWS, 1 + numbers % GROUP_ROWS] = rows
+    return groups
 
 
 def listed_pages(inputs: ModelInput, layout: PageLayout) -> tuple[NDArray[Any], NDArray[Any]]:

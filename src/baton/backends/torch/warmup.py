@@ -32,6 +32,11 @@ def trial_pages(config: ModelConfig, prompt: int) -> int:
 
 def trial_batches(config: ModelConfig, limits: Limits) -> Iterator[Batch]:
     """The largest comes first, so that the others reuse its memory."""
+    if not config.causal:
+        most = max(limits.step_tokens, config.max_positions)  # a text is never cut into chunks
+        sizes = (min(most, 1 << power) for power in range(_SCORED_ROWS.bit_length() + 1))
+        yield from (_texts(config, tokens) for tokens in (most, *sizes))
+        return
     tokens, slots = min(limits.step_tokens, config.max_positions), limits.max_num_seqs
     yield trial_batch(config, tokens, slots)
     for power in range(1, min(tokens, _SCORED_ROWS).bit_length() + 1):
@@ -53,6 +58,14 @@ def trial_batch(config: ModelConfig, prompt: int, streams: int) -> Batch:
         chunks.append(Chunk([0] * prompt, 0, pages, logprobs=score))
     elif prompt:
         chunks.append(Chunk([0] * prompt, 0, pages, pool=PoolRequest("sum", prompt, b"")))
+    return make_batch(chunks, config)
+
+
+def _texts(config: ModelConfig, tokens: int) -> Batch:
+    """So many tokens for a model that is not causal, in texts that are as long as can be."""
+    longest = config.max_positions
+    sizes = [min(longest, tokens - start) for start in range(0, tokens, longest)]
+    chunks = [Chunk([0] * size, 0, [], pool=PoolRequest("sum", size, b"")) for size in sizes]
     return make_batch(chunks, config)
 
 

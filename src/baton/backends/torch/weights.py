@@ -93,6 +93,17 @@ class Shards:
             self._stacks[experts[0]] = found
         return found
 
+    def range_of(self, weight: Weight, axis: int) -> range:
+        """This rank's part of one axis of a weight."""
+        size = weight.shape[axis]
+        if weight.split in ("whole", "expert") or axis != (weight.split == "columns"):
+            return range(size)
+        if weight.split == "heads":
+            return self._rank.head_rows(
+                size, size // weight.heads if weight.heads else self._head_dim
+            )
+        return self._rank.share(size)
+
     def _stack(self, experts: Sequence[Expert], kinds: slice) -> Stack:
         """`kinds` picks from an expert's gate, up and down."""
         matrices = [[each.gate, each.up, each.down][kinds] for each in experts]
@@ -123,8 +134,10 @@ class Shards:
     def _fuse(self, weights: list[Weight], layout: Layout | None, order: bytes) -> Fused:
         if not layout:
             return Fused(self.tensor(*weights), len(weights), None)
-        rank, columns = self._rank, self._range(weights[0], 1)
-        packed = Packed(layout, sum(len(self._range(w, 0)) for w in weights), columns, rank.device)
+        rank, columns = self._rank, self.range_of(weights[0], 1)
+        packed = Packed(
+            layout, sum(len(self.range_of(w, 0)) for w in weights), columns, rank.device
+        )
         self._fill(packed, weights)
         inputs = np.frombuffer(order, np.int32)[columns.start : columns.stop]
         return Fused(packed, len(weights), torch.tensor(inputs).to(rank.device) if order else None)
@@ -132,13 +145,15 @@ class Shards:
     def _read(self, weight: Weight) -> Tensor:
         axis = int(weight.split == "columns")
         return read_shard(
-            self._checkpoint, weight.name, self._rank, self._range(weight, axis), axis
+            self._checkpoint, weight.name, self._rank, self.range_of(weight, axis), axis
         )
 
     def _fill(self, packed: Packed, weights: list[Weight]) -> None:
         """Every rank quantizes whole rows, so the values do not depend on the slice's size."""
         checkpoint = self._checkpoint
-        pieces = [(w.name, slab) for w in weights for slab in slabs(self._range(w, 0), w.shape[1])]
+        pieces = [
+            (w.name, slab) for w in weights for slab in slabs(self.range_of(w, 0), w.shape[1])
+        ]
         first_rows = accumulate((slab.stop - slab.start for _, slab in pieces), initial=0)
 
         @torch.inference_mode()
@@ -153,17 +168,6 @@ class Shards:
             list(threads.map(fill, pieces, first_rows))
         for weight in weights:
             checkpoint.confirm(weight.name)
-
-    def _range(self, weight: Weight, axis: int) -> range:
-        """This rank's part of one axis of a weight."""
-        size = weight.shape[axis]
-        if weight.split in ("whole", "expert") or axis != (weight.split == "columns"):
-            return range(size)
-        if weight.split == "heads":
-            return self._rank.head_rows(
-                size, size // weight.heads if weight.heads else self._head_dim
-            )
-        return self._rank.share(size)
 
 
 def read_shard(

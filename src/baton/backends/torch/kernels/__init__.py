@@ -17,23 +17,34 @@ from baton.backends.torch.kernels.delta_rule import delta_net
 from baton.backends.torch.kernels.experts import mix, partial_mixtures, route
 from baton.backends.torch.kernels.linear import (
     PARTS,
+    activated_linear,
     add_linear,
     gated_linear,
     glu,
     linear,
     partial_products,
 )
-from baton.backends.torch.kernels.rows import add_parts, gate, rms_norm, rotate_and_store
+from baton.backends.torch.kernels.lora import add_lora
+from baton.backends.torch.kernels.rows import (
+    add_parts,
+    gate,
+    layer_norm,
+    rms_norm,
+    rotate_and_store,
+)
 
 __all__ = [
     "PARTS",
+    "activated_linear",
     "add_linear",
+    "add_lora",
     "add_parts",
     "attend",
     "delta_net",
     "gate",
     "gated_linear",
     "glu",
+    "layer_norm",
     "linear",
     "mix",
     "partial_mixtures",

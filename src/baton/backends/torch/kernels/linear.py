@@ -38,6 +38,7 @@ _FEW_ROWS = 256  # up to here, reading the weight takes longer than multiplying 
 _ENOUGH_PROGRAMS = 128  # about one for each multiprocessor
 _HALF_SHARED = 110 << 10  # lets two programs share a multiprocessor
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))  # 1 + tanh(y) is 2 sigmoid(2 y)
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _padded = triton.constexpr_function(padded)
 
 
@@ -58,6 +59,13 @@ def linear(
 ) -> Tensor:
     out = x.new_empty(_result_shape(x, len(weight), routing), dtype=dtype)
     return _launch(x, weight, bias, out, _STORE.value, routing=routing)
+
+
+def activated_linear(
+    x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation
+) -> Tensor:
+    out = x.new_empty((len(x), len(weight)))
+    return _launch(x, weight, bias, out, _STORE.value, activation=activation)
 
 
 def glu(
@@ -284,7 +292,8 @@ def _product(
     if gates is not None:
         sums, second = tl.load(gates + at, kept, 0.0), sums
     if ACTIVATION is not None:
-        sums = activate(sums, second, ACTIVATION)
+        is_gated: tl.constexpr = ENDING == _GATE or gates is not None
+        sums = activate(sums, second if is_gated else 1.0, ACTIVATION)
     if ENDING == _ADD:
         sums = tl.load(out + at, kept, 0.0).to(tl.float32) + second
     tl.store(out + at, sums.to(out.dtype.element_ty), kept)
@@ -317,6 +326,15 @@ def _find_pairs(
 
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu_erf":
+        result = 0.5 * gate * (1 + tl.erf(gate * _SQRT_HALF)) * up
+    else:
+        result = _sigmoid_gate(gate, up, ACTIVATION)
+    return result
+
+
+@triton.jit
+def _sigmoid_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         slope = gate
     elif ACTIVATION == "sigmoid":

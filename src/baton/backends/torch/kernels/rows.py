@@ -73,13 +73,18 @@ def _added(
     return after
 
 
-def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-    out, (rows, width) = x.new_empty(x.shape), x.shape
+def gate(
+    x: Tensor, gates: Tensor, activation: Activation, dtype: torch.dtype | None = None
+) -> Tensor:
+    out, (rows, width) = x.new_empty(x.shape, dtype=dtype), x.shape
+    x, gates = (each if each.stride(1) == 1 else each.contiguous() for each in (x, gates))
     if rows:
         _gate[rows, -(-width // _COLUMNS)](
-            x.contiguous(),
-            gates.contiguous(),
+            x,
+            gates,
             out,
+            x.stride(0),
+            gates.stride(0),
             activation,
             gates.shape[1],
             width,
@@ -94,33 +99,54 @@ def _gate(
     x: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATES: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    at, inside = row * WIDTH + columns, columns < WIDTH
-    own = tl.load(gates + row * GATES + columns % GATES, inside, 0.0).to(tl.float32)
-    tl.store(
-        out + at, activate(own, tl.load(x + at, inside, 0.0).to(tl.float32), ACTIVATION), inside
-    )
+    inside = columns < WIDTH
+    own = tl.load(gates + row * GATES_STRIDE + columns % GATES, inside, 0.0).to(tl.float32)
+    values = tl.load(x + row * X_STRIDE + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, activate(own, values, ACTIVATION), inside)
 
 
 def rms_norm(
     x: Tensor, scale: Tensor | None, epsilon: float, parts: Tensor | None = None
+) -> Tensor:
+    return _launch_norm(x, scale, None, epsilon, parts, centres=False)
+
+
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None, epsilon: float, parts: Tensor | None = None
+) -> Tensor:
+    return _launch_norm(x, scale, bias, epsilon, parts, centres=True)
+
+
+def _launch_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    parts: Tensor | None,
+    *,
+    centres: bool,
 ) -> Tensor:
     assert parts is None or x.is_contiguous()
     x = x.contiguous()
     out, (rows, width) = torch.empty_like(x), x.shape
     tile = padded(width)
     if rows:
-        _rms_norm[(rows,)](
+        _norm[(rows,)](
             x,
             *((x, 0) if parts is None else (parts.contiguous(), len(parts))),
             scale,
+            bias,
             out,
             epsilon,
+            centres,
             width,
             tile,
             num_warps=min(16, max(4, tile // 256)),
@@ -130,13 +156,15 @@ def rms_norm(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _rms_norm(
+def _norm(
     x: tl.tensor,
     parts: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
+    CENTRES: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -145,7 +173,11 @@ def _rms_norm(
         1.0 if scale is None else tl.load(scale + columns, columns < WIDTH, 0.0).to(tl.float32)
     )
     row = _added(x, parts, count, columns, WIDTH, 1).to(tl.float32)
+    if CENTRES:
+        row = tl.where(columns < WIDTH, row - tl.sum(row) / WIDTH, 0.0)
     normed = row * tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * factors
+    if bias is not None:
+        normed += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + columns, normed, columns < WIDTH)
 
 
