@@ -49,12 +49,12 @@ void pack(const LoraParts& op, Word* words, Lora& lora) {
       scales[column] = part.scale;
     }
     for (int output = 0; output < part.outputs; ++output) {
-      const size_t block = (part.column + output / kBlock * part.leap) / kBlock;
+      const size_t column = part.column + output / kBlock * part.leap + output % kBlock;
       const float* from = part.b + size_t(output) * part.rank;
-      Word* to = b + block * lora.rank / 2 * kBlock + output % kBlock;
-      for (int k = 0; k < part.rank; k += 2, to += kBlock)
+      Word* to = b + column / kPanel * lora.rank / 2 * kPanel + column % kPanel;
+      for (int k = 0; k < part.rank; k += 2, to += kPanel)
         *to = pair_of(from[k], k + 1 < part.rank ? from[k + 1] : 0);
-      starts[block] = start;
+      starts[column / kBlock] = start;
     }
     start += lora.rank;
   }
@@ -67,7 +67,7 @@ Adapter::Adapter(std::span<const LoraParts> ops, Pool& pool) : loras_(ops.size()
   for (size_t i = 0; i < ops.size(); ++i) {
     Lora& lora = loras_[i];
     for (const LoraPart& part : ops[i].parts)
-      lora.rank = std::max(lora.rank, round_up(part.rank, 2));
+      lora.rank = std::max(lora.rank, round_up(part.rank, kRankUnit));
     lora.inner = round_up(lora.rank * int(ops[i].parts.size()), kBlock);
     offsets.push_back(offsets.back() + Places(ops[i], lora).end);
   }

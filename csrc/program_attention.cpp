@@ -124,48 +124,43 @@ Rows Program::execute(const AttentionOp& op, const Batch& batch) {
   return out;
 }
 
-// An item is one KV head of one chunk. Its keys and values go into pages that belong to the thread
-// and stay in its cache, and the paged kernels read them from there.
+// Keys and values go into pages that last only for this layer, for the paged kernels to read.
 Rows Program::execute(const BidirectionalOp& op, const Batch& batch) {
-  std::vector<int> out_rows{0};
-  int longest = 0;
-  for (const Chunk& chunk : batch.chunks) {
-    out_rows.push_back(out_rows.back() + (op.wanted_only ? chunk.wanted : chunk.span.count));
-    longest = std::max(longest, chunk.span.count);
-  }
-  std::vector<int32_t> table(divide_up(longest, kPageTokens));
-  std::iota(table.begin(), table.end(), 0);
-
-  const Rows in = buffers_[op.in].rows, out = resize(op.out, out_rows.back());
-  const float* rotary = batch.rotary + op.rope_start * batch.tokens.size();
   const AttentionStyle style{
       .window = op.window ? op.window + 1 : 0, .rotary_dims = op.rotary_dims, .ahead = op.window};
-  const AttentionKernels& kernels = *kernels_.bf16_kv;
-  const int group = op.heads / op.kv_heads;
-  const size_t page_words = 2 * head_words(op.head_dim, false);
-
-  pool_.each(int(batch.chunks.size()) * op.kv_heads, [&](int item) {
-    const int number = item / op.kv_heads, kv_head = item % op.kv_heads;
-    const Chunk& chunk = batch.chunks[number];
-    thread_local Scratch scratch;
-    Word* pages = static_cast<Word*>(scratch.reserve(table.size() * page_words * sizeof(Word)));
-    const Attention attention{op.heads, op.kv_heads, op.head_dim, {pages, page_words, false, true},
-                              in.data,  in.width,    rotary,      out.data,
-                              style};
-    const Span span{chunk.span.row, chunk.span.count, 0, table.data()};
+  std::vector<int32_t> table(batch.chunks.size() + batch.tokens.size() / kPageTokens);
+  std::iota(table.begin(), table.end(), 0);
+  std::vector<Span> writes;  // one for each page
+  std::vector<Queries> items;
+  int out_rows = 0;
+  for (const Chunk& chunk : batch.chunks) {
+    const Span span{chunk.span.row, chunk.span.count, 0, &table[writes.size()]};
     for (int from = 0; from < span.count; from += kPageTokens)
-      kernels.write_kv(attention, part_of(span, from, kPageTokens), kv_head);
-
+      writes.push_back(part_of(span, from, kPageTokens));
     const Span asking = op.wanted_only ? part_of(span, chunk.first_wanted(), chunk.wanted) : span;
-    for (int head = kv_head * group; head < (kv_head + 1) * group; ++head)
-      for (int from = 0; from < asking.count; from += kMaxQueries) {
-        Span own = part_of(asking, from, kMaxQueries);
-        own.sees_to = span.count;
-        if (op.window) own.sees_to = std::min(span.count, own.position + own.count + op.window);
-        const int block = first_key(own.position, style.window) / kKeyBlock;
-        const Queries queries{own, head, 1, out_rows[number] + from, block};
-        kernels.attend(attention, queries, queries);
-      }
+    for (int from = 0; from < asking.count; from += kMaxQueries) {
+      Span own = part_of(asking, from, kMaxQueries);
+      own.sees_to = span.count;
+      if (op.window) own.sees_to = std::min(span.count, own.position + own.count + op.window);
+      const int block = first_key(own.position, style.window) / kKeyBlock;
+      for (int head = 0; head < op.heads; ++head)
+        items.push_back({own, head, 1, out_rows + from, block});
+    }
+    out_rows += asking.count;
+  }
+
+  const Rows in = buffers_[op.in].rows, out = resize(op.out, out_rows);
+  const size_t page_words = size_t(2) * op.kv_heads * head_words(op.head_dim, false);
+  void* pages = operand_.reserve(writes.size() * page_words * sizeof(Word));
+  const KvLayer kv{static_cast<Word*>(pages), page_words, false};
+  const float* rotary = batch.rotary + op.rope_start * batch.tokens.size();
+  const Attention attention{op.heads, op.kv_heads, op.head_dim, kv,   in.data,
+                            in.width, rotary,      out.data,    style};
+  const AttentionKernels& kernels = *kernels_.bf16_kv;
+  pool_.each(int(writes.size()) * op.kv_heads,
+             [&](int i) { kernels.write_kv(attention, writes[i / op.kv_heads], i % op.kv_heads); });
+  pool_.each(int(items.size()), [&](size_t i) {
+    kernels.attend(attention, items[i], items[std::min(i + 1, items.size() - 1)]);
   });
   return out;
 }

@@ -15,13 +15,11 @@ namespace baton {
 namespace {
 
 BATON_INLINE Word* keys_of(const Attention& op, int page, int kv_head) {
-  if (op.kv.one_head) kv_head = 0;
   return op.kv.data + page * op.kv.page_words + kv_head * head_words(op.head_dim, op.kv.int8);
 }
 
 BATON_INLINE Word* values_of(const Attention& op, int page, int kv_head) {
-  const int heads = op.kv.one_head ? 1 : op.kv_heads;
-  return keys_of(op, page, kv_head) + heads * head_words(op.head_dim, op.kv.int8);
+  return keys_of(op, page, op.kv_heads + kv_head);
 }
 
 // The pages behind a window are gone. Any other serves in their place, since its keys are hidden.

@@ -17,7 +17,6 @@ struct KvLayer {
   Word* data;  // this layer's part of page 0
   size_t page_words;
   bool int8;
-  bool one_head = false;  // the pages hold only the KV head that is being worked on
 };
 
 // The size of one head's keys in a page, or of its values.

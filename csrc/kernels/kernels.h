@@ -37,15 +37,17 @@ struct Product {
   Activation activation = Activation::kSilu;
 };
 
+constexpr int kRankUnit = 8;
+
 // An adapter's change to one matrix, in bf16. Each of the weights that make up the matrix, and that
 // the adapter changes, has a run of `rank` columns in Ax.
 struct Lora {
-  int rank = 0;   // the highest of those weights', made even; the others are padded with zeros
+  int rank = 0;   // the highest of those weights', in whole kRankUnits; zeros pad the rest
   int inner = 0;  // columns of Ax, padded to a block
   const Word* a = nullptr;  // [panel][depth / 2][column]; the last panel may be a single block
   const float* scales = nullptr;    // for each column of Ax
-  const Word* b = nullptr;          // [block of the matrix's columns][rank / 2][column]
-  const int32_t* starts = nullptr;  // for each such block, where its run starts, or -1 for none
+  const Word* b = nullptr;          // [panel][rank / 2][column]
+  const int32_t* starts = nullptr;  // of the run for each block of columns, or -1 for none
 };
 
 struct LoraRow {

@@ -22,7 +22,6 @@ void prepare(const Linear& op, int row) {
 
 // Writes one row of one panel's products.
 BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
-  if (op.loras && op.loras[row].lora) expand(op.loras[row], sums, panel);
   if (op.bias)
     for (int i = 0; i < kPanel; i += kLanes)
       store(sums + i, load(sums + i) + load(op.bias + panel * kPanel + i));
@@ -46,6 +45,7 @@ BATON_INLINE void finish(const Linear& op, float* sums, int row, int panel) {
 
 BATON_APART void finish_rows(const Linear& op, float (*sums)[kPanel], int row, int rows,
                              int panel) {
+  if (op.loras) expand(op.loras + row, rows, sums, panel);
   for (int r = 0; r < rows; ++r) finish(op, sums[r], row + r, panel);
 }
 
@@ -73,7 +73,7 @@ void multiply(const Linear& op, int row, int rows, int panel) {
     alignas(64) float sums[kTileRows][kPanel];
     const int count = smaller(kTileRows, end - row);
     product(count, kPanel, operand + tiled(row, 0, depth), right, sums[0], kPanel, ahead);
-    for (int r = 0; r < count; ++r) finish(op, sums[r], row + r, panel);
+    finish_rows(op, sums, row, count, panel);
   }
 }
 

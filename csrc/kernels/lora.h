@@ -33,21 +33,54 @@ void shrink(const Linear& op, const int32_t* rows, int count, void* scratch) {
   }
 }
 
-// Adds B times one row's Ax to its sums for one panel.
-BATON_INLINE void expand(const LoraRow& row, float* sums, int panel) {
-  const Lora& lora = *row.lora;
-  const size_t block_words = lora.rank / 2 * kBlock;
-  for (int block = 2 * panel; block < 2 * panel + 2; ++block, sums += kBlock) {
-    if (lora.starts[block] < 0) continue;
-    const Element* inner = static_cast<const Element*>(row.inner) + lora.starts[block];
-    const Word* pairs = lora.b + block * block_words;
-    Vec totals[1][kBlockVecs];
-    for (int v = 0; v < kBlockVecs; ++v) totals[0][v] = load(sums + v * kLanes);
-    for (int k = 0; k < lora.rank; k += 2, pairs += kBlock) {
-      prefetch<kBlock>(pairs + 2 * block_words);  // for the next panel
-      add_pair<0>(totals, inner + k, pairs);
+// Adds B(Ax) to one panel's sums, for neighbouring rows that have the same adapter.
+template <int kRows>
+BATON_INLINE void expand_rows(const LoraRow* rows, float (*sums)[kPanel], int panel) {
+  constexpr int kBlocks = kPanel / kBlock;
+  const Lora& lora = *rows->lora;
+  const int32_t* starts = lora.starts + panel * kBlocks;
+  if (starts[0] < 0 && starts[1] < 0) return;
+  const size_t panel_words = lora.rank / 2 * kPanel;
+  const Word* pairs = lora.b + panel * panel_words;
+  const auto each_block = [](const auto& work) BATON_INLINE_LAMBDA {
+    BATON_UNROLL
+    for (int i = 0; i < kRows * kBlocks; ++i) work(i / kBlocks, i % kBlocks);
+  };
+
+  Vec totals[kRows][kBlocks][1][kBlockVecs];
+  const Element* inner[kRows][kBlocks];
+  each_block([&](int r, int block) BATON_INLINE_LAMBDA {
+    inner[r][block] = static_cast<const Element*>(rows[r].inner) + larger(0, starts[block]);
+    for (int v = 0; v < kBlockVecs; ++v)
+      totals[r][block][0][v] = load(sums[r] + block * kBlock + v * kLanes);
+  });
+  for (size_t k = 0; k < size_t(lora.rank); k += kRankUnit) {
+    BATON_UNROLL
+    for (int i = 0; i < kRankUnit; i += 2, pairs += kPanel) {
+      prefetch<kPanel>(pairs + panel_words);
+      each_block([&](int r, int block) BATON_INLINE_LAMBDA {
+        add_pair<0>(totals[r][block], inner[r][block] + k + i, pairs + block * kBlock);
+      });
     }
-    for (int v = 0; v < kBlockVecs; ++v) store(sums + v * kLanes, totals[0][v]);
+  }
+  each_block([&](int r, int block) BATON_INLINE_LAMBDA {
+    for (int v = 0; v < kBlockVecs && starts[block] >= 0; ++v)
+      store(sums[r] + block * kBlock + v * kLanes, totals[r][block][0][v]);
+  });
+}
+
+BATON_APART void expand(const LoraRow* rows, int count, float (*sums)[kPanel], int panel) {
+  constexpr int kRun = kLanes == 16 ? 4 : 1;  // rows that together keep the multipliers busy
+  for (int r = 0; r < count; ++r) {
+    if (!rows[r].lora) continue;
+    int same = 1;
+    while (same < kRun && r + same < count && rows[r + same].lora == rows[r].lora) ++same;
+    if (same == kRun) {
+      expand_rows<kRun>(rows + r, sums + r, panel);
+      r += kRun - 1;
+    } else {
+      expand_rows<1>(rows + r, sums + r, panel);
+    }
   }
 }
 

@@ -117,10 +117,12 @@ void read_column(const Matrix& matrix, int column, float* out) {
   if (layout.codes == Codes::kBf16) {
     const size_t stride = plane_stride(matrix), words = matrix.depth / 2 / kPlanes;
     const Word* pairs = matrix.data + column / kPanel * words * kPanel + column % kPanel;
-    for (int k = 0; k < matrix.depth; ++k) {
-      const Word pair = pairs[k / 2 % kPlanes * stride + k / 2 / kPlanes * kPanel];
-      store(out + k, pair >> k % 2 * 16 << 16);
-    }
+    for (size_t word = 0; word < words; ++word, pairs += kPanel)
+      for (int plane = 0; plane < kPlanes; ++plane, out += 2) {
+        const Word pair = pairs[plane * stride];
+        store(out, pair << 16);
+        store(out + 1, pair & 0xffff0000u);
+      }
     return;
   }
   const Panel panel(matrix, column / kPanel);

@@ -381,9 +381,7 @@ BATON_INLINE float block_maximum(const float* values, int count) {
   for (int i = 0; i < count; i += kBlock)
     for (int v = 0; v < kBlockVecs; ++v) best[v] = larger(load(values + i + v * kLanes), best[v]);
   for (int v = 1; v < kBlockVecs; ++v) best[0] = larger(best[v], best[0]);
-  float result = best[0][0];
-  for (int lane = 1; lane < kLanes; ++lane) result = larger<float>(best[0][lane], result);
-  return result;
+  return across_lanes(best[0], [](auto a, auto b) { return larger(a, b); });
 }
 
 }  // namespace

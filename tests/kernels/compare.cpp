@@ -133,6 +133,30 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   linear(kHidden, Ending::kAdd, nullptr, normed, x);
   linear(kVocab, Ending::kAdd, norm.data(), x, logits);
   program.add(SoftcapOp{30, logits});
+  // A layer like BERT's, whose result is added to the logits.
+  const int placed = program.add_buffer(kHidden), centred = program.add_buffer(kHidden);
+  program.add(LookupOp{small, 2, placed});
+  program.add(AddOp{{x}, 1, placed});
+  program.add(LayerNormOp{norm.data(), small, 1e-5f, placed, centred});
+  program.add(
+      LinearOp{{matrix(qkv_width, kHidden), Ending::kActivated, small, Activation::kGeluErf},
+               {centred},
+               qkv});
+  program.add(BidirectionalOp{kHeads, kKvHeads, kDim, false, qkv, attended, 9, 0, kRotated});
+  linear(kVocab, Ending::kAdd, nullptr, attended, logits);
+
+  // An adapter of every linear layer. It changes alternate blocks, at ranks 3 and 20.
+  std::vector<LoraParts> loras(program.ops().size());
+  for (size_t i = 0; i < loras.size(); ++i)
+    if (const auto* op = std::get_if<LinearOp>(&program.ops()[i])) {
+      const Matrix& weights = op->product.weights;
+      const int half = weights.columns / 2;
+      loras[i] = {weights.depth,
+                  weights.columns,
+                  {{small, small + 7, 3, half, 0.1f, 0, kPanel},
+                   {small + 1, small, 20, half - kBlock, 0.01f, kBlock, kPanel}}};
+    }
+  program.load_adapter(0, loras);
 
   uint64_t hash = 0;
   const auto mix = [&](auto value) {
@@ -141,10 +165,11 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   // Chunks of 1, 2, 3 ... tokens meet every height of tile.
   for (int position = 0, count = 1; position < kTokens; position += count++) {
     const int32_t* live = table.data() + first_key(position, 270) / kPageTokens;
-    const Rows rows =
-        program.run({{tokens.data() + position, size_t(count)},
-                     rotary.data() + position * kRotated,
-                     {{{0, count, position}, count, false, {live}, state_pages, {state_pages}}}});
+    Chunk chunk{{0, count, position}, count, false, {live}, state_pages, {state_pages}};
+    chunk.second_segment = count / 2;
+    chunk.adapter = count % 3 ? 0 : -1;
+    const Rows rows = program.run(
+        {{tokens.data() + position, size_t(count)}, rotary.data() + position * kRotated, {chunk}});
     for (int i = 0; i < rows.count * rows.width; ++i) {
       if (rows.data[i] != rows.data[i]) return 0;
       mix(rows.data[i]);
