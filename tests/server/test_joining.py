@@ -13,6 +13,7 @@ from aiohttp import web
 from baton.cluster import discovery
 from baton.config.network import choose_network
 from baton.config.settings import Settings
+from tests.support.encoder_models import write_encoder
 from tests.support.faults import Saboteur
 from tests.support.models import write_model
 from tests.support.server import Joiner, Server, events
@@ -166,3 +167,23 @@ def test_a_wrong_token_or_model_is_refused_clearly(tiny, smol, tmp_path):
             assert joiner.process.wait(60) == 1
             assert said in joiner.log
         assert server.workers() == []
+
+
+def test_a_worker_joins_the_model_that_it_has(tiny, expected, tmp_path):
+    embedder = write_encoder(tmp_path / "embedder")
+    (config := tmp_path / "c.yaml").write_text(
+        f"models:\n- {tiny}\n- {{model: {tiny}, served-model-name: twin, workers: 0}}\n"
+        f"- {{model: {embedder}, served-model-name: embedder, workers: 0}}"
+    )
+    with ExitStack() as stack:
+        server = stack.enter_context(Server("--config=" + str(config), *SMALL))
+        other = write_encoder(tmp_path / "other", seed=1)
+        refused = stack.enter_context(Joiner(other, server.url))
+        stack.enter_context(Joiner(embedder, server.url))
+        stack.enter_context(Joiner(tiny, server.url, "--served-model-name", "twin", *SMALL))
+        assert [worker["model"] for worker in server.wait_for(3)] == ["m", "twin", "embedder"]
+        assert text(server.complete(**ASK, model="twin")) == expected[0]
+        assert server.call("/v1/embeddings", {"model": "embedder", "input": "a"})["data"]
+        assert refused.process.wait(30) == 1
+        assert "checkpoint's weights" in refused.log
+        assert "(for embedder, the nearest of its models)" in refused.log

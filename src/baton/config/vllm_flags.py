@@ -35,6 +35,7 @@ def _only(names: str, advice: str, *values: object) -> dict[str, Rule]:
     return _each(names, Rule(switch, only=values, advice=advice))
 
 
+_BY_FILES = "a model's files say whether it generates, embeds or classifies"
 _PROXY = "use a reverse proxy for that"
 RULES: dict[str, Rule] = {
     "max_num_batched_tokens": Rule(setting="step_tokens"),
@@ -92,8 +93,9 @@ RULES: dict[str, Rule] = {
     **_only("tokenizer_mode config_format", "the folder must be transformers'", "auto", "hf"),
     **_only("load_format", "weights must be safetensors or GGUF", "auto", "safetensors", "gguf"),
     **_only("skip_tokenizer_init", "leave it out; prompts may be token ids anyway", False),
-    **_only("runner", "one server generates and embeds", "auto", "generate", "pooling"),
-    **_only("task convert", "one server generates and embeds", "auto", "none", "generate", "embed"),
+    **_only("runner", _BY_FILES, "auto", "generate", "pooling"),
+    **_only("task", _BY_FILES, "auto", "none", "generate", "embed", "classify", "score"),
+    **_only("convert", _BY_FILES, "auto", "none", "generate", "embed"),
     **_only("pooler_config override_pooler_config", "give the folder a modules.json"),
     **_only("logprobs_mode", "logprobs are the model's own", "raw_logprobs"),
     **_only("structured_outputs_config", "set options in a request's structured_outputs"),

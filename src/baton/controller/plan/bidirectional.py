@@ -32,6 +32,8 @@ def check_settings(settings: Settings) -> None:
     }
     if settings.kv_type != "bfloat16":
         refused["--kv-cache-dtype"] = "has no KV"
+    if settings.fewest_workers.keys() - {"any", "both"}:
+        refused["--min-workers"] = "has no roles; give only a number"
     if settings.split == "always":
         refused["--split always"] = "has no KV to hand off"
     for flag, why in refused.items():

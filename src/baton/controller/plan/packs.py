@@ -31,7 +31,11 @@ class Packs:
     def close(self) -> None:
         self._locks.close()
         if self.is_temporary:
-            cache.remove_unmapped(self._files())
+            files = self._files()
+            cache.remove_unmapped(files)
+            # A file's name is its lock's, a dash, and a digest.
+            gone = [path for path in files if not path.exists()]
+            cache.remove_unmapped(Path(f"{str(path).rpartition('-')[0]}.lock") for path in gone)
 
     def _files(self) -> list[Path]:
         return [
