@@ -1,24 +1,22 @@
 """`--api-server-count`: several frontends on one port, which must look like one server."""
 
-import http.client
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from baton import LLM, SamplingParams, SetupError
 from baton.config.settings import Settings
 from baton.server.main import serve
 from tests.support.broker import NatsServer
+from tests.support.frontends import frontends, replicas
 from tests.support.server import BATON, SPLIT, Joiner, Process, Server, events, is_gone, paused
 from tests.support.tools import PROSE, eventually
 
@@ -27,59 +25,6 @@ SMALL = ["--kv-tokens", 32768]
 ASK = {"prompt": PROSE, "max_tokens": 20, "seed": 1, "ignore_eos": True}
 LONG = ASK | {"max_tokens": 1500, "stream": True}
 ENDLESS = LONG | {"max_tokens": 30000}
-
-
-class Frontend:
-    """Reaches one of a server's processes, by connecting until the kernel picks it."""
-
-    call, refusal, complete = Server.call, Server.refusal, Server.complete
-    workers, legs, wait_for = Server.workers, Server.legs, Server.wait_for
-
-    def __init__(self, server, pid):
-        self.server, self.pid = server, pid
-
-    @contextmanager
-    def open(self, route, body=None, *, method=None, headers=None):
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = self.server.headers if headers is None else headers
-        with closing(eventually(self._connect)) as connection:
-            connection.request(method or ("GET" if data is None else "POST"), route, data, headers)
-            with connection.getresponse() as response:
-                yield response
-
-    def scrape(self):
-        with self.open("/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-        samples = [(f.type, s) for f in families for s in f.samples]
-        figures = {(s.name, *sorted(s.labels.values())): (kind, s.value) for kind, s in samples}
-        assert len(figures) == len(samples)
-        return figures
-
-    def total(self, name):
-        return sum(value for key, (_, value) in self.scrape().items() if key[0] == name)
-
-    def _connect(self):
-        connection = http.client.HTTPConnection(urlsplit(self.server.url).netloc, timeout=1)
-        try:
-            connection.request("GET", "/health")
-            connection.getresponse().read()
-        except OSError:  # it has reached one that a test has frozen or killed
-            return connection.close()
-        connection.sock.settimeout(60)
-        ours = connection.sock.getsockname()
-        if any(each.raddr == ours for each in psutil.Process(self.pid).net_connections("tcp4")):
-            return connection
-        return connection.close()
-
-
-def replicas(server):
-    """Every one that has listened, in order."""
-    found = re.findall(r"frontend-\d+ shares the port, with pid (\d+)", server.log)
-    return [Frontend(server, int(pid)) for pid in found]
-
-
-def frontends(server):
-    return [Frontend(server, server.process.pid), *replicas(server)]
 
 
 def text(chunks):

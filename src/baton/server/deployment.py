@@ -62,6 +62,7 @@ class Deployment(Observer):
             model, self.dispatcher, self._tracker, intake, media_advice=_media_advice(plan)
         )
         self.until_closed.callback(self.service.close)
+        self.until_closed.callback(self.service.adapters.clear)  # they are large
         self.until_closed.callback(self._tracker.metrics.forget, self.dispatcher)
         self._is_open = True
         self._update_max_length()

@@ -5,6 +5,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import msgspec
+
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.protocol.adapters import Adapter
@@ -93,7 +95,7 @@ class Frontend:
         return self.deployments.not_ready()
 
     async def workers(self) -> list[WorkerStatus]:
-        lists = await asyncio.gather(*(each.controller.workers() for each in self.deployments))
+        lists = await asyncio.gather(*(self._workers_of(each) for each in self.deployments))
         return [worker for workers in lists for worker in workers]
 
     async def drain(self, worker: str) -> None:
@@ -148,6 +150,12 @@ class Frontend:
     async def invite(self, request: JoinRequest) -> Invitation:
         deployment = self.deployments.named(None)
         return deployment.controller.invite(request, deployment.replicas)
+
+    async def _workers_of(self, deployment: Deployment) -> list[WorkerStatus]:
+        workers = await deployment.controller.workers()
+        if self._changes.swaps.is_finishing(deployment):
+            return [msgspec.structs.replace(worker, state="draining") for worker in workers]
+        return workers
 
     def _with_worker(self, worker: str) -> Deployment:
         for deployment in self.deployments:

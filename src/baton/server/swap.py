@@ -42,6 +42,9 @@ class Swaps:
         workers = sorted(worker for each in old for worker in each.worker_ids)
         return Swap(path, "finishing", workers) if old else None
 
+    def is_finishing(self, deployment: Deployment) -> bool:
+        return deployment in self._finishing
+
     def check_settled(self, deployment: Deployment) -> None:
         """Raises if a change to the deployment's pools would be lost in a swap."""
         if deployment.name in self._loading:
@@ -161,6 +164,8 @@ class Swaps:
 
 def _check_can_swap(old: Deployment) -> None:
     """A frontend can give new weights only to the workers that it starts."""
+    if not old.controller.came_up:
+        raise RequestError("the server is still starting; try again when it is ready", status=503)
     settings, supervisor = old.plan.settings, old.controller.supervisor
     joined = sorted(old.worker_ids - {child.spec.id for child in supervisor.children})
     if settings.engine == "vllm":
