@@ -29,10 +29,8 @@ def folder(tmp_path_factory, tiny):
 @pytest.fixture(scope="module")
 def server(tiny, folder):
     flags = ["--lora-modules", "tuned=adapter", "--launcher", "thread"]
-    with Server(
-        tiny, "--workers", 1, "classifier", "embedder", "reranker", *flags, cwd=folder
-    ) as s:
-        yield s
+    with Server(tiny, "classifier", "embedder", "reranker", *flags, cwd=folder) as server:
+        yield server
 
 
 def embed(server, texts, **fields):

@@ -25,6 +25,8 @@ from baton.llm.batch.output import MODEL_DIGITS, OutputFile, Result
 from baton.llm.calls import BaseCall
 from baton.llm.progress import progress
 from baton.llm.runtime import Runtime, plan_without_http
+from baton.models.lora import read_adapter
+from baton.models.pooling import read_pooling
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def run_batch(settings: Settings, source: Path, target: Path) -> None:
         plans = plan_without_http(settings)
         for plan in plans:
             stack.callback(plan.engine.close)
-        output.start(_model_digest(plans[0]))
+        output.start(_models_digest(plans))
         if output.lines:
             log.info("%s already has %d of the %d results", target, output.lines, total)
         if output.lines < total:
@@ -156,18 +158,28 @@ class _BatchCall(BaseCall[Result]):
         return Result(self.output.id, b"".join(parts))
 
 
-def _model_digest(plan: LaunchPlan) -> str:
+def _models_digest(plans: list[LaunchPlan]) -> str:
+    parts = [part for plan in plans for part in _model_parts(plan)]
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:MODEL_DIGITS]
+
+
+def _model_parts(plan: LaunchPlan) -> list[object]:
     """Leaves out what changes no answer, so that a run may resume with other workers."""
     settings, fingerprint = plan.settings, plan.engine.fingerprint
     files = [plan.folder / name for name in _MODEL_FILES]
     with contextlib.suppress(OSError):  # --chat-template may be the text, and too long for a name
         if (template := Path(settings.chat_template or "").expanduser()).is_file():
             files.append(template)
-    parts = [
+    parts: list[object] = [
         fingerprint.checkpoint or [settings.model, settings.revision],
         fingerprint.tokenizer,
         fingerprint.tower,
         [path.read_bytes() if path.exists() else None for path in files],
         [getattr(settings, name) for name in _MODEL_SETTINGS],
     ]
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:MODEL_DIGITS]
+    # These come last, and only where they apply, so that an earlier release's results resume.
+    if fingerprint.head or not plan.config.causal:
+        parts += [fingerprint.head, read_pooling(plan.folder)]
+    for module in settings.lora_modules:
+        parts += [module.name, read_adapter(module.path, plan.config, plan.folder).digest]
+    return parts
