@@ -15,7 +15,9 @@ import torch
 
 from baton.protocol.model import PAGE_TOKENS
 from benchmarks.gpu_model import write_tokenizer
+from tests.support.adapters import write_adapter
 from tests.support.drafts import DraftForcer
+from tests.support.encoder_models import MAX_TOKENS, write_encoder
 from tests.support.faults import Saboteur
 from tests.support.models import write_model
 from tests.support.server import SPLIT, Server
@@ -48,15 +50,22 @@ KINDS = {
     "logprobs": (1020, 2, SEEDED | {"logprobs": 20}),
     "prompt logprobs": (300, 9, GREEDY | {"prompt_logprobs": 2}),
     "choices": (270, 5, SEEDED | {"n": 3}),
+    "an adapter": (260, 2, SEEDED | {"model": "small"}),
+    "a larger adapter": (50, 2, GREEDY | {"model": "large"}),
 }
 if GPUS:
     SHAPE = {"vocab_size": 32000, "hidden_size": 1024, "intermediate_size": 3584}
     SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2}
     ANSWER, KILLED_AT = 48, 22
+    ADAPTERS = {"small": {"rank": 8, "targets": ["q_proj", "v_proj"]}, "large": {"rank": 40}}
 else:
     SHAPE = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128}
     SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
     ANSWER, KILLED_AT = 3, 2
+    ADAPTERS = {
+        "small": {"targets": ["v_proj"]},
+        "large": {"rank": 20, "targets": ["0.mlp.up_proj"]},
+    }
 
 
 def request(seed, on_gpu, interpreted, fields):
@@ -80,16 +89,25 @@ def forcer(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def serve(tmp_path_factory, saboteur, forcer):
+def variables(saboteur, forcer):
     require_module("triton")
-    tokenizer = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), SHAPE["vocab_size"])
-    model = write_model(tmp_path_factory.mktemp("model"), tokenizer=tokenizer, **SHAPE)
     path = os.pathsep.join([str(Path(__file__).parent / "site"), forcer.env["PYTHONPATH"]])
     variables = os.environ | saboteur.env | forcer.env | {"PYTHONPATH": path}
     variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    variables |= {} if GPUS else {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    return variables | ({} if GPUS else {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"})
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory, variables):
+    tokenizer = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), SHAPE["vocab_size"])
+    model = write_model(tmp_path_factory.mktemp("model"), tokenizer=tokenizer, **SHAPE)
+    adapters = [
+        f"{name}={write_adapter(tmp_path_factory.mktemp(name), model, **settings)}"
+        for name, settings in ADAPTERS.items()
+    ]
     # Other tests share the machine, and a worker that they hold up should not be replaced.
-    usual = ["--backend", "torch", "--kv-tokens", 16384, "--worker-timeout", PATIENCE]
+    usual = ["--worker-timeout", PATIENCE, "--lora-modules", *adapters]
+    usual += ["--backend", "torch", "--kv-tokens", 16384]
     usual += ["--speculate"] * (not GPUS)  # on a CPU that is not the default
     return lambda *flags: Server(model, *usual, *flags, env=variables)
 
@@ -141,6 +159,16 @@ def test_from_cache(quiet, expected):
     for name, fields in REQUESTS.items():
         if "prompt_logprobs" not in fields:
             assert cached(replies[name]) >= (len(fields["prompt"]) - 1) // PAGE_TOKENS * PAGE_TOKENS
+
+
+def test_an_adapter_changes_the_answer(quiet, expected):
+    """So that the other tests would notice if it were left out."""
+    for name in ("an adapter", "a larger adapter"):
+        [plain] = quiet.complete(**REQUESTS[name] | {"model": "m", "max_tokens": 1})["choices"]
+        assert (
+            plain["logprobs"]["token_logprobs"][0]
+            != expected[name][0]["logprobs"]["token_logprobs"][0]
+        )
 
 
 def test_together(quiet, expected):
@@ -221,3 +249,21 @@ def test_on_a_slice(serve, expected, ranks):
     with serve("--decode-slices", ranks) as server:
         assert [len(worker["devices"]) for worker in server.workers()] == [ranks]
         assert_same(together(server), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("modernbert", "cls")])
+def test_embeddings_together(variables, tmp_path, family, pooling):
+    """Without a GPU, tests/gpu/test_encoders.py has time only for single steps."""
+    write_encoder(tmp_path, family, pooling=pooling, hidden_size=384, intermediate_size=1536)
+    rng, sizes = np.random.default_rng(0), [1, 2, 17, 32, 33, 64, 65, 200, *[MAX_TOKENS] * 3]
+    texts = [rng.integers(1000, size=size).tolist() for size in sizes]
+    flags = "--backend", "torch", "--worker-timeout", PATIENCE
+    with Server(tmp_path, *flags, env=variables) as server:
+
+        def embed(*inputs):
+            return [
+                e["embedding"] for e in server.call("/v1/embeddings", {"input": inputs})["data"]
+            ]
+
+        assert embed(*texts) == [embed(text)[0] for text in texts]
