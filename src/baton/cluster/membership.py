@@ -188,6 +188,7 @@ class Membership:
             self._rejection(hello) is None,
             info.model in self.names,
             -_differences(info.fingerprint, self.expected or info.fingerprint),
+            hello.frontend == self.incarnation,
         )
 
     def has_link(self, link: str) -> bool:

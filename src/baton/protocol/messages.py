@@ -234,6 +234,7 @@ class Token(_Message, frozen=True, gc=False, omit_defaults=True):
 class Hello(_Message, frozen=True):
     token: str
     info: WorkerInfo
+    frontend: str = ""  # the name under which the frontend was listed; its port may have several
 
 
 class Welcome(_Message, frozen=True):

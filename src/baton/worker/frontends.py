@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import zmq
+from msgspec.structs import replace
 
 from baton.cluster.channel import ControlClient
 from baton.protocol.joining import FrontendAddress
@@ -54,7 +55,8 @@ class Frontends:
         return sum(peer.attached is not None for peer in self.welcomed.values())
 
     def dial(self, address: str, now: float, attached: FrontendAddress | None = None) -> None:
-        client = ControlClient(address, self._hello())
+        hello = replace(self._hello(), frontend=attached.name if attached else "")
+        client = ControlClient(address, hello)
         self._peers[client.inbox] = Peer(client, now, attached)
         self._poller.register(client.inbox, zmq.POLLIN)
         if self._reader:
