@@ -34,6 +34,8 @@ STATES = [
     *(f"drafts with {what}" for what in ("no mask", "some masks", "every mask", "media")),
     *("drafts with a lease", "drafts with a command waiting"),
     *("drafts from a prediction", "lease after wrong drafts"),
+    *("adapters share a step", "adapter replaced", "no slot for an adapter", "failed load"),
+    *("taker with an adapter", "lost NeedAdapter", "lost AdapterPiece"),
 ]
 
 
@@ -58,6 +60,13 @@ def test_the_rules_hold_with_windows_and_recurrent_state(model, states):
     usual = "fetched", "drained", "late mask", "token planned ahead", "leg: resumed"
     usual += "drafts: all right", "drafts: some right", "drafts: none right"
     assert [state for state in (*states, *usual) if not reached[state]] == []
+
+
+def test_the_rules_hold_for_a_model_with_no_kv():
+    reached, failures = play(range(20), "pooling")
+    assert not failures, "replay one with: python -m tests.support.schedules SEED 1 pooling"
+    states = "texts share a step", "leg: resumed", "drained", "aborted", "dropped", "lost Token"
+    assert [state for state in states if not reached[state]] == []
 
 
 def test_fairness_does_not_leave_a_worker_with_only_reservations():

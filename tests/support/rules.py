@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from itertools import chain
 
 from baton.engine.state import SequenceStatus
 from baton.protocol.cache_shape import CacheShape
@@ -15,6 +16,7 @@ from tests.support.simulation import (
     MODELS,
     Simulation,
     inputs,
+    pooled,
     right_answer,
     running_hashes,
     state_page,
@@ -36,12 +38,12 @@ class CheckedSimulation(Simulation):
         self._reserved, self._published, self._granted = set(), set(), set()
         super().__init__(*workers, **options)
 
-    def submit_choices(self, items):
-        seqs = super().submit_choices(items)
-        for seq, item in zip(seqs, items, strict=True):
+    def submit_prompts(self, prompts):
+        seqs = super().submit_prompts(prompts)
+        for seq, item in zip(seqs, chain(*prompts), strict=True):
             self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
             tokens = [*item.prompt, *self.answers[seq.number]]
-            state = running_hashes(inputs(tokens, 0, item.media), item.scope.salt)
+            state = running_hashes(inputs(tokens, 0, item.media), item.scope)
             self._hashes[seq.number] = state
             root = root_key(Fingerprint("w", self.config).digest(), item.scope)
             keys = page_keys(root, tokens, page_marks(item.media))
@@ -80,6 +82,9 @@ class CheckedSimulation(Simulation):
         if worker.outbox and isinstance(released := worker.outbox[0], Released):
             self._stop(released.leg)
         if worker.outbox and isinstance(reserved := worker.outbox[0], Reserved):
+            self.seen["taker with an adapter"] += bool(
+                self.items[reserved.leg.sequence].scope.adapter
+            )
             self._reserved.add(reserved.leg)
         return super().report(worker)
 
@@ -106,6 +111,8 @@ class CheckedSimulation(Simulation):
         if any(chunk.drafts for chunk in (*worker.plan.values(), *plan.values())):
             assert worker.info.limits.speculate, "a worker drafts though it was told not to"
             assert not (worker.plan and plan), "drafts overlap another step"
+        self.seen["adapters share a step"] += len({s.scope.adapter for s in plan} - {""}) > 1
+        self.seen["texts share a step"] += len(plan) > 1 and not self.config.causal
         for seq, chunk in plan.items():
             assert not seq.deferred, "a command is kept waiting"
             end = chunk.position + len(chunk.tokens)
@@ -123,6 +130,10 @@ class CheckedSimulation(Simulation):
             if seq in worker.plan:
                 self.seen[f"{'token' if chunk.tokens[0] < 0 else 'prompt'} planned ahead"] += 1
         return plan
+
+    def load_adapter(self, worker):
+        self.seen["adapter replaced"] += worker.adapters_loaded > worker.info.limits.max_loras
+        return super().load_adapter(worker)
 
     def sample(self, worker):
         super().sample(worker)
@@ -162,7 +173,10 @@ class CheckedSimulation(Simulation):
 
     def _changed(self, worker):
         super()._changed(worker)
-        pool = worker.engine._cache.pool
+        pool, slots = worker.engine._cache.pool, worker.engine._adapters
+        self.seen["no slot for an adapter"] += any(
+            seq.scope.adapter not in slots.digests for seq in slots.waiting()
+        )
         for page in pool._free:  # so that reading one is noticed, even if it is not used again
             worker.memory[page] = [-1] * PAGE_TOKENS
         for key, block in pool._by_key.items():
@@ -231,6 +245,9 @@ class CheckedSimulation(Simulation):
             case Began(leg=leg):
                 self.seen[f"leg: {leg.reason.cause}"] += 1
                 self.seen["loan"] += leg.fetches_prefix
+            case Fail(sequence=number, error=error) if "it is broken" in str(error):
+                assert self.items[number].scope.adapter == "broken", "a failed load harms another"
+                self.seen["failed load"] += 1
             case Fail(sequence=number, error=error):
                 assert error.status == 500, error
                 assert self._deaths[number] >= 3, "a sequence is failed before its third death"
@@ -250,10 +267,13 @@ class CheckedSimulation(Simulation):
         assert token.leg == self._holders.get(number), "a token is not from the holder"
         assert self.output[number] == answer[:count], "a token is wrong"
         assert bool(token.finish) == (count == len(answer)), "the ending is misplaced"
+        if item.sampling.reduction:
+            rows = len(item.prompt) - item.unpooled
+            assert token.reduced == pooled(item.prompt, item.second_segment, rows)
         if count == 1 and item.sampling.prompt_logprobs is not None:
             assert (
                 self.scores[number]
-                == running_hashes(inputs(item.prompt, 0, item.media), item.scope.salt)[:-1]
+                == running_hashes(inputs(item.prompt, 0, item.media), item.scope)[:-1]
             )
         self._deaths[number], self._last_leg[number] = 0, token.leg
 

@@ -16,6 +16,7 @@ from baton.engine.cache.leases import LEASE_SECONDS
 from baton.engine.speculation.drafts import MAX_DRAFT, Draft
 from baton.errors import RequestError
 from baton.protocol.messages import (
+    AdapterPiece,
     ClearCache,
     ClearMedia,
     Command,
@@ -24,6 +25,7 @@ from baton.protocol.messages import (
     Encode,
     Encoded,
     Leaving,
+    NeedAdapter,
     Notice,
     Report,
     Run,
@@ -34,6 +36,7 @@ from baton.protocol.sequence import Grammar, Scope
 from baton.router.tickets import REPUBLISH_SECONDS
 from tests.support.rules import CheckedSimulation
 from tests.support.simulation import (
+    ADAPTERS,
     MODELS,
     TEST,
     VOCAB,
@@ -60,7 +63,9 @@ class Schedule(CheckedSimulation):
         self.fail_copies = rng.choice([0, 0, 0.2])
         # How often a step lets the other threads go first. With none, workers run far ahead.
         self._promptness = rng.choice([0, 0.7, 0.9])
-        self._media = rng.choice([0, 0, 0.6])  # the share of requests that have some
+        # The shares of requests that have media, and that have an adapter.
+        self._media = rng.choice([0, 0, 0.6]) * self.config.causal
+        self._adapted = 0.8 * (seed % 5 == 4 and self.config.causal)
         self.starting = ["encode"]  # it comes when the faults have ended
         self._everyone = []
         self._late = {}  # by (move, worker), the turn until which it is held up
@@ -85,7 +90,7 @@ class Schedule(CheckedSimulation):
         for _ in range(rng.randint(0, 2) if self._media else 0):
             self.add_worker("encode")
         # Faults come while the first prompts are read, or once they have become streams.
-        if rng.random() < 0.5:
+        if rng.random() < 0.5 and self.config.causal:
             for start in range(rng.randint(2, 4)):
                 length = 32 * rng.randint(1, 3) - rng.randint(2, 12)
                 self.submit(sequence(length, 24, start=start))
@@ -142,6 +147,7 @@ class Schedule(CheckedSimulation):
         )
         role, overlaps = role or rng.choice(ROLES), rng.random() < 0.5
         options = {"overlaps": overlaps, "speculates": self._drafting.random() < self._speculating}
+        options["max_loras"] = rng.randint(1, 2) if self._adapted else 1
         self._everyone.append(FakeWorker(name, role, *limits, **options, config=self.config))
         self.join(self._everyone[-1])
         if self._queues:
@@ -153,6 +159,22 @@ class Schedule(CheckedSimulation):
         return size(32 * pages)
 
     def request(self):
+        if self.config.causal:
+            self._request_answer()
+        else:
+            self._request_embeddings()
+
+    def _request_embeddings(self):
+        rng, texts = self.random, []
+        fields = {"user": rng.choice("ab"), "request": f"r{len(self.items)}"}
+        for _ in range(rng.choice([1, 3, 30])):
+            length = rng.choice([1, 2, 9, 70])
+            item = sequence(length, 1, start=rng.randrange(VOCAB), reduction="sum")
+            places = {name: rng.randrange(length) for name in ("second_segment", "unpooled")}
+            texts.append([replace(item, **fields, **places)])
+        self.submit_prompts(texts)
+
+    def _request_answer(self):
         rng = self.random
         length = rng.choice([rng.randint(1, 150), 32 * rng.randint(1, 4) - rng.randint(-1, 6)])
         is_long = self._drafting.random() < self._speculating / 3
@@ -164,9 +186,9 @@ class Schedule(CheckedSimulation):
             grammar=Grammar("", ()) if rng.random() < 0.2 else None,
         )
         salt = rng.choice([b"", b"", b"", b"salt"])
-        item = replace(
-            item, scope=Scope(salt=salt), user=salt.decode(), request=f"r{len(self.items)}"
-        )
+        is_adapted = self._adapted and rng.random() < self._adapted
+        scope = Scope(adapter=rng.choice(list(ADAPTERS)) if is_adapted else "", salt=salt)
+        item = replace(item, scope=scope, user=salt.decode(), request=f"r{len(self.items)}")
         if rng.random() < self._media:
             spots = [(rng.randrange(2), 3, rng.choice([40, 60])), (rng.randrange(2), 64, 40)]
             item = with_media(item, *[spot for spot in spots if spot[1] + spot[2] < length])
@@ -335,6 +357,7 @@ class Schedule(CheckedSimulation):
 
     def _delay(self, worker):
         moves = self.command, self.report, self.step, self.pull, self.pull, self.mask, self.encode
+        moves += (self.load_adapter,) * bool(self._adapted)
         self._hold_up(self.random.choice(moves), worker)
 
     def _lose_message(self, _):
@@ -342,6 +365,8 @@ class Schedule(CheckedSimulation):
         self._doomed.update(self.random.sample(_KINDS, 2))
         if self._media:  # few schedules have these
             self._doomed.add(self.random.choice([Encode, Encoded, Supply, Supplied]))
+        if self._adapted:
+            self._doomed.add(self.random.choice([NeedAdapter, AdapterPiece]))
 
     def _lose_answer(self, worker):
         """A command is lost, and so is the answer that would tell of it."""

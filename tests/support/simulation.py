@@ -2,7 +2,7 @@
 
 A page here holds a running hash of the tokens up to each of its positions, and a token is chosen
 from all of a sequence's pages. So a page that is stale, misplaced or missing changes the answer.
-So does a page of another salt, or a grammar's mask for another position, or a wrong row of media.
+So does a page of another scope, or a grammar's mask for another position, or a wrong row of media.
 A window's pages and a recurrent state hold the same hashes, and a step checks all that it reads.
 """
 
@@ -13,11 +13,13 @@ from itertools import accumulate, chain, islice, repeat
 from msgspec.structs import replace
 
 from baton.backends.batch import StepOutput
+from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.engine import Engine
 from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
+from baton.protocol.adapters import Adapter
 from baton.protocol.costs import Costs
 from baton.protocol.media import Span, Stretch
 from baton.protocol.messages import Directive, Token
@@ -34,6 +36,7 @@ from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
 from baton.protocol.sequence import Logprobs, Sampling, Sequence
 from baton.protocol.workers import Endpoint, Limits, WorkerInfo
+from baton.router.adapters import PIECE_BYTES
 from baton.router.handoff import Drained, Fail, Publish
 from baton.router.legs import Send
 from baton.router.policy.choice import RoutingOptions
@@ -50,7 +53,11 @@ MODELS = {
     "only windows": replace(_CONFIG, cache=attention_groups([40, 8])),
     "hybrid": replace(_CONFIG, cache=(AttentionLayers((0,)), _RECURRENT)),
     "hybrid with windows": replace(_CONFIG, cache=(*attention_groups([33, 0]), _RECURRENT)),
+    "pooling": replace(_CONFIG, cache=(), causal=False, generates=False, media_depth=0),
 }
+# The last two come in two pieces, and "broken" never loads.
+_SIZES = {"a": 1, "b": 1, "broken": 1, "c": PIECE_BYTES, "d": PIECE_BYTES}
+ADAPTERS = {name: Adapter(name, name.encode() * size + b".", 1) for name, size in _SIZES.items()}
 # About those of a small model on one core.
 COSTS = Costs(step=0.01, stream=0.002, key=1e-6, token=0.002, pair=5e-7, moved=2e-5)
 TEST = Reason("policy", "test")
@@ -87,8 +94,12 @@ def inputs(tokens, position, spans, row_of=embedding):
     return values
 
 
-def running_hashes(tokens, salt=b""):
-    first = int.from_bytes(salt, "little")
+def first_hash(scope):
+    return int.from_bytes(scope.salt + scope.adapter.encode(), "little")
+
+
+def running_hashes(tokens, scope):
+    first = first_hash(scope)
     return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=first))[1:]
 
 
@@ -104,8 +115,14 @@ def draw(state, sampling, mask):
     return (hash(tuple(state)) + sampling.choice + sum(mask if sampling.grammar else b"")) % VOCAB
 
 
+def pooled(tokens, second_segment, rows):
+    return repr((list(tokens), second_segment, rows)).encode()
+
+
 def right_answer(sequence):
-    state = running_hashes(inputs(sequence.prompt, 0, sequence.media), sequence.scope.salt)
+    if sequence.sampling.reduction:
+        return [0]
+    state = running_hashes(inputs(sequence.prompt, 0, sequence.media), sequence.scope)
     output = []
     while len(output) < sequence.sampling.max_tokens:
         output.append(draw(state, sequence.sampling, mask_after(len(state))))
@@ -123,9 +140,8 @@ def served(simulation, item):
 
 
 def worker_info(name, role, limits, costs=COSTS, config=_CONFIG):
-    abilities = frozenset(
-        ["encode"] + ["reserve", "stream_pages", "recall", "share"] * (role != "encode")
-    )
+    computing = ["share"] + ["reserve", "stream_pages", "recall", "adapters"] * config.causal
+    abilities = frozenset(["encode"] + computing * (role != "encode"))
     endpoint, fingerprint = Endpoint("tcp", name, name), Fingerprint("w", config)
     return WorkerInfo(
         name, role, 0, "", "fake", "fake", abilities, fingerprint, limits, endpoint, costs
@@ -144,14 +160,18 @@ class FakeWorker:
         *,
         overlaps=False,
         speculates=False,
+        max_loras=2,
         config=_CONFIG,
     ):
-        pages *= role != "encode"
-        limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS, speculate=speculates)
+        pages *= role != "encode" and config.causal
+        limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS, None, speculates, max_loras)
         self.info = worker_info(name, role, limits, config=config)
         self.layout = page_layout(config)
         self.blocks = [[-1] * PAGE_TOKENS for _ in range(_BLOCKS)]
         self.encodings = []
+        self.loads = []  # of adapters, that have yet to be done
+        self.adapters = {-1: ""}  # by slot
+        self.adapters_loaded = 0
         self.rows_encoded = 0
         self.engine = Engine(self.info.fingerprint, limits, COSTS)
         self.rows = 0  # computed so far
@@ -208,7 +228,7 @@ class FakeWorker:
             return list(values)[: start - PAGE_TOKENS * next(iter(pages))]
 
         if self.layout.tables[0].window:
-            hashes = running_hashes(inputs(seq.tokens[:start], 0, seq.media), seq.scope.salt)
+            hashes = running_hashes(inputs(seq.tokens[:start], 0, seq.media), seq.scope)
         else:
             hashes = read(tables[0])
         for table, pages in enumerate(tables):
@@ -220,12 +240,16 @@ class FakeWorker:
         return hashes
 
     def _compute(self, number, seq, chunk):
+        assert self.adapters[chunk.adapter] == seq.scope.adapter, "an adapter is wrong"
+        if chunk.pool:
+            assert (chunk.position, chunk.pages) == (0, [])
+            return StepOutput(pooled=pooled(chunk.tokens, chunk.second_segment, chunk.pool.rows))
         for source, target in chunk.copies:
             self.memory[target] = self.memory[source].copy()
         tables, state_read, state_written = self.pages_of(chunk)
         state = self._read(seq, chunk, tables, state_read)
         self.rows += len(chunk.tokens)
-        last = state[-1] if state else int.from_bytes(seq.scope.salt, "little")
+        last = state[-1] if state else first_hash(seq.scope)
         ids = [token if token >= 0 else self.sampled[-1 - token] for token in chunk.tokens]
         values = inputs(
             ids, chunk.position, chunk.media, lambda key, row: chunk.embeddings[key][row]
@@ -287,7 +311,12 @@ class Simulation:
         return self.submit_choices([sequence])[0]
 
     def submit_choices(self, items):
-        return self.router.submit([items], self.now, {s.key: s.key for s in items[0].media})
+        return self.submit_prompts([items])
+
+    def submit_prompts(self, prompts):
+        first = prompts[0][0]
+        payloads = {span.key: span.key for span in first.media}
+        return self.router.submit(prompts, self.now, payloads, ADAPTERS.get(first.scope.adapter))
 
     def run(self, until=lambda: False, *, frozen=()):
         """Moves until the condition holds or nothing can move. `frozen` is (move, worker) pairs."""
@@ -313,6 +342,7 @@ class Simulation:
                 (self.mask, worker.masks),
                 (self.mask_drafts, worker.draft_masks),
                 (self.encode, worker.encodings),
+                (self.load_adapter, worker.loads),
                 (self.take_ticket, self.tickets),
                 (self.claim, worker.claims),
             )
@@ -397,7 +427,8 @@ class Simulation:
         # The rows of a span that cannot be cut may go over the budget.
         rows = sum(len(chunk.tokens) for chunk in plan.values())
         excess = max((seq.longest_span for seq in plan), default=0)
-        assert rows <= worker.info.limits.step_tokens + excess
+        is_one_text = len(plan) == 1 and not worker.info.fingerprint.config.causal
+        assert rows <= worker.info.limits.step_tokens + excess or is_one_text
         return plan
 
     def sample(self, worker):
@@ -429,6 +460,17 @@ class Simulation:
                 block[row % PAGE_TOKENS] = embedding(item.payload, row)
                 worker.rows_encoded += 1
             embeddings.fill(item, end)
+        return True
+
+    def load_adapter(self, worker):
+        load = worker.loads.pop(self.random.randrange(len(worker.loads)))
+        assert load.data == ADAPTERS[load.digest].data, "an adapter's content is wrong"
+        worker.adapters[load.slot] = load.digest
+        worker.adapters_loaded += 1
+        if load.digest == "broken":
+            worker.engine.adapter_failed(load, "it is broken")
+        else:
+            worker.engine.adapter_loaded(load)
         return True
 
     def pull(self, worker):
@@ -492,6 +534,9 @@ class Simulation:
                 worker.pulls[action] = self._copy(worker, action)
             elif isinstance(action, Abandon | AbandonEmbeddings):
                 worker.abandoned.add(action.fetch)
+            elif isinstance(action, LoadAdapter):
+                worker.loads.append(action)
+                worker.adapters[action.slot] = None
             elif isinstance(action, Encoding):
                 worker.encodings.append(action)
             elif isinstance(action, ComputeMask):
