@@ -120,6 +120,7 @@ def test_a_tower_counts_only_if_it_is_used_and_was_trained(tmp_path):
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"rank": 513, "targets": ["0.self_attn.k_proj"]}, "limit is 512"),
         ({"rank_pattern": {"(": 4}}, "rank_pattern"),
+        ({"alpha_pattern": {"(.*)*x": 4}}, "too complex"),
         ({"layers_to_transform": 0}, "layers_to_transform leaves out"),
         ({"edit": added("model.embed_tokens", "lora_embedding_A")}, "embeddings"),
         ({"edit": added("lm_head")}, "output layer"),

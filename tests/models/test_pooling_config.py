@@ -111,6 +111,7 @@ def test_a_dense_module_must_fit_and_be_inside_the_folder(tmp_path):
         ({}, {"sentence_bert_config": {"modality_config": {"message": {}}}}, "message"),
         ({}, {"sentence_bert_config": {"tokenizer_args": {"add_eos_token": True}}}, "add_eos"),
         ({}, {"sentence_bert_config": {"processing_kwargs": {"text": {}}}}, "processing_kwargs"),
+        ({}, {"sentence_bert_config": {"config_args": {"is_causal": False}}}, "is_causal"),
         ({}, {"sentence_bert_config": {"query_length": 32}}, "query_length"),
         ({}, {"sentence_bert_config": {"max_seq_length": 0}}, "max_seq_length"),
         ({}, {"config_sentence_transformers": {"default_prompt_name": "x"}}, "default_prompt_name"),

@@ -39,6 +39,8 @@ class _Transformer(Struct):
     processing_kwargs: dict[str, Any] | None = None
     processor_kwargs: dict[str, Any] | None = None
     tokenizer_args: dict[str, Any] | None = None  # the older name of `processor_kwargs`
+    config_kwargs: dict[str, Any] | None = None  # overrides of config.json
+    config_args: dict[str, Any] | None = None  # their older name
     query_length: int | None = None
     document_length: int | None = None
 
@@ -151,7 +153,7 @@ def _with_scores(pooling: Pooling, output: _Classifier, settings: _Settings) -> 
 
 
 def _read_transformer(folder: Path) -> _Transformer:
-    """Refuses settings that would tokenise a text differently from Baton."""
+    """Refuses settings that would change the model, or tokenise a text differently from Baton."""
     name = next((name for name in _TRANSFORMER if (folder / name).exists()), _TRANSFORMER[0])
     settings = convert(_optional(folder / name), _Transformer, folder / name)
     arguments = (settings.tokenizer_args or {}) | (settings.processor_kwargs or {})
@@ -161,6 +163,8 @@ def _read_transformer(folder: Path) -> _Transformer:
         "query_length": settings.query_length,
         "document_length": settings.document_length,
     }
+    for field in (settings.config_args or {}) | (settings.config_kwargs or {}):
+        unsupported[f"the config's {field}"] = field != "trust_remote_code"
     for argument in arguments:
         unsupported[f"the tokeniser's {argument}"] = argument not in _HARMLESS_TOKENIZER_ARGUMENTS
     for setting, value in unsupported.items():

@@ -84,8 +84,19 @@ def _changes_answer(name: str, value: Any) -> bool:
     return bool(value) and value not in _ALLOWED.get(name, ())
 
 
+def _may_be_slow(pattern: str) -> bool:
+    """Matching cannot be interrupted, and its time can grow exponentially with these."""
+    repeats, choices = (sum(map(pattern.count, signs)) for signs in ("*+{", "(?"))
+    return repeats > 3 or choices > 8 or bool(re.search(r"\)[*+{]", pattern))
+
+
 def _by_pattern(values: Mapping[str, T], modules: list[str], default: T) -> list[T]:
     """As in PEFT, the first pattern counts that matches a module's whole name or its last parts."""
+    for key in filter(_may_be_slow, values):
+        raise SetupError(
+            f"the pattern {key!r:.200} is too complex. A key of rank_pattern or alpha_pattern may "
+            "have 3 repeats and 8 groups or optional parts, and may not repeat a group"
+        )
     try:
         patterns = [(re.compile(rf"(.*\.)?({key})"), value) for key, value in values.items()]
     except re.error as error:
