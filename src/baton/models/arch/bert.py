@@ -80,7 +80,7 @@ class Bert(Bidirectional):
     }
     prefix = "bert."
     unused = ("pooler", "cls")
-    classifier_modules = ("pooler", "classifier")
+    classifier_modules: ClassVar[tuple[str, ...]] = ("pooler", "classifier")
 
     @staticmethod
     def forward(config: ModelConfig, ops: Ops[V]) -> V:

@@ -111,7 +111,9 @@ class ModernBert(Bidirectional):
 
     def model_config(self) -> ModelConfig:
         period, layers = self.global_attn_every_n_layers, range(self.num_hidden_layers)
-        kinds = self.layer_types or ["sliding" if i % period else "full" for i in layers]
+        kinds = self.layer_types or [
+            "sliding_attention" if i % period else "full_attention" for i in layers
+        ]
         if len(kinds) != len(layers):
             raise SetupError("layer_types must have num_hidden_layers entries")
         sliding = self._rope("sliding_attention", self.local_rope_theta or self.global_rope_theta)

@@ -83,8 +83,9 @@ def adapter_weights(data: bytes, config: ModelConfig, model_folder: Path) -> dic
         modules = msgspec.msgpack.decode(data, type=_Packed).modules
     except msgspec.DecodeError as error:
         raise SetupError(f"the adapter's data cannot be read: {error}") from error
-    targets, weights = find_targets(config, model_folder), {}
+    targets = find_targets(config, model_folder)
     _check_fit(modules, targets, LoraSettings())
+    weights: dict[str, Lora] = {}
     for name, module in modules.items():
         a, b = module.a.values(), module.b.values()
         weights |= {own: Lora(a, b[rows], module.scale) for own, rows in targets[name].rows.items()}
@@ -109,7 +110,7 @@ def _read_tensors(file: Path) -> dict[str, dict[str, Any]]:
     stamp = stamp_of(file)
     read_header(file)  # for its explanations of a bad file
     try:
-        tensors = dict(safetensors.deserialize(file.read_bytes()))
+        tensors = dict(safetensors.deserialize(file.read_bytes()))  # type: ignore[no-untyped-call]
     except (OSError, safetensors.SafetensorError) as error:
         raise SetupError(f"cannot read {file}: {error}") from error
     if stamp != stamp_of(file):
