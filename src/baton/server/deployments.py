@@ -9,6 +9,7 @@ by its number, and takes only arguments that `Rpc` can carry.
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -175,6 +176,8 @@ class Deployments:
         if deployment := self._open.get(number):
             await deployment.close()
             self._open.pop(number, None)
+            # Earlier deployments are reference cycles, and each holds a large tokeniser.
+            gc.collect()
 
     async def set_adapter(
         self, model: str, name: str, digest: str, rank: int, data: Payload

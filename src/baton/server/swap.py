@@ -113,6 +113,8 @@ class Swaps:
                 self._finishing[old] = asyncio.create_task(self._retire(old))
             else:
                 await self._free(new)
+        if not new.plan.fits_beside:  # its answers have ended, so this is quick
+            await asyncio.wait([self._finishing[old]])
         return dropped
 
     @contextlib.asynccontextmanager
