@@ -48,11 +48,15 @@ async def in_thread(work: Callable[[], T], discard: Callable[[T], None] = lambda
         except Exception as error:
             future.set_exception(error)
 
+    def abandon(done: Future[T]) -> None:
+        if not done.exception():
+            discard(done.result())
+
     threading.Thread(target=run, name="baton-load", daemon=True).start()
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        future.add_done_callback(lambda done: done.exception() or discard(done.result()))
+        future.add_done_callback(abandon)
         raise
 
 
