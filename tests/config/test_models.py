@@ -1,9 +1,12 @@
 """Several models, and adapters, on the command line and in a config file."""
 
+import re
+
 import msgspec
 import pytest
 
 from baton.config.settings import Settings
+from tests.support.tools import ROOT
 
 MODELS = """\
 port: 9000
@@ -64,6 +67,12 @@ def test_each_model_in_a_file_has_its_own_settings(read_file):
     # Frontend replicas are sent the settings.
     decoder = msgspec.msgpack.Decoder(Settings, dec_hook=lambda kind, text: kind(text))
     assert decoder.decode(msgspec.msgpack.encode(settings, enc_hook=str)) == settings
+
+
+def test_the_manual_s_list_of_models_is_read(read_file):
+    text = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/serving.md").read_text())[1]
+    models = [(each.model_names[0], len(each.roles)) for each in read_file(text).each_model()]
+    assert models == [("chat", 1), ("embed", 2), ("cross-encoder/ms-marco-MiniLM-L6-v2", 1)]
 
 
 @pytest.mark.parametrize(

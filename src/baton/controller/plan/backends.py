@@ -89,7 +89,7 @@ def choose_devices(settings: Settings) -> Devices:
 
 
 def share_devices(settings: Settings, devices: Devices, room: Room) -> Devices:
-    """Makes places for the other models' workers too, and says if a GPU is shared."""
+    """Makes places for the other models' workers too."""
     if not devices.names:
         return devices
     fewest = math.ceil(room.kv_gpus / len(devices.names))
@@ -99,15 +99,18 @@ def share_devices(settings: Settings, devices: Devices, room: Room) -> Devices:
             f"the models' workers need {room.kv_gpus} places on {len(devices.names)} GPU(s); "
             f"raise --workers-per-gpu to {fewest}"
         )
-    if count > 1:
+    has_gpu_each = count == 1 and room.kv_gpus + room.other_gpus <= len(devices.names)
+    reserved = 0 if has_gpu_each else room.reserved_gpu_bytes
+    return devices._replace(workers_each=count, reserved_bytes=reserved)
+
+
+def mention_sharing(settings: Settings, devices: Devices) -> None:
+    if (count := devices.workers_each) > 1:
         log.warning(
             "up to %d workers share each GPU (%s), and take turns on it; each loads its own "
             "weights, and gets %.0f%% of the GPU's memory",
             *(count, ",".join(devices.names), 100 * settings.gpu_memory_utilization / count),
         )
-    has_gpu_each = count == 1 and room.kv_gpus + room.other_gpus <= len(devices.names)
-    reserved = 0 if has_gpu_each else room.reserved_gpu_bytes
-    return devices._replace(workers_each=count, reserved_bytes=reserved)
 
 
 def check_platform(devices: Devices) -> None:

@@ -63,7 +63,8 @@ class BatonPlan(EnginePlan):
         self._backend_of = partial(backends.backend_of, settings, config)
         self.arithmetic = self._first_arithmetic()
 
-        with contextlib.ExitStack() as self._open:
+        backends.mention_sharing(settings, self.devices)
+        with contextlib.ExitStack() as self._open:  # left open for `close`, unless this fails
             self._read_files()
             self.fit_in(self.room)
             self._open = self._open.pop_all()
@@ -137,7 +138,9 @@ class BatonPlan(EnginePlan):
     def fit_in(self, room: Room) -> None:
         """Sizes the KV pools, and limits the context to what they hold."""
         settings, config, self.room = self._settings, self.config, room
-        self.devices = backends.share_devices(settings, self.devices, room)
+        before, self.devices = self.devices, backends.share_devices(settings, self.devices, room)
+        if self.devices.workers_each > before.workers_each:
+            backends.mention_sharing(settings, self.devices)
         self.max_length = settings.max_model_len or config.max_positions
         if self.max_length > config.max_positions:
             raise SetupError(
