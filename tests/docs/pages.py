@@ -56,7 +56,7 @@ PAGES = [
     Page(path)
     for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
 ]
-# The blocks that stand for a file which a command reads, by page and language.
+# A page's first block in each of these languages stands for a file that a command reads.
 FILES = {
     ("serving.md", "yaml"): "baton.yaml",
     ("bench.md", "json"): "trace.jsonl",
@@ -67,5 +67,5 @@ FILES = {
 def write_files(folder):
     for (name, language), file in FILES.items():
         [page] = [page for page in PAGES if page.name == name]
-        [text] = [block.text for block in page.blocks if block.language == language]
+        text = next(block.text for block in page.blocks if block.language == language)
         (folder / file).write_text(text)

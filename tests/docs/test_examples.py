@@ -10,6 +10,7 @@ import pytest
 from baton.models.hub import find_folder
 from tests.docs.pages import FILES, PAGES, split, write_files
 from tests.docs.terminal import BIN, Terminal
+from tests.support.adapters import write_adapter
 from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.media_files import photograph
 from tests.support.media_models import write_media_model
@@ -49,6 +50,11 @@ EDITS = {
     r"TOKEN=\.\.\.": "TOKEN=0123456789abcdef",
     "fd00::1": "::1",
 }
+REAL_MODELS = [
+    "openai-community/gpt2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+]
 BRIEFLY = {
     "BATON_BENCH_ROUNDS": "1",
     "BATON_BENCH_REQUESTS": "2",
@@ -92,7 +98,7 @@ def test_nothing_is_listed_in_vain():
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory, tiny):
-    """A folder in which `make` finds Baton installed. SmolLM2-135M and GPT-2 are the real ones."""
+    """A folder in which `make` finds Baton installed. Models that it lacks are the real ones."""
     folder = tmp_path_factory.mktemp("clone")
     shutil.copy(ROOT / "Makefile", folder)
     (folder / ".venv").mkdir()
@@ -104,7 +110,10 @@ def clone(tmp_path_factory, tiny):
         (folder / name).symlink_to(tiny)
     for name in ("MODEL", "SmolLM2-1.7B-Instruct"):
         write_gguf(folder / f"{name}-Q4_K_M.gguf", types={"": "Q4_K"}, vocab_size=300, **WIDE)
-    find_folder("openai-community/gpt2")
+    for name in REAL_MODELS:
+        find_folder(name)
+    write_adapter(folder / "adapters/support", tiny)
+    shutil.copytree(tiny, folder / "checkpoints/step-100")
     (folder / "photo.jpg").write_bytes(photograph())
     write_files(folder)
     return folder
