@@ -64,7 +64,11 @@ def _read_model(options: dict[str, Any], *, others_use_torch: bool = False) -> S
     if options.get("engine") == "vllm":
         for name, value in options.items():
             is_ours = name not in LEFT_TO_VLLM and (name in SETTINGS or name in RULES)
-            if not is_ours and value not in (None, ()) and (name, value) != ("quantization", "none"):
+            if (
+                not is_ours
+                and value not in (None, ())
+                and (name, value) != ("quantization", "none")
+            ):
                 raise misplaced(spell(name))
     for name in options.keys() - SETTINGS.keys() - RULES.keys():
         close = difflib.get_close_matches(name, [*SETTINGS, *RULES], 1)

@@ -28,6 +28,7 @@ class BrokerEvents:
         self._expected: dict[str, int] = {}  # the number of each worker's next batch
         self._numbers: Counter[str] = Counter()  # batches published for each worker
         self._in_sync: set[str] = set()  # workers with no event lost since their last `Cleared`
+        self._adapters: dict[str, dict[int, str]] = {}  # by worker; see `translate`
 
     def cached(self, worker: str, batch: CacheEvents) -> None:
         if self._expected.get(worker) != batch.number:
@@ -52,11 +53,12 @@ class BrokerEvents:
                 worker, number, events = await self._outbox.get()
                 subject = f"baton.{self._namespace}.kv.{re.sub('[^A-Za-z0-9_-]', '_', worker)}"
                 await client.publish(
-                    subject, self._encode(events), headers={"Baton-Batch": str(number)}
+                    subject, self._encode(worker, events), headers={"Baton-Batch": str(number)}
                 )
         finally:
             self._outbox = None
             self._in_sync.clear()
+            self._adapters.clear()
 
     def _send(self, worker: str, events: list[CacheEvent]) -> None:
         number = self._numbers[worker]
@@ -68,8 +70,12 @@ class BrokerEvents:
         self._outbox.put_nowait((worker, number, events if in_sync else [Cleared(), *events]))
         self._in_sync.add(worker)
 
-    def _encode(self, events: list[CacheEvent]) -> bytes:
-        translated = translate(events)
+    def _encode(self, worker: str, events: list[CacheEvent]) -> bytes:
+        adapters = self._adapters.pop(worker, {})
+        # Only a frontend knows an adapter's name, so its digest stands for that.
+        translated = translate(events, adapters, lambda _: None)
+        if adapters:
+            self._adapters[worker] = adapters
         for event in translated:
             if "token_ids" in event and not self._token_ids:  # these reveal prompts and salts
                 event |= {"token_ids": [], "extra_keys": None}
