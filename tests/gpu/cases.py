@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from baton.backends.batch import Chunk, flatten
@@ -13,7 +14,7 @@ from baton.backends.torch.ops import TorchOps
 from baton.backends.torch.packed import Packed
 from baton.backends.torch.pages import codes_and_scales
 from baton.backends.torch.rank import Rank
-from baton.backends.torch.runner import LoadAdapter, ModelRunner
+from baton.backends.torch.runner import LoadAdapter, ModelRunner, RankCommand
 from baton.backends.torch.step import to_device
 from baton.models.arch.llama import Llama
 from baton.models.config import read_config, read_fingerprint
@@ -153,8 +154,10 @@ def random_loras(forward, rank, names):
 
 
 def load_adapter(runner, slot, loras):
+    """As a rank other than the first does, from the bytes that it is sent."""
     command = LoadAdapter(slot, {name: SentLora.of(lora) for name, lora in loras.items()})
-    assert runner.load_adapter(command, worker_spec())
+    received = msgpack.decode(msgpack.encode(command), type=RankCommand)
+    assert runner.load_adapter(received, worker_spec())
 
 
 def llama_8b_layers(layers):

@@ -49,6 +49,16 @@ def teach_bf16():
     _skip_idle_work()
 
 
+def shorten_loops():
+    """For tests of whole servers. The kernels' own tests keep the sizes that a GPU has."""
+    from baton.backends.torch import kernels, step
+    from baton.backends.torch.kernels import attention, lora, rows
+
+    step.SPAN_KEYS = 64  # so that a prompt that is quick to interpret fills a span
+    kernels.PARTS = lora.PARTS = attention._MERGED_AT_ONCE = 2
+    rows._PARTS_AT_ONCE = tl.constexpr(2)
+
+
 def _skip_idle_work():
     """That is about half of the interpreter's time."""
     # It repeats each integer operation in 64 bits, for an assertion that only debug mode makes.

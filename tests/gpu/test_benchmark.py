@@ -44,7 +44,7 @@ def test_the_baseline_computes_what_the_triton_kernels_do(tmp_path):
     tiny = SIZES["tiny"]
     write_model(tmp_path, tiny._replace(fields=tiny.fields | {"vocab_size": 512}), "cpu")
     code = (
-        "from tests.gpu.interpreter import teach_bf16; teach_bf16(); "
+        "from tests.gpu.interpreter import *; teach_bf16(); shorten_loops(); "
         "import gpu_baseline; sizes = gpu_baseline.SIZES; "
         "sizes['tiny'] = sizes['tiny']._replace(streams=2, context=3, answer=2, prompt=6); "
         "gpu_baseline.main()"
