@@ -26,7 +26,9 @@ def run(*arguments, **variables):
     "names",
     [
         "kernels sampling_kernels",
-        pytest.param("experts layouts quantized same_bits", marks=pytest.mark.slow),
+        pytest.param(
+            "adapters encoders experts layouts quantized same_bits", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_in_the_interpreter(names):
