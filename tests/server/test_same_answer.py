@@ -4,6 +4,8 @@ The quiet worker has --no-speculate. The others are forced to check drafts of so
 """
 
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,13 +14,15 @@ import pytest
 from baton.models.config import read_config
 from baton.protocol.cache_shape import CacheShape
 from baton.text.tokenizer.tokenizer import Tokenizer
+from tests.support.adapters import write_adapter
 from tests.support.drafts import DraftForcer
+from tests.support.encoder_models import write_encoder
 from tests.support.gguf_models import WIDE, write_gguf
 from tests.support.hybrid_models import QWEN3_5_MOE, add_head, write_hybrid
 from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
-from tests.support.server import SPLIT, Server
-from tests.support.tools import PROSE
+from tests.support.server import SPLIT, Server, events
+from tests.support.tools import PROSE, eventually
 from tests.support.windowed_models import GEMMA, GEMMA4, GPT_OSS, MXFP4, write_windowed
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 11}
@@ -258,3 +262,63 @@ def test_split(serve, smol, requests, expected, featured, transfer, drafts):
             assert {(leg["stage"], leg["worker"]) for leg in decodes} == {("decode", "worker-1")}
             assert [leg["fetched_tokens"] for leg in decodes] == fetched
             assert [leg["computed_prompt_tokens"] for leg in decodes] == [0] * 4
+
+
+@pytest.mark.parametrize("weights", ["none", pytest.param("int4", marks=pytest.mark.slow)])
+def test_adapters_are_just_as_steady(serve, tiny, tmp_path, requests, weights):
+    """Three adapters and the base model have the same prompts, and a worker has two slots."""
+    ranks = {"a": 4, "b": 16, "c": 3}
+    paths = {n: write_adapter(tmp_path / n, tiny, rank=r, seed=r) for n, r in ranks.items()}
+    flags = ["--quantization", weights, *(f"--lora-modules={n}={p}" for n, p in paths.items())]
+    requests = [each | {"model": name} for each in requests[:2] for name in ("m", *ranks)]
+    long = requests[-1] | {"max_tokens": 400, "ignore_eos": True}
+    with serve(tiny, *flags, drafts="none") as server:
+        alone = choices([server.complete(**request) for request in requests])
+        [expected] = server.complete(**long)["choices"]
+    assert len({str(each) for each in alone}) == len(requests)
+
+    flags += [*SPLIT, "--step-tokens", 13, "--max-loras", 2, "--draft-model", tiny]
+    with serve(tiny, *flags, drafts="random", overlaps=True) as server:
+        assert choices(server.complete_together(requests)) == alone
+        replies = server.complete_together(requests)
+        assert (choices(replies), cached(replies)) == (alone, [64] * 4 + [32] * 4)
+
+        decoder, logprobs = server.workers()[1], []
+        with server.open("/v1/completions", long | {"stream": True}) as response:
+            for number, event in enumerate(events(response)):
+                if number == 2:
+                    os.kill(decoder["pid"], signal.SIGKILL)
+                logprobs += event["choices"][0]["logprobs"]["token_logprobs"]
+        assert logprobs == expected["logprobs"]["token_logprobs"]
+        assert len(server.legs(event)) > 2
+        server.wait_ready(without=[decoder])
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "weights"),
+    [
+        ("bert", {"pooling": "mean", "dense": [32]}, "none"),
+        pytest.param("modernbert", {"labels": 3}, "int8", marks=pytest.mark.slow),
+    ],
+    ids=["embedder", "classifier"],
+)
+def test_pooled_texts_are_just_as_steady(tmp_path, family, head, weights):
+    model = write_encoder(tmp_path, family, **head)
+    texts = [[3 + (7 * n + i) % 900 for i in range(n)] for n in (1, 2, 15, 16, 17, 33, 100, 250)]
+    route = "/classify" if "labels" in head else "/v1/embeddings"
+
+    def results(reply):
+        return [item.get("embedding") or item["probs"] for item in reply["data"]]
+
+    with Server(model, "--quantization", weights, "--step-tokens", 200) as server:
+        alone = [results(server.call(route, {"input": [text]}))[0] for text in texts]
+        assert len({str(each) for each in alone}) == len(texts)
+        assert results(server.call(route, {"input": texts[::-1]})) == alone[::-1]
+
+        [worker] = server.workers()
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(server.call, route, {"input": texts * 200})
+            eventually(lambda: server.workers()[0]["waiting"])
+            os.kill(worker["pid"], signal.SIGKILL)
+        assert results(reply.result()) == alone * 200
+        assert len({leg["worker"] for leg in server.legs(reply.result())}) == 2

@@ -12,6 +12,8 @@ import pytest
 from baton.cli.verify_backend import backend_flags
 from baton.errors import SetupError
 from baton.verify.server import PrivateServer
+from tests.support.adapters import write_adapter
+from tests.support.encoder_models import write_encoder
 from tests.support.server import BATON
 from tests.support.tools import eventually
 
@@ -42,7 +44,7 @@ def verify(tiny):
     mark, started = uuid.uuid4().hex, []
 
     def start(*flags, **env):
-        command = [*BATON, "verify", tiny, "--seconds=1", "--seed=3", "--worker-timeout=2", *flags]
+        command = [*BATON, "verify", tiny, *flags, "--seconds=1", "--seed=3", "--worker-timeout=2"]
         env = os.environ | env | {"VERIFY_TEST": mark}
         started.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
         return started[-1]
@@ -56,9 +58,15 @@ def verify(tiny):
 
 
 @pytest.mark.slow
-def test_answers_survive_every_kind_of_fault(verify, tiny):
-    out, _ = (process := verify(f"--draft-model={tiny}")).communicate(timeout=200)
+def test_answers_survive_every_kind_of_fault(verify, tiny, tmp_path):
+    """Two adapters share one slot, and a reranker is served beside their model."""
+    reranker = write_encoder(tmp_path / "reranker", labels=1)
+    adapters = [f"{n}={write_adapter(tmp_path / n, tiny, seed=ord(n))}" for n in "ab"]
+    flags = [f"--draft-model={tiny}", "--max-loras=1", *(f"--lora-modules={a}" for a in adapters)]
+    out, _ = (process := verify(reranker, *flags)).communicate(timeout=200)
     assert process.returncode == 0, out
+    for case in ("greedy (a)", "choices (b)", f"short texts ({reranker})"):
+        assert case in out
     for kind in ("kill", "freeze", "stall", "drain", "sigterm", "role", "scale"):
         assert re.search(rf"^{kind} +[1-9]", out, re.M), out
     assert re.search(r"^identical +([1-9]\d*) of \1 answers", out, re.M), out

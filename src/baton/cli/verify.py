@@ -21,12 +21,19 @@ _MODEL_FLAGS = ("revision", "chat_template", "quantization", "kv_cache_dtype", "
 _WORKER_FLAGS = ("transfer", "step_tokens", "max_num_seqs", "worker_timeout", "cpus")
 _DRAFT_FLAGS = ("draft_model", "draft_revision")
 _GPU_FLAGS = ("gpu_memory_utilization",)
+_LORA_FLAGS = ("lora_modules", "max_loras")
+_KV_TOKENS = 8192
 
 
-@setting_flags(*_MODEL_FLAGS, *_WORKER_FLAGS, *_DRAFT_FLAGS, *_GPU_FLAGS, topic=_SERVE)
+@setting_flags(
+    *_MODEL_FLAGS, *_WORKER_FLAGS, *_DRAFT_FLAGS, *_GPU_FLAGS, *_LORA_FLAGS, topic=_SERVE
+)
 def verify(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, a folder or a GGUF.")],
+    more_models: Annotated[
+        list[str] | None, typer.Argument(help="Served beside it. Flags apply to the first model.")
+    ] = None,
     seconds: Annotated[
         int, flag(_RUN, "How long to inject faults. There is at least one of each kind.", 1)
     ] = 35,
@@ -34,7 +41,9 @@ def verify(
     backend: Annotated[
         BackendName, flag(_SERVE, "torch needs a GPU, which its workers share if need be.")
     ] = "native",
-    kv_tokens: Annotated[str, flag(_SERVE, "Each worker's KV capacity.", shape="N")] = "8192",
+    kv_tokens: Annotated[
+        str | None, flag(_SERVE, f"Each worker's KV capacity. Default: {_KV_TOKENS}.", shape="N")
+    ] = None,
     **_: Any,
 ) -> None:
     """Check that answers survive faults. It kills, freezes and drains its own workers."""
@@ -42,14 +51,20 @@ def verify(
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     from baton.cli.verify_backend import backend_flags
+    from baton.models.config import read_config
+    from baton.models.hub import find_small_files
     from baton.verify import report
     from baton.verify.trial import trial
 
-    extra = backend_flags(backend, model, context.params["revision"])
+    models, revision = [model, *(more_models or ())], context.params["revision"]
+    extra = backend_flags(backend, model, revision)
+    if kv_tokens is None and read_config(find_small_files(model, revision)).causal:
+        extra.append(f"--kv-tokens={_KV_TOKENS}")
     flags = [
-        f"{spell(name)}={value}"
+        f"{spell(name)}={each}"
         for name, value in context.params.items()
-        if name not in ("model", "seconds", "seed") and value is not None
+        if name not in ("model", "more_models", "seconds", "seed") and value is not None
+        for each in (value if isinstance(value, list | tuple) else [value])
     ]
     console = Console(stderr=True)
     with Progress(
@@ -69,12 +84,12 @@ def verify(
 
         try:
             findings = asyncio.run(
-                _until_signal(trial(model, [*flags, *extra], seconds, seed, show))
+                _until_signal(trial(models, [*flags, *extra], seconds, seed, show))
             )
         except asyncio.CancelledError:
             print("baton: interrupted; the server has been stopped", file=sys.stderr)
             raise typer.Exit(130) from None
-    again = ["baton", "verify", model, f"--seconds={seconds}", f"--seed={seed}", *flags]
+    again = ["baton", "verify", *models, f"--seconds={seconds}", f"--seed={seed}", *flags]
     print(*report.lines(findings, shlex.join(again)), sep="\n")
     raise typer.Exit(1 if findings.failure else 0)
 

@@ -1,4 +1,4 @@
-"""Reads a streamed answer, and compares it with the recorded one."""
+"""Reads an answer, and compares it with the recorded one."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -22,6 +22,11 @@ class Difference(NamedTuple):
 
 async def read(client: Client, case: Case) -> AsyncGenerator[tuple[str, Event]]:
     """Yields the response's id and each event, without the fields that differ between responses."""
+    if case.texts:  # each text's result is its only event
+        reply = await client.post(case.route, case.body)
+        for item in reply["data"]:
+            yield reply["id"], item | {"finish_reason": "pooled"}
+        return
     async with contextlib.aclosing(client.stream(case.route, case.body)) as chunks:
         async for chunk in chunks:
             prompt = {key: value for key, value in chunk.items() if key.startswith("prompt_")}
@@ -32,7 +37,7 @@ async def read(client: Client, case: Case) -> AsyncGenerator[tuple[str, Event]]:
 
 
 async def record(client: Client, case: Case) -> Answer:
-    answer: Answer = [[] for _ in range(case.body.get("n", 1))]
+    answer: Answer = [[] for _ in range(case.choices)]
     async for _, event in read(client, case):
         answer[event["index"]].append(event)
     return answer

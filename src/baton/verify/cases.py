@@ -3,7 +3,16 @@
 import random
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+# For each task that generates nothing: its route, and the field that has its texts.
+_POOLING = {
+    "embed": ("/v1/embeddings", "input"),
+    "score": ("/score", "documents"),
+    "classify": ("/classify", "input"),
+}
+_FOR_ADAPTERS = ("greedy", "long prompt", "choices", "prompt logprobs")
 
 _WORDS = "the a river keeper found old map under bridge and walked north to town where rain fell"
 _TEXT = {"type": "string", "minLength": 30, "maxLength": 60}
@@ -19,9 +28,47 @@ class Case(NamedTuple):
     name: str
     route: str
     body: dict[str, Any]
+    texts: int = 0  # how many it pools; 0 if it generates
+
+    @property
+    def choices(self) -> int:
+        return self.texts or self.body.get("n", 1)
 
 
-def cases(seed: int, context: int) -> list[Case]:
+class ModelCard(Struct, frozen=True):
+    """An item of /v1/models."""
+
+    id: str
+    max_model_len: int
+    parent: str | None  # an adapter's model
+    task: str
+
+
+def cases(seed: int, card: ModelCard, *, is_first: bool) -> list[Case]:
+    """The requests for one model or adapter. An adapter's prompts are the same as its model's."""
+    if card.task == "generate":
+        found = _generating(seed, card.max_model_len)
+        found = [case for case in found if not card.parent or case.name in _FOR_ADAPTERS]
+    else:
+        found = _pooling(seed, card.max_model_len, card.task)
+    suffix = "" if is_first else f" ({card.id})"
+    return [c._replace(name=c.name + suffix, body=c.body | {"model": card.id}) for c in found]
+
+
+def _pooling(seed: int, context: int, task: str) -> list[Case]:
+    draw, (route, field) = random.Random(seed), _POOLING[task]
+
+    def text(most: int) -> str:
+        return " ".join(draw.choices(_WORDS.split(), k=draw.randint(1, min(most, context // 4))))
+
+    def case(name: str, count: int, words: int) -> Case:
+        body: dict[str, Any] = {field: [text(words) for _ in range(count)]}
+        return Case(name, route, body | ({"queries": text(8)} if task == "score" else {}), count)
+
+    return [case("one text", 1, 20), case("short texts", 64, 12), case("long texts", 16, 200)]
+
+
+def _generating(seed: int, context: int) -> list[Case]:
     """`context` is the longest prompt plus answer that the server takes."""
     draw = random.Random(seed)
 
@@ -61,4 +108,5 @@ def cases(seed: int, context: int) -> list[Case]:
 def stopped(case: Case, answer: str) -> Case:
     """The same request, with a stop string that its answer is known to reach."""
     start = 3 * len(answer) // 4
-    return Case("stop string", case.route, case.body | {"stop": answer[start : start + 12] or "."})
+    body = case.body | {"stop": answer[start : start + 12] or "."}
+    return Case(case.name.replace("sampled", "stop string", 1), case.route, body)

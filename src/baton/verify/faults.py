@@ -21,6 +21,8 @@ from baton.verify.users import Users
 Kind = Literal["kill", "freeze", "stall", "drain", "sigterm", "role", "scale"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SIZES: dict[Role, int] = {"prefill": 1, "decode": 2, "both": 0}
+# For a model that is not split: one that generates nothing, or is not the first.
+UNSPLIT_SIZES: dict[Role, int] = {"both": 2}
 # A fault may add one: a larger pool, or the successor of a worker that is still draining.
 MOST_WORKERS = sum(SIZES.values()) + 1
 
@@ -28,6 +30,7 @@ _SETTLE_SECONDS = 900.0
 _POLL_SECONDS = 0.05
 _STALL_SECONDS = 0.5
 # A prefill worker is often idle. After waiting this long for a busy one, any busy worker will do.
+# A model that is not split may be too quick to be seen busy, and then any of its workers will do.
 _VICTIM_SECONDS = 2.0
 
 
@@ -37,18 +40,26 @@ class Faults:
     client: Client
     users: Users
     findings: Findings
+    sizes: dict[str, dict[Role, int]]  # of each model's pools
 
     async def run(self, draw: random.Random, seconds: float) -> None:
-        """Injects faults for `seconds`, and in any case until there has been one of each kind."""
+        """Injects faults for `seconds`, and in any case until each model has had each kind."""
         end, rest = time.monotonic() + seconds, min(1.0, seconds / 40)
+        faults = [
+            (model, kind)
+            for model, sizes in self.sizes.items()
+            for kind in KINDS
+            if kind != "role" or sizes == SIZES
+        ]
         while True:
-            for kind in draw.sample(KINDS, len(KINDS)):
-                if time.monotonic() > end and len(self.findings.faults) == len(KINDS):
+            for model, kind in draw.sample(faults, len(faults)):
+                if time.monotonic() > end and self.findings.faults.total() >= len(faults):
                     return
                 if draw.random() < 0.5:
                     await self.client.post("/reset_prefix_cache")
                 await asyncio.sleep(rest * draw.uniform(0.5, 1.5))
-                victim = await self._choose_victim("prefill" if draw.random() < 0.25 else "decode")
+                role: Role = "prefill" if draw.random() < 0.25 else "decode"
+                victim = await self._choose_victim(model, role)
                 self.findings.faults[kind] += 1
                 self.findings.latest_fault = kind
                 await self._inject(kind, victim, draw.random() < 0.5, rest)
@@ -57,44 +68,50 @@ class Faults:
                 while not self.users.have_progressed(recovered):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def _choose_victim(self, role: Role) -> WorkerStatus:
+    async def _choose_victim(self, model: str, role: Role) -> WorkerStatus:
         patience = time.monotonic() + _VICTIM_SECONDS
         while True:
-            listed = await self._settle(SIZES)
+            listed = await self._settle(model, self.sizes[model])
             late = time.monotonic() > patience
-            if busy := [w for w in listed if w.running and (late or w.role == role)]:
+            if busy := [w for w in listed if w.running and (late or w.role in (role, "both"))]:
                 return max(busy, key=lambda worker: worker.running)
+            if late and self.sizes[model] != SIZES:
+                return listed[0]
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _inject(self, kind: Kind, victim: WorkerStatus, coin: bool, rest: float) -> None:
-        route = f"/cluster/workers/{victim.id}"
+        route, model = f"/cluster/workers/{victim.id}", victim.model
+        sizes = self.sizes[model]
         match kind:
             case "kill" | "freeze" | "sigterm":
                 numbers = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
                 self.server.signal(victim.pid, numbers.get(kind, signal.SIGTERM))
-                await self._settle(SIZES, gone=victim.id)
+                await self._settle(model, sizes, gone=victim.id)
             case "stall":
                 self.server.signal(victim.pid, signal.SIGSTOP)
                 await asyncio.sleep(_STALL_SECONDS)
                 self.server.signal(victim.pid, signal.SIGCONT)
             case "drain":
                 await self.client.post(f"{route}/drain")
-                await self._settle({}, gone=victim.id)
-                await self._scale(SIZES)
+                await self._settle(model, {}, gone=victim.id)
+                await self.scale(model, sizes)
             case "role":
                 other = "both" if coin else "decode"
                 role = "prefill" if victim.role == "decode" else other
                 await self.client.post(f"{route}/role", {"role": role})
                 await asyncio.sleep(rest)
-                await self._scale(SIZES)
+                await self.scale(model, sizes)
             case "scale":
-                await self._scale(SIZES | {"decode": SIZES["decode"] + (1 if coin else -1)})
+                pool = max(sizes, key=sizes.__getitem__)
+                await self.scale(model, sizes | {pool: sizes[pool] + (1 if coin else -1)})
                 await asyncio.sleep(rest)
-                await self._scale(SIZES)
+                await self.scale(model, sizes)
 
-    async def _scale(self, sizes: dict[Role, int]) -> None:
-        await self.client.post("/cluster/scale", sizes)
-        await self._settle(sizes)
+    async def scale(self, model: str, sizes: dict[Role, int]) -> None:
+        await self.client.post("/cluster/scale", {"model": model, **sizes})
+        await self._settle(model, sizes)
 
-    async def _settle(self, sizes: dict[Role, int], gone: str | None = None) -> list[WorkerStatus]:
-        return await pools.settle(self.client, sizes, _SETTLE_SECONDS, gone)
+    async def _settle(
+        self, model: str, sizes: dict[Role, int], gone: str | None = None
+    ) -> list[WorkerStatus]:
+        return await pools.settle(self.client, sizes, _SETTLE_SECONDS, gone, model)

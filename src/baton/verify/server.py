@@ -30,15 +30,16 @@ _PR_SET_PDEATHSIG = 1
 class PrivateServer:
     """Leaving the `with` ends the server, and every process that it has been seen to start."""
 
-    def __init__(self, model: str, flags: Sequence[str]) -> None:
+    def __init__(self, model: str, flags: Sequence[str], more_models: Sequence[str] = ()) -> None:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
         self.survivors = 0  # processes that outlived the frontend, and had to be killed
         self._url: str | None = None
         self._key = secrets.token_hex(16)
         self._seen: set[psutil.Process] = set()
         self._workers: set[psutil.Process] = set()
+        named = [f"./{each}" if each.startswith("-") else each for each in (model, *more_models)]
         self._process = subprocess.Popen(
-            [*_SERVE, f"--model={model}", "--port=0", *flags],
+            [*_SERVE, *named, "--port=0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -4,18 +4,21 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 
+import msgspec
 import psutil
 
 from baton.bench.client import Client, ClientError
 from baton.errors import SetupError
+from baton.protocol.workers import Role
 from baton.verify.answers import record
-from baton.verify.cases import CHAT, cases, stopped
-from baton.verify.faults import SIZES, Faults
+from baton.verify.cases import CHAT, Case, ModelCard, cases, stopped
+from baton.verify.faults import SIZES, UNSPLIT_SIZES, Faults
 from baton.verify.findings import Findings
 from baton.verify.leaks import LeakDetector
 from baton.verify.server import PrivateServer
-from baton.verify.users import USERS, Recording, Users
+from baton.verify.users import OTHER_USERS, USERS, Recording, Users
 
 # Shows progress: what is going on, and how much of it is done, from 0 to 1.
 Show = Callable[[str, float | None], None]
@@ -24,23 +27,32 @@ _SPLIT = (f"--prefill={SIZES['prefill']}", f"--decode={SIZES['decode']}", "--spl
 
 
 async def trial(
-    model: str, flags: Sequence[str], seconds: float, seed: int, show: Show
+    models: Sequence[str], flags: Sequence[str], seconds: float, seed: int, show: Show
 ) -> Findings:
+    """`flags` apply to the first model, and only that one is split."""
     findings = Findings()
     show("starting one worker", None)
     plain = [flag for flag in flags if not flag.startswith("--draft-")]
-    with PrivateServer(model, [*plain, "--no-speculate"]) as server:
+    with PrivateServer(models[0], [*plain, "--no-speculate"], models[1:]) as server:
         async with await server.connect() as client:
             try:
-                recording = await _record(client, seed, findings, show)
+                cards = msgspec.convert((await client.get("/v1/models"))["data"], list[ModelCard])
+                recordings: dict[str, Recording] = {}  # by model, with its adapters'
+                for card in cards:
+                    waiting = cases(seed, card, is_first=card is cards[0])
+                    recording = await _record(client, waiting, findings, show)
+                    recordings.setdefault(card.parent or card.id, []).extend(recording)
             except ClientError as error:
                 raise SetupError(f"one quiet worker could not answer: {error}") from error
     survivors = server.survivors
     show("starting the cluster", None)
-    with PrivateServer(model, [*flags, *_SPLIT]) as server:
+    sizes = dict.fromkeys(recordings, UNSPLIT_SIZES)
+    if cards[0].task == "generate":
+        sizes[cards[0].id], flags = SIZES, [*flags, *_SPLIT]
+    with PrivateServer(models[0], flags, models[1:]) as server:
         async with await server.connect() as client:
             try:
-                await _replay(server, client, recording, findings, seconds, seed, show)
+                await _replay(server, client, recordings, sizes, findings, seconds, seed, show)
             except* (ClientError, psutil.NoSuchProcess) as errors:
                 findings.error = str(errors.exceptions[0])
         findings.log = list(server.log)
@@ -49,8 +61,7 @@ async def trial(
     return findings
 
 
-async def _record(client: Client, seed: int, findings: Findings, show: Show) -> Recording:
-    waiting = cases(seed, (await client.get("/v1/models"))["data"][0]["max_model_len"])
+async def _record(client: Client, waiting: list[Case], findings: Findings, show: Show) -> Recording:
     recording: Recording = []
     while waiting:
         show(f"recording: {waiting[0].name}", len(recording) / (len(recording) + len(waiting)))
@@ -64,7 +75,7 @@ async def _record(client: Client, seed: int, findings: Findings, show: Show) -> 
             findings.skipped[case.name] = str(error)
             continue
         findings.cases.append(case.name)
-        if case.name == "sampled":
+        if case.name.startswith("sampled"):
             waiting.append(stopped(case, "".join(event["text"] for event in answer[0])))
     return recording
 
@@ -72,27 +83,33 @@ async def _record(client: Client, seed: int, findings: Findings, show: Show) -> 
 async def _replay(
     server: PrivateServer,
     client: Client,
-    recording: Recording,
+    recordings: dict[str, Recording],
+    sizes: dict[str, dict[Role, int]],
     findings: Findings,
     seconds: float,
     seed: int,
     show: Show,
 ) -> None:
-    """Replays the recording while faults are injected. Stops at the first difference or error."""
+    """Replays the recordings while faults are injected. Stops at the first difference or error."""
+    users = Users(client, findings)
+    faults = Faults(server, client, users, findings, sizes)
+    for model, each in sizes.items():
+        await faults.scale(model, each)
     # The frontend starts some processes on first use, and their descriptors are no leak.
     show("warming up", None)
     async with asyncio.TaskGroup() as group:
-        for case, _ in recording:
-            group.create_task(record(client, case._replace(body=case.body | {"max_tokens": 2})))
+        for case, _ in chain(*recordings.values()):
+            brief = case if case.texts else case._replace(body=case.body | {"max_tokens": 2})
+            group.create_task(record(client, brief))
     await client.post("/reset_prefix_cache")
     await asyncio.sleep(0.2)  # for those connections to close
 
-    detector, users = LeakDetector(server, client, findings), Users(client, recording, findings)
-    faults, began = Faults(server, client, users, findings), time.monotonic()
+    detector, began = LeakDetector(server, client, findings), time.monotonic()
+    first, *others = recordings.values()
     async with asyncio.TaskGroup() as group:
         replaying = [
-            group.create_task(users.run(random.Random(f"{seed} user {number}")))
-            for number in range(USERS)
+            group.create_task(users.run(random.Random(f"{seed} user {number}"), recording))
+            for number, recording in enumerate([first] * USERS + others * OTHER_USERS)
         ]
         injecting = group.create_task(faults.run(random.Random(f"{seed} faults"), seconds))
         watching = group.create_task(detector.watch(seconds))

@@ -13,23 +13,23 @@ from baton.verify.findings import Findings
 
 Recording = list[tuple[Case, Answer]]
 
-USERS = 6
+USERS = 6  # of the first model and its adapters
+OTHER_USERS = 3  # of each other model
 _ABANDONED_SHARE = 0.15
 
 
 @dataclass
 class Users:
     client: Client
-    recording: Recording
     findings: Findings
     stopping: bool = False
     # For each open request, when each unfinished choice last had an event, or else was sent.
     _open: dict[object, dict[int, float]] = field(default_factory=dict)
 
-    async def run(self, draw: random.Random) -> None:
+    async def run(self, draw: random.Random, recording: Recording) -> None:
         """Plays one user, who repeats the requests in random order until `stopping` is set."""
         while True:
-            for case, answer in draw.sample(self.recording, len(self.recording)):
+            for case, answer in draw.sample(recording, len(recording)):
                 if self.stopping:
                     return
                 leaves = draw.random() < _ABANDONED_SHARE
@@ -76,12 +76,17 @@ class Users:
             await self._count_legs(case, response)
 
     async def _count_legs(self, case: Case, response: str) -> None:
-        """An answer changed hands if several legs, other than a prefill, wrote one choice."""
+        """An answer changed hands if several legs, other than a prefill, wrote one choice.
+
+        A text that is pooled changed hands if it had a second leg.
+        """
         legs = (await self.client.get(f"/cluster/requests/{response}"))["legs"]
         self.findings.drafted += sum(leg["drafted_tokens"] for leg in legs)
         self.findings.accepted += sum(leg["accepted_tokens"] for leg in legs)
         writers = Counter(
             leg["choice"] for leg in legs if leg["stage"] != "prefill" and leg["output_tokens"]
         )
+        if case.texts:
+            writers = Counter(leg["choice"] for leg in legs)
         if any(count > 1 for count in writers.values()):
             self.findings.interrupted[case.name] += 1
