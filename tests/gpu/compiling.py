@@ -146,6 +146,7 @@ def main(capability):
     runner = meta_runner(config)
     # MiniLM's sizes. Its texts are short, since a longer one would only add tiles of products.
     bert = Bert(30522, 384, 1536, 1, 12, max_position_embeddings=16).model_config()
+    bert = replace(bert, architecture="bert")
     for batch in trial_batches(config, Limits(0, 2048, 256)):
         runner.compute(batch.inputs)
     for heads in OTHER_HEADS:
