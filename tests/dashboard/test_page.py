@@ -117,9 +117,11 @@ def test_health_is_judged_against_the_targets(server, gateway, page):
         return re.search(text, page.locator(f"#{tile}").text_content())
 
     unlock(page, gateway)
-    eventually(lambda: shows("ttft", "p95 over 0 ms.*p95") and shows("gap", "target 60 s.*p95"))
+    height = page.locator("#health").bounding_box()["height"]
+    eventually(lambda: shows("ttft", "p95.*p95 over 0 ms") and shows("gap", "p95.*target 60 s"))
     eventually(lambda: shows("cache", r"[1-9]\d%") and shows("throughput", "second[1-9]"))
     assert shows("drafts", r"\daccepted.*drafted \d")
+    assert page.locator("#health").bounding_box()["height"] == height  # so no button moves
 
 
 def test_the_keyboard_reaches_the_controls_and_keeps_its_place(server, gateway, page):

@@ -14,6 +14,7 @@ def scale(
     prefill: Annotated[int | None, flag("Pools", "Workers that read prompts.", 0)] = None,
     decode: Annotated[int | None, flag("Pools", "Workers that write answers.", 0)] = None,
     workers: Annotated[int | None, flag("Pools", "Workers that do both.", 0)] = None,
+    model: Annotated[str | None, flag("Pools", "Whose pools. Default: the first model's.")] = None,
     wait: Annotated[bool, flag("Waiting", "Wait until the pools are as asked.")] = True,
     timeout: Annotated[int, flag("Waiting", "The longest wait.", 1, shape="SECONDS")] = 600,
     url: ServerUrl = DEFAULT_URL,
@@ -34,7 +35,9 @@ def scale(
 
     async def resize(client: Client) -> list[WorkerStatus]:
         await pools.workers(client)  # so that nothing is posted to some other kind of server
-        await client.post("/cluster/scale", sizes)
-        return await (pools.settle(client, sizes, timeout) if wait else pools.workers(client))
+        reply = await client.post("/cluster/scale", {**sizes, "model": model} if model else sizes)
+        if wait:
+            await pools.settle(client, sizes, timeout, model=reply.get("model"))
+        return await pools.workers(client)
 
     print(table(ask_server(url, resize, api_key=api_key, ca_file=ca_file, silence=SILENCE)))

@@ -1,9 +1,11 @@
 // The chat box, and the buttons that drain the worker that is answering and add one back.
 
 import { Answer } from "./answer.js";
-import { byId, element, enable, list, note, tag, write } from "./dom.js";
+import { byId, element, enable, list, note, offer, tag, write } from "./dom.js";
 import { plural } from "./format.js";
+import { choices, generates, modelNamed, shortName } from "./models.js";
 import { Poll } from "./polling.js";
+import { pool } from "./pooling.js";
 import { describe, events, explain } from "./server.js";
 
 const LEGS_MS = 100;
@@ -14,6 +16,14 @@ const STORIES = {
   chat: "Tell a long story about a relay team that runs around the world, one chapter for each country.",
   completion: "Chapter One\n\nThe relay team set out at dawn to run around the world.",
 };
+const PLACEHOLDERS = {
+  chat: "Ask something",
+  completion: "This model has no chat template, so it continues your text",
+  embedding: "Texts to embed, one on each line",
+  reranking: "A query, and then one document on each line",
+  classification: "Texts to classify, one on each line",
+};
+const POOLING_INTRO = "This model writes no text. It reads each line of the box, and Shift+Enter starts a new line.";
 const IDLE = "Nothing is being answered";
 const INTRO =
   "Start a long answer, then drain the worker that is writing it. The answer carries on from the next token, and each stretch is marked with the worker that wrote it.";
@@ -25,7 +35,7 @@ export class Chat {
   #messages = [];
   #running = null; // what stops the answer that is under way
   #writer = null;
-  #drained = null; // the role and the size of the pool that this box last drained from
+  #drained = null; // the model, role and size of the pool that this box last drained from
   #log = byId("conversation");
   #end = 0; // where the log was last scrolled to, other than by its reader
   #errors;
@@ -37,14 +47,15 @@ export class Chat {
     const on = (id, kind, act) => byId(id).addEventListener(kind, act);
     on("ask", "submit", (event) => {
       event.preventDefault();
-      if (this.#isFree) this.#send();
+      if (!this.#running) this.#send();
     });
     on("prompt", "keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       byId("ask").requestSubmit();
     });
-    on("story", "click", () => this.#isFree && this.#ask(STORIES[this.#overview.task], true));
+    on("story", "click", () => this.#running || this.#ask(STORIES[this.#model.task], true));
+    on("chat-model", "change", () => this.#draw());
     on("stop", "click", () => this.#running?.abort());
     on("clear", "click", () => this.#running || this.#clear());
     on("drain-writer", "click", () => this.#drain());
@@ -52,8 +63,9 @@ export class Chat {
     this.#clear();
   }
 
-  get #isFree() {
-    return !this.#running && this.#overview.task !== "embedding";
+  /** The chosen model, or the model of the chosen adapter. */
+  get #model() {
+    return choices(this.#overview).find(({ name }) => name === byId("chat-model").value).model;
   }
 
   get #canDrain() {
@@ -62,29 +74,37 @@ export class Chat {
 
   update(overview) {
     this.#overview = overview;
-    byId("prompt").placeholder = {
-      chat: "Ask something",
-      completion: "This model has no chat template, so it continues your text",
-      embedding: "This model only embeds, and cannot answer",
-    }[overview.task];
+    const names = choices(overview).map(({ name }) => name);
+    offer(byId("chat-model"), names, (name) => shortName(overview, name) + (modelNamed(overview, name) ? "" : " (adapter)"));
+    this.#draw();
+  }
+
+  #draw() {
+    const writes = generates(this.#model);
+    const intro = this.#log.querySelector(".empty");
+    if (intro) write(intro, writes ? INTRO : POOLING_INTRO);
+    byId("prompt").placeholder = PLACEHOLDERS[this.#model.task];
+    byId("demo").hidden = !writes;
+    byId("chat-hint").hidden = !writes || !byId("chat-model").hidden;
     this.#drawButtons();
   }
 
   #drawButtons() {
-    for (const id of ["send", "story"]) enable(byId(id), this.#isFree);
+    for (const id of ["send", "story"]) enable(byId(id), !this.#running);
     enable(byId("stop"), Boolean(this.#running));
     enable(byId("clear"), !this.#running);
     enable(byId("drain-writer"), this.#canDrain);
     byId("drain-writer").classList.toggle("primary", this.#canDrain);
-    const { role, size } = this.#drained ?? {};
-    const isShort = role && this.#controls.size(role) < size;
+    const { model, role, size } = this.#drained ?? {};
+    const isShort = role && this.#controls.size(model, role) < size;
     if (!isShort && document.activeElement === byId("restore")) byId("drain-writer").focus();
     note(byId("restore"), isShort ? `Bring back a ${role === "both" ? "" : `${role} `}worker` : "");
   }
 
   #clear() {
     this.#messages = [];
-    this.#log.replaceChildren(element("p", { class: "empty" }, INTRO));
+    this.#log.replaceChildren(element("p", { class: "empty" }));
+    if (this.#overview) this.#draw();
     this.#errors.clear();
     write(byId("chat-status"), IDLE);
     this.#drawShares([]);
@@ -92,19 +112,19 @@ export class Chat {
 
   async #drain() {
     if (!this.#canDrain) return;
-    const { id, role } = this.#controls.find(this.#writer);
-    const size = this.#controls.size(role);
-    if (await this.#controls.drain(id, this.#errors, { sure: true })) this.#drained = { role, size };
+    const { id, model, role } = this.#controls.find(this.#writer);
+    const size = this.#controls.size(model, role);
+    if (await this.#controls.drain(id, this.#errors, { sure: true })) this.#drained = { model, role, size };
   }
 
   async #restore() {
-    if (await this.#controls.resize(this.#drained.role, 1, this.#errors)) this.#drained = null;
+    if (await this.#controls.resize(this.#drained.model, this.#drained.role, 1, this.#errors)) this.#drained = null;
     this.#drawButtons();
   }
 
   #request(prompt, long) {
-    const { model, task, max_model_len } = this.#overview;
-    const body = { model, stream: true, return_token_ids: true };
+    const { task, max_model_len } = this.#model;
+    const body = { model: byId("chat-model").value, stream: true, return_token_ids: true };
     if (long) {
       const tokens = Math.min(LONG_TOKENS, Math.max(max_model_len - PROMPT_ROOM, max_model_len >> 2));
       Object.assign(body, { min_tokens: tokens, max_tokens: tokens, temperature: 0.7, repetition_penalty: 1.1 });
@@ -119,8 +139,30 @@ export class Chat {
     const box = byId("prompt");
     const prompt = box.value;
     box.value = "";
-    if (await this.#ask(prompt, false)) return;
+    if (await (generates(this.#model) ? this.#ask(prompt, false) : this.#pool(prompt))) return;
     box.value = box.value ? `${prompt}\n${box.value}` : prompt; // keeps what was typed meanwhile too
+  }
+
+  /** Like `#ask`, for a model that writes no text. */
+  async #pool(prompt) {
+    const { signal } = (this.#running = new AbortController());
+    this.#errors.clear();
+    this.#drawShares([]);
+    write(byId("chat-status"), "Waiting for the result");
+    this.#drawButtons();
+    const reply = await pool(this.#model.task, byId("chat-model").value, prompt, signal).catch((error) => {
+      if (!signal.aborted) this.#errors.show(`Could not get a result: ${explain(error)}.`, error);
+    });
+    if (reply) {
+      this.#log.querySelector(".empty")?.remove();
+      this.#log.append(element("p", { class: "question" }, prompt), element("p", { class: "answer" }, reply.lines.join("\n")));
+      this.#scrollToEnd();
+      if (reply.id) this.#timeline.open(reply.id);
+    }
+    write(byId("chat-status"), reply ? "Finished" : IDLE);
+    this.#running = null;
+    this.#drawButtons();
+    return Boolean(reply);
   }
 
   /** Returns false, with the conversation as it was, if it failed or was stopped before any text came. */

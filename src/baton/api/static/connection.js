@@ -30,10 +30,10 @@ export class Connection {
     return document.body.dataset.state;
   }
 
-  answered({ model, closing, unready }) {
-    this.#model = model;
+  answered({ models, closing, unready }) {
+    this.#model = models.map(({ model }) => model).join(", ");
     this.#closing = closing;
-    write(byId("model"), model);
+    write(byId("model"), this.#model);
     write(byId("key-error"), "");
     byId("unlock").hidden = true;
     document.querySelector("main").hidden = false;

@@ -4,13 +4,14 @@
 // cluster afresh before it decides what to send, and again after each dialog.
 
 import { byId, write } from "./dom.js";
+import { isOutgoing, modelNamed } from "./models.js";
 import { explain, post, survey } from "./server.js";
 
 const path = (id, action) => `cluster/workers/${encodeURIComponent(id)}/${action}`;
 
 export class Controls {
   #changed;
-  #sizes = {};
+  #overview;
   #workers = [];
   #underWay = new Set();
 
@@ -19,23 +20,27 @@ export class Controls {
   }
 
   update(overview, workers) {
-    this.#sizes = overview.pools;
+    this.#overview = overview;
     this.#workers = workers;
   }
 
   find = (id) => this.#workers.find((worker) => worker.id === id);
 
   /** The workers that this server keeps in a pool. Those that have joined it are not counted. */
-  size = (role) => this.#sizes[role] ?? 0;
+  size = (model, role) => modelNamed(this.#overview, model)?.pools[role] ?? 0;
+
+  /** Ends a phrase about a pool or a worker, if the server has several models. */
+  of = (model) => (this.#overview.models.length > 1 ? ` of ${model}` : "");
 
   /** With `sure`, it does not ask before it empties a pool. */
   drain(id, errors, { sure = false } = {}) {
     return this.#act(`drain ${id}`, errors, () => {
-      const worker = this.#staying.find((each) => each.id === id);
-      if (!worker) return null;
-      if (worker === this.#lastWorker) return { last: worker };
-      const empties = !sure && !this.#staying.some((each) => each !== worker && each.role === worker.role);
-      const warning = `${id} is the last worker of the ${worker.role} pool. It will exit, and the other pools will do its work.`;
+      const worker = this.find(id);
+      if (!worker || worker.state === "draining") return null;
+      const peers = this.#staying(worker.model, isOutgoing(this.#overview, worker));
+      if (worker === lastWriter(peers)) return { last: worker };
+      const empties = !sure && !peers.some((each) => each !== worker && each.role === worker.role);
+      const warning = `${id} is the last worker of the ${worker.role} pool${this.of(worker.model)}. It will exit, and the other pools will do its work.`;
       return { route: path(id, "drain"), warning: empties && warning };
     });
   }
@@ -44,26 +49,23 @@ export class Controls {
     return this.#act(`change the role of ${id}`, errors, () => ({ route: path(id, "role"), body: { role } }));
   }
 
-  resize(role, by, errors) {
-    return this.#act(`scale the ${role} pool`, errors, () => this.#planResize(role, by));
+  resize(model, role, by, errors) {
+    return this.#act(`scale the ${role} pool${this.of(model)}`, errors, () => this.#planResize(model, role, by));
   }
 
-  #planResize(role, by) {
-    const size = this.size(role) + by;
+  #planResize(model, role, by) {
+    const size = this.size(model, role) + by;
     if (size < 0) return null;
-    if (size === 0 && this.#lastWorker?.role === role) return { last: this.#lastWorker };
-    const warning = size === 0 && `This drains the last ${role} worker that this server started.`;
-    return { route: "cluster/scale", body: { [role]: size }, warning };
+    const last = lastWriter(this.#staying(model, false));
+    if (size === 0 && last?.role === role) return { last };
+    const warning = size === 0 && `This drains the last ${role} worker${this.of(model)} that this server started.`;
+    return { route: "cluster/scale", body: { [role]: size, ...(this.of(model) && { model }) }, warning };
   }
 
-  get #staying() {
-    return this.#workers.filter((each) => each.state !== "draining");
-  }
-
-  /** The worker that can write answers, if there is only one. */
-  get #lastWorker() {
-    const writers = this.#staying.filter((each) => each.role !== "encode");
-    return writers.length === 1 ? writers[0] : null;
+  /** The workers that can take each other's answers: those of one model, on the same weights. */
+  #staying(model, outgoing) {
+    const isPeer = (each) => each.model === model && isOutgoing(this.#overview, each) === outgoing;
+    return this.#workers.filter((each) => each.state !== "draining" && isPeer(each));
   }
 
   /** A press is ignored while the same action is still under way. */
@@ -91,15 +93,21 @@ export class Controls {
     this.update(overview, workers);
     const { route, body, warning, last } = plan() ?? {};
     if (last) {
-      const text = `${last.id} is the last worker, so its answers would have nowhere to go. Add another, and then drain it.`;
+      const text = `${last.id} is the last worker${this.of(last.model)}, so its answers would have nowhere to go. Add another, and then drain it.`;
       const role = last.role === "prefill" ? "decode" : last.role;
-      if (await warn(text, "Add a worker")) await this.#carryOut(() => this.#planResize(role, 1));
+      if (await warn(text, "Add a worker")) await this.#carryOut(() => this.#planResize(last.model, role, 1));
       return false;
     }
     if (warning && warning !== accepted) return (await warn(warning, "Drain it")) && this.#carryOut(plan, warning);
     if (route) await post(route, body);
     return Boolean(route);
   }
+}
+
+/** The worker that can write answers, if there is only one. */
+function lastWriter(workers) {
+  const writers = workers.filter((each) => each.role !== "encode");
+  return writers.length === 1 ? writers[0] : null;
 }
 
 function warn(text, action) {

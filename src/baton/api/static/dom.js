@@ -47,6 +47,13 @@ export function list(parent, items, key, make) {
   views.set(parent, current);
 }
 
+/** Gives a list these options, and keeps its choice if it can. It is hidden if there is no choice to make. */
+export function offer(select, names, label) {
+  list(select, names, String, (name) => ({ node: element("option", { value: name }) }));
+  for (const option of select.options) write(option, label(option.value));
+  select.hidden = names.length < 2;
+}
+
 const HUES = 8;
 
 /** A worker has one colour everywhere. Workers that are numbered in a row get different ones. */

@@ -48,7 +48,7 @@ export class Flows {
   #drawArrows() {
     const origin = byId("map").getBoundingClientRect();
     const boxes = new Map();
-    for (const card of byId("pools").querySelectorAll(".card")) {
+    for (const card of byId("models").querySelectorAll(".card")) {
       const { left, right, top, bottom } = card.getBoundingClientRect();
       const [pool, middle] = [card.parentElement.getBoundingClientRect(), (top + bottom) / 2];
       if (middle < pool.top || middle > pool.bottom) continue; // scrolled out of view

@@ -1,7 +1,8 @@
-// Six figures, each with its last two minutes. The page keeps that history, and the server none.
+// A model's figures, each with its last two minutes. The page keeps that history, and the server none.
 
-import { byId, element, write } from "./dom.js";
+import { byId, element, list, write } from "./dom.js";
 import { NONE, count, duration, percent } from "./format.js";
+import { generates, modelNamed, shortName } from "./models.js";
 import { follows, rates } from "./rates.js";
 import uPlot from "./uplot/uPlot.esm.js";
 
@@ -12,14 +13,19 @@ const BREAK_SECONDS = 10; // a longer silence breaks the line
 const HEIGHT = 64;
 
 const short = (value) => value.toLocaleString("en", { notation: "compact" });
-const TILES = [
+const GENERATING = [
   { name: "ttft", title: "Time to first token", lines: ["mean", "p95"], show: duration, target: "ttft_ms" },
   { name: "gap", title: "Gap between tokens", lines: ["mean", "p95"], show: duration, target: "gap_ms" },
   { name: "throughput", title: "Tokens a second", lines: ["output", "prompt"], show: count, tick: short },
   { name: "drafts", title: "Drafts a second", lines: ["accepted", "drafted"], show: count, tick: short },
   { name: "cache", title: "Cache hits", lines: ["of prompt tokens"], show: percent, top: 100 },
-  { name: "errors", title: "Errors a second", lines: ["failed or shed", "invalid"], show: count },
 ];
+const POOLING = [
+  { name: "latency", title: "Time to a result", lines: ["mean", "p95"], show: duration, target: "ttft_ms" },
+  { name: "texts", title: "Texts a second", lines: ["finished"], show: count, tick: short },
+  { name: "reading", title: "Tokens a second", lines: ["read"], show: count, tick: short },
+];
+const ERRORS = { name: "errors", title: "Errors a second", lines: ["failed or shed", "invalid"], show: count };
 
 class Tile {
   #target = null;
@@ -34,8 +40,9 @@ class Tile {
     this.node = element(
       "div",
       { class: "panel tile", id: kind.name },
-      element("header", {}, element("h2", {}, kind.title), this.verdict),
-      element("p", {}, this.value, first, this.second),
+      element("h2", {}, kind.title),
+      element("p", {}, this.value, first),
+      element("p", { class: "more" }, this.second, this.verdict),
       this.canvas,
     );
     byId("health").append(this.node);
@@ -107,25 +114,58 @@ function alone(values) {
   return [...values.keys()].filter(isAlone);
 }
 
-export class Health {
-  #tiles = TILES.map((kind) => new Tile(kind));
+/** One model's recent rates. */
+class History {
   #readings = [];
-  #history = [];
+  points = [];
 
-  update(overview) {
+  add(totals) {
     const time = Date.now() / 1000;
     const last = this.#readings.at(-1);
-    if (last && (time - last.time > BREAK_SECONDS || !follows(last.overview, overview))) {
-      this.#readings = [];
-    }
+    if (last && (time - last.time > BREAK_SECONDS || !follows(last.totals, totals))) this.#readings = [];
     const first = this.#readings.find((each) => time - each.time <= WINDOW_SECONDS) ?? this.#readings.at(-1);
-    this.#readings = [...this.#readings.filter((each) => each.time >= first.time), { time, overview }];
-    this.#history = this.#history.filter((point) => time - point.time <= HISTORY_SECONDS);
-    this.#history.push({ time, rates: first && rates(first.overview, overview, time - first.time) });
-    for (const tile of this.#tiles) tile.update(this.#history, overview.targets);
+    this.#readings = [...this.#readings.filter((each) => each.time >= first.time), { time, totals }];
+    this.points = this.points.filter((point) => time - point.time <= HISTORY_SECONDS);
+    this.points.push({ time, rates: first && rates(first.totals, totals, time - first.time) });
+  }
+}
+
+export class Health {
+  #tiles = [...GENERATING, ...POOLING, ERRORS].map((kind) => new Tile(kind));
+  #histories = new Map(); // of every model, so that a chart is full as soon as it is chosen
+  #overview = null;
+  #chosen = null;
+
+  update(overview) {
+    const { models } = (this.#overview = overview);
+    this.#histories = new Map(models.map(({ model }) => [model, this.#histories.get(model) ?? new History()]));
+    for (const each of models) this.#histories.get(each.model).add(each);
+    this.#draw();
   }
 
   repaint() {
-    if (this.#history.length) for (const tile of this.#tiles) tile.chart.redraw(true, true);
+    if (this.#overview) for (const tile of this.#tiles) if (!tile.node.hidden) tile.chart.redraw(true, true);
+  }
+
+  #draw() {
+    const { models } = this.#overview;
+    const shown = modelNamed(this.#overview, this.#chosen) ?? models[0];
+    const items = models.map(({ model }) => ({ model, isShown: model === shown.model }));
+    list(byId("health-models"), items, ({ model }) => model, ({ model }) => this.#button(model));
+    byId("health-models").hidden = items.length < 2;
+    const kinds = [...(generates(shown) ? GENERATING : POOLING), ERRORS];
+    for (const tile of this.#tiles) {
+      tile.node.hidden = !kinds.includes(tile.kind);
+      if (!tile.node.hidden) tile.update(this.#histories.get(shown.model).points, shown.targets);
+    }
+  }
+
+  #button(model) {
+    const node = element("button", { class: "names", title: model }, shortName(this.#overview, model));
+    node.addEventListener("click", () => {
+      this.#chosen = model;
+      this.#draw();
+    });
+    return { node, update: ({ isShown }) => node.setAttribute("aria-pressed", isShown) };
   }
 }

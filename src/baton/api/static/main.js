@@ -45,9 +45,9 @@ async function refresh() {
   controls.update(overview, listed);
   health.update(overview);
   workers.update(overview, listed);
-  requests.update(latest, overview.targets, timeline.id);
+  requests.update(latest, overview, timeline.id);
   chat.update(overview);
-  await timeline.refresh();
+  await timeline.refresh(overview);
 }
 
 function updateErrors(asked, listed) {

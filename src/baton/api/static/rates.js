@@ -22,6 +22,9 @@ export function rates(before, after, seconds) {
   const errors = more("requests", "failed") + more("requests", "overloaded");
   return {
     ttft: latency(before.ttft, after.ttft),
+    latency: latency(before.ttft, after.ttft),
+    texts: [(after.ttft.counts.at(-1) - before.ttft.counts.at(-1)) / seconds],
+    reading: [prompt / seconds],
     gap: latency(before.gap, after.gap),
     throughput: [more("tokens", "generation") / seconds, prompt / seconds],
     cache: [prompt ? (100 * more("tokens", "cached")) / prompt : null],

@@ -31,7 +31,7 @@ async function open(path, body, signal) {
 
 export const get = async (path) => (await open(path, undefined, AbortSignal.timeout(READ_MS))).json();
 
-export const post = async (path, body = {}) => (await open(path, body)).json();
+export const post = async (path, body = {}, signal) => (await open(path, body, signal)).json();
 
 /** The overview is read second, so that it has the departure of any worker that the list lacks. */
 export async function survey() {

@@ -2,6 +2,7 @@
 
 import { byId, element, list, note, tag, write } from "./dom.js";
 import { count, duration, plural } from "./format.js";
+import { choices, generates, modelNamed, shortName } from "./models.js";
 import { phases } from "./phases.js";
 import { describe, explain } from "./server.js";
 
@@ -31,14 +32,14 @@ export class Timeline {
     this.#changed();
   }
 
-  async refresh() {
+  async refresh(overview) {
     const id = this.id;
     if (id && id === this.#settled) return;
     this.#settled = null;
     if (!id) return draw(null, null, "Open a request below, or send one, to see where its time went.");
     try {
       const request = await describe(id);
-      draw(id, request, remark(request));
+      draw(id, request, remark(request), overview);
       if (request.summary.outcome !== "running") this.#settled = id;
     } catch (error) {
       draw(id, null, `This request cannot be shown: ${explain(error)}.`);
@@ -54,20 +55,22 @@ function remark({ legs, summary }) {
   return summary.outcome === "running" ? "It is waiting for a worker." : "It never reached a worker.";
 }
 
-function draw(id, request, text) {
+function draw(id, request, text, overview) {
   const { legs = [], summary } = request ?? {};
   note(byId("timeline-id"), id ?? "");
   byId("timeline-id").href = link(id ?? "");
   note(byId("timeline-note"), text);
   const outcome = summary && [summary.outcome, summary.status].filter(Boolean).join(" ");
-  const first = summary?.first_token_ms == null ? "" : `, first token in ${duration(summary.first_token_ms)}`;
-  write(byId("timeline-summary"), summary ? outcome + first : "");
+  const writes = summary && generates(modelNamed(overview, summary.model));
+  const first = summary?.first_token_ms != null && `first ${writes ? "token" : "result"} in ${duration(summary.first_token_ms)}`;
+  const name = summary && choices(overview).length > 1 && shortName(overview, summary.adapter ?? summary.model);
+  write(byId("timeline-summary"), [name, outcome, first].filter(Boolean).join(", "));
 
   const total = summary?.elapsed_ms;
   const several = legs.some((leg) => leg.choice);
   const rows = legs.slice(0, MOST_LEGS).map((leg, index) => {
     const isFirst = legs[index - 1]?.choice !== leg.choice;
-    return { key: `${id} ${index} ${leg.worker}`, leg, total, several, phases: phases(leg, isFirst, total) };
+    return { key: `${id} ${index} ${leg.worker}`, leg, total, several, writes, phases: phases(leg, isFirst, total) };
   });
   list(byId("legs"), rows, (row) => row.key, lane);
   const ticks = legs.length ? [0, 1, 2, 3, 4] : [];
@@ -79,7 +82,7 @@ function lane({ leg: { worker } }) {
     element("div", { class: name }),
   );
 
-  function update({ leg, total, several, phases }) {
+  function update({ leg, total, several, writes, phases }) {
     const keyed = phases.map((phase, index) => ({ ...phase, total, key: index + phase.name }));
     list(track, keyed, (phase) => phase.key, ({ name }) => {
       const node = element("i", { "data-phase": name });
@@ -99,7 +102,7 @@ function lane({ leg: { worker } }) {
       leg.cached_tokens && `${plural(leg.cached_tokens, unit)} cached`,
       leg.fetched_tokens && `${plural(leg.fetched_tokens, unit)} fetched`,
       leg.computed_prompt_tokens && `${plural(leg.computed_prompt_tokens, unit)} computed`,
-      leg.output_tokens && `${plural(leg.output_tokens, unit)} written`,
+      writes && leg.output_tokens && `${plural(leg.output_tokens, unit)} written`,
       leg.drafted_tokens && `${count(leg.accepted_tokens)} of ${count(leg.drafted_tokens)} drafted tokens accepted`,
     ];
     write(work, done.filter(Boolean).join(", "));
