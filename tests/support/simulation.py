@@ -464,7 +464,7 @@ class Simulation:
 
     def load_adapter(self, worker):
         load = worker.loads.pop(self.random.randrange(len(worker.loads)))
-        assert load.data == ADAPTERS[load.digest].data, "an adapter's content is wrong"
+        assert b"".join(load.pieces) == ADAPTERS[load.digest].data, "an adapter's content is wrong"
         worker.adapters[load.slot] = load.digest
         worker.adapters_loaded += 1
         if load.digest == "broken":

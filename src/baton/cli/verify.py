@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Awaitable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -12,6 +13,7 @@ import typer
 from baton.cli.common import flag
 from baton.cli.setting_flags import setting_flags
 from baton.config.vllm_flags import spell
+from baton.errors import SetupError
 from baton.protocol.workers import BackendName
 
 T = TypeVar("T")
@@ -57,6 +59,8 @@ def verify(
     from baton.verify.trial import trial
 
     models, revision = [model, *(more_models or ())], context.params["revision"]
+    if stray := [each for each in models[1:] if "=" in each and not Path(each).exists()]:
+        raise SetupError(f"{stray[0]} is no model; give each adapter a --lora-modules of its own")
     extra = backend_flags(backend, model, revision)
     if kv_tokens is None and read_config(find_small_files(model, revision)).causal:
         extra.append(f"--kv-tokens={_KV_TOKENS}")

@@ -33,14 +33,15 @@ class LoadAdapter:
 
     slot: int
     digest: str
-    data: bytearray
+    pieces: list[bytes]
 
 
 @dataclass(eq=False)
 class _Slot:
     number: int
     status: SlotStatus = SlotStatus.FETCHING
-    data: bytearray = field(default_factory=bytearray)  # what has been fetched so far
+    pieces: list[bytes] = field(default_factory=list)  # what has been fetched so far
+    size: int = 0  # of those
     asker: SequenceState | None = None  # whose frontend owes the next piece
     users: int = 0  # sequences that the scheduler has
 
@@ -97,12 +98,12 @@ class AdapterSlots:
     def receive(self, piece: AdapterPiece) -> None:
         """Ignores a piece that it has had already, through another sequence."""
         slot = self._slots.get(piece.digest)
-        if slot and slot.status is SlotStatus.FETCHING and piece.offset == len(slot.data):
-            slot.data += piece.data
-            slot.asker = None
+        if slot and slot.status is SlotStatus.FETCHING and piece.offset == slot.size:
+            slot.pieces.append(piece.data)
+            slot.size, slot.asker = slot.size + len(piece.data), None
             if piece.is_last:
-                self._actions.append(LoadAdapter(slot.number, piece.digest, slot.data))
-                slot.status, slot.data = SlotStatus.LOADING, bytearray()
+                self._actions.append(LoadAdapter(slot.number, piece.digest, slot.pieces))
+                slot.status, slot.pieces = SlotStatus.LOADING, []
 
     def loaded(self, digest: str) -> None:
         self._slots[digest].status = SlotStatus.LOADED
@@ -116,13 +117,15 @@ class AdapterSlots:
         """Moves each line on, and returns the sequences that the scheduler may now have."""
         ready: list[SequenceState] = []
         is_overdue = False  # an earlier line has waited long enough for a slot
+        is_full = False
         for digest, line in list(self._lines.items()):
-            slot = self._slots.get(digest) or self._claim(digest)
+            slot = self._slots.get(digest) or (None if is_full else self._claim(digest))
             if slot is None:
+                is_full = True
                 is_overdue |= self._started - line.since >= _MOST_OVERTAKING
             elif slot.status is SlotStatus.FETCHING and slot.asker not in line.seqs:
                 slot.asker = next(iter(line.seqs))
-                self._actions.append(NeedAdapter(slot.asker.leg, len(slot.data)))
+                self._actions.append(NeedAdapter(slot.asker.leg, slot.size))
             elif slot.status is SlotStatus.LOADED and not is_overdue:
                 del self._lines[digest]
                 slot.users += len(line.seqs)

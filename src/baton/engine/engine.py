@@ -42,7 +42,7 @@ class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
         self._config = fingerprint.config
         self._shape = CacheShape(self._config)
-        self._capacity = self._shape.capacity(limits.pages)
+        self._capacity = self._shape.worker_capacity(limits)
         self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         kind = Scheduler if self._config.causal else PoolingScheduler
@@ -62,6 +62,10 @@ class Engine:
     @property
     def costs(self) -> Costs:
         return self._scheduler.costs
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self._seqs)
 
     @property
     def has_rows_for_drafts(self) -> bool:

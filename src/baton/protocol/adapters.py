@@ -18,5 +18,5 @@ class Adapter(Struct, frozen=True):
         return f"Adapter({self.digest!r}, {len(self.data)} bytes, rank {self.rank})"
 
 
-def adapter_digest(data: bytes | bytearray) -> str:
+def adapter_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()

@@ -13,6 +13,7 @@ from baton.protocol.lease import Selection
 from baton.protocol.model import PAGE_TOKENS, ModelConfig
 from baton.protocol.page_layout import page_layout
 from baton.protocol.pages import pages_for
+from baton.protocol.workers import Limits
 
 # A window is sure of pages for this many tokens of a prompt at a time, or for its size if less.
 _LOOKAHEAD = 256
@@ -90,6 +91,11 @@ class CacheShape:
         lengths = range(PAGE_TOKENS, (longest + 1) * PAGE_TOKENS, PAGE_TOKENS)
         fitting = bisect.bisect(lengths, pages, key=lambda n: self.most_pages(n, longest_chunk))
         return fitting * PAGE_TOKENS
+
+    def worker_capacity(self, limits: Limits) -> int:
+        """The longest sequence that a worker takes. With no KV, only its own limit counts."""
+        capacity = self.capacity(limits.pages)
+        return capacity if self.width else min(capacity, limits.max_length or capacity)
 
     def usual_pages(self, sequences: int, tokens: int) -> float:
         """About what decoding sequences hold, if their lengths are alike and add up to `tokens`."""

@@ -90,7 +90,7 @@ class WorkerState:
         self.leases: set[Leg] = set()  # closed legs whose pages another worker may still pull
         self.shape = CacheShape(info.fingerprint.config)
         self.is_causal = info.fingerprint.config.causal  # if not, it has no pages and no streams
-        self.capacity = self.shape.capacity(info.limits.pages)  # the longest sequence that fits
+        self.capacity = self.shape.worker_capacity(info.limits)  # the longest sequence that fits
         self.costs = info.costs
         self.load = Load()  # as last reported
         self.legs: set[Leg] = set()

@@ -55,9 +55,11 @@ class AdapterLoader:
 
     def _unpack(self, load: LoadAdapter) -> None:
         try:
-            if adapter_digest(load.data) != load.digest:
+            data = b"".join(load.pieces)  # which, like hashing, lets other threads run
+            load.pieces.clear()
+            if adapter_digest(data) != load.digest:
                 raise SetupError("its content does not match its digest")
-            weights = adapter_weights(bytes(load.data), self._config, self._folder)
+            weights = adapter_weights(data, self._config, self._folder)
         except Exception as error:
             self._fail(load, error)
         else:

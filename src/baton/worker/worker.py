@@ -5,7 +5,6 @@ back end computes or a transfer copies, so a worker answers at once in the middl
 """
 
 import itertools
-import math
 import os
 import secrets
 import socket
@@ -95,6 +94,7 @@ class Worker:
         self._pin = pin
         self._host = socket.gethostname()
         self._placement = spec.placement  # the latest that was set
+        self._placed = spec.placement  # the one that the step thread has
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
         load_tower = tower_loader(spec)
         self._loaded = loaded = load(spec, shared=shared)
@@ -255,16 +255,16 @@ class Worker:
         Sampling comes last because penalties and grammars need the tokens of the step before. A
         back end that does not overlap has its step recorded in the same turn.
         """
-        placed, config = self._spec.placement, backend.fingerprint.config
+        config = backend.fingerprint.config
         current: _Step | None = None
         while current or not self._stopping:
-            if placed != self._placement and not current:
-                placed = self._placement
+            if self._placed != self._placement and not current:
+                self._placed = placed = self._placement
                 self._pin(placed.cpus)
                 backend.arrange(placed)
             if self._adapters.has_unpacked:
                 self._adapters.install_next(backend)
-            must_pause = self._stopping or placed != self._placement
+            must_pause = self._must_pause
             if self._drafter and not must_pause:
                 must_pause = self._draft(self._drafter, is_busy=current is not None)
             plan = {} if must_pause else self._plan(backend, current)
@@ -277,6 +277,11 @@ class Worker:
             if current and not backend.overlaps:
                 self._record(backend, current, is_followed=False)
                 current = None
+
+    @property
+    def _must_pause(self) -> bool:
+        """Whether the step thread has something to do that needs no step to be in flight."""
+        return self._stopping or self._placed != self._placement
 
     def _draft(self, drafter: ModelDrafter, *, is_busy: bool) -> bool:
         """Gives the drafter a turn if that pays. True if the step in flight must end first."""
@@ -300,7 +305,7 @@ class Worker:
             self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
 
     def _plan(self, backend: Backend, current: _Step | None) -> Plan:
-        """If there is nothing to compute and nothing in flight, waits a while for work."""
+        """If there is nothing to compute and nothing in flight, waits for work."""
         with self._lock:
             rest = self.engine.rest_seconds(time.monotonic())
             if not (current or self._drafter):
@@ -311,9 +316,9 @@ class Worker:
             if (now := time.monotonic()) - self._reported > _STATUS_SECONDS or is_idle:
                 self._reported = now
                 self.send_status()
-            if is_idle and not self._adapters.has_unpacked:
+            if is_idle and not (self._must_pause or self._adapters.has_unpacked):
                 backend.rest()
-                self._work.wait(min(rest or math.inf, _TICK_MILLISECONDS / 1000))
+                self._work.wait(rest or None)
             elif plan:
                 self._step = next(self._step_numbers)
                 self._timer.submitted(now)
@@ -392,12 +397,17 @@ class Worker:
         frontends = self._frontends
         while not self._stopping:
             readable, now = frontends.poll(_TICK_MILLISECONDS), time.monotonic()
-            with self._changing() as engine:
+            with self._lock:
+                has_work = self.engine.has_sequences  # if not, heartbeats let the step thread sleep
                 for peer in readable:
                     for message in frontends.receive(peer, now):
+                        has_work |= not isinstance(message, Heartbeat | Count)
                         self._handle(peer, message, now)
                 self._sessions.tick(now)
-                engine.expire(now)
+                self.engine.expire(now)
+                self._act()
+                if has_work:
+                    self._work.notify()
                 if not self.backend:
                     self._mark_cores()
                     self.send_status()
