@@ -11,7 +11,8 @@ from baton.frontend.services import Services
 
 
 def service(name, *adapters):
-    return SimpleNamespace(name=name, model=SimpleNamespace(names=(name,)), adapters=adapters)
+    model = SimpleNamespace(names=(name,), main_task="generate")
+    return SimpleNamespace(name=name, model=model, adapters=adapters)
 
 
 @pytest.fixture

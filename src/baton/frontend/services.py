@@ -77,8 +77,9 @@ class Services:
 
     def choose(self, name: str | None, task: Task | None) -> Service:
         """Like `find`, but does not wait. Every model can do the task None, which is tokenising."""
-        if task is None:
-            return self.named(name)
+        if task is None:  # token ids are most often wanted for a prompt
+            generators = (each for each in self if each.model.main_task == "generate")
+            return self.named(name) if name else next(generators, self.first)
         able = [service for service in self if not service.model.refusal(task)]
         able.sort(key=lambda service: service.model.main_task != task)
         service = able[0] if able and not name else self.named(name)

@@ -94,6 +94,7 @@ class RequestTracker:
             record,
             seqs,
             error,
+            adapter=output.admitted.model_name if output.admitted.adapter else None,
             prompt_tokens=output.prompt_tokens,
             cached_tokens=output.cached_tokens,
             completion_tokens=output.completion_tokens,
@@ -147,10 +148,10 @@ class RequestTracker:
         context = record.context
         record.metrics.requests[outcome] += 1
         self.recent.end(record.id, context.user, outcome, error, record.model)
-        details = {"status": error.status if error else None} | details
+        details = {"model": record.model, "status": error.status if error else None} | details
         self._log_event("request_ended", record, outcome=outcome, **details)
         if self._traces:
-            details |= {"outcome": outcome, "model": record.model}
+            details["outcome"] = outcome
             self._traces.write(record.id, context.trace, context.arrived, seqs, details)
 
     def _log_event(self, event: str, record: Record, **details: object) -> None:

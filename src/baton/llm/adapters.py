@@ -30,11 +30,11 @@ class AdapterCache:
             message = f"the adapter {request.lora_name!r} needs a lora_path"
             raise RequestError(message, param="lora_request")
         key = model, request.lora_name, request.lora_int_id, str(request.lora_path)
-        async with self._reading:
-            adapter = self._kept.pop(key, None)
-            if adapter is None or request.load_inplace:
-                adapter = await self._read(str(request.lora_path), model)
-            self._kept[key] = adapter
-            while sum(len(each.data) for each in self._kept.values()) > _KEPT_BYTES:
-                del self._kept[next(iter(self._kept))]
+        if request.load_inplace or key not in self._kept:
+            async with self._reading:
+                if request.load_inplace or key not in self._kept:
+                    self._kept[key] = await self._read(str(request.lora_path), model)
+        adapter = self._kept[key] = self._kept.pop(key)
+        while sum(len(each.data) for each in self._kept.values()) > _KEPT_BYTES:
+            del self._kept[next(iter(self._kept))]
         return adapter
