@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
-from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
+from baton.frontend.pooling.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.service import Service
 from baton.frontend.tracker import RequestTracker
 from baton.models.pooling import read_pooling

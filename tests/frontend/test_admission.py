@@ -12,8 +12,8 @@ from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.truncation import Truncation
 from baton.protocol.defaults import GenerationDefaults, Pooling
 from baton.server.model import read_model

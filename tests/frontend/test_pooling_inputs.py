@@ -10,7 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from baton.errors import RequestError
 from baton.frontend.admission import ServedModel
-from baton.frontend.openai.embeddings import EmbeddingRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
 from baton.models.pooling import read_pooling
 from baton.protocol.defaults import Pooling

@@ -28,11 +28,11 @@ from baton.frontend.anthropic.reply import MessagesResponse
 from baton.frontend.anthropic.request import CountTokensRequest, MessagesRequest, TokenCount
 from baton.frontend.openai.chat import ChatCompletion, ChatRequest
 from baton.frontend.openai.completions import CompletionRequest, TextCompletion
-from baton.frontend.openai.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.pooling.classification import Classifications, ClassifyRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest, Embeddings
 from baton.frontend.pooling.scoring import Ranking, RerankRequest, ScoreRequest, Scores
 from baton.frontend.requests import GenerationRequest, Task
 from baton.frontend.service import AnyRequest, Service, TokenRequest, new_id

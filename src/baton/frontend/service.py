@@ -18,11 +18,11 @@ from baton.frontend.fingerprint import system_fingerprint
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.content import MediaItems
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.tokenize import DetokenizeRequest, TokenizeRequest
 from baton.frontend.output import OutputProcessor
 from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.request import PoolingRequest
 from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
 from baton.frontend.requests import GenerationRequest, PromptRequest, unsupported

@@ -10,10 +10,10 @@ from baton.frontend.admission import AdmittedRequest, ServedModel
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.common import rank_logprobs
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.output import Delta, OutputProcessor
 from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.scoring import ScoreRequest
 from baton.frontend.service import AnyRequest, Service
 from baton.llm.outputs import (

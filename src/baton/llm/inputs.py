@@ -15,9 +15,9 @@ from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.parsing import convert
 from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.scoring import ScoreRequest
 from baton.frontend.requests import Request
 from baton.llm.params import LoRARequest, PoolingParams, SamplingParams

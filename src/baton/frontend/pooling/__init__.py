@@ -1,1 +1,1 @@
-"""Requests that pool hidden states: scores, reranking and classes. Embeddings build on them too."""
+"""Requests that pool hidden states: embeddings, scores, reranking and classes."""

@@ -14,9 +14,9 @@ from baton.errors import RequestError, SetupError
 from baton.frontend import parsing
 from baton.frontend.openai.chat import ChatRequest
 from baton.frontend.openai.completions import CompletionRequest
-from baton.frontend.openai.embeddings import EmbeddingRequest
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.pooling.classification import ClassifyRequest
+from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
 from baton.frontend.service import AnyRequest
 
