@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.test_backend import load
+from tests.gpu.cases import load_backend
 from tests.models.test_transformers_models import (
     FAMILIES,
     TOKENS,
@@ -20,7 +20,7 @@ from tests.support.steps import run_step
 def test_a_prompt_and_its_decode_match_transformers(device, tmp_path, kind):
     """tests/models covers every family on a CPU, so only one is run there."""
     expected = reference(write(tmp_path, configure(kind)))[range(79), TOKENS[1:]]
-    backend = load(tmp_path, device.type)
+    backend = load_backend(tmp_path, device.type)
     found = run_step(backend, [scoring(backend, 0, 70)])[0].prompt_logprobs
     for at in range(70, 79):
         found += run_step(backend, [scoring(backend, at, at + 1)])[0].prompt_logprobs
