@@ -17,7 +17,7 @@ def serving(*arguments: str) -> Iterator[str]:
             assert server.stderr
             log = ""
             for line in server.stderr:
-                if " serving " in line:
+                if " serving " in line and "http://" in line:
                     threading.Thread(target=server.stderr.read, daemon=True).start()
                     yield line.split()[-1]
                     return
