@@ -132,7 +132,7 @@ def test_a_tap_does_not_hold_the_requests_still_but_a_mouse_does(server, pools, 
         each.goto(server.url)
     page.locator("#request-rows td").nth(1).hover()
     # A panel above can change its height at any time, as when a departed worker's card expires.
-    page.locator("#health").evaluate("e => e.style.height = `${e.offsetHeight + 60}px`")
+    page.locator("#health").evaluate("e => e.style.height = `${e.offsetHeight + 400}px`")
     page.wait_for_function("() => !document.querySelector('#request-rows:hover')")
     phone.locator("#request-rows td").nth(1).tap()
     second = server.complete("a", max_tokens=1)["id"]

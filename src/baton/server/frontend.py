@@ -127,7 +127,9 @@ class Frontend:
 
     async def stats(self) -> Stats:
         models = list(map(self._model_status, self.deployments.current.values()))
-        return Stats(self._tracker.metrics.totals(), self._tracker.hand_offs.flows(), models)
+        tracker = self._tracker
+        departures = tracker.departures.departures()
+        return Stats(tracker.metrics.totals(), tracker.hand_offs.flows(), models, departures)
 
     async def abort(self, name: str, user: str) -> list[str]:
         return self._tracker.abort(name, user)

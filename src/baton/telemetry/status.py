@@ -144,3 +144,4 @@ class Stats(Struct):
     totals: Totals
     flows: list[Flow]  # all frontends' flows, not yet added up
     models: list[ModelStatus]
+    departures: list[Departure]  # as the primary saw them, since only it knows which were planned

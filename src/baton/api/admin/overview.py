@@ -88,7 +88,7 @@ def operations(services: Services, cluster: Cluster, *, passthrough: bool) -> li
             passthrough=passthrough,
             flow_seconds=FLOW_SECONDS,
             flows=_busiest(stats.flows),
-            departures=services.tracker.departures.departures(),
+            departures=stats.departures,
             unready=unready,
             closing=unready == SHUTTING_DOWN,
         )

@@ -110,7 +110,7 @@ class PrimaryFrontend(Frontend):
         others = await _quick_answers(each.ask(Cluster.stats) for each in self._processes)
         totals, own = await self._replica_totals(), await super().stats()
         flows = [flow for each in [own, *others] for flow in each.flows]
-        return Stats(sum(totals, own.totals), flows, own.models)
+        return Stats(sum(totals, own.totals), flows, own.models, own.departures)
 
     async def abort(self, name: str, user: str) -> list[str]:
         own = await super().abort(name, user)
