@@ -35,7 +35,8 @@ def scale(
 
     async def resize(client: Client) -> list[WorkerStatus]:
         await pools.workers(client)  # so that nothing is posted to some other kind of server
-        reply = await client.post("/cluster/scale", {**sizes, "model": model} if model else sizes)
+        body = dict(sizes.items(), model=model) if model else sizes
+        reply = await client.post("/cluster/scale", body)
         if wait:
             await pools.settle(client, sizes, timeout, model=reply.get("model"))
         return await pools.workers(client)

@@ -55,11 +55,12 @@ class KvEvents(Observer):
         self._adapters: dict[int, dict[int, str]] = {}  # by rank; see `translate`
         self._replaying: asyncio.Task[None] | None = None
         self._context = zmq.Context()
-        self._context.linger = 0
-        self._context.sndhwm = 2 * KEPT_BATCHES  # for each peer; a whole replay must fit
-        self._context.maxmsgsize = 4096  # peers send only topics and numbers
         self._publisher = self._context.socket(zmq.PUB)
-        self._replayer = self._context.socket(zmq.ROUTER, socket_class=zmq.asyncio.Socket)
+        self._replayer = zmq.asyncio.Socket(self._context, zmq.ROUTER)
+        for socket in (self._publisher, self._replayer):
+            socket.linger = 0
+            socket.sndhwm = 2 * KEPT_BATCHES  # for each peer; a whole replay must fit
+            socket.maxmsgsize = 4096  # peers send only topics and numbers
         self.replay_address: str | None = None
         try:
             self.address = _bind_or_connect(self._publisher, endpoint, "--kv-events")
