@@ -3,14 +3,14 @@ from msgspec.structs import replace
 
 from baton.protocol.sequence import Scope
 from tests.support.rules import CheckedSimulation
-from tests.support.simulation import MODELS, FakeWorker, sequence
+from tests.support.simulation import POOLING, FakeWorker, sequence
 
 
 class Pooling(CheckedSimulation):
     """A step starts only when no message is on its way, as if steps were slow."""
 
     def __init__(self, *names, **limits):
-        config, self.steps = MODELS["pooling"], []
+        config, self.steps = POOLING, []
         workers = (FakeWorker(name, "both", config=config, **limits) for name in names)
         super().__init__(*workers, config=config)
 

@@ -38,6 +38,7 @@ from tests.support.rules import CheckedSimulation
 from tests.support.simulation import (
     ADAPTERS,
     MODELS,
+    POOLING,
     TEST,
     VOCAB,
     FakeWorker,
@@ -59,7 +60,8 @@ class Schedule(CheckedSimulation):
         rng = random.Random(f"policy {seed}")
         split = rng.choice(["always", "always", "auto", "never"])
         router = rng.choice(["kv"] * 4 + ["round-robin"])
-        super().__init__(seed=seed, split=split, router=router, config=MODELS[model])
+        config = POOLING if model == "pooling" else MODELS[model]
+        super().__init__(seed=seed, split=split, router=router, config=config)
         self.fail_copies = rng.choice([0, 0, 0.2])
         # How often a step lets the other threads go first. With none, workers run far ahead.
         self._promptness = rng.choice([0, 0.7, 0.9])

@@ -53,8 +53,8 @@ MODELS = {
     "only windows": replace(_CONFIG, cache=attention_groups([40, 8])),
     "hybrid": replace(_CONFIG, cache=(AttentionLayers((0,)), _RECURRENT)),
     "hybrid with windows": replace(_CONFIG, cache=(*attention_groups([33, 0]), _RECURRENT)),
-    "pooling": replace(_CONFIG, cache=(), causal=False, generates=False, media_depth=0),
 }
+POOLING = replace(_CONFIG, cache=(), causal=False, generates=False, media_depth=0)
 # The last two come in two pieces, and "broken" never loads.
 _SIZES = {"a": 1, "b": 1, "broken": 1, "c": PIECE_BYTES, "d": PIECE_BYTES}
 ADAPTERS = {name: Adapter(name, name.encode() * size + b".", 1) for name, size in _SIZES.items()}

@@ -108,7 +108,9 @@ class Faults:
                 await self.scale(model, sizes)
 
     async def scale(self, model: str, sizes: dict[Role, int]) -> None:
-        await self.client.post("/cluster/scale", {"model": model, **sizes})
+        await self.client.post(
+            "/cluster/scale", dict[str, object]([("model", model), *sizes.items()])
+        )
         await self._settle(model, sizes)
 
     async def _settle(
