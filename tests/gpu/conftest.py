@@ -34,6 +34,16 @@ def device():
     return torch.device("cuda", 0) if HAS_GPU and not INTERPRETS else torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def unroll_less(request, monkeypatch):
+    """The interpreter computes an unrolled loop's idle turns too. They change no result."""
+    if INTERPRETS and request.path.name != "test_kernels.py":
+        from baton.backends.torch.kernels import attention, rows
+
+        monkeypatch.setattr(attention, "_MERGED_AT_ONCE", 2)
+        monkeypatch.setattr(rows, "_PARTS_AT_ONCE", type(rows._PARTS_AT_ONCE)(2))
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Nothing of it is downloaded."""

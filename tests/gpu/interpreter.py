@@ -5,6 +5,7 @@ product's terms in an order that follows the tile's shape.
 """
 
 import dataclasses
+import gc
 import threading
 from types import SimpleNamespace
 
@@ -60,7 +61,9 @@ def shorten_loops():
 
 
 def _skip_idle_work():
-    """That is about half of the interpreter's time."""
+    """That is over half of the interpreter's time."""
+    gc.freeze()  # or its many small objects have the collector walk torch's modules over and over
+
     # It repeats each integer operation in 64 bits, for an assertion that only debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -76,3 +79,29 @@ def _skip_idle_work():
         return kept
 
     interpreter._patch_lang = patch_once
+
+    # It builds and checks the same few types again for each operation.
+    interpreter._get_np_dtype = _cached(interpreter._get_np_dtype, lambda kind: kind.name)
+    block = tl.block_type
+    block.to_ir = _cached(block.to_ir, lambda self, _: self.name)
+    block.with_element_ty = _cached(block.with_element_ty, lambda self, of: (self.name, of.name))
+    initialise = tl.tensor.__init__
+
+    def fields_of(kind):
+        initialise(blank := object.__new__(tl.tensor), None, kind)
+        return vars(blank)
+
+    fields = _cached(fields_of, lambda kind: kind.name)
+    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(fields(type), handle=handle)
+
+
+def _cached(function, key_of):
+    """For functions of Triton's types, most of which cannot be hashed."""
+    results = {}
+
+    def call(*arguments):
+        if (key := key_of(*arguments)) not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return call
