@@ -179,7 +179,7 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--onnx", default="Xenova/all-MiniLM-L6-v2", help="the same, mean-pooled")
     parser.add_argument("--chat", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--texts", type=int, default=256, help="in a round")
+    parser.add_argument("--texts", type=int, default=128, help="in a round")
     parser.add_argument("--rounds", type=int, default=7)
     split = [*sys.argv, "--"].index("--")
     options = parser.parse_args(sys.argv[1:split])
