@@ -401,7 +401,7 @@ class Simulation:
         return True
 
     def step(self, worker):
-        """Follows `Worker._step_loop`. With overlap, each of its parts is a move."""
+        """Follows `StepLoop.run`. With overlap, each of its parts is a move."""
         if not worker.plan:
             worker.plan = self.plan(worker)
             return self._collect_from(worker) or bool(worker.plan)

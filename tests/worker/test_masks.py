@@ -20,7 +20,7 @@ from baton.text.grammar.compile import Structure, compile_structure
 from baton.text.grammar.lookahead import Lookahead, allows
 from baton.text.grammar.vocabulary import grammar_tokenizer, writable
 from baton.text.tokenizer.tokenizer import Tokenizer
-from baton.worker import worker
+from baton.worker import steps
 from tests.support.rig import answer, running, sequence
 from tests.worker.test_features import constrained
 
@@ -116,8 +116,8 @@ def test_looking_ahead_gives_the_masks_of_a_matcher_that_never_does(smol):
 def free_rows(monkeypatch):
     """Drafts cost nothing, and are always waited for."""
     monkeypatch.setattr(RowCosts, "seconds", lambda *_: 1.0)
-    monkeypatch.setattr(worker, "_GUESS_SHARE", 1e4)
-    monkeypatch.setattr(worker, "_MASK_SECONDS", 1)
+    monkeypatch.setattr(steps, "_GUESS_SHARE", 1e4)
+    monkeypatch.setattr(steps, "_MASK_SECONDS", 1)
 
 
 def draft_always(monkeypatch, tokens_after):

@@ -14,27 +14,25 @@ so that a GPU never waits for the host, a second step may be planned behind the 
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from baton.backends.batch import Chunk, StepOutput
+from baton.backends.batch import StepOutput
 from baton.engine.adapters import AdapterSlots, LoadAdapter
-from baton.engine.cache.pulls import Abandon, Fetch
+from baton.engine.cache.pulls import Fetch
+from baton.engine.commands import Commands
 from baton.engine.costs import Timing, after_pull, after_step
-from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.message_counts import MessageCounts
 from baton.engine.pooling import PoolingScheduler
+from baton.engine.recording import add_token, record_chunk
 from baton.engine.scheduler import Action, Plan, Scheduler
-from baton.engine.speculation.drafts import Draft, DraftSource
+from baton.engine.speculation.drafts import Draft
 from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
-from baton.engine.validate import refusal_reason
 from baton.protocol import messages as m
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent, Selection
-from baton.protocol.media import page_marks
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
-from baton.protocol.pages import page_keys, root_key
-from baton.protocol.sequence import Finish, LegId
+from baton.protocol.sequence import LegId
 from baton.protocol.workers import Limits, Load
 
 
@@ -42,8 +40,6 @@ class Engine:
     def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
         self._config = fingerprint.config
         self._shape = CacheShape(self._config)
-        self._capacity = self._shape.worker_capacity(limits)
-        self._fingerprint = fingerprint.digest()
         self._actions: list[Action] = []
         kind = Scheduler if self._config.causal else PoolingScheduler
         self._scheduler = kind(limits, self._shape, costs, self._actions)
@@ -51,12 +47,14 @@ class Engine:
         self._cache = self._scheduler.cache
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
-        self._seqs: dict[LegId, SequenceState] = {}
+        self._commands = Commands(
+            fingerprint, limits, self._scheduler, self._adapters, self.embeddings, self._actions
+        )
+        self._seqs = self._commands.seqs
         self._in_flight: deque[Plan] = deque()  # oldest first; at most two
         self._message_counts = MessageCounts()
         self._event_batches = 0
         self._sends_all_keys = False  # with the next batch of cache events
-        self._prefills = 0
         self._lends_until = self._stepped_at = 0.0
 
     @property
@@ -116,7 +114,7 @@ class Engine:
 
     def handle(self, command: m.Command, now: float) -> None:
         self._message_counts.received(command)
-        self._apply(command, now)
+        self._commands.apply(command, now)
 
     def rest_seconds(self, now: float) -> float:
         """How long to wait before the next `plan`, so that another worker can use the cores."""
@@ -152,15 +150,17 @@ class Engine:
             seq.in_flight -= len(chunk.tokens)
             seq.placeholder = 0
             if seq.status is SequenceStatus.STOPPED:
-                self._end(seq)
+                self._commands.end(seq)
             else:
-                self._record_chunk(seq, chunk, output, now)
+                record_chunk(seq, chunk, output, self._cache, self._actions)
+                if seq.computed == len(seq.tokens):
+                    self._emit(seq, output, now)
             if seq.deferred and not seq.in_flight:
                 commands += seq.deferred
                 seq.deferred.clear()
         for command in commands:
-            self._apply(command, now)
-        self._review_adapters()
+            self._commands.apply(command, now)
+        self._commands.review_adapters()
 
     def timed(self, timing: Timing, own_share: float) -> None:
         """Learns from steps' time. `own_share` of their work was done on the worker's own cores."""
@@ -181,17 +181,17 @@ class Engine:
 
     def mask_failed(self, seq: SequenceState, reason: str, now: float) -> None:
         self._actions.append(m.Refused(seq.leg, reason))
-        self._apply(m.Cancel(seq.leg), now)
+        self._commands.apply(m.Cancel(seq.leg), now)
 
     def adapter_loaded(self, load: LoadAdapter) -> None:
         self._adapters.loaded(load.digest)
-        self._review_adapters()
+        self._commands.review_adapters()
 
     def adapter_failed(self, load: LoadAdapter, reason: str) -> None:
         for seq in self._adapters.failed(load.digest):
             self._actions.append(m.Refused(seq.leg, f"its adapter did not load: {reason}", 500))
-            self._end(seq)
-        self._review_adapters()
+            self._commands.end(seq)
+        self._commands.review_adapters()
 
     def fetched(self, fetch: Fetch, pages: int, seconds: float = 0.0) -> None:
         """The holder has confirmed the fetch's first `pages` pages. Copying took `seconds`."""
@@ -228,7 +228,7 @@ class Engine:
     def drop_frontend(self, frontend: str, now: float) -> None:
         for leg in dict.fromkeys([*self._seqs, *self._leases()]):
             if leg.frontend == frontend:
-                self._apply(m.Cancel(leg), now)
+                self._commands.apply(m.Cancel(leg), now)
                 self._actions.append(m.Dropped(leg))
 
     def forget_frontend(self, frontend: str, now: float) -> None:
@@ -264,7 +264,7 @@ class Engine:
             self.load(),
             self.costs,
             self._event_batches,
-            prefills=self._prefills,
+            prefills=self._commands.prefills,
             adapters=self._adapters.digests,
             adapters_full=self._adapters.is_full,
         )
@@ -286,82 +286,6 @@ class Engine:
     def _leases(self) -> list[LegId]:
         return self._cache.leases.legs() + self.embeddings.legs()
 
-    def _apply(self, command: m.Command, now: float) -> None:
-        seq = self._seqs.get(command.leg)
-        if seq and seq.in_flight:
-            seq.deferred.append(command)
-            return
-        match command:
-            case m.Reserve() | m.Run():
-                self._accept(command, seq)
-            case m.Cancel():
-                self._cache.leases.end(command.leg)
-                self.embeddings.end(command.leg)
-                if seq:
-                    self._end(seq)
-            case m.Lend():
-                root = root_key(self._fingerprint, command.scope)
-                keys = page_keys(root, command.tokens, page_marks(command.media))
-                self._cache.lend(command.leg, keys, now)
-                self._actions.append(m.Offered(command.leg, self._cache.leases.tokens(command.leg)))
-            case m.Encode():
-                self.embeddings.open(command, now)
-            case m.AdapterPiece():
-                self._adapters.receive(command)
-            case m.Supply() if seq:
-                self.encoder_inputs.supply(seq, command)
-            case m.Offer() if seq:
-                self._scheduler.offer(seq)
-            case m.Pull() if seq and seq.mode is Mode.RESERVE:
-                seq.source, seq.pull_to = command.source, command.tokens
-                seq.source_goes_on = command.goes_on
-                self._scheduler.proceed(seq)
-            case m.Release() if seq:
-                self._release(seq, now)
-            case m.Offer() | m.Pull() | m.Release() | m.Supply():
-                pass
-        self._review_adapters()
-        self._scheduler.admit_takers()
-
-    def _review_adapters(self) -> None:
-        """Gives the scheduler the sequences that were waiting only for their adapters."""
-        if ready := self._adapters.take_ready():
-            for seq in ready:
-                self._scheduler.enqueue(seq)
-            self._scheduler.admit_takers()
-
-    def _record_chunk(
-        self, seq: SequenceState, chunk: Chunk, output: StepOutput, now: float
-    ) -> None:
-        end = chunk.position + len(chunk.tokens)
-        # Each row that was to be sampled and gave no token: a wrong draft's, or one with no mask.
-        unwanted = 1 + len(chunk.drafts) - len(output.tokens) if chunk.sample else 0
-        if unwanted and not output.tokens:
-            seq.mask_is_late = seq.mask is None
-        if draft := seq.drafts.planned:
-            self._accept_drafts(seq, draft.source, chunk.drafts, output)
-        if chunk.logprobs or chunk.pool:
-            seq.output_rows = end - unwanted
-            seq.prompt_logprobs += output.prompt_logprobs or []
-            seq.pooled[:] = output.pooled or b""
-        self._cache.commit(seq, end, unwanted)
-        if chunk.position < seq.prompt_length:
-            seq.computed_prompt += min(seq.computed, seq.prompt_length) - chunk.position
-        if seq.computed == len(seq.tokens):
-            self._emit(seq, output, now)
-
-    def _accept_drafts(
-        self, seq: SequenceState, source: DraftSource, drafts: Sequence[int], output: StepOutput
-    ) -> None:
-        """Reports all of a step's tokens but the last. No draft is one that ends the sequence."""
-        seq.drafts.planned, accepted = None, max(0, len(output.tokens) - 1)
-        # A draft may also end at a row whose mask was late. The rest of it was then never checked.
-        went_wrong = output.tokens and output.tokens[-1] not in drafts[accepted : accepted + 1]
-        seq.drafted[source] += len(drafts) if went_wrong else accepted
-        for number in range(accepted):
-            seq.accepted[source] += 1  # one by one, since a stop string may end it at any
-            self._report(seq, output, number)
-
     def _cache_events(self) -> m.CacheEvents:
         pool = self._cache.pool
         everything, self._sends_all_keys = (
@@ -372,100 +296,16 @@ class Engine:
         self._event_batches += 1
         return m.CacheEvents(self._event_batches - 1, events, everything)
 
-    def _accept(self, command: m.Reserve | m.Run, seq: SequenceState | None) -> None:
-        leg, sequence = command.leg, command.sequence
-        if seq and (isinstance(command, m.Reserve) or seq.mode is not Mode.RESERVE):
-            return
-        hand_off = isinstance(command, m.Run) and command.hand_off
-        capacity, longest_span = self._capacity, 0
-        if sequence.media and self._config.bidirectional_media:
-            longest_span = max(span.stretch.rows for span in sequence.media)
-            capacity = self._shape.capacity(self._cache.pool.total, longest_span)
-        if reason := refusal_reason(sequence, self._config, capacity, hand_off=hand_off):
-            self._actions.append(m.Refused(leg, reason))
-            if seq:
-                self._end(seq)
-            return
-        is_new = seq is None
-        if seq is None:
-            root = root_key(self._fingerprint, sequence.scope)
-            seq = self._seqs[leg] = SequenceState.of(leg, sequence, root, longest_span)
-        seq.tokens[seq.prompt_length :] = sequence.output
-        if isinstance(command, m.Run):
-            seq.mode = Mode.HAND_OFF if command.hand_off else Mode.RUN
-            seq.source, seq.pull_to = command.source, sequence.length - 1
-            if command.source and command.source.tokens is not None:
-                seq.pull_to = min(seq.pull_to, command.source.tokens)
-            seq.source_goes_on = False
-            seq.isolated = command.isolated
-            self._prefills += command.hand_off
-            # With no source, the holder is lost. It may be frozen with its end of a pull open.
-            if command.source is None and (pull := self._cache.pulls.get(seq)):
-                self._actions.append(Abandon(pull))  # what it has copied by then still counts
-            parent = command.fork_of and self._seqs.get(command.fork_of)
-            if parent and parent.starts_with(seq):
-                seq.fork_of = parent
-            self._ask_for_mask(seq)
-            self._scheduler.proceed(seq)
-        else:
-            self._ask_for_mask(seq)  # so that its grammar is compiled before anybody waits for it
-        if is_new and seq.scope.adapter:
-            self._adapters.add(seq)
-        elif is_new:
-            self._scheduler.enqueue(seq)
-
-    def _ask_for_mask(self, seq: SequenceState) -> None:
-        if seq.sampling.grammar:
-            seq.mask = None
-            self._actions.append(ComputeMask(seq))
-
     def _emit(self, seq: SequenceState, output: StepOutput, now: float) -> None:
         """Reports a step's last token, and does what follows from it."""
         seq.isolated = False
-        if self._report(seq, output, -1):
+        if add_token(seq, output, -1, self._actions):
             self._cache.leases.end(seq.leg)
             if seq.in_flight:
                 seq.move(SequenceStatus.STOPPED)
             else:
-                self._end(seq)
+                self._commands.end(seq)
         elif seq.mode is Mode.HAND_OFF:
-            self._release(seq, now)
+            self._commands.release(seq, now)
         else:
-            self._ask_for_mask(seq)
-
-    def _report(self, seq: SequenceState, output: StepOutput, number: int) -> Finish | None:
-        """Adds one of a step's tokens to the sequence, and sends it."""
-        # A pooled sequence samples nothing, and ends with a token that has no meaning.
-        token, position = output.tokens[number] if output.tokens else 0, len(seq.tokens)
-        is_scored = seq.sampling.prompt_logprobs is not None and seq.needs_prompt_outputs
-        seq.drafts.learn(position, token)
-        seq.tokens.append(token)
-        report = m.Token(
-            seq.leg,
-            position,
-            token,
-            seq.finish(),
-            output.logprobs[number] if output.logprobs else None,
-            seq.new_counts(),
-            seq.prompt_logprobs if is_scored else None,
-            output.pooled,
-        )
-        self._actions.append(report)
-        return report.finish
-
-    def _release(self, seq: SequenceState, now: float) -> None:
-        self._cache.leases.inherit(seq, now)
-        lent = self._cache.leases.tokens(seq.leg)
-        self._actions.append(m.Released(seq.leg, len(seq.tokens), lent=lent))
-        self._end(seq)
-
-    def _end(self, seq: SequenceState) -> None:
-        if seq.scope.adapter:
-            self._adapters.remove(seq)
-        if seq.scope.adapter and seq.adapter_slot < 0:  # the scheduler never had it
-            seq.move(SequenceStatus.ENDED)
-        else:
-            self._scheduler.end(seq)
-        del self._seqs[seq.leg]
-        if seq.sampling.grammar:
-            self._actions.append(DropGrammar(seq))
+            self._commands.ask_for_mask(seq)

@@ -1,10 +1,9 @@
-"""A worker process: a control loop, a step thread, and threads that pull and encode.
+"""A worker process: a control loop, a step thread (steps.py), and threads that pull and encode.
 
 They share one engine. One lock guards it and the outgoing sockets. The lock is never held while the
 back end computes or a transfer copies, so a worker answers at once in the middle of a long step.
 """
 
-import itertools
 import os
 import secrets
 import socket
@@ -13,23 +12,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton.backends.backend import Backend
-from baton.backends.batch import make_batch
-from baton.backends.outputs import PendingStep, SamplingStep
 from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
 from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.pulls import Abandon, Fetch
-from baton.engine.costs import StepTimer, guess_costs
+from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
 from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
-from baton.engine.scheduler import Plan, Work
+from baton.engine.scheduler import Work
 from baton.models.pooling_head import read_head
 from baton.protocol.lease import Extent, Selection
 from baton.protocol.messages import (
@@ -48,7 +43,7 @@ from baton.protocol.messages import (
     ToWorker,
 )
 from baton.protocol.sequence import LegId
-from baton.protocol.workers import Ability, WorkerInfo, WorkerSpec
+from baton.protocol.workers import Ability, Role, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.selection import Transports
@@ -66,25 +61,13 @@ from baton.worker.load import (
     tower_loader,
     weights_folder,
 )
-from baton.worker.pooling import apply_head
 from baton.worker.session import News, SessionMessage, Sessions
+from baton.worker.steps import StepLoop
 from baton.worker.transfers import Transfers
 
 _TICK_MILLISECONDS = 500
 _STOP_SECONDS = 0.1
-# How often a busy worker sends its status.
-_STATUS_SECONDS = 0.1
 _PROGRESS_SECONDS = 0.02
-# How long a step waits, once it has its logits, for the masks of grammars that are usually quick.
-_MASK_SECONDS = 0.005
-# The most that a step waits for grammars' guesses before it is planned, as a share of its own time.
-_GUESS_SHARE = 0.1
-
-
-class _Step(NamedTuple):
-    plan: Plan
-    pending: PendingStep
-    sampling: SamplingStep
 
 
 class Worker:
@@ -93,8 +76,7 @@ class Worker:
         self._spec = spec
         self._pin = pin
         self._host = socket.gethostname()
-        self._placement = spec.placement  # the latest that was set
-        self._placed = spec.placement  # the one that the step thread has
+        self.placement = spec.placement  # the latest that was set
         shared = spec.transfer in (None, "shm") and sys.platform == "linux"
         load_tower = tower_loader(spec)
         self._loaded = loaded = load(spec, shared=shared)
@@ -127,14 +109,21 @@ class Worker:
         self._masks = Masks(spec.folder, self._changing, self._start_thread)
         folder = weights_folder(spec)
         self._adapters = AdapterLoader(config, folder, self._changing, self._start_thread)
-        self._head = read_head(folder) if self.backend else None
+        self._steps: StepLoop | None = None
+        if self.backend:
+            self._steps = StepLoop(
+                self,
+                self.backend,
+                self._work,
+                pin,
+                masks=self._masks,
+                adapters=self._adapters,
+                drafter=self._drafter,
+                head=read_head(folder),
+            )
         self._threads: set[threading.Thread] = set()
         self._status: Status | None = None  # as last sent
-        self._reported = 0.0  # when the step thread last sent it
-        self._step: int | None = None  # the number of the latest step, while any is in flight
-        self._step_numbers = itertools.count()
-        self._timer = StepTimer()
-        self._stopping = False
+        self.is_stopping = False
         self._failure: BaseException | None = None
         self._transports = Transports(
             spec.transfer,
@@ -149,12 +138,16 @@ class Worker:
         )
         self._holder = Holder(self._transports, self, spec.advertise_host, self._guard)
 
+    @property
+    def role(self) -> Role:
+        return self._sessions.role
+
     def run(self) -> None:
         """Serves until `stop`. A failure on any of its threads is raised here."""
         for address in self._spec.frontends:
             self._frontends.dial(address, time.monotonic())
-        if self.backend:
-            self._start_thread("baton-step", self._step_loop, self.backend)
+        if self._steps:
+            self._start_thread("baton-step", self._steps.run)
         try:
             self._control_loop()
         finally:
@@ -173,7 +166,7 @@ class Worker:
             raise self._failure
 
     def stop(self) -> None:
-        self._stopping = True
+        self.is_stopping = True
         if self._lock.acquire(timeout=_STOP_SECONDS):  # a stuck thread may have it
             self._work.notify()
             self._pages.notify_all()
@@ -197,6 +190,7 @@ class Worker:
             self._holder,
             self._masks,
             self._adapters,
+            self._steps,
             self._transfers,
             self._encoder,
             self._frontends,
@@ -211,16 +205,16 @@ class Worker:
 
         def has_news() -> bool:
             extent = read()
-            return self._stopping or extent is None or bool(extent.blocks) or extent.final
+            return self.is_stopping or extent is None or bool(extent.blocks) or extent.final
 
         with self._lock:
             self._pages.wait_for(has_news, timeout)
-            return None if self._stopping else read()
+            return None if self.is_stopping else read()
 
     def has_lease(self, lease: LegId) -> bool:
         with self._lock:
             # Once the arena is closed, its descriptor may have come to name another file.
-            return not self._stopping and self.engine.has_lease(lease)
+            return not self.is_stopping and self.engine.has_lease(lease)
 
     def check_replaceable(self) -> None:
         check_can_start(self._spec)
@@ -232,7 +226,7 @@ class Worker:
         abilities = computing if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
-            role=self._sessions.role,
+            role=self.role,
             pid=os.getpid(),
             host=self._host,
             backend=self._spec.backend,
@@ -243,107 +237,14 @@ class Worker:
             endpoint=self._holder.endpoint,
             costs=self.engine.costs,
             isa=self._loaded.isa,
-            cpus=self._placement.cpus,
+            cpus=self.placement.cpus,
             ranks=self._spec.ranks,
-            devices=self._placement.devices,
+            devices=self.placement.devices,
             model=self._spec.model,
         )
 
-    def _step_loop(self, backend: Backend) -> None:
-        """Each turn submits a step, records the one before if that is in flight, and samples.
-
-        Sampling comes last because penalties and grammars need the tokens of the step before. A
-        back end that does not overlap has its step recorded in the same turn.
-        """
-        config = backend.fingerprint.config
-        current: _Step | None = None
-        while current or not self._stopping:
-            if self._placed != self._placement and not current:
-                self._placed = placed = self._placement
-                self._pin(placed.cpus)
-                backend.arrange(placed)
-            if self._adapters.has_unpacked:
-                self._adapters.install_next(backend)
-            must_pause = self._must_pause
-            if self._drafter and not must_pause:
-                must_pause = self._draft(self._drafter, is_busy=current is not None)
-            plan = {} if must_pause else self._plan(backend, current)
-            pending = backend.submit(make_batch(list(plan.values()), config)) if plan else None
-            if current:
-                self._record(backend, current, is_followed=bool(plan))
-            current = pending and _Step(
-                plan, pending, pending.sample(self._ready_masks(backend, plan))
-            )
-            if current and not backend.overlaps:
-                self._record(backend, current, is_followed=False)
-                current = None
-
-    @property
-    def _must_pause(self) -> bool:
-        """Whether the step thread has something to do that needs no step to be in flight."""
-        return self._stopping or self._placed != self._placement
-
-    def _draft(self, drafter: ModelDrafter, *, is_busy: bool) -> bool:
-        """Gives the drafter a turn if that pays. True if the step in flight must end first."""
-        with self._lock:
-            if not is_busy:  # a good guess spares the drafter its turn
-                self._wait_for_guesses()
-            self.engine.speculator.spent = 0
-            turn = None if self._sessions.role == "prefill" else drafter.plan(self.engine)
-            if turn is None or is_busy:
-                return turn is not None
-            self._step, start = next(self._step_numbers), time.monotonic()
-        drafts = drafter.run(turn)
-        with self._lock:
-            self._step, self.engine.speculator.spent = None, time.monotonic() - start
-            for seq, draft in drafts.items():
-                self.engine.drafted(seq, draft)
-        return False
-
-    def _wait_for_guesses(self) -> None:
-        if self.engine.would_check_drafts:
-            self._masks.wait_for_guesses(self._work, _GUESS_SHARE * self.engine.costs.step)
-
-    def _plan(self, backend: Backend, current: _Step | None) -> Plan:
-        """If there is nothing to compute and nothing in flight, waits for work."""
-        with self._lock:
-            rest = self.engine.rest_seconds(time.monotonic())
-            if not (current or self._drafter):
-                self._wait_for_guesses()
-            plan = {} if rest else self.engine.plan(current.sampling.rows if current else ())
-            self._act()
-            is_idle = not (plan or current)
-            if (now := time.monotonic()) - self._reported > _STATUS_SECONDS or is_idle:
-                self._reported = now
-                self.send_status()
-            if is_idle and not (self._must_pause or self._adapters.has_unpacked):
-                backend.rest()
-                self._work.wait(rest or None)
-            elif plan:
-                self._step = next(self._step_numbers)
-                self._timer.submitted(now)
-            return plan
-
-    def _record(self, backend: Backend, step: _Step, *, is_followed: bool) -> None:
-        start = time.monotonic()
-        hidden = step.sampling.wait()
-        waited = time.monotonic() - start
-        outputs = step.sampling.outputs(hidden)
-        if self._head:
-            apply_head(self._head, step.plan, outputs)
-        if isinstance(self._drafter, HeadDrafter):
-            self._drafter.observe(step.plan, step.sampling.rows, outputs, step.pending.states())
-        with self._lock:
-            now = time.monotonic()
-            if not is_followed:
-                self._step = None
-            if timing := self._timer.collected(step.plan.values(), waited, now):
-                self.engine.timed(timing, backend.own_share())
-            self.engine.record(step.plan, outputs, now)
-            self._act()
-
     def _current_status(self) -> Status:
-        placement = self._placement
+        placement = self.placement
         return replace(
             self.engine.status(),
             progress=self._progress(),
@@ -360,42 +261,31 @@ class Worker:
         )
 
     def _progress(self) -> int | None:
-        if self.backend:
-            return None if self._step is None else self._step + self.backend.progress()
+        if self._steps:
+            return self._steps.progress()
         # A tower's layer may take seconds, so an encode worker reports its CPU time instead.
         is_busy = self._encoder and self._encoder.is_busy
         return int(time.process_time() / _PROGRESS_SECONDS) if is_busy else None
 
     def _mark_cores(self) -> None:
         """Keeps other workers off an encode worker's cores for as long as it is busy."""
-        if self._mark and self._mark.placement != self._placement:
+        if self._mark and self._mark.placement != self.placement:
             self._mark.set(False)
             self._mark = None
         if self._mark is None:
-            self._pin(self._placement.cpus)
-            self._mark = CoreMark(self._placement)
+            self._pin(self.placement.cpus)
+            self._mark = CoreMark(self.placement)
         self._mark.set(self._encoder is not None and self._encoder.is_busy)
 
     def send_status(self) -> None:
-        if (status := self._current_status()) != self._status and not self._stopping:
+        if (status := self._current_status()) != self._status and not self.is_stopping:
             self._status = status
             for peer in self._frontends.welcomed.values():
                 peer.client.send([self._status_for(peer, status)])
 
-    def _ready_masks(self, backend: Backend, plan: Plan) -> dict[int, list[bytes]]:
-        seqs = {n: s for n, (s, c) in enumerate(plan.items()) if s.sampling.grammar and c.sample}
-        if not seqs:
-            return {}
-        with self._lock:
-            due = self._masks.is_due
-            # A step that overlaps has only just begun, and its logits take at least this long.
-            seconds = _MASK_SECONDS + self.engine.costs.step * backend.overlaps
-            self._work.wait_for(lambda: not any(map(due, seqs.values())), seconds)
-            return {n: [seq.mask, *seq.draft_masks] for n, seq in seqs.items() if seq.mask}
-
     def _control_loop(self) -> None:
         frontends = self._frontends
-        while not self._stopping:
+        while not self.is_stopping:
             readable, now = frontends.poll(_TICK_MILLISECONDS), time.monotonic()
             with self._lock:
                 has_work = self.engine.has_sequences  # if not, heartbeats let the step thread sleep
@@ -405,7 +295,7 @@ class Worker:
                         self._handle(peer, message, now)
                 self._sessions.tick(now)
                 self.engine.expire(now)
-                self._act()
+                self.act()
                 if has_work:
                     self._work.notify()
                 if not self.backend:
@@ -418,10 +308,10 @@ class Worker:
             return
         match message:
             case AskLoad():
-                self._act()
+                self.act()
                 peer.client.send([LoadReport(message.number, self.engine.load())])
             case Heartbeat():
-                self._act()
+                self.act()
                 self._sessions.answer_heartbeat(
                     peer, self._status_for(peer, self._current_status())
                 )
@@ -430,7 +320,7 @@ class Worker:
                 if self._drafter and isinstance(message, ClearCache):
                     self._drafter.forget()
             case SetPlacement():
-                self._placement = message.placement
+                self.placement = message.placement
                 if self._encoder:
                     self._encoder.arrange(message.placement)
             case AdminRequest():
@@ -443,12 +333,12 @@ class Worker:
     def _changing(self) -> Iterator[Engine]:
         with self._lock:
             yield self.engine
-            self._act()
+            self.act()
             self._work.notify()
 
-    def _act(self) -> None:
+    def act(self) -> None:
         """Carries out the engine's actions. The caller holds the lock."""
-        if self._stopping:
+        if self.is_stopping:
             return
         news: list[News] = []
         for action in self.engine.take_actions():
