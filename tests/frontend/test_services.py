@@ -12,7 +12,9 @@ from baton.frontend.services import Services
 
 def service(name, *adapters):
     model = SimpleNamespace(names=(name,), main_task="generate")
-    return SimpleNamespace(name=name, model=model, adapters=adapters)
+    return SimpleNamespace(
+        name=name, model=model, adapters=adapters, metrics=SimpleNamespace(held=0)
+    )
 
 
 @pytest.fixture

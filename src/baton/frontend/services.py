@@ -41,7 +41,6 @@ class Services:
         )
         self._current: list[Service] = []
         self._holds: dict[str, asyncio.Event] = {}  # by model; set when the hold ends
-        self._held_requests = 0
         self._closed = False
 
     def __iter__(self) -> Iterator[Service]:
@@ -97,7 +96,7 @@ class Services:
         Use the service before the next `await`, or it may look idle and be closed.
         """
         while hold := self._holds.get((service := self.choose(name, task)).name):
-            await self._wait(service.name, hold)
+            await self._wait(service, hold)
         return service
 
     async def start(
@@ -138,21 +137,21 @@ class Services:
     def _lookup(self, name: str | None) -> Service | None:
         return next((s for s in self if name in s.model.names or name in s.adapters), None)
 
-    async def _wait(self, name: str, hold: asyncio.Event) -> None:
-        loading = f"{name!r} is loading new weights"
+    async def _wait(self, service: Service, hold: asyncio.Event) -> None:
+        loading = f"{service.name!r} is loading new weights"
         if self._closed:
             raise RequestError(SHUTTING_DOWN, status=503)
-        if self._held_requests >= MAX_HELD:
+        if sum(each.metrics.held for each in self) >= MAX_HELD:
             message = f"{loading}, and {MAX_HELD} requests are waiting; try again shortly"
             raise RequestError(message, status=429)
-        self._held_requests += 1
+        service.metrics.held += 1
         try:
             await asyncio.wait_for(hold.wait(), HOLD_SECONDS)
         except TimeoutError:
             message = f"{loading}, and was not ready within {HOLD_SECONDS:.0f} s"
             raise RequestError(message, status=503) from None
         finally:
-            self._held_requests -= 1
+            service.metrics.held -= 1
 
 
 def _listed(names: list[str]) -> str:

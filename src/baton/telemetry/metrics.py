@@ -143,6 +143,7 @@ class ModelMetrics(Observer):
     def __init__(self, *, generates: bool) -> None:
         self.requests: Counter[Outcome] = Counter(dict.fromkeys(get_args(Outcome), 0))
         self.routers: list[Router] = []  # two during a swap of weights
+        self.held = 0  # requests that wait for new weights, and so have no sequences yet
         self._generates = generates
         self._histograms = [_Histogram(name) for name in _HISTOGRAMS]
         self._ttft, self._gap, self._queue, self._transfer = self._histograms
@@ -168,7 +169,7 @@ class ModelMetrics(Observer):
         seqs = [seq for router in self.routers for seq in router.seqs.values()]
         running = sum(bool(r.output or (r.legs and r.legs[-1].computing)) for r in seqs)
         return {
-            "sequences": {"running": running, "waiting": len(seqs) - running},
+            "sequences": {"running": running, "waiting": len(seqs) - running + self.held},
             "backlog": {w.info.id: w.backlog for w in self.workers() if w.backlog},
         }
 
