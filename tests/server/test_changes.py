@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -166,7 +167,7 @@ def held(server, cache_dir):
     for process in (primary, psutil.Process(replicas(server)[-1].pid)):
         counts.append(process.num_fds() - len(process.net_connections("tcp")))
         counts.append(len(process.net_connections("tcp")))
-    return counts + [len(list(cache_dir.glob(pattern))) for pattern in ("*", "snapshots/*")]
+    return counts + [len(list(cache_dir.glob(pattern))) for pattern in ("*", "*/*")]
 
 
 @pytest.mark.slow
@@ -207,6 +208,15 @@ def test_an_old_answer_outlives_its_worker_its_files_and_two_swaps(server, files
 
 
 @pytest.mark.slow
+def test_a_stream_that_begins_with_no_live_worker_has_the_fingerprint(server):
+    expected, [worker] = answer(server)[0], workers_of(server)
+    ask = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
+    kill(worker)
+    with replicas(server)[-1].open("/v1/chat/completions", ask) as response:
+        assert {chunk["system_fingerprint"] for chunk in events(response)} == {expected}
+
+
+@pytest.mark.slow
 def test_a_bad_folder_changes_nothing(server, files):
     before = answer(server), server.wait_for(3)[-1]["pid"], held(server, files.root / "cache")[-1]
     cut = shutil.copytree(files.second, files.root / "cut")
@@ -224,6 +234,38 @@ def test_a_bad_folder_changes_nothing(server, files):
         assert cause in reply["message"]
     after = answer(server), server.wait_for(3)[-1]["pid"], held(server, files.root / "cache")[-1]
     assert after == before
+
+
+def without_tokenizer(folder):
+    for file in [*folder.glob("*token*"), *folder.glob("chat_template*")]:
+        file.unlink()
+    return folder
+
+
+@pytest.mark.slow
+def test_weights_with_no_tokeniser_keep_the_served_one_if_it_fits(server, files):
+    def chat(client):
+        ask = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "seed": 1}
+        reply = client.call("/v1/chat/completions", ask)
+        return reply["system_fingerprint"], reply["choices"]
+
+    digests = set(files.root.glob("cache/digests/*"))
+    whole = files.save("whole", 6)
+    (whole / "chat_template.jinja").write_text("{{ messages[0].content }}, and")
+    assert "tokeniser" not in swap(server, whole)["message"]
+    expected, bare = chat(server), without_tokenizer(files.save("bare", 6))
+    shutil.rmtree(whole)
+    assert "the served one was kept" in swap(server, bare)["message"]
+    assert [chat(frontend) for frontend in frontends(server)] == [expected] * 2
+    assert set(files.root.glob("cache/digests/*")) == digests
+
+    (bare / "tokenizer_config.json").write_text("{}")
+    wider = without_tokenizer(files.save("wider", 6, vocab_size=2048))
+    for folder, cause in [(bare, "has no tokenizer.json"), (wider, "2048 tokens")]:
+        with server.open(SWAP, {"model_path": str(folder)}) as response:
+            assert response.status == 400
+            assert cause in json.load(response)["message"]
+    server.wait_for(3)
 
 
 @pytest.mark.slow
@@ -250,6 +292,11 @@ def test_pools_carry_over_and_an_adapter_that_does_not_fit_is_named(server, file
     server.call("/cluster/scale", {"both": 1, "prefill": 0, "decode": 0})
 
 
+def num_waiting(server):
+    with server.open("/metrics") as response:
+        return float(re.search(rb"^vllm:num_requests_waiting\S* (.*)", response.read(), re.M)[1])
+
+
 def starting_worker(server, *known):
     def find():
         return [w for w in server.workers() if w["id"] not in {each["id"] for each in known}]
@@ -270,12 +317,14 @@ def test_with_room_for_one_copy_requests_wait_and_a_failure_brings_the_old_weigh
         os.kill((new := starting_worker(server, worker))["pid"], signal.SIGSTOP)
         assert not psutil.pid_exists(worker["pid"])
         waiting = pool.submit(answer, server)
+        eventually(lambda: num_waiting(server) == 1)
         assert server.is_ready()
         server.refusal("/cluster/scale", {"both": 2}, 409)
         kill(new)
         with failing.result() as response:
             assert response.status == 400
         assert waiting.result() == old
+        assert num_waiting(server) == 0
 
         # This caller leaves while its swap waits for a running answer.
         [worker] = server.workers()

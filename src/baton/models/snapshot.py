@@ -71,10 +71,12 @@ class Snapshot:
         writable: bool = True,
         copy_all: bool = False,
         tower: bool = True,
+        save_digests: bool = True,
     ) -> None:
         """`writable` is false for the hub's cache, whose files are never written in place.
 
-        `tower` is false if the model's tower will not be loaded.
+        `tower` is false if the model's tower will not be loaded. `save_digests` spares the next
+        start from reading the weights.
         """
         with self._explain_errors(), _locked(self.folder / _CHANGING, fcntl.LOCK_EX):
             if self.is_filled:
@@ -83,7 +85,11 @@ class Snapshot:
                 (copy := self.folder / file.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
             if not (manifest := read_manifest(source)):  # the source may be a snapshot itself
-                files = self._keep_weights(source, writable, copy_all, tower) if weights else []
+                files = []
+                if weights:
+                    cache_dir = self._cache_dir if save_digests else None
+                    scanned = [scan(path, cache_dir) for path in weight_files(source)]
+                    files = self._keep_weights(source, scanned, writable, copy_all, tower)
                 manifest = Manifest(str(source), files)
             elif not (source / _IN_USE).exists():  # or the folder that was derived from a GGUF
                 keep = self._copy_whole if writable and copy_all else self._keep_open
@@ -98,9 +104,9 @@ class Snapshot:
         self._release()
 
     def _keep_weights(
-        self, source: Path, writable: bool, copy_all: bool, tower: bool
+        self, source: Path, scanned: list[WeightFile], writable: bool, copy_all: bool, tower: bool
     ) -> list[WeightFile]:
-        files = [self._keep_open(scan(path, self._cache_dir)) for path in weight_files(source)]
+        files = list(map(self._keep_open, scanned))
         if not writable:
             for path in weight_files(source):  # a tower is loaded by the files' usual names
                 (link := self.folder / path.relative_to(source)).parent.mkdir(exist_ok=True)

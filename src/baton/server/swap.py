@@ -59,7 +59,7 @@ class Swaps:
         log.info("loading new weights for %s from %r", old.name, path)
         try:
             plan = await self._plan(old, path, revision)
-            dropped = await self._replace(old, self._deployments.add(plan))
+            update = await self._replace(old, self._deployments.add(plan))
         except (SetupError, OSError) as error:
             log.warning("%s keeps its weights: %s", old.name, error)
             message = f"the weights were not changed: {error}"
@@ -68,12 +68,8 @@ class Swaps:
             del self._loading[old.name]
             if not self._deployments.is_closing:
                 self._deployments.current[old.name].start_autoscaling()
-        fingerprint = self._deployments.current[old.name].service.system_fingerprint or ""
-        message = f"{old.name} now has the weights of {path}"
-        for name, reason in dropped.items():
-            message += f"; the adapter {name!r} was unloaded: {reason}"
-        log.info("%s (%s)", message, fingerprint)
-        return WeightsUpdate(message, fingerprint)
+        log.info("%s (%s)", update.message, update.system_fingerprint)
+        return update
 
     async def close(self) -> None:
         """Frees the old weights at once, which fails the answers that they are still computing."""
@@ -94,8 +90,7 @@ class Swaps:
             return await self._plan(old, path, revision)
         return plan
 
-    async def _replace(self, old: Deployment, new: Deployment) -> dict[str, str]:
-        """Returns the adapters that do not fit the new weights, each with the reason."""
+    async def _replace(self, old: Deployment, new: Deployment) -> WeightsUpdate:
         try:
             await new.open_service()
             dropped = await adapters.misfits(old.service.adapters, new.plan)
@@ -105,6 +100,7 @@ class Swaps:
                 await new.start()
                 # `watch` raises if one of the controller's own tasks fails.
                 await race(new.wait_for_own_workers(), new.controller.watch())
+                update = _describe(new, dropped)  # now, since its workers may die at any time
                 await self._deployments.connect_replicas(new)
                 await self._deployments.everywhere(Deployments.activate, new.number, kept)
         finally:
@@ -115,7 +111,7 @@ class Swaps:
                 await self._free(new)
         if not new.plan.fits_beside:  # its answers have ended, so this is quick
             await asyncio.wait([self._finishing[old]])
-        return dropped
+        return update
 
     @contextlib.asynccontextmanager
     async def _alone(self, old: Deployment, new: Deployment) -> AsyncIterator[None]:
@@ -162,6 +158,16 @@ class Swaps:
         """Ends the workers first, or each would log the loss of every replica."""
         await deployment.close()
         await self._deployments.everywhere(Deployments.discard, deployment.number)
+
+
+def _describe(new: Deployment, dropped: Mapping[str, str]) -> WeightsUpdate:
+    """`dropped` has the adapters that do not fit the new weights, each with the reason."""
+    message = f"{new.name} now has the weights of {new.plan.settings.model}"
+    if new.plan.engine.keeps_tokenizer:
+        message += "; that folder has no tokeniser, so the served one was kept"
+    for name, reason in dropped.items():
+        message += f"; the adapter {name!r} was unloaded: {reason}"
+    return WeightsUpdate(message, new.service.system_fingerprint or "")
 
 
 def _check_can_swap(old: Deployment) -> None:

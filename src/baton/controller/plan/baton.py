@@ -13,7 +13,7 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
-from baton.controller.plan import backends, bidirectional, drafts, memory, towers
+from baton.controller.plan import backends, bidirectional, drafts, kept_tokenizer, memory, towers
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.packs import Packs
@@ -42,10 +42,14 @@ log = logging.getLogger(__name__)
 class BatonPlan(EnginePlan):
     can_repin = decodes_media = loads_weights = True
 
-    def __init__(self, settings: Settings, topology: host.Topology, room: Room | None) -> None:
-        """With no `room`, the model has all the free memory, and every GPU."""
+    def __init__(
+        self, settings: Settings, topology: host.Topology, replaces: "BatonPlan | None"
+    ) -> None:
+        """The model has the room of the one that it `replaces`, or else all memory and GPUs."""
         self._settings, self._topology = settings, topology
-        self.room = room or Room(host.free_memory())
+        self.room: Room = replaces.room if replaces else Room(host.free_memory())
+        # A trainer sends new weights again and again, so they must leave nothing in the cache.
+        self._is_temporary = replaces is not None
         if settings.transfer == "nixl":
             find_nixl()
         self._isa = choose_isa()
@@ -54,8 +58,8 @@ class BatonPlan(EnginePlan):
         self.devices = backends.choose_devices(settings)
         declines_gpus = "worker_gpus" in settings.given and not settings.worker_gpus
         self.wants_gpus = settings.asks_for_torch and not declines_gpus
-        find = partial(find_folder, check=self._check_early) if settings.roles else find_small_files
-        self.source = find(settings.model, settings.revision, cache_dir=settings.cache_dir)
+        self.source, tokenizer_folder = self._find(replaces)
+        self.keeps_tokenizer = tokenizer_folder != self.source
         self.config = config = replace(read_config(self.source), kv_type=settings.kv_type)
         check_quantization(settings, self.source)
         self.defaults = choose_defaults(settings, self.source)
@@ -65,7 +69,7 @@ class BatonPlan(EnginePlan):
 
         backends.mention_sharing(settings, self.devices)
         with contextlib.ExitStack() as self._open:  # left open for `close`, unless this fails
-            self._read_files()
+            self._read_files(tokenizer_folder)
             self.fit_in(self.room)
             self._open = self._open.pop_all()
         backends.mention_transformers(settings, config)
@@ -73,11 +77,28 @@ class BatonPlan(EnginePlan):
         if 0 < len(nodes) < len(topology.nodes) and not self.devices.names:
             log.info("a worker uses one NUMA node; start %d to use all", len(topology.nodes))
 
-    def _read_files(self) -> None:
+    def _find(self, replaces: "BatonPlan | None") -> tuple[Path, Path]:
+        """The model's folder, and the folder that has its tokeniser."""
+        settings = self._settings
+        if replaces and replaces._is_plain_generator and settings.local_folder:
+            folder = Path(settings.local_folder).resolve()
+            if kept_tokenizer.lacks_tokenizer(folder):
+                kept_tokenizer.check_fits(folder, replaces.snapshot.folder)
+                return folder, replaces.snapshot.folder
+        find = partial(find_folder, check=self._check_early) if settings.roles else find_small_files
+        folder = find(settings.model, settings.revision, cache_dir=settings.cache_dir)
+        return folder, folder
+
+    @property
+    def _is_plain_generator(self) -> bool:
+        """Any other model has a processor or pooling, which saving the model alone leaves out."""
+        return self.config.generates and bool(self.encoder_refusal or not self.config.media_depth)
+
+    def _read_files(self, tokenizer_folder: Path) -> None:
         settings, config = self._settings, self.config
         roles: list[Role] = [role for role in settings.roles if role != "encode"] or ["both"]
         chosen = set(map(self._backend_of, roles))
-        self.draft_model = draft = drafts.open_draft_model(settings, self.source, chosen)
+        self.draft_model = draft = drafts.open_draft_model(settings, tokenizer_folder, chosen)
         if draft:
             self._open.callback(draft.snapshot.close)
 
@@ -93,7 +114,10 @@ class BatonPlan(EnginePlan):
             writable=bool(settings.local_folder),
             copy_all=settings.launcher != "ray" and any(map(self._is_torch_on_cpu, settings.roles)),
             tower=config.media_depth > 0 and not self.encoder_refusal,
+            save_digests=not self._is_temporary,
         )
+        if self.keeps_tokenizer:
+            kept_tokenizer.copy_tokenizer(tokenizer_folder, self.snapshot.folder)
         if optional_tower(config) and with_weights and not self.encoder_refusal:
             self.encoder_refusal = towers.refusal_from_weights(self.snapshot.folder)
         self._mention_tower()
@@ -112,7 +136,7 @@ class BatonPlan(EnginePlan):
         )
         if isinstance(self._draft, DraftHead):
             checkpoints.append(self._draft.checkpoint)
-        self.packs = Packs(settings.cache_dir, checkpoints)
+        self.packs = Packs(settings.cache_dir, checkpoints, is_temporary=self._is_temporary)
         self._open.callback(self.packs.close)
         self._measure(with_weights)
 

@@ -32,7 +32,7 @@ class DraftModel(NamedTuple):
 def open_draft_model(
     settings: Settings, target: Path, backends: Collection[BackendName]
 ) -> DraftModel | None:
-    """`target` is the folder of the model that it drafts for, and `backends` are to run it."""
+    """`target` is has the tokeniser of the model that it drafts for. `backends` are to run it."""
     if not (model := settings.separate_draft_model):
         return None
 

@@ -13,9 +13,10 @@ from baton.backends.ops import Checkpoint
 
 
 class Packs:
-    def __init__(self, cache_dir: Path, checkpoints: list[Checkpoint]) -> None:
-        # A trainer sends new weights again and again, so their files must not pile up.
-        self.is_temporary = False
+    def __init__(
+        self, cache_dir: Path, checkpoints: list[Checkpoint], *, is_temporary: bool
+    ) -> None:
+        self._is_temporary = is_temporary
         self._cache_dir, self._checkpoints = cache_dir, checkpoints
         self._locks = contextlib.ExitStack()
 
@@ -30,7 +31,7 @@ class Packs:
 
     def close(self) -> None:
         self._locks.close()
-        if self.is_temporary:
+        if self._is_temporary:
             files = self._files()
             cache.remove_unmapped(files)
             # A file's name is its lock's, a dash, and a digest.

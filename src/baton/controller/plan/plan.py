@@ -23,7 +23,7 @@ from baton.protocol.workers import Limits
 
 class LaunchPlan:
     def __init__(
-        self, settings: Settings, host: Host | None = None, room: sharing.Room | None = None
+        self, settings: Settings, host: Host | None = None, replaces: BatonPlan | None = None
     ) -> None:
         """Plans one model: by default on a host of its own, with all the free memory."""
         settings = with_default_backend(settings)
@@ -37,7 +37,7 @@ class LaunchPlan:
         self.engine: EnginePlan = (
             VllmPlan(settings)
             if settings.engine == "vllm"
-            else BatonPlan(settings, host.topology, room)
+            else BatonPlan(settings, host.topology, replaces)
         )
         self.folder, self.config = self.engine.snapshot.folder, self.engine.config
         self.defaults = self.engine.defaults
@@ -78,13 +78,12 @@ class LaunchPlan:
             served_model_name=self.settings.model_names,
             min_workers=0,
         )
-        plan = LaunchPlan(settings, self.host, old.room)
+        plan = LaunchPlan(settings, self.host, old)
         new = plan.engine
         assert isinstance(new, BatonPlan)
         if (new.config.causal, new.config.generates) != (old.config.causal, old.config.generates):
             new.close()
             raise SetupError(f"{path} is another kind of model than {settings.model_names[0]}")
-        new.packs.is_temporary = True
         plan.fits_beside = self._has_ports_for(shapes) and self._has_memory_for(new, old)
         return plan
 
