@@ -19,7 +19,7 @@ from baton.router.router import Router
 
 class EnginePlan(Protocol):
     source: Path  # the model's own folder
-    keeps_tokenizer = False  # that of the weights that it replaces, since `source` has none
+    keeps_tokenizer: bool = False  # that of the weights that it replaces, since `source` has none
     snapshot: Snapshot  # a stable copy of that folder, which every process reads
     draft_model: DraftModel | None = None
     config: ModelConfig
