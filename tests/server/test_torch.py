@@ -7,6 +7,7 @@ from itertools import islice
 import psutil
 import pytest
 
+from tests.support.adapters import write_adapter
 from tests.support.drafts import DraftForcer
 from tests.support.hosts import Namespace
 from tests.support.models import write_model
@@ -146,3 +147,20 @@ def test_a_rank_that_cannot_start_says_why(tiny, tmp_path):
     with Process([*BATON, "serve", folder, *SMALL, *flags]) as failing:
         assert failing.process.wait(120) == 1
         assert "could not start: its rank 1 has ended: lm_head.weight" in failing.log
+
+
+def test_an_adapter_outlives_a_swap_and_both_match_the_native_back_end(bytewise, tmp_path):
+    old, new = (write_model(tmp_path / str(n), tokenizer=bytewise, seed=n) for n in range(2))
+    flags = ["--kv-tokens", 2048, "--lora-modules", f"a={write_adapter(tmp_path / 'a', old)}"]
+
+    def scores(server, model):
+        ask = {"model": model, "prompt": PROSE[:60], "max_tokens": 0, "echo": True, "logprobs": 0}
+        return server.call("/v1/completions", ask)["choices"][0]["logprobs"]["token_logprobs"][1:]
+
+    with Server(new, *flags) as native, Server(old, *flags, "--backend", "torch") as server:
+        before = scores(server, "a")
+        server.call("/update_weights_from_disk", {"model_path": str(new)})
+        for model in ("m", "a"):
+            assert scores(server, model) == pytest.approx(scores(native, model), abs=0.1)
+        for other in (before, scores(server, "m")):
+            assert scores(server, "a") != pytest.approx(other, abs=0.3)
