@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -122,3 +123,13 @@ async def test_a_worker_that_differs_is_refused_by_name(field, tmp_path):
         with pytest.raises(SetupError, match=f"{field} is"):
             await asyncio.to_thread(stranger.run)
         assert list(rig.frontend.membership.ready) == ["a"]
+
+
+async def test_no_thread_outlives_a_worker_that_has_been_joined(tmp_path):
+    before = set(threading.enumerate())
+    async with running(tmp_path) as rig:
+        worker = rig.build("a", "both")
+    worker.stop()
+    worker.run()
+    worker.join()
+    assert not [t.name for t in set(threading.enumerate()) - before if t.name.startswith("baton")]

@@ -20,12 +20,14 @@ from baton.protocol.sequence import LegId
 from baton.protocol.workers import Endpoint, TransportName
 from baton.transfer import wire
 from baton.transfer.selection import LOCAL, Transports, can_use_ipc
+from baton.transfer.threads import ThreadGroup
 from baton.transfer.transports import Shm, Tcp
 
 # Far above the sequences that one worker runs. A taker that is turned away recomputes.
 _MAX_PULLS = 1024
 _MAX_UNPROVEN = 256  # a real taker is authenticated by its first message
 _PROOF_SECONDS = 2.0
+_JOIN_SECONDS = 1.0  # a pull's thread ends when its taker hangs up, which a frozen one never does
 
 
 class Lender(Protocol):
@@ -53,6 +55,7 @@ class Holder:
         self._lock = threading.Lock()
         self._unproven: dict[socket.socket, float] = {}  # with deadlines, the earliest first
         self._listeners: dict[socket.socket, Collection[TransportName]] = {}
+        self._threads = ThreadGroup()
         address = name = ""
         if "tcp" in transports.offers:
             listener = Tcp.listen(transports.bind_host, transports.data_ports)
@@ -63,13 +66,17 @@ class Holder:
             self._listeners[listener] = set(transports.offers) & LOCAL
         self.endpoint = Endpoint(transports.offers[0], address, transports.incarnation, name)
         for each in self._listeners.items():
-            threading.Thread(None, self._accept, "baton-accept", each, daemon=True).start()
+            self._threads.start("baton-accept", self._accept, *each)
 
     def close(self) -> None:
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
+
+    def join(self) -> None:
+        """After `close`, waits for the threads, each of which keeps the lender alive."""
+        self._threads.join(_JOIN_SECONDS)
 
     def _accept(self, listener: socket.socket, transfers: Collection[TransportName]) -> None:
         derive(self._transports.token, b"")  # the first call is slow, so no taker should make it
@@ -84,7 +91,7 @@ class Holder:
                 continue
             with self._lock:
                 self._unproven[connection] = time.monotonic() + _PROOF_SECONDS
-            threading.Thread(target=self._serve, args=[connection, transfers], daemon=True).start()
+            self._threads.start("baton-lend", self._serve, connection, transfers)
 
     def _close_unproven(self) -> bool:
         """Closes unproven connections that are late or too many. True if any remain."""

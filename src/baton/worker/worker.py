@@ -47,6 +47,7 @@ from baton.protocol.workers import Ability, Role, WorkerInfo, WorkerSpec
 from baton.transfer.arena import Arena
 from baton.transfer.holder import Holder
 from baton.transfer.selection import Transports
+from baton.transfer.threads import ThreadGroup
 from baton.worker.adapters import AdapterLoader
 from baton.worker.drafting.drafter import ModelDrafter
 from baton.worker.drafting.head import HeadDrafter
@@ -121,7 +122,7 @@ class Worker:
                 drafter=self._drafter,
                 head=read_head(folder),
             )
-        self._threads: set[threading.Thread] = set()
+        self._threads = ThreadGroup()
         self._status: Status | None = None  # as last sent
         self.is_stopping = False
         self._failure: BaseException | None = None
@@ -183,8 +184,8 @@ class Worker:
 
     def join(self) -> None:
         """After `run`, waits for a step or copy in progress. Only a thread worker needs this."""
-        for thread in self._threads.copy():
-            thread.join()
+        self._threads.join()
+        self._holder.join()
         # These refer back to the worker, whose memory would then wait for a collection.
         del (
             self._holder,
@@ -386,8 +387,5 @@ class Worker:
         def guarded() -> None:
             with self._guard():
                 work(*arguments)
-            self._threads.discard(thread)
 
-        thread = threading.Thread(target=guarded, name=name, daemon=True)
-        self._threads.add(thread)
-        thread.start()
+        self._threads.start(name, guarded)
