@@ -224,6 +224,7 @@ def test_a_bad_folder_changes_nothing(server, files):
     lacking = files.save("lacking", 1, edit=lambda tensors: tensors.pop("model.norm.weight"))
     for folder, cause in [
         (files.root / "nowhere", "nowhere"),
+        ("~no-such-user/model", "there is no folder"),
         (cut, "model.safetensors"),
         (lacking, "model.norm.weight"),
         (files.embedder, "embedder"),
@@ -232,6 +233,8 @@ def test_a_bad_folder_changes_nothing(server, files):
             reply = json.load(response)
         assert (response.status, reply["success"]) == (400, False)
         assert cause in reply["message"]
+    other_task = {"model_path": str(files.reranker), "model": "embedder"}
+    assert "another kind of model" in server.refusal(SWAP, other_task)["message"]
     after = answer(server), server.wait_for(3)[-1]["pid"], held(server, files.root / "cache")[-1]
     assert after == before
 

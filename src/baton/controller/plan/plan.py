@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.vllm import VllmPlan
 from baton.errors import SetupError
 from baton.extras import require_extra
+from baton.models.pooling import read_pooling
 from baton.protocol.workers import Limits
 
 
@@ -71,6 +73,8 @@ class LaunchPlan:
         if not isinstance(old, BatonPlan) or self.settings.launcher == "ray":
             flag = "--launcher ray" if isinstance(old, BatonPlan) else "--engine vllm"
             raise SetupError(f"the weights cannot be replaced with {flag}; start another server")
+        if os.path.expanduser(path).startswith("~"):  # noqa: PTH111 (Path's method would raise)
+            raise SetupError(f"there is no folder {path}")
         settings = dataclasses.replace(
             _with_pools(self.settings, shapes),
             model=path,
@@ -81,11 +85,17 @@ class LaunchPlan:
         plan = LaunchPlan(settings, self.host, old)
         new = plan.engine
         assert isinstance(new, BatonPlan)
-        if (new.config.causal, new.config.generates) != (old.config.causal, old.config.generates):
+        if plan._kind != self._kind:
             new.close()
             raise SetupError(f"{path} is another kind of model than {settings.model_names[0]}")
         plan.fits_beside = self._has_ports_for(shapes) and self._has_memory_for(new, old)
         return plan
+
+    @property
+    def _kind(self) -> tuple[object, ...]:
+        """What decides the routes that a model serves, which new weights must not change."""
+        config = self.config
+        return config.causal, config.generates or read_pooling(self.folder).task
 
     def _has_ports_for(self, shapes: list[WorkerShape]) -> bool:
         with contextlib.suppress(SetupError):
