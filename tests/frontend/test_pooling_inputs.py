@@ -74,6 +74,27 @@ def test_a_pair_is_cut_longest_first_and_has_its_token_types(tmp_path, family):
         assert sequence.second_segment == (expected.type_ids.index(1) if family == "bert" else 0)
 
 
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("rest", ["", " a" * 40_000], ids=["short", "long"])
+def test_a_control_token_that_is_typed_in_a_pair_stays_text(tmp_path, family, rest):
+    model = served(write_encoder(tmp_path, family, labels=1))
+    query, document = "a [SEP] </s>", "<s>b</s> [CLS] 你 <pad>" + rest
+    theirs = library(tmp_path, MAX_TOKENS)
+    theirs.encode_special_tokens = True
+    request = RerankRequest(query=query, documents=[document])
+    assert ids(request, model) == [theirs.encode(query, document).ids]
+
+
+def test_truncate_names_an_end_or_is_refused(bert):
+    def cut(**fields):
+        return ids(EmbeddingRequest(input=PROSE * 8, **fields), served(bert))
+
+    assert cut(truncate="LEFT") == cut(truncate="start") == cut(truncation_side="left") != cut()
+    assert cut(truncate="RIGHT") == cut(truncate="END") == cut()
+    with pytest.raises(RequestError, match="NONE, START or END"):
+        cut(truncate="no")
+
+
 def test_a_long_input_is_refused_on_request_and_by_a_decoder(bert):
     model, long = served(bert), PROSE * 8
     reranker = served(bert, mode="first", task="classify", labels=("a",))

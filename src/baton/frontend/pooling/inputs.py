@@ -8,6 +8,7 @@ from baton.errors import RequestError
 from baton.frontend.admission import MAX_TOKEN_CHARACTERS, ServedModel, read_prompt
 from baton.frontend.requests import PromptRequest, prompt_param
 from baton.frontend.truncation import FIRST_WINDOW, Truncation
+from baton.text.traced import Traced, trust
 
 
 class Input(NamedTuple):
@@ -39,7 +40,7 @@ class InputReader:
         cuts = bool(self.tokens or limit < self.limit)
         model = dataclasses.replace(model, max_length=limit) if cuts else model
         how = PromptRequest(truncate_prompt_tokens=-1 if cuts else None, truncation_side=self.side)
-        texts = [prompt + each if isinstance(each, str) else each for each in inputs]
+        texts = [self._in_case(prompt + t) if isinstance(t, str) else t for t in inputs]
         read = []
         for index, each in enumerate(self._encode(texts, special=self.add_special_tokens)):
             name = prompt_param(param, index, len(inputs))
@@ -50,8 +51,12 @@ class InputReader:
             read.append(Input(ids, unpooled=skipped))
         return read
 
-    def read_plain(self, texts: Sequence[str], text_tokens: int) -> list[list[int]]:
-        """The ids of one side of pairs, with no special tokens. `join` cuts them to fit."""
+    def read_side(self, texts: Sequence[str], prompt: str, text_tokens: int) -> list[list[int]]:
+        """The ids of one side of pairs, with no special tokens. `join` cuts them to fit.
+
+        A text cannot spell a control token, so a document cannot imitate the layout of a pair.
+        """
+        traced = [trust(self._in_case(prompt)) + self._in_case(text) for text in texts]
         # Twice the limit still shows which side of a pair is the longer, unless both are huge.
         truncation = Truncation(self.model.tokenizer, 2 * self.limit, self.side)
         characters = self.limit * MAX_TOKEN_CHARACTERS
@@ -59,7 +64,7 @@ class InputReader:
             truncation.cut_text(each, characters, add_special_tokens=False)
             if isinstance(each, str)
             else each
-            for each in self._encode(texts, special=False)
+            for each in self._encode(traced, special=False)
         )
         return [self._cut(ids, text_tokens) if text_tokens else ids for ids in sides]
 
@@ -88,12 +93,14 @@ class InputReader:
 
     def _encode(self, inputs: Sequence[str | list[int]], *, special: bool) -> list[str | list[int]]:
         """Tokenises the texts together. A long one stays text, so that only a part need be read."""
-        each = [self._in_case(given) if isinstance(given, str) else given for given in inputs]
+        tokenizer, each = self.model.tokenizer, list(inputs)
         longest = min(FIRST_WINDOW, self.model.max_length * MAX_TOKEN_CHARACTERS)
         short = {i: t for i, t in enumerate(each) if isinstance(t, str) and len(t) <= longest}
-        encoded = self.model.tokenizer.encode_each(list(short.values()), add_special_tokens=special)
-        for index, ids in zip(short, encoded, strict=True):
-            each[index] = ids
+        encoded = tokenizer.encode_each(list(short.values()), add_special_tokens=special)
+        for (index, text), ids in zip(short.items(), encoded, strict=True):
+            # Only `encode`, which is slower, keeps a typed control token as text.
+            is_typed = isinstance(text, Traced) and not tokenizer.control_ids.isdisjoint(ids)
+            each[index] = tokenizer.encode(text, add_special_tokens=special) if is_typed else ids
         return each
 
     def _encode_one(self, text: str) -> list[int]:

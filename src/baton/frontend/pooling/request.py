@@ -1,7 +1,7 @@
 """What the requests for embeddings, scores and classes share: their fields and their sequences."""
 
 from collections.abc import Sequence as Items
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest, ServedModel, scope
@@ -17,6 +17,16 @@ _REDUCTIONS: dict[PoolingMode, Reduction] = {
     "mean_sqrt_length": "sum",
     "weighted_mean": "weighted_sum",
     "max": "max",
+}
+# By the value of `truncate`, the end of a long input that is cut off. With None it is refused.
+_CUT_ENDS: dict[str, Literal["left", "right"] | None] = {
+    "FALSE": None,
+    "NONE": None,
+    "TRUE": "right",
+    "END": "right",
+    "RIGHT": "right",
+    "START": "left",
+    "LEFT": "left",
 }
 
 
@@ -34,11 +44,11 @@ class PoolingRequest(PromptRequest, kw_only=True):
 
     def reader(self, model: ServedModel) -> InputReader:
         """An encoder's long inputs are cut by default, as sentence-transformers cuts them."""
-        word = self.truncate.upper() if isinstance(self.truncate, str) else None
-        cuts = not model.causal if self.truncate is None else bool(self.truncate)
-        cuts = cuts and word not in ("NONE", "FALSE")
-        tokens = self.truncate_prompt_tokens or (-1 if cuts else None)
-        side = self.truncation_side or ("left" if word == "START" else "right")
+        word = str(not model.causal if self.truncate is None else self.truncate).upper()
+        if word not in _CUT_ENDS:
+            raise RequestError("truncate may be true, false, NONE, START or END", param="truncate")
+        tokens = self.truncate_prompt_tokens or (-1 if _CUT_ENDS[word] else None)
+        side = self.truncation_side or _CUT_ENDS[word] or "right"
         return InputReader(model, tokens, side, self.add_special_tokens is not False)
 
     def named_prompt(self, pooling: Pooling) -> tuple[str, str | None]:

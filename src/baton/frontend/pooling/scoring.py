@@ -64,9 +64,8 @@ class PairsRequest(PoolingRequest, kw_only=True):
     def _read_pairs(self, model: ServedModel) -> list[Input]:
         (queries, documents), reader = self.sides(), self.reader(model)
         prompt = self.prompt_text(model.pooling, queries.texts)
-        prompted = [prompt + text for text in queries.texts]
-        firsts = reader.read_plain(prompted, self.max_tokens_per_query or 0)
-        seconds = reader.read_plain(documents.texts, self.max_tokens_per_doc or 0)
+        firsts = reader.read_side(queries.texts, prompt, self.max_tokens_per_query or 0)
+        seconds = reader.read_side(documents.texts, "", self.max_tokens_per_doc or 0)
         return [
             reader.join(first, second, prompt_param(documents.param, index, len(seconds)))
             for index, (first, second) in enumerate(zip(itertools.cycle(firsts), seconds))
