@@ -71,14 +71,14 @@ class Machine {
     require(offset >= 0 && offset < rows, "the offset is outside the table");
     positions_ = std::min(positions_, rows - offset);
     stages_[out] = Stage::kAllRows;
-    program_.add(LookupOp{keep(table, rows * width) + size_t(offset) * width, 0, out});
+    program_.add(LookupOp{keep(table, rows * width), 0, offset, out});
   }
 
   void embed_segments(const Vector& table, int out) {
     const int width = program_.width(out), rows = int(table.size() / width);
     require(rows > 0, "the table is empty");
     stages_[out] = Stage::kAllRows;
-    program_.add(LookupOp{keep(table, rows * width), rows, out});
+    program_.add(LookupOp{keep(table, rows * width), rows, 0, out});
   }
 
   void merge_media(int buffer, int slice) {

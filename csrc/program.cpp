@@ -49,9 +49,11 @@ Rows Program::execute(const LookupOp& op, const Batch& batch) {
   const size_t width = out.width;
   pool_.each(int(batch.chunks.size()), [&](int number) {
     const Chunk& chunk = batch.chunks[number];
+    int next = op.offset + chunk.span.position;
     for (int i = 0; i < chunk.span.count; ++i) {
       const bool second = chunk.second_segment && i >= chunk.second_segment;
-      const int entry = op.segments ? second && op.segments > 1 : chunk.span.position + i;
+      const int token = batch.tokens[chunk.span.row + i], padding = op.offset - 1;
+      const int entry = op.segments ? second && op.segments > 1 : token == padding ? token : next++;
       std::copy_n(op.table + entry * width, width, out.data + (chunk.span.row + i) * width);
     }
   });

@@ -28,6 +28,7 @@ struct EmbedOp {
 struct LookupOp {
   const float* table;  // [row][the width of `out`]
   int segments;        // the rows of a table of segments, or 0 for one of positions
+  int offset;          // the row of position 0. The row before it, and that token id, are padding's
   int out;
 };
 

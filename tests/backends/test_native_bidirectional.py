@@ -78,7 +78,7 @@ def test_embeddings_and_layer_norm_agree_with_numpy(isa):
     layer, tensors = Layer(checkpoint, 48, forward, isa, 2), checkpoint.tensors
     ours = layer.step(range(14), [(0, 4, 0, True), (0, 10, 0, True)], second_segments=[0, 7])
     x = bf16(tensors[TABLE][:14]) + tensors[segments.name][[0] * 11 + [1] * 3]
-    x += tensors[positions.name][[*range(2, 6), *range(2, 12)]]
+    x += tensors[positions.name][[2, 1, 3, 4, *range(2, 12)]]  # token 1 is padding
     x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-3)
     assert np.abs(ours - (x * tensors[scale.name] + tensors[bias.name])).max() < 1e-5
     with pytest.raises(ValueError, match="position is outside"):

@@ -59,9 +59,10 @@ def native(folder, cache_dir, quantization="none"):
 def test_hidden_states_are_those_of_transformers(family, fields, tmp_path):
     folder = write_encoder(tmp_path, family, **fields)
     check_weights(folder)
+    tokens = [*TOKENS[:9], 1, 3, *TOKENS[9:]]  # with padding, which takes no position in RoBERTa
     with torch.no_grad():
-        theirs = transformers.AutoModel.from_pretrained(folder)(torch.tensor([TOKENS]))[0][0]
-    np.testing.assert_allclose(exact_logits(folder, TOKENS), theirs, atol=1e-4)
+        theirs = transformers.AutoModel.from_pretrained(folder)(torch.tensor([tokens]))[0][0]
+    np.testing.assert_allclose(exact_logits(folder, tokens), theirs, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ class PlainOps:
         return self.read(table)[self.tokens].astype(float)
 
     def embed_positions(self, table, offset):
-        return self.read(table)[offset : offset + len(self.tokens)].astype(float)
+        counts = np.array(self.tokens) != offset - 1
+        return self.read(table)[offset - 1 + counts * counts.cumsum()].astype(float)
 
     def embed_segments(self, table):
         rows = np.arange(len(self.tokens)) >= (self.second_segment or len(self.tokens))
