@@ -75,6 +75,8 @@ class HttpGroup:
     """Host names that a reverse proxy passes on. Needed only without --api-key."""
     api_server_count: Annotated[int, Meta(ge=1, le=64)] = 1
     """Frontend processes that share the port."""
+    state_dir: Annotated[Path, "FOLDER"] | None = None
+    """Keep stored responses here, across restarts. Default: in memory."""
     ssl_certfile: Annotated[str, "FILE"] | None = None
     """Serve HTTPS with this PEM certificate, followed by its chain."""
     ssl_keyfile: Annotated[str, "FILE"] | None = None
@@ -153,6 +155,18 @@ class EngineGroup:
     """Let a worker use the cores of idle workers."""
     cache_dir: Path = field(default_factory=default_cache_dir)
     """Where packed weights are kept. Default: ~/.cache/baton."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierGroup:
+    """KV on disk and in host memory"""
+
+    kv_cache_dir: Annotated[Path, "FOLDER"] | None = None
+    """Keep KV in this folder, for all workers and across restarts. Default: off."""
+    kv_cache_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 10.0
+    """The most that the folder may hold."""
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=1e6), "GIB"] | None = None
+    """Host memory in which each torch worker keeps more KV. Default: off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,7 +314,7 @@ class TelemetryGroup:
 
 
 class SharedGroups(
-    ModelGroup, PoolsGroup, EngineGroup, BackendGroup, VllmGroup, ClusterGroup, LogGroup
+    ModelGroup, PoolsGroup, EngineGroup, TierGroup, BackendGroup, VllmGroup, ClusterGroup, LogGroup
 ):
     """The settings that `baton serve` and `baton worker` both take."""
 
@@ -319,6 +333,7 @@ SERVER_SETTINGS = frozenset(
         ),
         *("vllm_args", "worker_timeout", "shutdown_timeout", "otlp_traces_endpoint"),
         *("cpus", "lend_cores", "cache_dir", "gpu_memory_utilization", "workers_per_gpu"),
+        *("kv_cache_dir", "kv_cache_gb"),
         *("launcher", "placement", "worker_cpus", "worker_gpus"),
         *("cluster", "cluster_port", "prefill_queue"),
     ]

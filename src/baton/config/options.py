@@ -89,6 +89,8 @@ def _read(name: str, value: Any) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
         if kind is Path:
+            if value == "" and setting.default is None:  # as from an unset shell variable
+                raise SetupError(f"{spell(name)} may not be empty")
             return Path(msgspec.convert(value, str)).expanduser()
         if name == "vllm_args" and isinstance(value, str):
             value = shlex.split(value)

@@ -76,6 +76,7 @@ RULES: dict[str, Rule] = {
     ),
     **_only("enable_expert_parallel", "leave it out", False),
     **_only("kv_transfer_config", "use --prefill N --decode N"),
+    **_only("kv_offloading_backend", "use --kv-cache-dir for KV on disk", "native"),
     **_only("ec_transfer_config", "use --encode N"),
     **_only("mm_encoder_only", "use --encode N", False),
     **_only("media_io_kwargs", "use --mm-processor-kwargs and --media-limits"),
@@ -153,6 +154,7 @@ QUANT_METHODS = {
 PUT_AFTER = "put it after `--` (in Python, in vllm_args)"
 # With `--engine vllm`, Baton refuses these, and they must be given to the servers.
 LEFT_TO_VLLM = {*RULES, "quantization", "gpu_memory_utilization", "lora_modules", "max_loras"}
+LEFT_TO_VLLM |= {"kv_offloading_size"}
 LEFT_TO_VLLM -= {"max_num_batched_tokens", "kv_events_config"}
 _COUNTS = ("kv_tokens", "max_model_len", "step_tokens")
 

@@ -20,7 +20,7 @@ _STARTING = ("vllm_command", "vllm_args", *POOL_ARGUMENTS.values())
 _ONLY_VLLM = (*_STARTING, "encoder_cache_dir", "passthrough", "url", "vllm_events")
 _ONLY_BATON = (
     *("backend", "prefill_backend", "decode_backend", "allow_mixed", "workers_per_gpu"),
-    "draft_model",
+    *("draft_model", "kv_cache_dir", "kv_cache_gb"),
 )
 _SIZING = ("prefill_slices", "decode_slices", "kv_tokens", "autoscale", "data_ports")
 # These affect how the frontend reads a request. With --passthrough it reads none.
