@@ -21,6 +21,7 @@ from tests.support.plain_ops import exact_logits
 from tests.support.steps import run_step
 
 TOKENS = np.random.default_rng(0).integers(1000, size=MAX_TOKENS).tolist()
+TOKENS[3] = 1  # padding, which takes no position in RoBERTa
 in_triton = pytest.mark.triton
 
 

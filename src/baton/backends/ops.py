@@ -92,7 +92,11 @@ class Ops(Protocol[V]):
         """Each token's row of the table."""
 
     def embed_positions(self, table: Weight, offset: int) -> V:
-        """For each token, the table's row at the token's position plus `offset`."""
+        """For each token, the table's row at the token's position plus `offset`.
+
+        As in RoBERTa, the token whose id is `offset - 1` is padding. It gets the row of that
+        number, and takes no position.
+        """
 
     def embed_segments(self, table: Weight) -> V:
         """The table's row 1 for the tokens of a chunk's second segment, and row 0 for the rest.

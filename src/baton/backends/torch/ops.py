@@ -114,7 +114,10 @@ class TorchOps:
         return self._look_up(table, self._step.tokens)
 
     def embed_positions(self, table: Weight, offset: int) -> Value:
-        return self._look_up(table, self._step.positions + offset)
+        positions, counts = self._step.positions, (self._step.tokens != offset - 1).long()
+        before = counts.cumsum(0) - counts
+        first_rows = torch.arange(len(positions), device=positions.device) - positions
+        return self._look_up(table, offset - 1 + counts * (1 + before - before[first_rows]))
 
     def embed_segments(self, table: Weight) -> Value:
         return self._look_up(table, self._step.segments.clamp(max=table.shape[0] - 1))
