@@ -106,6 +106,7 @@ def test_a_tower_counts_only_if_it_is_used_and_was_trained(tmp_path):
         ({"peft_type": "IA3", "feedforward_modules": ["x"]}, "peft_type = 'IA3'"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"use_dora": True}, "DoRA"),
+        ({"remarks": "checked"}, "remarks = 'checked' is a setting that Baton does not know"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "bias = 'all'"),
         ({"lora_bias": True}, "lora_bias"),

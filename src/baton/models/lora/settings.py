@@ -32,6 +32,8 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 _MEANINGS = {
     "use_dora": "DoRA",
     "alora_invocation_tokens": "aLoRA",
+    "lora_bias": "a trained bias",
+    "layer_replication": "repeated layers",
     "modules_to_save": "whole modules that replace the model's",
     "trainable_token_indices": "trained embeddings",
     "target_parameters": "LoRA on experts, or on other bare parameters",
@@ -71,10 +73,7 @@ def read_settings(path: Path) -> LoraSettings:
     fields = read_loose_json(path)
     for name in sorted(fields, key=lambda name: name != "peft_type"):
         if _changes_answer(name, fields[name]):
-            meaning = f" ({_MEANINGS[name]})" if name in _MEANINGS else ""
-            raise SetupError(
-                f"{path}: {name} = {fields[name]!r:.200}{meaning} is not supported. {MERGE}"
-            )
+            raise SetupError(f"{path}: {_refusal(name, fields[name])}")
     return convert(fields, LoraSettings, path)
 
 
@@ -82,6 +81,18 @@ def _changes_answer(name: str, value: Any) -> bool:
     if name in _HARMLESS or name in LoraSettings.__struct_fields__:
         return False
     return bool(value) and value not in _ALLOWED.get(name, ())
+
+
+def _refusal(name: str, value: Any) -> str:
+    setting = f"{name:.200} = {value!r:.200}"
+    if name in _MEANINGS:
+        return f"{setting} ({_MEANINGS[name]}) is not supported. {MERGE}"
+    if name in _ALLOWED:
+        return f"{setting} is not supported. {MERGE}"
+    return (
+        f"{setting} is a setting that Baton does not know. If PEFT does not know it either, "
+        f"remove it. Otherwise it may change the answers. {MERGE}"
+    )
 
 
 def _may_be_slow(pattern: str) -> bool:
