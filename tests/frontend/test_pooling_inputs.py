@@ -136,6 +136,8 @@ def test_berts_config_overrides_its_case_and_the_folder_may_lower_it_again(tmp_p
     upper, lower = ids(request, served(tmp_path))
     assert upper[1] == unknown != lower[1]
     assert ids(request, served(tmp_path, lower_case=True)) == [lower, lower]
+    separated = ids(EmbeddingRequest(input="A [SEP] A"), served(tmp_path, lower_case=True))
+    assert separated == [lower + lower[1:]]
     assert Tokenizer(tmp_path).decode(ids(EmbeddingRequest(input="zq a"), served(tmp_path))[0]) == (
         "zq a"
     )

@@ -1,6 +1,8 @@
 """Turns texts, and pairs of texts, into the token ids that sentence-transformers gives a model."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -108,9 +110,20 @@ class InputReader:
         return self.model.tokenizer.encode(self._in_case(text), add_special_tokens=special)
 
     def _in_case(self, text: str) -> str:
+        """Lowers the text if the folder asks for that, but not a special token in it."""
+        if not self.model.pooling.lower_case:
+            return text
         # The tokenizers library, unlike Python, has no rule for a sigma at the end of a word.
         sigmas = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}"
-        return text.replace(*sigmas).lower() if self.model.pooling.lower_case else text
+        parts = self._special_token.split(text)
+        parts[::2] = [part.replace(*sigmas).lower() for part in parts[::2]]
+        return "".join(parts)
+
+    @functools.cached_property
+    def _special_token(self) -> re.Pattern[str]:
+        tokenizer = self.model.tokenizer
+        spellings = sorted(map(tokenizer.piece, tokenizer.special_ids), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '$'})")
 
     def _count_unpooled(self, prompt: str) -> int:
         if not prompt or self.model.pooling.include_prompt:
