@@ -7,6 +7,7 @@ import socket
 import sys
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.errors import SetupError
 from baton.protocol.workers import TransportName
@@ -56,6 +57,18 @@ class Arena:
     def clear(self, blocks: list[int]) -> None:
         for index in blocks:
             np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
+
+    def read_pages(self, pages: list[int], target: memoryview) -> None:
+        """Copies these blocks to `target`, one after another."""
+        for index, row in zip(pages, self._rows(target), strict=True):
+            row[:] = np.frombuffer(self.block(index), np.uint8)
+
+    def write_pages(self, pages: list[int], source: memoryview) -> None:
+        for index, row in zip(pages, self._rows(source), strict=True):
+            np.frombuffer(self.block(index), np.uint8)[:] = row
+
+    def _rows(self, memory: memoryview) -> NDArray[np.uint8]:
+        return np.frombuffer(memory, np.uint8).reshape(-1, self.block_bytes)
 
     def lending(
         self, blocks: list[int], transfer: TransportName, connection: socket.socket
