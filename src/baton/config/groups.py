@@ -77,6 +77,10 @@ class HttpGroup:
     """Frontend processes that share the port."""
     state_dir: Annotated[Path, "FOLDER"] | None = None
     """Keep stored responses here, across restarts. Default: in memory."""
+    response_store_gb: Annotated[float, Meta(gt=0, le=1e6), "GIB"] = 0.25
+    """Room for stored responses. Beyond it, the user who has the most loses their oldest."""
+    response_store_days: Annotated[float, Meta(gt=0, le=1e5), "DAYS"] = 30.0
+    """How long a stored response is kept after its last use."""
     ssl_certfile: Annotated[str, "FILE"] | None = None
     """Serve HTTPS with this PEM certificate, followed by its chain."""
     ssl_keyfile: Annotated[str, "FILE"] | None = None

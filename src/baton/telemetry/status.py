@@ -23,6 +23,7 @@ class Cluster(Protocol):
         """Why requests should not be sent now."""
 
     async def workers(self) -> Sequence[WorkerStatus]: ...
+    async def frontends(self) -> "list[FrontendStatus]": ...
     async def invite(self, request: JoinRequest) -> Invitation: ...
     async def drain(self, worker: str) -> None: ...
     async def set_role(self, worker: str, role: Role) -> None: ...
@@ -46,6 +47,12 @@ class Cluster(Protocol):
 
 class Workers(Struct):
     workers: list[WorkerStatus]
+
+
+class FrontendStatus(Struct):
+    id: str
+    pid: int
+    state: Literal["starting", "ready"]
 
 
 class LegStatus(Struct):
