@@ -4,7 +4,7 @@ A command for a sequence that is in a step is deferred. `Engine.record` applies 
 """
 
 from baton.engine.adapters import AdapterSlots
-from baton.engine.cache.pulls import Abandon
+from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.grammar import ComputeMask, DropGrammar
 from baton.engine.media.cache import EncoderCache
 from baton.engine.scheduler import Action, Scheduler
@@ -60,6 +60,7 @@ class Commands:
             case m.AdapterPiece():
                 self._adapters.receive(command)
             case m.Supply() if seq:
+                seq.is_mixed |= bool(command.source and command.source.is_mixed)
                 self._scheduler.encoder_inputs.supply(seq, command)
             case m.Offer() if seq:
                 self._scheduler.offer(seq)
@@ -131,7 +132,7 @@ class Commands:
             seq.isolated = command.isolated
             self.prefills += command.hand_off
             # With no source, the holder is lost. It may be frozen with its end of a pull open.
-            if command.source is None and (pull := self._cache.pulls.get(seq)):
+            if command.source is None and isinstance(pull := self._cache.pulls.get(seq), Fetch):
                 self._actions.append(Abandon(pull))  # what it has copied by then still counts
             parent = command.fork_of and self.seqs.get(command.fork_of)
             if parent and parent.starts_with(seq):

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Sequence
 from baton.backends.batch import StepOutput
 from baton.engine.adapters import AdapterSlots, LoadAdapter
 from baton.engine.cache.pulls import Fetch
+from baton.engine.cache.tier_actions import TierRead, TierWrite
 from baton.engine.commands import Commands
 from baton.engine.costs import Timing, after_pull, after_step
 from baton.engine.media.cache import EncoderCache
@@ -27,24 +28,30 @@ from baton.engine.scheduler import Action, Plan, Scheduler
 from baton.engine.speculation.drafts import Draft
 from baton.engine.speculator import Speculator
 from baton.engine.state import Mode, SequenceState, SequenceStatus
+from baton.engine.tier_reads import TierReads
 from baton.protocol import messages as m
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Extent, Selection
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.sequence import LegId
+from baton.protocol.tiers import TierName
 from baton.protocol.workers import Limits, Load
 
 
 class Engine:
-    def __init__(self, fingerprint: Fingerprint, limits: Limits, costs: Costs) -> None:
+    def __init__(
+        self, fingerprint: Fingerprint, limits: Limits, costs: Costs, tiers: Sequence[TierName] = ()
+    ) -> None:
+        """`tiers` has the fastest first."""
         self._config = fingerprint.config
         self._shape = CacheShape(self._config)
         self._actions: list[Action] = []
         kind = Scheduler if self._config.causal else PoolingScheduler
-        self._scheduler = kind(limits, self._shape, costs, self._actions)
+        self._scheduler = kind(limits, self._shape, costs, self._actions, tiers)
         self._adapters = AdapterSlots(limits.max_loras, self._actions)
         self._cache = self._scheduler.cache
+        self._tiers, self._reads = self._cache.tiers.by_name, TierReads(self._scheduler)
         self.embeddings = EncoderCache(limits.embedding_blocks, self._actions)
         self.encoder_inputs = self._scheduler.encoder_inputs
         self._commands = Commands(
@@ -89,7 +96,11 @@ class Engine:
 
     def take_actions(self) -> list[Action]:
         # Cache events go first, so that a frontend knows of a token's pages before the token.
-        events = [self._cache_events()] if self._cache.pool.events or self._sends_all_keys else []
+        has_events = bool(self._cache.pool.events) or self._sends_all_keys
+        if self._tiers:
+            self._actions += self._cache.tiers.next_writes()
+            has_events |= self._cache.tiers.have_changed
+        events = [self._cache_events()] if has_events else []
         actions: list[Action] = [*events, *self._actions]
         self._actions.clear()
         if self.embeddings.changed:
@@ -101,11 +112,17 @@ class Engine:
         match directive:
             case m.AskCache():
                 self._sends_all_keys = True
+                for tier in self._tiers.values():
+                    tier.report_all_keys()
                 self.embeddings.changed = self._config.media_depth > 0
             case m.ClearMedia():
                 self.embeddings.forget()
             case m.ClearCache():
                 self._cache.pool.forget()
+                self._actions += [tier.clear() for tier in self._tiers.values()]
+                for seq in self._seqs.values():
+                    seq.predates_reset = bool(seq.tables)
+                self._reads.stop_all()
             case m.LendCores():
                 self._lends_until = now + directive.seconds
             case m.Count():
@@ -193,9 +210,11 @@ class Engine:
             self._commands.end(seq)
         self._commands.review_adapters()
 
-    def fetched(self, fetch: Fetch, pages: int, seconds: float = 0.0) -> None:
-        """The holder has confirmed the fetch's first `pages` pages. Copying took `seconds`."""
-        if self._cache.pulls.is_wanted(fetch):
+    def fetched(self, fetch: Fetch | TierRead, pages: int, seconds: float = 0.0) -> None:
+        """The fetch's first `pages` pages are valid. Those that are new took `seconds`."""
+        if isinstance(fetch, TierRead):
+            self._reads.filled(fetch, pages, seconds)
+        elif self._cache.pulls.is_wanted(fetch):
             seq, computed, received = fetch.seq, fetch.seq.computed, fetch.received_pages
             self._cache.receive(fetch, pages)
             seq.fetched += seq.computed - computed
@@ -204,11 +223,35 @@ class Engine:
                 tokens = copied * PAGE_TOKENS / self._shape.width
                 self._scheduler.costs = after_pull(self.costs, tokens, seconds)
 
-    def fetch_ended(self, fetch: Fetch) -> None:
+    def fetch_ended(self, fetch: Fetch | TierRead) -> None:
         """The fetch has stopped writing, whether or not it was complete."""
+        if isinstance(fetch, TierRead):
+            self._reads.ended(fetch)
+        elif self._cache.pulls.is_wanted(fetch):
+            fetch.seq.pull_failed = not fetch.is_complete
         self._cache.pulls.end(fetch)
         self._scheduler.proceed(fetch.seq)
         self._scheduler.admit_takers()
+
+    def may_fill(self, read: TierRead) -> bool:
+        """Whether the worker may write to the read's pages, until its next call of `fetched`."""
+        return self._reads.may_fill(read)
+
+    def confirm_write(self, write: TierWrite) -> list[bool]:
+        """For each block, whether a copy that has been made of it by now may be stored."""
+        return self._tiers[write.tier].confirm(write)
+
+    def write_ended(self, write: TierWrite) -> None:
+        self._tiers[write.tier].write_ended(write)
+
+    def tier_changed(
+        self, tier: TierName, stored: Iterable[int] = (), removed: Iterable[int] = ()
+    ) -> None:
+        """By anybody's doing, blocks have left the tier and then entered it, by `short_key`."""
+        self._tiers[tier].change(stored, removed)
+
+    def tier_cleared(self, tier: TierName) -> None:
+        self._tiers[tier].cleared()
 
     def read_lease(
         self, lease: LegId, selection: Selection | None, first: int, now: float
@@ -224,6 +267,8 @@ class Engine:
     def expire(self, now: float) -> None:
         self._cache.leases.expire(now)
         self.embeddings.expire(now)
+        if self._tiers:
+            self._reads.expire(now)
 
     def drop_frontend(self, frontend: str, now: float) -> None:
         for leg in dict.fromkeys([*self._seqs, *self._leases()]):
@@ -256,6 +301,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             pages=self._cache.pool.counts(),
             embeddings=self.embeddings.counts(),
+            tiers=self._cache.tiers.statuses(),
         )
 
     def status(self) -> m.Status:
@@ -294,7 +340,8 @@ class Engine:
         )
         events, pool.events = pool.events, []
         self._event_batches += 1
-        return m.CacheEvents(self._event_batches - 1, events, everything)
+        changes = self._cache.tiers.take_changes() if self._tiers else []
+        return m.CacheEvents(self._event_batches - 1, events, everything, changes)
 
     def _emit(self, seq: SequenceState, output: StepOutput, now: float) -> None:
         """Reports a step's last token, and does what follows from it."""

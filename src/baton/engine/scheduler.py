@@ -26,6 +26,7 @@ from baton.backends.batch import Chunk
 from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.manager import KVCacheManager
 from baton.engine.cache.pulls import Abandon, Fetch
+from baton.engine.cache.tier_actions import ClearTier, TierRead, TierWrite
 from baton.engine.fairness import SlotShares, WaitingQueue
 from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
@@ -37,12 +38,14 @@ from baton.protocol import messages as m
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs, prompt_allowance, spare_seconds
 from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.tiers import TierName
 from baton.protocol.workers import CROWDED_PAGES, Limits
 
 # What the engine asks its worker to do, and that with what it asks the worker to send.
 GrammarWork = ComputeMask | ComputeDraftMasks | DropGrammar
 MediaWork = Encoding | EmbeddingFetch | AbandonEmbeddings
-Work = Fetch | Abandon | GrammarWork | MediaWork | LoadAdapter
+TierWork = TierRead | TierWrite | ClearTier
+Work = Fetch | Abandon | GrammarWork | MediaWork | TierWork | LoadAdapter
 Action = m.Report | m.CacheEvents | m.CachedMedia | m.Counted | Work
 Plan = dict[SequenceState, Chunk]
 
@@ -58,11 +61,16 @@ class _StepInFlightError(Exception):
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, shape: CacheShape, costs: Costs, actions: list[Action]
+        self,
+        limits: Limits,
+        shape: CacheShape,
+        costs: Costs,
+        actions: list[Action],
+        tiers: Sequence[TierName] = (),
     ) -> None:
         self.limits = limits
         self.costs = costs
-        self.cache = KVCacheManager(limits.pages, shape)
+        self.cache = KVCacheManager(limits.pages, shape, tiers)
         self.encoder_inputs = EncoderInputs(actions)
         self.waiting = WaitingQueue()  # bounded by what the frontends admit
         self.reserved: dict[SequenceState, None] = {}
@@ -119,6 +127,8 @@ class Scheduler:
         cached = self.cache.match(seq)
         if seq.media:  # a cached partial page may cover one page more
             seq.awaits_media = seq.media[-1].end > cached + PAGE_TOKENS
+        if self.cache.tiers and (choice := self.cache.tiers.choose(seq, cached, self.costs)):
+            _, cached = choice
         self.waiting.add(seq, len(seq.tokens) - cached)
 
     def admit_takers(self) -> None:
@@ -140,13 +150,21 @@ class Scheduler:
             self._actions.append(fetch)
         elif seq.mode is not Mode.RESERVE:
             seq.source = None
+            self._read_or_run(seq)
+        elif seq.source and (seq.mask or not seq.sampling.grammar):
+            self._actions.append(m.CaughtUp(seq.leg))
+
+    def _read_or_run(self, seq: SequenceState) -> None:
+        if self.cache.tiers and (read := self.cache.start_read(seq, self.costs)):
+            self._actions.append(read)
+        elif seq.awaited:  # there were no pages for what it would have read
+            self._requeue(seq)
+        else:
             del self.reserved[seq]
             seq.move(SequenceStatus.RUNNING)
             self.running[seq] = None
             if seq.mode is Mode.HAND_OFF and not seq.offered:
                 self.offer(seq)
-        elif seq.source and (seq.mask or not seq.sampling.grammar):
-            self._actions.append(m.CaughtUp(seq.leg))
 
     def offer(self, seq: SequenceState) -> None:
         """Opens the sequence's one lease. A sequence that is not running has nothing to lend."""
@@ -289,7 +307,15 @@ class Scheduler:
         seq: SequenceState | None = self.waiting.first()
         if seq and seq.awaits_media and self._enough_await_media():
             seq = next((other for other in self.waiting if not other.awaits_media), None)
+        if seq and self.cache.tiers and self._awaits_read(seq):
+            others = (s for s in self.waiting if not (s.awaits_media or self._awaits_read(s)))
+            seq = next(others, None)
         return seq if seq and self._admit(seq) else None
+
+    def _awaits_read(self, seq: SequenceState) -> bool:
+        """Whether another sequence is reading its next pages, as with a prompt's choices."""
+        reads = (pull for pull in self.cache.pulls if isinstance(pull, TierRead))
+        return not seq.is_taker and any(read.is_bringing(seq) for read in reads)
 
     def _admit(self, seq: SequenceState) -> bool:
         if len(self.running) + len(self.reserved) >= self.limits.max_num_seqs:
@@ -427,6 +453,6 @@ class Scheduler:
         seq.passed = frozenset()
         self.reserved.pop(seq, None)
         self.running.pop(seq, None)
-        if pull := self.cache.release(seq):
+        if isinstance(pull := self.cache.release(seq), Fetch):
             self._actions.append(Abandon(pull))
         self.encoder_inputs.forget(seq)

@@ -19,6 +19,7 @@ from baton.protocol.messages import Command, Source
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import page_keys, short_key, tail_key
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sampling, Scope, Sequence, TokenCounts
+from baton.protocol.tiers import TierName
 
 RequestKey = str | LegId
 
@@ -99,6 +100,12 @@ class SequenceState:
     pull_to: int = 0  # how many tokens the source can supply
     source_goes_on: bool = False  # see `Pull.goes_on`
     pull_failed: bool = False
+
+    # Tiers
+    failed_tiers: frozenset[TierName] = frozenset()  # it does not read from these again
+    # With either of these, the KV that it holds is not saved.
+    is_mixed: bool = False  # some may be another arithmetic class's, or be computed from such KV
+    predates_reset: bool = False
 
     # Where its KV came from, in tokens, and what the frontend was last told of that
     cached: int | None = None  # None until it is first admitted

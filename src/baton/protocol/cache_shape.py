@@ -54,6 +54,7 @@ class CacheShape:
             for window in sorted(set(windows), key=lambda size: (size > 0, -size))
         ]
         self.width = len(windows)  # the pages that 32 more tokens take
+        self.page_bytes = layout.page_bytes
         self.state_pages = layout.state_pages
         self.state_part = len(self.groups)
         self.has_full_attention = 0 in windows
@@ -66,6 +67,9 @@ class CacheShape:
         self._max_positions = config.max_positions
 
     # Sizes
+
+    def block_pages(self, part: int) -> int:
+        return self.state_pages if part == self.state_part else self.groups[part].width
 
     def pool_pages(self, tokens: int) -> int:
         """The size of a pool that keeps every layer's KV for `tokens` tokens, as --kv-tokens asks.

@@ -32,6 +32,7 @@ from baton.protocol.costs import Costs
 from baton.protocol.joining import FrontendAddress
 from baton.protocol.media import Span
 from baton.protocol.sequence import Finish, LegId, Logprobs, Reply, Scope, Sequence, TokenCounts
+from baton.protocol.tiers import TierChange
 from baton.protocol.workers import Endpoint, Load, Placement, Role, WorkerInfo
 
 HEARTBEAT_SECONDS = 1.0  # at the longest
@@ -54,6 +55,7 @@ class Source(Struct, frozen=True):
     lease: LegId
     handover: bytes = b""  # a vLLM holder's transfer parameters, which may be used only once
     tokens: int | None = None  # where the lease ends, if it has stopped growing
+    is_mixed: bool = False  # another arithmetic class may have computed some of it
 
 
 class Reserve(_Message, frozen=True):
@@ -358,6 +360,7 @@ class CacheEvents(_Message, frozen=True):
     number: int
     events: list[CacheEvent]
     everything: list[int] | None = None  # every cached key after these events, if requested
+    tiers: list[TierChange] = []  # with `everything`, each tier's whole list too
 
 
 class CachedMedia(_Message, frozen=True):
@@ -375,7 +378,7 @@ class ClearMedia(_Message, frozen=True):
 
 
 class ClearCache(_Message, frozen=True):
-    """Empty the prefix cache. Running sequences keep their pages."""
+    """Empty the prefix cache and its tiers. Running sequences keep their pages."""
 
 
 class LendCores(_Message, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from baton.protocol.adapters import DEFAULT_MAX_LORAS
 from baton.protocol.costs import Costs
 from baton.protocol.model import Fingerprint, KvType, Quantization
+from baton.protocol.tiers import TierStatus
 
 Role = Literal["both", "prefill", "decode", "encode"]
 Transfer = Literal["shm", "tcp", "nixl"]
@@ -124,6 +125,9 @@ class WorkerSpec(Struct, frozen=True):
     draft_folder: str | None = None  # of --draft-model
     draft_head: bool = False  # it drafts with the model's multi-token head, if there is one
     model: str = ""  # its name in the API, which tells apart two models with the same weights
+    kv_cache_dir: str | None = None  # of the disk tier
+    kv_cache_bytes: int = 0  # for all the workers that share that folder
+    kv_offload_bytes: int = 0  # of a GPU worker's tier in host memory
 
 
 class Endpoint(Struct, frozen=True):
@@ -168,6 +172,7 @@ class Load(Struct, frozen=True):
     preemptions: int = 0
     pages: PageCounts = PageCounts()
     embeddings: PageCounts = PageCounts()  # in blocks
+    tiers: tuple[TierStatus, ...] = ()
 
 
 class WorkerStatus(Load, frozen=True, kw_only=True):

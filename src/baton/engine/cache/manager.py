@@ -7,33 +7,39 @@ who gets memory, and never which pages.
 - For a window, it has the blocks that it still sees and a few ahead, even in a long prompt.
 - For recurrent layers, it has its state, and a spare block if its next step must keep that.
 - A taker's windows and state are laid out for the position that it will pull. Until they arrive it
-  cannot compute, and if they never do it starts again from the prefix cache.
+  cannot compute, and if they never do it starts again from the prefix cache. The same goes for a
+  sequence that reads from a tier.
 - Snapshots, and longer chunks for windows, get only pages that no sequence is about to need.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from baton.engine.cache.leases import Leases
 from baton.engine.cache.prefix import PrefixCache
-from baton.engine.cache.pulls import Fetch, Pulls
+from baton.engine.cache.pulls import Copy, Fetch, Pulls
+from baton.engine.cache.tier_actions import TierRead
+from baton.engine.cache.tiers import Tiers
 from baton.engine.memory.pool import Block, PagePool
 from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.memory.tables import BlockTable
 from baton.engine.state import Mode, SequenceState
 from baton.protocol.cache_shape import CacheShape, PageGroup
+from baton.protocol.costs import Costs
 from baton.protocol.lease import Selection
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import pages_for, whole_pages
+from baton.protocol.pages import pages_for, part_key, whole_pages
 from baton.protocol.sequence import LegId
+from baton.protocol.tiers import TierName
 
 
 class KVCacheManager:
-    def __init__(self, pages: int, shape: CacheShape) -> None:
+    def __init__(self, pages: int, shape: CacheShape, tiers: Sequence[TierName] = ()) -> None:
         self.shape = shape
         self.pool = PagePool(pages)
         self.leases = Leases(self.pool, shape)
         self.pulls = Pulls(self.pool)
+        self.tiers = Tiers(tiers, self.pool, shape)
         self._prefixes = PrefixCache(self.pool, shape)
         self._sequences = 0  # that have pages
         self._has_one_table = shape.is_plain and shape.width == 1
@@ -125,6 +131,7 @@ class KVCacheManager:
             return
         page = shared // PAGE_TOKENS
         if all(table.first <= page for table in parent.tables):
+            seq.is_mixed |= parent.is_mixed
             self._copy_partial_page(seq, [table[page] for table in parent.tables], shared)
 
     def skip_media_tail(self, seq: SequenceState) -> None:
@@ -221,6 +228,8 @@ class KVCacheManager:
                 for page in range(table.filled, end // PAGE_TOKENS):
                     self._publish(seq, table, page)
                 self._slide(seq, table, end)
+            if self.tiers:
+                self.tiers.save_progress(seq, start, end)
         if state:
             state.trim()
             _measure_room(seq)
@@ -228,7 +237,7 @@ class KVCacheManager:
         if not self.shape.is_plain and seq.room < seq.length:
             self.grow(seq)
 
-    # Hand-offs
+    # Hand-offs and tiers
 
     def lend(self, leg: LegId, keys: list[bytes], now: float) -> None:
         """Opens a lease on as much of these pages as another worker could resume from."""
@@ -248,18 +257,45 @@ class KVCacheManager:
                 return None
         elif seq.computed >= tokens and not seq.awaited:
             return None
+        seq.is_mixed |= seq.source.is_mixed
+        selection = Selection(tokens, tuple(table.filled for table in tables), state is not None)
+        targets = self._targets(seq, selection)
+        self.pulls.start(fetch := Fetch(seq, selection, targets, has_every_part, source=seq.source))
+        return fetch
+
+    def start_read(self, seq: SequenceState, costs: Costs) -> TierRead | None:
+        """A read from a tier, if that beats computing. With none, check that `awaited` is 0."""
+        self.skip_cached(seq)
+        start = seq.computed
+        if (choice := self.tiers.choose(seq, start, costs)) is None:
+            return None
+        tier, position = choice
+        if not self.shape.is_plain:
+            self._skip_to(seq, position)
+            if not (self.grow(seq) and seq.awaited):
+                seq.failed_tiers |= {tier}
+                return None
+        firsts = tuple(table.filled for table in seq.tables)
+        targets = self._targets(seq, selection := Selection(position, firsts, bool(seq.state)))
+        keys = [part_key(seq.key(page), block.part) for page, block in targets]
+        worth = costs.prefill(start, position)
+        read = TierRead(
+            seq, selection, targets, True, tier=tier, keys=keys, start=start, worth=worth
+        )
+        self.pulls.start(read)
+        return read
+
+    def _targets(self, seq: SequenceState, selection: Selection) -> list[tuple[int, Block]]:
         # A partial page is overwritten whole, so it no longer counts.
         seq.fetched -= seq.computed % PAGE_TOKENS
         seq.computed = whole_pages(seq.computed)
-        selection = Selection(tokens, tuple(table.filled for table in tables), state is not None)
-        targets = [
+        tables, state = seq.tables, seq.state
+        return [
             (page, state.spare[-1] if state and part == len(tables) else tables[part][page])
             for part, page in self.shape.pull_order(selection)
         ]
-        self.pulls.start(fetch := Fetch(seq, seq.source, selection, targets, has_every_part))
-        return fetch
 
-    def receive(self, fetch: Fetch, pages: int) -> None:
+    def receive(self, fetch: Copy, pages: int) -> None:
         """The fetch's first `pages` pages are valid. Its full blocks join the prefix cache."""
         seq, tokens = fetch.seq, fetch.selection.tokens
         for page, block in fetch.receive(pages):
@@ -276,7 +312,7 @@ class KVCacheManager:
             seq.computed, seq.awaited = tokens, 0
             seq.checkpoints.add(whole_pages(tokens))
 
-    def release(self, seq: SequenceState) -> Fetch | None:
+    def release(self, seq: SequenceState) -> Copy | None:
         """Takes the sequence's pages back. Returns its pull, if any, which must be stopped."""
         if not seq.tables:
             return None
@@ -284,6 +320,8 @@ class KVCacheManager:
         if seq.computed % PAGE_TOKENS and not (pull or seq.awaited):
             for table in seq.tables:
                 self._prefixes.publish_tail(seq, table[page], page, seq.computed)
+        if self.tiers:
+            self.tiers.save_sequence(seq)
         if seq.state:
             seq.state.reset()
         self._refresh_checkpoints(seq)
@@ -291,6 +329,7 @@ class KVCacheManager:
         self._sequences -= 1
         seq.tables, seq.state, seq.passing_snapshot = [], None, None
         seq.computed = seq.awaited = seq.room = 0
+        seq.is_mixed = seq.predates_reset = False
         return pull
 
     def audit(self, seqs: Iterable[SequenceState]) -> None:
@@ -314,6 +353,7 @@ class KVCacheManager:
         self.pool.hold(found := hits.blocks())
         for block in found:
             block.was_hit = True
+            seq.is_mixed |= block.is_mixed
         for table, run in zip(seq.tables, hits.runs, strict=True):
             self._slide(seq, table, position)
             self.pool.release(table.adopt(run))
@@ -338,6 +378,7 @@ class KVCacheManager:
     def _copy_partial_page(self, seq: SequenceState, sources: list[Block], end: int) -> None:
         self.pool.hold(sources)
         seq.copy_sources, seq.computed = sources, end
+        seq.is_mixed |= any(block.is_mixed for block in sources)
 
     def _publish(self, seq: SequenceState, table: BlockTable, page: int) -> None:
         self._prefixes.publish(seq, table[page], page)

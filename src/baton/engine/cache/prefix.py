@@ -74,7 +74,7 @@ class PrefixCache:
 
     def publish(self, seq: SequenceState, block: Block, page: int) -> None:
         """Caches the sequence's full block for this page, or its state at the page's end."""
-        key = part_key(seq.key(page), block.part)
+        key, block.is_mixed = part_key(seq.key(page), block.part), seq.is_mixed
         if self._pool.publish(block, key):
             self._pool.events.append(PartStored(short_key(key)) if block.part else seq.stored(page))
         self.publish_tail(seq, block, page, (page + 1) * PAGE_TOKENS)
@@ -82,6 +82,7 @@ class PrefixCache:
     def publish_tail(self, seq: SequenceState, block: Block, page: int, computed: int) -> None:
         # There is no snapshot inside a page, so a recurrent model could not resume there.
         if seq.media and not self._shape.state_pages and (tail := seq.tail(page, computed)):
+            block.is_mixed = seq.is_mixed
             self._pool.publish_tail(block, part_key(tail[1], block.part))
 
     def find_tail(self, key: bytes) -> list[Block] | None:

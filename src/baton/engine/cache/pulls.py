@@ -1,4 +1,4 @@
-"""The taker's side of a hand-off: copies of another worker's pages that are in progress.
+"""Pulls that are in progress: copies into a sequence's pages, from another worker or a tier.
 
 A pull pins its target pages. So if its sequence ends while the pull is still writing, the pages are
 not used again until it has stopped.
@@ -14,16 +14,16 @@ from baton.protocol.messages import Source
 
 
 @dataclass(eq=False)
-class Fetch:
-    """Asks the worker to copy some of a lease's pages into `pages`."""
+class Copy:
+    """The blocks that a sequence lacks, and how many of them have arrived."""
 
     seq: SequenceState
-    source: Source
     selection: Selection
     targets: list[tuple[int, Block]]  # each block and its page number, in the order of the copy
     has_every_part: bool  # so that the sequence can resume where it ends
     received_blocks: int = 0
     received_pages: int = 0  # in those blocks
+    is_filling: bool = True  # the worker may be writing to its pages
 
     @property
     def blocks(self) -> list[Block]:
@@ -48,6 +48,13 @@ class Fetch:
             yield number, block
 
 
+@dataclass(eq=False, kw_only=True)
+class Fetch(Copy):
+    """Asks the worker to copy some of a lease's pages into `pages`."""
+
+    source: Source
+
+
 @dataclass(frozen=True)
 class Abandon:
     """Asks the worker to stop a fetch early."""
@@ -58,8 +65,12 @@ class Abandon:
 class Pulls:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._active: dict[SequenceState, Fetch] = {}
-        self._abandoned: set[Fetch] = set()
+        self._active: dict[SequenceState, Copy] = {}
+        self._abandoned: set[Copy] = set()
+
+    def __iter__(self) -> Iterator[Copy]:
+        """Those that are still wanted."""
+        return iter(self._active.values())
 
     @property
     def freeing(self) -> bool:
@@ -67,27 +78,32 @@ class Pulls:
         return bool(self._abandoned)
 
     def held_blocks(self) -> list[Block]:
-        return [b for fetch in [*self._active.values(), *self._abandoned] for b in fetch.blocks]
+        return [block for pull in [*self, *self._abandoned] for block in pull.blocks]
 
-    def is_wanted(self, fetch: Fetch) -> bool:
-        return fetch not in self._abandoned
+    def is_wanted(self, pull: Copy) -> bool:
+        return self._active.get(pull.seq) is pull
 
-    def get(self, seq: SequenceState) -> Fetch | None:
+    def get(self, seq: SequenceState) -> Copy | None:
         return self._active.get(seq)
 
-    def start(self, fetch: Fetch) -> None:
-        self._pool.hold(fetch.blocks)
-        self._active[fetch.seq] = fetch
+    def start(self, pull: Copy) -> None:
+        self._pool.hold(pull.blocks)
+        self._active[pull.seq] = pull
 
-    def abandon(self, seq: SequenceState) -> Fetch | None:
+    def abandon(self, seq: SequenceState) -> Copy | None:
         """Nothing that the sequence's pull copies will count any more."""
-        if fetch := self._active.pop(seq, None):
-            self._abandoned.add(fetch)
-        return fetch
+        if pull := self._active.pop(seq, None):
+            self._abandoned.add(pull)
+            if not pull.is_filling:
+                self.end(pull)
+        return pull
 
-    def end(self, fetch: Fetch) -> None:
-        self._pool.release(fetch.blocks)
-        if self.is_wanted(fetch):
-            del self._active[fetch.seq]
-            fetch.seq.pull_failed = not fetch.is_complete
-        self._abandoned.discard(fetch)
+    def end(self, pull: Copy) -> None:
+        """Unpins its pages, unless that has been done."""
+        if self.is_wanted(pull):
+            del self._active[pull.seq]
+        elif pull in self._abandoned:
+            self._abandoned.remove(pull)
+        else:
+            return
+        self._pool.release(pull.blocks)

@@ -26,6 +26,7 @@ class Block:
     key: bytes | None = None  # once it has one, it must not be written again
     tail: bytes | None = None
     was_hit: bool = False
+    is_mixed: bool = False  # see `SequenceState.is_mixed`
 
 
 class PagePool:

@@ -1,0 +1,174 @@
+"""The prefix cache's tiers, together: what is worth saving to them, and what is worth reading.
+
+Full attention's blocks are saved as they fill. Windows and snapshots are saved only for positions
+where a later sequence is likely to resume: a prompt's checkpoints and regular snapshots, and the
+last full page of a sequence that leaves.
+
+A sequence reads from the fastest tier that saves it time, and may then go on with a slower one.
+"""
+
+from collections.abc import Sequence
+
+from baton.engine.cache.tier import Tier
+from baton.engine.cache.tier_actions import TierRead, TierWrite
+from baton.engine.memory.pool import PagePool
+from baton.engine.state import SequenceState
+from baton.protocol.cache_shape import CacheShape
+from baton.protocol.costs import Costs
+from baton.protocol.lease import Selection
+from baton.protocol.model import PAGE_TOKENS
+from baton.protocol.pages import part_key, short_key
+from baton.protocol.tiers import TierChange, TierName, TierStatus
+
+# A read is late once computing would have been done, but it is always given this long.
+_LEAST_READ_SECONDS = 0.5
+
+
+class Tiers:
+    def __init__(self, names: Sequence[TierName], pool: PagePool, shape: CacheShape) -> None:
+        """`names` has the fastest first."""
+        self.by_name = {name: Tier(name, pool, shape.page_bytes) for name in names}
+        self._all = list(self.by_name.values())
+        self._pool, self._shape = pool, shape
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    @property
+    def have_changed(self) -> bool:
+        return any(tier.changes for tier in self._all)
+
+    def take_changes(self) -> list[TierChange]:
+        changes = [change for tier in self._all for change in tier.changes]
+        for tier in self._all:
+            tier.changes = []
+        return changes
+
+    def statuses(self) -> tuple[TierStatus, ...]:
+        token_bytes = self._shape.width * self._shape.page_bytes / PAGE_TOKENS
+        return tuple(
+            TierStatus(
+                tier.name,
+                tier.speed.seconds_for(token_bytes),
+                len(tier.keys),
+                tier.read_tokens,
+                tier.failed_reads,
+                tier.written_blocks,
+            )
+            for tier in self._all
+        )
+
+    # Saving
+
+    def save_progress(self, seq: SequenceState, start: int, end: int) -> None:
+        """The sequence has just come by the full blocks from position `start` to `end`."""
+        if seq.is_mixed or seq.predates_reset:
+            return
+        shape, keys = self._shape, self._full_keys(seq, start, end)
+        positions = [each for each in seq.checkpoints if start < each <= end]
+        if shape.state_pages and end <= seq.prompt_length and not end % shape.snapshot_interval:
+            positions.append(end)
+        keys += [key for position in positions for key in self._resume_keys(seq, position)]
+        for tier in self._all:
+            tier.save(keys)
+
+    def save_sequence(self, seq: SequenceState) -> None:
+        """The sequence is leaving. What it found in memory counts as used in the tiers too."""
+        if seq.is_mixed or seq.predates_reset:
+            return
+        keys = self._full_keys(seq, 0, seq.computed)
+        for position in sorted({seq.computed, *seq.checkpoints}):
+            if position <= seq.computed and not seq.awaited:
+                keys += self._resume_keys(seq, position)
+        for tier in self._all:
+            tier.save(keys)
+            tier.mark_used(keys)
+
+    def next_writes(self) -> list[TierWrite]:
+        return [write for tier in self._all if (write := tier.next_write())]
+
+    def _full_keys(self, seq: SequenceState, start: int, end: int) -> list[bytes]:
+        pages = range(start // PAGE_TOKENS, end // PAGE_TOKENS)
+        return list(map(seq.key, pages)) if self._shape.has_full_attention else []
+
+    def _resume_keys(self, seq: SequenceState, position: int) -> list[bytes]:
+        """Of the windows' blocks and the snapshot, for resuming at the start of that page."""
+        shape, stop = self._shape, position // PAGE_TOKENS
+        keys = [
+            part_key(seq.key(page), part)
+            for part, group in enumerate(shape.groups)
+            if group.window
+            for page in range(group.first_kept(position), stop)
+        ]
+        if shape.state_pages and stop:
+            keys.append(part_key(seq.key(stop - 1), shape.state_part))
+        return keys
+
+    # Reading
+
+    def choose(self, seq: SequenceState, start: int, costs: Costs) -> tuple[TierName, int] | None:
+        """A tier that takes the sequence on from `start` sooner than computing, and how far."""
+        shape, first = self._shape, start // PAGE_TOKENS
+        limit, in_memory = seq.reusable // PAGE_TOKENS, first
+        if shape.has_full_attention:
+            in_memory += len(self._pool.find(map(seq.key, range(first, limit))))
+        for tier in self._all:
+            if not tier.is_readable or tier.name in seq.failed_tiers:
+                continue
+            position = self._reach(tier, seq, first, in_memory)
+            if position <= start:
+                continue
+            firsts = [
+                max(first, g.first_kept(position)) if g.window else in_memory for g in shape.groups
+            ]
+            order = shape.pull_order(Selection(position, tuple(firsts), shape.state_pages > 0))
+            size = shape.page_bytes * sum(shape.block_pages(part) for part, _ in order)
+            if beats_computing(tier.speed.seconds_for(size), costs.prefill(start, position)):
+                return tier.name, position
+        return None
+
+    def _reach(self, tier: Tier, seq: SequenceState, first: int, in_memory: int) -> int:
+        """The furthest position to resume from. Full attention is in memory to page `in_memory`."""
+        stop = seq.reusable // PAGE_TOKENS
+        if self._shape.has_full_attention:
+            stop = next((n for n in range(in_memory, stop) if seq.key(n) not in tier), stop)
+
+        def has(part: int, page: int) -> bool:
+            return part_key(seq.key(page), part) in tier
+
+        return PAGE_TOKENS * self._shape.resume_page(has, stop, first)
+
+    def timed(self, read: TierRead, pages: int, seconds: float, tokens: int) -> None:
+        tier = self.by_name[read.tier]
+        tier.speed.timed(pages * self._shape.page_bytes, seconds)
+        tier.read_tokens += tokens
+
+    def find_late(self, reads: list[TierRead], now: float) -> list[TierRead]:
+        """Reads share the tiers as prompts would share the steps, so each is allowed for all."""
+        for tier in self._all:
+            tier.speed.age(now)
+        allowed = max(_LEAST_READ_SECONDS, sum(read.worth for read in reads))
+        late = []
+        for read in reads:
+            if read.deadline is None:
+                read.deadline = now + allowed
+            elif read.deadline <= now and not read.is_filling:
+                late.append(read)
+                tier = self._fail(read)
+                tier.stuck.add(read)
+                tier.speed.was_late(len(read.pages) * self._shape.page_bytes, read.worth)
+        return late
+
+    def was_short(self, read: TierRead) -> None:
+        """The keys that did not arrive are forgotten, so that their blocks are written again."""
+        self._fail(read).change((), map(short_key, read.keys[read.received_blocks :]))
+
+    def _fail(self, read: TierRead) -> Tier:
+        read.seq.failed_tiers |= {read.tier}
+        tier = self.by_name[read.tier]
+        tier.failed_reads += 1
+        return tier
+
+
+def beats_computing(read_seconds: float, computing_seconds: float) -> bool:
+    return read_seconds < computing_seconds
