@@ -24,3 +24,9 @@ class TierStatus(Struct, frozen=True):
     read_tokens: int = 0  # that did not have to be computed
     failed_reads: int = 0  # that were short or late
     written_blocks: int = 0
+    # The engine leaves these to its worker.
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    failures: int = 0  # of the tier's own I/O

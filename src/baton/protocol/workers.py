@@ -127,7 +127,7 @@ class WorkerSpec(Struct, frozen=True):
     model: str = ""  # its name in the API, which tells apart two models with the same weights
     kv_cache_dir: str | None = None  # of the disk tier
     kv_cache_bytes: int = 0  # for all the workers that share that folder
-    kv_offload_bytes: int = 0  # of a GPU worker's tier in host memory
+    kv_host_bytes: int = 0  # of a GPU worker's tier in host memory
 
 
 class Endpoint(Struct, frozen=True):
