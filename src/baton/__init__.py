@@ -15,6 +15,7 @@ _EXPORTS = {
     "llm.params": (
         "LoRARequest PoolingParams RequestOutputKind SamplingParams StructuredOutputsParams"
     ),
+    "client.sdk": "resumable",
     "errors": "RequestError SetupError",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

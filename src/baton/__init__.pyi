@@ -1,3 +1,4 @@
+from baton.client.sdk import resumable as resumable
 from baton.errors import RequestError as RequestError
 from baton.errors import SetupError as SetupError
 from baton.llm.llm import LLM as LLM

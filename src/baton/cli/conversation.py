@@ -6,9 +6,10 @@ import sys
 from functools import partial
 from typing import Any
 
-from baton.bench.client import Client
+from baton.bench.client import Client, Disconnected
 from baton.cli.client import ask_server
 from baton.cli.piped import read_piped
+from baton.client.resumption import Resumption
 from baton.errors import SetupError
 
 # A model's output must not be able to drive the terminal.
@@ -55,9 +56,18 @@ def converse(
 async def _turn(body: dict[str, Any], history: list[Any], message: str, client: Client) -> None:
     """Prints the answer. A turn that got no text leaves the history as it was."""
     question, answer = {"role": "user", "content": message}, ""
+    is_cut = False
+
+    def say_cut(_: Disconnected) -> None:
+        nonlocal is_cut
+        if not is_cut:
+            print("\nbaton: the connection was lost; resuming", file=sys.stderr)
+        is_cut = True
+
     try:
         request = body | {"messages": [*history, question]}
-        async for event in client.stream("/v1/chat/completions", request):
+        async for event in client.stream("/v1/chat/completions", request, Resumption(), say_cut):
+            is_cut = False
             for choice in event["choices"]:
                 text = choice["delta"].get("content") or ""
                 answer += text
