@@ -3,11 +3,14 @@
 ZeroMQ's queues are unbounded here, because a full one would drop messages or block a step. The
 frontend's admission limits bound what they can hold.
 
+A batch is one frame. From the Welcome on, a frame with its number comes before it (ordering.py).
+
 Over TCP the channel is encrypted with CURVE. The frontend's key pair is derived from the cluster
 token, so only a process that has the token can take either side.
 """
 
 import asyncio
+import itertools
 import logging
 import secrets
 import sys
@@ -19,6 +22,7 @@ import zmq
 from zmq.utils import z85
 
 from baton.addresses import zmq_endpoint
+from baton.cluster.ordering import BatchOrder
 from baton.errors import SetupError
 from baton.protocol.credentials import derive
 from baton.protocol.messages import Hello, ToFrontend, ToWorker
@@ -30,7 +34,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _for_worker = msgspec.msgpack.Decoder(list[ToWorker])
 _for_frontend = msgspec.msgpack.Decoder(list[ToFrontend])
 _OUTBOX = b"/out"
-_READABLE = int(zmq.POLLIN)
+_READABLE, _MORE = int(zmq.POLLIN), int(zmq.SNDMORE)
 _CONNECT_MILLISECONDS = 2000
 _FAREWELL_MILLISECONDS = 200
 
@@ -50,6 +54,7 @@ class ControlClient:
 
     def __init__(self, address: str, hello: Hello) -> None:
         self.inbox, self._outbox = _socket(zmq.DEALER), _socket(zmq.DEALER)
+        self._numbers, self._order = itertools.count(1), BatchOrder()
         name = secrets.token_hex(8).encode()
         self.inbox.routing_id, self._outbox.routing_id = name, name + _OUTBOX
         try:
@@ -67,10 +72,15 @@ class ControlClient:
         self.inbox.send(_encode([hello]))
 
     def send(self, messages: Sequence[ToFrontend]) -> None:
-        self._outbox.send(_encode(messages))
+        body = _encode(messages)
+        self._outbox.send(next(self._numbers).to_bytes(8), _MORE)
+        self._outbox.send(body)
 
     def receive(self) -> list[ToWorker]:
-        return _for_worker.decode(self.inbox.recv())
+        *number, body = self.inbox.recv_multipart()
+        if number and not self._order.accepts(int.from_bytes(number[0])):
+            return []
+        return _for_worker.decode(body)
 
     def close(self) -> None:
         self.inbox.close()
@@ -84,6 +94,8 @@ class ControlServer:
         self._receive = receive
         self._token = token
         self._ports: dict[str, int] = {}  # by host
+        self._numbers = itertools.count(1)
+        self._orders: dict[str, BatchOrder] = {}  # by link
         self._socket = _socket(zmq.ROUTER)
         self._socket.router_handover = True  # a link that reconnects keeps its name
         if sys.platform == "linux":
@@ -101,10 +113,18 @@ class ControlServer:
             self._loop.call_soon(self._drain)
         return self._ports[host]
 
+    def keep_order(self, link: str) -> None:
+        """Numbers and checks the link's batches, until `forget`."""
+        self._orders[link] = BatchOrder()
+
+    def forget(self, link: str) -> None:
+        del self._orders[link]
+
     def send(self, link: str, messages: Sequence[ToWorker]) -> None:
         if self._socket.closed:
             return
-        self._socket.send_multipart([link.encode(), _encode(messages)])
+        number = [next(self._numbers).to_bytes(8)] if link in self._orders else []
+        self._socket.send_multipart([link.encode(), *number, _encode(messages)])
         # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a new message.
         self._loop.call_soon(self._drain)
 
@@ -124,19 +144,22 @@ class ControlServer:
         return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def _drain(self) -> None:
-        for name, body in self._frames():
+        for name, number, body in self._frames():
             try:
                 link, messages = name.removesuffix(_OUTBOX).decode(), _for_frontend.decode(body)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 log.warning("ignoring a malformed control message: %s", error)
                 continue
-            self._receive(link, messages)
+            order = self._orders.get(link)
+            if not (order and number) or order.accepts(number):
+                self._receive(link, messages)
 
-    def _frames(self) -> Iterator[tuple[bytes, bytes]]:
+    def _frames(self) -> Iterator[tuple[bytes, int, bytes]]:
+        """Each batch's sender, number and body. A Hello has the number 0."""
         # This runs for every token, and takes half the time of `recv_multipart` until `Again`.
         socket = self._socket
         while not socket.closed and cast(int, socket.get(zmq.EVENTS)) & _READABLE:
-            name = body = socket.recv(copy=False)
+            name, body, number = socket.recv(), socket.recv(copy=False), b""
             while body.more:
-                body = socket.recv(copy=False)
-            yield name.bytes, body.bytes
+                number, body = body.bytes, socket.recv(copy=False)
+            yield name, int.from_bytes(number[:8]), body.bytes

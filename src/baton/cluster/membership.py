@@ -155,6 +155,7 @@ class Membership:
         if connection := self._by_id.pop(worker_id, None):
             del self._by_link[connection.link]
             self._send(connection.link, [m.Dismissed(reason)])
+            self._server.forget(connection.link)
         for (asked, _), answer in self._questions.items():
             if asked == worker_id and not answer.done():
                 answer.set_result(None)
@@ -245,6 +246,7 @@ class Membership:
             # A frontend that has no weights adopts the checkpoint of its first worker.
             self.expected = replace(fingerprint, weights="")
         self._by_link[link] = self._by_id[hello.info.id] = _Connection(hello.info, link)
+        self._server.keep_order(link)
         self._send(link, [m.Welcome(self.incarnation)])
 
     def _has_token(self, hello: m.Hello) -> bool:
