@@ -251,10 +251,7 @@ def test_other_servers_fields_that_cannot_be_followed_are_named(model, kind, fie
 
 
 def test_a_seed_of_minus_one_is_random(model):
-    assert (
-        len({admit(model, CompletionRequest, prompt="Hi", seed=-1).sampling.seed for _ in "ab"})
-        == 2
-    )
+    assert not admit(model, CompletionRequest, prompt="Hi", seed=-1).sampling.seeded
 
 
 def test_a_completions_logprobs_may_be_a_switch(model):

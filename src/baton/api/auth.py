@@ -6,6 +6,7 @@
   happens to visit must not get that power, so cross-site browser requests are refused.
 """
 
+import hashlib
 import hmac
 import ipaddress
 import re
@@ -20,7 +21,6 @@ from baton.api import dashboard
 from baton.api.sse import error_response
 from baton.errors import RequestError
 from baton.frontend.context import LARGE_BYTES, RequestContext
-from baton.protocol.credentials import derive
 from baton.protocol.joining import JOIN_PATH
 from baton.protocol.sequence import OPERATOR
 
@@ -36,9 +36,15 @@ _OPERATORS_PATHS = re.compile(
 _LOCAL_HOST = re.compile(r"(.*\.)?localhost|[\d.]*|\[.*\]")
 
 
-def users_by_key(api_keys: Sequence[str], cluster_token: str) -> dict[str, str]:
-    """Names each key's user. Names reach workers and logs, so they must not reveal the keys."""
-    names = {key: derive(cluster_token, b"user " + key.encode()).hex()[:32] for key in api_keys}
+def users_by_key(api_keys: Sequence[str], _cluster_token: str = "") -> dict[str, str]:
+    """Names each key's user, alike on every frontend and after a restart.
+
+    Names reach workers and logs, so the hash is a slow one, against guesses at a weak key.
+    """
+    names = {
+        key: hashlib.scrypt(key.encode(), salt=b"baton user", n=1 << 12, r=8, p=1, dklen=16).hex()
+        for key in api_keys[1:]
+    }
     return names | dict.fromkeys(api_keys[:1], OPERATOR)
 
 

@@ -4,7 +4,6 @@ It renders the chat template, tokenises, checks the limits and fills in the samp
 can be slow, so `Service.admit` runs it on a thread unless the request is small.
 """
 
-import secrets
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -213,10 +212,8 @@ def admit_prompts(
     for index, prompt in enumerate(prompts):
         name = prompt_param(param, index, len(prompts))
         limit = max(1, _limit(model, request, prompt, name, default_tokens))
-        # Without a seed, equal prompts in a list should still get different answers.
-        seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
         least = min(sampling.min_tokens, limit)  # the model's default gives way to the limit
-        first = replace(sampling, max_tokens=limit, min_tokens=least, seed=seed)
+        first = replace(sampling, max_tokens=limit, min_tokens=least)
         samplings = [replace(first, prompt_logprobs=prompt_logprobs)]
         samplings += [replace(first, choice=choice) for choice in range(1, choices)]
         sequence = Sequence(prompt, first, scope=scope(request), media=media, prediction=prediction)
@@ -383,6 +380,7 @@ def _sampling(
         frequency_penalty=chosen("frequency_penalty"),
         presence_penalty=chosen("presence_penalty"),
         grammar=Grammar(grammar, end_ids) if grammar else None,
+        seed=(request.seed or 0) % 2**64,  # without one, `Service.run` takes the origin's
         seeded=request.seed is not None,
     )
     # llama.cpp's penalties count the last `repeat_last_n` tokens. Baton's count them all.

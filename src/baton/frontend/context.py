@@ -2,13 +2,17 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from baton.frontend.origin import Origin
+from baton.protocol.messages import Token
 from baton.protocol.sequence import OPERATOR
 
 LARGE_BYTES = 128 << 10
+# The start of each choice's answer. A request for logprobs needs whole tokens, and ignores ids.
+KnownOutput = Sequence[Sequence[int | Token]]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,9 @@ class RequestContext:
     trace: Mapping[str, str] = field(default_factory=dict)
     body_bytes: int = 0
     arrived: float = field(default_factory=time.monotonic)
+    # With these two, a request runs again from where it was, for the cost of a prefill.
+    origin: Origin | None = None
+    known_output: KnownOutput = ()
 
     @property
     def size(self) -> Literal["small", "large"]:

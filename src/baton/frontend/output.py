@@ -4,23 +4,30 @@
 the same deltas, so they always agree. api/sse.py sends them.
 """
 
+import asyncio
 from collections.abc import Container
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
+from baton.frontend.context import KnownOutput
 from baton.frontend.fingerprint import system_fingerprint
+from baton.frontend.origin import Origin
+from baton.frontend.replay import NO_LEG, Replay
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Finish, LegId, Logprobs, Sequence, TokenCounts
 from baton.protocol.workers import WorkerInfo
-from baton.router.dispatcher import Dispatcher
+from baton.router.dispatcher import Dispatcher, Stream
 from baton.router.handoff import RoutedSequence
 from baton.telemetry.usage import cached_tokens, expansion
 from baton.text.detokenizer import Detokenizer
 from baton.text.stops import StopScanner
 from baton.text.tokenizer.tokenizer import Tokenizer
+from baton.text.tools.parser import OutputParser
 
 FinishReason = Finish | Literal["abort"]
+_REPLAYED_AT_ONCE = 256  # known tokens, between two turns of the event loop
 
 
 class Delta(NamedTuple):
@@ -119,9 +126,16 @@ class OutputProcessor:
     refusal: RequestError | None = None  # vLLM's error, or the one given to `fail`
 
     def __init__(
-        self, id: str, admitted: AdmittedRequest, tokenizer: Tokenizer, dispatcher: Dispatcher
+        self,
+        origin: Origin,
+        admitted: AdmittedRequest,
+        tokenizer: Tokenizer,
+        dispatcher: Dispatcher,
+        known: KnownOutput = (),
     ) -> None:
-        self.id = id
+        """`next` gives the deltas of the `known` tokens first, as if they were new."""
+        self.origin = origin
+        self.id = origin.id
         self.admitted = admitted
         self.choices_per_prompt = len(admitted.prompts[0])
         sequences = [sequence for choices in admitted.prompts for sequence in choices]
@@ -134,11 +148,32 @@ class OutputProcessor:
         self.reduced: dict[int, bytes] = {}
         # Each leg's counts at its last token that is part of the answer. A step may give more.
         self._predicted: dict[LegId, TokenCounts] = {}
-        self._legs: set[LegId] = set()  # those that have given a token
-        self._workers: dict[str, WorkerInfo] = {}  # one of each arithmetic class that took part
+        self._legs: set[LegId] = {NO_LEG}  # those that have given a token
+        self.workers: dict[str, WorkerInfo] = {}  # one of each arithmetic class that took part
         self.system_fingerprint: str | None = None  # known from the first token on
         self._dispatcher = dispatcher
-        self.stream = dispatcher.submit(admitted.prompts, admitted.payloads, admitted.adapter)
+        replay = Replay(sequences, known)
+        self._replayed = iter(replay) if replay.length else None
+        if self._replayed:
+            self.stream = self._submit_rest(replay)
+        else:
+            self.stream = dispatcher.submit(admitted.prompts, admitted.payloads, admitted.adapter)
+
+    def _submit_rest(self, replay: Replay) -> Stream:
+        admitted, size, indices = self.admitted, self.choices_per_prompt, range(len(self._choices))
+        rest = list(map(replay.continued, indices))
+        workers = [w for w in self._dispatcher.router.workers.values() if w.info.role != "encode"]
+        is_open = not all(map(replay.is_whole, indices))
+        if is_open and (what := rest[0].history) and not all(w.can("recall") for w in workers):
+            message = f"this server's workers cannot continue {what}; send the request anew"
+            raise RequestError(message, status=409, code="cannot_resume")
+        for worker in workers:
+            self._note_worker(worker.info)
+        prompts = [rest[first : first + size] for first in indices[::size]]
+        stream = self._dispatcher.submit(prompts, admitted.payloads, admitted.adapter)
+        for index in filter(replay.is_whole, reversed(indices)):
+            self._dispatcher.abort(stream, index)
+        return stream
 
     @property
     def finished(self) -> bool:
@@ -150,7 +185,10 @@ class OutputProcessor:
 
     @property
     def cached_tokens(self) -> int:
-        return sum(map(cached_tokens, self._first_choices))
+        """Of the prompts. A worker's count may include known output."""
+        return sum(
+            min(cached_tokens(s), s.prompt_length + expansion(s)) for s in self._first_choices
+        )
 
     @property
     def prediction_tokens(self) -> tuple[int, int]:
@@ -165,6 +203,11 @@ class OutputProcessor:
     def prompt_of(self, index: int) -> tuple[int, ...]:
         return self.admitted.prompts[index // self.choices_per_prompt][0].prompt
 
+    def parser(self, choice: int = 0) -> OutputParser:
+        """A parser for one choice of a chat. Its calls' ids derive from the response's."""
+        assert self.admitted.rendered
+        return self.admitted.rendered.parser(id_seed=f"{self.id}/{choice}")
+
     def abort(self) -> None:
         """Stops the work. Each unfinished choice gets a last delta, with the reason `abort`."""
         self._dispatcher.abort(self.stream)
@@ -173,7 +216,7 @@ class OutputProcessor:
         """Aborts the request, and makes `next` raise `error`."""
         self.abort()
         self.stream.discard(error)
-        self.refusal = error
+        self.refusal, self._replayed = error, None
 
     async def next(self) -> list[Delta]:
         """Waits for tokens, and returns a delta for each.
@@ -181,12 +224,14 @@ class OutputProcessor:
         Tokens after a choice's end are dropped.
         """
         deltas = []
-        for index, token in await self.stream.next():
+        for index, token in await (self._next_known() if self._replayed else self.stream.next()):
             if (choice := self._choices[index]).ended:
                 continue
             if token and token.leg not in self._legs:
                 self._legs.add(token.leg)
-                self._note_workers(self.stream.seqs[index])
+                for leg in self.stream.seqs[index].legs:
+                    if leg.stage != "encode":
+                        self._note_worker(leg.worker.info)
             if token and token.prompt_logprobs is not None:
                 self.prompt_logprobs[index // self.choices_per_prompt] = token.prompt_logprobs
             if token and token.reduced:
@@ -201,13 +246,19 @@ class OutputProcessor:
                 self._dispatcher.abort(self.stream, index)
         return deltas
 
-    def _note_workers(self, seq: RoutedSequence) -> None:
+    async def _next_known(self) -> list[tuple[int, Token | None]]:
+        await asyncio.sleep(0)
+        if tokens := list(islice(self._replayed or (), _REPLAYED_AT_ONCE)):
+            return tokens
+        self._replayed = None
+        return await self.stream.next()
+
+    def _note_worker(self, info: WorkerInfo) -> None:
         """Updates `system_fingerprint`, which can change again only with --allow-mixed."""
-        for leg in seq.legs:
-            if leg.stage != "encode" and (info := leg.worker.info).arithmetic not in self._workers:
-                self._workers[info.arithmetic] = info
-                adapter = self.admitted.adapter.digest if self.admitted.adapter else ""
-                self.system_fingerprint = system_fingerprint(self._workers.values(), adapter)
+        if info.arithmetic not in self.workers:
+            self.workers[info.arithmetic] = info
+            adapter = self.admitted.adapter.digest if self.admitted.adapter else ""
+            self.system_fingerprint = system_fingerprint(self.workers.values(), adapter)
 
     async def whole(self) -> list[list[Delta]]:
         """Waits for the request to finish, and returns each choice's deltas."""

@@ -20,6 +20,7 @@ from baton.frontend.openai.completions import CompletionRequest
 from baton.frontend.openai.content import MediaItems
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.tokenize import DetokenizeRequest, TokenizeRequest
+from baton.frontend.origin import Origin
 from baton.frontend.output import OutputProcessor
 from baton.frontend.pooling.classification import ClassifyRequest
 from baton.frontend.pooling.embeddings import EmbeddingRequest
@@ -29,8 +30,10 @@ from baton.frontend.requests import GenerationRequest, PromptRequest, unsupporte
 from baton.frontend.tracker import Record, RequestTracker
 from baton.media.intake import Intake
 from baton.protocol.adapters import Adapter
+from baton.protocol.sequence import Sequence
 from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
+from baton.text.template.sandbox import clock_at
 
 AnyPoolingRequest = EmbeddingRequest | ScoreRequest | RerankRequest | ClassifyRequest
 AnyRequest = (
@@ -133,8 +136,10 @@ class Service(Observer):
         context = context or RequestContext()
         if request.request_id and not context.request_id:
             context = replace(context, request_id=request.request_id)
-        admitting = self.admit(request, context)
-        return await self.run(OutputProcessor, admitting, new_id(request.prefix), context)
+        origin = context.origin or Origin.new(new_id(request.prefix))
+        context = replace(context, origin=origin)
+        with clock_at(origin.created):
+            return await self.run(OutputProcessor, self.admit(request, context), origin.id, context)
 
     async def admit(
         self, request: AnyRequest, context: RequestContext, adapter: Adapter | None = None
@@ -167,13 +172,15 @@ class Service(Observer):
         context: RequestContext,
     ) -> A:
         """Like `start`, but the caller supplies the admission and the output's class."""
-        record = self.record(name, context)
+        record, origin = self.record(name, context), context.origin or Origin.new(name)
         with self.in_use():
             try:
-                admitted = _with_owner(await admitting, name, context)
+                admitted = _with_owner(await admitting, origin, context)
                 tokens = sum(len(choices[0].prompt) for choices in admitted.prompts)
                 self.tracker.admitted(record, tokens)
-                output = kind(name, admitted, self.model.tokenizer, self._dispatcher)
+                output = kind(
+                    origin, admitted, self.model.tokenizer, self._dispatcher, context.known_output
+                )
             except RequestError as error:
                 self.tracker.refused(record, error)
                 raise
@@ -215,14 +222,24 @@ class Service(Observer):
         return await self.tracker.executors.run(context.user, context.size, work)
 
 
-def _with_owner(admitted: AdmittedRequest, name: str, context: RequestContext) -> AdmittedRequest:
-    """Stamps every sequence with the response id, the user, their cache salt and the adapter."""
+def _with_owner(
+    admitted: AdmittedRequest, origin: Origin, context: RequestContext
+) -> AdmittedRequest:
+    """Stamps every sequence with its origin, the user, their cache salt and the adapter."""
     asked = admitted.prompts[0][0].scope
     salted = msgspec.structs.replace(asked, salt=context.salted(asked.salt))
     if admitted.adapter:
         salted = msgspec.structs.replace(salted, adapter=admitted.adapter.digest)
-    stamp = partial(msgspec.structs.replace, request=name, user=context.user, scope=salted)
-    return replace(admitted, prompts=[list(map(stamp, group)) for group in admitted.prompts])
+
+    def stamp(sequence: Sequence, prompt: int) -> Sequence:
+        if not (sampling := sequence.sampling).seeded:
+            sampling = msgspec.structs.replace(sampling, seed=origin.sampling_seed(prompt))
+        return msgspec.structs.replace(
+            sequence, sampling=sampling, request=origin.id, user=context.user, scope=salted
+        )
+
+    prompts = [[stamp(each, i) for each in group] for i, group in enumerate(admitted.prompts)]
+    return replace(admitted, prompts=prompts)
 
 
 def new_id(prefix: str) -> str:

@@ -33,7 +33,7 @@ class RenderedPrompt:
     text: str  # the prompt, with its special tokens written out
     grammar: str | None
     markers: frozenset[int]  # special tokens that the parser needs to see as text
-    parser: Callable[[], OutputParser]
+    parser: Callable[..., OutputParser]  # it takes `id_seed`
     source: str  # the text to tokenise: `Traced`, with media placeholders expanded
     items: tuple[Item, ...] = ()  # the media, in the prompt's order
     lacks_start: bool = False  # whether the tokeniser should add BOS and the like

@@ -77,8 +77,7 @@ class MessagesWriter(StreamWriter[GenerationRequest]):
         omits_thinking: bool,
     ) -> None:
         super().__init__(model, output, request)
-        assert output.admitted.rendered
-        self._parser = output.admitted.rendered.parser()
+        self._parser = output.parser()
         self._eager_tools = eager_tools
         self._omits_thinking = omits_thinking
         self._tokens = self._thinking_tokens = 0

@@ -296,9 +296,7 @@ def token_logprob(token: Token, tokenizer: Tokenizer, spell: Callable[[int], str
 class ChatWriter(ChunkWriter[ChatRequest]):
     def __init__(self, model: ServedModel, output: OutputProcessor, request: ChatRequest) -> None:
         super().__init__(model, output, request)
-        rendered = output.admitted.rendered
-        assert rendered
-        self._parsers = [rendered.parser() for _ in range(output.choices_per_prompt)]
+        self._parsers = [output.parser(choice) for choice in range(output.choices_per_prompt)]
         self._callers: set[int] = set()  # the choices that have made a tool call
         self._offers = request.toolset().by_function
         self._inputs: dict[tuple[int, int], InputReader] = {}  # of custom tools, by choice and call

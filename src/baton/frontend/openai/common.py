@@ -1,6 +1,5 @@
 """What the replies of all routes share: errors, usage, logprobs and the writers' base classes."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
@@ -82,7 +81,7 @@ class ResponseWriter(ABC, Generic[R]):
         self.output = output
         self._request = request
         self._model = model
-        self._created = int(time.time())
+        self._created = output.origin.created
 
     @abstractmethod
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 The result is a `Traced` string, in which characters from the template's source are trusted.
 """
 
+import contextlib
 import functools
 import json
 import re
@@ -62,6 +63,7 @@ class _Budget:
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
+_now = ContextVar("now", default=0)
 
 
 class _Safe(Traced):
@@ -274,6 +276,20 @@ class _Instrument(NodeTransformer):
         return nodes.Filter(value, name, [], [], None, None)
 
 
+@contextlib.contextmanager
+def clock_at(unix_time: int) -> Iterator[None]:
+    """Sets the time that templates see, so that a request's prompt is the same on a later day."""
+    token = _now.set(unix_time)
+    try:
+        yield
+    finally:
+        _now.reset(token)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.fromtimestamp(_now.get() or time.time()).strftime(form)
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
     concat = staticmethod(traced.concat)
@@ -292,9 +308,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(_each=_each, _added=_added, _concatenated=_concatenated)
         self.filters |= {n: _metered(self.filters[n], cost) for n, cost in growth.FILTERS.items()}
         del self.globals["lipsum"]
-        self.globals.update(
-            names, raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
-        )
+        self.globals.update(names, raise_exception=_refuse, strftime_now=_strftime_now)
 
     def load(self, source: str) -> jinja2.Template:
         tree = self._instrument.visit(self.parse(source)).set_lineno(1)

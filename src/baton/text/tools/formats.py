@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 import re
-import secrets
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -134,8 +133,8 @@ class ToolCallFormat:
             texts += [parameters.quote, parameters.separator, *(f.before + f.after for f in forms)]
         return [*texts, *self.other_openers, self.separator or "", self.closer]
 
-    def new_id(self) -> str:
-        given = "call_" + secrets.token_hex(12)
+    def new_id(self, seed: str) -> str:
+        given = "call_" + hashlib.sha256(seed.encode()).hexdigest()[:24]
         return self.fit_id(given) if self.ids == "short" else given
 
     def fit_id(self, given: str, name: str = "", number: int = 0) -> str:

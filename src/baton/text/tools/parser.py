@@ -57,6 +57,7 @@ class OutputParser:
     With `anywhere`, a call may follow content. With `enforced`, a grammar allows only calls once
     the first is opened. With `forced`, the grammar allows no content before them either.
     `schemas` has the functions' parameters, and `used_ids` the ids of the conversation's calls.
+    The ids of new calls are a function of `id_seed`.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class OutputParser:
         markers: Markers = _THINK_TAGS,
         schemas: Mapping[str, Schema | None] | None = None,
         used_ids: Collection[str] = (),
+        id_seed: str = "",
         parallel: bool = True,
         anywhere: bool = True,
         enforced: bool = False,
@@ -75,6 +77,7 @@ class OutputParser:
     ) -> None:
         self._call_format, self._markers = call_format, markers
         self._names, self._schemas, self._used_ids = names, schemas or {}, set(used_ids)
+        self._id_seed = id_seed
         self._parallel = parallel
         self._anywhere = anywhere
         self._enforced = enforced
@@ -356,7 +359,7 @@ class OutputParser:
         """An id that the model wrote is kept if it is new, so the next prompt has the same text."""
         call_id = written_id
         if not call_id or call_id in self._used_ids:
-            call_id = self._call_format.new_id()
+            call_id = self._call_format.new_id(f"{self._id_seed}/{self._calls}")
         self._used_ids.add(call_id)
         if self._parallel or not self._calls:
             self._deltas.append(CallStart(self._calls, call_id, name))
