@@ -7,6 +7,7 @@ So a tier that hangs keeps no pages.
 
 from baton.engine.cache.tier_actions import TierRead
 from baton.engine.scheduler import Scheduler
+from baton.protocol.pages import short_key
 
 
 class TierReads:
@@ -21,38 +22,41 @@ class TierReads:
     def filled(self, read: TierRead, pages: int, seconds: float) -> None:
         assert read.is_filling
         read.is_filling = False
-        seq, received, start = read.seq, read.received_pages, read.start
+        seq, start, tier = read.seq, read.start, self._tiers.by_name[read.tier]
+        tier.delivered(pages - read.received_pages, seconds)
         if self._pulls.is_wanted(read) and not read.is_void:
             self._cache.receive(read, pages)
             if not seq.awaited:
                 read.start = max(start, seq.computed)
+                tier.read_tokens += read.start - start
                 self._tiers.save_progress(seq, start, seq.computed)  # to the other tiers
                 if not seq.announced:  # what it reads after a preemption is its own work
                     seq.cached = max(seq.cached or 0, seq.computed - seq.fetched)
-            self._tiers.timed(read, read.received_pages - received, seconds, read.start - start)
             if not read.is_complete:
                 return
         self._stop(read)
 
     def ended(self, read: TierRead) -> None:
         """The worker has finished with it."""
-        self._tiers.by_name[read.tier].stuck.discard(read)
+        tier = self._tiers.by_name[read.tier]
+        tier.read_ended(read)
         if self._pulls.is_wanted(read) and not read.is_void:
-            self._tiers.was_short(read)
+            tier.read_failed(read)
+            # What did not arrive is forgotten, so that it is written again once it is computed.
+            tier.change((), map(short_key, read.keys[read.received_blocks :]))
 
     def expire(self, now: float) -> None:
-        for read in self._tiers.find_late(self._wanted(), now):
-            self._stop(read)
+        for tier in self._tiers.by_name.values():
+            for read in filter(self._pulls.is_wanted, tier.find_late(now)):
+                tier.read_failed(read)
+                self._stop(read)
 
     def stop_all(self) -> None:
         """After a cache reset, nothing more of what they have read may enter the cache."""
-        for read in self._wanted():
+        for read in [pull for pull in self._pulls if isinstance(pull, TierRead)]:
             read.is_void = True
             if not read.is_filling:
                 self._stop(read)
-
-    def _wanted(self) -> list[TierRead]:
-        return [pull for pull in self._pulls if isinstance(pull, TierRead)]
 
     def _stop(self, read: TierRead) -> None:
         self._pulls.end(read)

@@ -79,6 +79,8 @@ class KVCacheManager:
             seq.checkpoints = self._prefixes.checkpoints(seq)
         seq.computed = self.match(seq)
         self._skip_to(seq, max(seq.computed, self._pull_goal(seq)))
+        if self.tiers and not self.shape.is_plain:
+            self.tiers.admitted(seq)
         self.grow(seq)
 
     def follow_source(self, seq: SequenceState) -> bool:
@@ -283,6 +285,7 @@ class KVCacheManager:
             seq, selection, targets, True, tier=tier, keys=keys, start=start, worth=worth
         )
         self.pulls.start(read)
+        self.tiers.by_name[tier].reads[read] = None
         return read
 
     def _targets(self, seq: SequenceState, selection: Selection) -> list[tuple[int, Block]]:

@@ -14,15 +14,19 @@ from baton.engine.memory.pool import Block, PagePool
 from baton.protocol.pages import short_key
 from baton.protocol.tiers import TierChange, TierName
 
-# A tier's speed until it has been measured, which counts for as much as reading this many bytes.
-_BYTES_PER_SECOND: dict[TierName, float] = {"host": 8e9, "disk": 1e9}
+# A tier's speed until it has been measured. It is on the high side, since a tier that is never read
+# is never measured, and it counts for as much as a timing of `_GUESS_BYTES`.
+_BYTES_PER_SECOND: dict[TierName, float] = {"host": 25e9, "disk": 3e9}
 _GUESS_BYTES = 16e6
 # Timings fade with each newer one, and with time, so that a tier that was slow is tried again.
 _KEPT_PER_TIMING = 0.9
 _HALF_LIFE_SECONDS = 15.0
 # After a late read, a tier is taken to be this many times slower than computing.
 _LATE_PENALTY = 4
-# Each late read that has not returned keeps one of the worker's threads.
+# A read is late once computing would have been done, but it is always given this long.
+_LEAST_READ_SECONDS = 0.5
+_STALL_SECONDS = 5.0  # it is late too if the tier has delivered nothing for this long
+# With this many late reads that the worker has not ended, no more are started.
 _MAX_STUCK_READS = 4
 # One write's blocks, whose copy takes memory. A larger block goes alone.
 _WRITE_BYTES = 32 << 20
@@ -61,9 +65,11 @@ class Tier:
         self.speed = ReadSpeed(_BYTES_PER_SECOND[name])
         self.keys: set[int] = set()
         self.changes: list[TierChange] = []  # that the routers have not been sent
-        self.stuck: set[TierRead] = set()  # late, and not yet ended by the worker
+        self.reads: dict[TierRead, None] = {}  # that the worker has not ended, wanted or not
         self.read_tokens = self.failed_reads = self.written_blocks = 0
         self._pool, self._page_bytes = pool, page_bytes
+        self._stuck = 0
+        self._quiet_since: float | None = None  # while a read that is not yet late waits for data
         self._unwritten: OrderedDict[bytes, None] = OrderedDict()
         self._used: OrderedDict[bytes, None] = OrderedDict()
         self._write: TierWrite | None = None
@@ -72,10 +78,6 @@ class Tier:
 
     def __contains__(self, key: bytes) -> bool:
         return short_key(key) in self.keys
-
-    @property
-    def is_readable(self) -> bool:
-        return bool(self.keys) and len(self.stuck) < _MAX_STUCK_READS
 
     def change(self, stored: Iterable[int], removed: Iterable[int]) -> None:
         if self._clears:
@@ -100,6 +102,46 @@ class Tier:
 
     def cleared(self) -> None:
         self._clears -= 1
+
+    # Reading
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self.keys) and self._stuck < _MAX_STUCK_READS
+
+    def delivered(self, pages: int, seconds: float) -> None:
+        self.speed.timed(pages * self._page_bytes, seconds)
+        self._quiet_since = None
+
+    def find_late(self, now: float) -> list[TierRead]:
+        """The reads that have just become late. One that is filling its pages is left to finish."""
+        self.speed.age(now)
+        due = [read for read in self.reads if not read.is_late]
+        if not due or self._quiet_since is None:
+            self._quiet_since = now if due else None
+        has_stalled = self._quiet_since is not None and now - self._quiet_since >= _STALL_SECONDS
+        # Reads share the tier as their prompts would share the steps.
+        allowed = max(_LEAST_READ_SECONDS, sum(read.worth for read in due))
+        late = []
+        for read in due:
+            if read.deadline is None:
+                read.deadline = now + allowed
+            elif (has_stalled or read.deadline <= now) and not read.is_filling:
+                read.is_late = True
+                late.append(read)
+                self.speed.was_late(len(read.pages) * self._page_bytes, read.worth)
+        self._stuck += len(late)
+        return late
+
+    def read_failed(self, read: TierRead) -> None:
+        read.seq.failed_tiers |= {self.name}
+        self.failed_reads += 1
+
+    def read_ended(self, read: TierRead) -> None:
+        del self.reads[read]
+        self._stuck -= read.is_late
+        if not read.is_late:
+            self._quiet_since = None
 
     # Writing
 

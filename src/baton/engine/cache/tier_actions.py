@@ -27,6 +27,7 @@ class TierRead(Copy):
     worth: float  # the seconds that computing these tokens would take
     deadline: float | None = None  # set by the first `Engine.expire` that sees it
     is_filling: bool = False  # from `may_fill` until `fetched`
+    is_late: bool = False
     is_void: bool = False  # it began before a cache reset
 
     def is_bringing(self, seq: SequenceState) -> bool:

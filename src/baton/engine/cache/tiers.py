@@ -10,18 +10,15 @@ A sequence reads from the fastest tier that saves it time, and may then go on wi
 from collections.abc import Sequence
 
 from baton.engine.cache.tier import Tier
-from baton.engine.cache.tier_actions import TierRead, TierWrite
+from baton.engine.cache.tier_actions import TierWrite
 from baton.engine.memory.pool import PagePool
 from baton.engine.state import SequenceState
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Selection
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import part_key, short_key
+from baton.protocol.pages import part_key
 from baton.protocol.tiers import TierChange, TierName, TierStatus
-
-# A read is late once computing would have been done, but it is always given this long.
-_LEAST_READ_SECONDS = 0.5
 
 
 class Tiers:
@@ -59,6 +56,15 @@ class Tiers:
         )
 
     # Saving
+
+    def admitted(self, seq: SequenceState) -> None:
+        """Notes the windows and snapshot that it has found, and where it should leave some."""
+        keys = [] if seq.awaited else self._resume_keys(seq, seq.computed)
+        for tier in self._all:
+            tier.mark_used(keys)
+            # Where it parts from the prompts in the tier. See `PrefixCache.checkpoints`.
+            if self._shape.has_full_attention and (pages := _run_end(tier, seq, 0)):
+                seq.checkpoints.add(pages * PAGE_TOKENS)
 
     def save_progress(self, seq: SequenceState, start: int, end: int) -> None:
         """The sequence has just come by the full blocks from position `start` to `end`."""
@@ -131,43 +137,18 @@ class Tiers:
         """The furthest position to resume from. Full attention is in memory to page `in_memory`."""
         stop = seq.reusable // PAGE_TOKENS
         if self._shape.has_full_attention:
-            stop = next((n for n in range(in_memory, stop) if seq.key(n) not in tier), stop)
+            stop = _run_end(tier, seq, in_memory)
 
         def has(part: int, page: int) -> bool:
             return part_key(seq.key(page), part) in tier
 
         return PAGE_TOKENS * self._shape.resume_page(has, stop, first)
 
-    def timed(self, read: TierRead, pages: int, seconds: float, tokens: int) -> None:
-        tier = self.by_name[read.tier]
-        tier.speed.timed(pages * self._shape.page_bytes, seconds)
-        tier.read_tokens += tokens
 
-    def find_late(self, reads: list[TierRead], now: float) -> list[TierRead]:
-        """Reads share the tiers as prompts would share the steps, so each is allowed for all."""
-        for tier in self._all:
-            tier.speed.age(now)
-        allowed = max(_LEAST_READ_SECONDS, sum(read.worth for read in reads))
-        late = []
-        for read in reads:
-            if read.deadline is None:
-                read.deadline = now + allowed
-            elif read.deadline <= now and not read.is_filling:
-                late.append(read)
-                tier = self._fail(read)
-                tier.stuck.add(read)
-                tier.speed.was_late(len(read.pages) * self._shape.page_bytes, read.worth)
-        return late
-
-    def was_short(self, read: TierRead) -> None:
-        """The keys that did not arrive are forgotten, so that their blocks are written again."""
-        self._fail(read).change((), map(short_key, read.keys[read.received_blocks :]))
-
-    def _fail(self, read: TierRead) -> Tier:
-        read.seq.failed_tiers |= {read.tier}
-        tier = self.by_name[read.tier]
-        tier.failed_reads += 1
-        return tier
+def _run_end(tier: Tier, seq: SequenceState, first: int) -> int:
+    """The first page from `first` on whose full attention the tier cannot give the sequence."""
+    stop = seq.reusable // PAGE_TOKENS
+    return next((page for page in range(first, stop) if seq.key(page) not in tier), stop)
 
 
 def beats_computing(read_seconds: float, computing_seconds: float) -> bool:
