@@ -288,7 +288,7 @@ def test_a_slow_tier_is_left_alone_and_later_tried_again():
 def test_a_hung_write_keeps_no_pages_and_stores_none_that_were_reused(model):
     worker = TieredWorker(model, tokens=512)
     worker.holds = (TierWrite,)
-    for start in reversed(range(3, 12)):
+    for start in reversed(range(3, 19)):
         worker.serve(sequence(300, start=start))
     [write] = worker.held
     assert write.keys
@@ -377,5 +377,8 @@ def test_the_router_is_told_each_change_once_and_everything_if_it_asks():
     worker.act()
     worker.engine.direct(m.AskCache())
     worker.act()
+    worker.engine.tier_changed("disk", [4], is_whole=True)
+    worker.act()
     told = [(sorted(each.stored), each.removed, each.is_whole) for each in worker.news]
-    assert told == [([1, 2], [], False), ([3], [1], False), ([2, 3], [], True)]
+    assert told[:3] == [([1, 2], [], False), ([3], [1], False), ([2, 3], [], True)]
+    assert told[3:] == [([], [], True), ([4], [], False)]

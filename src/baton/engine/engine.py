@@ -245,9 +245,16 @@ class Engine:
         self._tiers[write.tier].write_ended(write)
 
     def tier_changed(
-        self, tier: TierName, stored: Iterable[int] = (), removed: Iterable[int] = ()
+        self,
+        tier: TierName,
+        stored: Iterable[int] = (),
+        removed: Iterable[int] = (),
+        *,
+        is_whole: bool = False,
     ) -> None:
-        """By anybody's doing, blocks have left the tier and then entered it, by `short_key`."""
+        """As in `TierChange`. Another worker may have made the change, and it may be a repeat."""
+        if is_whole:
+            self._tiers[tier].forget_keys()
         self._tiers[tier].change(stored, removed)
 
     def tier_cleared(self, tier: TierName) -> None:

@@ -92,12 +92,16 @@ class Tier:
     def report_all_keys(self) -> None:
         self.changes = [TierChange(self.name, list(self.keys), is_whole=True)]
 
+    def forget_keys(self) -> None:
+        self.keys.clear()
+        self.report_all_keys()
+
     def clear(self) -> ClearTier:
         self._clears += 1
         self._write_is_void = True
-        for keys in (self.keys, self._unwritten, self._used):
-            keys.clear()
-        self.report_all_keys()
+        self._unwritten.clear()
+        self._used.clear()
+        self.forget_keys()
         return ClearTier(self.name)
 
     def cleared(self) -> None:
