@@ -145,6 +145,7 @@ class Child(Channel[T]):
         incoming: Any = str,
         env: Mapping[str, str] | None = None,
         output: int | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         """`output` is a descriptor for all that the child prints. Without it, stdout is dropped."""
         ours, theirs = socket.socketpair()
@@ -155,6 +156,7 @@ class Child(Channel[T]):
                 stdout=subprocess.DEVNULL if output is None else output,
                 stderr=output,
                 env=env,
+                pass_fds=pass_fds,
                 start_new_session=True,  # Ctrl-C reaches only the parent, which ends the child
             )
         super().__init__(ours, incoming | str)

@@ -22,7 +22,7 @@ from baton.protocol.adapters import Adapter
 from baton.server import adapters
 from tests.support.adapters import write_adapter
 from tests.support.encoder_models import write_encoder
-from tests.support.frontends import frontends, replicas
+from tests.support.frontends import frontends, successor_of
 from tests.support.models import write_model
 from tests.support.server import BATON, Joiner, Server, events, paused
 from tests.support.tools import PROSE, eventually
@@ -122,7 +122,7 @@ def test_adapters_come_and_go_on_every_frontend_and_on_a_replacement(server, fil
     assert answer(replica, model="blue") == blue
 
     os.kill(replica.pid, signal.SIGKILL)
-    replica = eventually(lambda: replicas(server)[1:])[0]
+    replica = successor_of(replica)
     assert [answer(replica, model=name) for name in ("red", "blue")] == [red, blue]
 
     again = {"lora_name": "blue", "lora_path": str(files.red)}
@@ -164,7 +164,7 @@ def held(server, cache_dir):
     """The processes, descriptors and files that a swap could leak."""
     primary = psutil.Process(server.process.pid)
     counts = [len(primary.children(recursive=True))]
-    for process in (primary, psutil.Process(replicas(server)[-1].pid)):
+    for process in (primary, psutil.Process(frontends(server)[-1].pid)):
         counts.append(process.num_fds() - len(process.net_connections("tcp")))
         counts.append(len(process.net_connections("tcp")))
     return counts + [len(list(cache_dir.glob(pattern))) for pattern in ("*", "*/*")]
@@ -212,7 +212,7 @@ def test_a_stream_that_begins_with_no_live_worker_has_the_fingerprint(server):
     expected, [worker] = answer(server)[0], workers_of(server)
     ask = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
     kill(worker)
-    with replicas(server)[-1].open("/v1/chat/completions", ask) as response:
+    with frontends(server)[-1].open("/v1/chat/completions", ask) as response:
         assert {chunk["system_fingerprint"] for chunk in events(response)} == {expected}
 
 
@@ -289,7 +289,7 @@ def test_pools_carry_over_and_an_adapter_that_does_not_fit_is_named(server, file
     server.wait_for(4)
     reply = swap(server, files.save("shallow", 1, num_hidden_layers=1))
     assert "'red' was unloaded" in reply["message"]
-    assert sorted(names(replicas(server)[-1])) == ["embedder", "m", "reranker"]
+    assert sorted(names(frontends(server)[-1])) == ["embedder", "m", "reranker"]
     server.wait_for(4)
     assert sorted(worker["role"] for worker in workers_of(server)) == ["decode", "prefill"]
     server.call("/cluster/scale", {"both": 1, "prefill": 0, "decode": 0})

@@ -1,12 +1,14 @@
 """`--api-server-count`: several frontends on one port, which must look like one server."""
 
+import json
 import os
 import re
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import psutil
@@ -16,7 +18,7 @@ from baton import LLM, SamplingParams, SetupError
 from baton.config.settings import Settings
 from baton.server.main import serve
 from tests.support.broker import NatsServer
-from tests.support.frontends import frontends, replicas
+from tests.support.frontends import frontends, successor_of
 from tests.support.server import BATON, SPLIT, Joiner, Process, Server, events, is_gone, paused
 from tests.support.tools import PROSE, eventually
 
@@ -81,7 +83,7 @@ def test_every_frontend_asks_for_the_key_and_shows_it_to_nobody(three):
             each.refusal(route, body, 401, headers={})
         for version, status in [(10**30, 409), ("x", 400)]:
             each.refusal("/cluster/join", {"proof": "", "protocol_version": version}, status)
-    for each in replicas(three):
+    for each in frontends(three):
         process = psutil.Process(each.pid)
         assert three.key not in str([process.cmdline(), process.environ()])
     assert three.key not in three.log
@@ -162,9 +164,29 @@ def test_pools_are_changed_through_a_replica_under_another_s_stream(three):
 
 
 @pytest.mark.slow
+def test_connections_wait_while_every_frontend_is_replaced(three):
+    everyone, workers = frontends(three), [worker["pid"] for worker in three.workers()]
+    assert three.process.pid not in [each.pid for each in everyone]
+    expected = text([three.complete(**ASK)])
+    for each in everyone:
+        os.kill(each.pid, signal.SIGSTOP)
+    with ExitStack() as stack:
+        address = urlsplit(three.url).netloc
+        waiting = [stack.enter_context(closing(HTTPConnection(address))) for _ in range(12)]
+        for connection in waiting:
+            connection.request("POST", TEXT, json.dumps(ASK), three.headers)
+        for each in everyone:
+            os.kill(each.pid, signal.SIGKILL)
+        assert {text([json.load(each.getresponse())]) for each in waiting} == {expected}
+    assert [successor_of(each).pid for each in everyone]
+    eventually(lambda: len(frontends(three)) == 3, 60)
+    assert [worker["pid"] for worker in three.workers()] == workers
+
+
+@pytest.mark.slow
 def test_a_replica_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--worker-timeout", 2) as server:
-        first, victim = frontends(server)
+        victim, first = frontends(server)
         expected = text([victim.complete(**LONG | {"stream": False})])
         with first.open(TEXT, LONG) as reply, victim.open(TEXT, ENDLESS) as lost:
             stream = events(reply)
@@ -174,12 +196,12 @@ def test_a_replica_that_dies_or_freezes_is_replaced_and_the_others_go_on(tiny):
             os.kill(victim.pid, signal.SIGKILL)
             assert text([*chunks, *stream]) == expected
         assert first.call("/ready")
-        [frozen] = eventually(lambda: replicas(server)[1:], 60)
+        frozen = successor_of(victim)
         assert expected.startswith(text([frozen.complete(**ASK)])[:20])
         assert_nothing_fell(before, before := frozen.scrape())
         os.kill(frozen.pid, signal.SIGSTOP)
         assert_nothing_fell(before, first.scrape())
-        [last] = eventually(lambda: replicas(server)[2:], 60)
+        last = successor_of(frozen)
         assert "frontend-1 has ended: signal 9 (Killed). Starting another in 0 s" in server.log
         assert "frontend-1 has ended: it stopped answering. Starting another in" in server.log
         assert not psutil.pid_exists(frozen.pid)
@@ -193,7 +215,7 @@ def test_sigterm_lets_a_replica_s_stream_finish(tiny):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--worker-timeout", 600) as server:
         first, second = frontends(server)
         expected = text([first.complete(**LONG | {"stream": False})])
-        children, [worker] = psutil.Process(first.pid).children(), server.workers()
+        children, [worker] = psutil.Process(server.process.pid).children(), server.workers()
         with second.open(TEXT, LONG) as reply:
             stream = events(reply)
             chunks = [next(stream)]
@@ -211,7 +233,7 @@ def test_sigterm_lets_a_replica_s_stream_finish(tiny):
 def test_however_the_primary_ends_no_replica_is_left(tiny, ending):
     with Server(tiny, *SMALL, "--api-server-count", 2, "--shutdown-timeout", 0.2) as server:
         children = psutil.Process(server.process.pid).children()
-        with replicas(server)[0].open(TEXT, ENDLESS) as reply:
+        with frontends(server)[0].open(TEXT, ENDLESS) as reply:
             stream = events(reply)
             next(stream)
             server.process.send_signal(ending)
@@ -226,7 +248,7 @@ def test_ctrl_c_held_down_at_a_terminal_ends_all_quietly(tiny, moment):
     flags = ["--port", 0, "--workers", 2, "--kv-tokens", 4096, "--api-server-count", 3]
     with Process([*BATON, "serve", tiny, *flags], start_new_session=True) as server:
         first = psutil.Process(server.process.pid)
-        eventually(lambda: moment in server.log and len(first.children()) == 4, 240)
+        eventually(lambda: moment in server.log and len(first.children()) == 5, 240)
         children = first.children()
         eventually(lambda: os.killpg(first.pid, signal.SIGINT) or server.process.poll() is not None)
         assert server.process.returncode == 0
@@ -238,7 +260,7 @@ def test_ctrl_c_held_down_at_a_terminal_ends_all_quietly(tiny, moment):
 
 @pytest.mark.slow
 def test_a_joiner_serves_every_frontend_and_none_is_ready_before(tiny):
-    port = free_ports(2)
+    port = free_ports(3)
     flags = ["--workers", 0, "--api-server-count", 2, "--cluster-port", port]
     with Server(tiny, *flags) as server:
         assert "1 of any role" in server.refusal("/ready", None, 503)["message"]
@@ -246,7 +268,7 @@ def test_a_joiner_serves_every_frontend_and_none_is_ready_before(tiny):
             eventually(server.is_ready, 60)
             first, second = frontends(server)
             assert text([first.complete(**ASK)]) == text([second.complete(**ASK)])
-            assert all(f"frontend at tcp://127.0.0.1:{port + n}" in joiner.log for n in (0, 1))
+            assert all(f"frontend at tcp://127.0.0.1:{port + n}" in joiner.log for n in range(3))
 
 
 @pytest.mark.slow
@@ -265,7 +287,7 @@ def test_each_frontend_meets_workers_through_the_broker(tiny):
 
 
 def test_a_replica_s_error_at_start_reaches_the_user(tiny):
-    port = free_ports(2)
+    port = free_ports(3)
     command = [*BATON, "serve", tiny, "--port", 0, "--api-server-count", 2, "--cluster-port", port]
     with socket.create_server(("127.0.0.1", port + 1)):
         # The pipe closes only when no child is left to hold it.

@@ -56,11 +56,18 @@ class Frontend:
         return connection.close()
 
 
-def replicas(server):
-    """Every one that has listened, in order."""
-    found = re.findall(r"frontend-\d+ shares the port, with pid (\d+)", server.log)
-    return [Frontend(server, int(pid)) for pid in found]
-
-
 def frontends(server):
-    return [Frontend(server, server.process.pid), *replicas(server)]
+    """Those that are ready, in order."""
+    listed = server.call("/cluster")["frontends"]
+    return [Frontend(server, each["pid"]) for each in listed if each["state"] == "ready"]
+
+
+def successor_of(lost):
+    """Waits for the frontend that replaces one which has been killed."""
+
+    def settled():
+        found = re.findall(r"(frontend-\d+) shares the port, with pid (\d+)", lost.server.log)
+        name = next(name for name, pid in found if int(pid) == lost.pid)
+        return (pid := int(dict(found)[name])) != lost.pid and Frontend(lost.server, pid)
+
+    return eventually(settled, 60)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -19,6 +20,7 @@ from baton.server.deployment import Deployment
 from baton.server.deployments import Deployments
 from baton.server.tasks import race, together
 from baton.telemetry.status import (
+    FrontendStatus,
     ModelStatus,
     RequestStatus,
     RequestSummary,
@@ -83,6 +85,9 @@ class Frontend:
         await self._changes.swaps.close()
         await self.deployments.close_all()
 
+    def is_computing(self) -> bool:
+        return any(deployment.dispatcher.router.seqs for deployment in self.deployments)
+
     async def log_workers(self) -> None:
         for deployment in self.deployments:
             await deployment.controller.log_workers()
@@ -97,6 +102,9 @@ class Frontend:
     async def workers(self) -> list[WorkerStatus]:
         lists = await asyncio.gather(*(self._workers_of(each) for each in self.deployments))
         return [worker for workers in lists for worker in workers]
+
+    async def frontends(self) -> list[FrontendStatus]:
+        return [FrontendStatus("frontend", os.getpid(), "ready")]
 
     async def drain(self, worker: str) -> None:
         self._with_worker(worker).controller.drain(worker)

@@ -1,12 +1,15 @@
 """`baton serve`: runs a frontend behind an HTTP server, until a signal ends it."""
 
-import asyncio
+import contextlib
 import dataclasses
 import gc
 import ipaddress
 import logging
 import os
 import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
 
 import uvloop
 
@@ -18,11 +21,20 @@ from baton.errors import SetupError
 from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 from baton.server.http import open_server, tls_context
-from baton.server.replicas.primary import PrimaryFrontend
+from baton.server.listeners import open_listeners
+from baton.server.replicas.primary import Primary
 from baton.server.signals import Signals
 from baton.server.tasks import race
 
 log = logging.getLogger(__name__)
+
+
+class _Server(NamedTuple):
+    """One frontend with its HTTP server, or the primary of several."""
+
+    frontend: Frontend
+    listen: Callable[[], None]
+    retire: Callable[[], Awaitable[None]]
 
 
 def serve(settings: Settings) -> None:
@@ -32,17 +44,11 @@ def serve(settings: Settings) -> None:
     with listen(settings.host, settings.port) as listener:  # a taken port fails before a download
         warn_if_open(listener.getsockname()[0], settings)
     plans = plan_models(settings)
-    listener = listen(settings.host, settings.port)
-    if settings.api_server_count > 1:
-        with listener:  # binding without SO_REUSEPORT proved that no other server has the port
-            port = listener.getsockname()[1]
-        listener = listen(settings.host, port, shared=True)
-    with listener:
-        uvloop.run(_serve(plans, listener))
+    uvloop.run(_serve(plans, open_listeners(settings)))
 
 
 def _check_replicas(settings: Settings) -> None:
-    if settings.cluster_port + settings.api_server_count > 65536:
+    if settings.cluster_port + settings.api_server_count > 65535:
         raise SetupError("the frontends' control ports count up from --cluster-port; lower it")
     has_cluster = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     if settings.launcher == "ray" and has_cluster and not settings.advertise_host:
@@ -56,21 +62,37 @@ def warn_if_open(address: str, settings: Settings) -> None:
         log.warning("anyone who can reach %s can use this server; set --api-key", address)
 
 
-async def _serve(plans: list[LaunchPlan], listener: socket.socket) -> None:
-    signals, first = Signals(), plans[0]
+@contextlib.asynccontextmanager
+async def _open(plans: list[LaunchPlan], listeners: list[socket.socket]) -> AsyncIterator[_Server]:
+    first = plans[0]
     settings = dataclasses.replace(first.settings, cluster_token=first.network.token)
-    host, port = listener.getsockname()[:2]
-    scheme = "https" if settings.ssl_certfile else "http"
     if settings.api_server_count > 1:
-        frontend: Frontend = PrimaryFrontend(first, host, port)
+        primary = Primary(first, listeners)
+        try:
+            await primary.start(plans)
+            yield _Server(primary, primary.listen, primary.retire)
+        finally:
+            await primary.close()
     else:
         frontend = Frontend(Deployments(settings))
+        async with open_server(frontend, frontend.start(plans), frontend, settings) as http:
+            yield _Server(
+                frontend,
+                partial(http.start, listeners),
+                partial(http.retire, frontend.is_computing),
+            )
+
+
+async def _serve(plans: list[LaunchPlan], listeners: list[socket.socket]) -> None:
+    signals, settings = Signals(), plans[0].settings
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(*listeners[0].getsockname()[:2])}"
     models = ", ".join(plan.settings.model for plan in plans)
-    async with open_server(frontend, frontend.start(plans), frontend, settings) as server:
+    async with _open(plans, listeners) as server:
+        server.listen()
         await race(
-            asyncio.shield(server.start(listener)),
-            _watch(frontend, models, f"{scheme}://{join_address(host, port)}"),
-            signals.wind_down(frontend.finish, settings.shutdown_timeout),
+            _watch(server.frontend, models, url),
+            signals.wind_down(server.frontend.finish, settings.shutdown_timeout),
         )
 
 

@@ -8,7 +8,11 @@ from baton.api.auth import context_of
 from baton.api.openapi import Operation
 from baton.errors import RequestError
 from baton.telemetry.metrics import CONTENT_TYPE
-from baton.telemetry.status import Cluster, RequestStatus, Workers
+from baton.telemetry.status import Cluster, FrontendStatus, RequestStatus, Workers
+
+
+class Processes(Workers):
+    frontends: list[FrontendStatus]
 
 
 class Aborted(Struct):
@@ -16,8 +20,8 @@ class Aborted(Struct):
 
 
 def operations(cluster: Cluster) -> list[Operation]:
-    async def workers(_: Request) -> Workers:
-        return Workers(list(await cluster.workers()))
+    async def processes(_: Request) -> Processes:
+        return Processes(list(await cluster.workers()), await cluster.frontends())
 
     async def legs(http: Request) -> RequestStatus:
         if not (status := await cluster.describe(http.path_params["id"], context_of(http).user)):
@@ -34,7 +38,7 @@ def operations(cluster: Cluster) -> list[Operation]:
 
     request = "/cluster/requests/{id:path}"
     return [
-        Operation("GET", "/cluster", "The workers", workers, Workers),
+        Operation("GET", "/cluster", "The workers and frontends", processes, Processes),
         Operation("GET", request, "A recent request's legs", legs, RequestStatus),
         Operation("DELETE", request, "Abort a request", abort, Aborted),
         Operation("GET", "/metrics", "For Prometheus", metrics, str, None, "text/plain"),

@@ -1,1 +1,1 @@
-"""`--api-server-count`: several frontend processes on one port."""
+"""`--api-server-count`: several frontends on one port, and the primary that starts them."""

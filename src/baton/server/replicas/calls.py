@@ -1,4 +1,4 @@
-"""What the primary frontend and a replica call on each other.
+"""What the primary and a replica call on each other.
 
 They also call the methods of `Cluster`, which the primary answers for the whole server and a
 replica only for itself. The primary calls the steps of a replica's `Deployments`.
@@ -21,6 +21,8 @@ class ReplicaConfig(Struct, frozen=True):
     settings: Settings  # the first model's, which include those of the server as a whole
     network: Network
     created: int  # the time that /v1/models shows
+    listeners: list[int]  # descriptors, which the replica inherits
+    index: int  # among the replicas, from 0
 
 
 class PrimaryCalls(Protocol):
@@ -29,7 +31,9 @@ class PrimaryCalls(Protocol):
         """Returns when the replica has every model and adapter, and is told of all changes."""
 
     async def expected_workers(self) -> set[str]: ...
-    async def listening(self) -> None: ...
+    async def can_listen(self, has_workers: bool) -> None:
+        """Called when the replica has an HTTP server, and again when it has reached the workers."""
+
     async def heartbeat(self, totals: Totals) -> None: ...
 
 
@@ -40,4 +44,6 @@ class ReplicaCalls(Protocol):
     async def open_media(self, number: int) -> None: ...
     async def connected_workers(self) -> set[str]: ...
     async def totals(self) -> Totals: ...
+    async def listen(self) -> None: ...
+    async def retire(self) -> None: ...
     async def finish(self) -> None: ...

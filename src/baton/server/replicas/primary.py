@@ -1,27 +1,28 @@
-"""The primary of several frontends on one port. It starts the workers and the replicas.
+"""With several frontends, the primary starts the workers and the frontends (its replicas).
 
+- The primary serves no HTTP, so no request can crash it.
 - Each frontend owns its sequences and talks to the workers itself. No token passes through here.
 - The primary answers whatever concerns the whole server, whichever frontend was asked.
 """
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import logging
+import socket
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError
 from baton.server.frontend import Frontend
-from baton.server.replicas.calls import ReplicaConfig
+from baton.server.replicas.calls import ReplicaCalls, ReplicaConfig
 from baton.server.replicas.process import ReplicaProcess
 from baton.server.replicas.replicated import ReplicatedDeployments, settings_for
 from baton.server.tasks import race, together
 from baton.telemetry.history import latest
 from baton.telemetry.metrics import Totals
-from baton.telemetry.status import Cluster, RequestStatus, RequestSummary, Stats
+from baton.telemetry.status import Cluster, FrontendStatus, RequestStatus, RequestSummary, Stats
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +31,23 @@ _DASHBOARD_SECONDS = 1.0
 _REMINDER_SECONDS = 10.0
 
 
-class PrimaryFrontend(Frontend):
+class Primary(Frontend):
     deployments: ReplicatedDeployments
 
-    def __init__(self, first: LaunchPlan, host: str, port: int) -> None:
+    def __init__(self, first: LaunchPlan, listeners: Sequence[socket.socket]) -> None:
         super().__init__(ReplicatedDeployments(first.settings))
         self._processes = self.deployments.replicas
-        for number in range(1, first.settings.api_server_count):
-            settings = dataclasses.replace(settings_for(number, first), host=host, port=port)
-            config = ReplicaConfig(f"frontend-{number}", settings, first.network, self.created)
+        descriptors = [listener.fileno() for listener in listeners]
+        for index in range(first.settings.api_server_count):
+            number = index + 1
+            name, settings = f"frontend-{number}", settings_for(number, first)
+            config = ReplicaConfig(name, settings, first.network, self.created, descriptors, index)
             self._processes.append(
                 ReplicaProcess(number, config, self, self.deployments.enroll, self._replica_changed)
             )
         self._has_workers = asyncio.Event()
-        self._all_listened = asyncio.Event()
+        self._all_connected = asyncio.Event()
+        self._may_listen = False
 
     async def start(self, plans: Sequence[LaunchPlan]) -> None:
         async with self.deployments.changing():  # the replicas enroll when this block ends
@@ -55,7 +59,19 @@ class PrimaryFrontend(Frontend):
         await super().come_up(waiting)
         self._has_workers.set()
         # `watch` raises if a replica fails to start.
-        await race(self._all_listened.wait(), self.watch(), self._log_waiting())
+        await race(self._all_connected.wait(), self.watch(), self._log_waiting())
+
+    def listen(self) -> None:
+        """Lets the replicas accept connections."""
+        self._may_listen = True
+        self._replica_changed()
+
+    async def retire(self) -> None:
+        """Has each replica leave new connections to a successor, and finish its own."""
+        self._may_listen = False
+        for replica in self._processes:
+            replica.retired = True
+        await together(*(replica.call(ReplicaCalls.retire) for replica in self._processes))
 
     async def stop_accepting(self) -> None:
         for replica in self._processes:
@@ -64,7 +80,9 @@ class PrimaryFrontend(Frontend):
 
     async def finish(self) -> None:
         """The replicas end first, or the workers would be drained from under their streams."""
-        await together(self.stop_accepting(), *(replica.finish() for replica in self._processes))
+        enrolled = [replica for replica in self._processes if replica.is_enrolled]
+        await together(self.stop_accepting(), *(r.call(ReplicaCalls.finish) for r in enrolled))
+        await together(*(replica.close() for replica in self._processes))
         await super().finish()
 
     async def close(self) -> None:
@@ -81,12 +99,13 @@ class PrimaryFrontend(Frontend):
 
     async def unready(self) -> str | None:
         """A replica that is being replaced takes no connections, so the server stays ready."""
-        starting = None if self._all_listened.is_set() else "frontends are still starting"
+        starting = None if self._all_connected.is_set() else "frontends are still starting"
         return await super().unready() or starting
 
+    async def frontends(self) -> list[FrontendStatus]:
+        return [status for replica in self._processes if (status := replica.status)]
+
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
-        if own := await super().describe(response_id, user):
-            return own
         asking = [
             asyncio.create_task(replica.ask(Cluster.describe, response_id, user))
             for replica in self._processes
@@ -104,18 +123,17 @@ class PrimaryFrontend(Frontend):
 
     async def search(self, text: str) -> list[RequestSummary]:
         others = await _quick_answers(each.ask(Cluster.search, text) for each in self._processes)
-        return latest(itertools.chain(await super().search(text), *others))
+        return latest(itertools.chain(*others))
 
     async def stats(self) -> Stats:
         others = await _quick_answers(each.ask(Cluster.stats) for each in self._processes)
         totals, own = await self._replica_totals(), await super().stats()
-        flows = [flow for each in [own, *others] for flow in each.flows]
+        flows = [flow for each in others for flow in each.flows]
         return Stats(sum(totals, own.totals), flows, own.models, own.departures)
 
     async def abort(self, name: str, user: str) -> list[str]:
-        own = await super().abort(name, user)
         others = await asyncio.gather(*(r.ask(Cluster.abort, name, user) for r in self._processes))
-        return own + [each for found in others for each in found or ()]
+        return [each for found in others for each in found or ()]
 
     async def clear_media(self) -> None:
         await super().clear_media()
@@ -132,14 +150,20 @@ class PrimaryFrontend(Frontend):
         while True:
             await asyncio.sleep(_REMINDER_SECONDS)
             for replica in self._processes:
-                if replica.addresses and not replica.listens:
+                if replica.addresses and not replica.has_workers:
                     name, address = replica.name, next(iter(replica.addresses.values())).address
                     log.info("waiting for %s, which workers must reach at %s", name, address)
 
     def _replica_changed(self) -> None:
         self.deployments.introduce_replicas()
-        if all(replica.listens for replica in self._processes):
-            self._all_listened.set()
+        for replica in self._processes:
+            # One must listen even with no workers: they join over HTTP, and probes need an answer.
+            is_needed = not any(each.listens for each in self._processes)
+            is_due = replica.has_workers or (replica.has_server and is_needed)
+            if self._may_listen and is_due and not replica.listens:
+                replica.listen()
+        if all(replica.has_workers for replica in self._processes):
+            self._all_connected.set()
             for replica in self._processes:
                 replica.may_restart = True
 

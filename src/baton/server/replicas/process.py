@@ -1,4 +1,4 @@
-"""The primary frontend's view of one replica, whose process is replaced if it exits or freezes."""
+"""The primary's view of one replica, whose process is replaced if it exits or freezes."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from baton.ipc import Child, DisconnectedError, P, Rpc, RpcMessage, T, python_mo
 from baton.protocol.joining import FrontendAddress
 from baton.server.replicas.calls import HEARTBEAT_SECONDS, ReplicaCalls, ReplicaConfig
 from baton.telemetry.metrics import Totals
+from baton.telemetry.status import FrontendStatus
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,12 @@ class ReplicaProcess(Supervised):
         enroll: Callable[["ReplicaProcess"], Awaitable[None]],
         on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when the replica begins to listen, and when it is lost."""
+        """`on_change` is called when the replica could begin to listen, and when it is lost."""
         self.number, self.name, self._config = number, config.name, config
         self.addresses: dict[int, FrontendAddress] = {}  # for each deployment's workers to dial
         self.changing = asyncio.Lock()  # held by an enrollment, or by a change of the models
         self.is_enrolled = False
-        self.listens = False
+        self.has_server = self.has_workers = self.listens = False
         self.may_restart = False  # until the server is up, a replica's failure is the server's
         self._primary, self._enroll, self._on_change = primary, enroll, on_change
         self._enrolling: asyncio.Task[Any] | None = None
@@ -62,7 +63,8 @@ class ReplicaProcess(Supervised):
             raise SetupError(f"{self.name} could not start: {how}")
 
     async def launch(self) -> None:
-        child: Child[RpcMessage] = Child(python_module("baton.server.replicas.replica"), RpcMessage)
+        command = python_module("baton.server.replicas.replica")
+        child: Child[RpcMessage] = Child(command, RpcMessage, pass_fds=self._config.listeners)
         self.handle, self._rpc = child, Rpc(child, self, self._primary)
         self._launched_at, self._silent_seconds = time.monotonic(), 0.0
         self.exit_seconds = 0  # a replica that is still starting has no streams to end
@@ -78,7 +80,8 @@ class ReplicaProcess(Supervised):
 
     def on_lost(self) -> None:
         self._earlier, self._latest = Totals(self.totals.counts), Totals()
-        self.addresses, self.is_enrolled, self.listens, self._calls = {}, False, False, None
+        self.addresses, self.is_enrolled, self._calls = {}, False, None
+        self.has_server = self.has_workers = self.listens = False
         if self._enrolling:
             self._enrolling.cancel()
         self._on_change()
@@ -90,12 +93,18 @@ class ReplicaProcess(Supervised):
         self._failures += 1
         return delay if self.may_restart else None
 
-    async def finish(self) -> None:
-        """Lets the replica's requests finish, and then ends it."""
-        if self.is_enrolled:
-            await self.call(ReplicaCalls.finish)
-            await self.refresh_totals()
-        await self.close()
+    def listen(self) -> None:
+        self.listens = True
+        self.tell(ReplicaCalls.listen)
+        log.info("%s shares the port, with pid %d", self.name, self.handle.pid)
+
+    @property
+    def status(self) -> FrontendStatus | None:
+        """None between the end of one process and the start of the next."""
+        if not self._rpc or self._rpc.closed.is_set():
+            return None
+        is_ready = self.listens and self.has_workers
+        return FrontendStatus(self.name, self.handle.pid, "ready" if is_ready else "starting")
 
     async def close(self) -> None:
         if self._rpc:
@@ -159,10 +168,10 @@ class ReplicaProcess(Supervised):
             await self._enroll(self)
             self.is_enrolled, self.exit_seconds, self._silent_seconds = True, _EXIT_SECONDS, 0.0
 
-    async def listening(self) -> None:
-        self.listens = True
-        log.info("%s shares the port, with pid %d", self.name, self.handle.pid)
-        self._on_change()
+    async def can_listen(self, has_workers: bool) -> None:
+        if self.is_enrolled:  # or it has been lost since it called
+            self.has_server, self.has_workers = True, has_workers
+            self._on_change()
 
     async def heartbeat(self, totals: Totals) -> None:
         self._silent_seconds = 0.0

@@ -1,12 +1,13 @@
-"""The entry point of a replica: any frontend but the primary, which starts it from process.py.
+"""The entry point of a replica: one of several frontends. The primary starts it from process.py.
 
 A replica starts no workers, and forwards to the primary whatever concerns the whole server. It
-listens only once it can serve, and exits when the primary does.
+listens when the primary says so, and exits when the primary does.
 """
 
 import asyncio
 import contextlib
 import gc
+import socket
 import sys
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 import uvloop
 
 from baton import log as logs
-from baton.config.network import listen
 from baton.config.settings import Settings
 from baton.controller.host import Host
 from baton.controller.plan.plan import LaunchPlan
@@ -24,6 +24,7 @@ from baton.protocol.joining import FrontendAddress
 from baton.server.deployments import Deployments
 from baton.server.frontend import Frontend
 from baton.server.http import HttpServer, open_server
+from baton.server.listeners import inherit, share_of
 from baton.server.replicas.calls import HEARTBEAT_SECONDS, PrimaryCalls, ReplicaCalls
 from baton.server.signals import Signals
 from baton.server.tasks import in_thread, race, until
@@ -54,18 +55,23 @@ class _ClusterProxy:
             async with asyncio.timeout(None if name in _SLOW_METHODS else _ANSWER_SECONDS):
                 return await self._primary.call(getattr(Cluster, name), *arguments)
         except TimeoutError:
-            raise RequestError("the primary frontend does not answer", status=503) from None
+            raise RequestError("the server's first process does not answer", status=503) from None
 
 
 class _Replica(ReplicaCalls):
     _host: Host
     _frontend: Frontend
     _server: HttpServer
+    _listeners: list[socket.socket]
+    _own_listeners: list[socket.socket]
+    _has_workers = False
 
     async def run(self, primary: Rpc) -> None:
         config = await primary.call(PrimaryCalls.get_config)
         signals, settings = Signals(), config.settings
         logs.configure(config.name, settings.log_format)
+        self._listeners = inherit(config.listeners)
+        self._own_listeners = share_of(self._listeners, config.index, settings.api_server_count)
         self._host = Host(settings, config.network)
         self._frontend = frontend = Frontend(Deployments(settings))
         frontend.created = config.created
@@ -74,10 +80,10 @@ class _Replica(ReplicaCalls):
         enrolling = race(primary.call(PrimaryCalls.enroll), self._send_heartbeats(primary))
         async with open_server(frontend, enrolling, cluster, settings) as self._server:
             await race(
-                self._serve(primary, settings.host, settings.port),
+                self._serve(primary),
                 self._send_heartbeats(primary),
                 frontend.watch(),
-                signals.wind_down(self.finish, settings.shutdown_timeout),
+                signals.wind_down(self.retire, settings.shutdown_timeout),
                 primary.closed.wait(),
             )
         await primary.call(PrimaryCalls.heartbeat, await self.totals())
@@ -90,6 +96,7 @@ class _Replica(ReplicaCalls):
         await deployment.start()
         await deployment.open_service()
         deployment.controller.came_up = True  # the primary waits for the workers
+        deployment.dispatcher.starting = lambda: [] if self._has_workers else ["both"]
         self._frontend.deployments.monitor(deployment)
         return deployment.controller.offer()
 
@@ -102,13 +109,19 @@ class _Replica(ReplicaCalls):
     async def totals(self) -> Totals:
         return self._frontend.services.tracker.metrics.totals()
 
+    async def listen(self) -> None:
+        others = [each for each in self._listeners if each not in self._own_listeners]
+        self._server.start(self._own_listeners, others)
+
+    async def retire(self) -> None:
+        if hasattr(self, "_server"):  # or it is still enrolling
+            await self._server.retire(self._frontend.is_computing)
+
     async def finish(self) -> None:
-        if self._server.started:
-            for listener in self._server.servers:  # new connections go to the other frontends
-                listener.close()
         await self._frontend.finish()
 
-    async def _serve(self, primary: Rpc, host: str, port: int) -> None:
+    async def _serve(self, primary: Rpc) -> None:
+        await primary.call(PrimaryCalls.can_listen, False)
         await until(lambda: not self._frontend.deployments.not_ready())
         expected = await primary.call(PrimaryCalls.expected_workers)
         with contextlib.suppress(TimeoutError):
@@ -117,8 +130,8 @@ class _Replica(ReplicaCalls):
                     await asyncio.sleep(0.02)
                     expected = await primary.call(PrimaryCalls.expected_workers)
         gc.freeze()  # a full collection over all the objects of start-up would stall every stream
-        self._server.start(listen(host, port, shared=True))
-        await primary.call(PrimaryCalls.listening)
+        self._has_workers = True
+        await primary.call(PrimaryCalls.can_listen, True)
         await self._frontend.watch()
 
     async def _send_heartbeats(self, primary: Rpc) -> None:
