@@ -18,6 +18,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api import dashboard
+from baton.api.resuming import RESUMABLE_HEADER, RESUMED_HEADER
 from baton.api.sse import error_response
 from baton.errors import RequestError
 from baton.frontend.context import LARGE_BYTES, RequestContext
@@ -64,8 +65,9 @@ def guard(
     """Wraps `app` in the checks. `origins` may call from a browser; `hosts` name this server."""
     app = _Guard(app, users, origins, hosts)
     if origins:  # outermost, because a browser's preflight has no key
+        exposed = [ID_HEADER, RESUMABLE_HEADER, RESUMED_HEADER]
         app = CORSMiddleware(
-            app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=[ID_HEADER]
+            app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )
     return app
 

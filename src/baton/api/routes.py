@@ -1,7 +1,8 @@
 """Builds the HTTP app, and handles the inference routes.
 
 A request's body is parsed here. `Services.start` finds its model, admits it (frontend/admission.py)
-and submits it to the router, and `OutputResponse` (sse.py) sends the reply.
+and submits it to the router, and `OutputResponse` (sse.py) sends the reply. Streams whose
+events have ids go through resuming.py.
 """
 
 from collections.abc import Awaitable, Callable
@@ -21,6 +22,7 @@ from baton.api.admin import control, overview, status, weights
 from baton.api.auth import context_of
 from baton.api.body import read_fields
 from baton.api.openapi import Operation
+from baton.api.resuming import read_attempt, start_stream
 from baton.api.sse import JsonResponse, OutputResponse, error_response, unless_disconnected
 from baton.errors import RequestError
 from baton.frontend import parsing
@@ -76,9 +78,14 @@ def _inference_operations(services: Services) -> list[Operation]:
         context, given = context_of(http), {}
         try:
             request = parsing.convert(given := await fields(http), kind)
+            attempt = await read_attempt(services, http, request, given, context)
         except RequestError as error:
             services.refused(error, str(given.get("model")), new_id(kind.prefix), context)
             raise
+        if attempt:
+            return await unless_disconnected(
+                start_stream(services, request, context, attempt), http.receive
+            )
         service, output = await unless_disconnected(services.start(request, context), http.receive)
         stream = isinstance(request, GenerationRequest) and bool(request.stream)
         return OutputResponse(service, request.writer(service.model, output), stream=stream)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from baton.errors import RequestError
 from baton.frontend.anthropic import errors as anthropic
@@ -82,15 +82,29 @@ async def _race_disconnect(
 
 
 class EventStream:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, *, has_ids: bool = False) -> None:
         self._send = send
         self._writes = 0
+        self._unsent_headers: Message | None = None
+        # After an `id`, the OpenAI SDK takes any blank line for an event, and fails to parse it.
+        self._comment = b": keep-alive\n" if has_ids else b": keep-alive\n\n"
+
+    @property
+    def has_begun(self) -> bool:
+        return not self._unsent_headers
 
     @contextlib.asynccontextmanager
-    async def open(self, status: int = 200, headers: Mapping[str, str] = {}) -> AsyncIterator[None]:
-        """Sends the headers, and then keep-alive comments while the block runs."""
+    async def open(
+        self, status: int = 200, headers: Mapping[str, str] = {}, *, late: bool = False
+    ) -> AsyncIterator[None]:
+        """Sends the headers, and then keep-alive comments while the block runs.
+
+        With `late`, the headers wait for the first event or comment, so an error can replace them.
+        """
         raw = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **headers}.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+        self._unsent_headers = {"type": "http.response.start", "status": status, "headers": raw}
+        if not late:
+            await self._send_headers()
         keeping_alive = asyncio.create_task(self._keep_alive())
         try:
             yield
@@ -101,18 +115,25 @@ class EventStream:
         if more and not events:
             return
         self._writes += 1
+        if self._unsent_headers:
+            await self._send_headers()
         try:
             await self._send({"type": "http.response.body", "body": events, "more_body": more})
         except RuntimeError as error:
             # The client has left. With pipelined requests, uvicorn tells only the last one so.
             raise asyncio.CancelledError from error
 
+    async def _send_headers(self) -> None:
+        headers, self._unsent_headers = self._unsent_headers, None
+        assert headers
+        await self._send(headers)
+
     async def _keep_alive(self) -> None:
         while True:
             seen = self._writes
             await asyncio.sleep(KEEPALIVE_SECONDS)
             if seen == self._writes:
-                await self.write(b": keep-alive\n\n")
+                await self.write(self._comment)
 
 
 class OutputResponse(Response):
@@ -125,7 +146,7 @@ class OutputResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._streamed and isinstance(self._writer, StreamWriter):
-            sending = self._stream(self._writer, EventStream(send))
+            sending = self._stream(self._writer, scope, receive, send)
         else:
             sending = self._whole(scope, receive, send)
         async with self._service.sending(self._writer.output):
@@ -154,27 +175,31 @@ class OutputResponse(Response):
             body, has_more = await _next_batch(rest, tokens)
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, writer: StreamWriter[Any], stream: EventStream) -> None:
-        output, memory = writer.output, self._service.tracker.replies
-        async with stream.open():
-            events = writer.opening()
+    async def _stream(
+        self, writer: StreamWriter[Any], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        async with (stream := EventStream(send)).open():
             try:
-                while not output.finished:
-                    await stream.write(events)
-                    deltas = await output.next()
-                    tokens = len(deltas)
-                    if output.admitted.repeats_prompt and (firsts := sum(d.first for d in deltas)):
-                        tokens += firsts * output.prompt_tokens
-                    events, has_more = await _next_batch(rest := map(writer.events, deltas), tokens)
-                    while has_more:
-                        await stream.write(events)
-                        events, has_more = await _next_batch(rest, tokens)
-                    if not writer.keeps_tokens:
-                        memory.sent(output, (delta.token for delta in deltas))
-                events += writer.closing()
+                await stream.write(writer.opening())
+                while not writer.output.finished:
+                    await self._write(stream, writer.events, await writer.output.next())
+                events = writer.closing()
             except RequestError as error:
                 events = writer.failure(error)
         await stream.write(events, more=False)
+
+    async def _write(
+        self, stream: EventStream, events_of: Callable[[Delta], bytes], deltas: list[Delta]
+    ) -> None:
+        writer, output, tokens = self._writer, self._writer.output, len(deltas)
+        if output.admitted.repeats_prompt and (firsts := sum(d.first for d in deltas)):
+            tokens += firsts * output.prompt_tokens
+        rest, has_more = map(events_of, deltas), True
+        while has_more:
+            events, has_more = await _next_batch(rest, tokens)
+            await stream.write(events)
+        if isinstance(writer, StreamWriter) and not writer.keeps_tokens:
+            self._service.tracker.replies.sent(output, (delta.token for delta in deltas))
 
 
 async def _next_batch(parts: Iterator[bytes], tokens: int) -> tuple[bytes, bool]:

@@ -25,6 +25,7 @@ class RequestContext:
     # With these two, a request runs again from where it was, for the cost of a prefill.
     origin: Origin | None = None
     known_output: KnownOutput = ()
+    resumed: bool = False  # an earlier request had the same response id
 
     @property
     def size(self) -> Literal["small", "large"]:

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
 from baton.errors import RequestError
+from baton.frontend.context import RequestContext
 from baton.text import cancel
 
 T = TypeVar("T")
@@ -47,6 +48,10 @@ class Executors:
         finally:
             self._waiting[key] -= 1
             abandoned.set()
+
+    async def if_large(self, context: RequestContext, work: Callable[[], T]) -> T:
+        """Runs work that is quick for a small request: at once, or else on a thread."""
+        return work() if context.size == "small" else await self.run(context.user, "large", work)
 
     def close(self) -> None:
         for threads in self._threads.values():

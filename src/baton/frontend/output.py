@@ -118,6 +118,10 @@ class _Choice:
         return "".join(shown)
 
 
+def computing_workers(dispatcher: Dispatcher) -> list[WorkerInfo]:
+    return [w.info for w in dispatcher.router.workers.values() if w.info.role != "encode"]
+
+
 class OutputProcessor:
     """Submits a request's sequences, and reads their tokens. Always call `abort` at the end."""
 
@@ -162,13 +166,17 @@ class OutputProcessor:
     def _submit_rest(self, replay: Replay) -> Stream:
         admitted, size, indices = self.admitted, self.choices_per_prompt, range(len(self._choices))
         rest = list(map(replay.continued, indices))
-        workers = [w for w in self._dispatcher.router.workers.values() if w.info.role != "encode"]
+        workers = computing_workers(self._dispatcher)
         is_open = not all(map(replay.is_whole, indices))
-        if is_open and (what := rest[0].history) and not all(w.can("recall") for w in workers):
+        if (
+            is_open
+            and (what := rest[0].history)
+            and not all("recall" in w.abilities for w in workers)
+        ):
             message = f"this server's workers cannot continue {what}; send the request anew"
             raise RequestError(message, status=409, code="cannot_resume")
         for worker in workers:
-            self._note_worker(worker.info)
+            self._note_worker(worker)
         prompts = [rest[first : first + size] for first in indices[::size]]
         stream = self._dispatcher.submit(prompts, admitted.payloads, admitted.adapter)
         for index in filter(replay.is_whole, reversed(indices)):

@@ -21,12 +21,14 @@ from baton.frontend.openai.content import MediaItems
 from baton.frontend.openai.responses import ResponsesRequest
 from baton.frontend.openai.tokenize import DetokenizeRequest, TokenizeRequest
 from baton.frontend.origin import Origin
-from baton.frontend.output import OutputProcessor
+from baton.frontend.output import OutputProcessor, computing_workers
 from baton.frontend.pooling.classification import ClassifyRequest
 from baton.frontend.pooling.embeddings import EmbeddingRequest
 from baton.frontend.pooling.request import PoolingRequest
 from baton.frontend.pooling.scoring import RerankRequest, ScoreRequest
 from baton.frontend.requests import GenerationRequest, PromptRequest, unsupported
+from baton.frontend.resume.attempt import Attempt
+from baton.frontend.resume.known import KnownStream, KnownStreams
 from baton.frontend.tracker import Record, RequestTracker
 from baton.media.intake import Intake
 from baton.protocol.adapters import Adapter
@@ -66,6 +68,7 @@ class Service(Observer):
         self.adapters: dict[str, Adapter] = {}  # by the name that a request gives as its `model`
         self.tracker = tracker
         self.intake = intake
+        self.known = KnownStreams()
         self._media_advice = media_advice
         self._model_known = asyncio.Event()
         self.metrics = tracker.metrics.watch(self.name, dispatcher, generates=model.generates)
@@ -134,12 +137,40 @@ class Service(Observer):
     ) -> OutputProcessor:
         """Admits a request and submits it to the router. The caller must `release` the result."""
         context = context or RequestContext()
+        return await self._start(request, context, self.admit(request, context))
+
+    async def start_stream(
+        self, request: AnyRequest, context: RequestContext, attempt: Attempt
+    ) -> tuple[OutputProcessor, KnownStream]:
+        """Like `start`, for a stream whose events have ids. Add its deltas to `self.known`."""
+        origin = attempt.origin
+        known = self.known.find(context.user, origin.id, attempt.head.prompt_check)
+
+        async def admit() -> AdmittedRequest:
+            admitted = await self.admit(request, context)
+            await self.tracker.executors.if_large(context, partial(attempt.check_prompt, admitted))
+            if attempt.last and not known:
+                mixed = self._dispatcher.membership.allows_mixed
+                attempt.check_workers(computing_workers(self._dispatcher), mixed=mixed)
+            if attempt.last:
+                self.tracker.supersede(origin.id)
+            return admitted
+
+        tokens = known.choices if known else ()
+        context = replace(context, origin=origin, known_output=tokens, resumed=bool(attempt.last))
+        output = await self._start(request, context, admit())
+        return output, known or self.known.begin(output.admitted, attempt.head.prompt_check)
+
+    async def _start(
+        self, request: AnyRequest, context: RequestContext, admitting: Awaitable[AdmittedRequest]
+    ) -> OutputProcessor:
         if request.request_id and not context.request_id:
             context = replace(context, request_id=request.request_id)
         origin = context.origin or Origin.new(new_id(request.prefix))
-        context = replace(context, origin=origin)
         with clock_at(origin.created):
-            return await self.run(OutputProcessor, self.admit(request, context), origin.id, context)
+            return await self.run(
+                OutputProcessor, admitting, origin.id, replace(context, origin=origin)
+            )
 
     async def admit(
         self, request: AnyRequest, context: RequestContext, adapter: Adapter | None = None
@@ -173,6 +204,8 @@ class Service(Observer):
     ) -> A:
         """Like `start`, but the caller supplies the admission and the output's class."""
         record, origin = self.record(name, context), context.origin or Origin.new(name)
+        # A resume that never starts must not replace the record of the stream that it names.
+        unstarted = record._replace(id=new_id("resume-")) if context.resumed else record
         with self.in_use():
             try:
                 admitted = _with_owner(await admitting, origin, context)
@@ -182,10 +215,10 @@ class Service(Observer):
                     origin, admitted, self.model.tokenizer, self._dispatcher, context.known_output
                 )
             except RequestError as error:
-                self.tracker.refused(record, error)
+                self.tracker.refused(unstarted, error)
                 raise
             except asyncio.CancelledError:
-                self.tracker.abandoned(record)
+                self.tracker.abandoned(unstarted)
                 raise
         self.tracker.started(
             record, output, partial(self.model.tokenizer.decode, keep_special=True)
@@ -210,6 +243,7 @@ class Service(Observer):
         self._model_known.set()  # wake the waiting requests, so that they are refused
 
     async def clear_caches(self) -> None:
+        self.known.clear()
         await self._dispatcher.clear_caches()
 
     async def clear_media(self) -> None:

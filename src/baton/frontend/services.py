@@ -103,12 +103,16 @@ class Services:
         self, request: AnyRequest, context: RequestContext
     ) -> tuple[Service, OutputProcessor]:
         """Starts a request on its service. The caller must `release` the output there."""
+        service = await self.find_for(request, context)
+        return service, await service.start(request, context)
+
+    async def find_for(self, request: AnyRequest, context: RequestContext) -> Service:
+        """Like `find`, and it records a refusal."""
         try:
-            service = await self.find(request.model, request.task)
+            return await self.find(request.model, request.task)
         except RequestError as error:
             self.refused(error, request.model, new_id(request.prefix), context)
             raise
-        return service, await service.start(request, context)
 
     def refused(
         self, error: RequestError, model: str | None, name: str, context: RequestContext

@@ -63,7 +63,8 @@ class RequestTracker:
             dispatcher.observers.append(LegLogger())
 
     def admitted(self, record: Record, prompt_tokens: int) -> None:
-        self._log_event("request_admitted", record, prompt_tokens=prompt_tokens)
+        resumed = record.context.resumed or None
+        self._log_event("request_admitted", record, prompt_tokens=prompt_tokens, resumed=resumed)
 
     def started(
         self, record: Record, output: OutputProcessor, decode: Callable[[Sequence[int]], str]
@@ -78,7 +79,7 @@ class RequestTracker:
 
     def holding(self, output: OutputProcessor) -> contextlib.AbstractAsyncContextManager[None]:
         """Bounds the memory of a reply while it is sent."""
-        return self.replies.holding(output, self._running[output].context.user)
+        return self.replies.holding(output, output.admitted.prompts[0][0].user)
 
     def ended(self, output: OutputProcessor) -> None:
         if not (record := self._running.pop(output, None)):
@@ -131,6 +132,15 @@ class RequestTracker:
             output.cancelled = True
             output.abort()
         return [output.id for output in found]
+
+    def supersede(self, response_id: str) -> None:
+        """Ends a stream that its client is resuming, if its old connection still looks alive."""
+        for output in [each for each in self._running if each.id == response_id]:
+            output.cancelled = True
+            output.abort()
+            self.ended(output)
+            message = "this stream has been resumed on another connection"
+            self.replies.cut(output, RequestError(message, status=409, code="stream_resumed"))
 
     def close(self) -> None:
         self.executors.close()

@@ -18,6 +18,7 @@ from baton.api.passthrough.forwarding import FORWARDED_ROUTES, ForwardedRoute
 from baton.errors import RequestError
 from baton.frontend.admission import AdmittedRequest
 from baton.frontend.output import OutputProcessor
+from baton.frontend.resume import event_id
 from baton.frontend.service import Service, new_id
 from baton.protocol.messages import Token
 from baton.protocol.sequence import Reply
@@ -45,6 +46,8 @@ async def _forward(service: Service, route: ForwardedRoute, http: Request) -> Re
 
     async def admit() -> AdmittedRequest:
         body = b"".join(await read_body(http, MAX_BODY_BYTES))
+        if http.headers.get(event_id.HEADER):
+            raise event_id.cannot_resume("this server passes requests through to vLLM")
         work = partial(forwarding.admit, service.model, route, http.headers, body, name, context)
         is_small = len(body) <= _INLINE_BYTES and not route.renders
         return work() if is_small else await service.in_thread(context, work)

@@ -20,6 +20,7 @@ to_json = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
 # Marks where `json_parts` inserts a long list. Valid JSON never contains this byte.
 LAZY_LIST: list[Any] = [Raw(b"\0")]
+_USAGE = b'"usage":{'  # no JSON string contains this, since its quotes are escaped
 
 
 class ErrorInfo(Struct):
@@ -105,6 +106,10 @@ class StreamWriter(ResponseWriter[G]):
     @abstractmethod
     def failure(self, error: RequestError) -> bytes: ...
 
+    def invariant_part(self, event: bytes) -> bytes:
+        """The part of an event that is the same whenever its answer is. Usage depends on caches."""
+        return event.partition(_USAGE)[0]
+
 
 class ChunkWriter(StreamWriter[G]):
     """The stream of completions and chat: an event for each token, then usage, then `[DONE]`."""
@@ -140,6 +145,10 @@ class ChunkWriter(StreamWriter[G]):
 
     def failure(self, error: RequestError) -> bytes:
         return error_events(error)
+
+    def invariant_part(self, event: bytes) -> bytes:
+        """Leaves out the head too, whose fingerprint may change with --allow-mixed."""
+        return event.partition(_USAGE)[0].partition(b'"choices":')[2]
 
     def _usage(self, written: int | None = None) -> Usage:
         output = self.output
