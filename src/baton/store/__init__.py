@@ -1,0 +1,1 @@
+"""Where stored responses are kept: in memory, in SQLite, or on NATS (cluster/nats/responses.py)."""
