@@ -5,7 +5,7 @@ and submits it to the router, and `OutputResponse` (sse.py) sends the reply. Str
 events have ids go through resuming.py.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Literal
@@ -175,6 +175,7 @@ def build_app(
     created: int,
     *,
     passthrough: bool = False,
+    extra: Sequence[Operation] = (),
 ) -> Starlette:
     operations = [
         *_inference_operations(services),
@@ -183,7 +184,9 @@ def build_app(
         *control.operations(services, cluster, passthrough=passthrough),
         *weights.operations(cluster, passthrough=passthrough),
         *overview.operations(services, cluster, passthrough=passthrough),
+        *extra,
     ]
+    operations = list({(op.method, op.path): op for op in operations}.values())
     if passthrough:
         from baton.api.passthrough.routes import operations as forwarded
 

@@ -34,6 +34,9 @@ class Head(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Each frontend that has computed it: a random name, and the number of its first `Progress`.
     holders: tuple[tuple[str, int], ...] = ()
     saves: int = 0  # how many `Progress` parts it has
+    handed_on: bool = False  # its last holder saved every event that it sent
+    weights: str | None = None  # a hash of those that compute it, once a worker is known
+    exact: bool = False  # those workers would give the same tokens again
     cancelling: bool = False
     result: str | None = None  # the holder that wrote its result, if any did
     error: str | None = None  # why it failed, if it has no result

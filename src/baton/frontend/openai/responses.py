@@ -1,8 +1,9 @@
-"""/v1/responses: the request. The server stores no state between requests."""
+"""/v1/responses: the request. api/responses/ adds the state that a server stores."""
 
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from baton.frontend.admission import AdmittedRequest, ServedModel, admit_conversation
 from baton.frontend.openai.chat import ConversationRequest
@@ -14,6 +15,7 @@ from baton.frontend.output import OutputProcessor
 from baton.frontend.requests import (
     MAX_MESSAGES,
     GenerationRequest,
+    Name,
     ResponseFormat,
     Schema,
     Unsupported,
@@ -58,7 +60,7 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     reasoning: ReasoningOptions | None = None
     include: list[str] | None = None
     metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
-    previous_response_id: Any = None
+    previous_response_id: Name | None = None
     conversation: Any = None
 
     def _items(self) -> list[tuple[str, InputItem]]:
@@ -84,12 +86,16 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
         return super().structures() | ({"text.format": structure} if structure else {})
 
     def admit(self, model: ServedModel, items: MediaItems | None = None) -> AdmittedRequest:
-        for param in ("previous_response_id", "conversation"):
-            if getattr(self, param):
-                raise unsupported(param, STORES_NOTHING)
+        if self.conversation:
+            raise unsupported("conversation", "use previous_response_id")
+        self._check_previous()
         scored = "message.output_text.logprobs" in (self.include or ())
         logprobs = (self.top_logprobs or 0) if scored else None
         return admit_conversation(model, self, self.as_conversation(items or {}), "input", logprobs)
+
+    def _check_previous(self) -> None:
+        if self.previous_response_id:
+            raise unsupported("previous_response_id", STORES_NOTHING)
 
     def as_conversation(self, items: MediaItems) -> Conversation:
         turns = [Turn("system", self.instructions)] if self.instructions else []
@@ -112,7 +118,10 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
             text=text if text and text.format else TextOptions(TextFormat("text")),
             metadata=self.metadata or {},
         )
-        return ResponsesWriter(model, output, self, response)
+        return ResponsesWriter(model, output, self, self._with_state(response))
+
+    def _with_state(self, response: ResponsesResponse) -> ResponsesResponse:
+        return response
 
     def _repeated_choice(self) -> str | ToolChoice:
         """`tool_choice`, in one of the forms that OpenAI's reply may have."""
@@ -122,3 +131,40 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
         if choice.type in ("function", "custom", "allowed_tools"):
             return choice
         return ToolChoice("allowed_tools", mode="required", tools=[choice])
+
+
+class StoredRequest(ResponsesRequest, kw_only=True):
+    """The request as a server takes it. A batch, which has no store, takes the class above."""
+
+    unsupported: ClassVar[Unsupported] = {
+        name: values
+        for name, values in ResponsesRequest.unsupported.items()
+        if name != "background"
+    }
+
+    store: bool | None = None
+    background: bool | None = None
+
+    def _check_previous(self) -> None:
+        """The server has put the chain's items before `input`."""
+
+    def _with_state(self, response: ResponsesResponse) -> ResponsesResponse:
+        return replace(
+            response,
+            store=self.store is not False,
+            background=bool(self.background),
+            previous_response_id=self.previous_response_id or None,
+        )
+
+
+class ChainedRequest(StoredRequest, kw_only=True):
+    """`input` begins with `earlier` stored items. Errors number the client's own items from 0."""
+
+    earlier: int = 0
+
+    def _items(self) -> list[tuple[str, InputItem]]:
+        assert isinstance(self.input, list)
+        return [
+            (f"input[{at}]" if at >= 0 else f"previous_response_id[{at + self.earlier}]", item)
+            for at, item in enumerate(self.input, -self.earlier)
+        ]

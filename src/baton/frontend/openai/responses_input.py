@@ -21,7 +21,7 @@ from baton.frontend.requests import unsupported
 from baton.media.intake import Attachment
 from baton.text.conversation import Call, Content, Turn, text_of
 
-STORES_NOTHING = "this server stores nothing, so send the whole conversation as input"
+STORES_NOTHING = "only `baton serve` stores responses, so give the whole conversation as input"
 _CALLS = ("function_call", "custom_tool_call", "local_shell_call")
 _OUTPUTS = tuple(f"{call}_output" for call in _CALLS)
 _MEDIA_FIELDS = {"message": "content"} | dict.fromkeys(_OUTPUTS, "output")

@@ -4,7 +4,6 @@ An unstreamed reply is the same object that the last event of a stream carries.
 """
 
 import itertools
-import secrets
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -107,8 +106,10 @@ class ResponsesResponse(Struct, kw_only=True):
     usage: ResponseUsage | None = None
     error: Json | None = None
     incomplete_details: Json | None = None
-    store: bool = False
     # These repeat the request.
+    store: bool = False
+    background: bool = False
+    previous_response_id: str | None = None
     instructions: str | None
     max_output_tokens: int | None
     temperature: float
@@ -118,6 +119,11 @@ class ResponsesResponse(Struct, kw_only=True):
     parallel_tool_calls: bool
     text: Any
     metadata: dict[str, str]
+
+
+def item_id(kind: str, response_id: str, number: int) -> str:
+    """It contains the response's id, so an `item_reference` needs no index to find the item."""
+    return f"{kind}_{response_id.removeprefix('resp_')}{number:02x}"
 
 
 class ResponsesWriter(StreamWriter[ConversationRequest]):
@@ -133,27 +139,26 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
         response: ResponsesResponse,
     ) -> None:
         super().__init__(model, output, request)
-        assert output.admitted.rendered
-        self._parser = output.admitted.rendered.parser()
+        self._parser = output.parser()
         self._offers = request.toolset().by_function
-        self._response = replace(response, created_at=self._created)
+        self.response = replace(response, created_at=self._created)
         self._input = InputReader()  # of the custom tool's call that is being written
         self._shell_arguments = ""  # of the shell call that is being written
         self._item: OutputItem | None = None  # the output item that is being written
         self._pending_logprobs: list[TokenLogprob] = []  # of tokens whose text is still held back
-        self._tokens = self._reasoning_tokens = 0
+        self.tokens = self._reasoning_tokens = 0
         self._numbers = itertools.count()
         self._events: list[bytes] | None = None  # None unless the reply is streamed
 
     def parts(self, choices: list[list[Delta]]) -> Iterator[bytes]:
         for delta in choices[0]:
             self._read(delta)
-        yield to_json(self._response)
+        yield to_json(self.response)
 
     def opening(self) -> bytes:
         self._events = []
         for kind in ("created", "in_progress"):
-            self._emit(kind, response=self._response)
+            self._emit(kind, response=self.response)
         return self._take_events()
 
     def events(self, delta: Delta) -> bytes:
@@ -161,20 +166,20 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
         return self._take_events()
 
     def closing(self) -> bytes:
-        kind = "completed" if self._response.status == "completed" else "incomplete"
-        self._emit(kind, response=self._response)
+        kind = "completed" if self.response.status == "completed" else "incomplete"
+        self._emit(kind, response=self.response)
         return self._take_events()
 
     def failure(self, error: RequestError) -> bytes:
-        self._response.status = "failed"
+        self.response.status = "failed"
         code = "server_error" if error.status >= 500 else "invalid_prompt"
-        self._response.error = {"code": code, "message": str(error)}
-        self._emit("failed", response=self._response)
+        self.response.error = {"code": code, "message": str(error)}
+        self._emit("failed", response=self.response)
         return self._take_events()
 
     def _read(self, delta: Delta) -> None:
         if token := delta.token:
-            self._tokens += 1
+            self.tokens += 1
             if token.logprobs:
                 tokenizer = self._model.tokenizer
                 self._pending_logprobs.append(token_logprob(token, tokenizer, tokenizer.spell))
@@ -188,15 +193,15 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
         match delta:
             case Text():
                 if not isinstance(item := self._item, MessageItem):
-                    self._open(item := MessageItem(f"msg_{secrets.token_hex(16)}"))
+                    self._open(item := MessageItem(self._next_id("msg")))
                 item.content[0].text += delta.text
                 item.content[0].logprobs += logprobs
                 self._emit_part_event("output_text.delta", delta=delta.text, logprobs=logprobs)
             case Reasoning():
                 if not isinstance(item := self._item, ReasoningItem):
-                    self._open(item := ReasoningItem(f"rs_{secrets.token_hex(16)}"))
+                    self._open(item := ReasoningItem(self._next_id("rs")))
                 item.content[0].text += delta.text
-                self._reasoning_tokens = self._tokens
+                self._reasoning_tokens = self.tokens
                 self._emit_part_event("reasoning_text.delta", delta=delta.text)
             case CallStart():
                 self._open(self._call_item(delta))
@@ -205,13 +210,17 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
                 self._add_arguments(delta.text)
 
     def _call_item(self, call: CallStart) -> OutputItem:
-        offer, unique = self._offers[call.name], secrets.token_hex(16)
+        offer = self._offers[call.name]
+        namespace = offer.namespace or UNSET
         if offer.type == LOCAL_SHELL:
             # Clients answer with either id, so they are the same.
             return ShellCallItem(call.id, call.id, ShellAction())
         if offer.type == "custom":
-            return CustomCallItem(f"ctc_{unique}", call.id, offer.name, offer.namespace or UNSET)
-        return FunctionCallItem(f"fc_{unique}", call.id, offer.name, offer.namespace or UNSET)
+            return CustomCallItem(self._next_id("ctc"), call.id, offer.name, namespace)
+        return FunctionCallItem(self._next_id("fc"), call.id, offer.name, namespace)
+
+    def _next_id(self, kind: str) -> str:
+        return item_id(kind, self.response.id, len(self.response.output))
 
     def _add_arguments(self, text: str) -> None:
         match item := self._item:
@@ -230,8 +239,8 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
     def _open(self, item: OutputItem) -> None:
         self._close("completed")
         self._item = item
-        self._response.output.append(item)
-        self._emit("output_item.added", output_index=len(self._response.output) - 1, item=item)
+        self.response.output.append(item)
+        self._emit("output_item.added", output_index=len(self.response.output) - 1, item=item)
         if isinstance(item, MessageItem):
             item.content.append(OutputText())
         elif isinstance(item, ReasoningItem):
@@ -261,11 +270,11 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
             else:
                 self._emit_part_event("reasoning_text.done", text=part.text)
             self._emit_part_event("content_part.done", part=part)
-        self._emit("output_item.done", output_index=len(self._response.output) - 1, item=item)
+        self._emit("output_item.done", output_index=len(self.response.output) - 1, item=item)
         self._item = None
 
     def _finish(self, ending: FinishReason) -> None:
-        response, read, written = self._response, self.output.prompt_tokens, self._tokens
+        response, read, written = self.response, self.output.prompt_tokens, self.tokens
         if not response.output:
             self._add(Text(""))
         self._close("completed" if ending == "stop" else "incomplete")
@@ -281,7 +290,7 @@ class ResponsesWriter(StreamWriter[ConversationRequest]):
         self._emit_item_event(kind, content_index=0, **fields)
 
     def _emit_item_event(self, kind: str, **fields: object) -> None:
-        items = self._response.output
+        items = self.response.output
         self._emit(kind, item_id=items[-1].id, output_index=len(items) - 1, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:
