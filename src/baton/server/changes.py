@@ -27,8 +27,14 @@ MAX_WAITING = adapters.MAX_ADAPTERS  # so that a client may send all its adapter
 class Changes:
     def __init__(self, deployments: Deployments) -> None:
         self.swaps = Swaps(deployments)
+        self.is_upgrading = False  # a successor has been told what to serve, so that must hold
+        self.adapter_paths: dict[str, str] = {}  # by name, of those that were loaded at run time
         self._deployments = deployments
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
 
     async def update_weights(
         self, path: str, model: str | None, revision: str | None
@@ -67,6 +73,9 @@ class Changes:
 
         if self._deployments.is_closing:
             raise RequestError(SHUTTING_DOWN, status=503)
+        if self.is_upgrading:
+            message = "the server is being upgraded; try again when that has ended"
+            raise RequestError(message, status=409)
         if len(self._tasks) >= MAX_WAITING:
             raise RequestError(f"{MAX_WAITING} changes are waiting; try again later", status=429)
         self._tasks.add(task := asyncio.create_task(in_turn()))
@@ -85,12 +94,14 @@ class Changes:
         target = (not model and self._owner(name)) or self._deployments.for_adapter(model)
         adapters.check_name(name, self._deployments.services, target.service, replace)
         await self.install(target, name, await adapters.read(path, target.plan))
+        self.adapter_paths[name] = path
 
     async def _unload(self, name: str) -> None:
         if not (owner := self._owner(name)):
             message = f"there is no adapter {name[: adapters.MAX_NAME_LENGTH]!r}"
             raise RequestError(message, param="lora_name", status=404, code="model_not_found")
         await self._deployments.everywhere(Deployments.remove_adapter, owner.name, name)
+        self.adapter_paths.pop(name, None)
         log.info("the adapter %r has been unloaded", name)
 
     def _owner(self, adapter: str) -> Deployment | None:

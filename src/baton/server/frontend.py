@@ -37,7 +37,7 @@ class Frontend:
         self.created = int(time.time())
         self.watch = deployments.watch
         self._tracker = self.services.tracker
-        self._changes = Changes(deployments)
+        self.changes = Changes(deployments)
 
     async def start(self, plans: Sequence[LaunchPlan]) -> None:
         """Starts every model's workers, and returns when requests can be queued for them."""
@@ -56,7 +56,7 @@ class Frontend:
         for deployment, name, adapter in modules:
             with _naming_module(name):
                 adapters.check_name(name, self.services, deployment.service, replace=False)
-                await self._changes.install(deployment, name, adapter)
+                await self.changes.install(deployment, name, adapter)
 
     async def come_up(self, waiting: Callable[[str], None] = lambda _: None) -> None:
         """Returns when every model is ready. `waiting` is told who has yet to join."""
@@ -78,11 +78,11 @@ class Frontend:
 
     async def stop_accepting(self) -> None:
         self.deployments.refuse_more()
-        await self._changes.cancel()
+        await self.changes.cancel()
 
     async def close(self) -> None:
         await self.stop_accepting()
-        await self._changes.swaps.close()
+        await self.changes.swaps.close()
         await self.deployments.close_all()
 
     def is_computing(self) -> bool:
@@ -113,19 +113,19 @@ class Frontend:
         self._with_worker(worker).controller.set_role(worker, role)
 
     async def scale(self, sizes: Mapping[Role, int], model: str | None = None) -> None:
-        self._changes.swaps.check_settled(deployment := self.deployments.named(model))
+        self.changes.swaps.check_settled(deployment := self.deployments.named(model))
         await deployment.controller.scale(sizes)
 
     async def load_adapter(self, name: str, path: str, model: str | None, replace: bool) -> None:
-        await self._changes.load_adapter(name, path, model, replace)
+        await self.changes.load_adapter(name, path, model, replace)
 
     async def unload_adapter(self, name: str) -> None:
-        await self._changes.unload_adapter(name)
+        await self.changes.unload_adapter(name)
 
     async def update_weights(
         self, path: str, model: str | None, revision: str | None
     ) -> WeightsUpdate:
-        return await self._changes.update_weights(path, model, revision)
+        return await self.changes.update_weights(path, model, revision)
 
     async def describe(self, response_id: str, user: str) -> RequestStatus | None:
         return self._tracker.recent.describe(response_id, user)
@@ -163,14 +163,14 @@ class Frontend:
 
     async def _workers_of(self, deployment: Deployment) -> list[WorkerStatus]:
         workers = await deployment.controller.workers()
-        if self._changes.swaps.is_finishing(deployment):
+        if self.changes.swaps.is_finishing(deployment):
             return [msgspec.structs.replace(worker, state="draining") for worker in workers]
         return workers
 
     def _with_worker(self, worker: str) -> Deployment:
         for deployment in self.deployments:
             if worker in deployment.worker_ids:
-                self._changes.swaps.check_settled(deployment)
+                self.changes.swaps.check_settled(deployment)
                 return deployment
         raise RequestError("no worker has this id", status=404, param="id")
 
@@ -178,7 +178,7 @@ class Frontend:
         name, settings = deployment.name, deployment.plan.settings
         targets = Targets(settings.ttft_target, settings.gap_target)
         sizes = dict(deployment.controller.pools.sizes)
-        return ModelStatus(name, sizes, targets, self._changes.swaps.status(name))
+        return ModelStatus(name, sizes, targets, self.changes.swaps.status(name))
 
 
 @contextlib.contextmanager

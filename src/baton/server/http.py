@@ -44,8 +44,7 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         self._covering: asyncio.Task[None] | None = None
         app = build_app(services, cluster, created, passthrough=settings.passthrough)
-        assert settings.cluster_token  # the one in use, whether or not it was given
-        users = users_by_key(settings.api_key, settings.cluster_token)
+        users = users_by_key(settings.api_key)
         own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]
         hosts = [*own_names, *settings.allowed_hosts]
         super().__init__(

@@ -1,4 +1,4 @@
-"""`baton serve`: runs a frontend behind an HTTP server, until a signal ends it."""
+"""`baton serve`: runs a frontend behind an HTTP server, until a signal ends or upgrades it."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,8 @@ import ipaddress
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import uvloop
 
@@ -25,26 +24,28 @@ from baton.server.listeners import open_listeners
 from baton.server.replicas.primary import Primary
 from baton.server.signals import Signals
 from baton.server.tasks import race
+from baton.server.upgrade import link
+from baton.server.upgrade.generation import Generation, Handover, Server, take_over
+from baton.server.upgrade.hangups import Hangups
+from baton.server.upgrade.keeper import Keeper
 
 log = logging.getLogger(__name__)
 
 
-class _Server(NamedTuple):
-    """One frontend with its HTTP server, or the primary of several."""
-
-    frontend: Frontend
-    listen: Callable[[], None]
-    retire: Callable[[], Awaitable[None]]
-
-
 def serve(settings: Settings) -> None:
+    handover = take_over(settings)
     if settings.api_server_count > 1:
         _check_replicas(settings)
     tls_context(settings)  # a bad file fails before a download
+    if handover:
+        warn_if_open(handover.listeners[0].getsockname()[0], settings)
+        plans = list(map(handover.inheritance.keep_weights, plan_models(settings)))
+        return uvloop.run(_serve_as_successor(settings, plans, handover))
+    hangups = Hangups()
     with listen(settings.host, settings.port) as listener:  # a taken port fails before a download
         warn_if_open(listener.getsockname()[0], settings)
     plans = plan_models(settings)
-    uvloop.run(_serve(plans, open_listeners(settings)))
+    uvloop.run(_serve_first(settings, plans, open_listeners(settings), hangups))
 
 
 def _check_replicas(settings: Settings) -> None:
@@ -62,43 +63,63 @@ def warn_if_open(address: str, settings: Settings) -> None:
         log.warning("anyone who can reach %s can use this server; set --api-key", address)
 
 
+async def _serve_first(
+    settings: Settings, plans: list[LaunchPlan], listeners: list[socket.socket], hangups: Hangups
+) -> None:
+    signals = Signals()
+
+    async def serve_until_replaced(to_keeper: link.Link) -> None:
+        await _serve(settings, plans, Handover(to_keeper, listeners, None), signals)
+        if not signals.received.is_set():  # this process stays, as the keeper
+            plans.clear()
+            gc.unfreeze()
+            gc.collect()
+
+    await Keeper(listeners, hangups).run(serve_until_replaced, signals)
+
+
+async def _serve_as_successor(
+    settings: Settings, plans: list[LaunchPlan], handover: Handover
+) -> None:
+    await _serve(settings, plans, handover, Signals())
+
+
+async def _serve(
+    settings: Settings, plans: Sequence[LaunchPlan], handover: Handover, signals: Signals
+) -> None:
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(*handover.listeners[0].getsockname()[:2])}"
+
+    async def watch(frontend: Frontend) -> None:
+        await frontend.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
+        if handover.inheritance:
+            await handover.inheritance.restore(frontend)
+        gc.freeze()  # a full collection over all the objects of start-up would stall every stream
+        await frontend.log_workers()
+        await generation.announce()
+        log.info("serving %s at %s", ", ".join(plan.settings.model for plan in plans), url)
+        await frontend.watch()
+
+    async with _open(plans, handover.listeners) as server:
+        generation = Generation(server, handover, settings, signals)
+        await race(watch(server.frontend), generation.run())
+
+
 @contextlib.asynccontextmanager
-async def _open(plans: list[LaunchPlan], listeners: list[socket.socket]) -> AsyncIterator[_Server]:
+async def _open(
+    plans: Sequence[LaunchPlan], listeners: list[socket.socket]
+) -> AsyncIterator[Server]:
     first = plans[0]
     settings = dataclasses.replace(first.settings, cluster_token=first.network.token)
     if settings.api_server_count > 1:
         primary = Primary(first, listeners)
         try:
             await primary.start(plans)
-            yield _Server(primary, primary.listen, primary.retire)
+            yield Server(primary, primary.listen, primary.retire, primary.finish)
         finally:
             await primary.close()
     else:
         frontend = Frontend(Deployments(settings))
         async with open_server(frontend, frontend.start(plans), frontend, settings) as http:
-            yield _Server(
-                frontend,
-                partial(http.start, listeners),
-                partial(http.retire, frontend.is_computing),
-            )
-
-
-async def _serve(plans: list[LaunchPlan], listeners: list[socket.socket]) -> None:
-    signals, settings = Signals(), plans[0].settings
-    scheme = "https" if settings.ssl_certfile else "http"
-    url = f"{scheme}://{join_address(*listeners[0].getsockname()[:2])}"
-    models = ", ".join(plan.settings.model for plan in plans)
-    async with _open(plans, listeners) as server:
-        server.listen()
-        await race(
-            _watch(server.frontend, models, url),
-            signals.wind_down(server.frontend.finish, settings.shutdown_timeout),
-        )
-
-
-async def _watch(frontend: Frontend, models: str, url: str) -> None:
-    await frontend.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
-    gc.freeze()  # a full collection over all the objects of start-up would stall every stream
-    await frontend.log_workers()
-    log.info("serving %s at %s", models, url)
-    await frontend.watch()
+            retire = partial(http.retire, frontend.is_computing)
+            yield Server(frontend, partial(http.start, listeners), retire, frontend.finish)
