@@ -81,6 +81,8 @@ class Settings(JoinGroup, SharedGroups, ServeGroups):
             )
         if self.asks_for_drafts and self.speculate is False:
             raise SetupError("--draft-model cannot go with --no-speculate")
+        if "kv_cache_gb" in self.given and not self.kv_cache_dir:
+            raise SetupError("--kv-cache-gb needs --kv-cache-dir")
         if self.draft_revision and not self.separate_draft_model:
             raise SetupError("--draft-revision needs a --draft-model that is on the hub")
         self._check_cluster()

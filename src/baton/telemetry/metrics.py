@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from baton.protocol.messages import Token
 from baton.protocol.sequence import LegId, Reply, TokenCounts
+from baton.protocol.tiers import TierStatus
 from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
 from baton.router.router import Router
@@ -79,6 +80,17 @@ _WORKER_METRICS: list[tuple[str, str, str, Callable[[WorkerState], float]]] = [
     ("cached_embedding_blocks", "gauge", "Blocks cached.", lambda w: w.load.embeddings.cached),
     ("step_seconds", "gauge", "Predicted time of a decode step.", lambda w: w.decode_seconds),
     ("preemptions", "counter", "Sequences preempted.", lambda w: w.load.preemptions),
+]
+_TIER_METRICS: list[tuple[str, str, str, Callable[[TierStatus], float]]] = [
+    ("capacity_bytes", "gauge", "The tier's bound.", lambda t: t.capacity_bytes),
+    ("used_bytes", "gauge", "On disk, the whole folder's.", lambda t: t.used_bytes),
+    ("blocks", "gauge", "Blocks that the worker could read.", lambda t: t.blocks),
+    ("read_tokens", "counter", "Tokens that were read, not computed.", lambda t: t.read_tokens),
+    ("failed_reads", "counter", "Reads that were short or late.", lambda t: t.failed_reads),
+    ("written_blocks", "counter", "Blocks that the worker wrote.", lambda t: t.written_blocks),
+    ("read_bytes", "counter", "Bytes that the worker read.", lambda t: t.read_bytes),
+    ("written_bytes", "counter", "Bytes that the worker wrote.", lambda t: t.written_bytes),
+    ("failures", "counter", "I/O errors and damaged blocks.", lambda t: t.failures),
 ]
 
 _Values = dict[str, dict[str, float]]  # by metric, and then by label
@@ -324,6 +336,10 @@ class Metrics:
         for name, kind, text, read in [*_WORKER_METRICS, pending]:
             samples = [(labels, read(worker)) for labels, worker in workers]
             yield _metric(f"baton:worker_{name}", kind, text, samples)
+        tiers = [(labels | {"tier": t.name}, t) for labels, w in workers for t in w.load.tiers]
+        for name, kind, text, figure in _TIER_METRICS if tiers else ():
+            samples = [(labels, figure(tier)) for labels, tier in tiers]
+            yield _metric(f"baton:worker_tier_{name}", kind, text, samples)
 
 
 def _kv_usage(workers: list[WorkerState]) -> float:

@@ -76,7 +76,7 @@ class DiskTier:
         with self._opened() as (folder, index):
             room = self._room(folder, index)
             new = {name: data for name, data in named.items() if index.add(name, _cost(len(data)))}
-            index.touch(list(named))
+            index.touch(list(reversed(named)))
             for name in _evict(folder, index, room):
                 new.pop(name, None)
             index.commit()

@@ -40,7 +40,7 @@ class HostTier:
             self.touch([key])
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        for key in filter(self._pages.__contains__, reversed(keys)):
+        for key in filter(self._pages.__contains__, keys):
             self._pages.move_to_end(key)
 
     def remove(self, keys: Sequence[bytes]) -> None:

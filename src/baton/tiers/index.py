@@ -70,9 +70,9 @@ class Index:
         return self._run(row, [name, size]).rowcount > 0
 
     def touch(self, names: Sequence[bytes]) -> None:
-        """The first becomes the most recently used."""
+        """The last becomes the most recently used."""
         [(latest,)] = self._run("SELECT coalesce(max(used), 0) FROM blocks")
-        uses = enumerate(reversed(names), latest + 1)
+        uses = enumerate(names, latest + 1)
         self._run_each("UPDATE blocks SET used = ? WHERE name = ?", uses)
 
     def remove(self, names: Iterable[bytes]) -> None:

@@ -23,19 +23,19 @@ _SOURCES = (
 _TORCH_LIBRARIES = ("torch", "triton", "transformers", "torchvision", "pillow")
 
 
-def namespace(fingerprint: Fingerprint, arithmetic: str, *, mixed: bool, uses_torch: bool) -> bytes:
-    """With `mixed`, a page may derive from the pages of another arithmetic class.
+def namespace(fingerprint: Fingerprint, arithmetic: str) -> bytes:
+    """An arithmetic class promises the same bits only within a release, so the code is hashed too.
 
-    An arithmetic class promises the same bits only within a release, so the code itself is hashed.
     An upgrade that leaves this code alone keeps the cache.
     """
     sources = sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern))
     code = [
         hashlib.sha256(path.read_bytes()).digest() for path in [*sources, Path(_native.__file__)]
     ]
-    versions = {}
+    # Only the native back end has packed weights. A tower runs on torch with either.
+    uses_torch, versions = bool(fingerprint.tower or not fingerprint.weights), {}
     for library in ("numpy", *_TORCH_LIBRARIES * uses_torch):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    described = msgspec.msgpack.encode([fingerprint, arithmetic, mixed, code, versions])
+    described = msgspec.msgpack.encode([fingerprint, arithmetic, code, versions])
     return hashlib.sha256(described).digest()[:NAMESPACE_BYTES]

@@ -6,6 +6,21 @@ Any call may fail with OSError, or never return. Any thread may `read`, and one 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from baton.protocol.cache_shape import CacheShape
+
+READERS = (
+    4  # threads for each of a worker's tiers. They and the one that writes have a buffer each.
+)
+_BUFFER_BYTES = 16 << 20
+
+
+def largest_block_pages(shape: CacheShape) -> int:
+    return max(shape.state_pages, *(group.width for group in shape.groups))
+
+
+def buffer_pages(shape: CacheShape) -> int:
+    return max(largest_block_pages(shape), _BUFFER_BYTES // shape.page_bytes)
+
 
 class Changes(NamedTuple):
     """How a tier's keys have changed, whoever changed them. No key is in both lists."""
@@ -32,7 +47,7 @@ class Tier(Protocol):
         """Stores the blocks, as far as they fit. The first becomes the most recently used."""
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Marks these as used, the first most recently, so that a chain loses its tail first."""
+        """Marks these as used, one after another."""
 
     def remove(self, keys: Sequence[bytes]) -> None: ...
 

@@ -59,13 +59,15 @@ class Arena:
             np.frombuffer(self.block(index), np.uint8).fill(0)  # without the GIL
 
     def read_pages(self, pages: list[int], target: memoryview) -> None:
-        """Copies these blocks to `target`, one after another."""
         for index, row in zip(pages, self._rows(target), strict=True):
             row[:] = np.frombuffer(self.block(index), np.uint8)
 
     def write_pages(self, pages: list[int], source: memoryview) -> None:
         for index, row in zip(pages, self._rows(source), strict=True):
             np.frombuffer(self.block(index), np.uint8)[:] = row
+
+    def pin(self, memory: memoryview) -> None:
+        pass
 
     def _rows(self, memory: memoryview) -> NDArray[np.uint8]:
         return np.frombuffer(memory, np.uint8).reshape(-1, self.block_bytes)

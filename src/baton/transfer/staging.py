@@ -176,6 +176,15 @@ class Staging:
                 yield place
             self._copier.write_pages(targets, memory)
 
+    def read_pages(self, pages: list[int], target: memoryview) -> None:
+        self._copier.read_pages(pages, target)
+
+    def write_pages(self, pages: list[int], source: memoryview) -> None:
+        self._copier.write_pages(pages, source)
+
+    def pin(self, memory: memoryview) -> None:
+        self._copier.pin(memory)
+
     def close(self) -> None:
         self._host.close()
         if isinstance(self.exposed, SharedDeviceArena):

@@ -42,4 +42,12 @@ class Store(Protocol):
     ) -> AbstractContextManager[Place]:
         """Gives a place to write to. The data is in `targets` once the `with` ends normally."""
 
+    def read_pages(self, pages: list[int], target: memoryview) -> None:
+        """Copies blocks to host memory, one after another."""
+
+    def write_pages(self, pages: list[int], source: memoryview) -> None: ...
+
+    def pin(self, memory: memoryview) -> None:
+        """Makes those copies faster for this memory, or raises SetupError."""
+
     def close(self) -> None: ...

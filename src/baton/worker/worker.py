@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.cores import CoreMark
 from baton.engine.adapters import LoadAdapter
 from baton.engine.cache.pulls import Abandon, Fetch
+from baton.engine.cache.tier_actions import ClearTier, TierRead, TierWrite
 from baton.engine.costs import guess_costs
 from baton.engine.engine import Engine
 from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
@@ -64,6 +66,7 @@ from baton.worker.load import (
 )
 from baton.worker.session import News, SessionMessage, Sessions
 from baton.worker.steps import StepLoop
+from baton.worker.tiers import Tiers, tier_names
 from baton.worker.transfers import Transfers
 
 _TICK_MILLISECONDS = 500
@@ -86,7 +89,7 @@ class Worker:
         self._limits = replace(spec.limits, pages=loaded.pages)
         gpus = spec.ranks if loaded.isa == "cuda" else 0
         costs = guess_costs(config, spec.placement.threads, gpus, bytes_per_weight(spec, config))
-        self.engine = Engine(fingerprint, self._limits, costs)
+        self.engine = Engine(fingerprint, self._limits, costs, tier_names(spec, loaded))
         self._drafter: ModelDrafter | None = None
         if draft := loaded.draft:
             kind = HeadDrafter if draft.is_head else ModelDrafter
@@ -122,6 +125,7 @@ class Worker:
                 drafter=self._drafter,
                 head=read_head(folder),
             )
+        self._tiers = Tiers(spec, loaded, self._changing, self._guard)
         self._threads = ThreadGroup()
         self._status: Status | None = None  # as last sent
         self.is_stopping = False
@@ -149,6 +153,7 @@ class Worker:
             self._frontends.dial(address, time.monotonic())
         if self._steps:
             self._start_thread("baton-step", self._steps.run)
+        self._tiers.run()
         try:
             self._control_loop()
         finally:
@@ -159,6 +164,7 @@ class Worker:
                 if self._encoder:
                     self._encoder.close()
                 self._masks.close()
+            self._tiers.close()
             self._holder.close()
             self._transports.close()
             for store in self._stores.values():
@@ -193,6 +199,7 @@ class Worker:
             self._adapters,
             self._steps,
             self._transfers,
+            self._tiers,
             self._encoder,
             self._frontends,
             self._sessions,
@@ -245,9 +252,10 @@ class Worker:
         )
 
     def _current_status(self) -> Status:
-        placement = self.placement
+        placement, status = self.placement, self.engine.status()
         return replace(
-            self.engine.status(),
+            status,
+            load=self._tiers.with_sizes(status.load),
             progress=self._progress(),
             threads=placement.threads,
             neighbourhood=placement.board and f"{self._host}:{placement.board}:{placement.node}",
@@ -296,6 +304,7 @@ class Worker:
                         self._handle(peer, message, now)
                 self._sessions.tick(now)
                 self.engine.expire(now)
+                self._tiers.tick(now)
                 self.act()
                 if has_work:
                     self._work.notify()
@@ -310,7 +319,7 @@ class Worker:
         match message:
             case AskLoad():
                 self.act()
-                peer.client.send([LoadReport(message.number, self.engine.load())])
+                self._tiers.after_clearing(partial(self._report_load, peer, message))
             case Heartbeat():
                 self.act()
                 self._sessions.answer_heartbeat(
@@ -329,6 +338,11 @@ class Worker:
             case _:
                 self._sessions.request_log.received(message)
                 self.engine.handle(message, now)
+
+    def _report_load(self, peer: Peer, question: AskLoad) -> None:
+        load = self._tiers.with_sizes(self.engine.load())
+        if not self.is_stopping and peer in self._frontends.welcomed.values():
+            peer.client.send([LoadReport(question.number, load)])
 
     @contextmanager
     def _changing(self) -> Iterator[Engine]:
@@ -356,6 +370,8 @@ class Worker:
                 self._transfers.fetch(work)
             case Abandon():
                 self._transfers.abandon(work.fetch)
+            case TierRead() | TierWrite() | ClearTier():
+                self._tiers.start(work)
             case EmbeddingFetch():
                 self._transfers.fetch_embeddings(work)
             case AbandonEmbeddings():

@@ -13,7 +13,15 @@ from baton.cluster.host import topology as host
 from baton.cluster.host.placement import choose_nodes
 from baton.config.settings import Settings
 from baton.config.slices import WorkerShape
-from baton.controller.plan import backends, bidirectional, drafts, kept_tokenizer, memory, towers
+from baton.controller.plan import (
+    backends,
+    bidirectional,
+    drafts,
+    kept_tokenizer,
+    memory,
+    tiers,
+    towers,
+)
 from baton.controller.plan.defaults import choose_defaults
 from baton.controller.plan.engine import EnginePlan
 from baton.controller.plan.packs import Packs
@@ -34,6 +42,7 @@ from baton.protocol.model import ModelConfig
 from baton.protocol.page_layout import page_layout
 from baton.protocol.workers import Role, WorkerSpec
 from baton.router.router import Router
+from baton.tiers.folder import check_folder
 from baton.worker.load import check_can_start
 
 log = logging.getLogger(__name__)
@@ -52,6 +61,8 @@ class BatonPlan(EnginePlan):
         self._is_temporary = replaces is not None
         if settings.transfer == "nixl":
             find_nixl()
+        if settings.kv_cache_dir and settings.roles and settings.launcher != "ray" and not replaces:
+            check_folder(settings.kv_cache_dir)
         self._isa = choose_isa()
         self._draft: Path | DraftHead | None = None  # a draft model's folder, or the head
         self._initial = settings.initial_shapes(self.default_ranks)
@@ -197,7 +208,8 @@ class BatonPlan(EnginePlan):
             spec = replace(spec, draft_folder=str(self._draft))
         elif limits.speculate and (self._draft or self._download):
             spec = replace(spec, draft_head=self._settings.wants_draft_head)
-        return replace(spec, limits=limits, backend=backend, download=self._download)
+        spec = replace(spec, limits=limits, backend=backend, download=self._download)
+        return tiers.with_tiers(spec, self._settings)
 
     def worker_kind(self, spec: WorkerSpec) -> object:
         return spec.backend
@@ -278,6 +290,9 @@ class BatonPlan(EnginePlan):
         if not config.causal:
             bidirectional.check_settings(self._settings)
         backends.check_backends(self._settings, config)
+        roles: list[Role] = ["both", "prefill", "decode"]
+        chosen = {backends.backend_of(self._settings, config, role) for role in roles}
+        tiers.check_tiers(self._settings, config, has_torch="torch" in chosen)
         slices = [ranks for role, ranks in self._initial if self.uses_devices(role)]
         backends.check_room(self.devices, config, slices)
         only_decodes = self._settings.join and set(self._settings.roles) == {"decode"}
@@ -322,11 +337,14 @@ class BatonPlan(EnginePlan):
                 taken = self._weight_bytes(config, sizes, [], self._initial)
                 memory.check_weights_fit(taken, self.room.host_bytes, len(slices))
             return 0
+        taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
+        if settings.launcher != "ray":
+            in_tiers = self._tier_bytes(config, [], self._initial)
+            tiers.check_fits(settings, in_tiers, self.room.host_bytes - taken + in_tiers)
         if settings.launcher == "ray" or not slices:
             # None of this host's memory is needed for KV yet.
             tokens = settings.kv_tokens or settings.max_model_len or config.max_positions
             return CacheShape(config).pool_pages(tokens)
-        taken = self._weight_bytes(config, sizes, [], self._initial) + media_bytes
         try:
             return memory.kv_pages(
                 settings, config, taken, self.room.host_bytes, slices, sizes.is_quantized
@@ -350,7 +368,7 @@ class BatonPlan(EnginePlan):
     ) -> int:
         """Native workers share one copy of the weights per NUMA node. Torch workers share none.
 
-        A draft model's weights and KV are counted too.
+        A draft model's weights and KV are counted too, and so is the memory of the KV tiers.
         """
         nodes = [s.placement.node for s in held if s.backend == "native"]
         torches = [(s.ranks, bool(s.placement.devices)) for s in held if s.backend == "torch"]
@@ -367,4 +385,11 @@ class BatonPlan(EnginePlan):
             weights, kv = bytes_on("native")
             own += len(set(nodes)) * weights + len(nodes) * kv
             own += sum(not gpus for _, gpus in torches) * sum(bytes_on("torch"))
-        return len(set(nodes)) * sizes.total_bytes() + own
+        return len(set(nodes)) * sizes.total_bytes() + own + self._tier_bytes(config, held, added)
+
+    def _tier_bytes(
+        self, config: ModelConfig, held: list[WorkerSpec], added: list[WorkerShape]
+    ) -> int:
+        roles = [each.role for each in [*held, *added] if each.role != "encode"]
+        chosen = [backends.backend_of(self._settings, config, role) for role in roles]
+        return tiers.host_bytes(self._settings, config, len(chosen), chosen.count("torch"))

@@ -14,7 +14,7 @@ _REFUSED = {
         *("prefill_slices", "decode_slices", "prefill", "decode", "encode"),
         *("prefill_backend", "decode_backend", "prefill_queue"),
     ),
-    "has no KV": ("kv_tokens", "kv_events"),
+    "has no KV": ("kv_tokens", "kv_events", "kv_offloading_size"),
     "generates no text": (
         *("draft_model", "speculate", "chat_template", "default_chat_template_kwargs"),
         *("tool_call_parser", "reasoning_parser", "override_generation_config"),

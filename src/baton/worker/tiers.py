@@ -1,0 +1,300 @@
+"""Carries out the engine's work on the KV tiers, on threads that a hung disk may keep for ever.
+
+- A tier's calls never hold the worker's lock, and never touch the page pool. Each thread copies
+  between the pool and a buffer of its own.
+- A tier has a few threads that read, and one that does all else, in order.
+- A tier's error is logged once, and fails only the read or write that met it.
+"""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from baton.engine.cache.tier_actions import ClearTier, TierRead, TierWrite
+from baton.engine.engine import Engine
+from baton.engine.memory.pool import Block
+from baton.protocol.cache_shape import CacheShape
+from baton.protocol.pages import short_key
+from baton.protocol.tiers import TierName, TierStatus
+from baton.protocol.workers import Load, WorkerSpec
+from baton.tiers.disk import DiskTier
+from baton.tiers.host import HostTier
+from baton.tiers.namespace import namespace
+from baton.tiers.tier import READERS, Tier, buffer_pages
+from baton.transfer.arena import Arena
+from baton.transfer.threads import ThreadGroup
+from baton.worker.load import Loaded
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25  # how soon a worker learns what the others have written
+_RETRY_SECONDS = 1.0
+_SLOW_SECONDS = 5.0
+_CLOSE_SECONDS = 1.0
+
+Changing = Callable[[], AbstractContextManager[Engine]]
+Guard = Callable[[], AbstractContextManager[None]]
+
+
+class _Remove(NamedTuple):
+    keys: list[bytes]
+
+
+class _Batch(NamedTuple):
+    """Blocks that lie one after another in a buffer."""
+
+    numbers: range  # of the blocks, in their read or write
+    pages: list[list[int]]  # each one's, in the pool
+    places: list[memoryview]  # each one's, in the buffer
+
+
+class _Warnings:
+    """Logs each problem once, whichever threads meet it."""
+
+    def __init__(self, where: str | None) -> None:
+        self._where, self._logged = where, dict[str, object]()
+
+    def __call__(self, problem: str) -> None:
+        if self._logged.setdefault(problem, mine := object()) is mine:
+            log.warning("the KV cache in %s: %s. Answers are not affected.", self._where, problem)
+
+
+def tier_names(spec: WorkerSpec, loaded: Loaded) -> list[TierName]:
+    """The worker's tiers, fastest first."""
+    wanted: dict[TierName, object] = {"host": spec.kv_host_bytes, "disk": spec.kv_cache_dir}
+    has_kv = loaded.backend and loaded.fingerprint.config.causal
+    return [name for name in wanted if wanted[name] and has_kv]
+
+
+class Tiers:
+    """A worker's tiers. Call its methods with the worker's lock held, except `close`."""
+
+    def __init__(self, spec: WorkerSpec, loaded: Loaded, changing: Changing, guard: Guard) -> None:
+        names = tier_names(spec, loaded)
+        self._runners = {name: _Runner(name, spec, loaded, changing) for name in names}
+        self._threads, self._guard = ThreadGroup(), guard
+
+    def run(self) -> None:
+        def guarded(loop: Callable[[], None]) -> None:
+            with self._guard():
+                loop()
+
+        for name, runner in self._runners.items():
+            self._threads.start(f"baton-{name}-write", guarded, runner.write_loop)
+            for _ in range(READERS):
+                self._threads.start(f"baton-{name}-read", guarded, runner.read_loop)
+
+    def start(self, work: TierRead | TierWrite | ClearTier) -> None:
+        self._runners[work.tier].start(work)
+
+    def after_clearing(self, answer: Callable[[], None]) -> None:
+        """A frontend takes its next answer to mean that a reset is done, so that answer waits.
+
+        Later answers do not wait, since the disk may have hung.
+        """
+        disk = self._runners.get("disk")
+        if disk and disk.clears and not disk.on_cleared:
+            disk.on_cleared = answer
+        else:
+            answer()
+
+    def with_sizes(self, load: Load) -> Load:
+        """Adds the figures that the engine does not have."""
+        tiers = tuple(self._runners[status.name].complete(status) for status in load.tiers)
+        return replace(load, tiers=tiers) if tiers else load
+
+    def tick(self, now: float) -> None:
+        for runner in self._runners.values():
+            if now - min([now, *runner.calling_since.copy().values()]) > _SLOW_SECONDS:
+                runner.warn(f"it has not answered for {_SLOW_SECONDS:.0f} s")
+
+    def close(self) -> None:
+        """Gives the work in hand a moment to end."""
+        for runner in self._runners.values():
+            runner.stop()
+        self._threads.join(_CLOSE_SECONDS)
+
+
+class _Runner:
+    """One tier, and the loops of its threads."""
+
+    def __init__(
+        self, name: TierName, spec: WorkerSpec, loaded: Loaded, changing: Changing
+    ) -> None:
+        self.clears = 0  # that have not ended
+        self.on_cleared: Callable[[], None] | None = None
+        self.calling_since: dict[int, float] = {}  # by thread
+        self._name, self._pool, self._changing = name, loaded.store, changing
+        self.warn = _Warnings(spec.kv_cache_dir if name == "disk" else "host memory")
+        self._read_bytes = self._written_bytes = self._failures = 0
+        self._stopped = threading.Event()
+        # The engine bounds these: a read for each sequence, and one write.
+        self._reads: queue.SimpleQueue[TierRead | None] = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[TierWrite | ClearTier | _Remove | None] = (
+            queue.SimpleQueue()
+        )
+        shape = CacheShape(loaded.fingerprint.config)
+        self._page_bytes, pages = shape.page_bytes, buffer_pages(shape)
+        buffers = Arena(READERS + 1, pages * shape.page_bytes, shared=False)
+        self._pool.pin(buffers.memory)
+        self._buffers = [buffers.block(number) for number in range(READERS + 1)]
+        self.tier: Tier
+        if name == "host":
+            self.tier = HostTier(spec.kv_host_bytes, shape.page_bytes)
+        else:
+            ours = namespace(loaded.fingerprint, loaded.arithmetic)
+            self.tier = DiskTier(
+                Path(spec.kv_cache_dir or ""), spec.kv_cache_bytes, ours, self.warn
+            )
+
+    def start(self, work: TierRead | TierWrite | ClearTier) -> None:
+        if isinstance(work, TierRead):
+            self._reads.put(work)
+        else:
+            self.clears += isinstance(work, ClearTier)
+            self._writes.put(work)
+
+    def complete(self, status: TierStatus) -> TierStatus:
+        return replace(
+            status,
+            capacity_bytes=self.tier.capacity_bytes,
+            used_bytes=self.tier.used_bytes,
+            read_bytes=self._read_bytes,
+            written_bytes=self._written_bytes,
+            failures=self._failures,
+        )
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._writes.put(None)
+        for _ in range(READERS):
+            self._reads.put(None)
+
+    def read_loop(self) -> None:
+        buffer = self._buffers.pop()
+        while read := self._reads.get():
+            self._read(read, buffer)
+            with self._changing() as engine:
+                engine.fetch_ended(read)
+
+    def write_loop(self) -> None:
+        buffer = self._buffers.pop()
+        self._report_changes()
+        while True:
+            try:
+                work = self._writes.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                self._report_changes()
+                continue
+            match work:
+                case None:
+                    return
+                case TierWrite():
+                    self._write(work, buffer)
+                case ClearTier():
+                    self._clear()
+                case _Remove():
+                    with self._calling():
+                        self.tier.remove(work.keys)
+
+    def _read(self, read: TierRead, buffer: memoryview) -> None:
+        filled = 0
+        for batch in self._batches(read.blocks, buffer):
+            start, pages, count = time.perf_counter(), list[int](), 0
+            with self._calling():
+                for number, own, place in zip(*batch, strict=True):
+                    if not self.tier.read(read.keys[number], place):
+                        break
+                    pages, count = pages + own, count + 1
+            if count:
+                with self._changing() as engine:
+                    if self._stopped.is_set() or not engine.may_fill(read):
+                        return
+                self._pool.write_pages(pages, buffer[: len(pages) * self._page_bytes])
+                filled += len(pages)
+                with self._changing() as engine:
+                    engine.fetched(read, filled, time.perf_counter() - start)
+                    self._read_bytes += len(pages) * self._page_bytes
+            if count < len(batch.numbers):
+                # The rest may be as bad. It is computed now, and so will be written afresh.
+                self._writes.put(_Remove(read.keys[batch.numbers[count] :]))
+                return
+
+    def _write(self, write: TierWrite, buffer: memoryview) -> None:
+        for batch in self._batches(write.blocks, buffer):
+            pages = [page for own in batch.pages for page in own]
+            self._pool.read_pages(pages, buffer[: len(pages) * self._page_bytes])
+            with self._changing() as engine:
+                intact = engine.confirm_write(write)
+            places = zip(batch.numbers, batch.places, strict=True)
+            blocks = [(write.keys[number], place) for number, place in places if intact[number]]
+            with self._calling(pause=_RETRY_SECONDS):
+                self.tier.write(blocks)
+                self._written_bytes += sum(len(place) for _, place in blocks)
+        if write.used:
+            with self._calling():
+                self.tier.touch(write.used)
+        self._report_changes()
+        with self._changing() as engine:
+            engine.write_ended(write)
+
+    def _clear(self) -> None:
+        """The engine leaves the tier alone until this succeeds."""
+        is_cleared = False
+        while not is_cleared:
+            with self._calling(pause=_RETRY_SECONDS):
+                self.tier.clear()
+                is_cleared = True
+            if self._stopped.is_set():
+                return
+        with self._changing() as engine:
+            engine.tier_cleared(self._name)
+            self.clears -= 1
+            if self.on_cleared and not self.clears:
+                self.on_cleared()
+                self.on_cleared = None
+
+    def _report_changes(self) -> None:
+        while not self._stopped.is_set():
+            changes = None
+            with self._calling():
+                changes = self.tier.changes()
+            if changes and (changes.stored or changes.removed or changes.cleared):
+                stored, removed = (list(map(short_key, keys)) for keys in changes[:2])
+                with self._changing() as engine:
+                    engine.tier_changed(self._name, stored, removed, changes.cleared)
+            if not (changes and changes.has_more):
+                return
+
+    def _batches(self, blocks: Sequence[Block], buffer: memoryview) -> Iterator[_Batch]:
+        first = 0
+        while first < len(blocks):
+            pages, places, rest = list[list[int]](), list[memoryview](), buffer
+            for number in range(first, len(blocks)):
+                if (size := len(blocks[number].pages) * self._page_bytes) > len(rest):
+                    break
+                pages.append(list(blocks[number].pages))
+                places.append(rest[:size])
+                rest = rest[size:]
+            yield _Batch(range(first, first := first + len(pages)), pages, places)
+
+    @contextlib.contextmanager
+    def _calling(self, pause: float = 0) -> Iterator[None]:
+        """Goes around a tier's calls. After an error it waits for `pause` seconds, and goes on."""
+        self.calling_since[thread := threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        except OSError as error:
+            self._failures += 1
+            self.warn(error.strerror or str(error))  # without a file's name, so that it repeats
+            self._stopped.wait(pause)
+        finally:
+            del self.calling_since[thread]

@@ -1,0 +1,116 @@
+"""Servers with tiers. Reading beats computing for SmolLM2, as it would not for a tiny model."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+
+import pytest
+
+from baton.models.config import read_config
+from baton.protocol.page_layout import page_layout
+from baton.tiers.folder import SUBFOLDER
+from tests.support.hosts import Namespace
+from tests.support.server import Server
+from tests.support.tools import eventually, require_module
+
+pytestmark = pytest.mark.slow
+
+BLOCKS = 6
+USER = {"Authorization": "Bearer user"}
+
+
+def ask(server, number, headers=None):
+    """The logprobs of a prompt's answer, and how many of its tokens were computed."""
+    prompt = list(range(1000 * number, 1000 * number + 32 * BLOCKS + 5))
+    body = {"prompt": prompt, "max_tokens": 2, "temperature": 0, "logprobs": 3, "ignore_eos": True}
+    reply = server.call("/v1/completions", body, headers=headers)
+    computed = sum(leg["computed_prompt_tokens"] for leg in server.legs(reply))
+    return reply["choices"][0]["logprobs"], computed
+
+
+def tiers(server):
+    return [tier for worker in server.workers() for tier in worker["tiers"]]
+
+
+def wait_for_blocks(server, count):
+    eventually(lambda: {tier["blocks"] for tier in tiers(server)} == {count})
+
+
+def files(folder):
+    return sorted(folder.rglob("*.kv"))
+
+
+def test_the_disk_outlives_a_server_and_its_faults_change_no_answer(smol, tmp_path):
+    # The pool holds one prompt, so each evicts the last.
+    folder, everything = tmp_path / "kv", 32 * BLOCKS + 5
+    flags = "user", "--kv-cache-dir", folder, "--kv-tokens", 32 * (BLOCKS + 1)
+    with Server(smol, *flags, "--workers", 2, key="operator") as server:
+        expected, computed = ask(server, 1, USER)
+        assert computed == everything
+        wait_for_blocks(server, BLOCKS)  # on both workers
+
+    with contextlib.ExitStack() as held, Server(smol, *flags, key="operator") as server:
+        assert ask(server, 1, USER) == (expected, 5)
+        assert ask(server, 1) == (expected, everything)  # users share nothing
+        wait_for_blocks(server, 2 * BLOCKS)
+        [tier] = tiers(server)
+        assert (tier["read_tokens"], tier["capacity_bytes"]) == (32 * BLOCKS, 10 << 30)
+        assert tier["used_bytes"] > 2 * tier["read_bytes"] == 2 * tier["written_bytes"] > 0
+        with server.open("/metrics") as response:
+            assert b"baton:worker_tier_read_tokens_total{" in response.read()
+
+        for path in files(folder):
+            path.write_bytes(path.read_bytes()[::-1])
+        assert ask(server, 1, USER) == ask(server, 1) == (expected, everything)
+        assert server.log.count("a block is damaged") == 1
+        eventually(lambda: tiers(server)[0]["written_blocks"] == 3 * BLOCKS)
+        assert ask(server, 1, USER) == (expected, 5)
+
+        server.call("/reset_prefix_cache", b"")
+        eventually(lambda: not files(folder))
+        assert ask(server, 1, USER) == (expected, everything)
+        wait_for_blocks(server, BLOCKS)
+
+        shutil.rmtree(folder / SUBFOLDER, ignore_errors=True)
+        wait_for_blocks(server, 0)
+        assert ask(server, 1) == (expected, everything)
+        ask(server, 2)
+        wait_for_blocks(server, 2 * BLOCKS)
+
+        # Opening a pipe hangs a read, and the lock hangs every write. Both last past the exit.
+        for path in files(folder):
+            path.unlink()
+            os.mkfifo(path)
+        held.callback(os.close, lock := os.open(folder / SUBFOLDER, os.O_RDONLY))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert ask(server, 1) == (expected, everything)
+
+
+def test_a_torch_slice_has_both_tiers(tiny, tmp_path, monkeypatch):
+    require_module("torch")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import baton.engine.cache.tiers as t\nt.beats_computing = lambda *_: True\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    page = page_layout(read_config(tiny)).page_bytes
+    flags = ["--backend", "torch", "--decode-slices", 2, "--kv-tokens", 32 * (BLOCKS + 1)]
+    flags += ["--kv-cache-dir", tmp_path / "kv", "--kv-offloading-size", 2 * BLOCKS * page / 2**30]
+    with Namespace() as namespace, namespace.entered(), Server(tiny, *flags) as server:
+
+        def ask_and_save(number, written):
+            logprobs, computed = ask(server, number)
+            eventually(lambda: min(t["written_blocks"] for t in tiers(server)) >= written * BLOCKS)
+            return logprobs["token_logprobs"], computed
+
+        def tokens_read():
+            return {tier["name"]: tier["read_tokens"] for tier in tiers(server)}
+
+        first, second = ask_and_save(1, 1)[0], ask_and_save(2, 2)[0]
+        assert ask_and_save(1, 2) == (pytest.approx(first, abs=1e-3), 5)
+        assert tokens_read() == {"host": 32 * BLOCKS, "disk": 0}
+        ask_and_save(3, 3)  # the host tier has room for two prompts
+        assert ask_and_save(2, 3) == (pytest.approx(second, abs=1e-3), 5)
+        assert tokens_read() == {"host": 32 * BLOCKS, "disk": 32 * BLOCKS}
