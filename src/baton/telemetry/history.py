@@ -63,6 +63,7 @@ class RecentRequests:
         adapter: str | None = None,
     ) -> None:
         choices = [seq.legs for seq in seqs]
+        self._records.pop(response_id, None)  # a resumed stream repeats its id, and is listed last
         self._records[response_id] = _Record(
             response_id, user, seqs[0].arrived, prompt_tokens, choices, model, adapter
         )
@@ -95,7 +96,8 @@ class RecentRequests:
         while self._sequences > RECENT_SEQUENCES:
             oldest = self._ended.popleft()
             self._sequences -= oldest.weight
-            self._records.pop(oldest.id, None)
+            if self._records.get(oldest.id) is oldest:
+                del self._records[oldest.id]
             if oldest.alias and self._aliases.get(oldest.alias) is oldest:
                 del self._aliases[oldest.alias]
 
