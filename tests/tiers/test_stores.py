@@ -49,7 +49,7 @@ class Client:
         target = bytearray(size)
         return bytes(target) if self.tier.read(key(number), memoryview(target)) else None
 
-    def keys(self):
+    def known(self):
         while True:
             changes = self.tier.changes()
             self._known = set() if changes.cleared else self._known - set(changes.removed)
@@ -58,7 +58,7 @@ class Client:
                 return self._known
 
     def assert_has(self, *numbers):
-        assert self.keys() == set(map(key, numbers))
+        assert self.known() == set(map(key, numbers))
         assert [self.read(n) for n in numbers] == list(map(content, numbers))
 
 
@@ -218,16 +218,16 @@ def test_it_opens_after_writers_are_killed(tmp_path):
     writers, client = [subprocess.Popen(command) for _ in range(3)], on_disk(tmp_path, 40)
     try:
         for writer in writers:
-            before = set(client.keys())
-            eventually(lambda: len(client.keys() - before) == 40)  # noqa: B023
+            before = set(client.known())
+            eventually(lambda: len(client.known() - before) == 40)  # noqa: B023
             writer.kill()
             assert writer.wait() == -signal.SIGKILL
     finally:
         for writer in writers:
             writer.kill()
     client, target, sound = on_disk(tmp_path, 40), memoryview(bytearray(PAGE)), 0
-    assert {bytes.fromhex(path.stem)[16:] for path in files(tmp_path)} <= client.keys()
-    for each in client.keys():
+    assert {bytes.fromhex(path.stem)[16:] for path in files(tmp_path)} <= client.known()
+    for each in client.known():
         try:
             sound += client.tier.read(each, target) and target == each * 125
         except OSError:
@@ -277,7 +277,7 @@ def test_format_1_still_opens(tmp_path):
     """Never write this sample again: users have folders like it."""
     shutil.copytree(ROOT / "tests" / "tiers" / "format-1", tmp_path / "baton-kv-v1").chmod(0o700)
     client = on_disk(tmp_path, 3)
-    assert client.keys() == {key(1), key(2)}
+    assert client.known() == {key(1), key(2)}
     assert [client.read(n, 64) for n in (1, 2)] == [content(n, 64) for n in (1, 2)]
     client.write(4, 5)  # evicts the other model's block, and then 2
-    assert client.keys() == {key(1), key(4), key(5)}
+    assert client.known() == {key(1), key(4), key(5)}

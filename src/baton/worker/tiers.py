@@ -270,7 +270,7 @@ class _Runner:
             if changes and (changes.stored or changes.removed or changes.cleared):
                 stored, removed = (list(map(short_key, keys)) for keys in changes[:2])
                 with self._changing() as engine:
-                    engine.tier_changed(self._name, stored, removed, changes.cleared)
+                    engine.tier_changed(self._name, stored, removed, is_whole=changes.cleared)
             if not (changes and changes.has_more):
                 return
 
