@@ -235,6 +235,41 @@ def test_windows_and_recurrent_state_are_just_as_steady(
             assert cached(again) == [(length - 1) // 32 * 32 for length in lengths]
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "adapter",
+        "hybrid",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("int8 kv", "windowed")),
+    ],
+)
+def test_from_disk_after_a_restart(serve, smol, tiny, tmp_path, requests, kind):
+    """The first server computes everything. The second is split, and its prefill worker reads."""
+    model, flags, names = tiny, ["--kv-cache-dir", tmp_path / "kv", "--kv-cache-gb", 1], ["m"]
+    if kind == "adapter":  # the base model has the same prompts
+        flags.append(f"--lora-modules=a={write_adapter(tmp_path / 'a', tiny, rank=4, seed=4)}")
+        names.append("a")
+    elif kind == "int8 kv":
+        flags += ["--kv-cache-dtype", "int8"]
+    else:
+        write, fields = (
+            (write_windowed, GEMMA) if kind == "windowed" else (write_hybrid, QWEN3_5_MOE)
+        )
+        model = write(tmp_path / "model", fields | {"vocab_size": 49200}, tokenizer=smol)
+    longest = requests[1] | {"prompt": list(range(7, 307)), "n": 2}
+    requests = [each | {"model": name} for each in (longest, *requests[:2]) for name in names]
+    with serve(model, *flags, drafts="none") as server:
+        replies = [server.complete(**request) for request in requests]
+        assert not any(cached(replies))
+    alone = choices(replies)
+    flags += [*SPLIT, "--step-tokens", 13]
+    with serve(model, *flags, drafts="random", overlaps=True) as server:
+        eventually(lambda: all(worker["tiers"][0]["blocks"] for worker in server.workers()))
+        replies = server.complete_together(requests)
+    assert choices(replies) == alone
+    assert cached(replies) == [(len(each["prompt"]) - 1) // 32 * 32 for each in requests]
+
+
 @pytest.mark.parametrize("weights", ["gptq", "int4"])
 def test_4_bits_are_just_as_steady(serve, tiny, tmp_path, requests, weights):
     model = tiny
