@@ -19,6 +19,7 @@ from baton.cli.status import status
 from tests.support.media_files import cat, clip, data_url, photograph, saved, wav
 from tests.support.media_models import write_media_model
 from tests.support.server import Server
+from tests.support.streams import assert_resumes, refused, stream
 from tests.support.tools import eventually
 
 CHAT = "/v1/chat/completions"
@@ -120,6 +121,16 @@ def test_a_picture_is_the_same_by_any_road(seer, site, files):
     body = {"input": [user(*parts)], "include": ["message.output_text.logprobs"]}
     reply = seer.call("/v1/responses", ASK | body)
     assert [t["logprob"] for t in reply["output"][0]["content"][0]["logprobs"]] == scores(first)
+
+
+def test_a_stream_resumes_unless_its_picture_has_changed(seer, site):
+    body = ASK | {"messages": [user(image(site.url), "What?")], "temperature": 1}
+    whole = stream(seer, CHAT, body)
+    assert_resumes(seer, CHAT, body, whole, 2)
+    seer.open("/reset_prefix_cache", b"").close()
+    assert_resumes(seer, CHAT, body, whole, 2)
+    site.content = OTHER
+    assert "a linked file" in refused(seer, CHAT, body, whole[1].id)
 
 
 def test_a_picture_in_anthropics_blocks_is_the_one_in_chat(seer, site):
