@@ -100,7 +100,7 @@ def test_a_resume_ends_the_old_connection_and_goes_on_from_its_tokens(server):
             assert again[:50] == had[50:]
             leg = server.legs({"id": response_id(had[0])})[0]
             read = leg["cached_tokens"] + leg["fetched_tokens"] + leg["computed_prompt_tokens"]
-            assert read > known
+            assert read > known - 32  # the count is in whole pages
     server.wait_idle()
 
 

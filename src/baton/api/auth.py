@@ -37,7 +37,7 @@ _OPERATORS_PATHS = re.compile(
 _LOCAL_HOST = re.compile(r"(.*\.)?localhost|[\d.]*|\[.*\]")
 
 
-def users_by_key(api_keys: Sequence[str], _cluster_token: str = "") -> dict[str, str]:
+def users_by_key(api_keys: Sequence[str]) -> dict[str, str]:
     """Names each key's user, alike on every frontend and after a restart.
 
     Names reach workers and logs, so the hash is a slow one, against guesses at a weak key.

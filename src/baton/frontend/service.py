@@ -33,6 +33,7 @@ from baton.frontend.tracker import Record, RequestTracker
 from baton.media.intake import Intake
 from baton.protocol.adapters import Adapter
 from baton.protocol.sequence import Sequence
+from baton.protocol.workers import WorkerInfo
 from baton.router.dispatcher import Dispatcher, Observer
 from baton.router.handoff import RoutedSequence
 from baton.text.template.sandbox import clock_at
@@ -82,6 +83,15 @@ class Service(Observer):
     def system_fingerprint(self) -> str | None:
         """What a reply would carry now, without an adapter. None if there is no worker."""
         return system_fingerprint(w.info for w in self._dispatcher.router.workers.values())
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """Those that compute tokens."""
+        return computing_workers(self._dispatcher)
+
+    @property
+    def allows_mixed(self) -> bool:
+        return self._dispatcher.membership.allows_mixed
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -150,8 +160,7 @@ class Service(Observer):
             admitted = await self.admit(request, context)
             await self.tracker.executors.if_large(context, partial(attempt.check_prompt, admitted))
             if attempt.last and not known:
-                mixed = self._dispatcher.membership.allows_mixed
-                attempt.check_workers(computing_workers(self._dispatcher), mixed=mixed)
+                attempt.check_workers(self.workers, mixed=self.allows_mixed)
             if attempt.last:
                 self.tracker.supersede(origin.id)
             return admitted
