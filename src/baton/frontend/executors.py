@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
-from baton.errors import RequestError
+from baton.errors import SHUTTING_DOWN, RequestError
 from baton.frontend.context import RequestContext
 from baton.text import cancel
 
@@ -28,12 +28,15 @@ class Executors:
     def __init__(self) -> None:
         self._threads: dict[tuple[str, WorkKind], ThreadPoolExecutor] = {}
         self._waiting = Counter[tuple[str, WorkKind]]()
+        self._closed = False
 
     async def run(self, user: str, kind: WorkKind, work: Callable[[], T]) -> T:
         """Runs `work` on a thread.
 
         If cancelled, it stops at its next `cancel.check`, or never runs.
         """
+        if self._closed:
+            raise RequestError(SHUTTING_DOWN, status=503)
         key = user, kind
         if kind != "small" and self._waiting[key] >= MAX_WAITING:
             message = f"{MAX_WAITING} large or structured requests are waiting; try again shortly"
@@ -45,6 +48,10 @@ class Executors:
         self._waiting[key] += 1
         try:
             return await asyncio.wrap_future(self._threads[key].submit(context.run, work))
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and not task.cancelling():  # so `close` did it
+                raise RequestError(SHUTTING_DOWN, status=503) from None
+            raise
         finally:
             self._waiting[key] -= 1
             abandoned.set()
@@ -54,5 +61,6 @@ class Executors:
         return work() if context.size == "small" else await self.run(context.user, "large", work)
 
     def close(self) -> None:
+        self._closed = True
         for threads in self._threads.values():
             threads.shutdown(wait=False, cancel_futures=True)
