@@ -124,6 +124,7 @@ def test_a_successor_that_fails_or_hangs_changes_nothing(tiny, tmp_path):
     config.write_text("max-num-seqs: 8")
     with Server(tiny, *SMALL, "--config", config) as server, connect(server) as idle:
         before = pids(server)
+        stored = server.openai.responses.create(model="m", input="Hi", max_output_tokens=16)
         with load(server):
             for setting, reason in [
                 ("max-num-sex: 8", "max_num_sex"),
@@ -149,6 +150,7 @@ def test_a_successor_that_fails_or_hangs_changes_nothing(tiny, tmp_path):
             reply = idle.getresponse()
             assert (reply.status, reply.headers["connection"]) == (200, "close")
         assert server.call("/v1/models")["data"][0]["max_model_len"] == 500
+        assert server.openai.responses.retrieve(stored.id).output_text == stored.output_text
         left = [hung, *family(server)]
         with server.open(TEXT, ASK | {"stream": True, "max_tokens": 400}) as reply:
             server.process.terminate()
@@ -213,7 +215,7 @@ def test_what_the_first_release_hands_over_is_still_read():
         b'{"type":"start","version":1,"listeners":[3],"state":{"version":1,"host":"127.0.0.1",'
         b'"port":8000,"models":[{"name":"m","configured":{"path":"m","revision":null},'
         b'"served":{"path":"n","revision":null},"digest":"ab","context":2048,'
-        b'"adapters":[{"name":"red","path":"r","digest":"cd"}]}]}}'
+        b'"adapters":[{"name":"red","path":"r","digest":"cd"}]}],"variables":{}}}'
     )
     start = msgspec.json.decode(sample, type=link.Message)
     assert (start.version, start.listeners) == (link.VERSION, [3])

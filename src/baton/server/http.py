@@ -15,10 +15,10 @@ from baton.api.auth import guard, users_by_key
 from baton.api.connection import Connection
 from baton.api.routes import build_app
 from baton.config.settings import Settings
-from baton.frontend.services import Services
 from baton.server.frontend import Frontend
 from baton.server.listeners import BACKLOG
-from baton.server.tasks import race, until
+from baton.server.store import Responses, open_responses
+from baton.server.tasks import race, together, until
 from baton.telemetry.status import Cluster
 from baton.tls import server_context
 
@@ -40,10 +40,17 @@ class HttpServer(uvicorn.Server):
     serving: asyncio.Task[None] | None = None
 
     def __init__(
-        self, services: Services, cluster: Cluster, settings: Settings, created: int
+        self, frontend: Frontend, cluster: Cluster, settings: Settings, responses: Responses
     ) -> None:
+        self.responses, self._frontend = responses, frontend
         self._covering: asyncio.Task[None] | None = None
-        app = build_app(services, cluster, created, passthrough=settings.passthrough)
+        app = build_app(
+            frontend.services,
+            cluster,
+            frontend.created,
+            passthrough=settings.passthrough,
+            extra=responses.operations(frontend.services),
+        )
         users = users_by_key(settings.api_key)
         own_names = [socket.gethostname(), settings.host, settings.advertise_host or "localhost"]
         hosts = [*own_names, *settings.allowed_hosts]
@@ -70,7 +77,11 @@ class HttpServer(uvicorn.Server):
         if others:
             self._covering = asyncio.create_task(self._cover(others))
 
-    async def retire(self, is_computing: Callable[[], bool]) -> None:
+    async def finish(self) -> None:
+        """Refuses new requests, and waits for the running ones."""
+        await together(self._frontend.finish(), self.responses.finish())
+
+    async def retire(self) -> None:
         """Leaves new connections to other processes, and returns when its own have ended.
 
         No request is refused. Every further reply tells its client to close the connection.
@@ -85,7 +96,7 @@ class HttpServer(uvicorn.Server):
         for headers in (self.config.encoded_headers, self.server_state.default_headers):
             headers.append((b"connection", b"close"))
         await asyncio.sleep(_HANDSHAKE_SECONDS)
-        await race(self._close_connections(), _wait_until_stalled(is_computing))
+        await race(self._close_connections(), _wait_until_stalled(self._frontend.is_computing))
 
     async def _cover(self, listeners: Sequence[socket.socket]) -> None:
         """Takes the connections that wait for a frontend which is dead, frozen or starting."""
@@ -157,16 +168,17 @@ async def _wait_until_stalled(is_computing: Callable[[], bool]) -> None:
 
 @contextlib.asynccontextmanager
 async def open_server(
-    frontend: Frontend, starting: Awaitable[None], cluster: Cluster, settings: Settings
+    frontend: Frontend, start: Callable[[], Awaitable[None]], cluster: Cluster, settings: Settings
 ) -> AsyncIterator[HttpServer]:
-    """Gives the frontend's server after `starting`. It does not listen yet. Closes both after."""
+    """Gives the frontend's server after `start`. It does not listen yet. Closes both after."""
     server = None
-    try:
-        await starting
-        yield (server := HttpServer(frontend.services, cluster, settings, frontend.created))
-    finally:
-        if server:
-            server.should_exit = True
-        await frontend.close()  # which sends every open stream its error
-        if server and server.serving:
-            await server.serving
+    async with open_responses(settings) as responses:
+        try:
+            await start()
+            yield (server := HttpServer(frontend, cluster, settings, responses))
+        finally:
+            if server:
+                server.should_exit = True
+            await frontend.close()  # which sends every open stream its error
+            if server and server.serving:
+                await server.serving

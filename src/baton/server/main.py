@@ -23,6 +23,7 @@ from baton.server.http import open_server, tls_context
 from baton.server.listeners import open_listeners
 from baton.server.replicas.primary import Primary
 from baton.server.signals import Signals
+from baton.server.store import open_responses
 from baton.server.tasks import race
 from baton.server.upgrade import link
 from baton.server.upgrade.generation import Generation, Handover, Server, take_over
@@ -37,9 +38,9 @@ def serve(settings: Settings) -> None:
     if settings.api_server_count > 1:
         _check_replicas(settings)
     tls_context(settings)  # a bad file fails before a download
-    if handover:
+    if handover and (inheritance := handover.inheritance):
         warn_if_open(handover.listeners[0].getsockname()[0], settings)
-        plans = list(map(handover.inheritance.keep_weights, plan_models(settings)))
+        plans = list(map(inheritance.keep_weights, plan_models(settings)))
         return uvloop.run(_serve_as_successor(settings, plans, handover))
     hangups = Hangups()
     with listen(settings.host, settings.port) as listener:  # a taken port fails before a download
@@ -97,6 +98,8 @@ async def _serve(
         gc.freeze()  # a full collection over all the objects of start-up would stall every stream
         await frontend.log_workers()
         await generation.announce()
+        if settings.api_server_count == 1:  # or each replica does this
+            server.responses.start()
         log.info("serving %s at %s", ", ".join(plan.settings.model for plan in plans), url)
         await frontend.watch()
 
@@ -112,14 +115,17 @@ async def _open(
     first = plans[0]
     settings = dataclasses.replace(first.settings, cluster_token=first.network.token)
     if settings.api_server_count > 1:
-        primary = Primary(first, listeners)
-        try:
-            await primary.start(plans)
-            yield Server(primary, primary.listen, primary.retire, primary.finish)
-        finally:
-            await primary.close()
+        async with open_responses(settings) as responses:
+            await responses.share()
+            primary = Primary(first, listeners)
+            try:
+                await primary.start(plans)
+                yield Server(primary, responses, primary.listen, primary.retire, primary.finish)
+            finally:
+                await primary.close()
     else:
         frontend = Frontend(Deployments(settings))
-        async with open_server(frontend, frontend.start(plans), frontend, settings) as http:
-            retire = partial(http.retire, frontend.is_computing)
-            yield Server(frontend, partial(http.start, listeners), retire, frontend.finish)
+        start = partial(frontend.start, plans)
+        async with open_server(frontend, start, frontend, settings) as http:
+            accept = partial(http.start, listeners)
+            yield Server(frontend, http.responses, accept, http.retire, http.finish)

@@ -77,13 +77,13 @@ class _Replica(ReplicaCalls):
         frontend.created = config.created
         primary.handlers += [self, frontend, frontend.deployments]
         cluster: Any = _ClusterProxy(primary, frontend)
-        enrolling = race(primary.call(PrimaryCalls.enroll), self._send_heartbeats(primary))
-        async with open_server(frontend, enrolling, cluster, settings) as self._server:
+        enroll = partial(self._enroll, primary)
+        async with open_server(frontend, enroll, cluster, settings) as self._server:
             await race(
                 self._serve(primary),
                 self._send_heartbeats(primary),
                 frontend.watch(),
-                signals.wind_down(self.retire, settings.shutdown_timeout),
+                signals.wind_down(self._leave, settings.shutdown_timeout),
                 primary.closed.wait(),
             )
         await primary.call(PrimaryCalls.heartbeat, await self.totals())
@@ -115,10 +115,19 @@ class _Replica(ReplicaCalls):
 
     async def retire(self) -> None:
         if hasattr(self, "_server"):  # or it is still enrolling
-            await self._server.retire(self._frontend.is_computing)
+            await self._server.retire()
 
     async def finish(self) -> None:
-        await self._frontend.finish()
+        if hasattr(self, "_server"):
+            await self._server.finish()
+
+    async def _enroll(self, primary: Rpc) -> None:
+        await race(primary.call(PrimaryCalls.enroll), self._send_heartbeats(primary))
+
+    async def _leave(self) -> None:
+        """For a SIGTERM to this process alone, so the other frontends take its connections."""
+        await self.retire()
+        await self.finish()
 
     async def _serve(self, primary: Rpc) -> None:
         await primary.call(PrimaryCalls.can_listen, False)
@@ -131,6 +140,7 @@ class _Replica(ReplicaCalls):
                     expected = await primary.call(PrimaryCalls.expected_workers)
         gc.freeze()  # a full collection over all the objects of start-up would stall every stream
         self._has_workers = True
+        self._server.responses.start()
         await primary.call(PrimaryCalls.can_listen, True)
         await self._frontend.watch()
 

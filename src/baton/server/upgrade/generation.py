@@ -15,6 +15,7 @@ from baton.errors import SetupError
 from baton.server.frontend import Frontend
 from baton.server.listeners import inherit
 from baton.server.signals import Signals
+from baton.server.store import Responses
 from baton.server.tasks import in_thread, race
 from baton.server.upgrade import link as m
 from baton.server.upgrade import obstacles, state
@@ -29,6 +30,7 @@ class Server(NamedTuple):
     """One frontend with its HTTP server, or the primary of several."""
 
     frontend: Frontend
+    responses: Responses
     listen: Callable[[], None]
     retire: Callable[[], Awaitable[None]]  # returns when its connections have ended
     finish: Callable[[], Awaitable[None]]  # refuses new requests, and waits for the running ones
@@ -53,7 +55,9 @@ def take_over(settings: Settings) -> Handover | None:
     if not isinstance(start := link.receive(), m.Start):
         raise SetupError("the running server has sent nothing that this release can read")
     state.check_version(start.version, m.VERSION)
-    return Handover(link, inherit(start.listeners), state.Inheritance(start.state, settings))
+    inheritance = state.Inheritance(start.state, settings)
+    os.environ.update(inheritance.variables)
+    return Handover(link, inherit(start.listeners), inheritance)
 
 
 def _end_with(link: Link) -> None:
@@ -102,6 +106,8 @@ class Generation:
                     self._retiring.set()
                 case m.Finish():
                     self._signals.received.set()
+                case _:
+                    log.warning("ignoring an unexpected message from the keeper: %r", order)
 
     async def _prepare(self) -> m.Prepared | m.Refused:
         frontend = self._server.frontend
@@ -111,6 +117,7 @@ class Generation:
             return m.Refused("weights or adapters are being loaded; try again when that has ended")
         try:
             await obstacles.check(frontend)
+            await self._server.responses.share()
         except SetupError as error:
             return m.Refused(str(error))
         return m.Prepared(state.describe(frontend, self._settings))

@@ -178,7 +178,8 @@ class Keeper:
                 return state
             case m.Refused(reason):
                 raise SetupError(reason)
-        raise SetupError(f"the server, with pid {current.pid}, does not answer")
+            case _:
+                raise SetupError(f"the server, with pid {current.pid}, does not answer")
 
     async def _start(self, successor: _Successor, start: m.Start) -> None:
         await in_thread(lambda: successor.link.send(start))

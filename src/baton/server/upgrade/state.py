@@ -4,6 +4,7 @@ Like the link's messages, `State` is a format between releases.
 """
 
 import logging
+import os
 
 import msgspec
 from msgspec import Raw, Struct
@@ -50,6 +51,7 @@ class State(_Versioned):
     host: str
     port: int  # as configured, so it may be 0
     models: list[Model]
+    variables: dict[str, str]  # of the environment, which name what the two servers share
 
 
 def describe(frontend: Frontend, settings: Settings) -> Raw:
@@ -68,7 +70,8 @@ def describe(frontend: Frontend, settings: Settings) -> Raw:
                 adapters=[LoadedAdapter(n, paths[n], a.digest) for n, a in loaded if n in paths],
             )
         )
-    return Raw(msgspec.json.encode(State(VERSION, settings.host, settings.port, models)))
+    variables = {name: value for name, value in os.environ.items() if name.startswith("_BATON_")}
+    return Raw(msgspec.json.encode(State(VERSION, settings.host, settings.port, models, variables)))
 
 
 class Inheritance:
@@ -80,6 +83,7 @@ class Inheritance:
         for name in ("host", "port"):
             if (old := getattr(state, name)) != (new := getattr(settings, name)):
                 raise SetupError(f"--{name} was {old} and is now {new}, which needs a restart")
+        self.variables = state.variables
         # A model is known by its name or, if it has been renamed, by its configured weights.
         configured = {each.model_names[0]: Source.of(each) for each in settings.each_model()}
         self._configured, self._models = configured, dict[str, Model]()
