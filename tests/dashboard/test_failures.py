@@ -1,14 +1,16 @@
 """When something goes wrong, the page says what, where it can be seen, and loses nothing."""
 
 import os
+import re
 import signal
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.polls import await_refresh
 from tests.support.faults import HELD_AT, SabotagedServer
-from tests.support.server import paused
+from tests.support.server import events, paused
 from tests.support.tools import PROSE, eventually
 
 pytestmark = pytest.mark.slow
@@ -94,10 +96,11 @@ def test_a_frozen_server_is_not_called_live(server, page):
     expect(page.locator("#connection")).to_have_text("Live")
 
 
-def test_a_server_that_is_not_ready_or_is_shutting_down_says_so(tiny, tmp_path, page):
-    page.excused += [503, "net::ERR_"]
+def test_a_restart_is_shown_at_each_stage_and_the_answer_resumes(tiny, tmp_path, page):
+    page.excused += [404, 503, "net::ERR_"]
+    flags = ["--workers", 1, "--max-model-len", 256]
     state, banner = page.locator("#connection"), page.locator("#outage")
-    with SabotagedServer(tiny, tmp_path, "--workers", 1, "--max-model-len", 256) as server:
+    with SabotagedServer(tiny, tmp_path, *flags) as server:
         page.goto(server.url)
         [worker] = server.workers()
         os.kill(worker["pid"], signal.SIGKILL)
@@ -108,7 +111,8 @@ def test_a_server_that_is_not_ready_or_is_shutting_down_says_so(tiny, tmp_path, 
         expect(state).to_have_text("Live")
 
         with server.fault("hold", HELD_AT):
-            page.get_by_role("button", name="Start a long answer").click()
+            with page.expect_response("**/v1/chat/completions") as first:
+                page.get_by_role("button", name="Start a long answer").click()
             expect(page.locator(".run")).to_have_attribute("data-tokens", str(HELD_AT))
             server.process.terminate()
             expect(state).to_have_text("Shutting down")
@@ -117,5 +121,35 @@ def test_a_server_that_is_not_ready_or_is_shutting_down_says_so(tiny, tmp_path, 
             server.process.terminate()  # a second signal ends the answer too
             assert server.process.wait(20) == 0
         expect(banner).to_contain_text("the server has shut down")
-        expect(page.locator("#conversation .problem")).to_contain_text("The answer broke off here")
-        expect(page.locator("#chat-status")).to_have_text("Failed")
+        expect(page.locator("#chat-status")).to_have_text("Connection lost; resuming")
+
+    with SabotagedServer(tiny, tmp_path, *flags, "--port", urlsplit(server.url).port) as server:
+        expect(page.locator("#chat-status")).to_have_text("Finished, after resuming")
+        expect(page.locator(".answer .resumed")).to_have_count(1)
+        # The answer has no seed, so the rest of it is found from the id of its first event.
+        sent, body = first.value.text(), first.value.request.post_data_json
+        headers = {"Last-Event-ID": re.search(r"^id: (.*)", sent, re.M)[1]}
+        with server.open("/v1/chat/completions", body, headers=headers) as rest:
+            chunks = [next(events(sent.encode().splitlines())), *events(rest)]
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    page.locator(".answer .tag").evaluate_all("tags => tags.forEach((tag) => tag.remove())")
+    assert page.locator(".answer").text_content() == text
+
+
+@pytest.mark.parametrize(
+    ("second", "reason"),
+    [
+        ({"status": 409, "json": {"error": {"message": "new weights"}}}, "new weights"),
+        ({"body": 'data: {"choices": [{"text": "Spliced"}]}\n\n'}, "ignores Last-Event-ID"),
+    ],
+)
+def test_an_answer_that_cannot_be_resumed_breaks_off(server, page, second, reason):
+    page.excused += [404, 409]
+    cut = 'data: {"id": "a", "choices": [{"text": "Once"}]}\nid: 0\n\ndata: {"id": "a", "cho'
+    replies = [{"headers": {"Baton-Resumable": "true"}, "body": cut}, second]
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(**replies.pop(0)))
+    page.goto(server.url)
+    page.get_by_role("button", name="Start a long answer").click()
+    expect(page.locator("#conversation .problem")).to_contain_text(reason)
+    expect(page.locator("#chat-status")).to_have_text("Failed")
+    expect(page.locator(".answer")).to_have_text("Once")

@@ -9,19 +9,29 @@ export class Answer {
   #tokens = []; // the text of each, which may be empty
   #marked = 0;
   #runs = [];
+  #hasResumed = false;
   #pending = element("span", { class: "pending" });
   node = element("p", { class: "answer" }, this.#pending);
 
   /** Text that arrives with no token was held back by the server, and belongs to the previous token. */
   add(text, tokens) {
+    if (this.#hasResumed) return this.node.append(text);
     if (tokens) this.#tokens.push(...Array(tokens - 1).fill(""), text);
     else if (this.#tokens.length > this.#marked) this.#tokens[this.#tokens.length - 1] += text;
     else return (this.#runs.at(-1) ?? this.node).append(text);
     this.#pending.append(text);
   }
 
+  /** The legs of a resumed request may count tokens that were shown before, so the marks end here. */
+  noteResumed() {
+    this.#hasResumed = true;
+    this.#pending.removeAttribute("class");
+    this.node.append(element("span", { class: "tag resumed" }, "resumed"));
+  }
+
   /** With --passthrough, one worker writes the whole reply, and its leg counts chunks, not tokens. */
   mark(legs, passthrough) {
+    if (this.#hasResumed) return;
     let end = 0;
     for (const [index, leg] of legs.filter((each) => each.output_tokens).entries()) {
       end = passthrough ? Infinity : end + leg.output_tokens;

@@ -6,7 +6,8 @@ import { plural } from "./format.js";
 import { choices, generates, modelNamed, shortName } from "./models.js";
 import { Poll } from "./polling.js";
 import { pool } from "./pooling.js";
-import { describe, events, explain } from "./server.js";
+import { describe, explain } from "./server.js";
+import { events } from "./stream.js";
 
 const LEGS_MS = 100;
 const MOST_TOKENS = 1024;
@@ -176,10 +177,17 @@ export class Chat {
     let hasText = false;
     let ending = "Finished";
     let failure = null;
+    let isCut = false;
+    const noteCut = () => {
+      isCut = true;
+      this.#writer = null;
+      write(byId("chat-status"), "Connection lost; resuming");
+      this.#drawButtons();
+    };
     const follow = async () => {
       // Keep showing the text without its worker marks. The next try may succeed.
-      const legs = (await describe(id).catch(() => null))?.legs;
-      if (!legs) return;
+      const legs = isCut ? null : (await describe(id).catch(() => null))?.legs;
+      if (!legs || isCut) return;
       this.#keepingEndInView(() => answer.mark(legs, this.#overview.passthrough));
       if (this.#running === running) this.#noteWriter(legs);
     };
@@ -193,7 +201,13 @@ export class Chat {
     this.#drawShares([]);
     this.#drawButtons();
     try {
-      for await (const event of events(...this.#request(prompt, long), running.signal)) {
+      for await (const event of events(...this.#request(prompt, long), running.signal, noteCut)) {
+        if (isCut) {
+          isCut = false;
+          ending = "Finished, after resuming";
+          write(byId("chat-status"), "Resumed");
+          answer.noteResumed();
+        }
         const { text, delta, token_ids } = event.choices[0] ?? {};
         const content = text ?? delta?.content ?? "";
         said += content;
@@ -211,7 +225,7 @@ export class Chat {
     poll.stop();
     if (id !== null) await follow();
     if (said) this.#messages.push({ role: "user", content: prompt }, { role: "assistant", content: said });
-    const isKept = hasText || ending === "Finished";
+    const isKept = hasText || ending.startsWith("Finished");
     if (!isKept) {
       this.#messages = before.messages;
       this.#log.replaceChildren(...before.nodes);

@@ -14,8 +14,8 @@ export class Refusal extends Error {
 export const getKey = () => sessionStorage.getItem(KEY);
 export const setKey = (key) => (key === null ? sessionStorage.removeItem(KEY) : sessionStorage.setItem(KEY, key));
 
-async function open(path, body, signal) {
-  const headers = body ? { "content-type": "application/json" } : {};
+export async function open(path, body, signal, extraHeaders = {}) {
+  const headers = { ...(body && { "content-type": "application/json" }), ...extraHeaders };
   if (getKey() !== null) {
     // A header holds bytes, and the server compares those of UTF-8.
     const bytes = new TextEncoder().encode(getKey());
@@ -44,23 +44,3 @@ export const describe = (id) => get(`cluster/requests/${encodeURIComponent(id)}`
 /** The cause of an error, to end a sentence with. */
 export const explain = (error) =>
   error instanceof Refusal ? error.message.replace(/\.$/, "") : "the server cannot be reached";
-
-/** The events of a stream. It throws if one is an error, or if the stream is cut short. */
-export async function* events(path, body, signal) {
-  const response = await open(path, body, signal);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  let whole = false;
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      whole ||= line === "data: [DONE]";
-      if (!line.startsWith("data: {")) continue;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Refusal(event.error.message);
-      yield event;
-    }
-  }
-  if (!whole) throw new Refusal("the answer was cut short");
-}
