@@ -21,7 +21,7 @@ from tests.support.tools import eventually
 WRONG_SEED = """
 import sys
 
-if "serve" in sys.orig_argv:
+if "baton.server.replicas.replica" in sys.orig_argv:
     from msgspec.structs import replace
 
     from baton.router.handoff import RoutedSequence
@@ -67,9 +67,10 @@ def test_answers_survive_every_kind_of_fault(verify, tiny, tmp_path):
     assert process.returncode == 0, out
     for case in ("greedy (a)", "choices (b)", f"short texts ({reranker})"):
         assert case in out
-    for kind in ("kill", "freeze", "stall", "drain", "sigterm", "role", "scale"):
+    for kind in ("kill", "freeze", "stall", "drain", "sigterm", "role", "scale", "frontend"):
         assert re.search(rf"^{kind} +[1-9]", out, re.M), out
     assert re.search(r"^identical +([1-9]\d*) of \1 answers", out, re.M), out
+    assert re.search(r"^resumed +[1-9].* after [1-9]\d* cuts", out, re.M), out
     assert re.search(r"^changed hands +[1-9]", out, re.M), out
     assert re.search(r"^drafts +[1-9][\d,]* tokens accepted", out, re.M), out
     assert "0 sequences, 0 pages, 0 leases, 0 descriptors, 0 processes" in out

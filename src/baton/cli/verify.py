@@ -48,7 +48,7 @@ def verify(
     ] = None,
     **_: Any,
 ) -> None:
-    """Check that answers survive faults. It kills, freezes and drains its own workers."""
+    """Check that answers survive faults in its own workers, frontends and connections."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS, CHAT, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/messages"
 # For each task that generates nothing: its route, and the field that has its texts.
 _POOLING = {
     "embed": ("/v1/embeddings", "input"),
@@ -83,12 +83,13 @@ def _generating(seed: int, context: int) -> list[Case]:
             "return_token_ids": True,
         }
         turn = {"role": "user", "content": text}
-        body |= {"messages": [turn]} if route == CHAT else {"prompt": text}
+        body |= {"prompt": text} if route == COMPLETIONS else {"messages": [turn]}
         return Case(name, route, body | fields)
 
     penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5}
     schema = {"type": "json_schema", "json_schema": {"name": "trip", "schema": _TRIP}}
     tool = {"type": "function", "function": {"name": "book", "parameters": _TRIP, "strict": True}}
+    usable = {"name": "book", "input_schema": _TRIP, "strict": True}
     # With so few tokens to choose from, any model repeats itself, and some drafts are right.
     few = dict.fromkeys(("200", "201"), 100)
     return [
@@ -102,6 +103,8 @@ def _generating(seed: int, context: int) -> list[Case]:
         case("chat logprobs", CHAT, 150, 48, logprobs=True, top_logprobs=5),
         case("tool call", CHAT, 20, 80, tools=[tool], tool_choice="required", logprobs=True),
         case("repetition", COMPLETIONS, 20, 96, temperature=0.3, logit_bias=few, logprobs=1),
+        case("Messages", MESSAGES, 20, 32),
+        case("tool use", MESSAGES, 20, 48, tools=[usable], tool_choice={"type": "any"}),
     ]
 
 

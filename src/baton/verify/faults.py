@@ -5,11 +5,15 @@ at which token, depends on timing.
 """
 
 import asyncio
+import contextlib
 import random
 import signal
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal, get_args
+
+import psutil
 
 from baton.bench.client import Client
 from baton.protocol.workers import Role, WorkerStatus
@@ -18,11 +22,13 @@ from baton.verify.findings import Findings
 from baton.verify.server import PrivateServer
 from baton.verify.users import Users
 
-Kind = Literal["kill", "freeze", "stall", "drain", "sigterm", "role", "scale"]
+Kind = Literal["kill", "freeze", "stall", "drain", "sigterm", "role", "scale", "frontend"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SIZES: dict[Role, int] = {"prefill": 1, "decode": 2, "both": 0}
 # For a model that is not split: one that generates nothing, or is not the first.
 UNSPLIT_SIZES: dict[Role, int] = {"both": 2}
+# The older one is never killed, so that its memory and descriptors can show a leak.
+FRONTENDS = 2
 # A fault may add one: a larger pool, or the successor of a worker that is still draining.
 MOST_WORKERS = sum(SIZES.values()) + 1
 
@@ -43,18 +49,24 @@ class Faults:
     sizes: dict[str, dict[Role, int]]  # of each model's pools
 
     async def run(self, draw: random.Random, seconds: float) -> None:
-        """Injects faults for `seconds`, and in any case until each model has had each kind."""
+        """Injects faults for `seconds`, and in any case until the first model has had each kind.
+
+        By then each other model has had a kill.
+        """
         end, rest = time.monotonic() + seconds, min(1.0, seconds / 40)
+        first = next(iter(self.sizes))
         faults = [
             (model, kind)
             for model, sizes in self.sizes.items()
             for kind in KINDS
-            if kind != "role" or sizes == SIZES
+            if (kind != "role" or sizes == SIZES) and (kind != "frontend" or model == first)
         ]
-        while True:
+        owed = {(model, kind) for model, kind in faults if model == first or kind == "kill"}
+        while owed or time.monotonic() < end:
             for model, kind in draw.sample(faults, len(faults)):
-                if time.monotonic() > end and self.findings.faults.total() >= len(faults):
-                    return
+                if time.monotonic() > end and (model, kind) not in owed:
+                    continue
+                owed.discard((model, kind))
                 if draw.random() < 0.5:
                     await self.client.post("/reset_prefix_cache")
                 await asyncio.sleep(rest * draw.uniform(0.5, 1.5))
@@ -106,6 +118,23 @@ class Faults:
                 await self.scale(model, sizes | {pool: sizes[pool] + (1 if coin else -1)})
                 await asyncio.sleep(rest)
                 await self.scale(model, sizes)
+            case "frontend":
+                with self.users.losing_frontend():
+                    async with self.without_younger_frontend():
+                        pass
+
+    @contextlib.asynccontextmanager
+    async def without_younger_frontend(self) -> AsyncIterator[None]:
+        """Kills that frontend, and waits after the block until it has been replaced."""
+        victim = (await self.frontends())[-1]
+        await self.server.kill(victim)
+        yield
+        await pools.settle_frontends(self.client, FRONTENDS, _SETTLE_SECONDS, gone=victim.pid)
+
+    async def frontends(self) -> list[psutil.Process]:
+        """The frontends' processes, oldest first."""
+        pids = await pools.settle_frontends(self.client, FRONTENDS, _SETTLE_SECONDS)
+        return sorted(self.server.members(pids), key=lambda each: (each.create_time(), each.pid))
 
     async def scale(self, model: str, sizes: dict[Role, int]) -> None:
         await self.client.post(

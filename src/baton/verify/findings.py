@@ -26,6 +26,9 @@ class Findings:
     answers: int = 0  # that were not abandoned
     identical: int = 0
     abandoned: int = 0
+    resumed: Counter[str] = field(default_factory=Counter)  # identical answers, by route
+    cuts: int = 0  # connections that a client cut, in those answers
+    breaks: int = 0  # connections that ended with their frontend, in those answers
     events: int = 0
     drafted: int = 0  # tokens that were checked, in the identical answers
     accepted: int = 0

@@ -1,4 +1,4 @@
-"""Reads a server's workers, and waits for its pools to reach their sizes."""
+"""Reads a server's workers and frontends, and waits for its pools to reach their sizes."""
 
 import asyncio
 import time
@@ -54,3 +54,21 @@ async def settle(
             late = [f"{worker.id} is still {worker.state}" for worker in unsettled]
             raise ClientError(f"after {seconds:g} s, {', '.join(late or wrong)}")
         await asyncio.sleep(_POLL_SECONDS)
+
+
+async def frontends(client: Client) -> list[int]:
+    """The pids of the frontends that serve."""
+    listed = (await client.get("/cluster"))["frontends"]
+    return [frontend["pid"] for frontend in listed if frontend["state"] == "ready"]
+
+
+async def settle_frontends(
+    client: Client, count: int, seconds: float, gone: int | None = None
+) -> list[int]:
+    """Waits until `count` frontends serve, and process `gone` is not among them."""
+    deadline = time.monotonic() + seconds
+    while len(pids := await frontends(client)) != count or gone in pids:
+        if time.monotonic() > deadline:
+            raise ClientError(f"after {seconds:g} s, a frontend has not been replaced")
+        await asyncio.sleep(_POLL_SECONDS)
+    return pids

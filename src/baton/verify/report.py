@@ -37,10 +37,10 @@ def lines(findings: Findings, command: str) -> Iterator[str]:
 
 
 def _faults(findings: Findings) -> Iterator[str]:
-    yield "\nFAULT    COUNT  LONGEST PAUSE"
+    yield "\nFAULT     COUNT  LONGEST PAUSE"
     for kind in KINDS:
         pause = f"{1000 * findings.pauses[kind]:,.0f} ms" if kind in findings.pauses else "-"
-        yield f"{kind:7}{findings.faults[kind]:7}{pause:>15}"
+        yield f"{kind:8}{findings.faults[kind]:7}{pause:>15}"
 
 
 def _memory(findings: Findings) -> Iterator[str]:
@@ -54,6 +54,9 @@ def _memory(findings: Findings) -> Iterator[str]:
 def _totals(findings: Findings) -> Iterator[tuple[str, str]]:
     yield "identical", f"{findings.identical} of {findings.answers} answers"
     yield "disconnected", f"{findings.abandoned} more, identical as far as they were read"
+    causes = f"{findings.cuts} cuts and {findings.breaks} losses of a frontend"
+    routes = "".join(f"; {count} on {route}" for route, count in sorted(findings.resumed.items()))
+    yield "resumed", f"{findings.resumed.total()} of the identical answers, after {causes}{routes}"
     yield "compared", f"{findings.events:,} events"
     yield "drafts", f"{findings.accepted:,} tokens accepted, of {findings.drafted:,} checked"
     kinds = f"{len(findings.interrupted)} of the {len(findings.cases)} kinds"

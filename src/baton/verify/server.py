@@ -32,13 +32,13 @@ class PrivateServer:
 
     def __init__(self, model: str, flags: Sequence[str], more_models: Sequence[str] = ()) -> None:
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
-        self.survivors = 0  # processes that outlived the frontend, and had to be killed
+        self.survivors = 0  # processes that outlived the server, and had to be killed
         self._url: str | None = None
         self._key = secrets.token_hex(16)
         self._seen: set[psutil.Process] = set()
-        self._workers: set[psutil.Process] = set()
+        self._members: set[psutil.Process] = set()
         named = [f"./{each}" if each.startswith("-") else each for each in (model, *more_models)]
-        self._process = subprocess.Popen(
+        self._child = subprocess.Popen(
             [*_SERVE, *named, "--port=0", *flags],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -48,7 +48,7 @@ class PrivateServer:
             start_new_session=True,
             preexec_fn=_end_with_parent if sys.platform == "linux" else None,
         )
-        self.frontend = psutil.Process(self._process.pid)
+        self.process = psutil.Process(self._child.pid)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
@@ -58,58 +58,64 @@ class PrivateServer:
     def __exit__(self, *_: object) -> None:
         for process in self.descendants():
             _send(process, signal.SIGCONT)
-        self._process.send_signal(signal.SIGINT)
+        self._child.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _EXIT_SECONDS
         while (left := self._living()) and time.monotonic() < deadline:
             time.sleep(0.02)
         self.survivors = len(left)
         for process in left:
             _send(process, signal.SIGKILL)
-        self._process.wait()
+        self._child.wait()
 
     async def connect(self) -> Client:
         """Returns when every worker is ready, however long the download and the packing take."""
         while self._url is None:
-            if self._process.poll() is not None:
+            if self._child.poll() is not None:
                 self._reader.join(1)
                 raise SetupError("the server did not start:\n" + "\n".join(self.log))
             await asyncio.sleep(0.05)
         return Client(self._url, api_key=self._key)
 
     def descendants(self) -> set[psutil.Process]:
-        """Returns the processes under the frontend, and remembers them while they exist."""
+        """Returns the processes under the server, and remembers them while they exist."""
         try:
-            family = set(self.frontend.children(recursive=True))
+            family = set(self.process.children(recursive=True))
         except psutil.NoSuchProcess:
             family = set()
         self._seen = {process for process in self._seen if process.is_running()} | family
-        self._workers &= self._seen
+        self._members &= self._seen
         return family
 
-    def workers(self, pids: Sequence[int]) -> list[psutil.Process]:
-        """The processes with these pids, but only under the frontend, since a pid may be reused."""
+    def members(self, pids: Sequence[int]) -> list[psutil.Process]:
+        """The workers or frontends with these pids, if under the server: a pid may be reused."""
         found = [process for process in self.descendants() if process.pid in pids]
-        self._workers.update(found)
+        self._members.update(found)
         return found
 
     def signal(self, pid: int, number: int) -> None:
-        for process in self.workers([pid]):
+        for process in self.members([pid]):
             _send(process, number)
 
+    async def kill(self, process: psutil.Process) -> None:
+        """Returns once the process has ended, and so has closed its sockets."""
+        _send(process, signal.SIGKILL)
+        while _lives(process):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
     def strays(self, pids: Sequence[int]) -> int:
-        """Counts leaked processes: former workers (not in `pids`), zombies and orphans."""
+        """Counts leaked processes: former members (not in `pids`), zombies and orphans."""
         family = self.descendants()
-        former = {process for process in self._workers if process.pid not in pids}
+        former = {process for process in self._members if process.pid not in pids}
         unreaped = {process for process in family if not _lives(process)}
         return len(former | unreaped | set(filter(_lives, self._seen - family)))
 
     def _living(self) -> list[psutil.Process]:
         self.descendants()
-        return list(filter(_lives, [self.frontend, *self._seen]))
+        return list(filter(_lives, [self.process, *self._seen]))
 
     def _read_log(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as lines:
+        assert self._child.stderr
+        with self._child.stderr as lines:
             for line in lines:
                 self.log.append(line.rstrip())
                 if found := re.search(r" serving .* at (http://127\.0\.0\.1:\d+)$", line):

@@ -13,8 +13,8 @@ from baton.bench.client import Client, ClientError
 from baton.errors import SetupError
 from baton.protocol.workers import Role
 from baton.verify.answers import record
-from baton.verify.cases import CHAT, Case, ModelCard, cases, stopped
-from baton.verify.faults import SIZES, UNSPLIT_SIZES, Faults
+from baton.verify.cases import COMPLETIONS, Case, ModelCard, cases, stopped
+from baton.verify.faults import FRONTENDS, SIZES, UNSPLIT_SIZES, Faults
 from baton.verify.findings import Findings
 from baton.verify.leaks import LeakDetector
 from baton.verify.server import PrivateServer
@@ -49,6 +49,7 @@ async def trial(
     sizes = dict.fromkeys(recordings, UNSPLIT_SIZES)
     if cards[0].task == "generate":
         sizes[cards[0].id], flags = SIZES, [*flags, *_SPLIT]
+    flags = [*flags, f"--api-server-count={FRONTENDS}"]
     with PrivateServer(models[0], flags, models[1:]) as server:
         async with await server.connect() as client:
             try:
@@ -70,7 +71,7 @@ async def _record(client: Client, waiting: list[Case], findings: Findings, show:
         try:
             recording.append((case, answer := await record(client, case)))
         except ClientError as error:
-            if case.route != CHAT or not str(error).startswith("HTTP 400"):
+            if case.route == COMPLETIONS or case.texts or not str(error).startswith("HTTP 400"):
                 raise
             findings.skipped[case.name] = str(error)
             continue
@@ -95,16 +96,18 @@ async def _replay(
     faults = Faults(server, client, users, findings, sizes)
     for model, each in sizes.items():
         await faults.scale(model, each)
-    # The frontend starts some processes on first use, and their descriptors are no leak.
+    # A frontend starts some processes on first use, and their descriptors are no leak. These
+    # requests all go to the frontend that is watched.
     show("warming up", None)
-    async with asyncio.TaskGroup() as group:
+    watched = (await faults.frontends())[0]
+    async with faults.without_younger_frontend(), asyncio.TaskGroup() as group:
         for case, _ in chain(*recordings.values()):
             brief = case if case.texts else case._replace(body=case.body | {"max_tokens": 2})
             group.create_task(record(client, brief))
     await client.post("/reset_prefix_cache")
     await asyncio.sleep(0.2)  # for those connections to close
 
-    detector, began = LeakDetector(server, client, findings), time.monotonic()
+    detector, began = LeakDetector(server, watched, client, findings), time.monotonic()
     first, *others = recordings.values()
     async with asyncio.TaskGroup() as group:
         replaying = [

@@ -1,14 +1,17 @@
 """Clients that replay the recorded requests, and check each event as it comes."""
 
 import contextlib
+import math
 import random
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from baton.bench.client import Client, ClientError
+from baton.bench.client import Client, ClientError, Disconnected
 from baton.verify.answers import Answer, compare, read
 from baton.verify.cases import Case
+from baton.verify.cuts import Cut, Cutter
 from baton.verify.findings import Findings
 
 Recording = list[tuple[Case, Answer]]
@@ -16,6 +19,7 @@ Recording = list[tuple[Case, Answer]]
 USERS = 6  # of the first model and its adapters
 OTHER_USERS = 3  # of each other model
 _ABANDONED_SHARE = 0.15
+_CUT_SHARE = 0.25
 
 
 @dataclass
@@ -25,6 +29,8 @@ class Users:
     stopping: bool = False
     # For each open request, when each unfinished choice last had an event, or else was sent.
     _open: dict[object, dict[int, float]] = field(default_factory=dict)
+    # A request that was sent before this time may have lost its frontend.
+    _unsafe_until: float = -math.inf
 
     async def run(self, draw: random.Random, recording: Recording) -> None:
         """Plays one user, who repeats the requests in random order until `stopping` is set."""
@@ -34,8 +40,9 @@ class Users:
                     return
                 leaves = draw.random() < _ABANDONED_SHARE
                 limit = draw.randrange(sum(map(len, answer))) if leaves else None
+                cuts = random.Random(draw.random()) if draw.random() < _CUT_SHARE else None
                 try:
-                    await self._replay(case, answer, limit)
+                    await self._replay(case, answer, limit, cuts)
                 except ClientError as error:
                     self.findings.answers += 1
                     raise ClientError(f"a request ({case.name}) failed: {error}") from error
@@ -44,18 +51,35 @@ class Users:
         """Whether every sequence that was open at `since` has had a token after that."""
         return all(at >= since for heard in self._open.values() for at in heard.values())
 
-    async def _replay(self, case: Case, answer: Answer, limit: int | None) -> None:
-        """Replays one request. With a `limit`, disconnects after that many events."""
+    @contextlib.contextmanager
+    def losing_frontend(self) -> Iterator[None]:
+        """Connections may break in this block. At any other time, that fails the run."""
+        self._unsafe_until = math.inf
+        yield
+        self._unsafe_until = time.monotonic()
+
+    async def _replay(
+        self, case: Case, answer: Answer, limit: int | None, cuts: random.Random | None
+    ) -> None:
+        """Replays one request. With a `limit`, leaves after that many events."""
         findings, counts, now = self.findings, [0] * len(answer), time.monotonic()
         heard = self._open[key := object()] = dict.fromkeys(range(len(answer)), now)
-        difference, response = None, ""
+        difference, response, sent = None, "", now
+        cutter, lost = Cutter(cuts, sum(map(len, answer))), Counter[str]()
+
+        def note_cut(error: Disconnected) -> None:
+            is_ours = isinstance(error.__cause__, Cut)
+            if not is_ours and sent > self._unsafe_until:
+                raise ClientError(f"its connection broke, though no frontend died: {error}")
+            lost["cuts" if is_ours else "breaks"] += 1
+
         try:
-            async with contextlib.aclosing(read(self.client, case)) as events:
+            async with contextlib.aclosing(read(self.client, case, cutter, note_cut)) as events:
                 async for response, event in events:  # noqa: B007 (it is used after the loop)
                     choice, now = event["index"], time.monotonic()
                     if difference := compare(case, answer, choice, counts[choice], event):
                         break
-                    if counts[choice]:
+                    if counts[choice] and not lost["cuts"]:
                         findings.pause(now - heard[choice])
                     heard[choice] = now
                     if event["finish_reason"]:
@@ -65,6 +89,11 @@ class Users:
                         findings.abandoned += 1
                         return
                     counts[choice] += 1
+        except Disconnected as error:
+            note_cut(error)
+            if any(counts):
+                raise
+            return  # its frontend died before it replied, so there is nothing to resume
         finally:
             del self._open[key]
         for choice, count in enumerate(counts):
@@ -72,8 +101,18 @@ class Users:
         findings.answers += 1
         findings.identical += difference is None
         findings.difference = findings.difference or difference
-        if not difference:
+        if difference:
+            return
+        if lost:
+            findings.resumed[case.route] += 1
+            findings.cuts += lost["cuts"]
+            findings.breaks += lost["breaks"]
+            return
+        try:
             await self._count_legs(case, response)
+        except ClientError:
+            if sent > self._unsafe_until:  # or else its record may have gone with its frontend
+                raise
 
     async def _count_legs(self, case: Case, response: str) -> None:
         """An answer changed hands if several legs, other than a prefill, wrote one choice.
