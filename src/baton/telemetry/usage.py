@@ -15,4 +15,5 @@ def expansion(seq: RoutedSequence) -> int:
 def cached_tokens(seq: RoutedSequence) -> int:
     """The cache hits of the leg that ran the prefill, even if another leg gave the first token."""
     legs = (leg for leg in seq.legs if leg.stage != "encode")
-    return next((leg.cached_tokens for leg in legs if leg.tokens or leg.counts != _EMPTY), 0)
+    hits = next((leg.cached_tokens for leg in legs if leg.tokens or leg.counts != _EMPTY), 0)
+    return min(hits, seq.prompt_length + expansion(seq))  # a resumed answer's output may hit too
