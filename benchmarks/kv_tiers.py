@@ -20,7 +20,7 @@ from launch import serving, summarise_ratios
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESTARTS = 3  # with the files in the page cache, and as many without
-WRITING_ROUNDS, WRITING_TOKENS = 60, 1024
+WRITING_ROUNDS, WRITING_TOKENS = 40, 1024
 POOL_TOKENS, CONVERSATIONS, TURNS, TURN_TOKENS, ANSWER_TOKENS = 4096, 10, 6, 100, 8
 
 rng = random.Random(0)
@@ -57,11 +57,14 @@ def bits(choices: list[Any]) -> list[Any]:
     return [each for choice in choices for each in choice["logprobs"]["top_logprobs"]]
 
 
-def drop_from_page_cache(folder: Path) -> None:
+def set_page_cache(folder: Path, *, is_dropped: bool) -> None:
     for path in folder.rglob("*.kv"):
         with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if is_dropped:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            else:
+                file.read()
 
 
 def restart(folder: Path) -> None:
@@ -69,8 +72,7 @@ def restart(folder: Path) -> None:
     results: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     prompt, cold, expected = list[int](), 0.0, list[Any]()
     for number in range(2 * RESTARTS + 1):
-        if is_dropped := number % 2 == 0:
-            drop_from_page_cache(folder)
+        set_page_cache(folder, is_dropped=(is_dropped := number % 2 == 0))
         with serving(MODEL, "--kv-cache-dir", str(folder)) as url:
             if prompt:
                 seconds, choices = complete(url, prompt, 8)
@@ -79,10 +81,11 @@ def restart(folder: Path) -> None:
             cold, expected = complete(url, prompt := random_tokens(4000), 8)
     for is_dropped, pairs in results.items():
         colds, warms = zip(*pairs, strict=True)
+        cold, warm = statistics.median(colds), statistics.median(warms)
         print(
             f"restart, files {'dropped from' if is_dropped else 'in'} the page cache: "
-            f"{1000 * statistics.median(warms):.0f} ms against {1000 * statistics.median(colds):.0f}"
-            f" ms cold, {summarise_ratios(colds, warms)} times sooner, with the same logprobs"
+            f"{1000 * warm:.0f} ms against {1000 * cold:.0f} ms cold, "
+            f"{summarise_ratios(colds, warms)} times sooner, with the same logprobs"
         )
 
 
@@ -104,7 +107,7 @@ def writing(folder: Path) -> None:
             for url in (on, off) if number % 2 else (off, on):
                 before = cpu_seconds(pids[url])
                 seconds, _ = complete(url, prompt)
-                time.sleep(0.03)  # for the last step's blocks
+                time.sleep(0.08)  # for the last step's blocks
                 if number >= 0:
                     walls[url].append(seconds)
                     cpus[url].append(cpu_seconds(pids[url]) - before)

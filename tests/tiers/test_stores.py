@@ -152,7 +152,7 @@ def test_a_damaged_block_is_never_given(tmp_path, damage):
     path, other = (tmp_path / SUBFOLDER / f"{(OURS + key(n)).hex()}.kv" for n in (1, 2))
     data = path.read_bytes()
     flipped = bytes([data[0] ^ 1]) + data[1:]
-    path.write_bytes({"flip": flipped, "cut": data[:-1], "swap": other.read_bytes()}[damage])
+    path.write_bytes({"flip": flipped, "cut": data[:PAGE], "swap": other.read_bytes()}[damage])
     with pytest.raises(OSError, match="damaged"):
         client.read(1)
     client.tier.remove([key(1)])
@@ -166,6 +166,7 @@ def test_a_damaged_index_is_made_again_from_the_files(tmp_path, kept):
     client.assert_has(1, 2)
     index = tmp_path / SUBFOLDER / "index.sqlite"
     index.write_bytes(index.read_bytes()[:kept].ljust(index.stat().st_size, b"x"))
+    client.tier.close()  # SQLite may have all of so small a file in its cache
     with pytest.raises(OSError, match="index"):
         client.write(3)
     client.assert_has(1, 2)
@@ -186,7 +187,7 @@ def test_a_write_that_fails_leaves_nothing_behind(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
-        with pytest.raises(OSError, match="too large"):
+        with pytest.raises(OSError, match="space"):
             client.tier.write([(key(2), memoryview(bytes(2 << 20)))])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -21,6 +21,9 @@ class HostTier:
         self._changed: dict[bytes, bool] = {}  # whether each key is now stored
         self._lock = threading.Lock()  # keeps a block from being evicted while it is read
 
+    def expect(self, keys: Sequence[bytes]) -> None:
+        pass
+
     def read(self, key: bytes, target: memoryview) -> bool:
         with self._lock:
             if (pages := self._pages.get(key)) is None:
@@ -56,3 +59,6 @@ class HostTier:
     def changes(self) -> Changes:
         changed, self._changed = self._changed, {}
         return Changes.of(changed)
+
+    def close(self) -> None:
+        self._arena.close()

@@ -5,13 +5,16 @@ mapped into memory, where a failing disk would end the worker with SIGBUS. Nothi
 an index that a power cut has damaged is made again from the files.
 """
 
+import os
 import secrets
 import sqlite3
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 # A worker that falls further behind than this lists the keys again.
 _KEPT_CHANGES = 4096
+_SETTINGS = ["synchronous = OFF", "journal_mode = PERSIST", "journal_size_limit = 262144"]
 _TABLES = [
     "CREATE TABLE blocks (name BLOB PRIMARY KEY, size INTEGER, used INTEGER) WITHOUT ROWID",
     "CREATE INDEX by_use ON blocks (used)",
@@ -38,17 +41,29 @@ class Position(NamedTuple):
 class Index:
     """The caller holds the folder's lock, and commits."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._run, self._run_each = connection.execute, connection.executemany
-        self.commit = connection.commit
-        self._run("PRAGMA synchronous = OFF")
+    def __init__(self, path: Path, blocks: Iterable[tuple[bytes, int, int]]) -> None:
+        """If there is no index yet, it is made from `blocks`: names, sizes and times of use."""
+        self.connection = sqlite3.connect(path)
+        self._run, self._run_each = self.connection.execute, self.connection.executemany
+        try:
+            for setting in _SETTINGS:
+                self._run(f"PRAGMA {setting}")
+            if not self._run("PRAGMA user_version").fetchone()[0]:
+                self._create(blocks)
+            self._path, self._file = path, path.stat()
+        except BaseException:
+            self.connection.close()
+            raise
 
     @property
-    def is_new(self) -> bool:
-        return not self._run("PRAGMA user_version").fetchone()[0]
+    def is_current(self) -> bool:
+        """False once its file has been deleted or replaced."""
+        try:
+            return os.path.samestat(self._file, self._path.stat())
+        except FileNotFoundError:
+            return False
 
-    def create(self, blocks: Iterable[tuple[bytes, int, int]]) -> None:
-        """Takes each block's name, size and time of last use."""
+    def _create(self, blocks: Iterable[tuple[bytes, int, int]]) -> None:
         self._run("BEGIN")
         for statement in _TABLES:
             self._run(statement)
@@ -57,7 +72,7 @@ class Index:
         self._run(total, [secrets.token_hex(8)])
         for statement in [*_TRIGGERS, "PRAGMA user_version = 1"]:
             self._run(statement)
-        self.commit()
+        self.connection.commit()
 
     @property
     def total_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The interface of a tier: a bounded store of blocks by key, which evicts the least recently used.
 
-Any call may fail with OSError, or never return. Any thread may `read`, and one calls the rest.
+Any call may fail with OSError, or never return. Any thread may `expect` and `read`, and one
+thread calls the rest.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,9 @@ class Tier(Protocol):
     capacity_bytes: int
     used_bytes: int
 
+    def expect(self, keys: Sequence[bytes]) -> None:
+        """A hint that these blocks will soon be read."""
+
     def read(self, key: bytes, target: memoryview) -> bool:
         """Fills `target` with the block. False if there is none, and OSError if it is damaged."""
 
@@ -55,3 +59,5 @@ class Tier(Protocol):
 
     def changes(self) -> Changes:
         """What has changed since the last call. The first calls list what was there already."""
+
+    def close(self) -> None: ...

@@ -117,10 +117,12 @@ class Tiers:
                 runner.warn(f"it has not answered for {_SLOW_SECONDS:.0f} s")
 
     def close(self) -> None:
-        """Gives the work in hand a moment to end."""
+        """Gives the blocks that are not yet written a moment more."""
         for runner in self._runners.values():
-            runner.stop()
+            runner.finish()
         self._threads.join(_CLOSE_SECONDS)
+        for runner in self._runners.values():
+            runner.stopped.set()
 
 
 class _Runner:
@@ -135,7 +137,7 @@ class _Runner:
         self._name, self._pool, self._changing = name, loaded.store, changing
         self.warn = _Warnings(spec.kv_cache_dir if name == "disk" else "host memory")
         self._read_bytes = self._written_bytes = self._failures = 0
-        self._stopped = threading.Event()
+        self.stopped = threading.Event()
         # The engine bounds these: a read for each sequence, and one write.
         self._reads: queue.SimpleQueue[TierRead | None] = queue.SimpleQueue()
         self._writes: queue.SimpleQueue[TierWrite | ClearTier | _Remove | None] = (
@@ -172,8 +174,8 @@ class _Runner:
             failures=self._failures,
         )
 
-    def stop(self) -> None:
-        self._stopped.set()
+    def finish(self) -> None:
+        """The threads end once they have no work."""
         self._writes.put(None)
         for _ in range(READERS):
             self._reads.put(None)
@@ -188,7 +190,8 @@ class _Runner:
     def write_loop(self) -> None:
         buffer = self._buffers.pop()
         self._report_changes()
-        while True:
+        is_finishing = False
+        while not (self.stopped.is_set() or (is_finishing and self._writes.empty())):
             try:
                 work = self._writes.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -196,7 +199,7 @@ class _Runner:
                 continue
             match work:
                 case None:
-                    return
+                    is_finishing = True
                 case TierWrite():
                     self._write(work, buffer)
                 case ClearTier():
@@ -204,19 +207,24 @@ class _Runner:
                 case _Remove():
                     with self._calling():
                         self.tier.remove(work.keys)
+        self.tier.close()
 
     def _read(self, read: TierRead, buffer: memoryview) -> None:
-        filled = 0
+        filled = expected = 0
         for batch in self._batches(read.blocks, buffer):
             start, pages, count = time.perf_counter(), list[int](), 0
             with self._calling():
+                # The disk works on the next batch while this one is checked and copied.
+                ahead = batch.numbers.stop + len(batch.numbers)
+                self.tier.expect(read.keys[expected:ahead])
+                expected = max(expected, ahead)
                 for number, own, place in zip(*batch, strict=True):
                     if not self.tier.read(read.keys[number], place):
                         break
                     pages, count = pages + own, count + 1
             if count:
                 with self._changing() as engine:
-                    if self._stopped.is_set() or not engine.may_fill(read):
+                    if self.stopped.is_set() or not engine.may_fill(read):
                         return
                 self._pool.write_pages(pages, buffer[: len(pages) * self._page_bytes])
                 filled += len(pages)
@@ -230,6 +238,8 @@ class _Runner:
 
     def _write(self, write: TierWrite, buffer: memoryview) -> None:
         for batch in self._batches(write.blocks, buffer):
+            if self.stopped.is_set():  # the back end may be gone
+                return
             pages = [page for own in batch.pages for page in own]
             self._pool.read_pages(pages, buffer[: len(pages) * self._page_bytes])
             with self._changing() as engine:
@@ -253,7 +263,7 @@ class _Runner:
             with self._calling(pause=_RETRY_SECONDS):
                 self.tier.clear()
                 is_cleared = True
-            if self._stopped.is_set():
+            if self.stopped.is_set():
                 return
         with self._changing() as engine:
             engine.tier_cleared(self._name)
@@ -263,7 +273,7 @@ class _Runner:
                 self.on_cleared = None
 
     def _report_changes(self) -> None:
-        while not self._stopped.is_set():
+        while not self.stopped.is_set():
             changes = None
             with self._calling():
                 changes = self.tier.changes()
@@ -295,6 +305,6 @@ class _Runner:
         except OSError as error:
             self._failures += 1
             self.warn(error.strerror or str(error))  # without a file's name, so that it repeats
-            self._stopped.wait(pause)
+            self.stopped.wait(pause)
         finally:
             del self.calling_since[thread]

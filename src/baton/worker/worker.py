@@ -354,6 +354,9 @@ class Worker:
     def act(self) -> None:
         """Carries out the engine's actions. The caller holds the lock."""
         if self.is_stopping:
+            for action in self.engine.take_actions():
+                if isinstance(action, TierWrite):  # for the worker that comes after this one
+                    self._tiers.start(action)
             return
         news: list[News] = []
         for action in self.engine.take_actions():
