@@ -121,6 +121,11 @@ def test_a_picture_is_the_same_by_any_road(seer, site, files):
     body = {"input": [user(*parts)], "include": ["message.output_text.logprobs"]}
     reply = seer.call("/v1/responses", ASK | body)
     assert [t["logprob"] for t in reply["output"][0]["content"][0]["logprobs"]] == scores(first)
+    more = ASK | {"include": body["include"], "input": "So?"}
+    chained = seer.call("/v1/responses", more | {"previous_response_id": reply["id"]})
+    whole = [*body["input"], *reply["output"], user("So?")]
+    resent = seer.call("/v1/responses", more | {"input": whole})
+    assert chained["output"][0]["content"] == resent["output"][0]["content"]
 
 
 def test_a_stream_resumes_unless_its_picture_has_changed(seer, site):

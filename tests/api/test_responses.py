@@ -22,7 +22,7 @@ def test_it_answers_as_chat_does(smol_server):
     messages = [{"role": "system", "content": system}, user(question)]
     said = chat(smol_server, messages, logprobs=True, top_logprobs=2)
     assert (reply.status, reply.output_text) == ("completed", said.choices[0].message.content)
-    assert (reply.usage.total_tokens, reply.store) == (said.usage.total_tokens, False)
+    assert (reply.usage.total_tokens, reply.store) == (said.usage.total_tokens, True)
     scores = [entry.to_dict() for entry in said.choices[0].logprobs.content[:-1]]  # without EOS
     assert [entry.to_dict() for entry in reply.output[0].content[0].logprobs] == scores
 
@@ -78,6 +78,8 @@ def test_reasoning_is_an_item_that_may_be_sent_back(llama_server):
     plain = [user("Hi"), {"role": "assistant", "content": "yes"}, user("So?")]
     again = respond(llama_server, [user("Hi"), *reply.output, user("So?")], max_output_tokens=3)
     assert again.output_text == chat(llama_server, plain, max_tokens=3).choices[0].message.content
+    chained = respond(llama_server, "So?", previous_response_id=reply.id, max_output_tokens=3)
+    assert chained.output_text == again.output_text
 
 
 def test_an_aborted_stream_ends_as_cancelled(server):
@@ -94,14 +96,12 @@ def test_an_aborted_stream_ends_as_cancelled(server):
     [
         ("previous_response_id", "resp_1"),
         ("conversation", "conv_1"),
-        ("background", True),
         ("prompt", {"id": "p"}),
         ("tool_choice", {"type": "web_search"}),
-        ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [user([{"type": "input_image", "image_url": "data:,"}])]),
     ],
 )
-def test_what_needs_state_or_hosted_tools_is_refused_by_name(server, field, value):
+def test_what_the_server_lacks_is_refused_by_name(server, field, value):
     with pytest.raises(openai.BadRequestError) as refused:
         server.openai.responses.create(**{"model": "m", "input": "Hi", field: value})
     assert refused.value.param.startswith(field)

@@ -54,7 +54,9 @@ class Responses:
             self._records.store = _on_broker(self._settings, self._limits)
             return
         if not folder and (shared := os.environ.get(_SHARED_FOLDER)):
-            self._lock(folder := Path(shared))
+            with contextlib.suppress(FileNotFoundError):  # all who used it have ended
+                self._lock(Path(shared))
+                folder = Path(shared)
         if folder:
             await (store := SqliteStore(folder, self._limits)).open()
             self._records.store = store

@@ -100,15 +100,19 @@ def choose_victim(
     """The next response to evict so that `head` can grow, or None if there is room.
 
     `usage` has each owner's bytes, and `oldest` gives an owner's first response that may go. Only
-    the writer and those who have more than the writer lose any.
+    the writer and those who have more than the writer lose any. A writer within an equal share is
+    never refused, even if others' running work has filled the store.
     """
     if growth <= 0 or sum(usage.values()) + growth <= limits.bytes:
         return None
     if head.size <= limits.bytes:
         own = usage.get(head.owner, 0) + growth
         larger = sorted((o for o in usage if usage[o] > own), key=lambda o: -usage[o])
-        for owner in (*larger, head.owner):
-            if (victim := oldest(owner)) and victim.id != head.previous:
-                return victim
+        if victim := next(filter(None, map(oldest, larger)), None):
+            return victim
+        if own * len({head.owner, *(o for o in usage if usage[o])}) <= limits.bytes:
+            return None
+        if (victim := oldest(head.owner)) and victim.id != head.previous:
+            return victim
     problem = f"is full, at {limits.bytes / 2**30:g} GB (--response-store-gb)"
     raise StoreError(problem, status=507, code="store_full")

@@ -30,6 +30,7 @@ T = TypeVar("T")
 HEAD_BYTES = 1024  # what a response counts for, apart from its parts
 _PART_BYTES = 128  # what a part counts for, apart from its data
 _INLINE_BYTES = 16 << 10  # more than this is compressed or read on a thread
+_ITEM_DONE = "event: response.output_item.done\n"
 _ID = re.compile(r"resp_[0-9a-f]{32}")
 
 
@@ -57,15 +58,26 @@ class Log:
         self.events: list[str] = []
         self.tokens: list[int] = []
         self.saves = 0  # how many `Progress` parts have been read
+        self._forgotten = 1
+
+    def forget(self, end: int) -> None:
+        """Frees the events before `end`, apart from those that `snapshot` needs."""
+        for number in range(self._forgotten, end := min(end, len(self.events))):
+            if not self.events[number].startswith(_ITEM_DONE):
+                self.events[number] = ""
+        self._forgotten = max(end, 1)
 
     def snapshot(self) -> Json:
         """The response with the items that are whole."""
         response: Json = _data(self.events[0])["response"]
-        done = (e for e in self.events if e.startswith("event: response.output_item.done\n"))
+        done = (e for e in self.events if e.startswith(_ITEM_DONE))
         return response | {"output": [_data(event)["item"] for event in done]}
 
     def ending(self, number: int, error: str | None) -> str:
         """The last event of a stream that stops short: cancelled, or failed with `error`."""
+        if not self.events:  # the store failed before it gave any
+            fields = {"sequence_number": number, "code": "server_error", "message": error}
+            return named_event("error", fields | {"error": fields}).decode()
         kind = "response.failed" if error else "response.incomplete"
         response = self.snapshot() | outcome(error)
         return named_event(kind, {"sequence_number": number, "response": response}).decode()

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.api.auth import context_of
-from baton.api.body import read_fields
+from baton.api.body import MAX_BODY_BYTES, read_body, read_fields
 from baton.api.openapi import Operation
 from baton.api.responses.items import list_input
 from baton.api.responses.stored import StoredResponses
@@ -114,6 +114,7 @@ async def _retrieve(responses: StoredResponses, http: Request, head: Head) -> ob
     if not head.saves:
         message = "only a response that was made with stream or background can be streamed"
         raise RequestError(message, param="stream")
+    await read_body(http, MAX_BODY_BYTES)  # or even an empty one would be taken for a disconnect
     return _Events(responses, head, _number(http, "starting_after", -1, range(-1, 1 << 31)))
 
 

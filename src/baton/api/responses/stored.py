@@ -52,6 +52,7 @@ _POLL_SECONDS = 0.1  # for news of a response that another frontend computes
 _CANCEL_SECONDS = 3 * LEASE_SECONDS
 _ABANDONED_SECONDS = 3600.0  # then a response is failed if no frontend knows its key
 _EVENTS_AT_ONCE = 1024
+_SAVES_AT_ONCE = 16
 
 
 class Prepared(NamedTuple):
@@ -169,19 +170,19 @@ class StoredResponses:
                     if job.error:
                         raise job.error
                 head = await self.records.find(head.id, head.owner)
-                known = await self.records.catch_up(saved, head)
-                await send()
+                while saved.saves < head.saves:  # a little at a time, since the reader may be slow
+                    some = replace(head, saves=min(head.saves, saved.saves + _SAVES_AT_ONCE))
+                    known = await self.records.catch_up(saved, some)
+                    await send()
+                    saved.forget(sent)
                 if head.status != "in_progress":
-                    if not head.result:
-                        number = len(known.events) if after == len(known.events) else sent
-                        if number > after:
-                            await write(known.ending(number, head.error).encode())
+                    if not head.result:  # it follows what this reader has, saved or not
+                        await write(saved.ending(sent, head.error).encode())
                     return
                 if head.background or _is_held(head) or not await self._adopt(head):
                     await asyncio.sleep(_POLL_SECONDS)
         except RequestError as error:
             # This event is not saved. It repeats the last number, so that a resume misses nothing.
-            known = known if known.events else await self.records.catch_up(saved, head)
             await write(known.ending(max(sent - 1, 0), str(error)).encode())
         finally:
             self._followers -= 1
@@ -270,21 +271,19 @@ class StoredResponses:
             previous = await self.records.find(head.previous, head.owner)
             earlier = await items.read_chain(self.records, previous)
         user, size = self._users[head.owner], head.chain_bytes
-        context = RequestContext(user, body_bytes=size, origin=start.origin, known_output=[tokens])
-        request = parsing.convert(start.fields | {"input": ""}, StoredRequest)
-        service, writer = await self._submit(
-            await self._chained(request, earlier, own, context), context
+        context = RequestContext(
+            user, body_bytes=size, origin=start.origin, known_output=[tokens], resumed=True
         )
-        try:
-            if not service.workers:
-                raise RequestError("no worker is ready; try again shortly", status=503)
-            if head.weights not in (None, weights_check(service.workers).hex()):
-                raise ChangedError("the model's weights or arithmetic have changed")
-            if prompt_check(writer.output.admitted).hex() != start.prompt:
-                raise ChangedError("the chat template, the adapter or a linked file has changed")
-        except RequestError:
+        request = parsing.convert(start.fields | {"input": ""}, StoredRequest)
+        request = await self._chained(request, earlier, own, context)
+        if not (workers := (await self.services.find(request.model, request.task)).workers):
+            raise RequestError("no worker is ready; try again shortly", status=503)
+        if head.weights not in (None, weights_check(workers).hex()):
+            raise ChangedError("the model's weights or arithmetic have changed")
+        service, writer = await self._submit(request, context)
+        if prompt_check(writer.output.admitted).hex() != start.prompt:
             service.release(writer.output)
-            raise
+            raise ChangedError("the chat template, the adapter or a linked file has changed")
         writer.opening()
         return service, writer
 

@@ -122,7 +122,8 @@ class NatsStore:
                 await self._remove(head.id, head.revision)
             due = [id for id, (_, seen) in self._marks.items() if seen < now - _MARK_SECONDS]
             for id in due[:EXPIRY_BATCH]:
-                if not await self.get(id) and self._marks.pop(id, None):
+                if not await self.get(id):
+                    self._marks.pop(id, None)
                     await js.purge_stream(self._stream, subject=f"{self._prefix}.{id}.>")
 
     async def close(self) -> None:
@@ -156,7 +157,7 @@ class NatsStore:
     async def _session(self, client: Client) -> None:
         self._js = js = client.jetstream(timeout=REPLY_SECONDS)
         self._chunk_bytes = min(_CHUNK_BYTES, client.max_payload // 2)
-        await self._check_stream()
+        last_sequence = await self._check_stream()
         self._index, self._marks, loaded = Index(), {}, asyncio.Event()
 
         async def heard(message: Msg) -> None:
@@ -177,16 +178,17 @@ class NatsStore:
         try:
             while True:
                 await asyncio.sleep(_CHECK_SECONDS)
-                await self._check_stream(create=False)
+                before, last_sequence = last_sequence, await self._check_stream()
+                if last_sequence < before:  # the stream was deleted, so start again
+                    return
         finally:
             self._ready.clear()
 
-    async def _check_stream(self, *, create: bool = True) -> None:
+    async def _check_stream(self) -> int:
+        """Creates the stream if there is none. Returns its last sequence number."""
         try:
             info = await self._js.stream_info(self._stream)
         except NotFoundError:
-            if not create:
-                raise
             info = await self._js.add_stream(
                 name=self._stream,
                 description=f"{_DESCRIPTION}{FORMAT_VERSION}",
@@ -197,6 +199,7 @@ class NatsStore:
         version = (info.config.description or "unknown").removeprefix(_DESCRIPTION)
         if version != str(FORMAT_VERSION):
             raise SetupError(f"the stream {self._stream} {newer_format(version)}")
+        return info.state.last_seq
 
     async def _publish_head(self, id: str, data: bytes, expected: int | None) -> int:
         """Returns the new revision, or 0 if the head's was not `expected`."""
