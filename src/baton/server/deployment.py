@@ -38,9 +38,10 @@ class Deployment(Observer):
         self.dispatcher = self.controller.dispatcher
         self.dispatcher.observers.append(self)
         self.dispatcher.starting = self._starting_roles
-        self.replicas: list[FrontendAddress] = []  # the other frontends on this HTTP port
+        self.replicas: list[FrontendAddress] = []  # the frontends that this process has started
         self.failed = asyncio.Event()  # no worker is left, and none can be started
         self.until_closed = contextlib.AsyncExitStack()  # unwound once the workers have ended
+        self.takes_requests = True  # in a primary it does not, and so needs no media processor
         self._tracker = tracker
         self._is_open = False
         self._autoscaler: asyncio.Task[None] | None = None
@@ -56,7 +57,8 @@ class Deployment(Observer):
         plan = self.plan
         with plan.naming_source():
             model = await in_thread(lambda: read_model(plan))
-            if intake := _open_intake(plan, model.tokenizer):
+            intake = _open_intake(plan, model.tokenizer) if self.takes_requests else None
+            if intake:
                 self.until_closed.push_async_callback(intake.close)
         self.service = Service(
             model, self.dispatcher, self._tracker, intake, media_advice=_media_advice(plan)

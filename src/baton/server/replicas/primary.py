@@ -136,7 +136,7 @@ class Primary(Frontend):
         return [each for found in others for each in found or ()]
 
     async def clear_media(self) -> None:
-        await super().clear_media()
+        await super().clear_media()  # the workers' embeddings
         await asyncio.gather(*(replica.ask(Cluster.clear_media) for replica in self._processes))
 
     async def scrape(self) -> bytes:

@@ -29,6 +29,11 @@ class ReplicatedDeployments(Deployments):
         super().__init__(settings)
         self.replicas: list[ReplicaProcess] = []
 
+    def add(self, plan: LaunchPlan, number: int | None = None) -> Deployment:
+        deployment = super().add(plan, number)
+        deployment.takes_requests = False
+        return deployment
+
     @contextlib.asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
         async with super().changing(), contextlib.AsyncExitStack() as locks:
