@@ -1,7 +1,8 @@
 """A simulation that checks the design's rules after every event, and counts what it has seen."""
 
 import math
-from collections import Counter
+from collections import defaultdict
+from dataclasses import dataclass
 from itertools import chain
 
 from baton.engine.state import SequenceStatus
@@ -10,6 +11,7 @@ from baton.protocol.media import page_marks
 from baton.protocol.messages import Cancel, Released, Reserved, Run, Token
 from baton.protocol.model import PAGE_TOKENS, Fingerprint
 from baton.protocol.pages import page_keys, part_key, root_key
+from baton.protocol.sequence import LegId, Sequence
 from baton.router.handoff import Began, Ended, Fail, Phase, Publish
 from baton.router.legs import Send
 from tests.support.simulation import (
@@ -21,102 +23,118 @@ from tests.support.simulation import (
     running_hashes,
     state_page,
 )
+from tests.support.simulation.arithmetic import in_table
+
+
+@dataclass
+class Watched:
+    """What the rules know of one sequence on one frontend."""
+
+    item: Sequence
+    answer: list[int]
+    hashes: list[int]  # of its prompt and answer
+    holder: LegId | None = None  # the leg that was told to run and has not been stopped
+    last_leg: LegId | None = None  # the one that gave its latest token
+    deaths: int = 0  # of its holders since its last token
+    is_aborted: bool = False
+    has_ended: bool = False
 
 
 class CheckedSimulation(Simulation):
     def __init__(self, *workers, config=MODELS["plain"], **options):
         self.config, self.shape = config, CacheShape(config)
-        self.seen = Counter()
-        self.items, self.answers = {}, {}
-        self.aborted, self.ended = set(), set()
+        self.seen = defaultdict(int)
+        self.watched = defaultdict(dict)  # by frontend and number
+        self._digest = Fingerprint("w", config).digest()
         self._contents = {}  # of a block's pages, by its key
-        self._hashes = {}  # of each sequence's prompt and answer
         self._drafts = {}  # by leg, how many were checked and how many accepted
-        self._last_leg = {}  # by sequence, the one that gave its latest token
-        self._holders = {}  # by sequence, the leg that was told to run and has not been stopped
-        self._deaths = Counter()  # by sequence, of its holders since its last token
         self._reserved, self._published, self._granted = set(), set(), set()
         super().__init__(*workers, **options)
+
+    @property
+    def items(self):
+        return {number: each.item for number, each in self.watched[self.frontend.name].items()}
+
+    @property
+    def answers(self):
+        return {number: each.answer for number, each in self.watched[self.frontend.name].items()}
+
+    def of(self, leg):
+        return self.watched[leg.frontend][leg.sequence]
 
     def submit_prompts(self, prompts):
         seqs = super().submit_prompts(prompts)
         for seq, item in zip(seqs, chain(*prompts), strict=True):
-            self.items[seq.number], self.answers[seq.number] = item, right_answer(item)
-            tokens = [*item.prompt, *self.answers[seq.number]]
+            tokens = [*item.prompt, *(answer := right_answer(item))]
             state = running_hashes(inputs(tokens, 0, item.media), item.scope)
-            self._hashes[seq.number] = state
-            root = root_key(Fingerprint("w", self.config).digest(), item.scope)
-            keys = page_keys(root, tokens, page_marks(item.media))
+            self.watched[self.frontend.name][seq.number] = Watched(item, answer, state)
+            keys = page_keys(root_key(self._digest, item.scope), tokens, page_marks(item.media))
             for page, key in enumerate(keys):
-                hashes = state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-                parts = [
-                    [[each + table for each in hashes] for table in group.tables]
-                    for group in self.shape.groups
-                ]
-                parts.append([state_page(hashes[-1], i) for i in range(self.shape.state_pages)])
-                self._contents |= {part_key(key, part): each for part, each in enumerate(parts)}
+                self._expect(key, state[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS])
         return seqs
 
+    def _expect(self, key, hashes):
+        parts = [[in_table(hashes, table) for table in group.tables] for group in self.shape.groups]
+        parts.append([state_page(hashes[-1], i) for i in range(self.shape.state_pages)])
+        self._contents |= {part_key(key, part): each for part, each in enumerate(parts)}
+
     def abort(self, number):
-        self.aborted.add(number)
+        self.watched[self.frontend.name][number].is_aborted = True
         self.router.abort(number, self.now)
 
-    def fence(self, worker):
-        """The router gives it up. The worker does not know."""
-        if state := self.router.workers.get(worker.info.id):
-            self._deaths.update(
-                {leg.id.sequence for leg in state.legs if leg.computing is not None}
-            )
-            self.router.lose(worker.info.id, self.now)
+    def fence(self, link):
+        legs = link.frontend.router.workers[link.worker.info.id].legs
+        for number in {leg.id.sequence for leg in legs if leg.computing is not None}:
+            self.watched[link.frontend.name][number].deaths += 1
+        super().fence(link)
 
-    def kill(self, worker):
-        self.fence(worker)
-        super().kill(worker)
+    def cut(self, link):
+        super().cut(link)
+        assert not link.worker.legs_of(link.frontend), "a frontend's leg outlives its connection"
 
     def finish(self):
         super().finish()
-        assert self.ended == self.items.keys()
-        assert self.ended - self.aborted <= self.endings.keys()
+        for name, frontend in self.frontends.items():
+            for number, each in self.watched[name].items():
+                assert each.has_ended
+                assert each.is_aborted or number in frontend.endings
 
-    def report(self, worker):
-        if worker.outbox and isinstance(released := worker.outbox[0], Released):
-            self._stop(released.leg)
-        if worker.outbox and isinstance(reserved := worker.outbox[0], Reserved):
-            self.seen["taker with an adapter"] += bool(
-                self.items[reserved.leg.sequence].scope.adapter
-            )
-            self._reserved.add(reserved.leg)
-        return super().report(worker)
+    def _to_frontend(self, link, message):
+        if isinstance(message, Released):
+            self._stop(message.leg)
+        elif isinstance(message, Reserved):
+            self.seen["taker with an adapter"] += bool(self.of(message.leg).item.scope.adapter)
+            self._reserved.add(message.leg)
+        return super()._to_frontend(link, message)
 
-    def claim(self, worker):
-        ticket, name = worker.claims.popleft(), worker.info.id
-        was_over = ticket.sequence not in self.router.seqs
-        if self.router.claim(ticket, name, self.now):
+    def _grant(self, frontend, ticket, name):
+        was_over = ticket.sequence not in frontend.router.seqs
+        if super()._grant(frontend, ticket, name):
             assert ticket not in self._granted, "a ticket is granted twice"
-            assert self.router.seqs[ticket.sequence].holder.worker.info.id == name
+            assert frontend.router.seqs[ticket.sequence].holder.worker.info.id == name
             self._granted.add(ticket)
             self.seen["claim granted"] += 1
         elif ticket in self._granted:
             self.seen["claim repeated"] += 1
         else:
             self.seen["claim cancelled" if was_over else "claim refused"] += 1
-        return True
 
     def plan(self, worker, rows=()):
         plan = super().plan(worker, rows)
+        if not plan:
+            return plan
         together = [*worker.plan, *plan]
-        assert len(together) == 1 or not any(s.isolated for s in together) or not plan, (
-            "a suspect has company"
-        )
+        assert len(together) == 1 or not any(s.isolated for s in together), "a suspect has company"
         if any(chunk.drafts for chunk in (*worker.plan.values(), *plan.values())):
             assert worker.info.limits.speculate, "a worker drafts though it was told not to"
             assert not (worker.plan and plan), "drafts overlap another step"
         self.seen["adapters share a step"] += len({s.scope.adapter for s in plan} - {""}) > 1
+        self.seen["frontends share a step"] += len({s.leg.frontend for s in plan}) > 1
         self.seen["texts share a step"] += len(plan) > 1 and not self.config.causal
         for seq, chunk in plan.items():
             assert not seq.deferred, "a command is kept waiting"
             end = chunk.position + len(chunk.tokens)
-            assert end <= self.items[seq.leg.sequence].kv_tokens
+            assert end <= self.of(seq.leg).item.kv_tokens
             for span in seq.media if self.config.bidirectional_media else ():
                 assert not span.start < end < span.end, "a chunk ends inside a span"
                 self.seen["start inside a span"] += span.start < chunk.position < span.end
@@ -168,21 +186,21 @@ class CheckedSimulation(Simulation):
         seen["drafts from a prediction"] += seq.drafts.planned.source == "prediction"
 
     def _stop(self, leg):
-        if self._holders.get(leg.sequence) == leg:
-            del self._holders[leg.sequence]
+        if self.of(leg).holder == leg:
+            self.of(leg).holder = None
 
     def _changed(self, worker):
         super()._changed(worker)
         pool, slots = worker.engine._cache.pool, worker.engine._adapters
-        self.seen["no slot for an adapter"] += any(
-            seq.scope.adapter not in slots.digests for seq in slots.waiting()
-        )
+        if slots._lines:
+            self.seen["no slot for an adapter"] += not slots._lines.keys() <= slots._slots.keys()
         for page in pool._free:  # so that reading one is noticed, even if it is not used again
             worker.memory[page] = [-1] * PAGE_TOKENS
         for key, block in pool._by_key.items():
             contents = [worker.memory[page] for page in block.pages]
             assert contents == self._contents[key], "a published page is wrong"
-        self._check_steps_in_flight(worker)
+        if worker.plan:
+            self._check_steps_in_flight(worker)
         self._check_leases(worker)
 
     def _check_leases(self, worker):
@@ -190,13 +208,13 @@ class CheckedSimulation(Simulation):
         for leg, lease in worker.engine._cache.leases._pinned.items():
             if lease.from_cache:
                 continue
-            hashes = self._hashes[leg.sequence][: lease.tokens]
+            hashes = self.of(leg).hashes[: lease.tokens]
             for (part, page), block in lease.blocks.items():
                 if part == self.shape.state_part:
                     right = [state_page(hashes[-1], i) for i in range(len(block.pages))]
                 else:
                     rows = hashes[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS]
-                    right = [[row + t for row in rows] for t in self.shape.groups[part].tables]
+                    right = [in_table(rows, t) for t in self.shape.groups[part].tables]
                 lent = [worker.memory[each][: len(right[0])] for each in block.pages]
                 assert lent == right, "a leased page is wrong"
             drafted, accepted = self._drafts.get(leg, (0, 0))
@@ -221,64 +239,67 @@ class CheckedSimulation(Simulation):
         taken = {page for block in lent for page in block.pages}
         assert taken.isdisjoint(writers), "a page in flight is lent or pulled into"
 
-    def _collect_from_router(self):
-        super()._collect_from_router()
-        self._check_loads()
+    def _collect_from_router(self, frontend):
+        super()._collect_from_router(frontend)
+        self._check_loads(frontend.router)
 
-    def _act(self, action):
-        super()._act(action)
+    def _act(self, frontend, action):
+        super()._act(frontend, action)
         match action:
-            case Token():
-                self._check_token(action.leg.sequence, action)
             case Send(command=Run(leg=leg) as run):
-                assert leg.sequence not in self._holders, "a sequence has two holders"
-                self._holders[leg.sequence] = leg
+                assert not self.of(leg).holder, "a sequence has two holders"
+                self.of(leg).holder = leg
                 self.seen["alone"] += run.isolated
             case Send(command=Cancel(leg=leg)):
                 self._stop(leg)
+            case Token():
+                self._check_token(frontend, action)
             case Publish(ticket=ticket):
-                taker = self.router.seqs[ticket.sequence]._taker
+                taker = frontend.router.seqs[ticket.sequence]._taker
                 assert taker.id in self._reserved, "a ticket comes before the reservation"
                 self.seen["ticket published again"] += ticket in self._published
-                self.seen["ticket after a death"] += bool(self._deaths[ticket.sequence])
+                self.seen["ticket after a death"] += bool(self.of(ticket).deaths)
                 self._published.add(ticket)
             case Began(leg=leg):
                 self.seen[f"leg: {leg.reason.cause}"] += 1
                 self.seen["loan"] += leg.fetches_prefix
-            case Fail(sequence=number, error=error) if "it is broken" in str(error):
-                assert self.items[number].scope.adapter == "broken", "a failed load harms another"
-                self.seen["failed load"] += 1
             case Fail(sequence=number, error=error):
-                assert error.status == 500, error
-                assert self._deaths[number] >= 3, "a sequence is failed before its third death"
-                self.seen["failed"] += 1
+                self._check_failure(self.watched[frontend.name][number], error)
             case Ended(seq=seq):
-                assert seq.number not in self.ended, "a sequence has two endings"
-                self.ended.add(seq.number)
+                watched = self.watched[frontend.name][seq.number]
+                assert not watched.has_ended, "a sequence has two endings"
+                watched.has_ended = True
                 self.seen["fetched"] += any(leg.counts.fetched for leg in seq.legs)
-                if self.endings.get(seq.number) in (["stop"], ["length"]):
-                    last = next(leg for leg in seq.legs if leg.id == self._last_leg[seq.number])
+                if frontend.endings.get(seq.number) in (["stop"], ["length"]):
+                    last = next(leg for leg in seq.legs if leg.id == watched.last_leg)
                     counts = last.counts.drafted, last.counts.accepted
                     assert counts == self._drafts.get(last.id, (0, 0)), "drafts are miscounted"
 
-    def _check_token(self, number, token):
-        item, answer, count = self.items[number], self.answers[number], len(self.output[number])
-        assert number not in self.ended, "a token follows the ending"
-        assert token.leg == self._holders.get(number), "a token is not from the holder"
-        assert self.output[number] == answer[:count], "a token is wrong"
+    def _check_failure(self, watched, error):
+        if "it is broken" in str(error):
+            assert watched.item.scope.adapter == "broken", "a failed load harms another"
+            self.seen["failed load"] += 1
+        else:
+            assert error.status == 500, error
+            assert watched.deaths >= 3, "a sequence is failed before its third death"
+            self.seen["failed"] += 1
+
+    def _check_token(self, frontend, token):
+        watched, output = self.of(token.leg), frontend.output[token.leg.sequence]
+        item, answer, count = watched.item, watched.answer, len(output)
+        assert not watched.has_ended, "a token follows the ending"
+        assert token.leg == watched.holder, "a token is not from the holder"
+        assert output == answer[:count], "a token is wrong"
         assert bool(token.finish) == (count == len(answer)), "the ending is misplaced"
         if item.sampling.reduction:
             rows = len(item.prompt) - item.unpooled
             assert token.reduced == pooled(item.prompt, item.second_segment, rows)
         if count == 1 and item.sampling.prompt_logprobs is not None:
-            assert (
-                self.scores[number]
-                == running_hashes(inputs(item.prompt, 0, item.media), item.scope)[:-1]
-            )
-        self._deaths[number], self._last_leg[number] = 0, token.leg
+            assert frontend.scores[token.leg.sequence] == watched.hashes[: len(item.prompt) - 1]
+        watched.deaths, watched.last_leg = 0, token.leg
+        self.seen["token"] += 1
 
-    def _check_loads(self):
-        router = self.router
+    def _check_loads(self, router):
         legs = {state: set() for state in router.workers.values()}
         leases, queued = set(), []
         for seq in router.seqs.values():
@@ -286,7 +307,7 @@ class CheckedSimulation(Simulation):
             for leg in (seq.holder, seq._taker, seq._lender, *seq.encodes.legs()):
                 if leg:
                     (legs[leg.worker] if leg.closed is None else leases).add(leg)
-            if not seq.output:
+            if len(seq.output) == len(seq._sequence.output):
                 queued.append(seq)
         assert queued == list(router._limits.queued)
         assert router._limits.queued_tokens == sum(

@@ -144,6 +144,11 @@ class RoutedSequence:
         return replace(self._sequence, output=tuple(self.output)) if self.output else self._sequence
 
     @property
+    def has_new_token(self) -> bool:
+        """Whether a worker has given it a token. A resumed sequence comes with some output."""
+        return len(self.output) > len(self._sequence.output)
+
+    @property
     def has_settled(self) -> bool:
         """Whether the sequence has ended, or its prompt's KV is on the worker that decodes."""
         return self.phase is Phase.ENDED or any(

@@ -32,7 +32,7 @@ class RequestPacer:
         if has_ended := seq.phase is Phase.ENDED:
             self.held.discard(seq)
             self._released.discard(seq)
-        if seq in self._prefilling and (seq.output or has_ended):
+        if seq in self._prefilling and (seq.has_new_token or has_ended):
             self._prefilling.remove(seq)
             self._prefilling_tokens -= seq.prompt_length
         if seq in self._followers and seq.has_settled:

@@ -337,7 +337,7 @@ class Router:
     def _follow_up(self, seq: RoutedSequence, now: float) -> None:
         """After any change to a sequence: forgets it, routes it, or starts what waits for it."""
         pacer = self._pacers.get(seq)
-        if seq.output or seq.phase is Phase.ENDED:
+        if seq.has_new_token or seq.phase is Phase.ENDED:
             self._limits.dequeue(seq)
         if seq.phase is Phase.ENDED:
             del self.seqs[seq.number]
