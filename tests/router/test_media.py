@@ -118,10 +118,11 @@ def test_a_prompt_asks_for_a_few_items_at_a_time():
 
 
 def test_the_encoders_backlog_counts_as_waiting():
-    sim, encoder, _ = cluster("encode", "both", max_queue_seconds=15)
+    sim, encoder, holder = cluster("encode", "both", max_queue_seconds=15)
     seq = sim.submit(question())
     sim.run(lambda: any(leg.computing is not None for leg in seq.encodes.legs()))
     sim.now += 10
+    sim.run(frozen=[(sim.pull, holder)])  # so that the router hears from the encoder first
     sim.finish()
     for picture in (2, 3):
         assert sim.submit(question(picture)).holder.reason.ttft == pytest.approx(10 * (picture - 1))

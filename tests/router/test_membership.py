@@ -171,8 +171,8 @@ def test_a_request_that_kills_workers_is_failed_alone(positions, roles, seed):
     deaths = 0
     while simulation.run(dying):
         worker, deaths = dying(), deaths + 1
-        while simulation.report(worker):
-            simulation.run(lambda: True)
+        while worker.outbox:
+            simulation.report(worker, worker.links["frontend"])
         simulation.kill(worker)
         simulation.join(FakeWorker(f"new{deaths}", worker.info.role))
         simulation.run(frozen=[(simulation.step, each) for each in simulation.workers.values()])
@@ -208,7 +208,13 @@ def lose_first(simulation, kind):
         every = [box for w in simulation.workers.values() for box in (w.inbox, w.outbox)]
         return [(box, message) for box in every for message in box if isinstance(message, kind)]
 
-    assert simulation.run(boxes)
+    def holds_back():
+        """A taker says CaughtUp only if its pull ends before it is told to run."""
+        return [(simulation.command, w) for w in simulation.workers.values() if w.pulls]
+
+    simulation.run(lambda: True)
+    while not boxes():
+        assert simulation.move(holds_back() * (kind is m.CaughtUp)) or simulation.move()
     box, message = boxes()[0]
     box.remove(message)
 

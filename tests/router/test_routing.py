@@ -13,7 +13,7 @@ from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Scope
 from baton.router.handoff import Phase
 from baton.router.policy.choice import RoutingOptions
-from baton.router.router import PREFIX_WAIT_SECONDS, Router
+from baton.router.router import PREFIX_WAIT_SECONDS
 from tests.support.simulation import (
     FINGERPRINT,
     FakeWorker,
@@ -22,6 +22,7 @@ from tests.support.simulation import (
     sequence,
     served,
 )
+from tests.support.simulation.network import Channel, FakeFrontend, Link
 
 
 def pool(count, **policy):
@@ -152,9 +153,9 @@ def test_the_index_is_rebuilt_after_a_lost_event(noticed_by):
 def test_a_frontend_that_restarts_learns_every_cache():
     simulation = pool(3)
     [holder] = workers(served(simulation, item := sequence(200)))
-    simulation.router = Router("another", RoutingOptions())
+    simulation.frontend = simulation.frontends["new"] = FakeFrontend("new", RoutingOptions())
     for worker in simulation.workers.values():
-        simulation.router.join(worker.info, 0)
+        simulation.connect(Link(simulation.frontend, worker, Channel(), Channel()))
     simulation.finish()
     assert indexed(simulation, item) == {holder: 192}
 

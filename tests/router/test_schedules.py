@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from baton.cluster.ordering import BatchOrder
 from baton.engine.cache.manager import KVCacheManager
+from baton.engine.cache.tier import Tier
 from baton.engine.engine import Engine
 from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.scheduler import Scheduler
+from baton.engine.tier_reads import TierReads
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
 
@@ -36,12 +39,19 @@ STATES = [
     *("drafts from a prediction", "lease after wrong drafts"),
     *("adapters share a step", "adapter replaced", "no slot for an adapter", "failed load"),
     *("taker with an adapter", "lost NeedAdapter", "lost AdapterPiece"),
+    *("frontends share a step", "frontend died", "frontend woke", "silent frontend's legs freed"),
+    *("resumed from nothing", "resumed from known output", "resumed choices", "redialled"),
+    *("shuffled", "overtaken", "stray accepted"),
+    *(f"diverted {name}" for name in ("Reserve", "Run", "Cancel", "Token", "Count", "Counted")),
+    *(f"tier {fault}" for fault in ("hangs", "is slow", "refuses", "loses", "is behind")),
+    *("read from host", "read from disk", "failed read", "read hangs for good"),
+    *("read a peer's block", "read a dead worker's block"),
 ]
 
 
 def test_every_rule_holds_through_every_schedule():
     reached, failures = play(SEEDS)
-    assert not failures, "replay one with: python -m tests.support.schedules SEED 1"
+    assert not failures, "replay one with: python -m tests.support.schedules SEED 1 plain"
     assert [state for state in STATES if reached[state] < 3] == []
 
 
@@ -131,6 +141,10 @@ def test_a_seed_replays_in_any_process():
         (RecurrentState, "commit_step", "-1 - rejected", "-1", "state is wrong", "hybrid"),
         (RecurrentState, "commit_step", " and not rejected", "", "page is wrong", "hybrid"),
         (Scheduler, "plan", "if drafts and in_flight:", "if False:", "drafts overlap", "plain"),
+        (BatchOrder, "accepts", "number <= self._newest", "False", "Load(", "plain"),
+        (Engine, "forget_frontend", "self.drop_frontend(frontend, now)", "", "outlives", "plain"),
+        (Tier, "confirm", " and block.key == key", "", "a stored block is wrong", "hybrid"),
+        (TierReads, "may_fill", "self._pulls.is_wanted(read)", "True", "is wrong", "windowed"),
     ],
     ids=[
         "epoch",
@@ -143,6 +157,10 @@ def test_a_seed_replays_in_any_process():
         "state of a wrong draft",
         "snapshot of a wrong draft",
         "drafts behind a step",
+        "order",
+        "dead frontend",
+        "block evicted during a write",
+        "read that was dropped",
     ],
 )
 def test_a_schedule_fails_without_the_check(

@@ -153,6 +153,12 @@ class CheckedSimulation(Simulation):
         self.seen["adapter replaced"] += worker.adapters_loaded > worker.info.limits.max_loras
         return super().load_adapter(worker)
 
+    def use_tier(self, worker):
+        moved = super().use_tier(worker)
+        for tier in worker.tiers.values() if moved else ():
+            assert tier.blocks.items() <= self._contents.items(), "a stored block is wrong"
+        return moved
+
     def sample(self, worker):
         super().sample(worker)
         for row, (seq, chunk) in enumerate(worker.plan.items()):

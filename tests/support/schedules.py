@@ -56,6 +56,7 @@ from tests.support.simulation import (
 )
 from tests.support.simulation.cluster import HARMLESS
 from tests.support.simulation.network import Channel, FakeFrontend, Link
+from tests.support.simulation.tiers import FakeTier
 
 ROLES = ("prefill", "decode", "both")
 _KINDS = get_args(Command | Directive | Report | Notice)
@@ -88,6 +89,9 @@ class Schedule(CheckedSimulation):
         self._doomed = {}  # by kind, the fate of the next message
         self._clients = defaultdict(list)  # by frontend: each request's sequences, by prompt
         self._names = counter()
+        # One for each host. Some are so small that they keep evicting.
+        hosts = rng.choice([0, 0, 0, 1, 2]) * self.config.causal
+        self._disks = [FakeTier("disk", rng.choice([6, 40, 1000])) for _ in range(hosts)]
         self._turn = 0
         # Each schedule leans to some faults, since an even mix seldom repeats one.
         self._faults = list(FAULTS)
@@ -140,6 +144,8 @@ class Schedule(CheckedSimulation):
         if self._queues:
             self._disturb_queue()
             self._collect_from_router(self.frontend)
+        if self._disks and rng.random() < 0.3:
+            self._disturb_tier()
         for channel, turn in self._stalls:
             channel.is_stalled = turn > self._turn
         late = {held for held, turn in self._late.items() if turn > self._turn}
@@ -201,6 +207,9 @@ class Schedule(CheckedSimulation):
         for frontend in self.frontends.values():
             self._turn_to(frontend)
             self.tick(0)
+        if self._disks:
+            self._outwait_tiers()
+            self._count_reads()
         self.finish()
         assert not any(w.is_leaving for w in self.workers.values()), "a drain never ends"
 
@@ -223,6 +232,9 @@ class Schedule(CheckedSimulation):
         role, overlaps = role or rng.choice(ROLES), rng.random() < 0.5
         options = {"overlaps": overlaps, "speculates": self._drafting.random() < self._speculating}
         options["max_loras"] = rng.randint(1, 2) if self._adapted else 1
+        if self._disks and role != "encode":
+            host, disk = FakeTier("host", rng.choice([4, 40])), rng.choice(self._disks)
+            options["tiers"] = rng.choice([[disk], [disk], [host, disk], [host]])
         self._everyone.append(FakeWorker(name, role, *limits, **options, config=self.config))
         self.join(self._everyone[-1])
         if self._queues:
@@ -357,6 +369,40 @@ class Schedule(CheckedSimulation):
             self.seen["broker lost with tickets"] += bool(self.tickets)
             self.tickets.clear()
             self._announce()
+
+    def _disturb_tier(self):
+        rng = self.random
+        worker = rng.choice([*self.workers.values(), *self._everyone[:1]])
+        tier = rng.choice([*worker.tiers.values(), *self._disks])
+        fault = rng.choice(["hangs", "is slow", "refuses", "loses", "is behind"] + ["heals"] * 3)
+        self.seen[f"tier {fault}"] += 1
+        tier.hangs, tier.refuses = fault == "hangs", fault == "refuses"
+        tier.seconds = 10 if fault == "is slow" else 1e-4
+        if fault == "loses":  # or finds them damaged; nobody is told
+            tier.blocks = {key: each for key, each in tier.blocks.items() if rng.random() < 0.5}
+        elif fault == "is behind":
+            self._hold_up(self.use_tier, worker)
+
+    def _outwait_tiers(self):
+        """A tier may hang for good. Time passes only for reads, so no leaked lease can expire."""
+        for _ in range(100):
+            self.run()
+            readers = [w for w in self.workers.values() if w.tiers and any(w.engine._cache.pulls)]
+            if not readers:
+                return
+            self.seen["read hangs for good"] += 1
+            self.now += 5
+            for worker in readers:
+                worker.engine._reads.expire(self.now)
+
+    def _count_reads(self):
+        for worker in self._everyone:
+            for tier in worker.engine.load().tiers:
+                self.seen[f"read from {tier.name}"] += tier.read_tokens
+                self.seen["failed read"] += tier.failed_reads
+            writers = worker.writers_read - {worker}
+            self.seen["read a peer's block"] += len(writers)
+            self.seen["read a dead worker's block"] += bool(writers - {*self.workers.values()})
 
     def _announce(self):
         self.router.set_pullers(frozenset(self.workers if self._broker_is_up else ()), self.now)

@@ -185,7 +185,7 @@ class Dispatcher:
         await self.membership.loads()  # workers answer in order; a slow one gets a second
 
     def joined(self, info: WorkerInfo) -> None:
-        self.router.join(info, time.monotonic())
+        self.router.join(info, time.monotonic(), is_mixed=self.membership.allows_mixed)
         self._act()
         for observer in self.observers:
             observer.joined(info.id)

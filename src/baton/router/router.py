@@ -148,9 +148,10 @@ class Router:
             if must_move or isinstance(message, m.LowOnPages):
                 self._balance(now)
 
-    def join(self, info: WorkerInfo, now: float) -> None:
+    def join(self, info: WorkerInfo, now: float, *, is_mixed: bool = False) -> None:
         taken = sum(worker.bit for worker in self.workers.values())
-        joiner = WorkerState(info, bit=~taken & (taken + 1))  # the lowest free bit
+        lowest_free = ~taken & (taken + 1)
+        joiner = WorkerState(info, lowest_free, is_mixed=is_mixed)
         # Credit it with recent work like the others', or it would get every request for a while.
         joiner.recent = min((worker.recent for worker in self.workers.values()), default=0.0)
         joiner.refresh()

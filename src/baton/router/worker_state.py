@@ -68,12 +68,14 @@ class Leg:
         return self.counts.cached + self.counts.fetched * self.fetches_prefix
 
     def source(self) -> Source:
-        return Source(self.worker.info.endpoint, self.id, self.handover, self.lent)
+        worker = self.worker
+        return Source(worker.info.endpoint, self.id, self.handover, self.lent, worker.is_mixed)
 
 
 class WorkerState:
-    def __init__(self, info: WorkerInfo, bit: int) -> None:
+    def __init__(self, info: WorkerInfo, bit: int, *, is_mixed: bool = False) -> None:
         self.info = info
+        self.is_mixed = is_mixed  # its peers may be of another arithmetic class
         self.bit = bit  # stands for this worker in the prefix index's bit sets
         self.fingerprint = info.fingerprint.digest()
         self.role = info.role

@@ -11,7 +11,7 @@ from baton.engine.cache.pulls import Abandon, Fetch
 from baton.engine.grammar import ComputeDraftMasks, ComputeMask, DropGrammar
 from baton.engine.media.cache import Encoding
 from baton.engine.media.inputs import AbandonEmbeddings, EmbeddingFetch
-from baton.protocol.messages import AskCache, Count, Counted, Directive, Notice, Report, Token
+from baton.protocol.messages import AskCache, Count, Directive, Notice, Report, Token
 from baton.protocol.model import (
     PAGE_TOKENS,
 )
@@ -31,6 +31,7 @@ from tests.support.simulation.network import FakeFrontend, Link
 TEST = Reason("policy", "test")
 # What a move returns if it did something, but left the engine and the pages as they were.
 HARMLESS = "harmless"
+_MESSAGES = Report | Notice
 
 
 def served(simulation, item):
@@ -69,7 +70,7 @@ class Simulation:
     scores = property(attrgetter("frontend.scores"))
 
     def join(self, worker):
-        self.workers[worker.info.id] = worker
+        self.workers[worker.info.id], worker.has_joined = worker, True
         self.connect(Link(self.frontend, worker, worker.inbox, worker.outbox))
 
     def connect(self, link):
@@ -91,6 +92,8 @@ class Simulation:
     def kill(self, worker):
         del self.workers[worker.info.id]
         worker.links.clear()
+        for tier in worker.tiers.values():
+            tier.workers.remove(worker)
         if link := self.frontend.links.get(worker.info.id):
             self.fence(link)
 
@@ -160,6 +163,8 @@ class Simulation:
             moves.append((self.encode, worker))
         if worker.loads:
             moves.append((self.load_adapter, worker))
+        if worker.tier_jobs:
+            moves.append((self.use_tier, worker))
         if worker.claims:
             moves.append((self.claim, worker))
         elif self.tickets and not worker.engine.has_sequences:
@@ -318,6 +323,14 @@ class Simulation:
                 return True
         return False
 
+    def use_tier(self, worker):
+        for job in self.random.sample(worker.tier_jobs, len(worker.tier_jobs)):
+            if (moved := next(job, None)) is None:
+                worker.tier_jobs.remove(job)
+            if moved is not False:
+                return True
+        return False
+
     def _copy(self, taker, fetch):
         """Follows transfer/wire.py, and yields wherever another thread could get in."""
         name, lease = fetch.source.endpoint.address, fetch.source.lease
@@ -362,7 +375,9 @@ class Simulation:
     def _collect_from(self, worker):
         actions = worker.engine.take_actions()
         for action in actions:
-            if isinstance(action, Fetch | EmbeddingFetch):
+            if isinstance(action, _MESSAGES):
+                worker.send(action)
+            elif isinstance(action, Fetch | EmbeddingFetch):
                 worker.pulls[action] = self._copy(worker, action)
             elif isinstance(action, Abandon | AbandonEmbeddings):
                 worker.abandoned.add(action.fetch)
@@ -378,14 +393,8 @@ class Simulation:
                 worker.draft_masks[action.seq] = list(map(mask_after, lengths))
             elif isinstance(action, DropGrammar):
                 worker.masks.pop(action.seq, None)
-            elif worker.info.id not in self.workers:  # a test drives this engine by itself
-                worker.outbox.append(action)
-            elif isinstance(action, Report | Counted):
-                name = action.frontend if isinstance(action, Counted) else action.leg.frontend
-                if link := worker.links.get(name):
-                    link.reports.append(action)
             else:
-                worker.broadcast(action)
+                worker.tier_jobs.append(worker.tiers[action.tier].job(worker, action))
         return actions
 
     def _changed(self, worker):
@@ -439,7 +448,9 @@ class Simulation:
             worker.ahead = worker.ahead or {}
             self.step(worker)
         self._collect_from(worker)
-        while self.pull(worker) or (worker.encodings and self.encode(worker)):
+        while (
+            self.pull(worker) or self.use_tier(worker) or (worker.encodings and self.encode(worker))
+        ):
             self._collect_from(worker)
         assert not is_whole or worker.is_empty(), "a drained worker holds something"
         self.drained.append(worker)

@@ -7,7 +7,7 @@ from baton.backends.batch import StepOutput
 from baton.engine.engine import Engine
 from baton.engine.state import SequenceStatus
 from baton.protocol.costs import Costs
-from baton.protocol.messages import Cancel
+from baton.protocol.messages import Cancel, Counted, Report
 from baton.protocol.model import (
     PAGE_TOKENS,
     Fingerprint,
@@ -31,6 +31,7 @@ from tests.support.simulation.network import Channel
 # About those of a small model on one core.
 COSTS = Costs(step=0.01, stream=0.002, key=1e-6, token=0.002, pair=5e-7, moved=2e-5)
 _BLOCKS = 4  # of embeddings
+_ADDRESSED = Report | Counted  # for one frontend
 
 
 def worker_info(name, role, limits, costs=COSTS, config=PLAIN):
@@ -56,6 +57,7 @@ class FakeWorker:
         speculates=False,
         max_loras=2,
         config=PLAIN,
+        tiers=(),
     ):
         pages *= role != "encode" and config.causal
         limits = Limits(pages, step_tokens, max_num_seqs, gap, _BLOCKS, None, speculates, max_loras)
@@ -68,9 +70,14 @@ class FakeWorker:
         self.adapters = {-1: ""}  # by slot
         self.adapters_loaded = 0
         self.rows_encoded = 0
-        self.engine = Engine(self.info.fingerprint, limits, COSTS)
+        self.tiers = {tier.name: tier for tier in tiers}
+        self.tier_jobs = []
+        self.clears = 0  # of its tiers
+        self.writers_read = set()  # the workers whose blocks it has read from a tier
+        self.engine = Engine(self.info.fingerprint, limits, COSTS, [*self.tiers])
         self.rows = 0  # computed so far
         self.memory = [[-1] * PAGE_TOKENS for _ in range(pages)]
+        self.has_joined = False
         self.links = {}  # by frontend
         self.inbox, self.outbox = Channel(), Channel()  # of its first link
         self.claims = deque()  # the tickets that it has pulled, on their way to the frontend
@@ -86,6 +93,8 @@ class FakeWorker:
         self.asleep = False  # its pages cannot be pulled meanwhile
         self.is_idle = False  # it has found nothing to compute, and nothing has changed since
         self.is_leaving = False
+        for tier in tiers:
+            tier.attach(self)
 
     def is_empty(self):
         load = self.engine.load()
@@ -102,6 +111,16 @@ class FakeWorker:
         }
         legs = {*seqs, *self.engine._leases()} - ending
         return {leg for leg in legs if leg.frontend == frontend.name}
+
+    def send(self, message):
+        if not self.has_joined:  # a test drives this engine by itself
+            self.outbox.append(message)
+        elif isinstance(message, _ADDRESSED):
+            name = message.frontend if isinstance(message, Counted) else message.leg.frontend
+            if link := self.links.get(name):
+                link.reports.append(message)
+        else:
+            self.broadcast(message)
 
     def broadcast(self, notice):
         for link in self.links.values():

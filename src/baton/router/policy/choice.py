@@ -39,7 +39,7 @@ class Route(NamedTuple):
     taker: WorkerState | None
     reason: Reason
     computed: int = 0  # tokens that the holder should not have to compute
-    lender: WorkerState | None = None  # has those tokens cached, if the holder does not
+    lender: WorkerState | None = None  # has some of those cached, which the holder does not
     wait: float = 0.0  # the predicted seconds until its prefill starts
     keys: list[int] | None = None  # of the prompt's pages
     fork_of: LegId | None = None  # see `Run.fork_of`
@@ -137,7 +137,7 @@ class RoutingPolicy:
         decoder = local.worker
         gap_target, ttft_target = decoder.info.limits.gap_target, self._options.ttft_target
         allowance = prompt_allowance(decoder.decode_seconds, gap_target)
-        if not decoder.streams and local.work <= allowance:
+        if not decoder.streams and local.reading + local.work <= allowance:
             return _Decision(local, None, "short", "it is quick to read, and would stall nobody")
 
         def misses(seen: Forecast) -> int:

@@ -40,7 +40,7 @@ def forecast(option: Option, decoder: WorkerState, length: int, now: float) -> F
     slowdown = (1 + decode / chunk) / speedup
     under_way = min(chunk, worker.backlog - ahead) / 2
     wait = (ahead + under_way) * slowdown + decoder.wait_for_room(length)
-    ttft = wait + max(work * slowdown, (work + decode) / speedup)
+    ttft = wait + option.reading + max(work * slowdown, (work + decode) / speedup)
     gap = decode + min(work, chunk) if worker.streams else 0.0
     return Forecast(wait, ttft, work / speedup, gap)
 

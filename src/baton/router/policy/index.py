@@ -1,10 +1,11 @@
-"""The prefix index: which workers have which pages cached, according to their cache events.
+"""The prefix index: which workers have which pages, in memory or in a tier.
 
-It holds only hints. If an event is missed, the router asks that worker for its whole list again.
+It holds only hints, from cache events. If an event is missed, the router asks that worker for its
+whole list again.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -14,10 +15,15 @@ from baton.protocol.cache_shape import CacheShape
 from baton.protocol.messages import CacheEvents
 from baton.protocol.model import PAGE_TOKENS
 from baton.protocol.pages import whole_pages
+from baton.protocol.tiers import TierName
+from baton.router.policy.tier_index import TierIndex
 from baton.router.worker_state import Leg, WorkerState
 
 # A prompt that is still being computed is indexed at every 4th page, in the last 8 such places.
 _STRIDE, _NOTED = 4, 8
+
+# Pairs of a length in tokens and the bit set of workers with just that many, longest first.
+Prefixes = list[tuple[int, int]]
 
 
 class _Pending(NamedTuple):
@@ -40,12 +46,16 @@ class _WorkerCache:
 class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # by page key, a bit set of the workers that have it
+        self._tiers: dict[TierName, TierIndex] = defaultdict(TierIndex)
         self._known: dict[WorkerState, _WorkerCache] = {}
         self._workers: dict[int, WorkerState] = {}  # by bit
         self._pending: dict[int, _Pending] = {}
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._holders
+    def may_have(self, key: int) -> bool:
+        """False only if the page is in no worker's memory, and in no tier."""
+        return key in self._holders or any(
+            key in tier.holders or not tier.tracks(key) for tier in self._tiers.values()
+        )
 
     def add(self, worker: WorkerState) -> None:
         self._known[worker] = _WorkerCache()
@@ -53,6 +63,8 @@ class PrefixIndex:
 
     def remove(self, worker: WorkerState) -> None:
         self._drop(worker, self._known[worker].keys.copy())
+        for tier in self._tiers.values():
+            tier.remove(worker.bit)
         del self._known[worker], self._workers[worker.bit]
         self._pending = {key: c for key, c in self._pending.items() if c.leg.worker is not worker}
 
@@ -73,38 +85,58 @@ class PrefixIndex:
         if batch.everything is not None:
             self._drop(worker, known.keys.difference(batch.everything))
             self._store(worker, batch.everything)
+        for change in batch.tiers:
+            self._tiers[change.tier].apply(worker.bit, change)
         is_whole = batch.everything is not None or known.awaited == batch.number
         was_whole, known.awaited = known.awaited is not None, batch.number + 1 if is_whole else None
         return is_whole or not was_whole
 
-    def find(self, keys: list[int], shape: CacheShape | None = None) -> list[tuple[int, int]]:
-        """Returns (cached tokens, the bit set of workers with just that many), longest first.
+    def find(self, keys: list[int], shape: CacheShape | None = None) -> Prefixes:
+        """The prefixes that workers have in memory.
 
         With a `shape`, a prefix counts only as far as a sequence could resume from it.
         """
+        chains = _chains(self._holders, keys)
         if shape is None or shape.is_plain:
-            return self._chains(keys)
-        everyone = [(len(keys) * PAGE_TOKENS, -1)]
+            return chains
+        return self._resumable(chains, keys, shape, lambda key: self._holders.get(key, 0))
+
+    def find_in_tiers(self, keys: list[int], shape: CacheShape) -> dict[TierName, Prefixes]:
+        """As `find`, for each kind of tier that has some of these pages."""
+        found = {name: self._find_in(tier, keys, shape) for name, tier in self._tiers.items()}
+        return {name: prefixes for name, prefixes in found.items() if prefixes}
+
+    def _find_in(self, tier: TierIndex, keys: list[int], shape: CacheShape) -> Prefixes:
+        pages = [page for page, key in enumerate(keys) if tier.tracks(key)]
+        chains = [
+            ((pages[tokens // PAGE_TOKENS - 1] + 1) * PAGE_TOKENS, bits)
+            for tokens, bits in _chains(tier.holders, [keys[page] for page in pages])
+        ]
+        if shape.is_plain:
+            return chains
+        # Within a chain, a block outside the sample is taken to be there.
+        unknown = -1 if shape.has_full_attention else 0
+        return self._resumable(
+            chains,
+            keys,
+            shape,
+            lambda key: tier.holders.get(key, 0 if tier.tracks(key) else unknown),
+        )
+
+    def _resumable(
+        self, chains: Prefixes, keys: list[int], shape: CacheShape, holders: Callable[[int], int]
+    ) -> Prefixes:
+        """Cuts each worker's chain back to where it has the windows and the snapshot too."""
+
+        def has(bit: int, part: int, page: int) -> bool:
+            return bool(holders(keys[page] ^ part) & bit)
+
         found = defaultdict[int, int](int)
-        for tokens, bits in self._chains(keys) if shape.has_full_attention else everyone:
+        for tokens, bits in chains if shape.has_full_attention else [(len(keys) * PAGE_TOKENS, -1)]:
             for worker in self.workers(bits):
-                has = partial(_has_block, self._known[worker].keys, keys)
-                if pages := shape.resume_page(has, tokens // PAGE_TOKENS):
+                if pages := shape.resume_page(partial(has, worker.bit), tokens // PAGE_TOKENS):
                     found[pages * PAGE_TOKENS] |= worker.bit
         return sorted(found.items(), reverse=True)
-
-    def _chains(self, keys: list[int]) -> list[tuple[int, int]]:
-        """As `find`, for the unbroken runs of pages from the start."""
-        found, left, pages = [], -1, 0
-        for key in keys:
-            if (holders := self._holders.get(key, 0) & left) != left and pages:
-                found.append((pages * PAGE_TOKENS, left & ~holders))
-            if not (left := holders):
-                break
-            pages += 1
-        if left and pages:
-            found.append((pages * PAGE_TOKENS, left))
-        return found[::-1]
 
     def workers(self, bits: int) -> list[WorkerState]:
         if bits in self._workers:
@@ -151,5 +183,15 @@ class PrefixIndex:
                 self._holders[key] = holders
 
 
-def _has_block(held: set[int], keys: list[int], part: int, page: int) -> bool:
-    return keys[page] ^ part in held
+def _chains(holders: dict[int, int], keys: list[int]) -> Prefixes:
+    """The unbroken runs of pages from the start."""
+    found, left, pages = [], -1, 0
+    for key in keys:
+        if (bits := holders.get(key, 0) & left) != left and pages:
+            found.append((pages * PAGE_TOKENS, left & ~bits))
+        if not (left := bits):
+            break
+        pages += 1
+    if left and pages:
+        found.append((pages * PAGE_TOKENS, left))
+    return found[::-1]

@@ -1,8 +1,8 @@
 """Finds the best worker of a pool for one sequence.
 
-A worker's score is in seconds: its `load_score`, plus the time to compute or fetch the part of the
-prompt that it lacks, and to load the adapter. Only a few workers are scored: the least loaded of
-all, of those with each length of cached prefix, and of those with the adapter.
+A worker's score is in seconds: its `load_score`, plus the time to compute, pull or read from a
+tier the part of the prompt that it lacks, and to load the adapter. Only a few workers are scored:
+the least loaded of all, of those with each length of cached prefix, and of those with the adapter.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,7 +15,7 @@ from baton.protocol.pages import short_keys
 from baton.protocol.sequence import Sequence
 from baton.protocol.workers import Role, RouterName
 from baton.router.adapters import adapter_seconds
-from baton.router.policy.index import PrefixIndex
+from baton.router.policy.index import Prefixes, PrefixIndex
 from baton.router.worker_state import WorkerState
 
 _PREFIX_LENGTHS = 6
@@ -33,7 +33,8 @@ class Option(NamedTuple):
     worker: WorkerState
     work: float  # in seconds
     computed: int  # tokens that the worker need not compute
-    lender: WorkerState | None = None  # has those tokens cached, if the worker does not
+    lender: WorkerState | None = None  # has some of those cached, which the worker does not
+    reading: float = 0.0  # seconds of waiting for its tiers, which hold up nobody else
 
 
 class Search:
@@ -55,17 +56,19 @@ class Search:
         if model and not sequence.needs_prompt_outputs:
             # Hash only a little beyond the longest cached prefix, and never the last token's page.
             # With nothing but windows, a hit does not need the first pages, so hash them all.
-            goes_on = index.__contains__ if model.shape.has_full_attention else bool
+            goes_on = index.may_have if model.shape.has_full_attention else bool
             marks = page_marks(sequence.media)
             self.keys = short_keys(model.fingerprint, sequence.scope, tokens, goes_on, marks)
             del self.keys[(self._length - 1) // PAGE_TOKENS :]
         self._prefixes = index.find(self.keys, model.shape if model else None)
+        self._in_tiers = index.find_in_tiers(self.keys, model.shape) if model else {}
         pending, self._pending_on = index.find_pending(self.keys, tokens)
         self._pending = min(pending, self._length - 1)
         self._groups: list[list[WorkerState]] = []
         if router == "kv":
-            self._groups = [index.workers(bits) for _, bits in self._prefixes[:_PREFIX_LENGTHS]]
-        lenders = self._groups[0] if self._groups else []
+            for prefixes in self._prefixes, *self._in_tiers.values():
+                self._groups += [index.workers(bits) for _, bits in prefixes[:_PREFIX_LENGTHS]]
+        lenders = self._groups[0] if self._groups and self._prefixes else []  # only from memory
         lenders = [w for w in lenders if not w.draining and w.can("stream_pages")]
         self._lender = min(lenders, key=_BY_LOAD, default=None)
 
@@ -100,21 +103,39 @@ class Search:
         return worker.load_score + adapter_seconds(worker, self._adapter)
 
     def _held_by(self, worker: WorkerState) -> int:
-        held = next((tokens for tokens, bits in self._prefixes if bits & worker.bit), 0)
+        held = _length_on(worker, self._prefixes)
         return max(held, self._pending) if worker is self._pending_on else held
 
     def _option(self, worker: WorkerState) -> Option:
-        held, lender = self._held_by(worker), self._lender
+        alone = self._option_from(worker, held := self._held_by(worker))
+        if not self._lender or (longest := self._prefixes[0][0]) <= held:
+            return alone
+        rest, pull = self._option_from(worker, longest), _pull_cost(worker, longest - held)
+        if rest.score + pull >= alone.score:
+            return alone
+        work = rest.work + pull / _PULL_WEIGHT
+        return rest._replace(score=rest.score + pull, work=work, lender=self._lender)
+
+    def _option_from(self, worker: WorkerState, held: int) -> Option:
+        """With `held` tokens in memory, it reads from each tier that beats computing."""
+        reading = 0.0
+        for tier in worker.load.tiers:  # the fastest first
+            if (stored := _length_on(worker, self._in_tiers.get(tier.name, []))) > held:
+                seconds = tier.token_seconds * _tokens_to_copy(worker, stored - held)
+                if seconds < worker.costs.prefill(held, stored):
+                    held, reading = stored, reading + seconds
         work = worker.costs.prefill(held, self._length)
-        if lender and (longest := self._prefixes[0][0]) > held:
-            rest = worker.costs.prefill(longest, self._length)
-            pull = _pull_cost(worker, longest - held)
-            if rest + pull < work:
-                score = self._wait(worker) + rest + pull
-                return Option(score, worker, rest + pull / _PULL_WEIGHT, longest, lender)
-        return Option(self._wait(worker) + work, worker, work, held)
+        return Option(self._wait(worker) + reading + work, worker, work, held, reading=reading)
+
+
+def _length_on(worker: WorkerState, prefixes: Prefixes) -> int:
+    return next((tokens for tokens, bits in prefixes if bits & worker.bit), 0)
+
+
+def _tokens_to_copy(worker: WorkerState, tokens: int) -> float:
+    """The size of a prefix's pages, in tokens of every layer's KV."""
+    return worker.shape.usual_pages(bool(tokens), tokens) * PAGE_TOKENS / worker.shape.width
 
 
 def _pull_cost(worker: WorkerState, tokens: int) -> float:
-    pages = worker.shape.usual_pages(bool(tokens), tokens)
-    return _PULL_WEIGHT * worker.costs.moved * pages * PAGE_TOKENS / worker.shape.width
+    return _PULL_WEIGHT * worker.costs.moved * _tokens_to_copy(worker, tokens)
