@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import chain
+from operator import itemgetter
 
 from baton.engine.state import SequenceStatus
 from baton.protocol.cache_shape import CacheShape
@@ -310,21 +311,27 @@ class CheckedSimulation(Simulation):
         leases, queued = set(), []
         for seq in router.seqs.values():
             assert (seq.holder is None) == (seq.phase is Phase.UNPLACED)
-            for leg in (seq.holder, seq._taker, seq._lender, *seq.encodes.legs()):
+            for leg in (seq.holder, seq._taker, seq._lender, *seq.encodes._legs.values()):
                 if leg:
                     (legs[leg.worker] if leg.closed is None else leases).add(leg)
             if len(seq.output) == len(seq._sequence.output):
                 queued.append(seq)
-        assert queued == list(router._limits.queued)
-        assert router._limits.queued_tokens == sum(
-            tokens for _, tokens in router._limits.queued.values()
-        )
+        limits = router._limits
+        assert queued == list(limits.queued)
+        assert limits.queued_tokens == sum(map(itemgetter(1), limits.queued.values()))
         for state, own in legs.items():
-            streams = {leg for leg in own if leg.stage in ("decode", "both")}
-            assert (state.legs, state.streams) == (own, streams), "a load is miscounted"
-            assert state.context_tokens == sum(leg.length + leg.tokens for leg in streams)
-            assert state.prompts.keys() | state.encoding.keys() <= own
-            assert math.isclose(state.backlog, sum(state.prompts.values()), abs_tol=1e-9)
-            assert state.leases <= leases
-            leases -= state.leases
+            streams, tokens = set(), 0
+            for leg in own:
+                if leg.stage in ("decode", "both"):
+                    streams.add(leg)
+                    tokens += leg.length + leg.tokens
+            is_counted = state.legs == own and state.streams == streams
+            assert is_counted, "a load is miscounted"
+            assert state.context_tokens == tokens
+            if state.prompts or state.encoding or state.backlog:
+                assert own.issuperset([*state.prompts, *state.encoding])
+                assert math.isclose(state.backlog, sum(state.prompts.values()), abs_tol=1e-9)
+            if state.leases:
+                assert state.leases <= leases
+                leases -= state.leases
         assert not leases, "a lease is not counted"

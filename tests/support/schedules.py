@@ -161,6 +161,7 @@ class Schedule(CheckedSimulation):
         self.frontend = frontend
         for link in [link for link in frontend.links.values() if link.is_cut]:
             self.fence(link)
+        self._collect_from_router(frontend)  # so that nothing for an old link is sent on a new one
         for name, worker in list(self.workers.items()):
             if name in frontend.links or worker.asleep:
                 continue
@@ -170,6 +171,7 @@ class Schedule(CheckedSimulation):
                 self.seen["redialled"] += 1
                 self._cut(former)
             if not worker.is_leaving:
+                worker.engine.forget_frontend(frontend.name, self.now)  # as it does at a Welcome
                 self.connect(Link(frontend, worker, Channel(), Channel()))
         if self._queues:
             self._announce()
@@ -321,6 +323,10 @@ class Schedule(CheckedSimulation):
                 self._ask(prompts)
                 self._collect_from_router(self.frontend)
         self._turn_to(rng.choice(self._awake()))
+
+    def tick(self, seconds=1.0):
+        super().tick(seconds)
+        self._collect_from_router(self.frontend)
 
     def move(self, frozen=()):
         return super().move(frozen, steps_last=self.random.random() < self._promptness)
