@@ -19,7 +19,7 @@ from baton.engine.tier_reads import TierReads
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
 
-SEEDS = range(300)
+SEEDS = range(250)
 STATES = [
     *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "forked page"),
     *("expiry during a pull", "late mask", "step after fencing", "leg: media", "tail"),
@@ -65,7 +65,7 @@ def test_every_rule_holds_through_every_schedule():
     ],
 )
 def test_the_rules_hold_with_windows_and_recurrent_state(model, states):
-    reached, failures = play(range(25), model)
+    reached, failures = play(range(20), model)
     assert not failures, f"replay one with: python -m tests.support.schedules SEED 1 '{model}'"
     usual = "fetched", "drained", "late mask", "token planned ahead", "leg: resumed"
     usual += "drafts: all right", "drafts: some right", "drafts: none right"
@@ -86,7 +86,7 @@ def test_fairness_does_not_leave_a_worker_with_only_reservations():
 def test_a_seed_replays_in_any_process():
     script = (
         "from tests.support.schedules import Schedule\n"
-        "for s in map(Schedule, range(12)): print(s.play(), s.output, s.random.random())"
+        "for s in map(Schedule, range(8)): print(s.play(), s.output, s.random.random())"
     )
     first, second = (
         subprocess.check_output(

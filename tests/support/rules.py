@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
 
+from msgspec.structs import replace
+
 from baton.engine.state import SequenceStatus
 from baton.protocol.cache_shape import CacheShape
 from baton.protocol.media import page_marks
@@ -262,8 +264,8 @@ class CheckedSimulation(Simulation):
             case Token():
                 self._check_token(frontend, action)
             case Publish(ticket=ticket):
-                taker = frontend.router.seqs[ticket.sequence]._taker
-                assert taker.id in self._reserved, "a ticket comes before the reservation"
+                taker = replace(ticket, epoch=ticket.epoch + 1)  # it opens just after the stand-in
+                assert taker in self._reserved, "a ticket comes before the reservation"
                 self.seen["ticket published again"] += ticket in self._published
                 self.seen["ticket after a death"] += bool(self.of(ticket).deaths)
                 self._published.add(ticket)
