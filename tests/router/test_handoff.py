@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from baton.engine.cache.leases import LEASE_SECONDS
 from baton.errors import RequestError
+from baton.protocol.sequence import Scope
 from baton.router.handoff import Phase
 from baton.router.router import UNPLACED_SECONDS
 from tests.support.simulation import (
@@ -265,3 +266,20 @@ def test_the_other_choices_go_on_when_the_first_is_aborted():
         simulation.router.abort(seq.number, 0)
     simulation.finish()
     assert (second.legs, third.output) == ([], right_answer(item))
+
+
+def test_a_taker_s_refusal_is_the_error_if_the_holder_has_room_only_for_the_prompt():
+    simulation = Simulation(FakeWorker("a", "prefill", 4), FakeWorker("b", "decode"))
+    seq = simulation.submit(replace(sequence(100, 100), scope=Scope(adapter="broken")))
+    simulation.finish()
+    assert (seq.error.status, "it is broken" in str(seq.error)) == (500, True)
+
+
+def test_a_resumed_sequence_counts_as_queued_until_it_has_a_new_token():
+    simulation, item = Simulation(FakeWorker("a", "both"), max_queued=1), sequence(200)
+    seq = simulation.submit(replace(item, output=tuple(right_answer(item)[:3])))
+    simulation.run(lambda: seq.holder.computing is not None)
+    with pytest.raises(RequestError, match="already waiting"):
+        simulation.submit(item)
+    simulation.finish()
+    assert seq.output == right_answer(item)

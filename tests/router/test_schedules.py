@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from baton.cluster.ordering import BatchOrder
 from baton.engine.cache.manager import KVCacheManager
@@ -16,8 +17,11 @@ from baton.engine.engine import Engine
 from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.scheduler import Scheduler
 from baton.engine.tier_reads import TierReads
+from baton.protocol.messages import Reserve, Run
+from baton.protocol.sequence import LegId
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
+from tests.support.simulation import FakeWorker, Simulation, sequence
 
 SEEDS = range(250)
 STATES = [
@@ -79,8 +83,19 @@ def test_the_rules_hold_for_a_model_with_no_kv():
     assert [state for state in states if not reached[state]] == []
 
 
-def test_fairness_does_not_leave_a_worker_with_only_reservations():
-    assert play([1652], "hybrid")[1] == {}
+def test_fairness_does_not_leave_a_worker_with_only_reservations(monkeypatch):
+    def computes():
+        simulation, worker = Simulation(), FakeWorker("w", "both", max_num_seqs=2)
+        for number, (kind, user) in enumerate([(Reserve, "a"), (Run, "a"), (Reserve, "b")]):
+            item = replace(sequence(10, start=number), user=user)
+            worker.engine.handle(kind(LegId("f", number, 1), item), 0)
+            simulation.step(worker)
+            simulation.step(worker)
+        return worker.rows == 11
+
+    assert computes()
+    remove_check(monkeypatch, Scheduler, "_preempt_for_fairness", "active.issubset(victims)", "0")
+    assert not computes()
 
 
 def test_a_seed_replays_in_any_process():
@@ -137,14 +152,13 @@ def test_a_seed_replays_in_any_process():
             "hybrid",
         ),
         (RecurrentState, "begin_step", " or self._keeps_latest", "", "is published", "hybrid"),
-        (KVCacheManager, "follow_source", "goal >= reached", "True", "is wrong", "windowed"),
         (RecurrentState, "commit_step", "-1 - rejected", "-1", "state is wrong", "hybrid"),
         (RecurrentState, "commit_step", " and not rejected", "", "page is wrong", "hybrid"),
         (Scheduler, "plan", "if drafts and in_flight:", "if False:", "drafts overlap", "plain"),
         (BatchOrder, "accepts", "number <= self._newest", "False", "Load(", "plain"),
         (Engine, "forget_frontend", "self.drop_frontend(frontend, now)", "", "outlives", "plain"),
         (Tier, "confirm", " and block.key == key", "", "a stored block is wrong", "hybrid"),
-        (TierReads, "may_fill", "self._pulls.is_wanted(read)", "True", "is wrong", "windowed"),
+        (TierReads, "may_fill", "self._pulls.is_wanted(read)", "True", "that it lost", "plain"),
     ],
     ids=[
         "epoch",
@@ -153,7 +167,6 @@ def test_a_seed_replays_in_any_process():
         "deferred command",
         "state twice",
         "snapshot",
-        "lost pull",
         "state of a wrong draft",
         "snapshot of a wrong draft",
         "drafts behind a step",
@@ -166,10 +179,24 @@ def test_a_seed_replays_in_any_process():
 def test_a_schedule_fails_without_the_check(
     monkeypatch, owner, method, check, without, symptom, model
 ):
+    remove_check(monkeypatch, owner, method, check, without)
+    assert fails_with(symptom, model)
+
+
+def test_a_schedule_fails_without_the_checks_for_a_lost_pull(monkeypatch):
+    remove_check(monkeypatch, KVCacheManager, "follow_source", "goal >= reached", "True")
+    remove_check(monkeypatch, Scheduler, "_read_or_run", "elif seq.awaited:", "elif False:")
+    assert fails_with("is wrong", "windowed")
+
+
+def remove_check(monkeypatch, owner, method, check, without):
     source = textwrap.dedent(inspect.getsource(getattr(owner, method)))
     assert check in source
     names = dict(vars(inspect.getmodule(owner)))
     exec(source.replace(check, without), names)
     monkeypatch.setattr(owner, method, names[method])
+
+
+def fails_with(symptom, model):
     errors = (error for seed in SEEDS for error in play([seed], model)[1].values())
-    assert any(symptom in str(error) for error in errors)
+    return any(symptom in str(error) for error in errors)

@@ -327,6 +327,9 @@ class RoutedSequence:
             case m.CaughtUp() if holder.stage != "prefill":
                 self._all_legs.send(holder, m.Release(holder.id))
             case m.Refused() if self.phase is Phase.RESERVING:
+                if not holder.worker.fits(self.kv_tokens):  # it was chosen only for the prompt
+                    self.fail(refusal(report), now)
+                    return
                 self._cancel_taker(now)
                 holder.stage = "both"
                 holder.worker.open(holder)

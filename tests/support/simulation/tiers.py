@@ -41,6 +41,7 @@ class FakeTier:
             if (contents := self.blocks.get(key)) is None or not engine.may_fill(read):
                 break
             yield True
+            assert block in engine._cache.pulls.held_blocks(), "a read fills pages that it lost"
             for page, values in zip(block.pages, contents, strict=True):
                 worker.memory[page] = values.copy()
             engine.fetched(read, pages := pages + len(block.pages), self.seconds)
