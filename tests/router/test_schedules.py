@@ -17,11 +17,11 @@ from baton.engine.engine import Engine
 from baton.engine.memory.recurrent import RecurrentState
 from baton.engine.scheduler import Scheduler
 from baton.engine.tier_reads import TierReads
-from baton.protocol.messages import Reserve, Run
+from baton.protocol.messages import Reserve, Run, Source
 from baton.protocol.sequence import LegId
 from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
-from tests.support.simulation import FakeWorker, Simulation, sequence
+from tests.support.simulation import FakeWorker, sequence
 
 SEEDS = range(250)
 STATES = [
@@ -84,18 +84,19 @@ def test_the_rules_hold_for_a_model_with_no_kv():
 
 
 def test_fairness_does_not_leave_a_worker_with_only_reservations(monkeypatch):
-    def computes():
-        simulation, worker = Simulation(), FakeWorker("w", "both", max_num_seqs=2)
-        for number, (kind, user) in enumerate([(Reserve, "a"), (Run, "a"), (Reserve, "b")]):
-            item = replace(sequence(10, start=number), user=user)
-            worker.engine.handle(kind(LegId("f", number, 1), item), 0)
-            simulation.step(worker)
-            simulation.step(worker)
-        return worker.rows == 11
+    def preemptions():
+        worker = FakeWorker("w", "both", max_num_seqs=2)
+        legs = [LegId("f", number, 1) for number in range(4)]
+        items = [replace(sequence(40, start=i), user=user) for i, user in enumerate("aab")]
+        worker.engine.handle(Reserve(legs[0], items[0]), 0)
+        worker.engine.handle(Run(legs[1], items[1], Source(worker.info.endpoint, legs[3])), 0)
+        worker.engine.handle(Reserve(legs[2], items[2]), 0)
+        worker.engine.plan()
+        return worker.engine.load().preemptions
 
-    assert computes()
+    assert preemptions() == 0
     remove_check(monkeypatch, Scheduler, "_preempt_for_fairness", "active.issubset(victims)", "0")
-    assert not computes()
+    assert preemptions() == 1
 
 
 def test_a_seed_replays_in_any_process():
