@@ -141,6 +141,15 @@ def test_a_long_answer_adds_only_its_full_attention_and_one_place_to_resume(mode
     assert long - short == 20 + more
 
 
+def test_a_prompt_is_written_in_a_few_batches_and_by_its_first_token():
+    worker = TieredWorker(tokens=2048)
+    leg, sizes = worker.start(sequence(1500, 50)), set()
+    while not worker.tokens[leg]:
+        worker.step()
+        sizes.add(len(worker.tiers["disk"]))
+    assert sorted(sizes) == [0, 21, 42, 1500 // 32]
+
+
 @every_model
 def test_only_what_memory_lacks_is_read(model):
     item = sequence(500)

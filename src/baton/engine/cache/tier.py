@@ -31,6 +31,7 @@ _MAX_STUCK_READS = 4
 # One write's blocks, whose copy takes memory. A larger block goes alone.
 _WRITE_BYTES = 32 << 20
 _WRITE_BLOCKS = 64
+_GATHERED_BLOCKS = 20  # a write has a fixed cost, so blocks that can wait gather to this many
 # Keys that wait to be written, or to be marked as used. Beyond this the oldest are forgotten.
 _MAX_QUEUED = 1 << 16
 _MAX_USED = 1024  # in one write
@@ -72,6 +73,7 @@ class Tier:
         self._quiet_since: float | None = None  # while a read that is not yet late waits for data
         self._unwritten: OrderedDict[bytes, None] = OrderedDict()
         self._used: OrderedDict[bytes, None] = OrderedDict()
+        self._is_urgent = False  # some of `_unwritten` cannot wait
         self._write: TierWrite | None = None
         self._write_is_void = False  # it began before a cache reset
         self._clears = 0  # that the worker has not finished
@@ -149,9 +151,10 @@ class Tier:
 
     # Writing
 
-    def save(self, keys: list[bytes]) -> None:
+    def save(self, keys: list[bytes], *, can_wait: bool = False) -> None:
         """Queues the blocks that it lacks. They are written if they are still cached by then."""
         _enqueue(self._unwritten, (key for key in keys if key not in self))
+        self._is_urgent |= bool(self._unwritten) and not can_wait
 
     def mark_used(self, keys: list[bytes]) -> None:
         """In reverse, so that a prefix is evicted later than the pages that follow it."""
@@ -160,7 +163,8 @@ class Tier:
         _enqueue(self._used, reversed(keys))
 
     def next_write(self) -> TierWrite | None:
-        if self._write or self._clears or not (self._unwritten or self._used):
+        is_due = self._is_urgent or self._used or len(self._unwritten) >= _GATHERED_BLOCKS
+        if self._write or self._clears or not is_due:
             return None
         keys, blocks, size = list[bytes](), list[Block](), 0
         while self._unwritten and size < _WRITE_BYTES and len(keys) < _WRITE_BLOCKS:
@@ -169,6 +173,7 @@ class Tier:
                 keys.append(key)
                 blocks.append(block)
                 size += len(block.pages) * self._page_bytes
+        self._is_urgent &= bool(self._unwritten)
         # Marks wait for the writes, which would otherwise count as more recent. So many may not.
         count = len(self._used) - (_MAX_USED if self._unwritten else 0)
         used = [self._used.popitem(last=False)[0] for _ in range(min(count, _MAX_USED))]

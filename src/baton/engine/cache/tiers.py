@@ -17,7 +17,7 @@ from baton.protocol.cache_shape import CacheShape
 from baton.protocol.costs import Costs
 from baton.protocol.lease import Selection
 from baton.protocol.model import PAGE_TOKENS
-from baton.protocol.pages import part_key
+from baton.protocol.pages import part_key, whole_pages
 from baton.protocol.tiers import TierChange, TierName, TierStatus
 
 
@@ -75,8 +75,10 @@ class Tiers:
         if shape.state_pages and end <= seq.prompt_length and not end % shape.snapshot_interval:
             positions.append(end)
         keys += [key for position in positions for key in self._resume_keys(seq, position)]
+        # The sequence pins full attention's blocks. Other workers may soon want a whole prompt.
+        can_wait = not (positions or start < whole_pages(seq.prompt_length) <= end)
         for tier in self._all:
-            tier.save(keys)
+            tier.save(keys, can_wait=can_wait)
 
     def save_sequence(self, seq: SequenceState) -> None:
         """The sequence is leaving. What it found in memory counts as used in the tiers too."""
