@@ -61,5 +61,6 @@ def llama(tmp_path_factory):
 def llama_server(llama):
     """It has a key, and admits the pages of one origin."""
     flags = ["--max-model-len", 768, "--allowed-origins", '["http://localhost:3000"]']
-    with split(llama, *flags, key="sesame") as server:
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # or it would look up the fuzzer's model names
+    with split(llama, *flags, key="sesame", env=offline) as server:
         yield server

@@ -193,10 +193,7 @@ class OutputProcessor:
 
     @property
     def cached_tokens(self) -> int:
-        """Of the prompts. A worker's count may include known output."""
-        return sum(
-            min(cached_tokens(s), s.prompt_length + expansion(s)) for s in self._first_choices
-        )
+        return sum(map(cached_tokens, self._first_choices))
 
     @property
     def prediction_tokens(self) -> tuple[int, int]:
