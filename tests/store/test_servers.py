@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 
 PATH = "/v1/responses"
 SAMPLE = Path(__file__).with_name("version-1")
-LONG = {"input": "Hi", "ignore_eos": True, "max_output_tokens": 900}
+LONG = {"input": "Hi", "ignore_eos": True, "max_output_tokens": 800}
+ONE_WORKER = ["--workers", 1, "--cpus", max(os.sched_getaffinity(0)), "--worker-timeout", 600]
 ANN, BOB = "the key of Ann", "the key of Bob"
 
 
@@ -50,7 +51,7 @@ def assert_whole(server, seen, seed):
 @pytest.mark.parametrize("kind", ["shared memory", "nats"])
 def test_another_frontend_finishes_the_work_of_one_that_died(tiny, kind):
     with contextlib.ExitStack() as stack:
-        flags = ["--api-server-count", 2, "--workers", 1, "--worker-timeout", 600]
+        flags = ["--api-server-count", 2, *ONE_WORKER]
         if kind == "nats":
             flags += ["--cluster", stack.enter_context(NatsServer()).url]
         server = stack.enter_context(Server(tiny, *flags))
@@ -73,6 +74,8 @@ def test_another_frontend_finishes_the_work_of_one_that_died(tiny, kind):
         assert_whole(other, followed + list(follower), 0)
         for seed, (id, start) in enumerate(zip(ids, seen, strict=True)):
             assert_whole(other, start + list(streamed(other, id, len(start) - 1)), seed)
+        server.process.send_signal(signal.SIGINT)  # the dead frontend's pages are held for 10 s
+        assert server.process.wait(60) == 0
 
 
 def begin_and_pause(server, stack, **fields):
@@ -106,13 +109,14 @@ def write_until_killed(server):
         writers = [pool.submit(write) for _ in range(4)]
         enough.wait(60)
         server.process.kill()
+        server.process.wait()
     assert [writer.result() for writer in writers] == [None] * 4
     return acknowledged
 
 
 def test_a_state_dir_outlives_its_servers(tiny, smol, tmp_path):
     state = shutil.copytree(SAMPLE, tmp_path / "state")
-    flags = ["--state-dir", state, "--workers", 1, "--worker-timeout", 600]
+    flags = ["--state-dir", state, *ONE_WORKER]
     flags += ["--response-store-days", 100_000]  # the sample grows old
 
     with Server(tiny, BOB, *flags, key=ANN) as server:
@@ -152,10 +156,15 @@ def test_a_state_dir_outlives_its_servers(tiny, smol, tmp_path):
         server.process.wait(60)
 
     changed = write_model(tmp_path / "changed", tokenizer=smol, seed=1, vocab_size=49200)
-    with Server(changed, *flags, "--response-store-gb", 0.001, key=BOB) as server:
+    flags += ["--response-store-gb", 0.001, "--max-num-queued-reqs", 1]
+    with Server(changed, *flags, key=BOB) as server:
         *_, last = streamed(server, id)
         assert last["type"] == "response.failed"
         assert "weights or arithmetic have changed" in last["response"]["error"]["message"]
         body = {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": os.urandom(1 << 20).hex()}}
         assert server.refusal(PATH, body, 507)["code"] == "store_full"
         server.call(PATH, body | {"store": False})
+        with paused(server.workers()[0]):
+            queued = server.call(PATH, LONG | {"background": True})["id"]
+            server.refusal(PATH, LONG | {"background": True}, 429)
+            server.call(f"{PATH}/{queued}", method="DELETE")

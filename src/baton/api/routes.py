@@ -30,8 +30,6 @@ from baton.frontend.anthropic.reply import MessagesResponse
 from baton.frontend.anthropic.request import CountTokensRequest, MessagesRequest, TokenCount
 from baton.frontend.openai.chat import ChatCompletion, ChatRequest
 from baton.frontend.openai.completions import CompletionRequest, TextCompletion
-from baton.frontend.openai.responses import ResponsesRequest
-from baton.frontend.openai.responses_output import ResponsesResponse
 from baton.frontend.openai.tokenize import Detokenized, DetokenizeRequest, TokenizeRequest, Tokens
 from baton.frontend.pooling.classification import Classifications, ClassifyRequest
 from baton.frontend.pooling.embeddings import EmbeddingRequest, Embeddings
@@ -105,7 +103,6 @@ def _inference_operations(services: Services) -> list[Operation]:
     routes: list[tuple[str, str, Callable[..., Awaitable[Response]], type, type]] = [
         ("/v1/completions", "Continue a text", generate, CompletionRequest, TextCompletion),
         ("/v1/chat/completions", "Answer a conversation", generate, ChatRequest, ChatCompletion),
-        ("/v1/responses", "Answer, storing nothing", generate, ResponsesRequest, ResponsesResponse),
         ("/v1/messages", "Answer, in Anthropic's API", generate, MessagesRequest, MessagesResponse),
         ("/v1/messages/count_tokens", "Count a prompt", tokenize, CountTokensRequest, TokenCount),
         ("/v1/embeddings", "Embed texts", generate, EmbeddingRequest, Embeddings),
