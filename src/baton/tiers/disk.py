@@ -78,9 +78,10 @@ class DiskTier:
                 for name in list(new):
                     write_block(folder, name, new[name])
                     del new[name]
-            finally:
+            except OSError:
                 _remove(folder, index, list(new))
                 index.connection.commit()
+                raise
 
     def touch(self, keys: Sequence[bytes]) -> None:
         with self._opened() as (_, index):
@@ -101,14 +102,13 @@ class DiskTier:
         with self._opened() as (folder, index):
             if not self._reported:  # the bound may be lower than at the last start
                 _evict(folder, index, self.capacity_bytes)
-            self.used_bytes = index.total_bytes
-            changed = index.changes_since(self._reported) if self._reported else None
+            self.used_bytes, position = index.total_bytes, index.position()
+            changed = index.changes_between(self._reported, position) if self._reported else None
             cleared = changed is None and self._reported is not None
             listed = self._namespace if changed is None else self._listed
             names = []
             if listed:
                 names = index.names(listed, self._namespace + b"\xff" * 33, _LISTED_KEYS)
-            position = index.position()
         self._reported, self._listed = position, names[-1] if len(names) == _LISTED_KEYS else None
         ours = {
             name[NAMESPACE_BYTES:]: is_stored
@@ -146,6 +146,7 @@ class DiskTier:
                     self.close()
                     self._index = Index(self._subfolder / _INDEX, list_blocks(folder))
                 with self._index.connection:
+                    self._index.connection.execute("BEGIN")  # or each query would be a transaction
                     yield folder, self._index
             except (sqlite3.Error, TypeError, ValueError) as error:  # as from a garbled row
                 self.close()

@@ -21,9 +21,12 @@ _CHECK_SECONDS = 5.0
 @contextlib.contextmanager
 def open_subfolder(folder: Path) -> Iterator[int]:
     """Gives a descriptor of Baton's own part of `folder`, and makes both if they are missing."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    own = folder / SUBFOLDER
+    if is_missing := not os.access(own, os.F_OK):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     _check_private(folder, folder.stat(), stat.S_IWGRP | stat.S_IWOTH, "go-w")
-    (own := folder / SUBFOLDER).mkdir(0o700, exist_ok=True)
+    if is_missing:
+        own.mkdir(0o700, exist_ok=True)
     descriptor = os.open(own, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         _check_private(own, os.fstat(descriptor), stat.S_IRWXG | stat.S_IRWXO, "700")

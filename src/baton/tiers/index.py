@@ -43,7 +43,7 @@ class Index:
 
     def __init__(self, path: Path, blocks: Iterable[tuple[bytes, int, int]]) -> None:
         """If there is no index yet, it is made from `blocks`: names, sizes and times of use."""
-        self.connection = sqlite3.connect(path)
+        self.connection = sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
         self._run, self._run_each = self.connection.execute, self.connection.executemany
         try:
             for setting in _SETTINGS:
@@ -112,9 +112,8 @@ class Index:
         [row] = self._run(f"SELECT id, ({latest}) FROM summary")
         return Position(*row)
 
-    def changes_since(self, position: Position) -> dict[bytes, bool] | None:
+    def changes_between(self, position: Position, now: Position) -> dict[bytes, bool] | None:
         """Whether each name that has changed is now stored. None if that is no longer known."""
-        now = self.position()
         if now.index_id != position.index_id:
             return None
         if not 0 <= now.change - position.change <= _KEPT_CHANGES:
