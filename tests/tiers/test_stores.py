@@ -276,7 +276,7 @@ def test_the_namespace_covers_weights_arithmetic_and_code(tiny, tmp_path, monkey
 
 def test_format_1_still_opens(tmp_path):
     """Never write this sample again: users have folders like it."""
-    shutil.copytree(ROOT / "tests" / "tiers" / "format-1", tmp_path / "baton-kv-v1").chmod(0o700)
+    shutil.copytree(ROOT / "tests" / "tiers" / "format_1", tmp_path / "baton-kv-v1").chmod(0o700)
     client = on_disk(tmp_path, 3)
     assert client.known() == {key(1), key(2)}
     assert [client.read(n, 64) for n in (1, 2)] == [content(n, 64) for n in (1, 2)]

@@ -390,6 +390,6 @@ class BatonPlan(EnginePlan):
     def _tier_bytes(
         self, config: ModelConfig, held: list[WorkerSpec], added: list[WorkerShape]
     ) -> int:
-        roles = [each.role for each in [*held, *added] if each.role != "encode"]
-        chosen = [backends.backend_of(self._settings, config, role) for role in roles]
+        roles = [spec.role for spec in held] + [shape.role for shape in added]
+        chosen = [backends.backend_of(self._settings, config, r) for r in roles if r != "encode"]
         return tiers.host_bytes(self._settings, config, len(chosen), chosen.count("torch"))
