@@ -230,6 +230,7 @@ def _pages(options: RayWorkerOptions, share: Share, spec: WorkerSpec, folder: Pa
     ranks = spec.part.count if spec.part else spec.ranks  # on this node
     if spec.backend == "torch":
         taken = memory.torch_bytes(sizes, ranks, on_cpu=True, share=ranks / spec.ranks)
+    taken += spec.kv_host_bytes
     if spec.draft_folder:
         taken += sum(draft_bytes(Path(spec.draft_folder), spec.backend, spec.quantization))
     elif spec.draft_head and (head := find_head(folder, config)):
