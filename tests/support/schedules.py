@@ -4,7 +4,6 @@ A seed decides everything, so one that fails replays with a COUNT of 1.
 """
 
 import argparse
-import gc
 import multiprocessing
 import random
 import sys
@@ -634,9 +633,7 @@ def model_of(seed, model):
 
 
 def _play_batch(seeds, model):
-    gc.disable()  # a schedule makes many short-lived objects, and one collection is cheaper
     reached, failures = play(seeds, model)
-    gc.collect()
     for seed, error in failures.items():
         print(f"seed {seed} ({model_of(seed, model)}) failed: {error!r}", flush=True)
         if len(seeds) == 1:
@@ -657,7 +654,6 @@ def main():
     seeds = range(args.first, args.first + args.count)
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     reached, played, failed, began = Counter(), 0, 0, time.monotonic()
-    gc.freeze()
     with multiprocessing.Pool(args.jobs) as pool:
         for count, states, failures in pool.imap(partial(_play_batch, model=args.model), batches):
             played, failed = played + count, failed + failures
