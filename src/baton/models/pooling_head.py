@@ -19,7 +19,7 @@ from baton.models.head_layers import Dense, HeadActivation, HeadLayer, LayerNorm
 from baton.models.multimodal import read_fields
 from baton.models.pooling import describe_pooling
 from baton.models.weights.safetensors import Safetensors
-from baton.protocol.defaults import PoolingMode
+from baton.protocol.defaults import PoolingMode, mean_divisor
 
 Vector = NDArray[np.float64]
 Tensors = Mapping[str, NDArray[np.float32]]  # a layer's `weight`, as [inputs, outputs], and `bias`
@@ -54,12 +54,7 @@ class Head:
 
     def apply(self, pooled: bytes, rows: int, unpooled: int = 0) -> bytes:
         """`pooled` is the reduction of `rows` hidden states, which follow `unpooled` others."""
-        divisors = {
-            "mean": rows,
-            "mean_sqrt_length": math.sqrt(rows),
-            "weighted_mean": rows * (2 * unpooled + rows + 1) / 2,
-        }
-        x: Vector = np.frombuffer(pooled) / divisors.get(self._mode, 1)
+        x: Vector = np.frombuffer(pooled) / mean_divisor(self._mode, rows, unpooled)
         for layer, tensors in self._layers:
             x = _apply(layer, tensors, x)
         return x.tobytes()

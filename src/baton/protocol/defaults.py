@@ -1,5 +1,6 @@
 """The defaults for sampling and for embeddings that a model's folder sets."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -29,6 +30,16 @@ PoolingTask = Literal["embed", "classify"]
 ScoreActivation = Literal["identity", "sigmoid", "softmax"]
 # sentence-transformers gives every model prompts of these names, unless its folder replaces them.
 STANDARD_PROMPTS = {"query": "", "document": ""}
+
+
+def mean_divisor(mode: PoolingMode, rows: int, unpooled: int) -> float:
+    """What divides the reduction of `rows` hidden states, which follow `unpooled` others."""
+    divisors = {
+        "mean": rows,
+        "mean_sqrt_length": math.sqrt(rows),
+        "weighted_mean": rows * (2 * unpooled + rows + 1) / 2,
+    }
+    return divisors.get(mode, 1.0)
 
 
 class Pooling(Struct, frozen=True):

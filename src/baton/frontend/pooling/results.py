@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from baton.errors import RequestError
 from baton.frontend.openai.common import ResponseWriter
 from baton.frontend.pooling.request import PoolingRequest
+from baton.protocol.defaults import mean_divisor
 from baton.protocol.sequence import Sequence
 
 P = TypeVar("P", bound=PoolingRequest)
@@ -63,12 +64,7 @@ class PoolingWriter(ResponseWriter[P]):
 
     def _divisor(self, sequence: Sequence) -> float:
         pooling, count = self._model.pooling, len(sequence.prompt) - sequence.unpooled
-        divisors = {
-            "mean": count,
-            "mean_sqrt_length": count**0.5,
-            "weighted_mean": count * (2 * sequence.unpooled + count + 1) / 2,
-        }
-        return 1.0 if pooling.has_head else divisors.get(pooling.mode, 1.0)
+        return 1.0 if pooling.has_head else mean_divisor(pooling.mode, count, sequence.unpooled)
 
     def _class_scores(self) -> list[list[float]]:
         """For each input, a classifier's score for each label."""
