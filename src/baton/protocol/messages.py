@@ -265,7 +265,7 @@ class LoadReport(_Message, frozen=True):
 
 
 class AdminRequest(_Message, frozen=True):
-    """Has a vLLM worker's server do this. The answer is `AdminResult`."""
+    """Has a vLLM worker's server do this, or confirms a reset of a disk. See `AdminResult`."""
 
     number: int
     name: AdminAction

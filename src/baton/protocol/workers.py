@@ -28,6 +28,7 @@ Ability = Literal[
     "forward",  # see Forward
     "adapters",  # it fetches a sequence's LoRA adapter from the frontend
     "admin",  # it takes an AdminRequest
+    "disk",  # it has a disk tier, and an AdminRequest after ClearCache says if that was emptied
 ]
 
 # Shorter prompts may overtake a prompt for at most this many times its own length.
