@@ -3,17 +3,20 @@
 import json
 import os
 import pty
+import secrets
 import shutil
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import msgspec
 import psutil
 import pytest
+import zmq
 
 from baton.config.settings import Settings
 from baton.errors import SetupError
@@ -21,7 +24,7 @@ from baton.server.upgrade import link
 from baton.server.upgrade.state import Inheritance
 from tests.support.adapters import write_adapter
 from tests.support.models import write_model
-from tests.support.server import BATON, Server, events, is_gone, paused
+from tests.support.server import BATON, Joiner, Server, events, is_gone, paused
 from tests.support.tools import eventually
 
 TEXT = "/v1/completions"
@@ -65,6 +68,38 @@ def connect(server):
     return closing(HTTPConnection(urlsplit(server.url).netloc, timeout=120))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def on_terminal(model, *flags, prefix=(), **options):
+    """Gives a server, and a function that closes its terminal."""
+    ours, theirs = (os.fdopen(each, "rb") for each in pty.openpty())
+    command = ["setsid", "--ctty", *prefix, *BATON]
+    with ours, theirs, Server(model, *flags, command=command, stdin=theirs, **options) as server:
+        yield server, ours.close
+
+
+@contextmanager
+def kv_events(port):
+    """Gives a function that returns the types of the events since its last call."""
+
+    def read():
+        kinds = set()
+        while subscriber.poll(100):
+            _, batch, _ = msgspec.msgpack.decode(subscriber.recv_multipart()[-1])
+            kinds |= {event["type"] for event in batch}
+        return kinds
+
+    with zmq.Context.instance().socket(zmq.SUB) as subscriber:
+        subscriber.linger = 0
+        subscriber.subscribe(b"")
+        subscriber.connect(f"tcp://127.0.0.1:{port}")
+        yield read
+
+
 @contextmanager
 def load(server):
     """Clients that never retry: one keeps its connection alive, and one does not."""
@@ -99,6 +134,7 @@ def test_ten_upgrades_under_load_fail_no_request_and_leave_nothing_behind(tiny, 
             stream = events(reply)
             chunks = [next(stream)]
             with paused(worker):
+                config.write_text("api-server-count: 1")
                 upgrade(server)
                 with load(server):
                     for count in [1, 1, 3, 1, 1, 1, 1, 1, 1]:
@@ -112,10 +148,14 @@ def test_ten_upgrades_under_load_fail_no_request_and_leave_nothing_behind(tiny, 
         assert {each.pid for each in family(server)} == pids(server)
         assert len(keeper.children()) == 1
         assert keeper.num_fds() < 30
-        left = family(server)
-        keeper.kill()
-        server.process.wait()
-        eventually(lambda: all(map(is_gone, left)))
+        config.unlink()
+        os.mkfifo(config)
+        hang_up(server, ["a successor is starting"])
+        with config.open("w"):  # the successor has opened it too, and waits for its end
+            left = family(server)
+            keeper.kill()
+            server.process.wait()
+            eventually(lambda: all(map(is_gone, left)))
 
 
 @pytest.mark.slow
@@ -160,7 +200,7 @@ def test_a_successor_that_fails_or_hangs_changes_nothing(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_swapped_weights_and_loaded_adapters_are_kept(bytewise, tmp_path):
+def test_swapped_weights_and_adapters_are_kept_and_nohup_outlives_the_terminal(bytewise, tmp_path):
     def save(name, seed):
         return write_model(tmp_path / name, tokenizer=bytewise, seed=seed, eos_token_id=2)
 
@@ -169,12 +209,14 @@ def test_swapped_weights_and_loaded_adapters_are_kept(bytewise, tmp_path):
 
     first, second = save("first", 0), save("second", 1)
     red = write_adapter(tmp_path / "red", second)
-    with Server(first, *SMALL, "--cache-dir", tmp_path / "cache") as server:
+    flags = [*SMALL, "--cache-dir", tmp_path / "cache"]
+    with on_terminal(first, *flags, prefix=["nohup"], cwd=tmp_path) as (server, close_terminal):
         server.call("/update_weights_from_disk", {"model_path": str(second)})
         server.open("/v1/load_lora_adapter", {"lora_name": "red", "lora_path": str(red)}).close()
         expected = answers()
-        for _ in range(2):
-            upgrade(server)
+        upgrade(server)
+        close_terminal()
+        upgrade(server)
         eventually(lambda: server.log.count("has finished its requests") == 2, 60)
         os.kill(server.workers()[0]["pid"], signal.SIGKILL)  # its files have outlived the old ones
         assert answers() == expected
@@ -188,26 +230,35 @@ def test_swapped_weights_and_loaded_adapters_are_kept(bytewise, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_port_that_cannot_be_shared_is_named(tiny, tmp_path):
-    with Server(tiny, *SMALL, "--kv-events", f"ipc://{tmp_path}/events") as server:
-        assert "--kv-events" in refusal(server)
+def test_joined_workers_and_subscribers_follow_and_a_closed_terminal_ends_the_server(tiny):
+    control, publisher = free_port(), free_port()
+    flags = ["--workers", 0, "--worker-timeout", 600, "--cluster-port", control]
+    flags += ["--kv-events", publisher, "--kv-events-replay", "none"]
+    with ExitStack() as stack:
+        server, close_terminal = stack.enter_context(on_terminal(tiny, *flags))
+        joiner = stack.enter_context(Joiner(tiny, server.url, *SMALL))
+        read_events = stack.enter_context(kv_events(publisher))
+        eventually(lambda: "serving" in server.log, 60)
+        [worker] = server.workers()
 
+        def stores_a_page():
+            server.complete(**ASK, cache_salt=secrets.token_hex())
+            return "BlockStored" in read_events()
 
-@pytest.mark.slow
-@pytest.mark.parametrize("prefix", [[], ["nohup"]], ids=["plain", "nohup"])
-def test_a_closed_terminal_ends_the_server_unless_it_is_under_nohup(tiny, tmp_path, prefix):
-    ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", *prefix, *BATON]
-    with Server(tiny, *SMALL, command=command, stdin=theirs, cwd=tmp_path) as server:
-        os.close(theirs)
-        upgrade(server)
+        eventually(stores_a_page)
+        for count in (1, 2):
+            with load(server):
+                upgrade(server)
+            eventually(lambda: "AllBlocksCleared" in read_events())
+            eventually(lambda n=count: server.log.count("has finished its requests") == n, 60)
+            assert server.complete(**ASK)["usage"]["prompt_tokens_details"]["cached_tokens"]
+            eventually(stores_a_page)
+        assert [each["pid"] for each in server.workers()] == [worker["pid"]]
+        assert joiner.log.count(f"serving the frontend at tcp://127.0.0.1:{control}\n") == 2
         left = family(server)
-        os.close(ours)
-        if prefix:
-            upgrade(server)
-        else:
-            assert server.process.wait(30) == 0
-            assert all(map(is_gone, left))
+        close_terminal()
+        assert server.process.wait(30) == 0
+        assert all(map(is_gone, left))
 
 
 def test_what_the_first_release_hands_over_is_still_read():
@@ -215,11 +266,13 @@ def test_what_the_first_release_hands_over_is_still_read():
         b'{"type":"start","version":1,"listeners":[3],"state":{"version":1,"host":"127.0.0.1",'
         b'"port":8000,"models":[{"name":"m","configured":{"path":"m","revision":null},'
         b'"served":{"path":"n","revision":null},"digest":"ab","context":2048,'
-        b'"adapters":[{"name":"red","path":"r","digest":"cd"}]}],"variables":{}}}'
+        b'"adapters":[{"name":"red","path":"r","digest":"cd"}],"joined":["w"],'
+        b'"kv_events":"5557"}],"variables":{}}}'
     )
     start = msgspec.json.decode(sample, type=link.Message)
     assert (start.version, start.listeners) == (link.VERSION, [3])
-    Inheritance(start.state, Settings("m"))
+    inheritance = Inheritance(start.state, Settings("m"))
+    assert (inheritance.joined, inheritance.kv_endpoints) == ({"m": ["w"]}, {"5557"})
     with pytest.raises(SetupError, match="--port was 8000 and is now 8001"):
         Inheritance(start.state, Settings("m", port=8001))
     with pytest.raises(SetupError, match="format 2"):

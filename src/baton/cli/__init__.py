@@ -14,6 +14,7 @@ from baton.cli.serve import run_batch, serve, worker
 from baton.cli.status import status
 from baton.cli.verify import verify
 from baton.errors import SetupError
+from baton.server.upgrade.link import end_with_keeper
 
 
 def _show_version(asked: bool) -> None:
@@ -33,6 +34,7 @@ def _options(
 
 
 def main() -> None:
+    end_with_keeper()
     app = typer.Typer(
         help="An LLM server with prefill and decode on separate workers.",
         no_args_is_help=True,

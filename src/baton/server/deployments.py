@@ -13,7 +13,6 @@ import gc
 import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from functools import partial
 from typing import Any, Concatenate
 
 from baton.config.settings import Settings
@@ -22,7 +21,7 @@ from baton.frontend.services import Services
 from baton.ipc import P, Payload
 from baton.protocol.adapters import Adapter
 from baton.server.deployment import Deployment
-from baton.telemetry.kv_events import KvEvents
+from baton.server.publishers import Publishers
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Deployments:
         self.current: dict[str, Deployment] = {}  # by the model's name, in the command line's order
         self._open: dict[int, Deployment] = {}
         self._holds: dict[str, contextlib.ExitStack] = {}  # by the model's name
-        self._kv_events: dict[str, KvEvents] = {}  # likewise; a publisher outlives a swap
+        self.publishers = Publishers(self.current)
         self._numbers = itertools.count()
         self._changing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,12 +70,7 @@ class Deployments:
         """A replica gives the number that the primary chose."""
         number = next(self._numbers) if number is None else number
         self._open[number] = deployment = Deployment(plan, self.services.tracker, number)
-        settings, name = plan.settings, deployment.name
-        if settings.kv_events and name not in self._kv_events:
-            self._kv_events[name] = events = KvEvents(
-                settings.kv_events, settings.kv_events_replay, settings.kv_events_topic
-            )
-            events.adapter_name = partial(self._adapter_name, name)
+        self.publishers.prepare(deployment)
         return deployment
 
     def not_ready(self) -> str | None:
@@ -118,8 +112,7 @@ class Deployments:
             task.cancel()
         await asyncio.gather(*(deployment.close() for deployment in self))
         self.services.close()
-        for events in self._kv_events.values():
-            events.close()
+        self.publishers.close()
 
     # With --api-server-count, replicas/replicated.py extends these four.
 
@@ -152,12 +145,7 @@ class Deployments:
             self.services.replace(old.service, new.service)
         else:
             self.services.add(new.service)
-        if events := self._kv_events.get(new.name):
-            new.dispatcher.observers.append(events)
-            if old:  # subscribers must forget the old workers' pages, which no request can use
-                old.dispatcher.observers.remove(events)
-                for worker in old.worker_ids:
-                    events.left(worker)
+        self.publishers.switch(old, new)
 
     async def hold(self, model: str) -> None:
         """Makes the model's new requests wait until `release`."""
@@ -186,10 +174,6 @@ class Deployments:
 
     async def remove_adapter(self, model: str, name: str) -> None:
         del self.current[model].service.adapters[name]
-
-    def _adapter_name(self, model: str, digest: str) -> str | None:
-        adapters = self.current[model].service.adapters
-        return next((name for name, each in adapters.items() if each.digest == digest), None)
 
     async def _monitor(self, deployment: Deployment) -> None:
         try:

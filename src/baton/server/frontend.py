@@ -11,7 +11,7 @@ import msgspec
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.protocol.adapters import Adapter
-from baton.protocol.joining import Invitation, JoinRequest
+from baton.protocol.joining import FrontendAddress, Invitation, JoinRequest
 from baton.protocol.messages import AdminAction
 from baton.protocol.workers import Role, WorkerStatus
 from baton.server import adapters
@@ -38,6 +38,7 @@ class Frontend:
         self.watch = deployments.watch
         self._tracker = self.services.tracker
         self.changes = Changes(deployments)
+        self.successor: list[FrontendAddress] = []  # in an upgrade, joining workers serve it too
 
     async def start(self, plans: Sequence[LaunchPlan]) -> None:
         """Starts every model's workers, and returns when requests can be queued for them."""
@@ -159,7 +160,8 @@ class Frontend:
 
     async def invite(self, request: JoinRequest) -> Invitation:
         deployment = self.deployments.named(None)
-        return deployment.controller.invite(request, deployment.replicas)
+        own = deployment.controller.invite(request, deployment.replicas)
+        return Invitation([*own.frontends, *self.successor])
 
     async def _workers_of(self, deployment: Deployment) -> list[WorkerStatus]:
         workers = await deployment.controller.workers()

@@ -25,7 +25,7 @@ from baton.server.replicas.primary import Primary
 from baton.server.signals import Signals
 from baton.server.store import open_responses
 from baton.server.tasks import race
-from baton.server.upgrade import link
+from baton.server.upgrade import joiners, link
 from baton.server.upgrade.generation import Generation, Handover, Server, take_over
 from baton.server.upgrade.hangups import Hangups
 from baton.server.upgrade.keeper import Keeper
@@ -40,6 +40,7 @@ def serve(settings: Settings) -> None:
     tls_context(settings)  # a bad file fails before a download
     if handover and (inheritance := handover.inheritance):
         warn_if_open(handover.listeners[0].getsockname()[0], settings)
+        settings = joiners.with_free_control_ports(settings)
         plans = list(map(inheritance.keep_weights, plan_models(settings)))
         return uvloop.run(_serve_as_successor(settings, plans, handover))
     hangups = Hangups()
@@ -91,10 +92,15 @@ async def _serve(
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://{join_address(*handover.listeners[0].getsockname()[:2])}"
 
+    def waiting(who: str) -> None:
+        log.info("waiting for workers to join %s: %s", url, who)
+
     async def watch(frontend: Frontend) -> None:
-        await frontend.come_up(lambda who: log.info("waiting for workers to join %s: %s", url, who))
-        if handover.inheritance:
-            await handover.inheritance.restore(frontend)
+        if inheritance := handover.inheritance:
+            await joiners.come_up_with(inheritance.joined, frontend, handover.link, waiting)
+            await inheritance.restore(frontend)
+        else:
+            await frontend.come_up(waiting)
         gc.freeze()  # a full collection over all the objects of start-up would stall every stream
         await frontend.log_workers()
         await generation.announce()
@@ -103,21 +109,21 @@ async def _serve(
         log.info("serving %s at %s", ", ".join(plan.settings.model for plan in plans), url)
         await frontend.watch()
 
-    async with _open(plans, handover.listeners) as server:
+    async with _open(plans, handover) as server:
         generation = Generation(server, handover, settings, signals)
         await race(watch(server.frontend), generation.run())
 
 
 @contextlib.asynccontextmanager
-async def _open(
-    plans: Sequence[LaunchPlan], listeners: list[socket.socket]
-) -> AsyncIterator[Server]:
-    first = plans[0]
+async def _open(plans: Sequence[LaunchPlan], handover: Handover) -> AsyncIterator[Server]:
+    first, listeners = plans[0], handover.listeners
+    inherited = handover.inheritance.kv_endpoints if handover.inheritance else ()
     settings = dataclasses.replace(first.settings, cluster_token=first.network.token)
     if settings.api_server_count > 1:
         async with open_responses(settings) as responses:
             await responses.share()
             primary = Primary(first, listeners)
+            primary.deployments.publishers.inherited = inherited
             try:
                 await primary.start(plans)
                 yield Server(primary, responses, primary.listen, primary.retire, primary.finish)
@@ -125,6 +131,7 @@ async def _open(
                 await primary.close()
     else:
         frontend = Frontend(Deployments(settings))
+        frontend.deployments.publishers.inherited = inherited
         start = partial(frontend.start, plans)
         async with open_server(frontend, start, frontend, settings) as http:
             accept = partial(http.start, listeners)

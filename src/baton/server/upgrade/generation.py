@@ -5,25 +5,22 @@ import logging
 import os
 import signal
 import socket
-import threading
-import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from baton.config.settings import Settings
 from baton.errors import SetupError
+from baton.protocol.joining import FrontendAddress
 from baton.server.frontend import Frontend
 from baton.server.listeners import inherit
 from baton.server.signals import Signals
 from baton.server.store import Responses
-from baton.server.tasks import in_thread, race
+from baton.server.tasks import in_thread, race, together
 from baton.server.upgrade import link as m
 from baton.server.upgrade import obstacles, state
 from baton.server.upgrade.link import Link
 
 log = logging.getLogger(__name__)
-
-_EXIT_SECONDS = 15.0
 
 
 class Server(NamedTuple):
@@ -49,23 +46,13 @@ def take_over(settings: Settings) -> Handover | None:
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     link = Link(connection)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
-    signal.signal(signal.SIGHUP, lambda *_: None)  # upgrades are the keeper's
-    threading.Thread(target=_end_with, args=[link], name="baton-keeper", daemon=True).start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # see `end_with_keeper`
     if not isinstance(start := link.receive(), m.Start):
         raise SetupError("the running server has sent nothing that this release can read")
     state.check_version(start.version, m.VERSION)
     inheritance = state.Inheritance(start.state, settings)
     os.environ.update(inheritance.variables)
     return Handover(link, inherit(start.listeners), inheritance)
-
-
-def _end_with(link: Link) -> None:
-    """Ends this process once the keeper has hung up or died, even during a download."""
-    link.wait_for_hang_up()
-    os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(_EXIT_SECONDS)
-    os._exit(1)
 
 
 class Generation:
@@ -88,20 +75,22 @@ class Generation:
     async def run(self) -> None:
         """Returns when this generation should close."""
         ending = self._signals.wind_down(self._server.finish, self._settings.shutdown_timeout)
-        await race(self._obey(), self._retire(), ending)
+        await race(self._obey(), self._serve_until_retired(), ending)
 
     async def _obey(self) -> None:
-        changes = self._server.frontend.changes
+        frontend = self._server.frontend
         while order := await in_thread(self._link.receive):
             match order:
                 case m.Listen():
                     self._server.listen()
                     self._listening.set()
                 case m.Prepare():
-                    changes.is_upgrading = True
+                    frontend.changes.is_upgrading, frontend.successor = True, []
                     self._link.send(await self._prepare())
+                case m.Offer(addresses):
+                    frontend.successor = [FrontendAddress(*each) for each in addresses.items()]
                 case m.Resume():
-                    changes.is_upgrading = False
+                    frontend.changes.is_upgrading, frontend.successor = False, []
                 case m.Retire():
                     self._retiring.set()
                 case m.Finish():
@@ -122,10 +111,14 @@ class Generation:
             return m.Refused(str(error))
         return m.Prepared(state.describe(frontend, self._settings))
 
-    async def _retire(self) -> None:
+    async def _serve_until_retired(self) -> None:
+        deployments = self._server.frontend.deployments
+        await self._listening.wait()
+        taking_over = deployments.keep_running(deployments.publishers.take_over())
         await self._retiring.wait()
-        for deployment in self._server.frontend.deployments:
+        taking_over.cancel()
+        for deployment in deployments:
             deployment.stop_autoscaling()
-        await self._server.retire()
+        await together(self._server.retire(), deployments.publishers.hand_over())
         # On NATS, other frontends may still have sequences on these workers.
         await race(self._server.finish(), asyncio.sleep(self._settings.shutdown_timeout))

@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 MAX_RETIRING = 4  # each has a set of workers; a further upgrade waits for one to end
 _PREPARE_SECONDS = 60.0
-_ABANDON_SECONDS = 2.0
 _EXIT_SECONDS = 20.0
 
 
@@ -42,6 +41,7 @@ class _Generation:
         self.link, self.pid = link, pid
         self.running = asyncio.ensure_future(running)
         self.reply: m.Message | None = None  # the latest
+        self.on_offer: Callable[[m.Offer], None] = lambda _: None
         self._reading = asyncio.create_task(self._read())
 
     @property
@@ -59,7 +59,10 @@ class _Generation:
 
     async def _read(self) -> None:
         while message := await in_thread(self.link.receive):
-            self.reply = message
+            if isinstance(message, m.Offer):
+                self.on_offer(message)
+            else:
+                self.reply = message
 
 
 class _Successor(_Generation):
@@ -74,10 +77,6 @@ class _Successor(_Generation):
                 start_new_session=True,  # signals from a terminal reach only the keeper
             )
         super().__init__(Link(ours), self._wait(), self._process.pid)
-
-    def abandon(self) -> None:
-        """For one that has never listened. It may be stuck where it does not read its link."""
-        asyncio.get_running_loop().call_later(_ABANDON_SECONDS, self._process.terminate)
 
     async def stop(self) -> None:
         asyncio.get_running_loop().call_later(_EXIT_SECONDS, self._process.kill)
@@ -148,6 +147,7 @@ class Keeper:
         self._requested.clear()
         start = m.Start(m.VERSION, self._listeners, await self._prepare())
         self._starting = successor = _Successor(self._listeners)
+        successor.on_offer = self._current.link.send
         log.info("upgrading: a successor is starting, with pid %d", successor.pid)
         await race(
             self._start(successor, start), self._requested.wait(), asyncio.sleep(START_SECONDS)
@@ -188,7 +188,7 @@ class Keeper:
     def _give_up_successor(self) -> None:
         if successor := self._starting:
             self._starting = None
-            successor.abandon()
+            successor.on_offer = lambda _: None
             self._others[successor] = asyncio.create_task(
                 self._see_out(successor, is_retiring=False)
             )

@@ -7,14 +7,19 @@ A generation must end at once when its link closes.
 """
 
 import contextlib
+import os
 import select
+import signal
 import socket
+import threading
+import time
 
 import msgspec
 from msgspec import Raw, Struct
 
 VERSION = 1
 VARIABLE = "_BATON_KEEPER"  # in a successor's environment: the descriptor of its link
+_EXIT_SECONDS = 15.0
 
 
 class Start(Struct, tag="start"):
@@ -57,7 +62,13 @@ class Ready(Struct, tag="ready"):
     """A successor can serve, and waits for `Listen`."""
 
 
-Message = Start | Prepare | Resume | Listen | Retire | Finish | Prepared | Refused | Ready
+class Offer(Struct, tag="offer"):
+    """From a starting successor, and passed on to the current generation. See joiners.py."""
+
+    frontends: dict[str, str]  # control addresses, by name
+
+
+Message = Start | Prepare | Resume | Listen | Retire | Finish | Prepared | Refused | Ready | Offer
 
 
 class Link:
@@ -79,12 +90,6 @@ class Link:
                     return message
         return None
 
-    def wait_for_hang_up(self) -> None:
-        """Takes no message."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
-        poller.poll()
-
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -93,3 +98,24 @@ class Link:
         self.hang_up()
         self._lines.close()
         self._socket.close()
+
+
+def end_with_keeper() -> None:
+    """If this process is a successor, ends it once the keeper has hung up or died.
+
+    Call this before anything that may hang, such as reading the config.
+    """
+    if descriptor := os.environ.get(VARIABLE):
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so far, there is nothing to clean up
+        signal.signal(signal.SIGHUP, lambda *_: None)  # upgrades are the keeper's
+        link = os.dup(int(descriptor))
+        threading.Thread(target=_end_with, args=[link], name="baton-keeper", daemon=True).start()
+
+
+def _end_with(link: int) -> None:
+    poller = select.poll()
+    poller.register(link, select.POLLHUP)
+    poller.poll()
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_EXIT_SECONDS)
+    os._exit(1)

@@ -1,8 +1,8 @@
 """Why a server could not run beside its successor."""
 
+from baton.config.settings import Settings
 from baton.controller.plan import sharing
 from baton.errors import SetupError
-from baton.server.deployment import Deployment
 from baton.server.frontend import Frontend
 from baton.server.tasks import in_thread
 
@@ -11,7 +11,7 @@ async def check(frontend: Frontend) -> None:
     """Raises SetupError, with the setting that is in the way."""
     deployments = list(frontend.deployments.current.values())
     for deployment in deployments:
-        if reason := _obstacle(deployment):
+        if reason := _obstacle(deployment.plan.settings):
             raise SetupError(f"{reason}; restart the server instead")
     workers = [child.spec for each in deployments for child in each.controller.supervisor.children]
     plan = deployments[0].plan
@@ -25,17 +25,9 @@ async def check(frontend: Frontend) -> None:
         raise SetupError("the GPUs have no room for a second set of workers; see --kv-tokens")
 
 
-def _obstacle(deployment: Deployment) -> str | None:
-    settings = deployment.plan.settings
-    own = {child.spec.id for child in deployment.controller.supervisor.children}
+def _obstacle(settings: Settings) -> str | None:
     if settings.engine == "vllm":
         return "with --engine vllm, a second set of vLLM servers cannot be started"
     if settings.launcher == "ray":
         return "with --launcher ray, a second set of workers cannot be started"
-    if settings.cluster_port:
-        return "a successor could not share --cluster-port"
-    if settings.kv_events:
-        return "a successor could not share --kv-events"
-    if not settings.broker and (joined := sorted(deployment.worker_ids - own)):
-        return f"{joined[0]!r} has joined over HTTP, so it could not find a successor in time"
     return None

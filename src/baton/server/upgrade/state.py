@@ -13,6 +13,7 @@ from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import RequestError, SetupError
 from baton.server.frontend import Frontend
+from baton.server.upgrade import joiners
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Model(Struct):
     digest: str  # of the served weights
     context: int
     adapters: list[LoadedAdapter]  # those loaded at run time
+    joined: list[str] = []  # the ids of the workers that have joined over HTTP
+    kv_events: str | None = None  # the endpoint, as configured
 
 
 class _Versioned(Struct):
@@ -68,6 +71,8 @@ def describe(frontend: Frontend, settings: Settings) -> Raw:
                 digest=each.plan.engine.fingerprint.checkpoint,
                 context=each.service.model.max_length,
                 adapters=[LoadedAdapter(n, paths[n], a.digest) for n, a in loaded if n in paths],
+                joined=joiners.of(each),
+                kv_events=configured.kv_events,
             )
         )
     variables = {name: value for name, value in os.environ.items() if name.startswith("_BATON_")}
@@ -84,6 +89,7 @@ class Inheritance:
             if (old := getattr(state, name)) != (new := getattr(settings, name)):
                 raise SetupError(f"--{name} was {old} and is now {new}, which needs a restart")
         self.variables = state.variables
+        self.kv_endpoints = {model.kv_events for model in state.models if model.kv_events}
         # A model is known by its name or, if it has been renamed, by its configured weights.
         configured = {each.model_names[0]: Source.of(each) for each in settings.each_model()}
         self._configured, self._models = configured, dict[str, Model]()
@@ -96,6 +102,7 @@ class Inheritance:
                 log.warning(
                     "%s is no longer among the models, so it will not be served", model.name
                 )
+        self.joined = {name: model.joined for name, model in self._models.items()}
 
     def keep_weights(self, plan: LaunchPlan) -> LaunchPlan:
         """Plans the weights that were swapped in, unless the settings now name others."""
