@@ -309,6 +309,36 @@ def test_a_hung_write_keeps_no_pages_and_stores_none_that_were_reused(model):
 
 
 @every_model
+@pytest.mark.parametrize("lag", [1, 2])
+def test_conversations_in_a_crowded_pool_all_resume(model, lag):
+    """Each write waits for `lag` steps, which take their pages from the prefix cache."""
+    worker = TieredWorker(model)
+    worker.holds = (TierWrite,)
+    items = [sequence(200 + 7 * number, 40, start=3 * number + 1) for number in range(12)]
+    for item in items:
+        worker.start(item)
+    while any([worker.step() for _ in range(lag)]) or worker.held:  # noqa: C419
+        if worker.held:
+            worker.write(worker.held.pop())
+    worker.holds = ()
+    legs = {worker.start(turn := next_turn(item)): (item, turn) for item in items}
+    worker.run()
+    for leg, (item, turn) in legs.items():
+        assert worker.cached(leg, turn) >= (len(item.prompt) - 8) // 32 * 32
+
+
+@every_model
+def test_a_worker_that_stops_saves_its_unfinished_answers(model):
+    worker = TieredWorker(model)
+    leg = worker.start(item := sequence(40, 100))
+    while len(worker.tokens[leg]) < 70:
+        worker.step()
+    worker.engine.save_sequences()
+    worker.act()
+    assert TieredWorker(model, **worker.tiers).serve(next_turn(item)) == 96
+
+
+@every_model
 def test_a_hit_in_memory_counts_as_a_use_of_the_tier(model):
     worker = restarted(model, item := sequence(300))
     worker.serve(item)

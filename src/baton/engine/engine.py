@@ -244,6 +244,12 @@ class Engine:
     def write_ended(self, write: TierWrite) -> None:
         self._tiers[write.tier].write_ended(write)
 
+    def save_sequences(self) -> None:
+        """The worker is stopping. With the tiers, its successor can resume what is unfinished."""
+        for seq in self._seqs.values():
+            if self._tiers and seq.tables:
+                self._cache.tiers.save_sequence(seq)
+
     def tier_changed(
         self,
         tier: TierName,

@@ -289,10 +289,21 @@ class Scheduler:
         return [*self.running, *self.reserved]
 
     def _fits(self, seq: SequenceState, victims: Collection[SequenceState] = ()) -> bool:
-        """A spare page for each other sequence keeps a new one from being preempted at once."""
+        has_slot = len(self.running) + len(self.reserved) - len(victims) < self.limits.max_num_seqs
+        return has_slot and self.cache.spare_after(seq, victims) >= self._headroom(seq, victims)
+
+    def _headroom(self, seq: SequenceState, victims: Collection[SequenceState] = ()) -> int:
+        """The pages that must stay spare if `seq` is admitted in place of `victims`.
+
+        A page for each other sequence keeps a new one from being preempted at once. With a tier,
+        each prompt gets room for a snapshot too, without which its saved KV would be of no use.
+        """
         others = len(self.running) + len(self.reserved) - len(victims)
-        has_slot = others < self.limits.max_num_seqs
-        return has_slot and self.cache.spare_after(seq, victims) >= others * self._shape.width
+        pages = others * self._shape.width
+        if others and self._shape.state_pages and self.cache.tiers:
+            staying = [seq, *(each for each in self._admitted if each not in victims)]
+            pages += self._shape.state_pages * sum(s.computed < s.prompt_length for s in staying)
+        return pages
 
     @property
     def only_decodes(self) -> bool:
@@ -360,7 +371,7 @@ class Scheduler:
             return False
         admitted = len(self.running) + len(self.reserved)
         first, shape = self.waiting.first(), self._shape
-        needed = shape.most_pages(len(first.tokens), first.longest_span) + admitted * shape.width
+        needed = shape.most_pages(len(first.tokens), first.longest_span) + self._headroom(first)
         return admitted >= self.limits.max_num_seqs or needed > self.cache.pool.available
 
     def _preempt_for_fairness(self) -> None:

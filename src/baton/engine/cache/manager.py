@@ -9,7 +9,8 @@ who gets memory, and never which pages.
 - A taker's windows and state are laid out for the position that it will pull. Until they arrive it
   cannot compute, and if they never do it starts again from the prefix cache. The same goes for a
   sequence that reads from a tier.
-- Snapshots, and longer chunks for windows, get only pages that no sequence is about to need.
+- Snapshots, and longer chunks for windows, get only pages that no sequence is about to need. With a
+  tier, a checkpoint's snapshot gets any that are free, since the saved KV is useless without it.
 """
 
 from collections import Counter
@@ -191,7 +192,11 @@ class KVCacheManager:
             is_wanted = not end % PAGE_TOKENS and (
                 end >= seq.prompt_length or self._is_lasting_snapshot(seq, end)
             )
-            takes_snapshot = is_wanted and self._can_spare(self.shape.state_pages)
+            size = self.shape.state_pages
+            has_room = self._can_spare(size)
+            if self.tiers and end in seq.checkpoints:  # admission has left room for this one
+                has_room = size <= self.pool.available
+            takes_snapshot = is_wanted and has_room
             pages += seq.state.begin_step(self._new_state() if takes_snapshot else None, drafts)
             _measure_room(seq)
         return pages

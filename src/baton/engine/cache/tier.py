@@ -153,7 +153,9 @@ class Tier:
 
     def save(self, keys: list[bytes], *, can_wait: bool = False) -> None:
         """Queues the blocks that it lacks. They are written if they are still cached by then."""
-        _enqueue(self._unwritten, (key for key in keys if key not in self))
+        _enqueue(self._unwritten, lacking := [key for key in keys if key not in self])
+        for block in filter(None, map(self._pool.get, lacking)):
+            block.is_unsaved = True
         self._is_urgent |= bool(self._unwritten) and not can_wait
 
     def mark_used(self, keys: list[bytes]) -> None:
@@ -189,6 +191,8 @@ class Tier:
     def write_ended(self, write: TierWrite) -> None:
         assert write is self._write
         self._write = None
+        for block in write.blocks:
+            block.is_unsaved = False
         self.written_blocks += sum(key in self for key in write.keys)
 
 

@@ -2,6 +2,7 @@
 
 A block is pinned while anything holds it. After that it is cached if it has a key, and its pages
 are free if not. Blocks that no likely hit needs are evicted first, then the least recently used.
+A block that a tier has yet to copy is passed over once.
 
 A block in which a media item ends also has a "tail" key, for its tokens up to that point. With it,
 another question about the same item needs none of the item's embeddings.
@@ -27,6 +28,7 @@ class Block:
     tail: bytes | None = None
     was_hit: bool = False
     is_mixed: bool = False  # see `SequenceState.is_mixed`
+    is_unsaved: bool = False  # it waits to be written to a tier
 
 
 class PagePool:
@@ -152,5 +154,12 @@ class PagePool:
             if self._untouched < self.total:
                 self._untouched += 1
                 return self._untouched - 1
-            self.evict(next(iter(self._unlikely or self._cached)))
+            self.evict(self._next_victim())
         return self._free.pop()
+
+    def _next_victim(self) -> Block:
+        while (block := next(iter(self._unlikely or self._cached))).is_unsaved:
+            block.is_unsaved = False
+            self._unlist(block)
+            self._cached[block] = None
+        return block
