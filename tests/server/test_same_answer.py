@@ -8,6 +8,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,7 @@ from tests.support.hybrid_models import QWEN3_5_MOE, add_head, write_hybrid
 from tests.support.models import EXPERTS, MULTIPLIERS
 from tests.support.quantized_folders import gptq, write_quantized
 from tests.support.server import SPLIT, Server, events
+from tests.support.tiers import ALWAYS_READ
 from tests.support.tools import PROSE, eventually
 from tests.support.windowed_models import GEMMA, GEMMA4, GPT_OSS, MXFP4, write_windowed
 
@@ -62,8 +64,8 @@ def forcer(tmp_path_factory):
 @pytest.fixture(scope="module")
 def serve(forcer):
     @contextmanager
-    def serve(model, *flags, drafts, overlaps=False):
-        env = os.environ | forcer.env | {"BATON_OVERLAP": str(int(overlaps))}
+    def serve(model, *flags, drafts, overlaps=False, **env):
+        env = os.environ | forcer.env | {"BATON_OVERLAP": str(int(overlaps))} | env
         off = ["--no-speculate"] * (drafts == "none")
         with Server(model, *flags, *off, env=env) as server, forcer.checking(drafts):
             yield server
@@ -235,27 +237,16 @@ def test_windows_and_recurrent_state_are_just_as_steady(
             assert cached(again) == [(length - 1) // 32 * 32 for length in lengths]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "adapter",
-        "hybrid",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("int8 kv", "windowed")),
-    ],
-)
-def test_from_disk_after_a_restart(serve, smol, tiny, tmp_path, requests, kind):
+@pytest.mark.parametrize("kind", ["windows, int8 kv and an adapter", "hybrid"])
+def test_from_disk_after_a_restart(serve, forcer, smol, tmp_path, requests, kind):
     """The first server computes everything. The second is split, and its prefill worker reads."""
-    model, flags, names = tiny, ["--kv-cache-dir", tmp_path / "kv", "--kv-cache-gb", 1], ["m"]
-    if kind == "adapter":  # the base model has the same prompts
-        flags.append(f"--lora-modules=a={write_adapter(tmp_path / 'a', tiny, rank=4, seed=4)}")
+    flags, names = ["--kv-cache-dir", tmp_path / "kv", "--kv-tokens", 4096], ["m"]
+    write, fields = (write_hybrid, QWEN3_5_MOE) if kind == "hybrid" else (write_windowed, GEMMA)
+    model = write(tmp_path / "model", fields | {"vocab_size": 49200}, tokenizer=smol)
+    if kind != "hybrid":  # the base model has the same prompts as the adapter
+        adapter = write_adapter(tmp_path / "a", model, rank=4, seed=4)
+        flags += ["--kv-cache-dtype", "int8", f"--lora-modules=a={adapter}"]
         names.append("a")
-    elif kind == "int8 kv":
-        flags += ["--kv-cache-dtype", "int8"]
-    else:
-        write, fields = (
-            (write_windowed, GEMMA) if kind == "windowed" else (write_hybrid, QWEN3_5_MOE)
-        )
-        model = write(tmp_path / "model", fields | {"vocab_size": 49200}, tokenizer=smol)
     longest = requests[1] | {"prompt": list(range(7, 307)), "n": 2}
     requests = [each | {"model": name} for each in (longest, *requests[:2]) for name in names]
     with serve(model, *flags, drafts="none") as server:
@@ -263,7 +254,11 @@ def test_from_disk_after_a_restart(serve, smol, tiny, tmp_path, requests, kind):
         assert not any(cached(replies))
     alone = choices(replies)
     flags += [*SPLIT, "--step-tokens", 13]
-    with serve(model, *flags, drafts="random", overlaps=True) as server:
+    sabotage = Path(forcer.env["PYTHONPATH"])
+    code = (sabotage / "sitecustomize.py").read_text() + ALWAYS_READ
+    (tmp_path / "sitecustomize.py").write_text(code)
+    path = f"{tmp_path}{os.pathsep}{sabotage}"
+    with serve(model, *flags, drafts="random", overlaps=True, PYTHONPATH=path) as server:
         eventually(lambda: all(worker["tiers"][0]["blocks"] for worker in server.workers()))
         replies = server.complete_together(requests)
     assert choices(replies) == alone
