@@ -4,8 +4,9 @@ import asyncio
 import random
 from itertools import count
 
+import anthropic._streaming
+import openai._streaming
 import pytest
-from openai._streaming import SSEDecoder
 
 from baton.api import sse
 from baton.frontend.admission import AdmittedRequest
@@ -76,7 +77,8 @@ def test_known_tokens_are_bounded_for_each_user_by_size_and_age(monkeypatch):
     assert streams.find("a", "d", b"") is None
 
 
-def test_the_openai_sdk_takes_no_comment_for_an_event(monkeypatch):
+@pytest.mark.parametrize("sdk", [openai._streaming, anthropic._streaming])
+def test_an_sdk_takes_no_comment_for_an_event(monkeypatch, sdk):
     monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0)
     sent = []
 
@@ -91,4 +93,4 @@ def test_the_openai_sdk_takes_no_comment_for_an_event(monkeypatch):
                     await asyncio.sleep(0)
 
     asyncio.run(main())
-    assert [event.data for event in SSEDecoder().iter_bytes(iter(sent))] == ["1", "2"]
+    assert [event.data for event in sdk.SSEDecoder().iter_bytes(iter(sent))] == ["1", "2"]

@@ -20,6 +20,7 @@ from baton.server.main import serve
 from tests.support.broker import NatsServer
 from tests.support.frontends import frontends, successor_of
 from tests.support.server import BATON, SPLIT, Joiner, Process, Server, events, is_gone, paused
+from tests.support.streams import assert_resumes, stream
 from tests.support.tools import PROSE, eventually
 
 TEXT = "/v1/completions"
@@ -75,6 +76,12 @@ def test_every_frontend_gives_the_same_answers_from_the_same_workers(three):
         assert [worker["id"] for worker in each.workers()] == workers
         assert all([leg["worker"] for leg in each.legs(reply)] == workers for reply in replies)
         each.refusal("/cluster/requests/unknown", None, 404)
+
+
+def test_another_frontend_resumes_a_stream(three):
+    first, second, _ = frontends(three)
+    body = {"prompt": "Hi", "n": 2, "max_tokens": 6, "ignore_eos": True}
+    assert_resumes(second, TEXT, body, stream(first, TEXT, body, key=three.key), 5, three.key)
 
 
 def test_every_frontend_asks_for_the_key_and_shows_it_to_nobody(three):

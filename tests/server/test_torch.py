@@ -7,6 +7,7 @@ from itertools import islice
 import psutil
 import pytest
 
+from tests.support import streams
 from tests.support.adapters import write_adapter
 from tests.support.drafts import DraftForcer
 from tests.support.hosts import Namespace
@@ -103,6 +104,11 @@ def test_slices_with_4_bit_weights_and_int8_kv_hand_off(tiny):
     flags = [*SMALL, "--backend", "torch", "--quantization", "int4", "--kv-cache-dtype", "int8"]
     with Server(tiny, *flags) as alone:
         expected = alone.complete(**FORCED)
+        # A stream resumes only from tokens that are known, since these workers promise no repeat.
+        whole = streams.stream(alone, "/v1/completions", FORCED)
+        streams.assert_resumes(alone, "/v1/completions", FORCED, whole, 3)
+        alone.call("/reset_prefix_cache", b"")
+        assert "torch on a CPU" in streams.refused(alone, "/v1/completions", FORCED, whole[2].id)
     with Server(tiny, *flags, "--prefill-slices", 2, "--decode-slices", 1) as server:
         workers = server.workers()
         for pair in [workers, workers[::-1]]:

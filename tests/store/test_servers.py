@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from baton.store.sqlite import FILE_NAME
 from tests.support.broker import NatsServer
 from tests.support.frontends import frontends
 from tests.support.models import write_model
@@ -25,6 +27,16 @@ SAMPLE = Path(__file__).with_name("version-1")
 LONG = {"input": "Hi", "ignore_eos": True, "max_output_tokens": 800}
 ONE_WORKER = ["--workers", 1, "--cpus", max(os.sched_getaffinity(0)), "--worker-timeout", 600]
 ANN, BOB = "the key of Ann", "the key of Bob"
+SHORT = {"input": "Hi", "max_output_tokens": 1}
+SHORT_LEASE = """
+import sys
+
+if "baton.server.replicas.replica" in sys.orig_argv:
+    from baton.api.responses import job
+
+    job.LEASE_SECONDS, job._SAVE_SECONDS = 1.5, 0.25
+"""
+ANSWERS = {}  # the tiny model's to LONG, by seed
 
 
 def streamed(server, id, after=-1):
@@ -39,22 +51,33 @@ def read_to_a_delta(stream):
     return seen
 
 
-def assert_whole(server, seen, seed):
+def answer(server, seed):
+    if seed not in ANSWERS:
+        ANSWERS[seed] = server.call(PATH, LONG | {"seed": seed})["output"][0]["content"][0]["text"]
+    return ANSWERS[seed]
+
+
+def assert_answer(server, seen, seed):
     """The events are one answer's, with none missing or repeated."""
     assert [event["sequence_number"] for event in seen] == list(range(len(seen)))
     assert len({event["item_id"] for event in seen if "item_id" in event}) == 1
-    expected = server.call(PATH, LONG | {"seed": seed})["output"][0]["content"][0]["text"]
-    assert "".join(event.get("delta", "") for event in seen) == expected
+    assert "".join(event.get("delta", "") for event in seen) == answer(server, seed)
+
+
+def assert_whole(server, seen, seed):
+    assert_answer(server, seen, seed)
     assert seen[-1]["response"] == server.call(f"{PATH}/{seen[0]['response']['id']}")
 
 
 @pytest.mark.parametrize("kind", ["shared memory", "nats"])
-def test_another_frontend_finishes_the_work_of_one_that_died(tiny, kind):
+def test_another_frontend_finishes_the_work_of_one_that_died(tiny, kind, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_LEASE)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
     with contextlib.ExitStack() as stack:
         flags = ["--api-server-count", 2, *ONE_WORKER]
         if kind == "nats":
-            flags += ["--cluster", stack.enter_context(NatsServer()).url]
-        server = stack.enter_context(Server(tiny, *flags))
+            flags += ["--cluster", (broker := stack.enter_context(NatsServer())).url]
+        server = stack.enter_context(Server(tiny, *flags, env=env))
         doomed, other = eventually(lambda: len(both := frontends(server)) == 2 and both)
         [worker] = server.workers()
         with paused(worker):
@@ -69,13 +92,50 @@ def test_another_frontend_finishes_the_work_of_one_that_died(tiny, kind):
             ids = [each[0]["response"]["id"] for each in seen]
             follower = streamed(other, ids[0])
             followed = read_to_a_delta(follower)  # so some output ids have been saved
-            assert {other.call(f"{PATH}/{id}")["status"] for id in ids} == {"in_progress"}
+            eventually(
+                lambda: all(other.call(f"{PATH}/{id}")["status"] == "in_progress" for id in ids)
+            )
             os.kill(doomed.pid, signal.SIGKILL)
         assert_whole(other, followed + list(follower), 0)
         for seed, (id, start) in enumerate(zip(ids, seen, strict=True)):
             assert_whole(other, start + list(streamed(other, id, len(start) - 1)), seed)
+        if kind == "nats":
+            assert_an_outage_fails_only_who_asked_for_the_store(other, broker, worker)
+            assert server.log.count("is answered with `store: false`") == 1
         server.process.send_signal(signal.SIGINT)  # the dead frontend's pages are held for 10 s
         assert server.process.wait(60) == 0
+
+
+def assert_an_outage_fails_only_who_asked_for_the_store(server, broker, worker):
+    def streaming(**fields):
+        return events(stack.enter_context(server.open(PATH, fields | {"stream": True})))
+
+    with contextlib.ExitStack() as stack:
+        with paused(worker):
+            plain, stored = streaming(**LONG, seed=0), streaming(**SHORT, store=True)
+            broker.stop()
+        assert_answer(server, seen := list(plain), 0)
+        assert (seen[0]["response"]["store"], seen[-1]["response"]["store"]) == (True, False)
+        assert list(stored)[-1]["type"] == "response.failed"
+        assert_only_who_asked_is_refused(server, SHORT, 503, "store_unavailable")
+
+        with paused(worker):  # and a stream outlives the loss of its record
+            broker.start()
+            eventually(lambda: next(streaming(**SHORT))["response"]["store"])
+            plain = streaming(**SHORT)
+            server.call(f"{PATH}/{next(plain)['response']['id']}", method="DELETE")
+        last = list(plain)[-1]["response"]
+        assert (last["usage"]["output_tokens"], last["store"]) == (1, False)
+
+
+def assert_only_who_asked_is_refused(server, body, status, code):
+    for asked in ({"store": True}, {"store": True, "stream": True}, {"background": True}):
+        assert server.refusal(PATH, body | asked, status)["code"] == code
+    with server.open(PATH, body | {"stream": True}) as response:
+        replies = [event["response"] for event in events(response) if "response" in event]
+    replies += [server.call(PATH, body | asked) for asked in ({}, {"store": False})]
+    assert [reply["store"] for reply in replies] == [False] * 5
+    assert [reply["usage"]["output_tokens"] for reply in replies[2:]] == [1] * 3
 
 
 def begin_and_pause(server, stack, **fields):
@@ -119,7 +179,12 @@ def test_a_state_dir_outlives_its_servers(tiny, smol, tmp_path):
     flags = ["--state-dir", state, *ONE_WORKER]
     flags += ["--response-store-days", 100_000]  # the sample grows old
 
-    with Server(tiny, BOB, *flags, key=ANN) as server:
+    changed = write_model(tmp_path / "changed", tokenizer=smol, seed=1, vocab_size=49200)
+    with Server(changed, BOB, *flags, key=ANN) as server:
+        with paused(server.workers()[0]), server.open(PATH, LONG | {"stream": True}) as response:
+            unfinished = next(events(response))["response"]["id"]
+            response.close()
+            eventually(lambda: server.call(f"{PATH}/{unfinished}")["status"] == "incomplete")
         sample = json.loads((SAMPLE / "expected.json").read_text())
         for id, expected in sample.items():
             assert server.call(f"{PATH}/{id}") == expected["response"]
@@ -140,31 +205,50 @@ def test_a_state_dir_outlives_its_servers(tiny, smol, tmp_path):
         server.refusal(PATH, {"input": [{"id": acknowledged[0].output[0].id}]}, 404)
         anns = server.openai.with_options(api_key=ANN).responses
         assert [anns.retrieve(each.id) for each in acknowledged] == acknowledged
-        seen = begin_and_pause(server, stack, seed=3)
+        *_, last = anns.retrieve(unfinished, stream=True)
+        assert last.type == "response.failed"
+        assert "weights or arithmetic have changed" in last.response.error.message
+        seen = begin_and_pause(server, stack, seed=0)
         server.process.terminate()
         eventually(lambda: "finishing" in server.log)
         stack.close()
         assert server.process.wait(60) == 0
 
+    flags += ["--response-store-gb", 0.001, "--max-num-queued-reqs", 1]
     with Server(tiny, *flags, key=BOB) as server, contextlib.ExitStack() as stack:
         id = seen[0]["response"]["id"]
-        assert_whole(server, seen + list(streamed(server, id, len(seen) - 1)), 3)
+        assert_whole(server, seen + list(streamed(server, id, len(seen) - 1)), 0)
         assert server.legs({"id": id})  # this server computed the rest
-        id = begin_and_pause(server, stack)[0]["response"]["id"]
-        server.process.send_signal(signal.SIGINT)
-        eventually(lambda: server.process.poll() is not None or not stack.close())
-        server.process.wait(60)
-
-    changed = write_model(tmp_path / "changed", tokenizer=smol, seed=1, vocab_size=49200)
-    flags += ["--response-store-gb", 0.001, "--max-num-queued-reqs", 1]
-    with Server(changed, *flags, key=BOB) as server:
-        *_, last = streamed(server, id)
-        assert last["type"] == "response.failed"
-        assert "weights or arithmetic have changed" in last["response"]["error"]["message"]
-        body = {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": os.urandom(1 << 20).hex()}}
-        assert server.refusal(PATH, body, 507)["code"] == "store_full"
-        server.call(PATH, body | {"store": False})
         with paused(server.workers()[0]):
             queued = server.call(PATH, LONG | {"background": True})["id"]
             server.refusal(PATH, LONG | {"background": True}, 429)
             server.call(f"{PATH}/{queued}", method="DELETE")
+        server.wait_idle()
+        assert_a_full_store_fails_only_who_asked_for_it(server)
+        id = begin_and_pause(server, stack)[0]["response"]["id"]
+        server.process.send_signal(signal.SIGINT)
+        eventually(lambda: server.process.poll() is not None or not stack.close())
+        server.process.wait(60)
+    with contextlib.closing(sqlite3.connect(state / FILE_NAME)) as db:
+        [(head,)] = db.execute("SELECT head FROM heads WHERE id = ?", [id])
+    assert json.loads(head)["handed_on"]
+
+
+def assert_a_full_store_fails_only_who_asked_for_it(server):
+    def holding(size):
+        return SHORT | {"metadata": {"a": os.urandom(size).hex()}}
+
+    assert_only_who_asked_is_refused(server, holding(1 << 20), 507, "store_full")
+    # The store has room for a stream's start, which repeats this, but not for its end.
+    body = holding(1 << 18) | {"stream": True}
+    with server.open(PATH, body | {"store": True}) as response:
+        assert "is full" in list(events(response))[-1]["response"]["error"]["message"]
+    with server.open(PATH, body) as response:
+        first, *_, last = (event.get("response") for event in events(response))
+    assert (first["store"], last["store"], last["usage"]["output_tokens"]) == (True, False, 1)
+
+    def is_gone():
+        with server.open(f"{PATH}/{first['id']}") as response:
+            return response.status == 404
+
+    eventually(is_gone)

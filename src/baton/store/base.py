@@ -81,6 +81,7 @@ class StoreError(RequestError):
     def __init__(self, problem: str, *, status: int = 503, code: str = "store_unavailable") -> None:
         message = f"the store of responses {problem}; a request with `store: false` needs none"
         super().__init__(message, status=status, code=code)
+        self.problem = problem
 
 
 def newer_format(version: object) -> str:
@@ -114,5 +115,5 @@ def choose_victim(
             return None
         if (victim := oldest(head.owner)) and victim.id != head.previous:
             return victim
-    problem = f"is full, at {limits.bytes / 2**30:g} GB (--response-store-gb)"
+    problem = f"is full, at {limits.bytes / 2**30:.4g} GB (--response-store-gb)"
     raise StoreError(problem, status=507, code="store_full")

@@ -5,6 +5,7 @@
 - A job that finds its head taken over or deleted stops, and writes nothing more.
 - A job that takes over gives its readers the saved events, and checks that it would have written
   the same ones.
+- A job that may go unsaved outlives its record in the store; see unsaved.py.
 """
 
 import asyncio
@@ -20,11 +21,13 @@ from baton.api.responses.records import (
     Log,
     Progress,
     Records,
+    as_unsaved,
     progress_name,
     result_parts,
     split_events,
     stopped,
 )
+from baton.api.responses.unsaved import Unsaved
 from baton.errors import SHUTTING_DOWN, RequestError
 from baton.frontend.openai.common import to_json
 from baton.frontend.openai.responses_output import ResponsesWriter
@@ -48,15 +51,24 @@ Started = tuple[Service, ResponsesWriter]
 
 class Job:
     def __init__(
-        self, records: Records, head: Head, events: Log, lasts: Callable[[], bool]
+        self,
+        records: Records,
+        head: Head,
+        events: Log,
+        lasts: Callable[[], bool],
+        unsaved: Unsaved | None = None,
     ) -> None:
-        """`head` is leased to this job. `lasts` says whether the store outlives this process."""
+        """`head` is leased to this job. `lasts` says whether the store outlives this process.
+
+        Give `unsaved` if the answer should go on when it cannot be stored.
+        """
         self.log = events
         self.is_over = False
         self.is_whole = False  # the log has the response's last event
         self.error: RequestError | None = None  # why it stopped, if another job may yet go on
         self.needs_reader = not head.background
         self._records, self._head, self._lasts = records, head, lasts
+        self._unsaved, self._is_saving = unsaved, True
         self._saved = len(events.events), len(events.tokens)
         self._written = _OPENING_EVENTS  # how many events this job's writer has given
         self._service: Service | None = None
@@ -87,6 +99,14 @@ class Job:
     def stop(self) -> None:
         self._is_stopping = True
         self.wake()
+
+    def stop_saving(self, error: StoreError | None) -> None:
+        """Goes on without the store, or raises if this response must be stored."""
+        if not self._unsaved:
+            raise error or _LeaseLostError
+        self._unsaved.add(self._head.id, error)
+        self._is_saving = False
+        self.log.events[:_OPENING_EVENTS] = map(as_unsaved, self.log.events[:_OPENING_EVENTS])
 
     async def run(self, start: Callable[[], Awaitable[Started]]) -> None:
         computing = asyncio.create_task(self._compute(start))
@@ -125,7 +145,7 @@ class Job:
                 await self._save(partial(replace, lease=time.time() + LEASE_SECONDS))
             except StoreError as error:  # an outage may pass before the answer ends
                 if error.code == "store_full":
-                    raise
+                    self.stop_saving(error)
             if self._head.cancelling:
                 if not self._writer:
                     return
@@ -184,16 +204,23 @@ class Job:
         assert self._writer
         response, holder = self._writer.response, self._head.holders[-1][0]
         if self._written < len(self.log.events):  # it ended before it got back to where it was
-            error = response.error["message"] if response.error else str(ChangedError())
-            await self._stop_short(None if response.status == "cancelled" else error)
+            cause = response.error["message"] if response.error else str(ChangedError())
+            await self._stop_short(None if response.status == "cancelled" else cause)
             return
         change = partial(replace, status=response.status, lease=None, result=holder)
-        await self._save(change, last, result_parts(holder, to_json(response)))
+        try:
+            await self._save(change, last, result_parts(holder, to_json(response)))
+        except StoreError as error:
+            self.stop_saving(error)
+        if not self._is_saving:
+            last[-1] = as_unsaved(last[-1])
         self.log.events += last
         self.is_whole = True
 
     async def _stop_short(self, error: str | None) -> None:
         await self._write(lambda head: (stopped(head, error), {}), durable=True)
+        if error and not self._is_saving:  # its reader cannot learn it from the store
+            self.error = RequestError(error, status=500)
 
     async def _hand_on(self, error: RequestError | None) -> None:
         if error and (not self._head.background or str(error) == SHUTTING_DOWN):
@@ -227,12 +254,16 @@ class Job:
         self, make: Callable[[Head], tuple[Head, dict[str, object]]], *, durable: bool
     ) -> None:
         """Tries again if the head has changed but is still ours, as after a call to cancel."""
-        while not (written := await self._records.write(*make(self._head), durable=durable)):
-            head = await self._records.store.get(self._head.id)
-            if not head or head.holders != self._head.holders or head.status != "in_progress":
+        while self._is_saving:
+            if written := await self._records.write(*make(self._head), durable=durable):
+                self._head = written
+                return
+            if not (head := await self._records.store.get(self._head.id)):
+                self.stop_saving(None)  # it was deleted, or the broker has restarted empty
+            elif head.holders != self._head.holders or head.status != "in_progress":
                 raise _LeaseLostError
-            self._head = head
-        self._head = written
+            else:
+                self._head = head
 
 
 def with_weights(head: Head, service: Service) -> Head:

@@ -163,6 +163,13 @@ def outcome(error: str | None) -> Json:
     return {"status": "cancelled"}
 
 
+def as_unsaved(event: str) -> str:
+    """An event that carries the response, changed to say that it is not stored."""
+    data = _data(event)
+    data["response"]["store"] = False
+    return named_event(data.pop("type"), data).decode()
+
+
 def split_events(events: bytes) -> list[str]:
     return [event + "\n\n" for event in events.decode().split("\n\n")[:-1]]
 

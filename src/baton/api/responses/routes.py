@@ -14,6 +14,7 @@ from baton.api.auth import context_of
 from baton.api.body import MAX_BODY_BYTES, read_body, read_fields
 from baton.api.openapi import Operation
 from baton.api.responses.items import list_input
+from baton.api.responses.job import Job
 from baton.api.responses.stored import StoredResponses
 from baton.api.sse import (
     EventStream,
@@ -47,8 +48,10 @@ class ItemList(Struct):
 
 
 class _Events(Response):
-    def __init__(self, responses: StoredResponses, head: Head, after: int) -> None:
-        self._follow = partial(responses.follow, head, after)
+    def __init__(
+        self, responses: StoredResponses, head: Head, after: int, job: Job | None = None
+    ) -> None:
+        self._follow = partial(responses.follow, head, after, job)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await until_disconnected(self._send(EventStream(send)), receive)
@@ -102,9 +105,9 @@ async def _create(responses: StoredResponses, http: Request) -> object:
     if not (request.stream or request.background):
         body = await unless_disconnected(responses.answer(prepared), http.receive)
         return Response(body, media_type=JsonResponse.media_type)
-    head = await unless_disconnected(responses.begin(prepared), http.receive)
+    head, job = await unless_disconnected(responses.begin(prepared), http.receive)
     if request.stream:
-        return _Events(responses, head, -1)
+        return _Events(responses, head, -1, job)
     return await responses.records.response(head)
 
 

@@ -34,10 +34,11 @@ from baton.api.responses.records import (
     split_events,
     stopped,
 )
+from baton.api.responses.unsaved import Unsaved
 from baton.errors import RequestError
 from baton.frontend import parsing
 from baton.frontend.context import RequestContext
-from baton.frontend.openai.common import Json
+from baton.frontend.openai.common import Json, to_json
 from baton.frontend.openai.responses import ChainedRequest, StoredRequest
 from baton.frontend.openai.responses_input import InputItem
 from baton.frontend.resume.checks import prompt_check, weights_check
@@ -78,6 +79,7 @@ class StoredResponses:
         self.services, self.records = services, records
         self._owners, self._lasts = owners, lasts
         self._users = {owner: user for user, owner in owners.items()}
+        self._unsaved = Unsaved()
         self._jobs: dict[str, Job] = {}
         self._running: set[asyncio.Task[None]] = set()
         self._followers = 0
@@ -99,7 +101,9 @@ class StoredResponses:
                 raise RequestError(message, param="previous_response_id")
             items.check_size(previous.chain_bytes)
             if request.store is not False:  # or it might be evicted before the new one is written
-                await self.records.store.write(replace(previous, used=time.time()), durable=False)
+                with contextlib.suppress(StoreError):  # a full disk can still be read
+                    used = replace(previous, used=time.time())
+                    await self.records.store.write(used, durable=False)
             earlier = await items.read_chain(self.records, previous)
         size = (previous.chain_bytes if previous else 0) + len(msgspec.json.encode(own))
         context = dataclasses.replace(context, body_bytes=max(context.body_bytes, size))
@@ -116,14 +120,22 @@ class StoredResponses:
             body = await _if_long(output.completion_tokens, lambda: b"".join(writer.parts(choices)))
             head = replace(self._new_head(prepared, output.id), status=writer.response.status)
             parts = {"input": items.with_ids(prepared.input, head.id), **result_parts("0", body)}
-            await self._create(replace(head, result="0"), parts)
+            try:
+                await self._create(replace(head, result="0"), parts)
+            except StoreError as error:
+                if prepared.request.must_be_stored:
+                    raise
+                self._unsaved.add(head.id, error)
+                return to_json(replace(writer.response, store=False))
             return body
         raise output.refusal or AssertionError("only an eviction ends the block")
 
-    async def begin(self, prepared: Prepared) -> Head:
+    async def begin(self, prepared: Prepared) -> tuple[Head, Job]:
         """Starts a streamed or background response, and returns once its request is stored."""
         service, writer = await self._submit(prepared.request, prepared.context)
         output, events = writer.output, Log()
+        unsaved = None if prepared.request.must_be_stored else self._unsaved
+        new_job = partial(Job, self.records, events=events, lasts=self._lasts, unsaved=unsaved)
         try:
             events.events = split_events(writer.opening())
             head = with_weights(_leased(self._new_head(prepared, output.id)), service)
@@ -132,7 +144,10 @@ class StoredResponses:
                 "start": Start(prepared.fields, output.origin, prompt_check(output.admitted).hex()),
                 progress_name(head, 0): Progress(0, events.events, 0, []),
             }
-            head = await self._create(replace(head, saves=1), parts)
+            try:
+                job = new_job(head := await self._create(replace(head, saves=1), parts))
+            except StoreError as error:
+                (job := new_job(head)).stop_saving(error)
         except BaseException:
             service.release(output)
             raise
@@ -140,13 +155,16 @@ class StoredResponses:
         async def started() -> Started:
             return service, writer
 
-        self._run(head, events, started)
-        return head
+        self._run(head.id, job, started)
+        return head, job
 
     async def follow(
-        self, head: Head, after: int, write: Callable[[bytes], Awaitable[None]]
+        self, head: Head, after: int, job: Job | None, write: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        """Writes a response's events after the number `after`, as they come, wherever it runs."""
+        """Writes a response's events after the number `after`, as they come, wherever it runs.
+
+        The `job` that began it is read even if it is over, since the store may not have its events.
+        """
         saved, known, sent = Log(), Log(), after + 1
 
         async def send() -> None:
@@ -158,7 +176,7 @@ class StoredResponses:
         self._followers += 1
         try:
             while True:
-                if (job := self._jobs.get(head.id)) and not job.is_over:
+                if job or ((job := self._jobs.get(head.id)) and not job.is_over):
                     known = job.log
                     with job.reading():
                         while not job.is_over:
@@ -169,7 +187,7 @@ class StoredResponses:
                         return
                     if job.error:
                         raise job.error
-                head = await self.records.find(head.id, head.owner)
+                job, head = None, await self.records.find(head.id, head.owner)
                 while saved.saves < head.saves:  # a little at a time, since the reader may be slow
                     some = replace(head, saves=min(head.saves, saved.saves + _SAVES_AT_ONCE))
                     known = await self.records.catch_up(saved, some)
@@ -215,6 +233,7 @@ class StoredResponses:
         while True:
             try:
                 await self._sweep_once()
+                await self._unsaved.delete_from(self.records.store)
                 trouble = None
             except StoreError as error:
                 if trouble is None:
@@ -260,7 +279,8 @@ class StoredResponses:
             return False
         events = await self.records.catch_up(Log(), head)
         if leased := await self.records.store.write(_leased(head), durable=False):
-            self._run(leased, events, partial(self._restart, leased, list(events.tokens)))
+            job = Job(self.records, leased, events, self._lasts)
+            self._run(head.id, job, partial(self._restart, leased, list(events.tokens)))
         return leased is not None
 
     async def _restart(self, head: Head, tokens: list[int]) -> Started:
@@ -314,13 +334,13 @@ class StoredResponses:
             raise not_found(head.id)
         return written
 
-    def _run(self, head: Head, events: Log, start: Callable[[], Awaitable[Started]]) -> None:
+    def _run(self, id: str, job: Job, start: Callable[[], Awaitable[Started]]) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             self._running.remove(task)
-            if self._jobs.get(head.id) is job:
-                del self._jobs[head.id]
+            if self._jobs.get(id) is job:
+                del self._jobs[id]
 
-        self._jobs[head.id] = job = Job(self.records, head, events, self._lasts)
+        self._jobs[id] = job
         self._running.add(task := asyncio.create_task(job.run(start)))
         task.add_done_callback(forget)
 

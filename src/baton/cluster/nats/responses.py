@@ -52,6 +52,7 @@ class NatsStore:
         self._marks: dict[str, tuple[int, float]] = {}  # each empty head's revision, and when seen
         self._reads = asyncio.Semaphore(_PARALLEL_READS)
         self._ready = asyncio.Event()
+        self._away_since: float | None = None  # when a call first found no session
         self._trouble = f"cannot reach the broker at {connection.address}"
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -103,8 +104,11 @@ class NatsStore:
                     chunk = bytes([end < len(data)]) + data[start:end]
                     await js.publish(subject, self._cipher.encrypt(chunk, subject.encode()))
             sealed = self._cipher.encrypt(msgspec.json.encode(head), head.id.encode())
-            revision = await self._publish_head(head.id, sealed, revision)
-            return replace(head, revision=revision) if revision else None
+            if revision := await self._publish_head(head.id, sealed, revision):
+                return replace(head, revision=revision)
+            if parts:  # if the broker has lost the head, nothing else would ever remove them
+                await self._remove(head.id, 0)
+            return None
 
     async def delete(self, id: str) -> None:
         async with self._connected():
@@ -131,13 +135,18 @@ class NatsStore:
 
     @contextlib.asynccontextmanager
     async def _connected(self) -> AsyncIterator[JetStreamContext]:
-        """Connects on first use, so a process that serves no responses keeps no index."""
+        """Connects on first use, so a process that serves no responses keeps no index.
+
+        Only the calls at the start of an outage wait for the broker. Later ones fail at once.
+        """
         self._tasks = self._tasks or [asyncio.create_task(self._run())]
-        try:
-            async with asyncio.timeout(REPLY_SECONDS):
-                await self._ready.wait()
-        except TimeoutError:
-            raise StoreError(self._trouble) from None
+        if not self._ready.is_set():
+            self._away_since = self._away_since or asyncio.get_running_loop().time()
+            try:
+                async with asyncio.timeout_at(self._away_since + REPLY_SECONDS):
+                    await self._ready.wait()
+            except TimeoutError:
+                raise StoreError(self._trouble) from None
         try:
             yield self._js
         except (*FAULTS, CryptoError) as error:
@@ -174,6 +183,7 @@ class NatsStore:
             with contextlib.suppress(TimeoutError):  # the index is a hint, and may fill later
                 await asyncio.wait_for(loaded.wait(), REPLY_SECONDS / 2)
         self._connection.working()
+        self._away_since = None
         self._ready.set()
         try:
             while True:

@@ -145,6 +145,10 @@ class StoredRequest(ResponsesRequest, kw_only=True):
     store: bool | None = None
     background: bool | None = None
 
+    @property
+    def must_be_stored(self) -> bool:
+        return bool(self.store or self.background)
+
     def _check_previous(self) -> None:
         """The server has put the chain's items before `input`."""
 
