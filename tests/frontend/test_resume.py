@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import tracemalloc
 from itertools import count
 
 import anthropic._streaming
 import openai._streaming
 import pytest
+from msgspec import msgpack
 
 from baton.api import sse
 from baton.frontend.admission import AdmittedRequest
@@ -16,7 +18,7 @@ from baton.frontend.resume import known
 from baton.frontend.resume.attempt import Attempt
 from baton.frontend.resume.lanes import MAX_LANES, Lanes, lane_count, lane_of
 from baton.protocol.messages import Token
-from baton.protocol.sequence import Sampling, Sequence
+from baton.protocol.sequence import LegId, Logprobs, Sampling, Sequence
 
 
 def delta(choice, at, *, last=False):
@@ -60,8 +62,9 @@ def test_an_id_of_version_1_keeps_its_meaning():
     )
 
 
-def test_known_tokens_are_bounded_for_each_user_by_size_and_age(monkeypatch):
+async def test_known_tokens_are_bounded_for_each_user_by_size_and_age(monkeypatch):
     monkeypatch.setattr(known, "MAX_BYTES", 2500)
+    monkeypatch.setattr(known, "_EXPIRY_SECONDS", 0)
     streams = known.KnownStreams()
 
     def run(user, name):
@@ -74,7 +77,28 @@ def test_known_tokens_are_bounded_for_each_user_by_size_and_age(monkeypatch):
     assert [bool(streams.find(*each, b"")) for each in ("ba", "ab", "ac", "bd")] == [1, 0, 1, 0]
     assert list(streams.find("a", "d", b"").choices[0]) == [7] * 100
     monkeypatch.setattr(known, "MAX_SECONDS", 0)
-    assert streams.find("a", "d", b"") is None
+    await asyncio.sleep(0.001)  # the timer that was due first has run
+    assert [streams.find(*each, b"") for each in ("ba", "ad")] == [None, None]
+
+
+@pytest.mark.parametrize(("length", "top"), [(1, None), (500, None), (50, 0), (50, 20)])
+async def test_known_tokens_count_for_about_their_real_size(length, top):
+    sampling, streams = Sampling(length, 1000, logprobs=top), known.KnownStreams()
+    scores = None if top is None else Logprobs(-0.5, [(999, -0.5)] * top, 1)
+    sent = [Token(LegId("frontend-1", 999, 1), 1 + at, 999, None, scores) for at in range(length)]
+    wire, counted = msgpack.encode(sent), 0
+    tracemalloc.start()
+    try:
+        for number in range(30):
+            sequence = Sequence((1,), sampling, request=f"chatcmpl-{number:032}")
+            stream = streams.begin(AdmittedRequest([[sequence]]), number.to_bytes(4))
+            for token in msgpack.decode(wire, type=list[Token]):
+                streams.add(stream, [Delta(0, token, "", 0, False, None, None)])
+            counted += stream.size
+        real, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.5 < real / counted < 1.2
 
 
 @pytest.mark.parametrize("sdk", [openai._streaming, anthropic._streaming])

@@ -1,5 +1,6 @@
 """Remembers the output ids of recent streams, so that resuming one here costs a prefill at most."""
 
+import asyncio
 import time
 from array import array
 from collections import OrderedDict, defaultdict
@@ -14,7 +15,8 @@ from baton.frontend.reply_memory import prompt_bytes, token_bytes
 
 MAX_BYTES = 64 << 20  # for each user
 MAX_SECONDS = 600.0  # since a stream's last token
-_STREAM_BYTES, _CHOICE_BYTES, _ID_BYTES = 500, 100, 4
+_EXPIRY_SECONDS = 10.0  # between looks for old streams
+_STREAM_BYTES, _CHOICE_BYTES, _ID_BYTES = 600, 150, 4
 
 
 @dataclass(eq=False, slots=True)
@@ -39,10 +41,10 @@ class KnownStreams:
 
     def __init__(self) -> None:
         self._shares = defaultdict[str, _Share](_Share)
+        self._expiry: asyncio.TimerHandle | None = None
 
     def find(self, user: str, response_id: str, prompt_check: bytes) -> KnownStream | None:
-        self._trim(share := self._shares[user])
-        found = share.streams.get(response_id)
+        found = self._shares[user].streams.get(response_id)
         return found if found and found.prompt_check == prompt_check else None
 
     def begin(self, admitted: AdmittedRequest, prompt_check: bytes) -> KnownStream:
@@ -56,6 +58,8 @@ class KnownStreams:
             self._forget(share, former)
         share.streams[stream.id] = stream
         self._grow(share, stream, _STREAM_BYTES + _CHOICE_BYTES * len(sequences))
+        if not self._expiry:
+            self._expire()
         return stream
 
     def add(self, stream: KnownStream, deltas: list[Delta]) -> None:
@@ -79,6 +83,14 @@ class KnownStreams:
         for share in self._shares.values():
             for stream in list(share.streams.values()):
                 self._forget(share, stream)
+
+    def _expire(self) -> None:
+        """Runs again for as long as any stream is known, so an idle user's tokens go too."""
+        for share in self._shares.values():
+            self._trim(share)
+        self._expiry = None
+        if any(share.streams for share in self._shares.values()):
+            self._expiry = asyncio.get_running_loop().call_later(_EXPIRY_SECONDS, self._expire)
 
     def _grow(self, share: _Share, stream: KnownStream, size: int) -> None:
         stream.size, share.size = stream.size + size, share.size + size
