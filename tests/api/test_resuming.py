@@ -98,9 +98,9 @@ def test_a_resume_ends_the_old_connection_and_goes_on_from_its_tokens(server):
             events = read_events(new)
             again = [next(events) for _ in range(known - 45)]
             assert again[:50] == had[50:]
-            leg = server.legs({"id": response_id(had[0])})[0]
-            read = leg["cached_tokens"] + leg["fetched_tokens"] + leg["computed_prompt_tokens"]
-            assert read > known - 32  # the count is in whole pages
+            server.call(f"/cluster/requests/{response_id(had[0])}", method="DELETE")
+            total = 50 + len(again) + len(list(events))
+    assert 0 < computed(server, had[0]) <= total - known
     server.wait_idle()
 
 

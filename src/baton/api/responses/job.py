@@ -188,7 +188,7 @@ class Job:
 
     async def _end(self, computing: asyncio.Task[list[str]]) -> None:
         error = None if computing.cancelled() else computing.exception()
-        if error and not isinstance(error, RequestError):
+        if not isinstance(error, RequestError | None):
             log.error("%s failed", self._head.id, exc_info=error)
             await self._stop_short("internal error; the server's log has the details")
         elif not (error or computing.cancelled()):

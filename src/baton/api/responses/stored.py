@@ -312,7 +312,7 @@ class StoredResponses:
     ) -> ChainedRequest:
         convert = partial(msgspec.convert, earlier + own, list[InputItem], strict=False)
         read = await self.services.tracker.executors.if_large(context, convert)
-        return ChainedRequest(**asdict(request) | {"input": read, "earlier": len(earlier)})
+        return replace(ChainedRequest(**asdict(request)), input=read, earlier=len(earlier))
 
     async def _submit(self, request: StoredRequest, context: RequestContext) -> Started:
         service, output = await self.services.start(request, context)
