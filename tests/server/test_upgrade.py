@@ -11,6 +11,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 import msgspec
@@ -28,9 +29,10 @@ from tests.support.server import BATON, Joiner, Server, events, is_gone, paused
 from tests.support.tools import eventually
 
 TEXT = "/v1/completions"
+RETIRED = "accepts no more connections"
 SMALL = ["--kv-tokens", 8192, "--worker-timeout", 600]
 ASK = {"prompt": [5] * 40, "max_tokens": 100, "seed": 1, "ignore_eos": True}
-LONG = ASK | {"max_tokens": 3000}
+LONG = ASK | {"max_tokens": 1500}
 
 
 def text(chunks):
@@ -45,9 +47,11 @@ def hang_up(server, until):
     return server.log[start:]
 
 
-def upgrade(server):
-    said = hang_up(server, [" at http", "not upgraded"])
-    assert "not upgraded" not in said
+def upgrade(server, old_frontends=1):
+    """Returns once only the successor accepts connections, since for a moment both do."""
+    retired = server.log.count(RETIRED) + old_frontends
+    assert "not upgraded" not in hang_up(server, [" at http", "not upgraded"])
+    eventually(lambda: server.log.count(RETIRED) == retired)
 
 
 def refusal(server):
@@ -135,11 +139,11 @@ def test_ten_upgrades_under_load_fail_no_request_and_leave_nothing_behind(tiny, 
             chunks = [next(stream)]
             with paused(worker):
                 config.write_text("api-server-count: 1")
-                upgrade(server)
+                upgrade(server, old_frontends=2)
                 with load(server):
-                    for count in [1, 1, 3, 1, 1, 1, 1, 1, 1]:
+                    for before, count in pairwise([1, 1, 1, 3, 1, 1, 1, 1, 1, 1]):
                         config.write_text(f"api-server-count: {count}")
-                        upgrade(server)
+                        upgrade(server, before)
                         assert len(server.call("/cluster")["frontends"]) == count
                         seen.add(server.workers()[0]["pid"])
             assert text([*chunks, *stream]) == expected

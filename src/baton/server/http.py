@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import os
 import select
 import socket
 import ssl
@@ -21,6 +23,8 @@ from baton.server.store import Responses, open_responses
 from baton.server.tasks import race, together, until
 from baton.telemetry.status import Cluster
 from baton.tls import server_context
+
+log = logging.getLogger(__name__)
 
 _TLS_CLOSE_SECONDS = 0.5
 _POLL_SECONDS = 0.1
@@ -95,6 +99,7 @@ class HttpServer(uvicorn.Server):
             server.close()
         for headers in (self.config.encoded_headers, self.server_state.default_headers):
             headers.append((b"connection", b"close"))
+        log.info("pid %d accepts no more connections", os.getpid())
         await asyncio.sleep(_HANDSHAKE_SECONDS)
         await race(self._close_connections(), _wait_until_stalled(self._frontend.is_computing))
 
