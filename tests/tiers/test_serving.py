@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import os
 import shutil
+import signal
+from pathlib import Path
 
 import pytest
 
@@ -12,12 +14,36 @@ from baton.protocol.page_layout import page_layout
 from baton.tiers.folder import SUBFOLDER
 from tests.support.hosts import Namespace
 from tests.support.server import Server
+from tests.support.tiers import ALWAYS_READ
 from tests.support.tools import eventually, require_module
 
 pytestmark = pytest.mark.slow
 
 BLOCKS = 6
 USER = {"Authorization": "Bearer user"}
+RESET = "/reset_prefix_cache"
+STALLING = """
+import os, time
+import baton.worker.tiers as w
+
+def writev(file, parts, whole=os.writev):
+    size = whole(file, parts[:1])
+    while os.path.exists({stall!r}):
+        time.sleep(0.01)
+    return size + whole(file, parts[1:])
+
+def close(tiers, close=w.Tiers.close):
+    open({stall!r} + ".closing", "w").close()
+    close(tiers)
+
+os.writev, w.Tiers.close = writev, close
+"""
+
+
+def customize(monkeypatch, folder, code):
+    """Every process that starts from now on runs the code first."""
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 def ask(server, number, headers=None):
@@ -67,7 +93,7 @@ def test_the_disk_outlives_a_server_and_its_faults_change_no_answer(smol, tmp_pa
         eventually(lambda: tiers(server)[0]["written_blocks"] == 3 * BLOCKS)
         assert ask(server, 1, USER) == (expected, 5)
 
-        server.call("/reset_prefix_cache", b"")
+        server.call(RESET, b"")
         eventually(lambda: not files(folder))
         assert ask(server, 1, USER) == (expected, everything)
         wait_for_blocks(server, BLOCKS)
@@ -87,14 +113,48 @@ def test_the_disk_outlives_a_server_and_its_faults_change_no_answer(smol, tmp_pa
         assert ask(server, 1) == (expected, everything)
 
 
+def test_a_kill_tears_no_block_and_an_orderly_stop_loses_none(tiny, tmp_path, monkeypatch):
+    """A write stops half way through its file for as long as the file `stall` exists."""
+    folder, stall = tmp_path / "kv", tmp_path / "stall"
+    customize(monkeypatch, tmp_path, ALWAYS_READ + STALLING.format(stall=str(stall)))
+    flags = "--kv-cache-dir", folder, "--kv-tokens", 1024
+
+    with Server(tiny, *flags) as server:
+        [worker] = server.workers()
+        first, _ = ask(server, 1)
+        wait_for_blocks(server, BLOCKS)
+        stall.touch()
+        second, _ = ask(server, 2)
+        eventually(lambda: len(files(folder)) > BLOCKS)
+        os.kill(worker["pid"], signal.SIGKILL)
+        server.process.kill()
+        server.process.wait()
+    stall.unlink()
+
+    with Server(tiny, *flags) as server:
+        wait_for_blocks(server, 2 * BLOCKS)  # the index has those that were never written
+        assert ask(server, 1) == (first, 5)
+        assert ask(server, 2) == (second, 32 * BLOCKS + 5)
+        eventually(lambda: tiers(server)[0]["written_blocks"] == BLOCKS)
+
+        server.call(RESET, b"")
+        eventually(lambda: not files(folder))
+
+        stall.touch()
+        ask(server, 4)
+        ask(server, 5)
+        server.process.send_signal(signal.SIGTERM)
+        eventually(Path(f"{stall}.closing").exists)
+        stall.unlink()
+        assert server.process.wait(20) == 0
+    assert len(files(folder)) == 2 * BLOCKS
+
+
 def test_a_torch_slice_has_both_tiers(tiny, tmp_path, monkeypatch):
     require_module("torch")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (tmp_path / "sitecustomize.py").write_text(
-        "import baton.engine.cache.tiers as t\nt.beats_computing = lambda *_: True\n"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    customize(monkeypatch, tmp_path, ALWAYS_READ)
     page = page_layout(read_config(tiny)).page_bytes
     flags = ["--backend", "torch", "--decode-slices", 2, "--kv-tokens", 32 * (BLOCKS + 1)]
     flags += ["--kv-cache-dir", tmp_path / "kv", "--kv-offloading-size", 2 * BLOCKS * page / 2**30]

@@ -15,7 +15,7 @@ from baton.ipc import Channel, connect_to_parent
 from baton.protocol.workers import WorkerSpec
 from baton.worker.ranks import Ranks, follow
 
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS = 2.5  # more than the KV tiers get to finish writing, less than a supervisor waits
 
 
 def main(settle: Callable[[WorkerSpec], WorkerSpec]) -> int:
@@ -55,6 +55,8 @@ def _work(spec: WorkerSpec, owner: Channel[WorkerSpec]) -> None:
 
             worker = Worker(ranks.spec, ranks.pin)
             signal.signal(signal.SIGTERM, lambda *_: worker.leave())
+            # A worker that is stopping already is left to finish its writes.
+            signal.signal(signal.SIGHUP, lambda *_: worker.is_stopping or sys.exit())
             worker.run()
 
 

@@ -38,7 +38,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25  # how soon a worker learns what the others have written
 _RETRY_SECONDS = 1.0
 _SLOW_SECONDS = 5.0
-_CLOSE_SECONDS = 1.0
+_TOUCHED_BYTES = 128 << 20  # of the pool, at the start
+_CLOSE_SECONDS = 2.0
 
 Changing = Callable[[], AbstractContextManager[Engine]]
 Guard = Callable[[], AbstractContextManager[None]]
@@ -81,6 +82,10 @@ class Tiers:
         names = tier_names(spec, loaded)
         self._runners = {name: _Runner(name, spec, loaded, changing) for name in names}
         self._threads, self._guard = ThreadGroup(), guard
+        if "disk" in names:
+            # After a restart the first requests are reads, whose time would go on page faults.
+            pages = _TOUCHED_BYTES // CacheShape(loaded.fingerprint.config).page_bytes
+            loaded.store.expect(list(range(min(pages, loaded.pages))))
 
     def run(self) -> None:
         def guarded(loop: Callable[[], None]) -> None:

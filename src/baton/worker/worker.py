@@ -159,6 +159,8 @@ class Worker:
         finally:
             with self._lock:
                 self.stop()
+                self.engine.save_sequences()
+                self.act()
                 self._frontends.close()
                 self._transfers.close()
                 if self._encoder:
