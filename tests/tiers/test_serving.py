@@ -36,7 +36,7 @@ def close(tiers, close=w.Tiers.close):
     open({stall!r} + ".closing", "w").close()
     close(tiers)
 
-os.writev, w.Tiers.close = writev, close
+os.writev, w.Tiers.close, w._CLEAR_SECONDS = writev, close, 0.1
 """
 
 
@@ -93,8 +93,12 @@ def test_the_disk_outlives_a_server_and_its_faults_change_no_answer(smol, tmp_pa
         eventually(lambda: tiers(server)[0]["written_blocks"] == 3 * BLOCKS)
         assert ask(server, 1, USER) == (expected, 5)
 
+        (folder / SUBFOLDER).chmod(0o750)  # so the worker will not touch it
+        assert "could not be emptied" in server.refusal(RESET, b"", 503)["message"]
+        assert files(folder)
+        (folder / SUBFOLDER).chmod(0o700)
         server.call(RESET, b"")
-        eventually(lambda: not files(folder))
+        assert not files(folder)
         assert ask(server, 1, USER) == (expected, everything)
         wait_for_blocks(server, BLOCKS)
 
@@ -137,7 +141,10 @@ def test_a_kill_tears_no_block_and_an_orderly_stop_loses_none(tiny, tmp_path, mo
         assert ask(server, 2) == (second, 32 * BLOCKS + 5)
         eventually(lambda: tiers(server)[0]["written_blocks"] == BLOCKS)
 
-        server.call(RESET, b"")
+        stall.touch()
+        ask(server, 3)
+        assert "is not empty after" in server.refusal(RESET, b"", 503)["message"]
+        stall.unlink()
         eventually(lambda: not files(folder))
 
         stall.touch()

@@ -52,6 +52,7 @@ class Controller(Observer):
         if not (port and port.receivers):
             port = plan.host.control_port = ControlPort(token)
         self.dispatcher = Dispatcher(token, policy, settings.worker_timeout, port)
+        self.dispatcher.has_disk = bool(settings.kv_cache_dir) and plan.engine.config.causal
         self.membership = self.dispatcher.membership
         self.membership.names = settings.model_names
         self.membership.expected = plan.engine.fingerprint

@@ -14,7 +14,7 @@ from baton.errors import SHUTTING_DOWN, RequestError
 from baton.protocol import messages as m
 from baton.protocol.adapters import Adapter
 from baton.protocol.sequence import LegId, Sequence
-from baton.protocol.workers import Role, WorkerInfo
+from baton.protocol.workers import Ability, Role, WorkerInfo
 from baton.router.handoff import Began, Drained, Ended, Fail, Publish, RoutedSequence
 from baton.router.legs import Send
 from baton.router.policy.choice import RoutingOptions
@@ -85,6 +85,7 @@ class Dispatcher:
         self.observers: list[Observer] = []
         self._streams: dict[int, Stream] = {}
         self._closed = False
+        self.has_disk = False  # whether its workers have a disk tier, even while none is ready
         self.starting: Callable[[], list[Role]] = list  # returns the roles of starting workers
         self._ticking = asyncio.create_task(self._tick())
 
@@ -158,33 +159,41 @@ class Dispatcher:
         self._act()
 
     async def clear_caches(self) -> None:
+        """Raises unless every disk tier is known to be empty, since it outlives its workers."""
+        disks = self._workers_that_can("disk")
         await self._broadcast(m.ClearCache(), "reset_prefix_cache")
+        await self._ask_each(disks, "reset_prefix_cache")
+        if self.has_disk and not disks:
+            raise RequestError("no worker is ready to empty the disk tier; try again", status=503)
 
     async def clear_embeddings(self) -> None:
         await self._broadcast(m.ClearMedia(), "reset_mm_cache")
 
     async def run_admin_action(self, name: m.AdminAction, body: bytes = b"") -> None:
         """Runs the action on every worker that takes admin actions, even if some of them fail."""
-        if not (ids := self._admin_workers()):
+        if not (ids := self._workers_that_can("admin")):
             raise RequestError(f"no worker that can {name} is ready", status=409)
+        await self._ask_each(ids, name, body)
+
+    async def _ask_each(self, ids: list[str], name: m.AdminAction, body: bytes = b"") -> None:
         ask = self.membership.ask_admin_action
         results = await asyncio.gather(*(ask(worker_id, name, body) for worker_id in ids))
         if failed := [(w, r) for w, r in zip(ids, results, strict=True) if r.problem]:
             problems = "; ".join(f"{worker_id}: {result.problem}" for worker_id, result in failed)
             raise RequestError(f"{name} failed on {problems}", status=failed[0][1].status)
 
-    def _admin_workers(self) -> list[str]:
-        return [name for name, worker in self.router.workers.items() if worker.can("admin")]
+    def _workers_that_can(self, ability: Ability) -> list[str]:
+        return [name for name, worker in self.router.workers.items() if worker.can(ability)]
 
     async def _broadcast(self, directive: m.Directive, admin_action: m.AdminAction) -> None:
         """Sends every worker the directive, or its admin action, and waits until that is done."""
-        if self._admin_workers():
-            await self.run_admin_action(admin_action)
+        await self._ask_each(self._workers_that_can("admin"), admin_action)
         for worker_id in self.membership.ready:
             self.membership.send(worker_id, [directive])
         await self.membership.loads()  # workers answer in order; a slow one gets a second
 
     def joined(self, info: WorkerInfo) -> None:
+        self.has_disk |= "disk" in info.abilities
         self.router.join(info, time.monotonic(), is_mixed=self.membership.allows_mixed)
         self._act()
         for observer in self.observers:

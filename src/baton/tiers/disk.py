@@ -95,8 +95,8 @@ class DiskTier:
         with open_subfolder(self._folder) as folder:
             # Marked before waiting for the lock, so that a process which ends now is still obeyed.
             os.close(os.open(_CLEARING, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=folder))
-        with self._opened():
-            pass
+        with self._opened() as (folder, _):  # which does the deleting
+            os.fsync(folder)  # or a power cut could bring the blocks back
 
     def changes(self) -> Changes:
         with self._opened() as (folder, index):

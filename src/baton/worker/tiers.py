@@ -40,6 +40,7 @@ _RETRY_SECONDS = 1.0
 _SLOW_SECONDS = 5.0
 _TOUCHED_BYTES = 128 << 20  # of the pool, at the start
 _CLOSE_SECONDS = 2.0
+_CLEAR_SECONDS = 10.0  # a reset that takes longer is reported as failed, though it goes on
 
 Changing = Callable[[], AbstractContextManager[Engine]]
 Guard = Callable[[], AbstractContextManager[None]]
@@ -47,6 +48,13 @@ Guard = Callable[[], AbstractContextManager[None]]
 
 class _Remove(NamedTuple):
     keys: list[bytes]
+
+
+class _Waiter(NamedTuple):
+    """Waits for a tier to be emptied."""
+
+    answer: Callable[[str], None]  # takes the problem, or "" if there is none
+    deadline: float
 
 
 class _Batch(NamedTuple):
@@ -82,7 +90,7 @@ class Tiers:
         names = tier_names(spec, loaded)
         self._runners = {name: _Runner(name, spec, loaded, changing) for name in names}
         self._threads, self._guard = ThreadGroup(), guard
-        if "disk" in names:
+        if self.has_disk:
             # After a restart the first requests are reads, whose time would go on page faults.
             pages = _TOUCHED_BYTES // CacheShape(loaded.fingerprint.config).page_bytes
             loaded.store.expect(list(range(min(pages, loaded.pages))))
@@ -100,16 +108,16 @@ class Tiers:
     def start(self, work: TierRead | TierWrite | ClearTier) -> None:
         self._runners[work.tier].start(work)
 
-    def after_clearing(self, answer: Callable[[], None]) -> None:
-        """A frontend takes its next answer to mean that a reset is done, so that answer waits.
+    @property
+    def has_disk(self) -> bool:
+        return "disk" in self._runners
 
-        Later answers do not wait, since the disk may have hung.
-        """
-        disk = self._runners.get("disk")
-        if disk and disk.clears and not disk.on_cleared:
-            disk.on_cleared = answer
+    def after_clearing(self, answer: Callable[[str], None], now: float) -> None:
+        """Answers with "" once the disk has been emptied, or else with the reason why not."""
+        if (disk := self._runners["disk"]).clears:
+            disk.waiters.append(_Waiter(answer, now + _CLEAR_SECONDS))
         else:
-            answer()
+            answer("")
 
     def with_sizes(self, load: Load) -> Load:
         """Adds the figures that the engine does not have."""
@@ -120,6 +128,9 @@ class Tiers:
         for runner in self._runners.values():
             if now - min([now, *runner.calling_since.copy().values()]) > _SLOW_SECONDS:
                 runner.warn(f"it has not answered for {_SLOW_SECONDS:.0f} s")
+            while runner.waiters and runner.waiters[0].deadline < now:
+                late = f"its disk tier is not empty after {_CLEAR_SECONDS:g} s; try again"
+                runner.waiters.pop(0).answer(late)
 
     def close(self) -> None:
         """Gives the blocks that are not yet written a moment more."""
@@ -137,7 +148,7 @@ class _Runner:
         self, name: TierName, spec: WorkerSpec, loaded: Loaded, changing: Changing
     ) -> None:
         self.clears = 0  # that have not ended
-        self.on_cleared: Callable[[], None] | None = None
+        self.waiters: list[_Waiter] = []  # oldest first
         self.calling_since: dict[int, float] = {}  # by thread
         self._name, self._pool, self._changing = name, loaded.store, changing
         self.warn = _Warnings(spec.kv_cache_dir if name == "disk" else "host memory")
@@ -266,16 +277,24 @@ class _Runner:
         is_cleared = False
         while not is_cleared:
             with self._calling(pause=_RETRY_SECONDS):
-                self.tier.clear()
+                try:
+                    self.tier.clear()
+                except OSError as error:
+                    with self._changing():
+                        self._answer(f"its disk tier could not be emptied: {error}")
+                    raise
                 is_cleared = True
             if self.stopped.is_set():
                 return
         with self._changing() as engine:
             engine.tier_cleared(self._name)
             self.clears -= 1
-            if self.on_cleared and not self.clears:
-                self.on_cleared()
-                self.on_cleared = None
+            if not self.clears:
+                self._answer("")
+
+    def _answer(self, problem: str) -> None:
+        while self.waiters:
+            self.waiters.pop().answer(problem)
 
     def _report_changes(self) -> None:
         while not self.stopped.is_set():

@@ -233,6 +233,8 @@ class Worker:
         computing: list[Ability] = ["share"]
         if self._loaded.fingerprint.config.causal:
             computing += ["reserve", "stream_pages", "recall", "adapters"]
+        if self._tiers.has_disk:
+            computing.append("disk")
         abilities = computing if self.backend else []
         return WorkerInfo(
             id=self._spec.id,
@@ -321,7 +323,8 @@ class Worker:
         match message:
             case AskLoad():
                 self.act()
-                self._tiers.after_clearing(partial(self._report_load, peer, message))
+                load = self._tiers.with_sizes(self.engine.load())
+                peer.client.send([LoadReport(message.number, load)])
             case Heartbeat():
                 self.act()
                 self._sessions.answer_heartbeat(
@@ -335,16 +338,18 @@ class Worker:
                 self.placement = message.placement
                 if self._encoder:
                     self._encoder.arrange(message.placement)
+            case AdminRequest(name="reset_prefix_cache") if self._tiers.has_disk:
+                self.act()
+                self._tiers.after_clearing(partial(self._confirm_reset, peer, message), now)
             case AdminRequest():
                 peer.client.send([AdminResult(message.number, 409, "it is not a vLLM worker")])
             case _:
                 self._sessions.request_log.received(message)
                 self.engine.handle(message, now)
 
-    def _report_load(self, peer: Peer, question: AskLoad) -> None:
-        load = self._tiers.with_sizes(self.engine.load())
+    def _confirm_reset(self, peer: Peer, request: AdminRequest, problem: str) -> None:
         if not self.is_stopping and peer in self._frontends.welcomed.values():
-            peer.client.send([LoadReport(question.number, load)])
+            peer.client.send([AdminResult(request.number, 503 if problem else 200, problem)])
 
     @contextmanager
     def _changing(self) -> Iterator[Engine]:
