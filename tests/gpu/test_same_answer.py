@@ -203,6 +203,29 @@ def test_with_4_bit_weights_and_int8_kv(serve, expected):
         assert_same(together(server), alone)
 
 
+@pytest.mark.cuda
+def test_from_host_memory_and_from_disk(serve, expected, tmp_path):
+    name = "many spans" if GPUS else "into a span"
+    fields, pages = REQUESTS[name], len(REQUESTS[name]["prompt"]) // PAGE_TOKENS
+    flags = ["--kv-cache-dir", tmp_path / "kv", "--kv-offloading-size", 0.1]
+    flags += ["--kv-tokens", len(fields["prompt"]) + ANSWER + PAGE_TOKENS]
+
+    def figures(key):
+        return {tier["name"]: tier[key] for tier in server.workers()[0]["tiers"]}
+
+    with serve(*flags) as server:
+        server.complete(**fields)
+        eventually(lambda: min(figures("written_blocks").values()) >= pages)
+        for salt in "ab":  # these evict it from the pool
+            server.complete(**fields, cache_salt=salt)
+        assert server.complete(**fields)["choices"] == expected[name]
+        assert figures("read_tokens") == {"host": pages * PAGE_TOKENS, "disk": 0}
+    with serve(*flags) as server:
+        eventually(lambda: figures("blocks")["disk"] >= pages)
+        assert server.complete(**fields)["choices"] == expected[name]
+        assert figures("read_tokens") == {"host": 0, "disk": pages * PAGE_TOKENS}
+
+
 def test_split_in_small_chunks_and_across_a_kill(serve, saboteur, expected):
     """On a machine with one GPU, the two workers share it."""
     with serve(*SPLIT, "--step-tokens", 37) as server:
