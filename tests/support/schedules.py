@@ -208,6 +208,8 @@ class Schedule(CheckedSimulation):
         for frontend in self.frontends.values():
             self._turn_to(frontend)
             self.tick(0)
+        if self._queues:
+            self._outwait_drains()
         if self._disks:
             self._outwait_tiers()
             self._count_reads()
@@ -387,6 +389,18 @@ class Schedule(CheckedSimulation):
             tier.blocks = {key: each for key, each in tier.blocks.items() if rng.random() < 0.5}
         elif fault == "is behind":
             self._hold_up(self.use_tier, worker)
+
+    def _outwait_drains(self):
+        """A drained worker may exit with a ticket that it has taken, which is published again."""
+        for _ in range(100):
+            before = len(self.drained)
+            self._outwait_tiers()
+            if not any(worker.claims for worker in self.drained[before:]):
+                return
+            self.seen["ticket lost in a drain"] += 1
+            self.now += REPUBLISH_SECONDS + 0.1
+            for frontend in self.frontends.values():
+                frontend.router._tickets.review(frontend.router.seqs.values(), self.now)
 
     def _outwait_tiers(self):
         """A tier may hang for good. Time passes only for reads, so no leaked lease can expire."""
