@@ -106,6 +106,10 @@ class _Replica(ReplicaCalls):
     async def connected_workers(self) -> set[str]:
         return set().union(*(each.worker_ids for each in self._frontend.deployments))
 
+    async def remove_worker(self, worker: str) -> None:
+        for deployment in self._frontend.deployments:
+            deployment.controller.membership.remove(worker, "its owner has lost it")
+
     async def totals(self) -> Totals:
         return self._frontend.services.tracker.metrics.totals()
 

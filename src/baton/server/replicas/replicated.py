@@ -15,6 +15,7 @@ from baton.config.settings import Settings
 from baton.controller.plan.plan import LaunchPlan
 from baton.errors import SetupError
 from baton.ipc import P, Payload
+from baton.router.dispatcher import Observer
 from baton.server.deployment import Deployment
 from baton.server.deployments import Deployments
 from baton.server.replicas.calls import ReplicaCalls
@@ -22,6 +23,18 @@ from baton.server.replicas.process import ReplicaProcess
 from baton.server.tasks import each_to_its_end, together
 
 _CONNECT_SECONDS = 60.0  # for workers that are ready to reach a replica that is
+
+
+class _ExitReporter(Observer):
+    """Tells the replicas that one of our workers is gone. They would wait out its silence."""
+
+    def __init__(self, deployment: Deployment, replicas: list[ReplicaProcess]) -> None:
+        self._controller, self._replicas = deployment.controller, replicas
+
+    def left(self, worker_id: str) -> None:
+        if self._controller.supervisor.find(worker_id):
+            for replica in self._replicas:
+                replica.tell(ReplicaCalls.remove_worker, worker_id)
 
 
 class ReplicatedDeployments(Deployments):
@@ -32,6 +45,7 @@ class ReplicatedDeployments(Deployments):
     def add(self, plan: LaunchPlan, number: int | None = None) -> Deployment:
         deployment = super().add(plan, number)
         deployment.takes_requests = False
+        deployment.dispatcher.observers.append(_ExitReporter(deployment, self.replicas))
         return deployment
 
     @contextlib.asynccontextmanager
