@@ -40,6 +40,7 @@ PROSE = {
     "frontend  ": "a diagram",
     "host    | plan": "a diagram",
     "handing off would be slower": "a leg's reason",
+    'data: {"id":': "an event of a stream",
     "tool calls: ": "a line of the log",
 }
 # What a page takes to be running already, if that is not the README's server.

@@ -38,7 +38,7 @@ def test_the_readme_leads_to_every_page():
 def test_files_exist(page):
     """A path may start at the root, the package or the benchmarks. A bare name is anywhere."""
     roots = [ROOT, ROOT / "src/baton", ROOT / "benchmarks"]
-    paths = named(page, r"(?<![\w/.])(?:src|csrc|tests|benchmarks|deploy|docs)/[\w./]*\w")
+    paths = named(page, r"(?<![\w/.])(?:src|csrc|tests|benchmarks|deploy|docs)/[\w./-]*\w")
     paths |= named(page, r"(?<![\w/.])\w[\w/]*\.py\b")
     paths |= {f"{name.replace('.', '/')}.py" for name in named(page, r"-m (tests\.[\w.]+)")}
     missing = [path for path in paths if not any((root / path).exists() for root in roots)]

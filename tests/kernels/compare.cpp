@@ -135,7 +135,7 @@ unsigned long long run(const Kernels& kernels, const Layout* layouts) {
   program.add(SoftcapOp{30, logits});
   // A layer like BERT's, whose result is added to the logits.
   const int placed = program.add_buffer(kHidden), centred = program.add_buffer(kHidden);
-  program.add(LookupOp{small, 2, placed});
+  program.add(LookupOp{small, 2, 0, placed});
   program.add(AddOp{{x}, 1, placed});
   program.add(LayerNormOp{norm.data(), small, 1e-5f, placed, centred});
   program.add(

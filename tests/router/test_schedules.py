@@ -23,7 +23,8 @@ from baton.router.handoff import RoutedSequence
 from tests.support.schedules import play
 from tests.support.simulation import FakeWorker, sequence
 
-SEEDS = range(250)
+# The later seeds reach rare states: a read from host memory, and a ticket lost in a drain.
+SEEDS = [*range(250), 286, 418, 547, 21288, 28071]
 STATES = [
     *("aborted", "alone", "drained", "dropped", "fetched", "loan", "preempted", "forked page"),
     *("expiry during a pull", "late mask", "step after fencing", "leg: media", "tail"),

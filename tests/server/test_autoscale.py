@@ -76,7 +76,8 @@ def test_a_queue_of_prompts_turns_a_decoder_to_prefill_and_no_answer_changes(
 
 @pytest.mark.slow
 def test_it_grows_under_load_and_shrinks_when_idle(tiny, expected):
-    with Server(tiny, "--autoscale", "1:2", *SMALL, command=hasty()) as server:
+    flags = ["--autoscale", "1:2", "--ttft-target", 10]  # a quick CPU would meet the default
+    with Server(tiny, *flags, *SMALL, command=hasty()) as server:
         with long_prompts(server, expected):
             grown = server.wait_for(2)
             assert [worker["role"] for worker in grown] == ["both", "both"]
